@@ -1,0 +1,110 @@
+//! Element types, and the ways to combine them.
+
+use std::fmt;
+
+/// The type of a buffer's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u8)]
+#[allow(missing_docs, reason = "each is named after its Rust type")]
+pub enum DataType {
+    I8,
+    U8,
+    I16,
+    U16,
+    I32,
+    U32,
+    I64,
+    U64,
+    F16,
+    Bf16,
+    F32,
+    F64,
+}
+
+impl DataType {
+    /// Every type, in the order of its discriminant.
+    pub const ALL: &[Self] = {
+        use DataType::*;
+        &[I8, U8, I16, U16, I32, U32, I64, U64, F16, Bf16, F32, F64]
+    };
+
+    /// The bytes in one element.
+    #[inline]
+    pub const fn size(self) -> usize {
+        match self {
+            Self::I8 | Self::U8 => 1,
+            Self::I16 | Self::U16 | Self::F16 | Self::Bf16 => 2,
+            Self::I32 | Self::U32 | Self::F32 => 4,
+            Self::I64 | Self::U64 | Self::F64 => 8,
+        }
+    }
+
+    /// Whether this is a floating-point type.
+    #[inline]
+    pub const fn is_float(self) -> bool {
+        matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
+    }
+
+    /// The name of the Rust type, such as `bf16`.
+    pub const fn name(self) -> &'static str {
+        ["i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "f16", "bf16", "f32", "f64"][self as usize]
+    }
+}
+
+impl fmt::Display for DataType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// How a [`Reduction`](crate::Reduction) combines its sources, first to last.
+///
+/// `f16` and `bf16` accumulate in `f32` and round once. Nothing is fused or reordered, subnormals are
+/// kept, and every NaN result is the type's positive quiet NaN with no payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u8)]
+pub enum Fold {
+    /// Integers wrap.
+    Sum,
+    /// Integers wrap.
+    Product,
+    /// NaN wins, and -0 is less than +0.
+    Min,
+    /// NaN wins, and +0 is greater than -0.
+    Max,
+    /// The sum divided by the number of sources. For integers: the exact sum, truncated toward zero.
+    Average,
+    /// The sum of each source times its own scale. Integers wrap.
+    PreMulSum,
+    /// Integers only.
+    And,
+    /// Integers only.
+    Or,
+    /// Integers only.
+    Xor,
+}
+
+impl Fold {
+    /// Every fold, in the order of its discriminant.
+    pub const ALL: &[Self] = {
+        use Fold::*;
+        &[Sum, Product, Min, Max, Average, PreMulSum, And, Or, Xor]
+    };
+
+    /// Whether this fold is defined for `data_type`.
+    #[inline]
+    pub const fn supports(self, data_type: DataType) -> bool {
+        !(matches!(self, Self::And | Self::Or | Self::Xor) && data_type.is_float())
+    }
+
+    /// A short name, such as `avg`.
+    pub const fn name(self) -> &'static str {
+        ["sum", "prod", "min", "max", "avg", "premulsum", "and", "or", "xor"][self as usize]
+    }
+}
+
+impl fmt::Display for Fold {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}

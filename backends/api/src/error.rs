@@ -1,0 +1,101 @@
+//! The one error type of the library.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+/// The result of anything in oxccl that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What sort of thing went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u8)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument or a setting was refused. Nothing was sent.
+    InvalidArgument,
+    /// The call cannot be made here, such as on a communicator that came through `fork`.
+    InvalidUsage,
+    /// Ranks disagree about a call, or about who they are.
+    Mismatch,
+    /// A rank that the call needs has died or left.
+    RankLost,
+    /// A wait outlasted the timeout.
+    Timeout,
+    /// A rank aborted the communicator.
+    Aborted,
+    /// Memory could not be had.
+    OutOfMemory,
+    /// The operating system refused something.
+    System,
+    /// A compute device failed.
+    Device,
+    /// A fault in oxccl itself.
+    Internal,
+}
+
+impl ErrorKind {
+    /// The kind whose discriminant another rank sent.
+    pub fn from_code(code: u8) -> Self {
+        use ErrorKind::*;
+        [InvalidArgument, InvalidUsage, Mismatch, RankLost, Timeout, Aborted, OutOfMemory, System, Device]
+            .into_iter()
+            .find(|&kind| kind as u8 == code)
+            .unwrap_or(Internal)
+    }
+}
+
+/// A kind, and a sentence that names the cause.
+// One pointer wide, so that `Result<()>` travels in a register.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Error(Arc<(ErrorKind, String)>);
+
+impl Error {
+    /// An error of `kind` that prints as `message`.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Arc::new((kind, message.into())))
+    }
+
+    /// The operating system's refusal of an attempt to `action`.
+    #[cold]
+    pub fn system(action: &str, cause: impl Into<io::Error>) -> Self {
+        let cause = cause.into();
+        let kind = match cause.kind() {
+            io::ErrorKind::OutOfMemory => ErrorKind::OutOfMemory,
+            _ => ErrorKind::System,
+        };
+        Self::new(kind, format!("cannot {action}: {cause}"))
+    }
+
+    /// What sort of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.0
+    }
+
+    /// The cause, in words.
+    pub fn message(&self) -> &str {
+        &self.0.1
+    }
+}
+
+/// Builds an [`Error`] from the name of an [`ErrorKind`] and a format string.
+#[macro_export]
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::Error::new($crate::ErrorKind::$kind, ::std::fmt::format(::std::format_args!($($message)+)))
+    };
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.message())
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.kind(), self.message())
+    }
+}
+
+impl std::error::Error for Error {}

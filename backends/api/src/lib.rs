@@ -1,0 +1,9 @@
+//! What oxccl asks of a backend, and the types that the core and the backends share.
+
+mod data;
+mod error;
+mod queue;
+
+pub use data::{DataType, Fold};
+pub use error::{Error, ErrorKind, Result};
+pub use queue::{Mark, Queue, Reduction, Reuse};

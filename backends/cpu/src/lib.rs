@@ -1,0 +1,1 @@
+//! Copies and reductions on the CPU.

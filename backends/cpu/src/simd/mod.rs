@@ -1,0 +1,83 @@
+//! What differs between instruction sets: the register, the ways to memory, and `f16` conversion.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+use bytemuck::Pod;
+use oxccl_backend::Reduction;
+pub use portable::{Portable, finish_streaming};
+#[cfg(target_arch = "x86_64")]
+pub use {avx2::Avx2, avx512::Avx512};
+
+use crate::kernel::Kernel;
+use crate::sweep::Span;
+
+/// An instruction set. A value is proof that the processor has it.
+pub trait Simd: Copy {
+    /// One register.
+    type Vector: Pod;
+
+    /// The bytes in one register.
+    const BYTES: usize = size_of::<Self::Vector>();
+
+    /// Reduces `span` with `K`, compiled for this instruction set. Never inlined: see `float_mode`.
+    ///
+    /// # Safety
+    /// The processor has the instruction set. `span` lies within buffers that are as `Queue::reduce`
+    /// requires, and if it is streamed, [`finish_streaming`] follows before the destination is used.
+    unsafe fn run<K: Kernel>(reduction: &Reduction<'_>, span: Span);
+
+    /// Reads a vector at any alignment.
+    #[inline(always)]
+    unsafe fn load(self, source: *const u8) -> Self::Vector {
+        // SAFETY: the caller vouches for the range.
+        unsafe { source.cast::<Self::Vector>().read_unaligned() }
+    }
+
+    /// Writes a vector at any alignment.
+    #[inline(always)]
+    unsafe fn store(self, destination: *mut u8, vector: Self::Vector) {
+        // SAFETY: the caller vouches for the range.
+        unsafe { destination.cast::<Self::Vector>().write_unaligned(vector) }
+    }
+
+    /// Writes an aligned vector past the cache.
+    unsafe fn stream(self, destination: *mut u8, vector: Self::Vector);
+
+    /// Converts `f16` to `f32`, in an order of lanes that [`narrow_f16`](Self::narrow_f16) undoes.
+    fn widen_f16(self, elements: Self::Vector) -> [Self::Vector; 2];
+
+    /// Rounds `f32` to the nearest `f16`, ties to even. A NaN must be canonical, and stays so.
+    fn narrow_f16(self, floats: [Self::Vector; 2]) -> Self::Vector;
+}
+
+/// Access to at least one byte and less than a vector, as a first and a last piece that may overlap.
+///
+/// A piece is a power of two in size, so elements stay whole and on their lanes.
+pub trait ShortAccess: Simd {
+    /// Reads `bytes`, leaving the spare lanes zero.
+    unsafe fn load_short(self, source: *const u8, bytes: usize) -> Self::Vector;
+
+    /// Writes `bytes` from the lanes into which [`load_short`](Self::load_short) reads them.
+    unsafe fn store_short(self, destination: *mut u8, bytes: usize, vector: Self::Vector);
+}
+
+/// Reads the first and the last `T` of `bytes`, which hold at least one.
+#[inline(always)]
+unsafe fn load_ends<T: Pod>(source: *const u8, bytes: usize) -> [T; 2] {
+    // SAFETY: both lie within the caller's range.
+    unsafe { [source.cast::<T>().read_unaligned(), source.add(bytes).cast::<T>().sub(1).read_unaligned()] }
+}
+
+/// Writes the first and the last `T` of `bytes`, which hold at least one.
+#[inline(always)]
+unsafe fn store_ends<T: Pod>(destination: *mut u8, bytes: usize, [first, last]: [T; 2]) {
+    // SAFETY: both lie within the caller's range.
+    unsafe {
+        destination.cast::<T>().write_unaligned(first);
+        destination.add(bytes).cast::<T>().sub(1).write_unaligned(last);
+    }
+}

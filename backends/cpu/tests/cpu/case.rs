@@ -1,0 +1,110 @@
+//! One reduction, run on every instruction set and compared with what it should give.
+
+use std::io::{self, Write};
+use std::sync::LazyLock;
+
+use oxccl_backend::{DataType, Fold, Queue, Reduction, Reuse};
+use oxccl_cpu::{Cpu, Isa};
+
+use crate::guarded::{Guarded, Place};
+use crate::reference;
+
+/// A queue for each instruction set that this machine has.
+pub static CPUS: LazyLock<Vec<Cpu>> = LazyLock::new(|| {
+    let isas: Vec<_> = Isa::ALL.iter().copied().filter(|&isa| isa <= Isa::detect()).collect();
+    #[expect(clippy::explicit_write, reason = "the harness hides `eprintln!` when tests pass")]
+    writeln!(io::stderr(), "instruction sets under test: {isas:?}").unwrap();
+    isas.into_iter().map(|isa| Cpu::new(Some(isa))).collect()
+});
+
+/// Every type, with every fold that it supports.
+pub fn operations() -> Vec<(DataType, Fold)> {
+    let all =
+        DataType::ALL.iter().flat_map(|&data_type| Fold::ALL.iter().map(move |&fold| (data_type, fold)));
+    all.filter(|&(data_type, fold)| fold.supports(data_type)).collect()
+}
+
+pub struct Case {
+    pub data_type: DataType,
+    pub fold: Fold,
+    /// The bits of each element of each source.
+    pub sources: Vec<Vec<u64>>,
+    pub scales: Vec<u64>,
+    /// The places of the destination and then of the sources, repeated as needed.
+    pub places: Vec<Place>,
+    /// The source that is also the destination.
+    pub in_place: Option<usize>,
+    pub reuse: Reuse,
+}
+
+impl Case {
+    pub fn new(data_type: DataType, fold: Fold, sources: Vec<Vec<u64>>) -> Self {
+        let places = vec![Place::BeforeGuard(0), Place::AfterGuard(0)];
+        Self { data_type, fold, sources, scales: Vec::new(), places, in_place: None, reuse: Reuse::Soon }
+    }
+
+    /// What the reference gives.
+    pub fn expected(&self) -> Vec<u64> {
+        let reduce = |index| reference::reduce(self.data_type, self.fold, &self.column(index), &self.scales);
+        (0..self.sources[0].len()).map(reduce).collect()
+    }
+
+    pub fn check(&self) {
+        self.check_against(&self.expected());
+    }
+
+    pub fn check_against(&self, expected: &[u64]) {
+        for cpu in CPUS.iter() {
+            for (index, (actual, &expected)) in self.run(cpu).into_iter().zip(expected).enumerate() {
+                assert!(
+                    actual == expected,
+                    "{:?} {} {}, element {index} of {}: {:x?} scaled by {:x?} gave {actual:x}, not {expected:x}",
+                    cpu.isa(),
+                    self.data_type,
+                    self.fold,
+                    self.sources[0].len(),
+                    self.column(index),
+                    self.scales,
+                );
+            }
+        }
+    }
+
+    fn column(&self, index: usize) -> Vec<u64> {
+        self.sources.iter().map(|source| source[index]).collect()
+    }
+
+    fn run(&self, cpu: &Cpu) -> Vec<u64> {
+        let (size, count) = (self.data_type.size(), self.sources[0].len());
+        let mut places = self.places.iter().copied().cycle();
+        let apart = Guarded::new(&vec![0x5a; count * size], places.next().unwrap());
+        let inputs: Vec<_> = self.sources.iter().map(|source| encode(source, size)).collect();
+        let sources: Vec<_> =
+            inputs.iter().zip(places).map(|(bytes, place)| Guarded::new(bytes, place)).collect();
+        let destination = self.in_place.map_or(&apart, |index| &sources[index]);
+        let reduction = Reduction {
+            data_type: self.data_type,
+            fold: self.fold,
+            sources: &sources.iter().map(|source| source.address().cast_const()).collect::<Vec<_>>(),
+            scales: &self.scales,
+            destination: destination.address(),
+            count,
+            reuse: self.reuse,
+        };
+        // SAFETY: each buffer holds `count` elements, in a mapping of its own.
+        unsafe { cpu.reduce(&reduction) }.unwrap();
+        for (index, (source, input)) in sources.iter().zip(&inputs).enumerate() {
+            assert!(self.in_place == Some(index) || source.contents() == *input, "source {index} changed");
+        }
+        decode(&destination.contents(), size)
+    }
+}
+
+fn encode(elements: &[u64], size: usize) -> Vec<u8> {
+    elements.iter().flat_map(|bits| bits.to_le_bytes().into_iter().take(size)).collect()
+}
+
+fn decode(bytes: &[u8], size: usize) -> Vec<u64> {
+    let bits = |element: &[u8]| element.iter().rfold(0, |bits, &byte| bits << 8 | u64::from(byte));
+    bytes.chunks(size).map(bits).collect()
+}

@@ -1,0 +1,66 @@
+//! Generated reductions and copies, against the reference.
+
+use oxccl_backend::{Queue, Reuse};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+use proptest::test_runner::RngSeed;
+
+use crate::case::{CPUS, Case, operations};
+use crate::guarded::{Guarded, Place};
+use crate::values::Values;
+
+fn config() -> ProptestConfig {
+    ProptestConfig {
+        cases: 4000,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}
+
+fn place() -> impl Strategy<Value = Place> {
+    let gap = || prop_oneof![Just(0), 0..64_usize, (0..8_usize).prop_map(|words| 8 * words)];
+    prop_oneof![gap().prop_map(Place::AfterGuard), gap().prop_map(Place::BeforeGuard)]
+}
+
+fn reuse() -> impl Strategy<Value = Reuse> {
+    select(&[Reuse::Soon, Reuse::Late])
+}
+
+fn bytes() -> impl Strategy<Value = usize> {
+    prop_oneof![0..80_usize, 0..700_usize, 4000..5000_usize]
+}
+
+proptest! {
+    #![proptest_config(config())]
+
+    #[test]
+    fn reductions_match_the_reference(
+        (data_type, fold) in select(operations()),
+        sources in prop_oneof![40 => 1..=9_usize, 2 => 10..=256_usize, 1 => Just(256)],
+        bytes in bytes(),
+        places in vec(place(), 1..5),
+        in_place in any::<Option<Index>>(),
+        reuse in reuse(),
+        seed: u64,
+    ) {
+        let case = Values::new(data_type, seed).case(fold, sources, bytes / data_type.size());
+        Case { places, in_place: in_place.map(|index| index.index(sources)), reuse, ..case }.check();
+    }
+
+    #[test]
+    fn copies_keep_every_bit(
+        contents in bytes().prop_flat_map(|bytes| vec(any::<u8>(), bytes)),
+        (from, to) in (place(), place()),
+        reuse in reuse(),
+    ) {
+        for cpu in CPUS.iter() {
+            let source = Guarded::new(&contents, from);
+            let destination = Guarded::new(&vec![0; contents.len()], to);
+            // SAFETY: each buffer has that length, in a mapping of its own.
+            unsafe { cpu.copy(source.address(), destination.address(), contents.len(), reuse) }.unwrap();
+            prop_assert_eq!(&destination.contents(), &contents);
+        }
+    }
+}

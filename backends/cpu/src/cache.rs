@@ -3,6 +3,9 @@
 use std::fs;
 use std::sync::OnceLock;
 
+/// The bytes in a cache line.
+pub const LINE: usize = 64;
+
 /// The bytes in the largest cache of the first CPU, or `None` if the kernel does not say.
 pub fn last_level_cache_bytes() -> Option<usize> {
     static BYTES: OnceLock<Option<usize>> = OnceLock::new();

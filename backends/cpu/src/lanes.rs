@@ -12,6 +12,12 @@ pub trait Lanes: Pod {
         Self::zeroed().map_lanes(|_: T| value)
     }
 
+    /// The lane at the lowest address.
+    #[inline(always)]
+    fn first_lane<T: Pod>(self) -> T {
+        cast_slice(slice::from_ref(&self))[0]
+    }
+
     /// Applies `f` to each lane.
     #[inline(always)]
     fn map_lanes<T: Pod>(self, f: impl Fn(T) -> T) -> Self {

@@ -3,6 +3,9 @@
 //! Each fold is written once, lane by lane (`kernel`), carried over the buffers by one loop (`sweep`),
 //! and compiled for every instruction set (`simd`). That is why they all give the same bits.
 
+#[cfg(not(all(any(target_arch = "x86_64", target_arch = "aarch64"), target_endian = "little")))]
+compile_error!("oxccl runs on x86-64 and little-endian AArch64");
+
 mod cache;
 mod float_mode;
 mod isa;

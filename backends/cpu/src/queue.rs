@@ -4,9 +4,7 @@ use oxccl_backend::{DataType, Fold, Mark, Queue, Reduction, Result, Reuse};
 
 use crate::float_mode::DefaultFloatMode;
 use crate::sweep::Span;
-use crate::{Isa, kernel, simd};
-
-const CACHE_LINE: usize = 64;
+use crate::{Isa, cache, kernel, simd};
 
 /// Below this, the fence after streaming stores costs more than they save.
 const MIN_STREAMED_BYTES: usize = 1024;
@@ -34,7 +32,8 @@ impl Cpu {
     }
 
     /// Reduces one span of the buffers, which are as [`Queue::reduce`] requires.
-    #[inline]
+    // Not inlined, so that the kernels are compiled once, here, and not in each crate that calls them.
+    #[inline(never)]
     unsafe fn reduce_span(&self, reduction: &Reduction<'_>, span: Span) {
         // SAFETY: the processor has `self.isa`, and the caller vouches for the buffers.
         unsafe {
@@ -51,8 +50,8 @@ impl Cpu {
     /// Writes the destination's whole cache lines past the cache, and its two ends as usual.
     #[inline(never)]
     unsafe fn reduce_streaming(&self, reduction: &Reduction<'_>, bytes: usize) {
-        let start = reduction.destination.addr().wrapping_neg() % CACHE_LINE;
-        let end = bytes - (bytes - start) % CACHE_LINE;
+        let start = reduction.destination.addr().wrapping_neg() % cache::LINE;
+        let end = bytes - (bytes - start) % cache::LINE;
         // Elements that straddle the lines leave no place to split.
         let stream = start.is_multiple_of(reduction.data_type.size());
         let spans: &[Span] = if stream {

@@ -3,15 +3,34 @@
 //! Uneven lengths are covered by vectors that overlap. Those are all read before any is written, which
 //! keeps a reduction in place correct.
 
+use std::hint;
 use std::ops::Range;
 
 use oxccl_backend::Reduction;
 
+use crate::cache;
 use crate::kernel::Kernel;
-use crate::simd::{ShortAccess, Simd};
+use crate::simd::{self, ShortAccess, Simd};
 
 /// The vectors of each source that are read together, so that their cache misses overlap.
 const BLOCK: usize = 4;
+
+/// How far ahead the sources of a streamed span are fetched. They are likely to be in DRAM.
+const PREFETCH_BYTES: usize = 1024;
+
+/// An array with `$value` for each vector of a block. A loop or a closure would leave it to the compiler
+/// whether the block stays in registers.
+macro_rules! each_vector {
+    (|$vector:ident| $value:expr) => {
+        each_vector!(|$vector| $value, 0 1 2 3)
+    };
+    (|$vector:ident| $value:expr, $($index:literal)*) => {
+        [$({
+            let $vector: usize = $index;
+            $value
+        }),*]
+    };
+}
 
 /// A range of bytes, the same in every buffer of a reduction, and how to write it.
 #[derive(Clone, Copy)]
@@ -62,19 +81,36 @@ pub unsafe fn any<S: ShortAccess, K: Kernel>(simd: S, reduction: &Reduction<'_>,
 /// As for [`Simd::run`].
 #[inline(always)]
 pub unsafe fn long<S: Simd, K: Kernel>(simd: S, reduction: &Reduction<'_>, span: Span) {
+    // SAFETY: the caller promises both. Saying so saves every kernel the checks.
+    unsafe { hint::assert_unchecked(!reduction.sources.is_empty() && span.start < span.end) };
     let kernel = K::new(reduction);
     let mut start = span.start;
     while start < span.end {
-        // A block stops early rather than leave less than a vector behind.
-        let full = start + BLOCK * S::BYTES;
-        let end = if full < span.end { full.min(span.end - S::BYTES) } else { span.end };
-        let mut offsets = [start; BLOCK];
-        for (vector, offset) in offsets.iter_mut().enumerate().skip(1) {
-            *offset = (start + vector * S::BYTES).min(end - S::BYTES);
+        let mut end = start + BLOCK * S::BYTES;
+        let mut offsets = each_vector!(|vector| start + vector * S::BYTES);
+        if end > span.end - S::BYTES {
+            hint::cold_path();
+            // A block stops early rather than leave less than a vector behind.
+            end = if end < span.end { span.end - S::BYTES } else { span.end };
+            offsets = each_vector!(|vector| offsets[vector].min(end - S::BYTES));
+        }
+        // Never beyond the span, where another core may be writing.
+        if span.stream && end + PREFETCH_BYTES <= span.end {
+            prefetch_block::<S>(reduction.sources, start + PREFETCH_BYTES);
         }
         // SAFETY: every vector lies within the span, and is aligned if the span is whole cache lines.
         unsafe { block(simd, &kernel, reduction, offsets, span.stream) };
         start = end;
+    }
+}
+
+#[inline(always)]
+fn prefetch_block<S: Simd>(sources: &[*const u8], start: usize) {
+    for source in sources {
+        keep_rolled();
+        for line in 0..BLOCK * S::BYTES / cache::LINE {
+            simd::prefetch(source.wrapping_add(start + line * cache::LINE));
+        }
     }
 }
 
@@ -87,46 +123,48 @@ unsafe fn block<S: Simd, K: Kernel>(
     offsets: [usize; BLOCK],
     stream: bool,
 ) {
-    let mut partials: [K::Partial<S::Vector>; BLOCK] = bytemuck::Zeroable::zeroed();
-    for vector in 0..BLOCK {
-        // SAFETY: the caller vouches for a vector at each offset of each buffer.
-        let elements = unsafe { simd.load(reduction.sources[0].add(offsets[vector])) };
-        partials[vector] = kernel.widen(simd, elements, K::scale(reduction, 0));
-    }
+    // SAFETY: the caller vouches for a vector at each offset of each buffer.
+    let mut partials = unsafe { read_block(simd, kernel, reduction, 0, offsets) };
     for index in 1..reduction.sources.len() {
         keep_rolled();
-        let source = reduction.sources[index];
-        for vector in 0..BLOCK {
-            // SAFETY: as above.
-            let elements = unsafe { simd.load(source.add(offsets[vector])) };
-            partials[vector] =
-                K::combine(partials[vector], kernel.widen(simd, elements, K::scale(reduction, index)));
+        // SAFETY: as above.
+        let later = unsafe { read_block(simd, kernel, reduction, index, offsets) };
+        partials = each_vector!(|vector| K::combine(partials[vector], later[vector]));
+    }
+    let results = each_vector!(|vector| kernel.narrow(simd, partials[vector]));
+    let destination = reduction.destination;
+    // SAFETY: as above, and the caller streams only to aligned vectors.
+    unsafe {
+        if stream {
+            each_vector!(|vector| simd.stream(destination.add(offsets[vector]), results[vector]));
+        } else {
+            each_vector!(|vector| simd.store(destination.add(offsets[vector]), results[vector]));
         }
     }
-    let mut results: [S::Vector; BLOCK] = bytemuck::Zeroable::zeroed();
-    for vector in 0..BLOCK {
-        results[vector] = kernel.narrow(simd, partials[vector]);
-    }
-    for vector in 0..BLOCK {
-        // SAFETY: as above, and the caller streams only to aligned vectors.
-        unsafe {
-            let destination = reduction.destination.add(offsets[vector]);
-            if stream {
-                simd.stream(destination, results[vector]);
-            } else {
-                simd.store(destination, results[vector]);
-            }
-        }
-    }
+}
+
+/// What the vectors at `offsets` of the source at `index` contribute.
+#[inline(always)]
+unsafe fn read_block<S: Simd, K: Kernel>(
+    simd: S,
+    kernel: &K,
+    reduction: &Reduction<'_>,
+    index: usize,
+    offsets: [usize; BLOCK],
+) -> [K::Partial<S::Vector>; BLOCK] {
+    let (source, scale) = (reduction.sources[index], K::scale(reduction, index));
+    // SAFETY: the caller vouches for a vector at each offset.
+    let elements = unsafe { each_vector!(|vector| simd.load(source.add(offsets[vector]))) };
+    each_vector!(|vector| kernel.widen(simd, elements[vector], scale))
 }
 
 /// Reduces a span that is neither empty nor as long as a vector.
 #[inline(always)]
 unsafe fn short<S: ShortAccess, K: Kernel>(simd: S, reduction: &Reduction<'_>, span: Span) {
-    let kernel = K::new(reduction);
     let bytes = span.bytes();
-    // SAFETY: a span is whole elements. Saying so removes the code for shorter ones.
-    unsafe { std::hint::assert_unchecked(bytes >= K::ELEMENT_BYTES) };
+    // SAFETY: there is a source, and a span is whole elements. Saying so removes the code for the rest.
+    unsafe { hint::assert_unchecked(!reduction.sources.is_empty() && bytes >= K::ELEMENT_BYTES) };
+    let kernel = K::new(reduction);
     // SAFETY: the caller vouches for the span of each buffer.
     let elements = unsafe { simd.load_short(reduction.sources[0].add(span.start), bytes) };
     let mut partial = kernel.widen(simd, elements, K::scale(reduction, 0));

@@ -78,8 +78,8 @@ impl<F: Format> Kernel for PreMulSum<F> {
 
     #[inline(always)]
     fn widen<S: Simd>(&self, simd: S, elements: S::Vector, scale: u64) -> Self::Partial<S::Vector> {
-        let scale = F::widen(simd, Lanes::splat(F::Bits::truncate(scale)));
-        F::widen(simd, elements).zip_lanes(scale, F::Lane::times)
+        let scale = F::widen(simd, Lanes::splat(F::Bits::truncate(scale))).first_lane();
+        F::widen(simd, elements).map_lanes(|element: F::Lane| element.times(scale))
     }
 
     #[inline(always)]

@@ -86,8 +86,8 @@ impl Format for Bf16 {
     type Wide<V: Pod> = [V; 2];
 
     #[inline(always)]
-    fn widen<S: Simd>(_: S, elements: S::Vector) -> [S::Vector; 2] {
-        [elements.map_lanes(|pair: u32| pair << 16), elements.map_lanes(|pair: u32| pair & 0xffff_0000)]
+    fn widen<S: Simd>(simd: S, elements: S::Vector) -> [S::Vector; 2] {
+        simd.widen_bf16(elements)
     }
 
     // Rounds with integers, because `vcvtneps2bf16` flushes subnormals.

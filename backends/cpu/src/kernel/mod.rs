@@ -49,9 +49,10 @@ pub trait Kernel {
 /// Runs the kernel that `reduction` calls for.
 ///
 /// # Safety
-/// As for [`Simd::run`].
-#[inline(never)]
+/// As for [`Simd::run`], except that the sources are counted here.
+#[inline(always)]
 pub unsafe fn dispatch<S: Simd>(reduction: &Reduction<'_>, span: Span) {
+    assert!(!reduction.sources.is_empty(), "a reduction needs a source");
     let fold = reduction.fold;
     // SAFETY: the contract is the caller's, and each kernel has the size of the type.
     unsafe {

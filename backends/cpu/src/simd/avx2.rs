@@ -42,6 +42,12 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn widen_bf16(self, elements: __m256i) -> [__m256i; 2] {
+        // SAFETY: `self` proves the instruction set.
+        unsafe { [_mm256_slli_epi32::<16>(elements), _mm256_and_si256(elements, _mm256_set1_epi32(!0xffff))] }
+    }
+
+    #[inline(always)]
     fn widen_f16(self, elements: __m256i) -> [__m256i; 2] {
         let [low, high] = self.split(elements);
         // SAFETY: `self` proves the instruction set.

@@ -34,6 +34,12 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn widen_bf16(self, elements: __m512i) -> [__m512i; 2] {
+        // SAFETY: `self` proves the instruction set.
+        unsafe { [_mm512_slli_epi32::<16>(elements), _mm512_and_si512(elements, _mm512_set1_epi32(!0xffff))] }
+    }
+
+    #[inline(always)]
     fn widen_f16(self, elements: __m512i) -> [__m512i; 2] {
         // SAFETY: `self` proves the instruction set.
         unsafe {

@@ -1,18 +1,23 @@
-//! What differs between instruction sets: the register, the ways to memory, and `f16` conversion.
+//! What differs between instruction sets: the register, the ways to memory, and 16-bit floats.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg_attr(target_arch = "aarch64", path = "neon.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "sse2.rs")]
+mod baseline;
 mod portable;
 
+pub use baseline::{finish_streaming, prefetch};
 use bytemuck::Pod;
 use oxccl_backend::Reduction;
-pub use portable::{Portable, finish_streaming};
+pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
 
 use crate::kernel::Kernel;
+use crate::lanes::Lanes;
 use crate::sweep::Span;
 
 /// An instruction set. A value is proof that the processor has it.
@@ -26,8 +31,8 @@ pub trait Simd: Copy {
     /// Reduces `span` with `K`, compiled for this instruction set. Never inlined: see `float_mode`.
     ///
     /// # Safety
-    /// The processor has the instruction set. `span` lies within buffers that are as `Queue::reduce`
-    /// requires, and if it is streamed, [`finish_streaming`] follows before the destination is used.
+    /// The processor has the instruction set, and there is a source. `span` lies within buffers that are
+    /// as `Queue::reduce` requires. If it is streamed, [`finish_streaming`] comes before they are used.
     unsafe fn run<K: Kernel>(reduction: &Reduction<'_>, span: Span);
 
     /// Reads a vector at any alignment.
@@ -46,6 +51,13 @@ pub trait Simd: Copy {
 
     /// Writes an aligned vector past the cache.
     unsafe fn stream(self, destination: *mut u8, vector: Self::Vector);
+
+    /// Converts the even and the odd `bf16` to `f32`.
+    // The wider sets spell this out: left to the compiler, a scaled sum of them gains shuffles.
+    #[inline(always)]
+    fn widen_bf16(self, elements: Self::Vector) -> [Self::Vector; 2] {
+        [elements.map_lanes(|pair: u32| pair << 16), elements.map_lanes(|pair: u32| pair & 0xffff_0000)]
+    }
 
     /// Converts `f16` to `f32`, in an order of lanes that [`narrow_f16`](Self::narrow_f16) undoes.
     fn widen_f16(self, elements: Self::Vector) -> [Self::Vector; 2];

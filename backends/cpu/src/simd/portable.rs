@@ -1,16 +1,11 @@
 //! The 128-bit vectors that every processor of the target has.
 
-#[cfg(target_arch = "aarch64")]
-use std::arch::aarch64::uint8x16_t as Vector;
-#[cfg(target_arch = "x86_64")]
-use std::arch::x86_64::{__m128i as Vector, _mm_sfence, _mm_stream_si128};
-
 use bytemuck::cast;
 use oxccl_backend::Reduction;
 
+use super::baseline::{self, Vector};
 use super::{ShortAccess, Simd, load_ends, store_ends};
 use crate::kernel::Kernel;
-use crate::lanes::{Lanes, round_off};
 use crate::sweep::{self, Span};
 
 #[derive(Clone, Copy)]
@@ -28,27 +23,17 @@ impl Simd for Portable {
     #[inline(always)]
     unsafe fn stream(self, destination: *mut u8, vector: Vector) {
         // SAFETY: the caller vouches for the range and its alignment.
-        unsafe {
-            #[cfg(target_arch = "x86_64")]
-            _mm_stream_si128(destination.cast(), vector);
-            // Arm cores notice a run of whole lines, and stream it by themselves.
-            #[cfg(target_arch = "aarch64")]
-            self.store(destination, vector);
-        }
+        unsafe { baseline::stream(destination, vector) }
     }
 
-    // This and its inverse are too large to repeat in every kernel.
-    #[inline(never)]
+    #[inline(always)]
     fn widen_f16(self, elements: Vector) -> [Vector; 2] {
-        [
-            elements.map_lanes(|pair: u32| f16_to_f32(pair & 0xffff)),
-            elements.map_lanes(|pair: u32| f16_to_f32(pair >> 16)),
-        ]
+        baseline::widen_f16(elements)
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn narrow_f16(self, [low, high]: [Vector; 2]) -> Vector {
-        low.zip_lanes(high, |low, high| f32_to_f16(low) | f32_to_f16(high) << 16)
+        baseline::narrow_f16(low, high)
     }
 }
 
@@ -79,44 +64,4 @@ impl ShortAccess for Portable {
             }
         }
     }
-}
-
-/// Orders streaming stores before later ones, such as the flag that publishes them.
-#[inline]
-pub fn finish_streaming() {
-    // SAFETY: every x86-64 processor has SSE.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        _mm_sfence();
-    }
-}
-
-const F16_SIGN: u32 = 0x8000;
-const F16_INFINITY: u32 = 0x7c00;
-const F16_NAN: u32 = 0x7e00;
-const F16_MIN_NORMAL: f32 = 1.0 / 16384.0;
-/// How many more bits of fraction `f32` has.
-const EXTRA_BITS: u32 = 13;
-/// The difference between the biases of the exponents, in the place of an `f32`'s.
-const REBIAS: u32 = (127 - 15) << 23;
-/// A float whose last place is worth the smallest `f16`, so that adding to it counts in subnormals.
-const SUBNORMAL_BASE: f32 = 0.5;
-
-#[inline(always)]
-fn f16_to_f32(bits: u32) -> u32 {
-    let magnitude = bits & !F16_SIGN;
-    let subnormal = (f32::from_bits(SUBNORMAL_BASE.to_bits() + magnitude) - SUBNORMAL_BASE).to_bits();
-    let normal = (magnitude << EXTRA_BITS) + REBIAS;
-    let finite = if normal < F16_MIN_NORMAL.to_bits() { subnormal } else { normal };
-    let not_finite = if magnitude >= F16_INFINITY { f32::INFINITY.to_bits() } else { 0 };
-    (bits & F16_SIGN) << 16 | finite | not_finite
-}
-
-#[inline(always)]
-fn f32_to_f16(bits: u32) -> u32 {
-    let magnitude = f32::from_bits(bits).abs();
-    let subnormal = (magnitude + SUBNORMAL_BASE).to_bits().wrapping_sub(SUBNORMAL_BASE.to_bits());
-    let normal = round_off(magnitude.to_bits().wrapping_sub(REBIAS), EXTRA_BITS).min(F16_INFINITY);
-    let number = if magnitude < F16_MIN_NORMAL { subnormal } else { normal };
-    (bits >> 16) & F16_SIGN | if magnitude.is_nan() { F16_NAN } else { number }
 }

@@ -1,6 +1,7 @@
 //! One reduction, run on every instruction set and compared with what it should give.
 
 use std::io::{self, Write};
+use std::rc::Rc;
 use std::sync::LazyLock;
 
 use oxccl_backend::{DataType, Fold, Queue, Reduction, Reuse};
@@ -54,6 +55,7 @@ impl Case {
     }
 
     pub fn check_against(&self, expected: &[u64]) {
+        assert_eq!(expected.len(), self.sources[0].len());
         for cpu in CPUS.iter() {
             for (index, (actual, &expected)) in self.run(cpu).into_iter().zip(expected).enumerate() {
                 assert!(
@@ -79,8 +81,12 @@ impl Case {
         let mut places = self.places.iter().copied().cycle();
         let apart = Guarded::new(&vec![0x5a; count * size], places.next().unwrap());
         let inputs: Vec<_> = self.sources.iter().map(|source| encode(source, size)).collect();
-        let sources: Vec<_> =
-            inputs.iter().zip(places).map(|(bytes, place)| Guarded::new(bytes, place)).collect();
+        // Mappings are slow to make, so a run of equal sources shares one unless it is to be written.
+        let mut sources: Vec<Rc<Guarded>> = Vec::new();
+        for (index, (input, place)) in inputs.iter().zip(places).enumerate() {
+            let shared = index > 0 && self.in_place.is_none() && *input == inputs[index - 1];
+            sources.push(if shared { sources[index - 1].clone() } else { Guarded::new(input, place).into() });
+        }
         let destination = self.in_place.map_or(&apart, |index| &sources[index]);
         let reduction = Reduction {
             data_type: self.data_type,

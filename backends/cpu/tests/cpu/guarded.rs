@@ -26,7 +26,7 @@ impl Guarded {
         let len = contents.len();
         // SAFETY: this only asks a question.
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-        let room = (len + gap).next_multiple_of(page);
+        let room = (len + gap).max(1).next_multiple_of(page);
         let start = if matches!(place, Place::AfterGuard(_)) { gap } else { room - gap - len };
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: the mapping is new, and only the room between its first and last page is written.
@@ -51,7 +51,8 @@ impl Guarded {
         let room = unsafe { slice::from_raw_parts(self.mapping.add(self.page), self.room) };
         let (before, rest) = room.split_at(self.start);
         let (contents, after) = rest.split_at(self.len);
-        assert!(before.iter().chain(after).all(|&byte| byte == CANARY), "a write outside the buffer");
+        let intact = |gap: &[u8]| gap == vec![CANARY; gap.len()];
+        assert!(intact(before) && intact(after), "a write outside the buffer");
         contents.to_vec()
     }
 }

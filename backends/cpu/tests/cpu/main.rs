@@ -1,7 +1,10 @@
 //! The CPU backend, through its public interface, on every instruction set that the machine has.
 
 mod case;
+mod exhaustive;
+mod float_mode;
 mod guarded;
+mod promises;
 mod properties;
 mod reference;
 mod values;

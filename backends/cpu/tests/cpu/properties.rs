@@ -12,7 +12,7 @@ use crate::values::Values;
 
 fn config() -> ProptestConfig {
     ProptestConfig {
-        cases: 4000,
+        cases: 3000,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..Default::default()

@@ -1,0 +1,181 @@
+//! The one sleeping thread of a process. It holds the process's seats, since a caller's thread may end
+//! before its communicator does, and it hands out descriptors while the ranks are busy elsewhere.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+use std::thread::JoinHandle;
+
+use oxccl_backend::{Error, Result, error};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+
+use crate::courier::{self, Secret};
+use crate::process::{PerProcess, lock, spawn};
+use crate::{Segment, Ticket, random};
+
+/// The kernel marks no more of a dead thread's robust mutexes than this (`ROBUST_LIST_LIMIT`).
+const MAX_SEATS: usize = 2048;
+
+static KEEPER: PerProcess<Mutex<Weak<Keeper>>> = PerProcess::new();
+
+/// The thread, which runs for as long as anything uses it. A forked child must leak it, not drop it.
+pub struct Keeper {
+    office: Arc<Office>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Office {
+    socket: OwnedFd,
+    socket_name: u64,
+    doorbell: OwnedFd,
+    books: Mutex<Books>,
+    errands_done: Condvar,
+}
+
+#[derive(Default)]
+struct Books {
+    arriving: Vec<Arc<Segment>>,
+    leaving: Vec<Arc<Segment>>,
+    seated: Vec<Arc<Segment>>,
+    offers: Vec<(Secret, Arc<OwnedFd>)>,
+    deaths_go_unseen: bool,
+    closed: bool,
+}
+
+impl Keeper {
+    /// This process's keeper, started if there is none.
+    pub fn get() -> Result<Arc<Self>> {
+        let mut known = lock(KEEPER.get());
+        if let Some(keeper) = known.upgrade() {
+            return Ok(keeper);
+        }
+        static EXIT_IS_HOOKED: AtomicBool = AtomicBool::new(false);
+        if !EXIT_IS_HOOKED.swap(true, Ordering::Relaxed) {
+            // SAFETY: the handler is a plain function of this library.
+            unsafe { libc::atexit(announce_exit) };
+        }
+        let (socket, socket_name) = courier::open()?;
+        let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .map_err(|cause| Error::system("open an eventfd", cause))?;
+        let (books, errands_done) = Default::default();
+        let office = Arc::new(Office { socket, socket_name, doorbell, books, errands_done });
+        let theirs = Arc::clone(&office);
+        let thread = Some(spawn("oxccl-keeper", Box::new(move || theirs.serve()))?);
+        let keeper = Arc::new(Self { office, thread });
+        *known = Arc::downgrade(&keeper);
+        Ok(keeper)
+    }
+
+    /// Shows the segment's rank as present, until the result is dropped or the process ends.
+    /// Call it once for a rank.
+    pub fn attend(self: &Arc<Self>, segment: &Arc<Segment>) -> Result<Attendance> {
+        let mut books = lock(&self.office.books);
+        if books.seated.len() + books.arriving.len() >= MAX_SEATS {
+            return Err(error!(InvalidUsage, "a process can have at most {MAX_SEATS} communicators"));
+        }
+        books.arriving.push(Arc::clone(segment));
+        self.office.await_errands(books);
+        Ok(Attendance { keeper: Arc::clone(self), segment: Arc::clone(segment) })
+    }
+
+    /// Whether peers will notice if this process dies. Known after the first [`attend`](Self::attend).
+    pub fn reports_death(&self) -> bool {
+        !lock(&self.office.books).deaths_go_unseen
+    }
+
+    /// Gives `file` to whoever shows the ticket, until the result is dropped.
+    pub fn offer(&self, file: Arc<OwnedFd>) -> Result<Offer<'_>> {
+        let ticket = Ticket { socket: self.office.socket_name, secret: random()? };
+        lock(&self.office.books).offers.push((ticket.secret, file));
+        Ok(Offer { office: &self.office, ticket })
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        lock(&self.office.books).closed = true;
+        self.office.ring();
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+extern "C" fn announce_exit() {
+    let keeper = lock(KEEPER.get()).upgrade();
+    if let Some(keeper) = keeper {
+        lock(&keeper.office.books).seated.iter().for_each(|segment| segment.seat().announce_exit());
+    }
+}
+
+impl Office {
+    fn ring(&self) {
+        // Fails only if it is already ringing 2^64 times.
+        let _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
+    }
+
+    fn await_errands(&self, books: MutexGuard<'_, Books>) {
+        self.ring();
+        let pending = |books: &mut Books| !books.arriving.is_empty() || !books.leaving.is_empty();
+        drop(self.errands_done.wait_while(books, pending).unwrap_or_else(PoisonError::into_inner));
+    }
+
+    fn serve(&self) {
+        loop {
+            let mut events = [&self.socket, &self.doorbell].map(|fd| PollFd::new(fd, PollFlags::IN));
+            let _ = poll(&mut events, None);
+            let _ = rustix::io::read(&self.doorbell, &mut [0; 8]);
+            let mut books = lock(&self.books);
+            courier::answer(self.socket.as_fd(), |shown| {
+                books.offers.iter().find(|(secret, _)| *secret == shown).map(|(_, file)| Arc::clone(file))
+            });
+            while let Some(segment) = books.arriving.pop() {
+                // SAFETY: a rank attends once, and `seated` keeps the segment mapped until it leaves.
+                books.deaths_go_unseen |= !unsafe { segment.seat().take() };
+                books.seated.push(segment);
+            }
+            while let Some(segment) = books.leaving.pop() {
+                // SAFETY: only an `Attendance` asks to leave, once, and this thread took its seat.
+                unsafe { segment.seat().leave() };
+                books.seated.retain(|seated| !Arc::ptr_eq(seated, &segment));
+            }
+            self.errands_done.notify_all();
+            if books.closed {
+                return;
+            }
+        }
+    }
+}
+
+/// A rank's presence in a segment. A forked child must leak it, not drop it.
+pub struct Attendance {
+    keeper: Arc<Keeper>,
+    segment: Arc<Segment>,
+}
+
+impl Drop for Attendance {
+    fn drop(&mut self) {
+        let mut books = lock(&self.keeper.office.books);
+        books.leaving.push(Arc::clone(&self.segment));
+        self.keeper.office.await_errands(books);
+    }
+}
+
+/// A descriptor that peers can [`fetch`](crate::fetch).
+pub struct Offer<'a> {
+    office: &'a Office,
+    ticket: Ticket,
+}
+
+impl Offer<'_> {
+    /// What a peer must show.
+    pub fn ticket(&self) -> Ticket {
+        self.ticket
+    }
+}
+
+impl Drop for Offer<'_> {
+    fn drop(&mut self) {
+        lock(&self.office.books).offers.retain(|(secret, _)| *secret != self.ticket.secret);
+    }
+}

@@ -1,0 +1,71 @@
+//! The two flags of the data path: "this message is ready" and "I have read that far".
+
+use crate::sync::{AtomicU64, Ordering};
+
+/// What a writer says about a message. The transport gives the words no meaning.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stamp {
+    /// Identifies the call that the message belongs to.
+    pub digest: u64,
+    /// Where the writer's input lies, if it is to be read in place.
+    pub loan: u64,
+    /// One more word about the call.
+    pub note: u64,
+}
+
+/// The first half of a message's first cache line.
+#[derive(Default)]
+#[repr(C)]
+pub struct Header {
+    /// The number of the message, plus one so that zeroed memory holds none.
+    flag: AtomicU64,
+    digest: AtomicU64,
+    loan: AtomicU64,
+    note: AtomicU64,
+}
+
+impl Header {
+    /// Hands `message`, and everything written before, to the readers.
+    #[inline]
+    pub fn publish(&self, message: u64, stamp: Stamp) {
+        self.digest.store(stamp.digest, Ordering::Relaxed);
+        self.loan.store(stamp.loan, Ordering::Relaxed);
+        self.note.store(stamp.note, Ordering::Relaxed);
+        self.flag.store(message + 1, Ordering::Release);
+    }
+
+    /// Whether `message` has been published.
+    #[inline]
+    pub fn holds(&self, message: u64) -> bool {
+        self.flag.load(Ordering::Acquire) == message + 1
+    }
+
+    /// The stamp of a message that the header [`holds`](Self::holds) and this reader has not released.
+    #[inline]
+    pub fn stamp(&self) -> Stamp {
+        Stamp {
+            digest: self.digest.load(Ordering::Relaxed),
+            loan: self.loan.load(Ordering::Relaxed),
+            note: self.note.load(Ordering::Relaxed),
+        }
+    }
+}
+
+/// A number that one rank raises and others watch.
+#[derive(Default)]
+#[repr(transparent)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    /// Raises the counter, after all of this rank's earlier reads and writes.
+    #[inline]
+    pub fn set(&self, value: u64) {
+        self.0.store(value, Ordering::Release);
+    }
+
+    /// The latest value.
+    #[inline]
+    pub fn get(&self) -> u64 {
+        self.0.load(Ordering::Acquire)
+    }
+}

@@ -1,0 +1,86 @@
+//! Being a good guest in somebody else's process: forks, signals and panics.
+
+use std::mem::MaybeUninit;
+use std::ptr;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+
+use oxccl_backend::{Error, Result};
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// Tells a process from its forked children, without a system call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Generation(u32);
+
+impl Generation {
+    /// The calling process.
+    pub fn current() -> Self {
+        extern "C" fn in_child() {
+            FORKS.fetch_add(1, Ordering::Relaxed);
+        }
+        // Not a `Once`, which a fork could copy half-way. To register twice does no harm.
+        static REGISTERED: AtomicBool = AtomicBool::new(false);
+        if !REGISTERED.load(Ordering::Acquire) {
+            // SAFETY: the handler only touches an atomic, which is safe after a fork.
+            unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+            REGISTERED.store(true, Ordering::Release);
+        }
+        Self(FORKS.load(Ordering::Relaxed))
+    }
+
+    /// False in a child that was forked since this was taken.
+    #[inline]
+    pub fn is_current(self) -> bool {
+        self.0 == FORKS.load(Ordering::Relaxed)
+    }
+}
+
+/// A global that starts afresh in a forked child, where the parent's locks and threads are no use.
+pub struct PerProcess<T>(AtomicPtr<(Generation, T)>);
+
+impl<T: Default + Sync> PerProcess<T> {
+    /// Holds nothing until it is first used.
+    #[allow(clippy::new_without_default, reason = "only for statics")]
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(ptr::null_mut()))
+    }
+
+    /// This process's value.
+    pub fn get(&'static self) -> &'static T {
+        loop {
+            let known = self.0.load(Ordering::Acquire);
+            // SAFETY: a pointer that was stored here is never freed.
+            if let Some((generation, value)) = unsafe { known.as_ref() }
+                && generation.is_current()
+            {
+                return value;
+            }
+            let fresh = Box::into_raw(Box::new((Generation::current(), T::default())));
+            if self.0.compare_exchange(known, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
+                // SAFETY: it came from a box, and nobody else has seen it.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
+    }
+}
+
+/// Starts a thread that takes none of the application's signals.
+pub fn spawn(name: &str, body: Box<dyn FnOnce() + Send>) -> Result<JoinHandle<()>> {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is filled before it is read. The new thread inherits the mask.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let thread = thread::Builder::new().name(name.into()).spawn(body);
+    // SAFETY: the call above filled `before`.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
+    thread.map_err(|cause| Error::system("start a thread", cause))
+}
+
+/// Locks a mutex whose contents stay sound even if a holder panicked.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,156 @@
+//! One writer's numbered messages, and where each lies.
+//!
+//! Message `m` has its header in cell `m % CELLS`. A small payload follows the header; a large one
+//! lies in slot `m % SLOTS`. Cells are many, so that a rank that only sends can run ahead. Slots are
+//! few, so that they stay in the cache.
+
+use std::marker::PhantomData;
+
+use crate::{Counter, Header};
+
+const LINE: usize = 64;
+const CELLS: u64 = 16;
+const SLOTS: u64 = 4;
+
+/// Where a message's payload lies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Tier {
+    /// In the header's cache line, so that flag and data arrive together.
+    #[default]
+    Line,
+    /// In the lines after the header.
+    Cell,
+    /// In one of the large slots.
+    Slot,
+}
+
+impl Tier {
+    /// How many messages later the same place is written again.
+    #[inline]
+    pub const fn depth(self) -> u64 {
+        match self {
+            Self::Line | Self::Cell => CELLS,
+            Self::Slot => SLOTS,
+        }
+    }
+
+    /// How many messages the readers must have released before `message` may be written.
+    #[inline]
+    pub const fn credit_for(self, message: u64) -> u64 {
+        (message + 1).saturating_sub(self.depth())
+    }
+}
+
+/// The largest payloads of a ring, in bytes. Both are multiples of a cache line.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Capacity {
+    /// Of [`Tier::Cell`].
+    pub cell: usize,
+    /// Of [`Tier::Slot`].
+    pub slot: usize,
+}
+
+impl Capacity {
+    /// The largest payload of [`Tier::Line`].
+    pub const LINE: usize = LINE - size_of::<Header>();
+
+    /// The nearest place that holds `bytes`, which is at most a slot.
+    #[inline]
+    pub const fn tier(self, bytes: usize) -> Tier {
+        if bytes <= Self::LINE {
+            Tier::Line
+        } else if bytes <= self.cell {
+            Tier::Cell
+        } else {
+            Tier::Slot
+        }
+    }
+
+    /// Processors fetch lines in aligned pairs, so cells do not share a pair.
+    #[inline]
+    const fn cell_stride(self) -> usize {
+        (LINE + self.cell).next_multiple_of(2 * LINE)
+    }
+
+    #[inline]
+    const fn slots_start(self) -> usize {
+        size_of::<Control>() + CELLS as usize * self.cell_stride()
+    }
+
+    pub(crate) const fn ring_bytes(self) -> usize {
+        (self.slots_start() + SLOTS as usize * self.slot).next_multiple_of(2 * LINE)
+    }
+}
+
+#[repr(C, align(128))]
+struct Control {
+    released: Counter,
+    refused_send: Counter,
+    refused_receive: Counter,
+}
+
+/// A view of one ring in a [`Segment`](crate::Segment).
+#[derive(Clone, Copy)]
+pub struct Ring<'a> {
+    start: *mut u8,
+    capacity: Capacity,
+    segment: PhantomData<&'a Control>,
+}
+
+impl<'a> Ring<'a> {
+    /// # Safety
+    /// `start` is aligned to 128 bytes, and has `capacity.ring_bytes()` of shared memory for `'a`.
+    #[inline]
+    pub(crate) unsafe fn new(start: *mut u8, capacity: Capacity) -> Self {
+        Self { start, capacity, segment: PhantomData }
+    }
+
+    /// The header of `message`.
+    #[inline]
+    pub fn header(self, message: u64) -> &'a Header {
+        // SAFETY: the cell is aligned and in the ring, and a header is atomics, valid for any bytes.
+        unsafe { &*self.cell(message).cast() }
+    }
+
+    /// The payload of `message`.
+    #[inline]
+    pub fn payload(self, message: u64, tier: Tier) -> *mut u8 {
+        match tier {
+            Tier::Line => self.cell(message).wrapping_add(size_of::<Header>()),
+            Tier::Cell => self.cell(message).wrapping_add(LINE),
+            Tier::Slot => {
+                let slot = (message % SLOTS) as usize * self.capacity.slot;
+                self.start.wrapping_add(self.capacity.slots_start() + slot)
+            }
+        }
+    }
+
+    /// How many messages have been read: by the owner of an outbox from all outboxes, or by the
+    /// receiver of a lane from that lane.
+    #[inline]
+    pub fn released(self) -> &'a Counter {
+        &self.control().released
+    }
+
+    /// The number of the last send on this lane whose arguments were refused.
+    pub fn refused_send(self) -> &'a Counter {
+        &self.control().refused_send
+    }
+
+    /// The number of the last receive on this lane whose arguments were refused.
+    pub fn refused_receive(self) -> &'a Counter {
+        &self.control().refused_receive
+    }
+
+    #[inline]
+    fn control(self) -> &'a Control {
+        // SAFETY: the ring starts with it, and it is atomics, valid for any bytes.
+        unsafe { &*self.start.cast() }
+    }
+
+    #[inline]
+    fn cell(self, message: u64) -> *mut u8 {
+        self.start
+            .wrapping_add(size_of::<Control>() + (message % CELLS) as usize * self.capacity.cell_stride())
+    }
+}

@@ -1,0 +1,242 @@
+//! The memory that the ranks of a communicator share.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Mutex;
+
+use oxccl_backend::{Error, Result};
+
+use crate::bell::Watchers;
+use crate::mapping::{create_file, grow_file};
+use crate::poison::{Poison, Report};
+use crate::process::lock;
+use crate::seat::Seat;
+use crate::{Absence, Bell, Capacity, Journal, MAX_RANKS, Mapping, Ring};
+
+/// What the others know of one rank.
+#[repr(C)]
+struct Desk {
+    bell: Bell,
+    watchers: Watchers,
+    seat: Seat,
+    journal: Journal,
+    report: Report,
+}
+
+/// The shape of a segment: the poison, a desk and an outbox for each rank, and a lane for each pair.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    ranks: usize,
+    outbox: Capacity,
+    lane: Capacity,
+    outboxes_start: usize,
+    outbox_bytes: usize,
+    lanes_start: usize,
+    lane_bytes: usize,
+}
+
+impl Layout {
+    /// The smallest slot: a cache line for each of [`MAX_RANKS`].
+    pub const MIN_SLOT: usize = 64 * MAX_RANKS;
+    /// The largest slot that keeps a rank's share of the segment under 16 MiB.
+    pub const MAX_SLOT: usize = 2 << 20;
+
+    /// A segment for `ranks`, whose outboxes have slots of about `slot` bytes.
+    pub fn new(ranks: usize, slot: usize) -> Self {
+        assert!((1..=MAX_RANKS).contains(&ranks) && (Self::MIN_SLOT..=Self::MAX_SLOT).contains(&slot));
+        let outbox = Capacity { cell: 4096, slot: slot / 64 * 64 };
+        // A rank's lanes divide one budget, however many peers it has.
+        let lane = Capacity { cell: 192, slot: ((1 << 20) / ranks.next_power_of_two()).min(slot / 256 * 64) };
+        let outboxes_start = size_of::<Poison>() + ranks * size_of::<Desk>();
+        let (outbox_bytes, lane_bytes) = (outbox.ring_bytes(), lane.ring_bytes());
+        let lanes_start = outboxes_start + ranks * outbox_bytes;
+        Self { ranks, outbox, lane, outboxes_start, outbox_bytes, lanes_start, lane_bytes }
+    }
+
+    /// The payloads of a collective's messages.
+    #[inline]
+    pub fn outbox(&self) -> Capacity {
+        self.outbox
+    }
+
+    /// The payloads of messages between two ranks.
+    #[inline]
+    pub fn lane(&self) -> Capacity {
+        self.lane
+    }
+
+    /// The size of the segment. Only the pages that are used take memory.
+    pub fn bytes(&self) -> usize {
+        self.lanes_start + self.ranks * self.ranks * self.lane_bytes
+    }
+
+    /// A new, zeroed file of this shape.
+    pub fn create_file(&self) -> Result<OwnedFd> {
+        let file = create_file(c"oxccl-segment")?;
+        grow_file(&file, self.bytes() as u64)?;
+        Ok(file)
+    }
+}
+
+/// One rank's view of the shared memory.
+pub struct Segment {
+    mapping: Mapping,
+    layout: Layout,
+    rank: usize,
+    /// Lets one thread at a time write this rank's report.
+    reporting: Mutex<()>,
+}
+
+impl Segment {
+    /// Maps, as `rank`, a file from [`Layout::create_file`].
+    pub fn open(file: impl AsFd, layout: Layout, rank: usize) -> Result<Self> {
+        let mapping = Mapping::new(file, 0, layout.bytes())?;
+        mapping.exclude_from_core_dumps();
+        Ok(Self { mapping, layout, rank, reporting: Mutex::new(()) })
+    }
+
+    /// The shape.
+    #[inline]
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Whose view this is.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// How many ranks share the segment.
+    #[inline]
+    pub fn ranks(&self) -> usize {
+        self.layout.ranks
+    }
+
+    /// The ring that `rank` writes for all the others.
+    #[inline]
+    pub fn outbox(&self, rank: usize) -> Ring<'_> {
+        assert!(rank < self.ranks());
+        let start = self.at(self.layout.outboxes_start + rank * self.layout.outbox_bytes);
+        // SAFETY: the layout gives each rank an aligned ring here.
+        unsafe { Ring::new(start, self.layout.outbox) }
+    }
+
+    /// The ring that `from` writes for `to`.
+    #[inline]
+    pub fn lane(&self, from: usize, to: usize) -> Ring<'_> {
+        assert!(from < self.ranks() && to < self.ranks());
+        let start = self.at(self.layout.lanes_start + (from * self.ranks() + to) * self.layout.lane_bytes);
+        // SAFETY: the layout gives each pair an aligned ring here.
+        unsafe { Ring::new(start, self.layout.lane) }
+    }
+
+    /// The last calls of `rank`.
+    #[inline]
+    pub fn journal(&self, rank: usize) -> &Journal {
+        &self.desk(rank).journal
+    }
+
+    /// Why `rank` is gone, if it is.
+    pub fn absence(&self, rank: usize) -> Option<Absence> {
+        self.desk(rank).seat.absence()
+    }
+
+    /// What this rank sleeps on.
+    #[inline]
+    pub fn bell(&self) -> &Bell {
+        &self.desk(self.rank).bell
+    }
+
+    /// Asks `peer` to ring this rank's bell at its next signal. Look at what is awaited afterwards.
+    pub fn watch(&self, peer: usize) {
+        self.desk(peer).watchers.enlist(self.rank);
+    }
+
+    /// Wakes the ranks that watch this one. It may miss one unless a `SeqCst` fence follows the signal.
+    #[inline]
+    pub fn wake_watchers(&self) {
+        if self.desk(self.rank).watchers.any() {
+            self.ring_watchers();
+        }
+    }
+
+    #[cold]
+    fn ring_watchers(&self) {
+        self.desk(self.rank).watchers.take(|watcher| self.desk(watcher).bell.ring());
+    }
+
+    /// Makes `error` the error of every rank, unless there already is one, and wakes them all.
+    #[cold]
+    pub fn poison(&self, error: &Error) {
+        let _guard = lock(&self.reporting);
+        if self.poison_flag().reporter().is_none() {
+            self.desk(self.rank).report.write(error);
+            self.poison_flag().raise(self.rank);
+            (0..self.ranks()).for_each(|rank| self.desk(rank).bell.ring());
+        }
+    }
+
+    /// The first error, if any rank has had one.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.poison_flag().reporter().map_or(Ok(()), |rank| Err(self.report(rank)))
+    }
+
+    /// Like [`check`](Self::check), but success also proves that what this rank has read in its peers'
+    /// own buffers was still theirs to lend.
+    #[inline]
+    pub fn check_reads(&self) -> Result<()> {
+        self.poison_flag().reporter_after_reads().map_or(Ok(()), |rank| Err(self.report(rank)))
+    }
+
+    #[cold]
+    fn report(&self, rank: usize) -> Error {
+        self.desk(rank).report.read()
+    }
+
+    pub(crate) fn seat(&self) -> &Seat {
+        &self.desk(self.rank).seat
+    }
+
+    #[inline]
+    fn poison_flag(&self) -> &Poison {
+        // SAFETY: the segment starts with it, and it is an atomic, valid for any bytes.
+        unsafe { &*self.at(0).cast() }
+    }
+
+    #[inline]
+    fn desk(&self, rank: usize) -> &Desk {
+        assert!(rank < self.ranks());
+        // SAFETY: the desks follow the poison, aligned. Every field is valid zeroed, and changes only
+        // through atomics or the pthread functions.
+        unsafe { &*self.at(size_of::<Poison>() + rank * size_of::<Desk>()).cast() }
+    }
+
+    #[inline]
+    fn at(&self, offset: usize) -> *mut u8 {
+        self.mapping.address().wrapping_add(offset)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_never_has_16_mib() {
+        for ranks in 1..=MAX_RANKS {
+            assert!(Layout::new(ranks, Layout::MAX_SLOT).bytes() / ranks < 16 << 20, "{ranks} ranks");
+        }
+    }
+
+    #[test]
+    fn the_first_error_wins_and_is_cut_between_characters() {
+        let layout = Layout::new(2, Layout::MIN_SLOT);
+        let file = layout.create_file().unwrap();
+        let [first, second] = [0, 1].map(|rank| Segment::open(&file, layout, rank).unwrap());
+        assert_eq!(second.check(), Ok(()));
+        first.poison(&oxccl_backend::error!(Timeout, "{}", "é".repeat(600)));
+        second.poison(&oxccl_backend::error!(Aborted, "later"));
+        assert_eq!(second.check(), Err(oxccl_backend::error!(Timeout, "{}", "é".repeat(511))));
+    }
+}

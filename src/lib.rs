@@ -1,1 +1,76 @@
-//! Collective communication.
+//! Collective communication for Linux: all-reduce and its relatives, between processes or threads.
+//!
+//! ```
+//! use oxccl::{Communicator, Op};
+//!
+//! let comm = Communicator::from_env()?;
+//! let mut gradient = vec![1.0f32; 1024];
+//! comm.all_reduce(&mut gradient, Op::Sum)?;
+//! assert_eq!(gradient[0], comm.size() as f32);
+//! # Ok::<(), oxccl::Error>(())
+//! ```
+//!
+//! Start it with `oxccl run -n 4 -- PROGRAM`. Started alone, it is a job of one rank.
+//!
+//! | To | Use |
+//! |---|---|
+//! | meet without a launcher | [`UniqueId`] and [`Communicator::join`] |
+//! | have several ranks in one process | [`Communicator::local`] |
+//! | work out of place, or with a type known at run time | [`Buffers`], [`Untyped`], [`RawBuffers`] |
+//! | overlap communication with compute | [`Communicator::start`] |
+//! | send and receive in any order, or drive several ranks from one thread | [`Batch`] |
+//! | let peers read a buffer with no copy | [`SharedBuffer`] and [`Communicator::register`] |
+//!
+//! # Errors
+//!
+//! A call with an invalid argument sends nothing, and if every rank's call was refused the
+//! communicator stays usable. Any other failure ends the communicator on every rank: that call and all
+//! later ones return its first error, and their outputs are unspecified. No peer ever writes a rank's
+//! memory, so its buffers are its own again as soon as a call has returned.
+//!
+//! # Logging
+//!
+//! Events go to the application's `tracing` subscriber. If there is none, those at the level of
+//! `OXCCL_LOG` or above go to standard error.
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("oxccl runs on 64-bit Linux only");
+
+mod algorithms;
+mod backends;
+mod batch;
+mod buffer;
+mod call;
+mod communicator;
+mod driver;
+mod element;
+mod engine;
+mod id;
+pub mod log;
+mod memory;
+mod operation;
+mod request;
+pub mod settings;
+mod startup;
+mod window;
+mod words;
+
+pub use backends::{BackendInfo, backends};
+pub use batch::Batch;
+pub use buffer::{Buffer, BufferMut, Buffers, Input, RawBuffers, Untyped};
+pub use communicator::Communicator;
+pub use element::{Element, Op, Scalar};
+pub use half;
+pub use id::UniqueId;
+pub use memory::SharedBuffer;
+pub use operation::Operation;
+pub use oxccl_backend::{self as backend, DataType, Error, ErrorKind, Result};
+pub use request::{Failed, Request};
+pub use settings::Settings;
+pub use window::Window;
+
+/// The version of this crate.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// The most ranks in a communicator.
+pub const MAX_RANKS: usize = oxccl_shm::MAX_RANKS;

@@ -1,0 +1,123 @@
+//! Every sender offers its input, and every receiver takes its part from each: one hop, for any collective.
+//!
+//! Long blocks go in pieces. A rank offers piece `k` before it takes piece `k - 1`, so that a peer that
+//! is a little late delays nobody.
+
+use std::ops::Range;
+
+use super::{Algorithm, Kind, LINE, Place, Plan, Step, Steps, Task, piece_of};
+
+pub(super) struct OneShot;
+
+/// Where the root only sends or only receives, both ends work at once if a block has this many pieces.
+const PIPELINE_PIECES: usize = 4;
+/// Below this, a piece costs more to announce than the overlap saves.
+const MIN_PIPELINE_PIECE: usize = 8 << 10;
+
+impl Algorithm for OneShot {
+    fn name(&self) -> &'static str {
+        "one_shot"
+    }
+
+    fn cost(&self, task: &Task) -> Option<usize> {
+        let blocks_moved = task.size - usize::from(task.kind.has_root());
+        task.kind.is_collective().then_some(task.longest.saturating_mul(blocks_moved))
+    }
+
+    fn plan(&self, task: &Task) -> Plan {
+        let blocks = if task.kind.deals() { task.size } else { 1 };
+        let (piece, rounds) = if task.longest <= LINE {
+            (task.longest, 1)
+        } else {
+            let mut piece = task.longest;
+            if task.kind.has_root() {
+                piece = piece.min((piece / PIPELINE_PIECES).max(MIN_PIPELINE_PIECE));
+            }
+            let piece = piece.next_multiple_of(LINE).min(task.capacity.slot / blocks / LINE * LINE);
+            (piece, task.longest.div_ceil(piece))
+        };
+        // In these, a rank would overwrite what its peers are still reading.
+        let overwrites_input = task.in_place && matches!(task.kind, Kind::AllReduce | Kind::AllToAll);
+        let lends = task.may_lend && has_readers(task) && !overwrites_input;
+        Plan { rounds, piece, tier: task.capacity.tier(piece * blocks), lends }
+    }
+
+    fn round(&self, task: &Task, plan: &Plan, round: usize, steps: &mut Steps) {
+        if round == 0 || has_readers(task) {
+            steps.push(Step::Claim(round));
+            if has_readers(task) && !plan.lends {
+                stage(task, plan, round, steps);
+            }
+            steps.push(Step::Signal(round));
+        }
+        if task.sends() && task.receives() && !task.kind.folds() && !task.in_place {
+            let (origin, block) = task.sent.of(task.rank);
+            let (skip, bytes) = piece_of(block, plan.piece, round);
+            steps.copy(
+                Place::Input(origin + skip),
+                Place::Output(task.received.of(task.rank).0 + skip),
+                bytes,
+            );
+        }
+        if round > 0 {
+            take(task, plan, round - 1, steps);
+        }
+        if round + 1 == plan.rounds {
+            take(task, plan, round, steps);
+            if plan.lends {
+                steps.push(Step::Drain(round));
+            }
+        }
+    }
+}
+
+/// Whether another rank reads this one's input.
+fn has_readers(task: &Task) -> bool {
+    task.sends() && task.receivers() != (task.rank..task.rank + 1)
+}
+
+/// Where a sender's message holds the piece for `receiver`.
+fn offset_for(task: &Task, plan: &Plan, receiver: usize) -> usize {
+    if task.kind.deals() { receiver * plan.piece } else { 0 }
+}
+
+fn stage(task: &Task, plan: &Plan, message: usize, steps: &mut Steps) {
+    let mut stage_for = |receiver| {
+        let (origin, block) = task.sent.of(receiver);
+        let (skip, bytes) = piece_of(block, plan.piece, message);
+        let to = Place::Message { rank: task.rank, message, offset: offset_for(task, plan, receiver) };
+        steps.copy(Place::Input(origin + skip), to, bytes);
+    };
+    if task.kind.deals() {
+        (0..task.size).filter(|&receiver| receiver != task.rank).for_each(stage_for);
+    } else {
+        stage_for(0);
+    }
+}
+
+fn take(task: &Task, plan: &Plan, message: usize, steps: &mut Steps) {
+    let only_sends = task.kind.only_root_sends() && task.sends() || !task.receives();
+    if !only_sends {
+        steps.wait(task.senders(), message);
+        let offset = offset_for(task, plan, task.rank);
+        if task.kind.folds() {
+            let (skip, bytes) = piece_of(task.received.longest(), plan.piece, message);
+            let origin = task.origin(task.rank) + skip;
+            steps.push(Step::Reduce { message, offset, origin, to: Place::Output(skip), bytes });
+        } else {
+            // Each rank starts after itself, so that they do not all read the same sender at once.
+            let Range { start, end } = task.senders();
+            for rank in (start.max(task.rank + 1)..end).chain(start..end.min(task.rank)) {
+                let (destination, block) = task.received.of(rank);
+                let (skip, bytes) = piece_of(block, plan.piece, message);
+                let from = Place::Offer { rank, message, offset, origin: task.origin(rank) + skip };
+                steps.copy(from, Place::Output(destination + skip), bytes);
+            }
+        }
+        if message == 0 && task.kind.only_root_sends() {
+            steps.wait(0..task.size, 0);
+        }
+        steps.push(Step::Confirm);
+    }
+    steps.push(Step::Release(message));
+}

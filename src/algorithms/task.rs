@@ -1,0 +1,171 @@
+//! A call as the algorithms see it: ranges of bytes, and no addresses.
+
+use std::ops::Range;
+
+use oxccl_shm::Capacity;
+
+/// The pattern of a call. Its uneven form is the same kind.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u8)]
+pub(crate) enum Kind {
+    #[default]
+    Barrier,
+    AllReduce,
+    Reduce,
+    ReduceScatter,
+    AllGather,
+    Broadcast,
+    Gather,
+    Scatter,
+    AllToAll,
+    Send,
+    Recv,
+}
+
+impl Kind {
+    pub const COLLECTIVES: [Self; 9] = {
+        use Kind::*;
+        [Barrier, AllReduce, Reduce, ReduceScatter, AllGather, Broadcast, Gather, Scatter, AllToAll]
+    };
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Barrier => "barrier",
+            Self::AllReduce => "all_reduce",
+            Self::Reduce => "reduce",
+            Self::ReduceScatter => "reduce_scatter",
+            Self::AllGather => "all_gather",
+            Self::Broadcast => "broadcast",
+            Self::Gather => "gather",
+            Self::Scatter => "scatter",
+            Self::AllToAll => "all_to_all",
+            Self::Send => "send",
+            Self::Recv => "recv",
+        }
+    }
+
+    pub fn is_collective(self) -> bool {
+        !matches!(self, Self::Send | Self::Recv)
+    }
+
+    /// A receiver combines its senders' blocks into one.
+    pub fn folds(self) -> bool {
+        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
+    }
+
+    /// A sender's input has a block for each rank.
+    pub fn deals(self) -> bool {
+        matches!(self, Self::ReduceScatter | Self::Scatter | Self::AllToAll)
+    }
+
+    /// A receiver's output has a block for each rank.
+    pub fn collects(self) -> bool {
+        matches!(self, Self::AllGather | Self::Gather | Self::AllToAll)
+    }
+
+    pub fn only_root_sends(self) -> bool {
+        matches!(self, Self::Broadcast | Self::Scatter)
+    }
+
+    pub fn only_root_receives(self) -> bool {
+        matches!(self, Self::Reduce | Self::Gather)
+    }
+
+    pub fn has_root(self) -> bool {
+        self.only_root_sends() || self.only_root_receives()
+    }
+}
+
+/// Where each rank's block lies in a buffer. It keeps its memory from call to call.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Blocks {
+    stride: usize,
+    bytes: usize,
+    /// Where each block starts and the last one ends. Empty if the blocks are equal.
+    bounds: Vec<usize>,
+}
+
+impl Blocks {
+    /// Equal blocks: one after another if `spread`, or else the same one for every rank.
+    #[inline]
+    pub fn set_equal(&mut self, bytes: usize, spread: bool) {
+        (self.stride, self.bytes) = (if spread { bytes } else { 0 }, bytes);
+        self.bounds.clear();
+    }
+
+    pub fn set_uneven(&mut self, sizes: impl Iterator<Item = usize>) {
+        self.set_equal(0, false);
+        self.bounds.push(0);
+        let mut end = 0;
+        for bytes in sizes {
+            end += bytes;
+            self.bytes = self.bytes.max(bytes);
+            self.bounds.push(end);
+        }
+    }
+
+    /// The offset and length of the block for `rank`.
+    #[inline]
+    pub fn of(&self, rank: usize) -> (usize, usize) {
+        match self.bounds.get(rank..rank + 2) {
+            Some(&[start, end]) => (start, end - start),
+            _ => (rank * self.stride, self.bytes),
+        }
+    }
+
+    #[inline]
+    pub fn longest(&self) -> usize {
+        self.bytes
+    }
+}
+
+/// One rank's view of a call.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Task {
+    pub kind: Kind,
+    pub rank: usize,
+    pub size: usize,
+    /// The root of a collective, or the other end of a send or receive.
+    pub peer: usize,
+    /// The longest block that any rank sends. All ranks agree on it.
+    pub longest: usize,
+    /// In this rank's input, by receiver.
+    pub sent: Blocks,
+    /// In this rank's output, by sender.
+    pub received: Blocks,
+    /// Where this rank's block starts in each sender's input. Empty if [`sent`](Self::sent) tells.
+    pub origins: Vec<usize>,
+    /// This rank's own block is the same memory in its input and its output.
+    pub in_place: bool,
+    /// Peers can address this rank's input.
+    pub may_lend: bool,
+    pub capacity: Capacity,
+}
+
+impl Task {
+    #[inline]
+    pub fn senders(&self) -> Range<usize> {
+        if self.kind.only_root_sends() { self.peer..self.peer + 1 } else { 0..self.size }
+    }
+
+    #[inline]
+    pub fn receivers(&self) -> Range<usize> {
+        if self.kind.only_root_receives() { self.peer..self.peer + 1 } else { 0..self.size }
+    }
+
+    #[inline]
+    pub fn sends(&self) -> bool {
+        !self.kind.only_root_sends() || self.rank == self.peer
+    }
+
+    #[inline]
+    pub fn receives(&self) -> bool {
+        !self.kind.only_root_receives() || self.rank == self.peer
+    }
+
+    /// Where this rank's block starts in the input of `sender`.
+    #[inline]
+    pub fn origin(&self, sender: usize) -> usize {
+        self.origins.get(sender).copied().unwrap_or_else(|| self.sent.of(self.rank).0)
+    }
+}

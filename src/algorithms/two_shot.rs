@@ -1,0 +1,136 @@
+//! All-reduce and reduce in two hops: owners each fold one slice, and receivers collect the results.
+//!
+//! The buffer goes in chunks, with a slice for each owner. Message `k` carries the sender's input for
+//! the others' slices of chunk `k`, and, in the gap that its own slice leaves, its result for chunk
+//! `k - 1`. So a chunk costs one exchange of flags, not two.
+
+use super::{Algorithm, Kind, LINE, Place, Plan, Step, Steps, Task, piece_of, sync_cost};
+
+pub(super) struct TwoShot;
+
+/// The ranks that fold. The root of a reduce has enough to do with collecting.
+struct Owners {
+    count: usize,
+    excused: Option<usize>,
+}
+
+impl Owners {
+    fn of(task: &Task) -> Self {
+        let excused = (task.kind == Kind::Reduce).then_some(task.peer);
+        Self { count: task.size - usize::from(excused.is_some()), excused }
+    }
+
+    fn slice_of(&self, rank: usize) -> Option<usize> {
+        match self.excused {
+            Some(excused) if rank == excused => None,
+            Some(excused) if rank > excused => Some(rank - 1),
+            _ => Some(rank),
+        }
+    }
+}
+
+/// One owner's part of one chunk.
+struct Slice {
+    /// In the input and the output.
+    origin: usize,
+    /// In a message.
+    offset: usize,
+    bytes: usize,
+}
+
+struct Chunk<'a> {
+    owners: &'a Owners,
+    start: usize,
+    bytes: usize,
+    /// A short last chunk is divided evenly too.
+    slice_bytes: usize,
+    piece: usize,
+}
+
+impl<'a> Chunk<'a> {
+    fn new(task: &Task, plan: &Plan, owners: &'a Owners, index: usize) -> Self {
+        let (start, bytes) = piece_of(task.longest, plan.piece * owners.count, index);
+        let slice_bytes = bytes.div_ceil(owners.count).next_multiple_of(LINE);
+        Self { owners, start, bytes, slice_bytes, piece: plan.piece }
+    }
+
+    fn slice(&self, rank: usize) -> Option<Slice> {
+        let index = self.owners.slice_of(rank)?;
+        let (skip, bytes) = piece_of(self.bytes, self.slice_bytes, index);
+        Some(Slice { origin: self.start + skip, offset: index * self.piece, bytes })
+    }
+
+    /// The slices of the other ranks, starting after this one so that they are not all read in step.
+    fn others(&self, task: &Task) -> impl Iterator<Item = (usize, Slice)> {
+        (task.rank + 1..task.size).chain(0..task.rank).filter_map(|rank| Some((rank, self.slice(rank)?)))
+    }
+}
+
+impl Algorithm for TwoShot {
+    fn name(&self) -> &'static str {
+        "two_shot"
+    }
+
+    fn cost(&self, task: &Task) -> Option<usize> {
+        let bytes_moved = match task.kind {
+            _ if task.size == 1 || task.longest == 0 => return None,
+            Kind::AllReduce => 3 * task.longest - 2 * task.longest / task.size,
+            Kind::Reduce => 2 * task.longest,
+            _ => return None,
+        };
+        Some(bytes_moved + sync_cost(task.size))
+    }
+
+    fn plan(&self, task: &Task) -> Plan {
+        let owners = Owners::of(task).count;
+        let piece = task.longest.div_ceil(owners).next_multiple_of(LINE);
+        let piece = piece.min(task.capacity.slot / owners / LINE * LINE);
+        let chunks = task.longest.div_ceil(piece * owners);
+        Plan { rounds: chunks + 1, piece, tier: task.capacity.tier(piece * owners), lends: task.may_lend }
+    }
+
+    fn round(&self, task: &Task, plan: &Plan, round: usize, steps: &mut Steps) {
+        let owners = Owners::of(task);
+        let chunk = |index| Chunk::new(task, plan, &owners, index);
+        let own = |offset| Place::Message { rank: task.rank, message: round, offset };
+        let is_last = round + 1 == plan.rounds;
+
+        steps.push(Step::Claim(round));
+        if !is_last && !plan.lends {
+            for (_, slice) in chunk(round).others(task) {
+                steps.copy(Place::Input(slice.origin), own(slice.offset), slice.bytes);
+            }
+        }
+        let Some(previous) = round.checked_sub(1) else {
+            return steps.push(Step::Signal(round));
+        };
+
+        steps.wait(0..task.size, previous);
+        let folded = chunk(previous).slice(task.rank);
+        if let Some(Slice { origin, offset, bytes }) = folded {
+            steps.push(Step::Reduce { message: previous, offset, origin, to: own(offset), bytes });
+            steps.push(Step::Confirm);
+        }
+        steps.push(Step::Signal(round));
+
+        let collect = |message: usize, steps: &mut Steps| {
+            if task.receives() && message > 0 {
+                for (rank, Slice { origin, offset, bytes }) in chunk(message - 1).others(task) {
+                    steps.copy(Place::Message { rank, message, offset }, Place::Output(origin), bytes);
+                }
+            }
+            steps.push(Step::Release(message));
+        };
+        if let Some(slice) = folded.filter(|_| task.receives()) {
+            steps.copy(own(slice.offset), Place::Output(slice.origin), slice.bytes);
+        }
+        collect(previous, steps);
+        if is_last {
+            // An owner's last message also says that it has finished with lent inputs.
+            if task.receives() || plan.lends {
+                steps.wait(0..task.size, round);
+            }
+            collect(round, steps);
+        }
+    }
+}

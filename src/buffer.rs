@@ -1,0 +1,255 @@
+//! The memory that a call works on.
+
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use oxccl_backend::{DataType, Queue};
+
+use crate::{Element, SharedBuffer};
+
+pub(crate) use description::{Description, Extent, Span};
+
+/// Public in a private module: other crates can use the traits, but not implement them.
+mod description {
+    use super::*;
+
+    #[derive(Clone, Copy)]
+    pub struct Span {
+        pub address: *mut u8,
+        pub bytes: usize,
+    }
+
+    #[derive(Clone, Copy, PartialEq, Eq)]
+    pub enum Extent {
+        /// Two buffers, whose lengths give the count.
+        Apart,
+        /// One buffer, given as both.
+        InPlace,
+        /// Two addresses with no lengths, and the elements in a block.
+        Counted(usize),
+    }
+
+    #[derive(Clone, Copy)]
+    pub struct Description {
+        pub input: Span,
+        pub output: Span,
+        pub input_type: DataType,
+        pub output_type: DataType,
+        pub extent: Extent,
+        pub queue: Option<NonNull<dyn Queue>>,
+    }
+}
+
+impl Span {
+    pub(crate) const EMPTY: Self = Self { address: ptr::null_mut(), bytes: 0 };
+
+    #[inline]
+    pub(crate) fn of<T>(slice: *const [T]) -> Self {
+        Self { address: slice.cast::<u8>().cast_mut(), bytes: slice.len() * size_of::<T>() }
+    }
+}
+
+impl Description {
+    #[inline]
+    fn on_host(input: (Span, DataType), output: (Span, DataType), extent: Extent) -> Self {
+        Self {
+            input: input.0,
+            input_type: input.1,
+            output: output.0,
+            output_type: output.1,
+            extent,
+            queue: None,
+        }
+    }
+}
+
+/// Memory that a call can read: a slice, array, `Vec`, `Box<[T]>`, `Arc<[T]>`, [`SharedBuffer`] or
+/// [`Untyped`], or a reference to one.
+pub trait Buffer {
+    /// What it holds. An input and an output must agree.
+    type Element;
+
+    #[doc(hidden)]
+    fn span(&self) -> (Span, DataType);
+}
+
+/// Memory that a call can also write.
+pub trait BufferMut: Buffer {
+    #[doc(hidden)]
+    fn span_mut(&mut self) -> (Span, DataType);
+}
+
+macro_rules! slice_like {
+    (read: $($container:ty),+) => {$(
+        impl<T: Element> Buffer for $container {
+            type Element = T;
+            #[inline]
+            fn span(&self) -> (Span, DataType) {
+                (Span::of(&self[..]), T::DATA_TYPE)
+            }
+        }
+    )+};
+    (write: $($container:ty),+) => {$(
+        impl<T: Element> BufferMut for $container {
+            #[inline]
+            fn span_mut(&mut self) -> (Span, DataType) {
+                (Span::of(ptr::from_mut(&mut self[..])), T::DATA_TYPE)
+            }
+        }
+    )+};
+}
+
+slice_like!(read: [T], Vec<T>, Box<[T]>, Arc<[T]>, SharedBuffer<T>);
+slice_like!(write: [T], Vec<T>, Box<[T]>, SharedBuffer<T>);
+
+impl<T: Element, const N: usize> Buffer for [T; N] {
+    type Element = T;
+    fn span(&self) -> (Span, DataType) {
+        self[..].span()
+    }
+}
+
+impl<T: Element, const N: usize> BufferMut for [T; N] {
+    fn span_mut(&mut self) -> (Span, DataType) {
+        self[..].span_mut()
+    }
+}
+
+impl<B: Buffer + ?Sized> Buffer for &B {
+    type Element = B::Element;
+    fn span(&self) -> (Span, DataType) {
+        B::span(self)
+    }
+}
+
+impl<B: Buffer + ?Sized> Buffer for &mut B {
+    type Element = B::Element;
+    fn span(&self) -> (Span, DataType) {
+        B::span(self)
+    }
+}
+
+impl<B: BufferMut + ?Sized> BufferMut for &mut B {
+    fn span_mut(&mut self) -> (Span, DataType) {
+        B::span_mut(self)
+    }
+}
+
+/// Bytes that hold elements of a type known only at run time, at any alignment.
+///
+/// ```
+/// use oxccl::{Communicator, DataType, Op, Untyped};
+///
+/// let comm = Communicator::from_env()?;
+/// let mut bytes = 7i16.to_ne_bytes();
+/// comm.all_reduce(Untyped(&mut bytes, DataType::I16), Op::Max)?;
+/// assert_eq!(i16::from_ne_bytes(bytes), 7);
+/// # Ok::<(), oxccl::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Untyped<B>(pub B, pub DataType);
+
+impl<B: Buffer<Element = u8>> Buffer for Untyped<B> {
+    type Element = DataType;
+    fn span(&self) -> (Span, DataType) {
+        (self.0.span().0, self.1)
+    }
+}
+
+impl<B: BufferMut<Element = u8>> BufferMut for Untyped<B> {
+    fn span_mut(&mut self) -> (Span, DataType) {
+        (self.0.span_mut().0, self.1)
+    }
+}
+
+/// All the memory of one call.
+///
+/// | | |
+/// |---|---|
+/// | `&mut data` | one buffer, used in place |
+/// | `(&input, &mut output)` | out of place |
+/// | [`Input(&data)`](Input) | on a rank that only sends |
+/// | `()` | for a barrier |
+/// | [`RawBuffers`] | addresses from elsewhere, on the host or a device |
+///
+/// [`Operation`](crate::Operation) says what each must hold. Owned buffers work as references do.
+pub trait Buffers {
+    #[doc(hidden)]
+    fn describe(&mut self) -> Description;
+}
+
+impl<B: BufferMut> Buffers for B {
+    #[inline]
+    fn describe(&mut self) -> Description {
+        let both = self.span_mut();
+        Description::on_host(both, both, Extent::InPlace)
+    }
+}
+
+impl<I: Buffer, O: BufferMut<Element = I::Element>> Buffers for (I, O) {
+    #[inline]
+    fn describe(&mut self) -> Description {
+        Description::on_host(self.0.span(), self.1.span_mut(), Extent::Apart)
+    }
+}
+
+impl Buffers for () {
+    #[inline]
+    fn describe(&mut self) -> Description {
+        Input::<[u8; 0]>([]).describe()
+    }
+}
+
+/// An input with no output.
+#[derive(Clone, Copy, Debug)]
+pub struct Input<B>(pub B);
+
+impl<B: Buffer> Buffers for Input<B> {
+    #[inline]
+    fn describe(&mut self) -> Description {
+        let input = self.0.span();
+        Description::on_host(input, (Span::EMPTY, input.1), Extent::Apart)
+    }
+}
+
+/// Buffers given by address, as a C caller or a framework has them.
+#[derive(Clone)]
+pub struct RawBuffers {
+    input: *const u8,
+    output: *mut u8,
+    count: usize,
+    data_type: DataType,
+    queue: Option<Arc<dyn Queue>>,
+}
+
+// SAFETY: whoever made it vouched for the memory on any thread.
+unsafe impl Send for RawBuffers {}
+
+impl RawBuffers {
+    /// Buffers whose blocks have `count` elements. Where the operation gives this rank counts, `count`
+    /// is ignored. The call is in place if this rank's own block has the same address in both.
+    ///
+    /// # Safety
+    /// Each address that the operation uses on this rank is null, which is refused, or valid for what
+    /// the operation needs, from any thread, until the call has finished. Until then nothing else
+    /// writes the input, or touches the output.
+    #[inline]
+    pub unsafe fn new(input: *const u8, output: *mut u8, count: usize, data_type: DataType) -> Self {
+        Self { input, output, count, data_type, queue: None }
+    }
+
+    /// Leaves all access to the buffers to `queue`, so that they can be a device's memory.
+    pub fn on(self, queue: Arc<dyn Queue>) -> Self {
+        Self { queue: Some(queue), ..self }
+    }
+}
+
+impl Buffers for RawBuffers {
+    #[inline]
+    fn describe(&mut self) -> Description {
+        let side = |address| (Span { address, bytes: 0 }, self.data_type);
+        let on_host =
+            Description::on_host(side(self.input.cast_mut()), side(self.output), Extent::Counted(self.count));
+        Description { queue: self.queue.as_deref().map(NonNull::from), ..on_host }
+    }
+}

@@ -1,0 +1,71 @@
+//! A call that has been checked. Everything below the communicator trusts it.
+
+mod signature;
+mod validate;
+
+use std::ptr::NonNull;
+
+use oxccl_backend::{DataType, Fold, Queue};
+
+use crate::algorithms::{Blocks, Kind, Task};
+use crate::buffer::Span;
+
+pub(crate) use signature::{Purpose, Signature};
+
+/// Borrows the caller's buffers, counts and queue without a lifetime: whoever hands it to the engine
+/// keeps them until it has finished.
+#[derive(Clone, Copy)]
+pub(crate) struct Call {
+    pub kind: Kind,
+    pub purpose: Purpose,
+    pub data_type: DataType,
+    pub fold: Fold,
+    /// This rank's scalar for a pre-multiplied sum.
+    pub scale: u64,
+    /// The root, or the other end.
+    pub peer: usize,
+    /// The elements in a block. If they are uneven, in this rank's own.
+    pub count: usize,
+    pub uneven: bool,
+    /// Empty where this rank's input has no uneven blocks.
+    pub sent_counts: *const [usize],
+    /// Empty where this rank's output has no uneven blocks.
+    pub received_counts: *const [usize],
+    pub input: Span,
+    pub output: Span,
+    pub in_place: bool,
+    pub queue: Option<NonNull<dyn Queue>>,
+}
+
+// SAFETY: what it borrows is plain memory and a `Sync` queue, which its maker leaves alone meanwhile.
+unsafe impl Send for Call {}
+
+impl Call {
+    #[inline]
+    pub fn counts(&self) -> (&[usize], &[usize]) {
+        // SAFETY: the maker of the call keeps them.
+        unsafe { (&*self.sent_counts, &*self.received_counts) }
+    }
+
+    /// Whether ranks know only their own counts, and must tell each other before they can plan.
+    #[inline]
+    pub fn needs_survey(&self) -> bool {
+        self.uneven && matches!(self.kind, Kind::Gather | Kind::Scatter | Kind::AllToAll)
+    }
+
+    /// Fills in what `task` knows of this call.
+    #[inline]
+    pub fn describe(&self, task: &mut Task) {
+        let width = self.data_type.size();
+        let lay_out = |blocks: &mut Blocks, counts: &[usize], spread| match counts {
+            [] => blocks.set_equal(self.count * width, spread),
+            _ => blocks.set_uneven(counts.iter().map(|count| count * width)),
+        };
+        let (sent, received) = self.counts();
+        lay_out(&mut task.sent, sent, self.kind.deals());
+        lay_out(&mut task.received, received, self.kind.collects());
+        task.origins.clear();
+        task.longest = task.sent.longest().max(task.received.longest());
+        (task.kind, task.peer, task.in_place) = (self.kind, self.peer, self.in_place);
+    }
+}

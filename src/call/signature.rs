@@ -1,0 +1,102 @@
+//! What ranks must agree on about a call, in a form that they can compare and print.
+
+use std::fmt;
+
+use oxccl_backend::{DataType, Fold};
+use oxccl_shm::Entry;
+
+use super::Call;
+use crate::algorithms::Kind;
+
+/// Whose collective it is, so that the library's own never pair with a user's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub(crate) enum Purpose {
+    User = 1,
+    Split,
+    RegisterWindow,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Signature {
+    /// Purpose, kind, whether uneven, type and fold in a byte each, then the root. 0 if refused.
+    shape: u64,
+    /// The count, or a digest of the counts that all ranks know.
+    count: u64,
+}
+
+impl Signature {
+    /// Any call whose arguments were refused.
+    pub const REFUSED: Self = Self { shape: 0, count: 0 };
+
+    #[inline]
+    pub fn of(call: &Call) -> Self {
+        let [low, high] = (call.peer as u16).to_le_bytes();
+        let (purpose, kind, data_type) = (call.purpose as u8, call.kind as u8, call.data_type as u8);
+        let shape = [purpose, kind, call.uneven.into(), data_type, call.fold as u8, low, high, 0];
+        let count = match call.counts() {
+            _ if !call.uneven => call.count as u64,
+            _ if call.needs_survey() => 0,
+            (sent, received) => {
+                sent.iter().chain(received).fold(0, |digest, &count| mix(digest, count as u64))
+            }
+        };
+        Self { shape: u64::from_le_bytes(shape), count }
+    }
+
+    /// The digest of all calls up to this one, given that of those before it.
+    #[inline]
+    pub fn after(self, history: u64) -> u64 {
+        mix(mix(history, self.shape), self.count)
+    }
+
+    #[inline]
+    pub fn entry(self, history: u64) -> Entry {
+        [history, self.shape, self.count]
+    }
+
+    /// The history and the signature in a journal's entry.
+    pub fn from_entry([history, shape, count]: Entry) -> (u64, Self) {
+        (history, Self { shape, count })
+    }
+}
+
+/// One-to-one in each argument, so histories that differ in one call never meet again.
+#[inline]
+fn mix(digest: u64, value: u64) -> u64 {
+    let product = (digest ^ value).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    product ^ (product >> 32)
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [purpose, kind, uneven, data_type, fold, low, high, _] = self.shape.to_le_bytes();
+        let known = (
+            Kind::COLLECTIVES.get(kind as usize),
+            DataType::ALL.get(data_type as usize),
+            Fold::ALL.get(fold as usize),
+        );
+        let (kind, data_type, fold) = match known {
+            _ if purpose == Purpose::Split as u8 => return f.write_str("split"),
+            _ if purpose == Purpose::RegisterWindow as u8 => return f.write_str("register_window"),
+            (Some(kind), Some(data_type), Some(fold)) if purpose == Purpose::User as u8 => {
+                (*kind, data_type, fold)
+            }
+            _ => return f.write_str("a call with an invalid argument"),
+        };
+        f.write_str(kind.name())?;
+        match (kind, uneven, self.count) {
+            (Kind::Barrier, ..) => return Ok(()),
+            (_, 0, count) => write!(f, "(count={count}, type={data_type}")?,
+            (_, _, 0) => write!(f, "_v(type={data_type}")?,
+            (_, _, digest) => write!(f, "_v(hash of counts={:08x}, type={data_type}", digest as u32)?,
+        }
+        if kind.folds() {
+            write!(f, ", op={fold}")?;
+        }
+        if kind.has_root() {
+            write!(f, ", root={}", u16::from_le_bytes([low, high]))?;
+        }
+        f.write_str(")")
+    }
+}

@@ -1,0 +1,276 @@
+//! The one place where arguments are checked.
+
+use oxccl_backend::{DataType, Error, Fold, Result, error};
+
+use super::{Call, Purpose};
+use crate::algorithms::Kind;
+use crate::buffer::{Description, Extent, Span};
+use crate::{Op, Operation};
+
+/// More than any machine addresses. It leaves room to add and pack lengths without overflow.
+const MAX_BYTES: usize = 1 << 55;
+
+/// What an operation needs of one of this rank's buffers.
+#[derive(Clone, Copy)]
+enum Need<'a> {
+    Nothing,
+    Block,
+    EqualBlocks,
+    Uneven(&'a [usize]),
+}
+
+/// An operation, taken apart.
+struct Parts<'a> {
+    kind: Kind,
+    op: Op,
+    peer: usize,
+    /// The counts of the input's blocks and of the output's.
+    counts: Option<(&'a [usize], &'a [usize])>,
+}
+
+impl<'a> Parts<'a> {
+    #[inline]
+    fn of(operation: Operation<'a>) -> Self {
+        let parts = |kind, op, peer, counts| Self { kind, op, peer, counts };
+        match operation {
+            Operation::AllReduce { op } => parts(Kind::AllReduce, op, 0, None),
+            Operation::Reduce { op, root } => parts(Kind::Reduce, op, root, None),
+            Operation::ReduceScatter { op } => parts(Kind::ReduceScatter, op, 0, None),
+            Operation::ReduceScatterV { op, counts } => {
+                parts(Kind::ReduceScatter, op, 0, Some((counts, &[])))
+            }
+            Operation::AllGather => parts(Kind::AllGather, Op::Sum, 0, None),
+            Operation::AllGatherV { counts } => parts(Kind::AllGather, Op::Sum, 0, Some((&[], counts))),
+            Operation::Broadcast { root } => parts(Kind::Broadcast, Op::Sum, root, None),
+            Operation::Gather { root } => parts(Kind::Gather, Op::Sum, root, None),
+            Operation::GatherV { root, counts } => parts(Kind::Gather, Op::Sum, root, Some((&[], counts))),
+            Operation::Scatter { root } => parts(Kind::Scatter, Op::Sum, root, None),
+            Operation::ScatterV { root, counts } => parts(Kind::Scatter, Op::Sum, root, Some((counts, &[]))),
+            Operation::AllToAll => parts(Kind::AllToAll, Op::Sum, 0, None),
+            Operation::AllToAllV { send_counts, recv_counts } => {
+                parts(Kind::AllToAll, Op::Sum, 0, Some((send_counts, recv_counts)))
+            }
+            Operation::Barrier => parts(Kind::Barrier, Op::Sum, 0, None),
+            Operation::Send { to } => parts(Kind::Send, Op::Sum, to, None),
+            Operation::Recv { from } => parts(Kind::Recv, Op::Sum, from, None),
+        }
+    }
+
+    #[inline]
+    fn needs(&self, rank: usize) -> (Need<'a>, Need<'a>) {
+        let Self { kind, peer, counts, .. } = *self;
+        let need = |used, spread, counts: Option<&'a [usize]>| match (used, spread) {
+            (false, _) => Need::Nothing,
+            (true, false) => Need::Block,
+            (true, true) => counts.map_or(Need::EqualBlocks, Need::Uneven),
+        };
+        let sends = !matches!(kind, Kind::Barrier | Kind::Recv) && (rank == peer || !kind.only_root_sends());
+        let receives =
+            !matches!(kind, Kind::Barrier | Kind::Send) && (rank == peer || !kind.only_root_receives());
+        (need(sends, kind.deals(), counts.map(|c| c.0)), need(receives, kind.collects(), counts.map(|c| c.1)))
+    }
+}
+
+impl<'a> Need<'a> {
+    #[inline]
+    fn counts(self) -> &'a [usize] {
+        if let Self::Uneven(counts) = self { counts } else { &[] }
+    }
+
+    /// The elements in the buffer, and those before this rank's own block. It saturates.
+    #[inline]
+    fn elements(self, count: usize, rank: usize, size: usize) -> (usize, usize) {
+        let total = |counts: &[usize]| counts.iter().fold(0, |sum: usize, &count| sum.saturating_add(count));
+        match self {
+            Self::Nothing => (0, 0),
+            Self::Block => (count, 0),
+            Self::EqualBlocks => (count.saturating_mul(size), count.saturating_mul(rank)),
+            Self::Uneven(counts) => (total(counts), total(&counts[..rank])),
+        }
+    }
+}
+
+impl Call {
+    /// Checks what `rank` of `size` asks for.
+    #[inline]
+    pub fn new(operation: Operation<'_>, buffers: Description, rank: usize, size: usize) -> Result<Self> {
+        let parts = Parts::of(operation);
+        let (kind, uneven) = (parts.kind, parts.counts.is_some());
+        check(parts, buffers, rank, size).map_err(|cause| name_call(kind, uneven, &cause))
+    }
+}
+
+#[cold]
+fn name_call(kind: Kind, uneven: bool, cause: &Error) -> Error {
+    error!(InvalidArgument, "{}{}: {cause}", kind.name(), if uneven { "_v" } else { "" })
+}
+
+#[inline]
+fn check(parts: Parts<'_>, buffers: Description, rank: usize, size: usize) -> Result<Call> {
+    let Parts { kind, op, peer, .. } = parts;
+    if peer >= size {
+        let role = if kind.has_root() { "root" } else { "peer" };
+        // A negative rank from C should read as one.
+        return Err(error!(InvalidArgument, "{role} {} is not among the {size} ranks", peer as isize));
+    }
+    let (input_need, mut output_need) = parts.needs(rank);
+    if kind == Kind::Broadcast && rank == peer && lacks_output(&buffers) {
+        output_need = Need::Nothing;
+    }
+    let data_type = element_type(&buffers, input_need, output_need)?;
+    let (fold, scale) = fold_and_scale(op, data_type)?;
+    let count = block_count(&buffers, data_type, input_need, output_need, rank, size)?;
+
+    let width = data_type.size();
+    let (input_elements, before_own_input) = input_need.elements(count, rank, size);
+    let (output_elements, before_own_output) = output_need.elements(count, rank, size);
+    if input_elements.max(output_elements).saturating_mul(width) > MAX_BYTES {
+        return Err(error!(InvalidArgument, "the count is over the limit of 2^55 bytes in a buffer"));
+    }
+    let mut input = Span { address: buffers.input.address, bytes: input_elements * width };
+    let mut output = Span { address: buffers.output.address, bytes: output_elements * width };
+    let (own_input, own_output) = (before_own_input * width, before_own_output * width);
+    match buffers.extent {
+        Extent::Counted(_) => {}
+        Extent::Apart => {
+            check_length("input", input_need, buffers.input.bytes, input.bytes, width)?;
+            check_length("output", output_need, buffers.output.bytes, output.bytes, width)?;
+        }
+        Extent::InPlace => {
+            let need = if kind == Kind::Barrier { Need::Nothing } else { Need::Block };
+            check_length("buffer", need, buffers.input.bytes, input.bytes.max(output.bytes), width)?;
+            if kind != Kind::AllToAll {
+                input.address = input.address.wrapping_add(own_output);
+                output.address = output.address.wrapping_add(own_input);
+            }
+        }
+    }
+    check_address("input", input)?;
+    check_address("output", output)?;
+
+    let overlap = overlap(input, output);
+    let own_blocks_meet = input.address.addr() + own_input == output.address.addr() + own_output;
+    if overlap
+        && !(own_blocks_meet && (kind != Kind::AllToAll || input_need.counts() == output_need.counts()))
+    {
+        return Err(error!(
+            InvalidArgument,
+            "the input and the output overlap, but not as an in-place call's do"
+        ));
+    }
+    Ok(Call {
+        kind,
+        purpose: Purpose::User,
+        data_type,
+        fold,
+        scale,
+        peer,
+        count,
+        uneven: parts.counts.is_some(),
+        sent_counts: input_need.counts(),
+        received_counts: output_need.counts(),
+        input,
+        output,
+        in_place: overlap || matches!(output_need, Need::Nothing),
+        queue: buffers.queue,
+    })
+}
+
+#[inline]
+fn lacks_output(buffers: &Description) -> bool {
+    buffers.output.address.is_null() || buffers.extent == Extent::Apart && buffers.output.bytes == 0
+}
+
+#[inline]
+fn element_type(buffers: &Description, input: Need<'_>, output: Need<'_>) -> Result<DataType> {
+    let Description { input_type, output_type, .. } = *buffers;
+    match (input, output) {
+        (Need::Nothing, Need::Nothing) => Ok(DataType::U8),
+        (Need::Nothing, _) => Ok(output_type),
+        (_, Need::Nothing) => Ok(input_type),
+        _ if input_type == output_type => Ok(input_type),
+        _ => Err(error!(InvalidArgument, "the input holds {input_type}, but the output holds {output_type}")),
+    }
+}
+
+#[inline]
+fn fold_and_scale(op: Op, data_type: DataType) -> Result<(Fold, u64)> {
+    match (op, op.fold()) {
+        (Op::PreMulSum(scalar), fold) if scalar.data_type == data_type => Ok((fold, scalar.bits)),
+        (Op::PreMulSum(scalar), _) => Err(error!(
+            InvalidArgument,
+            "the scalar is {}, but the buffers hold {data_type}", scalar.data_type
+        )),
+        (_, fold) if fold.supports(data_type) => Ok((fold, 0)),
+        (_, fold) => Err(error!(InvalidArgument, "op {fold} is for integers, not {data_type}")),
+    }
+}
+
+/// The elements in this rank's own block.
+#[inline]
+fn block_count(
+    buffers: &Description,
+    data_type: DataType,
+    input: Need<'_>,
+    output: Need<'_>,
+    rank: usize,
+    size: usize,
+) -> Result<usize> {
+    let elements = |span: Span| match span.bytes % data_type.size() {
+        0 => Ok(span.bytes / data_type.size()),
+        _ => Err(error!(InvalidArgument, "{} bytes are not a whole number of {data_type}", span.bytes)),
+    };
+    let divided = |span| match elements(span)? {
+        total if total % size == 0 => Ok(total / size),
+        total => Err(error!(InvalidArgument, "{total} elements do not divide among {size} ranks")),
+    };
+    for need in [input, output] {
+        if let Need::Uneven(counts) = need
+            && counts.len() != size
+        {
+            return Err(error!(InvalidArgument, "there are {} counts for {size} ranks", counts.len()));
+        }
+    }
+    match (input, output, buffers.extent) {
+        (Need::Nothing, Need::Nothing, _) => Ok(0),
+        (Need::Uneven(sent), Need::Uneven(received), _) if sent[rank] != received[rank] => {
+            let (sent, received) = (sent[rank], received[rank]);
+            Err(error!(InvalidArgument, "rank {rank} sends itself {sent} elements, but expects {received}"))
+        }
+        (Need::Uneven(counts), ..) | (_, Need::Uneven(counts), _) => Ok(counts[rank]),
+        (.., Extent::Counted(count)) => Ok(count),
+        (Need::EqualBlocks, ..) => divided(buffers.input),
+        (_, Need::EqualBlocks, Extent::InPlace) => divided(buffers.output),
+        (Need::Block, ..) => elements(buffers.input),
+        (Need::Nothing, ..) => elements(buffers.output),
+    }
+}
+
+#[inline]
+fn check_length(name: &str, need: Need<'_>, bytes: usize, needed: usize, width: usize) -> Result<()> {
+    if bytes == needed || matches!(need, Need::Nothing) {
+        return Ok(());
+    }
+    Err(match bytes % width {
+        0 => {
+            error!(InvalidArgument, "the {name} has {} elements, but needs {}", bytes / width, needed / width)
+        }
+        _ => error!(InvalidArgument, "the {name} has {bytes} bytes, but needs {needed}"),
+    })
+}
+
+#[inline]
+fn check_address(name: &str, span: Span) -> Result<()> {
+    if span.bytes > 0 && span.address.is_null() {
+        Err(error!(InvalidArgument, "the {name} is a null pointer"))
+    } else if span.address.addr().checked_add(span.bytes).is_none() {
+        Err(error!(InvalidArgument, "the {name} runs past the end of the address space"))
+    } else {
+        Ok(())
+    }
+}
+
+#[inline]
+fn overlap(a: Span, b: Span) -> bool {
+    a.address.addr().max(b.address.addr()) < (a.address.addr() + a.bytes).min(b.address.addr() + b.bytes)
+}

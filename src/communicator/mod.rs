@@ -1,0 +1,206 @@
+//! A rank's handle on its group: the checks, and the way in to the engine.
+
+mod collectives;
+mod create;
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use oxccl_backend::{Result, error};
+use oxccl_shm::process::Generation;
+use oxccl_shm::{Absence, Attendance, Keeper};
+
+use crate::algorithms;
+use crate::buffer::Description;
+use crate::call::{Call, Purpose};
+use crate::driver::{Background, Driver};
+use crate::engine::{Channel, Job};
+use crate::{Buffers, Operation, Settings};
+
+/// One rank of a group of processes or threads.
+///
+/// Every rank makes the same collectives in the same order. Threads may share a communicator: their
+/// sends and receives run side by side, and their collectives in the order in which they arrive.
+///
+/// A clone is the same rank. The rank leaves, without waiting for its peers, when the last clone and
+/// the last [`Request`](crate::Request) are dropped.
+#[derive(Clone)]
+pub struct Communicator {
+    /// Leaked in a forked child, which has neither the threads nor the right to give up the rank.
+    member: ManuallyDrop<Arc<Member>>,
+    generation: Generation,
+    rank: usize,
+    size: usize,
+}
+
+/// In the order of dropping.
+struct Member {
+    background: Background,
+    _attendance: Attendance,
+    keeper: Arc<Keeper>,
+    driver: Arc<Driver>,
+    settings: Settings,
+    /// The job has more ranks than cores.
+    crowded: bool,
+}
+
+impl Communicator {
+    /// This rank's number, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// How many ranks there are.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// What it was made with.
+    pub fn settings(&self) -> &Settings {
+        &self.member.settings
+    }
+
+    /// Makes any call, and waits for it. The named methods are short for this.
+    #[inline]
+    pub fn run(&self, operation: Operation<'_>, buffers: impl Buffers) -> Result<()> {
+        self.run_for(Purpose::User, operation, buffers)
+    }
+
+    /// Tells the communicator of a call that a binding has refused, so that this rank's next call does
+    /// not pair with its peers' last. Of `operation`, only the peer of a send or a receive matters.
+    #[cold]
+    pub fn refuse(&self, operation: Operation<'_>) {
+        if let (Ok(driver), Some(job)) = (self.driver(), self.refusal(operation)) {
+            driver.post(job);
+            if !driver.nudge() {
+                self.drive_in_background();
+            }
+        }
+    }
+
+    /// The name of the algorithm that the call would use. `None` if that depends on counts that only
+    /// other ranks know.
+    pub fn algorithm(
+        &self,
+        operation: Operation<'_>,
+        mut buffers: impl Buffers,
+    ) -> Result<Option<&'static str>> {
+        let call = self.check(operation, &mut buffers)?;
+        let mut task = Channel::of(&call).blank_task(&self.member.driver.segment);
+        call.describe(&mut task);
+        Ok((!call.needs_survey()).then(|| algorithms::select(&task, self.settings().algorithm).name()))
+    }
+
+    /// Waits until every call started so far has finished.
+    pub fn flush(&self) -> Result<()> {
+        self.driver()?.flush()
+    }
+
+    /// Fails the pending and later calls of every rank. It can be called from any thread, and needs
+    /// no peer.
+    pub fn abort(&self) {
+        if let Ok(driver) = self.driver() {
+            driver.segment.poison(&error!(Aborted, "rank {} aborted the communicator", self.rank));
+        }
+    }
+
+    /// The error that has ended the communicator, or the death of a peer that no call has met yet.
+    /// It never waits.
+    pub fn status(&self) -> Result<()> {
+        let segment = &self.driver()?.segment;
+        segment.check()?;
+        match (0..self.size).find(|&rank| segment.absence(rank) == Some(Absence::Died)) {
+            Some(rank) => Err(error!(RankLost, "rank {rank} died")),
+            None => Ok(()),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn run_for(
+        &self,
+        purpose: Purpose,
+        operation: Operation<'_>,
+        mut buffers: impl Buffers,
+    ) -> Result<()> {
+        // SAFETY: the buffers and the counts are borrowed until it returns.
+        unsafe { self.run_described(purpose, operation, &buffers.describe()) }
+    }
+
+    /// The part that is not generic.
+    ///
+    /// # Safety
+    /// What `buffers` describes stays in place until this returns.
+    unsafe fn run_described(
+        &self,
+        purpose: Purpose,
+        operation: Operation<'_>,
+        buffers: &Description,
+    ) -> Result<()> {
+        let driver = self.driver()?;
+        let call =
+            Call::new(operation, *buffers, self.rank, self.size).inspect_err(|_| self.refuse(operation))?;
+        // SAFETY: by this function's own condition.
+        unsafe { driver.run(Call { purpose, ..call }) }
+    }
+
+    /// Every rank's `value`, in rank order.
+    pub(crate) fn all_gather_values<T: Pod>(&self, purpose: Purpose, value: T) -> Result<Vec<T>> {
+        let mut all = vec![value; self.size];
+        self.run_for(purpose, Operation::AllGather, bytemuck::cast_slice_mut::<T, u8>(&mut all))?;
+        Ok(all)
+    }
+
+    pub(crate) fn check(
+        &self,
+        operation: Operation<'_>,
+        buffers: &mut (impl Buffers + ?Sized),
+    ) -> Result<Call> {
+        Call::new(operation, buffers.describe(), self.rank, self.size)
+    }
+
+    pub(crate) fn refusal(&self, operation: Operation<'_>) -> Option<Job> {
+        Channel::of_refused(operation, self.size).map(Job::refused)
+    }
+
+    #[inline]
+    pub(crate) fn driver(&self) -> Result<&Arc<Driver>> {
+        if self.generation.is_current() {
+            Ok(&self.member.driver)
+        } else {
+            Err(error!(InvalidUsage, "a forked child cannot use its parent's communicator"))
+        }
+    }
+
+    pub(crate) fn drive_in_background(&self) {
+        if let Ok(driver) = self.driver() {
+            self.member.background.wake(driver);
+        }
+    }
+
+    pub(crate) fn keeper(&self) -> &Keeper {
+        &self.member.keeper
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.member, &other.member)
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if self.generation.is_current() {
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.member) };
+        }
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Communicator(rank {} of {})", self.rank, self.size)
+    }
+}

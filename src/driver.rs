@@ -1,0 +1,261 @@
+//! Who polls the engine, and how they wait.
+//!
+//! Any thread that waits for a job polls the engine for all jobs. Calls that nobody waits for are
+//! driven by a thread of the communicator's own, so one communicator never starves another.
+
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering, fence};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use oxccl_backend::Result;
+use oxccl_shm::Segment;
+use oxccl_shm::process::{lock, spawn};
+
+use crate::call::Call;
+use crate::engine::{Completion, Engine, Job, Progress, TICK};
+
+/// Polls without a system call, which cover a peer that is at most some microseconds behind.
+const BUSY_POLLS: u32 = 512;
+
+/// The background thread may share a core with the application, so it spins little.
+const BACKGROUND_SPIN: Duration = Duration::from_micros(50);
+
+/// How often a device is asked whether it has finished, once spinning is over.
+const DEVICE_NAP: Duration = Duration::from_micros(100);
+
+pub(crate) struct Driver {
+    pub segment: Arc<Segment>,
+    engine: Mutex<Engine>,
+    /// Jobs from threads that must not wait for the engine's lock.
+    inbox: Mutex<Vec<Job>>,
+    has_mail: AtomicBool,
+    /// Threads asleep on the bell, or about to be.
+    sleepers: AtomicU32,
+    spin: Duration,
+    closing: AtomicBool,
+}
+
+type Hold<'a> = Option<MutexGuard<'a, Engine>>;
+
+impl Driver {
+    pub fn new(engine: Engine, spin: Duration) -> Self {
+        Self {
+            segment: Arc::clone(&engine.context.segment),
+            engine: Mutex::new(engine),
+            inbox: Mutex::default(),
+            has_mail: AtomicBool::new(false),
+            sleepers: AtomicU32::new(0),
+            spin,
+            closing: AtomicBool::new(false),
+        }
+    }
+
+    /// Makes a call, and waits for it.
+    ///
+    /// # Safety
+    /// What the call borrows stays in place until this returns.
+    #[inline]
+    pub unsafe fn run(&self, call: Call) -> Result<()> {
+        let completion = Completion::default();
+        // SAFETY: `drive` does not unwind, and returns only when the completion is done.
+        let job = unsafe { Job::new(call, &completion) };
+        let mut hold = self.engine.try_lock().ok();
+        match &mut hold {
+            Some(engine) => {
+                self.collect_mail(engine);
+                engine.submit(job);
+            }
+            None => self.post(job),
+        }
+        self.drive(hold, self.spin, |_| completion.is_done());
+        self.outcome(&completion)
+    }
+
+    /// Queues a job behind all earlier ones. Somebody must then drive it.
+    pub fn post(&self, job: Job) {
+        let mut inbox = lock(&self.inbox);
+        inbox.push(job);
+        self.has_mail.store(true, Ordering::Release);
+        drop(inbox);
+        fence(Ordering::SeqCst);
+        self.wake_sleepers();
+    }
+
+    pub fn wait(&self, completion: &Completion) -> Result<()> {
+        if !completion.is_done() {
+            self.drive(None, self.spin, |_| completion.is_done());
+        }
+        self.outcome(completion)
+    }
+
+    /// Polls once, unless another thread is polling. Returns whether the engine is known to be idle.
+    pub fn nudge(&self) -> bool {
+        let Ok(mut engine) = self.engine.try_lock() else { return false };
+        self.turn(&mut engine);
+        let is_idle = self.is_idle(&engine);
+        self.leave(Some(engine));
+        is_idle
+    }
+
+    /// Waits until no job is left.
+    pub fn flush(&self) -> Result<()> {
+        self.drain(self.spin);
+        self.segment.check()
+    }
+
+    /// The engine, for a change that moves no job.
+    pub fn with_engine<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> T {
+        let mut engine = lock(&self.engine);
+        let result = change(&mut engine);
+        self.leave(Some(engine));
+        result
+    }
+
+    #[inline]
+    fn outcome(&self, completion: &Completion) -> Result<()> {
+        if completion.succeeded() { Ok(()) } else { self.segment.check() }
+    }
+
+    fn drain(&self, spin: Duration) {
+        self.drive(None, spin, |engine| engine.is_some_and(|engine| self.is_idle(engine)));
+    }
+
+    fn is_idle(&self, engine: &Engine) -> bool {
+        engine.is_idle() && !self.has_mail.load(Ordering::Acquire)
+    }
+
+    /// Polls until `is_done`: busily at first, then yielding the core, and after `spin` with sleeps.
+    #[inline]
+    fn drive<'a>(&'a self, mut hold: Hold<'a>, spin: Duration, is_done: impl Fn(Option<&Engine>) -> bool) {
+        let (mut idle_polls, mut yielding_since) = (0, None);
+        loop {
+            if hold.is_none() {
+                hold = self.engine.try_lock().ok();
+            }
+            let progress = hold.as_mut().map_or(Progress::Blocked, |engine| self.turn(engine));
+            if is_done(hold.as_deref()) {
+                return self.leave(hold);
+            }
+            if progress == Progress::Finished {
+                // It was another thread's job.
+                self.leave(hold.take());
+            }
+            let mut moved = progress >= Progress::Moved;
+            if !moved && !spin.is_zero() && idle_polls < BUSY_POLLS {
+                idle_polls += 1;
+                std::hint::spin_loop();
+            } else if !moved {
+                self.let_go(hold.take());
+                if yielding_since.get_or_insert_with(Instant::now).elapsed() < spin {
+                    thread::yield_now();
+                } else {
+                    moved = self.sleep(&is_done);
+                }
+            }
+            if moved {
+                (idle_polls, yielding_since) = (0, None);
+            }
+        }
+    }
+
+    /// Sleeps until a peer, another thread or the next tick may have changed something. Returns
+    /// whether the last look before that made progress.
+    #[cold]
+    fn sleep(&self, is_done: &dyn Fn(Option<&Engine>) -> bool) -> bool {
+        self.sleepers.fetch_add(1, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        let ticket = self.segment.bell().ticket();
+        // If another thread holds the engine, it rings when it finishes a job or leaves.
+        let mut hold = self.engine.try_lock().ok();
+        let progress = hold.as_mut().map_or(Progress::Blocked, |engine| {
+            engine.context.drowsy = true;
+            let progress = self.turn(engine);
+            engine.context.drowsy = false;
+            progress
+        });
+        let moved = progress >= Progress::Moved || is_done(hold.as_deref());
+        self.let_go(hold);
+        if progress == Progress::Finished {
+            self.wake_sleepers();
+        } else if !moved {
+            self.segment
+                .bell()
+                .sleep(ticket, if progress == Progress::AwaitingDevice { DEVICE_NAP } else { TICK });
+        }
+        self.sleepers.fetch_sub(1, Ordering::Relaxed);
+        moved
+    }
+
+    #[inline]
+    fn turn(&self, engine: &mut Engine) -> Progress {
+        self.collect_mail(engine);
+        engine.poll()
+    }
+
+    #[inline]
+    fn collect_mail(&self, engine: &mut Engine) {
+        if self.has_mail.load(Ordering::Acquire) {
+            let mut inbox = lock(&self.inbox);
+            self.has_mail.store(false, Ordering::Relaxed);
+            inbox.drain(..).for_each(|job| engine.submit(job));
+        }
+    }
+
+    /// Signals are raised without a fence, which would stall the fast path. This is the fence.
+    #[inline]
+    fn let_go(&self, hold: Hold<'_>) {
+        drop(hold);
+        fence(Ordering::SeqCst);
+        self.segment.wake_watchers();
+    }
+
+    /// Stops driving. A thread that went to sleep relying on this one takes over.
+    #[inline]
+    fn leave(&self, hold: Hold<'_>) {
+        self.let_go(hold);
+        self.wake_sleepers();
+    }
+
+    #[inline]
+    fn wake_sleepers(&self) {
+        if self.sleepers.load(Ordering::Relaxed) > 0 {
+            self.segment.bell().ring();
+        }
+    }
+}
+
+/// The thread that drives what nobody waits for. It starts on first need.
+#[derive(Default)]
+pub(crate) struct Background(Mutex<Option<(JoinHandle<()>, Arc<Driver>)>>);
+
+impl Background {
+    /// Sees to it that every job posted so far is driven. If no thread can be had, the jobs fail.
+    pub fn wake(&self, driver: &Arc<Driver>) {
+        let mut running = lock(&self.0);
+        if let Some((thread, _)) = &*running {
+            return thread.thread().unpark();
+        }
+        let theirs = Arc::clone(driver);
+        let body = move || {
+            while !theirs.closing.load(Ordering::Acquire) {
+                theirs.drain(theirs.spin.min(BACKGROUND_SPIN));
+                thread::park();
+            }
+        };
+        match spawn("oxccl-progress", Box::new(body)) {
+            Ok(thread) => *running = Some((thread, Arc::clone(driver))),
+            Err(error) => driver.segment.poison(&error),
+        }
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        if let Some((thread, driver)) = lock(&self.0).take() {
+            driver.closing.store(true, Ordering::Release);
+            thread.thread().unpark();
+            let _ = thread.join();
+        }
+    }
+}

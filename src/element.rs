@@ -1,0 +1,109 @@
+//! The Rust types that buffers hold, and the ways to reduce them.
+
+use oxccl_backend::{DataType, Fold};
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+/// A type that collectives carry: the integers of 8 to 64 bits, `f32`, `f64`, and `half`'s two floats.
+pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
+    /// This type, as a value.
+    const DATA_TYPE: DataType;
+}
+
+macro_rules! elements {
+    ($($rust:ty => $name:ident),+) => {$(
+        impl sealed::Sealed for $rust {}
+        impl Element for $rust {
+            const DATA_TYPE: DataType = DataType::$name;
+        }
+    )+};
+}
+
+elements! {
+    i8 => I8, u8 => U8, i16 => I16, u16 => U16, i32 => I32, u32 => U32, i64 => I64, u64 => U64,
+    half::f16 => F16, half::bf16 => Bf16, f32 => F32, f64 => F64
+}
+
+/// One element of any type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Scalar {
+    pub(crate) data_type: DataType,
+    pub(crate) bits: u64,
+}
+
+impl Scalar {
+    /// The element at the start of `bytes`, or `None` if they are too few.
+    pub fn from_bytes(data_type: DataType, bytes: &[u8]) -> Option<Self> {
+        const { assert!(cfg!(target_endian = "little")) };
+        let mut bits = [0; 8];
+        bits[..data_type.size()].copy_from_slice(bytes.get(..data_type.size())?);
+        Some(Self { data_type, bits: u64::from_le_bytes(bits) })
+    }
+
+    /// Its type.
+    pub fn data_type(self) -> DataType {
+        self.data_type
+    }
+}
+
+impl<T: Element> From<T> for Scalar {
+    fn from(value: T) -> Self {
+        Self::from_bytes(T::DATA_TYPE, bytemuck::bytes_of(&value)).expect("an element has its type's size")
+    }
+}
+
+/// How a reduction combines the ranks' elements.
+///
+/// Ranks are folded in rank order, so a result has the same bits on every rank, in every run and at
+/// every message size. `f16` and `bf16` accumulate in `f32` and round once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Op {
+    /// Integers wrap.
+    Sum,
+    /// Integers wrap.
+    Product,
+    /// NaN wins, and -0 is less than +0.
+    Min,
+    /// NaN wins, and +0 is greater than -0.
+    Max,
+    /// For integers: the exact sum, divided and truncated toward zero.
+    Average,
+    /// The sum of each rank's input times that rank's scalar, which has the buffers' type.
+    ///
+    /// ```
+    /// # use oxccl::{Communicator, Op};
+    /// # let comm = Communicator::from_env()?;
+    /// let mut data = [3.0f32];
+    /// comm.all_reduce(&mut data, Op::PreMulSum(0.5f32.into()))?;
+    /// assert_eq!(data, [1.5 * comm.size() as f32]);
+    /// # Ok::<(), oxccl::Error>(())
+    /// ```
+    PreMulSum(Scalar),
+    /// Integers only.
+    And,
+    /// Integers only.
+    Or,
+    /// Integers only.
+    Xor,
+}
+
+impl Op {
+    /// The op without its scalar.
+    #[inline]
+    pub fn fold(self) -> Fold {
+        match self {
+            Self::Sum => Fold::Sum,
+            Self::Product => Fold::Product,
+            Self::Min => Fold::Min,
+            Self::Max => Fold::Max,
+            Self::Average => Fold::Average,
+            Self::PreMulSum(_) => Fold::PreMulSum,
+            Self::And => Fold::And,
+            Self::Or => Fold::Or,
+            Self::Xor => Fold::Xor,
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! The rings that a track reads and writes.
+
+use std::ops::Range;
+
+use oxccl_shm::{Ring, Segment};
+
+use crate::Operation;
+use crate::algorithms::{Kind, Task};
+use crate::call::Call;
+
+/// A first-in-first-out stream of calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Channel {
+    Collective,
+    To(usize),
+    From(usize),
+}
+
+impl Channel {
+    #[inline]
+    pub fn of(call: &Call) -> Self {
+        match call.kind {
+            Kind::Send => Self::To(call.peer),
+            Kind::Recv => Self::From(call.peer),
+            _ => Self::Collective,
+        }
+    }
+
+    /// Where a refused operation would have run. There is no such place if its peer does not exist.
+    pub fn of_refused(operation: Operation<'_>, size: usize) -> Option<Self> {
+        match operation {
+            Operation::Send { to } => (to < size).then_some(Self::To(to)),
+            Operation::Recv { from } => (from < size).then_some(Self::From(from)),
+            _ => Some(Self::Collective),
+        }
+    }
+
+    #[inline]
+    pub(super) fn lane_index(self) -> Option<usize> {
+        match self {
+            Self::Collective => None,
+            Self::To(peer) => Some(2 * peer),
+            Self::From(peer) => Some(2 * peer + 1),
+        }
+    }
+
+    /// What all of this rank's tasks on this channel have in common.
+    pub fn blank_task(self, segment: &Segment) -> Task {
+        let capacity =
+            if self == Self::Collective { segment.layout().outbox() } else { segment.layout().lane() };
+        Task { rank: segment.rank(), size: segment.ranks(), capacity, ..Task::default() }
+    }
+
+    /// The ring with the messages and the release counter of `rank`. A lane has both ends in one.
+    #[inline]
+    pub(super) fn ring(self, segment: &Segment, rank: usize) -> Ring<'_> {
+        match self {
+            Self::Collective => segment.outbox(rank),
+            Self::To(peer) => segment.lane(segment.rank(), peer),
+            Self::From(peer) => segment.lane(peer, segment.rank()),
+        }
+    }
+
+    /// The ranks on this channel.
+    #[inline]
+    pub(super) fn ranks(self, segment: &Segment) -> Range<usize> {
+        match self {
+            Self::Collective => 0..segment.ranks(),
+            Self::To(peer) | Self::From(peer) => peer..peer + 1,
+        }
+    }
+
+    /// Those of `ranks` to wait for. Only on a lane can a rank wait for itself.
+    #[inline]
+    pub(super) fn peers(self, segment: &Segment, ranks: Range<usize>) -> impl Iterator<Item = usize> + use<> {
+        let own = if self == Self::Collective { segment.rank() } else { usize::MAX };
+        ranks.filter(move |&rank| rank != own)
+    }
+}

@@ -1,0 +1,150 @@
+//! The state machine that moves a rank's bytes. It never blocks: somebody polls it.
+//!
+//! Collectives run one after another on one [`Track`]. The sends to each peer, and the receives from
+//! each, have a track of their own, so no order of sends and receives can hold another up.
+
+mod channel;
+mod executor;
+mod health;
+mod job;
+mod loans;
+mod survey;
+mod track;
+
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+use std::time::Duration;
+
+use oxccl_backend::{Error, Result, error};
+use oxccl_shm::Segment;
+
+use crate::algorithms::Algorithm;
+use crate::backends::Host;
+use health::Clock;
+use track::Track;
+
+pub(crate) use channel::Channel;
+pub(crate) use health::{LONG_WAIT, TICK};
+pub(crate) use job::{Completion, Job};
+pub(crate) use loans::{Loans, Views};
+
+/// What all tracks share.
+pub(crate) struct Context {
+    pub segment: Arc<Segment>,
+    pub host: Host,
+    pub forced: Option<&'static dyn Algorithm>,
+    /// An output of this many bytes will not stay in the cache.
+    pub cache_share: usize,
+    pub loans: Loans,
+    /// The poller is about to sleep, so whoever it waits for must wake it.
+    pub drowsy: bool,
+}
+
+/// What a poll achieved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Progress {
+    /// Nothing, and nothing will happen until a peer acts.
+    Blocked,
+    /// Nothing, but a device is at work, and it will ring no bell.
+    AwaitingDevice,
+    Moved,
+    /// A job has finished.
+    Finished,
+}
+
+pub(crate) struct Engine {
+    pub context: Context,
+    collectives: Track,
+    /// By [`Channel::lane_index`], each made on first use.
+    lanes: Vec<Option<Box<Track>>>,
+    busy_lanes: Vec<usize>,
+    clock: Clock,
+    failed: bool,
+}
+
+impl Engine {
+    pub fn new(context: Context, timeout: Duration) -> Self {
+        Self {
+            collectives: Track::new(Channel::Collective, &context.segment),
+            lanes: (0..2 * context.segment.ranks()).map(|_| None).collect(),
+            busy_lanes: Vec::new(),
+            clock: Clock::new(timeout),
+            failed: false,
+            context,
+        }
+    }
+
+    #[inline]
+    pub fn submit(&mut self, job: Job) {
+        let Some(index) = job.channel.lane_index() else {
+            return self.collectives.push(job);
+        };
+        let lane =
+            self.lanes[index].get_or_insert_with(|| Box::new(Track::new(job.channel, &self.context.segment)));
+        if lane.is_idle() {
+            self.busy_lanes.push(index);
+        }
+        lane.push(job);
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.collectives.is_idle() && self.lanes_are_idle()
+    }
+
+    pub fn lanes_are_idle(&self) -> bool {
+        self.busy_lanes.is_empty()
+    }
+
+    /// Advances each track by at most a round. After an error, it hands the jobs back as failed.
+    #[inline]
+    pub fn poll(&mut self) -> Progress {
+        if !self.failed {
+            // A panic must not unwind past jobs that point into their callers' stacks.
+            match panic::catch_unwind(AssertUnwindSafe(|| self.advance())) {
+                Ok(Ok(progress)) => return progress,
+                Ok(Err(error)) => self.fail(&error),
+                Err(_) => self.fail(&error!(Internal, "rank {} panicked", self.context.segment.rank())),
+            }
+        }
+        self.each_busy_track(|track, _| Ok(track.abandon())).unwrap_or(Progress::Blocked)
+    }
+
+    #[inline]
+    fn advance(&mut self) -> Result<Progress> {
+        let mut progress = self.each_busy_track(Track::poll)?;
+        if progress < Progress::Moved {
+            self.context.segment.check()?;
+        }
+        if let Some(tick) = self.clock.tick(self.context.drowsy) {
+            progress =
+                progress.max(self.each_busy_track(|track, context| health::examine(track, context, tick))?);
+        }
+        Ok(progress)
+    }
+
+    #[cold]
+    fn fail(&mut self, error: &Error) {
+        // Before any buffer goes back to its owner, so that a peer still reading it finds out.
+        self.context.segment.poison(error);
+        self.failed = true;
+    }
+
+    #[inline]
+    fn each_busy_track(
+        &mut self,
+        mut visit: impl FnMut(&mut Track, &mut Context) -> Result<Progress>,
+    ) -> Result<Progress> {
+        let mut progress = Progress::Blocked;
+        if !self.collectives.is_idle() {
+            progress = visit(&mut self.collectives, &mut self.context)?;
+        }
+        for at in (0..self.busy_lanes.len()).rev() {
+            let lane = self.lanes[self.busy_lanes[at]].as_mut().expect("a busy lane exists");
+            progress = progress.max(visit(lane, &mut self.context)?);
+            if lane.is_idle() {
+                self.busy_lanes.swap_remove(at);
+            }
+        }
+        Ok(progress)
+    }
+}

@@ -1,0 +1,67 @@
+//! Where the library's messages go: to the `tracing` subscriber, or to standard error if there is none.
+
+use std::fmt;
+use std::io::{self, Write};
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use tracing::subscriber::NoSubscriber;
+
+use crate::settings;
+
+/// How much a message matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[allow(missing_docs, reason = "they are the levels of `tracing`")]
+pub enum Level {
+    Error = 1,
+    Warn,
+    Info,
+    Debug,
+    Trace,
+}
+
+impl Level {
+    pub(crate) const ALL: [Self; 5] = [Self::Error, Self::Warn, Self::Info, Self::Debug, Self::Trace];
+
+    pub(crate) fn name(self) -> &'static str {
+        ["error", "warn", "info", "debug", "trace"][self as usize - 1]
+    }
+}
+
+const UNREAD: u8 = u8::MAX;
+
+/// The last level that goes to standard error, or 0 for none.
+static THRESHOLD: AtomicU8 = AtomicU8::new(UNREAD);
+
+/// Reads `OXCCL_LOG` again. It is otherwise read once, for the first message.
+pub fn reload() {
+    THRESHOLD.store(settings::log_level().map_or(0, |level| level as u8), Ordering::Relaxed);
+}
+
+/// Logs as the library does. This is for bindings.
+pub fn emit(level: Level, message: fmt::Arguments<'_>) {
+    if !tracing::dispatcher::get_default(|current| current.is::<NoSubscriber>()) {
+        return match level {
+            Level::Error => tracing::error!(target: "oxccl", "{message}"),
+            Level::Warn => tracing::warn!(target: "oxccl", "{message}"),
+            Level::Info => tracing::info!(target: "oxccl", "{message}"),
+            Level::Debug => tracing::debug!(target: "oxccl", "{message}"),
+            Level::Trace => tracing::trace!(target: "oxccl", "{message}"),
+        };
+    }
+    if THRESHOLD.load(Ordering::Relaxed) == UNREAD {
+        reload();
+    }
+    if level as u8 <= THRESHOLD.load(Ordering::Relaxed) {
+        // One write, so that the lines of ranks do not mix.
+        let line = format!("oxccl[{}] {}: {message}\n", std::process::id(), level.name());
+        let _ = io::stderr().write_all(line.as_bytes());
+    }
+}
+
+macro_rules! log {
+    ($level:expr, $($message:tt)+) => {
+        $crate::log::emit($level, format_args!($($message)+))
+    };
+}
+
+pub(crate) use log;

@@ -1,0 +1,205 @@
+//! Calls that run while their caller does something else.
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+
+use oxccl_backend::{Error, Result};
+
+use crate::call::Call;
+use crate::engine::{Completion, Job};
+use crate::{Buffers, Communicator, Operation};
+
+/// All that a job points into.
+pub(crate) struct Cargo<B: ?Sized> {
+    completion: Completion,
+    counts: [Vec<usize>; 2],
+    buffers: B,
+}
+
+impl<B> Cargo<B> {
+    pub fn new(buffers: B) -> Box<Self> {
+        Box::new(Self { completion: Completion::default(), counts: Default::default(), buffers })
+    }
+}
+
+/// A call with its cargo on the heap, where the engine can reach it even if this is moved or forgotten.
+pub(crate) struct Flight<B: ?Sized> {
+    pub comm: Communicator,
+    /// Not a `Box`, which would claim to be the only way to its contents.
+    cargo: NonNull<Cargo<B>>,
+    /// Until the launch. A refused call may have none.
+    job: Option<Job>,
+    pub refusal: Option<Error>,
+}
+
+// SAFETY: it owns its cargo.
+unsafe impl<B: Send + ?Sized> Send for Flight<B> {}
+// SAFETY: through a shared reference, only the completion can be reached.
+unsafe impl<B: ?Sized> Sync for Flight<B> {}
+
+impl<B: Buffers + ?Sized> Flight<B> {
+    pub fn new(comm: &Communicator, operation: Operation<'_>, cargo: Box<Cargo<B>>) -> Self {
+        let mut pointer = NonNull::from(Box::leak(cargo));
+        // SAFETY: it came from a box, and nothing else points to it yet.
+        let cargo = unsafe { pointer.as_mut() };
+        let (job, refusal) = match comm.check(operation, &mut cargo.buffers) {
+            Ok(call) => {
+                let (sent, received) = call.counts();
+                cargo.counts = [sent.to_vec(), received.to_vec()];
+                let call =
+                    Call { sent_counts: &cargo.counts[0][..], received_counts: &cargo.counts[1][..], ..call };
+                // SAFETY: the cargo is freed only after `wait`.
+                (Some(unsafe { Job::new(call, &cargo.completion) }), None)
+            }
+            Err(error) => (comm.refusal(operation), Some(error)),
+        };
+        Self { comm: comm.clone(), cargo: pointer, job, refusal }
+    }
+}
+
+impl<B: ?Sized> Flight<B> {
+    pub fn refused(
+        comm: &Communicator,
+        operation: Operation<'_>,
+        cargo: Box<Cargo<B>>,
+        error: Error,
+    ) -> Self {
+        Self {
+            comm: comm.clone(),
+            cargo: Box::leak(cargo).into(),
+            job: comm.refusal(operation),
+            refusal: Some(error),
+        }
+    }
+
+    /// Gives the job its place in the communicator's order.
+    pub fn launch(&mut self) {
+        if let Some(job) = self.job.take() {
+            match self.comm.driver() {
+                Ok(driver) => driver.post(job),
+                Err(error) => self.refusal = Some(error),
+            }
+        }
+    }
+
+    fn completion(&self) -> &Completion {
+        // SAFETY: the cargo lives as long as this does, and only this field is borrowed.
+        unsafe { &(*self.cargo.as_ptr()).completion }
+    }
+
+    /// Afterwards the engine does not touch the cargo.
+    pub fn wait(&self) -> Result<()> {
+        match (&self.refusal, &self.job) {
+            (Some(refusal), _) => Err(refusal.clone()),
+            (None, Some(_)) => Ok(()),
+            (None, None) => self.comm.driver()?.wait(self.completion()),
+        }
+    }
+}
+
+impl<B> Flight<B> {
+    fn land(self) -> (Result<()>, B) {
+        let outcome = self.wait();
+        let this = ManuallyDrop::new(self);
+        // SAFETY: the engine has finished with the cargo, and `this` is never used or dropped again.
+        let (cargo, _comm, _refusal) = unsafe {
+            (
+                Box::from_raw(this.cargo.as_ptr()),
+                (&raw const this.comm).read(),
+                (&raw const this.refusal).read(),
+            )
+        };
+        (outcome, cargo.buffers)
+    }
+}
+
+impl<B: ?Sized> Drop for Flight<B> {
+    fn drop(&mut self) {
+        let _ = self.wait();
+        // SAFETY: it came from a box, and the engine has finished with it.
+        drop(unsafe { Box::from_raw(self.cargo.as_ptr()) });
+    }
+}
+
+/// A call from [`Communicator::start`], which owns its buffers until it has finished.
+///
+/// Dropping it waits for the call.
+#[must_use = "dropping a request waits for it, and loses its buffers and its error"]
+pub struct Request<B>(Flight<B>);
+
+impl<B> Request<B> {
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn is_done(&self) -> bool {
+        let Self(flight) = self;
+        let (None, Ok(driver)) = (&flight.refusal, flight.comm.driver()) else { return true };
+        if !flight.completion().is_done() {
+            driver.nudge();
+        }
+        flight.completion().is_done()
+    }
+
+    /// Waits for the call, and hands the buffers back, also if it failed.
+    pub fn wait(self) -> Result<B, Failed<B>> {
+        match self.0.land() {
+            (Ok(()), buffers) => Ok(buffers),
+            (Err(error), buffers) => Err(Failed { error, buffers }),
+        }
+    }
+}
+
+impl<B> fmt::Debug for Request<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").field("comm", &self.0.comm).finish_non_exhaustive()
+    }
+}
+
+/// A [`Request`] that failed. `?` turns it into its error.
+pub struct Failed<B> {
+    /// Why.
+    pub error: Error,
+    /// What the request owned.
+    pub buffers: B,
+}
+
+impl<B> From<Failed<B>> for Error {
+    fn from(failed: Failed<B>) -> Self {
+        failed.error
+    }
+}
+
+impl<B> fmt::Display for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<B> fmt::Debug for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<B> std::error::Error for Failed<B> {}
+
+impl Communicator {
+    /// Starts a call and returns at once. It makes progress in the background, in order with this
+    /// rank's other calls. An invalid argument shows when the request is waited for.
+    ///
+    /// ```
+    /// use oxccl::{Communicator, Op, Operation};
+    ///
+    /// let comm = Communicator::from_env()?;
+    /// let request = comm.start(Operation::AllReduce { op: Op::Sum }, vec![1u32; 1000]);
+    /// // Compute something else here.
+    /// let sums = request.wait()?;
+    /// assert_eq!(sums[0] as usize, comm.size());
+    /// # Ok::<(), oxccl::Error>(())
+    /// ```
+    pub fn start<B: Buffers + Send + 'static>(&self, operation: Operation<'_>, buffers: B) -> Request<B> {
+        let mut flight = Flight::new(self, operation, Cargo::new(buffers));
+        flight.launch();
+        self.drive_in_background();
+        Request(flight)
+    }
+}

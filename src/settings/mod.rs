@@ -1,0 +1,292 @@
+//! Every setting: its name, what it accepts, and its default.
+
+mod quantity;
+
+use std::env;
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use oxccl_backend::{Error, Result, error};
+use oxccl_shm::Layout;
+
+use crate::UniqueId;
+use crate::algorithms::{self, Algorithm};
+use crate::backends::Isa;
+use crate::log::{Level, log};
+use crate::words::{pretty_duration, pretty_size};
+
+pub use quantity::{parse_duration, parse_size};
+
+/// The variable in which a launcher gives each rank the job's [`UniqueId`].
+pub const ID: &str = "OXCCL_ID";
+/// The variable in which a launcher gives each rank its number.
+pub const RANK: &str = "OXCCL_RANK";
+/// The variable in which a launcher gives the number of ranks.
+pub const SIZE: &str = "OXCCL_SIZE";
+
+const LOG: &str = "OXCCL_LOG";
+const ONECCL_LOG: &str = "CCL_LOG_LEVEL";
+pub(crate) const ALGO: &str = "OXCCL_ALGO";
+pub(crate) const CHUNK: &str = "OXCCL_CHUNK";
+
+/// How a communicator behaves.
+///
+/// ```
+/// let mut settings = oxccl::Settings::from_env()?;
+/// settings.set("OXCCL_TIMEOUT", "30s")?;
+/// # Ok::<(), oxccl::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Settings {
+    log: Option<Level>,
+    pub(crate) timeout: Duration,
+    pub(crate) spin: Duration,
+    pub(crate) isa: Option<Isa>,
+    pub(crate) algorithm: Option<&'static dyn Algorithm>,
+    pub(crate) chunk: usize,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            log: Some(Level::Warn),
+            timeout: Duration::from_secs(30 * 60),
+            spin: Duration::from_millis(1),
+            isa: None,
+            algorithm: None,
+            chunk: 256 << 10,
+        }
+    }
+}
+
+struct Setting {
+    name: &'static str,
+    meaning: &'static str,
+    accepts: fn() -> String,
+    /// Takes trimmed, lower-case text.
+    parse: fn(&mut Settings, &str) -> Option<()>,
+    show: fn(&Settings) -> String,
+}
+
+static SETTINGS: &[Setting] = &[
+    Setting {
+        name: LOG,
+        meaning: "what is logged to standard error",
+        accepts: || choices("off", Level::ALL.map(Level::name)),
+        parse: |settings, text| {
+            let text = if text == "warning" { "warn" } else { text };
+            settings.log =
+                if is_off(text) { None } else { Some(*Level::ALL.iter().find(|l| l.name() == text)?) };
+            Some(())
+        },
+        show: |settings| settings.log.map_or("off", Level::name).into(),
+    },
+    Setting {
+        name: "OXCCL_TIMEOUT",
+        meaning: "the longest that start-up, or any wait for a peer, may take",
+        accepts: || "a duration such as 30s, 500ms or 2h, or off".into(),
+        parse: |settings, text| {
+            let timeout = if is_off(text) { Duration::ZERO } else { parse_duration(text)? };
+            settings.timeout = if timeout.is_zero() { Duration::MAX } else { timeout };
+            Some(())
+        },
+        show: |settings| pretty_duration(settings.timeout),
+    },
+    Setting {
+        name: "OXCCL_SPIN",
+        meaning: "how long a wait spins before it sleeps, if each rank has a core",
+        accepts: || "a duration such as 200us or 5ms, or off".into(),
+        parse: |settings, text| {
+            settings.spin = if is_off(text) { Duration::ZERO } else { parse_duration(text)? };
+            Some(())
+        },
+        show: |settings| pretty_duration(settings.spin),
+    },
+    Setting {
+        name: "OXCCL_ISA",
+        meaning: "the highest instruction set to use",
+        accepts: || choices("auto", Isa::ALL.iter().map(|isa| isa.name())),
+        parse: |settings, text| {
+            settings.isa = choose(text, Isa::ALL.iter().copied(), |isa| isa.name())?;
+            Some(())
+        },
+        show: |settings| settings.isa.map_or("auto", Isa::name).into(),
+    },
+    Setting {
+        name: ALGO,
+        meaning: "the algorithm for every collective that it can do; the same on all ranks",
+        accepts: || choices("auto", algorithms::for_collectives().map(Algorithm::name)),
+        parse: |settings, text| {
+            settings.algorithm = choose(text, algorithms::for_collectives(), |algorithm| algorithm.name())?;
+            Some(())
+        },
+        show: |settings| settings.algorithm.map_or("auto", Algorithm::name).into(),
+    },
+    Setting {
+        name: CHUNK,
+        meaning: "the most that a rank stages in shared memory at a time; the same on all ranks",
+        accepts: || {
+            format!("a size from {} to {}", pretty_size(Layout::MIN_SLOT), pretty_size(Layout::MAX_SLOT))
+        },
+        parse: |settings, text| {
+            settings.chunk =
+                parse_size(text).filter(|size| (Layout::MIN_SLOT..=Layout::MAX_SLOT).contains(size))?;
+            Some(())
+        },
+        show: |settings| pretty_size(settings.chunk),
+    },
+];
+
+/// One setting, as [`Settings::describe`] reports it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SettingInfo {
+    /// The environment variable.
+    pub name: &'static str,
+    /// Its value now.
+    pub value: String,
+    /// What it sets.
+    pub meaning: &'static str,
+    /// What it can be.
+    pub accepts: String,
+}
+
+impl Settings {
+    /// The defaults, changed by the `OXCCL_` variables. An empty variable counts as not set.
+    pub fn from_env() -> Result<Self> {
+        warn_of_unknown_names();
+        let mut settings = Self::default();
+        SETTINGS.iter().try_for_each(|setting| setting.read(&mut settings))?;
+        Ok(settings)
+    }
+
+    /// Sets what the variable `name` sets. The log's level belongs to the process, and comes only
+    /// from the environment.
+    pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
+        match SETTINGS.iter().find(|setting| setting.name.eq_ignore_ascii_case(name.trim())) {
+            Some(setting) if setting.name != LOG => setting.apply(self, setting.name, value),
+            Some(_) => Err(error!(InvalidArgument, "{LOG} can be set only in the environment")),
+            None => Err(error!(InvalidArgument, "{} is not a setting", quoted(name))),
+        }
+    }
+
+    /// Every setting, with its value here.
+    pub fn describe(&self) -> Vec<SettingInfo> {
+        let describe = |setting: &Setting| SettingInfo {
+            name: setting.name,
+            value: (setting.show)(self),
+            meaning: setting.meaning,
+            accepts: (setting.accepts)(),
+        };
+        SETTINGS.iter().map(describe).collect()
+    }
+}
+
+impl fmt::Debug for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let shown: Vec<_> =
+            SETTINGS.iter().map(|setting| format!("{}={}", setting.name, (setting.show)(self))).collect();
+        f.write_str(&shown.join(", "))
+    }
+}
+
+impl Setting {
+    fn read(&self, settings: &mut Settings) -> Result<()> {
+        let names: &[&str] = if self.name == LOG { &[LOG, ONECCL_LOG] } else { &[self.name] };
+        match names.iter().find_map(|name| Some((name, variable(name)?))) {
+            Some((name, value)) => self.apply(settings, name, &value),
+            None => Ok(()),
+        }
+    }
+
+    fn apply(&self, settings: &mut Settings, name: &str, value: &str) -> Result<()> {
+        (self.parse)(settings, &tidy(value).to_ascii_lowercase())
+            .ok_or_else(|| refuse(name, value, &(self.accepts)()))
+    }
+}
+
+/// The level for standard error. A bad value is reported when a communicator is made, not here.
+pub(crate) fn log_level() -> Option<Level> {
+    let mut settings = Settings::default();
+    let _ = SETTINGS[0].read(&mut settings);
+    settings.log
+}
+
+/// The id, rank and size that a launcher has set, if one has.
+pub(crate) fn launch() -> Result<Option<(UniqueId, usize, usize)>> {
+    let values = [ID, RANK, SIZE].map(variable);
+    let [Some(id), Some(rank), Some(size)] = &values else {
+        let first =
+            |is_set| [ID, RANK, SIZE].into_iter().zip(&values).find(|(_, value)| value.is_some() == is_set);
+        return match first(true).zip(first(false)) {
+            Some(((set, _), (unset, _))) => Err(error!(InvalidArgument, "{set} is set, but {unset} is not")),
+            None => Ok(None),
+        };
+    };
+    let number = |name, value: &str| tidy(value).parse().map_err(|_| refuse(name, value, "a whole number"));
+    let id = tidy(id).parse().map_err(|cause| error!(InvalidArgument, "{ID}: {cause}"))?;
+    Ok(Some((id, number(RANK, rank)?, number(SIZE, size)?)))
+}
+
+fn variable(name: &str) -> Option<String> {
+    env::var_os(name)
+        .map(|value| value.to_string_lossy().into_owned())
+        .filter(|value| !tidy(value).is_empty())
+}
+
+/// Files of variables often leave their quotes in the value.
+fn tidy(value: &str) -> &str {
+    value.trim_matches(|c: char| c.is_whitespace() || matches!(c, '"' | '\''))
+}
+
+fn refuse(name: &str, value: &str, accepts: &str) -> Error {
+    error!(InvalidArgument, "{name} is {}, but must be {accepts}", quoted(value))
+}
+
+/// A user's text, short and on one line.
+fn quoted(text: &str) -> String {
+    let end = text.floor_char_boundary(64);
+    format!("{:?}{}", &text[..end], if end < text.len() { "..." } else { "" })
+}
+
+fn is_off(text: &str) -> bool {
+    matches!(text, "off" | "none" | "never" | "no" | "false" | "inf" | "infinite" | "0")
+}
+
+fn choices(first: &'static str, rest: impl IntoIterator<Item = &'static str>) -> String {
+    format!("one of {first}, {}", rest.into_iter().collect::<Vec<_>>().join(", "))
+}
+
+/// `Some(None)` for `auto`. `AVX-512` and `two shot` are found too.
+fn choose<T>(
+    text: &str,
+    mut options: impl Iterator<Item = T>,
+    name: fn(&T) -> &'static str,
+) -> Option<Option<T>> {
+    let squeeze = |text: &str| text.replace(['-', '_', ' '], "");
+    if text == "auto" {
+        Some(None)
+    } else {
+        options.find(|option| squeeze(name(option)) == squeeze(text)).map(Some)
+    }
+}
+
+fn warn_of_unknown_names() {
+    static WARNED: AtomicBool = AtomicBool::new(false);
+    if WARNED.swap(true, Ordering::Relaxed) {
+        return;
+    }
+    for (name, _) in env::vars_os() {
+        let name = name.to_string_lossy();
+        let is_known =
+            SETTINGS.iter().map(|setting| setting.name).chain([ID, RANK, SIZE]).any(|known| known == name);
+        if name.to_ascii_uppercase().starts_with("OXCCL_") && !is_known {
+            log!(
+                Level::Warn,
+                "{} is not a setting, and has no effect; `oxccl info` lists them",
+                quoted(&name)
+            );
+        }
+    }
+}

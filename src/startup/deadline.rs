@@ -1,0 +1,62 @@
+//! The end of the time allowed for a start-up.
+
+use std::time::{Duration, Instant};
+
+use oxccl_backend::{Error, Result, error};
+
+use crate::engine::LONG_WAIT;
+use crate::log::{Level, log};
+use crate::words::{list, pretty_duration};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Deadline {
+    start: Instant,
+    timeout: Duration,
+}
+
+impl Deadline {
+    pub fn after(timeout: Duration) -> Self {
+        Self { start: Instant::now(), timeout }
+    }
+
+    pub fn timeout(self) -> Duration {
+        self.timeout
+    }
+
+    pub fn elapsed(self) -> Duration {
+        self.start.elapsed()
+    }
+
+    pub fn left(self) -> Duration {
+        self.timeout.saturating_sub(self.elapsed())
+    }
+
+    /// Fails if the time is up while waiting for `rank`.
+    pub fn check(self, rank: usize) -> Result<()> {
+        if self.left().is_zero() { Err(self.missed(&[rank])) } else { Ok(()) }
+    }
+
+    pub fn missed(self, ranks: &[usize]) -> Error {
+        let (timeout, ranks) = (pretty_duration(self.timeout), names(ranks));
+        error!(Timeout, "set-up timed out after {timeout} (OXCCL_TIMEOUT), waiting for {ranks}")
+    }
+}
+
+/// Says once that a start-up is taking long, and why.
+#[derive(Default)]
+pub(crate) struct LongWait {
+    warned: bool,
+}
+
+impl LongWait {
+    pub fn warn_once(&mut self, deadline: Deadline, awaited: &[usize]) {
+        if !self.warned && deadline.elapsed() >= LONG_WAIT {
+            self.warned = true;
+            log!(Level::Warn, "start-up has waited {} for {}", pretty_duration(LONG_WAIT), names(awaited));
+        }
+    }
+}
+
+fn names(ranks: &[usize]) -> String {
+    list(ranks, &|rank| format!("rank {rank}"))
+}

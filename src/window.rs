@@ -1,0 +1,180 @@
+//! Windows: buffers that every rank has mapped, so that they are read where they lie.
+
+use std::fmt;
+use std::sync::{Arc, Weak};
+
+use bytemuck::{Pod, Zeroable};
+use oxccl_backend::{Result, error};
+use oxccl_shm::process::Generation;
+use oxccl_shm::{Allocation, Mapping, Ticket};
+
+use crate::call::Purpose;
+use crate::driver::Driver;
+use crate::engine::{Loans, Views};
+use crate::log::{Level, log};
+use crate::startup::Deadline;
+use crate::{Communicator, Element, Op, Operation};
+
+/// One rank's part of a window, as it tells the others.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Part {
+    ticket: Ticket,
+    offset: u64,
+    bytes: u64,
+    /// 0 for ordinary memory, which peers cannot map.
+    is_shared: u64,
+}
+
+/// A registered buffer. Dropping it needs no peer.
+pub struct Window {
+    driver: Weak<Driver>,
+    generation: Generation,
+    number: usize,
+    rank: usize,
+    address: *mut u8,
+    sizes: Vec<usize>,
+    views: Views,
+    /// Keeps the addresses from being used for other memory.
+    _allocation: Option<Arc<Allocation>>,
+}
+
+// SAFETY: the address is only ever handed out, never followed.
+unsafe impl Send for Window {}
+// SAFETY: as above.
+unsafe impl Sync for Window {}
+
+impl Window {
+    /// The address, in this process, of byte `offset` of the buffer that `rank` registered. `None` if
+    /// that is another rank's ordinary memory. It is valid while both ranks keep the window, and
+    /// access through it is the caller's to synchronise.
+    pub fn peer_pointer(&self, rank: usize, offset: usize) -> Result<Option<*mut u8>> {
+        let Some(&bytes) = self.sizes.get(rank) else {
+            let size = self.sizes.len();
+            return Err(error!(InvalidArgument, "peer {} is not among the {size} ranks", rank as isize));
+        };
+        if offset >= bytes {
+            return Err(error!(
+                InvalidArgument,
+                "offset {offset} is outside the {bytes} bytes that rank {rank} registered"
+            ));
+        }
+        let start = if rank == self.rank {
+            Some(self.address)
+        } else {
+            self.views[rank].as_ref().map(Mapping::address)
+        };
+        Ok(start.map(|start| start.wrapping_add(offset)))
+    }
+
+    /// The rank that holds this handle.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        if let Some(driver) = self.driver.upgrade().filter(|_| self.generation.is_current()) {
+            driver.with_engine(|engine| engine.context.loans.close(self.number));
+        }
+    }
+}
+
+impl fmt::Debug for Window {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Window({} bytes at {:p})", self.sizes[self.rank], self.address)
+    }
+}
+
+impl Communicator {
+    /// Registers part of a [`SharedBuffer`](crate::SharedBuffer), so that peers read any input that lies
+    /// in it with no copy. This is a collective. Ranks may give different sizes, and one that gives
+    /// ordinary memory, or none, has its inputs copied as before.
+    ///
+    /// ```
+    /// use oxccl::{Communicator, Op, SharedBuffer};
+    ///
+    /// let comm = Communicator::from_env()?;
+    /// let mut gradient = SharedBuffer::<f32>::new(1 << 20)?;
+    /// let _window = comm.register(&gradient)?;
+    /// gradient.fill(1.0);
+    /// comm.all_reduce(&mut gradient, Op::Sum)?;
+    /// assert_eq!(gradient[0], comm.size() as f32);
+    /// # Ok::<(), oxccl::Error>(())
+    /// ```
+    pub fn register<T: Element>(&self, buffer: &[T]) -> Result<Window> {
+        self.register_raw(buffer.as_ptr().cast_mut().cast(), size_of_val(buffer))
+    }
+
+    /// Like [`register`](Self::register), for `bytes` at `address`, which it does not touch.
+    pub fn register_raw(&self, address: *mut u8, bytes: usize) -> Result<Window> {
+        let driver = self.driver()?;
+        // A rank that cannot go on must not leave the others waiting.
+        self.open_window(driver, address, bytes).inspect_err(|error| driver.segment.poison(error))
+    }
+
+    fn open_window(&self, driver: &Arc<Driver>, address: *mut u8, bytes: usize) -> Result<Window> {
+        let number = self.free_window_number(driver)?;
+        let mut own = Part { bytes: bytes as u64, ..Part::default() };
+        let (mut allocation, mut _offer) = (None, None);
+        match Allocation::containing(address, bytes) {
+            _ if bytes == 0 => {}
+            Some((containing, offset)) => {
+                let offer = self.keeper().offer(Arc::clone(containing.file()))?;
+                own = Part { ticket: offer.ticket(), offset, is_shared: 1, ..own };
+                (allocation, _offer) = (Some(containing), Some(offer));
+            }
+            None => log!(
+                Level::Info,
+                "rank {}: a window in ordinary memory is copied, not read in place",
+                self.rank()
+            ),
+        }
+        let parts = self.all_gather_values(Purpose::RegisterWindow, own)?;
+
+        let deadline = Deadline::after(self.settings().timeout);
+        let map = |(rank, part): (usize, &Part)| {
+            if part.is_shared == 0 {
+                return Ok(None);
+            }
+            let mut keep_waiting = || driver.segment.check().and_then(|()| deadline.check(rank));
+            let file = oxccl_shm::fetch(part.ticket, rank, &mut keep_waiting)?;
+            Mapping::new(file, part.offset, part.bytes as usize).map(Some)
+        };
+        let views: Views = parts.iter().enumerate().map(map).collect::<Result<Vec<_>>>()?.into();
+        driver.with_engine(|engine| engine.context.loans.install(number, Arc::clone(&views)));
+        // No rank lends from the window, or withdraws its offer, before all have mapped it.
+        self.run_for(Purpose::RegisterWindow, Operation::Barrier, ())?;
+        let lendable = address.addr()..address.addr() + if allocation.is_some() { bytes } else { 0 };
+        driver.with_engine(|engine| engine.context.loans.open(number, lendable));
+        Ok(Window {
+            driver: Arc::downgrade(driver),
+            generation: Generation::current(),
+            number,
+            rank: self.rank(),
+            address,
+            sizes: parts.iter().map(|part| part.bytes as usize).collect(),
+            views,
+            _allocation: allocation,
+        })
+    }
+
+    /// Unmaps the windows that every rank has dropped, and agrees on a number for the next.
+    fn free_window_number(&self, driver: &Driver) -> Result<usize> {
+        let mut in_use: Vec<u8> = driver.with_engine(|engine| {
+            // A send in flight may still be lending from a window that has been dropped.
+            let may_be_lending = !engine.lanes_are_idle();
+            engine.context.loans.open_windows().map(|is_open| u8::from(is_open || may_be_lending)).collect()
+        });
+        self.run_for(Purpose::RegisterWindow, Operation::AllReduce { op: Op::Or }, &mut in_use)?;
+        let mut free = (0..in_use.len()).filter(|&number| in_use[number] == 0);
+        driver.with_engine(|engine| free.clone().for_each(|number| engine.context.loans.forget(number)));
+        match free.next().unwrap_or(in_use.len()) {
+            Loans::MAX_WINDOWS => {
+                Err(error!(InvalidUsage, "a communicator can have {} windows", Loans::MAX_WINDOWS))
+            }
+            number => Ok(number),
+        }
+    }
+}

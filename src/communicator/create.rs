@@ -37,7 +37,8 @@ impl Communicator {
     /// let mut byte = [0u8];
     /// Communicator::join(&id, 0, 2)?.recv(&mut byte, 1)?;
     /// assert_eq!(byte, [7]);
-    /// # peer.join().unwrap()
+    /// # peer.join().unwrap()?;
+    /// # Ok::<(), oxccl::Error>(())
     /// ```
     pub fn join(id: &UniqueId, rank: usize, size: usize) -> Result<Self> {
         Self::join_with(id, rank, size, &Settings::from_env()?)

@@ -1,0 +1,6 @@
+//! What every backend and transport must do.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod harness;

@@ -1,0 +1,185 @@
+//! Runs a closure as the ranks of a job, each a real process.
+//!
+//! ```ignore
+//! Job::new(2).run(|rank| rank.join().barrier().unwrap());
+//!
+//! Job::new(2).env("OXCCL_TIMEOUT", "10s").supervise(
+//!     |rank| {
+//!         let comm = rank.join();
+//!         if rank.index == 1 {
+//!             rank.signal("joined");
+//!             rank.hang();
+//!         }
+//!         comm.barrier().unwrap_err();
+//!     },
+//!     |job| {
+//!         job.wait_for("joined");
+//!         job.kill(1);
+//!     },
+//! );
+//! ```
+//!
+//! A rank is the test binary, started again. It replays the test, skips the jobs before its own, runs
+//! the closure and exits. So what a test does outside the closures, it does in every rank too: that
+//! must be cheap, and must lead to the same jobs in the same order.
+
+#![allow(dead_code, unused_imports, reason = "each test binary uses a part")]
+
+mod events;
+mod running;
+
+use std::cell::Cell;
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+use std::process::{self, Command};
+use std::time::Duration;
+use std::{env, thread};
+
+use oxccl::{Communicator, UniqueId, settings};
+
+use events::Events;
+pub use running::Running;
+
+/// Tells a rank which of its test's jobs it belongs to, and its number, size and folder.
+const ASSIGNMENT: &str = "TEST_JOB_ASSIGNMENT";
+
+thread_local! {
+    /// Each test has a thread of its own.
+    static JOBS_SO_FAR: Cell<usize> = const { Cell::new(0) };
+}
+
+/// A job that has not started.
+#[must_use = "a job does nothing until it is run"]
+pub struct Job {
+    /// For each rank. A later value of a name wins.
+    environments: Vec<Vec<(OsString, OsString)>>,
+    deadline: Duration,
+}
+
+impl Job {
+    /// Its ranks inherit no `OXCCL_` or `CCL_` variable.
+    pub fn new(size: usize) -> Self {
+        Self { environments: vec![Vec::new(); size], deadline: Duration::from_secs(60) }
+    }
+
+    /// Sets a variable on every rank.
+    pub fn env(self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        (0..self.environments.len()).fold(self, |job, rank| job.rank_env(rank, name, &value))
+    }
+
+    /// Sets a variable on one rank. It may be one of the launcher's.
+    pub fn rank_env(mut self, rank: usize, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.environments[rank].push((name.into(), value.as_ref().into()));
+        self
+    }
+
+    /// How long the whole job may take. The default is a minute.
+    pub fn deadline(self, deadline: Duration) -> Self {
+        Self { deadline, ..self }
+    }
+
+    /// Runs `body` in every rank, and fails unless all succeed.
+    pub fn run(self, body: impl FnOnce(&Rank)) {
+        self.supervise(body, |_| {});
+    }
+
+    /// Like [`run`](Self::run), while the test's own process runs `supervisor`. A rank that the
+    /// supervisor kills or waits for need not succeed.
+    pub fn supervise(self, body: impl FnOnce(&Rank), supervisor: impl FnOnce(&mut Running)) {
+        let number = JOBS_SO_FAR.replace(JOBS_SO_FAR.get() + 1);
+        match Rank::assigned() {
+            Some((own, rank)) if own == number => {
+                rank.signal(&Rank::entered(rank.index));
+                body(&rank);
+                process::exit(0);
+            }
+            Some((own, _)) => assert!(number < own, "a rank cannot start a job"),
+            None => {
+                let mut running = self.start(number);
+                supervisor(&mut running);
+                assert_eq!(JOBS_SO_FAR.get(), number + 1, "a supervisor cannot start a job");
+                running.finish();
+            }
+        }
+    }
+
+    fn start(self, number: usize) -> Running {
+        let test = thread::current().name().expect("a job starts on its test's thread").to_owned();
+        let (id, size) = (UniqueId::new().unwrap(), self.environments.len());
+        let mut running = Running::new(self.deadline);
+        for (rank, environment) in self.environments.into_iter().enumerate() {
+            let mut command = Command::new(env::current_exe().unwrap());
+            command.args([&test, "--exact", "--include-ignored", "--nocapture", "--quiet"]);
+            for (name, _) in env::vars_os().filter(|(name, _)| is_setting(name)) {
+                command.env_remove(name);
+            }
+            command
+                .env(ASSIGNMENT, format!("{number} {rank} {size} {}", running.folder().display()))
+                .env(settings::ID, id.to_string())
+                .env(settings::RANK, rank.to_string())
+                .env(settings::SIZE, size.to_string())
+                .envs(environment);
+            running.spawn(command);
+        }
+        running
+    }
+}
+
+fn is_setting(name: &OsStr) -> bool {
+    let name = name.to_string_lossy().to_ascii_uppercase();
+    name.starts_with("OXCCL_") || name.starts_with("CCL_")
+}
+
+/// A process of a job, as it sees itself.
+pub struct Rank {
+    pub index: usize,
+    pub size: usize,
+    events: Events,
+}
+
+impl Rank {
+    /// The job's communicator.
+    pub fn join(&self) -> Communicator {
+        Communicator::from_env().unwrap()
+    }
+
+    /// Tells the supervisor and the other ranks of an event. It stays signalled.
+    pub fn signal(&self, event: &str) {
+        self.signal_with(event, "");
+    }
+
+    /// Like [`signal`](Self::signal), with text for those who wait.
+    pub fn signal_with(&self, event: &str, text: &str) {
+        self.events.signal(event, text);
+    }
+
+    /// Waits for an event, and returns its text. The job's deadline bounds the wait.
+    pub fn wait_for(&self, event: &str) -> String {
+        events::poll(|| self.events.text(event))
+    }
+
+    /// Does nothing until it is killed.
+    pub fn hang(&self) -> ! {
+        loop {
+            thread::park();
+        }
+    }
+
+    /// A folder that the job shares, and that goes with it.
+    pub fn folder(&self) -> &Path {
+        self.events.folder()
+    }
+
+    /// If this process is a rank: the number of its job, and itself.
+    fn assigned() -> Option<(usize, Self)> {
+        let assignment = env::var(ASSIGNMENT).ok()?;
+        let mut fields = assignment.splitn(4, ' ');
+        let [job, index, size] = [(); 3].map(|()| fields.next().unwrap().parse().unwrap());
+        Some((job, Self { index, size, events: Events::new(fields.next().unwrap().as_ref()) }))
+    }
+
+    /// The event by which a rank shows that it has reached its closure.
+    fn entered(index: usize) -> String {
+        format!("rank {index} has entered its closure")
+    }
+}

@@ -3,6 +3,7 @@
 mod data;
 mod error;
 mod queue;
+pub mod transport;
 
 pub use data::{DataType, Fold};
 pub use error::{Error, ErrorKind, Result};

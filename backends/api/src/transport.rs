@@ -1,0 +1,138 @@
+//! The transport interface: tagged messages between ranks.
+
+use std::os::fd::BorrowedFd;
+
+use crate::{Error, Result};
+
+/// The bits of a [`Transfer::tag`] that may be set.
+pub const TAG_MASK: u64 = (1 << 48) - 1;
+
+/// The most bytes in one [`Transfer`]. The core cuts longer buffers up.
+pub const MAX_TRANSFER: usize = 2 << 20;
+
+/// A secret that the ranks of one communicator share, and nobody else has.
+pub type Key = [u8; 16];
+
+/// One of the two independent flows from one rank to another. Neither may hold the other up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Stream {
+    /// The messages of collectives.
+    Collective,
+    /// Those of sends and receives.
+    PointToPoint,
+}
+
+/// A send or a receive of host memory.
+///
+/// Receives from a peer on a stream are posted in the order of that peer's sends. Tags look random and
+/// are never used twice, and a message goes only to the receive with its tag. So a transport may rely on
+/// the order or on the tag, but where ranks disagree it must not deliver into a receive with another tag.
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer {
+    /// The other rank.
+    pub peer: usize,
+    /// The flow.
+    pub stream: Stream,
+    /// Within [`TAG_MASK`].
+    pub tag: u64,
+    /// Of any alignment. It may be null if there are no bytes.
+    pub address: *mut u8,
+    /// From 0 to [`MAX_TRANSFER`]. A receive also takes a shorter message.
+    pub bytes: usize,
+    /// Comes back in the [`Completion`].
+    pub token: u64,
+}
+
+// SAFETY: whoever posts a transfer vouches for its memory on any thread.
+unsafe impl Send for Transfer {}
+
+/// What became of an attempt to post a transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Posted {
+    /// It has finished already, and no completion follows.
+    Done,
+    /// A completion follows.
+    Pending,
+    /// There is no room now. Poll, and post it again.
+    Busy,
+}
+
+/// The end of a pending transfer.
+#[derive(Clone, Debug)]
+pub struct Completion {
+    /// From the transfer.
+    pub token: u64,
+    /// After a failure, the core posts nothing more.
+    pub outcome: Result<(), Fault>,
+}
+
+/// Why a transfer failed.
+#[derive(Clone, Debug)]
+pub enum Fault {
+    /// The peer has gone, or cannot be reached. All that it sent before has been delivered.
+    Lost(Error),
+    /// The peer's next message has another tag, or is too long.
+    Unexpected,
+}
+
+/// How to wait for a transport that has nothing to do now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rest {
+    /// Until [`Transport::wakeup`] is readable.
+    UntilWoken,
+    /// It cannot wake anybody: poll it again soon.
+    Briefly,
+    /// Something has just happened: poll it now.
+    No,
+}
+
+/// Moves one rank's messages. No method waits for a peer, and only a call makes progress.
+///
+/// A finished send needs nothing more from its sender, which may then compute for long, drop the
+/// transport, or exit. Small sends should finish without waiting for their receives.
+pub trait Transport: Send {
+    /// # Safety
+    /// The memory stays valid and unchanged until the transfer has finished or been abandoned.
+    unsafe fn send(&mut self, transfer: Transfer) -> Result<Posted>;
+
+    /// # Safety
+    /// The memory stays valid and untouched until the transfer has finished or been abandoned.
+    unsafe fn receive(&mut self, transfer: Transfer) -> Result<Posted>;
+
+    /// Moves what it can, and appends the transfers that have finished, in any order. Returns whether
+    /// any byte moved.
+    fn poll(&mut self, finished: &mut Vec<Completion>) -> Result<bool>;
+
+    /// Prepares for a sleep, after a poll that moved nothing.
+    fn rest(&mut self) -> Rest;
+
+    /// Always the same descriptor, if there is one. See [`Rest::UntilWoken`].
+    fn wakeup(&self) -> Option<BorrowedFd<'_>>;
+
+    /// Says that many transfers will use this memory, so that it can be registered once.
+    ///
+    /// # Safety
+    /// The memory stays valid until the transport has been abandoned or dropped.
+    unsafe fn register(&mut self, _address: *mut u8, _bytes: usize) -> Result<()> {
+        Ok(())
+    }
+
+    /// Gives up every transfer, whatever the peers are doing. Afterwards nothing touches their memory,
+    /// and the transport is only dropped.
+    fn abandon(&mut self);
+}
+
+/// A transport that does not know its peers yet.
+pub trait Endpoint: Send {
+    /// One line for the log, such as the interface that was chosen.
+    fn describe(&self) -> String;
+
+    /// What peers need to reach this rank: at most [`MAX_ADDRESS`] bytes.
+    fn address(&self) -> Vec<u8>;
+
+    /// Every rank calls this at about the same time, with all ranks' addresses in rank order.
+    fn connect(self: Box<Self>, rank: usize, addresses: &[&[u8]], key: Key) -> Result<Box<dyn Transport>>;
+}
+
+/// The longest [`Endpoint::address`].
+pub const MAX_ADDRESS: usize = 127;

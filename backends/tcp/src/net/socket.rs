@@ -1,0 +1,181 @@
+//! Sockets that never block, raise a signal, or pass to a child.
+
+use std::io;
+use std::mem::ManuallyDrop;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use oxccl_backend::{Error, Result, error};
+use rustix::io::{Errno, FdFlags};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+
+use super::fork;
+
+const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
+
+/// A non-blocking descriptor that neither `exec` nor `fork` keeps open.
+///
+/// In a forked child it is an unconnected socket, on which every transfer fails.
+#[derive(Debug)]
+pub struct Socket(ManuallyDrop<OwnedFd>);
+
+impl Socket {
+    /// Takes over a socket of any family.
+    pub fn adopt(descriptor: impl Into<OwnedFd>) -> io::Result<Self> {
+        let descriptor = descriptor.into();
+        rustix::io::ioctl_fionbio(&descriptor, true)?;
+        rustix::io::fcntl_setfd(&descriptor, FdFlags::CLOEXEC)?;
+        Self::open(|| Ok(descriptor))
+    }
+
+    fn open(open: impl FnOnce() -> rustix::io::Result<OwnedFd>) -> io::Result<Self> {
+        fork::open(|| Ok(open()?)).map(|descriptor| Self(ManuallyDrop::new(descriptor)))
+    }
+
+    fn tcp(ip: IpAddr) -> io::Result<Self> {
+        let family = if ip.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let socket = Self::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))?;
+        // Accepted sockets inherit it.
+        sockopt::set_tcp_nodelay(&socket, true)?;
+        Ok(socket)
+    }
+
+    /// Whether a [`dial`] has succeeded by now, or why it failed. The socket turns writable when it ends.
+    pub fn is_connected(&self) -> io::Result<bool> {
+        sockopt::socket_error(self)??;
+        match self.peer_address() {
+            // A dial to a local port where nobody listens may be given that very port as its source.
+            Ok(peer) if peer == self.local_address()? => Err(Errno::CONNREFUSED.into()),
+            Ok(_) => Ok(true),
+            Err(cause) if cause.kind() == io::ErrorKind::NotConnected => Ok(false),
+            Err(cause) => Err(cause),
+        }
+    }
+
+    /// This end of a TCP socket. IPv4 comes back as such, even from a dual-stack socket.
+    pub fn local_address(&self) -> io::Result<SocketAddr> {
+        Ok(canonical(net::getsockname(self)?.try_into()?))
+    }
+
+    /// The other end of a TCP socket.
+    pub fn peer_address(&self) -> io::Result<SocketAddr> {
+        Ok(canonical(net::getpeername(self)?.ok_or(Errno::NOTCONN)?.try_into()?))
+    }
+}
+
+impl io::Read for &Socket {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(net::recv(*self, buffer, RecvFlags::empty())?.0)
+    }
+}
+
+impl io::Write for &Socket {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(net::send(*self, bytes, SendFlags::NOSIGNAL)?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl AsFd for Socket {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        fork::close(unsafe { ManuallyDrop::take(&mut self.0) });
+    }
+}
+
+fn canonical(mut address: SocketAddr) -> SocketAddr {
+    address.set_ip(address.ip().to_canonical());
+    address
+}
+
+/// Listens on the first free one of `ports`, or on any port, and says where.
+///
+/// `::` stands for every address of both families, or of IPv4 on a host that has no IPv6.
+pub fn listen(ip: IpAddr, ports: Option<RangeInclusive<u16>>) -> Result<(Socket, SocketAddr)> {
+    let ports = ports.unwrap_or(0..=0);
+    for port in ports.clone() {
+        match listen_at(SocketAddr::new(ip, port)) {
+            Ok(listening) => return Ok(listening),
+            Err(cause) => match Errno::from_io_error(&cause) {
+                Some(Errno::ADDRINUSE | Errno::ACCESS) if port != 0 => {}
+                Some(Errno::AFNOSUPPORT | Errno::ADDRNOTAVAIL) if ip == Ipv6Addr::UNSPECIFIED => {
+                    return listen(Ipv4Addr::UNSPECIFIED.into(), Some(ports));
+                }
+                _ => return Err(Error::system(&format!("listen on {ip}"), cause)),
+            },
+        }
+    }
+    let (first, last) = ports.into_inner();
+    Err(error!(System, "cannot listen on {ip}: no port from {first} to {last} is free; widen OXCCL_PORTS"))
+}
+
+fn listen_at(address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
+    let socket = Socket::tcp(address.ip())?;
+    if address.is_ipv6() {
+        sockopt::set_ipv6_v6only(&socket, false)?;
+    }
+    // The last job's connections linger on its ports for a minute.
+    sockopt::set_socket_reuseaddr(&socket, address.port() != 0)?;
+    net::bind(&socket, &address)?;
+    // The kernel lowers this to its own limit.
+    net::listen(&socket, i32::MAX)?;
+    let address = socket.local_address()?;
+    Ok((socket, address))
+}
+
+/// Starts to connect. [`Socket::is_connected`] tells how that ends.
+pub fn dial(address: SocketAddr) -> io::Result<Socket> {
+    let socket = Socket::tcp(address.ip())?;
+    match net::connect(&socket, &address) {
+        Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
+        Err(cause) => Err(cause.into()),
+    }
+}
+
+/// The next connection that waits at a listener of any family, if there is one.
+pub fn accept(listener: &Socket) -> io::Result<Option<Socket>> {
+    loop {
+        match Socket::open(|| net::accept_with(listener, FLAGS)) {
+            Ok(socket) => return Ok(Some(socket)),
+            Err(cause) => match Errno::from_io_error(&cause) {
+                Some(Errno::AGAIN) => return Ok(None),
+                // These are the troubles of one connection, not of the listener.
+                Some(
+                    Errno::CONNABORTED
+                    | Errno::PROTO
+                    | Errno::NETDOWN
+                    | Errno::NETUNREACH
+                    | Errno::HOSTDOWN
+                    | Errno::HOSTUNREACH,
+                ) => {}
+                _ => return Err(cause),
+            },
+        }
+    }
+}
+
+/// Makes a TCP connection fail once the peer's host has been silent for about `limit`, 2 s at least.
+///
+/// A stopped process is not silent, because its kernel answers. But the connection also fails if the
+/// peer's receive buffer stays full for that long, so this suits only links that carry little.
+pub fn keep_alive(socket: &Socket, limit: Duration) -> io::Result<()> {
+    let limit = limit.clamp(Duration::from_secs(2), Duration::from_millis(i32::MAX as u64));
+    // The kernel counts whole seconds, and gives up only when a probe is due.
+    let fraction = |divisor: u64| Duration::from_secs((limit.as_secs() / divisor).clamp(1, i16::MAX as u64));
+    sockopt::set_tcp_keepidle(socket, fraction(3))?;
+    sockopt::set_tcp_keepintvl(socket, fraction(10))?;
+    sockopt::set_tcp_user_timeout(socket, limit.as_millis() as u32)?;
+    Ok(sockopt::set_socket_keepalive(socket, true)?)
+}

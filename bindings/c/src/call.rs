@@ -1,0 +1,119 @@
+//! The way of a collective, a send or a receive: from C's arguments to the core, now or in a group.
+
+use std::ffi::{c_int, c_void};
+use std::{ptr, slice};
+
+use oxccl::backend::error;
+use oxccl::{Op, Operation, RawBuffers, Result};
+
+use crate::comm::{COMMS, Comm};
+use crate::status::{Status, boundary};
+use crate::table::{Handle, Ref};
+use crate::{abi, group, op};
+
+/// What operations are made from. Each takes the fields that it needs.
+#[derive(Clone, Copy)]
+pub struct Arguments<'a> {
+    pub op: Op,
+    /// The root, or the peer. A negative one stays out of range.
+    pub rank: usize,
+    pub counts: [&'a [usize]; 2],
+}
+
+/// Picks the operation. It is apart from its arguments so that a group can keep a copy of the counts.
+pub type Shape = for<'a> fn(Arguments<'a>) -> Operation<'a>;
+
+/// An array from C, with a count for each rank.
+#[derive(Clone, Copy)]
+pub enum Counts {
+    Unused,
+    Everywhere(*const usize),
+    AtRoot(*const usize),
+}
+
+/// A call, as C made it.
+pub struct Call {
+    input: *const u8,
+    output: *mut u8,
+    count: usize,
+    data_type: c_int,
+    op: c_int,
+    rank: c_int,
+    counts: [Counts; 2],
+}
+
+impl Call {
+    #[inline]
+    pub fn new(input: *const u8, output: *mut u8, count: usize, data_type: c_int) -> Self {
+        Self { input, output, count, data_type, op: op::SUM, rank: 0, counts: [Counts::Unused; 2] }
+    }
+
+    #[inline]
+    pub fn without_data() -> Self {
+        Self::new(ptr::null(), ptr::null_mut(), 0, 0)
+    }
+
+    #[inline]
+    pub fn op(self, op: c_int) -> Self {
+        Self { op, ..self }
+    }
+
+    #[inline]
+    pub fn rank(self, rank: c_int) -> Self {
+        Self { rank, ..self }
+    }
+
+    #[inline]
+    pub fn counts(self, first: Counts, second: Counts) -> Self {
+        Self { counts: [first, second], ..self }
+    }
+
+    /// The whole body of the exported `function`. Inlined, each keeps only the checks that it needs.
+    ///
+    /// # Safety
+    /// The buffers are as [`RawBuffers::new`] needs, and each array has a count for each rank.
+    #[inline(always)]
+    pub unsafe fn make(self, function: &str, comm: Handle, stream: *mut c_void, shape: Shape) -> Status {
+        boundary(
+            function,
+            #[inline(always)]
+            || {
+                let comm = COMMS.get(comm)?;
+                // SAFETY: by this function's own condition.
+                match abi::check_stream(stream).and_then(|()| unsafe { self.decode(&comm) }) {
+                    Ok((arguments, buffers)) if group::is_open() => {
+                        group::defer(comm, shape, arguments, buffers)
+                    }
+                    Ok((arguments, buffers)) => comm.core.run(shape(arguments), buffers),
+                    Err(error) => {
+                        let bare = Arguments { op: Op::Sum, rank: self.rank as usize, counts: [&[]; 2] };
+                        Err(group::refuse(comm, shape(bare), error))
+                    }
+                }
+            },
+        )
+    }
+
+    /// # Safety
+    /// As for `make`, and the arrays outlive `'a`.
+    #[inline(always)]
+    unsafe fn decode<'a>(&self, comm: &Ref<Comm>) -> Result<(Arguments<'a>, RawBuffers)> {
+        let (data_type, op) = (abi::data_type(self.data_type)?, op::decode(self.op, comm)?);
+        let rank = self.rank as usize;
+        let array = |counts| match counts {
+            Counts::Unused => Ok(&[][..]),
+            Counts::AtRoot(_) if rank != comm.core.rank() => Ok(&[][..]),
+            Counts::Everywhere(array) | Counts::AtRoot(array) if array.is_null() => {
+                Err(error!(InvalidArgument, "an array of counts is a null pointer"))
+            }
+            Counts::Everywhere(array) | Counts::AtRoot(array) => {
+                // SAFETY: by this function's own condition.
+                Ok(unsafe { slice::from_raw_parts(array, comm.core.size()) })
+            }
+        };
+        let counts = [array(self.counts[0])?, array(self.counts[1])?];
+        // SAFETY: by this function's own condition.
+        let buffers = unsafe { RawBuffers::new(self.input, self.output, self.count, data_type) };
+        Ok((Arguments { op, rank, counts }, buffers))
+    }
+}

@@ -1,0 +1,95 @@
+//! The functions that move data.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+
+use oxccl::Operation::*;
+
+use crate::call::Call;
+use crate::call::Counts::{AtRoot, Everywhere, Unused};
+use crate::status::Status;
+use crate::table::Handle;
+
+/// Exports each function, with `comm` and `stream` after the listed parameters.
+macro_rules! calls {
+    ($(fn $name:ident($($parameter:ident: $type:ty),*) { $call:expr, $shape:expr })+) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($parameter: $type,)* comm: Handle, stream: *mut c_void) -> Status {
+            let (call, shape): (Call, crate::call::Shape) = ($call, $shape);
+            // SAFETY: the header asks this of the caller.
+            unsafe { call.make(stringify!($name), comm, stream, shape) }
+        }
+    )+};
+}
+
+type Input = *const u8;
+type Output = *mut u8;
+type Array = *const usize;
+
+calls! {
+    fn onecclAllReduce(input: Input, output: Output, count: usize, data_type: c_int, op: c_int) {
+        Call::new(input, output, count, data_type).op(op),
+        |with| AllReduce { op: with.op }
+    }
+    fn onecclReduce(input: Input, output: Output, count: usize, data_type: c_int, op: c_int, root: c_int) {
+        Call::new(input, output, count, data_type).op(op).rank(root),
+        |with| Reduce { op: with.op, root: with.rank }
+    }
+    fn onecclReduceScatter(input: Input, output: Output, count: usize, data_type: c_int, op: c_int) {
+        Call::new(input, output, count, data_type).op(op),
+        |with| ReduceScatter { op: with.op }
+    }
+    fn onecclAllGather(input: Input, output: Output, count: usize, data_type: c_int) {
+        Call::new(input, output, count, data_type),
+        |_| AllGather
+    }
+    fn onecclBroadcast(input: Input, output: Output, count: usize, data_type: c_int, root: c_int) {
+        Call::new(input, output, count, data_type).rank(root),
+        |with| Broadcast { root: with.rank }
+    }
+    fn onecclScatter(input: Input, output: Output, count: usize, data_type: c_int, root: c_int) {
+        Call::new(input, output, count, data_type).rank(root),
+        |with| Scatter { root: with.rank }
+    }
+    fn onecclAllToAll(input: Input, output: Output, count: usize, data_type: c_int) {
+        Call::new(input, output, count, data_type),
+        |_| AllToAll
+    }
+    fn onecclAllToAllV(input: Input, sent: Array, output: Output, received: Array, data_type: c_int) {
+        Call::new(input, output, 0, data_type).counts(Everywhere(sent), Everywhere(received)),
+        |with| AllToAllV { send_counts: with.counts[0], recv_counts: with.counts[1] }
+    }
+    fn onecclSend(input: Input, count: usize, data_type: c_int, peer: c_int) {
+        Call::new(input, ptr::null_mut(), count, data_type).rank(peer),
+        |with| Send { to: with.rank }
+    }
+    fn onecclRecv(output: Output, count: usize, data_type: c_int, peer: c_int) {
+        Call::new(ptr::null(), output, count, data_type).rank(peer),
+        |with| Recv { from: with.rank }
+    }
+
+    fn oxcclBarrier() {
+        Call::without_data(),
+        |_| Barrier
+    }
+    fn oxcclGather(input: Input, output: Output, count: usize, data_type: c_int, root: c_int) {
+        Call::new(input, output, count, data_type).rank(root),
+        |with| Gather { root: with.rank }
+    }
+    fn oxcclGatherV(input: Input, count: usize, output: Output, counts: Array, data_type: c_int, root: c_int) {
+        Call::new(input, output, count, data_type).rank(root).counts(AtRoot(counts), Unused),
+        |with| GatherV { root: with.rank, counts: with.counts[0] }
+    }
+    fn oxcclScatterV(input: Input, counts: Array, output: Output, count: usize, data_type: c_int, root: c_int) {
+        Call::new(input, output, count, data_type).rank(root).counts(AtRoot(counts), Unused),
+        |with| ScatterV { root: with.rank, counts: with.counts[0] }
+    }
+    fn oxcclAllGatherV(input: Input, output: Output, counts: Array, data_type: c_int) {
+        Call::new(input, output, 0, data_type).counts(Everywhere(counts), Unused),
+        |with| AllGatherV { counts: with.counts[0] }
+    }
+    fn oxcclReduceScatterV(input: Input, output: Output, counts: Array, data_type: c_int, op: c_int) {
+        Call::new(input, output, 0, data_type).op(op).counts(Everywhere(counts), Unused),
+        |with| ReduceScatterV { op: with.op, counts: with.counts[0] }
+    }
+}

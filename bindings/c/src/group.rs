@@ -1,0 +1,205 @@
+//! Groups: a thread's calls, held back so that they start together.
+
+use std::cell::{Cell, RefCell};
+use std::mem::{self, ManuallyDrop};
+use std::{panic, thread};
+
+use oxccl::backend::error;
+use oxccl::{Batch, Error, Op, Operation, RawBuffers, Result};
+
+use crate::abi::Out;
+use crate::call::{Arguments, Shape};
+use crate::comm::{COMMS, Comm};
+use crate::request::Started;
+use crate::status::{Status, boundary};
+use crate::table::{Handle, Ref};
+
+// Neither has a destructor, so calls from `atexit` handlers can still use them.
+thread_local! {
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
+    static STEPS: ManuallyDrop<RefCell<Vec<Step>>> = const { ManuallyDrop::new(RefCell::new(Vec::new())) };
+}
+
+enum Step {
+    Call(Ref<Comm>, Deferred, RawBuffers),
+    /// A call that keeps its place in the order, and fails the group.
+    Refused(Ref<Comm>, Operation<'static>, Error),
+    /// An init, a split or a window registration. The core has only blocking forms of these.
+    SetUp(Option<Handle>, Box<dyn FnOnce() -> Result<()> + Send>),
+}
+
+impl Step {
+    fn comm(&self) -> Option<Handle> {
+        match self {
+            Self::Call(comm, ..) | Self::Refused(comm, ..) => Some(comm.handle()),
+            Self::SetUp(comm, _) => *comm,
+        }
+    }
+
+    fn blocks(&self) -> bool {
+        matches!(self, Self::SetUp(..))
+    }
+
+    fn hold_back(self) {
+        STEPS.with(|steps| steps.borrow_mut().push(self));
+    }
+}
+
+/// An operation that owns its counts.
+struct Deferred {
+    shape: Shape,
+    op: Op,
+    rank: usize,
+    counts: [Vec<usize>; 2],
+}
+
+impl Deferred {
+    fn operation(&self) -> Operation<'_> {
+        (self.shape)(Arguments { op: self.op, rank: self.rank, counts: [&self.counts[0], &self.counts[1]] })
+    }
+}
+
+#[inline]
+pub fn is_open() -> bool {
+    DEPTH.get() > 0
+}
+
+/// Checks a call, and adds it to the open group.
+#[inline(never)]
+pub fn defer(comm: Ref<Comm>, shape: Shape, arguments: Arguments<'_>, buffers: RawBuffers) -> Result<()> {
+    let Arguments { op, rank, counts } = arguments;
+    // Asking for the algorithm checks the call without making it.
+    if let Err(error) = comm.core.algorithm(shape(arguments), buffers.clone()) {
+        return Err(refuse(comm, shape(Arguments { op, rank, counts: [&[]; 2] }), error));
+    }
+    Step::Call(comm, Deferred { shape, op, rank, counts: counts.map(<[_]>::to_vec) }, buffers).hold_back();
+    Ok(())
+}
+
+/// Gives a refused call its place in the communicator's order, and hands its error back.
+#[cold]
+pub fn refuse(comm: Ref<Comm>, operation: Operation<'static>, error: Error) -> Error {
+    if is_open() {
+        Step::Refused(comm, operation, error.clone()).hold_back();
+    } else {
+        comm.core.refuse(operation);
+    }
+    error
+}
+
+/// Does `work`, which waits for other ranks: now, or at the end of the open group.
+pub fn set_up(comm: Option<Handle>, work: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
+    if !is_open() {
+        return work();
+    }
+    Step::SetUp(comm, Box::new(work)).hold_back();
+    Ok(())
+}
+
+/// Like [`set_up`], for a collective on `comm`, which bad `arguments` make a refused one.
+pub fn set_up_together<A: Send + 'static>(
+    comm: Handle,
+    arguments: Result<A>,
+    work: impl FnOnce(&Ref<Comm>, A) -> Result<()> + Send + 'static,
+) -> Result<()> {
+    let comm = COMMS.get(comm)?;
+    match arguments {
+        Ok(arguments) => set_up(Some(comm.handle()), move || work(&comm, arguments)),
+        Err(error) => Err(refuse(comm, Operation::Barrier, error)),
+    }
+}
+
+/// Leaves a group. Returns the steps if it was the outermost, and else none.
+fn close() -> Result<Vec<Step>> {
+    let depth = DEPTH.get().checked_sub(1);
+    DEPTH.set(depth.ok_or_else(|| error!(InvalidUsage, "this thread has no open group"))?);
+    Ok(if is_open() { Vec::new() } else { STEPS.with(|steps| mem::take(&mut *steps.borrow_mut())) })
+}
+
+/// Makes the calls on this thread, with no hand-over to another unless there is set-up.
+fn run(steps: Vec<Step>) -> Result<()> {
+    if steps.iter().any(Step::blocks) {
+        return start(steps).wait();
+    }
+    let mut batch = Batch::new();
+    for step in steps {
+        match step {
+            // `run` returns the error too.
+            Step::Call(comm, call, buffers) => _ = batch.add(&comm.core, call.operation(), buffers),
+            Step::Refused(comm, operation, error) => batch.refuse(&comm.core, operation, error),
+            Step::SetUp(..) => unreachable!("no step blocks"),
+        }
+    }
+    batch.run()
+}
+
+/// Starts the calls, and finishes the set-up. This thread may hold several ranks that wait for each
+/// other, so a communicator that has set-up to do gets a thread, as does each init.
+fn start(steps: Vec<Step>) -> Started {
+    let mut lanes: Vec<Vec<Step>> = Vec::new();
+    for step in steps {
+        match lanes.iter_mut().find(|lane| step.comm().is_some() && lane[0].comm() == step.comm()) {
+            Some(lane) => lane.push(step),
+            None => lanes.push(vec![step]),
+        }
+    }
+    thread::scope(|scope| {
+        let (mut started, mut threads) = (Started::default(), Vec::new());
+        for lane in lanes {
+            if !lane.iter().any(Step::blocks) {
+                started.merge(start_in_order(lane));
+                continue;
+            }
+            let comm = lane[0].comm();
+            match thread::Builder::new().spawn_scoped(scope, || start_in_order(lane)) {
+                Ok(thread) => threads.push(thread),
+                Err(cause) => {
+                    // Its calls are lost, and its peers must not wait for them.
+                    comm.and_then(|comm| COMMS.try_get(comm)).inspect(|comm| comm.core.abort());
+                    started.note(Err(Error::system("start a thread", cause)));
+                }
+            }
+        }
+        for thread in threads {
+            started.merge(thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload)));
+        }
+        started
+    })
+}
+
+fn start_in_order(lane: Vec<Step>) -> Started {
+    let mut started = Started::default();
+    for step in lane {
+        match step {
+            Step::Call(comm, call, buffers) => started.push(comm.core.start(call.operation(), buffers)),
+            Step::Refused(comm, operation, error) => {
+                comm.core.refuse(operation);
+                started.note(Err(error));
+            }
+            Step::SetUp(_, work) => started.note(work()),
+        }
+    }
+    started
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn onecclGroupStart() -> Status {
+    DEPTH.set(DEPTH.get() + 1);
+    Status::Success
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn onecclGroupEnd() -> Status {
+    boundary("onecclGroupEnd", || run(close()?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn oxcclGroupEndAsync(request: Out<Handle>) -> Status {
+    boundary("oxcclGroupEndAsync", || {
+        let place = request.cleared("request", Handle::NULL)?;
+        if DEPTH.get() > 1 {
+            return Err(error!(InvalidUsage, "only the outermost group can end with a request"));
+        }
+        start(close()?).publish().map(|handle| place.set(handle))
+    })
+}

@@ -1,0 +1,90 @@
+//! The kinds of memory that buffers lie in. A backend brings one [`Allocator`].
+
+mod arena;
+mod late;
+mod pages;
+
+use std::sync::Arc;
+use std::{ptr, slice};
+
+use oxccl::SharedBuffer;
+use oxccl::backend::Queue;
+
+pub use arena::{Arena, Buffer};
+pub use late::{LateQueue, late};
+pub use pages::Pages;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Side {
+    Input,
+    Output,
+}
+
+/// Gives at least so many bytes, starting on a page.
+pub type Allocator = fn(usize) -> Box<dyn Memory>;
+
+/// One allocation. The tests keep within it.
+pub trait Memory {
+    /// As the library is given it.
+    fn address(&self) -> *mut u8;
+
+    fn write(&self, offset: usize, bytes: &[u8]);
+
+    fn read(&self, offset: usize, len: usize) -> Vec<u8>;
+
+    /// Makes any access to a page fault, if the memory can. Canaries do the rest.
+    fn guard(&self, offset: usize);
+
+    /// The only way to the memory, if the host has none.
+    fn queue(&self) -> Option<Arc<dyn Queue>> {
+        None
+    }
+
+    /// Whether to register it as a window.
+    fn is_window(&self) -> bool {
+        false
+    }
+}
+
+/// Ordinary memory.
+pub fn host(bytes: usize) -> Box<dyn Memory> {
+    Box::new(Host::Private(Pages::new(bytes)))
+}
+
+/// Memory that peers read where it lies.
+pub fn window(bytes: usize) -> Box<dyn Memory> {
+    Box::new(Host::Shared(SharedBuffer::new(bytes).unwrap()))
+}
+
+enum Host {
+    Private(Pages),
+    Shared(SharedBuffer<u8>),
+}
+
+impl Memory for Host {
+    fn address(&self) -> *mut u8 {
+        match self {
+            Self::Private(pages) => pages.address(),
+            Self::Shared(buffer) => buffer.as_raw(),
+        }
+    }
+
+    fn write(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: the range is within the allocation, and in no pending call.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.address().add(offset), bytes.len()) }
+    }
+
+    fn read(&self, offset: usize, len: usize) -> Vec<u8> {
+        // SAFETY: as for a write.
+        unsafe { slice::from_raw_parts(self.address().add(offset), len) }.to_vec()
+    }
+
+    fn guard(&self, offset: usize) {
+        // SAFETY: the page is within the allocation, and nothing borrows it.
+        unsafe { pages::forbid(self.address().add(offset), pages::size()) }
+    }
+
+    fn is_window(&self) -> bool {
+        matches!(self, Self::Shared(_))
+    }
+}

@@ -1,0 +1,153 @@
+//! A device that fails, or that is still at work when a call does.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use oxccl::backend::{Mark, Queue, Reduction, Reuse, error};
+use oxccl::{Batch, Communicator, DataType, Error, ErrorKind, Op, Operation, RawBuffers, Result};
+
+use crate::case::seeded;
+use crate::memory::{LateQueue, late};
+use crate::runner::Mode;
+use crate::support::Job;
+
+/// Many chunks, so that a fault comes in mid-call.
+const BYTES: usize = 4 << 20;
+
+const SUM: Operation<'_> = Operation::AllReduce { op: Op::Sum };
+
+fn call(
+    comm: &Communicator,
+    mode: Mode,
+    operation: Operation<'_>,
+    address: *mut u8,
+    queue: Arc<dyn Queue>,
+) -> Result<()> {
+    // SAFETY: `BYTES` lie at the address, and the call has finished when this returns.
+    let buffers = unsafe { RawBuffers::new(address, address, BYTES, DataType::U8) }.on(queue);
+    match mode {
+        Mode::Blocking => comm.run(operation, buffers),
+        Mode::NonBlocking(_) => comm.start(operation, buffers).wait().map(drop).map_err(Error::from),
+        Mode::Batched(_) => {
+            let mut batch = Batch::new();
+            batch.add(comm, operation, buffers)?;
+            batch.run()
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Method {
+    Copy,
+    Reduce,
+    Mark,
+    HasReached,
+}
+
+/// Fails from the third call of one method on.
+struct Faulty {
+    queue: LateQueue,
+    method: Method,
+    panics: bool,
+    calls: AtomicUsize,
+}
+
+impl Faulty {
+    fn enter(&self, method: Method) -> Result<()> {
+        if method != self.method || self.calls.fetch_add(1, Ordering::Relaxed) < 2 {
+            return Ok(());
+        }
+        // Only these two promise to have stopped. After the others, the library must wait.
+        while matches!(method, Method::Mark | Method::HasReached) && !self.queue.is_idle() {
+            thread::yield_now();
+        }
+        assert!(!self.panics, "the driver has a bug");
+        Err(error!(Device, "the device is on fire"))
+    }
+}
+
+impl Queue for Faulty {
+    unsafe fn copy(&self, source: *const u8, destination: *mut u8, bytes: usize, reuse: Reuse) -> Result<()> {
+        // SAFETY: the conditions are the same.
+        self.enter(Method::Copy).and_then(|()| unsafe { self.queue.copy(source, destination, bytes, reuse) })
+    }
+
+    unsafe fn reduce(&self, reduction: &Reduction<'_>) -> Result<()> {
+        // SAFETY: the conditions are the same.
+        self.enter(Method::Reduce).and_then(|()| unsafe { self.queue.reduce(reduction) })
+    }
+
+    fn mark(&self) -> Result<Option<Mark>> {
+        self.enter(Method::Mark).and_then(|()| self.queue.mark())
+    }
+
+    fn has_reached(&self, mark: Mark) -> Result<bool> {
+        self.enter(Method::HasReached).and_then(|()| self.queue.has_reached(mark))
+    }
+}
+
+#[test]
+fn a_queue_that_fails_or_panics_gives_every_rank_an_error() {
+    Job::new(3).run(|rank| {
+        let (world, memory) = (rank.join(), late(BYTES));
+        for method in [Method::Copy, Method::Reduce, Method::Mark, Method::HasReached] {
+            for (panics, mode) in Mode::ALL.into_iter().flat_map(|mode| [(false, mode), (true, mode)]) {
+                let comm = world.split(Some(0), 0).unwrap().unwrap();
+                let queue = LateQueue::new(seeded(rank.index));
+                let faulty = Arc::new(Faulty { queue, method, panics, calls: AtomicUsize::new(0) });
+                let queue = if rank.index == 1 { faulty.clone() } else { memory.queue().unwrap() };
+
+                let error = call(&comm, mode, SUM, memory.address(), queue).unwrap_err();
+                assert!(faulty.queue.is_idle(), "{method:?}, {mode:?}: the queue still has the buffers");
+                let (kind, words) = match panics {
+                    true => (ErrorKind::Internal, "rank 1 panicked"),
+                    false => (ErrorKind::Device, "the device is on fire"),
+                };
+                assert!(
+                    error.kind() == kind && error.message().contains(words),
+                    "{method:?}, {mode:?}: {error:?}"
+                );
+                assert_eq!(comm.barrier().unwrap_err().kind(), kind);
+            }
+        }
+    });
+}
+
+#[test]
+fn an_aborted_call_waits_until_the_queue_has_let_go() {
+    Job::new(2).run(|rank| {
+        let (world, memory) = (rank.join(), late(BYTES));
+        let (send, receive) =
+            (Operation::Send { to: 1 - rank.index }, Operation::Recv { from: 1 - rank.index });
+        for mode in Mode::ALL {
+            for operations in [[SUM, SUM], [send, receive], [receive, send]] {
+                let comm = world.split(Some(0), 0).unwrap().unwrap();
+                let queue = Arc::new(LateQueue::new(seeded(rank.index)));
+                let (operation, hold) = (operations[rank.index], (rank.index == 0).then(|| queue.hold()));
+                let address = memory.address() as usize;
+                thread::scope(|scope| {
+                    let caller = scope.spawn(|| {
+                        let outcome = call(&comm, mode, operation, address as _, queue.clone());
+                        (outcome.unwrap_err().kind(), queue.is_idle())
+                    });
+                    if let Some(hold) = hold {
+                        while queue.is_idle() && !caller.is_finished() {
+                            thread::yield_now();
+                        }
+                        comm.abort();
+                        // Time for a call that does not wait to show it.
+                        thread::sleep(Duration::from_millis(50));
+                        assert!(
+                            !caller.is_finished(),
+                            "{operation:?}, {mode:?}: the queue still has the buffers"
+                        );
+                        drop(hold);
+                    }
+                    assert_eq!(caller.join().unwrap(), (ErrorKind::Aborted, true), "{operation:?}, {mode:?}");
+                });
+            }
+        }
+    });
+}

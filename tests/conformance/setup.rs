@@ -1,0 +1,50 @@
+//! Where the ranks and their buffers are.
+
+use std::time::Duration;
+
+use oxccl::Settings;
+
+use crate::memory::{Allocator, Side};
+use crate::support::Job;
+use crate::values::Floats;
+
+/// All that differs between one backend or transport and another.
+#[derive(Clone, Copy)]
+pub struct Setup {
+    /// By rank. A call that is in place uses the input's memory.
+    pub memory: fn(usize, Side) -> Allocator,
+    pub floats: Floats,
+    env: fn(usize) -> Vec<(&'static str, String)>,
+}
+
+impl Setup {
+    pub fn new(memory: fn(usize, Side) -> Allocator) -> Self {
+        Self { memory, floats: Floats::OrderSensitive, env: |_| Vec::new() }
+    }
+
+    /// Gives each rank variables of its own.
+    pub fn env(self, env: fn(usize) -> Vec<(&'static str, String)>) -> Self {
+        Self { env, ..self }
+    }
+
+    /// For a transport that gives all ranks the same bits, but need not fold them in rank order.
+    pub fn in_any_order(self) -> Self {
+        Self { floats: Floats::Exact, ..self }
+    }
+
+    /// A hang ends in the library's own time-out, which says who waits for whom.
+    pub fn job(&self, size: usize) -> Job {
+        let mut job = Job::new(size).env("OXCCL_TIMEOUT", "60s").deadline(Duration::from_secs(240));
+        for rank in 0..size {
+            job = (self.env)(rank).iter().fold(job, |job, (name, value)| job.rank_env(rank, name, value));
+        }
+        job
+    }
+}
+
+/// The values of a setting that accepts "one of auto, ...", without `auto`.
+pub fn choices(name: &str) -> Vec<String> {
+    let settings = Settings::default().describe();
+    let accepts = &settings.iter().find(|setting| setting.name == name).expect("a setting").accepts;
+    accepts.strip_prefix("one of auto, ").expect("a list").split(", ").map(String::from).collect()
+}

@@ -24,6 +24,9 @@ pub const ID: &str = "OXCCL_ID";
 pub const RANK: &str = "OXCCL_RANK";
 /// The variable in which a launcher gives the number of ranks.
 pub const SIZE: &str = "OXCCL_SIZE";
+/// The variable in which a launcher lists, with commas, the names that it has checked, so that its ranks
+/// do not each warn of an unknown one again.
+pub const CHECKED: &str = "OXCCL_CHECKED";
 
 const LOG: &str = "OXCCL_LOG";
 const ONECCL_LOG: &str = "CCL_LOG_LEVEL";
@@ -277,10 +280,11 @@ fn warn_of_unknown_names() {
     if WARNED.swap(true, Ordering::Relaxed) {
         return;
     }
+    let checked = variable(CHECKED).unwrap_or_default();
+    let known = || SETTINGS.iter().map(|setting| setting.name).chain([ID, RANK, SIZE, CHECKED]);
     for (name, _) in env::vars_os() {
         let name = name.to_string_lossy();
-        let is_known =
-            SETTINGS.iter().map(|setting| setting.name).chain([ID, RANK, SIZE]).any(|known| known == name);
+        let is_known = known().any(|known| known == name) || checked.split(',').any(|seen| seen == name);
         if name.to_ascii_uppercase().starts_with("OXCCL_") && !is_known {
             log!(
                 Level::Warn,

@@ -1,3 +1,77 @@
 //! The oxccl command.
 
-fn main() {}
+mod bench;
+mod cores;
+mod info;
+mod launch;
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+
+use launch::{Job, warden};
+
+/// Collective communication: start ranks, benchmark them, describe the build.
+#[derive(Parser)]
+#[command(name = "oxccl", version = oxccl::VERSION)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start a program as several ranks on this host
+    Run(RunOptions),
+    /// Time collectives and check their results
+    Bench(bench::Options),
+    /// List the version, backends, instruction set and settings
+    Info,
+    #[command(name = warden::COMMAND, hide = true)]
+    Warden,
+}
+
+#[derive(Args)]
+struct RunOptions {
+    /// How many ranks to start
+    #[arg(short = 'n', long, value_name = "N", value_parser = launch::parse_ranks, allow_negative_numbers = true)]
+    ranks: usize,
+    /// Pin each rank to one CPU, using every physical core before any second thread
+    #[arg(long)]
+    pin: bool,
+    /// The program and its arguments, which no shell reads
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+fn main() -> ExitCode {
+    let outcome: Result<_> = match Cli::parse().command {
+        Command::Run(RunOptions { ranks, pin, command }) => {
+            Job { program: command[0].as_ref(), arguments: &command[1..], ranks, pin }.run()
+        }
+        Command::Bench(options) => bench::main(&options),
+        Command::Info => info::main(),
+        Command::Warden => Ok(warden::main()),
+    };
+    outcome.unwrap_or_else(|error| {
+        say(error);
+        ExitCode::FAILURE
+    })
+}
+
+/// Tells the user, with an error's causes. It is one write, so that the lines of ranks do not mix.
+fn say(message: impl Display) {
+    let _ = io::stderr().write_all(format!("oxccl: {message:#}\n").as_bytes());
+}
+
+/// Returns false if the reader has gone, as `head` does, which is no error.
+fn print(mut stream: impl Write, text: &str) -> io::Result<bool> {
+    match stream.write_all(text.as_bytes()).and_then(|()| stream.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        written => written.map(|()| true),
+    }
+}

@@ -1,0 +1,138 @@
+//! The inputs of a call, and the results that they must give, worked out without the library.
+
+use oxccl::backend::Fold;
+use oxccl::half::{bf16, f16};
+use oxccl::{DataType, Op, Scalar};
+
+use super::collective::Content;
+
+/// A block repeats after this many elements, so that filling and checking run at the speed of memory.
+/// It is prime, so that data from the wrong chunk does not match.
+pub const PERIOD: usize = 1021;
+
+/// With so few terms that count, float results are exact in any order, even in `bf16`.
+const MAX_TERMS: usize = 8;
+
+#[derive(Clone, Copy)]
+pub struct Pattern {
+    pub data_type: DataType,
+    pub fold: Option<Fold>,
+    pub ranks: usize,
+    /// Differs between checks, so that data left from an earlier call does not match.
+    pub seed: u64,
+}
+
+impl Pattern {
+    /// The bytes that repeat through a block of `count` elements.
+    pub fn tile(&self, content: Content, count: usize) -> Vec<u8> {
+        let element = |index| match (content, self.data_type.is_float()) {
+            (Content::Input { rank, block }, _) if self.fold.is_none() => self.random(rank, block, index),
+            (Content::Input { rank, block }, true) => self.float_bits(self.float(rank, block, index)),
+            (Content::Input { rank, block }, false) => self.integer(rank, block, index) as u64,
+            (Content::Reduced { block }, true) => self.float_bits(self.reduce_floats(block, index)),
+            (Content::Reduced { block }, false) => self.reduce_integers(block, index) as u64,
+        };
+        let bytes = |bits: u64| bits.to_le_bytes().into_iter().take(self.data_type.size());
+        (0..count.min(PERIOD)).map(element).flat_map(bytes).collect()
+    }
+
+    /// The op that `rank` calls with.
+    pub fn op(&self, rank: usize) -> Op {
+        match self.fold.unwrap_or(Fold::Sum) {
+            Fold::Sum => Op::Sum,
+            Fold::Product => Op::Product,
+            Fold::Min => Op::Min,
+            Fold::Max => Op::Max,
+            Fold::Average => Op::Average,
+            Fold::And => Op::And,
+            Fold::Or => Op::Or,
+            Fold::Xor => Op::Xor,
+            Fold::PreMulSum => {
+                let scale = self.scale(rank);
+                let bits =
+                    if self.data_type.is_float() { self.float_bits(scale.into()) } else { scale.into() };
+                let scalar = Scalar::from_bytes(self.data_type, &bits.to_le_bytes());
+                Op::PreMulSum(scalar.expect("no type has over 8 bytes"))
+            }
+        }
+    }
+
+    fn scale(&self, rank: usize) -> u8 {
+        if self.fold == Some(Fold::PreMulSum) && rank.is_multiple_of(2) { 2 } else { 1 }
+    }
+
+    fn random(&self, rank: usize, block: usize, index: usize) -> u64 {
+        [rank, block, index].into_iter().fold(self.seed, |state, word| {
+            let product = (state.rotate_left(29) ^ !(word as u64)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            product ^ (product >> 32)
+        })
+    }
+
+    /// Where many ranks would drown a result, all but a few give the op's identity.
+    fn counts(&self, rank: usize, index: usize) -> bool {
+        (rank + index).is_multiple_of(self.ranks.div_ceil(MAX_TERMS))
+    }
+
+    fn float(&self, rank: usize, block: usize, index: usize) -> f64 {
+        let largest = match (self.fold, self.counts(rank, index)) {
+            (Some(Fold::Min | Fold::Max), _) => 256,
+            (Some(Fold::Product), true) => 2,
+            (Some(Fold::Product), false) => return 1.0,
+            (_, true) => 16,
+            (_, false) => return 0.0,
+        };
+        let random = self.random(rank, block, index);
+        ((random % largest + 1) as f64).copysign(random as i64 as f64)
+    }
+
+    fn reduce_floats(&self, block: usize, index: usize) -> f64 {
+        let terms = (0..self.ranks).map(|rank| self.float(rank, block, index) * f64::from(self.scale(rank)));
+        match self.fold {
+            Some(Fold::Product) => terms.product(),
+            Some(Fold::Min) => terms.fold(f64::MAX, f64::min),
+            Some(Fold::Max) => terms.fold(f64::MIN, f64::max),
+            Some(Fold::Average) => terms.sum::<f64>() / self.ranks as f64,
+            _ => terms.sum(),
+        }
+    }
+
+    fn float_bits(&self, value: f64) -> u64 {
+        match self.data_type {
+            DataType::F16 => f16::from_f32(value as f32).to_bits().into(),
+            DataType::Bf16 => bf16::from_f32(value as f32).to_bits().into(),
+            DataType::F32 => (value as f32).to_bits().into(),
+            _ => value.to_bits(),
+        }
+    }
+
+    fn integer(&self, rank: usize, block: usize, index: usize) -> i128 {
+        use DataType::{I8, I16, I32, I64};
+        let bits = match (self.fold, self.counts(rank, index)) {
+            (Some(Fold::And), false) => u64::MAX,
+            (Some(Fold::Or), false) => 0,
+            // Even factors would soon wrap a product to zero.
+            (Some(Fold::Product), _) => self.random(rank, block, index) | 1,
+            _ => self.random(rank, block, index),
+        };
+        let spare = 64 - 8 * self.data_type.size();
+        match self.data_type {
+            I8 | I16 | I32 | I64 => ((bits << spare) as i64 >> spare).into(),
+            _ => (bits << spare >> spare).into(),
+        }
+    }
+
+    fn reduce_integers(&self, block: usize, index: usize) -> i128 {
+        let terms =
+            (0..self.ranks).map(|rank| self.integer(rank, block, index) * i128::from(self.scale(rank)));
+        match self.fold {
+            Some(Fold::Product) => terms.fold(1, i128::wrapping_mul),
+            Some(Fold::Min) => terms.fold(i128::MAX, i128::min),
+            Some(Fold::Max) => terms.fold(i128::MIN, i128::max),
+            Some(Fold::Average) => terms.sum::<i128>() / self.ranks as i128,
+            Some(Fold::And) => terms.fold(-1, |all, term| all & term),
+            Some(Fold::Or) => terms.fold(0, |all, term| all | term),
+            Some(Fold::Xor) => terms.fold(0, |all, term| all ^ term),
+            _ => terms.sum(),
+        }
+    }
+}

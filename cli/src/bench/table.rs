@@ -1,0 +1,112 @@
+//! The table. Its columns are those of nccl-tests, in their order, and then the algorithm.
+
+use std::io::{self, IsTerminal, Write};
+
+use anyhow::{Context, Result};
+
+use super::json::Setup;
+use super::measure::{Figures, Row};
+use super::plan::Case;
+
+const HEADINGS: &str = "\
+#                                                        out-of-place                        in-place
+#       size       count  type     redop  root       time   algbw   busbw #wrong       time   algbw   busbw #wrong  algorithm
+#        (B)  (elements)                             (us)  (GB/s)  (GB/s)              (us)  (GB/s)  (GB/s)
+";
+
+pub struct Table {
+    /// `None` once its reader has gone.
+    stream: Option<Box<dyn Write>>,
+    collective: &'static str,
+    progress_shown: bool,
+}
+
+impl Table {
+    pub fn new(stream: Box<dyn Write>) -> Self {
+        Self { stream: Some(stream), collective: "", progress_shown: false }
+    }
+
+    pub fn is_read(&self) -> bool {
+        self.stream.is_some()
+    }
+
+    pub fn start(&mut self, setup: &Setup) -> Result<()> {
+        let Setup { version, ranks, .. } = setup;
+        let buffers = if setup.windows { "windows" } else { "ordinary memory" };
+        let pinned = if setup.pinned { "pinned" } else { "not pinned" };
+        let mut text = format!("# oxccl {version}, ranks: {ranks} ({pinned}), buffers: {buffers}\n");
+        text.extend(setup.backends.iter().map(|(name, detail)| format!("# {name}: {detail}\n")));
+        self.print(&text)
+    }
+
+    /// Says on a terminal what is being measured. The next output erases it.
+    pub fn show_progress(&mut self, case: &Case, done: usize, total: usize) {
+        self.erase_progress();
+        if io::stderr().is_terminal() {
+            let line = format!("[{}/{total}] {}, {} bytes\r", done + 1, case.collective.name(), case.bytes);
+            self.progress_shown = io::stderr().write_all(line.as_bytes()).is_ok();
+        }
+    }
+
+    pub fn add(&mut self, row: &Row) -> Result<()> {
+        if self.collective != row.collective {
+            self.collective = row.collective;
+            self.print(&format!("#\n# {}\n{HEADINGS}", row.collective))?;
+        }
+        let mut algorithms: Vec<_> = row.figures().map(|figures| figures.algorithm.unwrap_or("-")).collect();
+        algorithms.dedup();
+        self.print(&format!(
+            "{:>12} {:>11} {:>5} {:>9} {:>5} {} {}  {}\n",
+            row.bytes,
+            row.count,
+            row.data_type.unwrap_or("none"),
+            row.op.unwrap_or("none"),
+            row.root.map_or(-1, |root| root as isize),
+            columns(Some(&row.out_of_place)),
+            columns(row.in_place.as_ref()),
+            algorithms.join("/"),
+        ))
+    }
+
+    /// Scripts look for these two lines under nccl-tests' names.
+    pub fn finish(&mut self, rows: &[Row], wrong: u64) -> Result<()> {
+        let with_data = rows.iter().filter(|row| row.bytes > 0).flat_map(Row::figures);
+        let bandwidths: Vec<_> = with_data.map(|figures| figures.busbw_gb_per_s).collect();
+        let mean = bandwidths.iter().fold(0.0, |sum, each| sum + each) / bandwidths.len().max(1) as f64;
+        let verdict = if wrong == 0 { "OK" } else { "FAILED" };
+        self.print(&format!(
+            "#\n# Out of bounds values : {wrong} {verdict}\n# Avg bus bandwidth    : {mean:.3}\n"
+        ))
+    }
+
+    fn print(&mut self, text: &str) -> Result<()> {
+        self.erase_progress();
+        if let Some(mut stream) = self.stream.take()
+            && crate::print(&mut stream, text).context("cannot write the table")?
+        {
+            self.stream = Some(stream);
+        }
+        Ok(())
+    }
+
+    fn erase_progress(&mut self) {
+        if std::mem::take(&mut self.progress_shown) {
+            let _ = io::stderr().write_all(b"\x1b[2K");
+        }
+    }
+}
+
+impl Drop for Table {
+    fn drop(&mut self) {
+        self.erase_progress();
+    }
+}
+
+fn columns(figures: Option<&Figures>) -> String {
+    match figures {
+        Some(Figures { time_us, algbw_gb_per_s: algbw, busbw_gb_per_s: busbw, wrong, .. }) => {
+            format!("{time_us:>10.2} {algbw:>7.2} {busbw:>7.2} {wrong:>6}")
+        }
+        None => format!("{0:>10} {0:>7} {0:>7} {0:>6}", "N/A"),
+    }
+}

@@ -1,0 +1,26 @@
+//! `oxccl info`.
+
+use std::fmt::Write;
+use std::io;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use oxccl::Settings;
+
+pub fn main() -> Result<ExitCode> {
+    let settings = Settings::from_env()?;
+    let mut text = format!("oxccl {}\n\nBackends\n", oxccl::VERSION);
+    for backend in oxccl::backends(&settings) {
+        writeln!(text, "  {:<6} {:<10} {}", backend.name, backend.role, backend.detail)?;
+    }
+    text += "\nSettings\n";
+    for (setting, default) in settings.describe().iter().zip(Settings::default().describe()) {
+        write!(text, "  {} = {}", setting.name, setting.value)?;
+        if setting.value != default.value {
+            write!(text, " (default: {})", default.value)?;
+        }
+        writeln!(text, "\n      {}\n      accepts {}", setting.meaning, setting.accepts)?;
+    }
+    crate::print(io::stdout(), &text).context("cannot write to standard output")?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,199 @@
+//! Waits for the ranks, forwards signals to them, and stops them all when one fails.
+
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+use std::{fmt, io};
+
+use anyhow::{Context, Result};
+use rustix::io::Errno;
+use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
+
+use super::signals::{self, ENDING, Event, Signals};
+use super::warden::Warden;
+use crate::say;
+
+/// How long ranks have to meet a peer's failure by themselves, and say what they were doing.
+const GRACE: Duration = Duration::from_secs(1);
+/// How long they have to clean up after `SIGTERM`.
+const CLEAN_UP: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Failure {
+    Exited(u8),
+    Killed(i32),
+}
+
+impl Failure {
+    fn of(status: WaitStatus) -> Option<Self> {
+        let exited = status.exit_status().filter(|&code| code != 0).map(|code| Self::Exited(code as u8));
+        exited.or(status.terminating_signal().map(Self::Killed))
+    }
+
+    fn exit_code(self) -> ExitCode {
+        match self {
+            Self::Exited(code) => code.into(),
+            Self::Killed(signal) => (128 + signal as u8).into(),
+        }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Exited(code) => write!(f, "exited with status {code}"),
+            Self::Killed(signal) => write!(f, "was killed by {}", signals::describe(signal)),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    Running,
+    Grace { until: Instant },
+    Terminated { until: Instant },
+    Killed,
+}
+
+pub struct Supervisor {
+    /// By rank. `None` once it has been reaped.
+    ranks: Vec<Option<Pid>>,
+    /// The ranks' process groups that still have members.
+    groups: Vec<Pid>,
+    warden: Warden,
+    phase: Phase,
+    /// The different ways in which ranks have failed, in order.
+    failures: Vec<Failure>,
+    /// The signals to end that have been forwarded.
+    forwarded: Vec<Signal>,
+}
+
+impl Supervisor {
+    pub fn new() -> Result<Self> {
+        // The orphans of ranks become children, whose end can be waited for.
+        process::set_child_subreaper(Some(process::getpid())).context("cannot become a subreaper")?;
+        let warden = Warden::start()?;
+        Ok(Self {
+            ranks: vec![],
+            groups: vec![],
+            warden,
+            phase: Phase::Running,
+            failures: vec![],
+            forwarded: vec![],
+        })
+    }
+
+    /// Takes on the next rank, which leads a process group.
+    pub fn adopt(&mut self, rank: Pid) {
+        self.warden.guard(rank);
+        self.ranks.push(Some(rank));
+        self.groups.push(rank);
+    }
+
+    /// Stops the job, which will exit with `status`.
+    pub fn fail(&mut self, status: u8) {
+        self.failures.push(Failure::Exited(status));
+        self.terminate();
+    }
+
+    pub fn run(mut self, signals: &Signals) -> io::Result<ExitCode> {
+        while !self.is_over() {
+            let deadline = match self.phase {
+                Phase::Grace { until } | Phase::Terminated { until } => Some(until),
+                Phase::Running | Phase::Killed => None,
+            };
+            match (signals.next(deadline)?, self.phase) {
+                (Event::Child(first), _) => self.reap(first)?,
+                (Event::Signal(signal), _) => self.forward(signal)?,
+                (Event::Deadline, Phase::Grace { .. }) => self.terminate(),
+                (Event::Deadline, _) => self.kill(),
+            }
+        }
+        self.warden.dismiss();
+        let first = self.failures.first();
+        if first == Some(&Failure::Killed(libc::SIGINT)) && self.forwarded.contains(&Signal::INT) {
+            // A shell leaves its loop or script on Ctrl-C only if the command died of it.
+            signals::raise(Signal::INT)?;
+        }
+        Ok(first.map_or(ExitCode::SUCCESS, |failure| failure.exit_code()))
+    }
+
+    /// What the ranks of a job that succeeded leave running is their own business, as under a shell.
+    fn is_over(&self) -> bool {
+        match self.phase {
+            Phase::Running | Phase::Killed => self.ranks.iter().all(Option::is_none),
+            Phase::Grace { .. } | Phase::Terminated { .. } => {
+                self.groups.is_empty() && self.ranks.iter().all(Option::is_none)
+            }
+        }
+    }
+
+    fn reap(&mut self, first: Option<Pid>) -> io::Result<()> {
+        // Waiting for any child goes by age, which would blame rank 0 for what it only noticed.
+        if let Some(Ok(Some((pid, status)))) =
+            first.map(|pid| process::waitpid(Some(pid), WaitOptions::NOHANG))
+        {
+            self.note_exit(pid, status);
+        }
+        loop {
+            match process::wait(WaitOptions::NOHANG) {
+                Ok(Some((pid, status))) => self.note_exit(pid, status),
+                Ok(None) | Err(Errno::CHILD) => break,
+                Err(cause) => return Err(cause.into()),
+            }
+        }
+        // The number of an empty group can be given to a stranger.
+        let is_empty = |group: &mut Pid| process::test_kill_process_group(*group).is_err();
+        self.groups.extract_if(.., is_empty).for_each(|group| self.warden.release(group));
+        Ok(())
+    }
+
+    fn note_exit(&mut self, pid: Pid, status: WaitStatus) {
+        let Some(rank) = self.ranks.iter().position(|&rank| rank == Some(pid)) else { return };
+        self.ranks[rank] = None;
+        let Some(failure) = Failure::of(status).filter(|failure| !self.failures.contains(failure)) else {
+            return;
+        };
+        match self.phase {
+            Phase::Running => self.phase = Phase::Grace { until: Instant::now() + GRACE },
+            // The rank at fault can be slower to exit than one that it brought down.
+            Phase::Grace { .. } => {}
+            Phase::Terminated { .. } | Phase::Killed => return,
+        }
+        self.failures.push(failure);
+        if !self.forwarded.iter().any(|signal| failure == Failure::Killed(signal.as_raw())) {
+            say(format_args!("rank {rank} {failure}"));
+        }
+    }
+
+    fn forward(&mut self, signal: Signal) -> io::Result<()> {
+        self.send(signal);
+        if ENDING.contains(&signal) {
+            self.forwarded.push(signal);
+            // A stopped rank would not act on it.
+            self.send(Signal::CONT);
+        } else if signal == Signal::TSTP {
+            signals::raise(Signal::STOP)?;
+        }
+        Ok(())
+    }
+
+    fn terminate(&mut self) {
+        // Many programs take a second one as the order to give up their clean-up.
+        if !self.forwarded.contains(&Signal::TERM) {
+            self.send(Signal::TERM);
+        }
+        self.send(Signal::CONT);
+        self.phase = Phase::Terminated { until: Instant::now() + CLEAN_UP };
+    }
+
+    fn kill(&mut self) {
+        say(format_args!("killing what still runs {} s after SIGTERM", CLEAN_UP.as_secs()));
+        self.send(Signal::KILL);
+        self.phase = Phase::Killed;
+    }
+
+    fn send(&self, signal: Signal) {
+        // A group may have emptied since the last look.
+        self.groups.iter().for_each(|&group| _ = process::kill_process_group(group, signal));
+    }
+}

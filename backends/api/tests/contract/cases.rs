@@ -98,7 +98,7 @@ pub fn neither_stream_holds_the_other_up(open: Open) {
         let flood = || (0..FLOOD).map(|number| Message::new(number, MAX_TRANSFER).on(clogged));
         run(open, 2, |me| {
             let sends: Vec<_> =
-                flood().filter_map(|message| (me.rank == 0).then(|| me.send(1, message))).collect();
+                if me.rank == 0 { flood().map(|message| me.send(1, message)).collect() } else { Vec::new() };
             me.exchange(1 - me.rank, Message::new(0, 8).on(free));
             me.exchange(1 - me.rank, Message::new(1, MAX_TRANSFER).on(free));
             if me.rank == 1 {

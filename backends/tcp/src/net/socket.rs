@@ -1,11 +1,11 @@
 //! Sockets that never block, raise a signal, or pass to a child.
 
-use std::io;
 use std::mem::ManuallyDrop;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
+use std::{io, ptr};
 
 use oxccl_backend::{Error, Result, error};
 use rustix::io::{Errno, FdFlags};
@@ -52,6 +52,13 @@ impl Socket {
             Err(cause) if cause.kind() == io::ErrorKind::NotConnected => Ok(false),
             Err(cause) => Err(cause),
         }
+    }
+
+    /// Sets an option that the caller can do without.
+    pub(crate) fn suggest<T>(&self, level: libc::c_int, option: libc::c_int, value: &T) {
+        let (value, bytes) = (ptr::from_ref(value).cast(), size_of::<T>() as libc::socklen_t);
+        // SAFETY: the kernel only reads, and checks what it reads.
+        unsafe { libc::setsockopt(self.0.as_raw_fd(), level, option, value, bytes) };
     }
 
     /// This end of a TCP socket. IPv4 comes back as such, even from a dual-stack socket.

@@ -8,8 +8,9 @@ use std::slice;
 use oxccl::backend::error;
 use oxccl::{DataType, Result, UniqueId};
 
-const INT16: c_int = 0x100;
-const UINT16: c_int = 0x101;
+// In C++ `onecclDataType_t` holds only 0 to 15. These are the furthest from oneCCL's own.
+const INT16: c_int = 14;
+const UINT16: c_int = 15;
 
 #[inline]
 pub fn data_type(code: c_int) -> Result<DataType> {

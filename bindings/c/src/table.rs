@@ -138,13 +138,6 @@ impl<T: Object> Ref<T> {
     }
 }
 
-impl<T: Object> Clone for Ref<T> {
-    fn clone(&self) -> Self {
-        self.slot.state.fetch_add(1, Relaxed);
-        Self { ..*self }
-    }
-}
-
 impl<T: Object> Deref for Ref<T> {
     type Target = T;
 

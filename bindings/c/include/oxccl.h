@@ -1,0 +1,72 @@
+/* What oxccl adds to oneCCL's C API. The rules in <oneapi/ccl.h> hold here too. */
+#ifndef OXCCL_H
+#define OXCCL_H
+
+#include "oneapi/ccl.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* More element types. */
+#define oxcclInt16 ((onecclDataType_t)14)
+#define oxcclUint16 ((onecclDataType_t)15)
+
+/* Bitwise ops, for integers. */
+#define oxcclAnd ((onecclRedOp_t)0x100)
+#define oxcclOr ((onecclRedOp_t)0x101)
+#define oxcclXor ((onecclRedOp_t)0x102)
+
+/* oxccl's own version, as a static string such as "1.2.3". */
+const char *oxcclGetVersionString(void);
+
+/* Joins the job that a launcher has started. With no launcher, it is rank 0 of 1. */
+onecclResult_t oxcclCommInitFromEnv(onecclComm_t *comm);
+
+/* Like onecclCommAbort, but the handle stays valid, and must still be destroyed. */
+onecclResult_t oxcclCommInterrupt(onecclComm_t comm);
+
+/* No rank finishes before all have started. */
+onecclResult_t oxcclBarrier(onecclComm_t comm, void *stream);
+
+/* The root gets all inputs, of `count` elements each. */
+onecclResult_t oxcclGather(const void *sendbuff, void *recvbuff, size_t count, onecclDataType_t datatype,
+                           int root, onecclComm_t comm, void *stream);
+
+/* Uneven blocks. An array has a count for each rank, and is not read after the function returns. */
+
+/* Only the root's array is read, and it gives the root's own count too. */
+onecclResult_t oxcclGatherV(const void *sendbuff, size_t sendcount, void *recvbuff, const size_t *recv_counts,
+                            onecclDataType_t datatype, int root, onecclComm_t comm, void *stream);
+onecclResult_t oxcclScatterV(const void *sendbuff, const size_t *send_counts, void *recvbuff,
+                             size_t recvcount, onecclDataType_t datatype, int root, onecclComm_t comm,
+                             void *stream);
+
+/* Every rank gives the same counts. */
+onecclResult_t oxcclAllGatherV(const void *sendbuff, void *recvbuff, const size_t *counts,
+                               onecclDataType_t datatype, onecclComm_t comm, void *stream);
+onecclResult_t oxcclReduceScatterV(const void *sendbuff, void *recvbuff, const size_t *counts,
+                                   onecclDataType_t datatype, onecclRedOp_t redop, onecclComm_t comm,
+                                   void *stream);
+
+/* Non-blocking calls */
+
+typedef struct oxcclRequest *oxcclRequest_t;
+
+/* Ends the outermost group, and leaves its calls running in the background, in order with this
+ * rank's later ones. Inits, splits and window registrations finish before it returns. The errors of
+ * the calls come from oxcclRequestWait. If it refuses its argument or a nested group, the group
+ * stays open. */
+onecclResult_t oxcclGroupEndAsync(oxcclRequest_t *request);
+
+/* Sets `done` to 1 if oxcclRequestWait would return at once, and else to 0. */
+onecclResult_t oxcclRequestTest(oxcclRequest_t request, int *done);
+
+/* Waits for all its calls, frees the request, and returns the first error. Call it once for each. */
+onecclResult_t oxcclRequestWait(oxcclRequest_t request);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

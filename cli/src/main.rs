@@ -38,7 +38,8 @@ enum Command {
 #[derive(Args)]
 struct RunOptions {
     /// How many ranks to start
-    #[arg(short = 'n', long, value_name = "N", value_parser = launch::parse_ranks, allow_negative_numbers = true)]
+    #[arg(short = 'n', long, value_name = "N")]
+    #[arg(value_parser = launch::parse_ranks, allow_negative_numbers = true)]
     ranks: usize,
     /// Pin each rank to one CPU, using every physical core before any second thread
     #[arg(long)]

@@ -31,10 +31,12 @@ pub struct Options {
     #[arg(short = 'e', long, alias = "max-bytes", value_name = "SIZE", value_parser = size)]
     pub maxbytes: Option<usize>,
     /// Multiply each size by this to get the next
-    #[arg(short = 'f', long, alias = "step-factor", value_name = "FACTOR", default_value = "2", value_parser = factor)]
+    #[arg(short = 'f', long, alias = "step-factor")]
+    #[arg(value_name = "FACTOR", default_value = "2", value_parser = factor)]
     pub stepfactor: usize,
     /// Add this to each size to get the next
-    #[arg(short = 'i', long, alias = "step-bytes", value_name = "SIZE", value_parser = step, conflicts_with = "stepfactor")]
+    #[arg(short = 'i', long, alias = "step-bytes")]
+    #[arg(value_name = "SIZE", value_parser = step, conflicts_with = "stepfactor")]
     pub stepbytes: Option<usize>,
     /// i8, u8, i16, u16, i32, u32, i64, u64, f16, bf16, f32 or f64; a list, or all
     #[arg(short = 'd', long, value_name = "TYPES", default_value = "f32", value_parser = data_types)]
@@ -58,7 +60,8 @@ pub struct Options {
     #[arg(long, value_name = "COUNT")]
     pub iters: Option<NonZeroU64>,
     /// About how long to measure each figure for
-    #[arg(long, value_name = "DURATION", default_value = "50ms", value_parser = duration, conflicts_with = "iters")]
+    #[arg(long)]
+    #[arg(value_name = "DURATION", default_value = "50ms", value_parser = duration, conflicts_with = "iters")]
     pub time: Duration,
     /// Put the buffers in a registered window, which peers read with no copy
     #[arg(long)]

@@ -1,10 +1,12 @@
 //! The ways to get a communicator.
 
 use std::mem::ManuallyDrop;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
+use oxccl_backend::transport::Key;
 use oxccl_backend::{Result, error};
 use oxccl_shm::process::Generation;
 
@@ -51,7 +53,7 @@ impl Communicator {
             return Err(error!(InvalidArgument, "rank {} is not among the {size} ranks", rank as isize));
         }
         let deadline = Deadline::after(settings.timeout);
-        let mut rendezvous = Rendezvous::meet(id, rank, size, deadline)?;
+        let mut rendezvous = Rendezvous::meet(id, rank, size, settings, deadline)?;
         let group = startup::form(&mut rendezvous, rank, size, settings, deadline)?;
         Ok(Self::new(group, settings))
     }
@@ -83,15 +85,17 @@ impl Communicator {
         struct Choice {
             color: i64,
             key: i64,
+            secret: Key,
         }
-        let own = Choice { color: color.map_or(-1, i64::from), key: key.into() };
+        let own =
+            Choice { color: color.map_or(-1, i64::from), key: key.into(), secret: oxccl_shm::random()? };
         let choices = self.all_gather_values(Purpose::Split, own)?;
         let mut members: Vec<_> = (0..self.size).filter(|&rank| choices[rank].color == own.color).collect();
         members.sort_unstable_by_key(|&rank| (choices[rank].key, rank));
         let rank = members.iter().position(|&member| member == self.rank).expect("a rank has its own colour");
 
         let (size, settings) = (members.len(), self.settings());
-        let mut exchange = ThroughParent { parent: self, members };
+        let mut exchange = ThroughParent { parent: self, key: choices[members[0]].secret, members };
         if color.is_none() {
             return startup::stand_by(&mut exchange).map(|()| None);
         }
@@ -139,6 +143,7 @@ fn check_size(size: usize) -> Result<()> {
 struct ThroughParent<'a> {
     parent: &'a Communicator,
     members: Vec<usize>,
+    key: Key,
 }
 
 impl Exchange for ThroughParent<'_> {
@@ -146,5 +151,13 @@ impl Exchange for ThroughParent<'_> {
         let mut all = own.repeat(self.parent.size);
         self.parent.run_for(Purpose::Split, Operation::AllGather, &mut all)?;
         Ok(self.members.iter().flat_map(|member| &all[member * own.len()..][..own.len()]).copied().collect())
+    }
+
+    fn key(&self) -> Key {
+        self.key
+    }
+
+    fn own_ip(&self) -> IpAddr {
+        Ipv4Addr::LOCALHOST.into()
     }
 }

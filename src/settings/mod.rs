@@ -4,11 +4,13 @@ mod quantity;
 
 use std::env;
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use oxccl_backend::{Error, Result, error};
 use oxccl_shm::Layout;
+use oxccl_tcp::net::InterfaceFilter;
 
 use crate::UniqueId;
 use crate::algorithms::{self, Algorithm};
@@ -29,9 +31,13 @@ pub const SIZE: &str = "OXCCL_SIZE";
 pub const CHECKED: &str = "OXCCL_CHECKED";
 
 const LOG: &str = "OXCCL_LOG";
-const ONECCL_LOG: &str = "CCL_LOG_LEVEL";
+const IFACE: &str = "OXCCL_IFACE";
+const PORTS: &str = "OXCCL_PORTS";
 pub(crate) const ALGO: &str = "OXCCL_ALGO";
 pub(crate) const CHUNK: &str = "OXCCL_CHUNK";
+
+/// Settings, and the variables of oneCCL that are read in their absence.
+const FALLBACKS: [(&str, &str); 2] = [(LOG, "CCL_LOG_LEVEL"), (IFACE, "CCL_KVS_IFACE")];
 
 /// How a communicator behaves.
 ///
@@ -48,6 +54,8 @@ pub struct Settings {
     pub(crate) isa: Option<Isa>,
     pub(crate) algorithm: Option<&'static dyn Algorithm>,
     pub(crate) chunk: usize,
+    pub(crate) iface: Option<InterfaceFilter>,
+    pub(crate) ports: Option<RangeInclusive<u16>>,
 }
 
 impl Default for Settings {
@@ -59,6 +67,8 @@ impl Default for Settings {
             isa: None,
             algorithm: None,
             chunk: 256 << 10,
+            iface: None,
+            ports: None,
         }
     }
 }
@@ -67,7 +77,7 @@ struct Setting {
     name: &'static str,
     meaning: &'static str,
     accepts: fn() -> String,
-    /// Takes trimmed, lower-case text.
+    /// Takes trimmed text, in lower case unless it names interfaces.
     parse: fn(&mut Settings, &str) -> Option<()>,
     show: fn(&Settings) -> String,
 }
@@ -139,6 +149,31 @@ static SETTINGS: &[Setting] = &[
         },
         show: |settings| pretty_size(settings.chunk),
     },
+    Setting {
+        name: IFACE,
+        meaning: "the network interfaces on which other hosts reach this one",
+        accepts: || "auto, or names, prefixes and networks such as eth0, ib,10.1.0.0/16 or ^docker".into(),
+        parse: |settings, text| {
+            settings.iface = if text.eq_ignore_ascii_case("auto") { None } else { Some(text.parse().ok()?) };
+            Some(())
+        },
+        show: |settings| settings.iface.as_ref().map_or("auto".into(), InterfaceFilter::to_string),
+    },
+    Setting {
+        name: PORTS,
+        meaning: "the TCP ports on which to listen",
+        accepts: || "auto, a port from 1 to 65535, or a range of them such as 50000-50100".into(),
+        parse: |settings, text| {
+            settings.ports = if matches!(text, "auto" | "any") { None } else { Some(parse_ports(text)?) };
+            Some(())
+        },
+        show: |settings| {
+            settings
+                .ports
+                .as_ref()
+                .map_or("auto".into(), |ports| format!("{}-{}", ports.start(), ports.end()))
+        },
+    },
 ];
 
 /// One setting, as [`Settings::describe`] reports it.
@@ -196,16 +231,16 @@ impl fmt::Debug for Settings {
 
 impl Setting {
     fn read(&self, settings: &mut Settings) -> Result<()> {
-        let names: &[&str] = if self.name == LOG { &[LOG, ONECCL_LOG] } else { &[self.name] };
-        match names.iter().find_map(|name| Some((name, variable(name)?))) {
+        let fallback = FALLBACKS.iter().find(|(name, _)| *name == self.name).map(|(_, theirs)| *theirs);
+        match [self.name].into_iter().chain(fallback).find_map(|name| Some((name, variable(name)?))) {
             Some((name, value)) => self.apply(settings, name, &value),
             None => Ok(()),
         }
     }
 
     fn apply(&self, settings: &mut Settings, name: &str, value: &str) -> Result<()> {
-        (self.parse)(settings, &tidy(value).to_ascii_lowercase())
-            .ok_or_else(|| refuse(name, value, &(self.accepts)()))
+        let text = if self.name == IFACE { tidy(value).into() } else { tidy(value).to_ascii_lowercase() };
+        (self.parse)(settings, &text).ok_or_else(|| refuse(name, value, &(self.accepts)()))
     }
 }
 
@@ -251,6 +286,13 @@ fn refuse(name: &str, value: &str, accepts: &str) -> Error {
 fn quoted(text: &str) -> String {
     let end = text.floor_char_boundary(64);
     format!("{:?}{}", &text[..end], if end < text.len() { "..." } else { "" })
+}
+
+fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
+    let (first, last) =
+        ["-", ":", ".."].iter().find_map(|dash| text.split_once(dash)).unwrap_or((text, text));
+    let (first, last) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
+    (1..=last).contains(&first).then_some(first..=last)
 }
 
 fn is_off(text: &str) -> bool {

@@ -4,10 +4,12 @@ mod cores;
 mod deadline;
 mod rendezvous;
 
+use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
+use oxccl_backend::transport::Key;
 use oxccl_backend::{Error, ErrorKind, Result, error};
 use oxccl_shm::{Attendance, Keeper, Layout, Segment, Ticket};
 
@@ -24,6 +26,14 @@ pub(crate) use rendezvous::Rendezvous;
 pub(crate) trait Exchange {
     /// Every rank's bytes, in rank order. All give the same number.
     fn all_gather(&mut self, own: &[u8]) -> Result<Vec<u8>>;
+
+    /// The same on all ranks, fresh for each start-up, and never sent over a network.
+    #[allow(dead_code, reason = "for the transports")]
+    fn key(&self) -> Key;
+
+    /// The address on which this rank should listen for its peers.
+    #[allow(dead_code, reason = "for the transports")]
+    fn own_ip(&self) -> IpAddr;
 }
 
 /// One rank's place in a new communicator.

@@ -10,7 +10,7 @@ use rustix::net::{self, SocketAddrUnix};
 use super::handshake::{Hello, Proof, Speaker, WIRE_VERSION};
 use super::link::{Fault, Frame, Link, Tag};
 use crate::UniqueId;
-use crate::startup::{Deadline, Exchange, LongWait};
+use crate::startup::{Deadline, LongWait};
 
 /// How long a guest whose time is up waits to hear who was missing.
 const GRACE: Duration = Duration::from_millis(250);
@@ -67,8 +67,8 @@ impl Guest {
     }
 }
 
-impl Exchange for Guest {
-    fn all_gather(&mut self, own: &[u8]) -> Result<Vec<u8>> {
+impl Guest {
+    pub fn all_gather(&mut self, own: &[u8]) -> Result<Vec<u8>> {
         self.send(Tag::Data, own);
         self.expect(Tag::Data, own.len() * self.size)
     }

@@ -49,3 +49,8 @@ impl Proof {
         self.0.verify_slice(shown).is_ok()
     }
 }
+
+pub(super) fn key(id: &UniqueId, nonces: &[u8]) -> oxccl_backend::transport::Key {
+    let mac = Hmac::<Sha256>::new_from_slice(&id.secret.to_le_bytes()).expect("HMAC takes any key");
+    bytemuck::pod_read_unaligned(&mac.chain_update("key").chain_update(nonces).finalize().into_bytes()[..16])
+}

@@ -13,7 +13,7 @@ use super::handshake::{Hello, Nonce, Proof, Speaker, WIRE_VERSION};
 use super::link::{Fault, Frame, Link, Tag, wait_for_any};
 use crate::UniqueId;
 use crate::log::{Level, log};
-use crate::startup::{Deadline, Exchange, LongWait};
+use crate::startup::{Deadline, LongWait};
 
 /// Connections that have proved nothing, beyond one for each rank. Past this the oldest is dropped.
 const SPARE_CALLERS: usize = 64;
@@ -191,8 +191,8 @@ impl Hub {
     }
 }
 
-impl Exchange for Hub {
-    fn all_gather(&mut self, own: &[u8]) -> Result<Vec<u8>> {
+impl Hub {
+    pub fn all_gather(&mut self, own: &[u8]) -> Result<Vec<u8>> {
         self.relay(own).inspect_err(|error| self.report(error))
     }
 }

@@ -4,6 +4,8 @@
 //! read it; none writes a peer's memory. Message 0 of a collective comes from every rank, and every
 //! rank that receives anything waits for all of them, which is how a disagreement is found.
 
+#[cfg(test)]
+mod checker;
 mod lane;
 mod one_shot;
 mod step;

@@ -1,0 +1,57 @@
+//! What a range of bytes holds, in terms of the inputs.
+
+use std::rc::Rc;
+
+use super::fault::{Verdict, require};
+
+/// Whose inputs, combined how. A fold of folds is not a flat fold: it rounds differently.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Term {
+    Input(usize),
+    Fold(Rc<[Term]>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Content {
+    Garbage,
+    /// `term`, over the bytes from `origin` on in the inputs of the numbered call.
+    Data {
+        call: usize,
+        origin: usize,
+        term: Term,
+    },
+}
+
+/// Consecutive bytes with one description.
+#[derive(Clone, Debug)]
+pub struct Run {
+    pub bytes: usize,
+    pub content: Content,
+}
+
+impl Content {
+    /// What lies `bytes` further on.
+    pub fn skip(&self, bytes: usize) -> Self {
+        match self {
+            Self::Garbage => Self::Garbage,
+            Self::Data { call, origin, term } => {
+                Self::Data { call: *call, origin: origin + bytes, term: term.clone() }
+            }
+        }
+    }
+
+    /// The reduction of `sources` in their order. They must be the same elements of one call.
+    pub fn fold(sources: impl Iterator<Item = Self>) -> Verdict<Self> {
+        let (mut elements, mut terms) = (None, Vec::new());
+        for (index, source) in sources.enumerate() {
+            if let Self::Data { call, origin, term } = &source
+                && *elements.get_or_insert((*call, *origin)) == (*call, *origin)
+            {
+                terms.push(term.clone());
+            }
+            require!(terms.len() > index, WrongContent, "source {index} of a fold is {source:?}");
+        }
+        let (call, origin) = elements.expect("a fold has a source");
+        Ok(Self::Data { call, origin, term: Term::Fold(terms.into()) })
+    }
+}

@@ -1,0 +1,118 @@
+//! The production algorithms pass.
+
+use fastrand::Rng;
+use oxccl_shm::{Layout, Tier};
+
+use super::case::Case;
+use super::catalogue::{self, Ranks, SLOTS};
+use super::scheduler::check;
+use crate::algorithms::{ALGORITHMS, Kind};
+
+/// Checks `cases` as consecutive calls, mixed so that each follows calls of other kinds and sizes.
+fn prove(mut cases: Vec<Case>, rng: &mut Rng) {
+    rng.shuffle(&mut cases);
+    if let Err(fault) = check(&cases) {
+        panic!("{:?}: {}", fault.rule, fault.detail);
+    }
+}
+
+/// Proves the cases that `expand` makes of each algorithm and collective.
+fn prove_collectives(size: usize, slot: usize, expand: impl Fn(&Case, &mut Rng) -> Vec<Case>) {
+    let rng = &mut Rng::with_seed((size * slot) as u64);
+    let subjects = catalogue::subjects(&Kind::COLLECTIVES, size, slot, rng);
+    prove(subjects.iter().flat_map(|subject| expand(subject, rng)).collect(), rng);
+}
+
+fn prove_samples(sizes: impl Iterator<Item = usize>) {
+    sizes.for_each(|size| prove_collectives(size, SLOTS[size % SLOTS.len()], catalogue::sample));
+}
+
+#[test]
+fn no_algorithm_and_no_kind_is_left_out() {
+    let kinds = [&Kind::COLLECTIVES[..], &[Kind::Send]].concat();
+    let subjects = catalogue::subjects(&kinds, 5, Layout::MIN_SLOT, &mut Rng::with_seed(0));
+    for name in ALGORITHMS.iter().map(|algorithm| algorithm.name()) {
+        assert!(subjects.iter().any(|case| case.forced.unwrap().name() == name), "{name}");
+    }
+    for kind in kinds {
+        assert!(subjects.iter().any(|case| case.kind == kind), "{kind:?}");
+    }
+}
+
+#[test]
+fn every_variant_on_1_to_6_ranks() {
+    for (size, slot) in (1..=6).flat_map(|size| SLOTS.map(|slot| (size, slot))) {
+        prove_collectives(size, slot, catalogue::every_variant);
+    }
+}
+
+#[test]
+fn samples_on_7_to_50_ranks() {
+    prove_samples(7..=50);
+}
+
+#[test]
+fn samples_on_51_to_64_ranks() {
+    prove_samples(51..=64);
+}
+
+#[test]
+fn two_rounds_on_255_and_256_ranks() {
+    for size in [255, 256] {
+        prove_collectives(size, Layout::MIN_SLOT, |subject, rng| {
+            let count = *subject.borders(2).last().unwrap();
+            vec![subject.vary(count, size == 255, Ranks::Some, Ranks::Some, rng)]
+        });
+    }
+}
+
+#[test]
+fn the_selector_s_own_choices() {
+    for size in [1, 2, 3, 5, 8, 16] {
+        prove_collectives(size, SLOTS[1], |subject, rng| {
+            let subject = Case { forced: None, ..subject.clone() };
+            let borders = subject.borders(catalogue::LONG).into_iter();
+            borders.map(|count| subject.vary(count, false, Ranks::Some, Ranks::Some, rng)).collect()
+        });
+    }
+}
+
+#[test]
+fn calls_that_outlast_the_ring_of_headers() {
+    for size in [2, 3, 8] {
+        prove_collectives(size, Layout::MIN_SLOT, |subject, rng| {
+            let count = *subject.borders(2 * Tier::Line.depth() as usize + 1).last().unwrap();
+            Ranks::EACH.map(|lenders| subject.vary(count, true, Ranks::Some, lenders, rng)).into()
+        });
+    }
+}
+
+/// Nothing but credit holds back a rank that only sends.
+#[test]
+fn a_rank_that_runs_ahead_for_many_calls() {
+    let rng = &mut Rng::with_seed(0);
+    for subject in catalogue::subjects(&Kind::COLLECTIVES, 4, Layout::MIN_SLOT, rng) {
+        let borders = subject.borders(2);
+        let calls = borders.iter().cycle().take(8 * Tier::Line.depth() as usize);
+        prove(calls.map(|&count| subject.with_count(count)).collect(), rng);
+    }
+}
+
+#[test]
+fn lanes_of_every_capacity() {
+    let rng = &mut Rng::with_seed(0);
+    for (size, slot) in (1..=64).chain([255, 256]).flat_map(|size| SLOTS.map(|slot| (size, slot))) {
+        for subject in catalogue::subjects(&[Kind::Send], size, slot, rng) {
+            let root = rng.usize(..size);
+            let receiver = [root, rng.usize(..size)][rng.usize(..2)];
+            let subject = Case { root, receiver, ..subject };
+            let mut cases = Vec::new();
+            for count in subject.borders(Tier::Line.depth() as usize + 2) {
+                cases.extend(
+                    [Ranks::None, Ranks::All].map(|l| subject.vary(count, false, Ranks::None, l, rng)),
+                );
+            }
+            prove(cases, rng);
+        }
+    }
+}

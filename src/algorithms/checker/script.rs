@@ -1,0 +1,116 @@
+//! Turns a case into each actor's steps, the way that the engine's tracks do.
+
+use std::ops::Range;
+
+use oxccl_shm::Layout;
+
+use super::case::Case;
+use super::content::Run;
+use super::definition;
+use super::fault::{Verdict, require};
+use super::order::Actor;
+use crate::algorithms::{ALGORITHMS, Algorithm, Kind, Plan, Step, Steps, Task, select};
+use crate::buffer::Span;
+
+/// One actor's part in one call.
+pub struct Script {
+    /// The call's number, which tells its data from that of earlier ones.
+    pub call: usize,
+    pub task: Task,
+    pub algorithm: &'static dyn Algorithm,
+    pub plan: Plan,
+    pub steps: Vec<Step>,
+    /// The bytes in an element.
+    pub width: usize,
+    pub input: Range<usize>,
+    pub output: Range<usize>,
+    pub expected: Vec<Run>,
+    pub must_hear_all: bool,
+}
+
+impl Script {
+    /// The actor that writes what this one's steps call the messages of `rank`.
+    pub fn writer(&self, rank: usize) -> Verdict<Actor> {
+        let Task { kind, rank: own, peer, size, .. } = self.task;
+        let writers = match kind {
+            Kind::Send => own..own + 1,
+            Kind::Recv => peer..peer + 1,
+            _ => 0..size,
+        };
+        require!(writers.contains(&rank), OutOfBounds, "rank {rank} writes nothing on this channel");
+        Ok(rank - writers.start)
+    }
+}
+
+/// The script of every actor, if they agree.
+pub fn write(case: &Case, call: usize) -> Verdict<Vec<Script>> {
+    let mut parts: Vec<_> = case.actors().into_iter().map(|actor| Part::of(case, actor)).collect();
+    if case.with_call(case.actors()[0], |call| call.needs_survey()) {
+        conclude_survey(&mut parts);
+    }
+    let agreed = choice(case, &parts[0].task);
+    let script = |Part { task, input, output }| {
+        let (own, rank) = (choice(case, &task), task.rank);
+        require!(own == agreed, Disagreement, "rank {rank} chose {own:?}, but the first chose {agreed:?}");
+        let algorithm = select(&task, case.forced);
+        let plan = algorithm.plan(&task);
+        require!(task.may_lend || !plan.lends, OutOfBounds, "rank {rank} lends what is in no window");
+        let mut steps = Steps::default();
+        (0..plan.rounds).for_each(|round| algorithm.round(&task, &plan, round, &mut steps));
+        Ok(Script {
+            call,
+            algorithm,
+            plan,
+            steps: steps.0,
+            width: case.data_type.size(),
+            input,
+            output,
+            expected: definition::output(case, (rank, task.kind), call),
+            must_hear_all: definition::must_hear_all(case, (rank, task.kind)),
+            task,
+        })
+    };
+    parts.into_iter().map(script).collect()
+}
+
+/// The algorithm and the plan of the first actor, for a case with equal counts.
+pub fn preview(case: &Case) -> (&'static str, Plan) {
+    let (_, name, plan) = choice(case, &Part::of(case, case.actors()[0]).task);
+    (name, plan)
+}
+
+/// All that actors must agree on: the costs, the algorithm and the plan.
+fn choice(case: &Case, task: &Task) -> (Vec<Option<usize>>, &'static str, Plan) {
+    let costs = ALGORITHMS.iter().map(|algorithm| algorithm.cost(task)).collect();
+    let algorithm = select(task, case.forced);
+    (costs, algorithm.name(), Plan { lends: false, ..algorithm.plan(task) })
+}
+
+struct Part {
+    task: Task,
+    input: Range<usize>,
+    output: Range<usize>,
+}
+
+impl Part {
+    fn of(case: &Case, (rank, kind): (usize, Kind)) -> Self {
+        let layout = Layout::new(case.size, case.slot);
+        let capacity = if kind.is_collective() { layout.outbox() } else { layout.lane() };
+        let addresses = |span: Span| span.address.addr()..span.address.addr() + span.bytes;
+        case.with_call((rank, kind), |call| {
+            let may_lend = case.lenders[rank] && call.input.bytes > 0;
+            let mut task = Task { rank, size: case.size, capacity, may_lend, ..Task::default() };
+            call.describe(&mut task);
+            Self { task, input: addresses(call.input), output: addresses(call.output) }
+        })
+    }
+}
+
+/// Gives each rank what the engine's survey would. The survey itself is an ordinary all-to-all.
+fn conclude_survey(parts: &mut [Part]) {
+    let longest = parts.iter().map(|part| part.task.longest).max().unwrap_or(0);
+    for rank in 0..parts.len() {
+        let origins = parts.iter().map(|sender| sender.task.sent.of(rank).0).collect();
+        (parts[rank].task.origins, parts[rank].task.longest) = (origins, longest);
+    }
+}

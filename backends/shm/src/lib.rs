@@ -12,6 +12,8 @@ mod journal;
 mod keeper;
 mod mapping;
 mod message;
+#[cfg(all(test, loom))]
+mod models;
 mod poison;
 pub mod process;
 mod ring;

@@ -1,0 +1,212 @@
+//! The protocol's real types under the interleavings and weak-memory outcomes that loom explores.
+//!
+//! Run them with `RUSTFLAGS="--cfg loom" cargo test -p oxccl-shm --lib`. Loom's atomics cannot lie in
+//! a mapping, so each model holds the parts of a segment that it needs, and uses them as
+//! [`Segment`](crate::Segment) and the engine do.
+
+use std::time::Duration;
+
+use loom::cell::UnsafeCell;
+use loom::thread;
+
+use crate::bell::Watchers;
+use crate::journal::Line;
+use crate::sync::{Ordering, fence};
+use crate::{Bell, Counter, Header, Journal, Stamp, Tier};
+
+/// Explores every execution of `threads` on a new `T`.
+fn explore<T: Default + 'static>(threads: &'static [fn(&T)]) {
+    explore_up_to(None, threads);
+}
+
+/// Leaves out the executions with more `preemptions`, for a model that has too many.
+fn explore_up_to<T: Default + 'static>(preemptions: Option<usize>, threads: &'static [fn(&T)]) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = preemptions;
+    model.check(move || {
+        // Loom's threads take turns on one real thread, and its own `Arc` would add orderings.
+        let shared = std::rc::Rc::new(T::default());
+        let (first, others) = threads.split_first().expect("a model has a thread");
+        for body in others {
+            let shared = shared.clone();
+            thread::spawn(move || body(&shared));
+        }
+        first(&shared);
+    });
+}
+
+fn spin_until(is_ready: impl Fn() -> bool) {
+    while !is_ready() {
+        thread::yield_now();
+    }
+}
+
+/// One place in a ring, and the release counter of its reader.
+#[derive(Default)]
+struct Place {
+    header: Header,
+    payload: UnsafeCell<u64>,
+    released: Counter,
+}
+
+impl Place {
+    /// The messages that take turns here.
+    fn messages(tier: Tier) -> impl Iterator<Item = u64> {
+        (0..3).map(move |turn| turn * tier.depth())
+    }
+
+    fn stamp(message: u64) -> Stamp {
+        Stamp { digest: message + 100, loan: message + 200, note: message + 300 }
+    }
+
+    fn write_all(&self, tier: Tier) {
+        for message in Self::messages(tier) {
+            spin_until(|| self.released.get() >= tier.credit_for(message));
+            // SAFETY: loom checks that no other access races with this one.
+            self.payload.with_mut(|payload| unsafe { *payload = message + 400 });
+            self.header.publish(message, Self::stamp(message));
+        }
+    }
+
+    fn read_all(&self, tier: Tier) {
+        for message in Self::messages(tier) {
+            spin_until(|| self.header.holds(message));
+            assert_eq!(self.header.stamp(), Self::stamp(message));
+            // SAFETY: as for the write.
+            assert_eq!(self.payload.with(|payload| unsafe { *payload }), message + 400);
+            self.released.set(message + 1);
+        }
+    }
+}
+
+#[test]
+fn a_message_is_read_whole_before_its_cell_is_reused() {
+    explore::<Place>(&[|place| place.write_all(Tier::Cell), |place| place.read_all(Tier::Cell)]);
+}
+
+#[test]
+fn a_message_is_read_whole_before_its_slot_is_reused() {
+    explore::<Place>(&[|place| place.write_all(Tier::Slot), |place| place.read_all(Tier::Slot)]);
+}
+
+#[test]
+fn a_ticket_taken_after_a_ring_shows_what_came_before_it() {
+    explore::<(Bell, Counter)>(&[
+        |(bell, news)| {
+            let ticket = bell.ticket();
+            if news.get() == 0 {
+                bell.sleep(ticket, Duration::MAX);
+            }
+        },
+        |(bell, news)| {
+            news.set(1);
+            bell.ring();
+        },
+    ]);
+}
+
+/// One rank's flags, and the bells of two ranks that wait for them.
+#[derive(Default)]
+struct Signaller {
+    headers: [Header; 2],
+    released: Counter,
+    watchers: Watchers,
+    bells: [Bell; 2],
+}
+
+impl Signaller {
+    fn wake_watchers(&self) {
+        if self.watchers.any() {
+            self.watchers.take(|rank| self.bells[rank].ring());
+        }
+    }
+
+    /// The fast path, which has no fence.
+    fn signal(&self, message: usize) {
+        self.headers[message].publish(message as u64, Stamp::default());
+        self.wake_watchers();
+    }
+
+    /// What the driver does when it stops polling.
+    fn let_go(&self) {
+        fence(Ordering::SeqCst);
+        self.wake_watchers();
+    }
+
+    fn sleep_until(&self, rank: usize, is_ready: impl Fn() -> bool) {
+        loop {
+            let ticket = self.bells[rank].ticket();
+            if is_ready() {
+                return;
+            }
+            self.watchers.enlist(rank);
+            if is_ready() {
+                return;
+            }
+            self.bells[rank].sleep(ticket, Duration::MAX);
+        }
+    }
+
+    fn await_message(&self, rank: usize, message: usize) {
+        self.sleep_until(rank, || self.headers[message].holds(message as u64));
+    }
+}
+
+#[test]
+fn a_release_wakes_a_writer_that_sleeps_for_credit() {
+    explore::<Signaller>(&[
+        |reader| reader.sleep_until(0, || reader.released.get() >= 1),
+        |reader| {
+            reader.released.set(1);
+            reader.wake_watchers();
+            reader.let_go();
+        },
+    ]);
+}
+
+#[test]
+fn a_sleeper_that_an_earlier_message_struck_off_is_still_woken() {
+    explore::<Signaller>(&[
+        |writer| writer.await_message(0, 1),
+        |writer| {
+            writer.signal(0);
+            writer.signal(1);
+            writer.let_go();
+        },
+    ]);
+}
+
+#[test]
+fn a_message_wakes_every_sleeper() {
+    explore_up_to::<Signaller>(
+        Some(3),
+        &[
+            |writer| {
+                writer.signal(0);
+                writer.let_go();
+            },
+            |writer| writer.await_message(0, 0),
+            |writer| writer.await_message(1, 0),
+        ],
+    );
+}
+
+#[test]
+fn a_journal_entry_is_never_torn() {
+    const CALLS: [u64; 2] = [1, 1 + Journal::DEPTH];
+    fn entry(call: u64) -> [u64; 3] {
+        [call + 1000, call + 2000, call + 3000]
+    }
+    fn write(line: &Line) {
+        for call in CALLS {
+            line.write(call, entry(call));
+        }
+        assert_eq!(CALLS.map(|call| line.read(call)), [None, Some(entry(CALLS[1]))]);
+    }
+    fn read(line: &Line, call: u64) {
+        let read = line.read(call);
+        assert!(read.is_none_or(|read| read == entry(call)), "call {call} has the entry {read:?}");
+    }
+    explore::<Line>(&[write, |line| read(line, CALLS[0])]);
+    explore::<Line>(&[write, |line| read(line, CALLS[1])]);
+}

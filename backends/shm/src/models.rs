@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use loom::cell::UnsafeCell;
 use loom::thread;
+use oxccl_backend::{Error, error};
 
 use crate::bell::Watchers;
 use crate::journal::Line;
-use crate::sync::{Ordering, fence};
+use crate::poison::{Poison, Report};
+use crate::sync::{AtomicU64, Ordering, fence};
 use crate::{Bell, Counter, Header, Journal, Stamp, Tier};
 
 /// Explores every execution of `threads` on a new `T`.
@@ -189,6 +191,90 @@ fn a_message_wakes_every_sleeper() {
             |writer| writer.await_message(1, 0),
         ],
     );
+}
+
+/// The poison, the reports of two ranks that may fail, and the bell of a third.
+#[derive(Default)]
+struct Failures {
+    poison: Poison,
+    reports: [Report; 2],
+    bell: Bell,
+}
+
+impl Failures {
+    fn error_of(rank: usize) -> Error {
+        error!(Timeout, "rank {rank} gave up, in more than one word of the report: rank {rank}")
+    }
+
+    fn fail(&self, rank: usize) {
+        if self.poison.raise(rank, || self.reports[rank].write(&Self::error_of(rank))) {
+            self.bell.ring();
+        }
+    }
+
+    /// Whether there is an error, which must be whole.
+    fn has_failed(&self) -> bool {
+        let reporter = self.poison.reporter();
+        reporter.inspect(|&rank| assert_eq!(self.reports[rank].read(), Self::error_of(rank))).is_some()
+    }
+
+    fn sleep_until_failed(&self) {
+        loop {
+            let ticket = self.bell.ticket();
+            if self.has_failed() {
+                return;
+            }
+            self.bell.sleep(ticket, Duration::MAX);
+        }
+    }
+}
+
+#[test]
+fn poison_wakes_a_sleeper_with_a_whole_report() {
+    explore::<Failures>(&[Failures::sleep_until_failed, |ranks| ranks.fail(0), |ranks| ranks.fail(1)]);
+}
+
+#[test]
+fn a_rank_that_fails_second_reads_the_first_report() {
+    fn fail_and_check(ranks: &Failures, rank: usize) {
+        ranks.fail(rank);
+        let reporter = ranks.poison.reporter();
+        assert!(ranks.has_failed());
+        assert_eq!(ranks.poison.reporter(), reporter, "the first error changed");
+    }
+    explore::<Failures>(&[|ranks| fail_and_check(ranks, 0), |ranks| fail_and_check(ranks, 1)]);
+}
+
+/// A lent input. It is atomic because the race on it is meant: only the verdict must be right.
+#[derive(Default)]
+struct Loan {
+    input: AtomicU64,
+    poison: Poison,
+}
+
+impl Loan {
+    const REUSED: u64 = 1;
+
+    fn fail_and_reuse(&self) {
+        self.poison.raise(0, || ());
+        self.input.store(Self::REUSED, Ordering::Relaxed);
+    }
+
+    fn borrow(&self) {
+        let seen = self.input.load(Ordering::Relaxed);
+        let is_confirmed = self.poison.reporter_after_reads().is_none();
+        assert!(!(is_confirmed && seen == Self::REUSED), "confirmed a read of reused memory");
+    }
+}
+
+#[test]
+fn a_borrower_never_confirms_what_the_owner_wrote_after_raising_the_poison() {
+    explore::<Loan>(&[Loan::fail_and_reuse, Loan::borrow]);
+}
+
+#[test]
+fn a_borrower_never_confirms_what_the_owner_wrote_after_finding_the_poison() {
+    explore::<Loan>(&[|loan| _ = loan.poison.raise(1, || ()), Loan::fail_and_reuse, Loan::borrow]);
 }
 
 #[test]

@@ -10,10 +10,15 @@ use crate::sync::{AtomicU32, AtomicU64, Ordering, fence};
 pub(crate) struct Poison(AtomicU32);
 
 impl Poison {
-    /// Has no effect if another rank was first. Afterwards `rank` may reuse what it had lent.
-    pub fn raise(&self, rank: usize) {
-        let _ = self.0.compare_exchange(0, rank as u32 + 1, Ordering::AcqRel, Ordering::Acquire);
+    /// Names `rank` and returns true, unless there already is a reporter. Either way, `rank` may
+    /// afterwards reuse what it had lent.
+    pub fn raise(&self, rank: usize, write_report: impl FnOnce()) -> bool {
+        let is_first = self.reporter().is_none() && {
+            write_report();
+            self.0.compare_exchange(0, rank as u32 + 1, Ordering::AcqRel, Ordering::Acquire).is_ok()
+        };
         fence(Ordering::Release);
+        is_first
     }
 
     #[inline]
@@ -22,7 +27,7 @@ impl Poison {
     }
 
     /// Like [`reporter`](Self::reporter), but `None` also proves that no earlier read saw memory that
-    /// its owner reused after raising the poison.
+    /// its owner reused after a call of [`raise`](Self::raise).
     #[inline]
     pub fn reporter_after_reads(&self) -> Option<usize> {
         fence(Ordering::Acquire);
@@ -38,6 +43,13 @@ const REPORT_WORDS: usize = 128;
 /// half-way leaves nothing half-written for others to read.
 #[repr(C)]
 pub(crate) struct Report([AtomicU64; REPORT_WORDS]);
+
+#[cfg(loom)]
+impl Default for Report {
+    fn default() -> Self {
+        Self(std::array::from_fn(|_| AtomicU64::new(0)))
+    }
+}
 
 impl Report {
     pub fn write(&self, error: &Error) {

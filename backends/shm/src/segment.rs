@@ -169,9 +169,7 @@ impl Segment {
     #[cold]
     pub fn poison(&self, error: &Error) {
         let _guard = lock(&self.reporting);
-        if self.poison_flag().reporter().is_none() {
-            self.desk(self.rank).report.write(error);
-            self.poison_flag().raise(self.rank);
+        if self.poison_flag().raise(self.rank, || self.desk(self.rank).report.write(error)) {
             (0..self.ranks()).for_each(|rank| self.desk(rank).bell.ring());
         }
     }

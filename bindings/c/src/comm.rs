@@ -197,7 +197,7 @@ extern "C" fn onecclCommDevice(comm: Handle, device: Out<c_int>) -> Status {
     boundary("onecclCommDevice", || query(comm, device.named("device"), |comm| comm.device))
 }
 
-/// Programs for the CPU call this too, often with their rank, so any index is only recorded.
+/// Programs call this with their local rank and stop if it fails, so any index is accepted.
 #[unsafe(no_mangle)]
 extern "C" fn onecclSetDevice(index: u32) -> Status {
     DEVICE.set(index as c_int);

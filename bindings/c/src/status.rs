@@ -34,7 +34,7 @@ thread_local! {
 }
 
 /// Runs the body of the exported `function`.
-#[inline]
+#[inline(always)]
 pub fn boundary(function: &str, body: impl FnOnce() -> Result<()>) -> Status {
     match panic::catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => Status::Success,

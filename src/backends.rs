@@ -1,8 +1,54 @@
 //! The backends that are compiled in.
 
+use std::net::IpAddr;
+
+use oxccl_backend::Result;
+use oxccl_backend::transport::Endpoint;
+
 pub(crate) use oxccl_cpu::{Cpu as Host, Isa, last_level_cache_bytes};
 
 use crate::Settings;
+
+/// The transports between hosts. Unless one is named, those that are `automatic` are tried in order.
+pub(crate) static NETWORKS: &[Network] =
+    &[Network { name: "tcp", automatic: true, about: "IPv4 and IPv6", open: open_tcp }];
+
+/// The most networks that are `automatic`.
+pub(crate) const MAX_CANDIDATES: usize = 2;
+
+pub(crate) struct Network {
+    pub name: &'static str,
+    automatic: bool,
+    about: &'static str,
+    pub open: fn(&Site<'_>) -> Result<Opened>,
+}
+
+/// Where an endpoint is opened.
+pub(crate) struct Site<'a> {
+    pub settings: &'a Settings,
+    /// An address that peers are known to reach.
+    pub own_ip: IpAddr,
+    #[expect(dead_code, reason = "no network chooses among NICs")]
+    pub index_on_host: usize,
+}
+
+pub(crate) struct Opened {
+    pub endpoint: Box<dyn Endpoint>,
+    /// Endpoints can talk if this is the same, and it is never empty.
+    pub flavour: String,
+}
+
+fn open_tcp(site: &Site<'_>) -> Result<Opened> {
+    let endpoint = oxccl_tcp::TcpEndpoint::open(site.own_ip, site.settings.ports.clone())?;
+    Ok(Opened { endpoint: Box::new(endpoint), flavour: "tcp".into() })
+}
+
+/// The networks to try, the best first.
+pub(crate) fn candidates(settings: &Settings) -> impl Iterator<Item = &'static Network> {
+    NETWORKS
+        .iter()
+        .filter(|network| settings.transport.map_or(network.automatic, |name| name == network.name))
+}
 
 /// One line of what [`backends`] reports.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,12 +66,11 @@ pub struct BackendInfo {
 pub fn backends(settings: &Settings) -> Vec<BackendInfo> {
     let (used, best) = (Host::new(settings.isa).isa().name(), Isa::detect().name());
     let limited = if used == best { String::new() } else { format!(" (this processor has {best})") };
-    vec![
+    let transport = |name, detail| BackendInfo { name, role: "transport", detail };
+    let mut all = vec![
         BackendInfo { name: "cpu", role: "compute", detail: format!("instruction set {used}{limited}") },
-        BackendInfo {
-            name: "shm",
-            role: "transport",
-            detail: format!("up to {} ranks a host", crate::MAX_RANKS),
-        },
-    ]
+        transport("shm", format!("up to {} ranks a host", crate::MAX_RANKS_PER_HOST)),
+    ];
+    all.extend(NETWORKS.iter().map(|network| transport(network.name, network.about.into())));
+    all
 }

@@ -21,8 +21,8 @@ const BUSY_POLLS: u32 = 512;
 /// The background thread may share a core with the application, so it spins little.
 const BACKGROUND_SPIN: Duration = Duration::from_micros(50);
 
-/// How often a device is asked whether it has finished, once spinning is over.
-const DEVICE_NAP: Duration = Duration::from_micros(100);
+/// What rings no bell is looked at between naps, which grow with the wait from the first to the second.
+const NAPS: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(2));
 
 pub(crate) struct Driver {
     pub segment: Arc<Segment>,
@@ -147,10 +147,11 @@ impl Driver {
                 std::hint::spin_loop();
             } else if !moved {
                 self.let_go(hold.take());
-                if yielding_since.get_or_insert_with(Instant::now).elapsed() < spin {
+                let waited = yielding_since.get_or_insert_with(Instant::now).elapsed();
+                if waited < spin {
                     thread::yield_now();
                 } else {
-                    moved = self.sleep(&is_done);
+                    moved = self.sleep((waited / 16).clamp(NAPS.0, NAPS.1), &is_done);
                 }
             }
             if moved {
@@ -162,7 +163,7 @@ impl Driver {
     /// Sleeps until a peer, another thread or the next tick may have changed something. Returns
     /// whether the last look before that made progress.
     #[cold]
-    fn sleep(&self, is_done: &dyn Fn(Option<&Engine>) -> bool) -> bool {
+    fn sleep(&self, nap: Duration, is_done: &dyn Fn(Option<&Engine>) -> bool) -> bool {
         self.sleepers.fetch_add(1, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         let ticket = self.segment.bell().ticket();
@@ -179,9 +180,7 @@ impl Driver {
         if progress == Progress::Finished {
             self.wake_sleepers();
         } else if !moved {
-            self.segment
-                .bell()
-                .sleep(ticket, if progress == Progress::AwaitingDevice { DEVICE_NAP } else { TICK });
+            self.segment.bell().sleep(ticket, if progress == Progress::Unheralded { nap } else { TICK });
         }
         self.sleepers.fetch_sub(1, Ordering::Relaxed);
         moved
@@ -230,11 +229,12 @@ impl Driver {
 pub(crate) struct Background(Mutex<Option<(JoinHandle<()>, Arc<Driver>)>>);
 
 impl Background {
-    /// Sees to it that every job posted so far is driven. If no thread can be had, the jobs fail.
-    pub fn wake(&self, driver: &Arc<Driver>) {
+    /// Sees to it that every job posted so far is driven.
+    pub fn wake(&self, driver: &Arc<Driver>) -> Result<()> {
         let mut running = lock(&self.0);
         if let Some((thread, _)) = &*running {
-            return thread.thread().unpark();
+            thread.thread().unpark();
+            return Ok(());
         }
         let theirs = Arc::clone(driver);
         let body = move || {
@@ -243,10 +243,8 @@ impl Background {
                 thread::park();
             }
         };
-        match spawn("oxccl-progress", Box::new(body)) {
-            Ok(thread) => *running = Some((thread, Arc::clone(driver))),
-            Err(error) => driver.segment.poison(&error),
-        }
+        *running = Some((spawn("oxccl-progress", Box::new(body))?, Arc::clone(driver)));
+        Ok(())
     }
 }
 

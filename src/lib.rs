@@ -42,6 +42,7 @@ mod batch;
 mod buffer;
 mod call;
 mod communicator;
+mod control;
 mod driver;
 mod element;
 mod engine;
@@ -73,4 +74,9 @@ pub use window::Window;
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// The most ranks in a communicator.
-pub const MAX_RANKS: usize = oxccl_shm::MAX_RANKS;
+pub const MAX_RANKS: usize = 1 << 14;
+
+const _: () = assert!(MAX_RANKS <= oxccl_backend::Partial::MAX_RANKS);
+
+/// The most of them that share memory on one host.
+pub const MAX_RANKS_PER_HOST: usize = oxccl_shm::MAX_RANKS;

@@ -34,6 +34,7 @@ pub struct Window {
     rank: usize,
     address: *mut u8,
     sizes: Vec<usize>,
+    neighbours: Vec<usize>,
     views: Views,
     /// Keeps the addresses from being used for other memory.
     _allocation: Option<Arc<Allocation>>,
@@ -46,7 +47,7 @@ unsafe impl Sync for Window {}
 
 impl Window {
     /// The address, in this process, of byte `offset` of the buffer that `rank` registered. `None` if
-    /// that is another rank's ordinary memory. It is valid while both ranks keep the window, and
+    /// that is another rank's ordinary memory, or on another host. It is valid while both ranks keep the window, and
     /// access through it is the caller's to synchronise.
     pub fn peer_pointer(&self, rank: usize, offset: usize) -> Result<Option<*mut u8>> {
         let Some(&bytes) = self.sizes.get(rank) else {
@@ -65,6 +66,11 @@ impl Window {
             self.views[rank].as_ref().map(Mapping::address)
         };
         Ok(start.map(|start| start.wrapping_add(offset)))
+    }
+
+    /// The ranks of this host, in order: those whose buffers can have a pointer here.
+    pub fn neighbours(&self) -> &[usize] {
+        &self.neighbours
     }
 
     /// The rank that holds this handle.
@@ -111,7 +117,7 @@ impl Communicator {
     pub fn register_raw(&self, address: *mut u8, bytes: usize) -> Result<Window> {
         let driver = self.driver()?;
         // A rank that cannot go on must not leave the others waiting.
-        self.open_window(driver, address, bytes).inspect_err(|error| driver.segment.poison(error))
+        self.open_window(driver, address, bytes).inspect_err(|error| self.poison(error))
     }
 
     fn open_window(&self, driver: &Arc<Driver>, address: *mut u8, bytes: usize) -> Result<Window> {
@@ -133,9 +139,13 @@ impl Communicator {
         }
         let parts = self.all_gather_values(Purpose::RegisterWindow, own)?;
 
+        let neighbours: Vec<_> = driver.with_engine(|engine| match &engine.context.router {
+            Some(router) => router.neighbours().into(),
+            None => (0..self.size()).collect(),
+        });
         let deadline = Deadline::after(self.settings().timeout);
         let map = |(rank, part): (usize, &Part)| {
-            if part.is_shared == 0 {
+            if part.is_shared == 0 || neighbours.binary_search(&rank).is_err() {
                 return Ok(None);
             }
             let mut keep_waiting = || driver.segment.check().and_then(|()| deadline.check(rank));
@@ -155,6 +165,7 @@ impl Communicator {
             rank: self.rank(),
             address,
             sizes: parts.iter().map(|part| part.bytes as usize).collect(),
+            neighbours,
             views,
             _allocation: allocation,
         })

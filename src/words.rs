@@ -28,3 +28,8 @@ fn in_largest_unit(value: u64, units: &[(&str, u64)], smallest: &str) -> String 
     let (unit, scale) = units.iter().find(fits).copied().unwrap_or((smallest, 1));
     format!("{} {unit}", value / scale)
 }
+
+/// Text from another host, on one line.
+pub(crate) fn printable(text: &[u8]) -> String {
+    String::from_utf8_lossy(text).chars().map(|c| if c.is_control() { ' ' } else { c }).collect()
+}

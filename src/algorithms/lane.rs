@@ -20,7 +20,7 @@ impl Algorithm for Lane {
         let rounds = task.longest.div_ceil(task.capacity.slot).max(1);
         // A lender must wait for its receiver, so lend only what would not fit in the lane anyway.
         let lends = task.may_lend && task.kind == Kind::Send && rounds as u64 > Tier::Slot.depth();
-        Plan { rounds, piece, tier: task.capacity.tier(piece), lends }
+        Plan { rounds, piece, tier: task.capacity.tier(piece), lends, ..Plan::default() }
     }
 
     fn round(&self, task: &Task, plan: &Plan, message: usize, steps: &mut Steps) {

@@ -1,24 +1,32 @@
 //! Who sends which range to whom: pure arithmetic that turns a [`Task`] into [`Step`]s.
 //!
-//! Every algorithm pulls. A rank offers data in its own messages, or lends its input, and the others
+//! Those of one host are here, and those of several in [`network`].
+//!
+//! On one host every algorithm pulls. A rank offers data in its own messages, or lends its input, and the others
 //! read it; none writes a peer's memory. Message 0 of a collective comes from every rank, and every
 //! rank that receives anything waits for all of them, which is how a disagreement is found.
 
 #[cfg(test)]
 mod checker;
 mod lane;
+mod network;
 mod one_shot;
 mod step;
 mod task;
+mod topology;
 mod two_shot;
 
 pub(crate) use step::{Place, Step, Steps};
 pub(crate) use task::{Blocks, Kind, Task};
+pub(crate) use topology::{Hosts, Topology};
 
 use oxccl_shm::Tier;
 
-/// The selector's choices. Between equal costs the earlier wins.
+/// The selector's choices on one host. Between equal costs the earlier wins.
 static ALGORITHMS: &[&dyn Algorithm] = &[&one_shot::OneShot, &two_shot::TwoShot, &lane::Lane];
+
+/// The scratch memory that the sends to one peer, or the receives from one, need across hosts.
+pub(crate) const STREAM_SCRATCH: usize = network::Stream::SCRATCH;
 
 /// A cache line. Pieces start on one, so no element is split and no two readers share a line.
 const LINE: usize = 64;
@@ -39,7 +47,7 @@ pub(crate) trait Algorithm: Sync {
     fn round(&self, task: &Task, plan: &Plan, round: usize, steps: &mut Steps);
 }
 
-/// How a task is cut into messages. Each round has one.
+/// How a task is cut into rounds. On one host, each has one message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Plan {
     pub rounds: usize,
@@ -48,21 +56,30 @@ pub(crate) struct Plan {
     pub tier: Tier,
     /// Whether peers read this rank's input where it lies.
     pub lends: bool,
+    /// Across hosts.
+    pub shape: network::Shape,
 }
 
 /// The forced algorithm if it can do the task, or else the cheapest.
 #[inline]
 pub(crate) fn select(task: &Task, forced: Option<&'static dyn Algorithm>) -> &'static dyn Algorithm {
-    if let Some(forced) = forced.filter(|forced| forced.cost(task).is_some()) {
+    let choices = if task.topology.is_none() { ALGORITHMS } else { network::ALGORITHMS };
+    let is_forced = |choice: &&&dyn Algorithm| forced.is_some_and(|forced| forced.name() == choice.name());
+    if let Some(&forced) = choices.iter().find(is_forced).filter(|forced| forced.cost(task).is_some()) {
         return forced;
     }
-    let able = ALGORITHMS.iter().filter_map(|&algorithm| Some((algorithm.cost(task)?, algorithm)));
+    let able = choices.iter().filter_map(|&algorithm| Some((algorithm.cost(task)?, algorithm)));
     able.min_by_key(|&(cost, _)| cost).expect("every kind of call has an algorithm").1
 }
 
 /// The algorithms that can be forced: those that do collectives.
 pub(crate) fn for_collectives() -> impl Iterator<Item = &'static dyn Algorithm> {
-    ALGORITHMS.iter().copied().filter(|algorithm| algorithm.name() != lane::Lane.name())
+    let is_for_two_ranks = |name| name == lane::Lane.name() || name == network::Stream.name();
+    ALGORITHMS
+        .iter()
+        .chain(network::ALGORITHMS)
+        .copied()
+        .filter(move |algorithm| !is_for_two_ranks(algorithm.name()))
 }
 
 /// What one more exchange of flags between `ranks` costs.

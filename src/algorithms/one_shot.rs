@@ -39,7 +39,7 @@ impl Algorithm for OneShot {
         // In these, a rank would overwrite what its peers are still reading.
         let overwrites_input = task.in_place && matches!(task.kind, Kind::AllReduce | Kind::AllToAll);
         let lends = task.may_lend && has_readers(task) && !overwrites_input;
-        Plan { rounds, piece, tier: task.capacity.tier(piece * blocks), lends }
+        Plan { rounds, piece, tier: task.capacity.tier(piece * blocks), lends, ..Plan::default() }
     }
 
     fn round(&self, task: &Task, plan: &Plan, round: usize, steps: &mut Steps) {

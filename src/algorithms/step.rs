@@ -1,15 +1,17 @@
 //! The instructions that an algorithm gives to the engine.
 //!
 //! Messages are numbered from the start of the call. Copies and reductions may run later, in order;
-//! `Signal`, `Confirm` and `Release` take effect only after those before them.
+//! flags and transfers take effect only after those before them.
 
-use std::ops::Range;
+use std::ops::{Add, Range};
 
 /// A region and an offset in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Place {
     Input(usize),
     Output(usize),
+    /// In memory that only this rank uses.
+    Scratch(usize),
     /// In a message that `rank` writes.
     Message {
         rank: usize,
@@ -24,6 +26,23 @@ pub(crate) enum Place {
         offset: usize,
         origin: usize,
     },
+}
+
+impl Add<usize> for Place {
+    type Output = Self;
+
+    fn add(mut self, bytes: usize) -> Self {
+        match &mut self {
+            Self::Input(offset)
+            | Self::Output(offset)
+            | Self::Scratch(offset)
+            | Self::Message { offset, .. } => {
+                *offset += bytes;
+            }
+            Self::Offer { offset, origin, .. } => (*offset, *origin) = (*offset + bytes, *origin + bytes),
+        }
+        self
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,18 +75,80 @@ pub(crate) enum Step {
     Release(usize),
     /// Waits until the readers have released this message.
     Drain(usize),
+
+    /// Starts a transfer. Its memory is in use until its group has been awaited.
+    Send {
+        peer: usize,
+        from: Place,
+        bytes: usize,
+        group: usize,
+    },
+    Recv {
+        peer: usize,
+        to: Place,
+        bytes: usize,
+        group: usize,
+    },
+    /// Waits for all the transfers of a group.
+    Await(usize),
+    /// Folds a [list](Steps::list) of places in order: partials if `wide`, or else elements. Here and in
+    /// conversions, `bytes` counts the elements' bytes.
+    Fold {
+        operands: Range<usize>,
+        to: Place,
+        bytes: usize,
+        wide: bool,
+    },
+    /// From this rank's elements to partials.
+    Widen {
+        from: Place,
+        to: Place,
+        bytes: usize,
+    },
+    /// From the fold of all ranks' partials to elements.
+    Narrow {
+        from: Place,
+        to: Place,
+        bytes: usize,
+    },
+    /// Writes what the two ends of a send must agree on.
+    Seal(Place),
+    /// Fails if a peer's seal is not what this rank's would be.
+    Verify(Place),
 }
 
 /// The steps of one round. It keeps its memory from round to round.
 #[derive(Default)]
-pub(crate) struct Steps(pub Vec<Step>);
+pub(crate) struct Steps {
+    pub all: Vec<Step>,
+    pub operands: Vec<Place>,
+}
 
 impl Steps {
     #[inline]
+    pub fn clear(&mut self) {
+        self.all.clear();
+        self.operands.clear();
+    }
+
+    /// Work on no bytes is left out.
+    #[inline]
     pub fn push(&mut self, step: Step) {
-        if !matches!(step, Step::Copy { bytes: 0, .. } | Step::Reduce { bytes: 0, .. }) {
-            self.0.push(step);
-        }
+        use Step::{Copy, Fold, Narrow, Reduce, Widen};
+        let (Copy { bytes: 0, .. }
+        | Reduce { bytes: 0, .. }
+        | Fold { bytes: 0, .. }
+        | Widen { bytes: 0, .. }
+        | Narrow { bytes: 0, .. }) = step
+        else {
+            return self.all.push(step);
+        };
+    }
+
+    pub fn list(&mut self, operands: impl IntoIterator<Item = Place>) -> Range<usize> {
+        let start = self.operands.len();
+        self.operands.extend(operands);
+        start..self.operands.len()
     }
 
     #[inline]

@@ -1,8 +1,12 @@
 //! A call as the algorithms see it: ranges of bytes, and no addresses.
 
 use std::ops::Range;
+use std::sync::Arc;
 
+use oxccl_backend::{DataType, Fold, Partial};
 use oxccl_shm::Capacity;
+
+use super::Topology;
 
 /// The pattern of a call. Its uneven form is the same kind.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -140,9 +144,35 @@ pub(crate) struct Task {
     /// Peers can address this rank's input.
     pub may_lend: bool,
     pub capacity: Capacity,
+    /// If the ranks are on several hosts.
+    pub topology: Option<Arc<Topology>>,
+    /// The blocks may differ in length.
+    pub uneven: bool,
+    pub data_type: DataType,
+    pub fold: Fold,
 }
 
 impl Task {
+    /// What stands for an element between the stages of a fold.
+    pub fn partial(&self) -> Partial {
+        Partial::of(self.data_type, self.fold)
+    }
+
+    /// Whether folding plain elements in stages would round, overflow, scale or divide too often.
+    pub fn needs_partials(&self) -> bool {
+        self.kind.folds() && (self.partial().widens || self.partial().narrows)
+    }
+
+    /// Whether the order in which ranks are folded can change the result.
+    pub fn order_matters(&self) -> bool {
+        self.kind.folds() && self.data_type.is_float() && !matches!(self.fold, Fold::Min | Fold::Max)
+    }
+
+    /// The length of `bytes` of elements, or if `wide` of their partials.
+    pub fn grown(&self, bytes: usize, wide: bool) -> usize {
+        if wide { bytes * self.partial().growth } else { bytes }
+    }
+
     #[inline]
     pub fn senders(&self) -> Range<usize> {
         if self.kind.only_root_sends() { self.peer..self.peer + 1 } else { 0..self.size }

@@ -86,7 +86,13 @@ impl Algorithm for TwoShot {
         let piece = task.longest.div_ceil(owners).next_multiple_of(LINE);
         let piece = piece.min(task.capacity.slot / owners / LINE * LINE);
         let chunks = task.longest.div_ceil(piece * owners);
-        Plan { rounds: chunks + 1, piece, tier: task.capacity.tier(piece * owners), lends: task.may_lend }
+        Plan {
+            rounds: chunks + 1,
+            piece,
+            tier: task.capacity.tier(piece * owners),
+            lends: task.may_lend,
+            ..Plan::default()
+        }
     }
 
     fn round(&self, task: &Task, plan: &Plan, round: usize, steps: &mut Steps) {

@@ -10,7 +10,7 @@ use oxccl_backend::{DataType, Fold, Queue};
 use crate::algorithms::{Blocks, Kind, Task};
 use crate::buffer::Span;
 
-pub(crate) use signature::{Purpose, Signature};
+pub(crate) use signature::{Purpose, Signature, mix};
 
 /// Borrows the caller's buffers, counts and queue without a lifetime: whoever hands it to the engine
 /// keeps them until it has finished.
@@ -67,5 +67,6 @@ impl Call {
         task.origins.clear();
         task.longest = task.sent.longest().max(task.received.longest());
         (task.kind, task.peer, task.in_place) = (self.kind, self.peer, self.in_place);
+        (task.uneven, task.data_type, task.fold) = (self.uneven, self.data_type, self.fold);
     }
 }

@@ -63,7 +63,7 @@ impl Signature {
 
 /// One-to-one in each argument, so histories that differ in one call never meet again.
 #[inline]
-fn mix(digest: u64, value: u64) -> u64 {
+pub(crate) fn mix(digest: u64, value: u64) -> u64 {
     let product = (digest ^ value).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     product ^ (product >> 32)
 }

@@ -2,19 +2,22 @@
 
 mod collectives;
 mod create;
+mod split;
 
 use std::fmt;
 use std::mem::ManuallyDrop;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use oxccl_backend::{Result, error};
+use oxccl_backend::{Error, Result, error};
 use oxccl_shm::process::Generation;
 use oxccl_shm::{Absence, Attendance, Keeper};
 
 use crate::algorithms;
 use crate::buffer::Description;
 use crate::call::{Call, Purpose};
+use crate::control;
 use crate::driver::{Background, Driver};
 use crate::engine::{Channel, Job};
 use crate::{Buffers, Operation, Settings};
@@ -38,12 +41,16 @@ pub struct Communicator {
 /// In the order of dropping.
 struct Member {
     background: Background,
+    /// If there are several hosts.
+    control: Option<control::Running>,
     _attendance: Attendance,
     keeper: Arc<Keeper>,
     driver: Arc<Driver>,
     settings: Settings,
     /// The job has more ranks than cores.
     crowded: bool,
+    /// Where other hosts reach this rank.
+    own_ip: Option<IpAddr>,
 }
 
 impl Communicator {
@@ -90,7 +97,7 @@ impl Communicator {
         mut buffers: impl Buffers,
     ) -> Result<Option<&'static str>> {
         let call = self.check(operation, &mut buffers)?;
-        let mut task = Channel::of(&call).blank_task(&self.member.driver.segment);
+        let mut task = self.driver()?.with_engine(|engine| Channel::of(&call).blank_task(&engine.context));
         call.describe(&mut task);
         Ok((!call.needs_survey()).then(|| algorithms::select(&task, self.settings().algorithm).name()))
     }
@@ -103,9 +110,7 @@ impl Communicator {
     /// Fails the pending and later calls of every rank. It can be called from any thread, and needs
     /// no peer.
     pub fn abort(&self) {
-        if let Ok(driver) = self.driver() {
-            driver.segment.poison(&error!(Aborted, "rank {} aborted the communicator", self.rank));
-        }
+        self.poison(&error!(Aborted, "rank {} aborted the communicator", self.rank));
     }
 
     /// The error that has ended the communicator, or the death of a peer that no call has met yet.
@@ -113,9 +118,18 @@ impl Communicator {
     pub fn status(&self) -> Result<()> {
         let segment = &self.driver()?.segment;
         segment.check()?;
-        match (0..self.size).find(|&rank| segment.absence(rank) == Some(Absence::Died)) {
-            Some(rank) => Err(error!(RankLost, "rank {rank} died")),
-            None => Ok(()),
+        let dead = match &self.member.control {
+            Some(running) => running.control.dead(),
+            None => (0..self.size).find(|&rank| segment.absence(rank) == Some(Absence::Died)),
+        };
+        dead.map_or(Ok(()), |rank| Err(error!(RankLost, "rank {rank} died")))
+    }
+
+    /// Ends the communicator on every rank.
+    pub(crate) fn poison(&self, error: &Error) {
+        if let Ok(driver) = self.driver() {
+            driver.segment.poison(error);
+            self.member.control.iter().for_each(|running| running.control.spread());
         }
     }
 
@@ -176,8 +190,8 @@ impl Communicator {
     }
 
     pub(crate) fn drive_in_background(&self) {
-        if let Ok(driver) = self.driver() {
-            self.member.background.wake(driver);
+        if let Ok(Err(error)) = self.driver().map(|driver| self.member.background.wake(driver)) {
+            self.poison(&error);
         }
     }
 

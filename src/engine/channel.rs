@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use oxccl_shm::{Ring, Segment};
 
+use super::Context;
 use crate::Operation;
 use crate::algorithms::{Kind, Task};
 use crate::call::Call;
@@ -45,10 +46,12 @@ impl Channel {
     }
 
     /// What all of this rank's tasks on this channel have in common.
-    pub fn blank_task(self, segment: &Segment) -> Task {
+    pub fn blank_task(self, context: &Context) -> Task {
+        let (segment, topology) =
+            (&context.segment, context.router.as_ref().map(|router| router.topology.clone()));
         let capacity =
             if self == Self::Collective { segment.layout().outbox() } else { segment.layout().lane() };
-        Task { rank: segment.rank(), size: segment.ranks(), capacity, ..Task::default() }
+        Task { rank: context.rank, size: context.size, capacity, topology, ..Task::default() }
     }
 
     /// The ring with the messages and the release counter of `rank`. A lane has both ends in one.

@@ -8,8 +8,10 @@ mod executor;
 mod health;
 mod job;
 mod loans;
+mod router;
 mod survey;
 mod track;
+mod transfers;
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
@@ -22,15 +24,22 @@ use crate::algorithms::Algorithm;
 use crate::backends::Host;
 use health::Clock;
 use track::Track;
+use transfers::Transfers;
 
 pub(crate) use channel::Channel;
 pub(crate) use health::{LONG_WAIT, TICK};
 pub(crate) use job::{Completion, Job};
 pub(crate) use loans::{Loans, Views};
+pub(crate) use router::Router;
 
 /// What all tracks share.
 pub(crate) struct Context {
+    pub rank: usize,
+    pub size: usize,
+    /// With the ranks of this host, which it numbers from 0.
     pub segment: Arc<Segment>,
+    /// If the communicator spans hosts.
+    pub router: Option<Router>,
     pub host: Host,
     pub forced: Option<&'static dyn Algorithm>,
     /// An output of this many bytes will not stay in the cache.
@@ -45,14 +54,15 @@ pub(crate) struct Context {
 pub(crate) enum Progress {
     /// Nothing, and nothing will happen until a peer acts.
     Blocked,
-    /// Nothing, but a device is at work, and it will ring no bell.
-    AwaitingDevice,
+    /// Nothing, and what is awaited, such as a device, will ring no bell.
+    Unheralded,
     Moved,
     /// A job has finished.
     Finished,
 }
 
 pub(crate) struct Engine {
+    /// Dropped before the tracks, whose memory its transport may have registered.
     pub context: Context,
     collectives: Track,
     /// By [`Channel::lane_index`], each made on first use.
@@ -65,8 +75,8 @@ pub(crate) struct Engine {
 impl Engine {
     pub fn new(context: Context, timeout: Duration) -> Self {
         Self {
-            collectives: Track::new(Channel::Collective, &context.segment),
-            lanes: (0..2 * context.segment.ranks()).map(|_| None).collect(),
+            collectives: Track::new(Channel::Collective, &context),
+            lanes: (0..2 * context.size).map(|_| None).collect(),
             busy_lanes: Vec::new(),
             clock: Clock::new(timeout),
             failed: false,
@@ -79,8 +89,7 @@ impl Engine {
         let Some(index) = job.channel.lane_index() else {
             return self.collectives.push(job);
         };
-        let lane =
-            self.lanes[index].get_or_insert_with(|| Box::new(Track::new(job.channel, &self.context.segment)));
+        let lane = self.lanes[index].get_or_insert_with(|| Box::new(Track::new(job.channel, &self.context)));
         if lane.is_idle() {
             self.busy_lanes.push(index);
         }
@@ -103,7 +112,7 @@ impl Engine {
             match panic::catch_unwind(AssertUnwindSafe(|| self.advance())) {
                 Ok(Ok(progress)) => return progress,
                 Ok(Err(error)) => self.fail(&error),
-                Err(_) => self.fail(&error!(Internal, "rank {} panicked", self.context.segment.rank())),
+                Err(_) => self.fail(&error!(Internal, "rank {} panicked", self.context.rank)),
             }
         }
         self.each_busy_track(|track, _| Ok(track.abandon())).unwrap_or(Progress::Blocked)
@@ -111,13 +120,36 @@ impl Engine {
 
     #[inline]
     fn advance(&mut self) -> Result<Progress> {
-        let mut progress = self.each_busy_track(Track::poll)?;
+        let mut progress =
+            if self.context.router.is_some() { self.poll_router()? } else { Progress::Blocked };
+        progress = progress.max(self.each_busy_track(Track::poll)?);
         if progress < Progress::Moved {
             self.context.segment.check()?;
         }
         if let Some(tick) = self.clock.tick(self.context.drowsy) {
             progress =
                 progress.max(self.each_busy_track(|track, context| health::examine(track, context, tick))?);
+        }
+        if self.context.drowsy
+            && progress < Progress::Moved
+            && let Some(router) = &mut self.context.router
+        {
+            progress = progress.max(router.rest()?);
+        }
+        Ok(progress)
+    }
+
+    /// Moves the transports, and tells each track which of its transfers have finished.
+    fn poll_router(&mut self) -> Result<Progress> {
+        let Some(router) = &mut self.context.router else { return Ok(Progress::Blocked) };
+        let progress = router.poll()?;
+        for completion in router.finished.drain(..) {
+            let track = match Transfers::lane_of(&completion) {
+                None => &mut self.collectives,
+                Some(index) => self.lanes[index].as_mut().expect("a lane with transfers exists"),
+            };
+            track.stall.end();
+            track.executor.transfers.as_mut().expect("it posted one").settle(completion);
         }
         Ok(progress)
     }
@@ -127,6 +159,10 @@ impl Engine {
         // Before any buffer goes back to its owner, so that a peer still reading it finds out.
         self.context.segment.poison(error);
         self.failed = true;
+        if let Some(router) = &mut self.context.router {
+            router.control.spread();
+            router.abandon();
+        }
     }
 
     #[inline]

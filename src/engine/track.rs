@@ -9,6 +9,7 @@ use oxccl_shm::{Journal, Segment};
 use super::executor::{Executor, queue_of};
 use super::health::{self, Stall};
 use super::survey::Survey;
+use super::transfers::Transfers;
 use super::{Channel, Context, Job, Progress};
 use crate::algorithms::{self, Algorithm, Plan, Step, Steps, Task};
 use crate::call::{Call, Signature};
@@ -43,16 +44,16 @@ pub(super) struct Track {
 }
 
 impl Track {
-    pub fn new(channel: Channel, segment: &Segment) -> Self {
+    pub fn new(channel: Channel, context: &Context) -> Self {
         Self {
-            executor: Executor::new(channel, segment),
+            executor: Executor::new(channel, &context.segment),
             stall: Stall::default(),
             calls: 0,
             history: 0,
             unchecked_calls: 0,
             jobs: VecDeque::new(),
             pass: None,
-            task: channel.blank_task(segment),
+            task: channel.blank_task(context),
             steps: Steps::default(),
             survey: Survey::default(),
             abandoned_at: None,
@@ -79,7 +80,7 @@ impl Track {
     }
 
     #[inline]
-    fn advance(&mut self, context: &Context) -> Result<Progress> {
+    fn advance(&mut self, context: &mut Context) -> Result<Progress> {
         let mut moved = self.pass.is_none();
         if moved && !self.start(context)? {
             return Ok(self.finish(&context.segment));
@@ -91,8 +92,8 @@ impl Track {
         if let Some(queue) = queue_of(call) {
             moved |= self.executor.raise_deferred(queue, &context.segment)?;
         }
-        if pass.next_step == self.steps.0.len() && pass.next_round < pass.plan.rounds {
-            self.steps.0.clear();
+        if pass.next_step == self.steps.all.len() && pass.next_round < pass.plan.rounds {
+            self.steps.clear();
             pass.algorithm.round(&self.task, &pass.plan, pass.next_round, &mut self.steps);
             (pass.next_round, pass.next_step) = (pass.next_round + 1, 0);
             if pass.next_round == pass.plan.rounds && call.queue.is_some() {
@@ -100,16 +101,16 @@ impl Track {
                 self.steps.push(Step::Confirm);
             }
         }
-        while let Some(step) = self.steps.0.get(pass.next_step)
-            && self.executor.run(step, call, context)?
+        while let Some(step) = self.steps.all.get(pass.next_step)
+            && self.executor.run(step, &self.steps.operands, call, context)?
         {
             pass.next_step += 1;
             moved = true;
         }
 
         let awaits_device = self.executor.has_deferred();
-        if awaits_device || pass.next_step < self.steps.0.len() || pass.next_round < pass.plan.rounds {
-            let blocked = if awaits_device { Progress::AwaitingDevice } else { Progress::Blocked };
+        if awaits_device || pass.next_step < self.steps.all.len() || pass.next_round < pass.plan.rounds {
+            let blocked = if awaits_device { Progress::Unheralded } else { Progress::Blocked };
             return Ok(if moved { Progress::Moved } else { blocked });
         }
         self.executor.end(pass.plan.rounds);
@@ -125,12 +126,15 @@ impl Track {
 
     /// Numbers the first job and plans it. Returns false if it was refused, and has nothing to do.
     #[inline]
-    fn start(&mut self, context: &Context) -> Result<bool> {
-        let segment = &*context.segment;
-        segment.check()?;
+    fn start(&mut self, context: &mut Context) -> Result<bool> {
+        context.segment.check()?;
+        if let (Some(router), None) = (&mut context.router, &self.executor.transfers) {
+            self.executor.transfers =
+                Some(Box::new(Transfers::new(self.executor.channel, context.size, router)?));
+        }
         let call = self.jobs.front().and_then(Job::call).copied();
         self.calls += 1;
-        self.announce(call.as_ref(), segment);
+        self.announce(call.as_ref(), context);
         let Some(mut call) = call else { return Ok(false) };
 
         call.describe(&mut self.task);
@@ -144,14 +148,15 @@ impl Track {
         self.unchecked_calls = if call.kind.has_root() { self.unchecked_calls + 1 } else { 0 };
         if self.unchecked_calls == CALLS_BETWEEN_COMPARISONS {
             self.unchecked_calls = 0;
-            health::compare_journals(segment)?;
+            health::compare_journals(context)?;
         }
         Ok(true)
     }
 
     /// Decides what this rank's messages will say of the call, and leaves word of it for its peers.
     #[inline]
-    fn announce(&mut self, call: Option<&Call>, segment: &Segment) {
+    fn announce(&mut self, call: Option<&Call>, context: &Context) {
+        let segment = &*context.segment;
         let (channel, stamp) = (self.executor.channel, &mut self.executor.stamp);
         match (channel, call) {
             (Channel::Collective, _) => {
@@ -161,6 +166,9 @@ impl Track {
                 (stamp.digest, stamp.note) = (self.history, call.map_or(0, |call| call.scale));
             }
             (_, Some(call)) => (stamp.digest, stamp.note) = (self.calls, health::lane_note(call)),
+            (_, None) if let Some(router) = &context.router => {
+                router.control.note_refusal(channel, self.calls)
+            }
             (Channel::To(peer), None) => channel.ring(segment, peer).refused_send().set(self.calls),
             (Channel::From(peer), None) => channel.ring(segment, peer).refused_receive().set(self.calls),
         }
@@ -174,7 +182,7 @@ impl Track {
         let plan = algorithm.plan(&self.task);
         let reuse = if call.output.bytes >= context.cache_share { Reuse::Late } else { Reuse::Soon };
         self.executor.begin(plan.tier, reuse, if plan.lends { loan } else { 0 });
-        self.steps.0.clear();
+        self.steps.clear();
         self.pass =
             Some(Pass { algorithm, plan, next_round: 0, next_step: 0, survey: is_survey.then_some(*call) });
     }
@@ -203,7 +211,7 @@ impl Track {
             };
             // A queue that has failed has also stopped.
             if let Ok(Ok(true)) = panic::catch_unwind(AssertUnwindSafe(is_busy)) {
-                return Progress::AwaitingDevice;
+                return Progress::Unheralded;
             }
         }
         self.pass = None;

@@ -14,7 +14,7 @@ use oxccl_tcp::net::InterfaceFilter;
 
 use crate::UniqueId;
 use crate::algorithms::{self, Algorithm};
-use crate::backends::Isa;
+use crate::backends::{Isa, NETWORKS};
 use crate::log::{Level, log};
 use crate::words::{pretty_duration, pretty_size};
 
@@ -33,8 +33,14 @@ pub const CHECKED: &str = "OXCCL_CHECKED";
 const LOG: &str = "OXCCL_LOG";
 const IFACE: &str = "OXCCL_IFACE";
 const PORTS: &str = "OXCCL_PORTS";
-pub(crate) const ALGO: &str = "OXCCL_ALGO";
-pub(crate) const CHUNK: &str = "OXCCL_CHUNK";
+const ALGO: &str = "OXCCL_ALGO";
+const CHUNK: &str = "OXCCL_CHUNK";
+const TRANSPORT: &str = "OXCCL_TRANSPORT";
+const REPRODUCIBLE: &str = "OXCCL_REPRODUCIBLE";
+const HOST_ID: &str = "OXCCL_HOST_ID";
+
+/// The settings that decide what a rank sends, on which all ranks must agree.
+pub(crate) const SHARED: [&str; 4] = [ALGO, CHUNK, TRANSPORT, REPRODUCIBLE];
 
 /// Settings, and the variables of oneCCL that are read in their absence.
 const FALLBACKS: [(&str, &str); 2] = [(LOG, "CCL_LOG_LEVEL"), (IFACE, "CCL_KVS_IFACE")];
@@ -54,6 +60,10 @@ pub struct Settings {
     pub(crate) isa: Option<Isa>,
     pub(crate) algorithm: Option<&'static dyn Algorithm>,
     pub(crate) chunk: usize,
+    pub(crate) transport: Option<&'static str>,
+    pub(crate) reproducible: bool,
+    pub(crate) host_id: String,
+    pub(crate) host_timeout: Duration,
     pub(crate) iface: Option<InterfaceFilter>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
 }
@@ -67,6 +77,10 @@ impl Default for Settings {
             isa: None,
             algorithm: None,
             chunk: 256 << 10,
+            transport: None,
+            reproducible: false,
+            host_id: String::new(),
+            host_timeout: Duration::from_secs(30),
             iface: None,
             ports: None,
         }
@@ -77,7 +91,7 @@ struct Setting {
     name: &'static str,
     meaning: &'static str,
     accepts: fn() -> String,
-    /// Takes trimmed text, in lower case unless it names interfaces.
+    /// Takes trimmed text, in lower case unless it is a name.
     parse: fn(&mut Settings, &str) -> Option<()>,
     show: fn(&Settings) -> String,
 }
@@ -150,6 +164,47 @@ static SETTINGS: &[Setting] = &[
         show: |settings| pretty_size(settings.chunk),
     },
     Setting {
+        name: TRANSPORT,
+        meaning: "the network between hosts; one that is named carries all traffic; the same on all ranks",
+        accepts: || choices("auto", NETWORKS.iter().map(|network| network.name)),
+        parse: |settings, text| {
+            settings.transport = choose(text, NETWORKS.iter().map(|network| network.name), |name| name)?;
+            Some(())
+        },
+        show: |settings| settings.transport.unwrap_or("auto").into(),
+    },
+    Setting {
+        name: REPRODUCIBLE,
+        meaning: "whether several hosts give the bits that one would, at some cost; the same on all ranks",
+        accepts: || "1 or 0, on or off".into(),
+        parse: |settings, text| {
+            settings.reproducible = matches!(text, "1" | "on" | "yes" | "true");
+            (settings.reproducible || is_off(text)).then_some(())
+        },
+        show: |settings| if settings.reproducible { "on" } else { "off" }.into(),
+    },
+    Setting {
+        name: HOST_ID,
+        meaning: "the host that this rank counts as: ranks that differ in it share no memory",
+        accepts: || "any text".into(),
+        parse: |settings, text| {
+            settings.host_id = text.into();
+            Some(())
+        },
+        show: |settings| if settings.host_id.is_empty() { "auto".into() } else { quoted(&settings.host_id) },
+    },
+    Setting {
+        name: "OXCCL_HOST_TIMEOUT",
+        meaning: "how long another host may be silent before it counts as vanished",
+        accepts: || "a duration from 2s to 24h".into(),
+        parse: |settings, text| {
+            settings.host_timeout =
+                parse_duration(text).filter(|limit| (2..=86_400).contains(&limit.as_secs()))?;
+            Some(())
+        },
+        show: |settings| pretty_duration(settings.host_timeout),
+    },
+    Setting {
         name: IFACE,
         meaning: "the network interfaces on which other hosts reach this one",
         accepts: || "auto, or names, prefixes and networks such as eth0, ib,10.1.0.0/16 or ^docker".into(),
@@ -209,6 +264,14 @@ impl Settings {
         }
     }
 
+    pub(crate) fn show(&self, name: &str) -> String {
+        SETTINGS
+            .iter()
+            .find(|setting| setting.name == name)
+            .map(|setting| (setting.show)(self))
+            .unwrap_or_default()
+    }
+
     /// Every setting, with its value here.
     pub fn describe(&self) -> Vec<SettingInfo> {
         let describe = |setting: &Setting| SettingInfo {
@@ -239,7 +302,11 @@ impl Setting {
     }
 
     fn apply(&self, settings: &mut Settings, name: &str, value: &str) -> Result<()> {
-        let text = if self.name == IFACE { tidy(value).into() } else { tidy(value).to_ascii_lowercase() };
+        let text = if matches!(self.name, IFACE | HOST_ID) {
+            tidy(value).into()
+        } else {
+            tidy(value).to_ascii_lowercase()
+        };
         (self.parse)(settings, &text).ok_or_else(|| refuse(name, value, &(self.accepts)()))
     }
 }

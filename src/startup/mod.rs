@@ -1,87 +1,100 @@
-//! How ranks that can [`Exchange`] a few bytes come to share a segment.
+//! How ranks that can [`Exchange`] a few bytes become a communicator.
+//!
+//! They exchange [`Card`]s, which say who shares a host. If there are several hosts they also exchange
+//! addresses. Last they exchange verdicts, so that all succeed or all fail: a rank that fails on the way
+//! still takes part in every exchange, to say why.
 
+mod card;
 mod cores;
 mod deadline;
+mod network;
 mod rendezvous;
+mod text;
 
 use std::net::IpAddr;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::transport::Key;
 use oxccl_backend::{Error, ErrorKind, Result, error};
-use oxccl_shm::{Attendance, Keeper, Layout, Segment, Ticket};
+use oxccl_shm::{Attendance, Keeper, Layout, Offer, Segment, Ticket};
 
-use crate::Settings;
+use crate::algorithms::Hosts;
 use crate::log::{Level, log};
-use crate::settings::{ALGO, CHUNK};
-use crate::words::pretty_size;
+use crate::{MAX_RANKS_PER_HOST, Settings};
+use card::Card;
 use cores::Cores;
+use text::Text;
 
 pub(crate) use deadline::{Deadline, LongWait};
+pub(crate) use network::Network;
 pub(crate) use rendezvous::Rendezvous;
+
+/// The most bytes that a rank gives to one exchange.
+pub(crate) const MAX_RECORD: usize = 512;
 
 /// Whatever lets the ranks of a new communicator talk before they have one.
 pub(crate) trait Exchange {
     /// Every rank's bytes, in rank order. All give the same number.
     fn all_gather(&mut self, own: &[u8]) -> Result<Vec<u8>>;
 
-    /// The same on all ranks, fresh for each start-up, and never sent over a network.
-    #[allow(dead_code, reason = "for the transports")]
+    /// The same on all ranks, and fresh for each start-up.
     fn key(&self) -> Key;
 
     /// The address on which this rank should listen for its peers.
-    #[allow(dead_code, reason = "for the transports")]
     fn own_ip(&self) -> IpAddr;
 }
 
 /// One rank's place in a new communicator.
 pub(crate) struct Group {
-    pub segment: Arc<Segment>,
-    pub attendance: Attendance,
-    pub keeper: Arc<Keeper>,
+    pub rank: usize,
+    pub size: usize,
+    pub seat: Seat,
+    /// If there are several hosts.
+    pub network: Option<Network>,
+    /// The ranks that run on this kernel are more than its cores.
     pub crowded: bool,
 }
 
-/// A short text in a fixed space.
-#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
-#[repr(transparent)]
-struct Text<const N: usize>([u8; N]);
-
-impl<const N: usize> Text<N> {
-    fn new(text: &str) -> Self {
-        let mut bytes = [0; N];
-        let length = text.floor_char_boundary(N);
-        bytes[..length].copy_from_slice(&text.as_bytes()[..length]);
-        Self(bytes)
-    }
-
-    fn read(&self) -> String {
-        String::from_utf8_lossy(self.0.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
-    }
+/// One rank's place on its host.
+pub(crate) struct Seat {
+    pub segment: Arc<Segment>,
+    pub attendance: Attendance,
+    pub keeper: Arc<Keeper>,
 }
 
-/// The settings that decide what a rank sends.
-const SHARED_SETTINGS: [&str; 2] = [ALGO, CHUNK];
-
-/// What each rank says first.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Card {
-    /// From rank 0, for the segment. Zero if it could not make one, which its verdict explains.
-    ticket: Ticket,
-    cores: Cores,
-    settings: [Text<16>; SHARED_SETTINGS.len()],
-}
-
-/// What each rank says last, so that all succeed or all fail.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Verdict {
-    failed: u8,
+    outcome: u8,
     kind: u8,
     message: Text<254>,
+}
+
+const JOINED: u8 = 0;
+const FAILED: u8 = 1;
+/// The rank seemed to share a host, but cannot have its memory.
+const CUT_OFF: u8 = 2;
+
+/// Why a rank has not joined.
+enum Setback {
+    Failed(Error),
+    CutOff(Error),
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// One rank on its way in.
+struct Joiner<'a> {
+    rank: usize,
+    settings: &'a Settings,
+    deadline: Deadline,
+    keeper: Result<Arc<Keeper>>,
 }
 
 /// Makes this process `rank` of a new communicator.
@@ -92,44 +105,56 @@ pub(crate) fn form(
     settings: &Settings,
     deadline: Deadline,
 ) -> Result<Group> {
-    let layout = Layout::new(size, settings.chunk);
-    // A rank that fails on the way still takes part in both exchanges, to say why.
-    let keeper = Keeper::get();
-    let offer =
-        (rank == 0).then(|| keeper.as_ref().map_err(Error::clone)?.offer(Arc::new(layout.create_file()?)));
-    let ticket = offer.iter().flatten().next().map(|offer| offer.ticket()).unwrap_or_default();
-    let shared =
-        [settings.algorithm.map_or("auto", |algorithm| algorithm.name()), &pretty_size(settings.chunk)];
-    let cards = all_gather(exchange, Card { ticket, cores: Cores::own(), settings: shared.map(Text::new) })?;
-    compare_settings(&cards).or_else(|clash| all_gather(exchange, Verdict::zeroed()).and(Err(clash)))?;
-
-    let attach = || {
-        if let Some(Err(error)) = &offer {
-            return Err(error.clone());
+    let joiner = Joiner { rank, settings, deadline, keeper: Keeper::get() };
+    // Rank 0 makes the segment at once, so that one host needs no exchange of addresses.
+    let layout = Layout::new(size.min(MAX_RANKS_PER_HOST), settings.chunk);
+    let offer = (rank == 0).then(|| joiner.offer(layout));
+    let mut cards = all_gather(exchange, Card::new(rank, settings, ticket_of(&offer)))?;
+    card::compare_settings(&cards)?;
+    let crowded = card::is_crowded(&cards, rank);
+    loop {
+        let hosts = Hosts::new(cards.iter().map(Card::host));
+        if hosts.largest > MAX_RANKS_PER_HOST {
+            return Err(error!(
+                InvalidArgument,
+                "a host can have {MAX_RANKS_PER_HOST} ranks, not {}", hosts.largest
+            ));
         }
-        let file = oxccl_shm::fetch(cards[0].ticket, 0, &mut || deadline.check(0))?;
-        let crowded = size > cores::usable(cards.iter().map(|card| &card.cores));
-        take_seat(keeper.as_ref().map_err(Error::clone)?, file, layout, rank, crowded)
-    };
-    let group = attach();
-    let verdict = group.as_ref().err().map_or(Verdict::zeroed(), |error| Verdict {
-        failed: 1,
-        kind: error.kind() as u8,
-        message: Text::new(error.message()),
-    });
-    match all_gather(exchange, verdict)?.iter().enumerate().find(|(_, verdict)| verdict.failed != 0) {
-        Some((rank, Verdict { kind, message, .. })) => Err(Error::new(
-            ErrorKind::from_code(*kind),
-            format!("rank {rank} could not join: {}", message.read()),
-        )),
-        None => group,
-    }
-}
+        let (own_host, index) = hosts.place(rank);
+        let layout_here = Layout::routed(hosts.members(own_host).len(), settings.chunk);
+        let offer_here = (hosts.count() > 1 && index == 0).then(|| joiner.offer(layout_here));
+        // It listens until the verdicts are in, so that a rank with no seat does not look unreachable.
+        let mut plan = None;
+        let outcome = if hosts.count() == 1 {
+            joiner.attach(&offer, cards[0].ticket, 0, layout, rank).map(|seat| (seat, None))
+        } else {
+            let plan =
+                plan.insert(network::exchange_addresses(exchange, &joiner, hosts, ticket_of(&offer_here))?);
+            let (leader, ticket) = plan.leader();
+            plan.connect(&joiner, joiner.attach(&offer_here, ticket, leader, layout_here, index))
+        };
 
-/// Takes part in the exchanges of [`form`] without joining.
-pub(crate) fn stand_by(exchange: &mut dyn Exchange) -> Result<()> {
-    all_gather(exchange, Card::zeroed())?;
-    all_gather(exchange, Verdict::zeroed()).map(drop)
+        let verdicts = all_gather(exchange, Verdict::of(&outcome))?;
+        if let Some(rank) = verdicts.iter().position(|verdict| verdict.outcome == FAILED) {
+            let Verdict { kind, message, .. } = verdicts[rank];
+            return Err(Error::new(
+                ErrorKind::from_code(kind),
+                format!("rank {rank} could not join: {}", message.read()),
+            ));
+        }
+        match outcome {
+            Ok((seat, network)) if verdicts.iter().all(|verdict| verdict.outcome == JOINED) => {
+                return Ok(Group { rank, size, seat, network, crowded });
+            }
+            Err(Setback::CutOff(cause)) => {
+                log!(Level::Info, "rank {rank} will use the network on its own host: {cause}")
+            }
+            _ => {}
+        }
+        for rank in (0..size).filter(|&rank| verdicts[rank].outcome == CUT_OFF) {
+            cards[rank].isolate(rank);
+        }
+    }
 }
 
 /// All the ranks of a communicator that lives in this process, which need no exchange.
@@ -137,37 +162,72 @@ pub(crate) fn form_local(size: usize, settings: &Settings) -> Result<Vec<Group>>
     let layout = Layout::new(size, settings.chunk);
     let (keeper, file) = (Keeper::get()?, layout.create_file()?);
     let crowded = size > cores::usable([&Cores::own()].into_iter());
-    (0..size).map(|rank| take_seat(&keeper, &file, layout, rank, crowded)).collect()
+    let join = |rank| {
+        Ok(Group { rank, size, seat: take_seat(&keeper, &file, layout, rank)?, network: None, crowded })
+    };
+    (0..size).map(join).collect()
 }
 
-fn take_seat(
-    keeper: &Arc<Keeper>,
-    file: impl AsFd,
-    layout: Layout,
-    rank: usize,
-    crowded: bool,
-) -> Result<Group> {
-    let segment = Arc::new(Segment::open(file, layout, rank)?);
+/// A host's segment, from its first rank.
+type Offered<'a> = Option<Result<(Offer<'a>, Arc<OwnedFd>)>>;
+
+fn ticket_of(offered: &Offered<'_>) -> Ticket {
+    offered.iter().flatten().next().map(|(offer, _)| offer.ticket()).unwrap_or_default()
+}
+
+impl Joiner<'_> {
+    fn offer(&self, layout: Layout) -> Result<(Offer<'_>, Arc<OwnedFd>)> {
+        let file = Arc::new(layout.create_file()?);
+        Ok((self.keeper.as_ref().map_err(Error::clone)?.offer(Arc::clone(&file))?, file))
+    }
+
+    /// Takes seat `index` in the segment that this rank has offered, or else in that of `leader`.
+    fn attach(
+        &self,
+        own: &Offered<'_>,
+        ticket: Ticket,
+        leader: usize,
+        layout: Layout,
+        index: usize,
+    ) -> Result<Seat, Setback> {
+        let keeper = self.keeper.as_ref().map_err(Error::clone)?;
+        let file = match own {
+            Some(offered) => Arc::clone(&offered.as_ref().map_err(Error::clone)?.1),
+            None => match oxccl_shm::fetch(ticket, leader, &mut || self.deadline.check(leader)) {
+                Ok(file) => Arc::new(file),
+                // If the leader has died, the next exchange says so.
+                Err(error) if error.kind() == ErrorKind::RankLost => return Err(Setback::CutOff(error)),
+                Err(error) => return Err(error.into()),
+            },
+        };
+        Ok(take_seat(keeper, file, layout, index)?)
+    }
+}
+
+impl Verdict {
+    fn of<T>(outcome: &Result<T, Setback>) -> Self {
+        let (outcome, error) = match outcome {
+            Ok(_) => return Self { outcome: JOINED, ..Self::zeroed() },
+            Err(Setback::Failed(error)) => (FAILED, error),
+            Err(Setback::CutOff(error)) => (CUT_OFF, error),
+        };
+        Self { outcome, kind: error.kind() as u8, message: Text::new(error.message()) }
+    }
+}
+
+fn take_seat(keeper: &Arc<Keeper>, file: impl AsFd, layout: Layout, index: usize) -> Result<Seat> {
+    let segment = Arc::new(Segment::open(file, layout, index)?);
     let attendance = keeper.attend(&segment)?;
     if !keeper.reports_death() {
         log!(
             Level::Warn,
-            "this system has no robust mutexes: if rank {rank} dies, only OXCCL_TIMEOUT ends the wait"
+            "this system has no robust mutexes: if this rank dies, only OXCCL_TIMEOUT may end the wait"
         );
     }
-    Ok(Group { segment, attendance, keeper: Arc::clone(keeper), crowded })
-}
-
-fn compare_settings(cards: &[Card]) -> Result<()> {
-    for (index, name) in SHARED_SETTINGS.into_iter().enumerate() {
-        if let Some(rank) = cards.iter().position(|card| card.settings[index] != cards[0].settings[index]) {
-            let [first, other] = [0, rank].map(|rank| cards[rank].settings[index].read());
-            return Err(error!(Mismatch, "{name} is {first} on rank 0, but {other} on rank {rank}"));
-        }
-    }
-    Ok(())
+    Ok(Seat { segment, attendance, keeper: Arc::clone(keeper) })
 }
 
 fn all_gather<T: Pod>(exchange: &mut dyn Exchange, own: T) -> Result<Vec<T>> {
+    const { assert!(size_of::<T>() <= MAX_RECORD) };
     Ok(bytemuck::pod_collect_to_vec(&exchange.all_gather(bytemuck::bytes_of(&own))?))
 }

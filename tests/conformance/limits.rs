@@ -3,7 +3,7 @@
 use std::slice;
 use std::time::Duration;
 
-use oxccl::{Communicator, DataType, MAX_RANKS, Op, Operation, RawBuffers};
+use oxccl::{Communicator, DataType, MAX_RANKS_PER_HOST, Op, Operation, RawBuffers};
 use rustix::fs::{self, MemfdFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
@@ -25,13 +25,16 @@ fn every_collective(comm: &Communicator, setup: &Setup) {
 #[test]
 fn the_most_ranks_as_processes() {
     let setup = Setup::new(|_, _| host);
-    setup.job(MAX_RANKS).env("OXCCL_CHUNK", "16K").run(|rank| every_collective(&rank.join(), &setup));
+    setup
+        .job(MAX_RANKS_PER_HOST)
+        .env("OXCCL_CHUNK", "16K")
+        .run(|rank| every_collective(&rank.join(), &setup));
 }
 
 #[test]
 fn the_most_ranks_as_threads() {
     let setup = Setup::new(|_, _| host);
-    setup.job(1).run(|_| as_threads(MAX_RANKS, |comm| every_collective(comm, &setup)));
+    setup.job(1).run(|_| as_threads(MAX_RANKS_PER_HOST, |comm| every_collective(comm, &setup)));
 }
 
 /// An odd multiple of any page size, so that an offset that has lost bit 32 lands on other data.

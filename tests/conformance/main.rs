@@ -22,7 +22,7 @@ mod setup;
 mod values;
 
 use memory::{Side, host, late, window};
-use setup::Setup;
+use setup::{Setup, Variables};
 
 scenarios::for_each_setup! {
     on_host: Setup::new(|_, _| host),
@@ -35,5 +35,22 @@ scenarios::for_each_setup! {
         (1, Side::Input) => window,
         _ => host,
     }),
-    with_exact_inputs: Setup::new(|_, _| host).env(|rank| vec![("OXCCL_SPIN", format!("{rank}ms"))]).in_any_order(),
+    over_tcp: Setup::new(|_, _| host).env(|_| vec![("OXCCL_TRANSPORT", "tcp".into())]).in_any_order(),
+    on_uneven_hosts: Setup::new(|rank, _| [window, host][rank % 2]).env(uneven_hosts).in_any_order(),
+    on_two_hosts: Setup::new(|_, _| host).env(|rank| on_host_number(rank % 2)).in_any_order(),
+    on_uneven_hosts_reproducibly: Setup::new(|_, _| host).env(|rank| [uneven_hosts(rank), reproducibly()].concat()),
+    on_uneven_hosts_with_late_devices: Setup::new(|rank, _| [late, host][rank % 2]).env(uneven_hosts).in_any_order(),
+}
+
+/// Hosts of 1, 2, 3 and 4 ranks occur, and their ranks are not in runs.
+fn uneven_hosts(rank: usize) -> Variables {
+    on_host_number([0, 1, 0, 2, 1, 0, 1, 0][rank])
+}
+
+fn on_host_number(number: usize) -> Variables {
+    vec![("OXCCL_HOST_ID", format!("host {number}"))]
+}
+
+fn reproducibly() -> Variables {
+    vec![("OXCCL_REPRODUCIBLE", "1".into())]
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use oxccl::backend::{Mark, Queue, Reduction, Reuse, error};
+use oxccl::backend::{Conversion, Mark, Queue, Reduction, Reuse, error};
 use oxccl::{Batch, Communicator, DataType, Error, ErrorKind, Op, Operation, RawBuffers, Result};
 
 use crate::case::seeded;
@@ -77,6 +77,11 @@ impl Queue for Faulty {
     unsafe fn reduce(&self, reduction: &Reduction<'_>) -> Result<()> {
         // SAFETY: the conditions are the same.
         self.enter(Method::Reduce).and_then(|()| unsafe { self.queue.reduce(reduction) })
+    }
+
+    unsafe fn convert(&self, conversion: &Conversion) -> Result<()> {
+        // SAFETY: the conditions are the same.
+        unsafe { self.queue.convert(conversion) }
     }
 
     fn mark(&self) -> Result<Option<Mark>> {

@@ -8,13 +8,15 @@ use crate::memory::{Allocator, Side};
 use crate::support::Job;
 use crate::values::Floats;
 
+pub type Variables = Vec<(&'static str, String)>;
+
 /// All that differs between one backend or transport and another.
 #[derive(Clone, Copy)]
 pub struct Setup {
     /// By rank. A call that is in place uses the input's memory.
     pub memory: fn(usize, Side) -> Allocator,
     pub floats: Floats,
-    env: fn(usize) -> Vec<(&'static str, String)>,
+    env: fn(usize) -> Variables,
 }
 
 impl Setup {
@@ -23,7 +25,7 @@ impl Setup {
     }
 
     /// Gives each rank variables of its own.
-    pub fn env(self, env: fn(usize) -> Vec<(&'static str, String)>) -> Self {
+    pub fn env(self, env: fn(usize) -> Variables) -> Self {
         Self { env, ..self }
     }
 

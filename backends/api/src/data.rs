@@ -3,11 +3,12 @@
 use std::fmt;
 
 /// The type of a buffer's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[repr(u8)]
 #[allow(missing_docs, reason = "each is named after its Rust type")]
 pub enum DataType {
     I8,
+    #[default]
     U8,
     I16,
     U16,
@@ -61,10 +62,11 @@ impl fmt::Display for DataType {
 ///
 /// `f16` and `bf16` accumulate in `f32` and round once. Nothing is fused or reordered, subnormals are
 /// kept, and every NaN result is the type's positive quiet NaN with no payload.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[repr(u8)]
 pub enum Fold {
     /// Integers wrap.
+    #[default]
     Sum,
     /// Integers wrap.
     Product,

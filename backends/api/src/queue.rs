@@ -1,6 +1,6 @@
 //! The compute interface: copies and reductions, now or later.
 
-use crate::{DataType, Fold, Result};
+use crate::{Conversion, DataType, Fold, Result};
 
 /// Runs copies and reductions in the order in which they are given.
 ///
@@ -20,6 +20,12 @@ pub trait Queue: Send + Sync {
     /// The ranges are valid until the work has finished. A source either is the destination or does
     /// not overlap it.
     unsafe fn reduce(&self, reduction: &Reduction<'_>) -> Result<()>;
+
+    /// Turns elements into partials, or partials into elements.
+    ///
+    /// # Safety
+    /// As for [`copy`](Self::copy).
+    unsafe fn convert(&self, conversion: &Conversion) -> Result<()>;
 
     /// A mark behind all the work given so far, or `None` if that work has finished.
     fn mark(&self) -> Result<Option<Mark>>;

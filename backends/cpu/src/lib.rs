@@ -7,6 +7,7 @@
 compile_error!("oxccl runs on x86-64 and little-endian AArch64");
 
 mod cache;
+mod convert;
 mod float_mode;
 mod isa;
 mod kernel;

@@ -1,10 +1,10 @@
 //! The queue that the core drives.
 
-use oxccl_backend::{DataType, Fold, Mark, Queue, Reduction, Result, Reuse};
+use oxccl_backend::{Conversion, DataType, Fold, Mark, Queue, Reduction, Result, Reuse};
 
 use crate::float_mode::DefaultFloatMode;
 use crate::sweep::Span;
-use crate::{Isa, cache, kernel, simd};
+use crate::{Isa, cache, convert, kernel, simd};
 
 /// Below this, the fence after streaming stores costs more than they save.
 const MIN_STREAMED_BYTES: usize = 1024;
@@ -100,6 +100,13 @@ impl Queue for Cpu {
                 self.reduce_span(reduction, Span::cached(0..bytes));
             }
         }
+        Ok(())
+    }
+
+    unsafe fn convert(&self, conversion: &Conversion) -> Result<()> {
+        let _mode = DefaultFloatMode::enter();
+        // SAFETY: the caller vouches for both buffers.
+        unsafe { convert::convert(conversion) };
         Ok(())
     }
 

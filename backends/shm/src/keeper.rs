@@ -2,7 +2,6 @@
 //! before its communicator does, and it hands out descriptors while the ranks are busy elsewhere.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::JoinHandle;
 
@@ -10,7 +9,7 @@ use oxccl_backend::{Error, Result, error};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
 use crate::courier::{self, Secret};
-use crate::process::{PerProcess, lock, spawn};
+use crate::process::{ExitHook, PerProcess, lock, spawn};
 use crate::{Segment, Ticket, random};
 
 /// The kernel marks no more of a dead thread's robust mutexes than this (`ROBUST_LIST_LIMIT`).
@@ -22,6 +21,7 @@ static KEEPER: PerProcess<Mutex<Weak<Keeper>>> = PerProcess::new();
 pub struct Keeper {
     office: Arc<Office>,
     thread: Option<JoinHandle<()>>,
+    _exit: ExitHook,
 }
 
 struct Office {
@@ -49,19 +49,16 @@ impl Keeper {
         if let Some(keeper) = known.upgrade() {
             return Ok(keeper);
         }
-        static EXIT_IS_HOOKED: AtomicBool = AtomicBool::new(false);
-        if !EXIT_IS_HOOKED.swap(true, Ordering::Relaxed) {
-            // SAFETY: the handler is a plain function of this library.
-            unsafe { libc::atexit(announce_exit) };
-        }
         let (socket, socket_name) = courier::open()?;
         let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|cause| Error::system("open an eventfd", cause))?;
         let (books, errands_done) = Default::default();
         let office = Arc::new(Office { socket, socket_name, doorbell, books, errands_done });
-        let theirs = Arc::clone(&office);
-        let thread = Some(spawn("oxccl-keeper", Box::new(move || theirs.serve()))?);
-        let keeper = Arc::new(Self { office, thread });
+        let (serving, exiting) = (Arc::clone(&office), Arc::clone(&office));
+        let thread = Some(spawn("oxccl-keeper", Box::new(move || serving.serve()))?);
+        let announce =
+            move || lock(&exiting.books).seated.iter().for_each(|segment| segment.seat().announce_exit());
+        let keeper = Arc::new(Self { office, thread, _exit: ExitHook::new(Arc::new(announce)) });
         *known = Arc::downgrade(&keeper);
         Ok(keeper)
     }
@@ -98,13 +95,6 @@ impl Drop for Keeper {
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }
-    }
-}
-
-extern "C" fn announce_exit() {
-    let keeper = lock(KEEPER.get()).upgrade();
-    if let Some(keeper) = keeper {
-        lock(&keeper.office.books).seated.iter().for_each(|segment| segment.seat().announce_exit());
     }
 }
 

@@ -10,6 +10,7 @@ mod courier;
 mod heap;
 mod journal;
 mod keeper;
+mod lanes;
 mod mapping;
 mod message;
 #[cfg(all(test, loom))]
@@ -26,6 +27,7 @@ pub use courier::{Ticket, fetch};
 pub use heap::Allocation;
 pub use journal::{Entry, Journal};
 pub use keeper::{Attendance, Keeper, Offer};
+pub use lanes::Lanes;
 pub use mapping::Mapping;
 pub use message::{Counter, Header, Stamp};
 pub use ring::{Capacity, Ring, Tier};

@@ -1,9 +1,9 @@
-//! Being a good guest in somebody else's process: forks, signals and panics.
+//! Being a good guest in somebody else's process: forks, exits, signals and panics.
 
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, JoinHandle};
 
 use oxccl_backend::{Error, Result};
@@ -63,6 +63,33 @@ impl<T: Default + Sync> PerProcess<T> {
                 drop(unsafe { Box::from_raw(fresh) });
             }
         }
+    }
+}
+
+type Hook = dyn Fn() + Send + Sync;
+
+static EXIT_HOOKS: PerProcess<Mutex<Vec<Weak<Hook>>>> = PerProcess::new();
+
+/// Runs a function if this process calls `exit` before this is dropped.
+pub struct ExitHook {
+    _hook: Arc<Hook>,
+}
+
+impl ExitHook {
+    /// A forked child does not inherit it.
+    pub fn new(hook: Arc<Hook>) -> Self {
+        extern "C" fn at_exit() {
+            lock(EXIT_HOOKS.get()).iter().filter_map(Weak::upgrade).for_each(|hook| hook());
+        }
+        static REGISTERED: AtomicBool = AtomicBool::new(false);
+        if !REGISTERED.swap(true, Ordering::Relaxed) {
+            // SAFETY: the handler is a plain function of this library.
+            unsafe { libc::atexit(at_exit) };
+        }
+        let mut hooks = lock(EXIT_HOOKS.get());
+        hooks.retain(|known| known.strong_count() > 0);
+        hooks.push(Arc::downgrade(&hook));
+        Self { _hook: hook }
     }
 }
 

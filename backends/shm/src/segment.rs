@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Mutex;
 
+use oxccl_backend::transport::Stream;
 use oxccl_backend::{Error, Result};
 
 use crate::bell::Watchers;
@@ -32,6 +33,7 @@ pub struct Layout {
     outbox_bytes: usize,
     lanes_start: usize,
     lane_bytes: usize,
+    lanes_a_pair: usize,
 }
 
 impl Layout {
@@ -49,7 +51,13 @@ impl Layout {
         let outboxes_start = size_of::<Poison>() + ranks * size_of::<Desk>();
         let (outbox_bytes, lane_bytes) = (outbox.ring_bytes(), lane.ring_bytes());
         let lanes_start = outboxes_start + ranks * outbox_bytes;
-        Self { ranks, outbox, lane, outboxes_start, outbox_bytes, lanes_start, lane_bytes }
+        Self { ranks, outbox, lane, outboxes_start, outbox_bytes, lanes_start, lane_bytes, lanes_a_pair: 1 }
+    }
+
+    /// For one host of several. Its ranks use [`Lanes`](crate::Lanes), and not their outboxes.
+    pub fn routed(ranks: usize, slot: usize) -> Self {
+        let Self { lane, lane_bytes, .. } = Self::new(ranks, slot);
+        Self { lane, lane_bytes, lanes_a_pair: 2, ..Self::new(ranks, Self::MIN_SLOT) }
     }
 
     /// The payloads of a collective's messages.
@@ -66,7 +74,7 @@ impl Layout {
 
     /// The size of the segment. Only the pages that are used take memory.
     pub fn bytes(&self) -> usize {
-        self.lanes_start + self.ranks * self.ranks * self.lane_bytes
+        self.lanes_start + self.lanes_a_pair * self.ranks * self.ranks * self.lane_bytes
     }
 
     /// A new, zeroed file of this shape.
@@ -124,8 +132,15 @@ impl Segment {
     /// The ring that `from` writes for `to`.
     #[inline]
     pub fn lane(&self, from: usize, to: usize) -> Ring<'_> {
-        assert!(from < self.ranks() && to < self.ranks());
-        let start = self.at(self.layout.lanes_start + (from * self.ranks() + to) * self.layout.lane_bytes);
+        self.lane_for(Stream::PointToPoint, from, to)
+    }
+
+    #[inline]
+    pub(crate) fn lane_for(&self, stream: Stream, from: usize, to: usize) -> Ring<'_> {
+        let (ranks, set) = (self.ranks(), usize::from(stream == Stream::Collective));
+        assert!(from < ranks && to < ranks && set < self.layout.lanes_a_pair);
+        let start =
+            self.at(self.layout.lanes_start + ((set * ranks + from) * ranks + to) * self.layout.lane_bytes);
         // SAFETY: the layout gives each pair an aligned ring here.
         unsafe { Ring::new(start, self.layout.lane) }
     }
@@ -224,6 +239,8 @@ mod tests {
     fn a_rank_never_has_16_mib() {
         for ranks in 1..=MAX_RANKS {
             assert!(Layout::new(ranks, Layout::MAX_SLOT).bytes() / ranks < 16 << 20, "{ranks} ranks");
+            // The other 4 MiB are the workspace of the network's algorithms.
+            assert!(Layout::routed(ranks, Layout::MAX_SLOT).bytes() / ranks < 12 << 20, "{ranks} ranks");
         }
     }
 

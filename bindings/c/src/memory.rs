@@ -103,10 +103,22 @@ extern "C" fn onecclCommWindowDeregister(comm: Handle, window: Handle) -> Status
     boundary("onecclCommWindowDeregister", || WINDOWS.get_for(&COMMS.get(comm)?, window)?.close())
 }
 
-/// With no `peer`, this rank's own.
-fn pointer_into(window: Handle, offset: usize, peer: Option<c_int>, address: Out<*mut u8>) -> Result<()> {
+enum Whose {
+    Own,
+    Rank(c_int),
+    /// By its index among the ranks of this host.
+    Neighbour(c_int),
+}
+
+fn pointer_into(window: Handle, offset: usize, whose: Whose, address: Out<*mut u8>) -> Result<()> {
     let (place, window) = (address.cleared("out_ptr", ptr::null_mut())?, WINDOWS.get(window)?);
-    let rank = peer.map_or(window.value.rank(), |peer| peer as usize);
+    let rank = match (whose, window.value.neighbours()) {
+        (Whose::Own, _) => window.value.rank(),
+        (Whose::Rank(rank), _) => rank as usize,
+        (Whose::Neighbour(index), ranks) => *ranks.get(index as usize).ok_or_else(|| {
+            error!(InvalidArgument, "peer {index} is not among the {} ranks of this host", ranks.len())
+        })?,
+    };
     place.set(window.value.peer_pointer(rank, offset)?.unwrap_or_default());
     Ok(())
 }
@@ -118,7 +130,7 @@ extern "C" fn onecclGetPeerDevicePointer(
     peer: c_int,
     address: Out<*mut u8>,
 ) -> Status {
-    boundary("onecclGetPeerDevicePointer", || pointer_into(window, offset, Some(peer), address))
+    boundary("onecclGetPeerDevicePointer", || pointer_into(window, offset, Whose::Rank(peer), address))
 }
 
 /// All ranks share a host, so the load-store team is the whole communicator.
@@ -129,10 +141,10 @@ extern "C" fn onecclGetLsaDevicePointer(
     peer: c_int,
     address: Out<*mut u8>,
 ) -> Status {
-    boundary("onecclGetLsaDevicePointer", || pointer_into(window, offset, Some(peer), address))
+    boundary("onecclGetLsaDevicePointer", || pointer_into(window, offset, Whose::Neighbour(peer), address))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn onecclGetLocalDevicePointer(window: Handle, offset: usize, address: Out<*mut u8>) -> Status {
-    boundary("onecclGetLocalDevicePointer", || pointer_into(window, offset, None, address))
+    boundary("onecclGetLocalDevicePointer", || pointer_into(window, offset, Whose::Own, address))
 }

@@ -16,7 +16,7 @@ use std::process::{Command, ExitCode, Stdio};
 use std::{env, io};
 
 use anyhow::{Context, Result};
-use oxccl::{MAX_RANKS, Settings, UniqueId, settings};
+use oxccl::{MAX_RANKS_PER_HOST, Settings, UniqueId, settings};
 use rustix::process::{self, Pid, Signal};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
@@ -123,6 +123,6 @@ pub fn setting_names() -> OsString {
 }
 
 pub fn parse_ranks(text: &str) -> Result<usize, String> {
-    let ranks = text.trim().parse().ok().filter(|ranks| (1..=MAX_RANKS).contains(ranks));
-    ranks.ok_or_else(|| format!("a job has 1 to {MAX_RANKS} ranks"))
+    let ranks = text.trim().parse().ok().filter(|ranks| (1..=MAX_RANKS_PER_HOST).contains(ranks));
+    ranks.ok_or_else(|| format!("a job has 1 to {MAX_RANKS_PER_HOST} ranks"))
 }

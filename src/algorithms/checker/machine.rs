@@ -74,6 +74,7 @@ impl<'a> Turn<'a> {
             Step::Signal(message) => self.signal(message)?,
             Step::Confirm => self.etiquette.confirm(),
             Step::Release(message) => self.release(message)?,
+            _ => unreachable!("{step:?} is for several hosts"),
         }
         Ok(true)
     }
@@ -225,6 +226,7 @@ impl<'a> Turn<'a> {
         let (start, room, offset) = match place {
             Place::Input(offset) => in_buffer(self.actor, &script.input, offset),
             Place::Output(offset) => in_buffer(self.actor, &script.output, offset),
+            Place::Scratch(_) => unreachable!("scratch memory is for several hosts"),
             Place::Message { rank, message, offset } => in_message(script.writer(rank)?, message, offset)?,
             Place::Offer { rank, message, offset, origin } => {
                 let writer = script.writer(rank)?;

@@ -61,7 +61,7 @@ pub fn write(case: &Case, call: usize) -> Verdict<Vec<Script>> {
             call,
             algorithm,
             plan,
-            steps: steps.0,
+            steps: steps.all,
             width: case.data_type.size(),
             input,
             output,

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use oxccl::Result;
-use oxccl::backend::{Mark, Queue, Reduction, Reuse};
+use oxccl::backend::{Conversion, Mark, Queue, Reduction, Reuse};
 use oxccl_cpu::Cpu;
 
 use super::{Memory, Pages, host, pages};
@@ -135,6 +135,16 @@ impl Queue for LateQueue {
             let (scales, destination) = (&scales, destination as *mut u8);
             // SAFETY: the caller keeps all ranges valid until the work has finished.
             unsafe { cpu.reduce(&Reduction { data_type, fold, sources, scales, destination, count, reuse }) }
+        })
+    }
+
+    unsafe fn convert(&self, conversion: &Conversion) -> Result<()> {
+        let Conversion { data_type, fold, direction, count, .. } = *conversion;
+        let (source, destination) = (resolve(conversion.source), resolve(conversion.destination));
+        self.enqueue(move |cpu| {
+            let (source, destination) = (source as *const u8, destination as *mut u8);
+            // SAFETY: the caller keeps both ranges valid until the work has finished.
+            unsafe { cpu.convert(&Conversion { data_type, fold, direction, source, destination, count }) }
         })
     }
 

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::rc::Rc;
 use std::sync::LazyLock;
 
-use oxccl_backend::{DataType, Fold, Queue, Reduction, Reuse};
+use oxccl_backend::{Conversion, DataType, Direction, Fold, Partial, Queue, Reduction, Reuse};
 use oxccl_cpu::{Cpu, Isa};
 
 use crate::guarded::{Guarded, Place};
@@ -70,6 +70,52 @@ impl Case {
                 );
             }
         }
+    }
+
+    /// Widens each source, folds the partials one at a time, and narrows, as several hosts would.
+    pub fn run_in_stages(&self, cpu: &Cpu) -> Vec<u64> {
+        let Self { data_type, fold, .. } = *self;
+        let (partial, count) = (Partial::of(data_type, fold), self.sources[0].len());
+        let wide_bytes = count * data_type.size() * partial.growth;
+        let convert = |from: Guarded, needed: bool, direction, bytes| {
+            if !needed {
+                return from;
+            }
+            let to = Guarded::new(&vec![0x5a; bytes], self.places[0]);
+            let (source, destination) = (from.address(), to.address());
+            // SAFETY: each buffer holds `count` of its kind, in a mapping of its own.
+            unsafe { cpu.convert(&Conversion { data_type, fold, direction, source, destination, count }) }
+                .unwrap();
+            to
+        };
+        let mut operands = self.sources.iter().enumerate().map(|(index, source)| {
+            let source = Guarded::new(&encode(source, data_type.size()), self.places[self.places.len() - 1]);
+            convert(
+                source,
+                partial.widens,
+                Direction::Widen { scale: self.scales.get(index).map_or(0, |&bits| bits) },
+                wide_bytes,
+            )
+        });
+        let total = operands.next().unwrap();
+        for operand in operands {
+            let reduction = Reduction {
+                data_type: partial.data_type,
+                fold: partial.fold,
+                sources: &[total.address(), operand.address()].map(<*mut u8>::cast_const),
+                scales: &[],
+                destination: total.address(),
+                count: wide_bytes / partial.data_type.size(),
+                reuse: self.reuse,
+            };
+            // SAFETY: as above.
+            unsafe { cpu.reduce(&reduction) }.unwrap();
+        }
+        let direction = Direction::Narrow { ranks: self.sources.len() };
+        decode(
+            &convert(total, partial.narrows, direction, count * data_type.size()).contents(),
+            data_type.size(),
+        )
     }
 
     fn column(&self, index: usize) -> Vec<u64> {

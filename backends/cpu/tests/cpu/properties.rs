@@ -50,6 +50,18 @@ proptest! {
     }
 
     #[test]
+    fn folds_in_stages_match_the_reference(
+        (data_type, fold) in select(operations()),
+        sources in prop_oneof![100 => 2..=9_usize, 1 => Just(300)],
+        bytes in 0..700_usize,
+        places in vec(place(), 2),
+        seed: u64,
+    ) {
+        let case = Case { places, ..Values::new(data_type, seed).case(fold, sources, bytes / data_type.size()) };
+        prop_assert_eq!(case.run_in_stages(&CPUS[CPUS.len() - 1]), case.expected());
+    }
+
+    #[test]
     fn copies_keep_every_bit(
         contents in bytes().prop_flat_map(|bytes| vec(any::<u8>(), bytes)),
         (from, to) in (place(), place()),

@@ -1,22 +1,33 @@
-//! Carries out steps: turns places into addresses, hands work to a queue, and raises and reads flags.
+//! Carries out steps: turns places into addresses, and hands work to a queue.
+
+mod flags;
+mod routed;
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::ptr;
 
 use oxccl_backend::{Fold, Mark, Queue, Reduction, Result, Reuse};
 use oxccl_shm::{Segment, Stamp, Tier};
 
-use super::{Channel, Context, health};
+use super::transfers::Transfers;
+use super::{Channel, Context};
 use crate::algorithms::{Place, Step};
 use crate::call::Call;
+
+/// What the last wait was for.
+#[derive(Clone, Copy)]
+enum Awaited {
+    Rank(usize),
+    Group(usize),
+}
 
 pub(super) struct Executor {
     pub channel: Channel,
     /// On this rank's messages. The peers' must have the same digest.
     pub stamp: Stamp,
-    /// The rank that the last wait was for.
-    pub awaited: usize,
+    /// Across hosts, from the first call on.
+    pub transfers: Option<Box<Transfers>>,
+    awaited: Awaited,
     /// The channel's number for the current plan's message 0.
     base: u64,
     tier: Tier,
@@ -25,6 +36,8 @@ pub(super) struct Executor {
     credit: u64,
     /// Flags that wait for the device to reach a mark.
     deferred: VecDeque<(Option<Mark>, Step)>,
+    /// The current step has asked for the device to be idle.
+    fenced: bool,
     /// By rank: its lent input, or null.
     lent: Vec<*const u8>,
     borrows: bool,
@@ -42,12 +55,14 @@ impl Executor {
         Self {
             channel,
             stamp: Stamp::default(),
-            awaited: 0,
+            transfers: None,
+            awaited: Awaited::Rank(0),
             base: 0,
             tier: Tier::Line,
             reuse: Reuse::Soon,
             credit: 0,
             deferred: VecDeque::new(),
+            fenced: false,
             lent: vec![ptr::null(); ranks],
             borrows: false,
             scales: vec![0; ranks],
@@ -67,7 +82,13 @@ impl Executor {
 
     /// Returns whether the step is done. If not, it can be tried again.
     #[inline]
-    pub fn run(&mut self, step: &Step, call: &Call, context: &Context) -> Result<bool> {
+    pub fn run(
+        &mut self,
+        step: &Step,
+        operands: &[Place],
+        call: &Call,
+        context: &mut Context,
+    ) -> Result<bool> {
         let segment = &*context.segment;
         match *step {
             Step::Claim(message) => {
@@ -118,23 +139,17 @@ impl Executor {
                 None => self.raise(step, segment)?,
                 Some(queue) => self.defer(step.clone(), queue, segment)?,
             },
+            _ => return self.run_routed(step, operands, call, context),
         }
         Ok(true)
     }
 
-    #[inline]
-    fn raise(&self, step: &Step, segment: &Segment) -> Result<()> {
-        let ring = self.channel.ring(segment, segment.rank());
-        match *step {
-            Step::Signal(message) => {
-                ring.header(self.number(message)).publish(self.number(message), self.stamp)
-            }
-            Step::Release(message) => ring.released().set(self.number(message) + 1),
-            _ if self.borrows => return segment.check_reads(),
-            _ => return Ok(()),
+    /// The rank that the last wait was for.
+    pub fn awaited(&self) -> Option<usize> {
+        match self.awaited {
+            Awaited::Rank(rank) => Some(rank),
+            Awaited::Group(group) => self.transfers.as_ref()?.awaited(group),
         }
-        segment.wake_watchers();
-        Ok(())
     }
 
     #[cold]
@@ -161,60 +176,13 @@ impl Executor {
     }
 
     #[inline]
-    fn await_credit(&mut self, needed: u64, context: &Context) -> bool {
-        let (channel, segment) = (self.channel, &*context.segment);
-        let released = |rank| channel.ring(segment, rank).released().get();
-        while self.credit < needed {
-            let readers = channel.peers(segment, channel.ranks(segment));
-            let slowest = readers.map(|rank| (released(rank), rank)).min();
-            (self.credit, self.awaited) = slowest.unwrap_or((u64::MAX, 0));
-            if self.credit < needed && !look_again(context, self.awaited, || released(self.awaited) >= needed)
-            {
-                return false;
-            }
-        }
-        true
-    }
-
-    #[inline]
-    fn await_message(&mut self, ranks: Range<usize>, message: usize, context: &Context) -> Result<bool> {
-        let (channel, segment, number) = (self.channel, &*context.segment, self.number(message));
-        let header = |rank| channel.ring(segment, rank).header(number);
-        let peers = || channel.peers(segment, ranks.clone());
-        // Every flag is read, not just up to the first that is missing, so that the cache misses overlap.
-        while let Some(missing) = peers().filter(|&rank| !header(rank).holds(number)).last() {
-            self.awaited = missing;
-            if !look_again(context, missing, || header(missing).holds(number)) {
-                return Ok(false);
-            }
-        }
-        if message > 0 {
-            return Ok(true);
-        }
-        for rank in peers() {
-            let stamp = header(rank).stamp();
-            if stamp.digest != self.stamp.digest
-                || channel != Channel::Collective && stamp.note != self.stamp.note
-            {
-                return Err(health::mismatch(segment, channel, rank, self.stamp, stamp));
-            }
-            let lent = if stamp.loan == 0 { ptr::null() } else { context.loans.resolve(rank, stamp.loan)? };
-            self.borrows |= stamp.loan != 0;
-            let index = self.index(rank);
-            (self.lent[index], self.scales[index]) = (lent, stamp.note);
-        }
-        if channel == Channel::Collective && ranks.len() == segment.ranks() {
-            // A rank opens a call only after it has released everything before it.
-            self.credit = self.credit.max(number);
-        }
-        Ok(true)
-    }
-
-    #[inline]
     fn address(&self, place: Place, call: &Call, segment: &Segment) -> *mut u8 {
         let (start, offset) = match place {
             Place::Input(offset) => (call.input.address, offset),
             Place::Output(offset) => (call.output.address, offset),
+            Place::Scratch(offset) => {
+                (self.transfers.as_ref().map_or(ptr::null_mut(), |all| all.scratch()), offset)
+            }
             Place::Offer { rank, origin, .. } if !self.lent[self.index(rank)].is_null() => {
                 (self.lent[self.index(rank)].cast_mut(), origin)
             }
@@ -246,13 +214,4 @@ impl Executor {
 pub(super) fn queue_of(call: &Call) -> Option<&dyn Queue> {
     // SAFETY: the maker of the call keeps the queue.
     call.queue.map(|queue| unsafe { queue.as_ref() })
-}
-
-/// Before a sleep, asks `peer` for a wake-up call, and closes the gap in which it may have signalled.
-#[inline]
-fn look_again(context: &Context, peer: usize, is_ready: impl FnOnce() -> bool) -> bool {
-    context.drowsy && {
-        context.segment.watch(peer);
-        is_ready()
-    }
 }

@@ -1,0 +1,82 @@
+//! Folds that are done in stages, as between hosts, with no rounding or overflow on the way.
+
+use crate::{DataType, Fold};
+
+/// The form in which part of a fold can be passed on, and folded further as plain elements.
+///
+/// | elements | fold | partial |
+/// |---|---|---|
+/// | `f16`, `bf16` | all but min and max | `f32` |
+/// | integers of 8 or 16 bits | average | `i32` |
+/// | integers of 32 bits | average | `i64` |
+/// | integers of 64 bits | average | two `i64`: the low 32 bits, then the rest |
+/// | others | | the element's type |
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Partial {
+    /// What a partial is made of.
+    pub data_type: DataType,
+    /// How partials combine.
+    pub fold: Fold,
+    /// How many times longer a partial is than an element.
+    pub growth: usize,
+    /// An input must go through [`Direction::Widen`] first.
+    pub widens: bool,
+    /// The result must go through [`Direction::Narrow`].
+    pub narrows: bool,
+}
+
+impl Partial {
+    /// The most ranks whose partials cannot overflow.
+    pub const MAX_RANKS: usize = 1 << 15;
+
+    /// The partials of `fold` over `data_type`.
+    #[inline]
+    pub fn of(data_type: DataType, fold: Fold) -> Self {
+        let (wide, growth) = match (data_type.size(), fold) {
+            (_, Fold::Min | Fold::Max) => (data_type, 1),
+            (2, _) if data_type.is_float() => (DataType::F32, 2),
+            _ if data_type.is_float() || fold != Fold::Average => (data_type, 1),
+            (size @ (1 | 2), _) => (DataType::I32, 4 / size),
+            _ => (DataType::I64, 2),
+        };
+        Self {
+            data_type: wide,
+            fold: if matches!(fold, Fold::Average | Fold::PreMulSum) { Fold::Sum } else { fold },
+            growth,
+            widens: growth > 1 || fold == Fold::PreMulSum,
+            narrows: growth > 1 || fold == Fold::Average,
+        }
+    }
+}
+
+/// A change between elements and their [`Partial`]s, where that calls for one.
+#[derive(Clone, Copy, Debug)]
+pub struct Conversion {
+    /// The type of the elements.
+    pub data_type: DataType,
+    /// The whole fold.
+    pub fold: Fold,
+    /// Which way.
+    pub direction: Direction,
+    /// What is read.
+    pub source: *const u8,
+    /// What is written.
+    pub destination: *mut u8,
+    /// The number of elements.
+    pub count: usize,
+}
+
+/// Widening, folding in order and narrowing give the bits of a [`Reduction`](crate::Reduction).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From one rank's elements to partials.
+    Widen {
+        /// As in [`Reduction::scales`](crate::Reduction::scales).
+        scale: u64,
+    },
+    /// From the fold of all partials to elements.
+    Narrow {
+        /// What an average divides by.
+        ranks: usize,
+    },
+}

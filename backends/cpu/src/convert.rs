@@ -1,0 +1,116 @@
+//! Elements to partials, and back.
+
+use bytemuck::Pod;
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+use oxccl_backend::{Conversion, DataType, Direction, Fold};
+
+/// The elements that are converted together, on the stack, where they are aligned.
+const RUN: usize = 64;
+
+/// # Safety
+/// As for `Queue::convert`. The thread is in the default floating-point mode.
+#[inline(never)]
+pub unsafe fn convert(conversion: &Conversion) {
+    let buffers = Buffers(conversion);
+    match (conversion.direction, conversion.fold) {
+        (Direction::Widen { scale }, Fold::PreMulSum) => widen(buffers, Some(scale)),
+        (Direction::Widen { .. }, _) => widen(buffers, None),
+        (Direction::Narrow { ranks }, Fold::Average) => narrow(buffers, ranks),
+        (Direction::Narrow { .. }, _) => narrow(buffers, 1),
+    }
+}
+
+fn widen(buffers: Buffers<'_>, scale: Option<u64>) {
+    match (buffers.0.data_type, scale) {
+        (DataType::F16, _) => {
+            let scale = scale.map_or(1.0, |bits| f16::from_bits(bits as u16).to_f32());
+            buffers.map_runs(|halves: &[f16; RUN], wide: &mut [f32; RUN]| {
+                halves.convert_to_f32_slice(wide);
+                wide.iter_mut().for_each(|value| *value *= scale);
+            });
+        }
+        (DataType::Bf16, _) => {
+            let to_f32 = |bits: u16| f32::from_bits(u32::from(bits) << 16);
+            let scale = scale.map_or(1.0, |bits| to_f32(bits as u16));
+            buffers.map(|bits| to_f32(bits) * scale);
+        }
+        (DataType::F32, Some(bits)) => buffers.map(|value: f32| value * f32::from_bits(bits as u32)),
+        (DataType::F64, Some(bits)) => buffers.map(|value: f64| value * f64::from_bits(bits)),
+        (DataType::I8 | DataType::U8, Some(bits)) => buffers.map(|value: u8| value.wrapping_mul(bits as u8)),
+        (DataType::I16 | DataType::U16, Some(bits)) => {
+            buffers.map(|value: u16| value.wrapping_mul(bits as u16))
+        }
+        (DataType::I32 | DataType::U32, Some(bits)) => {
+            buffers.map(|value: u32| value.wrapping_mul(bits as u32))
+        }
+        (DataType::I64 | DataType::U64, Some(bits)) => buffers.map(|value: u64| value.wrapping_mul(bits)),
+        (DataType::I8, None) => buffers.map(|value: i8| i32::from(value)),
+        (DataType::U8, None) => buffers.map(|value: u8| i32::from(value)),
+        (DataType::I16, None) => buffers.map(|value: i16| i32::from(value)),
+        (DataType::U16, None) => buffers.map(|value: u16| i32::from(value)),
+        (DataType::I32, None) => buffers.map(|value: i32| i64::from(value)),
+        (DataType::U32, None) => buffers.map(|value: u32| i64::from(value)),
+        (DataType::I64, None) => buffers.map(|value: i64| [value & 0xffff_ffff, value >> 32]),
+        (DataType::U64, None) => buffers.map(|value: u64| [value & 0xffff_ffff, value >> 32]),
+        (DataType::F32 | DataType::F64, None) => unreachable!("these are their own partials"),
+    }
+}
+
+fn narrow(buffers: Buffers<'_>, divisor: usize) {
+    let quotient = |sum: f32| {
+        let quotient = sum / divisor as f32;
+        if quotient.is_nan() { f32::from_bits(0x7fc0_0000) } else { quotient }
+    };
+    // The sums have at most 47 bits, so a quotient in `f64` never rounds across a whole number.
+    let truncated = |sum: f64| (sum / divisor as f64) as i64;
+    match buffers.0.data_type {
+        DataType::F16 => buffers.map_runs(|wide: &[f32; RUN], halves: &mut [f16; RUN]| {
+            halves.convert_from_f32_slice(&wide.map(quotient));
+        }),
+        DataType::Bf16 => buffers.map(|sum| bf16::from_f32(quotient(sum))),
+        DataType::F32 => buffers.map(quotient),
+        DataType::F64 => buffers.map(|sum: f64| {
+            let quotient = sum / divisor as f64;
+            if quotient.is_nan() { f64::from_bits(0x7ff8 << 48) } else { quotient }
+        }),
+        DataType::I8 | DataType::U8 => buffers.map(|sum: i32| truncated(sum.into()) as u8),
+        DataType::I16 | DataType::U16 => buffers.map(|sum: i32| truncated(sum.into()) as u16),
+        DataType::I32 | DataType::U32 => buffers.map(|sum: i64| truncated(sum as f64) as u32),
+        DataType::I64 | DataType::U64 => {
+            buffers.map(|[low, high]: [i64; 2]| {
+                (((i128::from(high) << 32) + i128::from(low)) / divisor as i128) as u64
+            });
+        }
+    }
+}
+
+/// A conversion whose buffers are valid. `A` and `B` below must be the types of its two sides.
+#[derive(Clone, Copy)]
+struct Buffers<'a>(&'a Conversion);
+
+impl Buffers<'_> {
+    #[inline(always)]
+    fn map<A: Pod, B: Pod>(self, convert: impl Fn(A) -> B) {
+        let (source, destination) = (self.0.source.cast::<A>(), self.0.destination.cast::<B>());
+        for index in 0..self.0.count {
+            // SAFETY: each buffer has `count` of its type.
+            unsafe { destination.add(index).write_unaligned(convert(source.add(index).read_unaligned())) };
+        }
+    }
+
+    #[inline(always)]
+    fn map_runs<A: Pod, B: Pod>(self, convert: impl Fn(&[A; RUN], &mut [B; RUN])) {
+        let (mut from, mut to) = ([A::zeroed(); RUN], [B::zeroed(); RUN]);
+        for start in (0..self.0.count).step_by(RUN) {
+            let run = RUN.min(self.0.count - start);
+            // SAFETY: each buffer has `count` of its type, and each array at least `run`.
+            unsafe {
+                let (source, destination) = (self.0.source, self.0.destination);
+                source.add(start * size_of::<A>()).copy_to(from.as_mut_ptr().cast(), run * size_of::<A>());
+                convert(&from, &mut to);
+                destination.add(start * size_of::<B>()).copy_from(to.as_ptr().cast(), run * size_of::<B>());
+            }
+        }
+    }
+}

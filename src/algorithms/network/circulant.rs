@@ -1,0 +1,259 @@
+//! Reduce-scatter on a circulant graph, and all-gather as its reverse: log rounds and the least volume,
+//! for any number of hosts. After Träff, "Optimal, Non-pipelined Reduce-scatter and Allreduce
+//! Algorithms" (2024).
+//!
+//! Each host holds one unit for every host, starting with its own. In a round it passes the far half
+//! of its units on, and folds what it gets into the near half. The first ranks of the hosts form one
+//! such circle, or rail, the second ranks another, and so on; the others hand their data to those.
+
+use super::cost::{self, LOCAL_MESSAGE, MESSAGE};
+use super::shares::{Share, Shares};
+use super::{Phased, Script, Shape, staged_fold};
+use crate::algorithms::{Hosts, Kind, Place, Task, Topology};
+
+pub(super) struct Circulant;
+
+/// How many shares of one host a rail carries. Units are padded to that.
+fn shares_a_unit(task: &Task, hosts: &Hosts) -> usize {
+    Shares::owners_a_host(task, hosts).div_ceil(hosts.smallest)
+}
+
+/// The workspace, in rows of one unit for each host: the partials, those that come in, the results,
+/// each member's operands, and converted inputs on their way to the rails.
+const PARTIALS: usize = 0;
+const INCOMING: usize = 1;
+const RESULTS: usize = 2;
+const OPERANDS: usize = 3;
+
+fn rounds(hosts: &Hosts) -> usize {
+    hosts.count().next_power_of_two().ilog2() as usize
+}
+
+impl Phased for Circulant {
+    fn name(&self) -> &'static str {
+        "circulant"
+    }
+
+    fn shape(&self, task: &Task, topology: &Topology) -> Option<(Shape, usize)> {
+        let applies =
+            matches!(task.kind, Kind::AllReduce | Kind::ReduceScatter | Kind::AllGather) && task.longest > 0;
+        let wide = staged_fold(task, topology).filter(|_| applies)?;
+        let hosts = &topology.hosts;
+        let rails_to_feed = if wide && task.partial().widens { hosts.smallest } else { 0 };
+        let rows =
+            OPERANDS + if task.kind.folds() && hosts.largest > 1 { hosts.largest + rails_to_feed } else { 0 };
+        let shares = hosts.count() * shares_a_unit(task, hosts);
+        let (piece, chunks) = Shares::cut(task, hosts, topology.workspace / task.grown(rows * shares, wide))?;
+
+        let one_way = |piece: usize| {
+            let outside =
+                rounds(hosts) * MESSAGE + hosts.smallest * (shares - shares / hosts.count()) * piece;
+            let messages = if Shares::are_slices(task) { 2 } else { shares };
+            let inside = (hosts.largest - 1) * (messages * LOCAL_MESSAGE + cost::local(shares * piece));
+            outside + inside + cost::memory(2 * shares * piece)
+        };
+        let (scatters, gathers) =
+            (usize::from(task.kind.folds()), usize::from(task.kind != Kind::ReduceScatter));
+        let work = scatters * one_way(task.grown(piece, wide)) + gathers * one_way(piece);
+        let hops = (scatters + gathers) * rounds(hosts);
+        let shape = Shape { chunks, phases: hops + 2, piece, wide, variant: 0 };
+        Some((shape, cost::pipelined(chunks, work, hops)))
+    }
+
+    fn phase(&self, chunk: usize, phase: usize, script: &mut Script<'_>) {
+        let (task, hosts, piece) = (script.task, &script.topology.hosts, script.shape.piece);
+        let (host, index) = hosts.place(task.rank);
+        let unit = shares_a_unit(task, hosts) * piece;
+        let chunk = Chunk {
+            task,
+            hosts,
+            host,
+            index,
+            members: hosts.members(host),
+            shares: Shares::new(task, hosts, script.shape, chunk),
+            piece,
+            unit,
+            start: script.scratch(0),
+            row_bytes: script.grown(hosts.count() * unit),
+        };
+        let scatter_rounds = if task.kind.folds() { rounds(hosts) } else { 0 };
+        match phase {
+            0 if task.kind.folds() => chunk.bring_operands(script),
+            0 => chunk.bring_blocks(script),
+            _ if phase + 1 == script.shape.phases && task.kind == Kind::ReduceScatter => {
+                chunk.hand_to_owners(script)
+            }
+            _ if phase + 1 == script.shape.phases => chunk.hand_to_all(script),
+            _ if !chunk.is_on_rail() => {}
+            _ if phase <= scatter_rounds => chunk.scatter(phase - 1, script),
+            _ => chunk.gather(phase - 1 - scatter_rounds, script),
+        }
+    }
+}
+
+/// One rank's view of one chunk. Offsets and lengths are in bytes of elements.
+struct Chunk<'a> {
+    task: &'a Task,
+    hosts: &'a Hosts,
+    host: usize,
+    index: usize,
+    members: &'a [usize],
+    shares: Shares<'a>,
+    piece: usize,
+    unit: usize,
+    start: Place,
+    row_bytes: usize,
+}
+
+/// A run of shares that lie together both in the caller's buffer and in a row.
+#[derive(Clone, Copy)]
+struct Run {
+    origin: usize,
+    offset: usize,
+    bytes: usize,
+}
+
+impl Chunk<'_> {
+    fn is_on_rail(&self) -> bool {
+        self.index < self.hosts.smallest
+    }
+
+    fn row(&self, row: usize) -> Place {
+        self.start + row * self.row_bytes
+    }
+
+    /// This rail's rank `distance` hosts along the circle.
+    fn along(&self, distance: usize) -> usize {
+        self.hosts.members((self.host + distance) % self.hosts.count())[self.index]
+    }
+
+    /// How many units are left before `round`.
+    fn units_before(&self, round: usize) -> usize {
+        self.hosts.count().div_ceil(1 << round)
+    }
+
+    /// The shares in the unit of `rail` for the host `distance` along: owner, share and offset in a row.
+    fn shares_of(&self, rail: usize, distance: usize) -> impl Iterator<Item = (usize, Share, usize)> {
+        let members = self.hosts.members((self.host + distance) % self.hosts.count());
+        let owners = members.iter().skip(rail).step_by(self.hosts.smallest).zip(0..self.unit / self.piece);
+        owners
+            .map(move |(&owner, nth)| (owner, self.shares.of(owner), distance * self.unit + nth * self.piece))
+    }
+
+    fn for_each_run(&self, rail: usize, visit: &mut dyn FnMut(Run)) {
+        let mut run = Run { origin: 0, offset: 0, bytes: 0 };
+        for (_, share, offset) in (0..self.hosts.count()).flat_map(|distance| self.shares_of(rail, distance))
+        {
+            if (share.origin, offset) == (run.origin + run.bytes, run.offset + run.bytes) {
+                run.bytes += share.bytes;
+            } else {
+                visit(std::mem::replace(&mut run, Run { origin: share.origin, offset, bytes: share.bytes }));
+            }
+        }
+        visit(run);
+    }
+
+    fn other_rails(&self) -> impl Iterator<Item = usize> {
+        (0..self.hosts.smallest).filter(|&rail| rail != self.index)
+    }
+
+    /// The members that this rank serves, if it is on a rail.
+    fn served(&self) -> impl Iterator<Item = usize> {
+        (0..self.members.len()).filter(|&member| member != self.index && self.is_on_rail())
+    }
+
+    fn bring_operands(&self, script: &mut Script<'_>) {
+        for rail in self.other_rails() {
+            let spare = self.row(OPERANDS + self.hosts.largest + rail);
+            self.for_each_run(rail, &mut |run| {
+                let operand = script.operand(run.origin, run.bytes, spare + script.grown(run.offset));
+                script.send(self.members[rail], operand, script.grown(run.bytes));
+            });
+        }
+        if self.is_on_rail() {
+            self.for_each_run(self.index, &mut |run| {
+                let (offset, bytes) = (script.grown(run.offset), script.grown(run.bytes));
+                for member in self.served() {
+                    script.recv(self.members[member], self.row(OPERANDS + member) + offset, bytes);
+                }
+                script.load(run.origin, run.bytes, self.row(PARTIALS) + offset);
+            });
+        }
+    }
+
+    fn scatter(&self, round: usize, script: &mut Script<'_>) {
+        let (partials, incoming) = (self.row(PARTIALS), self.row(INCOMING));
+        let (held, kept) = (self.units_before(round), self.units_before(round + 1));
+        if round > 0 {
+            script.fold([partials, incoming], partials, (self.units_before(round - 1) - held) * self.unit);
+        } else if self.members.len() > 1 {
+            let operand = |member| if member == self.index { partials } else { self.row(OPERANDS + member) };
+            script.fold((0..self.members.len()).map(operand), partials, held * self.unit);
+        }
+        let passed = script.grown((held - kept) * self.unit);
+        script.send(self.along(kept), partials + script.grown(kept * self.unit), passed);
+        script.recv(self.along(self.hosts.count() - kept), incoming, passed);
+    }
+
+    /// Folds in what the last round brought, which finishes this host's unit.
+    fn conclude(&self, offset: usize, to: Place, bytes: usize, script: &mut Script<'_>) {
+        let [partial, incoming] = [PARTIALS, INCOMING].map(|row| self.row(row) + script.grown(offset));
+        script.conclude([partial, incoming], partial, to, bytes);
+    }
+
+    fn hand_to_owners(&self, script: &mut Script<'_>) {
+        if !self.is_on_rail() {
+            let rail = self.members[self.index % self.hosts.smallest];
+            return script.recv(rail, self.shares.own_result(), self.shares.of(self.task.rank).bytes);
+        }
+        for (owner, share, offset) in self.shares_of(self.index, 0) {
+            if owner == self.task.rank {
+                self.conclude(offset, self.shares.own_result(), share.bytes, script);
+            } else {
+                self.conclude(offset, self.row(RESULTS) + offset, share.bytes, script);
+                script.send(owner, self.row(RESULTS) + offset, share.bytes);
+            }
+        }
+    }
+
+    fn bring_blocks(&self, script: &mut Script<'_>) {
+        if !self.is_on_rail() {
+            let rail = self.members[self.index % self.hosts.smallest];
+            return script.send(rail, self.shares.own_result(), self.shares.of(self.task.rank).bytes);
+        }
+        for (owner, share, offset) in self.shares_of(self.index, 0) {
+            if owner == self.task.rank {
+                script.copy(self.shares.own_result(), self.row(RESULTS) + offset, share.bytes);
+            } else {
+                script.recv(owner, self.row(RESULTS) + offset, share.bytes);
+            }
+        }
+    }
+
+    fn gather(&self, round: usize, script: &mut Script<'_>) {
+        let results = self.row(RESULTS);
+        if round == 0 && self.task.kind.folds() {
+            self.conclude(0, results, self.unit, script);
+        }
+        let mirrored = rounds(self.hosts) - 1 - round;
+        let (wanted, held) = (self.units_before(mirrored), self.units_before(mirrored + 1));
+        let passed = (wanted - held) * self.unit;
+        script.send(self.along(self.hosts.count() - held), results, passed);
+        script.recv(self.along(held), results + held * self.unit, passed);
+    }
+
+    fn hand_to_all(&self, script: &mut Script<'_>) {
+        if self.is_on_rail() {
+            self.for_each_run(self.index, &mut |run| {
+                let result = self.row(RESULTS) + run.offset;
+                self.served().for_each(|member| script.send(self.members[member], result, run.bytes));
+                script.copy(result, Place::Output(run.origin), run.bytes);
+            });
+        }
+        for rail in self.other_rails() {
+            self.for_each_run(rail, &mut |run| {
+                script.recv(self.members[rail], Place::Output(run.origin), run.bytes)
+            });
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Broadcast down a tree, and reduce up one, in pipelined chunks.
+//!
+//! One tree joins the hosts, and another of the same kind the ranks of each host, so a chunk enters or
+//! leaves a host once.
+
+use super::cost::{self, HOP, LOCAL_MESSAGE, MESSAGE};
+use super::{Phased, Script, Shape, cut, staged_fold};
+use crate::algorithms::{Hosts, Kind, Place, Task, Topology, piece_of};
+
+/// A rule for a tree over positions `0..nodes`, with its root at 0.
+#[derive(Clone, Copy)]
+enum Branching {
+    /// Everyone who has the data passes it on, to `k - 1` others a round: the least delay.
+    Nomial(usize),
+    /// No node has more than `k` children: the most bandwidth.
+    Ary(usize),
+}
+
+impl Branching {
+    fn parent(self, node: usize) -> Option<usize> {
+        match self {
+            _ if node == 0 => None,
+            Self::Nomial(k) => Some(node - node % (k * Self::lowest_digit(node, k))),
+            Self::Ary(k) => Some((node - 1) / k),
+        }
+    }
+
+    /// The one with the most descendants first.
+    fn children(self, node: usize, nodes: usize) -> impl Iterator<Item = usize> + Clone {
+        let (first, fan, widest, shrink) = match self {
+            Self::Nomial(k) if node == 0 => (node, k - 1, k.pow((nodes.max(2) - 1).ilog(k)), k),
+            Self::Nomial(k) => (node, k - 1, Self::lowest_digit(node, k) / k, k),
+            Self::Ary(k) => (node * k, k, 1, 2),
+        };
+        let strides = std::iter::successors(Some(widest), move |stride| Some(stride / shrink));
+        let strides = strides.take_while(|&stride| stride > 0);
+        strides
+            .flat_map(move |stride| (1..=fan).map(move |n| first + n * stride))
+            .filter(move |&child| child < nodes)
+    }
+
+    /// The weight of the lowest digit of `node`, in base `k`, that is not 0.
+    fn lowest_digit(node: usize, k: usize) -> usize {
+        let mut weight = 1;
+        while node.is_multiple_of(weight * k) {
+            weight *= k;
+        }
+        weight
+    }
+
+    /// The most children of any node, the longest path, and the most sends before a node is reached.
+    fn measure(self, nodes: usize) -> (usize, usize, usize) {
+        let fan = self.children(0, nodes).count();
+        match self {
+            _ if nodes == 1 => (0, 0, 0),
+            Self::Nomial(k) => (fan, nodes.ilog(k).max(1) as usize, fan),
+            Self::Ary(1) => (1, nodes - 1, nodes - 1),
+            Self::Ary(k) => (fan, nodes.ilog(k) as usize, fan * nodes.ilog(k) as usize),
+        }
+    }
+}
+
+pub(super) struct Tree {
+    name: &'static str,
+    variants: &'static [Branching],
+}
+
+impl Tree {
+    pub const BRANCHING: Self =
+        Self { name: "tree", variants: &[Branching::Nomial(2), Branching::Nomial(4), Branching::Ary(2)] };
+    pub const RING: Self = Self { name: "ring", variants: &[Branching::Ary(1)] };
+
+    fn shape_with(
+        &self,
+        variant: usize,
+        task: &Task,
+        topology: &Topology,
+        wide: bool,
+    ) -> Option<(Shape, usize)> {
+        let (fan, depth, sends) = self.variants[variant].measure(topology.hosts.count());
+        let (local_fan, _, local_sends) = self.variants[variant].measure(topology.hosts.largest);
+        let slots = if task.kind.folds() { task.grown(fan + local_fan + 1, wide) } else { 1 };
+        // Smaller pieces fill the pipeline sooner, but each costs a message.
+        let filling = sends + local_sends / 2 - fan;
+        let balanced = (task.longest / filling.max(1)).saturating_mul(fan * MESSAGE).isqrt().max(MESSAGE);
+        let room = (topology.workspace / slots).min(if filling == 0 { usize::MAX } else { balanced });
+        let (piece, chunks) = cut(task.longest, room)?;
+        let bytes = task.grown(piece, wide);
+        let (outside, inside) = (MESSAGE + bytes, LOCAL_MESSAGE + cost::local(bytes));
+        let first = depth * HOP + sends * outside + local_sends * inside;
+        let rest = (chunks - 1).saturating_mul(fan * outside + local_fan * inside);
+        Some((Shape { chunks, phases: 2, piece, wide, variant }, first.saturating_add(rest)))
+    }
+}
+
+/// A rank's parent and children.
+fn family(
+    branching: Branching,
+    hosts: &Hosts,
+    root: usize,
+    rank: usize,
+) -> (Option<usize>, impl Iterator<Item = usize> + Clone) {
+    let ((root_host, root_index), (host, index)) = (hosts.place(root), hosts.place(rank));
+    let leading_index = move |host| if host == root_host { root_index } else { 0 };
+    let members = hosts.members(host);
+    let member_at = move |node: usize| members[(leading_index(host) + node) % members.len()];
+    let leader_at = move |node: usize| {
+        let host = (root_host + node) % hosts.count();
+        hosts.members(host)[leading_index(host)]
+    };
+    let host_node = (host + hosts.count() - root_host) % hosts.count();
+    let node = (index + members.len() - leading_index(host)) % members.len();
+    let parent = branching.parent(node).map(member_at).or_else(|| branching.parent(host_node).map(leader_at));
+    let remote = branching.children(host_node, hosts.count()).filter(move |_| node == 0).map(leader_at);
+    (parent, remote.chain(branching.children(node, members.len()).map(member_at)))
+}
+
+impl Phased for Tree {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn shape(&self, task: &Task, topology: &Topology) -> Option<(Shape, usize)> {
+        let applies = matches!(task.kind, Kind::Broadcast | Kind::Reduce) && task.longest > 0;
+        let wide = staged_fold(task, topology).filter(|_| applies)?;
+        let shapes =
+            (0..self.variants.len()).filter_map(|variant| self.shape_with(variant, task, topology, wide));
+        shapes.min_by_key(|&(_, cost)| cost)
+    }
+
+    fn phase(&self, chunk: usize, phase: usize, script: &mut Script<'_>) {
+        let task = script.task;
+        let branching = self.variants[script.shape.variant];
+        let (parent, children) = family(branching, &script.topology.hosts, task.peer, task.rank);
+        let (origin, bytes) = piece_of(task.longest, script.shape.piece, chunk);
+        let (input, output, grown) = (Place::Input(origin), Place::Output(origin), script.grown(bytes));
+        let (own, stride) = (script.scratch(0), script.grown(script.shape.piece));
+        let slots = (1..).map(|index| own + index * stride).zip(children.clone());
+        match (task.kind, phase, parent) {
+            (Kind::Broadcast, 0, Some(parent)) => script.recv(parent, output, bytes),
+            (Kind::Broadcast, 0, None) => {}
+            (Kind::Broadcast, _, Some(_)) => children.for_each(|child| script.send(child, output, bytes)),
+            (Kind::Broadcast, _, None) => {
+                children.for_each(|child| script.send(child, input, bytes));
+                if !task.in_place {
+                    script.copy(input, output, bytes);
+                }
+            }
+            (_, 0, _) => slots.for_each(|(slot, child)| script.recv(child, slot, grown)),
+            _ => {
+                let operand = script.operand(origin, bytes, own);
+                let operands = [operand].into_iter().chain(slots.map(|(slot, _)| slot));
+                match parent {
+                    None => script.conclude(operands, own, output, bytes),
+                    Some(parent) if children.count() == 0 => script.send(parent, operand, grown),
+                    Some(parent) => {
+                        script.fold(operands, own, bytes);
+                        script.send(parent, own, grown);
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Making communicators of some of a communicator's ranks.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use bytemuck::{Pod, Zeroable};
+use oxccl_backend::Result;
+use oxccl_backend::transport::Key;
+
+use crate::Communicator;
+use crate::call::Purpose;
+use crate::startup::{self, Deadline, Exchange, MAX_RECORD};
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Choice {
+    color: i64,
+    key: i64,
+    secret: Key,
+}
+
+impl Communicator {
+    /// Makes a communicator of the ranks that give the same `color`, ordered by `key` and then by
+    /// their rank here. This is a collective. A rank with no colour gets none.
+    ///
+    /// ```
+    /// # let comm = oxccl::Communicator::from_env()?;
+    /// let half = comm.split(Some(comm.rank() as u32 % 2), 0)?.expect("this rank gave a colour");
+    /// assert_eq!(half.rank(), comm.rank() / 2);
+    /// # Ok::<(), oxccl::Error>(())
+    /// ```
+    pub fn split(&self, color: Option<u32>, key: i32) -> Result<Option<Self>> {
+        let own =
+            Choice { color: color.map_or(-1, i64::from), key: key.into(), secret: oxccl_shm::random()? };
+        let choices = self.all_gather_values(Purpose::Split, own)?;
+        let mut members: Vec<_> = (0..self.size).filter(|&rank| choices[rank].color == own.color).collect();
+        members.sort_unstable_by_key(|&rank| (choices[rank].key, rank));
+        let rank = members.iter().position(|&member| member == self.rank).expect("a rank has its own colour");
+
+        let (size, settings) = (members.len(), self.settings());
+        let mut exchange = ThroughParent { parent: self, key: choices[members[0]].secret, members };
+        let deadline = Deadline::after(settings.timeout);
+        let group = color.map(|_| startup::form(&mut exchange, rank, size, settings, deadline)).transpose();
+        exchange.wait_for_other_colors()?;
+        Ok(group?.map(|mut group| {
+            // The parent's other ranks still compete for the same cores.
+            group.crowded |= self.member.crowded;
+            Self::new(group, settings)
+        }))
+    }
+}
+
+/// An exchange among some ranks, in which all the ranks of the parent take part.
+struct ThroughParent<'a> {
+    parent: &'a Communicator,
+    members: Vec<usize>,
+    key: Key,
+}
+
+/// Colours may be at different stages, so every record has one size.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Record {
+    is_busy: u64,
+    bytes: [u8; MAX_RECORD],
+}
+
+impl ThroughParent<'_> {
+    fn wait_for_other_colors(&self) -> Result<()> {
+        while self
+            .parent
+            .all_gather_values(Purpose::Split, Record::zeroed())?
+            .iter()
+            .any(|record| record.is_busy != 0)
+        {}
+        Ok(())
+    }
+}
+
+impl Exchange for ThroughParent<'_> {
+    fn all_gather(&mut self, own: &[u8]) -> Result<Vec<u8>> {
+        let mut record = Record { is_busy: 1, ..Record::zeroed() };
+        record.bytes[..own.len()].copy_from_slice(own);
+        let records = self.parent.all_gather_values(Purpose::Split, record)?;
+        Ok(self.members.iter().flat_map(|&member| &records[member].bytes[..own.len()]).copied().collect())
+    }
+
+    fn key(&self) -> Key {
+        self.key
+    }
+
+    fn own_ip(&self) -> IpAddr {
+        self.parent.member.own_ip.unwrap_or(Ipv4Addr::LOCALHOST.into())
+    }
+}

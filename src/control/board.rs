@@ -1,0 +1,336 @@
+//! A rank's links, and what it has learnt over them.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use oxccl_backend::{Error, Result, error};
+use oxccl_shm::{Absence, Journal, Segment};
+use oxccl_tcp::net::{self, Socket};
+use rustix::event::{PollFd, PollFlags, poll};
+
+use super::Directory;
+use super::link::{Link, Role};
+use super::message::{Hello, Message, Record, State};
+use crate::engine::Channel;
+use crate::startup::Deadline;
+use crate::words::pretty_duration;
+
+/// Past this many connections that have proved nothing, the oldest is dropped.
+const MAX_STRANGERS: usize = 64;
+
+/// A link made to ask is closed once it has not been used for this long.
+const ASKING_LINGERS: Duration = Duration::from_secs(5);
+
+type Watched = (Arc<Socket>, PollFlags);
+
+/// What is known of a peer.
+#[derive(Clone, Default)]
+pub(crate) struct News {
+    /// Its last answer.
+    pub record: Option<Arc<Record>>,
+    /// Its thread no longer answers.
+    pub is_gone: bool,
+    /// Why, if it has said so or its link has told.
+    pub absence: Option<Absence>,
+}
+
+pub(super) struct Board {
+    directory: Directory,
+    segment: Arc<Segment>,
+    links: Vec<Link>,
+    news: Vec<News>,
+    pub dead: Option<usize>,
+    pub blame: Option<(u64, usize)>,
+    pub refusals: Vec<(Channel, u64)>,
+    has_spread: bool,
+    /// This rank has said goodbye, and says so on every new link too.
+    farewell: Option<Absence>,
+}
+
+/// Those below `rank` on a ring and in a binary tree. The higher of two neighbours dials.
+fn lower_neighbours(rank: usize, size: usize) -> Vec<usize> {
+    let Some(previous) = rank.checked_sub(1) else { return Vec::new() };
+    let mut neighbours = vec![previous, previous / 2];
+    neighbours.extend((rank + 1 == size).then_some(0));
+    neighbours.dedup();
+    neighbours
+}
+
+impl Board {
+    pub fn new(directory: Directory, segment: Arc<Segment>) -> Self {
+        let news = vec![News::default(); directory.addresses.len()];
+        let (links, refusals) = Default::default();
+        Self {
+            directory,
+            segment,
+            links,
+            news,
+            dead: None,
+            blame: None,
+            refusals,
+            has_spread: false,
+            farewell: None,
+        }
+    }
+
+    pub fn link_neighbours(&mut self, deadline: Deadline) -> Result<()> {
+        for peer in lower_neighbours(self.directory.rank, self.news.len()) {
+            let address = self.directory.addresses[peer];
+            let unreachable = |cause: io::Error| {
+                error!(
+                    System,
+                    "cannot reach rank {peer} at {address}: {cause}; see OXCCL_IFACE and OXCCL_PORTS"
+                )
+            };
+            let socket = self.dial(peer).map_err(unreachable)?;
+            while !socket.is_connected().map_err(unreachable)? {
+                deadline.check(peer)?;
+                let _ = poll(
+                    &mut [PollFd::new(&socket, PollFlags::OUT)],
+                    deadline.left().try_into().ok().as_ref(),
+                );
+            }
+            self.greet(socket, peer, Role::Standing);
+        }
+        Ok(())
+    }
+
+    fn dial(&self, peer: usize) -> io::Result<Socket> {
+        let socket = net::dial(self.directory.addresses[peer])?;
+        self.tune(&socket).map(|()| socket)
+    }
+
+    fn tune(&self, socket: &Socket) -> io::Result<()> {
+        rustix::net::sockopt::set_tcp_nodelay(socket, true)?;
+        net::keep_alive(socket, self.directory.host_timeout)
+    }
+
+    fn greet(&mut self, socket: Socket, peer: usize, role: Role) -> usize {
+        let mut link = Link::new(socket, role, peer);
+        link.send(&Message::Hello(Hello::new(
+            &self.directory.key,
+            self.directory.rank,
+            peer,
+            role == Role::Standing,
+        )));
+        self.links.push(link);
+        self.links.len() - 1
+    }
+
+    /// Returns false if the system refused.
+    pub fn accept(&mut self, listener: &Socket) -> bool {
+        let Ok(accepted) = net::accept(listener) else { return false };
+        if let Some(socket) = accepted.filter(|socket| self.tune(socket).is_ok()) {
+            let mut strangers =
+                (0..self.links.len()).filter(|&index| self.links[index].role == Role::Stranger);
+            if let Some(oldest) = strangers.next().filter(|_| strangers.count() >= MAX_STRANGERS) {
+                self.links.remove(oldest);
+            }
+            self.links.push(Link::new(socket, Role::Stranger, 0));
+        }
+        true
+    }
+
+    /// What the thread should sleep on, and for how long. `None` once this rank has left.
+    pub fn watch_list(&mut self) -> Option<(Vec<Watched>, Option<Duration>)> {
+        let is_stale = |link: &Link| {
+            !link.awaits_answer && link.asked_at.is_some_and(|at| at.elapsed() > ASKING_LINGERS)
+        };
+        self.links.retain(|link| link.role != Role::Asking || !is_stale(link));
+        let timeout = self.links.iter().any(|link| link.role == Role::Asking).then_some(ASKING_LINGERS);
+        let sockets = self.links.iter().map(|link| (Arc::clone(&link.socket), link.interest())).collect();
+        (self.farewell != Some(Absence::Left)).then_some((sockets, timeout))
+    }
+
+    /// Does what is waiting on the link that has `socket`.
+    pub fn attend(&mut self, socket: &Arc<Socket>) {
+        let Some(index) = self.links.iter().position(|link| Arc::ptr_eq(&link.socket, socket)) else {
+            return;
+        };
+        self.links[index].flush();
+        let end = loop {
+            match self.links[index].receive() {
+                Ok(Some(message)) if self.links[index].role == Role::Stranger => {
+                    if !self.admit(index, &message) {
+                        break io::ErrorKind::PermissionDenied.into();
+                    }
+                }
+                Ok(Some(message)) => self.hear(index, message),
+                Ok(None) => return,
+                Err(cause) => break cause,
+            }
+        };
+        let Link { role, peer, .. } = self.links.remove(index);
+        if matches!(role, Role::Standing | Role::Asking) {
+            self.lose(peer, role, &end);
+        }
+    }
+
+    fn admit(&mut self, index: usize, message: &Message) -> bool {
+        let Message::Hello(hello) = message else { return false };
+        if !hello.is_genuine(&self.directory.key, self.directory.rank)
+            || hello.rank as usize >= self.news.len()
+        {
+            return false;
+        }
+        let link = &mut self.links[index];
+        (link.peer, link.role) =
+            (hello.rank as usize, if hello.is_standing == 1 { Role::Standing } else { Role::Answering });
+        // It has missed what was said before it came.
+        let failure = self.segment.check().err().map(Message::Failure);
+        let missed = [failure, self.dead.map(Message::Died), self.farewell.map(Message::Goodbye)];
+        missed.iter().flatten().for_each(|message| link.send(message));
+        true
+    }
+
+    fn hear(&mut self, index: usize, message: Message) {
+        let peer = self.links[index].peer;
+        match message {
+            Message::Failure(error) => self.fail(&error),
+            Message::Died(rank) if rank < self.news.len() => self.mourn(rank),
+            Message::Goodbye(absence) => self.news[peer].absence = Some(absence),
+            Message::Question => {
+                let answer = self
+                    .segment
+                    .check()
+                    .map_or_else(Message::Failure, |()| Message::Answer(self.record_for(peer)));
+                self.links[index].send(&answer);
+            }
+            Message::Answer(record) if record.state.blame <= self.news.len() as u64 => {
+                self.links[index].awaits_answer = false;
+                self.news[peer].record = Some(Arc::new(record));
+            }
+            Message::Died(_) | Message::Answer(_) | Message::Hello(_) => {}
+        }
+    }
+
+    fn lose(&mut self, peer: usize, role: Role, cause: &io::Error) {
+        use io::ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable, TimedOut};
+        self.news[peer].is_gone = true;
+        match cause.kind() {
+            _ if self.news[peer].absence.is_some() => {}
+            TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown => {
+                let (rank, limit) = (self.directory.rank, pretty_duration(self.directory.host_timeout));
+                self.fail(&error!(
+                    RankLost,
+                    "rank {peer} has vanished, or is cut off from rank {rank}: {cause} (OXCCL_HOST_TIMEOUT is {limit})"
+                ));
+            }
+            // A rank that was asked may have left before the question came.
+            _ if role == Role::Standing => self.mourn(peer),
+            _ => {}
+        }
+    }
+
+    fn mourn(&mut self, rank: usize) {
+        (self.news[rank].is_gone, self.news[rank].absence) = (true, Some(Absence::Died));
+        if self.dead.is_none() {
+            self.dead = Some(rank);
+            self.tell_all(&Message::Died(rank));
+        }
+    }
+
+    /// Others hear of it first, since this rank's process may end as soon as it knows.
+    fn fail(&mut self, error: &Error) {
+        self.spread(error);
+        self.segment.poison(error);
+    }
+
+    pub fn spread(&mut self, error: &Error) {
+        if !std::mem::replace(&mut self.has_spread, true) {
+            self.tell_all(&Message::Failure(error.clone()));
+        }
+    }
+
+    pub fn announce(&mut self, absence: Absence) {
+        self.farewell = Some(absence);
+        self.tell_all(&Message::Goodbye(absence));
+    }
+
+    /// A neighbour that has not been accepted yet must not take the end of its link for a death.
+    pub fn close(&mut self, listener: &Socket) {
+        self.announce(Absence::Left);
+        while let Ok(Some(socket)) = net::accept(listener) {
+            Link::new(socket, Role::Stranger, 0).send(&Message::Goodbye(Absence::Left));
+        }
+    }
+
+    fn tell_all(&mut self, message: &Message) {
+        let may_hear =
+            |link: &&mut Link| link.role != Role::Stranger || matches!(message, Message::Goodbye(_));
+        self.links.iter_mut().filter(may_hear).for_each(|link| link.send(message));
+    }
+
+    /// Also says whether that made a new link.
+    pub fn ask(&mut self, peer: usize, interval: Duration) -> (News, bool) {
+        let can_ask = |link: &Link| link.peer == peer && matches!(link.role, Role::Standing | Role::Asking);
+        let known = self.links.iter().position(can_ask);
+        let index = match known {
+            None if !self.news[peer].is_gone && peer != self.directory.rank => match self.dial(peer) {
+                Ok(socket) => Some(self.greet(socket, peer, Role::Asking)),
+                Err(cause) if cause.kind() == io::ErrorKind::ConnectionRefused => {
+                    self.lose(peer, Role::Asking, &cause);
+                    None
+                }
+                Err(_) => None,
+            },
+            known => known,
+        };
+        if let Some(link) = index.map(|index| &mut self.links[index])
+            && !link.awaits_answer
+            && link.asked_at.is_none_or(|at| at.elapsed() >= interval)
+        {
+            (link.asked_at, link.awaits_answer) = (Some(Instant::now()), true);
+            link.send(&Message::Question);
+        }
+        (self.news[peer].clone(), index != known)
+    }
+
+    fn record_for(&self, asker: usize) -> Record {
+        let journal = self.segment.journal(self.segment.rank());
+        let started = journal.started();
+        let refused =
+            |channel| self.refusals.iter().find(|(known, _)| *known == channel).map_or(0, |&(_, call)| call);
+        let state = State {
+            started,
+            blame: self
+                .blame
+                .filter(|&(call, _)| call > journal.finished())
+                .map_or(0, |(_, rank)| rank as u64 + 1),
+            refused_send: refused(Channel::To(asker)),
+            refused_receive: refused(Channel::From(asker)),
+        };
+        Record {
+            state,
+            entries: (1..=started)
+                .rev()
+                .take(Journal::DEPTH as usize)
+                .map_while(|call| journal.entry(call))
+                .collect(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_single_loss_divides_the_rest_and_no_rank_has_many_links() {
+        for size in 2..70 {
+            let links: Vec<_> =
+                (0..size).flat_map(|a| lower_neighbours(a, size).into_iter().map(move |b| [a, b])).collect();
+            for lost in 0..size {
+                assert!(links.iter().filter(|link| link.contains(&lost)).count() <= 5);
+                let mut reached = vec![(lost + 1) % size];
+                while let Some(&[a, b]) = links.iter().find(|link| {
+                    !link.contains(&lost) && reached.contains(&link[0]) != reached.contains(&link[1])
+                }) {
+                    reached.push(if reached.contains(&a) { b } else { a });
+                }
+                assert_eq!(reached.len(), size - 1, "{size} ranks without rank {lost}");
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! One control connection, which never blocks.
+
+use std::io::{self, Read, Write};
+use std::sync::Arc;
+use std::time::Instant;
+
+use oxccl_tcp::net::Socket;
+use rustix::event::PollFlags;
+
+use super::message::Message;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    /// Accepted, and has proved nothing yet.
+    Stranger,
+    /// To a neighbour, for as long as both live.
+    Standing,
+    /// Dialled to ask, and closed when there is no more to ask.
+    Asking,
+    /// The other end of that.
+    Answering,
+}
+
+pub(super) struct Link {
+    /// Shared, so that the thread can sleep on it while others use the board.
+    pub socket: Arc<Socket>,
+    pub role: Role,
+    pub peer: usize,
+    pub asked_at: Option<Instant>,
+    pub awaits_answer: bool,
+    incoming: Vec<u8>,
+    outgoing: Vec<u8>,
+    /// A write takes the socket's error, but the messages before it must still be read.
+    write_error: Option<io::Error>,
+}
+
+impl Link {
+    pub fn new(socket: Socket, role: Role, peer: usize) -> Self {
+        let (incoming, outgoing) = Default::default();
+        Self {
+            socket: Arc::new(socket),
+            role,
+            peer,
+            asked_at: None,
+            awaits_answer: false,
+            incoming,
+            outgoing,
+            write_error: None,
+        }
+    }
+
+    pub fn send(&mut self, message: &Message) {
+        message.write(&mut self.outgoing);
+        self.flush();
+    }
+
+    pub fn flush(&mut self) {
+        while !self.outgoing.is_empty() {
+            match (&*self.socket).write(&self.outgoing) {
+                Ok(written) => drop(self.outgoing.drain(..written)),
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return,
+                Err(cause) => {
+                    self.write_error.get_or_insert(cause);
+                    self.outgoing.clear();
+                }
+            }
+        }
+    }
+
+    pub fn interest(&self) -> PollFlags {
+        if self.outgoing.is_empty() { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT }
+    }
+
+    /// The next message, if it has come. An error is the end of the link.
+    pub fn receive(&mut self) -> io::Result<Option<Message>> {
+        loop {
+            if let Some(message) =
+                Message::take(&mut self.incoming).map_err(|_| io::ErrorKind::InvalidData)?
+            {
+                return Ok(Some(message));
+            }
+            let mut buffer = [0; 1024];
+            match (&*self.socket).read(&mut buffer) {
+                Ok(0) => {
+                    return Err(self
+                        .write_error
+                        .take()
+                        .unwrap_or_else(|| io::ErrorKind::UnexpectedEof.into()));
+                }
+                Ok(read) => self.incoming.extend_from_slice(&buffer[..read]),
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+                Err(cause) => return Err(cause),
+            }
+        }
+    }
+}

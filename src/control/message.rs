@@ -1,0 +1,158 @@
+//! What control threads say to each other. A frame is a kind, a length of two bytes, and a body.
+
+use bytemuck::{Pod, Zeroable, bytes_of, pod_collect_to_vec, try_pod_read_unaligned};
+use hmac::{Hmac, Mac};
+use oxccl_backend::transport::Key;
+use oxccl_backend::{Error, ErrorKind};
+use oxccl_shm::{Absence, Entry};
+use sha2::Sha256;
+
+const HEADER: usize = 3;
+const MAX_BODY: usize = 4096;
+
+pub(super) enum Message {
+    Hello(Hello),
+    Failure(Error),
+    Died(usize),
+    /// The link will end, and that is no death.
+    Goodbye(Absence),
+    Question,
+    Answer(Record),
+}
+
+/// The first message of whoever dialled.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Hello {
+    pub rank: u32,
+    /// 1 for a link between neighbours, 0 for one made to ask.
+    pub is_standing: u32,
+    proof: [u8; 32],
+}
+
+impl Hello {
+    pub fn new(key: &Key, rank: usize, to: usize, is_standing: bool) -> Self {
+        let hello = Self { rank: rank as u32, is_standing: is_standing.into(), proof: [0; 32] };
+        Self { proof: hello.mac(key, to).finalize().into_bytes().into(), ..hello }
+    }
+
+    pub fn is_genuine(&self, key: &Key, to: usize) -> bool {
+        self.mac(key, to).verify_slice(&self.proof).is_ok()
+    }
+
+    fn mac(&self, key: &Key, to: usize) -> Hmac<Sha256> {
+        let mac = Hmac::<Sha256>::new_from_slice(key).expect("HMAC takes any key");
+        mac.chain_update(b"control").chain_update(bytes_of(&[self.rank, self.is_standing, to as u32]))
+    }
+}
+
+/// What a rank tells one that asks.
+#[derive(Clone, Default)]
+pub(crate) struct Record {
+    pub state: State,
+    /// Its last collectives, the latest first.
+    pub entries: Vec<Entry>,
+}
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct State {
+    /// The number of its last collective.
+    pub started: u64,
+    /// The rank that holds that up, plus one, or 0.
+    pub blame: u64,
+    /// The numbers of its last refused send to the asker, and receive from it.
+    pub refused_send: u64,
+    pub refused_receive: u64,
+}
+
+/// The bytes are no message.
+pub(super) struct Garbled;
+
+impl Message {
+    pub fn write(&self, frames: &mut Vec<u8>) {
+        let (kind, body) = match self {
+            Self::Hello(hello) => (0, bytes_of(hello).to_vec()),
+            Self::Failure(error) => {
+                let text = &error.message()[..error.message().floor_char_boundary(MAX_BODY - 1)];
+                (1, [&[error.kind() as u8], text.as_bytes()].concat())
+            }
+            Self::Died(rank) => (2, bytes_of(rank).to_vec()),
+            Self::Goodbye(absence) => (3, vec![u8::from(*absence == Absence::Exited)]),
+            Self::Question => (4, Vec::new()),
+            Self::Answer(record) => {
+                (5, [bytes_of(&record.state), bytemuck::cast_slice(&record.entries)].concat())
+            }
+        };
+        let [low, high] = (body.len() as u16).to_le_bytes();
+        frames.extend([kind, low, high].iter().chain(&body));
+    }
+
+    /// Takes the first message out of `frames`, if all of it is there.
+    pub fn take(frames: &mut Vec<u8>) -> Result<Option<Self>, Garbled> {
+        let Some(&[kind, low, high]) = frames.first_chunk() else { return Ok(None) };
+        let length = Some(usize::from(u16::from_le_bytes([low, high])))
+            .filter(|&length| length <= MAX_BODY)
+            .ok_or(Garbled)?;
+        let Some(body) = frames.get(HEADER..HEADER + length) else { return Ok(None) };
+        let message = Self::parse(kind, body).ok_or(Garbled)?;
+        frames.drain(..HEADER + length);
+        Ok(Some(message))
+    }
+
+    fn parse(kind: u8, body: &[u8]) -> Option<Self> {
+        Some(match (kind, body) {
+            (0, _) => Self::Hello(try_pod_read_unaligned(body).ok()?),
+            (1, [kind, text @ ..]) => {
+                Self::Failure(Error::new(ErrorKind::from_code(*kind), crate::words::printable(text)))
+            }
+            (2, _) => Self::Died(try_pod_read_unaligned(body).ok()?),
+            (3, [0]) => Self::Goodbye(Absence::Left),
+            (3, [1]) => Self::Goodbye(Absence::Exited),
+            (4, []) => Self::Question,
+            (5, _) => {
+                let (state, entries) = body.split_at_checked(size_of::<State>())?;
+                Self::Answer(Record {
+                    state: bytemuck::pod_read_unaligned(state),
+                    entries: pod_collect_to_vec(entries),
+                })
+            }
+            _ => return None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_journal_arrives_whole_a_byte_at_a_time() {
+        let entries: Vec<Entry> = (0..oxccl_shm::Journal::DEPTH).map(|call| [call, 1, 2]).collect();
+        let (mut sent, mut arrived) = (Vec::new(), Vec::new());
+        Message::Answer(Record { state: State { started: 7, ..State::default() }, entries: entries.clone() })
+            .write(&mut sent);
+        let (last, early) = sent.split_last().unwrap();
+        for &byte in early {
+            arrived.push(byte);
+            assert!(matches!(Message::take(&mut arrived), Ok(None)));
+        }
+        arrived.push(*last);
+        let Ok(Some(Message::Answer(record))) = Message::take(&mut arrived) else { panic!("no answer") };
+        assert_eq!((record.state.started, record.entries, arrived.len()), (7, entries, 0));
+    }
+
+    #[test]
+    fn a_long_or_unknown_frame_is_refused_at_once() {
+        assert!(Message::take(&mut vec![1, 0xff, 0xff]).is_err());
+        assert!(Message::take(&mut vec![9, 0, 0]).is_err());
+    }
+
+    #[test]
+    fn a_hello_is_good_for_one_key_and_one_receiver() {
+        let hello = Hello::new(&[1; 16], 3, 2, true);
+        assert!(hello.is_genuine(&[1; 16], 2));
+        assert!(!hello.is_genuine(&[1; 16], 1) && !hello.is_genuine(&[2; 16], 2));
+        assert!(!Hello { rank: 4, ..hello }.is_genuine(&[1; 16], 2));
+    }
+}

@@ -1,0 +1,168 @@
+//! What ranks on different hosts know of each other, apart from their data.
+//!
+//! Each rank has a thread that sleeps on a few TCP links: to its neighbours on a ring and in a binary
+//! tree, so that no single loss divides the rest. Errors and deaths spread along those. A rank that
+//! has waited a while also asks the peer that it waits for, whose thread answers even while the peer
+//! computes. On one host the segment does all this.
+
+mod board;
+mod link;
+mod message;
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use oxccl_backend::transport::Key;
+use oxccl_backend::{Error, Result, error};
+use oxccl_shm::process::{ExitHook, lock, spawn};
+use oxccl_shm::{Absence, Segment};
+use oxccl_tcp::net::Socket;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+
+use crate::engine::Channel;
+use crate::startup::Deadline;
+use board::Board;
+
+pub(crate) use board::News;
+
+/// Who a rank is, and where its peers' threads listen.
+pub(crate) struct Directory {
+    pub rank: usize,
+    pub addresses: Vec<SocketAddr>,
+    pub key: Key,
+    /// A host that is silent for this long has vanished.
+    pub host_timeout: Duration,
+}
+
+/// The handle that the engine and the communicator share with the thread.
+pub(crate) struct Control {
+    board: Mutex<Board>,
+    segment: Arc<Segment>,
+    listener: Socket,
+    /// Makes the thread look at the board again.
+    doorbell: OwnedFd,
+    /// An epoll set with the transport's descriptor, through which the thread wakes a sleeping engine.
+    alarm: OwnedFd,
+}
+
+/// Ends the thread, and says goodbye, when dropped.
+pub(crate) struct Running {
+    pub control: Arc<Control>,
+    thread: Option<JoinHandle<()>>,
+    _exit: ExitHook,
+}
+
+impl Control {
+    /// Links this rank to its lower neighbours, which shows that they can be reached.
+    pub fn start(
+        listener: Socket,
+        directory: Directory,
+        segment: Arc<Segment>,
+        deadline: Deadline,
+    ) -> Result<Running> {
+        let descriptors = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .and_then(|doorbell| Ok((doorbell, epoll::create(epoll::CreateFlags::CLOEXEC)?)));
+        let (doorbell, alarm) =
+            descriptors.map_err(|cause| Error::system("open an event descriptor", cause))?;
+        let mut board = Board::new(directory, Arc::clone(&segment));
+        board.link_neighbours(deadline)?;
+        let control = Arc::new(Self { board: Mutex::new(board), segment, listener, doorbell, alarm });
+        let (serving, exiting) = (Arc::clone(&control), Arc::clone(&control));
+        let thread = Some(spawn("oxccl-control", Box::new(move || serving.serve()))?);
+        let _exit = ExitHook::new(Arc::new(move || lock(&exiting.board).announce(Absence::Exited)));
+        Ok(Running { control, thread, _exit })
+    }
+
+    /// Tells the neighbours of the segment's poison now, since this process may be about to end.
+    pub fn spread(&self) {
+        if let Err(error) = self.segment.check() {
+            lock(&self.board).spread(&error);
+        }
+    }
+
+    /// The first rank that is known to have died.
+    pub fn dead(&self) -> Option<usize> {
+        lock(&self.board).dead
+    }
+
+    /// What is known of `peer`. It is asked again if the last question is older than `interval`.
+    pub fn ask(&self, peer: usize, interval: Duration) -> News {
+        let (news, dialled) = lock(&self.board).ask(peer, interval);
+        if dialled {
+            self.ring();
+        }
+        news
+    }
+
+    /// Notes, for those who ask, that collective `call` is waiting for `rank`.
+    pub fn blame(&self, call: u64, rank: usize) {
+        lock(&self.board).blame = Some((call, rank));
+    }
+
+    /// Notes, for the peer, that this rank's send or receive number `call` was refused.
+    pub fn note_refusal(&self, channel: Channel, call: u64) {
+        let mut board = lock(&self.board);
+        board.refusals.retain(|&(known, _)| known != channel);
+        board.refusals.push((channel, call));
+    }
+
+    /// Rings this rank's bell, once, when `wakeup` is readable.
+    pub fn set_alarm(&self, wakeup: BorrowedFd<'_>) -> Result<()> {
+        let (data, once) = (EventData::new_u64(0), EventFlags::IN | EventFlags::ONESHOT);
+        epoll::modify(&self.alarm, wakeup, data, once)
+            .or_else(|_| epoll::add(&self.alarm, wakeup, data, once))
+            .map_err(|cause| error!(System, "cannot watch the transport: {cause}"))
+    }
+
+    fn ring(&self) {
+        // Fails only if it is already ringing 2^64 times.
+        let _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
+    }
+
+    fn serve(&self) {
+        loop {
+            let Some((sockets, timeout)) = lock(&self.board).watch_list() else { return };
+            let own = [self.alarm.as_fd(), self.doorbell.as_fd(), self.listener.as_fd()];
+            let mut events: Vec<_> = own.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).into();
+            events.extend(sockets.iter().map(|(socket, flags)| PollFd::new(socket, *flags)));
+            let _ = poll(&mut events, timeout.and_then(|timeout| timeout.try_into().ok()).as_ref());
+            let is_ready = |index: usize| !events[index].revents().is_empty();
+            if is_ready(0) {
+                let _ = epoll::wait(
+                    &self.alarm,
+                    &mut [std::mem::MaybeUninit::uninit()],
+                    Some(&Timespec::default()),
+                );
+                self.segment.bell().ring();
+            }
+            if is_ready(1) {
+                let _ = rustix::io::read(&self.doorbell, &mut [0; 8]);
+            }
+            let mut board = lock(&self.board);
+            for (index, (socket, _)) in sockets.iter().enumerate() {
+                if is_ready(own.len() + index) {
+                    board.attend(socket);
+                }
+            }
+            if is_ready(2) && !board.accept(&self.listener) {
+                drop(board);
+                // With no descriptor to spare, the listener would stay readable for ever.
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        lock(&self.control.board).close(&self.control.listener);
+        self.control.ring();
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! The steps of several hosts: transfers, and folds in stages.
+
+use oxccl_backend::{Conversion, Direction, Partial, Queue, Reduction, Result, Reuse};
+use oxccl_shm::Stamp;
+
+use super::{Awaited, Executor, queue_of};
+use crate::algorithms::{Place, Step};
+use crate::call::Call;
+use crate::engine::transfers::Order;
+use crate::engine::{Channel, Context, health};
+
+/// A call's number on its lane, and its count and type.
+type Seal = [u64; 2];
+
+impl Executor {
+    #[inline(never)]
+    pub(super) fn run_routed(
+        &mut self,
+        step: &Step,
+        operands: &[Place],
+        call: &Call,
+        context: &mut Context,
+    ) -> Result<bool> {
+        let segment = &*context.segment;
+        let queue: &dyn Queue = queue_of(call).unwrap_or(&context.host);
+        let (data_type, fold) = (call.data_type, call.fold);
+        let convert = |direction, from, to, bytes: usize| {
+            let (source, destination) = (self.address(from, call, segment), self.address(to, call, segment));
+            let conversion = Conversion {
+                data_type,
+                fold,
+                direction,
+                source,
+                destination,
+                count: bytes / data_type.size(),
+            };
+            // SAFETY: the algorithms keep within the buffers and the scratch memory, and the job is not
+            // finished until the queue is.
+            unsafe { queue.convert(&conversion) }
+        };
+        match *step {
+            Step::Send { peer, from, bytes, group } => {
+                return self.transfer(true, peer, from, bytes, group, call, context);
+            }
+            Step::Recv { peer, to, bytes, group } => {
+                return self.transfer(false, peer, to, bytes, group, call, context);
+            }
+            Step::Await(group) => {
+                let transfers = self.transfers.as_mut().expect("the track has started");
+                self.awaited = Awaited::Group(group);
+                if transfers.is_pending(group) {
+                    return Ok(false);
+                }
+                // SAFETY: the job that posted them is still open.
+                unsafe { transfers.conclude(group, queue_of(call))? };
+            }
+            Step::Widen { from, to, bytes } => {
+                convert(Direction::Widen { scale: call.scale }, from, to, bytes)?
+            }
+            Step::Narrow { from, to, bytes } => {
+                convert(Direction::Narrow { ranks: context.size }, from, to, bytes)?
+            }
+            Step::Fold { operands: ref list, to, bytes, wide } => {
+                self.sources.clear();
+                for &operand in &operands[list.clone()] {
+                    self.sources.push(self.address(operand, call, segment));
+                }
+                let (data_type, fold, bytes) = match Partial::of(data_type, fold) {
+                    partial if wide => (partial.data_type, partial.fold, bytes * partial.growth),
+                    _ => (data_type, fold, bytes),
+                };
+                let (destination, count) = (self.address(to, call, segment), bytes / data_type.size());
+                // A result is mostly sent on at once.
+                let reuse = Reuse::Soon;
+                let reduction = Reduction {
+                    data_type,
+                    fold,
+                    sources: &self.sources,
+                    scales: &[],
+                    destination,
+                    count,
+                    reuse,
+                };
+                // SAFETY: as for a conversion.
+                unsafe { queue.reduce(&reduction)? };
+            }
+            Step::Seal(place) => {
+                // SAFETY: the envelope is host memory with room for it, and no transfer is using it.
+                unsafe {
+                    self.address(place, call, segment)
+                        .cast::<Seal>()
+                        .write_unaligned([self.stamp.digest, self.stamp.note])
+                };
+            }
+            Step::Verify(place) => {
+                // SAFETY: as above.
+                let [digest, note] =
+                    unsafe { self.address(place, call, segment).cast::<Seal>().read_unaligned() };
+                let theirs = Stamp { digest, note, loan: 0 };
+                if theirs != self.stamp {
+                    return Err(health::mismatch(context, self.channel, call.peer, self.stamp, theirs));
+                }
+            }
+            _ => unreachable!("the other steps are the same on one host"),
+        }
+        Ok(true)
+    }
+
+    #[allow(clippy::too_many_arguments, reason = "they are the fields of two steps")]
+    fn transfer(
+        &mut self,
+        sends: bool,
+        peer: usize,
+        place: Place,
+        bytes: usize,
+        group: usize,
+        call: &Call,
+        context: &mut Context,
+    ) -> Result<bool> {
+        // The seal checks a send against its receive, so their tags must pair up even if they disagree.
+        let digest = if self.channel == Channel::Collective { self.stamp.digest } else { 0 };
+        let order =
+            Order { sends, peer, address: self.address(place, call, &context.segment), bytes, group, digest };
+        let bounces = call.queue.is_some() && !matches!(place, Place::Scratch(_));
+        self.awaited = Awaited::Rank(peer);
+        if let Some(queue) = queue_of(call) {
+            if bounces {
+                // SAFETY: the place is in the call's buffers, and the job is not finished until the queue is.
+                unsafe { self.transfers.as_mut().expect("the track has started").stage(order, queue)? };
+            }
+            if !std::mem::replace(&mut self.fenced, true) {
+                self.defer(Step::Confirm, queue, &context.segment)?;
+            }
+            if self.has_deferred() {
+                return Ok(false);
+            }
+        }
+        let (Some(transfers), Some(router)) = (&mut self.transfers, &mut context.router) else {
+            unreachable!("only a communicator that spans hosts has transfers");
+        };
+        let posted = if bounces {
+            transfers.post_bounced(order, router)?
+        } else {
+            // SAFETY: the algorithms leave a transfer's memory alone until they have awaited it, and a
+            // job that fails first has its transfers abandoned.
+            unsafe { transfers.post(order, router)? }
+        };
+        self.fenced &= !posted;
+        Ok(posted)
+    }
+}

@@ -1,0 +1,48 @@
+//! What the segment shows of the peers on one host.
+
+use oxccl_backend::Result;
+
+use super::calls::{History, check_counterpart, lost};
+use crate::engine::track::Track;
+use crate::engine::{Channel, Context};
+use crate::words::list;
+
+pub(super) fn find_obstacle(track: &Track, context: &Context) -> Result<()> {
+    let (channel, segment) = (track.executor.channel, &*context.segment);
+    if channel == Channel::Collective {
+        compare_journals(context)?;
+    }
+    check_counterpart(track, context, &|peer| {
+        let lane = channel.ring(segment, peer);
+        [lane.refused_send().get(), lane.refused_receive().get()]
+    })?;
+    let owes_work = |rank| channel != Channel::Collective || segment.journal(rank).finished() < track.calls;
+    let absent = channel
+        .peers(segment, channel.ranks(segment))
+        .filter_map(|rank| Some((segment.absence(rank)?, rank)));
+    // A death comes first: those who left may have left because of it.
+    let first = absent.filter(|&(_, rank)| owes_work(rank)).min();
+    first.map_or(Ok(()), |(absence, rank)| Err(lost(track, context, rank, &absence)))
+}
+
+/// Fails if the collectives so far of any rank on this host differ from this rank's.
+#[cold]
+pub(in crate::engine) fn compare_journals(context: &Context) -> Result<()> {
+    let neighbours = context.router.as_ref().map(|router| router.neighbours());
+    let history =
+        |index| History::of(neighbours.map_or(index, |ranks| ranks[index]), context.segment.journal(index));
+    let own = History::own(context);
+    (0..context.segment.ranks()).find_map(|index| own.first_difference(history(index))).map_or(Ok(()), Err)
+}
+
+/// The ranks that have not started the call, or else the one that is holding it up.
+pub(super) fn late_ranks(track: &Track, context: &Context) -> String {
+    let history = |rank| History::of(rank, context.segment.journal(rank));
+    let is_collective = track.executor.channel == Channel::Collective;
+    let mut late: Vec<_> =
+        (0..context.size).filter(|&rank| is_collective && history(rank).started < track.calls).collect();
+    if late.is_empty() {
+        late.extend(track.executor.awaited());
+    }
+    list(&late, &|rank| history(rank).last_seen())
+}

@@ -1,0 +1,82 @@
+//! What the control links and the transports show of the peers on several hosts.
+
+use std::time::Duration;
+
+use oxccl_backend::Result;
+use oxccl_backend::transport::Fault;
+use oxccl_shm::Absence;
+
+use super::TICK;
+use super::calls::{Entries, History, check_counterpart, lost};
+use super::local::compare_journals;
+use crate::control::{Control, News};
+use crate::engine::track::Track;
+use crate::engine::{Channel, Context};
+
+/// Time for the first cause of a loss to arrive, so that it is reported and not one of its effects.
+const FOR_THE_CAUSE: Duration = Duration::from_millis(150);
+
+/// Time for the last data of a peer that has left to arrive, a lost packet included.
+const FOR_LAST_DATA: Duration = Duration::from_millis(600);
+
+const RAREST_QUESTION: Duration = Duration::from_secs(2);
+
+pub(super) fn find_obstacle(
+    track: &Track,
+    context: &Context,
+    control: &Control,
+    stalled: Duration,
+) -> Result<()> {
+    let fault = track.executor.transfers.as_ref().and_then(|transfers| transfers.fault.as_ref());
+    let Some(peer) = fault.map(|&(peer, _)| peer).or(track.executor.awaited()) else { return Ok(()) };
+    let news = control.ask(peer, (stalled / 8).clamp(TICK / 2, RAREST_QUESTION));
+    let (own, theirs) = (History::own(context), history(peer, &news));
+    let state = news.record.as_ref().map(|record| record.state).unwrap_or_default();
+    let is_collective = track.executor.channel == Channel::Collective;
+    if is_collective {
+        compare_journals(context)?;
+        own.first_difference(theirs).map_or(Ok(()), Err)?;
+        control.blame(track.calls, culprit(peer, &news));
+    }
+    check_counterpart(track, context, &|_| [state.refused_send, state.refused_receive])?;
+    if stalled < FOR_THE_CAUSE {
+        return Ok(());
+    }
+    if let Some(dead) = control.dead().filter(|_| is_collective) {
+        return Err(lost(track, context, dead, &Absence::Died));
+    }
+    let waited_for_data = stalled >= FOR_LAST_DATA;
+    match (fault, news.absence) {
+        (_, Some(Absence::Died)) => Err(lost(track, context, peer, &Absence::Died)),
+        (Some((_, Fault::Lost(_))), Some(absence)) => Err(lost(track, context, peer, &absence)),
+        (_, Some(absence)) if news.is_gone && waited_for_data => Err(lost(track, context, peer, &absence)),
+        _ if news.is_gone && waited_for_data => Err(lost(track, context, peer, &"has died or left")),
+        (Some((_, Fault::Lost(cause))), _) if waited_for_data => {
+            Err(lost(track, context, peer, &format_args!("is lost ({cause})")))
+        }
+        (Some((_, Fault::Unexpected)), _) if waited_for_data => Err(own.out_of_step(theirs)),
+        _ => Ok(()),
+    }
+}
+
+/// The rank at the end of the chain of waits that starts with the track's.
+pub(super) fn late_rank(track: &Track, control: &Control) -> String {
+    let Some(peer) = track.executor.awaited() else { return "the network".into() };
+    let news = control.ask(peer, RAREST_QUESTION);
+    match culprit(peer, &news) {
+        rank if rank != peer && track.executor.channel == Channel::Collective => {
+            history(rank, &control.ask(rank, RAREST_QUESTION)).last_seen()
+        }
+        _ => history(peer, &news).last_seen(),
+    }
+}
+
+fn culprit(peer: usize, news: &News) -> usize {
+    news.record.as_ref().and_then(|record| (record.state.blame as usize).checked_sub(1)).unwrap_or(peer)
+}
+
+fn history(rank: usize, news: &News) -> History<'_> {
+    let (started, entries) =
+        news.record.as_ref().map_or((0, &[][..]), |record| (record.state.started, &record.entries));
+    History { rank, started, entries: Entries::LatestFirst(entries) }
+}

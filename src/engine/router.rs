@@ -1,0 +1,79 @@
+//! The two ways out of a rank whose communicator spans hosts: shared memory, and the network.
+
+use std::sync::Arc;
+
+use oxccl_backend::Result;
+use oxccl_backend::transport::{Completion, Posted, Rest, Transfer, Transport};
+use oxccl_shm::Lanes;
+
+use super::Progress;
+use crate::algorithms::Topology;
+use crate::control::Control;
+
+pub(crate) struct Router {
+    pub topology: Arc<Topology>,
+    pub control: Arc<Control>,
+    host: usize,
+    local: Lanes,
+    remote: Box<dyn Transport>,
+    /// Of the last poll.
+    pub(super) finished: Vec<Completion>,
+}
+
+impl Router {
+    pub fn new(
+        rank: usize,
+        topology: Arc<Topology>,
+        control: Arc<Control>,
+        local: Lanes,
+        remote: Box<dyn Transport>,
+    ) -> Self {
+        Self { host: topology.hosts.place(rank).0, topology, control, local, remote, finished: Vec::new() }
+    }
+
+    /// The ranks of this host, in the order of the segment.
+    pub fn neighbours(&self) -> &[usize] {
+        self.topology.hosts.members(self.host)
+    }
+
+    /// # Safety
+    /// As for [`Transport::send`] or [`Transport::receive`].
+    pub(super) unsafe fn post(&mut self, transfer: Transfer, sends: bool) -> Result<Posted> {
+        let (transport, peer): (&mut dyn Transport, _) = match self.topology.hosts.place(transfer.peer) {
+            (host, index) if host == self.host => (&mut self.local, index),
+            _ => (&mut *self.remote, transfer.peer),
+        };
+        let transfer = Transfer { peer, ..transfer };
+        // SAFETY: by this function's own condition.
+        unsafe { if sends { transport.send(transfer) } else { transport.receive(transfer) } }
+    }
+
+    /// # Safety
+    /// The memory outlives the router.
+    pub(super) unsafe fn register(&mut self, address: *mut u8, bytes: usize) -> Result<()> {
+        // SAFETY: by this function's own condition.
+        unsafe { self.remote.register(address, bytes) }
+    }
+
+    pub(super) fn poll(&mut self) -> Result<Progress> {
+        let moved = self.local.poll(&mut self.finished)? | self.remote.poll(&mut self.finished)?;
+        Ok(if moved || !self.finished.is_empty() { Progress::Moved } else { Progress::Blocked })
+    }
+
+    /// Arranges for the bell to ring when either transport has work.
+    pub(super) fn rest(&mut self) -> Result<Progress> {
+        Ok(match (self.local.rest(), self.remote.rest()) {
+            (Rest::No, _) | (_, Rest::No) => Progress::Moved,
+            (_, Rest::UntilWoken) if let Some(wakeup) = self.remote.wakeup() => {
+                self.control.set_alarm(wakeup)?;
+                Progress::Blocked
+            }
+            _ => Progress::Unheralded,
+        })
+    }
+
+    pub(super) fn abandon(&mut self) {
+        self.local.abandon();
+        self.remote.abandon();
+    }
+}

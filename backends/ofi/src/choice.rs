@@ -1,0 +1,148 @@
+//! Choosing a provider and a NIC.
+
+use std::path::Path;
+
+use crate::library::Offer;
+use crate::{Options, sys};
+
+/// What an offer runs on, best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Medium {
+    Fabric,
+    Tcp,
+    Other,
+    OneHost,
+}
+
+fn medium(offer: &Offer) -> Medium {
+    let nic = &offer.nic;
+    match core_provider(offer) {
+        // Soft-RoCE and soft-iWARP are the kernel's sockets behind the verbs interface.
+        "verbs" | "psm3" if nic.starts_with("rxe") || nic.starts_with("siw") => Medium::Other,
+        // psm3 (1.15 to 2.6) also offers every Ethernet interface, over sockets.
+        "psm3" if !Path::new(&format!("/sys/class/infiniband/{nic}")).exists() => Medium::Other,
+        "verbs" | "efa" | "cxi" | "psm2" | "psm3" | "opx" | "gni" => Medium::Fabric,
+        "tcp" => Medium::Tcp,
+        "shm" | "sm2" => Medium::OneHost,
+        _ => Medium::Other,
+    }
+}
+
+/// The provider without those that are layered on it.
+fn core_provider(offer: &Offer) -> &str {
+    offer.provider.split(';').next().unwrap_or_default()
+}
+
+/// Whether the offer listens on an IP address of the kernel's.
+pub fn uses_sockets(offer: &Offer) -> bool {
+    (sys::FI_SOCKADDR..=sys::FI_SOCKADDR_IN6).contains(&offer.address_format)
+        && core_provider(offer) != "verbs"
+}
+
+/// The best offer that `options` allow, or the rest of a sentence that says why there is none.
+pub fn choose<'a>(offers: &'a [Offer], options: &Options) -> Result<&'a Offer, String> {
+    if offers.is_empty() {
+        return Err("has no provider of reliable tagged messages".into());
+    }
+    let fast = || offers.iter().filter(|offer| !options.fast_only || medium(offer) == Medium::Fabric);
+    if fast().next().is_none() {
+        return Err(format!("finds no fast fabric, only {}", names(offers.iter(), core_provider)));
+    }
+    let filter = options.nics.as_deref().unwrap_or_default();
+    let allowed = || fast().filter(|offer| passes(filter, &offer.nic));
+    let Some(best) = allowed().min_by_key(|offer| medium(offer)) else {
+        return Err(format!("has no NIC called {filter:?}, only {}", names(fast(), |offer| &offer.nic)));
+    };
+    let alike = allowed().filter(|offer| {
+        (&offer.provider, &offer.fabric, offer.address_format, medium(offer))
+            == (&best.provider, &best.fabric, best.address_format, medium(best))
+    });
+    let nics = distinct(alike, |offer| &offer.nic);
+    Ok(nics[options.local_rank % nics.len()])
+}
+
+/// Whether a list of names lets `nic` through. A name may end in `*`, and an empty list allows all.
+fn passes(filter: &str, nic: &str) -> bool {
+    let mut names = filter.split([',', ' ']).filter(|name| !name.is_empty()).peekable();
+    // efa calls its domains "NIC-rdm".
+    let device = nic.strip_suffix("-rdm").unwrap_or(nic);
+    names.peek().is_none()
+        || names.any(|name| {
+            name == nic
+                || name == device
+                || name.strip_suffix('*').is_some_and(|start| nic.starts_with(start))
+        })
+}
+
+/// The first offer of each name.
+fn distinct<'a>(offers: impl Iterator<Item = &'a Offer>, name: fn(&Offer) -> &str) -> Vec<&'a Offer> {
+    let mut firsts: Vec<&Offer> = Vec::new();
+    for offer in offers {
+        if firsts.iter().all(|first| name(first) != name(offer)) {
+            firsts.push(offer);
+        }
+    }
+    firsts
+}
+
+fn names<'a>(offers: impl Iterator<Item = &'a Offer>, name: fn(&Offer) -> &str) -> String {
+    distinct(offers, name).into_iter().map(name).collect::<Vec<_>>().join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+
+    /// Chooses among lines of "provider fabric NIC".
+    fn pick(lines: &[&str], adjust: impl FnOnce(&mut Options)) -> Result<String, String> {
+        let offer = |line: &&str| {
+            let [provider, fabric, nic] =
+                line.split(' ').map(String::from).collect::<Vec<_>>().try_into().unwrap();
+            Offer { provider, fabric, nic, ..Offer::default() }
+        };
+        let offers: Vec<_> = lines.iter().map(offer).collect();
+        let mut options = Options::new(Ipv4Addr::LOCALHOST.into());
+        adjust(&mut options);
+        choose(&offers, &options).map(|offer| format!("{} {}", offer.provider, offer.nic))
+    }
+
+    #[test]
+    fn a_fabric_beats_tcp_and_tcp_beats_the_rest() {
+        let lines = ["shm shm shm", "udp;ofi_rxd net lo", "tcp net lo", "cxi cxi cxi0"];
+        let best = [1, 2, 3, 4].map(|count| pick(&lines[..count], |_| ()).unwrap());
+        assert_eq!(best, ["shm shm", "udp;ofi_rxd lo", "tcp lo", "cxi cxi0"]);
+    }
+
+    #[test]
+    fn software_is_not_fast() {
+        let lines =
+            ["psm3 net eth0", "verbs;ofi_rxm ib rxe0", "tcp;ofi_rxm net lo", "tcp net lo", "shm shm shm"];
+        let refusal = pick(&lines, |options| options.fast_only = true).unwrap_err();
+        assert_eq!(refusal, "finds no fast fabric, only psm3, verbs, tcp, shm");
+    }
+
+    #[test]
+    fn ranks_spread_over_the_nics_of_one_provider_and_network() {
+        let lines = [
+            "verbs;ofi_rxm a mlx5_0",
+            "verbs;ofi_rxm a mlx5_0",
+            "verbs;ofi_rxm b mlx5_1",
+            "verbs;ofi_rxm a mlx5_2",
+            "verbs;ofi_rxd a mlx5_3",
+        ];
+        let picks = [0, 1, 2].map(|rank| pick(&lines, |options| options.local_rank = rank).unwrap());
+        assert_eq!(picks, ["verbs;ofi_rxm mlx5_0", "verbs;ofi_rxm mlx5_2", "verbs;ofi_rxm mlx5_0"]);
+    }
+
+    #[test]
+    fn a_filter_takes_whole_names_or_patterns() {
+        let lines = ["efa efa rdmap10-rdm", "efa efa rdmap1-rdm"];
+        let with = |filter: &str| pick(&lines, |options| options.nics = Some(filter.into()));
+        assert_eq!(with("ib0, rdmap1").unwrap(), "efa rdmap1-rdm");
+        assert_eq!(with("rdmap*").unwrap(), "efa rdmap10-rdm");
+        assert_eq!(with("").unwrap(), "efa rdmap10-rdm");
+        assert_eq!(with("ib0").unwrap_err(), "has no NIC called \"ib0\", only rdmap10-rdm, rdmap1-rdm");
+    }
+}

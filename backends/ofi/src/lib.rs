@@ -1,0 +1,20 @@
+//! oxccl's libfabric transport: tagged messages on reliable datagram endpoints.
+//!
+//! `libfabric.so.1` is opened by the first [`OfiEndpoint::open`], so a build needs neither it nor its headers.
+
+mod choice;
+mod domain;
+mod endpoint;
+mod exposure;
+mod guest;
+mod library;
+mod memory;
+mod object;
+mod peers;
+mod quirks;
+mod resources;
+mod slots;
+mod sys;
+mod transport;
+
+pub use endpoint::{OfiEndpoint, Options};

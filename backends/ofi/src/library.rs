@@ -1,0 +1,193 @@
+//! Loading libfabric, and asking what it offers.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::net::IpAddr;
+use std::sync::OnceLock;
+use std::{iter, mem, ptr};
+
+use oxccl_backend::transport::{MAX_TRANSFER, TAG_MASK};
+use oxccl_backend::{Error, ErrorKind, Result, error};
+
+use crate::sys::{self, fi_info};
+
+/// The newest interface version that this crate knows.
+const NEWEST_INTERFACE: u32 = 1 << 16 | 18;
+
+/// libfabric's entry points. Everything else is reached through its objects.
+pub struct Library {
+    version: u32,
+    strerror: sys::fi_strerror,
+    getinfo: sys::fi_getinfo,
+    dupinfo: sys::fi_dupinfo,
+    freeinfo: sys::fi_freeinfo,
+    pub fabric: sys::fi_fabric,
+}
+
+static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
+
+impl Library {
+    /// Loads the library on first use. It is never unloaded, since providers leave threads and hooks behind.
+    pub fn get() -> Result<&'static Self> {
+        LIBRARY.get_or_init(Self::load).as_ref().map_err(Error::clone)
+    }
+
+    fn load() -> Result<Self> {
+        // SAFETY: each symbol is asked for at the version whose type and layouts `sys` declares.
+        unsafe {
+            let handle = libc::dlopen(c"libfabric.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL);
+            if handle.is_null() {
+                return Err(error!(System, "cannot load libfabric: {}", text(libc::dlerror())));
+            }
+            Ok(Self {
+                version: function::<sys::fi_version>(handle, c"fi_version", c"FABRIC_1.0")?(),
+                strerror: function(handle, c"fi_strerror", c"FABRIC_1.0")?,
+                getinfo: function(handle, c"fi_getinfo", c"FABRIC_1.3")?,
+                dupinfo: function(handle, c"fi_dupinfo", c"FABRIC_1.3")?,
+                freeinfo: function(handle, c"fi_freeinfo", c"FABRIC_1.3")?,
+                fabric: function(handle, c"fi_fabric", c"FABRIC_1.1")?,
+            })
+        }
+    }
+
+    /// Such as "libfabric 2.6".
+    pub fn name(&self) -> String {
+        format!("libfabric {}.{}", self.version >> 16, self.version & 0xffff)
+    }
+
+    /// The endpoints that can carry the transport, bound to `source` if it is given.
+    pub fn offers(&'static self, source: Option<IpAddr>) -> Result<Offers> {
+        // SAFETY: null asks for a zeroed entry.
+        let hints = Offers { library: self, first: unsafe { (self.dupinfo)(ptr::null()) } };
+        // SAFETY: nothing else refers to the entry, which comes with all its attributes.
+        unsafe { demand(hints.first.as_mut().ok_or_else(|| failure("start", libc::ENOMEM))?) };
+
+        let node = source.and_then(|address| CString::new(address.to_string()).ok());
+        let (node, flags) = match &node {
+            Some(node) => (node.as_ptr(), sys::FI_SOURCE | sys::FI_NUMERICHOST),
+            None => (ptr::null(), 0),
+        };
+        let (interface, mut first) = (self.version.min(NEWEST_INTERFACE), ptr::null_mut());
+        // SAFETY: the node and the hints outlive the call.
+        let status = unsafe { (self.getinfo)(interface, node, ptr::null(), flags, hints.first, &mut first) };
+        if status != -sys::FI_ENODATA {
+            check("list its providers", status)?;
+        }
+        Ok(Offers { library: self, first })
+    }
+}
+
+/// Fills in what the transport needs of a provider, and which of a provider's demands it can meet.
+///
+/// # Safety
+/// The attributes of `hints` are allocated.
+unsafe fn demand(hints: &mut fi_info) {
+    hints.caps = sys::FI_TAGGED | sys::FI_SEND | sys::FI_RECV;
+    hints.mode = sys::FI_CONTEXT | sys::FI_CONTEXT2;
+    // SAFETY: the caller's promise.
+    let (endpoint, sends, domain) =
+        unsafe { (&mut *hints.ep_attr, &mut *hints.tx_attr, &mut *hints.domain_attr) };
+    endpoint.r#type = sys::FI_EP_RDM;
+    endpoint.max_msg_size = MAX_TRANSFER;
+    // At the level below, a finished send may still lie in a buffer that only its sender's polls empty. At
+    // the level above, it may wait for its receive. ofi_rxm (1.17 to 2.6) hands the level down to its core
+    // provider only from here, and not from the flags of a send.
+    sends.op_flags = sys::FI_TRANSMIT_COMPLETE;
+    domain.threading = sys::FI_THREAD_DOMAIN;
+    domain.data_progress = sys::FI_PROGRESS_MANUAL;
+    domain.resource_mgmt = sys::FI_RM_ENABLED;
+    domain.mr_mode = sys::FI_MR_LOCAL
+        | sys::FI_MR_ENDPOINT
+        | sys::FI_MR_VIRT_ADDR
+        | sys::FI_MR_ALLOCATED
+        | sys::FI_MR_PROV_KEY
+        | sys::FI_MR_HMEM;
+}
+
+/// A list that libfabric allocated.
+pub struct Offers {
+    library: &'static Library,
+    first: *mut fi_info,
+}
+
+// SAFETY: the list is plain memory, which any thread may read and free.
+unsafe impl Send for Offers {}
+
+/// One provider on one NIC.
+#[derive(Clone, Debug, Default)]
+pub struct Offer {
+    /// Such as "verbs;ofi_rxm".
+    pub provider: String,
+    /// The network. NICs on different ones may not reach each other.
+    pub fabric: String,
+    pub nic: String,
+    pub address_format: u32,
+    /// Valid as long as the list is.
+    pub info: *mut fi_info,
+}
+
+impl Offers {
+    /// The entries whose tags are wide enough, in libfabric's order of preference.
+    pub fn list(&self) -> Vec<Offer> {
+        let mut next = self.first;
+        // SAFETY: the list is alive, and every entry has all its attributes.
+        let entries = iter::from_fn(|| unsafe {
+            let entry = next.as_ref()?;
+            let offer = Offer {
+                provider: text((*entry.fabric_attr).prov_name),
+                fabric: text((*entry.fabric_attr).name),
+                nic: text((*entry.domain_attr).name),
+                address_format: entry.addr_format,
+                info: mem::replace(&mut next, entry.next),
+            };
+            // The highest bit of the format is the highest that is matched. Zero leaves it open.
+            let tags = (*entry.ep_attr).mem_tag_format;
+            Some((tags == 0 || tags > TAG_MASK >> 1).then_some(offer))
+        });
+        entries.flatten().collect()
+    }
+}
+
+impl Drop for Offers {
+    fn drop(&mut self) {
+        // SAFETY: the list is ours. An empty one is allowed.
+        unsafe { (self.library.freeinfo)(self.first) }
+    }
+}
+
+/// Turns libfabric's negative status into an error.
+pub fn check(action: &str, status: c_int) -> Result<()> {
+    if status < 0 { Err(failure(action, -status)) } else { Ok(()) }
+}
+
+/// libfabric's refusal of an attempt to `action`.
+#[cold]
+pub fn failure(action: &str, code: c_int) -> Error {
+    let kind = if code == libc::ENOMEM { ErrorKind::OutOfMemory } else { ErrorKind::System };
+    Error::new(kind, format!("libfabric cannot {action}: {}", explain(code)))
+}
+
+/// An error code in words.
+pub fn explain(code: c_int) -> String {
+    // SAFETY: every code has a string.
+    Library::get().map_or_else(|_| code.to_string(), |library| unsafe { text((library.strerror)(code)) })
+}
+
+/// # Safety
+/// `F` is the type of the function at that version.
+unsafe fn function<F>(handle: *mut c_void, name: &CStr, version: &CStr) -> Result<F> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let address = libc::dlvsym(handle, name.as_ptr(), version.as_ptr());
+        if address.is_null() {
+            return Err(error!(System, "libfabric 1.9 or later is needed: {}", text(libc::dlerror())));
+        }
+        Ok(mem::transmute_copy(&address))
+    }
+}
+
+/// # Safety
+/// `string` is null or a C string.
+pub unsafe fn text(string: *const c_char) -> String {
+    // SAFETY: the caller's promise.
+    if string.is_null() { String::new() } else { unsafe { CStr::from_ptr(string) }.to_string_lossy().into() }
+}

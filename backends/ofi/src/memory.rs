@@ -1,0 +1,90 @@
+//! Registration of local memory, for providers that demand it.
+//!
+//! Nothing is cached by address, since allocators reuse addresses: a registration ends with its transfer,
+//! unless the core has promised that the memory outlives the transport.
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::ptr::null_mut;
+
+use oxccl_backend::Result;
+
+use crate::domain::{Domain, Port};
+use crate::object::Object;
+use crate::sys;
+
+/// Registered memory.
+pub struct Region(Object<sys::fid_mr>);
+
+impl Region {
+    pub fn descriptor(&self) -> *mut c_void {
+        // SAFETY: the region is open.
+        unsafe { (*self.0.get()).mem_desc }
+    }
+}
+
+/// Makes regions, and keeps those that last.
+#[derive(Default)]
+pub struct Registry {
+    last_key: u32,
+    /// With the index of their port.
+    lasting: Vec<(usize, Range<usize>, Region)>,
+}
+
+impl Registry {
+    /// # Safety
+    /// The memory, `domain` and `port` outlive the region's use, and `domain` outlives the region.
+    pub unsafe fn register(
+        &mut self,
+        domain: &Domain,
+        port: &Port,
+        range: Range<*mut u8>,
+        access: u64,
+    ) -> Result<Region> {
+        let (parent, bytes) = (domain.handle.get(), range.end.addr() - range.start.addr());
+        let register = |out| {
+            loop {
+                // Without FI_MR_PROV_KEY, live keys must differ, and some providers take only 32 bits.
+                self.last_key = self.last_key.wrapping_add(1);
+                let (start, key) = (range.start.cast(), self.last_key.into());
+                // SAFETY: the caller's promise.
+                let status = unsafe {
+                    ((*(*parent).mr).reg)(parent.cast(), start, bytes, access, 0, key, 0, out, null_mut())
+                };
+                if status != -sys::FI_ENOKEY || domain.mr_mode & sys::FI_MR_PROV_KEY != 0 {
+                    return status;
+                }
+            }
+        };
+        // SAFETY: the caller's promise.
+        let region = unsafe { Object::open("register memory (see `ulimit -l`)", register)? };
+        if domain.mr_mode & sys::FI_MR_ENDPOINT != 0 {
+            region.bind("bind memory to an endpoint", &port.endpoint, 0)?;
+            region.enable("enable registered memory")?;
+        }
+        Ok(Region(region))
+    }
+
+    /// Registers memory with every port, until [`Registry::clear`].
+    ///
+    /// # Safety
+    /// As for [`Registry::register`].
+    pub unsafe fn keep(&mut self, domain: &Domain, ports: &[Port], range: Range<*mut u8>) -> Result<()> {
+        for (index, port) in ports.iter().enumerate() {
+            // SAFETY: the caller's promise.
+            let region = unsafe { self.register(domain, port, range.clone(), sys::FI_SEND | sys::FI_RECV)? };
+            self.lasting.push((index, range.start.addr()..range.end.addr(), region));
+        }
+        Ok(())
+    }
+
+    /// A lasting region that covers all of `range`.
+    pub fn find(&self, port: usize, range: &Range<*mut u8>) -> Option<&Region> {
+        let covers = |kept: &Range<usize>| kept.start <= range.start.addr() && range.end.addr() <= kept.end;
+        self.lasting.iter().find(|(index, kept, _)| *index == port && covers(kept)).map(|(.., region)| region)
+    }
+
+    pub fn clear(&mut self) {
+        self.lasting.clear();
+    }
+}

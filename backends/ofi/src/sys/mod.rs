@@ -1,0 +1,309 @@
+//! The part of libfabric's ABI that the transport uses, under its C names.
+//!
+//! A structure that libfabric allocates is declared only up to the last member that is used.
+#![allow(non_camel_case_types)]
+
+use std::ffi::{c_char, c_int, c_void};
+
+#[cfg(test)]
+mod tests;
+
+/// Declares constants, and lists them for the test against the real headers.
+macro_rules! constants {
+    ($($name:ident: $type:ty = $value:expr;)*) => {
+        $(pub const $name: $type = $value;)*
+
+        #[cfg(test)]
+        const CONSTANTS: &[(&str, u64)] = &[$((stringify!($name), $name as u64)),*];
+    };
+}
+
+/// Declares structures, and lists their members' offsets and sizes for the same test.
+macro_rules! structures {
+    ($($(#[$attribute:meta])* struct $name:ident { $($member:ident: $type:ty,)* })*) => {
+        $(
+            #[repr(C)]
+            $(#[$attribute])*
+            pub struct $name { $(pub $member: $type),* }
+        )*
+
+        #[cfg(test)]
+        const MEMBERS: &[(&str, &str, usize, usize)] = &[$($(
+            (stringify!($name), stringify!($member), std::mem::offset_of!($name, $member), size_of::<$type>()),
+        )*)*];
+    };
+}
+
+pub type fi_addr_t = u64;
+type Pointer = *mut c_void;
+/// A member that only takes up room here.
+type Unused = usize;
+
+constants! {
+    FI_TAGGED: u64 = 1 << 3;
+    FI_RECV: u64 = 1 << 10;
+    FI_SEND: u64 = 1 << 11;
+    FI_TRANSMIT_COMPLETE: u64 = 1 << 27;
+    FI_NUMERICHOST: u64 = 1 << 55;
+    FI_SOURCE: u64 = 1 << 57;
+
+    FI_CONTEXT2: u64 = 1 << 52;
+    FI_CONTEXT: u64 = 1 << 59;
+
+    FI_MR_LOCAL: c_int = 1 << 2;
+    FI_MR_VIRT_ADDR: c_int = 1 << 4;
+    FI_MR_ALLOCATED: c_int = 1 << 5;
+    FI_MR_PROV_KEY: c_int = 1 << 6;
+    FI_MR_ENDPOINT: c_int = 1 << 9;
+    FI_MR_HMEM: c_int = 1 << 10;
+
+    FI_SOCKADDR: u32 = 1;
+    FI_SOCKADDR_IN6: u32 = 3;
+    FI_ADDR_UNSPEC: fi_addr_t = u64::MAX;
+    FI_ADDR_NOTAVAIL: fi_addr_t = u64::MAX;
+
+    FI_EP_RDM: c_int = 3;
+    FI_THREAD_DOMAIN: c_int = 3;
+    FI_PROGRESS_MANUAL: c_int = 2;
+    FI_RM_ENABLED: c_int = 2;
+    FI_CQ_FORMAT_MSG: c_int = 2;
+    FI_WAIT_NONE: c_int = 0;
+    FI_WAIT_FD: c_int = 3;
+    FI_GETWAIT: c_int = 5;
+    FI_ENABLE: c_int = 6;
+
+    FI_EAGAIN: c_int = libc::EAGAIN;
+    FI_ENODATA: c_int = libc::ENODATA;
+    FI_EAVAIL: c_int = 259;
+    FI_ETRUNC: c_int = 265;
+    FI_ENOKEY: c_int = 266;
+}
+
+structures! {
+    struct fi_info {
+        next: *mut fi_info,
+        caps: u64,
+        mode: u64,
+        addr_format: u32,
+        src_addrlen: usize,
+        dest_addrlen: usize,
+        src_addr: Unused,
+        dest_addr: Unused,
+        handle: Unused,
+        tx_attr: *mut fi_tx_attr,
+        rx_attr: *mut fi_rx_attr,
+        ep_attr: *mut fi_ep_attr,
+        domain_attr: *mut fi_domain_attr,
+        fabric_attr: *mut fi_fabric_attr,
+    }
+
+    struct fi_tx_attr {
+        caps: u64,
+        mode: u64,
+        op_flags: u64,
+        msg_order: u64,
+        comp_order: u64,
+        inject_size: usize,
+        size: usize,
+    }
+
+    struct fi_rx_attr {
+        caps: u64,
+        mode: u64,
+        op_flags: u64,
+        msg_order: u64,
+        comp_order: u64,
+        total_buffered_recv: usize,
+        size: usize,
+    }
+
+    struct fi_ep_attr {
+        r#type: c_int,
+        protocol: u32,
+        protocol_version: u32,
+        max_msg_size: usize,
+        msg_prefix_size: usize,
+        max_order_raw_size: usize,
+        max_order_war_size: usize,
+        max_order_waw_size: usize,
+        mem_tag_format: u64,
+    }
+
+    struct fi_domain_attr {
+        domain: Unused,
+        name: *mut c_char,
+        threading: c_int,
+        control_progress: c_int,
+        data_progress: c_int,
+        resource_mgmt: c_int,
+        av_type: c_int,
+        mr_mode: c_int,
+    }
+
+    struct fi_fabric_attr {
+        fabric: Unused,
+        name: *mut c_char,
+        prov_name: *mut c_char,
+    }
+
+    struct fid {
+        fclass: usize,
+        context: Unused,
+        ops: *const fi_ops,
+    }
+
+    struct fi_ops {
+        size: usize,
+        close: unsafe extern "C" fn(*mut fid) -> c_int,
+        bind: unsafe extern "C" fn(*mut fid, *mut fid, u64) -> c_int,
+        control: unsafe extern "C" fn(*mut fid, c_int, Pointer) -> c_int,
+    }
+
+    struct fid_fabric {
+        fid: fid,
+        ops: *const fi_ops_fabric,
+    }
+
+    struct fi_ops_fabric {
+        size: usize,
+        domain: unsafe extern "C" fn(*mut fid_fabric, *mut fi_info, *mut *mut fid_domain, Pointer) -> c_int,
+        passive_ep: Unused,
+        eq_open: Unused,
+        wait_open: Unused,
+        trywait: unsafe extern "C" fn(*mut fid_fabric, *mut *mut fid, c_int) -> c_int,
+    }
+
+    struct fid_domain {
+        fid: fid,
+        ops: *const fi_ops_domain,
+        mr: *const fi_ops_mr,
+    }
+
+    struct fi_ops_domain {
+        size: usize,
+        av_open: unsafe extern "C" fn(*mut fid_domain, *mut fi_av_attr, *mut *mut fid_av, Pointer) -> c_int,
+        cq_open: unsafe extern "C" fn(*mut fid_domain, *mut fi_cq_attr, *mut *mut fid_cq, Pointer) -> c_int,
+        endpoint: unsafe extern "C" fn(*mut fid_domain, *mut fi_info, *mut *mut fid_ep, Pointer) -> c_int,
+    }
+
+    struct fi_ops_mr {
+        size: usize,
+        reg: unsafe extern "C" fn(
+            domain: *mut fid, buffer: Pointer, bytes: usize, access: u64, offset: u64, key: u64, flags: u64,
+            region: *mut *mut fid_mr, context: Pointer,
+        ) -> c_int,
+    }
+
+    struct fid_mr {
+        fid: fid,
+        mem_desc: Pointer,
+    }
+
+    #[derive(Default)]
+    struct fi_av_attr {
+        r#type: c_int,
+        rx_ctx_bits: c_int,
+        count: usize,
+        ep_per_node: usize,
+        name: Unused,
+        map_addr: Unused,
+        flags: u64,
+    }
+
+    struct fid_av {
+        fid: fid,
+        ops: *const fi_ops_av,
+    }
+
+    struct fi_ops_av {
+        size: usize,
+        insert: unsafe extern "C" fn(*mut fid_av, *const u8, usize, *mut fi_addr_t, u64, Pointer) -> c_int,
+    }
+
+    #[derive(Default)]
+    struct fi_cq_attr {
+        size: usize,
+        flags: u64,
+        format: c_int,
+        wait_obj: c_int,
+        signaling_vector: c_int,
+        wait_cond: c_int,
+        wait_set: Unused,
+    }
+
+    struct fid_cq {
+        fid: fid,
+        ops: *const fi_ops_cq,
+    }
+
+    struct fi_ops_cq {
+        size: usize,
+        read: unsafe extern "C" fn(*mut fid_cq, *mut fi_cq_msg_entry, usize) -> isize,
+        readfrom: Unused,
+        readerr: unsafe extern "C" fn(*mut fid_cq, *mut fi_cq_err_entry, u64) -> isize,
+    }
+
+    #[derive(Clone, Copy, Default)]
+    struct fi_cq_msg_entry {
+        op_context: usize,
+        flags: u64,
+        len: usize,
+    }
+
+    #[derive(Clone, Copy, Default)]
+    struct fi_cq_err_entry {
+        op_context: usize,
+        flags: u64,
+        len: usize,
+        buf: Unused,
+        data: u64,
+        tag: u64,
+        olen: usize,
+        err: c_int,
+        prov_errno: c_int,
+        err_data: Unused,
+        err_data_size: usize,
+    }
+
+    struct fid_ep {
+        fid: fid,
+        ops: Unused,
+        cm: *const fi_ops_cm,
+        msg: Unused,
+        rma: Unused,
+        tagged: *const fi_ops_tagged,
+    }
+
+    struct fi_ops_cm {
+        size: usize,
+        setname: Unused,
+        getname: unsafe extern "C" fn(*mut fid, *mut u8, *mut usize) -> c_int,
+    }
+
+    struct fi_ops_tagged {
+        size: usize,
+        recv: unsafe extern "C" fn(
+            endpoint: *mut fid_ep, buffer: *mut u8, bytes: usize, descriptor: Pointer, source: fi_addr_t,
+            tag: u64, ignore: u64, context: *mut fi_context2,
+        ) -> isize,
+        recvv: Unused,
+        recvmsg: Unused,
+        send: unsafe extern "C" fn(
+            endpoint: *mut fid_ep, buffer: *const u8, bytes: usize, descriptor: Pointer, target: fi_addr_t,
+            tag: u64, context: *mut fi_context2,
+        ) -> isize,
+    }
+
+    #[derive(Default)]
+    struct fi_context2 {
+        internal: [usize; 8],
+    }
+}
+
+pub type fi_version = unsafe extern "C" fn() -> u32;
+pub type fi_strerror = unsafe extern "C" fn(c_int) -> *const c_char;
+pub type fi_dupinfo = unsafe extern "C" fn(*const fi_info) -> *mut fi_info;
+pub type fi_freeinfo = unsafe extern "C" fn(*mut fi_info);
+pub type fi_fabric = unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, Pointer) -> c_int;
+pub type fi_getinfo =
+    unsafe extern "C" fn(u32, *const c_char, *const c_char, u64, *const fi_info, *mut *mut fi_info) -> c_int;

@@ -21,7 +21,7 @@ impl Communicator {
     pub fn from_env() -> Result<Self> {
         match settings::launch()? {
             Some((id, rank, size)) => Self::join(&id, rank, size),
-            None => Self::join(&UniqueId::new()?, 0, 1),
+            None => Self::join(&UniqueId::local()?, 0, 1),
         }
     }
 

@@ -254,6 +254,18 @@ impl Settings {
         Ok(settings)
     }
 
+    /// What the maker of an id needs. Any other bad value is reported when a communicator is made.
+    pub(crate) fn for_ids() -> Result<Self> {
+        let mut settings = Self::default();
+        for setting in SETTINGS {
+            let outcome = setting.read(&mut settings);
+            if [IFACE, PORTS].contains(&setting.name) {
+                outcome?;
+            }
+        }
+        Ok(settings)
+    }
+
     /// Sets what the variable `name` sets. The log's level belongs to the process, and comes only
     /// from the environment.
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {

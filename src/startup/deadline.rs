@@ -49,14 +49,16 @@ pub(crate) struct LongWait {
 }
 
 impl LongWait {
-    pub fn warn_once(&mut self, deadline: Deadline, awaited: &[usize]) {
-        if !self.warned && deadline.elapsed() >= LONG_WAIT {
-            self.warned = true;
-            log!(Level::Warn, "start-up has waited {} for {}", pretty_duration(LONG_WAIT), names(awaited));
-        }
+    pub fn is_due(&self, deadline: Deadline) -> bool {
+        !self.warned && deadline.elapsed() >= LONG_WAIT
+    }
+
+    pub fn warn(&mut self, awaited: &str) {
+        self.warned = true;
+        log!(Level::Warn, "start-up has waited {} for {awaited}", pretty_duration(LONG_WAIT));
     }
 }
 
-fn names(ranks: &[usize]) -> String {
+pub(super) fn names(ranks: &[usize]) -> String {
     list(ranks, &|rank| format!("rank {rank}"))
 }

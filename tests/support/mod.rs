@@ -26,6 +26,7 @@
 #![allow(dead_code, unused_imports, reason = "each test binary uses a part")]
 
 mod events;
+pub mod hosts;
 mod running;
 
 use std::cell::Cell;
@@ -105,7 +106,7 @@ impl Job {
 
     fn start(self, number: usize) -> Running {
         let test = thread::current().name().expect("a job starts on its test's thread").to_owned();
-        let (id, size) = (UniqueId::new().unwrap(), self.environments.len());
+        let (id, size) = (UniqueId::local().unwrap(), self.environments.len());
         let mut running = Running::new(self.deadline);
         for (rank, environment) in self.environments.into_iter().enumerate() {
             let mut command = Command::new(env::current_exe().unwrap());

@@ -36,7 +36,7 @@ impl Job<'_> {
     pub fn run(&self) -> Result<ExitCode> {
         // A bad setting is reported here, and not by every rank.
         Settings::from_env()?;
-        let (id, checked) = (UniqueId::new()?.to_string(), setting_names());
+        let (id, checked) = (UniqueId::local()?.to_string(), setting_names());
         let cpus = if self.pin { cores::in_pinning_order()? } else { Vec::new() };
         let mut cpus = cpus.into_iter().cycle();
         let terminal = File::open("/dev/tty").ok();

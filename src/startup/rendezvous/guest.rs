@@ -1,90 +1,136 @@
 //! The side of every rank but 0.
 
-use std::thread;
-use std::time::Duration;
+use oxccl_backend::{Error, Result};
 
-use oxccl_backend::{Error, Result, error};
-use rustix::io::Errno;
-use rustix::net::{self, SocketAddrUnix};
+use super::directions::Directions;
+use super::door::{Door, Visitor};
+use super::hub::Placement;
+use super::link::{Link, Tag, Watch};
+use super::search::Search;
+use super::tree::{self, FAN_OUT, GRACE, MAX_STAR, Peer, Side, Tree, Welcome};
+use super::{Meeting, network, porter};
+use crate::id::{Reach, Venue};
+use crate::startup::Deadline;
 
-use super::handshake::{Hello, Proof, Speaker, WIRE_VERSION};
-use super::link::{Fault, Frame, Link, Tag};
-use crate::UniqueId;
-use crate::startup::{Deadline, LongWait};
-
-/// How long a guest whose time is up waits to hear who was missing.
-const GRACE: Duration = Duration::from_millis(250);
-
-pub(super) struct Guest {
-    link: Link,
-    size: usize,
-    deadline: Deadline,
+/// Returns once all ranks have come. The welcome has this rank's own address.
+pub(super) fn enter(meeting: Meeting<'_>) -> Result<(Tree, Welcome)> {
+    let mut tree = Tree::new(meeting);
+    let welcome = take_part(meeting, &mut tree).inspect_err(|error| tree.report(error))?;
+    if let Venue::AskMaker(_) = meeting.id.venue {
+        porter::retire(meeting.id);
+    }
+    Ok((tree, welcome))
 }
 
-impl Guest {
-    pub fn enter(
-        address: &SocketAddrUnix,
-        id: &UniqueId,
-        rank: usize,
-        size: usize,
-        deadline: Deadline,
-    ) -> Result<Self> {
-        let mut guest = Self { link: connect(address, deadline)?, size, deadline };
-        let challenge = guest.expect(Tag::Handshake, 0)?;
-        let hello = Hello {
-            version: WIRE_VERSION,
-            rank: rank as u64,
-            size: size as u64,
-            nonce: oxccl_shm::random()?,
-        };
-        let proof = Proof::new(id, Speaker::Guest, &challenge, &hello).bytes();
-        guest.send(Tag::Handshake, &[bytemuck::bytes_of(&hello), &proof].concat());
-        if !Proof::new(id, Speaker::Hub, &challenge, &hello).matches(&guest.expect(Tag::Handshake, 0)?) {
-            return Err(error!(Mismatch, "the process that answers as rank 0 does not hold the id's secret"));
-        }
-        Ok(guest)
-    }
+fn take_part(meeting: Meeting<'_>, tree: &mut Tree) -> Result<Welcome> {
+    let (door, reach) = open_door(meeting)?;
+    let hub = Search::new(meeting, 0, network::socket_name(meeting.id, 0), reach.to_bytes());
+    let (link, answer) = find(meeting, 0, hub, Directions::to_hub(meeting), tree)?;
+    let own_ip = link.outward_ip();
+    tree.parent = Some(Peer::new(0, link));
 
-    /// If this fails, so does the receive that follows, and that may bring the hub's reason.
-    fn send(&self, tag: Tag, body: &[u8]) {
-        let _ = self.link.send(tag, body, self.deadline);
+    let (placement, reach) =
+        answer.split_at_checked(size_of::<Placement>()).ok_or_else(|| tree::out_of_step(0))?;
+    let Placement { place, parent } = bytemuck::pod_read_unaligned(placement);
+    tree.place = place as usize;
+    let door = door.filter(|_| tree::has_children(tree.place, meeting.size));
+    if parent != 0 {
+        move_to(
+            meeting,
+            parent as usize,
+            &Reach::from_bytes(reach).ok_or_else(|| tree::out_of_step(0))?,
+            tree,
+        )?;
     }
-
-    fn expect(&mut self, tag: Tag, data_bytes: usize) -> Result<Vec<u8>> {
-        let lost = || error!(RankLost, "rank 0 died or gave up during start-up");
-        match self.link.receive(data_bytes, self.deadline) {
-            Ok(frame) if frame.tag == tag && (tag != Tag::Data || frame.body.len() == data_bytes) => {
-                Ok(frame.body)
-            }
-            Ok(frame) => Err(frame.failure().unwrap_or_else(lost)),
-            Err(Fault::Broken) => Err(lost()),
-            Err(Fault::Late) => {
-                self.send(Tag::GiveUp, &self.deadline.timeout().as_micros().to_le_bytes()[..8]);
-                let answer = self.link.receive(data_bytes, Deadline::after(GRACE)).ok();
-                Err(answer.as_ref().and_then(Frame::failure).unwrap_or_else(|| self.deadline.missed(&[0])))
-            }
-        }
+    if let Some(door) = door {
+        adopt_children(meeting, door, tree)?;
     }
+    let welcome = tree.hear_parent(Tag::Data, size_of::<Welcome>())?;
+    tree.send(Side::Children, &welcome)?;
+    let welcome: Welcome = bytemuck::pod_read_unaligned(&welcome);
+    Ok(own_ip.map_or(welcome, |ip| Welcome::new(welcome.nonce, ip)))
 }
 
-impl Guest {
-    pub fn all_gather(&mut self, own: &[u8]) -> Result<Vec<u8>> {
-        self.send(Tag::Data, own);
-        self.expect(Tag::Data, own.len() * self.size)
+/// In a large job, any guest may be given children.
+fn open_door(Meeting { id, rank, size, settings, .. }: Meeting<'_>) -> Result<(Option<Door>, Reach)> {
+    if size <= MAX_STAR {
+        return Ok(Default::default());
     }
+    let (mut listeners, reach) =
+        if id.venue == Venue::Local { Default::default() } else { network::try_listen(settings) };
+    // If the name is taken this rank is a duplicate, which the hub will tell all.
+    if rank != 0 {
+        listeners.extend(network::listen_locally(&network::socket_name(id, rank))?);
+    }
+    Ok((Some(Door::new(rank as u64, listeners)), reach))
 }
 
-fn connect(address: &SocketAddrUnix, deadline: Deadline) -> Result<Link> {
-    let socket = super::socket()?;
-    let mut long_wait = LongWait::default();
+/// Exchanges the hub for another parent.
+fn move_to(meeting: Meeting<'_>, parent: usize, reach: &Reach, tree: &mut Tree) -> Result<()> {
+    let mut search =
+        Search::new(meeting, parent as u64, network::socket_name(meeting.id, parent), Vec::new());
+    search.add_reach(reach);
+    let (link, _) = find(meeting, parent, search, Directions::confirmed(meeting), tree)?;
+    if let Some(hub) = tree.parent.replace(Peer::new(parent, link)) {
+        hub.link.tell(Tag::Ready, &[]);
+    }
+    Ok(())
+}
+
+/// Waits for the answer of rank `callee`.
+fn find(
+    meeting: Meeting<'_>,
+    callee: usize,
+    mut search: Search,
+    mut directions: Directions<'_>,
+    tree: &mut Tree,
+) -> Result<(Link, Vec<u8>)> {
+    let deadline = meeting.deadline;
     loop {
-        match net::connect(&socket, address) {
-            Ok(()) => return Ok(Link::new(socket)),
-            // Rank 0 is not listening yet, or its queue is full.
-            Err(Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) => deadline.check(0)?,
-            Err(cause) => return Err(Error::system("connect to rank 0", cause)),
+        if let Some(answer) = search.poll()? {
+            return Ok(answer);
         }
-        long_wait.warn_once(deadline, &[0]);
-        thread::sleep((deadline.elapsed() / 8).clamp(Duration::from_micros(100), Duration::from_millis(20)));
+        directions.poll(&mut search)?;
+        let trouble =
+            || directions.trouble(&search).map(|trouble| format!("; {trouble}")).unwrap_or_default();
+        let explain = |error: Error| Error::new(error.kind(), format!("{error}{}", trouble()));
+        let is_lost = search.has_gone() || directions.are_confirmed() && search.is_hopeless();
+        if tree.parent.is_some() {
+            // The hub may know better: the parent may have left on an error that is on its way here.
+            if is_lost {
+                tree.linger(Deadline::after(4 * GRACE), 0)?;
+            }
+            tree.has_heard(Side::Parent, 0)?;
+        }
+        if is_lost {
+            return Err(if search.has_gone() { tree::lost(callee) } else { explain(tree::lost(callee)) });
+        }
+        deadline.check(callee).map_err(explain)?;
+        if tree.long_wait.is_due(deadline) {
+            tree.long_wait.warn(&format!("rank {callee}{}", trouble()));
+        }
+        let mut watch = Watch::until(deadline);
+        search.watch(&mut watch);
+        directions.watch(&mut watch);
+        tree.watch(&mut watch);
+        watch.sleep();
     }
+}
+
+/// Lets in those whom the hub sends, until the welcome has come.
+fn adopt_children(meeting: Meeting<'_>, mut door: Door, tree: &mut Tree) -> Result<()> {
+    while !tree.has_heard(Side::Parent, size_of::<Welcome>())? {
+        for Visitor { link, hello, .. } in door.answer(&|_| Some(meeting.id.secret))? {
+            if tree.children.len() == FAN_OUT {
+                return Err(tree::out_of_step(hello.rank as usize));
+            }
+            link.tell(Tag::Handshake, &[]);
+            tree.children.push(Peer::new(hello.rank as usize, link));
+        }
+        let mut watch = Watch::until(meeting.deadline);
+        door.watch(&mut watch);
+        tree.watch(&mut watch);
+        watch.sleep();
+    }
+    Ok(())
 }

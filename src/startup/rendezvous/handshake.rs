@@ -1,17 +1,20 @@
-//! How a guest and the hub prove to each other that they hold the id's secret, without sending it.
+//! How the two ends of a link prove that they hold the id's secret, without sending it.
 //!
-//! The hub sends a nonce. The guest answers with a [`Hello`], which has a nonce of its own, and a MAC
-//! over both. The hub answers with another MAC over both.
+//! The listener sends a nonce. The caller answers with a [`Hello`], which has a nonce of its own, and a
+//! MAC over both. The listener answers with another MAC over both. A caller may get this far by several
+//! routes at once, so nothing counts until it has sent its request over one of them.
 
 use bytemuck::{Pod, Zeroable};
 use hmac::{Hmac, Mac};
+use oxccl_backend::transport::Key;
 use sha2::Sha256;
-
-use crate::UniqueId;
 
 /// Covers the frames, the cards and the layout of the segment. The handshake itself never changes, so
 /// that any two versions can tell that they differ.
 pub(super) const WIRE_VERSION: u64 = 1;
+
+/// The [`Hello::callee`] that is no rank.
+pub(super) const PORTER: u64 = u64::MAX;
 
 pub(super) type Nonce = [u8; 16];
 
@@ -21,22 +24,28 @@ pub(super) struct Hello {
     pub version: u64,
     pub rank: u64,
     pub size: u64,
+    /// The id's, by which a porter finds the secret.
+    pub name: u64,
+    /// The rank that is wanted, since another may listen on the same port of another host.
+    pub callee: u64,
     pub nonce: Nonce,
 }
 
+/// Keeps each use of the secret apart from the others.
 #[derive(Clone, Copy)]
-pub(super) enum Speaker {
-    Guest,
-    Hub,
+pub(super) enum Purpose {
+    Caller,
+    Listener,
+    Key,
 }
 
 pub(super) struct Proof(Hmac<Sha256>);
 
 impl Proof {
-    pub fn new(id: &UniqueId, speaker: Speaker, challenge: &[u8], hello: &Hello) -> Self {
-        let mac = Hmac::<Sha256>::new_from_slice(&id.secret.to_le_bytes()).expect("HMAC takes any key");
+    pub fn new(secret: u128, purpose: Purpose, challenge: &[u8], hello: &Hello) -> Self {
+        let mac = Hmac::<Sha256>::new_from_slice(&secret.to_le_bytes()).expect("HMAC takes any key");
         Self(
-            mac.chain_update([speaker as u8]).chain_update(bytemuck::bytes_of(hello)).chain_update(challenge),
+            mac.chain_update([purpose as u8]).chain_update(bytemuck::bytes_of(hello)).chain_update(challenge),
         )
     }
 
@@ -50,7 +59,8 @@ impl Proof {
     }
 }
 
-pub(super) fn key(id: &UniqueId, nonces: &[u8]) -> oxccl_backend::transport::Key {
-    let mac = Hmac::<Sha256>::new_from_slice(&id.secret.to_le_bytes()).expect("HMAC takes any key");
-    bytemuck::pod_read_unaligned(&mac.chain_update("key").chain_update(nonces).finalize().into_bytes()[..16])
+/// The key of the start-up for which the hub drew `nonce`.
+pub(super) fn key(secret: u128, nonce: &Nonce) -> Key {
+    let proof = Proof::new(secret, Purpose::Key, nonce, &Hello::zeroed()).bytes();
+    bytemuck::pod_read_unaligned(&proof[..size_of::<Key>()])
 }

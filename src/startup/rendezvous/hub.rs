@@ -1,202 +1,190 @@
-//! The side of rank 0, which lets the others in and relays what they say.
+//! The side of rank 0, which lets the others in.
 
-use std::collections::VecDeque;
-use std::os::fd::OwnedFd;
+use std::net::IpAddr;
 use std::time::Duration;
 
+use bytemuck::{Pod, Zeroable};
 use oxccl_backend::{Error, Result, error};
-use rustix::event::{PollFd, PollFlags};
-use rustix::io::Errno;
-use rustix::net::{self, SocketFlags};
+use oxccl_tcp::net::Socket;
 
-use super::handshake::{Hello, Nonce, Proof, Speaker, WIRE_VERSION};
-use super::link::{Fault, Frame, Link, Tag, wait_for_any};
-use crate::UniqueId;
-use crate::log::{Level, log};
-use crate::startup::{Deadline, LongWait};
+use super::door::{Door, Visitor};
+use super::handshake::{Hello, WIRE_VERSION};
+use super::link::{Tag, Watch};
+use super::porter::Registration;
+use super::tree::{self, GRACE, Peer, Side, Tree, Welcome};
+use super::{Meeting, network};
+use crate::id::{Reach, Venue};
+use crate::startup::Deadline;
+use crate::startup::deadline::names;
 
-/// Connections that have proved nothing, beyond one for each rank. Past this the oldest is dropped.
-const SPARE_CALLERS: usize = 64;
+/// With this many guests on their way to other parents, the hub lets no more in.
+const MAX_MOVING: usize = 64;
 
-/// A connection that has been challenged.
-struct Caller {
-    link: Link,
-    challenge: Nonce,
+/// The hub's answer to a guest. If the parent is another guest, its [`Reach`] follows.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Placement {
+    pub place: u32,
+    pub parent: u32,
 }
 
-struct Member {
-    link: Link,
-    /// Its part of the current exchange.
-    said: Option<Vec<u8>>,
+struct Hub<'a> {
+    meeting: Meeting<'a>,
+    door: Door,
+    registration: Option<Registration>,
+    tree: Tree,
+    /// By rank.
+    has_come: Vec<bool>,
+    /// How many ranks have come, which is the next one's place.
+    arrivals: usize,
+    /// By place: the ranks that will have children, and where they listen.
+    parents: Vec<(u32, Vec<u8>)>,
+    /// Guests that stay on the line until their parents have taken them, so that no death goes unseen.
+    moving: Vec<Peer>,
+    outward_ip: Option<IpAddr>,
 }
 
-pub(super) struct Hub {
-    /// By rank. The first is always empty.
-    members: Vec<Option<Member>>,
-    deadline: Deadline,
-    long_wait: LongWait,
+/// Waits for every other rank, and stops listening, so that the id can be used again.
+pub(super) fn gather(meeting: Meeting<'_>, listener: Socket) -> Result<(Tree, Welcome)> {
+    let mut hub = Hub::open(meeting, listener)?;
+    let outcome = hub.admit_all().and_then(|()| oxccl_shm::random());
+    let Hub { mut door, registration, tree, moving, outward_ip, .. } = hub;
+    door.close();
+    if let Some(registration) = registration {
+        registration.end(meeting.id);
+    }
+    let outcome = outcome.and_then(|nonce| {
+        let welcome = Welcome::new(nonce, outward_ip.unwrap_or(network::LOOPBACK));
+        tree.send(Side::Children, bytemuck::bytes_of(&welcome)).map(|()| welcome)
+    });
+    if let Err(error) = &outcome {
+        tree.report(error);
+        moving.iter().for_each(|guest| guest.link.report(error));
+        door.dismiss(meeting.id.secret, error, Deadline::after(GRACE));
+    }
+    outcome.map(|welcome| (tree, welcome))
 }
 
-impl Hub {
-    /// Waits for every other rank, and stops listening, so that the id can be used again.
-    pub fn gather(listener: OwnedFd, id: &UniqueId, size: usize, deadline: Deadline) -> Result<Self> {
-        let mut hub =
-            Self { members: (0..size).map(|_| None).collect(), deadline, long_wait: LongWait::default() };
-        let mut callers = VecDeque::new();
-        let outcome = hub.admit_all(&listener, &mut callers, id);
-        if let Err(error) = &outcome {
-            hub.report(error);
-        }
-        outcome.map(|()| hub)
+impl<'a> Hub<'a> {
+    fn open(meeting: Meeting<'a>, listener: Socket) -> Result<Self> {
+        let Meeting { id, size, settings, .. } = meeting;
+        let (mut listeners, registration) = match &id.venue {
+            Venue::At { port, .. } if size > 1 => (network::listen_on(*port, settings)?, None),
+            Venue::AskMaker(maker) => {
+                let (listeners, own) =
+                    if size > 1 { network::try_listen(settings) } else { Default::default() };
+                (listeners, Some(Registration::new(meeting, maker, &own)))
+            }
+            _ => (Vec::new(), None),
+        };
+        listeners.push(listener);
+        Ok(Self {
+            meeting,
+            door: Door::new(0, listeners),
+            registration,
+            tree: Tree::new(meeting),
+            has_come: (0..size).map(|rank| rank == 0).collect(),
+            arrivals: 1,
+            parents: vec![(0, Vec::new())],
+            moving: Vec::new(),
+            outward_ip: None,
+        })
     }
 
-    fn admit_all(&mut self, listener: &OwnedFd, callers: &mut VecDeque<Caller>, id: &UniqueId) -> Result<()> {
+    fn admit_all(&mut self) -> Result<()> {
+        let Meeting { id, size, deadline, .. } = self.meeting;
         loop {
-            self.accept(listener, callers)?;
-            for _ in 0..callers.len() {
-                let mut caller = callers.pop_front().expect("it was counted");
-                match caller.link.try_receive(0) {
-                    Ok(None) => callers.push_back(caller),
-                    Ok(Some(frame)) => self.admit(caller, &frame, id)?,
-                    Err(_) => {}
+            self.registration.iter_mut().try_for_each(Registration::poll)?;
+            if self.moving.len() < MAX_MOVING {
+                let mut visitors = self.door.answer(&|_| Some(id.secret))?.into_iter();
+                while let Some(visitor) = visitors.next() {
+                    self.admit(visitor)
+                        .inspect_err(|error| visitors.by_ref().for_each(|other| other.link.report(error)))?;
                 }
             }
-            let missing = self.ranks_where(|member| member.is_none());
-            if missing.is_empty() {
+            let given_up = self.listen()?;
+            if self.arrivals == size && self.moving.is_empty() {
                 return Ok(());
             }
-            self.listen(&missing)?;
-            self.wait(callers.iter().map(|caller| &caller.link.socket).chain([listener]), &missing)?;
+            if let Some(timeout) = given_up.or(deadline.left().is_zero().then(|| deadline.timeout())) {
+                let missed = Deadline::after(timeout).missed(&self.missing());
+                return Err(Error::new(missed.kind(), format!("{missed}{}", self.trouble())));
+            }
+            if self.tree.long_wait.is_due(deadline) {
+                let awaited = names(&self.missing()) + &self.trouble();
+                self.tree.long_wait.warn(&awaited);
+            }
+            self.sleep();
         }
     }
 
-    fn accept(&self, listener: &OwnedFd, callers: &mut VecDeque<Caller>) -> Result<()> {
-        // Bounded, so that a flood of connections cannot push a caller out before it is heard.
-        for _ in 0..SPARE_CALLERS {
-            let link = match net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
-                Ok(socket) => Link::new(socket),
-                Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => break,
-                Err(cause) => return Err(Error::system("accept a rank", cause)),
-            };
-            let challenge: Nonce = oxccl_shm::random()?;
-            if link.send(Tag::Handshake, &challenge, Deadline::after(Duration::ZERO)).is_ok() {
-                callers.push_back(Caller { link, challenge });
-            }
-            if callers.len() > self.members.len() + SPARE_CALLERS {
-                callers.pop_front();
-            }
+    /// A holder of the secret that does not fit ends the start-up.
+    fn admit(&mut self, Visitor { link, hello, request }: Visitor) -> Result<()> {
+        let rank = self.check(hello, &request).inspect_err(|misfit| link.report(misfit))?;
+        let (place, size) = (self.arrivals, self.meeting.size);
+        self.has_come[rank] = true;
+        self.arrivals += 1;
+        self.outward_ip = self.outward_ip.or_else(|| link.outward_ip());
+        if tree::has_children(place, size) {
+            self.parents.push((rank as u32, request));
         }
+        let (parent, reach) = &self.parents[tree::parent_place(place, size)];
+        let placement = Placement { place: place as u32, parent: *parent };
+        link.tell(Tag::Handshake, &[bytemuck::bytes_of(&placement), reach].concat());
+        if *parent == 0 { &mut self.tree.children } else { &mut self.moving }.push(Peer::new(rank, link));
         Ok(())
     }
 
-    /// A stranger is turned away. A holder of the secret that does not fit ends the start-up.
-    fn admit(&mut self, Caller { link, challenge }: Caller, frame: &Frame, id: &UniqueId) -> Result<()> {
-        let hello = frame.body.split_at_checked(size_of::<Hello>()).and_then(|(hello, proof)| {
-            let hello = bytemuck::pod_read_unaligned(hello);
-            Proof::new(id, Speaker::Guest, &challenge, &hello).matches(proof).then_some(hello)
-        });
-        let Some(hello @ Hello { version, rank, size, .. }) = hello else {
-            log!(Level::Warn, "turned away a process that does not hold the id's secret");
-            link.report(&error!(
-                InvalidArgument,
-                "rank 0 turned this rank away: its id has the wrong secret"
-            ));
-            return Ok(());
-        };
-        let own_size = self.members.len();
-        let misfit = match self.members.get_mut(rank as usize) {
-            _ if version != WIRE_VERSION => {
-                error!(
-                    Mismatch,
-                    "rank {rank} speaks wire version {version}, but rank 0 speaks {WIRE_VERSION}"
-                )
-            }
-            _ if size != own_size as u64 => {
-                error!(Mismatch, "rank {rank} says that there are {size} ranks, but rank 0 says {own_size}")
-            }
-            Some(place @ None) if rank != 0 => {
-                let proof = Proof::new(id, Speaker::Hub, &challenge, &hello).bytes();
-                // If it has gone already, the next read says so.
-                let _ = link.send(Tag::Handshake, &proof, self.deadline);
-                *place = Some(Member { link, said: None });
-                return Ok(());
-            }
-            _ => error!(Mismatch, "two processes or threads claim to be rank {rank}"),
-        };
-        link.report(&misfit);
-        Err(misfit)
+    fn check(&self, Hello { version, rank, size, .. }: Hello, reach: &[u8]) -> Result<usize> {
+        let own_size = self.meeting.size;
+        Err(if version != WIRE_VERSION {
+            error!(Mismatch, "rank {rank} speaks wire version {version}, but rank 0 speaks {WIRE_VERSION}")
+        } else if size != own_size as u64 {
+            error!(Mismatch, "rank {rank} says that there are {size} ranks, but rank 0 says {own_size}")
+        } else if rank >= size || Reach::from_bytes(reach).is_none() {
+            tree::out_of_step(rank as usize)
+        } else if self.has_come[rank as usize] {
+            duplicate(rank)
+        } else {
+            return Ok(rank as usize);
+        })
     }
 
-    /// Takes in what the members have sent. `awaited` is whom to blame if one of them gives up.
-    fn listen(&mut self, awaited: &[usize]) -> Result<()> {
-        for (rank, member) in self.members.iter_mut().enumerate() {
-            let Some(member) = member else { continue };
-            match member.link.try_receive(super::link::MAX_NOTICE) {
-                Ok(None) => {}
-                Ok(Some(Frame { tag: Tag::Data, body })) => member.said = Some(body),
-                Ok(Some(Frame { tag: Tag::GiveUp, body })) => {
-                    let theirs = Duration::from_micros(body.try_into().map_or(0, u64::from_le_bytes));
-                    return Err(Deadline::after(theirs).missed(awaited));
-                }
-                _ => return Err(lost(rank)),
+    /// Takes in what the guests have sent. If one has given up, returns its timeout.
+    fn listen(&mut self) -> Result<Option<Duration>> {
+        let mut given_up = self.tree.listen(0)?;
+        for index in (0..self.moving.len()).rev() {
+            given_up = self.moving[index].listen(0)?.or(given_up);
+            if self.moving[index].take(Tag::Ready)?.is_some() {
+                self.moving.swap_remove(index);
             }
         }
-        Ok(())
+        Ok(given_up)
     }
 
-    /// Sleeps until a member or one of `others` has something to say.
-    fn wait<'a>(&mut self, others: impl Iterator<Item = &'a OwnedFd>, awaited: &[usize]) -> Result<()> {
-        if self.deadline.left().is_zero() {
-            return Err(self.deadline.missed(awaited));
+    fn sleep(&self) {
+        let mut watch = Watch::until(self.meeting.deadline);
+        self.tree.watch(&mut watch);
+        self.moving.iter().for_each(|guest| watch.add(&guest.link.socket));
+        self.registration.iter().for_each(|registration| registration.watch(&mut watch));
+        if self.moving.len() < MAX_MOVING {
+            self.door.watch(&mut watch);
         }
-        self.long_wait.warn_once(self.deadline, awaited);
-        let readable = |socket| PollFd::new(socket, PollFlags::IN);
-        let mut sockets: Vec<_> = others.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
-        sockets.extend(self.members.iter().flatten().map(|member| readable(&member.link.socket)));
-        wait_for_any(&mut sockets, self.deadline.left().min(Duration::from_secs(1)));
-        Ok(())
+        watch.sleep();
     }
 
-    fn relay(&mut self, own: &[u8]) -> Result<Vec<u8>> {
-        let is_silent = |member: Option<&Member>| member.is_some_and(|member| member.said.is_none());
-        loop {
-            self.listen(&self.ranks_where(is_silent))?;
-            match &self.ranks_where(is_silent)[..] {
-                [] => break,
-                silent => self.wait([].into_iter(), silent)?,
-            }
-        }
-        let mut all = own.to_vec();
-        for (rank, member) in self.members.iter_mut().enumerate().skip(1) {
-            let said = member.as_mut().and_then(|member| member.said.take());
-            all.extend(said.filter(|said| said.len() == own.len()).ok_or_else(|| lost(rank))?);
-        }
-        for (rank, member) in self.members.iter().enumerate() {
-            // A member that has gone is found by the next exchange, or by the first call.
-            if let Some(Err(Fault::Late)) =
-                member.as_ref().map(|m| m.link.send(Tag::Data, &all, self.deadline))
-            {
-                return Err(self.deadline.missed(&[rank]));
-            }
-        }
-        Ok(all)
+    /// Those who never came, or else those who are still moving.
+    fn missing(&self) -> Vec<usize> {
+        let absent: Vec<_> = (0..self.has_come.len()).filter(|&rank| !self.has_come[rank]).collect();
+        if absent.is_empty() { self.moving.iter().map(|guest| guest.rank).collect() } else { absent }
     }
 
-    fn ranks_where(&self, test: impl Fn(Option<&Member>) -> bool) -> Vec<usize> {
-        (1..self.members.len()).filter(|&rank| test(self.members[rank].as_ref())).collect()
-    }
-
-    fn report(&self, error: &Error) {
-        self.members.iter().flatten().for_each(|member| member.link.report(error));
+    fn trouble(&self) -> String {
+        let trouble = self.registration.as_ref().and_then(Registration::trouble);
+        trouble.map(|trouble| format!("; {trouble}")).unwrap_or_default()
     }
 }
 
-impl Hub {
-    pub fn all_gather(&mut self, own: &[u8]) -> Result<Vec<u8>> {
-        self.relay(own).inspect_err(|error| self.report(error))
-    }
-}
-
-fn lost(rank: usize) -> Error {
-    error!(RankLost, "rank {rank} died or gave up during start-up")
+pub(super) fn duplicate(rank: u64) -> Error {
+    error!(Mismatch, "two processes or threads claim to be rank {rank}")
 }

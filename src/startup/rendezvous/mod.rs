@@ -1,64 +1,91 @@
-//! The exchange behind a [`UniqueId`]: rank 0 listens on a Unix socket named after it, and the others
-//! connect. The socket is in the abstract namespace, so it needs no file and no network interface.
+//! The exchange behind a [`UniqueId`].
+//!
+//! Rank 0, the hub, listens on a Unix socket named after the id. The socket is in the abstract namespace,
+//! so it needs no file and no network interface. Unless the id is local, the hub listens on TCP too, at
+//! a port that the id names, or that guests on other hosts learn from the [`porter`] of the id's maker.
+//!
+//! The hub gives each guest a place in a [`tree`], over which the exchanges then run.
 
+mod directions;
+mod door;
 mod guest;
 mod handshake;
 mod hub;
 mod link;
+mod network;
+mod porter;
+mod search;
+#[cfg(test)]
+#[path = "../../../tests/rendezvous/mod.rs"]
+mod tests;
+mod tree;
 
-use std::net::{IpAddr, Ipv4Addr};
-use std::os::fd::OwnedFd;
+use std::net::IpAddr;
+use std::time::Duration;
 
 use oxccl_backend::transport::Key;
-use oxccl_backend::{Error, Result};
-use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use oxccl_backend::{ErrorKind, Result};
 
 use super::{Deadline, Exchange};
+use crate::id::Venue;
 use crate::{Settings, UniqueId};
-use guest::Guest;
-use hub::Hub;
+use tree::Tree;
 
-enum Side {
-    Hub(Hub),
-    Guest(Guest),
+/// The least time for which an unused id stays good across hosts.
+const ID_LIFETIME: Duration = Duration::from_secs(60 * 60);
+
+/// What one rank brings to a start-up.
+#[derive(Clone, Copy)]
+struct Meeting<'a> {
+    id: &'a UniqueId,
+    rank: usize,
+    size: usize,
+    settings: &'a Settings,
+    deadline: Deadline,
 }
 
 pub(crate) struct Rendezvous {
-    side: Side,
+    tree: Tree,
     key: Key,
+    own_ip: IpAddr,
 }
 
 impl Rendezvous {
-    /// Returns once every rank has been let in.
-    pub fn meet(id: &UniqueId, rank: usize, size: usize, _: &Settings, deadline: Deadline) -> Result<Self> {
-        let mut rendezvous = Self { side: Self::enter(id, rank, size, deadline)?, key: Key::default() };
-        let nonces = rendezvous.all_gather(&oxccl_shm::random::<handshake::Nonce>()?)?;
-        Ok(Self { key: handshake::key(id, &nonces), ..rendezvous })
+    /// Makes a local id good for other hosts too, if any could reach this one.
+    pub fn announce(id: UniqueId, settings: &Settings) -> Result<UniqueId> {
+        let reach = porter::lodge(&id, settings, settings.timeout.max(ID_LIFETIME))?;
+        Ok(UniqueId { venue: reach.map_or(Venue::Local, Venue::AskMaker), ..id })
     }
 
-    fn enter(id: &UniqueId, rank: usize, size: usize, deadline: Deadline) -> Result<Side> {
-        let address = SocketAddrUnix::new_abstract_name(format!("oxccl-{:016x}", id.name).as_bytes())
-            .map_err(|cause| Error::system("name a Unix socket", cause))?;
-        if rank == 0 {
-            let listener = socket()?;
-            match net::bind(&listener, &address).and_then(|()| net::listen(&listener, i32::MAX)) {
-                Ok(()) => return Ok(Side::Hub(Hub::gather(listener, id, size, deadline)?)),
-                // There is another rank 0, which will tell every rank so.
-                Err(Errno::ADDRINUSE) => {}
-                Err(cause) => return Err(Error::system("listen on a Unix socket", cause)),
-            }
-        }
-        Ok(Side::Guest(Guest::enter(&address, id, rank, size, deadline)?))
+    /// Returns once every rank has come.
+    pub fn meet(
+        id: &UniqueId,
+        rank: usize,
+        size: usize,
+        settings: &Settings,
+        deadline: Deadline,
+    ) -> Result<Self> {
+        let meeting = Meeting { id, rank, size, settings, deadline };
+        let chosen_ip = network::chosen_ips(settings)?.map(|ips| ips[0]);
+        let listener = if rank == 0 { network::listen_locally(&network::socket_name(id, 0))? } else { None };
+        let (tree, welcome) = match listener {
+            Some(listener) => hub::gather(meeting, listener)?,
+            // A second rank 0 goes as a guest, so that the first tells every rank of it.
+            None => guest::enter(meeting).map_err(|error| match id.venue {
+                Venue::At { port, .. } if rank == 0 && error.kind() == ErrorKind::InvalidArgument => {
+                    network::port_in_use(port)
+                }
+                _ => error,
+            })?,
+        };
+        let key = handshake::key(id.secret, &welcome.nonce);
+        Ok(Self { tree, key, own_ip: chosen_ip.unwrap_or(welcome.ip()) })
     }
 }
 
 impl Exchange for Rendezvous {
     fn all_gather(&mut self, own: &[u8]) -> Result<Vec<u8>> {
-        match &mut self.side {
-            Side::Hub(hub) => hub.all_gather(own),
-            Side::Guest(guest) => guest.all_gather(own),
-        }
+        self.tree.all_gather(own).inspect_err(|error| self.tree.report(error))
     }
 
     fn key(&self) -> Key {
@@ -66,16 +93,6 @@ impl Exchange for Rendezvous {
     }
 
     fn own_ip(&self) -> IpAddr {
-        Ipv4Addr::LOCALHOST.into()
+        self.own_ip
     }
-}
-
-fn socket() -> Result<OwnedFd> {
-    net::socket_with(
-        AddressFamily::UNIX,
-        SocketType::STREAM,
-        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
-        None,
-    )
-    .map_err(|cause| Error::system("open a Unix socket", cause))
 }

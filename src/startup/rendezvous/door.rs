@@ -1,0 +1,158 @@
+//! The listening side of the handshake.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use oxccl_backend::{Error, Result, error};
+use oxccl_tcp::net::{self, Socket};
+
+use super::handshake::{Hello, Nonce, PORTER, Proof, Purpose};
+use super::link::{Link, Tag, Watch};
+use crate::log::{Level, log};
+use crate::startup::Deadline;
+
+/// Connections in mid-handshake. More wait in the kernel's queue.
+const MAX_CALLERS: usize = 256;
+
+/// How long a full door waits for any caller to prove itself before it makes room. A rank that loses
+/// its place calls again.
+const PATIENCE: Duration = Duration::from_millis(100);
+
+/// Finds the secret of the id that has this name.
+pub(super) type Secrets<'a> = &'a dyn Fn(u64) -> Option<u128>;
+
+/// A caller that holds the secret, and has made its request.
+pub(super) struct Visitor {
+    pub link: Link,
+    pub hello: Hello,
+    pub request: Vec<u8>,
+}
+
+struct Caller {
+    link: Link,
+    challenge: Nonce,
+    proven: Option<Hello>,
+}
+
+pub(super) struct Door {
+    /// A rank, or [`PORTER`].
+    owner: u64,
+    listeners: Vec<Socket>,
+    /// Oldest first.
+    callers: VecDeque<Caller>,
+    patience: Deadline,
+}
+
+impl Door {
+    pub fn new(owner: u64, listeners: Vec<Socket>) -> Self {
+        Self { owner, listeners, callers: VecDeque::new(), patience: Deadline::after(PATIENCE) }
+    }
+
+    /// Does all that needs no waiting. Strangers are turned away.
+    pub fn answer(&mut self, secrets: Secrets<'_>) -> Result<Vec<Visitor>> {
+        let (mut visitors, was_jammed) = (Vec::new(), self.is_jammed());
+        for _ in 0..self.callers.len() {
+            let mut caller = self.callers.pop_front().expect("it was counted");
+            match (caller.link.try_receive(0), caller.proven) {
+                (Ok(None), _) => self.callers.push_back(caller),
+                (Ok(Some(frame)), Some(hello)) => {
+                    visitors.push(Visitor { link: caller.link, hello, request: frame.body });
+                }
+                (Ok(Some(frame)), None) => {
+                    caller.proven = self.check(&caller, &frame.body, secrets);
+                    if caller.proven.is_some() {
+                        self.callers.push_back(caller);
+                        self.patience = Deadline::after(PATIENCE);
+                    }
+                }
+                (Err(_), _) => {}
+            }
+        }
+        if was_jammed && self.is_jammed() {
+            self.clear_jam();
+        }
+        // Its failure would lose the visitors, and it fails again on the next call.
+        self.accept().or_else(|error| if visitors.is_empty() { Err(error) } else { Ok(()) })?;
+        Ok(visitors)
+    }
+
+    pub fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
+        self.callers.iter().for_each(|caller| watch.add(&caller.link.socket));
+        if self.callers.len() < MAX_CALLERS {
+            self.listeners.iter().for_each(|listener| watch.add(listener));
+        } else {
+            watch.wake_in(self.patience.left());
+        }
+    }
+
+    /// Stops listening, but keeps those who have called by now.
+    pub fn close(&mut self) {
+        let _ = self.accept();
+        self.listeners.clear();
+    }
+
+    /// Tells the remaining callers that hold the secret of `error`, if they are prompt.
+    pub fn dismiss(mut self, secret: u128, error: &Error, deadline: Deadline) {
+        while !self.callers.is_empty() && !deadline.left().is_zero() {
+            let mut watch = Watch::until(deadline);
+            self.watch(&mut watch);
+            watch.sleep();
+            self.answer(&|_| Some(secret)).iter().flatten().for_each(|visitor| visitor.link.report(error));
+        }
+    }
+
+    fn accept(&mut self) -> Result<()> {
+        for listener in &self.listeners {
+            while self.callers.len() < MAX_CALLERS
+                && let Some(socket) =
+                    net::accept(listener).map_err(|cause| Error::system("accept a rank", cause))?
+            {
+                let (link, challenge) = (Link::new(socket), oxccl_shm::random::<Nonce>()?);
+                link.tell(Tag::Handshake, &challenge);
+                self.callers.push_back(Caller { link, challenge, proven: None });
+                self.patience = Deadline::after(PATIENCE);
+            }
+        }
+        // So that a flood at one listener cannot shut out the others.
+        let first = self.listeners.len().min(1);
+        self.listeners.rotate_left(first);
+        Ok(())
+    }
+
+    fn is_jammed(&self) -> bool {
+        self.callers.len() == MAX_CALLERS && self.patience.left().is_zero()
+    }
+
+    /// Hangs up on the older half of the callers, except those that hold the secret.
+    fn clear_jam(&mut self) {
+        let mut positions = 0..;
+        self.callers.retain(|caller| positions.next() >= Some(MAX_CALLERS / 2) || caller.proven.is_some());
+        self.patience = Deadline::after(PATIENCE);
+    }
+
+    /// Answers a caller's proof with this side's, or with a refusal.
+    fn check(&self, caller: &Caller, shown: &[u8], secrets: Secrets<'_>) -> Option<Hello> {
+        let (hello, proof) = shown.split_at_checked(size_of::<Hello>())?;
+        let hello: Hello = bytemuck::pod_read_unaligned(hello);
+        let prove = |secret, purpose| Proof::new(secret, purpose, &caller.challenge, &hello);
+        let refusal = match secrets(hello.name) {
+            _ if hello.callee != self.owner => error!(InvalidArgument, "another oxccl process listens there"),
+            Some(secret) if prove(secret, Purpose::Caller).matches(proof) => {
+                caller.link.tell(Tag::Handshake, &prove(secret, Purpose::Listener).bytes());
+                return Some(hello);
+            }
+            _ if self.owner == PORTER => {
+                error!(InvalidArgument, "the id has been used, has expired, or is wrong")
+            }
+            _ => {
+                log!(Level::Warn, "turned away a process that does not hold the id's secret");
+                error!(
+                    InvalidArgument,
+                    "rank {} turned this rank away: its id has the wrong secret", self.owner
+                )
+            }
+        };
+        caller.link.report(&refusal);
+        None
+    }
+}

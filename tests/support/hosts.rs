@@ -1,0 +1,223 @@
+//! Hosts on a switch, made of network namespaces. This needs root and `ip`.
+//!
+//! ```ignore
+//! let hosts = Hosts::plan(2).decoy_bridge().dead_link().build();
+//! let id = hosts.run(0, || UniqueId::new().unwrap());
+//! hosts.place(1, &mut command);
+//! ```
+//!
+//! The namespaces have no names and no route out. They end with their last descriptor, thread and
+//! process, so nothing is left behind even if the test is killed.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::net::{IpAddr, Ipv6Addr};
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::{self, Command, Stdio};
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::{Duration, Instant};
+use std::{panic, thread};
+
+/// Hosts that have not been built.
+#[derive(Clone, Copy, Default)]
+#[must_use]
+pub struct Plan {
+    count: usize,
+    decoy_bridge: bool,
+    dead_link: bool,
+    ipv6_only: bool,
+}
+
+impl Plan {
+    /// Gives each host a `docker0`, with the same address on all.
+    pub fn decoy_bridge(self) -> Self {
+        Self { decoy_bridge: true, ..self }
+    }
+
+    /// Gives each host a `dead0`, which comes before `eth0` and has a carrier, but leads nowhere.
+    pub fn dead_link(self) -> Self {
+        Self { dead_link: true, ..self }
+    }
+
+    pub fn ipv6_only(self) -> Self {
+        Self { ipv6_only: true, ..self }
+    }
+
+    pub fn build(self) -> Hosts {
+        // Each has addresses of its own, since a process shares one listener among ids with equal ones.
+        static BUILT: AtomicU8 = AtomicU8::new(0);
+        let hosts = Hosts {
+            plan: self,
+            serial: BUILT.fetch_add(1, Ordering::Relaxed),
+            switch: new_namespace(),
+            hosts: (0..self.count).map(|_| new_namespace()).collect(),
+        };
+        ip(&hosts.switch, "link add switch up type bridge mcast_snooping 0");
+        (0..self.count).for_each(|host| hosts.wire(host));
+        hosts.hosts.iter().chain([&hosts.switch]).for_each(wait_for_carriers);
+        hosts
+    }
+}
+
+/// Hosts that reach each other by `eth0`.
+pub struct Hosts {
+    plan: Plan,
+    serial: u8,
+    switch: File,
+    hosts: Vec<File>,
+}
+
+/// Bytes that have crossed a host's `eth0`.
+#[derive(Clone, Copy, Debug)]
+pub struct Traffic {
+    pub sent: u64,
+    pub received: u64,
+}
+
+impl Hosts {
+    pub fn plan(count: usize) -> Plan {
+        assert!(count < 250);
+        Plan { count, ..Plan::default() }
+    }
+
+    pub fn count(&self) -> usize {
+        self.hosts.len()
+    }
+
+    /// The address of `eth0`.
+    pub fn ip(&self, host: usize) -> IpAddr {
+        self.address(0, host)
+    }
+
+    /// The address of `dead0`.
+    pub fn dead_ip(&self, host: usize) -> IpAddr {
+        self.address(1, host)
+    }
+
+    /// Moves this thread to `host` for good, with the threads and processes that it starts.
+    pub fn enter(&self, host: usize) {
+        enter(self.hosts[host].as_raw_fd()).unwrap();
+    }
+
+    /// Runs `body` on `host`, and waits for it.
+    pub fn run<T: Send>(&self, host: usize, body: impl FnOnce() -> T + Send) -> T {
+        run_in(&self.hosts[host], body)
+    }
+
+    /// Makes `command` start on `host`.
+    pub fn place(&self, host: usize, command: &mut Command) {
+        place(&self.hosts[host], command);
+    }
+
+    /// Drops all traffic to and from `host` at the switch. The host sees no change in its link.
+    pub fn cut(&self, host: usize) {
+        ip(&self.switch, &format!("link set port{host} nomaster"));
+    }
+
+    pub fn mend(&self, host: usize) {
+        ip(&self.switch, &format!("link set port{host} master switch"));
+    }
+
+    pub fn traffic(&self, host: usize) -> Traffic {
+        let table = self.run(host, || fs::read_to_string("/proc/thread-self/net/dev").unwrap());
+        let row = table.lines().find_map(|line| line.trim().strip_prefix("eth0:")).unwrap();
+        let counters: Vec<u64> = row.split_whitespace().map(|counter| counter.parse().unwrap()).collect();
+        Traffic { received: counters[0], sent: counters[8] }
+    }
+
+    fn address(&self, network: u8, host: usize) -> IpAddr {
+        match self.plan.ipv6_only {
+            true => {
+                Ipv6Addr::new(0xfd00, self.serial.into(), network.into(), 0, 0, 0, 0, host as u16 + 1).into()
+            }
+            false => [10, self.serial, network, host as u8 + 1].into(),
+        }
+    }
+
+    fn wire(&self, host: usize) {
+        let switch = format!("/proc/{}/fd/{}", process::id(), self.switch.as_raw_fd());
+        let (suffix, decoy) =
+            if self.plan.ipv6_only { ("/64 nodad", "fd17::1") } else { ("/24", "172.17.0.1") };
+        let (mut own, mut switches) = ("link set lo up\n".to_owned(), String::new());
+        let mut add = |name: &str, port: &str, address: String| {
+            own += &format!("link add {name} type veth peer name {port}{host} netns {switch}\n");
+            own += &format!("address add {address}{suffix} dev {name}\nlink set {name} up\n");
+            switches += &format!("link set {port}{host} up\n");
+        };
+        if self.plan.decoy_bridge {
+            add("docker0", "container", decoy.into());
+        }
+        if self.plan.dead_link {
+            add("dead0", "nowhere", self.dead_ip(host).to_string());
+        }
+        add("eth0", "port", self.ip(host).to_string());
+        ip(&self.hosts[host], &own);
+        ip(&self.switch, &switches);
+        self.mend(host);
+    }
+}
+
+/// Runs `body` on a host that has no interface, not even loopback.
+pub fn without_a_network<T: Send>(body: impl FnOnce() -> T + Send) -> T {
+    run_in(&new_namespace(), body)
+}
+
+fn new_namespace() -> File {
+    on_a_thread(|| {
+        // SAFETY: it changes only this thread's network.
+        let status = unsafe { libc::unshare(libc::CLONE_NEWNET) };
+        assert_eq!(status, 0, "a network namespace needs root: {}", io::Error::last_os_error());
+        File::open("/proc/thread-self/ns/net").unwrap()
+    })
+}
+
+fn enter(namespace: RawFd) -> io::Result<()> {
+    // SAFETY: it changes only this thread's network.
+    if unsafe { libc::setns(namespace, libc::CLONE_NEWNET) } == 0 {
+        Ok(())
+    } else {
+        Err(io::Error::last_os_error())
+    }
+}
+
+fn run_in<T: Send>(namespace: &File, body: impl FnOnce() -> T + Send) -> T {
+    on_a_thread(|| {
+        enter(namespace.as_raw_fd()).unwrap();
+        body()
+    })
+}
+
+fn on_a_thread<T: Send>(body: impl FnOnce() -> T + Send) -> T {
+    thread::scope(|scope| scope.spawn(body).join()).unwrap_or_else(|panic| panic::resume_unwind(panic))
+}
+
+fn place(namespace: &File, command: &mut Command) {
+    let namespace = namespace.try_clone().unwrap();
+    // SAFETY: the hook makes one system call.
+    unsafe { command.pre_exec(move || enter(namespace.as_raw_fd())) };
+}
+
+/// Runs one command of `ip` a line, and returns their output.
+fn ip(namespace: &File, script: &str) -> String {
+    let mut command = Command::new("ip");
+    command.args(["-brief", "-batch", "-"]).stdin(Stdio::piped()).stdout(Stdio::piped());
+    place(namespace, &mut command);
+    let mut child = command.spawn().expect("these tests need `ip`, from the package iproute2");
+    writeln!(child.stdin.take().unwrap(), "{script}").unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert!(output.status.success(), "ip failed on:\n{script}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// The kernel may take a second to notice them.
+fn wait_for_carriers(namespace: &File) {
+    let start = Instant::now();
+    while ip(namespace, "link show type veth")
+        .lines()
+        .any(|line| line.split_whitespace().nth(1) != Some("UP"))
+    {
+        assert!(start.elapsed() < Duration::from_secs(20), "a link never came up");
+        thread::sleep(Duration::from_millis(20));
+    }
+}

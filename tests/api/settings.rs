@@ -1,0 +1,67 @@
+//! Settings as people type them.
+
+use oxccl::Settings;
+
+use crate::assert_refused;
+
+#[track_caller]
+fn reads_as(name: &str, spellings: &[&str], value: &str) {
+    for spelling in spellings {
+        let mut settings = Settings::default();
+        settings.set(&format!(" {} ", name.to_lowercase()), spelling).unwrap();
+        let shown = settings.describe().into_iter().find(|setting| setting.name == name).unwrap();
+        assert_eq!(shown.value, value, "{name}={spelling:?}");
+    }
+}
+
+#[test]
+fn values_are_read_in_any_spelling() {
+    reads_as("OXCCL_TIMEOUT", &["90", "90s", " 90 S\r\n", "1.5 MIN", "1m30s", "\"90s\"", "'90'"], "90 s");
+    reads_as("OXCCL_TIMEOUT", &["off", "0", "0s", "None", "INF"], "off");
+    reads_as("OXCCL_SPIN", &["200us", "200 µs", "0.2ms"], "200 us");
+    reads_as("OXCCL_CHUNK", &["1M", "1m", "1 MiB", "1MB", "1024k", "1048576"], "1 MiB");
+    reads_as("OXCCL_ALGO", &["two_shot", "Two-Shot", "TWO SHOT", "twoshot"], "two_shot");
+    reads_as("OXCCL_ISA", &["avx2", "AVX-2", " Avx2 "], "avx2");
+}
+
+#[test]
+fn what_is_shown_can_be_typed_back() {
+    let mut settings = Settings::default();
+    for shown in Settings::default().describe().iter().filter(|shown| shown.name != "OXCCL_LOG") {
+        settings.set(shown.name, &shown.value).unwrap();
+    }
+    assert_eq!(settings.describe(), Settings::default().describe());
+}
+
+#[test]
+fn a_bad_value_names_the_variable_and_what_it_accepts() {
+    let mut settings = Settings::default();
+    for (name, value, accepts) in [
+        ("OXCCL_TIMEOUT", "soon", "a duration such as 30s, 500ms or 2h, or off"),
+        ("OXCCL_SPIN", "-1ms", "a duration such as 200us or 5ms, or off"),
+        ("OXCCL_CHUNK", "16383", "a size from 16 KiB to 2 MiB"),
+        ("OXCCL_CHUNK", "1G", "a size from 16 KiB to 2 MiB"),
+        ("OXCCL_ISA", "sse9", "one of auto, portable, avx2, avx512"),
+    ] {
+        assert_refused(settings.set(name, value), &format!("{name} is {value:?}, but must be {accepts}"));
+    }
+    let error = settings.set("OXCCL_ALGO", "magic").unwrap_err();
+    assert!(
+        error.message().starts_with("OXCCL_ALGO is \"magic\", but must be one of auto, one_shot"),
+        "{error}"
+    );
+    assert_eq!(settings.describe(), Settings::default().describe());
+}
+
+#[test]
+fn a_bad_value_is_quoted_short_and_on_one_line() {
+    let error = Settings::default().set("OXCCL_CHUNK", &"é\n\x1b[2J".repeat(1000)).unwrap_err();
+    assert!(error.message().len() < 300 && !error.message().contains(char::is_control), "{error}");
+}
+
+#[test]
+fn a_name_that_cannot_be_set_is_refused() {
+    let mut settings = Settings::default();
+    assert_refused(settings.set("OXCCL_TIMOUT", "1s"), "\"OXCCL_TIMOUT\" is not a setting");
+    assert_refused(settings.set("OXCCL_LOG", "info"), "OXCCL_LOG can be set only in the environment");
+}

@@ -14,7 +14,9 @@ pub(super) fn find_obstacle(track: &Track, context: &Context) -> Result<()> {
     }
     check_counterpart(track, context, &|peer| {
         let lane = channel.ring(segment, peer);
-        [lane.refused_send().get(), lane.refused_receive().get()]
+        // A later refusal hides an earlier one. But it shows that the peer is done with this call, and
+        // in shared memory nothing is still on its way.
+        [lane.refused_send(), lane.refused_receive()].map(|last| last.get().min(track.calls))
     })?;
     let owes_work = |rank| channel != Channel::Collective || segment.journal(rank).finished() < track.calls;
     let absent = channel
@@ -23,6 +25,16 @@ pub(super) fn find_obstacle(track: &Track, context: &Context) -> Result<()> {
     // A death comes first: those who left may have left because of it.
     let first = absent.filter(|&(_, rank)| owes_work(rank)).min();
     first.map_or(Ok(()), |(absence, rank)| Err(lost(track, context, rank, &absence)))
+}
+
+/// The awaited rank, if it has finished the collective already. Refused calls wait for nobody, so enough
+/// of them push a disagreement out of its journal.
+pub(super) fn passed_by(track: &Track, context: &Context) -> Option<usize> {
+    let is_in_segment = context.router.is_none() && track.executor.channel == Channel::Collective;
+    track
+        .executor
+        .awaited()
+        .filter(|&peer| is_in_segment && context.segment.journal(peer).finished() >= track.calls)
 }
 
 /// Fails if the collectives so far of any rank on this host differ from this rank's.

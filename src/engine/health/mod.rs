@@ -12,7 +12,7 @@ use super::track::Track;
 use super::{Context, Progress};
 use crate::log::{Level, log};
 use crate::words::pretty_duration;
-use calls::own_call;
+use calls::{History, own_call};
 
 pub(super) use calls::{lane_note, mismatch};
 pub(super) use local::compare_journals;
@@ -85,11 +85,18 @@ pub(super) fn examine(track: &mut Track, context: &mut Context, tick: Tick) -> R
         None => local::find_obstacle(track, context),
         Some(router) => remote::find_obstacle(track, context, &router.control, stalled),
     };
+    let passed_by = local::passed_by(track, context);
     // A peer may have done its part just before it left.
     let progress = track.poll(context)?;
     match (progress, obstacle) {
         (Progress::Moved | Progress::Finished, _) => return Ok(progress),
         (Progress::Blocked, Err(error)) => return Err(error),
+        (Progress::Blocked, _)
+            if let Some(peer) = passed_by
+                && passed_by == track.executor.awaited() =>
+        {
+            return Err(History::own(context).out_of_step(History::of(peer, context.segment.journal(peer))));
+        }
         _ => {}
     }
     let awaited = || match &context.router {

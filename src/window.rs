@@ -145,10 +145,19 @@ impl Communicator {
         });
         let deadline = Deadline::after(self.settings().timeout);
         let map = |(rank, part): (usize, &Part)| {
-            if part.is_shared == 0 || neighbours.binary_search(&rank).is_err() {
+            let Some(seat) = neighbours.binary_search(&rank).ok().filter(|_| part.is_shared != 0) else {
                 return Ok(None);
-            }
-            let mut keep_waiting = || driver.segment.check().and_then(|()| deadline.check(rank));
+            };
+            let mut keep_waiting = || {
+                driver.segment.check()?;
+                // A forked child keeps a dead rank's socket open, so the silence proves nothing.
+                match driver.segment.absence(seat) {
+                    Some(absence) => {
+                        Err(error!(RankLost, "rank {rank} {absence} while its window was being mapped"))
+                    }
+                    None => deadline.check(rank),
+                }
+            };
             let file = oxccl_shm::fetch(part.ticket, rank, &mut keep_waiting)?;
             Mapping::new(file, part.offset, part.bytes as usize).map(Some)
         };

@@ -1,0 +1,114 @@
+//! What happens when things go wrong, with each rank a real process.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod deaths;
+mod disagreements;
+mod environment;
+mod forks;
+mod process;
+mod refusals;
+mod resources;
+mod reused_buffers;
+mod stalls;
+mod startup;
+mod waits;
+
+use std::fmt::Debug;
+use std::sync::{PoisonError, RwLock};
+use std::time::Duration;
+use std::{env, thread};
+
+use oxccl::{Communicator, ErrorKind, Op, Result, Settings, UniqueId, settings};
+
+use support::{Job, Rank};
+
+/// A way to connect the ranks: the variables that each one gets.
+type SetUp = fn(rank: usize) -> Vec<(&'static str, String)>;
+
+/// Every test runs on each of these.
+const SET_UPS: &[(&str, SetUp)] = &[("shared memory", |_| vec![])];
+
+/// More `u32` than a transport buffers, so that a call needs both ends.
+const LARGE: usize = 4 << 20;
+
+/// The timeout where a test wants one to happen.
+const SHORT_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// A job that takes the whole machine must not run beside those with a promise about time.
+static MACHINE: RwLock<()> = RwLock::new(());
+
+/// Gives `test` a job of `size` ranks for each set-up.
+fn jobs(size: usize, test: impl Fn(Job)) {
+    let _shared = MACHINE.read().unwrap_or_else(PoisonError::into_inner);
+    for_each_set_up(size, test);
+}
+
+/// Like [`jobs`], while no other test runs.
+fn heavy_jobs(size: usize, test: impl Fn(Job)) {
+    let _alone = MACHINE.write().unwrap_or_else(PoisonError::into_inner);
+    for_each_set_up(size, test);
+}
+
+fn for_each_set_up(size: usize, test: impl Fn(Job)) {
+    for (name, set_up) in SET_UPS {
+        println!("{size} ranks over {name}");
+        let variables = (0..size).flat_map(|rank| set_up(rank).into_iter().map(move |pair| (rank, pair)));
+        let job = Job::new(size).env("OXCCL_TIMEOUT", "30s");
+        test(variables.fold(job, |job, (rank, (name, value))| job.rank_env(rank, name, value)));
+    }
+}
+
+/// Runs `body` in every rank of each set-up.
+fn run(size: usize, body: impl Fn(&Rank)) {
+    jobs(size, |job| job.run(&body));
+}
+
+/// Runs a job whose ranks end by signalling a "figure", which `--nocapture` shows.
+fn measure(job: Job, body: impl FnOnce(&Rank)) {
+    job.supervise(body, |job| {
+        job.finish();
+        println!("{}", job.wait_for("figure"));
+    });
+}
+
+impl Rank {
+    fn id(&self) -> UniqueId {
+        env::var(settings::ID).unwrap().parse().unwrap()
+    }
+
+    /// A barrier that needs no communicator. Each has a name of its own.
+    fn meet(&self, name: &str) {
+        self.signal(&format!("{name} {}", self.index));
+        (0..self.size).for_each(|rank| drop(self.wait_for(&format!("{name} {rank}"))));
+    }
+
+    /// Joins with [`SHORT_TIMEOUT`], which covers start-up too: [`meet`](Self::meet) first.
+    fn join_impatiently(&self) -> Result<Communicator> {
+        let mut settings = Settings::from_env()?;
+        settings.set("OXCCL_TIMEOUT", &format!("{}ms", SHORT_TIMEOUT.as_millis()))?;
+        Communicator::join_with(&self.id(), self.index, self.size, &settings)
+    }
+}
+
+/// Lets ranks that are about to block get there.
+fn settle() {
+    thread::sleep(Duration::from_millis(150));
+}
+
+#[track_caller]
+fn assert_fails(outcome: Result<impl Debug>, kind: ErrorKind, phrases: &[&str]) {
+    let error = outcome.unwrap_err();
+    assert_eq!(error.kind(), kind, "{error}");
+    for phrase in phrases {
+        assert!(error.message().contains(phrase), "{phrase:?} is not in {error:?}");
+    }
+}
+
+#[track_caller]
+fn assert_works(comm: &Communicator) {
+    let mut sum = [1 + comm.rank() as u64];
+    comm.all_reduce(&mut sum, Op::Sum).unwrap();
+    assert_eq!(sum[0] as usize, (1..=comm.size()).sum());
+}

@@ -188,7 +188,7 @@ static SETTINGS: &[Setting] = &[
         meaning: "the host that this rank counts as: ranks that differ in it share no memory",
         accepts: || "any text".into(),
         parse: |settings, text| {
-            settings.host_id = text.into();
+            settings.host_id = if text.eq_ignore_ascii_case("auto") { "" } else { text }.into();
             Some(())
         },
         show: |settings| if settings.host_id.is_empty() { "auto".into() } else { quoted(&settings.host_id) },

@@ -140,8 +140,8 @@ fn buffers_that_touch_and_null_pointers_to_nothing_are_accepted() {
 #[test]
 fn a_size_or_rank_out_of_range() {
     let id = oxccl::UniqueId::new().unwrap();
-    assert_refused(Communicator::local(0), "a communicator has 1 to 256 ranks, not 0");
-    assert_refused(Communicator::join(&id, 0, 257), "a communicator has 1 to 256 ranks, not 257");
+    assert_refused(Communicator::local(0), "a host has 1 to 256 ranks, not 0");
+    assert_refused(Communicator::join(&id, 0, 16385), "a communicator has 1 to 16384 ranks, not 16385");
     assert_refused(Communicator::join(&id, 2, 2), "rank 2 is not among the 2 ranks");
     assert_refused(Communicator::join(&id, usize::MAX, 2), "rank -1 is not among the 2 ranks");
 }

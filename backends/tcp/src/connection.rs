@@ -1,6 +1,6 @@
 //! Messages on one socket: a header, then the payload.
 
-use std::io::IoSlice;
+use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr;
@@ -9,6 +9,7 @@ use bytemuck::{Pod, Zeroable};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags};
 
+use crate::net::Socket;
 use crate::watch::Watched;
 
 pub(crate) const HEADER: usize = size_of::<Header>();
@@ -19,6 +20,9 @@ const READ_AHEAD: usize = 16 << 10;
 
 /// Up to this many bytes are cheaper to copy behind their header than to gather.
 const JOIN: usize = 1 << 10;
+
+/// Inside a host, a send buffer this small keeps the bytes in flight in cache. The kernel doubles it.
+const LOCAL_SEND_BUFFER: libc::c_int = 256 << 10;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -40,6 +44,7 @@ pub(crate) struct Connection {
 
 impl Connection {
     pub fn new(watched: Watched) -> Self {
+        tune(&watched.socket);
         Self { watched, ahead: Vec::new(), taken: 0 }
     }
 
@@ -67,6 +72,16 @@ impl Connection {
         // SAFETY: this request writes one int.
         unsafe { libc::ioctl(self.watched.as_fd().as_raw_fd(), libc::SIOCOUTQNSD as _, &mut bytes) };
         bytes > 0
+    }
+
+    /// Throws away all that has come. Returns false if the peer has gone.
+    pub fn discard_input(&self) -> bool {
+        let (socket, everything) = (self.watched.as_fd().as_raw_fd(), i32::MAX as usize);
+        // SAFETY: with this flag TCP discards data, and writes nothing.
+        match unsafe { libc::recv(socket, ptr::null_mut(), everything, libc::MSG_TRUNC) } {
+            -1 => io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock,
+            bytes => bytes > 0,
+        }
     }
 
     /// The next header, if it has come. Its payload is thought to be `expected` bytes long.
@@ -99,28 +114,22 @@ impl Connection {
     }
 }
 
+/// Leaves connections between hosts to the kernel and its administrator, who know the path.
+fn tune(socket: &Socket) {
+    if let (Ok(near), Ok(far)) = (socket.local_address(), socket.peer_address())
+        && (far.ip().is_loopback() || far.ip() == near.ip())
+    {
+        socket.suggest(libc::SOL_SOCKET, libc::SO_SNDBUF, &LOCAL_SEND_BUFFER);
+        // Nothing here can congest, and pacing only costs time. Every user may choose Reno.
+        socket.suggest(libc::IPPROTO_TCP, libc::TCP_CONGESTION, b"reno");
+    }
+}
+
 fn receive(watched: &Watched, buffer: &mut [MaybeUninit<u8>]) -> Result<usize> {
     match net::recv(watched, buffer, RecvFlags::empty()) {
         Ok((_, 0)) => Err(Errno::PIPE),
         Ok((_, bytes)) => Ok(bytes),
         Err(Errno::AGAIN) => Ok(0),
         Err(cause) => Err(cause),
-    }
-}
-
-impl Drop for Connection {
-    /// The kernel goes on sending after a close, unless it finds data that nobody will read: then it
-    /// resets the connection, and finished sends are lost. So leave it none to find.
-    fn drop(&mut self) {
-        if self.has_unsent() {
-            // A filter that cuts each later packet down to its header, which still acknowledges ours.
-            let mut keep_header =
-                libc::sock_filter { code: (libc::BPF_RET | libc::BPF_K) as u16, jt: 0, jf: 0, k: 1 };
-            let program = libc::sock_fprog { len: 1, filter: &mut keep_header };
-            self.watched.socket.suggest(libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &program);
-        }
-        let (socket, everything) = (self.watched.as_fd().as_raw_fd(), i32::MAX as usize);
-        // SAFETY: with this flag TCP discards data, and writes nothing.
-        unsafe { libc::recv(socket, ptr::null_mut(), everything, libc::MSG_TRUNC) };
     }
 }

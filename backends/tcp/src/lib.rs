@@ -10,6 +10,7 @@ mod connection;
 mod endpoint;
 mod hello;
 mod inbox;
+mod linger;
 mod link;
 mod lobby;
 pub mod net;

@@ -78,6 +78,10 @@ impl Link {
         connections.map(|connection| &mut connection.watched).chain(&mut self.dialing)
     }
 
+    pub fn into_connections(self) -> impl Iterator<Item = Connection> {
+        self.main.into_iter().chain(self.detour)
+    }
+
     /// Takes the peer's connection. A peer calls once, so another is a replay.
     pub fn admit(&mut self, watched: Watched) {
         if !self.may_be_called() {

@@ -7,6 +7,7 @@ use oxccl_backend::{Error, Result};
 use rustix::event::epoll;
 
 use crate::hello::{Identity, Route};
+use crate::linger;
 use crate::link::Link;
 use crate::lobby::Lobby;
 use crate::net::WireAddress;
@@ -97,6 +98,13 @@ impl TcpTransport {
         }
         self.registered.drain(..stale);
         Ok(())
+    }
+}
+
+impl Drop for TcpTransport {
+    fn drop(&mut self) {
+        let links = self.links.by_route.drain(..).flatten();
+        linger::close(links.flat_map(|link| link.into_connections()).collect());
     }
 }
 

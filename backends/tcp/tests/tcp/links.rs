@@ -142,6 +142,18 @@ fn a_message_to_a_rank_that_has_left_loses_none_of_its_finished_sends() {
 }
 
 #[test]
+fn ranks_that_both_leave_with_unsent_bytes_let_go_of_their_connections() {
+    let ([mut low, mut high], addresses) = ranks();
+    low.send_now(1, small(0));
+    high.receive_now(0, small(0));
+    clog(&mut low, 1, 10_000);
+    clog(&mut high, 0, 10_000);
+    assert_eq!(connections(&addresses), 1);
+    drop((low, high));
+    until("the connection to close", || connections(&addresses) == 0);
+}
+
+#[test]
 fn a_send_that_waits_for_room_fails_when_its_peer_leaves() {
     let ([mut sender, mut leaver], _) = ranks();
     let (_, stuck) = clog(&mut sender, 1, MAX_TRANSFER);

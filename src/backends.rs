@@ -10,8 +10,10 @@ pub(crate) use oxccl_cpu::{Cpu as Host, Isa, last_level_cache_bytes};
 use crate::Settings;
 
 /// The transports between hosts. Unless one is named, those that are `automatic` are tried in order.
-pub(crate) static NETWORKS: &[Network] =
-    &[Network { name: "tcp", automatic: true, about: "IPv4 and IPv6", open: open_tcp }];
+pub(crate) static NETWORKS: &[Network] = &[
+    Network { name: "ofi", automatic: true, about: ABOUT_OFI, open: open_ofi },
+    Network { name: "tcp", automatic: true, about: "IPv4 and IPv6", open: open_tcp },
+];
 
 /// The most networks that are `automatic`.
 pub(crate) const MAX_CANDIDATES: usize = 2;
@@ -28,7 +30,7 @@ pub(crate) struct Site<'a> {
     pub settings: &'a Settings,
     /// An address that peers are known to reach.
     pub own_ip: IpAddr,
-    #[expect(dead_code, reason = "no network chooses among NICs")]
+    #[cfg_attr(not(feature = "ofi"), expect(dead_code, reason = "no other network chooses among NICs"))]
     pub index_on_host: usize,
 }
 
@@ -36,6 +38,27 @@ pub(crate) struct Opened {
     pub endpoint: Box<dyn Endpoint>,
     /// Endpoints can talk if this is the same, and it is never empty.
     pub flavour: String,
+}
+
+const ABOUT_OFI: &str =
+    if cfg!(feature = "ofi") { "libfabric, opened at run time" } else { "libfabric is not in this build" };
+
+#[cfg(feature = "ofi")]
+fn open_ofi(site: &Site<'_>) -> Result<Opened> {
+    let endpoint = oxccl_ofi::OfiEndpoint::open(&oxccl_ofi::Options {
+        address: site.own_ip,
+        fast_only: site.settings.transport.is_none(),
+        local_rank: site.index_on_host,
+        nics: site.settings.ofi_nics.clone(),
+        always_register: site.settings.ofi_register,
+    })?;
+    Ok(Opened { flavour: endpoint.provider().into(), endpoint: Box::new(endpoint) })
+}
+
+/// The entry stays, so that builds with and without the feature can agree on another.
+#[cfg(not(feature = "ofi"))]
+fn open_ofi(_: &Site<'_>) -> Result<Opened> {
+    Err(oxccl_backend::error!(System, "{ABOUT_OFI}"))
 }
 
 fn open_tcp(site: &Site<'_>) -> Result<Opened> {

@@ -38,6 +38,7 @@ const CHUNK: &str = "OXCCL_CHUNK";
 const TRANSPORT: &str = "OXCCL_TRANSPORT";
 const REPRODUCIBLE: &str = "OXCCL_REPRODUCIBLE";
 const HOST_ID: &str = "OXCCL_HOST_ID";
+const OFI_NICS: &str = "OXCCL_OFI_NICS";
 
 /// The settings that decide what a rank sends, on which all ranks must agree.
 pub(crate) const SHARED: [&str; 4] = [ALGO, CHUNK, TRANSPORT, REPRODUCIBLE];
@@ -66,6 +67,8 @@ pub struct Settings {
     pub(crate) host_timeout: Duration,
     pub(crate) iface: Option<InterfaceFilter>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
+    pub(crate) ofi_nics: Option<String>,
+    pub(crate) ofi_register: bool,
 }
 
 impl Default for Settings {
@@ -83,6 +86,8 @@ impl Default for Settings {
             host_timeout: Duration::from_secs(30),
             iface: None,
             ports: None,
+            ofi_nics: None,
+            ofi_register: false,
         }
     }
 }
@@ -178,8 +183,8 @@ static SETTINGS: &[Setting] = &[
         meaning: "whether several hosts give the bits that one would, at some cost; the same on all ranks",
         accepts: || "1 or 0, on or off".into(),
         parse: |settings, text| {
-            settings.reproducible = matches!(text, "1" | "on" | "yes" | "true");
-            (settings.reproducible || is_off(text)).then_some(())
+            settings.reproducible = parse_switch(text)?;
+            Some(())
         },
         show: |settings| if settings.reproducible { "on" } else { "off" }.into(),
     },
@@ -228,6 +233,26 @@ static SETTINGS: &[Setting] = &[
                 .as_ref()
                 .map_or("auto".into(), |ports| format!("{}-{}", ports.start(), ports.end()))
         },
+    },
+    Setting {
+        name: OFI_NICS,
+        meaning: "the NICs among which libfabric chooses",
+        accepts: || "auto, or names and patterns such as mlx5_0,mlx5_2 or cxi*".into(),
+        parse: |settings, text| {
+            settings.ofi_nics = (!text.eq_ignore_ascii_case("auto")).then(|| text.into());
+            Some(())
+        },
+        show: |settings| settings.ofi_nics.as_deref().map_or("auto".into(), quoted),
+    },
+    Setting {
+        name: "OXCCL_OFI_FORCE_REGISTRATION",
+        meaning: "whether memory is registered with libfabric even if the provider does not ask for it",
+        accepts: || "1 or 0, on or off".into(),
+        parse: |settings, text| {
+            settings.ofi_register = parse_switch(text)?;
+            Some(())
+        },
+        show: |settings| if settings.ofi_register { "on" } else { "off" }.into(),
     },
 ];
 
@@ -314,7 +339,7 @@ impl Setting {
     }
 
     fn apply(&self, settings: &mut Settings, name: &str, value: &str) -> Result<()> {
-        let text = if matches!(self.name, IFACE | HOST_ID) {
+        let text = if matches!(self.name, IFACE | HOST_ID | OFI_NICS) {
             tidy(value).into()
         } else {
             tidy(value).to_ascii_lowercase()
@@ -372,6 +397,11 @@ fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
         ["-", ":", ".."].iter().find_map(|dash| text.split_once(dash)).unwrap_or((text, text));
     let (first, last) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
     (1..=last).contains(&first).then_some(first..=last)
+}
+
+fn parse_switch(text: &str) -> Option<bool> {
+    let is_on = matches!(text, "1" | "on" | "yes" | "true");
+    (is_on || is_off(text)).then_some(is_on)
 }
 
 fn is_off(text: &str) -> bool {

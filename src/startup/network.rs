@@ -91,12 +91,9 @@ pub(super) fn exchange_addresses(
     for (chosen, (name, opened)) in candidates.drain(..).enumerate() {
         match (find_objection(&contacts, chosen), opened) {
             (None, Ok(Opened { endpoint, .. })) => {
-                log!(
-                    level,
-                    "rank {rank} reaches {} other hosts by {name}: {}",
-                    hosts.count() - 1,
-                    endpoint.describe()
-                );
+                let (others, how) = (hosts.count() - 1, endpoint.describe());
+                let plural = if others == 1 { "" } else { "s" };
+                log!(level, "rank {rank} reaches {others} other host{plural} by {name}: {how}");
                 return Ok(Plan {
                     rank,
                     hosts,

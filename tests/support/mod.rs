@@ -115,6 +115,8 @@ impl Job {
                 command.env_remove(name);
             }
             command
+                // Or ranks on several hosts would find this machine's real fabric.
+                .env("FI_PROVIDER", env::var_os("FI_PROVIDER").unwrap_or("tcp".into()))
                 .env(ASSIGNMENT, format!("{number} {rank} {size} {}", running.folder().display()))
                 .env(settings::ID, id.to_string())
                 .env(settings::RANK, rank.to_string())

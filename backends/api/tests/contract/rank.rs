@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::os::fd::AsRawFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
@@ -79,7 +78,7 @@ pub struct Rank {
     pub size: usize,
     buffers: Vec<Vec<u8>>,
     outcomes: HashMap<usize, Result<(), Fault>>,
-    arrivals: Arc<AtomicUsize>,
+    arrivals: &'static AtomicUsize,
     meetings: usize,
 }
 
@@ -88,16 +87,11 @@ pub fn run(open: Open, size: usize, body: impl Fn(&mut Rank) + Sync) {
     let endpoints: Vec<_> = (0..size).map(|_| open()).collect();
     let addresses: Vec<_> = endpoints.iter().map(|endpoint| endpoint.address()).collect();
     let addresses: Vec<_> = addresses.iter().map(Vec::as_slice).collect();
-    let arrivals = Arc::default();
+    let arrivals = &*Box::leak(Box::default());
     thread::scope(|scope| {
         for (rank, endpoint) in endpoints.into_iter().enumerate() {
-            let (addresses, arrivals, body) = (&addresses, &arrivals, &body);
-            scope.spawn(move || {
-                let mut me = Rank::connect(endpoint, rank, addresses, KEY);
-                me.arrivals = Arc::clone(arrivals);
-                body(&mut me);
-                me.meet();
-            });
+            let (addresses, body) = (&addresses, &body);
+            scope.spawn(move || Rank::connect(endpoint, rank, addresses, KEY).play(arrivals, body));
         }
     });
 }
@@ -119,9 +113,16 @@ impl Rank {
             size: addresses.len(),
             buffers: Vec::new(),
             outcomes: HashMap::new(),
-            arrivals: Arc::default(),
+            arrivals: Box::leak(Box::default()),
             meetings: 0,
         }
+    }
+
+    /// Runs `body`, and then meets the other ranks. All have the same `arrivals`, which start at zero.
+    pub fn play(mut self, arrivals: &'static AtomicUsize, body: impl FnOnce(&mut Self)) {
+        self.arrivals = arrivals;
+        body(&mut self);
+        self.meet();
     }
 
     pub fn transport(&mut self) -> &mut dyn Transport {

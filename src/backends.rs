@@ -1,5 +1,9 @@
 //! The backends that are compiled in.
 
+#[cfg_attr(feature = "mpi", path = "backends/with_mpi.rs")]
+#[cfg_attr(not(feature = "mpi"), path = "backends/without_mpi.rs")]
+mod mpi;
+
 use std::net::IpAddr;
 
 use oxccl_backend::Result;
@@ -13,6 +17,7 @@ use crate::Settings;
 pub(crate) static NETWORKS: &[Network] = &[
     Network { name: "ofi", automatic: true, about: ABOUT_OFI, open: open_ofi },
     Network { name: "tcp", automatic: true, about: "IPv4 and IPv6", open: open_tcp },
+    Network { name: "mpi", automatic: false, about: mpi::ABOUT, open: mpi::open },
 ];
 
 /// The most networks that are `automatic`.

@@ -42,6 +42,11 @@ scenarios::for_each_setup! {
     on_uneven_hosts_with_late_devices: Setup::new(|rank, _| [late, host][rank % 2]).env(uneven_hosts).in_any_order(),
 }
 
+#[cfg(feature = "mpi")]
+scenarios::for_each_setup! {
+    over_mpi: Setup::new(|_, _| host).with_mpi().env(|_| vec![("OXCCL_TRANSPORT", "mpi".into())]).in_any_order(),
+}
+
 /// Hosts of 1, 2, 3 and 4 ranks occur, and their ranks are not in runs.
 fn uneven_hosts(rank: usize) -> Variables {
     on_host_number([0, 1, 0, 2, 1, 0, 1, 0][rank])

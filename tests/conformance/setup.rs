@@ -17,16 +17,23 @@ pub struct Setup {
     pub memory: fn(usize, Side) -> Allocator,
     pub floats: Floats,
     env: fn(usize) -> Variables,
+    new_job: fn(usize) -> Job,
 }
 
 impl Setup {
     pub fn new(memory: fn(usize, Side) -> Allocator) -> Self {
-        Self { memory, floats: Floats::OrderSensitive, env: |_| Vec::new() }
+        Self { memory, floats: Floats::OrderSensitive, env: |_| Vec::new(), new_job: Job::new }
     }
 
     /// Gives each rank variables of its own.
     pub fn env(self, env: fn(usize) -> Variables) -> Self {
         Self { env, ..self }
+    }
+
+    /// Has `mpirun` start the ranks, and initialises MPI in them.
+    #[cfg(feature = "mpi")]
+    pub fn with_mpi(self) -> Self {
+        Self { new_job: Job::with_mpi, ..self }
     }
 
     /// For a transport that gives all ranks the same bits, but need not fold them in rank order.
@@ -36,7 +43,7 @@ impl Setup {
 
     /// A hang ends in the library's own time-out, which says who waits for whom.
     pub fn job(&self, size: usize) -> Job {
-        let mut job = Job::new(size).env("OXCCL_TIMEOUT", "60s").deadline(Duration::from_secs(240));
+        let mut job = (self.new_job)(size).env("OXCCL_TIMEOUT", "60s").deadline(Duration::from_secs(240));
         for rank in 0..size {
             job = (self.env)(rank).iter().fold(job, |job, (name, value)| job.rank_env(rank, name, value));
         }

@@ -24,9 +24,12 @@
 //! must be cheap, and must lead to the same jobs in the same order.
 
 #![allow(dead_code, unused_imports, reason = "each test binary uses a part")]
+#![allow(unexpected_cfgs, reason = "other crates use this too, and they have no `mpi` feature")]
 
 mod events;
 pub mod hosts;
+#[cfg(feature = "mpi")]
+mod mpirun;
 mod running;
 
 use std::cell::Cell;
@@ -55,12 +58,22 @@ pub struct Job {
     /// For each rank. A later value of a name wins.
     environments: Vec<Vec<(OsString, OsString)>>,
     deadline: Duration,
+    launcher: Option<Launcher>,
+}
+
+/// A program that starts the ranks, in place of the test.
+#[derive(Clone, Copy)]
+struct Launcher {
+    /// From the commands of the ranks.
+    command: fn(&[Command]) -> Command,
+    /// Runs a rank's closure.
+    around: fn(Box<dyn FnOnce() + '_>),
 }
 
 impl Job {
     /// Its ranks inherit no `OXCCL_` or `CCL_` variable.
     pub fn new(size: usize) -> Self {
-        Self { environments: vec![Vec::new(); size], deadline: Duration::from_secs(60) }
+        Self { environments: vec![Vec::new(); size], deadline: Duration::from_secs(60), launcher: None }
     }
 
     /// Sets a variable on every rank.
@@ -91,7 +104,10 @@ impl Job {
         match Rank::assigned() {
             Some((own, rank)) if own == number => {
                 rank.signal(&Rank::entered(rank.index));
-                body(&rank);
+                match self.launcher {
+                    Some(launcher) => (launcher.around)(Box::new(|| body(&rank))),
+                    None => body(&rank),
+                }
                 process::exit(0);
             }
             Some((own, _)) => assert!(number < own, "a rank cannot start a job"),
@@ -108,6 +124,7 @@ impl Job {
         let test = thread::current().name().expect("a job starts on its test's thread").to_owned();
         let (id, size) = (UniqueId::local().unwrap(), self.environments.len());
         let mut running = Running::new(self.deadline);
+        let mut commands = Vec::new();
         for (rank, environment) in self.environments.into_iter().enumerate() {
             let mut command = Command::new(env::current_exe().unwrap());
             command.args([&test, "--exact", "--include-ignored", "--nocapture", "--quiet"]);
@@ -122,7 +139,11 @@ impl Job {
                 .env(settings::RANK, rank.to_string())
                 .env(settings::SIZE, size.to_string())
                 .envs(environment);
-            running.spawn(command);
+            commands.push(command);
+        }
+        match self.launcher {
+            Some(launcher) => running.spawn((launcher.command)(&commands)),
+            None => commands.into_iter().for_each(|command| running.spawn(command)),
         }
         running
     }

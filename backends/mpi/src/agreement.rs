@@ -1,0 +1,60 @@
+//! Bringing the ranks of an application's communicator to one outcome.
+
+use std::ffi::c_int;
+
+use mpi::topology::Communicator;
+use mpi::{Rank, ffi};
+use oxccl_backend::{Error, ErrorKind, Result, error};
+
+use crate::library::{check, check_running};
+
+/// An error's kind, and then text that is padded with NULs or cut short.
+type Note = [u8; 1024];
+
+/// Returns rank 0's text on all the ranks of `comm`, or else the error of the first that has one. This
+/// is a collective. It works at any level of thread support, and calls `propose` only if MPI is running.
+pub fn agree(
+    comm: &(impl Communicator + ?Sized),
+    propose: impl FnOnce() -> Result<String>,
+) -> Result<String> {
+    check_running()?;
+    if comm.test_inter() {
+        return Err(error!(InvalidArgument, "this is an MPI inter-communicator: merge it first"));
+    }
+    let own = propose();
+    let failure = first_failure(comm.as_raw(), own.is_err().then(|| comm.rank()))?;
+
+    let mut note: Note = [0; _];
+    note[0] = own.as_ref().err().map_or(0, |error| error.kind() as u8);
+    let text = own.as_deref().unwrap_or_else(|error| error.message());
+    note[1..].iter_mut().zip(text.bytes()).for_each(|(place, byte)| *place = byte);
+    let (bytes, root) = (note.len() as c_int, failure.unwrap_or(0));
+    // SAFETY: the note has that many bytes.
+    check("broadcast", unsafe {
+        ffi::MPI_Bcast(note.as_mut_ptr().cast(), bytes, ffi::RSMPI_UINT8_T, root, comm.as_raw())
+    })?;
+
+    let text = String::from_utf8_lossy(&note[1..]).trim_end_matches('\0').to_owned();
+    match failure {
+        Some(rank) => {
+            Err(Error::new(ErrorKind::from_code(note[0]), format!("rank {rank} could not join: {text}")))
+        }
+        None => Ok(text),
+    }
+}
+
+fn first_failure(comm: ffi::MPI_Comm, own: Option<Rank>) -> Result<Option<Rank>> {
+    let (own, mut first) = (own.unwrap_or(Rank::MAX), Rank::MAX);
+    // SAFETY: each buffer is one 32-bit integer.
+    check("reduce", unsafe {
+        ffi::MPI_Allreduce(
+            (&raw const own).cast(),
+            (&raw mut first).cast(),
+            1,
+            ffi::RSMPI_INT32_T,
+            ffi::RSMPI_MIN,
+            comm,
+        )
+    })?;
+    Ok((first != Rank::MAX).then_some(first))
+}

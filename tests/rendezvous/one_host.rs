@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::net::TcpStream;
 
+use super::super::network;
 use super::super::tree::FAN_OUT;
 use super::*;
 
@@ -52,6 +53,21 @@ fn guests_wait_for_a_late_rank_0_whose_name_is_loopback() {
     job(3, |rank| {
         thread::sleep(Duration::from_millis(if rank == 0 { 300 } else { 0 }));
         start_up(&UniqueId::at(["rank-0", " LocalHost ", "[::1]"][rank], port, b"secret")?, rank, 3)
+    });
+}
+
+#[test]
+fn a_route_that_opens_late_and_loses_the_race_does_not_mean_a_death() {
+    let port = free_port();
+    job(2, |rank| {
+        // The guest's Unix route is refused at first, and then silent until TCP has overtaken it.
+        let _silent = (rank == 0).then(|| {
+            thread::sleep(Duration::from_millis(200));
+            let listener = network::listen_locally(&network::socket_name(&over_loopback(port, 1, ""), 0));
+            thread::sleep(Duration::from_millis(200));
+            listener.unwrap()
+        });
+        start_up(&over_loopback(port, rank, ""), rank, 2)
     });
 }
 

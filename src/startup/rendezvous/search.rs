@@ -235,7 +235,11 @@ impl Search {
             Some(call) => call,
             empty => {
                 let socket = match &route.target {
-                    Target::Unix(name) => network::dial_locally(name).inspect(|_| route.was_open = true)?,
+                    Target::Unix(name) => {
+                        let socket = network::dial_locally(name)?;
+                        (route.was_open, route.last_failure) = (true, None);
+                        socket
+                    }
                     Target::Tcp(address) => net::dial(*address)?,
                 };
                 let head_start = Deadline::after(HEAD_START);
@@ -252,7 +256,8 @@ impl Search {
             (Awaited::Answer, Some(error), _) => return Err(Setback::Failed(error)),
             (Awaited::Proof(_), Some(error), _) => return Err(Setback::TurnedAway(error)),
             (Awaited::Challenge, _, Frame { tag: Tag::Handshake, body: challenge }) => {
-                route.was_open = true;
+                // A refusal from before it listened must not be taken for its end.
+                (route.was_open, route.last_failure) = (true, None);
                 let hello = Hello { nonce: oxccl_shm::random().map_err(Setback::Failed)?, ..self.hello };
                 let prove = |purpose| Proof::new(self.secret, purpose, &challenge, &hello);
                 call.link.tell(

@@ -10,7 +10,7 @@
 //! # Ok::<(), oxccl::Error>(())
 //! ```
 //!
-//! Start it with `oxccl run -n 4 -- PROGRAM`. Started alone, it is a job of one rank.
+//! Start it with `oxccl run -n 4 -- PROGRAM`, or another [`Launcher`]. Started alone, it is a job of one rank.
 //!
 //! | To | Use |
 //! |---|---|
@@ -47,6 +47,7 @@ mod driver;
 mod element;
 mod engine;
 mod id;
+mod launch;
 pub mod log;
 mod memory;
 mod operation;
@@ -63,6 +64,7 @@ pub use communicator::Communicator;
 pub use element::{Element, Op, Scalar};
 pub use half;
 pub use id::UniqueId;
+pub use launch::Launcher;
 pub use memory::SharedBuffer;
 pub use operation::Operation;
 pub use oxccl_backend::{self as backend, DataType, Error, ErrorKind, Result};

@@ -5,11 +5,12 @@ use std::io;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use oxccl::Settings;
+use oxccl::{Launcher, Settings};
 
 pub fn main() -> Result<ExitCode> {
     let settings = Settings::from_env()?;
-    let mut text = format!("oxccl {}\n\nBackends\n", oxccl::VERSION);
+    let launcher = Launcher::detect()?.map_or("none".into(), |launcher| launcher.to_string());
+    let mut text = format!("oxccl {}\n\nLauncher\n  {launcher}\n\nBackends\n", oxccl::VERSION);
     for backend in oxccl::backends(&settings) {
         writeln!(text, "  {:<6} {:<10} {}", backend.name, backend.role, backend.detail)?;
     }

@@ -29,7 +29,7 @@ enum Command {
     Run(RunOptions),
     /// Time collectives and check their results
     Bench(bench::Options),
-    /// List the version, backends, instruction set and settings
+    /// List the version, launcher, backends, instruction set and settings
     Info,
     #[command(name = warden::COMMAND, hide = true)]
     Warden,

@@ -12,17 +12,20 @@ use super::Member;
 use crate::backends::{Host, last_level_cache_bytes};
 use crate::driver::{Background, Driver};
 use crate::engine::{Context, Engine, Loans, Router};
+use crate::launch::Launch;
 use crate::log::{Level, log};
 use crate::startup::{self, Deadline, Group, Rendezvous, Seat};
-use crate::{Communicator, MAX_RANKS, MAX_RANKS_PER_HOST, Settings, UniqueId, settings};
+use crate::{Communicator, MAX_RANKS, MAX_RANKS_PER_HOST, Settings, UniqueId};
 
 impl Communicator {
-    /// Joins the job that `oxccl run` has started. With no launcher, it is rank 0 of 1.
+    /// Joins the job that a [`Launcher`](crate::Launcher) has started: `oxccl run`, `mpirun`, `srun`,
+    /// `torchrun` or plain variables. With no launcher, it is rank 0 of 1.
+    ///
+    /// Every rank must call it, as often as the others.
     pub fn from_env() -> Result<Self> {
-        match settings::launch()? {
-            Some((id, rank, size)) => Self::join(&id, rank, size),
-            None => Self::join(&UniqueId::local()?, 0, 1),
-        }
+        let settings = Settings::from_env()?;
+        let Launch { id, rank, size } = Launch::from_env(&settings)?;
+        Self::join_with(&id, rank, size, &settings)
     }
 
     /// Becomes `rank` of the `size` ranks that hold `id`, and waits for the others.

@@ -63,7 +63,6 @@ impl UniqueId {
 
     /// The id of a job whose rank 0 listens on `port` of `host`, a name or an address. Each rank makes
     /// its own, and they may spell the host differently. Its text does not parse.
-    #[allow(dead_code, reason = "for the launchers")]
     pub(crate) fn at(host: &str, port: u16, secret: &[u8]) -> Result<Self> {
         let host = host.trim().trim_matches(['[', ']']).to_ascii_lowercase();
         if !(1..=255).contains(&host.len()) || !host.bytes().all(|byte| byte.is_ascii_graphic()) {

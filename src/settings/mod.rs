@@ -12,7 +12,6 @@ use oxccl_backend::{Error, Result, error};
 use oxccl_shm::Layout;
 use oxccl_tcp::net::InterfaceFilter;
 
-use crate::UniqueId;
 use crate::algorithms::{self, Algorithm};
 use crate::backends::{Isa, NETWORKS};
 use crate::log::{Level, log};
@@ -20,12 +19,16 @@ use crate::words::{pretty_duration, pretty_size};
 
 pub use quantity::{parse_duration, parse_size};
 
-/// The variable in which a launcher gives each rank the job's [`UniqueId`].
+/// The variable in which a launcher gives each rank the job's [`UniqueId`](crate::UniqueId).
 pub const ID: &str = "OXCCL_ID";
 /// The variable in which a launcher gives each rank its number.
 pub const RANK: &str = "OXCCL_RANK";
 /// The variable in which a launcher gives the number of ranks.
 pub const SIZE: &str = "OXCCL_SIZE";
+/// The variable that says where rank 0 listens, as `host:port`, when there is no id.
+pub const ADDR: &str = "OXCCL_ADDR";
+/// The variable that holds the job's secret, when there is no id.
+pub const SECRET: &str = "OXCCL_SECRET";
 /// The variable in which a launcher lists, with commas, the names that it has checked, so that its ranks
 /// do not each warn of an unknown one again.
 pub const CHECKED: &str = "OXCCL_CHECKED";
@@ -355,39 +358,23 @@ pub(crate) fn log_level() -> Option<Level> {
     settings.log
 }
 
-/// The id, rank and size that a launcher has set, if one has.
-pub(crate) fn launch() -> Result<Option<(UniqueId, usize, usize)>> {
-    let values = [ID, RANK, SIZE].map(variable);
-    let [Some(id), Some(rank), Some(size)] = &values else {
-        let first =
-            |is_set| [ID, RANK, SIZE].into_iter().zip(&values).find(|(_, value)| value.is_some() == is_set);
-        return match first(true).zip(first(false)) {
-            Some(((set, _), (unset, _))) => Err(error!(InvalidArgument, "{set} is set, but {unset} is not")),
-            None => Ok(None),
-        };
-    };
-    let number = |name, value: &str| tidy(value).parse().map_err(|_| refuse(name, value, "a whole number"));
-    let id = tidy(id).parse().map_err(|cause| error!(InvalidArgument, "{ID}: {cause}"))?;
-    Ok(Some((id, number(RANK, rank)?, number(SIZE, size)?)))
-}
-
-fn variable(name: &str) -> Option<String> {
+pub(crate) fn variable(name: &str) -> Option<String> {
     env::var_os(name)
         .map(|value| value.to_string_lossy().into_owned())
         .filter(|value| !tidy(value).is_empty())
 }
 
 /// Files of variables often leave their quotes in the value.
-fn tidy(value: &str) -> &str {
+pub(crate) fn tidy(value: &str) -> &str {
     value.trim_matches(|c: char| c.is_whitespace() || matches!(c, '"' | '\''))
 }
 
-fn refuse(name: &str, value: &str, accepts: &str) -> Error {
+pub(crate) fn refuse(name: &str, value: &str, accepts: &str) -> Error {
     error!(InvalidArgument, "{name} is {}, but must be {accepts}", quoted(value))
 }
 
 /// A user's text, short and on one line.
-fn quoted(text: &str) -> String {
+pub(crate) fn quoted(text: &str) -> String {
     let end = text.floor_char_boundary(64);
     format!("{:?}{}", &text[..end], if end < text.len() { "..." } else { "" })
 }
@@ -432,7 +419,7 @@ fn warn_of_unknown_names() {
         return;
     }
     let checked = variable(CHECKED).unwrap_or_default();
-    let known = || SETTINGS.iter().map(|setting| setting.name).chain([ID, RANK, SIZE, CHECKED]);
+    let known = || SETTINGS.iter().map(|setting| setting.name).chain([ID, RANK, SIZE, ADDR, SECRET, CHECKED]);
     for (name, _) in env::vars_os() {
         let name = name.to_string_lossy();
         let is_known = known().any(|known| known == name) || checked.split(',').any(|seen| seen == name);

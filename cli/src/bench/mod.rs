@@ -12,14 +12,13 @@ mod plan;
 mod table;
 mod trial;
 
-use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 use std::{env, fs, io, thread};
 
-use anyhow::{Context, Result, ensure};
-use oxccl::{Communicator, Op, settings};
+use anyhow::{Context, Result, bail, ensure};
+use oxccl::{Communicator, Launcher, Op};
 
-use crate::launch::{self, Job};
+use crate::launch::Job;
 use crate::{cores, say};
 use json::{Destination, Setup};
 use measure::{Meter, Row};
@@ -29,21 +28,14 @@ use plan::Case;
 use table::Table;
 
 pub fn main(options: &Options) -> Result<ExitCode> {
-    let has_launcher = env::var_os(settings::RANK).is_some_and(|rank| !rank.is_empty());
-    if let Some(ranks) = options.ranks.filter(|_| !options.as_rank) {
-        ensure!(!has_launcher, "-n starts ranks, but this is already a rank; the number of calls is --iters");
-        return start_ranks(options, ranks);
+    match (Launcher::detect()?, options.ranks.filter(|_| !options.as_rank)) {
+        (None, ranks) => return start_ranks(options, ranks.unwrap_or_else(|| cpus().clamp(2, 8))),
+        (Some(launcher), Some(_)) => {
+            bail!("-n starts ranks, but this is already a rank ({launcher}); the number of calls is --iters")
+        }
+        (Some(_), None) => {}
     }
     let comm = Communicator::from_env()?;
-    if comm.size() == 1 && !has_launcher {
-        // A new image, because a launcher cannot share its signals with the library's threads.
-        let error = Command::new(env::current_exe()?)
-            .args(["bench", "-n", &cpus().clamp(2, 8).to_string()])
-            .args(env::args_os().skip(2))
-            .env(settings::CHECKED, launch::setting_names())
-            .exec();
-        return Err(error).context("cannot start the benchmark");
-    }
     be_rank(&comm, options).with_context(|| format!("rank {}", comm.rank()))
 }
 

@@ -117,7 +117,7 @@ impl Setup {
 }
 
 /// The value of [`settings::CHECKED`] for a process that inherits this one's variables.
-pub fn setting_names() -> OsString {
+fn setting_names() -> OsString {
     let is_ours = |name: &OsString| name.as_encoded_bytes().to_ascii_uppercase().starts_with(b"OXCCL_");
     env::vars_os().map(|(name, _)| name).filter(is_ours).collect::<Vec<_>>().join(OsStr::new(","))
 }

@@ -33,3 +33,14 @@ fn a_closed_stdout_is_quiet() {
     let finished = start(|command| command.arg("info").stdout(closed)).finish();
     assert_eq!((finished.status.code(), &*finished.stderr), (Some(0), ""));
 }
+
+#[test]
+fn info_names_the_launcher_and_keeps_the_secret() {
+    assert!(oxccl("info").succeeds().contains("Launcher\n  none\n"));
+    let variables = [("RANK", "0"), ("SIZE", "2"), ("ADDR", "localhost:1"), ("SECRET", "sesame")];
+    let variables = variables.map(|(name, value)| (format!("OXCCL_{name}"), value));
+    let finished = start(|command| command.arg("info").envs(variables)).finish();
+    assert_eq!(finished.stderr, "");
+    let text = finished.succeeds();
+    assert!(text.contains("Launcher\n  plain variables\n") && !text.contains("sesame"), "{text}");
+}

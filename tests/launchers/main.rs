@@ -1,0 +1,12 @@
+//! `from_env` and `oxccl bench` under each launcher.
+//!
+//! The ignored tests run the real programs, and need root: `tests/run.sh launchers` installs and runs them.
+
+mod mpirun;
+mod pmix_abi;
+mod sandbox;
+mod slurm;
+#[path = "../support/mod.rs"]
+mod support;
+mod torchrun;
+mod variables;

@@ -55,7 +55,7 @@ impl Driver {
     ///
     /// # Safety
     /// What the call borrows stays in place until this returns.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn run(&self, call: Call) -> Result<()> {
         let completion = Completion::default();
         // SAFETY: `drive` does not unwind, and returns only when the completion is done.
@@ -112,7 +112,7 @@ impl Driver {
         result
     }
 
-    #[inline]
+    #[inline(always)]
     fn outcome(&self, completion: &Completion) -> Result<()> {
         if completion.succeeded() { Ok(()) } else { self.segment.check() }
     }
@@ -126,7 +126,7 @@ impl Driver {
     }
 
     /// Polls until `is_done`: busily at first, then yielding the core, and after `spin` with sleeps.
-    #[inline]
+    #[inline(always)]
     fn drive<'a>(&'a self, mut hold: Hold<'a>, spin: Duration, is_done: impl Fn(Option<&Engine>) -> bool) {
         let (mut idle_polls, mut yielding_since) = (0, None);
         loop {
@@ -186,13 +186,13 @@ impl Driver {
         moved
     }
 
-    #[inline]
+    #[inline(always)]
     fn turn(&self, engine: &mut Engine) -> Progress {
         self.collect_mail(engine);
         engine.poll()
     }
 
-    #[inline]
+    #[inline(always)]
     fn collect_mail(&self, engine: &mut Engine) {
         if self.has_mail.load(Ordering::Acquire) {
             let mut inbox = lock(&self.inbox);
@@ -202,7 +202,7 @@ impl Driver {
     }
 
     /// Signals are raised without a fence, which would stall the fast path. This is the fence.
-    #[inline]
+    #[inline(always)]
     fn let_go(&self, hold: Hold<'_>) {
         drop(hold);
         fence(Ordering::SeqCst);
@@ -210,13 +210,13 @@ impl Driver {
     }
 
     /// Stops driving. A thread that went to sleep relying on this one takes over.
-    #[inline]
+    #[inline(always)]
     fn leave(&self, hold: Hold<'_>) {
         self.let_go(hold);
         self.wake_sleepers();
     }
 
-    #[inline]
+    #[inline(always)]
     fn wake_sleepers(&self) {
         if self.sleepers.load(Ordering::Relaxed) > 0 {
             self.segment.bell().ring();

@@ -14,6 +14,9 @@ const PIPELINE_PIECES: usize = 4;
 /// Below this, a piece costs more to announce than the overlap saves.
 const MIN_PIPELINE_PIECE: usize = 8 << 10;
 
+/// Short enough that other tracks, and a look at the peers, are not put off for long.
+const LENT_PIECE: usize = 1 << 20;
+
 impl Algorithm for OneShot {
     fn name(&self) -> &'static str {
         "one_shot"
@@ -21,10 +24,15 @@ impl Algorithm for OneShot {
 
     fn cost(&self, task: &Task) -> Option<usize> {
         let blocks_moved = task.size - usize::from(task.kind.has_root());
-        task.kind.is_collective().then_some(task.longest.saturating_mul(blocks_moved))
+        let folding = if task.kind == Kind::AllReduce { task.longest / 8 * (task.size - 1) } else { 0 };
+        task.kind.is_collective().then_some(task.longest.saturating_mul(blocks_moved).saturating_add(folding))
     }
 
     fn plan(&self, task: &Task) -> Plan {
+        if task.all_lend {
+            let rounds = task.longest.div_ceil(LENT_PIECE);
+            return Plan { rounds, piece: LENT_PIECE, lends: true, ..Plan::default() };
+        }
         let blocks = if task.kind.deals() { task.size } else { 1 };
         let (piece, rounds) = if task.longest <= LINE {
             (task.longest, 1)

@@ -143,6 +143,8 @@ pub(crate) struct Task {
     pub in_place: bool,
     /// Peers can address this rank's input.
     pub may_lend: bool,
+    /// Every rank has said that it will lend, so no piece has to fit a slot.
+    pub all_lend: bool,
     pub capacity: Capacity,
     /// If the ranks are on several hosts.
     pub topology: Option<Arc<Topology>>,
@@ -153,6 +155,18 @@ pub(crate) struct Task {
 }
 
 impl Task {
+    /// Whether it is worth asking if all ranks can lend, by any means. The kernel's copy is slow to start,
+    /// and ranks that read the same pages wait for each other's locks. So it pays only in an all-to-all,
+    /// and only once staging would spill out of a core's own cache.
+    #[inline(always)]
+    pub fn may_gain(kind: Kind, size: usize, block: usize) -> bool {
+        kind == Kind::AllToAll && size > 1 && block >= 16 << 10 && block.saturating_mul(size) >= 1 << 20
+    }
+
+    pub fn gains_if_all_lend(&self) -> bool {
+        Self::may_gain(self.kind, self.size, self.longest)
+    }
+
     /// What stands for an element between the stages of a fold.
     pub fn partial(&self) -> Partial {
         Partial::of(self.data_type, self.fold)

@@ -72,13 +72,13 @@ impl Algorithm for TwoShot {
     }
 
     fn cost(&self, task: &Task) -> Option<usize> {
-        let bytes_moved = match task.kind {
-            _ if task.size == 1 || task.longest == 0 => return None,
-            Kind::AllReduce => 3 * task.longest - 2 * task.longest / task.size,
-            Kind::Reduce => 2 * task.longest,
-            _ => return None,
-        };
-        Some(bytes_moved + sync_cost(task.size))
+        match task.kind {
+            _ if task.size == 1 || task.longest == 0 => None,
+            Kind::AllReduce => Some(3 * task.longest - 2 * task.longest / task.size + sync_cost(task.size)),
+            // In one hop, only the root would wait, and once.
+            Kind::Reduce => Some(2 * task.longest + 3 * sync_cost(task.size)),
+            _ => None,
+        }
     }
 
     fn plan(&self, task: &Task) -> Plan {

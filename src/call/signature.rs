@@ -29,7 +29,7 @@ impl Signature {
     /// Any call whose arguments were refused.
     pub const REFUSED: Self = Self { shape: 0, count: 0 };
 
-    #[inline]
+    #[inline(always)]
     pub fn of(call: &Call) -> Self {
         let [low, high] = (call.peer as u16).to_le_bytes();
         let (purpose, kind, data_type) = (call.purpose as u8, call.kind as u8, call.data_type as u8);
@@ -45,12 +45,12 @@ impl Signature {
     }
 
     /// The digest of all calls up to this one, given that of those before it.
-    #[inline]
+    #[inline(always)]
     pub fn after(self, history: u64) -> u64 {
         mix(mix(history, self.shape), self.count)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn entry(self, history: u64) -> Entry {
         [history, self.shape, self.count]
     }
@@ -62,7 +62,7 @@ impl Signature {
 }
 
 /// One-to-one in each argument, so histories that differ in one call never meet again.
-#[inline]
+#[inline(always)]
 pub(crate) fn mix(digest: u64, value: u64) -> u64 {
     let product = (digest ^ value).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     product ^ (product >> 32)

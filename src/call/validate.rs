@@ -29,7 +29,7 @@ struct Parts<'a> {
 }
 
 impl<'a> Parts<'a> {
-    #[inline]
+    #[inline(always)]
     fn of(operation: Operation<'a>) -> Self {
         let parts = |kind, op, peer, counts| Self { kind, op, peer, counts };
         match operation {
@@ -56,7 +56,7 @@ impl<'a> Parts<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn needs(&self, rank: usize) -> (Need<'a>, Need<'a>) {
         let Self { kind, peer, counts, .. } = *self;
         let need = |used, spread, counts: Option<&'a [usize]>| match (used, spread) {
@@ -72,13 +72,13 @@ impl<'a> Parts<'a> {
 }
 
 impl<'a> Need<'a> {
-    #[inline]
+    #[inline(always)]
     fn counts(self) -> &'a [usize] {
         if let Self::Uneven(counts) = self { counts } else { &[] }
     }
 
     /// The elements in the buffer, and those before this rank's own block. It saturates.
-    #[inline]
+    #[inline(always)]
     fn elements(self, count: usize, rank: usize, size: usize) -> (usize, usize) {
         let total = |counts: &[usize]| counts.iter().fold(0, |sum: usize, &count| sum.saturating_add(count));
         match self {
@@ -92,7 +92,7 @@ impl<'a> Need<'a> {
 
 impl Call {
     /// Checks what `rank` of `size` asks for.
-    #[inline]
+    #[inline(always)]
     pub fn new(operation: Operation<'_>, buffers: Description, rank: usize, size: usize) -> Result<Self> {
         let parts = Parts::of(operation);
         let (kind, uneven) = (parts.kind, parts.counts.is_some());
@@ -105,7 +105,7 @@ fn name_call(kind: Kind, uneven: bool, cause: &Error) -> Error {
     error!(InvalidArgument, "{}{}: {cause}", kind.name(), if uneven { "_v" } else { "" })
 }
 
-#[inline]
+#[inline(always)]
 fn check(parts: Parts<'_>, buffers: Description, rank: usize, size: usize) -> Result<Call> {
     let Parts { kind, op, peer, .. } = parts;
     if peer >= size {
@@ -176,12 +176,12 @@ fn check(parts: Parts<'_>, buffers: Description, rank: usize, size: usize) -> Re
     })
 }
 
-#[inline]
+#[inline(always)]
 fn lacks_output(buffers: &Description) -> bool {
     buffers.output.address.is_null() || buffers.extent == Extent::Apart && buffers.output.bytes == 0
 }
 
-#[inline]
+#[inline(always)]
 fn element_type(buffers: &Description, input: Need<'_>, output: Need<'_>) -> Result<DataType> {
     let Description { input_type, output_type, .. } = *buffers;
     match (input, output) {
@@ -193,7 +193,7 @@ fn element_type(buffers: &Description, input: Need<'_>, output: Need<'_>) -> Res
     }
 }
 
-#[inline]
+#[inline(always)]
 fn fold_and_scale(op: Op, data_type: DataType) -> Result<(Fold, u64)> {
     match (op, op.fold()) {
         (Op::PreMulSum(scalar), fold) if scalar.data_type == data_type => Ok((fold, scalar.bits)),
@@ -207,7 +207,7 @@ fn fold_and_scale(op: Op, data_type: DataType) -> Result<(Fold, u64)> {
 }
 
 /// The elements in this rank's own block.
-#[inline]
+#[inline(always)]
 fn block_count(
     buffers: &Description,
     data_type: DataType,
@@ -246,7 +246,7 @@ fn block_count(
     }
 }
 
-#[inline]
+#[inline(always)]
 fn check_length(name: &str, need: Need<'_>, bytes: usize, needed: usize, width: usize) -> Result<()> {
     if bytes == needed || matches!(need, Need::Nothing) {
         return Ok(());
@@ -259,7 +259,7 @@ fn check_length(name: &str, need: Need<'_>, bytes: usize, needed: usize, width: 
     })
 }
 
-#[inline]
+#[inline(always)]
 fn check_address(name: &str, span: Span) -> Result<()> {
     if span.bytes > 0 && span.address.is_null() {
         Err(error!(InvalidArgument, "the {name} is a null pointer"))
@@ -270,7 +270,7 @@ fn check_address(name: &str, span: Span) -> Result<()> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn overlap(a: Span, b: Span) -> bool {
     a.address.addr().max(b.address.addr()) < (a.address.addr() + a.bytes).min(b.address.addr() + b.bytes)
 }

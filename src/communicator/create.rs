@@ -17,6 +17,9 @@ use crate::log::{Level, log};
 use crate::startup::{self, Deadline, Group, Rendezvous, Seat};
 use crate::{Communicator, MAX_RANKS, MAX_RANKS_PER_HOST, Settings, UniqueId};
 
+/// A larger cache is shared with other cores or tenants, and little faster than memory.
+const USEFUL_CACHE: usize = 32 << 20;
+
 impl Communicator {
     /// Joins the job that a [`Launcher`](crate::Launcher) has started: `oxccl run`, `mpirun`, `srun`,
     /// `torchrun` or plain variables. With no launcher, it is rank 0 of 1.
@@ -71,7 +74,8 @@ impl Communicator {
     }
 
     pub(super) fn new(group: Group, settings: &Settings) -> Self {
-        let Group { rank, size, seat: Seat { segment, attendance, keeper }, network, crowded } = group;
+        let Group { rank, size, seat: Seat { segment, attendance, keeper }, network, crowded, processes } =
+            group;
         let host = Host::new(settings.isa);
         log!(
             if rank == 0 { Level::Info } else { Level::Debug },
@@ -87,12 +91,24 @@ impl Communicator {
             (control, own_ip) = (Some(network.control), Some(network.own_ip));
         }
         // The inputs need as much room as the outputs.
-        let cache_share = last_level_cache_bytes().unwrap_or(32 << 20) / (2 * segment.ranks());
-        let (forced, loans) = (settings.algorithm, Loans::default());
-        let context =
-            Context { rank, size, segment, router, host, forced, cache_share, loans, drowsy: false };
+        let cache_share =
+            last_level_cache_bytes().unwrap_or(USEFUL_CACHE).min(USEFUL_CACHE) / (2 * segment.ranks());
+        let spin = if crowded { Duration::ZERO } else { settings.spin };
+        let (forced, loans) = (settings.algorithm, Loans::new(processes));
+        let context = Context {
+            rank,
+            size,
+            segment,
+            router,
+            host,
+            forced,
+            cache_share,
+            loans,
+            spins: !spin.is_zero(),
+            drowsy: false,
+        };
         let engine = Engine::new(context, settings.timeout);
-        let driver = Arc::new(Driver::new(engine, if crowded { Duration::ZERO } else { settings.spin }));
+        let driver = Arc::new(Driver::new(engine, spin));
         let (background, settings) = (Background::default(), settings.clone());
         let member = Member {
             background,

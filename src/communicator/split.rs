@@ -14,7 +14,8 @@ use crate::startup::{self, Deadline, Exchange, MAX_RECORD};
 #[repr(C)]
 struct Choice {
     color: i64,
-    key: i64,
+    /// Counted from the least key.
+    key: u64,
     secret: Key,
 }
 
@@ -29,11 +30,16 @@ impl Communicator {
     /// # Ok::<(), oxccl::Error>(())
     /// ```
     pub fn split(&self, color: Option<u32>, key: i32) -> Result<Option<Self>> {
-        let own =
-            Choice { color: color.map_or(-1, i64::from), key: key.into(), secret: oxccl_shm::random()? };
+        let own = Choice {
+            color: color.map_or(-1, i64::from),
+            key: key.abs_diff(i32::MIN).into(),
+            secret: oxccl_shm::random()?,
+        };
         let choices = self.all_gather_values(Purpose::Split, own)?;
-        let mut members: Vec<_> = (0..self.size).filter(|&rank| choices[rank].color == own.color).collect();
-        members.sort_unstable_by_key(|&rank| (choices[rank].key, rank));
+        let alike = (0..self.size).filter(|&rank| choices[rank].color == own.color);
+        let mut keyed: Vec<(u128, usize)> = alike.map(|rank| (choices[rank].key.into(), rank)).collect();
+        keyed.sort_unstable();
+        let members: Vec<_> = keyed.into_iter().map(|(_, rank)| rank).collect();
         let rank = members.iter().position(|&member| member == self.rank).expect("a rank has its own colour");
 
         let (size, settings) = (members.len(), self.settings());

@@ -18,7 +18,7 @@ pub(crate) enum Channel {
 }
 
 impl Channel {
-    #[inline]
+    #[inline(always)]
     pub fn of(call: &Call) -> Self {
         match call.kind {
             Kind::Send => Self::To(call.peer),
@@ -36,7 +36,7 @@ impl Channel {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn lane_index(self) -> Option<usize> {
         match self {
             Self::Collective => None,
@@ -55,7 +55,7 @@ impl Channel {
     }
 
     /// The ring with the messages and the release counter of `rank`. A lane has both ends in one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn ring(self, segment: &Segment, rank: usize) -> Ring<'_> {
         match self {
             Self::Collective => segment.outbox(rank),
@@ -65,7 +65,7 @@ impl Channel {
     }
 
     /// The ranks on this channel.
-    #[inline]
+    #[inline(always)]
     pub(super) fn ranks(self, segment: &Segment) -> Range<usize> {
         match self {
             Self::Collective => 0..segment.ranks(),
@@ -74,7 +74,7 @@ impl Channel {
     }
 
     /// Those of `ranks` to wait for. Only on a lane can a rank wait for itself.
-    #[inline]
+    #[inline(always)]
     pub(super) fn peers(self, segment: &Segment, ranks: Range<usize>) -> impl Iterator<Item = usize> + use<> {
         let own = if self == Self::Collective { segment.rank() } else { usize::MAX };
         ranks.filter(move |&rank| rank != own)

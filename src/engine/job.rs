@@ -15,13 +15,13 @@ const FAILED: u8 = 2;
 pub(crate) struct Completion(AtomicU8);
 
 impl Completion {
-    #[inline]
+    #[inline(always)]
     pub fn is_done(&self) -> bool {
         self.0.load(Ordering::Acquire) != PENDING
     }
 
     /// The reason for a failure is always the communicator's first error.
-    #[inline]
+    #[inline(always)]
     pub fn succeeded(&self) -> bool {
         self.0.load(Ordering::Acquire) == SUCCEEDED
     }
@@ -40,7 +40,7 @@ unsafe impl Send for Job {}
 impl Job {
     /// # Safety
     /// `completion`, and all that `call` borrows, stay in place until the completion is done.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn new(call: Call, completion: &Completion) -> Self {
         Self { channel: Channel::of(&call), work: Some((call, completion.into())) }
     }
@@ -49,12 +49,12 @@ impl Job {
         Self { channel, work: None }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn call(&self) -> Option<&Call> {
         self.work.as_ref().map(|(call, _)| call)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete(self, succeeded: bool) {
         if let Some((_, completion)) = self.work {
             // SAFETY: it stays in place until this very store, after which it is not touched.

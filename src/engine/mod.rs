@@ -8,6 +8,7 @@ mod executor;
 mod health;
 mod job;
 mod loans;
+mod program;
 mod router;
 mod survey;
 mod track;
@@ -45,6 +46,8 @@ pub(crate) struct Context {
     /// An output of this many bytes will not stay in the cache.
     pub cache_share: usize,
     pub loans: Loans,
+    /// Each rank has a core, and so waits may spin.
+    pub spins: bool,
     /// The poller is about to sleep, so whoever it waits for must wake it.
     pub drowsy: bool,
 }
@@ -60,6 +63,8 @@ pub(crate) enum Progress {
     /// A job has finished.
     Finished,
 }
+
+type Visit<'a> = &'a mut dyn FnMut(&mut Track, &mut Context) -> Result<Progress>;
 
 pub(crate) struct Engine {
     /// Dropped before the tracks, whose memory its transport may have registered.
@@ -84,7 +89,7 @@ impl Engine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn submit(&mut self, job: Job) {
         let Some(index) = job.channel.lane_index() else {
             return self.collectives.push(job);
@@ -100,12 +105,13 @@ impl Engine {
         self.collectives.is_idle() && self.lanes_are_idle()
     }
 
+    #[inline(always)]
     pub fn lanes_are_idle(&self) -> bool {
         self.busy_lanes.is_empty()
     }
 
     /// Advances each track by at most a round. After an error, it hands the jobs back as failed.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> Progress {
         if !self.failed {
             // A panic must not unwind past jobs that point into their callers' stacks.
@@ -115,20 +121,25 @@ impl Engine {
                 Err(_) => self.fail(&error!(Internal, "rank {} panicked", self.context.rank)),
             }
         }
-        self.each_busy_track(|track, _| Ok(track.abandon())).unwrap_or(Progress::Blocked)
+        self.each_busy_track(&mut |track, _| Ok(track.abandon())).unwrap_or(Progress::Blocked)
     }
 
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self) -> Result<Progress> {
         let mut progress =
             if self.context.router.is_some() { self.poll_router()? } else { Progress::Blocked };
-        progress = progress.max(self.each_busy_track(Track::poll)?);
+        if !self.collectives.is_idle() {
+            progress = progress.max(self.collectives.poll(&mut self.context)?);
+        }
+        if !self.lanes_are_idle() {
+            progress = progress.max(self.each_busy_lane(&mut Track::poll)?);
+        }
         if progress < Progress::Moved {
             self.context.segment.check()?;
         }
         if let Some(tick) = self.clock.tick(self.context.drowsy) {
-            progress =
-                progress.max(self.each_busy_track(|track, context| health::examine(track, context, tick))?);
+            progress = progress
+                .max(self.each_busy_track(&mut |track, context| health::examine(track, context, tick))?);
         }
         if self.context.drowsy
             && progress < Progress::Moved
@@ -165,15 +176,15 @@ impl Engine {
         }
     }
 
-    #[inline]
-    fn each_busy_track(
-        &mut self,
-        mut visit: impl FnMut(&mut Track, &mut Context) -> Result<Progress>,
-    ) -> Result<Progress> {
+    fn each_busy_track(&mut self, visit: Visit<'_>) -> Result<Progress> {
+        let idle = self.collectives.is_idle();
+        let progress =
+            if idle { Progress::Blocked } else { visit(&mut self.collectives, &mut self.context)? };
+        Ok(progress.max(self.each_busy_lane(visit)?))
+    }
+
+    fn each_busy_lane(&mut self, visit: Visit<'_>) -> Result<Progress> {
         let mut progress = Progress::Blocked;
-        if !self.collectives.is_idle() {
-            progress = visit(&mut self.collectives, &mut self.context)?;
-        }
         for at in (0..self.busy_lanes.len()).rev() {
             let lane = self.lanes[self.busy_lanes[at]].as_mut().expect("a busy lane exists");
             progress = progress.max(visit(lane, &mut self.context)?);

@@ -1,4 +1,5 @@
-//! The small all-to-all in which ranks that know only their own counts learn enough to plan.
+//! The small all-to-all in which ranks tell each other what they need to know before they can plan: their
+//! own counts, and whether they can lend their input.
 
 use oxccl_backend::{DataType, Result, error};
 
@@ -15,24 +16,27 @@ struct Answer {
     block: usize,
     /// The longest block that this rank knows of.
     longest: usize,
+    can_lend: usize,
 }
 
 #[derive(Default)]
 pub(super) struct Survey {
     told: Vec<Answer>,
     heard: Vec<Answer>,
+    /// While it is under way. It borrows the answers.
+    pub call: Option<Call>,
 }
 
 impl Survey {
-    /// The all-to-all for `call`, which `task` describes. It borrows this survey.
-    pub fn ask(&mut self, call: &Call, task: &Task) -> Call {
+    /// Makes the all-to-all for `call`, which `task` describes.
+    pub fn ask(&mut self, call: &Call, task: &Task, can_lend: bool) -> &Call {
         self.told.clear();
         self.told.extend((0..task.size).map(|receiver| {
             let (origin, block) = task.sent.of(receiver);
-            Answer { origin, block, longest: task.longest }
+            Answer { origin, block, longest: task.longest, can_lend: can_lend.into() }
         }));
         self.heard.resize(task.size, Answer::default());
-        Call {
+        self.call.insert(Call {
             kind: Kind::AllToAll,
             data_type: DataType::U8,
             count: size_of::<Answer>(),
@@ -44,11 +48,12 @@ impl Survey {
             in_place: false,
             queue: None,
             ..*call
-        }
+        })
     }
 
     /// Completes `task`, which describes `call`, with what was heard.
-    pub fn conclude(&self, call: &Call, task: &mut Task) -> Result<()> {
+    pub fn conclude(&mut self, call: &Call, task: &mut Task) -> Result<()> {
+        self.call = None;
         for sender in task.senders().filter(|_| task.receives()) {
             let width = call.data_type.size();
             let (sent, expected) = (self.heard[sender].block / width, task.received.of(sender).1 / width);
@@ -63,6 +68,7 @@ impl Survey {
         }
         task.origins.extend(self.heard.iter().map(|answer| answer.origin));
         task.longest = self.heard.iter().map(|answer| answer.longest).max().unwrap_or(0);
+        task.all_lend = self.heard.iter().all(|answer| answer.can_lend != 0) && task.gains_if_all_lend();
         Ok(())
     }
 }

@@ -3,41 +3,31 @@
 use std::collections::VecDeque;
 use std::panic::{self, AssertUnwindSafe};
 
-use oxccl_backend::{Mark, Result, Reuse};
-use oxccl_shm::{Journal, Segment};
+use oxccl_backend::{Mark, Result};
+use oxccl_shm::{Journal, Segment, Stamp};
 
 use super::executor::{Executor, queue_of};
 use super::health::{self, Stall};
+use super::program::Program;
 use super::survey::Survey;
 use super::transfers::Transfers;
 use super::{Channel, Context, Job, Progress};
-use crate::algorithms::{self, Algorithm, Plan, Step, Steps, Task};
+use crate::algorithms::Task;
 use crate::call::{Call, Signature};
 
 /// A rank that only ever sends sees no peer's header, so it looks at their journals this often.
 const CALLS_BETWEEN_COMPARISONS: u64 = Journal::DEPTH / 2;
-
-/// A plan being carried out: the job's own, or that of the survey before it.
-struct Pass {
-    algorithm: &'static dyn Algorithm,
-    plan: Plan,
-    next_round: usize,
-    next_step: usize,
-    survey: Option<Call>,
-}
 
 pub(super) struct Track {
     pub executor: Executor,
     pub stall: Stall,
     /// How many jobs have started, refused ones included.
     pub calls: u64,
-    /// The digest of all the collectives so far.
-    history: u64,
     unchecked_calls: u64,
     jobs: VecDeque<Job>,
-    pass: Option<Pass>,
-    task: Task,
-    steps: Steps,
+    /// The first job has its number and its program.
+    has_started: bool,
+    program: Program,
     survey: Survey,
     /// After an error: the end of the work that the device still has.
     abandoned_at: Option<Mark>,
@@ -49,28 +39,27 @@ impl Track {
             executor: Executor::new(channel, &context.segment),
             stall: Stall::default(),
             calls: 0,
-            history: 0,
             unchecked_calls: 0,
             jobs: VecDeque::new(),
-            pass: None,
-            task: channel.blank_task(context),
-            steps: Steps::default(),
+            has_started: false,
+            program: Program::new(channel, context),
             survey: Survey::default(),
             abandoned_at: None,
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, job: Job) {
         self.jobs.push_back(job);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_idle(&self) -> bool {
         self.jobs.is_empty()
     }
 
     /// Advances the first job until it is blocked, or by a round.
+    #[inline(always)]
     pub fn poll(&mut self, context: &mut Context) -> Result<Progress> {
         let progress = self.advance(context)?;
         if progress >= Progress::Moved {
@@ -79,117 +68,120 @@ impl Track {
         Ok(progress)
     }
 
-    #[inline]
     fn advance(&mut self, context: &mut Context) -> Result<Progress> {
-        let mut moved = self.pass.is_none();
-        if moved && !self.start(context)? {
+        let mut moved = !self.has_started;
+        if moved {
+            self.start(context)?;
+        }
+        let Some(own_call) = self.jobs.front().and_then(Job::call) else {
             return Ok(self.finish(&context.segment));
-        }
-        let (Some(pass), Some(own_call)) = (&mut self.pass, self.jobs.front().and_then(Job::call)) else {
-            unreachable!("a started job has a pass");
         };
-        let call = pass.survey.as_ref().unwrap_or(own_call);
+        let (call, program) = (self.survey.call.as_ref().unwrap_or(own_call), &mut self.program);
         if let Some(queue) = queue_of(call) {
-            moved |= self.executor.raise_deferred(queue, &context.segment)?;
+            moved |= self.executor.raise_deferred(queue)?;
         }
-        if pass.next_step == self.steps.all.len() && pass.next_round < pass.plan.rounds {
-            self.steps.clear();
-            pass.algorithm.round(&self.task, &pass.plan, pass.next_round, &mut self.steps);
-            (pass.next_round, pass.next_step) = (pass.next_round + 1, 0);
-            if pass.next_round == pass.plan.rounds && call.queue.is_some() {
-                // Deferred like any flag, it keeps the job open until the device is idle.
-                self.steps.push(Step::Confirm);
-            }
-        }
-        while let Some(step) = self.steps.all.get(pass.next_step)
-            && self.executor.run(step, &self.steps.operands, call, context)?
-        {
-            pass.next_step += 1;
+        if program.has_run_out() && !program.is_written() {
+            program.write_on(call);
             moved = true;
         }
+        let done = self.executor.run(
+            &program.steps.all[program.next_step..],
+            &program.steps.operands,
+            call,
+            context,
+        )?;
+        program.next_step += done;
 
         let awaits_device = self.executor.has_deferred();
-        if awaits_device || pass.next_step < self.steps.all.len() || pass.next_round < pass.plan.rounds {
+        if awaits_device || !program.has_run_out() || !program.is_written() {
             let blocked = if awaits_device { Progress::Unheralded } else { Progress::Blocked };
-            return Ok(if moved { Progress::Moved } else { blocked });
+            return Ok(if moved || done > 0 { Progress::Moved } else { blocked });
         }
-        self.executor.end(pass.plan.rounds);
-        if pass.survey.is_none() {
+        self.executor.end(program.plan.rounds);
+        if self.survey.call.is_none() {
             return Ok(self.finish(&context.segment));
         }
-        let call = *own_call;
-        call.describe(&mut self.task);
-        self.survey.conclude(&call, &mut self.task)?;
-        self.plan(&call, false, context);
-        Ok(Progress::Moved)
+        self.conclude_survey(context).map(|()| Progress::Moved)
     }
 
-    /// Numbers the first job and plans it. Returns false if it was refused, and has nothing to do.
-    #[inline]
-    fn start(&mut self, context: &mut Context) -> Result<bool> {
+    /// Numbers the first job and, unless it was refused, plans it.
+    #[inline(always)]
+    fn start(&mut self, context: &mut Context) -> Result<()> {
         context.segment.check()?;
         if let (Some(router), None) = (&mut context.router, &self.executor.transfers) {
             self.executor.transfers =
                 Some(Box::new(Transfers::new(self.executor.channel, context.size, router)?));
         }
-        let call = self.jobs.front().and_then(Job::call).copied();
+        self.has_started = true;
         self.calls += 1;
-        self.announce(call.as_ref(), context);
-        let Some(mut call) = call else { return Ok(false) };
+        let call = self.jobs.front().and_then(Job::call);
+        let signature = match call {
+            Some(call) => Signature::of(call),
+            None => Signature::REFUSED,
+        };
+        self.executor.stamp = self.announce(call, signature, context);
+        let Some(call) = call else { return Ok(()) };
 
-        call.describe(&mut self.task);
-        let is_survey = call.needs_survey();
-        if is_survey {
-            call = self.survey.ask(&call, &self.task);
-            call.describe(&mut self.task);
+        let block = call.count * call.data_type.size();
+        if call.needs_survey()
+            || context.loans.reach_anywhere() && Task::may_gain(call.kind, context.size, block)
+        {
+            self.start_survey(context);
+            return Ok(());
         }
-        self.plan(&call, is_survey, context);
-
+        self.program.load(call, signature, &mut self.executor, context);
         self.unchecked_calls = if call.kind.has_root() { self.unchecked_calls + 1 } else { 0 };
         if self.unchecked_calls == CALLS_BETWEEN_COMPARISONS {
             self.unchecked_calls = 0;
             health::compare_journals(context)?;
         }
-        Ok(true)
+        Ok(())
     }
 
-    /// Decides what this rank's messages will say of the call, and leaves word of it for its peers.
-    #[inline]
-    fn announce(&mut self, call: Option<&Call>, context: &Context) {
-        let segment = &*context.segment;
-        let (channel, stamp) = (self.executor.channel, &mut self.executor.stamp);
+    #[cold]
+    fn start_survey(&mut self, context: &Context) {
+        let call = self.jobs.front().and_then(Job::call).expect("the job has started");
+        call.describe(&mut self.program.task);
+        let can_lend = context.loans.offer_anywhere(call) != 0 && !call.in_place;
+        let survey = self.survey.ask(call, &self.program.task, can_lend);
+        self.program.load(survey, Signature::of(survey), &mut self.executor, context);
+    }
+
+    #[cold]
+    fn conclude_survey(&mut self, context: &Context) -> Result<()> {
+        let (call, task) =
+            (self.jobs.front().and_then(Job::call).expect("the job has started"), &mut self.program.task);
+        call.describe(task);
+        self.survey.conclude(call, task)?;
+        let loan = if task.all_lend { context.loans.offer_anywhere(call) } else { context.loans.offer(call) };
+        self.program.load_task(call, loan, &mut self.executor, context);
+        Ok(())
+    }
+
+    /// Leaves word of the call for the peers, and decides what this rank's messages will say of it.
+    #[inline(always)]
+    fn announce(&self, call: Option<&Call>, signature: Signature, context: &Context) -> Stamp {
+        let (segment, channel) = (&*context.segment, self.executor.channel);
         match (channel, call) {
             (Channel::Collective, _) => {
-                let signature = call.map_or(Signature::REFUSED, Signature::of);
-                self.history = signature.after(self.history);
-                segment.journal(segment.rank()).start(self.calls, signature.entry(self.history));
-                (stamp.digest, stamp.note) = (self.history, call.map_or(0, |call| call.scale));
+                // The digest of all the collectives so far.
+                let history = signature.after(self.executor.stamp.digest);
+                segment.journal(segment.rank()).start(self.calls, signature.entry(history));
+                return Stamp { digest: history, loan: 0, note: call.map_or(0, |call| call.scale) };
             }
-            (_, Some(call)) => (stamp.digest, stamp.note) = (self.calls, health::lane_note(call)),
+            (_, Some(_)) => {}
             (_, None) if let Some(router) = &context.router => {
                 router.control.note_refusal(channel, self.calls)
             }
             (Channel::To(peer), None) => channel.ring(segment, peer).refused_send().set(self.calls),
             (Channel::From(peer), None) => channel.ring(segment, peer).refused_receive().set(self.calls),
         }
+        Stamp { digest: self.calls, loan: 0, note: call.map_or(0, health::lane_note) }
     }
 
-    #[inline]
-    fn plan(&mut self, call: &Call, is_survey: bool, context: &Context) {
-        let loan = if call.queue.is_none() { context.loans.offer(call.input) } else { 0 };
-        self.task.may_lend = loan != 0;
-        let algorithm = algorithms::select(&self.task, context.forced);
-        let plan = algorithm.plan(&self.task);
-        let reuse = if call.output.bytes >= context.cache_share { Reuse::Late } else { Reuse::Soon };
-        self.executor.begin(plan.tier, reuse, if plan.lends { loan } else { 0 });
-        self.steps.clear();
-        self.pass =
-            Some(Pass { algorithm, plan, next_round: 0, next_step: 0, survey: is_survey.then_some(*call) });
-    }
-
-    #[inline]
+    #[inline(always)]
     fn finish(&mut self, segment: &Segment) -> Progress {
-        self.pass = None;
+        self.has_started = false;
         if self.executor.channel == Channel::Collective {
             segment.journal(segment.rank()).finish(self.calls);
         }
@@ -202,7 +194,7 @@ impl Track {
     /// Fails every job, once the device has let go of the buffers.
     #[cold]
     pub fn abandon(&mut self) -> Progress {
-        if self.pass.is_some()
+        if self.has_started
             && let Some(queue) = self.jobs.front().and_then(Job::call).and_then(queue_of)
         {
             let is_busy = || -> Result<bool> {
@@ -214,7 +206,7 @@ impl Track {
                 return Progress::Unheralded;
             }
         }
-        self.pass = None;
+        self.has_started = false;
         self.jobs.drain(..).for_each(|job| job.complete(false));
         Progress::Finished
     }

@@ -64,6 +64,7 @@ pub struct Settings {
     pub(crate) isa: Option<Isa>,
     pub(crate) algorithm: Option<&'static dyn Algorithm>,
     pub(crate) chunk: usize,
+    pub(crate) kernel_copy: bool,
     pub(crate) transport: Option<&'static str>,
     pub(crate) reproducible: bool,
     pub(crate) host_id: String,
@@ -83,6 +84,7 @@ impl Default for Settings {
             isa: None,
             algorithm: None,
             chunk: 256 << 10,
+            kernel_copy: true,
             transport: None,
             reproducible: false,
             host_id: String::new(),
@@ -172,6 +174,13 @@ static SETTINGS: &[Setting] = &[
         show: |settings| pretty_size(settings.chunk),
     },
     Setting {
+        name: "OXCCL_KERNEL_COPY",
+        meaning: "whether a large all-to-all reads peers' buffers with process_vm_readv, where that is allowed",
+        accepts: || "1 or 0, on or off".into(),
+        parse: |settings, text| parse_switch(text).map(|is_on| settings.kernel_copy = is_on),
+        show: |settings| show_switch(settings.kernel_copy),
+    },
+    Setting {
         name: TRANSPORT,
         meaning: "the network between hosts; one that is named carries all traffic; the same on all ranks",
         accepts: || choices("auto", NETWORKS.iter().map(|network| network.name)),
@@ -185,11 +194,8 @@ static SETTINGS: &[Setting] = &[
         name: REPRODUCIBLE,
         meaning: "whether several hosts give the bits that one would, at some cost; the same on all ranks",
         accepts: || "1 or 0, on or off".into(),
-        parse: |settings, text| {
-            settings.reproducible = parse_switch(text)?;
-            Some(())
-        },
-        show: |settings| if settings.reproducible { "on" } else { "off" }.into(),
+        parse: |settings, text| parse_switch(text).map(|is_on| settings.reproducible = is_on),
+        show: |settings| show_switch(settings.reproducible),
     },
     Setting {
         name: HOST_ID,
@@ -389,6 +395,10 @@ fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
 fn parse_switch(text: &str) -> Option<bool> {
     let is_on = matches!(text, "1" | "on" | "yes" | "true");
     (is_on || is_off(text)).then_some(is_on)
+}
+
+fn show_switch(is_on: bool) -> String {
+    if is_on { "on" } else { "off" }.into()
 }
 
 fn is_off(text: &str) -> bool {

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::{Result, error};
-use oxccl_shm::Ticket;
+use oxccl_shm::{Process, Ticket};
 use sha2::{Digest, Sha256};
 
 use super::cores::{self, Cores};
@@ -20,6 +20,7 @@ type Label = [u8; 16];
 pub(super) struct Card {
     /// From rank 0, for the segment of a single host.
     pub ticket: Ticket,
+    pub process: Process,
     cores: Cores,
     /// Equal for ranks that compete for the same cores.
     kernel: Label,
@@ -42,6 +43,7 @@ impl Card {
         let namespace = fs::metadata("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.ino());
         let mut card = Self {
             ticket,
+            process: Process::own(),
             cores: Cores::own(),
             kernel: label(&[&kernel]),
             host: label(&[&kernel, &namespace.to_le_bytes(), settings.host_id.as_bytes()]),

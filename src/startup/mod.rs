@@ -18,7 +18,7 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::transport::Key;
 use oxccl_backend::{Error, ErrorKind, Result, error};
-use oxccl_shm::{Attendance, Keeper, Layout, Offer, Segment, Ticket};
+use oxccl_shm::{Attendance, Keeper, Layout, Offer, Process, Segment, Ticket};
 
 use crate::algorithms::Hosts;
 use crate::log::{Level, log};
@@ -55,6 +55,8 @@ pub(crate) struct Group {
     pub network: Option<Network>,
     /// The ranks that run on this kernel are more than its cores.
     pub crowded: bool,
+    /// By rank, if there is one host on which every rank can read every other's memory. Else empty.
+    pub processes: Vec<Process>,
 }
 
 /// One rank's place on its host.
@@ -68,8 +70,9 @@ pub(crate) struct Seat {
 #[repr(C)]
 struct Verdict {
     outcome: u8,
+    reads_peers: u8,
     kind: u8,
-    message: Text<254>,
+    message: Text<253>,
 }
 
 const JOINED: u8 = 0;
@@ -134,7 +137,11 @@ pub(crate) fn form(
             plan.connect(&joiner, joiner.attach(&offer_here, ticket, leader, layout_here, index))
         };
 
-        let verdicts = all_gather(exchange, Verdict::of(&outcome))?;
+        let mut processes: Vec<_> = cards.iter().map(|card| card.process).collect();
+        let reads_peers = matches!(outcome, Ok((_, None))) && can_read(&processes, settings);
+        let verdicts =
+            all_gather(exchange, Verdict { reads_peers: reads_peers.into(), ..Verdict::of(&outcome) })?;
+        processes.retain(|_| verdicts.iter().all(|verdict| verdict.reads_peers != 0));
         if let Some(rank) = verdicts.iter().position(|verdict| verdict.outcome == FAILED) {
             let Verdict { kind, message, .. } = verdicts[rank];
             return Err(Error::new(
@@ -144,7 +151,7 @@ pub(crate) fn form(
         }
         match outcome {
             Ok((seat, network)) if verdicts.iter().all(|verdict| verdict.outcome == JOINED) => {
-                return Ok(Group { rank, size, seat, network, crowded });
+                return Ok(Group { rank, size, seat, network, crowded, processes });
             }
             Err(Setback::CutOff(cause)) => {
                 log!(Level::Info, "rank {rank} will use the network on its own host: {cause}")
@@ -162,10 +169,16 @@ pub(crate) fn form_local(size: usize, settings: &Settings) -> Result<Vec<Group>>
     let layout = Layout::new(size, settings.chunk);
     let (keeper, file) = (Keeper::get()?, layout.create_file()?);
     let crowded = size > cores::usable([&Cores::own()].into_iter());
+    let processes = vec![Process::own(); if can_read(&[Process::own()], settings) { size } else { 0 }];
     let join = |rank| {
-        Ok(Group { rank, size, seat: take_seat(&keeper, &file, layout, rank)?, network: None, crowded })
+        let seat = take_seat(&keeper, &file, layout, rank)?;
+        Ok(Group { rank, size, seat, network: None, crowded, processes: processes.clone() })
     };
     (0..size).map(join).collect()
+}
+
+fn can_read(processes: &[Process], settings: &Settings) -> bool {
+    settings.kernel_copy && processes.iter().all(Process::is_readable)
 }
 
 /// A host's segment, from its first rank.
@@ -211,7 +224,7 @@ impl Verdict {
             Err(Setback::Failed(error)) => (FAILED, error),
             Err(Setback::CutOff(error)) => (CUT_OFF, error),
         };
-        Self { outcome, kind: error.kind() as u8, message: Text::new(error.message()) }
+        Self { outcome, reads_peers: 0, kind: error.kind() as u8, message: Text::new(error.message()) }
     }
 }
 

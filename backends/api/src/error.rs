@@ -56,10 +56,22 @@ impl Error {
         Self(Arc::new((kind, message.into())))
     }
 
+    /// The body of [`error!`](crate::error), which is used too often to be inlined.
+    #[doc(hidden)]
+    #[cold]
+    #[inline(never)]
+    pub fn formatted(kind: ErrorKind, message: fmt::Arguments<'_>) -> Self {
+        Self::new(kind, fmt::format(message))
+    }
+
     /// The operating system's refusal of an attempt to `action`.
     #[cold]
     pub fn system(action: &str, cause: impl Into<io::Error>) -> Self {
-        let cause = cause.into();
+        Self::of_system(action, &cause.into())
+    }
+
+    #[inline(never)]
+    fn of_system(action: &str, cause: &io::Error) -> Self {
         let kind = match cause.kind() {
             io::ErrorKind::OutOfMemory => ErrorKind::OutOfMemory,
             _ => ErrorKind::System,
@@ -82,7 +94,7 @@ impl Error {
 #[macro_export]
 macro_rules! error {
     ($kind:ident, $($message:tt)+) => {
-        $crate::Error::new($crate::ErrorKind::$kind, ::std::fmt::format(::std::format_args!($($message)+)))
+        $crate::Error::formatted($crate::ErrorKind::$kind, ::std::format_args!($($message)+))
     };
 }
 

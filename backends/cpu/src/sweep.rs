@@ -75,6 +75,21 @@ pub unsafe fn any<S: ShortAccess, K: Kernel>(simd: S, reduction: &Reduction<'_>,
     }
 }
 
+/// Like [`any`] in a fifth of the code: a vector at a time, and never past the cache.
+///
+/// # Safety
+/// As for [`Simd::run`].
+#[inline(always)]
+pub unsafe fn compact<S: ShortAccess, K: Kernel>(simd: S, reduction: &Reduction<'_>, span: Span) {
+    let mut start = span.start;
+    while start < span.end {
+        keep_rolled();
+        // SAFETY: these are whole elements of the span, and at most a vector.
+        unsafe { short::<S, K>(simd, reduction, Span::cached(start..span.end.min(start + S::BYTES))) };
+        start += S::BYTES;
+    }
+}
+
 /// Reduces a span of at least one vector.
 ///
 /// # Safety
@@ -158,7 +173,7 @@ unsafe fn read_block<S: Simd, K: Kernel>(
     each_vector!(|vector| kernel.widen(simd, elements[vector], scale))
 }
 
-/// Reduces a span that is neither empty nor as long as a vector.
+/// Reduces a span that is neither empty nor longer than a vector.
 #[inline(always)]
 unsafe fn short<S: ShortAccess, K: Kernel>(simd: S, reduction: &Reduction<'_>, span: Span) {
     let bytes = span.bytes();

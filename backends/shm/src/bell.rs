@@ -43,7 +43,7 @@ impl Watchers {
         fence(Ordering::SeqCst);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn any(&self) -> bool {
         self.0.iter().fold(0, |any, word| any | word.load(Ordering::Relaxed)) != 0
     }

@@ -19,14 +19,14 @@ impl Journal {
     pub const DEPTH: u64 = 128;
 
     /// Notes that the owner has started `call`.
-    #[inline]
+    #[inline(always)]
     pub fn start(&self, call: u64, entry: Entry) {
         self.line(call).write(call, entry);
         self.started.set(call);
     }
 
     /// Notes that the owner has done its whole part of `call`.
-    #[inline]
+    #[inline(always)]
     pub fn finish(&self, call: u64) {
         self.finished.set(call);
     }
@@ -46,7 +46,7 @@ impl Journal {
         self.line(call).read(call)
     }
 
-    #[inline]
+    #[inline(always)]
     fn line(&self, call: u64) -> &Line {
         &self.lines[(call % Self::DEPTH) as usize]
     }
@@ -61,13 +61,13 @@ pub(crate) struct Line {
 }
 
 impl Line {
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, call: u64, entry: Entry) {
         self.call.store(0, Ordering::Relaxed);
         fence(Ordering::Release);
-        for (word, value) in self.words.iter().zip(entry) {
-            word.store(value, Ordering::Relaxed);
-        }
+        self.words[0].store(entry[0], Ordering::Relaxed);
+        self.words[1].store(entry[1], Ordering::Relaxed);
+        self.words[2].store(entry[2], Ordering::Relaxed);
         self.call.store(call, Ordering::Release);
     }
 

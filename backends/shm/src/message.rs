@@ -26,7 +26,7 @@ pub struct Header {
 
 impl Header {
     /// Hands `message`, and everything written before, to the readers.
-    #[inline]
+    #[inline(always)]
     pub fn publish(&self, message: u64, stamp: Stamp) {
         self.digest.store(stamp.digest, Ordering::Relaxed);
         self.loan.store(stamp.loan, Ordering::Relaxed);
@@ -35,13 +35,13 @@ impl Header {
     }
 
     /// Whether `message` has been published.
-    #[inline]
+    #[inline(always)]
     pub fn holds(&self, message: u64) -> bool {
         self.flag.load(Ordering::Acquire) == message + 1
     }
 
     /// The stamp of a message that the header [`holds`](Self::holds) and this reader has not released.
-    #[inline]
+    #[inline(always)]
     pub fn stamp(&self) -> Stamp {
         Stamp {
             digest: self.digest.load(Ordering::Relaxed),
@@ -58,13 +58,13 @@ pub struct Counter(AtomicU64);
 
 impl Counter {
     /// Raises the counter, after all of this rank's earlier reads and writes.
-    #[inline]
+    #[inline(always)]
     pub fn set(&self, value: u64) {
         self.0.store(value, Ordering::Release);
     }
 
     /// The latest value.
-    #[inline]
+    #[inline(always)]
     pub fn get(&self) -> u64 {
         self.0.load(Ordering::Acquire)
     }

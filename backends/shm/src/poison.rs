@@ -21,14 +21,14 @@ impl Poison {
         is_first
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn reporter(&self) -> Option<usize> {
         (self.0.load(Ordering::Acquire) as usize).checked_sub(1)
     }
 
     /// Like [`reporter`](Self::reporter), but `None` also proves that no earlier read saw memory that
     /// its owner reused after a call of [`raise`](Self::raise).
-    #[inline]
+    #[inline(always)]
     pub fn reporter_after_reads(&self) -> Option<usize> {
         fence(Ordering::Acquire);
         self.reporter()

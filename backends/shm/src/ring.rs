@@ -26,7 +26,7 @@ pub enum Tier {
 
 impl Tier {
     /// How many messages later the same place is written again.
-    #[inline]
+    #[inline(always)]
     pub const fn depth(self) -> u64 {
         match self {
             Self::Line | Self::Cell => CELLS,
@@ -35,7 +35,7 @@ impl Tier {
     }
 
     /// How many messages the readers must have released before `message` may be written.
-    #[inline]
+    #[inline(always)]
     pub const fn credit_for(self, message: u64) -> u64 {
         (message + 1).saturating_sub(self.depth())
     }
@@ -55,7 +55,7 @@ impl Capacity {
     pub const LINE: usize = LINE - size_of::<Header>();
 
     /// The nearest place that holds `bytes`, which is at most a slot.
-    #[inline]
+    #[inline(always)]
     pub const fn tier(self, bytes: usize) -> Tier {
         if bytes <= Self::LINE {
             Tier::Line
@@ -67,12 +67,12 @@ impl Capacity {
     }
 
     /// Processors fetch lines in aligned pairs, so cells do not share a pair.
-    #[inline]
+    #[inline(always)]
     const fn cell_stride(self) -> usize {
         (LINE + self.cell).next_multiple_of(2 * LINE)
     }
 
-    #[inline]
+    #[inline(always)]
     const fn slots_start(self) -> usize {
         size_of::<Control>() + CELLS as usize * self.cell_stride()
     }
@@ -93,41 +93,64 @@ struct Control {
 #[derive(Clone, Copy)]
 pub struct Ring<'a> {
     start: *mut u8,
-    capacity: Capacity,
+    cell_stride: u32,
+    slot_bytes: u32,
     segment: PhantomData<&'a Control>,
 }
 
 impl<'a> Ring<'a> {
     /// # Safety
     /// `start` is aligned to 128 bytes, and has `capacity.ring_bytes()` of shared memory for `'a`.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn new(start: *mut u8, capacity: Capacity) -> Self {
-        Self { start, capacity, segment: PhantomData }
+        Self {
+            start,
+            cell_stride: capacity.cell_stride() as u32,
+            slot_bytes: capacity.slot as u32,
+            segment: PhantomData,
+        }
     }
 
     /// The header of `message`.
-    #[inline]
+    #[inline(always)]
     pub fn header(self, message: u64) -> &'a Header {
         // SAFETY: the cell is aligned and in the ring, and a header is atomics, valid for any bytes.
         unsafe { &*self.cell(message).cast() }
     }
 
     /// The payload of `message`.
-    #[inline]
+    #[inline(always)]
     pub fn payload(self, message: u64, tier: Tier) -> *mut u8 {
+        self.start.wrapping_add(self.payload_offset(message, tier))
+    }
+
+    /// The first byte.
+    #[inline(always)]
+    pub fn start(self) -> *mut u8 {
+        self.start
+    }
+
+    /// How far that is from the payload of `message`, in this and every other ring of its kind.
+    #[inline(always)]
+    pub fn payload_offset(self, message: u64, tier: Tier) -> usize {
         match tier {
-            Tier::Line => self.cell(message).wrapping_add(size_of::<Header>()),
-            Tier::Cell => self.cell(message).wrapping_add(LINE),
-            Tier::Slot => {
-                let slot = (message % SLOTS) as usize * self.capacity.slot;
-                self.start.wrapping_add(self.capacity.slots_start() + slot)
-            }
+            Tier::Line => self.cell_offset(message % CELLS) + size_of::<Header>(),
+            Tier::Cell => self.cell_offset(message % CELLS) + LINE,
+            Tier::Slot => self.cell_offset(CELLS) + (message % SLOTS) as usize * self.slot_bytes as usize,
+        }
+    }
+
+    /// Starts to fetch, for writing, the header of `message` and `bytes` of a [`Tier::Cell`] payload.
+    #[inline(always)]
+    pub fn prepare_to_write(self, message: u64, bytes: usize) {
+        for line in 0..1 + bytes.div_ceil(LINE) {
+            prefetch_for_writing(self.cell(message).wrapping_add(line * LINE));
         }
     }
 
     /// How many messages have been read: by the owner of an outbox from all outboxes, or by the
     /// receiver of a lane from that lane.
-    #[inline]
+    #[inline(always)]
     pub fn released(self) -> &'a Counter {
         &self.control().released
     }
@@ -142,15 +165,30 @@ impl<'a> Ring<'a> {
         &self.control().refused_receive
     }
 
-    #[inline]
+    #[inline(always)]
     fn control(self) -> &'a Control {
         // SAFETY: the ring starts with it, and it is atomics, valid for any bytes.
         unsafe { &*self.start.cast() }
     }
 
-    #[inline]
+    #[inline(always)]
     fn cell(self, message: u64) -> *mut u8 {
-        self.start
-            .wrapping_add(size_of::<Control>() + (message % CELLS) as usize * self.capacity.cell_stride())
+        self.start.wrapping_add(self.cell_offset(message % CELLS))
+    }
+
+    #[inline(always)]
+    fn cell_offset(self, index: u64) -> usize {
+        size_of::<Control>() + index as usize * self.cell_stride as usize
+    }
+}
+
+#[inline(always)]
+fn prefetch_for_writing(address: *const u8) {
+    // SAFETY: a prefetch has no effect but on the caches, whatever the address.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
     }
 }

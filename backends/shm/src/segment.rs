@@ -23,6 +23,10 @@ struct Desk {
     report: Report,
 }
 
+const fn desk_start(rank: usize) -> usize {
+    size_of::<Poison>() + rank * size_of::<Desk>()
+}
+
 /// The shape of a segment: the poison, a desk and an outbox for each rank, and a lane for each pair.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
@@ -48,7 +52,7 @@ impl Layout {
         let outbox = Capacity { cell: 4096, slot: slot / 64 * 64 };
         // A rank's lanes divide one budget, however many peers it has.
         let lane = Capacity { cell: 192, slot: ((1 << 20) / ranks.next_power_of_two()).min(slot / 256 * 64) };
-        let outboxes_start = size_of::<Poison>() + ranks * size_of::<Desk>();
+        let outboxes_start = desk_start(ranks);
         let (outbox_bytes, lane_bytes) = (outbox.ring_bytes(), lane.ring_bytes());
         let lanes_start = outboxes_start + ranks * outbox_bytes;
         Self { ranks, outbox, lane, outboxes_start, outbox_bytes, lanes_start, lane_bytes, lanes_a_pair: 1 }
@@ -61,13 +65,13 @@ impl Layout {
     }
 
     /// The payloads of a collective's messages.
-    #[inline]
+    #[inline(always)]
     pub fn outbox(&self) -> Capacity {
         self.outbox
     }
 
     /// The payloads of messages between two ranks.
-    #[inline]
+    #[inline(always)]
     pub fn lane(&self) -> Capacity {
         self.lane
     }
@@ -90,6 +94,7 @@ pub struct Segment {
     mapping: Mapping,
     layout: Layout,
     rank: usize,
+    own_desk: usize,
     /// Lets one thread at a time write this rank's report.
     reporting: Mutex<()>,
 }
@@ -97,31 +102,32 @@ pub struct Segment {
 impl Segment {
     /// Maps, as `rank`, a file from [`Layout::create_file`].
     pub fn open(file: impl AsFd, layout: Layout, rank: usize) -> Result<Self> {
+        assert!(rank < layout.ranks);
         let mapping = Mapping::new(file, 0, layout.bytes())?;
         mapping.exclude_from_core_dumps();
-        Ok(Self { mapping, layout, rank, reporting: Mutex::new(()) })
+        Ok(Self { mapping, layout, rank, own_desk: desk_start(rank), reporting: Mutex::new(()) })
     }
 
     /// The shape.
-    #[inline]
+    #[inline(always)]
     pub fn layout(&self) -> &Layout {
         &self.layout
     }
 
     /// Whose view this is.
-    #[inline]
+    #[inline(always)]
     pub fn rank(&self) -> usize {
         self.rank
     }
 
     /// How many ranks share the segment.
-    #[inline]
+    #[inline(always)]
     pub fn ranks(&self) -> usize {
         self.layout.ranks
     }
 
     /// The ring that `rank` writes for all the others.
-    #[inline]
+    #[inline(always)]
     pub fn outbox(&self, rank: usize) -> Ring<'_> {
         assert!(rank < self.ranks());
         let start = self.at(self.layout.outboxes_start + rank * self.layout.outbox_bytes);
@@ -130,12 +136,12 @@ impl Segment {
     }
 
     /// The ring that `from` writes for `to`.
-    #[inline]
+    #[inline(always)]
     pub fn lane(&self, from: usize, to: usize) -> Ring<'_> {
         self.lane_for(Stream::PointToPoint, from, to)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lane_for(&self, stream: Stream, from: usize, to: usize) -> Ring<'_> {
         let (ranks, set) = (self.ranks(), usize::from(stream == Stream::Collective));
         assert!(from < ranks && to < ranks && set < self.layout.lanes_a_pair);
@@ -146,7 +152,7 @@ impl Segment {
     }
 
     /// The last calls of `rank`.
-    #[inline]
+    #[inline(always)]
     pub fn journal(&self, rank: usize) -> &Journal {
         &self.desk(rank).journal
     }
@@ -157,9 +163,9 @@ impl Segment {
     }
 
     /// What this rank sleeps on.
-    #[inline]
+    #[inline(always)]
     pub fn bell(&self) -> &Bell {
-        &self.desk(self.rank).bell
+        &self.own_desk().bell
     }
 
     /// Asks `peer` to ring this rank's bell at its next signal. Look at what is awaited afterwards.
@@ -168,36 +174,36 @@ impl Segment {
     }
 
     /// Wakes the ranks that watch this one. It may miss one unless a `SeqCst` fence follows the signal.
-    #[inline]
+    #[inline(always)]
     pub fn wake_watchers(&self) {
-        if self.desk(self.rank).watchers.any() {
+        if self.own_desk().watchers.any() {
             self.ring_watchers();
         }
     }
 
     #[cold]
     fn ring_watchers(&self) {
-        self.desk(self.rank).watchers.take(|watcher| self.desk(watcher).bell.ring());
+        self.own_desk().watchers.take(|watcher| self.desk(watcher).bell.ring());
     }
 
     /// Makes `error` the error of every rank, unless there already is one, and wakes them all.
     #[cold]
     pub fn poison(&self, error: &Error) {
         let _guard = lock(&self.reporting);
-        if self.poison_flag().raise(self.rank, || self.desk(self.rank).report.write(error)) {
+        if self.poison_flag().raise(self.rank, || self.own_desk().report.write(error)) {
             (0..self.ranks()).for_each(|rank| self.desk(rank).bell.ring());
         }
     }
 
     /// The first error, if any rank has had one.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self) -> Result<()> {
         self.poison_flag().reporter().map_or(Ok(()), |rank| Err(self.report(rank)))
     }
 
     /// Like [`check`](Self::check), but success also proves that what this rank has read in its peers'
     /// own buffers was still theirs to lend.
-    #[inline]
+    #[inline(always)]
     pub fn check_reads(&self) -> Result<()> {
         self.poison_flag().reporter_after_reads().map_or(Ok(()), |rank| Err(self.report(rank)))
     }
@@ -208,24 +214,30 @@ impl Segment {
     }
 
     pub(crate) fn seat(&self) -> &Seat {
-        &self.desk(self.rank).seat
+        &self.own_desk().seat
     }
 
-    #[inline]
+    #[inline(always)]
     fn poison_flag(&self) -> &Poison {
         // SAFETY: the segment starts with it, and it is an atomic, valid for any bytes.
         unsafe { &*self.at(0).cast() }
     }
 
-    #[inline]
+    #[inline(always)]
     fn desk(&self, rank: usize) -> &Desk {
         assert!(rank < self.ranks());
         // SAFETY: the desks follow the poison, aligned. Every field is valid zeroed, and changes only
         // through atomics or the pthread functions.
-        unsafe { &*self.at(size_of::<Poison>() + rank * size_of::<Desk>()).cast() }
+        unsafe { &*self.at(desk_start(rank)).cast() }
     }
 
-    #[inline]
+    #[inline(always)]
+    fn own_desk(&self) -> &Desk {
+        // SAFETY: as for any desk.
+        unsafe { &*self.at(self.own_desk).cast() }
+    }
+
+    #[inline(always)]
     fn at(&self, offset: usize) -> *mut u8 {
         self.mapping.address().wrapping_add(offset)
     }

@@ -1,92 +1,258 @@
-//! The steps of one host: raising flags in shared memory, and waiting for those of peers.
+//! One channel's messages on one host: raising their flags, and waiting for those of peers.
 
+use std::hint;
 use std::ops::Range;
-use std::ptr;
+use std::sync::Arc;
 
 use oxccl_backend::Result;
-use oxccl_shm::Segment;
+use oxccl_shm::{Ring, Segment, Stamp, Tier};
 
-use super::{Awaited, Executor};
-use crate::algorithms::Step;
+use crate::engine::loans::Lent;
 use crate::engine::{Channel, Context, health};
 
-impl Executor {
-    #[inline]
-    pub(super) fn raise(&self, step: &Step, segment: &Segment) -> Result<()> {
-        let ring = self.channel.ring(segment, segment.rank());
-        match *step {
-            Step::Signal(message) => {
-                ring.header(self.number(message)).publish(self.number(message), self.stamp)
-            }
-            Step::Release(message) => ring.released().set(self.number(message) + 1),
-            _ if self.borrows => return segment.check_reads(),
-            _ => return Ok(()),
+/// A wait that has just begun looks this often, some microseconds in all, before the engine moves on.
+const EAGER_LOOKS: u32 = 64;
+/// A pause takes up to half as long as a line takes to come, so the first few looks have none.
+const UNPAUSED_LOOKS: u32 = 16;
+
+struct Peer {
+    ring: Ring<'static>,
+    lent: Lent,
+}
+
+pub(super) struct Mailboxes {
+    channel: Channel,
+    /// Keeps the rings mapped.
+    segment: Arc<Segment>,
+    /// By rank. A lane has only its other end.
+    peers: Vec<Peer>,
+    own: Ring<'static>,
+    /// The rank of the first of `peers`, and what makes an index of a rank.
+    first_rank: usize,
+    index_mask: usize,
+    /// The index not to wait for. Only on a lane can a rank wait for itself.
+    own_index: usize,
+    /// By rank: the note on its message 0.
+    pub notes: Vec<u64>,
+    needs_notes: bool,
+    /// The channel's number for the current plan's message 0.
+    base: u64,
+    tier: Tier,
+    /// Every reader is known to have released this many messages.
+    credit: u64,
+    /// Some peer lends its input in this call.
+    borrows: bool,
+    /// The rank that the last wait was for, while that wait lasts.
+    pub awaited: Option<usize>,
+}
+
+impl Mailboxes {
+    pub fn new(channel: Channel, segment: &Arc<Segment>) -> Self {
+        // SAFETY: the segment is kept for as long as the rings, which are never handed out.
+        let mapped: &'static Segment = unsafe { &*Arc::as_ptr(segment) };
+        let ranks = channel.ranks(segment);
+        let is_lane = channel != Channel::Collective;
+        // Across hosts, lanes carry transfers, and no mailbox is used.
+        let has_ring = |&rank: &usize| rank < segment.ranks();
+        let peer = |rank| Peer { ring: channel.ring(mapped, rank), lent: Lent::No };
+        let peers: Vec<_> = ranks.clone().filter(has_ring).map(peer).collect();
+        let (index_mask, own_index) = if is_lane { (0, usize::MAX) } else { (!0, segment.rank()) };
+        Self {
+            channel,
+            segment: Arc::clone(segment),
+            own: peers.get(own_index & index_mask).map_or(mapped.outbox(segment.rank()), |peer| peer.ring),
+            notes: vec![0; peers.len()],
+            needs_notes: false,
+            peers,
+            first_rank: ranks.start,
+            index_mask,
+            own_index,
+            base: 0,
+            tier: Tier::Line,
+            credit: 0,
+            borrows: false,
+            awaited: None,
         }
-        segment.wake_watchers();
-        Ok(())
     }
 
-    #[inline]
-    pub(super) fn await_credit(&mut self, needed: u64, context: &Context) -> bool {
-        let (channel, segment) = (self.channel, &*context.segment);
-        let released = |rank| channel.ring(segment, rank).released().get();
-        while self.credit < needed {
-            let readers = channel.peers(segment, channel.ranks(segment));
-            let slowest = readers.map(|rank| (released(rank), rank)).min();
-            let (credit, slowest) = slowest.unwrap_or((u64::MAX, 0));
-            (self.credit, self.awaited) = (credit, Awaited::Rank(slowest));
-            if self.credit < needed && !look_again(context, slowest, || released(slowest) >= needed) {
-                return false;
+    #[inline(always)]
+    pub fn begin(&mut self, tier: Tier, scales: bool) {
+        (self.tier, self.borrows, self.needs_notes) = (tier, false, scales || self.index_mask == 0);
+    }
+
+    /// Peers still share the lines of the next cell. Taking them back now, while nobody waits for this
+    /// rank, saves the next call a round trip. It is likely to write as much as this one has.
+    #[inline(always)]
+    pub fn end(&mut self, messages: usize, staged: usize) {
+        self.base += messages as u64;
+        if !matches!(self.channel, Channel::From(_)) {
+            self.own.prepare_to_write(self.base, if self.tier == Tier::Cell { staged } else { 0 });
+        }
+    }
+
+    #[inline(always)]
+    pub fn payload(&self, rank: usize, message: usize) -> *mut u8 {
+        self.peers[rank & self.index_mask].ring.payload(self.base + message as u64, self.tier)
+    }
+
+    #[inline(always)]
+    pub fn lent(&self, rank: usize) -> Lent {
+        if self.borrows { self.peers[rank & self.index_mask].lent } else { Lent::No }
+    }
+
+    /// Where each rank's [`Place::Offer`](crate::algorithms::Place::Offer) lies.
+    #[inline(always)]
+    pub fn find_offers(&self, message: usize, offset: usize, origin: usize, addresses: &mut [*const u8]) {
+        let in_ring = self.own.payload_offset(self.base + message as u64, self.tier) + offset;
+        for (address, peer) in addresses.iter_mut().zip(&self.peers) {
+            *address = match peer.lent {
+                Lent::Mapped(start) if self.borrows => start.wrapping_add(origin),
+                _ => peer.ring.start().wrapping_add(in_ring),
+            };
+        }
+    }
+
+    #[inline(always)]
+    pub fn signal(&self, message: usize, stamp: Stamp) {
+        let number = self.base + message as u64;
+        self.own.header(number).publish(number, stamp);
+        self.segment.wake_watchers();
+    }
+
+    #[inline(always)]
+    pub fn release(&self, message: usize) {
+        self.own.released().set(self.base + message as u64 + 1);
+        self.segment.wake_watchers();
+    }
+
+    #[inline(always)]
+    pub fn confirm(&self) -> Result<()> {
+        if self.borrows { self.segment.check_reads() } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    pub fn claim(&mut self, message: usize, context: &Context) -> bool {
+        let needed = self.tier.credit_for(self.base + message as u64);
+        self.credit >= needed || self.await_credit(needed, context)
+    }
+
+    #[inline(always)]
+    pub fn drain(&mut self, message: usize, context: &Context) -> bool {
+        self.await_credit(self.base + message as u64 + 1, context)
+    }
+
+    fn await_credit(&mut self, needed: u64, context: &Context) -> bool {
+        let all = 0..self.peers.len();
+        if !self.await_each(all.clone(), context, |ring| ring.released().get() >= needed) {
+            return false;
+        }
+        self.credit = u64::MAX;
+        for index in all {
+            if index != self.own_index {
+                self.credit = self.credit.min(self.peers[index].ring.released().get());
             }
         }
         true
     }
 
-    #[inline]
-    pub(super) fn await_message(
+    #[inline(always)]
+    pub fn wait(
         &mut self,
-        ranks: Range<usize>,
+        ranks: &Range<usize>,
         message: usize,
+        ours: &Stamp,
         context: &Context,
     ) -> Result<bool> {
-        let (channel, segment, number) = (self.channel, &*context.segment, self.number(message));
-        let header = |rank| channel.ring(segment, rank).header(number);
-        let peers = || channel.peers(segment, ranks.clone());
-        // Every flag is read, not just up to the first that is missing, so that the cache misses overlap.
-        while let Some(missing) = peers().filter(|&rank| !header(rank).holds(number)).last() {
-            self.awaited = Awaited::Rank(missing);
-            if !look_again(context, missing, || header(missing).holds(number)) {
-                return Ok(false);
-            }
+        let (indices, number) =
+            (ranks.start - self.first_rank..ranks.end - self.first_rank, self.base + message as u64);
+        if !self.await_each(indices.clone(), context, |ring| ring.header(number).holds(number)) {
+            return Ok(false);
         }
         if message > 0 {
             return Ok(true);
         }
-        for rank in peers() {
-            let stamp = header(rank).stamp();
-            if stamp.digest != self.stamp.digest
-                || channel != Channel::Collective && stamp.note != self.stamp.note
-            {
-                return Err(health::mismatch(context, channel, rank, self.stamp, stamp));
-            }
-            let lent = if stamp.loan == 0 { ptr::null() } else { context.loans.resolve(rank, stamp.loan)? };
-            self.borrows |= stamp.loan != 0;
-            let index = self.index(rank);
-            (self.lent[index], self.scales[index]) = (lent, stamp.note);
-        }
-        if channel == Channel::Collective && ranks.len() == segment.ranks() {
+        if indices.len() == self.peers.len() && self.channel == Channel::Collective {
             // A rank opens a call only after it has released everything before it.
             self.credit = self.credit.max(number);
         }
+        // Mostly every digest is this rank's own and nobody lends, and that is all there is to know.
+        let (own, mut unusual) = (self.own_index.wrapping_sub(indices.start), 0);
+        for (index, peer) in self.peers[indices.clone()].iter().enumerate() {
+            if index != own {
+                let stamp = peer.ring.header(number).stamp();
+                unusual |= (stamp.digest ^ ours.digest) | stamp.loan;
+            }
+        }
+        if unusual != 0 || self.needs_notes {
+            self.read_stamps(indices, ours, context)?;
+        }
         Ok(true)
     }
-}
 
-/// Before a sleep, asks `peer` for a wake-up call, and closes the gap in which it may have signalled.
-#[inline]
-fn look_again(context: &Context, peer: usize, is_ready: impl FnOnce() -> bool) -> bool {
-    context.drowsy && {
-        context.segment.watch(peer);
-        is_ready()
+    #[inline(never)]
+    fn read_stamps(&mut self, indices: Range<usize>, ours: &Stamp, context: &Context) -> Result<()> {
+        // On a lane the note is the count and the type. In a collective it is the rank's own scalar.
+        let shared_note = !self.index_mask as u64;
+        for index in indices {
+            let (rank, peer) = (self.first_rank + index, &mut self.peers[index]);
+            let stamp = if index == self.own_index {
+                Stamp { loan: 0, ..*ours }
+            } else {
+                peer.ring.header(self.base).stamp()
+            };
+            if stamp.digest != ours.digest || (stamp.note ^ ours.note) & shared_note != 0 {
+                return Err(health::mismatch(context, self.channel, rank, *ours, stamp));
+            }
+            (peer.lent, self.notes[index]) = (Lent::No, stamp.note);
+            if stamp.loan != 0 {
+                (peer.lent, self.borrows) = (context.loans.resolve(rank, stamp.loan)?, true);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether `is_ready` holds for each of these peers.
+    #[inline(always)]
+    fn await_each(
+        &mut self,
+        indices: Range<usize>,
+        context: &Context,
+        is_ready: impl Fn(Ring<'_>) -> bool,
+    ) -> bool {
+        let peers = &self.peers[indices.clone()];
+        let own = self.own_index.wrapping_sub(indices.start);
+        let mut looks =
+            if self.awaited.is_none() && context.spins && self.index_mask != 0 { EAGER_LOOKS } else { 0 };
+        loop {
+            // Every flag is read, not just up to the first that is missing, so that the cache misses overlap.
+            let (mut missing, mut index) = (usize::MAX, 0);
+            while index < peers.len() {
+                if index != own {
+                    missing = hint::select_unpredictable(is_ready(peers[index].ring), missing, index);
+                }
+                index += 1;
+            }
+            let Some(peer) = peers.get(missing) else {
+                self.awaited = None;
+                return true;
+            };
+            if looks > 0 {
+                looks -= 1;
+                if looks < EAGER_LOOKS - UNPAUSED_LOOKS {
+                    hint::spin_loop();
+                }
+                continue;
+            }
+            let rank = self.first_rank + indices.start + missing;
+            self.awaited = Some(rank);
+            if !context.drowsy {
+                return false;
+            }
+            // Asks for a wake-up call, and closes the gap in which the peer may have signalled.
+            self.segment.watch(rank);
+            if !is_ready(peer.ring) {
+                return false;
+            }
+        }
     }
 }

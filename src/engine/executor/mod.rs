@@ -1,20 +1,25 @@
 //! Carries out steps: turns places into addresses, and hands work to a queue.
+//!
+//! The library is built for size, so what lies on the way of a small call is inlined by hand.
 
 mod flags;
 mod routed;
 
 use std::collections::VecDeque;
 use std::ptr;
+use std::sync::Arc;
 
 use oxccl_backend::{Fold, Mark, Queue, Reduction, Result, Reuse};
 use oxccl_shm::{Segment, Stamp, Tier};
 
+use super::loans::Lent;
 use super::transfers::Transfers;
 use super::{Channel, Context};
 use crate::algorithms::{Place, Step};
 use crate::call::Call;
+use flags::Mailboxes;
 
-/// What the last wait was for.
+/// What the last transfer or wait across hosts was for.
 #[derive(Clone, Copy)]
 enum Awaited {
     Rank(usize),
@@ -27,22 +32,16 @@ pub(super) struct Executor {
     pub stamp: Stamp,
     /// Across hosts, from the first call on.
     pub transfers: Option<Box<Transfers>>,
-    awaited: Awaited,
-    /// The channel's number for the current plan's message 0.
-    base: u64,
-    tier: Tier,
+    awaited: Option<Awaited>,
+    mailboxes: Mailboxes,
+    /// Of the output.
     reuse: Reuse,
-    /// Every reader is known to have released this many messages.
-    credit: u64,
+    /// The end of what this call has written into a message.
+    staged: usize,
     /// Flags that wait for the device to reach a mark.
     deferred: VecDeque<(Option<Mark>, Step)>,
     /// The current step has asked for the device to be idle.
     fenced: bool,
-    /// By rank: its lent input, or null.
-    lent: Vec<*const u8>,
-    borrows: bool,
-    /// By rank: the note on its message 0.
-    scales: Vec<u64>,
     sources: Vec<*const u8>,
 }
 
@@ -50,167 +49,181 @@ pub(super) struct Executor {
 unsafe impl Send for Executor {}
 
 impl Executor {
-    pub fn new(channel: Channel, segment: &Segment) -> Self {
-        let ranks = channel.ranks(segment).len();
+    pub fn new(channel: Channel, segment: &Arc<Segment>) -> Self {
         Self {
             channel,
             stamp: Stamp::default(),
             transfers: None,
-            awaited: Awaited::Rank(0),
-            base: 0,
-            tier: Tier::Line,
+            awaited: None,
+            mailboxes: Mailboxes::new(channel, segment),
             reuse: Reuse::Soon,
-            credit: 0,
+            staged: 0,
             deferred: VecDeque::new(),
             fenced: false,
-            lent: vec![ptr::null(); ranks],
-            borrows: false,
-            scales: vec![0; ranks],
-            sources: vec![ptr::null(); ranks],
+            sources: vec![ptr::null(); channel.ranks(segment).len()],
         }
     }
 
-    #[inline]
-    pub fn begin(&mut self, tier: Tier, reuse: Reuse, loan: u64) {
-        (self.tier, self.reuse, self.stamp.loan, self.borrows) = (tier, reuse, loan, false);
+    #[inline(always)]
+    pub fn begin(&mut self, call: &Call, tier: Tier, reuse: Reuse, loan: u64) {
+        self.mailboxes.begin(tier, call.fold == Fold::PreMulSum);
+        (self.reuse, self.stamp.loan, self.staged) = (reuse, loan, 0);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn end(&mut self, messages: usize) {
-        self.base += messages as u64;
+        self.mailboxes.end(messages, self.staged);
     }
 
-    /// Returns whether the step is done. If not, it can be tried again.
-    #[inline]
+    /// Runs steps until one has to wait, and says how many are done. That one can be tried again.
+    #[inline(never)]
     pub fn run(
         &mut self,
-        step: &Step,
+        steps: &[Step],
         operands: &[Place],
         call: &Call,
         context: &mut Context,
-    ) -> Result<bool> {
-        let segment = &*context.segment;
-        match *step {
-            Step::Claim(message) => {
-                return Ok(self.await_credit(self.tier.credit_for(self.number(message)), context));
+    ) -> Result<usize> {
+        let mut done = 0;
+        while let Some(step) = steps.get(done) {
+            let is_done = match *step {
+                Step::Claim(message) => self.mailboxes.claim(message, context),
+                Step::Drain(message) => self.mailboxes.drain(message, context),
+                Step::Wait { ref ranks, message } => {
+                    self.mailboxes.wait(ranks, message, &self.stamp, context)?
+                }
+                Step::Copy { ref from, ref to, bytes } => {
+                    self.copy(from, to, bytes, call, context).map(|()| true)?
+                }
+                Step::Reduce { message, offset, origin, ref to, bytes } => {
+                    self.mailboxes.find_offers(message, offset, origin, &mut self.sources);
+                    self.sources[context.rank] = call.input.address.wrapping_add(origin);
+                    self.reduce(to, bytes, call, context).map(|()| true)?
+                }
+                Step::Signal(_) | Step::Release(_) | Step::Confirm => match queue_of(call) {
+                    None => self.raise(step).map(|()| true)?,
+                    Some(queue) => self.defer(step.clone(), queue).map(|()| true)?,
+                },
+                _ => self.run_routed(step, operands, call, context)?,
+            };
+            if !is_done {
+                break;
             }
-            Step::Drain(message) => return Ok(self.await_credit(self.number(message) + 1, context)),
-            Step::Wait { ref ranks, message } => return self.await_message(ranks.clone(), message, context),
-            Step::Copy { from, to, bytes } => {
-                let (source, destination) =
-                    (self.address(from, call, segment), self.address(to, call, segment));
-                let reuse = self.reuse_of(to);
-                // SAFETY: the algorithms keep within the buffers and the messages that they have claimed
-                // or awaited, and the job is not finished until the queue is.
-                unsafe {
-                    match call.queue {
-                        None => context.host.copy(source, destination, bytes, reuse)?,
-                        Some(queue) => queue.as_ref().copy(source, destination, bytes, reuse)?,
-                    }
-                }
-            }
-            Step::Reduce { message, offset, origin, to, bytes } => {
-                for rank in 0..self.sources.len() {
-                    let offer = Place::Offer { rank, message, offset, origin };
-                    let place = if rank == segment.rank() { Place::Input(origin) } else { offer };
-                    self.sources[rank] = self.address(place, call, segment);
-                }
-                if call.fold == Fold::PreMulSum {
-                    self.scales[segment.rank()] = call.scale;
-                }
-                let reduction = Reduction {
-                    data_type: call.data_type,
-                    fold: call.fold,
-                    sources: &self.sources,
-                    scales: &self.scales,
-                    destination: self.address(to, call, segment),
-                    count: bytes >> call.data_type.size().trailing_zeros(),
-                    reuse: self.reuse_of(to),
-                };
-                // SAFETY: as for a copy.
-                unsafe {
-                    match call.queue {
-                        None => context.host.reduce(&reduction)?,
-                        Some(queue) => queue.as_ref().reduce(&reduction)?,
-                    }
-                }
-            }
-            Step::Signal(_) | Step::Release(_) | Step::Confirm => match queue_of(call) {
-                None => self.raise(step, segment)?,
-                Some(queue) => self.defer(step.clone(), queue, segment)?,
-            },
-            _ => return self.run_routed(step, operands, call, context),
+            done += 1;
         }
-        Ok(true)
+        Ok(done)
     }
 
     /// The rank that the last wait was for.
     pub fn awaited(&self) -> Option<usize> {
         match self.awaited {
-            Awaited::Rank(rank) => Some(rank),
-            Awaited::Group(group) => self.transfers.as_ref()?.awaited(group),
+            None => self.mailboxes.awaited,
+            Some(Awaited::Rank(rank)) => Some(rank),
+            Some(Awaited::Group(group)) => self.transfers.as_ref()?.awaited(group),
         }
     }
 
+    #[inline(always)]
+    fn copy(&mut self, from: &Place, to: &Place, bytes: usize, call: &Call, context: &Context) -> Result<()> {
+        let (destination, reuse) = (self.address(to, call), self.reuse_of(to));
+        match (*from, *to) {
+            (_, Place::Message { offset, .. }) => self.staged = offset + bytes,
+            (Place::Offer { rank, origin, .. }, _) if let Lent::Remote(start) = self.mailboxes.lent(rank) => {
+                // SAFETY: the algorithms keep within the output, and only calls on the host borrow so.
+                return unsafe {
+                    context.loans.read(&context.segment, rank, start + origin, destination, bytes)
+                };
+            }
+            _ => {}
+        }
+        let source = self.address(from, call);
+        // SAFETY: the algorithms keep within the buffers and the messages that they have claimed or
+        // awaited, and the job is not finished until the queue is.
+        unsafe {
+            match queue_of(call) {
+                None => context.host.copy(source, destination, bytes, reuse),
+                Some(queue) => queue.copy(source, destination, bytes, reuse),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn reduce(&self, to: &Place, bytes: usize, call: &Call, context: &Context) -> Result<()> {
+        let reduction = Reduction {
+            data_type: call.data_type,
+            fold: call.fold,
+            sources: &self.sources,
+            scales: &self.mailboxes.notes,
+            destination: self.address(to, call),
+            count: bytes >> call.data_type.size().trailing_zeros(),
+            reuse: self.reuse_of(to),
+        };
+        // SAFETY: as for a copy.
+        unsafe {
+            match queue_of(call) {
+                None => context.host.reduce(&reduction),
+                Some(queue) => queue.reduce(&reduction),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn raise(&self, step: &Step) -> Result<()> {
+        match *step {
+            Step::Signal(message) => self.mailboxes.signal(message, self.stamp),
+            Step::Release(message) => self.mailboxes.release(message),
+            _ => return self.mailboxes.confirm(),
+        }
+        Ok(())
+    }
+
     #[cold]
-    fn defer(&mut self, step: Step, queue: &dyn Queue, segment: &Segment) -> Result<()> {
+    fn defer(&mut self, step: Step, queue: &dyn Queue) -> Result<()> {
         self.deferred.push_back((queue.mark()?, step));
-        self.raise_deferred(queue, segment).map(drop)
+        self.raise_deferred(queue).map(drop)
     }
 
     /// Raises the flags whose work the device has finished. Returns whether there were any.
-    pub fn raise_deferred(&mut self, queue: &dyn Queue, segment: &Segment) -> Result<bool> {
+    pub fn raise_deferred(&mut self, queue: &dyn Queue) -> Result<bool> {
         let before = self.deferred.len();
         while let Some((mark, step)) = self.deferred.front()
             && mark.map_or(Ok(true), |mark| queue.has_reached(mark))?
         {
-            self.raise(step, segment)?;
+            self.raise(step)?;
             self.deferred.pop_front();
         }
         Ok(self.deferred.len() < before)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has_deferred(&self) -> bool {
         !self.deferred.is_empty()
     }
 
-    #[inline]
-    fn address(&self, place: Place, call: &Call, segment: &Segment) -> *mut u8 {
-        let (start, offset) = match place {
-            Place::Input(offset) => (call.input.address, offset),
-            Place::Output(offset) => (call.output.address, offset),
+    #[inline(always)]
+    fn address(&self, place: &Place, call: &Call) -> *mut u8 {
+        match *place {
+            Place::Input(offset) => call.input.address.wrapping_add(offset),
+            Place::Output(offset) => call.output.address.wrapping_add(offset),
             Place::Scratch(offset) => {
-                (self.transfers.as_ref().map_or(ptr::null_mut(), |all| all.scratch()), offset)
+                self.transfers.as_ref().map_or(ptr::null_mut(), |all| all.scratch()).wrapping_add(offset)
             }
-            Place::Offer { rank, origin, .. } if !self.lent[self.index(rank)].is_null() => {
-                (self.lent[self.index(rank)].cast_mut(), origin)
+            Place::Offer { rank, origin, .. } if let Lent::Mapped(start) = self.mailboxes.lent(rank) => {
+                start.wrapping_add(origin)
             }
             Place::Message { rank, message, offset } | Place::Offer { rank, message, offset, .. } => {
-                (self.channel.ring(segment, rank).payload(self.number(message), self.tier), offset)
+                self.mailboxes.payload(rank, message).wrapping_add(offset)
             }
-        };
-        start.wrapping_add(offset)
+        }
     }
 
-    #[inline]
-    fn reuse_of(&self, destination: Place) -> Reuse {
+    #[inline(always)]
+    fn reuse_of(&self, destination: &Place) -> Reuse {
         if matches!(destination, Place::Output(_)) { self.reuse } else { Reuse::Soon }
-    }
-
-    #[inline]
-    fn number(&self, message: usize) -> u64 {
-        self.base + message as u64
-    }
-
-    /// A lane keeps facts about one rank only.
-    #[inline]
-    fn index(&self, rank: usize) -> usize {
-        if self.channel == Channel::Collective { rank } else { 0 }
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn queue_of(call: &Call) -> Option<&dyn Queue> {
     // SAFETY: the maker of the call keeps the queue.
     call.queue.map(|queue| unsafe { queue.as_ref() })

@@ -21,11 +21,10 @@ impl Executor {
         call: &Call,
         context: &mut Context,
     ) -> Result<bool> {
-        let segment = &*context.segment;
         let queue: &dyn Queue = queue_of(call).unwrap_or(&context.host);
         let (data_type, fold) = (call.data_type, call.fold);
         let convert = |direction, from, to, bytes: usize| {
-            let (source, destination) = (self.address(from, call, segment), self.address(to, call, segment));
+            let (source, destination) = (self.address(&from, call), self.address(&to, call));
             let conversion = Conversion {
                 data_type,
                 fold,
@@ -47,7 +46,7 @@ impl Executor {
             }
             Step::Await(group) => {
                 let transfers = self.transfers.as_mut().expect("the track has started");
-                self.awaited = Awaited::Group(group);
+                self.awaited = Some(Awaited::Group(group));
                 if transfers.is_pending(group) {
                     return Ok(false);
                 }
@@ -63,13 +62,13 @@ impl Executor {
             Step::Fold { operands: ref list, to, bytes, wide } => {
                 self.sources.clear();
                 for &operand in &operands[list.clone()] {
-                    self.sources.push(self.address(operand, call, segment));
+                    self.sources.push(self.address(&operand, call));
                 }
                 let (data_type, fold, bytes) = match Partial::of(data_type, fold) {
                     partial if wide => (partial.data_type, partial.fold, bytes * partial.growth),
                     _ => (data_type, fold, bytes),
                 };
-                let (destination, count) = (self.address(to, call, segment), bytes / data_type.size());
+                let (destination, count) = (self.address(&to, call), bytes / data_type.size());
                 // A result is mostly sent on at once.
                 let reuse = Reuse::Soon;
                 let reduction = Reduction {
@@ -87,15 +86,14 @@ impl Executor {
             Step::Seal(place) => {
                 // SAFETY: the envelope is host memory with room for it, and no transfer is using it.
                 unsafe {
-                    self.address(place, call, segment)
+                    self.address(&place, call)
                         .cast::<Seal>()
                         .write_unaligned([self.stamp.digest, self.stamp.note])
                 };
             }
             Step::Verify(place) => {
                 // SAFETY: as above.
-                let [digest, note] =
-                    unsafe { self.address(place, call, segment).cast::<Seal>().read_unaligned() };
+                let [digest, note] = unsafe { self.address(&place, call).cast::<Seal>().read_unaligned() };
                 let theirs = Stamp { digest, note, loan: 0 };
                 if theirs != self.stamp {
                     return Err(health::mismatch(context, self.channel, call.peer, self.stamp, theirs));
@@ -119,17 +117,16 @@ impl Executor {
     ) -> Result<bool> {
         // The seal checks a send against its receive, so their tags must pair up even if they disagree.
         let digest = if self.channel == Channel::Collective { self.stamp.digest } else { 0 };
-        let order =
-            Order { sends, peer, address: self.address(place, call, &context.segment), bytes, group, digest };
+        let order = Order { sends, peer, address: self.address(&place, call), bytes, group, digest };
         let bounces = call.queue.is_some() && !matches!(place, Place::Scratch(_));
-        self.awaited = Awaited::Rank(peer);
+        self.awaited = Some(Awaited::Rank(peer));
         if let Some(queue) = queue_of(call) {
             if bounces {
                 // SAFETY: the place is in the call's buffers, and the job is not finished until the queue is.
                 unsafe { self.transfers.as_mut().expect("the track has started").stage(order, queue)? };
             }
             if !std::mem::replace(&mut self.fenced, true) {
-                self.defer(Step::Confirm, queue, &context.segment)?;
+                self.defer(Step::Confirm, queue)?;
             }
             if self.has_deferred() {
                 return Ok(false);

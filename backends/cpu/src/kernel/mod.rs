@@ -76,10 +76,10 @@ type Run = unsafe fn(&Reduction<'_>, Span);
 fn for_integers<S: Simd, T: Format + Divide>(fold: Fold) -> Run {
     match fold {
         Fold::Sum => S::run::<Sum<T>>,
-        Fold::Product => S::run::<Product<T>>,
-        Fold::Min | Fold::Max => S::run::<IntegerExtreme<T>>,
-        Fold::Average => S::run::<IntegerAverage<T>>,
-        Fold::PreMulSum => S::run::<PreMulSum<T>>,
+        Fold::Product => S::ForRareFolds::run::<Product<T>>,
+        Fold::Min | Fold::Max => S::ForRareFolds::run::<IntegerExtreme<T>>,
+        Fold::Average => S::ForRareFolds::run::<IntegerAverage<T>>,
+        Fold::PreMulSum => S::ForRareFolds::run::<PreMulSum<T>>,
         Fold::And => S::run::<And>,
         Fold::Or => S::run::<Or>,
         Fold::Xor => S::run::<Xor>,
@@ -90,7 +90,7 @@ fn for_integers<S: Simd, T: Format + Divide>(fold: Fold) -> Run {
 fn for_floats<S: Simd, F: Format<Lane: Float>>(fold: Fold) -> Run {
     match fold {
         Fold::Sum => S::run::<Sum<F>>,
-        Fold::Product => S::run::<Product<F>>,
+        Fold::Product => S::ForRareFolds::run::<Product<F>>,
         Fold::Min | Fold::Max => S::run::<FloatExtreme<F::Bits>>,
         Fold::Average => S::run::<FloatAverage<F>>,
         Fold::PreMulSum => S::run::<PreMulSum<F>>,

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use oxccl_backend::Reduction;
 
-use super::{Portable, ShortAccess, Simd, load_ends, store_ends};
+use super::{Portable, Simd};
 use crate::kernel::Kernel;
 use crate::sweep::{self, Span};
 
@@ -27,12 +27,19 @@ impl Avx2 {
 
 impl Simd for Avx2 {
     type Vector = __m256i;
+    type ForRareFolds = Self;
 
     #[inline(never)]
     #[target_feature(enable = "avx2,f16c")]
     unsafe fn run<K: Kernel>(reduction: &Reduction<'_>, span: Span) {
         // SAFETY: the contract is the caller's.
-        unsafe { sweep::any::<_, K>(Self(()), reduction, span) }
+        unsafe {
+            if span.bytes() >= Self::BYTES {
+                sweep::long::<_, K>(Self(()), reduction, span);
+            } else {
+                Portable::run::<K>(reduction, span);
+            }
+        }
     }
 
     #[inline(always)]
@@ -63,32 +70,5 @@ impl Simd for Avx2 {
                 _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm256_castsi256_ps(high)),
             ]
         })
-    }
-}
-
-impl ShortAccess for Avx2 {
-    #[inline(always)]
-    unsafe fn load_short(self, source: *const u8, bytes: usize) -> __m256i {
-        // SAFETY: the caller vouches for the range, and each arm is given the lengths that it takes.
-        unsafe {
-            if bytes >= Portable::BYTES {
-                self.join(load_ends(source, bytes))
-            } else {
-                _mm256_zextsi128_si256(Portable.load_short(source, bytes))
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn store_short(self, destination: *mut u8, bytes: usize, vector: __m256i) {
-        let halves = self.split(vector);
-        // SAFETY: the caller vouches for the range, and each arm is given the lengths that it takes.
-        unsafe {
-            if bytes >= Portable::BYTES {
-                store_ends(destination, bytes, halves);
-            } else {
-                Portable.store_short(destination, bytes, halves[0]);
-            }
-        }
     }
 }

@@ -13,6 +13,7 @@ pub struct Avx512(());
 
 impl Simd for Avx512 {
     type Vector = __m512i;
+    type ForRareFolds = Avx2;
 
     #[inline(never)]
     #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]

@@ -25,6 +25,9 @@ pub trait Simd: Copy {
     /// One register.
     type Vector: Pod;
 
+    /// The set, this one or one that it includes, for folds whose speed is not worth another copy of them.
+    type ForRareFolds: Simd;
+
     /// The bytes in one register.
     const BYTES: usize = size_of::<Self::Vector>();
 
@@ -66,7 +69,7 @@ pub trait Simd: Copy {
     fn narrow_f16(self, floats: [Self::Vector; 2]) -> Self::Vector;
 }
 
-/// Access to at least one byte and less than a vector, as a first and a last piece that may overlap.
+/// Access to at least one byte and at most a vector, as a first and a last piece that may overlap.
 ///
 /// A piece is a power of two in size, so elements stay whole and on their lanes.
 pub trait ShortAccess: Simd {

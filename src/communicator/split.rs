@@ -90,6 +90,10 @@ impl Exchange for ThroughParent<'_> {
         Ok(self.members.iter().flat_map(|&member| &records[member].bytes[..own.len()]).copied().collect())
     }
 
+    fn check(&self) -> Result<()> {
+        self.parent.status()
+    }
+
     fn key(&self) -> Key {
         self.key
     }

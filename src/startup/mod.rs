@@ -44,6 +44,11 @@ pub(crate) trait Exchange {
 
     /// The address on which this rank should listen for its peers.
     fn own_ip(&self) -> IpAddr;
+
+    /// Fails if it is known, with no exchange, that the next one would.
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// One rank's place in a new communicator.
@@ -129,12 +134,12 @@ pub(crate) fn form(
         // It listens until the verdicts are in, so that a rank with no seat does not look unreachable.
         let mut plan = None;
         let outcome = if hosts.count() == 1 {
-            joiner.attach(&offer, cards[0].ticket, 0, layout, rank).map(|seat| (seat, None))
+            joiner.attach(exchange, &offer, cards[0].ticket, 0, layout, rank).map(|seat| (seat, None))
         } else {
             let plan =
                 plan.insert(network::exchange_addresses(exchange, &joiner, hosts, ticket_of(&offer_here))?);
             let (leader, ticket) = plan.leader();
-            plan.connect(&joiner, joiner.attach(&offer_here, ticket, leader, layout_here, index))
+            plan.connect(&joiner, joiner.attach(exchange, &offer_here, ticket, leader, layout_here, index))
         };
 
         let mut processes: Vec<_> = cards.iter().map(|card| card.process).collect();
@@ -197,6 +202,7 @@ impl Joiner<'_> {
     /// Takes seat `index` in the segment that this rank has offered, or else in that of `leader`.
     fn attach(
         &self,
+        exchange: &dyn Exchange,
         own: &Offered<'_>,
         ticket: Ticket,
         leader: usize,
@@ -206,7 +212,9 @@ impl Joiner<'_> {
         let keeper = self.keeper.as_ref().map_err(Error::clone)?;
         let file = match own {
             Some(offered) => Arc::clone(&offered.as_ref().map_err(Error::clone)?.1),
-            None => match oxccl_shm::fetch(ticket, leader, &mut || self.deadline.check(leader)) {
+            None => match oxccl_shm::fetch(ticket, leader, &mut || {
+                exchange.check().and(self.deadline.check(leader))
+            }) {
                 Ok(file) => Arc::new(file),
                 // If the leader has died, the next exchange says so.
                 Err(error) if error.kind() == ErrorKind::RankLost => return Err(Setback::CutOff(error)),

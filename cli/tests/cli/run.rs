@@ -51,9 +51,9 @@ fn only_rank_0_reads_stdin() {
 
 #[test]
 fn a_bad_number_of_ranks_is_refused() {
-    for ranks in ["0", "-1", "two", "1.5", &(oxccl::MAX_RANKS + 1).to_string()] {
+    for ranks in ["0", "-1", "two", "1.5", &(oxccl::MAX_RANKS_PER_HOST + 1).to_string()] {
         oxccl(&format!("run -n {ranks} true"))
-            .fails_saying_once(2, &format!("1 to {} ranks", oxccl::MAX_RANKS));
+            .fails_saying_once(2, &format!("1 to {} ranks", oxccl::MAX_RANKS_PER_HOST));
     }
 }
 

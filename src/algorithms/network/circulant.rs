@@ -19,14 +19,45 @@ fn shares_a_unit(task: &Task, hosts: &Hosts) -> usize {
 }
 
 /// The workspace, in rows of one unit for each host: the partials, those that come in, the results,
-/// each member's operands, and converted inputs on their way to the rails.
+/// each member's operands, and converted or packed inputs on their way to the rails. A packed
+/// all-gather has the other rails' results in place of operands.
 const PARTIALS: usize = 0;
 const INCOMING: usize = 1;
 const RESULTS: usize = 2;
 const OPERANDS: usize = 3;
 
+/// The variants. Blocks lie apart in the caller's buffer, so inside a host each takes a message, unless
+/// they are packed into whole rows.
+const LOOSE: usize = 0;
+const PACKED: usize = 1;
+
+/// The work of a copy, however short.
+const COPY: usize = LOCAL_MESSAGE / 8;
+
 fn rounds(hosts: &Hosts) -> usize {
     hosts.count().next_power_of_two().ilog2() as usize
+}
+
+fn shape_with(variant: usize, task: &Task, topology: &Topology, wide: bool) -> Option<(Shape, usize)> {
+    let (hosts, packs) = (&topology.hosts, variant == PACKED);
+    let spare_rows = if packs || wide && task.partial().widens { hosts.smallest } else { 0 };
+    let operand_rows = if task.kind.folds() { hosts.largest } else { 0 };
+    let rows = OPERANDS + if hosts.largest > 1 { operand_rows + spare_rows } else { 0 };
+    let shares = hosts.count() * shares_a_unit(task, hosts);
+    let (piece, chunks) = Shares::cut(task, hosts, topology.workspace / task.grown(rows * shares, wide))?;
+
+    let one_way = |piece: usize| {
+        let outside = rounds(hosts) * MESSAGE + hosts.smallest * (shares - shares / hosts.count()) * piece;
+        let messages = if packs || Shares::are_slices(task) { 2 } else { shares };
+        let inside = (hosts.largest - 1) * (messages * LOCAL_MESSAGE + cost::local(shares * piece));
+        let packing = if packs { hosts.smallest * shares * (COPY + cost::memory(piece)) } else { 0 };
+        outside + inside + packing + cost::memory(2 * shares * piece)
+    };
+    let (scatters, gathers) = (usize::from(task.kind.folds()), usize::from(task.kind != Kind::ReduceScatter));
+    let work = scatters * one_way(task.grown(piece, wide)) + gathers * one_way(piece);
+    let hops = (scatters + gathers) * rounds(hosts);
+    let shape = Shape { chunks, phases: hops + 2 + usize::from(packs && gathers > 0), piece, wide, variant };
+    Some((shape, cost::pipelined(chunks, work, hops)))
 }
 
 impl Phased for Circulant {
@@ -38,26 +69,9 @@ impl Phased for Circulant {
         let applies =
             matches!(task.kind, Kind::AllReduce | Kind::ReduceScatter | Kind::AllGather) && task.longest > 0;
         let wide = staged_fold(task, topology).filter(|_| applies)?;
-        let hosts = &topology.hosts;
-        let rails_to_feed = if wide && task.partial().widens { hosts.smallest } else { 0 };
-        let rows =
-            OPERANDS + if task.kind.folds() && hosts.largest > 1 { hosts.largest + rails_to_feed } else { 0 };
-        let shares = hosts.count() * shares_a_unit(task, hosts);
-        let (piece, chunks) = Shares::cut(task, hosts, topology.workspace / task.grown(rows * shares, wide))?;
-
-        let one_way = |piece: usize| {
-            let outside =
-                rounds(hosts) * MESSAGE + hosts.smallest * (shares - shares / hosts.count()) * piece;
-            let messages = if Shares::are_slices(task) { 2 } else { shares };
-            let inside = (hosts.largest - 1) * (messages * LOCAL_MESSAGE + cost::local(shares * piece));
-            outside + inside + cost::memory(2 * shares * piece)
-        };
-        let (scatters, gathers) =
-            (usize::from(task.kind.folds()), usize::from(task.kind != Kind::ReduceScatter));
-        let work = scatters * one_way(task.grown(piece, wide)) + gathers * one_way(piece);
-        let hops = (scatters + gathers) * rounds(hosts);
-        let shape = Shape { chunks, phases: hops + 2, piece, wide, variant: 0 };
-        Some((shape, cost::pipelined(chunks, work, hops)))
+        let may_pack = !Shares::are_slices(task) && topology.hosts.largest > 1;
+        let variants = LOOSE..=if may_pack { PACKED } else { LOOSE };
+        variants.filter_map(|variant| shape_with(variant, task, topology, wide)).min_by_key(|&(_, cost)| cost)
     }
 
     fn phase(&self, chunk: usize, phase: usize, script: &mut Script<'_>) {
@@ -77,12 +91,16 @@ impl Phased for Circulant {
             row_bytes: script.grown(hosts.count() * unit),
         };
         let scatter_rounds = if task.kind.folds() { rounds(hosts) } else { 0 };
+        let packs = script.shape.variant == PACKED;
         match phase {
+            0 if task.kind.folds() && packs => chunk.bring_operand_rows(script),
             0 if task.kind.folds() => chunk.bring_operands(script),
             0 => chunk.bring_blocks(script),
             _ if phase + 1 == script.shape.phases && task.kind == Kind::ReduceScatter => {
                 chunk.hand_to_owners(script)
             }
+            _ if packs && phase + 1 == script.shape.phases => chunk.unpack(script),
+            _ if packs && !task.kind.folds() && phase > rounds(hosts) => chunk.hand_rows_to_all(script),
             _ if phase + 1 == script.shape.phases => chunk.hand_to_all(script),
             _ if !chunk.is_on_rail() => {}
             _ if phase <= scatter_rounds => chunk.scatter(phase - 1, script),
@@ -141,6 +159,16 @@ impl Chunk<'_> {
     }
 
     fn for_each_run(&self, rail: usize, visit: &mut dyn FnMut(Run)) {
+        if Shares::are_slices(self.task) {
+            // A rail's slices lie together, from the first host's to the last one's.
+            let onwards = self.hosts.count() - self.host;
+            for (first, distance, count) in [(self.host, 0, onwards), (0, onwards, self.host)] {
+                let origin = self.shares.of(self.hosts.members(first)[rail]).origin;
+                let bytes = (count * self.piece).min(self.task.longest - origin);
+                visit(Run { origin, offset: distance * self.piece, bytes });
+            }
+            return;
+        }
         let mut run = Run { origin: 0, offset: 0, bytes: 0 };
         for (_, share, offset) in (0..self.hosts.count()).flat_map(|distance| self.shares_of(rail, distance))
         {
@@ -178,6 +206,22 @@ impl Chunk<'_> {
                 }
                 script.load(run.origin, run.bytes, self.row(PARTIALS) + offset);
             });
+        }
+    }
+
+    fn bring_operand_rows(&self, script: &mut Script<'_>) {
+        for rail in 0..self.hosts.smallest {
+            let row =
+                self.row(if rail == self.index { PARTIALS } else { OPERANDS + self.hosts.largest + rail });
+            self.for_each_run(rail, &mut |run| {
+                script.load(run.origin, run.bytes, row + script.grown(run.offset))
+            });
+            if rail != self.index {
+                script.send(self.members[rail], row, self.row_bytes);
+            }
+        }
+        for member in self.served() {
+            script.recv(self.members[member], self.row(OPERANDS + member), self.row_bytes);
         }
     }
 
@@ -240,6 +284,22 @@ impl Chunk<'_> {
         let passed = (wanted - held) * self.unit;
         script.send(self.along(self.hosts.count() - held), results, passed);
         script.recv(self.along(held), results + held * self.unit, passed);
+    }
+
+    fn hand_rows_to_all(&self, script: &mut Script<'_>) {
+        self.served().for_each(|member| script.send(self.members[member], self.row(RESULTS), self.row_bytes));
+        for rail in self.other_rails() {
+            script.recv(self.members[rail], self.row(OPERANDS + rail), self.row_bytes);
+        }
+    }
+
+    fn unpack(&self, script: &mut Script<'_>) {
+        for rail in 0..self.hosts.smallest {
+            let row = self.row(if rail == self.index { RESULTS } else { OPERANDS + rail });
+            self.for_each_run(rail, &mut |run| {
+                script.copy(row + run.offset, Place::Output(run.origin), run.bytes)
+            });
+        }
     }
 
     fn hand_to_all(&self, script: &mut Script<'_>) {

@@ -94,19 +94,24 @@ impl Phased for Direct {
         let slots = if task.kind.folds() {
             Slots::of(task, hosts, wide && task.partial().widens).end
         } else {
-            hosts.count()
+            // An all-gather uses no workspace, so pieces need not shrink as hosts are added.
+            hosts.count().min(16)
         };
         let (piece, chunks) = Shares::cut(task, hosts, topology.workspace / task.grown(slots, wide))?;
 
         let (owners, neighbours) = (Shares::owners_a_host(task, hosts), topology.hosts.largest);
         let remote_hosts = if self.flat { task.size - neighbours } else { hosts.count() - 1 };
+        // The ranks of the smallest host have the most peers outside it.
+        let messages = if self.flat { task.size - topology.hosts.smallest } else { remote_hosts };
         let sharing_link = if self.flat { neighbours } else { owners };
-        let local_messages = if self.flat { neighbours - 1 } else { hosts.count() * (hosts.largest - 1) };
+        let carried = (hosts.count() * owners).div_ceil(hosts.largest);
+        let local_messages = if self.flat { neighbours - 1 } else { carried * (hosts.largest - 1) };
         let one_way = |bytes: usize| {
-            remote_hosts * (MESSAGE + sharing_link * bytes)
+            messages * MESSAGE
+                + remote_hosts * sharing_link * bytes
                 + local_messages * (LOCAL_MESSAGE + cost::local(bytes))
         };
-        let scatter = one_way(task.grown(piece, wide)) + cost::memory(hosts.count() * hosts.largest * piece);
+        let scatter = one_way(task.grown(piece, wide)) + cost::memory(carried * hosts.largest * piece);
         let (work, hops) = match task.kind {
             Kind::AllGather => (one_way(piece), 1),
             Kind::ReduceScatter => (scatter, 1),
@@ -162,9 +167,20 @@ impl Chunk<'_> {
         self.slot(self.slots.carried + nth * self.members.len() + member)
     }
 
+    /// The member of host `here` that carries the first share of host `there`. The next members carry the
+    /// next shares. A large host deals out those of small ones, or its first members would carry them all.
+    fn first_carrier(&self, here: usize, there: usize) -> usize {
+        let distance = (there + self.hosts.count() - here) % self.hosts.count();
+        distance * self.hosts.smallest % self.hosts.members(here).len()
+    }
+
     /// The shares that `member` of this host carries, with their owners. A rank carries its own.
     fn carried_by(&self, member: usize) -> impl Iterator<Item = (usize, Share)> {
-        let on_host = move |host| self.hosts.members(host).iter().skip(member).step_by(self.members.len());
+        let carriers = self.members.len();
+        let on_host = move |host| {
+            let first = (member + carriers - self.first_carrier(self.host, host)) % carriers;
+            self.hosts.members(host).iter().skip(first).step_by(carriers)
+        };
         let owners = self.hosts.ending_with(self.host).flat_map(on_host);
         owners.map(|&owner| (owner, self.shares.of(owner))).filter(|(_, share)| share.bytes > 0)
     }
@@ -173,7 +189,7 @@ impl Chunk<'_> {
     fn own_carriers(&self) -> impl Iterator<Item = (usize, usize)> {
         self.hosts.ending_with(self.host).filter(|&host| host != self.host).map(|host| {
             let members = self.hosts.members(host);
-            (host, members[self.index % members.len()])
+            (host, members[(self.first_carrier(host, self.host) + self.index) % members.len()])
         })
     }
 

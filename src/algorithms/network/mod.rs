@@ -13,6 +13,7 @@ mod cost;
 mod direct;
 mod doubling;
 mod pairwise;
+mod relay;
 mod script;
 mod shares;
 mod stream;
@@ -33,6 +34,7 @@ pub(super) static ALGORITHMS: &[&dyn Algorithm] = &[
     &Pipelined(direct::Direct::HIERARCHICAL),
     &Pipelined(circulant::Circulant),
     &Pipelined(bruck::Bruck),
+    &Pipelined(relay::Relay),
     &Stream,
 ];
 

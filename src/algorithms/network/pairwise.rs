@@ -25,7 +25,8 @@ impl Phased for Pairwise {
         let windows = task.size.div_ceil(WINDOW);
         let neighbours = topology.hosts.largest;
         let sharing_link = if task.kind.has_root() { 1 } else { neighbours };
-        let outside = (task.size - neighbours) * (MESSAGE + sharing_link * piece);
+        let messages = task.size - topology.hosts.smallest;
+        let outside = messages * MESSAGE + (task.size - neighbours) * sharing_link * piece;
         let work = outside + (neighbours - 1) * (LOCAL_MESSAGE + cost::local(piece));
         let shape = Shape { chunks: pieces * windows, phases: 1, piece, wide: false, variant: 0 };
         Some((shape, cost::pipelined(shape.chunks, work / windows, 1)))

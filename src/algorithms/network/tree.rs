@@ -9,7 +9,7 @@ use crate::algorithms::{Hosts, Kind, Place, Task, Topology, piece_of};
 
 /// A rule for a tree over positions `0..nodes`, with its root at 0.
 #[derive(Clone, Copy)]
-enum Branching {
+pub(super) enum Branching {
     /// Everyone who has the data passes it on, to `k - 1` others a round: the least delay.
     Nomial(usize),
     /// No node has more than `k` children: the most bandwidth.
@@ -17,7 +17,7 @@ enum Branching {
 }
 
 impl Branching {
-    fn parent(self, node: usize) -> Option<usize> {
+    pub fn parent(self, node: usize) -> Option<usize> {
         match self {
             _ if node == 0 => None,
             Self::Nomial(k) => Some(node - node % (k * Self::lowest_digit(node, k))),
@@ -26,7 +26,7 @@ impl Branching {
     }
 
     /// The one with the most descendants first.
-    fn children(self, node: usize, nodes: usize) -> impl Iterator<Item = usize> + Clone {
+    pub fn children(self, node: usize, nodes: usize) -> impl Iterator<Item = usize> + Clone {
         let (first, fan, widest, shrink) = match self {
             Self::Nomial(k) if node == 0 => (node, k - 1, k.pow((nodes.max(2) - 1).ilog(k)), k),
             Self::Nomial(k) => (node, k - 1, Self::lowest_digit(node, k) / k, k),
@@ -40,7 +40,7 @@ impl Branching {
     }
 
     /// The weight of the lowest digit of `node`, in base `k`, that is not 0.
-    fn lowest_digit(node: usize, k: usize) -> usize {
+    pub fn lowest_digit(node: usize, k: usize) -> usize {
         let mut weight = 1;
         while node.is_multiple_of(weight * k) {
             weight *= k;
@@ -49,7 +49,7 @@ impl Branching {
     }
 
     /// The most children of any node, the longest path, and the most sends before a node is reached.
-    fn measure(self, nodes: usize) -> (usize, usize, usize) {
+    pub fn measure(self, nodes: usize) -> (usize, usize, usize) {
         let fan = self.children(0, nodes).count();
         match self {
             _ if nodes == 1 => (0, 0, 0),
@@ -86,7 +86,8 @@ impl Tree {
         let room = (topology.workspace / slots).min(if filling == 0 { usize::MAX } else { balanced });
         let (piece, chunks) = cut(task.longest, room)?;
         let bytes = task.grown(piece, wide);
-        let (outside, inside) = (MESSAGE + bytes, LOCAL_MESSAGE + cost::local(bytes));
+        let fold = if task.kind.folds() { cost::memory(bytes) } else { 0 };
+        let (outside, inside) = (MESSAGE + bytes + fold, LOCAL_MESSAGE + cost::local(bytes) + fold);
         let first = depth * HOP + sends * outside + local_sends * inside;
         let rest = (chunks - 1).saturating_mul(fan * outside + local_fan * inside);
         Some((Shape { chunks, phases: 2, piece, wide, variant }, first.saturating_add(rest)))

@@ -11,6 +11,10 @@ mod checker;
 mod lane;
 mod network;
 mod one_shot;
+#[cfg(test)]
+mod pairing;
+#[cfg(test)]
+mod simulator;
 mod step;
 mod task;
 mod topology;

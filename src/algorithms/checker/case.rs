@@ -1,11 +1,12 @@
 //! One call as all its ranks make it.
 
 use std::ptr;
+use std::sync::Arc;
 
 use oxccl_backend::DataType;
 use oxccl_shm::Layout;
 
-use crate::algorithms::{Algorithm, Kind};
+use crate::algorithms::{Algorithm, Kind, Topology};
 use crate::buffer::{Description, Extent, Span};
 use crate::call::Call;
 use crate::{Op, Operation};
@@ -34,12 +35,15 @@ pub struct Case {
     pub root: usize,
     pub receiver: usize,
     pub data_type: DataType,
+    pub op: Op,
     pub counts: Counts,
     /// By rank.
     pub placements: Vec<Placement>,
     /// By rank: whether its input is in a window.
     pub lenders: Vec<bool>,
     pub slot: usize,
+    /// If the ranks are on several hosts.
+    pub topology: Option<Arc<Topology>>,
     pub forced: Option<&'static dyn Algorithm>,
 }
 
@@ -56,10 +60,12 @@ impl Case {
             root: 0,
             receiver: size - 1,
             data_type: DataType::F32,
+            op: Op::Sum,
             counts: Counts::Equal(count),
             placements: vec![Placement::Apart; size],
             lenders: vec![false; size],
             slot: Layout::MIN_SLOT,
+            topology: None,
             forced: None,
         }
     }
@@ -108,7 +114,7 @@ impl Case {
     }
 
     fn operation<'a>(&self, kind: Kind, sent: &'a [usize], received: &'a [usize]) -> Operation<'a> {
-        let (op, root) = (Op::Sum, self.root);
+        let (op, root) = (self.op, self.root);
         match (kind, matches!(self.counts, Counts::Uneven(_))) {
             (Kind::Barrier, _) => Operation::Barrier,
             (Kind::AllReduce, _) => Operation::AllReduce { op },
@@ -134,6 +140,9 @@ impl std::fmt::Display for Case {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Self { kind, size, root, data_type, counts, placements, lenders, slot, .. } = self;
         write!(f, "{kind:?} of {data_type} on {size} ranks, root {root}, slot {slot}, {counts:?}, ")?;
-        write!(f, "{placements:?}, lenders {lenders:?}")
+        write!(f, "{placements:?}, lenders {lenders:?}")?;
+        let Some(Topology { hosts, reproducible, .. }) = self.topology.as_deref() else { return Ok(()) };
+        let hosts: Vec<_> = (0..hosts.count()).map(|host| hosts.members(host)).collect();
+        write!(f, ", {}, hosts {hosts:?}, reproducible {reproducible}", self.op.fold())
     }
 }

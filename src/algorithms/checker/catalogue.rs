@@ -123,7 +123,7 @@ impl Case {
     }
 }
 
-fn doublings(start: usize) -> impl Iterator<Item = usize> {
+pub fn doublings(start: usize) -> impl Iterator<Item = usize> {
     std::iter::successors(Some(2 * start + 1), |count| Some(2 * count))
         .take_while(|&count| count <= MAX_COUNT)
 }

@@ -9,12 +9,20 @@ use super::fault::{Verdict, require};
 pub enum Term {
     Input(usize),
     Fold(Rc<[Term]>),
+    /// An input turned into partials.
+    Widened(Rc<Term>),
+    /// A fold of partials.
+    WideFold(Rc<[Term]>),
+    Narrowed(Rc<Term>),
+    /// Not from an input: the head of an envelope.
+    Seal,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Content {
     Garbage,
-    /// `term`, over the bytes from `origin` on in the inputs of the numbered call.
+    /// `term`, over the bytes from `origin` on in the inputs of the numbered call. For partials,
+    /// `origin` counts as if the whole input had been widened.
     Data {
         call: usize,
         origin: usize,
@@ -41,7 +49,7 @@ impl Content {
     }
 
     /// The reduction of `sources` in their order. They must be the same elements of one call.
-    pub fn fold(sources: impl Iterator<Item = Self>) -> Verdict<Self> {
+    pub fn fold(sources: impl Iterator<Item = Self>, wide: bool) -> Verdict<Self> {
         let (mut elements, mut terms) = (None, Vec::new());
         for (index, source) in sources.enumerate() {
             if let Self::Data { call, origin, term } = &source
@@ -52,6 +60,7 @@ impl Content {
             require!(terms.len() > index, WrongContent, "source {index} of a fold is {source:?}");
         }
         let (call, origin) = elements.expect("a fold has a source");
-        Ok(Self::Data { call, origin, term: Term::Fold(terms.into()) })
+        let term = if wide { Term::WideFold(terms.into()) } else { Term::Fold(terms.into()) };
+        Ok(Self::Data { call, origin, term })
     }
 }

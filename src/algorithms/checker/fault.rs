@@ -21,6 +21,10 @@ pub enum Rule {
     NoGreeting,
     /// A message is released too early, out of order or never.
     BadRelease,
+    /// A send and a receive that meet differ in length, or one meets nothing.
+    Unpaired,
+    /// A result is scaled, rounded, divided or ordered otherwise than promised, or differs among ranks.
+    WrongArithmetic,
     Deadlock,
 }
 
@@ -43,8 +47,8 @@ impl Fault {
 macro_rules! require {
     ($condition:expr, $rule:ident, $($detail:tt)+) => {
         if !$condition {
-            let rule = super::fault::Rule::$rule;
-            return Err(super::fault::Fault { rule, detail: format!($($detail)+) });
+            let rule = $crate::algorithms::checker::fault::Rule::$rule;
+            return Err($crate::algorithms::checker::fault::Fault { rule, detail: format!($($detail)+) });
         }
     };
 }

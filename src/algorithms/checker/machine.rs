@@ -170,7 +170,7 @@ impl<'a> Turn<'a> {
         self.fill(destination, bytes, |memory, done| {
             let runs: Vec<_> = sources.iter().map(|source| memory.peek(source.skip(done))).collect();
             let bytes = runs.iter().map(|run| run.bytes).min().unwrap_or(usize::MAX);
-            Ok(Run { bytes, content: Content::fold(runs.into_iter().map(|run| run.content))? })
+            Ok(Run { bytes, content: Content::fold(runs.into_iter().map(|run| run.content), false)? })
         })
     }
 
@@ -271,7 +271,7 @@ impl<'a> Turn<'a> {
     }
 }
 
-fn buffer(owner: Actor, offset: usize) -> Address {
+pub fn buffer(owner: Actor, offset: usize) -> Address {
     Address { owner, area: Area::Buffers, offset }
 }
 

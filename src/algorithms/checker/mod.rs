@@ -7,6 +7,8 @@
 //! One run stands for every interleaving. Each wait learns only what the earliest flag that could end
 //! it would tell ([`flags`]), and accesses that this leaves unordered ([`order`]) are a fault. Without
 //! such a race, every schedule reads the same values and passes the same waits.
+//!
+//! The algorithms for several hosts have a machine of their own, in [`routed`].
 
 mod case;
 mod catalogue;
@@ -20,5 +22,6 @@ mod memory;
 mod mutants;
 mod order;
 mod proofs;
+mod routed;
 mod scheduler;
 mod script;

@@ -41,10 +41,11 @@ macro_rules! without {
         |script| script.steps.retain(|step| !matches!(step, $step))
     };
 }
+pub(super) use without;
 
 macro_rules! change {
     ($step:pat => $change:expr) => {
-        |script| {
+        |script: &mut Script| {
             for step in &mut script.steps {
                 if let $step = step {
                     $change
@@ -53,6 +54,7 @@ macro_rules! change {
         }
     };
 }
+pub(super) use change;
 
 #[test]
 fn a_dropped_wait() {

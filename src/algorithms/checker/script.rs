@@ -9,7 +9,8 @@ use super::content::Run;
 use super::definition;
 use super::fault::{Verdict, require};
 use super::order::Actor;
-use crate::algorithms::{ALGORITHMS, Algorithm, Kind, Plan, Step, Steps, Task, select};
+use crate::MAX_RANKS_PER_HOST;
+use crate::algorithms::{ALGORITHMS, Algorithm, Kind, Place, Plan, Step, Steps, Task, network, select};
 use crate::buffer::Span;
 
 /// One actor's part in one call.
@@ -20,6 +21,7 @@ pub struct Script {
     pub algorithm: &'static dyn Algorithm,
     pub plan: Plan,
     pub steps: Vec<Step>,
+    pub operands: Vec<Place>,
     /// The bytes in an element.
     pub width: usize,
     pub input: Range<usize>,
@@ -62,6 +64,7 @@ pub fn write(case: &Case, call: usize) -> Verdict<Vec<Script>> {
             algorithm,
             plan,
             steps: steps.all,
+            operands: steps.operands,
             width: case.data_type.size(),
             input,
             output,
@@ -80,26 +83,29 @@ pub fn preview(case: &Case) -> (&'static str, Plan) {
 }
 
 /// All that actors must agree on: the costs, the algorithm and the plan.
-fn choice(case: &Case, task: &Task) -> (Vec<Option<usize>>, &'static str, Plan) {
-    let costs = ALGORITHMS.iter().map(|algorithm| algorithm.cost(task)).collect();
+pub fn choice(case: &Case, task: &Task) -> (Vec<Option<usize>>, &'static str, Plan) {
+    let choices = if case.topology.is_some() { network::ALGORITHMS } else { ALGORITHMS };
+    let costs = choices.iter().map(|algorithm| algorithm.cost(task)).collect();
     let algorithm = select(task, case.forced);
     (costs, algorithm.name(), Plan { lends: false, ..algorithm.plan(task) })
 }
 
-struct Part {
-    task: Task,
-    input: Range<usize>,
-    output: Range<usize>,
+/// What an actor knows before it plans.
+pub struct Part {
+    pub task: Task,
+    pub input: Range<usize>,
+    pub output: Range<usize>,
 }
 
 impl Part {
-    fn of(case: &Case, (rank, kind): (usize, Kind)) -> Self {
-        let layout = Layout::new(case.size, case.slot);
+    pub fn of(case: &Case, (rank, kind): (usize, Kind)) -> Self {
+        let layout = Layout::new(case.size.min(MAX_RANKS_PER_HOST), case.slot);
         let capacity = if kind.is_collective() { layout.outbox() } else { layout.lane() };
         let addresses = |span: Span| span.address.addr()..span.address.addr() + span.bytes;
         case.with_call((rank, kind), |call| {
             let may_lend = case.lenders[rank] && call.input.bytes > 0;
             let mut task = Task { rank, size: case.size, capacity, may_lend, ..Task::default() };
+            task.topology = case.topology.clone();
             call.describe(&mut task);
             Self { task, input: addresses(call.input), output: addresses(call.output) }
         })

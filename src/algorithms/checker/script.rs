@@ -54,7 +54,7 @@ pub fn write(case: &Case, call: usize) -> Verdict<Vec<Script>> {
     let script = |Part { task, input, output }| {
         let (own, rank) = (choice(case, &task), task.rank);
         require!(own == agreed, Disagreement, "rank {rank} chose {own:?}, but the first chose {agreed:?}");
-        let algorithm = select(&task, case.forced);
+        let algorithm = algorithm_for(case, &task);
         let plan = algorithm.plan(&task);
         require!(task.may_lend || !plan.lends, OutOfBounds, "rank {rank} lends what is in no window");
         let mut steps = Steps::default();
@@ -86,8 +86,15 @@ pub fn preview(case: &Case) -> (&'static str, Plan) {
 pub fn choice(case: &Case, task: &Task) -> (Vec<Option<usize>>, &'static str, Plan) {
     let choices = if case.topology.is_some() { network::ALGORITHMS } else { ALGORITHMS };
     let costs = choices.iter().map(|algorithm| algorithm.cost(task)).collect();
-    let algorithm = select(task, case.forced);
+    let algorithm = algorithm_for(case, task);
     (costs, algorithm.name(), Plan { lends: false, ..algorithm.plan(task) })
+}
+
+/// The selector's choice, unless the case forces a mutant, which the selector does not know.
+fn algorithm_for(case: &Case, task: &Task) -> &'static dyn Algorithm {
+    let mut known = ALGORITHMS.iter().chain(network::ALGORITHMS);
+    let mutant = case.forced.filter(|forced| known.all(|known| known.name() != forced.name()));
+    mutant.unwrap_or_else(|| select(task, case.forced))
 }
 
 /// What an actor knows before it plans.

@@ -9,7 +9,7 @@ use oxccl_backend::{Conversion, DataType, Direction, Fold};
 const RUN: usize = 64;
 
 /// # Safety
-/// As for `Queue::convert`. The thread is in the default floating-point mode.
+/// As for `Queue::convert`. A widening makes the elements longer, and the thread is in the default floating-point mode.
 #[inline(never)]
 pub unsafe fn convert(conversion: &Conversion) {
     let buffers = Buffers(conversion);
@@ -22,38 +22,28 @@ pub unsafe fn convert(conversion: &Conversion) {
 }
 
 fn widen(buffers: Buffers<'_>, scale: Option<u64>) {
-    match (buffers.0.data_type, scale) {
-        (DataType::F16, _) => {
+    match buffers.0.data_type {
+        DataType::F16 => {
             let scale = scale.map_or(1.0, |bits| f16::from_bits(bits as u16).to_f32());
             buffers.map_runs(|halves: &[f16; RUN], wide: &mut [f32; RUN]| {
                 halves.convert_to_f32_slice(wide);
                 wide.iter_mut().for_each(|value| *value *= scale);
             });
         }
-        (DataType::Bf16, _) => {
+        DataType::Bf16 => {
             let to_f32 = |bits: u16| f32::from_bits(u32::from(bits) << 16);
             let scale = scale.map_or(1.0, |bits| to_f32(bits as u16));
             buffers.map(|bits| to_f32(bits) * scale);
         }
-        (DataType::F32, Some(bits)) => buffers.map(|value: f32| value * f32::from_bits(bits as u32)),
-        (DataType::F64, Some(bits)) => buffers.map(|value: f64| value * f64::from_bits(bits)),
-        (DataType::I8 | DataType::U8, Some(bits)) => buffers.map(|value: u8| value.wrapping_mul(bits as u8)),
-        (DataType::I16 | DataType::U16, Some(bits)) => {
-            buffers.map(|value: u16| value.wrapping_mul(bits as u16))
-        }
-        (DataType::I32 | DataType::U32, Some(bits)) => {
-            buffers.map(|value: u32| value.wrapping_mul(bits as u32))
-        }
-        (DataType::I64 | DataType::U64, Some(bits)) => buffers.map(|value: u64| value.wrapping_mul(bits)),
-        (DataType::I8, None) => buffers.map(|value: i8| i32::from(value)),
-        (DataType::U8, None) => buffers.map(|value: u8| i32::from(value)),
-        (DataType::I16, None) => buffers.map(|value: i16| i32::from(value)),
-        (DataType::U16, None) => buffers.map(|value: u16| i32::from(value)),
-        (DataType::I32, None) => buffers.map(|value: i32| i64::from(value)),
-        (DataType::U32, None) => buffers.map(|value: u32| i64::from(value)),
-        (DataType::I64, None) => buffers.map(|value: i64| [value & 0xffff_ffff, value >> 32]),
-        (DataType::U64, None) => buffers.map(|value: u64| [value & 0xffff_ffff, value >> 32]),
-        (DataType::F32 | DataType::F64, None) => unreachable!("these are their own partials"),
+        DataType::I8 => buffers.map(|value: i8| i32::from(value)),
+        DataType::U8 => buffers.map(|value: u8| i32::from(value)),
+        DataType::I16 => buffers.map(|value: i16| i32::from(value)),
+        DataType::U16 => buffers.map(|value: u16| i32::from(value)),
+        DataType::I32 => buffers.map(|value: i32| i64::from(value)),
+        DataType::U32 => buffers.map(|value: u32| i64::from(value)),
+        DataType::I64 => buffers.map(|value: i64| [value & 0xffff_ffff, value >> 32]),
+        DataType::U64 => buffers.map(|value: u64| [value & 0xffff_ffff, value >> 32]),
+        DataType::F32 | DataType::F64 => unreachable!("these are their own partials"),
     }
 }
 

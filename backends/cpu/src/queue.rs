@@ -1,6 +1,6 @@
 //! The queue that the core drives.
 
-use oxccl_backend::{Conversion, DataType, Fold, Mark, Queue, Reduction, Result, Reuse};
+use oxccl_backend::{Conversion, DataType, Direction, Fold, Mark, Partial, Queue, Reduction, Result, Reuse};
 
 use crate::float_mode::DefaultFloatMode;
 use crate::sweep::Span;
@@ -104,6 +104,15 @@ impl Queue for Cpu {
     }
 
     unsafe fn convert(&self, conversion: &Conversion) -> Result<()> {
+        let Conversion { data_type, fold, direction, source, destination, count } = *conversion;
+        if let (Direction::Widen { scale }, 1) = (direction, Partial::of(data_type, fold).growth) {
+            // Only scaling is left, which is the pre-multiplied sum of one source.
+            let (sources, scales, reuse) = (&[source], &[scale], Reuse::Soon);
+            // SAFETY: the caller vouches for both buffers.
+            return unsafe {
+                self.reduce(&Reduction { data_type, fold, sources, scales, destination, count, reuse })
+            };
+        }
         let _mode = DefaultFloatMode::enter();
         // SAFETY: the caller vouches for both buffers.
         unsafe { convert::convert(conversion) };

@@ -62,6 +62,7 @@ impl Drop for Manners {
     }
 }
 
+#[inline(never)]
 fn action(signal: usize) -> libc::sigaction {
     // SAFETY: all zeroes is the default action, and the call only reads the current one.
     unsafe {

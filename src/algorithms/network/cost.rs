@@ -3,9 +3,9 @@
 //! In that unit, networks differ little: faster links also have shorter delays.
 
 /// The delay of a message between hosts.
-pub const HOP: usize = 32 << 10;
+pub const HOP: usize = 24 << 10;
 /// The work of posting one message between hosts and taking one in.
-pub const MESSAGE: usize = 16 << 10;
+pub const MESSAGE: usize = 20 << 10;
 /// The work of a message inside a host, and its delay.
 pub const LOCAL_MESSAGE: usize = 1 << 10;
 

@@ -51,7 +51,7 @@ impl Phased for Relay {
             }
         };
         if gathers == (phase == 0) {
-            TREE.children(own, task.size).for_each(|child| relay(script, child, child));
+            TREE.for_each_child(own, task.size, &mut |child| relay(script, child, child));
             copy(script, own);
         } else if let Some(parent) = TREE.parent(own) {
             relay(script, parent, own);

@@ -26,17 +26,16 @@ impl Branching {
     }
 
     /// The one with the most descendants first.
-    pub fn children(self, node: usize, nodes: usize) -> impl Iterator<Item = usize> + Clone {
-        let (first, fan, widest, shrink) = match self {
+    pub fn for_each_child(self, node: usize, nodes: usize, visit: &mut dyn FnMut(usize)) {
+        let (first, fan, mut stride, shrink) = match self {
             Self::Nomial(k) if node == 0 => (node, k - 1, k.pow((nodes.max(2) - 1).ilog(k)), k),
             Self::Nomial(k) => (node, k - 1, Self::lowest_digit(node, k) / k, k),
             Self::Ary(k) => (node * k, k, 1, 2),
         };
-        let strides = std::iter::successors(Some(widest), move |stride| Some(stride / shrink));
-        let strides = strides.take_while(|&stride| stride > 0);
-        strides
-            .flat_map(move |stride| (1..=fan).map(move |n| first + n * stride))
-            .filter(move |&child| child < nodes)
+        while stride > 0 {
+            (1..fan + 1).map(|n| first + n * stride).filter(|&child| child < nodes).for_each(&mut *visit);
+            stride /= shrink;
+        }
     }
 
     /// The weight of the lowest digit of `node`, in base `k`, that is not 0.
@@ -50,7 +49,8 @@ impl Branching {
 
     /// The most children of any node, the longest path, and the most sends before a node is reached.
     pub fn measure(self, nodes: usize) -> (usize, usize, usize) {
-        let fan = self.children(0, nodes).count();
+        let mut fan = 0;
+        self.for_each_child(0, nodes, &mut |_| fan += 1);
         match self {
             _ if nodes == 1 => (0, 0, 0),
             Self::Nomial(k) => (fan, nodes.ilog(k).max(1) as usize, fan),
@@ -89,31 +89,30 @@ impl Tree {
         let fold = if task.kind.folds() { cost::memory(bytes) } else { 0 };
         let (outside, inside) = (MESSAGE + bytes + fold, LOCAL_MESSAGE + cost::local(bytes) + fold);
         let first = depth * HOP + sends * outside + local_sends * inside;
-        let rest = (chunks - 1).saturating_mul(fan * outside + local_fan * inside);
+        // A rank that passes a piece on has to take it in too.
+        let taking_in = if depth > 1 { MESSAGE / 2 } else { 0 };
+        let rest = (chunks - 1).saturating_mul(fan * outside + local_fan * inside + taking_in);
         Some((Shape { chunks, phases: 2, piece, wide, variant }, first.saturating_add(rest)))
     }
 }
 
-/// A rank's parent and children.
-fn family(
-    branching: Branching,
-    hosts: &Hosts,
-    root: usize,
-    rank: usize,
-) -> (Option<usize>, impl Iterator<Item = usize> + Clone) {
-    let ((root_host, root_index), (host, index)) = (hosts.place(root), hosts.place(rank));
-    let leading_index = move |host| if host == root_host { root_index } else { 0 };
+/// Visits this rank's children, and returns its parent.
+fn family(branching: Branching, hosts: &Hosts, task: &Task, visit: &mut dyn FnMut(usize)) -> Option<usize> {
+    let ((root_host, root_index), (host, index)) = (hosts.place(task.peer), hosts.place(task.rank));
+    let leading_index = |host| if host == root_host { root_index } else { 0 };
     let members = hosts.members(host);
-    let member_at = move |node: usize| members[(leading_index(host) + node) % members.len()];
-    let leader_at = move |node: usize| {
+    let member_at = |node: usize| members[(leading_index(host) + node) % members.len()];
+    let leader_at = |node: usize| {
         let host = (root_host + node) % hosts.count();
         hosts.members(host)[leading_index(host)]
     };
     let host_node = (host + hosts.count() - root_host) % hosts.count();
     let node = (index + members.len() - leading_index(host)) % members.len();
-    let parent = branching.parent(node).map(member_at).or_else(|| branching.parent(host_node).map(leader_at));
-    let remote = branching.children(host_node, hosts.count()).filter(move |_| node == 0).map(leader_at);
-    (parent, remote.chain(branching.children(node, members.len()).map(member_at)))
+    if node == 0 {
+        branching.for_each_child(host_node, hosts.count(), &mut |child| visit(leader_at(child)));
+    }
+    branching.for_each_child(node, members.len(), &mut |child| visit(member_at(child)));
+    branching.parent(node).map(member_at).or_else(|| branching.parent(host_node).map(leader_at))
 }
 
 impl Phased for Tree {
@@ -130,36 +129,37 @@ impl Phased for Tree {
     }
 
     fn phase(&self, chunk: usize, phase: usize, script: &mut Script<'_>) {
-        let task = script.task;
-        let branching = self.variants[script.shape.variant];
-        let (parent, children) = family(branching, &script.topology.hosts, task.peer, task.rank);
+        let (task, hosts, branching) =
+            (script.task, &script.topology.hosts, self.variants[script.shape.variant]);
         let (origin, bytes) = piece_of(task.longest, script.shape.piece, chunk);
         let (input, output, grown) = (Place::Input(origin), Place::Output(origin), script.grown(bytes));
         let (own, stride) = (script.scratch(0), script.grown(script.shape.piece));
-        let slots = (1..).map(|index| own + index * stride).zip(children.clone());
+        let slot = |index: usize| own + index * stride;
+        let mut children = 0;
+        let parent = family(branching, hosts, task, &mut |child| {
+            children += 1;
+            match (task.kind, phase) {
+                (Kind::Broadcast, 1) => script.send(child, if task.sends() { input } else { output }, bytes),
+                (Kind::Reduce, 0) => script.recv(child, slot(children), grown),
+                _ => {}
+            }
+        });
         match (task.kind, phase, parent) {
             (Kind::Broadcast, 0, Some(parent)) => script.recv(parent, output, bytes),
-            (Kind::Broadcast, 0, None) => {}
-            (Kind::Broadcast, _, Some(_)) => children.for_each(|child| script.send(child, output, bytes)),
-            (Kind::Broadcast, _, None) => {
-                children.for_each(|child| script.send(child, input, bytes));
-                if !task.in_place {
-                    script.copy(input, output, bytes);
-                }
-            }
-            (_, 0, _) => slots.for_each(|(slot, child)| script.recv(child, slot, grown)),
-            _ => {
+            (Kind::Broadcast, 1, None) if !task.in_place => script.copy(input, output, bytes),
+            (Kind::Reduce, 1, _) => {
                 let operand = script.operand(origin, bytes, own);
-                let operands = [operand].into_iter().chain(slots.map(|(slot, _)| slot));
+                let operands = (0..children + 1).map(|index| if index == 0 { operand } else { slot(index) });
                 match parent {
                     None => script.conclude(operands, own, output, bytes),
-                    Some(parent) if children.count() == 0 => script.send(parent, operand, grown),
+                    Some(parent) if children == 0 => script.send(parent, operand, grown),
                     Some(parent) => {
                         script.fold(operands, own, bytes);
                         script.send(parent, own, grown);
                     }
                 }
             }
+            _ => {}
         }
     }
 }

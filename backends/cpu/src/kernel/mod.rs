@@ -16,7 +16,7 @@ use integer_average::{Divide, IntegerAverage};
 use number::Float;
 use oxccl_backend::{DataType, Fold, Reduction};
 
-use crate::simd::Simd;
+use crate::simd::{Portable, Simd};
 use crate::sweep::Span;
 
 /// A fold of one vector from each source, in three steps: widen, combine and narrow.
@@ -78,11 +78,12 @@ fn for_integers<S: Simd, T: Format + Divide>(fold: Fold) -> Run {
         Fold::Sum => S::run::<Sum<T>>,
         Fold::Product => S::ForRareFolds::run::<Product<T>>,
         Fold::Min | Fold::Max => S::ForRareFolds::run::<IntegerExtreme<T>>,
-        Fold::Average => S::ForRareFolds::run::<IntegerAverage<T>>,
+        // Seldom used, and by far the longest kernel.
+        Fold::Average => Portable::run::<IntegerAverage<T>>,
         Fold::PreMulSum => S::ForRareFolds::run::<PreMulSum<T>>,
-        Fold::And => S::run::<And>,
-        Fold::Or => S::run::<Or>,
-        Fold::Xor => S::run::<Xor>,
+        Fold::And => S::ForRareFolds::run::<And>,
+        Fold::Or => S::ForRareFolds::run::<Or>,
+        Fold::Xor => S::ForRareFolds::run::<Xor>,
     }
 }
 
@@ -91,9 +92,9 @@ fn for_floats<S: Simd, F: Format<Lane: Float>>(fold: Fold) -> Run {
     match fold {
         Fold::Sum => S::run::<Sum<F>>,
         Fold::Product => S::ForRareFolds::run::<Product<F>>,
-        Fold::Min | Fold::Max => S::run::<FloatExtreme<F::Bits>>,
+        Fold::Min | Fold::Max => S::ForRareFolds::run::<FloatExtreme<F::Bits>>,
         Fold::Average => S::run::<FloatAverage<F>>,
-        Fold::PreMulSum => S::run::<PreMulSum<F>>,
+        Fold::PreMulSum => S::ForRareFolds::run::<PreMulSum<F>>,
         Fold::And | Fold::Or | Fold::Xor => panic!("bitwise folds are not defined for floats"),
     }
 }

@@ -3,6 +3,7 @@
 //! Any thread that waits for a job polls the engine for all jobs. Calls that nobody waits for are
 //! driven by a thread of the communicator's own, so one communicator never starves another.
 
+use std::mem;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering, fence};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
@@ -189,7 +190,9 @@ impl Driver {
     #[inline(always)]
     fn turn(&self, engine: &mut Engine) -> Progress {
         self.collect_mail(engine);
-        engine.poll()
+        let progress = engine.poll();
+        engine.may_have_signalled |= progress >= Progress::Moved;
+        progress
     }
 
     #[inline(always)]
@@ -201,12 +204,15 @@ impl Driver {
         }
     }
 
-    /// Signals are raised without a fence, which would stall the fast path. This is the fence.
+    /// Signals are raised without a fence, which would stall the fast path. This is the fence. With no
+    /// signal there is no ring, or ranks that wait for each other would keep each other awake.
     #[inline(always)]
     fn let_go(&self, hold: Hold<'_>) {
-        drop(hold);
+        let may_have_signalled = hold.is_some_and(|mut engine| mem::take(&mut engine.may_have_signalled));
         fence(Ordering::SeqCst);
-        self.segment.wake_watchers();
+        if may_have_signalled {
+            self.segment.wake_watchers();
+        }
     }
 
     /// Stops driving. A thread that went to sleep relying on this one takes over.

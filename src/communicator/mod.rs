@@ -102,7 +102,7 @@ impl Communicator {
         Ok((!call.needs_survey()).then(|| algorithms::select(&task, self.settings().algorithm).name()))
     }
 
-    /// Waits until every call started so far has finished.
+    /// Waits until no call is pending, whichever thread has started it.
     pub fn flush(&self) -> Result<()> {
         self.driver()?.flush()
     }

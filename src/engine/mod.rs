@@ -69,6 +69,8 @@ type Visit<'a> = &'a mut dyn FnMut(&mut Track, &mut Context) -> Result<Progress>
 pub(crate) struct Engine {
     /// Dropped before the tracks, whose memory its transport may have registered.
     pub context: Context,
+    /// Since the last fence. It is the driver's, and kept under the engine's lock.
+    pub may_have_signalled: bool,
     collectives: Track,
     /// By [`Channel::lane_index`], each made on first use.
     lanes: Vec<Option<Box<Track>>>,
@@ -85,6 +87,7 @@ impl Engine {
             busy_lanes: Vec::new(),
             clock: Clock::new(timeout),
             failed: false,
+            may_have_signalled: false,
             context,
         }
     }

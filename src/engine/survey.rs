@@ -25,15 +25,18 @@ pub(super) struct Survey {
     heard: Vec<Answer>,
     /// While it is under way. It borrows the answers.
     pub call: Option<Call>,
+    /// What this rank has said that it can lend. That holds even if the window is dropped meanwhile.
+    pub loan: u64,
 }
 
 impl Survey {
     /// Makes the all-to-all for `call`, which `task` describes.
-    pub fn ask(&mut self, call: &Call, task: &Task, can_lend: bool) -> &Call {
+    pub fn ask(&mut self, call: &Call, task: &Task, loan: u64) -> &Call {
+        self.loan = loan;
         self.told.clear();
         self.told.extend((0..task.size).map(|receiver| {
             let (origin, block) = task.sent.of(receiver);
-            Answer { origin, block, longest: task.longest, can_lend: can_lend.into() }
+            Answer { origin, block, longest: task.longest, can_lend: (loan != 0).into() }
         }));
         self.heard.resize(task.size, Answer::default());
         self.call.insert(Call {

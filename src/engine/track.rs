@@ -142,8 +142,8 @@ impl Track {
     fn start_survey(&mut self, context: &Context) {
         let call = self.jobs.front().and_then(Job::call).expect("the job has started");
         call.describe(&mut self.program.task);
-        let can_lend = context.loans.offer_anywhere(call) != 0 && !call.in_place;
-        let survey = self.survey.ask(call, &self.program.task, can_lend);
+        let loan = if call.in_place { 0 } else { context.loans.offer_anywhere(call) };
+        let survey = self.survey.ask(call, &self.program.task, loan);
         self.program.load(survey, Signature::of(survey), &mut self.executor, context);
     }
 
@@ -153,7 +153,7 @@ impl Track {
             (self.jobs.front().and_then(Job::call).expect("the job has started"), &mut self.program.task);
         call.describe(task);
         self.survey.conclude(call, task)?;
-        let loan = if task.all_lend { context.loans.offer_anywhere(call) } else { context.loans.offer(call) };
+        let loan = if task.all_lend { self.survey.loan } else { context.loans.offer(call) };
         self.program.load_task(call, loan, &mut self.executor, context);
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Shared buffers, windows and peer pointers.
 
-use oxccl::{ErrorKind, Op, SharedBuffer};
+use oxccl::{ErrorKind, Op, Operation, SharedBuffer};
 
 use crate::{assert_refused, on_ranks};
 
@@ -77,6 +77,29 @@ fn ranks_drop_windows_and_buffers_when_they_like() {
             assert!(buffer.iter().all(|&sum| sum == 3 * round as u32));
             kept.extend(window.filter(|_| round % 4 == comm.rank()));
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_window_may_be_dropped_while_a_call_is_lending_from_it() {
+    // Too long to be lent in any other way.
+    const BLOCK: usize = 5 << 20;
+    on_ranks::<2>(|comm| {
+        let (rank, mut input) = (comm.rank(), SharedBuffer::<u8>::new(2 * BLOCK)?);
+        input.fill(1 + rank as u8);
+        let window = comm.register(&input)?;
+        if rank == 1 {
+            comm.recv(&mut [0u8], 0)?;
+        }
+        let request = comm.start(Operation::AllToAll, (input, vec![0u8; 2 * BLOCK]));
+        if rank == 0 {
+            // The first send drives the call as far as it goes alone.
+            comm.send([0u8; 0], 0)?;
+            drop(window);
+            comm.send([0u8], 1)?;
+        }
+        assert!(request.wait()?.1 == [vec![1; BLOCK], vec![2; BLOCK]].concat());
         Ok(())
     });
 }

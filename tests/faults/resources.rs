@@ -85,6 +85,21 @@ fn a_long_wait_uses_under_5_percent_of_a_core() {
 }
 
 #[test]
+fn ranks_that_wait_for_each_other_do_not_keep_each_other_awake() {
+    let body = |rank: &Rank| {
+        let (comm, peer) = (rank.join(), 1 - rank.index);
+        let requests = [peer, rank.index].map(|from| comm.start(Operation::Recv { from }, [0u8]));
+        let (start, used) = (Instant::now(), cpu_time());
+        thread::sleep(Duration::from_secs(1));
+        let percent = 100.0 * (cpu_time() - used).div_duration_f64(start.elapsed());
+        [peer, rank.index].into_iter().for_each(|to| comm.send([7u8], to).unwrap());
+        assert_eq!(requests.map(|request| request.wait().unwrap()), [[7], [7]]);
+        assert!(percent < 5.0, "{percent}%");
+    };
+    jobs(2, |job| job.run(body));
+}
+
+#[test]
 fn eight_ranks_on_one_core_sleep_and_do_not_spin() {
     const CALLS: u32 = 500;
     let body = |rank: &Rank| {

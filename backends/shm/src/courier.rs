@@ -70,7 +70,10 @@ pub fn fetch(ticket: Ticket, owner: usize, keep_waiting: &mut dyn FnMut() -> Res
         }
     };
     outcome.map_err(|cause| match cause {
-        Errno::CONNREFUSED => error!(RankLost, "rank {owner} died, or cannot be reached by a Unix socket"),
+        // A security module may forbid it between containers.
+        Errno::CONNREFUSED | Errno::ACCESS | Errno::PERM => {
+            error!(RankLost, "rank {owner} died, or cannot be reached by a Unix socket")
+        }
         _ => Error::system(&format!("get shared memory from rank {owner}"), cause),
     })
 }

@@ -7,6 +7,7 @@ use std::{io, mem};
 
 use oxccl_backend::{Error, Result, error};
 use oxccl_tcp::net;
+use rustix::io::Errno;
 
 use super::handshake::{Hello, PORTER, Proof, Purpose, WIRE_VERSION};
 use super::link::{Frame, Link, Tag, Watch, gibberish};
@@ -64,7 +65,11 @@ enum Setback {
 
 impl From<io::Error> for Setback {
     fn from(cause: io::Error) -> Self {
-        Self::Retry(cause)
+        match Errno::from_io_error(&cause) {
+            // No other route would fare better.
+            Some(Errno::MFILE | Errno::NFILE) => Self::Failed(Error::system("open a socket", cause)),
+            _ => Self::Retry(cause),
+        }
     }
 }
 

@@ -50,9 +50,13 @@ const ABOUT_OFI: &str =
 
 #[cfg(feature = "ofi")]
 fn open_ofi(site: &Site<'_>) -> Result<Opened> {
+    let fast_only = site.settings.transport.is_none();
+    if fast_only {
+        oxccl_ofi::require_fabric_device()?;
+    }
     let endpoint = oxccl_ofi::OfiEndpoint::open(&oxccl_ofi::Options {
         address: site.own_ip,
-        fast_only: site.settings.transport.is_none(),
+        fast_only,
         local_rank: site.index_on_host,
         nics: site.settings.ofi_nics.clone(),
         always_register: site.settings.ofi_register,

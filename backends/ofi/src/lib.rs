@@ -3,6 +3,7 @@
 //! `libfabric.so.1` is opened by the first [`OfiEndpoint::open`], so a build needs neither it nor its headers.
 
 mod choice;
+mod devices;
 mod domain;
 mod endpoint;
 mod exposure;
@@ -17,4 +18,5 @@ mod slots;
 mod sys;
 mod transport;
 
+pub use devices::require_fabric_device;
 pub use endpoint::{OfiEndpoint, Options};

@@ -103,7 +103,11 @@ impl Phased for Direct {
         let remote_hosts = if self.flat { task.size - neighbours } else { hosts.count() - 1 };
         // The ranks of the smallest host have the most peers outside it.
         let messages = if self.flat { task.size - topology.hosts.smallest } else { remote_hosts };
-        let sharing_link = if self.flat { neighbours } else { owners };
+        // A long all-reduce keeps to the least traffic, since a slow link would cost more than the model knows.
+        let is_wasteful = task.kind == Kind::AllReduce
+            && chunks > Topology::DEPTH
+            && staged_fold(task, topology) == Some(false);
+        let sharing_link = if self.flat { neighbours.pow(1 + u32::from(is_wasteful)) } else { owners };
         let carried = (hosts.count() * owners).div_ceil(hosts.largest);
         let local_messages = if self.flat { neighbours - 1 } else { carried * (hosts.largest - 1) };
         let one_way = |bytes: usize| {

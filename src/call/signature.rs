@@ -55,6 +55,11 @@ impl Signature {
         [history, self.shape, self.count]
     }
 
+    pub fn has_root(self) -> bool {
+        let [_, kind, ..] = self.shape.to_le_bytes();
+        Kind::COLLECTIVES.get(kind as usize).is_some_and(|kind| kind.has_root())
+    }
+
     /// The history and the signature in a journal's entry.
     pub fn from_entry([history, shape, count]: Entry) -> (u64, Self) {
         (history, Self { shape, count })

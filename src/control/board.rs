@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 
 use super::Directory;
 use super::link::{Link, Role};
-use super::message::{Hello, Message, Record, State};
+use super::message::{Hello, Message, Record, Refusals, State};
 use crate::engine::Channel;
 use crate::startup::Deadline;
 use crate::words::pretty_duration;
@@ -22,6 +22,9 @@ const MAX_STRANGERS: usize = 64;
 /// A link made to ask is closed once it has not been used for this long.
 const ASKING_LINGERS: Duration = Duration::from_secs(5);
 
+/// A thread that runs answers sooner than this.
+const OVERDUE: Duration = Duration::from_millis(250);
+
 type Watched = (Arc<Socket>, PollFlags);
 
 /// What is known of a peer.
@@ -29,6 +32,8 @@ type Watched = (Arc<Socket>, PollFlags);
 pub(crate) struct News {
     /// Its last answer.
     pub record: Option<Arc<Record>>,
+    /// It has not answered lately, so that may be out of date.
+    pub is_silent: bool,
     /// Its thread no longer answers.
     pub is_gone: bool,
     /// Why, if it has said so or its link has told.
@@ -42,7 +47,7 @@ pub(super) struct Board {
     news: Vec<News>,
     pub dead: Option<usize>,
     pub blame: Option<(u64, usize)>,
-    pub refusals: Vec<(Channel, u64)>,
+    refusals: Vec<(Channel, Refusals)>,
     has_spread: bool,
     /// This rank has said goodbye, and says so on every new link too.
     farewell: Option<Absence>,
@@ -284,22 +289,33 @@ impl Board {
             (link.asked_at, link.awaits_answer) = (Some(Instant::now()), true);
             link.send(&Message::Question);
         }
-        (self.news[peer].clone(), index != known)
+        let is_overdue =
+            |link: &Link| link.awaits_answer && link.asked_at.is_some_and(|at| at.elapsed() > OVERDUE);
+        let is_silent = index.is_none_or(|index| is_overdue(&self.links[index]));
+        (News { is_silent, ..self.news[peer].clone() }, index != known)
+    }
+
+    pub fn note_refusal(&mut self, channel: Channel, call: u64) {
+        let mut refusals = self.refusals_on(channel);
+        refusals.add(call);
+        self.refusals.retain(|&(known, _)| known != channel);
+        self.refusals.push((channel, refusals));
+    }
+
+    fn refusals_on(&self, channel: Channel) -> Refusals {
+        self.refusals.iter().find(|(known, _)| *known == channel).map(|&(_, run)| run).unwrap_or_default()
     }
 
     fn record_for(&self, asker: usize) -> Record {
         let journal = self.segment.journal(self.segment.rank());
         let started = journal.started();
-        let refused =
-            |channel| self.refusals.iter().find(|(known, _)| *known == channel).map_or(0, |&(_, call)| call);
         let state = State {
             started,
             blame: self
                 .blame
                 .filter(|&(call, _)| call > journal.finished())
                 .map_or(0, |(_, rank)| rank as u64 + 1),
-            refused_send: refused(Channel::To(asker)),
-            refused_receive: refused(Channel::From(asker)),
+            refused: [Channel::To(asker), Channel::From(asker)].map(|channel| self.refusals_on(channel)),
         };
         Record {
             state,

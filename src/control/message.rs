@@ -61,9 +61,31 @@ pub(crate) struct State {
     pub started: u64,
     /// The rank that holds that up, plus one, or 0.
     pub blame: u64,
-    /// The numbers of its last refused send to the asker, and receive from it.
-    pub refused_send: u64,
-    pub refused_receive: u64,
+    /// Of its sends to the asker, and its receives from it.
+    pub refused: [Refusals; 2],
+}
+
+/// The numbers of the last calls on a lane that were refused in a row. Earlier ones do not matter: the
+/// call that followed them has shown the disagreement.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Refusals {
+    first: u64,
+    last: u64,
+}
+
+impl Refusals {
+    pub fn add(&mut self, call: u64) {
+        if self.last == 0 || call != self.last + 1 {
+            self.first = call;
+        }
+        self.last = call;
+    }
+
+    /// The refused call that is closest to `call`, or 0.
+    pub fn nearest(self, call: u64) -> u64 {
+        call.max(self.first).min(self.last)
+    }
 }
 
 /// The bytes are no message.
@@ -140,6 +162,14 @@ mod tests {
         arrived.push(*last);
         let Ok(Some(Message::Answer(record))) = Message::take(&mut arrived) else { panic!("no answer") };
         assert_eq!((record.state.started, record.entries, arrived.len()), (7, entries, 0));
+    }
+
+    #[test]
+    fn refusals_cover_only_their_last_run() {
+        let mut refusals = Refusals::default();
+        assert_eq!(refusals.nearest(1), 0);
+        [2, 4, 5].into_iter().for_each(|call| refusals.add(call));
+        assert_eq!([3, 4, 5, 6].map(|call| refusals.nearest(call)), [4, 4, 5, 5]);
     }
 
     #[test]

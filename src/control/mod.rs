@@ -105,9 +105,7 @@ impl Control {
 
     /// Notes, for the peer, that this rank's send or receive number `call` was refused.
     pub fn note_refusal(&self, channel: Channel, call: u64) {
-        let mut board = lock(&self.board);
-        board.refusals.retain(|&(known, _)| known != channel);
-        board.refusals.push((channel, call));
+        lock(&self.board).note_refusal(channel, call);
     }
 
     /// Rings this rank's bell, once, when `wakeup` is readable.

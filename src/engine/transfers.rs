@@ -161,6 +161,11 @@ impl Transfers {
         self.groups[group].peers.iter().copied().find(|&peer| peer != SETTLED)
     }
 
+    /// Whether any transfer with `peer` has not finished.
+    pub fn awaits(&self, peer: usize) -> bool {
+        self.groups.iter().any(|group| group.peers.contains(&peer))
+    }
+
     /// Readies a group that is not pending for more, and hands a device what was received for it.
     ///
     /// # Safety

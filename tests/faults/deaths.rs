@@ -4,11 +4,11 @@ use std::sync::{Mutex, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use oxccl::{ErrorKind, Input, Op, SharedBuffer};
+use oxccl::{ErrorKind, Input, Op, Operation, SharedBuffer};
 
 use crate::process::{Listener, fork, stop_on_touching};
 use crate::support::{Rank, Running};
-use crate::{LARGE, assert_fails, assert_works, jobs, run, settle, waits};
+use crate::{LARGE, SET_UP, across_hosts, assert_fails, assert_works, jobs, run, settle, waits};
 
 /// Kills `victim`, and gives each of the others a second to signal that it has noticed.
 fn kill_and_time(job: &mut Running, victim: usize) {
@@ -80,7 +80,8 @@ fn a_death_half_way_through_a_transfer() {
             if rank.index == victim {
                 stop_on_touching(&mut data[LARGE / 8]);
             }
-            let outcome = comm.all_reduce(&mut data, Op::Sum);
+            // A plain sum could hand the page to the kernel, which springs no trap.
+            let outcome = comm.all_reduce(&mut data, Op::PreMulSum(1u32.into()));
             assert_fails(outcome, ErrorKind::RankLost, &[&format!("rank {victim} died"), "all_reduce"]);
             signal_noticed(rank);
         };
@@ -159,7 +160,10 @@ fn a_rank_that_has_done_its_part_may_go_in_any_way() {
             }
             rank.hang();
         }
-        rank.wait_for("gone");
+        // libfabric's software providers finish a send only once its receiver is in the library.
+        if rank.index == 3 || SET_UP.get() != "ofi" {
+            rank.wait_for("gone");
+        }
         if rank.index == 3 {
             // Long enough for the root to look at who is still there.
             settle();
@@ -181,6 +185,36 @@ fn a_rank_that_has_done_its_part_may_go_in_any_way() {
             job.signal("gone");
         })
     });
+}
+
+/// Rank 1 is late, and is first in the order of waits. Rank 2 has died.
+#[test]
+fn a_late_rank_does_not_hide_a_death() {
+    for operation in [Operation::Barrier, Operation::AllGather, Operation::Gather { root: 0 }] {
+        let body = |rank: &Rank| {
+            let comm = rank.join();
+            rank.meet("ready");
+            rank.signal("ready");
+            match rank.index {
+                0 => {
+                    let outcome = match operation {
+                        Operation::Barrier => comm.barrier(),
+                        _ => comm.run(operation, [0u8; 4]),
+                    };
+                    assert_fails(outcome, ErrorKind::RankLost, &["rank 2 died"]);
+                }
+                2 => rank.hang(),
+                _ => drop(rank.wait_for("noticed 0")),
+            }
+            signal_noticed(rank);
+        };
+        jobs(4, |job| {
+            job.env("OXCCL_ALGO", if across_hosts() { "pairwise" } else { "auto" }).supervise(body, |job| {
+                job.wait_for("ready");
+                kill_and_time(job, 2);
+            })
+        });
+    }
 }
 
 #[test]

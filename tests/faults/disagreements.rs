@@ -2,7 +2,7 @@
 
 use oxccl::{Communicator, ErrorKind, Input, Op, Operation, Result, SharedBuffer};
 
-use crate::{LARGE, assert_fails, run};
+use crate::{LARGE, across_hosts, assert_fails, run};
 
 /// Runs `call` on three ranks, telling it whether this one is the odd one out, which each is in turn.
 /// Every rank must get an error that shows both `sides`.
@@ -19,6 +19,20 @@ fn disagree(sides: [&str; 2], call: impl Fn(&Communicator, bool) -> Result<()>) 
 /// For a rank that only sends, which may succeed until its next call.
 fn then_barrier(comm: &Communicator, outcome: Result<()>) -> Result<()> {
     outcome.and_then(|()| comm.barrier())
+}
+
+/// For a rank whose own senders agree with it. Across hosts it may succeed, but only with the right data.
+fn if_unconcerned(comm: &Communicator, outcome: Result<()>, data_is_right: bool) -> Result<()> {
+    assert!(outcome.is_err() || data_is_right);
+    if across_hosts() { then_barrier(comm, outcome) } else { outcome }
+}
+
+/// Makes a call that only sends until it fails. A network takes many, so there it takes one that receives.
+fn keep_sending(comm: &Communicator, call: impl Fn() -> Result<()>) -> Result<()> {
+    match across_hosts() {
+        true => then_barrier(comm, (0..100).try_for_each(|_| call())),
+        false => (0..1000).try_for_each(|_| call()),
+    }
 }
 
 #[test]
@@ -60,7 +74,10 @@ fn on_a_count_that_makes_them_choose_different_algorithms() {
         disagree(["count=2,", "count=1048576,"], |comm, odd| {
             let mut data = SharedBuffer::<u32>::new(1 << 20)?;
             let _window = in_window.then(|| comm.register(&data)).transpose()?;
-            assert_ne!(comm.algorithm(SUM, &mut data[..2])?, comm.algorithm(SUM, &mut data)?);
+            // With so few ranks, a network may have one best algorithm for all sizes.
+            assert!(
+                across_hosts() || comm.algorithm(SUM, &mut data[..2])? != comm.algorithm(SUM, &mut data)?
+            );
             comm.run(SUM, &mut data[..counts[usize::from(odd)]])
         });
     }
@@ -90,10 +107,15 @@ fn on_the_root() {
 }
 
 #[test]
-fn a_receiver_never_succeeds_when_only_a_third_rank_disagrees() {
+fn when_only_a_third_rank_disagrees() {
     disagree(["type=i8", "type=u8"], |comm, odd| {
-        let outcome = if odd { comm.broadcast([0i8], 0) } else { comm.broadcast([0u8], 0) };
-        if comm.rank() == 0 { then_barrier(comm, outcome) } else { outcome }
+        let mut data = [u8::from(comm.rank() == 0)];
+        let outcome = if odd { comm.broadcast([0i8], 0) } else { comm.broadcast(&mut data, 0) };
+        match comm.rank() {
+            0 => then_barrier(comm, outcome),
+            _ if odd => outcome,
+            _ => if_unconcerned(comm, outcome, data == [1]),
+        }
     });
 }
 
@@ -114,8 +136,12 @@ fn on_uneven_counts_that_only_two_ranks_know() {
         rank => then_barrier(comm, comm.gather_v(vec![0u8; 3 - rank], 0, &[])),
     });
     disagree(["scatter_v: rank 0 sends 1 elements to rank 1", "expects 2"], |comm, _| match comm.rank() {
-        0 => then_barrier(comm, comm.scatter_v([0u8; 3], 0, &[1; 3])),
-        rank => comm.scatter_v(vec![0u8; 3 - rank], 0, &[]),
+        0 => then_barrier(comm, comm.scatter_v([7u8; 3], 0, &[1; 3])),
+        1 => comm.scatter_v([0u8; 2], 0, &[]),
+        _ => {
+            let mut data = [0u8];
+            if_unconcerned(comm, comm.scatter_v(&mut data, 0, &[]), data == [7])
+        }
     });
     disagree(["all_to_all_v: rank 0 sends 1 elements to rank 2", "expects 4"], |comm, _| {
         let expected = if comm.rank() == 2 { [4, 1, 1] } else { [1; 3] };
@@ -128,7 +154,7 @@ fn when_every_rank_thinks_that_it_is_the_root_and_only_sends() {
     for count in [1, LARGE / 16] {
         disagree(["broadcast(", "collective 1:"], |comm, _| {
             let data = vec![0u32; count];
-            (0..1000).try_for_each(|_| comm.broadcast(Input(&data), comm.rank()))
+            keep_sending(comm, || comm.broadcast(Input(&data), comm.rank()))
         });
     }
 }
@@ -137,7 +163,7 @@ fn when_every_rank_thinks_that_it_is_the_root_and_only_sends() {
 fn when_no_rank_thinks_that_it_is_the_root() {
     disagree(["broadcast(", "collective 1:"], |comm, _| comm.broadcast([0u8], (comm.rank() + 1) % 3));
     disagree(["gather(", "collective 1:"], |comm, _| {
-        (0..1000).try_for_each(|_| comm.gather(Input([0u8]), (comm.rank() + 1) % 3))
+        keep_sending(comm, || comm.gather(Input([0u8]), (comm.rank() + 1) % 3))
     });
 }
 

@@ -15,6 +15,7 @@ mod stalls;
 mod startup;
 mod waits;
 
+use std::cell::Cell;
 use std::fmt::Debug;
 use std::sync::{PoisonError, RwLock};
 use std::time::Duration;
@@ -27,8 +28,25 @@ use support::{Job, Rank};
 /// A way to connect the ranks: the variables that each one gets.
 type SetUp = fn(rank: usize) -> Vec<(&'static str, String)>;
 
-/// Every test runs on each of these.
-const SET_UPS: &[(&str, SetUp)] = &[("shared memory", |_| vec![])];
+const SET_UPS: &[(&str, SetUp)] = &[
+    ("shm", |_| vec![]),
+    ("tcp", |_| vec![("OXCCL_TRANSPORT", "tcp".into())]),
+    ("mixed", |rank| vec![("OXCCL_HOST_ID", (rank % 2).to_string())]),
+    ("ofi", |_| support::over_libfabric()),
+];
+
+/// Every test runs on each of these, unless `TEST_SET_UPS` lists others. The rest need more than Rust.
+const USUAL_SET_UPS: &str = "shm,tcp,mixed";
+
+thread_local! {
+    /// The name of the set-up that this test, or this rank, has got to.
+    static SET_UP: Cell<&str> = const { Cell::new("") };
+}
+
+/// Whether the ranks use a network. docs/clusters.md lists what then differs.
+fn across_hosts() -> bool {
+    SET_UP.get() != "shm"
+}
 
 /// More `u32` than a transport buffers, so that a call needs both ends.
 const LARGE: usize = 4 << 20;
@@ -52,7 +70,9 @@ fn heavy_jobs(size: usize, test: impl Fn(Job)) {
 }
 
 fn for_each_set_up(size: usize, test: impl Fn(Job)) {
-    for (name, set_up) in SET_UPS {
+    for name in env::var("TEST_SET_UPS").unwrap_or(USUAL_SET_UPS.into()).split(',') {
+        let (name, set_up) = SET_UPS.iter().find(|(known, _)| *known == name).expect("a set-up's name");
+        SET_UP.set(name);
         println!("{size} ranks over {name}");
         let variables = (0..size).flat_map(|rank| set_up(rank).into_iter().map(move |pair| (rank, pair)));
         let job = Job::new(size).env("OXCCL_TIMEOUT", "30s");

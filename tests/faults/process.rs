@@ -25,6 +25,12 @@ pub fn assert_succeeds(child: Pid) {
     assert_eq!(status.exit_status(), Some(0), "{status:?}");
 }
 
+/// Returns once this process has been stopped and resumed.
+pub fn stop() {
+    // SAFETY: it touches no memory.
+    unsafe { libc::raise(libc::SIGSTOP) };
+}
+
 /// Stops this process, as `SIGSTOP` does, in the middle of its first access to the page of `word`.
 pub fn stop_on_touching(word: &mut u32) {
     static PAGE: AtomicPtr<libc::c_void> = AtomicPtr::new(ptr::null_mut());
@@ -33,8 +39,8 @@ pub fn stop_on_touching(word: &mut u32) {
         unsafe {
             libc::mprotect(PAGE.load(Relaxed), 1, libc::PROT_READ | libc::PROT_WRITE);
             libc::signal(libc::SIGSEGV, libc::SIG_DFL);
-            libc::raise(libc::SIGSTOP);
         }
+        stop();
     }
     // SAFETY: the handler opens the page again before any access to it completes.
     unsafe {

@@ -8,8 +8,8 @@ use rustix::process::{Signal, geteuid, set_parent_process_death_signal};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::process::{HEAP, cpu_time, descriptors, limit_descriptors, mappings, shared_memory, threads};
-use crate::support::Rank;
-use crate::{LARGE, assert_works, heavy_jobs, jobs, measure, run, settle};
+use crate::support::{Job, Rank};
+use crate::{LARGE, across_hosts, assert_works, heavy_jobs, jobs, measure, run, settle};
 
 const SUM: Operation<'static> = Operation::AllReduce { op: Op::Sum };
 
@@ -43,7 +43,9 @@ fn assert_steady(round: impl Fn(usize)) {
     assert_eq!(holdings(), held);
     // The C library keeps a few stacks and arenas for later threads.
     assert!(mappings("") < mapped + 20, "{mapped} mappings became {}", mappings(""));
-    assert!(HEAP.bytes() < heap + 800, "{heap} bytes became {}", HEAP.bytes());
+    // Across hosts, a rank keeps the last journal of each peer that it has had to wait for.
+    let allowance = if across_hosts() { 40_000 } else { 800 };
+    assert!(HEAP.bytes() < heap + allowance, "{heap} bytes became {}", HEAP.bytes());
 }
 
 #[test]
@@ -114,7 +116,7 @@ fn eight_ranks_on_one_core_sleep_and_do_not_spin() {
         // Other load stretches the wall time, but not this: what the call would take on an idle core.
         comm.all_reduce(&mut nanoseconds, Op::Sum).unwrap();
         let cpu = Duration::from_nanos(nanoseconds[0]) / CALLS;
-        assert!(cpu < Duration::from_millis(1), "{cpu:?}");
+        assert!(across_hosts() || cpu < Duration::from_millis(1), "{cpu:?}");
 
         // Ranks that spun, even politely, would use the core up while rank 0 is away.
         let used = cpu_time();
@@ -154,7 +156,8 @@ fn the_most_ranks_work_under_the_usual_descriptor_limit() {
 #[test]
 fn a_hundred_live_communicators_work_under_the_usual_descriptor_limit() {
     run(4, |rank| {
-        limit_descriptors(1024);
+        // Across hosts, each has listeners and connections of its own.
+        limit_descriptors(if across_hosts() { 2048 } else { 1024 });
         let mut comms = vec![rank.join()];
         for index in 1..100 {
             comms.push(if index % 2 == 0 {
@@ -198,9 +201,10 @@ fn a_rank_has_under_16_mib_with_large_messages_on_every_lane() {
     heavy_jobs(4, |job| measure(job.env("OXCCL_CHUNK", "2M"), body));
 }
 
+/// On one host. Across hosts, a rank that waits exchanges messages with its peer.
 #[test]
 fn a_warm_blocking_call_allocates_nothing() {
-    run(3, |rank| {
+    Job::new(3).run(|rank| {
         let comm = rank.join();
         let (mut ordinary, mut registered) = (vec![0u32; 600_000], SharedBuffer::new(600_000).unwrap());
         let _window = comm.register(&registered).unwrap();

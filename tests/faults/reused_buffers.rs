@@ -2,9 +2,9 @@
 
 use oxccl::{ErrorKind, Op, Operation, SharedBuffer};
 
-use crate::process::stop_on_touching;
+use crate::process::{stop, stop_on_touching};
 use crate::support::Rank;
-use crate::{LARGE, assert_fails, jobs};
+use crate::{LARGE, across_hosts, assert_fails, jobs};
 
 const READER: usize = 0;
 const OWNER: usize = 1;
@@ -52,10 +52,12 @@ fn check(case: Case) {
                 assert!(input.iter().chain(&*output).all(|&word| word == REUSED), "a peer wrote a buffer");
                 return;
             }
-            stop_on_touching(match case.trap {
-                Trap::Input(index) => &mut input[index],
-                Trap::Output(index) => &mut output[index],
-            });
+            match case.trap {
+                // The kernel springs no trap when it fills a buffer. The data is still on its way, or unread.
+                _ if across_hosts() => stop(),
+                Trap::Input(index) => stop_on_touching(&mut input[index]),
+                Trap::Output(index) => stop_on_touching(&mut output[index]),
+            }
             match comm.run(case.operations[READER], (&input, &mut output)) {
                 Ok(()) => assert!(
                     output[case.zeros..].iter().all(|&word| word == OWNED),

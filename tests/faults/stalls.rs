@@ -6,7 +6,7 @@ use std::time::Instant;
 use oxccl::{ErrorKind, Op};
 
 use crate::support::Rank;
-use crate::{SHORT_TIMEOUT, assert_fails, assert_works, jobs, run, settle, waits};
+use crate::{SHORT_TIMEOUT, across_hosts, assert_fails, assert_works, jobs, run, settle, waits};
 
 #[test]
 fn the_timeout_ends_every_kind_of_wait_and_reaches_the_late_rank() {
@@ -33,9 +33,13 @@ fn a_timeout_names_the_call_and_only_the_late_ranks() {
         let comm = if rank.index == 0 { rank.join_impatiently().unwrap() } else { rank.join() };
         comm.barrier().unwrap();
         if rank.index % 2 == 0 {
-            let late = "all_reduce(count=2, type=f32, op=max), waiting for rank 1 (last seen in collective 1, \
-                        barrier), rank 3 (last seen in collective 1, barrier)";
-            assert_fails(comm.all_reduce(&mut [0f32; 2], Op::Max), ErrorKind::Timeout, &[late]);
+            let error = comm.all_reduce(&mut [0f32; 2], Op::Max).unwrap_err();
+            let late = [1, 3].map(|rank| format!("rank {rank} (last seen in collective 1, barrier)"));
+            // A network shows only the end of one chain of waits.
+            let lists = if across_hosts() { late.to_vec() } else { vec![late.join(", ")] };
+            let ending = |list| format!("all_reduce(count=2, type=f32, op=max), waiting for {list}");
+            assert!(lists.iter().any(|list| error.message().ends_with(&ending(list))), "{error}");
+            assert_eq!(error.kind(), ErrorKind::Timeout);
         }
         rank.meet("timed out");
     });

@@ -9,15 +9,16 @@
 //! The namespaces have no names and no route out. They end with their last descriptor, thread and
 //! process, so nothing is left behind even if the test is killed.
 
+use std::ffi::CStr;
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command, Stdio};
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
-use std::{panic, thread};
+use std::{panic, ptr, thread};
 
 /// Hosts that have not been built.
 #[derive(Clone, Copy, Default)]
@@ -26,6 +27,7 @@ pub struct Plan {
     count: usize,
     decoy_bridge: bool,
     dead_link: bool,
+    second_network: bool,
     ipv6_only: bool,
 }
 
@@ -38,6 +40,11 @@ impl Plan {
     /// Gives each host a `dead0`, which comes before `eth0` and has a carrier, but leads nowhere.
     pub fn dead_link(self) -> Self {
         Self { dead_link: true, ..self }
+    }
+
+    /// Gives each host an `eth1`, on a switch of its own.
+    pub fn second_network(self) -> Self {
+        Self { second_network: true, ..self }
     }
 
     pub fn ipv6_only(self) -> Self {
@@ -53,7 +60,9 @@ impl Plan {
             switch: new_namespace(),
             hosts: (0..self.count).map(|_| new_namespace()).collect(),
         };
-        ip(&hosts.switch, "link add switch up type bridge mcast_snooping 0");
+        for bridge in ["switch", "second"] {
+            ip(&hosts.switch, &format!("link add {bridge} up type bridge mcast_snooping 0"));
+        }
         (0..self.count).for_each(|host| hosts.wire(host));
         hosts.hosts.iter().chain([&hosts.switch]).for_each(wait_for_carriers);
         hosts
@@ -95,6 +104,11 @@ impl Hosts {
         self.address(1, host)
     }
 
+    /// The address of `eth1`.
+    pub fn second_ip(&self, host: usize) -> IpAddr {
+        self.address(2, host)
+    }
+
     /// Moves this thread to `host` for good, with the threads and processes that it starts.
     pub fn enter(&self, host: usize) {
         enter(self.hosts[host].as_raw_fd()).unwrap();
@@ -126,6 +140,14 @@ impl Hosts {
         Traffic { received: counters[0], sent: counters[8] }
     }
 
+    /// Every TCP socket that listens on `host`.
+    pub fn listeners(&self, host: usize) -> Vec<SocketAddr> {
+        let output = self.run(host, || Command::new("ss").arg("-Hltn").output().unwrap());
+        assert!(output.status.success());
+        let local = |row: &str| row.split_whitespace().nth(3).unwrap().replace('*', "[::]").parse().unwrap();
+        String::from_utf8(output.stdout).unwrap().lines().map(local).collect()
+    }
+
     fn address(&self, network: u8, host: usize) -> IpAddr {
         match self.plan.ipv6_only {
             true => {
@@ -152,6 +174,10 @@ impl Hosts {
             add("dead0", "nowhere", self.dead_ip(host).to_string());
         }
         add("eth0", "port", self.ip(host).to_string());
+        if self.plan.second_network {
+            add("eth1", "other", self.second_ip(host).to_string());
+            switches += &format!("link set other{host} master second\n");
+        }
         ip(&self.hosts[host], &own);
         ip(&self.switch, &switches);
         self.mend(host);
@@ -161,6 +187,18 @@ impl Hosts {
 /// Runs `body` on a host that has no interface, not even loopback.
 pub fn without_a_network<T: Send>(body: impl FnOnce() -> T + Send) -> T {
     run_in(&new_namespace(), body)
+}
+
+/// Shows this thread, and those that it starts, an empty folder in place of `folder`, as a container may.
+pub fn cover(folder: &CStr) {
+    let (none, private) = (ptr::null(), libc::MS_REC | libc::MS_PRIVATE);
+    // SAFETY: the strings are valid, and the mounts change only once this thread has a private copy.
+    let is_covered = unsafe {
+        libc::unshare(libc::CLONE_NEWNS) == 0
+            && libc::mount(none, c"/".as_ptr(), none, private, ptr::null()) == 0
+            && libc::mount(c"empty".as_ptr(), folder.as_ptr(), c"tmpfs".as_ptr(), 0, ptr::null()) == 0
+    };
+    assert!(is_covered, "a mount namespace needs root: {}", io::Error::last_os_error());
 }
 
 fn new_namespace() -> File {

@@ -42,6 +42,7 @@ use std::{env, thread};
 use oxccl::{Communicator, UniqueId, settings};
 
 use events::Events;
+use hosts::Plan;
 pub use running::Running;
 
 /// Tells a rank which of its test's jobs it belongs to, and its number, size and folder.
@@ -58,6 +59,8 @@ pub struct Job {
     /// For each rank. A later value of a name wins.
     environments: Vec<Vec<(OsString, OsString)>>,
     deadline: Duration,
+    /// The hosts to build, and the one for each rank.
+    cluster: Option<(Plan, Vec<usize>)>,
     launcher: Option<Launcher>,
 }
 
@@ -73,7 +76,17 @@ struct Launcher {
 impl Job {
     /// Its ranks inherit no `OXCCL_` or `CCL_` variable.
     pub fn new(size: usize) -> Self {
-        Self { environments: vec![Vec::new(); size], deadline: Duration::from_secs(60), launcher: None }
+        Self {
+            environments: vec![Vec::new(); size],
+            deadline: Duration::from_secs(60),
+            cluster: None,
+            launcher: None,
+        }
+    }
+
+    /// Starts rank `r` on host `layout[r]`. The id in the ranks' environment is only for one host.
+    pub fn on_hosts(plan: Plan, layout: &[usize]) -> Self {
+        Self { cluster: Some((plan, layout.into())), ..Self::new(layout.len()) }
     }
 
     /// Sets a variable on every rank.
@@ -123,7 +136,7 @@ impl Job {
     fn start(self, number: usize) -> Running {
         let test = thread::current().name().expect("a job starts on its test's thread").to_owned();
         let (id, size) = (UniqueId::local().unwrap(), self.environments.len());
-        let mut running = Running::new(self.deadline);
+        let mut running = Running::new(self.deadline, self.cluster.as_ref().map(|(plan, _)| plan.build()));
         let mut commands = Vec::new();
         for (rank, environment) in self.environments.into_iter().enumerate() {
             let mut command = Command::new(env::current_exe().unwrap());
@@ -139,6 +152,9 @@ impl Job {
                 .env(settings::RANK, rank.to_string())
                 .env(settings::SIZE, size.to_string())
                 .envs(environment);
+            if let Some((_, layout)) = &self.cluster {
+                running.hosts().place(layout[rank], &mut command);
+            }
             commands.push(command);
         }
         match self.launcher {
@@ -147,6 +163,13 @@ impl Job {
         }
         running
     }
+}
+
+/// The variables of a rank that sends everything over libfabric. `FI_PROVIDER` and `LD_LIBRARY_PATH` choose
+/// the provider and the library, and `TEST_OFI_REGISTER=1` forces registration.
+pub fn over_libfabric() -> Vec<(&'static str, String)> {
+    let register = env::var("TEST_OFI_REGISTER").unwrap_or_default();
+    vec![("OXCCL_TRANSPORT", "ofi".into()), ("OXCCL_OFI_FORCE_REGISTRATION", register)]
 }
 
 fn is_setting(name: &OsStr) -> bool {

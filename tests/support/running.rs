@@ -12,6 +12,7 @@ use tempfile::TempDir;
 
 use super::Rank;
 use super::events::{self, Events};
+use super::hosts::Hosts;
 
 /// A job that has started. Every wait fails the test at the job's deadline. Dropping it kills the
 /// ranks and whatever they have forked, and shows their output if the test is failing.
@@ -22,14 +23,15 @@ pub struct Running {
     claimed: Vec<usize>,
     deadline: Instant,
     events: Events,
+    hosts: Option<Hosts>,
     _folder: TempDir,
 }
 
 impl Running {
-    pub(super) fn new(limit: Duration) -> Self {
+    pub(super) fn new(limit: Duration, hosts: Option<Hosts>) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let (deadline, events) = (Instant::now() + limit, Events::new(folder.path()));
-        Self { children: Vec::new(), claimed: Vec::new(), deadline, events, _folder: folder }
+        Self { children: Vec::new(), claimed: Vec::new(), deadline, events, hosts, _folder: folder }
     }
 
     pub(super) fn spawn(&mut self, mut command: Command) {
@@ -42,6 +44,10 @@ impl Running {
 
     pub fn size(&self) -> usize {
         self.children.len()
+    }
+
+    pub fn hosts(&self) -> &Hosts {
+        self.hosts.as_ref().expect("the job was started on hosts")
     }
 
     pub fn pid(&self, rank: usize) -> Pid {

@@ -70,6 +70,24 @@ impl<'a> History<'a> {
         })
     }
 
+    /// Whether the last call has one.
+    pub fn has_root(self) -> bool {
+        self.call(self.started).is_some_and(|(_, signature)| signature.has_root())
+    }
+
+    /// Whether all this rank's calls, from the one that `other` is in, were refused. Those wait for nobody,
+    /// so they can push that one out of the journal, but the digest still shows them.
+    pub fn was_refused_ever_since(self, other: Self) -> bool {
+        const MOST: u64 = 1 << 20;
+        let (Some((digest, Signature::REFUSED)), Some(ahead @ ..MOST)) =
+            (self.call(self.started), self.started.checked_sub(other.started))
+        else {
+            return false;
+        };
+        let before = other.call(other.started - 1).map_or(0, |(digest, _)| digest);
+        digest == (0..=ahead).fold(before, |digest, _| Signature::REFUSED.after(digest))
+    }
+
     /// For a disagreement that is too far back to show.
     pub fn out_of_step(self, other: Self) -> Error {
         error!(Mismatch, "ranks are out of step: {} and {}", self.last_seen(), other.last_seen())

@@ -102,7 +102,7 @@ pub(super) fn examine(track: &mut Track, context: &mut Context, tick: Tick) -> R
     let awaited = || match &context.router {
         _ if progress == Progress::Unheralded => "its device".into(),
         None => local::late_ranks(track, context),
-        Some(router) => remote::late_rank(track, &router.control),
+        Some(router) => remote::late_rank(track, context, &router.control),
     };
     let rank = context.rank;
     if stalled >= tick.timeout {

@@ -27,7 +27,8 @@ pub(super) fn find_obstacle(
     control: &Control,
     stalled: Duration,
 ) -> Result<()> {
-    let fault = track.executor.transfers.as_ref().and_then(|transfers| transfers.fault.as_ref());
+    let transfers = track.executor.transfers.as_ref();
+    let fault = transfers.and_then(|transfers| transfers.fault.as_ref());
     let Some(peer) = fault.map(|&(peer, _)| peer).or(track.executor.awaited()) else { return Ok(()) };
     let news = control.ask(peer, (stalled / 8).clamp(TICK / 2, RAREST_QUESTION));
     let (own, theirs) = (History::own(context), history(peer, &news));
@@ -36,13 +37,21 @@ pub(super) fn find_obstacle(
     if is_collective {
         compare_journals(context)?;
         own.first_difference(theirs).map_or(Ok(()), Err)?;
-        control.blame(track.calls, culprit(peer, &news));
+        if theirs.was_refused_ever_since(own) {
+            return Err(own.out_of_step(theirs));
+        }
+        control.blame(track.calls, culprit(context, peer, &news));
     }
-    check_counterpart(track, context, &|_| [state.refused_send, state.refused_receive])?;
+    check_counterpart(track, context, &|_| state.refused.map(|run| run.nearest(track.calls)))?;
     if stalled < FOR_THE_CAUSE {
         return Ok(());
     }
-    if let Some(dead) = control.dead().filter(|_| is_collective) {
+    // A rank may die once it has done its part. But without a root, none is done before all have begun.
+    let is_needed = |&dead: &usize| {
+        transfers.is_some_and(|transfers| transfers.awaits(dead))
+            || !own.has_root() && theirs.started < own.started
+    };
+    if let Some(dead) = control.dead().filter(|dead| is_collective && is_needed(dead)) {
         return Err(lost(track, context, dead, &Absence::Died));
     }
     let waited_for_data = stalled >= FOR_LAST_DATA;
@@ -60,10 +69,10 @@ pub(super) fn find_obstacle(
 }
 
 /// The rank at the end of the chain of waits that starts with the track's.
-pub(super) fn late_rank(track: &Track, control: &Control) -> String {
+pub(super) fn late_rank(track: &Track, context: &Context, control: &Control) -> String {
     let Some(peer) = track.executor.awaited() else { return "the network".into() };
     let news = control.ask(peer, RAREST_QUESTION);
-    match culprit(peer, &news) {
+    match culprit(context, peer, &news) {
         rank if rank != peer && track.executor.channel == Channel::Collective => {
             history(rank, &control.ask(rank, RAREST_QUESTION)).last_seen()
         }
@@ -71,8 +80,11 @@ pub(super) fn late_rank(track: &Track, control: &Control) -> String {
     }
 }
 
-fn culprit(peer: usize, news: &News) -> usize {
-    news.record.as_ref().and_then(|record| (record.state.blame as usize).checked_sub(1)).unwrap_or(peer)
+/// The rank that `peer` waits for, unless that is this one or `peer` has itself stopped since it said so.
+fn culprit(context: &Context, peer: usize, news: &News) -> usize {
+    let record = news.record.as_ref().filter(|_| !news.is_silent);
+    let blamed = record.and_then(|record| (record.state.blame as usize).checked_sub(1));
+    blamed.filter(|&rank| rank != context.rank).unwrap_or(peer)
 }
 
 fn history(rank: usize, news: &News) -> History<'_> {

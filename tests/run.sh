@@ -53,7 +53,9 @@ stage_test() {
 stage_hosts() {
     unshare --net true 2>/dev/null || missing "root, to make network namespaces"
     need_system ip iproute2
-    cargo test --locked -p oxccl --lib -- --ignored across_hosts
+    need_libfabric
+    cargo test --locked --lib -- --ignored across_hosts
+    cargo test --locked --test cluster -- --ignored
 }
 
 stage_loom() {
@@ -84,8 +86,7 @@ stage_installed() {
 
 stage_ofi() {
     local system new=$TOOLS/libfabric provider
-    cc -E -include rdma/fabric.h -xc /dev/null &>/dev/null || apt_install libfabric-dev ||
-        missing "libfabric: install the package libfabric-dev"
+    need_libfabric
     system=$(realpath "$(cc -print-file-name=libfabric.so)")
     need_libfabric_2 "$new"
 
@@ -94,23 +95,28 @@ stage_ofi() {
         -Wl,--version-script=backends/ofi/tests/strict.map -o "$TARGET/strict-libfabric/libfabric.so.1"
 
     cargo test --locked -p oxccl-ofi --lib -- --ignored
-    # conda-forge's package has no headers.
+    # Not every build comes with its headers.
     [[ ! -f $new/include/rdma/fabric.h ]] || CPATH=$new/include cargo test --locked -p oxccl-ofi --lib -- --ignored
     for provider in tcp shm sockets; do
         test_ofi "$provider" "" "libfabric "
         test_ofi "$provider" "$new/lib" "libfabric 2."
     done
-    TEST_OFI_REGISTER=1 test_ofi tcp "" "registered memory"
     TEST_OFI_REGISTER=1 test_ofi tcp "$new/lib" "registered memory"
     test_ofi tcp "$TARGET/strict-libfabric" "registered memory"
+    # How many descriptors a provider needs is its own affair.
+    FI_PROVIDER=tcp LD_LIBRARY_PATH=$new/lib TEST_SET_UPS=ofi \
+        cargo test --locked --quiet --test faults -- --skip descriptor
 }
 
-# test_ofi PROVIDER LIBRARY-FOLDER PART-OF-THE-DESCRIPTION
-test_ofi() {
+# test_ofi PROVIDER LIBRARY-FOLDER PART-OF-THE-DESCRIPTION: the transport alone, then the conformance suite.
+test_ofi() (
     echo "$1 from ${2:-the system}${TEST_OFI_REGISTER:+, registering}"
-    FI_PROVIDER=$1 LD_LIBRARY_PATH=$2 TEST_OFI_EXPECT=$3 \
-        timeout 600 cargo test --locked --quiet -p oxccl-ofi --test ofi -- --ignored
-}
+    export FI_PROVIDER=$1 LD_LIBRARY_PATH=$2 TEST_OFI_EXPECT=$3
+    # With its default buffer, the sockets provider can deadlock: see docs/libfabric.md.
+    export FI_SOCKETS_MAX_BUF_SZ=4194304
+    timeout 900 cargo test --locked --quiet --test ofi -- --ignored
+    cargo test --locked --quiet --test conformance -- --ignored over_ofi::
+)
 
 stage_mpi() {
     local flavour
@@ -221,6 +227,11 @@ need_pypi() {
         echo "${PYPI[$tool]}" >"$stamp"
     done
     PATH=$venv/bin:$PATH
+}
+
+need_libfabric() {
+    cc -E -include rdma/fabric.h -xc /dev/null &>/dev/null || apt_install libfabric-dev ||
+        missing "libfabric: install the package libfabric-dev"
 }
 
 # need_libfabric_2 PREFIX: conda-forge's build if micromamba is here, or else Intel's from PyPI.

@@ -36,6 +36,8 @@ scenarios::for_each_setup! {
         _ => host,
     }),
     over_tcp: Setup::new(|_, _| host).env(|_| vec![("OXCCL_TRANSPORT", "tcp".into())]).in_any_order(),
+    #[ignore = "needs libfabric"]
+    over_ofi: Setup::new(|_, _| host).env(|_| support::over_libfabric()).in_any_order(),
     on_uneven_hosts: Setup::new(|rank, _| [window, host][rank % 2]).env(uneven_hosts).in_any_order(),
     on_two_hosts: Setup::new(|_, _| host).env(|rank| on_host_number(rank % 2)).in_any_order(),
     on_uneven_hosts_reproducibly: Setup::new(|_, _| host).env(|rank| [uneven_hosts(rank), reproducibly()].concat()),

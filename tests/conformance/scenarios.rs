@@ -20,10 +20,10 @@ use crate::values::Floats;
 
 /// Makes a module for each set-up, with a test for each scenario.
 macro_rules! for_each_setup {
-    ($($name:ident: $setup:expr,)+) => {$(
+    ($($(#[$mark:meta])? $name:ident: $setup:expr,)+) => {$(
         mod $name {
             use super::*;
-            scenarios::for_each_setup!(@tests $setup;
+            scenarios::for_each_setup!(@tests [$(#[$mark])?] $setup;
                 counts_around_every_boundary,
                 every_algorithm,
                 every_type_and_op_on_every_instruction_set,
@@ -38,12 +38,16 @@ macro_rules! for_each_setup {
             );
         }
     )+};
-    (@tests $setup:expr; $($scenario:ident),+) => {$(
+    (@tests $marks:tt $setup:expr; $($scenario:ident),+) => {$(
+        scenarios::for_each_setup!(@test $marks $setup; $scenario);
+    )+};
+    (@test [$($mark:tt)*] $setup:expr; $scenario:ident) => {
         #[test]
+        $($mark)*
         fn $scenario() {
             scenarios::$scenario(&$setup);
         }
-    )+};
+    };
 }
 
 pub(crate) use for_each_setup;

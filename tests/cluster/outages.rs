@@ -73,7 +73,11 @@ fn a_partition_fails_both_sides() {
 #[test]
 #[ignore = "needs root"]
 fn a_killed_host_fails_the_rest() {
-    lose(0, |job, host| ranks_on(host).for_each(|rank| job.kill(rank)));
+    lose(0, |job, host| {
+        // Or the last would see the first die.
+        ranks_on(host).for_each(|rank| job.stop(rank));
+        ranks_on(host).for_each(|rank| job.kill(rank));
+    });
 }
 
 /// The ranks call while `disturb` runs, and must get right answers.

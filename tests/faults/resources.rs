@@ -70,6 +70,9 @@ fn a_long_wait_uses_under_5_percent_of_a_core() {
     const WAIT: Duration = Duration::from_millis(1500);
     let body = |rank: &Rank| {
         let comm = rank.join();
+        // A transport may connect and allocate on first use, which is no part of a wait.
+        assert_works(&comm);
+        if rank.index == 1 { comm.send([0u8], 0) } else { comm.recv([0u8], 1) }.unwrap();
         if rank.index == 1 {
             thread::sleep(WAIT);
             comm.send([0u8], 0).unwrap();

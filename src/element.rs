@@ -56,8 +56,8 @@ impl<T: Element> From<T> for Scalar {
 
 /// How a reduction combines the ranks' elements.
 ///
-/// Ranks are folded in rank order, so a result has the same bits on every rank, in every run and at
-/// every message size. `f16` and `bf16` accumulate in `f32` and round once.
+/// A result has the same bits on every rank and in every run. On one host, or with `OXCCL_REPRODUCIBLE`,
+/// ranks are folded in rank order at every message size, and `f16` and `bf16` round once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Op {

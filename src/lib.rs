@@ -1,4 +1,4 @@
-//! Collective communication for Linux: all-reduce and its relatives, between processes or threads.
+//! Collective communication for Linux: all-reduce and its relatives, between threads, processes and hosts.
 //!
 //! ```
 //! use oxccl::{Communicator, Op};
@@ -25,8 +25,8 @@
 //!
 //! A call with an invalid argument sends nothing, and if every rank's call was refused the
 //! communicator stays usable. Any other failure ends the communicator on every rank: that call and all
-//! later ones return its first error, and their outputs are unspecified. No peer ever writes a rank's
-//! memory, so its buffers are its own again as soon as a call has returned.
+//! later ones return its first error, and their outputs are unspecified. A rank's buffers are its own
+//! again as soon as a call has returned, whatever its peers are doing.
 //!
 //! # Logging
 //!

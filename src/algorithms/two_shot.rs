@@ -8,6 +8,8 @@ use super::{Algorithm, Kind, LINE, Place, Plan, Step, Steps, Task, piece_of, syn
 
 pub(super) struct TwoShot;
 
+const MIN_REDUCE_CHUNK: usize = 64 << 10;
+
 /// The ranks that fold. The root of a reduce has enough to do with collecting.
 struct Owners {
     count: usize,
@@ -83,7 +85,9 @@ impl Algorithm for TwoShot {
 
     fn plan(&self, task: &Task) -> Plan {
         let owners = Owners::of(task).count;
-        let piece = task.longest.div_ceil(owners).next_multiple_of(LINE);
+        // The root of a reduce only collects, which it can do while the owners fold the next chunk.
+        let chunks = if task.kind == Kind::Reduce { (task.longest / MIN_REDUCE_CHUNK).clamp(1, 8) } else { 1 };
+        let piece = task.longest.div_ceil(chunks * owners).next_multiple_of(LINE);
         let piece = piece.min(task.capacity.slot / owners / LINE * LINE);
         let chunks = task.longest.div_ceil(piece * owners);
         Plan {

@@ -83,7 +83,7 @@ impl Default for Settings {
             spin: Duration::from_millis(1),
             isa: None,
             algorithm: None,
-            chunk: 256 << 10,
+            chunk: 512 << 10,
             kernel_copy: true,
             transport: None,
             reproducible: false,

@@ -12,8 +12,6 @@ use crate::engine::{Channel, Context, health};
 
 /// A wait that has just begun looks this often, some microseconds in all, before the engine moves on.
 const EAGER_LOOKS: u32 = 64;
-/// A pause takes up to half as long as a line takes to come, so the first few looks have none.
-const UNPAUSED_LOOKS: u32 = 16;
 
 struct Peer {
     ring: Ring<'static>,
@@ -238,9 +236,7 @@ impl Mailboxes {
             };
             if looks > 0 {
                 looks -= 1;
-                if looks < EAGER_LOOKS - UNPAUSED_LOOKS {
-                    hint::spin_loop();
-                }
+                hint::spin_loop();
                 continue;
             }
             let rank = self.first_rank + indices.start + missing;

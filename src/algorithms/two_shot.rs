@@ -86,7 +86,8 @@ impl Algorithm for TwoShot {
     fn plan(&self, task: &Task) -> Plan {
         let owners = Owners::of(task).count;
         // The root of a reduce only collects, which it can do while the owners fold the next chunk.
-        let chunks = if task.kind == Kind::Reduce { (task.longest / MIN_REDUCE_CHUNK).clamp(1, 8) } else { 1 };
+        let chunks =
+            if task.kind == Kind::Reduce { (task.longest / MIN_REDUCE_CHUNK).clamp(1, 8) } else { 1 };
         let piece = task.longest.div_ceil(chunks * owners).next_multiple_of(LINE);
         let piece = piece.min(task.capacity.slot / owners / LINE * LINE);
         let chunks = task.longest.div_ceil(piece * owners);

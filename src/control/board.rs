@@ -34,8 +34,8 @@ pub(crate) struct News {
     pub record: Option<Arc<Record>>,
     /// It has not answered lately, so that may be out of date.
     pub is_silent: bool,
-    /// Its thread no longer answers.
-    pub is_gone: bool,
+    /// When its thread was found to have ended.
+    pub gone_since: Option<Instant>,
     /// Why, if it has said so or its link has told.
     pub absence: Option<Absence>,
 }
@@ -212,7 +212,10 @@ impl Board {
 
     fn lose(&mut self, peer: usize, role: Role, cause: &io::Error) {
         use io::ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable, TimedOut};
-        self.news[peer].is_gone = true;
+        // A link made to ask can end while its peer lives: it may have been taken for a stranger's.
+        if self.news[peer].absence.is_some() || cause.kind() == io::ErrorKind::ConnectionRefused {
+            self.news[peer].gone_since.get_or_insert_with(Instant::now);
+        }
         match cause.kind() {
             _ if self.news[peer].absence.is_some() => {}
             TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown => {
@@ -229,7 +232,8 @@ impl Board {
     }
 
     fn mourn(&mut self, rank: usize) {
-        (self.news[rank].is_gone, self.news[rank].absence) = (true, Some(Absence::Died));
+        self.news[rank].gone_since.get_or_insert_with(Instant::now);
+        self.news[rank].absence = Some(Absence::Died);
         if self.dead.is_none() {
             self.dead = Some(rank);
             self.tell_all(&Message::Died(rank));
@@ -272,14 +276,16 @@ impl Board {
         let can_ask = |link: &Link| link.peer == peer && matches!(link.role, Role::Standing | Role::Asking);
         let known = self.links.iter().position(can_ask);
         let index = match known {
-            None if !self.news[peer].is_gone && peer != self.directory.rank => match self.dial(peer) {
-                Ok(socket) => Some(self.greet(socket, peer, Role::Asking)),
-                Err(cause) if cause.kind() == io::ErrorKind::ConnectionRefused => {
-                    self.lose(peer, Role::Asking, &cause);
-                    None
+            None if self.news[peer].gone_since.is_none() && peer != self.directory.rank => {
+                match self.dial(peer) {
+                    Ok(socket) => Some(self.greet(socket, peer, Role::Asking)),
+                    Err(cause) if cause.kind() == io::ErrorKind::ConnectionRefused => {
+                        self.lose(peer, Role::Asking, &cause);
+                        None
+                    }
+                    Err(_) => None,
                 }
-                Err(_) => None,
-            },
+            }
             known => known,
         };
         if let Some(link) = index.map(|index| &mut self.links[index])

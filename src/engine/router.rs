@@ -1,6 +1,7 @@
 //! The two ways out of a rank whose communicator spans hosts: shared memory, and the network.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use oxccl_backend::Result;
 use oxccl_backend::transport::{Completion, Posted, Rest, Transfer, Transport};
@@ -16,6 +17,8 @@ pub(crate) struct Router {
     host: usize,
     local: Lanes,
     remote: Box<dyn Transport>,
+    /// When it was first noticed that the network has moved nothing since.
+    quiet_since: Option<Instant>,
     /// Of the last poll.
     pub(super) finished: Vec<Completion>,
 }
@@ -28,7 +31,15 @@ impl Router {
         local: Lanes,
         remote: Box<dyn Transport>,
     ) -> Self {
-        Self { host: topology.hosts.place(rank).0, topology, control, local, remote, finished: Vec::new() }
+        Self {
+            host: topology.hosts.place(rank).0,
+            topology,
+            control,
+            local,
+            remote,
+            quiet_since: None,
+            finished: Vec::new(),
+        }
     }
 
     /// The ranks of this host, in the order of the segment.
@@ -56,8 +67,16 @@ impl Router {
     }
 
     pub(super) fn poll(&mut self) -> Result<Progress> {
-        let moved = self.local.poll(&mut self.finished)? | self.remote.poll(&mut self.finished)?;
+        let mut moved = self.local.poll(&mut self.finished)?;
+        if self.remote.poll(&mut self.finished)? {
+            (moved, self.quiet_since) = (true, None);
+        }
         Ok(if moved || !self.finished.is_empty() { Progress::Moved } else { Progress::Blocked })
+    }
+
+    /// For how long, at least, no byte has crossed the network.
+    pub(super) fn quiet_for(&mut self) -> Duration {
+        self.quiet_since.get_or_insert_with(Instant::now).elapsed()
     }
 
     /// Arranges for the bell to ring when either transport has work.

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use oxccl_backend::{Result, error};
 
 use super::track::Track;
-use super::{Context, Progress};
+use super::{Context, Progress, Router};
 use crate::log::{Level, log};
 use crate::words::pretty_duration;
 use calls::{History, own_call};
@@ -81,9 +81,10 @@ pub(super) fn examine(track: &mut Track, context: &mut Context, tick: Tick) -> R
     track.stall.0 = Some(stalled);
     let Some(before) = before else { return Ok(Progress::Blocked) };
 
+    let quiet = context.router.as_mut().map_or(Duration::ZERO, Router::quiet_for);
     let obstacle = match &context.router {
         None => local::find_obstacle(track, context),
-        Some(router) => remote::find_obstacle(track, context, &router.control, stalled),
+        Some(router) => remote::find_obstacle(track, context, &router.control, stalled, quiet),
     };
     let passed_by = local::passed_by(track, context);
     // A peer may have done its part just before it left.

@@ -26,6 +26,7 @@ pub(super) fn find_obstacle(
     context: &Context,
     control: &Control,
     stalled: Duration,
+    quiet: Duration,
 ) -> Result<()> {
     let transfers = track.executor.transfers.as_ref();
     let fault = transfers.and_then(|transfers| transfers.fault.as_ref());
@@ -51,15 +52,22 @@ pub(super) fn find_obstacle(
         transfers.is_some_and(|transfers| transfers.awaits(dead))
             || !own.has_root() && theirs.started < own.started
     };
-    if let Some(dead) = control.dead().filter(|dead| is_collective && is_needed(dead)) {
+    // What a rank sent before it went may still be on its way, however long this one has waited for it.
+    let has_gone = |news: &News, long_ago| news.gone_since.is_some_and(|since| since.elapsed() >= long_ago);
+    if let Some(dead) = control.dead().filter(|dead| is_collective && is_needed(dead))
+        && has_gone(&control.ask(dead, RAREST_QUESTION), FOR_THE_CAUSE)
+    {
         return Err(lost(track, context, dead, &Absence::Died));
     }
     let waited_for_data = stalled >= FOR_LAST_DATA;
+    let sends_no_more = has_gone(&news, FOR_LAST_DATA) && stalled.min(quiet) >= FOR_LAST_DATA;
     match (fault, news.absence) {
-        (_, Some(Absence::Died)) => Err(lost(track, context, peer, &Absence::Died)),
+        (_, Some(Absence::Died)) if has_gone(&news, FOR_THE_CAUSE) => {
+            Err(lost(track, context, peer, &Absence::Died))
+        }
         (Some((_, Fault::Lost(_))), Some(absence)) => Err(lost(track, context, peer, &absence)),
-        (_, Some(absence)) if news.is_gone && waited_for_data => Err(lost(track, context, peer, &absence)),
-        _ if news.is_gone && waited_for_data => Err(lost(track, context, peer, &"has died or left")),
+        (_, Some(absence)) if sends_no_more => Err(lost(track, context, peer, &absence)),
+        _ if sends_no_more => Err(lost(track, context, peer, &"has died or left")),
         (Some((_, Fault::Lost(cause))), _) if waited_for_data => {
             Err(lost(track, context, peer, &format_args!("is lost ({cause})")))
         }

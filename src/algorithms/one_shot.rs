@@ -24,7 +24,8 @@ impl Algorithm for OneShot {
 
     fn cost(&self, task: &Task) -> Option<usize> {
         let blocks_moved = task.size - usize::from(task.kind.has_root());
-        let folding = if task.kind == Kind::AllReduce { task.longest / 8 * (task.size - 1) } else { 0 };
+        // Every rank folds everything, which between two ranks decides it only for long buffers.
+        let folding = if task.kind == Kind::AllReduce { task.longest / 128 * (task.size - 1) } else { 0 };
         task.kind.is_collective().then_some(task.longest.saturating_mul(blocks_moved).saturating_add(folding))
     }
 

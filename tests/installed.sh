@@ -35,6 +35,10 @@ for name in libccl.so libccl.so.2.0; do
 done
 bytes=$(stat -L -c %s "$library")
 echo "libccl.so.2 has $bytes bytes"
+# Before glibc 2.36 the linker cannot pack relocations, and the limit leaves their table out.
+if ! readelf --dynamic "$library" | grep -q RELR; then
+    bytes=$((bytes - $(size -A "$library" | awk '$1 == ".rela.dyn" { print $2 }')))
+fi
 ((bytes < MAX_LIBRARY_BYTES)) || fail "the library must have under $MAX_LIBRARY_BYTES"
 [[ $(dynamic SONAME) == libccl.so.2 ]] || fail "the SONAME is '$(dynamic SONAME)'"
 for needed in $(dynamic NEEDED); do

@@ -1,6 +1,7 @@
-//! Every setting: its name, what it accepts, and its default.
+//! The settings: their defaults, and how they are read from the environment.
 
 mod quantity;
+mod table;
 
 use std::env;
 use std::fmt;
@@ -9,13 +10,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use oxccl_backend::{Error, Result, error};
-use oxccl_shm::Layout;
 use oxccl_tcp::net::InterfaceFilter;
 
-use crate::algorithms::{self, Algorithm};
-use crate::backends::{Isa, NETWORKS};
+use crate::algorithms::Algorithm;
+use crate::backends::Isa;
 use crate::log::{Level, log};
-use crate::words::{pretty_duration, pretty_size};
+use table::{SETTINGS, Setting};
 
 pub use quantity::{parse_duration, parse_size};
 
@@ -96,174 +96,6 @@ impl Default for Settings {
         }
     }
 }
-
-struct Setting {
-    name: &'static str,
-    meaning: &'static str,
-    accepts: fn() -> String,
-    /// Takes trimmed text, in lower case unless it is a name.
-    parse: fn(&mut Settings, &str) -> Option<()>,
-    show: fn(&Settings) -> String,
-}
-
-static SETTINGS: &[Setting] = &[
-    Setting {
-        name: LOG,
-        meaning: "what is logged to standard error",
-        accepts: || choices("off", Level::ALL.map(Level::name)),
-        parse: |settings, text| {
-            let text = if text == "warning" { "warn" } else { text };
-            settings.log =
-                if is_off(text) { None } else { Some(*Level::ALL.iter().find(|l| l.name() == text)?) };
-            Some(())
-        },
-        show: |settings| settings.log.map_or("off", Level::name).into(),
-    },
-    Setting {
-        name: "OXCCL_TIMEOUT",
-        meaning: "the longest that start-up, or any wait for a peer, may take",
-        accepts: || "a duration such as 30s, 500ms or 2h, or off".into(),
-        parse: |settings, text| {
-            let timeout = if is_off(text) { Duration::ZERO } else { parse_duration(text)? };
-            settings.timeout = if timeout.is_zero() { Duration::MAX } else { timeout };
-            Some(())
-        },
-        show: |settings| pretty_duration(settings.timeout),
-    },
-    Setting {
-        name: "OXCCL_SPIN",
-        meaning: "how long a wait spins before it sleeps, if each rank has a core",
-        accepts: || "a duration such as 200us or 5ms, or off".into(),
-        parse: |settings, text| {
-            settings.spin = if is_off(text) { Duration::ZERO } else { parse_duration(text)? };
-            Some(())
-        },
-        show: |settings| pretty_duration(settings.spin),
-    },
-    Setting {
-        name: "OXCCL_ISA",
-        meaning: "the highest instruction set to use",
-        accepts: || choices("auto", Isa::ALL.iter().map(|isa| isa.name())),
-        parse: |settings, text| {
-            settings.isa = choose(text, Isa::ALL.iter().copied(), |isa| isa.name())?;
-            Some(())
-        },
-        show: |settings| settings.isa.map_or("auto", Isa::name).into(),
-    },
-    Setting {
-        name: ALGO,
-        meaning: "the algorithm for every collective that it can do; the same on all ranks",
-        accepts: || choices("auto", algorithms::for_collectives().map(Algorithm::name)),
-        parse: |settings, text| {
-            settings.algorithm = choose(text, algorithms::for_collectives(), |algorithm| algorithm.name())?;
-            Some(())
-        },
-        show: |settings| settings.algorithm.map_or("auto", Algorithm::name).into(),
-    },
-    Setting {
-        name: CHUNK,
-        meaning: "the most that a rank stages in shared memory at a time; the same on all ranks",
-        accepts: || {
-            format!("a size from {} to {}", pretty_size(Layout::MIN_SLOT), pretty_size(Layout::MAX_SLOT))
-        },
-        parse: |settings, text| {
-            settings.chunk =
-                parse_size(text).filter(|size| (Layout::MIN_SLOT..=Layout::MAX_SLOT).contains(size))?;
-            Some(())
-        },
-        show: |settings| pretty_size(settings.chunk),
-    },
-    Setting {
-        name: "OXCCL_KERNEL_COPY",
-        meaning: "whether a large all-to-all reads peers' buffers with process_vm_readv, where that is allowed",
-        accepts: || "1 or 0, on or off".into(),
-        parse: |settings, text| parse_switch(text).map(|is_on| settings.kernel_copy = is_on),
-        show: |settings| show_switch(settings.kernel_copy),
-    },
-    Setting {
-        name: TRANSPORT,
-        meaning: "the network between hosts; one that is named carries all traffic; the same on all ranks",
-        accepts: || choices("auto", NETWORKS.iter().map(|network| network.name)),
-        parse: |settings, text| {
-            settings.transport = choose(text, NETWORKS.iter().map(|network| network.name), |name| name)?;
-            Some(())
-        },
-        show: |settings| settings.transport.unwrap_or("auto").into(),
-    },
-    Setting {
-        name: REPRODUCIBLE,
-        meaning: "whether several hosts give the bits that one would, at some cost; the same on all ranks",
-        accepts: || "1 or 0, on or off".into(),
-        parse: |settings, text| parse_switch(text).map(|is_on| settings.reproducible = is_on),
-        show: |settings| show_switch(settings.reproducible),
-    },
-    Setting {
-        name: HOST_ID,
-        meaning: "the host that this rank counts as: ranks that differ in it share no memory",
-        accepts: || "any text".into(),
-        parse: |settings, text| {
-            settings.host_id = if text.eq_ignore_ascii_case("auto") { "" } else { text }.into();
-            Some(())
-        },
-        show: |settings| if settings.host_id.is_empty() { "auto".into() } else { quoted(&settings.host_id) },
-    },
-    Setting {
-        name: "OXCCL_HOST_TIMEOUT",
-        meaning: "how long another host may be silent before it counts as vanished",
-        accepts: || "a duration from 2s to 24h".into(),
-        parse: |settings, text| {
-            settings.host_timeout =
-                parse_duration(text).filter(|limit| (2..=86_400).contains(&limit.as_secs()))?;
-            Some(())
-        },
-        show: |settings| pretty_duration(settings.host_timeout),
-    },
-    Setting {
-        name: IFACE,
-        meaning: "the network interfaces on which other hosts reach this one",
-        accepts: || "auto, or names, prefixes and networks such as eth0, ib,10.1.0.0/16 or ^docker".into(),
-        parse: |settings, text| {
-            settings.iface = if text.eq_ignore_ascii_case("auto") { None } else { Some(text.parse().ok()?) };
-            Some(())
-        },
-        show: |settings| settings.iface.as_ref().map_or("auto".into(), InterfaceFilter::to_string),
-    },
-    Setting {
-        name: PORTS,
-        meaning: "the TCP ports on which to listen",
-        accepts: || "auto, a port from 1 to 65535, or a range of them such as 50000-50100".into(),
-        parse: |settings, text| {
-            settings.ports = if matches!(text, "auto" | "any") { None } else { Some(parse_ports(text)?) };
-            Some(())
-        },
-        show: |settings| {
-            settings
-                .ports
-                .as_ref()
-                .map_or("auto".into(), |ports| format!("{}-{}", ports.start(), ports.end()))
-        },
-    },
-    Setting {
-        name: OFI_NICS,
-        meaning: "the NICs among which libfabric chooses",
-        accepts: || "auto, or names and patterns such as mlx5_0,mlx5_2 or cxi*".into(),
-        parse: |settings, text| {
-            settings.ofi_nics = (!text.eq_ignore_ascii_case("auto")).then(|| text.into());
-            Some(())
-        },
-        show: |settings| settings.ofi_nics.as_deref().map_or("auto".into(), quoted),
-    },
-    Setting {
-        name: "OXCCL_OFI_FORCE_REGISTRATION",
-        meaning: "whether memory is registered with libfabric even if the provider does not ask for it",
-        accepts: || "1 or 0, on or off".into(),
-        parse: |settings, text| {
-            settings.ofi_register = parse_switch(text)?;
-            Some(())
-        },
-        show: |settings| if settings.ofi_register { "on" } else { "off" }.into(),
-    },
-];
 
 /// One setting, as [`Settings::describe`] reports it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -383,44 +215,6 @@ pub(crate) fn refuse(name: &str, value: &str, accepts: &str) -> Error {
 pub(crate) fn quoted(text: &str) -> String {
     let end = text.floor_char_boundary(64);
     format!("{:?}{}", &text[..end], if end < text.len() { "..." } else { "" })
-}
-
-fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
-    let (first, last) =
-        ["-", ":", ".."].iter().find_map(|dash| text.split_once(dash)).unwrap_or((text, text));
-    let (first, last) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
-    (1..=last).contains(&first).then_some(first..=last)
-}
-
-fn parse_switch(text: &str) -> Option<bool> {
-    let is_on = matches!(text, "1" | "on" | "yes" | "true");
-    (is_on || is_off(text)).then_some(is_on)
-}
-
-fn show_switch(is_on: bool) -> String {
-    if is_on { "on" } else { "off" }.into()
-}
-
-fn is_off(text: &str) -> bool {
-    matches!(text, "off" | "none" | "never" | "no" | "false" | "inf" | "infinite" | "0")
-}
-
-fn choices(first: &'static str, rest: impl IntoIterator<Item = &'static str>) -> String {
-    format!("one of {first}, {}", rest.into_iter().collect::<Vec<_>>().join(", "))
-}
-
-/// `Some(None)` for `auto`. `AVX-512` and `two shot` are found too.
-fn choose<T>(
-    text: &str,
-    mut options: impl Iterator<Item = T>,
-    name: fn(&T) -> &'static str,
-) -> Option<Option<T>> {
-    let squeeze = |text: &str| text.replace(['-', '_', ' '], "");
-    if text == "auto" {
-        Some(None)
-    } else {
-        options.find(|option| squeeze(name(option)) == squeeze(text)).map(Some)
-    }
 }
 
 fn warn_of_unknown_names() {

@@ -3,10 +3,21 @@
 use std::thread;
 use std::time::Instant;
 
-use oxccl::{ErrorKind, Op};
+use oxccl::{Communicator, ErrorKind, Op, Result};
 
 use crate::support::Rank;
 use crate::{SHORT_TIMEOUT, across_hosts, assert_fails, assert_works, jobs, run, settle, waits};
+
+/// The call of a rank whose peers have failed. A network takes a moment to bring it that news, and until
+/// then a barrier that they had entered can rightly succeed.
+fn later_barrier(comm: &Communicator) -> Result<()> {
+    let start = Instant::now();
+    while across_hosts() && comm.status().is_ok() {
+        assert!(start.elapsed() < 20 * SHORT_TIMEOUT, "the error never came");
+        thread::yield_now();
+    }
+    comm.barrier()
+}
 
 #[test]
 fn the_timeout_ends_every_kind_of_wait_and_reaches_the_late_rank() {
@@ -22,7 +33,9 @@ fn the_timeout_ends_every_kind_of_wait_and_reaches_the_late_rank() {
             });
         }
         rank.meet("timed out");
-        stages.iter().for_each(|stage| assert_fails(stage.comm.barrier(), ErrorKind::Timeout, &phrases));
+        stages
+            .iter()
+            .for_each(|stage| assert_fails(later_barrier(&stage.comm), ErrorKind::Timeout, &phrases));
     });
 }
 
@@ -69,7 +82,7 @@ fn abort_from_another_thread_ends_every_kind_of_wait_while_the_peer_is_stopped()
         rank.signal("ready");
         if rank.index == 0 {
             rank.wait_for("resumed");
-            return stages.iter().for_each(|stage| check(stage.comm.barrier().unwrap_err()));
+            return stages.iter().for_each(|stage| check(later_barrier(&stage.comm).unwrap_err()));
         }
         rank.wait_for("stopped");
         thread::scope(|scope| {

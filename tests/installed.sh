@@ -36,7 +36,7 @@ done
 bytes=$(stat -L -c %s "$library")
 echo "libccl.so.2 has $bytes bytes"
 # Before glibc 2.36 the linker cannot pack relocations, and the limit leaves their table out.
-if ! readelf --dynamic "$library" | grep -q RELR; then
+if [[ $(readelf --dynamic "$library") != *RELR* ]]; then
     bytes=$((bytes - $(size -A "$library" | awk '$1 == ".rela.dyn" { print $2 }')))
 fi
 ((bytes < MAX_LIBRARY_BYTES)) || fail "the library must have under $MAX_LIBRARY_BYTES"

@@ -1,0 +1,34 @@
+# shellcheck shell=bash
+# What needs no outside library.
+
+stage_test() {
+    cargo test --locked --no-fail-fast
+}
+
+stage_hosts() {
+    unshare --net true 2>/dev/null || missing "root, to make network namespaces"
+    need_system ip iproute2
+    need_libfabric
+    cargo test --locked --lib -- --ignored across_hosts
+    cargo test --locked --test cluster -- --ignored
+}
+
+stage_loom() {
+    # A folder of its own, or the flag would rebuild everything twice a run.
+    mkdir -p "$TARGET/loom"
+    RUSTFLAGS="--cfg loom" cargo test --locked --target-dir "$TARGET/loom" -p oxccl-shm --lib |
+        tee "$TARGET/loom/log"
+    grep -q '^test result: ok\. [1-9]' "$TARGET/loom/log" || die "no loom model ran"
+}
+
+stage_examples() {
+    local source ranks
+    cargo build --locked --bins --examples
+    for source in examples/*.rs; do
+        for ranks in 1 3; do
+            echo "$source with -n $ranks"
+            timeout 120 "$TARGET/debug/oxccl" run -n "$ranks" -- \
+                "$TARGET/debug/examples/$(basename "$source" .rs)"
+        done
+    done
+}

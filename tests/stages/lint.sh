@@ -1,0 +1,43 @@
+# shellcheck shell=bash
+# Formatters, linters and the API docs.
+
+stage_fmt() {
+    need_component rustfmt fmt
+    cargo fmt --all --check
+}
+
+stage_shell() {
+    local scripts
+    mapfile -d '' scripts < <(sources -name '*.sh' -o -path ./.ci/run)
+    need_pypi shellcheck
+    shellcheck --external-sources "${scripts[@]}"
+}
+
+stage_python() {
+    local all typed
+    mapfile -d '' all < <(sources -name '*.py' -o -name '*.pyi')
+    mapfile -d '' typed < <(sources -name '*.py' ! -path '*/tests/*' ! -name 'test_*' ! -name conftest.py)
+    if ((${#all[@]} == 0)); then
+        echo "There are no Python files."
+        return
+    fi
+    need_pypi ruff mypy
+    ruff check --cache-dir "$TOOLS/cache/ruff" "${all[@]}"
+    ruff format --cache-dir "$TOOLS/cache/ruff" --check "${all[@]}"
+    ((${#typed[@]} == 0)) || mypy --cache-dir "$TOOLS/cache/mypy" "${typed[@]}"
+}
+
+stage_clippy() {
+    need_component clippy clippy
+    cargo clippy --locked --all-targets -- -D warnings
+}
+
+stage_doc() {
+    RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps
+}
+
+# sources FIND-TEST...: the project's own files that match, each ended by NUL.
+sources() {
+    find . -type d \( -name .git -o -name .tools -o -name .venv -o -name target \) -prune -o \
+        -type f \( "$@" \) -print0
+}

@@ -1,0 +1,34 @@
+# shellcheck shell=bash
+# The MPI transport, on Open MPI and MPICH.
+
+stage_mpi() {
+    local flavour
+    need_system mpirun.openmpi openmpi-bin
+    need_system mpirun.mpich mpich
+    need_package libopenmpi-dev libmpich-dev libclang-dev
+    need_component clippy clippy
+    for flavour in openmpi mpich; do
+        export MPICC=mpicc.$flavour MPIRUN=mpirun.$flavour
+        # Its build script does not watch MPICC. Another target folder would mean building everything again.
+        cargo clean --locked --quiet -p mpi-sys
+        cargo test --locked --features mpi --test mpi --test conformance --no-run
+        cargo test --locked --features mpi --test mpi
+        cargo test --locked --features mpi --test conformance over_mpi::
+        ((EUID != 0)) || test_mpi_as_nobody
+    done
+    cargo test --locked --features mpi --doc from_mpi
+    cargo clippy --locked --features mpi -p oxccl -p oxccl-mpi --all-targets -- -D warnings
+}
+
+# With a copy of the program, since the target folder may be closed to other users.
+test_mpi_as_nobody() (
+    local program folder
+    program=$(cargo test --locked --features mpi --test mpi --no-run --message-format json |
+        sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
+    folder=$(mktemp -d)
+    trap 'rm -rf "$folder"' EXIT
+    cp "$program" "$folder/mpi"
+    chown -R nobody "$folder"
+    cd "$folder" || exit
+    HOME=$folder setpriv --reuid nobody --regid "$(id -g nobody)" --clear-groups ./mpi a_sub_communicator
+)

@@ -1,0 +1,50 @@
+# shellcheck shell=bash
+# The libfabric transport, on two versions and several providers.
+
+stage_ofi() {
+    local system new=$TOOLS/libfabric provider
+    need_libfabric
+    system=$(realpath "$(cc -print-file-name=libfabric.so)")
+    need_libfabric_2 "$new"
+
+    mkdir -p "$TARGET/strict-libfabric"
+    cc -Wall -Wextra -Werror -O1 -shared -fPIC "-DREAL_LIBRARY=\"$system\"" backends/ofi/tests/strict.c \
+        -Wl,--version-script=backends/ofi/tests/strict.map -o "$TARGET/strict-libfabric/libfabric.so.1"
+
+    cargo test --locked -p oxccl-ofi --lib -- --ignored
+    # Not every build comes with its headers.
+    [[ ! -f $new/include/rdma/fabric.h ]] || CPATH=$new/include cargo test --locked -p oxccl-ofi --lib -- --ignored
+    for provider in tcp shm sockets; do
+        test_ofi "$provider" "" "libfabric "
+        test_ofi "$provider" "$new/lib" "libfabric 2."
+    done
+    TEST_OFI_REGISTER=1 test_ofi tcp "$new/lib" "registered memory"
+    test_ofi tcp "$TARGET/strict-libfabric" "registered memory"
+    # How many descriptors a provider needs is its own affair.
+    FI_PROVIDER=tcp LD_LIBRARY_PATH=$new/lib TEST_SET_UPS=ofi \
+        cargo test --locked --quiet --test faults -- --skip descriptor
+}
+
+# test_ofi PROVIDER LIBRARY-FOLDER PART-OF-THE-DESCRIPTION: the transport alone, then the conformance suite.
+test_ofi() (
+    echo "$1 from ${2:-the system}${TEST_OFI_REGISTER:+, registering}"
+    export FI_PROVIDER=$1 LD_LIBRARY_PATH=$2 TEST_OFI_EXPECT=$3
+    # With its default buffer, the sockets provider can deadlock: see docs/libfabric.md.
+    export FI_SOCKETS_MAX_BUF_SZ=4194304
+    timeout 900 cargo test --locked --quiet --test ofi -- --ignored
+    cargo test --locked --quiet --test conformance -- --ignored over_ofi::
+)
+
+need_libfabric() {
+    cc -E -include rdma/fabric.h -xc /dev/null &>/dev/null || apt_install libfabric-dev ||
+        missing "libfabric: install the package libfabric-dev"
+}
+
+# need_libfabric_2 PREFIX: conda-forge's build if micromamba is here, or else Intel's from PyPI.
+need_libfabric_2() {
+    [[ -e $1/lib/libfabric.so.1 ]] && return
+    command -v micromamba >/dev/null && micromamba create -qy -p "$1" -c conda-forge libfabric=2.6 && return
+    need_pypi
+    pip install --quiet --disable-pip-version-check --prefix "$1" modified-libfabric==2.6.14 ||
+        missing "libfabric 2: install micromamba, or modified-libfabric from PyPI"
+}

@@ -7,10 +7,17 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use oxccl::{Launcher, Settings};
 
+/// Empty if the source came with no record of it.
+const COMMIT: &str = env!("BUILD_COMMIT");
+
 pub fn main() -> Result<ExitCode> {
     let settings = Settings::from_env()?;
     let launcher = Launcher::detect()?.map_or("none".into(), |launcher| launcher.to_string());
-    let mut text = format!("oxccl {}\n\nLauncher\n  {launcher}\n\nBackends\n", oxccl::VERSION);
+    let mut text = format!("oxccl {}", oxccl::VERSION);
+    if !COMMIT.is_empty() {
+        write!(text, " (commit {COMMIT})")?;
+    }
+    write!(text, "\n\nLauncher\n  {launcher}\n\nBackends\n")?;
     for backend in oxccl::backends(&settings) {
         writeln!(text, "  {:<6} {:<10} {}", backend.name, backend.role, backend.detail)?;
     }

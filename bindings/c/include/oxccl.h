@@ -8,6 +8,12 @@
 extern "C" {
 #endif
 
+/* The version of these headers. install/version.sh copies it here from Cargo.toml. */
+#define OXCCL_MAJOR 0
+#define OXCCL_MINOR 1
+#define OXCCL_PATCH 0
+#define OXCCL_VERSION_STRING "0.1.0"
+
 /* More element types. */
 #define oxcclInt16 ((onecclDataType_t)14)
 #define oxcclUint16 ((onecclDataType_t)15)

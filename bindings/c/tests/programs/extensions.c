@@ -73,6 +73,8 @@ int main(void) {
     onecclComm_t alone;
     int major, minor, patch;
     CHECK(sscanf(oxcclGetVersionString(), "%d.%d.%d", &major, &minor, &patch) == 3);
+    CHECK(major == OXCCL_MAJOR && minor == OXCCL_MINOR && patch == OXCCL_PATCH);
+    CHECK(!strcmp(oxcclGetVersionString(), OXCCL_VERSION_STRING));
     on_ranks(3, gathers_and_uneven_blocks);
     on_ranks(2, short_integers_and_bits);
     on_ranks(2, finalize_waits);

@@ -1,6 +1,7 @@
 //! The oxccl command.
 
 mod bench;
+mod completions;
 mod cores;
 mod info;
 mod launch;
@@ -31,6 +32,8 @@ enum Command {
     Bench(bench::Options),
     /// List the version, launcher, backends, instruction set and settings
     Info,
+    /// Print the script that makes a shell complete this command
+    Completions(completions::Options),
     #[command(name = warden::COMMAND, hide = true)]
     Warden,
 }
@@ -46,6 +49,7 @@ struct RunOptions {
     pin: bool,
     /// The program and its arguments, which no shell reads
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    #[arg(value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
 }
 
@@ -56,6 +60,7 @@ fn main() -> ExitCode {
         }
         Command::Bench(options) => bench::main(&options),
         Command::Info => info::main(),
+        Command::Completions(options) => completions::main(&options),
         Command::Warden => Ok(warden::main()),
     };
     outcome.unwrap_or_else(|error| {

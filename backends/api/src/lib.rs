@@ -1,12 +1,16 @@
 //! What oxccl asks of a backend, and the types that the core and the backends share.
 
 mod data;
+mod device;
 mod error;
 mod partial;
 mod queue;
+mod stream;
 pub mod transport;
 
 pub use data::{DataType, Fold};
+pub use device::{Allocation, Device, Export, Identity, MemoryKind, Region};
 pub use error::{Error, ErrorKind, Result};
 pub use partial::{Conversion, Direction, Partial};
 pub use queue::{Mark, Queue, Reduction, Reuse};
+pub use stream::{Hold, Stream};

@@ -1,0 +1,130 @@
+//! A queue with memory of its own.
+
+use std::fmt;
+use std::os::fd::OwnedFd;
+
+use crate::{Queue, Result, error};
+
+/// A GPU, or anything else whose memory the host cannot simply read.
+///
+/// Any number of threads and communicators may share one. Its queue is the library's own, and never waits
+/// for the application's work. Only the first four methods are needed: with the rest, data is staged
+/// faster, or not at all.
+pub trait Device: Queue {
+    /// Such as the name of the chip.
+    fn name(&self) -> &str;
+
+    /// Who can use its addresses and its [exports](Self::export).
+    fn identity(&self) -> Identity;
+
+    /// Whether `address` is known to be in the host's memory, pinned or not. If all of a call's buffers
+    /// are, the CPU does the call.
+    fn is_host_memory(&self, address: *const u8) -> bool;
+
+    /// New memory, with any contents, aligned to at least 128 bytes.
+    fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Region>;
+
+    /// Makes copies to and from this host memory fast, if it can, until the result is dropped.
+    ///
+    /// # Safety
+    /// The range is whole pages, stays mapped for as long, and overlaps no other that is pinned.
+    unsafe fn pin(&self, _address: *mut u8, _bytes: usize) -> Option<Region> {
+        None
+    }
+
+    /// The allocation that holds all of the range, if it is of a kind that can be exported.
+    fn locate(&self, _address: *const u8, _bytes: usize) -> Option<Allocation> {
+        None
+    }
+
+    /// What another process needs to map an allocation.
+    fn export(&self, _allocation: Allocation) -> Result<Export> {
+        Err(error!(System, "{} cannot share memory between processes", self.name()))
+    }
+
+    /// Maps the whole allocation that a device of the same [`Identity::backend`] has exported. It fails
+    /// if this device's kernels could not read that memory.
+    fn import(&self, _export: Export) -> Result<Region> {
+        Err(error!(System, "{} cannot share memory between processes", self.name()))
+    }
+}
+
+/// Tells devices apart.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Identity {
+    /// A short name, padded with zeros.
+    pub backend: [u8; 8],
+    /// Devices of one backend and one process with the same number can use each other's addresses.
+    pub address_space: u64,
+}
+
+/// Where an allocation lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum MemoryKind {
+    /// On the device, out of the host's reach.
+    Device,
+    /// Wherever it is used: the host can read it while the device does not.
+    Shared,
+    /// On the host, pinned.
+    Host,
+}
+
+/// An allocation that the application has made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Allocation {
+    /// The driver's number for it, which it never uses again, as it does addresses.
+    pub id: u64,
+    /// Its first byte.
+    pub start: *mut u8,
+}
+
+/// An allocation on its way to another process.
+#[derive(Debug)]
+pub struct Export {
+    /// Whatever the backend needs.
+    pub handle: [u8; Self::HANDLE_BYTES],
+    /// The importer gets a descriptor of its own for the same file.
+    pub file: Option<OwnedFd>,
+}
+
+impl Export {
+    /// The length of a handle.
+    pub const HANDLE_BYTES: usize = 96;
+}
+
+/// Memory that is allocated, mapped or pinned until this is dropped. No work may be using it by then.
+pub struct Region {
+    address: *mut u8,
+    release: Option<Box<dyn FnOnce() + Send + Sync>>,
+}
+
+// SAFETY: the address is only handed out, never followed.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+impl Region {
+    /// `release` must own whatever it needs: a region may outlive its device.
+    pub fn new(address: *mut u8, release: impl FnOnce() + Send + Sync + 'static) -> Self {
+        Self { address, release: Some(Box::new(release)) }
+    }
+
+    /// Its first byte.
+    pub fn address(&self) -> *mut u8 {
+        self.address
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if let Some(release) = self.release.take() {
+            release();
+        }
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Region({:p})", self.address)
+    }
+}

@@ -1,7 +1,12 @@
 //! Gives the shared object oneCCL's name, keeps it loaded, and makes it as small as the linker can.
 
-use std::env;
+use std::path::PathBuf;
 use std::process::Command;
+use std::{env, fs};
+
+/// The loader reads packed relocations from glibc 2.36, which also brought this function.
+const NEEDS_GLIBC_2_36: &str = r#"unsafe extern "C" { fn arc4random() -> u32; }
+                                  fn main() { unsafe { arc4random() }; }"#;
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
@@ -9,14 +14,13 @@ fn main() {
     // Its threads outlive a `dlclose`.
     link_with("-z,nodelete");
 
-    let is_set_to = |name, value| env::var(name).is_ok_and(|set| set == value);
-    let is_native = ["HOST", "TARGET"].iter().all(|name| is_set_to(name, "x86_64-unknown-linux-gnu"));
-    // Then Rust links with its own LLD, for the glibc of this machine.
-    if is_native && env::var_os("RUSTC_LINKER").is_none() {
-        link_with("--icf=all");
-        link_with("-O2");
-        if glibc_version().is_some_and(|version| version >= (2, 36)) {
-            link_with("-z,pack-relative-relocs");
+    if variable("PROFILE") == "release" {
+        for (option, program) in
+            [("--icf=all,-O2", "fn main() {}"), ("-z,pack-relative-relocs", NEEDS_GLIBC_2_36)]
+        {
+            if links(program, option) {
+                link_with(option);
+            }
         }
     }
 }
@@ -25,9 +29,19 @@ fn link_with(option: &str) {
     println!("cargo::rustc-cdylib-link-arg=-Wl,{option}");
 }
 
-fn glibc_version() -> Option<(u32, u32)> {
-    let answer =
-        String::from_utf8(Command::new("getconf").arg("GNU_LIBC_VERSION").output().ok()?.stdout).ok()?;
-    let mut numbers = answer.trim().strip_prefix("glibc ")?.split('.').map(str::parse);
-    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+/// Tries it, since the linker and the glibc depend on the toolchain, the target and the user's flags.
+fn links(program: &str, option: &str) -> bool {
+    let folder = PathBuf::from(variable("OUT_DIR"));
+    fs::write(folder.join("probe.rs"), program).expect("cannot write to OUT_DIR");
+    let mut rustc = Command::new(variable("RUSTC"));
+    rustc.arg(folder.join("probe.rs")).arg("--out-dir").arg(&folder);
+    rustc.args(["--edition=2024", "-Cstrip=symbols", "--target", &variable("TARGET")]);
+    rustc.args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")));
+    rustc.args(variable("CARGO_ENCODED_RUSTFLAGS").split('\x1f').filter(|flag| !flag.is_empty()));
+    rustc.arg(format!("-Clink-arg=-Wl,--fatal-warnings,{option}"));
+    rustc.output().is_ok_and(|output| output.status.success())
+}
+
+fn variable(name: &str) -> String {
+    env::var(name).unwrap_or_else(|cause| panic!("{name}: {cause}"))
 }

@@ -2,3 +2,6 @@
 //! optimiser that the kernels need while they are built for size.
 
 use oxccl_c_api as _;
+
+#[cfg(all(target_env = "gnu", not(debug_assertions)))]
+mod backtrace;

@@ -1,0 +1,86 @@
+/* What generate.sh translates: Level Zero 1.4, which every loader has, and a few later additions. */
+#include <level_zero/ze_api.h>
+
+/* 1.6 */
+ze_result_t zeMemPutIpcHandle(ze_context_handle_t, ze_ipc_mem_handle_t);
+ze_result_t zeMemGetFileDescriptorFromIpcHandleExp(ze_context_handle_t, ze_ipc_mem_handle_t, uint64_t *);
+
+/* The extension that pins memory. */
+#define ZE_EXTERNAL_MEMORY_MAPPING_EXT_NAME "ZE_extension_external_memmap_sysmem"
+#define ZE_STRUCTURE_TYPE_EXTERNAL_MEMMAP_SYSMEM_EXT_DESC 0x00020037
+#define ZE_MEMORY_TYPE_HOST_IMPORTED 4
+typedef struct _ze_external_memmap_sysmem_ext_desc_t {
+    ze_structure_type_t stype;
+    const void *pNext;
+    void *pSystemMemory;
+    uint64_t size;
+} ze_external_memmap_sysmem_ext_desc_t;
+
+/* Intel's older way to do so, from zeDriverGetExtensionFunctionAddress. */
+typedef ze_result_t (*zexDriverImportExternalPointer_t)(ze_driver_handle_t, void *, size_t);
+typedef ze_result_t (*zexDriverReleaseImportedPointer_t)(ze_driver_handle_t, void *);
+
+#define ENTRY(name) __typeof__(name) *name;
+struct Api {
+    ENTRY(zeInit)
+    ENTRY(zeDriverGet)
+    ENTRY(zeDriverGetExtensionFunctionAddress)
+    ENTRY(zeDriverGetExtensionProperties)
+    ENTRY(zeDriverGetIpcProperties)
+    ENTRY(zeDeviceCanAccessPeer)
+    ENTRY(zeDeviceGet)
+    ENTRY(zeDeviceGetCommandQueueGroupProperties)
+    ENTRY(zeDeviceGetComputeProperties)
+    ENTRY(zeDeviceGetModuleProperties)
+    ENTRY(zeDeviceGetProperties)
+    ENTRY(zeDeviceGetSubDevices)
+    ENTRY(zeContextCreate)
+    ENTRY(zeContextDestroy)
+    ENTRY(zeContextGetStatus)
+    ENTRY(zeContextMakeMemoryResident)
+    ENTRY(zeCommandQueueCreate)
+    ENTRY(zeCommandQueueDestroy)
+    ENTRY(zeCommandQueueExecuteCommandLists)
+    ENTRY(zeCommandQueueSynchronize)
+    ENTRY(zeCommandListAppendBarrier)
+    ENTRY(zeCommandListAppendLaunchKernel)
+    ENTRY(zeCommandListAppendMemoryCopy)
+    ENTRY(zeCommandListAppendSignalEvent)
+    ENTRY(zeCommandListAppendWaitOnEvents)
+    ENTRY(zeCommandListClose)
+    ENTRY(zeCommandListCreate)
+    ENTRY(zeCommandListCreateImmediate)
+    ENTRY(zeCommandListDestroy)
+    ENTRY(zeCommandListReset)
+    ENTRY(zeFenceCreate)
+    ENTRY(zeFenceDestroy)
+    ENTRY(zeFenceQueryStatus)
+    ENTRY(zeEventCreate)
+    ENTRY(zeEventDestroy)
+    ENTRY(zeEventHostReset)
+    ENTRY(zeEventHostSignal)
+    ENTRY(zeEventHostSynchronize)
+    ENTRY(zeEventPoolCreate)
+    ENTRY(zeEventPoolDestroy)
+    ENTRY(zeEventQueryStatus)
+    ENTRY(zeMemAllocDevice)
+    ENTRY(zeMemAllocHost)
+    ENTRY(zeMemAllocShared)
+    ENTRY(zeMemCloseIpcHandle)
+    ENTRY(zeMemFree)
+    ENTRY(zeMemGetAddressRange)
+    ENTRY(zeMemGetAllocProperties)
+    ENTRY(zeMemGetFileDescriptorFromIpcHandleExp)
+    ENTRY(zeMemGetIpcHandle)
+    ENTRY(zeMemOpenIpcHandle)
+    ENTRY(zeMemPutIpcHandle)
+    ENTRY(zeModuleBuildLogDestroy)
+    ENTRY(zeModuleBuildLogGetString)
+    ENTRY(zeModuleCreate)
+    ENTRY(zeModuleDestroy)
+    ENTRY(zeKernelCreate)
+    ENTRY(zeKernelDestroy)
+    ENTRY(zeKernelSetArgumentValue)
+    ENTRY(zeKernelSetGroupSize)
+    ENTRY(zeKernelSetIndirectAccess)
+};

@@ -1,0 +1,222 @@
+// Every reduction and conversion, with the bits that the CPU backend gives. After a change, run build.sh.
+//
+// A kernel folds up to eight sources. A longer fold is a chain of launches that pass partials along, and
+// a conversion is one link of such a chain. A work-item takes 16 bytes of each source, at any alignment.
+// With F64 defined, only the kernel for doubles is compiled: some chips refuse a module that has one.
+
+#pragma OPENCL FP_CONTRACT OFF
+
+// As in oxccl_backend::{DataType, Fold}.
+enum { I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32 };
+enum { SUM, PRODUCT, MIN, MAX, AVERAGE, PRE_MUL_SUM, AND, OR, XOR };
+
+typedef global const uchar *Source;
+
+// `bytes` is the length of a buffer of elements. With `resumes` the first source holds partials, and
+// with `suspends` the destination gets partials. The result is divided by `divisor`.
+#define PARAMETERS \
+    Source s0, Source s1, Source s2, Source s3, Source s4, Source s5, Source s6, Source s7, \
+    global uchar *destination, ulong8 scales, uint bytes, uint sources, uint type, uint fold, \
+    uint divisor, uint resumes, uint suspends
+
+// An array would spill from registers to memory.
+#define PICK(i, a, b, c, d, e, f, g, h) \
+    (i < 4 ? (i < 2 ? (i == 0 ? a : b) : (i == 2 ? c : d)) : (i < 6 ? (i == 4 ? e : f) : (i == 6 ? g : h)))
+#define SOURCE(i) PICK(i, s0, s1, s2, s3, s4, s5, s6, s7)
+#define SCALE(i) \
+    PICK(i, scales.s0, scales.s1, scales.s2, scales.s3, scales.s4, scales.s5, scales.s6, scales.s7)
+
+// Declares which bytes of the elements this work-item takes.
+#define TAKE_SHARE(most) \
+    const uint offset = (uint)get_global_id(0) * (most); \
+    if (offset >= bytes) return; \
+    const uint length = bytes - offset < (most) ? bytes - offset : (most)
+
+// Reads up to 16 bytes, in the widest accesses that their address allows. The rest is zero.
+static uint4 load(Source from, uint length) {
+    const uint misfit = (uint)(uintptr_t)from | (length != 16);
+    if (misfit % 16 == 0) return *(global const uint4 *)from;
+    if (misfit % 4 == 0) return vload4(0, (global const uint *)from);
+    if (misfit % 2 == 0) return as_uint4(vload8(0, (global const ushort *)from));
+    ulong low = 0, high = 0;
+#pragma unroll 1
+    while (length-- > 0) {
+        high = high << 8 | low >> 56;
+        low = low << 8 | from[length];
+    }
+    return as_uint4((ulong2)(low, high));
+}
+
+static void store(global uchar *to, uint length, uint4 bits) {
+    const uint misfit = (uint)(uintptr_t)to | (length != 16);
+    if (misfit % 16 == 0) {
+        *(global uint4 *)to = bits;
+    } else if (misfit % 4 == 0) {
+        vstore4(bits, 0, (global uint *)to);
+    } else if (misfit % 2 == 0) {
+        vstore8(as_ushort8(bits), 0, (global ushort *)to);
+    } else {
+        ulong low = as_ulong2(bits).x, high = as_ulong2(bits).y;
+#pragma unroll 1
+        for (uint i = 0; i < length; i++) {
+            to[i] = (uchar)low;
+            low = low >> 8 | high << 56;
+            high >>= 8;
+        }
+    }
+}
+
+// For floats that accumulate in their own type. `Bits` is the unsigned integer of the same size.
+#define FLOAT_KERNEL(name, Float, Bits, lanes, nan) \
+    kernel void name(PARAMETERS) { \
+        TAKE_SHARE(16); \
+        Float##lanes result = 0; \
+        for (uint i = 0; i < sources; i++) { \
+            Float##lanes next = as_##Float##lanes(load(SOURCE(i) + offset, length)); \
+            if (fold == PRE_MUL_SUM && i >= resumes) next *= as_##Float((Bits)SCALE(i)); \
+            if (i == 0) result = next; \
+            else if (fold == PRODUCT) result *= next; \
+            else result += next; \
+        } \
+        if (divisor > 1) result /= (Float)divisor; \
+        const Bits##lanes bits = result != result ? (Bits##lanes)(nan) : as_##Bits##lanes(result); \
+        store(destination + offset, length, as_uint4(bits)); \
+    }
+
+#ifdef F64
+
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+FLOAT_KERNEL(fold_f64, double, ulong, 2, 0x7ff8000000000000)
+
+#else
+
+FLOAT_KERNEL(fold_f32, float, uint, 4, 0x7fc00000)
+
+static float8 widen_halves(uint4 halves, uint type) {
+    if (type == F16) return vload_half8(0, (const half *)&halves);
+    const uint4 even = halves << 16, odd = halves & 0xffff0000;
+    return as_float8((uint8)(even.x, odd.x, even.y, odd.y, even.z, odd.z, even.w, odd.w));
+}
+
+// Rounds to nearest, with ties to even.
+static uint4 narrow_halves(float8 wide, uint type) {
+    if (type == F16) {
+        uint4 halves;
+        vstore_half8_rte(wide, 0, (half *)&halves);
+        const ushort8 bits = as_ushort8(halves);
+        return as_uint4((bits & (ushort)0x7fff) > (ushort)0x7c00 ? (ushort8)(0x7e00) : bits);
+    }
+    const uint8 bits = wide != wide ? (uint8)(0x7fc00000) : as_uint8(wide);
+    const uint8 rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return rounded.even >> 16 | (rounded.odd & 0xffff0000);
+}
+
+// f16 and bf16, whose partials are floats.
+kernel void fold_halves(PARAMETERS) {
+    TAKE_SHARE(16);
+    const uint low_length = length < 8 ? 2 * length : 16, high_length = 2 * length - low_length;
+    float8 result = 0;
+    if (resumes) {
+        Source partials = s0 + 2 * offset;
+        result = as_float8((uint8)(load(partials, low_length), load(partials + 16, high_length)));
+    }
+    for (uint i = resumes; i < sources; i++) {
+        float8 next = widen_halves(load(SOURCE(i) + offset, length), type);
+        if (fold == PRE_MUL_SUM) next *= widen_halves((uint4)((uint)SCALE(i)), type).s0;
+        if (i == 0) result = next;
+        else if (fold == PRODUCT) result *= next;
+        else result += next;
+    }
+    if (suspends) {
+        store(destination + 2 * offset, low_length, as_uint4(result.lo));
+        store(destination + 2 * offset + 16, high_length, as_uint4(result.hi));
+        return;
+    }
+    if (divisor > 1) result /= (float)divisor;
+    store(destination + offset, length, narrow_halves(result, type));
+}
+
+static bool is_unsigned(uint type) {
+    return type < F16 && type % 2 == 1;
+}
+
+// The bits of a float's fraction, all set. An integer has none.
+static ulong fraction_of(uint type) {
+    return type < F16 ? 0 : type == F16 ? 0x3ff : type == BF16 ? 0x7f : type == F32 ? 0x7fffff : 0xfffffffffffff;
+}
+
+// For integers, and for the minimum and maximum of floats, which need no arithmetic.
+//
+// Those compare keys: signed integers that are greater the more an element deserves to win. In IEEE 754's
+// total order the NaNs lie at both ends, `fraction` of them at each, and subtracting that many wraps the
+// lower ones round to the top.
+#define KEY(Signed, lanes, x) \
+    as_##Signed##lanes((x ^ (as_u##Signed##lanes(as_##Signed##lanes(x) < (Signed)0) & magnitude) ^ flip) - fraction)
+#define BITS_KERNEL(name, Signed, lanes) \
+    kernel void name(PARAMETERS) { \
+        TAKE_SHARE(16); \
+        const u##Signed all = ~(u##Signed)0, sign = all ^ all >> 1, fraction = fraction_of(type); \
+        const u##Signed magnitude = fraction ? all >> 1 : 0; \
+        const u##Signed flip = (is_unsigned(type) ? sign : 0) ^ (fold == MIN ? all : 0); \
+        uint4 result = 0; \
+        for (uint i = 0; i < sources; i++) { \
+            uint4 next = load(SOURCE(i) + offset, length); \
+            if (fold == PRE_MUL_SUM && i >= resumes) \
+                next = as_uint4(as_u##Signed##lanes(next) * (u##Signed)SCALE(i)); \
+            const u##Signed##lanes a = as_u##Signed##lanes(result), b = as_u##Signed##lanes(next); \
+            if (i == 0) result = next; \
+            else if (fold == SUM || fold == PRE_MUL_SUM) result = as_uint4(a + b); \
+            else if (fold == PRODUCT) result = as_uint4(a * b); \
+            else if (fold == AND) result &= next; \
+            else if (fold == OR) result |= next; \
+            else if (fold == XOR) result ^= next; \
+            else result = as_uint4(KEY(Signed, lanes, b) > KEY(Signed, lanes, a) ? b : a); \
+        } \
+        if (fraction) { \
+            const u##Signed infinity = magnitude ^ fraction, nan = magnitude ^ fraction >> 1; \
+            const u##Signed##lanes bits = as_u##Signed##lanes(result); \
+            result = as_uint4((bits & magnitude) > infinity ? (u##Signed##lanes)(nan) : bits); \
+        } \
+        store(destination + offset, length, result); \
+    }
+
+BITS_KERNEL(fold_8, char, 16)
+BITS_KERNEL(fold_16, short, 8)
+BITS_KERNEL(fold_32, int, 4)
+BITS_KERNEL(fold_64, long, 2)
+
+// The value of an integer of `size` bytes.
+static long extend(ulong bits, uint size, bool is_signed) {
+    const uint spare = 64 - 8 * size;
+    return is_signed ? (long)(bits << spare) >> spare : (long)bits;
+}
+
+// The exact average of integers, one element to a work-item. The sum is `high` * 2^32 + `low`.
+kernel void average_integers(PARAMETERS) {
+    const uint size = 1 << type / 2, partial_size = size < 4 ? 4 : 2 * size;
+    TAKE_SHARE(size);
+    const size_t partial_offset = get_global_id(0) * partial_size;
+    long low = 0, high = 0;
+    if (resumes) {
+        const long2 partial = as_long2(load(s0 + partial_offset, partial_size));
+        low = size < 4 ? (int)partial.x : partial.x;
+        high = partial.y;
+    }
+    for (uint i = resumes; i < sources; i++) {
+        const long next = extend(as_ulong2(load(SOURCE(i) + offset, length)).x, size, !is_unsigned(type));
+        low += size < 8 ? next : next & 0xffffffff;
+        if (size == 8) high += is_unsigned(type) ? (long)((ulong)next >> 32) : next >> 32;
+    }
+    if (suspends) {
+        store(destination + partial_offset, partial_size, as_uint4((long2)(low, high)));
+        return;
+    }
+    // Long division of the magnitude, with digits of 32 bits.
+    const bool is_negative = high + (low >> 32) < 0;
+    if (is_negative) low = -low, high = -high;
+    const ulong top = high + (low >> 32), upper = top / divisor;
+    const ulong quotient = (upper << 32) + ((top - upper * divisor) << 32 | (low & 0xffffffff)) / divisor;
+    store(destination + offset, length, as_uint4((ulong2)(is_negative ? -quotient : quotient, 0)));
+}
+
+#endif

@@ -1,0 +1,171 @@
+//! What a vendor's driver must do.
+
+use oxccl_backend::{Allocation, Export, Identity, MemoryKind, Region, Result, error};
+
+use crate::Module;
+
+/// One device in one context. Methods that [`Device`](oxccl_backend::Device) has too mean the same here.
+pub trait Driver: Send + Sync {
+    /// Such as the name of the chip.
+    fn name(&self) -> &str;
+
+    /// Who can use its addresses and its exports.
+    fn identity(&self) -> Identity;
+
+    /// What its kernels compute exactly. The host does the rest.
+    fn arithmetic(&self) -> Arithmetic;
+
+    /// Where the byte at `address` lies. Imported memory counts too.
+    fn place_of(&self, address: *const u8) -> Place;
+
+    /// New memory, with any contents, aligned to at least 128 bytes.
+    fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Region>;
+
+    /// Makes queues of the library's own, and loads the kernels of `modules`, with correctly rounded
+    /// division if [`arithmetic`](Self::arithmetic) claims it.
+    fn start(&self, modules: &[Module]) -> Result<Box<dyn Engines>>;
+
+    /// Makes copies to and from this host memory fast, if it can, until the result is dropped.
+    ///
+    /// # Safety
+    /// The range is whole pages, stays mapped for as long, and overlaps no other that is pinned.
+    unsafe fn pin(&self, _address: *mut u8, _bytes: usize) -> Option<Region> {
+        None
+    }
+
+    /// The allocation that holds all of the range, if it is of a kind that can be exported.
+    fn locate(&self, _address: *const u8, _bytes: usize) -> Option<Allocation> {
+        None
+    }
+
+    /// What another process needs to map an allocation.
+    fn export(&self, _allocation: Allocation) -> Result<Export> {
+        Err(error!(System, "{} cannot share memory between processes", self.name()))
+    }
+
+    /// Maps an allocation of another process. It fails if kernels could not read that memory.
+    fn import(&self, _export: Export) -> Result<Region> {
+        Err(error!(System, "{} cannot share memory between processes", self.name()))
+    }
+}
+
+/// A device's queues and kernels. When it is dropped, it is idle and every event has been released.
+pub trait Engines: Send {
+    /// The most work-items that a group of any of the kernels may have.
+    fn max_group_size(&self) -> usize;
+
+    /// Starts `command`, with no further call, once `after` and all that was given to the same engine
+    /// have finished. `after` holds at most one event of each other engine.
+    ///
+    /// # Safety
+    /// The memory that `command` names stays valid until it has finished.
+    unsafe fn submit(&mut self, engine: Engine, command: Command<'_>, after: &[Event]) -> Result<Event>;
+
+    /// Whether the command has finished, with its writes visible to the host, to other queues and to
+    /// other devices. Never blocks.
+    fn has_finished(&mut self, event: Event) -> Result<bool>;
+
+    /// Takes back an event. Its command has finished, and so have all that waited for it.
+    fn release(&mut self, event: Event);
+
+    /// Blocks until no command can touch memory any more, even if one has failed.
+    fn drain(&mut self);
+}
+
+/// A queue that runs its commands in order. A driver may serve several with one queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Engine {
+    /// Copies from the host.
+    Upload,
+    /// Copies to the host.
+    Download,
+    /// Kernels, and copies inside the device.
+    Compute,
+}
+
+impl Engine {
+    /// Every engine, in the order of its discriminant.
+    pub const ALL: [Self; 3] = [Self::Upload, Self::Download, Self::Compute];
+}
+
+/// The end of a command: a handle or an index, as the driver likes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Event(pub usize);
+
+impl Event {
+    /// The most that are ever submitted and not yet released.
+    pub const MAX_LIVE: usize = 128;
+}
+
+/// What an engine does.
+#[derive(Clone, Copy, Debug)]
+pub enum Command<'a> {
+    /// Copies between ranges in any [`Place`] and of any alignment, which are not empty and do not overlap.
+    #[allow(missing_docs, reason = "as in `Queue::copy`")]
+    Copy { source: *const u8, destination: *mut u8, bytes: usize },
+    /// Runs a kernel.
+    Launch(Launch<'a>),
+}
+
+/// A kernel over one dimension.
+#[derive(Clone, Copy, Debug)]
+pub struct Launch<'a> {
+    /// Its index among the [`Module::kernels`] of all the modules, in the order of [`Driver::start`].
+    pub kernel: usize,
+    /// All of its arguments, in order.
+    pub arguments: &'a [Argument<'a>],
+    /// How many groups, at least one.
+    pub groups: usize,
+    /// The work-items in each. It is the same in every launch.
+    pub group_size: usize,
+}
+
+/// An argument of a kernel.
+#[derive(Clone, Copy, Debug)]
+pub enum Argument<'a> {
+    /// An address in [`Place::Device`] or [`Place::Pinned`], at any alignment. Never null.
+    Pointer(*const u8),
+    /// The bytes of a scalar or a vector.
+    Value(&'a [u8]),
+}
+
+/// Who can reach some memory. Copies reach all of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// Kernels: device, shared or imported memory.
+    Device,
+    /// Kernels and the host.
+    Pinned,
+    /// The host.
+    Host,
+    /// Only copies: it is another device's, or the driver cannot tell.
+    Elsewhere,
+}
+
+impl Place {
+    pub(crate) fn is_on_host(self) -> bool {
+        matches!(self, Self::Pinned | Self::Host)
+    }
+
+    pub(crate) fn kernels_reach(self) -> bool {
+        matches!(self, Self::Device | Self::Pinned)
+    }
+}
+
+/// The parts of IEEE 754 that a device may lack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Arithmetic {
+    /// `f32` has subnormals, infinities and NaNs, and rounds to nearest.
+    pub f32: bool,
+    /// `f32` division is correctly rounded.
+    pub f32_division: bool,
+    /// `f64` exists, with all of the above.
+    pub f64: bool,
+}
+
+impl Arithmetic {
+    /// That of a device that needs no help.
+    pub const EXACT: Self = Self { f32: true, f32_division: true, f64: true };
+    /// That of a device that leaves all arithmetic on floats to the host.
+    pub const NONE: Self = Self { f32: false, f32_division: false, f64: false };
+}

@@ -1,0 +1,132 @@
+//! The kernels of `kernels/fold.cl`, and how to call them.
+
+use std::ffi::CStr;
+
+use bytemuck::bytes_of;
+use oxccl_backend::{DataType, Fold};
+
+use crate::{Argument, Arithmetic, Launch};
+
+/// Kernels that are compiled together, in each form that a driver may want.
+#[derive(Clone, Copy, Debug)]
+pub struct Module {
+    /// OpenCL C 1.2.
+    pub source: &'static str,
+    /// The compiler's options for `source`.
+    pub options: &'static str,
+    /// SPIR-V 1.2 or older, aligned to its words.
+    pub spirv: &'static [u8],
+    /// The names of the kernels.
+    pub kernels: &'static [&'static CStr],
+}
+
+#[repr(C, align(4))]
+struct Words<T: ?Sized>(T);
+
+static SOURCE: &str = include_str!("../kernels/fold.cl");
+static SPIRV: &Words<[u8]> = &Words(*include_bytes!("../kernels/fold.spv"));
+static SPIRV_F64: &Words<[u8]> = &Words(*include_bytes!("../kernels/fold_f64.spv"));
+
+static MODULES: [Module; 2] = [
+    Module {
+        source: SOURCE,
+        options: "",
+        spirv: &SPIRV.0,
+        kernels: &[
+            c"fold_8",
+            c"fold_16",
+            c"fold_32",
+            c"fold_64",
+            c"average_integers",
+            c"fold_halves",
+            c"fold_f32",
+        ],
+    },
+    Module { source: SOURCE, options: "-DF64", spirv: &SPIRV_F64.0, kernels: &[c"fold_f64"] },
+];
+
+// Indices into the kernels above. The first four are the logarithms of their sizes.
+const AVERAGE_INTEGERS: usize = 4;
+const FOLD_HALVES: usize = 5;
+const FOLD_F32: usize = 6;
+const FOLD_F64: usize = 7;
+
+/// What a work-item takes of each source, in all kernels but the average of integers.
+const VECTOR_BYTES: usize = 16;
+
+impl Module {
+    /// The modules that a device with `arithmetic` can load.
+    pub fn all(arithmetic: Arithmetic) -> &'static [Self] {
+        &MODULES[..1 + usize::from(arithmetic.f64)]
+    }
+}
+
+/// Whether the kernels give the CPU's bits on a device with `arithmetic`.
+pub fn are_exact(arithmetic: Arithmetic, data_type: DataType, fold: Fold) -> bool {
+    match (data_type, fold) {
+        (_, Fold::Min | Fold::Max) => true,
+        (DataType::F64, _) => arithmetic.f64,
+        _ if !data_type.is_float() => true,
+        (_, Fold::Average) => arithmetic.f32 && arithmetic.f32_division,
+        _ => arithmetic.f32,
+    }
+}
+
+/// One launch: a fold, or one link in a chain of them.
+#[derive(Clone, Copy, Debug)]
+pub struct Pass {
+    pub data_type: DataType,
+    pub fold: Fold,
+    pub sources: [*const u8; Self::MAX_SOURCES],
+    pub scales: [u64; Self::MAX_SOURCES],
+    pub source_count: usize,
+    pub destination: *mut u8,
+    pub count: usize,
+    pub divisor: usize,
+    /// The first source holds partials.
+    pub resumes: bool,
+    /// The destination gets partials.
+    pub suspends: bool,
+}
+
+impl Pass {
+    pub const MAX_SOURCES: usize = 8;
+
+    /// The most bytes in a buffer of elements, since kernels count in 32 bits.
+    pub const MAX_BYTES: usize = 1 << 30;
+
+    /// Hands `submit` the launch that does this pass.
+    pub fn launch<T>(&self, group_size: usize, submit: impl FnOnce(Launch<'_>) -> T) -> T {
+        let size = self.data_type.size();
+        let bytes = self.count * size;
+        let kernel = match (self.data_type, self.fold) {
+            (_, Fold::Min | Fold::Max) => size.ilog2() as usize,
+            (DataType::F16 | DataType::Bf16, _) => FOLD_HALVES,
+            (DataType::F32, _) => FOLD_F32,
+            (DataType::F64, _) => FOLD_F64,
+            (_, Fold::Average) => AVERAGE_INTEGERS,
+            _ => size.ilog2() as usize,
+        };
+        let items = if kernel == AVERAGE_INTEGERS { self.count } else { bytes.div_ceil(VECTOR_BYTES) };
+        let scalars = [
+            bytes as u32,
+            self.source_count as u32,
+            self.data_type as u32,
+            self.fold as u32,
+            self.divisor as u32,
+            self.resumes.into(),
+            self.suspends.into(),
+        ];
+
+        // The unused sources are the destination too, since a driver may check every pointer.
+        let mut arguments = [Argument::Pointer(self.destination); Self::MAX_SOURCES + 9];
+        for (argument, &source) in arguments.iter_mut().zip(&self.sources[..self.source_count]) {
+            *argument = Argument::Pointer(source);
+        }
+        arguments[Self::MAX_SOURCES + 1] = Argument::Value(bytes_of(&self.scales));
+        for (argument, scalar) in arguments[Self::MAX_SOURCES + 2..].iter_mut().zip(&scalars) {
+            *argument = Argument::Value(bytes_of(scalar));
+        }
+        submit(Launch { kernel, arguments: &arguments, groups: items.div_ceil(group_size), group_size })
+    }
+}

@@ -1,0 +1,180 @@
+//! Cuts jobs into steps.
+
+use std::collections::VecDeque;
+
+use oxccl_backend::{Conversion, Direction, Fold, MemoryKind, Partial, Result};
+
+use crate::bounce::Bounce;
+use crate::job::{Job, Operand, Task};
+use crate::kernels::{self, Pass};
+use crate::step::{HostReduction, HostStep, Step, Transfer};
+use crate::{Arithmetic, Driver, Engine, Place};
+
+/// Half of it holds a piece of 4 MiB for each of three sources and a destination.
+const DEVICE_BOUNCE_BYTES: usize = 32 << 20;
+const HOST_BOUNCE_BYTES: usize = 4 << 20;
+
+/// The most that the host touches in one step, which holds up the thread that polls.
+const HOST_STEP_BYTES: usize = 2 << 20;
+
+/// The most in one copy that leaves the device, since a driver may block on memory that is not pinned.
+const TRANSFER_BYTES: usize = 16 << 20;
+
+pub struct Planner {
+    arithmetic: Arithmetic,
+    on_device: Bounce,
+    /// Only for a device that leaves some arithmetic to the host.
+    on_host: Option<Bounce>,
+    /// Where the sources of the piece in hand lie.
+    sources: Vec<*const u8>,
+}
+
+impl Planner {
+    pub fn new(driver: &dyn Driver, arithmetic: Arithmetic) -> Result<Self> {
+        let on_device = Bounce::new(driver, MemoryKind::Device, DEVICE_BOUNCE_BYTES)?;
+        let on_host = if arithmetic == Arithmetic::EXACT {
+            None
+        } else {
+            Some(Bounce::new(driver, MemoryKind::Host, HOST_BOUNCE_BYTES)?)
+        };
+        Ok(Self { arithmetic, on_device, on_host, sources: Vec::new() })
+    }
+
+    /// Takes the next piece off `job`, and appends its steps.
+    pub fn plan(&mut self, job: &mut Job, steps: &mut VecDeque<Step>) {
+        let bytes = if job.task == Task::Copy { plan_copy(job, steps) } else { self.plan_fold(job, steps) };
+        job.skip(bytes);
+    }
+
+    fn plan_fold(&mut self, job: &Job, steps: &mut VecDeque<Step>) -> usize {
+        let is_exact = kernels::are_exact(self.arithmetic, job.data_type, job.fold);
+        let uses_host = !is_exact || job.operands().all(|operand| operand.place.is_on_host());
+        let (bounce, bounce_place) = match &mut self.on_host {
+            Some(on_host) if uses_host => (on_host, Place::Pinned),
+            _ => (&mut self.on_device, Place::Device),
+        };
+        let is_reached = if uses_host { Place::is_on_host } else { Place::kernels_reach };
+
+        let (mut slots, mut lengths) = (0, 0);
+        for operand in job.operands() {
+            slots += if is_reached(operand.place) { 0 } else { operand.growth };
+            lengths += operand.growth;
+        }
+        let is_chained = !uses_host && job.sources.len() > Pass::MAX_SOURCES;
+        let partial_slots = if is_chained { Partial::of(job.data_type, job.fold).growth } else { 0 };
+        let most = if uses_host { 1 << (HOST_STEP_BYTES / lengths).ilog2() } else { Pass::MAX_BYTES };
+        let bytes = bounce.reserve(slots + partial_slots, job.bytes().min(most));
+
+        let mut stand_in = |operand: &Operand| {
+            let address = bounce.take(bytes * operand.growth);
+            Operand { address, place: bounce_place, ..*operand }
+        };
+        self.sources.clear();
+        for source in &job.sources {
+            if is_reached(source.place) {
+                self.sources.push(source.address);
+            } else {
+                let slot = stand_in(source);
+                steps.push_back(transfer(source, &slot, bytes * source.growth));
+                self.sources.push(slot.address);
+            }
+        }
+        let result_slot = (!is_reached(job.destination.place)).then(|| stand_in(&job.destination));
+        let destination = result_slot.unwrap_or(job.destination).address;
+        let piece = Piece { job, sources: &self.sources, destination, bytes };
+        if uses_host {
+            steps.push_back(Step::OnHost(piece.on_host()));
+        } else {
+            piece.launch(bounce.take(bytes * partial_slots), steps);
+        }
+        if let Some(slot) = result_slot {
+            steps.push_back(transfer(&slot, &job.destination, bytes * slot.growth));
+        }
+        bytes
+    }
+}
+
+fn plan_copy(job: &Job, steps: &mut VecDeque<Step>) -> usize {
+    let (source, destination) = (&job.sources[0], &job.destination);
+    let bytes = job.bytes().min(match (source.place, destination.place) {
+        (Place::Device, Place::Device) => usize::MAX,
+        (from, to) if from.is_on_host() && to.is_on_host() => HOST_STEP_BYTES / 2,
+        _ => TRANSFER_BYTES,
+    });
+    steps.push_back(transfer(source, destination, bytes));
+    bytes
+}
+
+fn transfer(source: &Operand, destination: &Operand, bytes: usize) -> Step {
+    let transfer = Transfer { source: source.address, destination: destination.address, bytes };
+    match (source.place.is_on_host(), destination.place.is_on_host()) {
+        (true, true) => Step::OnHost(HostStep::Copy(transfer)),
+        (true, false) => Step::Transfer(Engine::Upload, transfer),
+        (false, true) => Step::Transfer(Engine::Download, transfer),
+        (false, false) => Step::Transfer(Engine::Compute, transfer),
+    }
+}
+
+/// The first `bytes` of a job's elements, at addresses that whoever folds them can reach.
+struct Piece<'a> {
+    job: &'a Job,
+    sources: &'a [*const u8],
+    destination: *mut u8,
+    bytes: usize,
+}
+
+impl Piece<'_> {
+    fn on_host(&self) -> HostStep {
+        let Self { job, sources, destination, bytes } = *self;
+        let (data_type, fold, count) = (job.data_type, job.fold, bytes / job.data_type.size());
+        if let Task::Convert(direction) = job.task {
+            return HostStep::Convert {
+                conversion: Conversion { data_type, fold, direction, source: sources[0], destination, count },
+                read: bytes * job.sources[0].growth,
+                written: bytes * job.destination.growth,
+            };
+        }
+        let scales = job.sources.iter().map(|source| source.scale).collect();
+        HostStep::Reduce(HostReduction {
+            data_type,
+            fold,
+            sources: sources.to_vec(),
+            scales,
+            destination,
+            count,
+        })
+    }
+
+    /// Appends the launches. If one cannot take all the sources, they pass `partials` along.
+    fn launch(&self, partials: *mut u8, steps: &mut VecDeque<Step>) {
+        let Self { job, sources, destination, bytes } = *self;
+        let (resumes, suspends, ranks) = match job.task {
+            Task::Convert(Direction::Widen { .. }) => (false, true, 1),
+            Task::Convert(Direction::Narrow { ranks }) => (true, false, ranks),
+            _ => (false, false, sources.len()),
+        };
+        let mut pass = Pass {
+            data_type: job.data_type,
+            fold: job.fold,
+            sources: [partials; _],
+            scales: [0; _],
+            source_count: 0,
+            destination: partials,
+            count: bytes / job.data_type.size(),
+            divisor: 1,
+            resumes,
+            suspends: true,
+        };
+        for (&address, source) in sources.iter().zip(&job.sources) {
+            if pass.source_count == Pass::MAX_SOURCES {
+                steps.push_back(Step::Launch(pass));
+                pass = Pass { sources: [partials; _], source_count: 1, resumes: true, ..pass };
+            }
+            pass.sources[pass.source_count] = address;
+            pass.scales[pass.source_count] = source.scale;
+            pass.source_count += 1;
+        }
+        let divisor = if job.fold == Fold::Average { ranks } else { 1 };
+        steps.push_back(Step::Launch(Pass { destination, divisor, suspends, ..pass }));
+    }
+}

@@ -1,0 +1,124 @@
+//! What an engine or the host does in one go, and the bytes that it touches.
+
+use std::ops::Range;
+
+use oxccl_backend::{Conversion, DataType, Fold, Partial, Queue, Reduction, Result, Reuse};
+use oxccl_cpu::Cpu;
+
+use crate::Engine;
+use crate::kernels::Pass;
+
+pub enum Step {
+    Transfer(Engine, Transfer),
+    Launch(Pass),
+    /// It waits until no command under way touches its bytes.
+    OnHost(HostStep),
+}
+
+#[derive(Clone, Copy)]
+pub struct Transfer {
+    pub source: *const u8,
+    pub destination: *mut u8,
+    pub bytes: usize,
+}
+
+pub enum HostStep {
+    Copy(Transfer),
+    Convert { conversion: Conversion, read: usize, written: usize },
+    Reduce(HostReduction),
+}
+
+pub struct HostReduction {
+    pub data_type: DataType,
+    pub fold: Fold,
+    pub sources: Vec<*const u8>,
+    pub scales: Vec<u64>,
+    pub destination: *mut u8,
+    pub count: usize,
+}
+
+impl HostStep {
+    /// # Safety
+    /// The memory is valid, and nothing else touches it.
+    pub unsafe fn run(&self, cpu: &Cpu) -> Result<()> {
+        let reuse = Reuse::Soon;
+        // SAFETY: the caller vouches for the memory.
+        unsafe {
+            match *self {
+                Self::Copy(Transfer { source, destination, bytes }) => {
+                    cpu.copy(source, destination, bytes, reuse)
+                }
+                Self::Convert { ref conversion, .. } => cpu.convert(conversion),
+                Self::Reduce(HostReduction {
+                    data_type,
+                    fold,
+                    ref sources,
+                    ref scales,
+                    destination,
+                    count,
+                }) => cpu.reduce(&Reduction { data_type, fold, sources, scales, destination, count, reuse }),
+            }
+        }
+    }
+}
+
+/// The bytes that a step reads and writes.
+#[derive(Default)]
+pub struct Footprint {
+    reads: [Range<usize>; Pass::MAX_SOURCES],
+    write: Range<usize>,
+}
+
+fn range(start: *const u8, bytes: usize) -> Range<usize> {
+    start.addr()..start.addr() + bytes
+}
+
+fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
+    a.start < b.end && b.start < a.end
+}
+
+impl Footprint {
+    pub fn of(step: &Step) -> Self {
+        match *step {
+            Step::Transfer(_, transfer) | Step::OnHost(HostStep::Copy(transfer)) => {
+                Self::new(&[transfer.source], transfer.bytes, range(transfer.destination, transfer.bytes))
+            }
+            Step::OnHost(HostStep::Convert { conversion, read, written }) => {
+                Self::new(&[conversion.source], read, range(conversion.destination, written))
+            }
+            Step::OnHost(HostStep::Reduce(ref reduction)) => {
+                let bytes = reduction.count * reduction.data_type.size();
+                Self::new(&reduction.sources, bytes, range(reduction.destination, bytes))
+            }
+            Step::Launch(ref pass) => {
+                let bytes = pass.count * pass.data_type.size();
+                let growth = Partial::of(pass.data_type, pass.fold).growth;
+                let length = |holds_partials| if holds_partials { bytes * growth } else { bytes };
+                let write = range(pass.destination, length(pass.suspends));
+                let mut footprint = Self::new(&pass.sources[..pass.source_count], bytes, write);
+                footprint.reads[0] = range(pass.sources[0], length(pass.resumes));
+                footprint
+            }
+        }
+    }
+
+    fn new(sources: &[*const u8], bytes: usize, write: Range<usize>) -> Self {
+        let mut footprint = Self { write, ..Self::default() };
+        if sources.len() > footprint.reads.len() {
+            // Too many to list, so it counts as reading everything.
+            footprint.reads[0] = 0..usize::MAX;
+        } else {
+            for (read, &source) in footprint.reads.iter_mut().zip(sources) {
+                *read = range(source, bytes);
+            }
+        }
+        footprint
+    }
+
+    /// Whether the order of the two steps matters.
+    pub fn conflicts_with(&self, other: &Self) -> bool {
+        overlap(&self.write, &other.write)
+            || self.reads.iter().any(|read| overlap(read, &other.write))
+            || other.reads.iter().any(|read| overlap(read, &self.write))
+    }
+}

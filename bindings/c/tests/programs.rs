@@ -1,5 +1,7 @@
 //! Compiles each file of `programs/` with `cc`, and runs it against the real shared object.
 
+mod pinned;
+
 use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -93,8 +95,10 @@ fn it_exports_what_the_headers_declare_and_nothing_else() {
     }
     // oneCCL's 44, and init-all and async error.
     assert_eq!(declared.iter().filter(|name| name.starts_with("oneccl")).count(), 46);
+    assert_eq!(exports(), declared);
+}
 
+fn exports() -> BTreeSet<String> {
     let symbols = text(&succeed(Command::new("nm").args(["-D", "--defined-only"]).arg(&*LIBRARY)).stdout);
-    let exported = symbols.lines().map(|line| line.split_once(" T ").map_or(line, |(_, name)| name).into());
-    assert_eq!(exported.collect::<BTreeSet<String>>(), declared);
+    symbols.lines().map(|line| line.split_once(" T ").map_or(line, |(_, name)| name).into()).collect()
 }

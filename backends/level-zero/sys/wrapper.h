@@ -1,9 +1,12 @@
 /* What generate.sh translates: Level Zero 1.4, which every loader has, and a few later additions. */
 #include <level_zero/ze_api.h>
 
-/* 1.6 */
+/* Later functions. */
 ze_result_t zeMemPutIpcHandle(ze_context_handle_t, ze_ipc_mem_handle_t);
 ze_result_t zeMemGetFileDescriptorFromIpcHandleExp(ze_context_handle_t, ze_ipc_mem_handle_t, uint64_t *);
+ze_result_t zeCommandQueueGetOrdinal(ze_command_queue_handle_t, uint32_t *);
+ze_result_t zeCommandQueueGetMode(ze_command_queue_handle_t, ze_command_queue_mode_t *);
+ze_result_t zeCommandListImmediateGetMode(ze_command_list_handle_t, ze_command_queue_mode_t *);
 
 /* The extension that pins memory. */
 #define ZE_EXTERNAL_MEMORY_MAPPING_EXT_NAME "ZE_extension_external_memmap_sysmem"
@@ -33,28 +36,25 @@ struct Api {
     ENTRY(zeDeviceGetComputeProperties)
     ENTRY(zeDeviceGetModuleProperties)
     ENTRY(zeDeviceGetProperties)
+    ENTRY(zeDeviceGetStatus)
     ENTRY(zeDeviceGetSubDevices)
     ENTRY(zeContextCreate)
     ENTRY(zeContextDestroy)
-    ENTRY(zeContextGetStatus)
-    ENTRY(zeContextMakeMemoryResident)
     ENTRY(zeCommandQueueCreate)
     ENTRY(zeCommandQueueDestroy)
     ENTRY(zeCommandQueueExecuteCommandLists)
+    ENTRY(zeCommandQueueGetMode)
+    ENTRY(zeCommandQueueGetOrdinal)
     ENTRY(zeCommandQueueSynchronize)
     ENTRY(zeCommandListAppendBarrier)
     ENTRY(zeCommandListAppendLaunchKernel)
     ENTRY(zeCommandListAppendMemoryCopy)
-    ENTRY(zeCommandListAppendSignalEvent)
-    ENTRY(zeCommandListAppendWaitOnEvents)
     ENTRY(zeCommandListClose)
     ENTRY(zeCommandListCreate)
     ENTRY(zeCommandListCreateImmediate)
     ENTRY(zeCommandListDestroy)
+    ENTRY(zeCommandListImmediateGetMode)
     ENTRY(zeCommandListReset)
-    ENTRY(zeFenceCreate)
-    ENTRY(zeFenceDestroy)
-    ENTRY(zeFenceQueryStatus)
     ENTRY(zeEventCreate)
     ENTRY(zeEventDestroy)
     ENTRY(zeEventHostReset)
@@ -82,5 +82,4 @@ struct Api {
     ENTRY(zeKernelDestroy)
     ENTRY(zeKernelSetArgumentValue)
     ENTRY(zeKernelSetGroupSize)
-    ENTRY(zeKernelSetIndirectAccess)
 };

@@ -1,6 +1,4 @@
 // Made by generate.sh from Level Zero's headers, which are Copyright Intel Corporation, under the MIT licence.
-pub const ZE_RELAXED_ALLOCATION_LIMITS_EXP_NAME: &[u8; 42usize] =
-    b"ZE_experimental_relaxed_allocation_limits\0";
 pub const ZE_EXTERNAL_MEMORY_MAPPING_EXT_NAME: &[u8; 36usize] = b"ZE_extension_external_memmap_sysmem\0";
 pub const ZE_STRUCTURE_TYPE_EXTERNAL_MEMMAP_SYSMEM_EXT_DESC: u32 = 131127;
 pub const ZE_MEMORY_TYPE_HOST_IMPORTED: u32 = 4;
@@ -213,7 +211,6 @@ pub type ze_command_queue_desc_t = _ze_command_queue_desc_t;
 pub type ze_command_list_desc_t = _ze_command_list_desc_t;
 pub type ze_event_pool_desc_t = _ze_event_pool_desc_t;
 pub type ze_event_desc_t = _ze_event_desc_t;
-pub type ze_fence_desc_t = _ze_fence_desc_t;
 pub type ze_device_mem_alloc_desc_t = _ze_device_mem_alloc_desc_t;
 pub type ze_host_mem_alloc_desc_t = _ze_host_mem_alloc_desc_t;
 pub type ze_memory_allocation_properties_t = _ze_memory_allocation_properties_t;
@@ -531,23 +528,6 @@ impl Default for _ze_event_desc_t {
         }
     }
 }
-pub type ze_fence_flags_t = u32;
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct _ze_fence_desc_t {
-    pub stype: ze_structure_type_t,
-    pub pNext: *const ::core::ffi::c_void,
-    pub flags: ze_fence_flags_t,
-}
-impl Default for _ze_fence_desc_t {
-    fn default() -> Self {
-        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
 pub type ze_device_mem_alloc_flags_t = u32;
 #[repr(C)]
 #[derive(Copy, Clone)]
@@ -668,13 +648,6 @@ impl Default for _ze_kernel_desc_t {
         }
     }
 }
-pub type ze_kernel_indirect_access_flags_t = u32;
-pub const ZE_KERNEL_INDIRECT_ACCESS_FLAG_HOST: _ze_kernel_indirect_access_flag_t = 1;
-pub const ZE_KERNEL_INDIRECT_ACCESS_FLAG_DEVICE: _ze_kernel_indirect_access_flag_t = 2;
-pub const ZE_KERNEL_INDIRECT_ACCESS_FLAG_SHARED: _ze_kernel_indirect_access_flag_t = 4;
-pub const ZE_KERNEL_INDIRECT_ACCESS_FLAG_FORCE_UINT32: _ze_kernel_indirect_access_flag_t = 2147483647;
-pub type _ze_kernel_indirect_access_flag_t = ::core::ffi::c_uint;
-pub use self::_ze_kernel_indirect_access_flag_t as ze_kernel_indirect_access_flag_t;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
 pub struct _ze_group_count_t {
@@ -799,6 +772,8 @@ pub struct Api {
     pub zeDeviceGetProperties: ::core::option::Option<
         unsafe extern "C" fn(arg1: ze_device_handle_t, arg2: *mut ze_device_properties_t) -> ze_result_t,
     >,
+    pub zeDeviceGetStatus:
+        ::core::option::Option<unsafe extern "C" fn(arg1: ze_device_handle_t) -> ze_result_t>,
     pub zeDeviceGetSubDevices: ::core::option::Option<
         unsafe extern "C" fn(
             arg1: ze_device_handle_t,
@@ -815,16 +790,6 @@ pub struct Api {
     >,
     pub zeContextDestroy:
         ::core::option::Option<unsafe extern "C" fn(arg1: ze_context_handle_t) -> ze_result_t>,
-    pub zeContextGetStatus:
-        ::core::option::Option<unsafe extern "C" fn(arg1: ze_context_handle_t) -> ze_result_t>,
-    pub zeContextMakeMemoryResident: ::core::option::Option<
-        unsafe extern "C" fn(
-            arg1: ze_context_handle_t,
-            arg2: ze_device_handle_t,
-            arg3: *mut ::core::ffi::c_void,
-            arg4: usize,
-        ) -> ze_result_t,
-    >,
     pub zeCommandQueueCreate: ::core::option::Option<
         unsafe extern "C" fn(
             arg1: ze_context_handle_t,
@@ -842,6 +807,15 @@ pub struct Api {
             arg3: *mut ze_command_list_handle_t,
             arg4: ze_fence_handle_t,
         ) -> ze_result_t,
+    >,
+    pub zeCommandQueueGetMode: ::core::option::Option<
+        unsafe extern "C" fn(
+            arg1: ze_command_queue_handle_t,
+            arg2: *mut ze_command_queue_mode_t,
+        ) -> ze_result_t,
+    >,
+    pub zeCommandQueueGetOrdinal: ::core::option::Option<
+        unsafe extern "C" fn(arg1: ze_command_queue_handle_t, arg2: *mut u32) -> ze_result_t,
     >,
     pub zeCommandQueueSynchronize: ::core::option::Option<
         unsafe extern "C" fn(arg1: ze_command_queue_handle_t, arg2: u64) -> ze_result_t,
@@ -875,16 +849,6 @@ pub struct Api {
             arg7: *mut ze_event_handle_t,
         ) -> ze_result_t,
     >,
-    pub zeCommandListAppendSignalEvent: ::core::option::Option<
-        unsafe extern "C" fn(arg1: ze_command_list_handle_t, arg2: ze_event_handle_t) -> ze_result_t,
-    >,
-    pub zeCommandListAppendWaitOnEvents: ::core::option::Option<
-        unsafe extern "C" fn(
-            arg1: ze_command_list_handle_t,
-            arg2: u32,
-            arg3: *mut ze_event_handle_t,
-        ) -> ze_result_t,
-    >,
     pub zeCommandListClose:
         ::core::option::Option<unsafe extern "C" fn(arg1: ze_command_list_handle_t) -> ze_result_t>,
     pub zeCommandListCreate: ::core::option::Option<
@@ -905,18 +869,14 @@ pub struct Api {
     >,
     pub zeCommandListDestroy:
         ::core::option::Option<unsafe extern "C" fn(arg1: ze_command_list_handle_t) -> ze_result_t>,
-    pub zeCommandListReset:
-        ::core::option::Option<unsafe extern "C" fn(arg1: ze_command_list_handle_t) -> ze_result_t>,
-    pub zeFenceCreate: ::core::option::Option<
+    pub zeCommandListImmediateGetMode: ::core::option::Option<
         unsafe extern "C" fn(
-            arg1: ze_command_queue_handle_t,
-            arg2: *const ze_fence_desc_t,
-            arg3: *mut ze_fence_handle_t,
+            arg1: ze_command_list_handle_t,
+            arg2: *mut ze_command_queue_mode_t,
         ) -> ze_result_t,
     >,
-    pub zeFenceDestroy: ::core::option::Option<unsafe extern "C" fn(arg1: ze_fence_handle_t) -> ze_result_t>,
-    pub zeFenceQueryStatus:
-        ::core::option::Option<unsafe extern "C" fn(arg1: ze_fence_handle_t) -> ze_result_t>,
+    pub zeCommandListReset:
+        ::core::option::Option<unsafe extern "C" fn(arg1: ze_command_list_handle_t) -> ze_result_t>,
     pub zeEventCreate: ::core::option::Option<
         unsafe extern "C" fn(
             arg1: ze_event_pool_handle_t,
@@ -1062,12 +1022,6 @@ pub struct Api {
     pub zeKernelSetGroupSize: ::core::option::Option<
         unsafe extern "C" fn(arg1: ze_kernel_handle_t, arg2: u32, arg3: u32, arg4: u32) -> ze_result_t,
     >,
-    pub zeKernelSetIndirectAccess: ::core::option::Option<
-        unsafe extern "C" fn(
-            arg1: ze_kernel_handle_t,
-            arg2: ze_kernel_indirect_access_flags_t,
-        ) -> ze_result_t,
-    >,
 }
 pub(crate) const NAMES: &str = "\
     zeInit\0\
@@ -1081,28 +1035,25 @@ pub(crate) const NAMES: &str = "\
     zeDeviceGetComputeProperties\0\
     zeDeviceGetModuleProperties\0\
     zeDeviceGetProperties\0\
+    zeDeviceGetStatus\0\
     zeDeviceGetSubDevices\0\
     zeContextCreate\0\
     zeContextDestroy\0\
-    zeContextGetStatus\0\
-    zeContextMakeMemoryResident\0\
     zeCommandQueueCreate\0\
     zeCommandQueueDestroy\0\
     zeCommandQueueExecuteCommandLists\0\
+    zeCommandQueueGetMode\0\
+    zeCommandQueueGetOrdinal\0\
     zeCommandQueueSynchronize\0\
     zeCommandListAppendBarrier\0\
     zeCommandListAppendLaunchKernel\0\
     zeCommandListAppendMemoryCopy\0\
-    zeCommandListAppendSignalEvent\0\
-    zeCommandListAppendWaitOnEvents\0\
     zeCommandListClose\0\
     zeCommandListCreate\0\
     zeCommandListCreateImmediate\0\
     zeCommandListDestroy\0\
+    zeCommandListImmediateGetMode\0\
     zeCommandListReset\0\
-    zeFenceCreate\0\
-    zeFenceDestroy\0\
-    zeFenceQueryStatus\0\
     zeEventCreate\0\
     zeEventDestroy\0\
     zeEventHostReset\0\
@@ -1130,5 +1081,4 @@ pub(crate) const NAMES: &str = "\
     zeKernelDestroy\0\
     zeKernelSetArgumentValue\0\
     zeKernelSetGroupSize\0\
-    zeKernelSetIndirectAccess\0\
 ";

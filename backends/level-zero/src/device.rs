@@ -1,0 +1,102 @@
+//! Listing devices, and adopting an application's.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use oxccl_backend::{Device, Result, error};
+use oxccl_gpu::Gpu;
+
+use crate::call::{self, lock};
+use crate::context::{Context, Found, find_all};
+use crate::driver::LevelZero;
+use crate::sys::*;
+
+/// A GPU in one Level Zero context. A process has one for each such pair, which clones share.
+#[derive(Clone)]
+pub struct LevelZeroDevice {
+    pub(crate) gpu: Arc<Gpu>,
+    pub(crate) context: Arc<Context>,
+}
+
+/// The GPUs of this machine, each in a context that the library keeps until the process ends.
+///
+/// # Errors
+/// If there is no loader, no driver or no GPU. The message says what to install.
+pub fn devices() -> Result<Vec<LevelZeroDevice>> {
+    static LISTED: OnceLock<Result<Vec<LevelZeroDevice>>> = OnceLock::new();
+    LISTED.get_or_init(list).clone()
+}
+
+fn list() -> Result<Vec<LevelZeroDevice>> {
+    call::start()?;
+    let description = ze_context_desc_t { stype: ZE_STRUCTURE_TYPE_CONTEXT_DESC, ..Default::default() };
+    let mut devices = Vec::new();
+    for found in find_all()? {
+        if !found.is_part && found.properties()?.type_ == ZE_DEVICE_TYPE_GPU {
+            // SAFETY: the context can use all of its driver's devices, and is never destroyed.
+            devices.push(unsafe {
+                LevelZeroDevice::adopt(get!(zeContextCreate(found.driver, &description))?, found.device)?
+            });
+        }
+    }
+    if devices.is_empty() { Err(call::no_gpu()) } else { Ok(devices) }
+}
+
+impl LevelZeroDevice {
+    /// The application's `device`, which may be a sub-device, in the application's `context`.
+    ///
+    /// Kernels are compiled again once every use of the pair has ended, so keep the result.
+    ///
+    /// # Safety
+    /// `context` can use `device`. It outlives the result and all that comes of it: streams, memory, and
+    /// the communicators that have used either.
+    pub unsafe fn adopt(context: ze_context_handle_t, device: ze_device_handle_t) -> Result<Self> {
+        // Weak, since a later context may get the address of one that has been destroyed.
+        static ADOPTED: Mutex<Vec<(Weak<Gpu>, Weak<Context>)>> = Mutex::new(Vec::new());
+        if context.is_null() {
+            return Err(error!(InvalidArgument, "the Level Zero context is null"));
+        }
+        call::start()?;
+        let mut adopted = lock(&ADOPTED);
+        adopted.retain(|(gpu, _)| gpu.strong_count() > 0);
+        for (gpu, known) in adopted.iter() {
+            if let Some(known) = known.upgrade()
+                && (known.raw(), known.device()) == (context, device)
+                && let Some(gpu) = gpu.upgrade()
+            {
+                return Ok(Self { gpu, context: known });
+            }
+        }
+        // SAFETY: the caller's promise.
+        let context = Arc::new(unsafe { Context::new(context, find(device)?)? });
+        let gpu = Arc::new(Gpu::new(Arc::new(LevelZero(Arc::clone(&context)))));
+        adopted.push((Arc::downgrade(&gpu), Arc::downgrade(&context)));
+        Ok(Self { gpu, context })
+    }
+
+    /// What communicators and buffers take.
+    pub fn device(&self) -> Arc<dyn Device> {
+        self.gpu.clone()
+    }
+
+    /// The context, for the application's own calls.
+    pub fn native_context(&self) -> ze_context_handle_t {
+        self.context.raw()
+    }
+
+    /// The device, for the application's own calls.
+    pub fn native_device(&self) -> ze_device_handle_t {
+        self.context.device()
+    }
+}
+
+fn find(device: ze_device_handle_t) -> Result<Found> {
+    let found = find_all()?.into_iter().find(|found| found.device == device);
+    found.ok_or_else(|| error!(InvalidArgument, "{device:p} is not a device that Level Zero lists"))
+}
+
+impl fmt::Debug for LevelZeroDevice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "LevelZeroDevice({})", self.context.name)
+    }
+}

@@ -1,0 +1,23 @@
+//! Intel GPUs, through Level Zero. The loader is opened at first need.
+//!
+//! [`LevelZeroDevice::adopt`] takes an application's context and device, and [`devices`] lists the GPUs for a
+//! program that has none. A [`LevelZeroStream`] puts calls in order with the application's own work.
+
+#[macro_use]
+mod call;
+mod context;
+mod device;
+mod driver;
+mod engines;
+mod gate;
+mod ipc;
+mod kernels;
+mod lane;
+mod memory;
+mod stream;
+mod supplies;
+
+pub use device::{LevelZeroDevice, devices};
+pub use gate::HostEvent;
+pub use oxccl_level_zero_sys as sys;
+pub use stream::LevelZeroStream;

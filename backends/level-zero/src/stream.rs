@@ -1,0 +1,142 @@
+//! Holding an application's immediate list or command queue.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::ptr;
+use std::sync::Arc;
+
+use oxccl_backend::{Device, Hold, Result, Stream, error};
+
+use crate::LevelZeroDevice;
+use crate::call::{Handle, lock};
+use crate::gate::Gate;
+use crate::lane::{Lane, OwnLane};
+use crate::supplies::{Event, Leftovers, List};
+use crate::sys::*;
+
+/// An immediate command list or a command queue, in which calls take their place.
+///
+/// It must be asynchronous, and on any engine but the last of its kind, unless that is the only one.
+pub struct LevelZeroStream {
+    own: Option<Arc<OwnLane>>,
+    lane: Lane,
+    device: LevelZeroDevice,
+    /// Two threads must not append to one list at once.
+    not_sync: PhantomData<Cell<()>>,
+}
+
+impl LevelZeroStream {
+    /// A stream with a queue of its own.
+    pub fn new(device: &LevelZeroDevice) -> Result<Self> {
+        // Not an immediate list, which Intel's older drivers run synchronously on some chips.
+        let own = Arc::new(OwnLane::open_queue(&device.context, device.context.layout.first)?);
+        Self::over(device, own.lane(), Some(own))
+    }
+
+    /// A stream over the application's immediate command list, in order or not.
+    ///
+    /// # Safety
+    /// The list is of the device's context and device, and outlives the result. No other thread uses it
+    /// while a call is being enqueued.
+    pub unsafe fn over_list(device: &LevelZeroDevice, list: ze_command_list_handle_t) -> Result<Self> {
+        if list.is_null() {
+            return Err(error!(InvalidArgument, "the Level Zero command list is null"));
+        }
+        // SAFETY: the caller's promise.
+        refuse_synchronous(unsafe { get!(zeCommandListImmediateGetMode(list)) })?;
+        Self::over(device, Lane::Immediate(Handle::new(list)), None)
+    }
+
+    /// A stream over the application's command queue, which was made with `ordinal`.
+    ///
+    /// # Safety
+    /// The queue is of the device's context and device, and outlives the result.
+    pub unsafe fn over_queue(
+        device: &LevelZeroDevice,
+        queue: ze_command_queue_handle_t,
+        ordinal: u32,
+    ) -> Result<Self> {
+        if queue.is_null() {
+            return Err(error!(InvalidArgument, "the Level Zero command queue is null"));
+        }
+        // SAFETY: the caller's promise.
+        let (mode, actual) =
+            unsafe { (get!(zeCommandQueueGetMode(queue)), get!(zeCommandQueueGetOrdinal(queue))) };
+        refuse_synchronous(mode)?;
+        if let Ok(actual) = actual
+            && actual != ordinal
+        {
+            return Err(error!(InvalidArgument, "the command queue has the ordinal {actual}, not {ordinal}"));
+        }
+        Self::over(device, Lane::Queue { queue: Handle::new(queue), ordinal }, None)
+    }
+
+    fn over(device: &LevelZeroDevice, lane: Lane, own: Option<Arc<OwnLane>>) -> Result<Self> {
+        device.gpu.prepare()?;
+        Ok(Self { own, lane, device: device.clone(), not_sync: PhantomData })
+    }
+}
+
+/// Only newer drivers tell the mode.
+fn refuse_synchronous(mode: Result<ze_command_queue_mode_t>) -> Result<()> {
+    if mode == Ok(ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS) {
+        return Err(error!(
+            InvalidArgument,
+            "a synchronous list or queue cannot wait for a call: make it with ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS"
+        ));
+    }
+    Ok(())
+}
+
+impl Stream for LevelZeroStream {
+    fn device(&self) -> Arc<dyn Device> {
+        self.device.device()
+    }
+
+    fn hold(&self) -> Result<Box<dyn Hold>> {
+        let context = &self.device.context;
+        let mut supplies = lock(&context.supplies);
+        supplies.collect();
+        let (reached, passed) = (supplies.take_event()?, supplies.take_event()?);
+        drop(supplies);
+        let gate = Gate::close(context)?;
+
+        // A barrier that has events to wait for does not wait for earlier commands, so it takes two. If one
+        // fails, the events may be in use, and are not used again.
+        // SAFETY: the lane's maker has vouched for it, and the events are of its context.
+        let list = unsafe {
+            self.lane.run(context, &mut |list| {
+                call!(zeCommandListAppendBarrier(list, reached.raw(), 0, ptr::null_mut()))?;
+                call!(zeCommandListAppendBarrier(list, passed.raw(), 1, &mut gate.event.raw()))
+            })?
+        };
+        Ok(Box::new(Barriers { reached, passed, list, own: self.own.clone(), gate }))
+    }
+}
+
+struct Barriers {
+    reached: Event,
+    /// A fence would do, but it must be destroyed before the application's queue, which may go first.
+    passed: Event,
+    list: Option<List>,
+    own: Option<Arc<OwnLane>>,
+    gate: Gate,
+}
+
+impl Hold for Barriers {
+    fn is_reached(&self) -> Result<bool> {
+        self.gate.context.has_fired(self.reached)
+    }
+}
+
+impl Drop for Barriers {
+    fn drop(&mut self) {
+        self.gate.open();
+        lock(&self.gate.context.supplies).return_later(Leftovers {
+            passed: self.passed,
+            others: [self.reached, self.gate.event],
+            list: self.list.take(),
+            _lane: self.own.take(),
+        });
+    }
+}

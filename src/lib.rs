@@ -68,6 +68,8 @@ pub use launch::Launcher;
 pub use memory::SharedBuffer;
 pub use operation::Operation;
 pub use oxccl_backend::{self as backend, DataType, Error, ErrorKind, Result};
+#[cfg(feature = "level-zero")]
+pub use oxccl_level_zero as level_zero;
 pub use request::{Failed, Request};
 pub use settings::Settings;
 pub use window::Window;

@@ -1,9 +1,10 @@
 //! Listing devices, and adopting an application's.
 
+use std::ffi::c_void;
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use oxccl_backend::{Device, Result, error};
+use oxccl_backend::{Result, error};
 use oxccl_gpu::Gpu;
 
 use crate::call::{self, lock};
@@ -13,21 +14,17 @@ use crate::sys::*;
 
 /// A GPU in one Level Zero context. A process has one for each such pair, which clones share.
 #[derive(Clone)]
-pub struct LevelZeroDevice {
+pub struct Device {
     pub(crate) gpu: Arc<Gpu>,
     pub(crate) context: Arc<Context>,
 }
 
-/// The GPUs of this machine, each in a context that the library keeps until the process ends.
-///
-/// # Errors
-/// If there is no loader, no driver or no GPU. The message says what to install.
-pub fn devices() -> Result<Vec<LevelZeroDevice>> {
-    static LISTED: OnceLock<Result<Vec<LevelZeroDevice>>> = OnceLock::new();
-    LISTED.get_or_init(list).clone()
+/// [`Device::all`], as the core takes them.
+pub fn devices() -> Result<Vec<Arc<dyn oxccl_backend::Device>>> {
+    Ok(Device::all()?.iter().map(Device::shared).collect())
 }
 
-fn list() -> Result<Vec<LevelZeroDevice>> {
+fn list() -> Result<Vec<Device>> {
     call::start()?;
     let description = ze_context_desc_t { stype: ZE_STRUCTURE_TYPE_CONTEXT_DESC, ..Default::default() };
     let mut devices = Vec::new();
@@ -35,28 +32,39 @@ fn list() -> Result<Vec<LevelZeroDevice>> {
         if !found.is_part && found.properties()?.type_ == ZE_DEVICE_TYPE_GPU {
             // SAFETY: the context can use all of its driver's devices, and is never destroyed.
             devices.push(unsafe {
-                LevelZeroDevice::adopt(get!(zeContextCreate(found.driver, &description))?, found.device)?
+                let context: ze_context_handle_t = get!(zeContextCreate(found.driver, &description))?;
+                Device::adopt(context.cast(), found.device.cast())?
             });
         }
     }
     if devices.is_empty() { Err(call::no_gpu()) } else { Ok(devices) }
 }
 
-impl LevelZeroDevice {
-    /// The application's `device`, which may be a sub-device, in the application's `context`.
+impl Device {
+    /// The GPUs of this machine, each in a context that the library keeps until the process ends.
+    ///
+    /// # Errors
+    /// If there is no loader, no driver or no GPU. The message says what to install.
+    pub fn all() -> Result<Vec<Self>> {
+        static LISTED: OnceLock<Result<Vec<Device>>> = OnceLock::new();
+        LISTED.get_or_init(list).clone()
+    }
+
+    /// An application's `ze_device_handle_t`, which may be a sub-device, in its `ze_context_handle_t`.
     ///
     /// Kernels are compiled again once every use of the pair has ended, so keep the result.
     ///
     /// # Safety
     /// `context` can use `device`. It outlives the result and all that comes of it: streams, memory, and
     /// the communicators that have used either.
-    pub unsafe fn adopt(context: ze_context_handle_t, device: ze_device_handle_t) -> Result<Self> {
+    pub unsafe fn adopt(context: *mut c_void, device: *mut c_void) -> Result<Self> {
         // Weak, since a later context may get the address of one that has been destroyed.
         static ADOPTED: Mutex<Vec<(Weak<Gpu>, Weak<Context>)>> = Mutex::new(Vec::new());
         if context.is_null() {
             return Err(error!(InvalidArgument, "the Level Zero context is null"));
         }
         call::start()?;
+        let (context, device) = (context.cast(), device.cast());
         let mut adopted = lock(&ADOPTED);
         adopted.retain(|(gpu, _)| gpu.strong_count() > 0);
         for (gpu, known) in adopted.iter() {
@@ -75,18 +83,18 @@ impl LevelZeroDevice {
     }
 
     /// What communicators and buffers take.
-    pub fn device(&self) -> Arc<dyn Device> {
+    pub fn shared(&self) -> Arc<dyn oxccl_backend::Device> {
         self.gpu.clone()
     }
 
-    /// The context, for the application's own calls.
-    pub fn native_context(&self) -> ze_context_handle_t {
-        self.context.raw()
+    /// Its `ze_context_handle_t`.
+    pub fn context(&self) -> *mut c_void {
+        self.context.raw().cast()
     }
 
-    /// The device, for the application's own calls.
-    pub fn native_device(&self) -> ze_device_handle_t {
-        self.context.device()
+    /// Its `ze_device_handle_t`.
+    pub fn id(&self) -> *mut c_void {
+        self.context.device().cast()
     }
 }
 
@@ -95,8 +103,8 @@ fn find(device: ze_device_handle_t) -> Result<Found> {
     found.ok_or_else(|| error!(InvalidArgument, "{device:p} is not a device that Level Zero lists"))
 }
 
-impl fmt::Debug for LevelZeroDevice {
+impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "LevelZeroDevice({})", self.context.name)
+        write!(f, "Device({})", self.context.name)
     }
 }

@@ -1,15 +1,15 @@
 //! Events that the host signals, and whether any queue may be stopped at one.
 
+use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, PoisonError, RwLock};
 
 use oxccl_backend::Result;
 
-use crate::LevelZeroDevice;
+use crate::Device;
 use crate::call::lock;
 use crate::context::Context;
 use crate::supplies::Event;
-use crate::sys::*;
 
 /// Counted for the whole process, since contexts share a device's rings.
 static CLOSED: AtomicUsize = AtomicUsize::new(0);
@@ -62,14 +62,14 @@ pub struct HostEvent(Gate);
 
 impl HostEvent {
     /// An event of the device's context, not yet signalled.
-    pub fn new(device: &LevelZeroDevice) -> Result<Self> {
+    pub fn new(device: &Device) -> Result<Self> {
         device.gpu.prepare()?;
         Gate::close(&device.context).map(Self)
     }
 
-    /// The event, which stays this one's own.
-    pub fn native(&self) -> ze_event_handle_t {
-        self.0.event.raw()
+    /// Its `ze_event_handle_t`, which the caller must not destroy.
+    pub fn raw(&self) -> *mut c_void {
+        self.0.event.raw().cast()
     }
 
     /// Releases whatever waits for it. It never blocks.

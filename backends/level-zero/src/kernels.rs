@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::ptr;
 
-use oxccl_backend::{Error, Result};
+use oxccl_backend::{Error, Result, error};
 use oxccl_gpu::{Argument, Launch, Module};
 
 use crate::call::{Owned, api, text};
@@ -20,6 +20,7 @@ pub struct Kernels {
     kernels: Vec<Kernel>,
     modules: Vec<Owned<_ze_module_handle_t>>,
     pub max_group_size: usize,
+    max_groups: usize,
 }
 
 struct Kernel {
@@ -34,8 +35,9 @@ impl Kernels {
         // SAFETY: any thread may ask.
         let limits = unsafe { get!(zeDeviceGetComputeProperties(context.device()), empty)? };
         let max_group_size = limits.maxTotalGroupSize.min(limits.maxGroupSizeX) as usize;
+        let max_groups = limits.maxGroupCountX as usize;
 
-        let mut loaded = Self { kernels: Vec::new(), modules: Vec::new(), max_group_size };
+        let mut loaded = Self { kernels: Vec::new(), modules: Vec::new(), max_group_size, max_groups };
         for module in modules {
             let compiled = loaded.modules.push_mut(compile(context, module.spirv)?).raw();
             for name in module.kernels {
@@ -53,6 +55,13 @@ impl Kernels {
     /// Gives a kernel its arguments, which a list copies when the launch is appended. The driver keeps the
     /// allocations that they name resident.
     pub fn prepare(&mut self, launch: &Launch<'_>) -> Result<ze_kernel_handle_t> {
+        if launch.groups > self.max_groups {
+            // Intel's GPUs take 2^32 - 1, which no launch comes near.
+            return Err(error!(
+                Device,
+                "the device runs {} groups at once, not {}", self.max_groups, launch.groups
+            ));
+        }
         let kernel = &mut self.kernels[launch.kernel];
         let raw = kernel.handle.raw();
         if kernel.group_size != launch.group_size {

@@ -1,7 +1,7 @@
 //! Intel GPUs, through Level Zero. The loader is opened at first need.
 //!
-//! [`LevelZeroDevice::adopt`] takes an application's context and device, and [`devices`] lists the GPUs for a
-//! program that has none. A [`LevelZeroStream`] puts calls in order with the application's own work.
+//! [`Device::adopt`] takes an application's context and device, and [`Device::all`] lists the GPUs for a
+//! program that has none. A [`Stream`] puts calls in order with the application's own work.
 
 #[macro_use]
 mod call;
@@ -17,7 +17,7 @@ mod memory;
 mod stream;
 mod supplies;
 
-pub use device::{LevelZeroDevice, devices};
+pub use device::{Device, devices};
 pub use gate::HostEvent;
-pub use oxccl_level_zero_sys as sys;
-pub use stream::LevelZeroStream;
+use oxccl_level_zero_sys as sys;
+pub use stream::Stream;

@@ -1,13 +1,14 @@
 //! Holding an application's immediate list or command queue.
 
 use std::cell::Cell;
+use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ptr;
 use std::sync::Arc;
 
-use oxccl_backend::{Device, Hold, Result, Stream, error};
+use oxccl_backend::{Hold, Result, error};
 
-use crate::LevelZeroDevice;
+use crate::Device;
 use crate::call::{Handle, lock};
 use crate::gate::Gate;
 use crate::lane::{Lane, OwnLane};
@@ -17,28 +18,29 @@ use crate::sys::*;
 /// An immediate command list or a command queue, in which calls take their place.
 ///
 /// It must be asynchronous, and on any engine but the last of its kind, unless that is the only one.
-pub struct LevelZeroStream {
+pub struct Stream {
     own: Option<Arc<OwnLane>>,
     lane: Lane,
-    device: LevelZeroDevice,
+    device: Device,
     /// Two threads must not append to one list at once.
     not_sync: PhantomData<Cell<()>>,
 }
 
-impl LevelZeroStream {
+impl Stream {
     /// A stream with a queue of its own.
-    pub fn new(device: &LevelZeroDevice) -> Result<Self> {
+    pub fn new(device: &Device) -> Result<Self> {
         // Not an immediate list, which Intel's older drivers run synchronously on some chips.
         let own = Arc::new(OwnLane::open_queue(&device.context, device.context.layout.first)?);
         Self::over(device, own.lane(), Some(own))
     }
 
-    /// A stream over the application's immediate command list, in order or not.
+    /// A stream over the application's immediate `ze_command_list_handle_t`, in order or not.
     ///
     /// # Safety
     /// The list is of the device's context and device, and outlives the result. No other thread uses it
     /// while a call is being enqueued.
-    pub unsafe fn over_list(device: &LevelZeroDevice, list: ze_command_list_handle_t) -> Result<Self> {
+    pub unsafe fn adopt_list(device: &Device, list: *mut c_void) -> Result<Self> {
+        let list: ze_command_list_handle_t = list.cast();
         if list.is_null() {
             return Err(error!(InvalidArgument, "the Level Zero command list is null"));
         }
@@ -47,15 +49,12 @@ impl LevelZeroStream {
         Self::over(device, Lane::Immediate(Handle::new(list)), None)
     }
 
-    /// A stream over the application's command queue, which was made with `ordinal`.
+    /// A stream over the application's `ze_command_queue_handle_t`, which was made with `ordinal`.
     ///
     /// # Safety
     /// The queue is of the device's context and device, and outlives the result.
-    pub unsafe fn over_queue(
-        device: &LevelZeroDevice,
-        queue: ze_command_queue_handle_t,
-        ordinal: u32,
-    ) -> Result<Self> {
+    pub unsafe fn adopt_queue(device: &Device, queue: *mut c_void, ordinal: u32) -> Result<Self> {
+        let queue: ze_command_queue_handle_t = queue.cast();
         if queue.is_null() {
             return Err(error!(InvalidArgument, "the Level Zero command queue is null"));
         }
@@ -71,7 +70,7 @@ impl LevelZeroStream {
         Self::over(device, Lane::Queue { queue: Handle::new(queue), ordinal }, None)
     }
 
-    fn over(device: &LevelZeroDevice, lane: Lane, own: Option<Arc<OwnLane>>) -> Result<Self> {
+    fn over(device: &Device, lane: Lane, own: Option<Arc<OwnLane>>) -> Result<Self> {
         device.gpu.prepare()?;
         Ok(Self { own, lane, device: device.clone(), not_sync: PhantomData })
     }
@@ -88,9 +87,9 @@ fn refuse_synchronous(mode: Result<ze_command_queue_mode_t>) -> Result<()> {
     Ok(())
 }
 
-impl Stream for LevelZeroStream {
-    fn device(&self) -> Arc<dyn Device> {
-        self.device.device()
+impl oxccl_backend::Stream for Stream {
+    fn device(&self) -> Arc<dyn oxccl_backend::Device> {
+        self.device.shared()
     }
 
     fn hold(&self) -> Result<Box<dyn Hold>> {

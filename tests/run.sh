@@ -20,6 +20,7 @@ readonly STAGES=(
     examples
     installed
     launchers
+    ze_driver
 )
 # shellcheck disable=SC2034 # The stages use them.
 readonly TOOLS=$PWD/.tools TARGET=${CARGO_TARGET_DIR:-$PWD/target} SKIPPED=77

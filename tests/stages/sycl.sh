@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # The SYCL bridge, under Intel's SYCL runtime.
 
-# Puts DPC++, Intel's OpenCL for CPUs, and the Level Zero loader with its headers, in $SYCL.
+# Puts DPC++, Intel's OpenCL for CPUs, and a recent Level Zero loader, in $SYCL.
 need_sycl() {
     local packages=(dpcpp_impl_linux-64=2025.3.2 intel-opencl-rt=2025.3.2 level-zero=1.33)
     SYCL=$TOOLS/sycl

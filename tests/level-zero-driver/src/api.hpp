@@ -1,0 +1,30 @@
+// Level Zero's headers, and what later versions add to the 1.4 of Debian's.
+#pragma once
+
+#include <level_zero/ze_ddi.h>
+
+#include <cstddef>
+
+namespace driver {
+
+constexpr ze_command_queue_flags_t QUEUE_IN_ORDER = 1 << 1;
+constexpr ze_command_list_flags_t LIST_IN_ORDER = 1 << 3;
+
+constexpr ze_api_version_t api(int minor) { return ze_api_version_t(ZE_MAKE_VERSION(1, minor)); }
+
+// Tables only ever grow, so a later entry is found by its distance from one that the header has.
+template <class Known, class Later> void set_after(Known &known, size_t distance, Later *entry) {
+    reinterpret_cast<Later **>(&known)[distance] = entry;
+}
+
+} // namespace driver
+
+// Defines what the loader calls to have a table filled. It has room for the entries of `version`.
+#define TABLE(Name, Table)                                                                                   \
+    static void fill_##Name(ze_api_version_t version, Table &table);                                         \
+    extern "C" [[gnu::visibility("default")]] ze_result_t zeGet##Name##ProcAddrTable(                        \
+        ze_api_version_t version, Table *table) {                                                            \
+        fill_##Name(std::min(version, settings().version), *table);                                          \
+        return ZE_RESULT_SUCCESS;                                                                            \
+    }                                                                                                        \
+    static void fill_##Name([[maybe_unused]] ze_api_version_t version, Table &table)

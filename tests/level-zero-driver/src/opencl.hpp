@@ -1,0 +1,36 @@
+// Executes SPIR-V on an OpenCL runtime for CPUs, which can use any of the host's addresses.
+#pragma once
+
+#include "spirv.hpp"
+
+struct _cl_program;
+struct _cl_kernel;
+
+namespace driver {
+
+struct Argument {
+    Parameter::Kind kind;
+    // A value or an address; for local memory, only its length counts.
+    std::string bytes;
+};
+
+// It compiles when it first runs a kernel. Only the engines' thread may do that.
+class Program {
+  public:
+    Program(std::vector<uint32_t> words, std::string options);
+    Program(const Program &) = delete;
+    ~Program();
+
+    void run(const std::string &name, const std::vector<Argument> &arguments, std::array<size_t, 3> items,
+             std::array<size_t, 3> group_size);
+
+  private:
+    void compile();
+
+    std::vector<uint32_t> words;
+    std::string options;
+    _cl_program *program = nullptr;
+    std::map<std::string, _cl_kernel *> kernels;
+};
+
+} // namespace driver

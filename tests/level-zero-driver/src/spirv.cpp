@@ -1,0 +1,70 @@
+#include "spirv.hpp"
+
+namespace driver {
+
+std::optional<Outline> outline_of(const std::vector<uint32_t> &words) {
+    constexpr uint32_t MAGIC = 0x07230203, HEADER_WORDS = 5;
+    constexpr uint32_t FLOAT64 = 10, LOCAL_SIZE = 17, WORKGROUP_CLASS = 4, FUNCTION_CLASS = 7;
+    enum Op {
+        ENTRY_POINT = 15,
+        EXECUTION_MODE = 16,
+        CAPABILITY = 17,
+        TYPE_INT = 21,
+        TYPE_FLOAT = 22,
+        TYPE_VECTOR = 23,
+        TYPE_POINTER = 32,
+        FUNCTION = 54,
+        FUNCTION_PARAMETER = 55,
+    };
+    if (words.size() < HEADER_WORDS || words[0] != MAGIC)
+        return {};
+
+    Outline outline;
+    outline.version = words[1];
+    std::map<uint32_t, Parameter> types;
+    std::map<uint32_t, Signature *> entries;
+    Signature *current = nullptr;
+    for (size_t at = HEADER_WORDS, length; at < words.size(); at += length) {
+        length = words[at] >> 16;
+        if (length == 0 || length > words.size() - at)
+            return {};
+        const uint32_t *operands = &words[at] + 1;
+        switch (words[at] & 0xffff) {
+        case CAPABILITY:
+            outline.needs_f64 |= operands[0] == FLOAT64;
+            break;
+        case ENTRY_POINT:
+            entries[operands[1]] = &outline.kernels[reinterpret_cast<const char *>(operands + 2)];
+            break;
+        case EXECUTION_MODE:
+            if (operands[1] == LOCAL_SIZE && entries[operands[0]])
+                entries[operands[0]]->group_size = {operands[2], operands[3], operands[4]};
+            break;
+        case TYPE_INT:
+        case TYPE_FLOAT:
+            types[operands[0]] = {Parameter::VALUE, operands[1] / 8};
+            break;
+        case TYPE_VECTOR:
+            types[operands[0]] = {Parameter::VALUE,
+                                  types[operands[1]].bytes * (operands[2] == 3 ? 4 : operands[2])};
+            break;
+        case TYPE_POINTER:
+            // A structure that is passed by value appears as a pointer of the function's own.
+            types[operands[0]] = {operands[1] == FUNCTION_CLASS    ? Parameter::VALUE
+                                  : operands[1] == WORKGROUP_CLASS ? Parameter::LOCAL
+                                                                   : Parameter::POINTER,
+                                  types[operands[2]].bytes};
+            break;
+        case FUNCTION:
+            current = entries[operands[1]];
+            break;
+        case FUNCTION_PARAMETER:
+            if (current)
+                current->parameters.push_back(types[operands[0]]);
+            break;
+        }
+    }
+    return outline;
+}
+
+} // namespace driver

@@ -70,6 +70,8 @@ pub use operation::Operation;
 pub use oxccl_backend::{self as backend, DataType, Error, ErrorKind, Result};
 #[cfg(feature = "level-zero")]
 pub use oxccl_level_zero as level_zero;
+#[cfg(feature = "opencl")]
+pub use oxccl_opencl as opencl;
 pub use request::{Failed, Request};
 pub use settings::Settings;
 pub use window::Window;

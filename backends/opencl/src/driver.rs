@@ -1,0 +1,102 @@
+//! OpenCL as a [`Driver`].
+
+use std::ptr;
+use std::sync::{Arc, OnceLock};
+
+use opencl3::context::context::{create_context, release_context, retain_context};
+use opencl3::device::{release_device, retain_device};
+use opencl3::types::{cl_context, cl_device_id};
+use oxccl_backend::{Identity, MemoryKind, Region, Result};
+use oxccl_gpu::{Arithmetic, Driver, Engines, Module, Place};
+
+use crate::engines::Queues;
+use crate::handle::{Handle, Named};
+use crate::memory::Memory;
+use crate::properties::Properties;
+
+pub struct OpenCl {
+    pub properties: Properties,
+    device: Handle,
+    /// A context of our own takes time and device memory, so it is made when it is first needed.
+    memory: OnceLock<Result<Arc<Memory>>>,
+}
+
+/// # Safety
+/// `device` is alive.
+unsafe fn retain(device: cl_device_id) -> Result<Handle> {
+    // SAFETY: the contract is the caller's, and the new reference is ours.
+    unsafe {
+        retain_device(device).of("clRetainDevice")?;
+        Ok(Handle::new(device, release_device))
+    }
+}
+
+impl OpenCl {
+    /// # Safety
+    /// `device` is alive. So is `context` if there is one, and `device` belongs to it.
+    pub unsafe fn new(context: Option<cl_context>, device: cl_device_id) -> Result<Self> {
+        // SAFETY: the contract is the caller's, and the new reference is ours.
+        unsafe {
+            let (device, properties) = (retain(device)?, Properties::of(device)?);
+            let mut memory = OnceLock::new();
+            if let Some(context) = context {
+                retain_context(context).of("clRetainContext")?;
+                let context = Handle::new(context, release_context);
+                memory = Ok(Memory::new(context, retain(device.raw())?, &properties)?).into();
+            }
+            Ok(Self { properties, device, memory })
+        }
+    }
+
+    pub fn id(&self) -> cl_device_id {
+        self.device.raw()
+    }
+
+    pub fn is_in(&self, context: cl_context) -> bool {
+        matches!(self.memory.get(), Some(Ok(memory)) if memory.context() == context)
+    }
+
+    pub fn memory(&self) -> Result<&Arc<Memory>> {
+        let memory = self.memory.get_or_init(|| {
+            let context =
+                create_context(&[self.id()], ptr::null(), None, ptr::null_mut()).of("clCreateContext")?;
+            // SAFETY: the context is ours, and was made for the device.
+            unsafe {
+                Memory::new(Handle::new(context, release_context), retain(self.id())?, &self.properties)
+            }
+        });
+        memory.as_ref().map_err(Clone::clone)
+    }
+}
+
+impl Driver for OpenCl {
+    fn name(&self) -> &str {
+        &self.properties.name
+    }
+
+    fn identity(&self) -> Identity {
+        // Not the context's: OpenCL does not promise that its devices can use each other's memory.
+        Identity { backend: *b"opencl\0\0", address_space: ptr::from_ref(self).addr() as u64 }
+    }
+
+    fn arithmetic(&self) -> Arithmetic {
+        self.properties.arithmetic
+    }
+
+    fn place_of(&self, address: *const u8) -> Place {
+        self.memory().map_or(Place::Elsewhere, |memory| memory.place_of(address))
+    }
+
+    fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Region> {
+        self.memory()?.allocate(kind, bytes)
+    }
+
+    fn start(&self, modules: &[Module]) -> Result<Box<dyn Engines>> {
+        Ok(Box::new(Queues::new(self.memory()?, &self.properties, modules)?))
+    }
+
+    unsafe fn pin(&self, address: *mut u8, bytes: usize) -> Option<Region> {
+        // SAFETY: the contract is the caller's.
+        Some(unsafe { self.memory().ok()?.pin(address, bytes) })
+    }
+}

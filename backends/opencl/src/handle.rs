@@ -1,0 +1,101 @@
+//! Owned OpenCL objects, and errors that name the call.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use bytemuck::Pod;
+use opencl3::command_queue::{create_command_queue_with_properties, release_command_queue};
+use opencl3::error_codes::{
+    CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_HOST_MEMORY, DLOPEN_RUNTIME_LOAD_FAILED, error_text,
+};
+use opencl3::event::{CL_COMPLETE, CL_EVENT_COMMAND_EXECUTION_STATUS, get_event_info};
+use opencl3::types::{cl_context, cl_device_id, cl_event, cl_int};
+use oxccl_backend::{Error, Result, error};
+
+/// What a call to OpenCL gives.
+pub type Status<T = ()> = std::result::Result<T, cl_int>;
+
+pub trait Named<T> {
+    /// Turns a failure into an error that names `call`.
+    fn of(self, call: &str) -> Result<T>;
+}
+
+impl<T> Named<T> for Status<T> {
+    fn of(self, call: &str) -> Result<T> {
+        self.map_err(|code| failure(call, code))
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn failure(call: &str, code: cl_int) -> Error {
+    match code {
+        DLOPEN_RUNTIME_LOAD_FAILED => error!(
+            Device,
+            "cannot load libOpenCL.so.1: install an OpenCL loader (such as the package ocl-icd-libopencl1) \
+             and the device's OpenCL driver"
+        ),
+        CL_MEM_OBJECT_ALLOCATION_FAILURE | CL_OUT_OF_HOST_MEMORY => {
+            error!(OutOfMemory, "{call} failed: {}", error_text(code))
+        }
+        _ => error!(Device, "{call} failed: {} ({code})", error_text(code)),
+    }
+}
+
+/// The value in the answer to a query, or zero if the driver does not know the question.
+pub fn value_of<T: Pod>(answer: Status<Vec<u8>>) -> T {
+    bytemuck::try_pod_read_unaligned(&answer.unwrap_or_default()).unwrap_or(T::zeroed())
+}
+
+/// The same for text.
+pub fn text_of(answer: Status<Vec<u8>>) -> String {
+    String::from_utf8_lossy(&answer.unwrap_or_default()).trim_matches(['\0', ' ', '\n']).to_owned()
+}
+
+/// One reference to an object of any kind.
+pub struct Handle {
+    raw: *mut c_void,
+    release: unsafe fn(*mut c_void) -> Status,
+}
+
+// SAFETY: OpenCL's calls are thread-safe, except for setting a kernel's arguments, which needs `&mut Queues`.
+unsafe impl Send for Handle {}
+// SAFETY: as above.
+unsafe impl Sync for Handle {}
+
+impl Handle {
+    /// # Safety
+    /// The caller gives up a reference to `raw`, of the kind that `release` takes.
+    pub unsafe fn new(raw: *mut c_void, release: unsafe fn(*mut c_void) -> Status) -> Self {
+        Self { raw, release }
+    }
+
+    /// A new in-order queue.
+    ///
+    /// # Safety
+    /// `device` belongs to `context`.
+    pub unsafe fn queue(context: cl_context, device: cl_device_id) -> Result<Self> {
+        // SAFETY: the caller vouches for both, and the new reference is ours.
+        unsafe {
+            let queue = create_command_queue_with_properties(context, device, ptr::null());
+            Ok(Self::new(queue.of("clCreateCommandQueueWithProperties")?, release_command_queue))
+        }
+    }
+
+    pub fn raw(&self) -> *mut c_void {
+        self.raw
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // SAFETY: the reference is ours.
+        _ = unsafe { (self.release)(self.raw) };
+    }
+}
+
+/// Whether the command of `event` has finished. If it has failed, the error calls it `what`.
+pub fn is_complete(event: cl_event, what: &str) -> Result<bool> {
+    let status = get_event_info(event, CL_EVENT_COMMAND_EXECUTION_STATUS).of("clGetEventInfo")?.to_int();
+    if status < 0 { Err(failure(what, status)) } else { Ok(status == CL_COMPLETE) }
+}

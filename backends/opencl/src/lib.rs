@@ -1,0 +1,16 @@
+//! Devices and queues through OpenCL, with Intel's USM or with SVM.
+//!
+//! `libOpenCL.so.1` is opened when a device is first asked for.
+
+mod device;
+mod driver;
+mod engines;
+mod handle;
+mod memory;
+mod properties;
+mod stream;
+mod usm;
+
+pub use device::{Device, devices};
+pub use oxccl_gpu::Arithmetic;
+pub use stream::{HostEvent, Stream};

@@ -1,0 +1,189 @@
+//! A device in a context, and its memory.
+
+use std::ops::Range;
+use std::ptr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use opencl3::command_queue::{CL_BLOCKING, enqueue_map_buffer, enqueue_unmap_mem_object};
+use opencl3::error_codes::{CL_INVALID_BUFFER_SIZE, CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_RESOURCES};
+use opencl3::event::{release_event, wait_for_events};
+use opencl3::memory::{
+    CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_WRITE, CL_MEM_SVM_FINE_GRAIN_BUFFER,
+    create_buffer, release_mem_object, svm_alloc, svm_free,
+};
+use opencl3::types::{cl_context, cl_device_id, cl_mem_flags, cl_uint};
+use oxccl_backend::{MemoryKind, Region, Result, error};
+use oxccl_gpu::Place;
+
+use crate::handle::{Handle, Named, Status};
+use crate::properties::Properties;
+use crate::usm::Usm;
+
+/// The most that OpenCL promises to accept.
+const ALIGNMENT: cl_uint = 128;
+
+/// Its regions keep it alive.
+pub struct Memory {
+    /// For mapping buffers, behind nothing else.
+    queue: Handle,
+    context: Handle,
+    device: Handle,
+    usm: Option<Usm>,
+    has_fine_grained_svm: bool,
+    /// Our own regions, in the order of their addresses. OpenCL cannot be asked whether an address is SVM.
+    known: Mutex<Vec<(Range<usize>, Place)>>,
+}
+
+impl Memory {
+    /// # Safety
+    /// `device` belongs to `context`.
+    pub unsafe fn new(context: Handle, device: Handle, properties: &Properties) -> Result<Arc<Self>> {
+        // SAFETY: the contract is the caller's.
+        let queue = unsafe { Handle::queue(context.raw(), device.raw()) }?;
+        let Properties { usm, has_fine_grained_svm, .. } = *properties;
+        Ok(Arc::new(Self { queue, context, device, usm, has_fine_grained_svm, known: Mutex::default() }))
+    }
+
+    pub fn context(&self) -> cl_context {
+        self.context.raw()
+    }
+
+    pub fn device(&self) -> cl_device_id {
+        self.device.raw()
+    }
+
+    /// A new in-order queue on the device.
+    pub fn new_queue(&self) -> Result<Handle> {
+        // SAFETY: the device belongs to the context.
+        unsafe { Handle::queue(self.context(), self.device()) }
+    }
+
+    pub fn place_of(&self, address: *const u8) -> Place {
+        let known = self.known();
+        let index = known.partition_point(|(range, _)| range.end <= address.addr());
+        if let Some((_, place)) = known.get(index).filter(|(range, _)| range.contains(&address.addr())) {
+            return *place;
+        }
+        drop(known);
+        // SAFETY: both handles are alive, and any address may be asked about.
+        let place =
+            self.usm.and_then(|usm| unsafe { usm.place_of((self.context(), self.device()), address) });
+        // The application's SVM looks like any other address, and only copies are sure to reach both.
+        place.unwrap_or(Place::Elsewhere)
+    }
+
+    pub fn allocate(self: &Arc<Self>, kind: MemoryKind, bytes: usize) -> Result<Region> {
+        let bytes = bytes.max(1);
+        let region = match (self.usm, kind) {
+            (Some(usm), _) => self.allocate_usm(usm, kind, bytes),
+            (None, MemoryKind::Device) => self.allocate_svm(0, bytes),
+            (None, MemoryKind::Shared) if self.has_fine_grained_svm => {
+                self.allocate_svm(CL_MEM_SVM_FINE_GRAIN_BUFFER, bytes)
+            }
+            // SAFETY: the driver provides the memory.
+            (None, _) => unsafe { self.map_buffer(CL_MEM_ALLOC_HOST_PTR, ptr::null_mut(), bytes) },
+        };
+        match region {
+            Err(0 | CL_INVALID_BUFFER_SIZE | CL_MEM_OBJECT_ALLOCATION_FAILURE | CL_OUT_OF_RESOURCES) => {
+                Err(error!(OutOfMemory, "OpenCL cannot allocate {bytes} bytes"))
+            }
+            region => region.of("allocating through OpenCL"),
+        }
+    }
+
+    /// # Safety
+    /// As for `Driver::pin`.
+    pub unsafe fn pin(self: &Arc<Self>, address: *mut u8, bytes: usize) -> Region {
+        self.remember(address, bytes, Place::Host, |_, _| {})
+    }
+
+    fn allocate_usm(self: &Arc<Self>, usm: Usm, kind: MemoryKind, bytes: usize) -> Status<Region> {
+        // SAFETY: the device belongs to the context.
+        let address = unsafe { usm.allocate((self.context(), self.device()), kind, bytes, ALIGNMENT) }?;
+        let place = if kind == MemoryKind::Host { Place::Pinned } else { Place::Device };
+        // SAFETY: no work uses a region that is dropped.
+        let free = move |memory: &Self, address| unsafe { usm.free(memory.context(), address) };
+        Ok(self.remember(address, bytes, place, free))
+    }
+
+    fn allocate_svm(self: &Arc<Self>, flags: cl_mem_flags, bytes: usize) -> Status<Region> {
+        // SAFETY: the context is alive.
+        let address = unsafe { svm_alloc(self.context(), CL_MEM_READ_WRITE | flags, bytes, ALIGNMENT) };
+        // It gives no reason.
+        let address = address.map_err(|_| CL_MEM_OBJECT_ALLOCATION_FAILURE)?;
+        let free = |memory: &Self, address: *mut u8| {
+            // SAFETY: no work uses a region that is dropped.
+            _ = unsafe { svm_free(memory.context(), address.cast()) };
+        };
+        Ok(self.remember(address.cast(), bytes, Place::Device, free))
+    }
+
+    /// A buffer that stays mapped, which is how drivers without USM are asked for pinned memory.
+    ///
+    /// # Safety
+    /// As for `clCreateBuffer`.
+    unsafe fn map_buffer(
+        self: &Arc<Self>,
+        flags: cl_mem_flags,
+        host: *mut u8,
+        bytes: usize,
+    ) -> Status<Region> {
+        let (queue, access, mut address) = (self.queue.raw(), CL_MAP_READ | CL_MAP_WRITE, ptr::null_mut());
+        // SAFETY: the caller vouches for the arguments, and the new references are ours.
+        let buffer = unsafe {
+            let buffer = create_buffer(self.context(), CL_MEM_READ_WRITE | flags, bytes, host.cast())?;
+            let buffer = Handle::new(buffer, release_mem_object);
+            let event = enqueue_map_buffer(
+                queue,
+                buffer.raw(),
+                CL_BLOCKING,
+                access,
+                0,
+                bytes,
+                &mut address,
+                0,
+                ptr::null(),
+            )?;
+            release_event(event)?;
+            buffer
+        };
+        // SAFETY: that is the mapping, and no work uses a region that is dropped.
+        let unmap = move |memory: &Self, address: *mut u8| unsafe {
+            if let Ok(event) =
+                enqueue_unmap_mem_object(memory.queue.raw(), buffer.raw(), address.cast(), 0, ptr::null())
+            {
+                _ = wait_for_events(&[event]);
+                _ = release_event(event);
+            }
+        };
+        Ok(self.remember(address.cast(), bytes, Place::Host, unmap))
+    }
+
+    /// A region that is known to lie in `place` until it is dropped, and then goes to `release`.
+    fn remember(
+        self: &Arc<Self>,
+        address: *mut u8,
+        bytes: usize,
+        place: Place,
+        release: impl FnOnce(&Self, *mut u8) + Send + Sync + 'static,
+    ) -> Region {
+        let start = address.expose_provenance();
+        let position =
+            move |known: &[(Range<usize>, Place)]| known.partition_point(|(range, _)| range.start < start);
+        let mut known = self.known();
+        let index = position(&known);
+        known.insert(index, (start..start + bytes, place));
+        let memory = Arc::clone(self);
+        Region::new(address, move || {
+            let mut known = memory.known();
+            let index = position(&known);
+            known.remove(index);
+            drop(known);
+            release(&memory, ptr::with_exposed_provenance_mut(start));
+        })
+    }
+
+    fn known(&self) -> MutexGuard<'_, Vec<(Range<usize>, Place)>> {
+        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -215,9 +215,9 @@ impl<B: Buffer> Buffers for Input<B> {
 /// Buffers given by address, as a C caller or a framework has them.
 #[derive(Clone)]
 pub struct RawBuffers {
-    input: *const u8,
-    output: *mut u8,
-    count: usize,
+    input: Span,
+    output: Span,
+    extent: Extent,
     data_type: DataType,
     queue: Option<Arc<dyn Queue>>,
 }
@@ -235,7 +235,26 @@ impl RawBuffers {
     /// writes the input, or touches the output.
     #[inline]
     pub unsafe fn new(input: *const u8, output: *mut u8, count: usize, data_type: DataType) -> Self {
-        Self { input, output, count, data_type, queue: None }
+        let [input, output] = [input.cast_mut(), output].map(|address| Span { address, bytes: 0 });
+        Self { input, output, extent: Extent::Counted(count), data_type, queue: None }
+    }
+
+    /// Buffers whose lengths give the count, and are checked. One that this rank does not use may be empty.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new), for the whole of both.
+    pub unsafe fn sized(input: *const [u8], output: *mut [u8], data_type: DataType) -> Self {
+        let (input, output) = (Span::of(input), Span::of(output));
+        Self { input, output, extent: Extent::Apart, data_type, queue: None }
+    }
+
+    /// A single buffer, whose length gives the count.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new), for the whole of it.
+    pub unsafe fn in_place(buffer: *mut [u8], data_type: DataType) -> Self {
+        let both = Span::of(buffer);
+        Self { input: both, output: both, extent: Extent::InPlace, data_type, queue: None }
     }
 
     /// Leaves all access to the buffers to `queue`, so that they can be a device's memory.
@@ -247,9 +266,8 @@ impl RawBuffers {
 impl Buffers for RawBuffers {
     #[inline]
     fn describe(&mut self) -> Description {
-        let side = |address| (Span { address, bytes: 0 }, self.data_type);
-        let on_host =
-            Description::on_host(side(self.input.cast_mut()), side(self.output), Extent::Counted(self.count));
+        let side = |span| (span, self.data_type);
+        let on_host = Description::on_host(side(self.input), side(self.output), self.extent);
         Description { queue: self.queue.as_deref().map(NonNull::from), ..on_host }
     }
 }

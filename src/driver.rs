@@ -90,6 +90,12 @@ impl Driver {
         self.outcome(completion)
     }
 
+    /// Drives for about `patience`, and for one poll at least.
+    pub fn wait_timeout(&self, completion: &Completion, patience: Duration) {
+        let start = Instant::now();
+        self.drive(None, self.spin, |_| completion.is_done() || start.elapsed() >= patience);
+    }
+
     /// Polls once, unless another thread is polling. Returns whether the engine is known to be idle.
     pub fn nudge(&self) -> bool {
         let Ok(mut engine) = self.engine.try_lock() else { return false };

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
+use std::time::Duration;
 
 use oxccl_backend::{Error, Result};
 
@@ -139,6 +140,23 @@ impl<B> Request<B> {
         flight.completion().is_done()
     }
 
+    /// Waits for the call's outcome, or gives `None` after `timeout` and up to 50 ms more. The call then
+    /// goes on.
+    pub fn wait_timeout(&self, timeout: Duration) -> Option<Result<()>> {
+        self.outcome().or_else(|| {
+            self.0.comm.driver().ok()?.wait_timeout(self.0.completion(), timeout);
+            self.outcome()
+        })
+    }
+
+    /// The outcome, if the call has finished. Unlike [`is_done`](Self::is_done), it moves no data.
+    pub fn outcome(&self) -> Option<Result<()>> {
+        let Self(flight) = self;
+        let is_known =
+            flight.completion().is_done() || flight.refusal.is_some() || flight.comm.driver().is_err();
+        is_known.then(|| flight.wait())
+    }
+
     /// Waits for the call, and hands the buffers back, also if it failed.
     pub fn wait(self) -> Result<B, Failed<B>> {
         match self.0.land() {
@@ -201,5 +219,22 @@ impl Communicator {
         flight.launch();
         self.drive_in_background();
         Request(flight)
+    }
+
+    /// Like [`start`](Self::start) and then [`Request::wait_timeout`], but a call that finishes in
+    /// that time wakes no thread. It suits a caller that must look up now and then, as for a signal.
+    pub fn start_and_wait<B: Buffers + Send + 'static>(
+        &self,
+        operation: Operation<'_>,
+        buffers: B,
+        timeout: Duration,
+    ) -> Request<B> {
+        let mut flight = Flight::new(self, operation, Cargo::new(buffers));
+        flight.launch();
+        let request = Request(flight);
+        if request.0.refusal.is_some() || request.wait_timeout(timeout).is_none() {
+            self.drive_in_background();
+        }
+        request
     }
 }

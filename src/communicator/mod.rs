@@ -8,6 +8,7 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytemuck::Pod;
 use oxccl_backend::{Error, Result, error};
@@ -69,6 +70,21 @@ impl Communicator {
     /// What it was made with.
     pub fn settings(&self) -> &Settings {
         &self.member.settings
+    }
+
+    /// Whether all ranks share memory.
+    pub fn is_on_one_host(&self) -> bool {
+        self.member.control.is_none()
+    }
+
+    /// How long this rank's calls may wait for a peer. It starts as `OXCCL_TIMEOUT`.
+    pub fn timeout(&self) -> Result<Duration> {
+        Ok(self.driver()?.with_engine(|engine| *engine.timeout()))
+    }
+
+    /// Changes the [`timeout`](Self::timeout), for pending calls too. `Duration::MAX` turns it off.
+    pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
+        self.driver().map(|driver| driver.with_engine(|engine| *engine.timeout() = timeout))
     }
 
     /// Makes any call, and waits for it. The named methods are short for this.

@@ -104,6 +104,11 @@ impl Engine {
         lane.push(job);
     }
 
+    /// How long a track may stand still.
+    pub fn timeout(&mut self) -> &mut Duration {
+        &mut self.clock.timeout
+    }
+
     pub fn is_idle(&self) -> bool {
         self.collectives.is_idle() && self.lanes_are_idle()
     }

@@ -130,6 +130,22 @@ fn untyped_bytes_at_an_odd_address_pair_with_typed_ones() {
 }
 
 #[test]
+fn raw_buffers_with_lengths_are_checked() {
+    on_ranks::<2>(|comm| {
+        let (own, mut all) = ([comm.rank() as u8 + 1], [0u8; 3]);
+        // SAFETY: the arrays outlive each call, and nothing else touches them meanwhile.
+        unsafe {
+            let outcome = comm.all_gather(oxccl::RawBuffers::sized(&own[..], &mut all[..], DataType::U8));
+            crate::assert_refused(outcome, "all_gather: the output has 3 elements, but needs 2");
+            comm.all_gather(oxccl::RawBuffers::sized(&own[..], &mut all[1..], DataType::U8))?;
+            comm.all_reduce(oxccl::RawBuffers::in_place(&mut all[..2], DataType::U8), Op::Sum)?;
+        }
+        assert_eq!(all, [0, 2, 2]);
+        Ok(())
+    });
+}
+
+#[test]
 fn half_types_are_elements() {
     on_ranks::<3>(|comm| {
         // Their sum is more than an `f16` holds.

@@ -2,10 +2,11 @@
 
 use std::mem;
 use std::sync::Arc;
+use std::time::Duration;
 
 use oxccl::{Batch, ErrorKind, Input, Op, Operation};
 
-use crate::{assert_refused, eventually, on_ranks, ranks};
+use crate::{PATIENCE, assert_refused, eventually, on_ranks, ranks};
 
 /// Far more than fits in shared memory at once, so that both ends must keep working.
 const LARGE: usize = 1 << 20;
@@ -20,6 +21,29 @@ fn a_request_progresses_while_nobody_touches_it() {
     busy.all_reduce(&mut sums, Op::Sum).unwrap();
     eventually(|| request.is_done());
     assert!(request.wait().unwrap() == sums && sums == vec![3; LARGE]);
+}
+
+#[test]
+fn a_call_goes_on_after_a_wait_has_timed_out() {
+    let [early, late] = ranks();
+    let request = early.start_and_wait(SUM, vec![1u32; LARGE], Duration::ZERO);
+    assert_eq!(request.wait_timeout(Duration::from_millis(10)), None);
+    let theirs = late.start_and_wait(SUM, vec![2u32; LARGE], PATIENCE);
+    assert_eq!(theirs.outcome(), Some(Ok(())));
+    assert!(request.wait().unwrap() == vec![3; LARGE]);
+
+    let refused = early.start_and_wait(Operation::Recv { from: 2 }, vec![0u8], PATIENCE);
+    assert_refused(refused.wait_timeout(PATIENCE).unwrap(), "recv: peer 2 is not among the 2 ranks");
+}
+
+#[test]
+fn a_new_timeout_reaches_a_pending_call() {
+    let [comm, _idle] = ranks();
+    assert!(comm.is_on_one_host() && comm.timeout() == Ok(PATIENCE));
+    let request = comm.start(Operation::Barrier, ());
+    comm.set_timeout(Duration::from_millis(100)).unwrap();
+    let error = request.wait().unwrap_err().error;
+    assert!(error.message().starts_with("rank 0 timed out after 100 ms"), "{error}");
 }
 
 #[test]

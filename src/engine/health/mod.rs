@@ -38,7 +38,7 @@ pub(super) struct Tick {
 pub(super) struct Clock {
     polls: u32,
     last_tick: Instant,
-    timeout: Duration,
+    pub timeout: Duration,
 }
 
 impl Clock {

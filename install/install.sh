@@ -165,9 +165,10 @@ install_archive() {
     place 644 "$SCRATCH/libccl.a" "$prefix/$libdir/libccl.a"
 }
 
-# What a program links beside the archive: glibc's parts, and whatever a feature has added, such as MPI.
+# What a program links beside the archive: glibc's parts, and whatever a feature has added, such as MPI. A
+# shared object that takes it in must stay loaded, since its threads outlive a `dlclose`.
 static_libraries() {
-    printf %s "-lpthread -ldl -lrt -lm"
+    printf %s "-Wl,-z,nodelete -lpthread -ldl -lrt -lm"
     ${wanted[static]} || return 0
     LC_ALL=C readelf --dynamic "$from/libccl.so" | awk -F '[][]' '
         /\(NEEDED\)/ && $2 !~ /^(lib(c|m|dl|rt|util|pthread|gcc_s)\.so|ld-linux|ld64)/ { printf " -l:%s", $2 }'

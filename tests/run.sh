@@ -19,6 +19,7 @@ readonly STAGES=(
     mpi
     examples
     installed
+    cmake
     launchers
     ze_driver
 )

@@ -49,7 +49,7 @@ function(_oneCCL_find_files)
     set_target_properties(oneCCL PROPERTIES
       IMPORTED_LOCATION "${library}" INTERFACE_INCLUDE_DIRECTORIES "${include}")
     if(oneCCL_USE_STATIC_LIBS)
-      set_target_properties(oneCCL PROPERTIES INTERFACE_LINK_LIBRARIES "-lpthread;-ldl;-lrt;-lm")
+      target_link_libraries(oneCCL INTERFACE -Wl,-z,nodelete -lpthread -ldl -lrt -lm)
     endif()
   endif()
   set(oneCCL_INCLUDE_DIRS "${include}" PARENT_SCOPE)

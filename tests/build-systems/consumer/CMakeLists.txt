@@ -1,0 +1,25 @@
+# Someone else's project. WAY says how it gets oneCCL, and it builds one program for each name in LINK.
+cmake_minimum_required(VERSION 3.21)
+project(consumer C)
+
+if(WAY STREQUAL "subdirectory")
+  add_subdirectory("${SOURCE}/CMakeLists-compat" oneCCL)
+elseif(WAY STREQUAL "fetch")
+  if(POLICY CMP0135)
+    cmake_policy(SET CMP0135 NEW)
+  endif()
+  include(FetchContent)
+  FetchContent_Declare(oneCCL URL "${SOURCE}" SOURCE_SUBDIR CMakeLists-compat)
+  FetchContent_MakeAvailable(oneCCL)
+else()
+  # Twice, as in a project of several parts.
+  find_package(oneCCL ${REQUEST} REQUIRED)
+  find_package(oneCCL ${REQUEST} REQUIRED)
+  message(STATUS "oneCCL ${oneCCL_VERSION}, oxccl ${oneCCL_OXCCL_VERSION} in ${oneCCL_INCLUDE_DIRS}.")
+endif()
+
+foreach(library IN LISTS LINK)
+  string(REPLACE "::" "-" name "with-${library}")
+  add_executable(${name} two_ranks.c)
+  target_link_libraries(${name} PRIVATE ${library})
+endforeach()

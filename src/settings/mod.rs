@@ -1,5 +1,6 @@
 //! The settings: their defaults, and how they are read from the environment.
 
+mod oneccl;
 mod quantity;
 mod table;
 
@@ -45,9 +46,6 @@ const OFI_NICS: &str = "OXCCL_OFI_NICS";
 
 /// The settings that decide what a rank sends, on which all ranks must agree.
 pub(crate) const SHARED: [&str; 4] = [ALGO, CHUNK, TRANSPORT, REPRODUCIBLE];
-
-/// Settings, and the variables of oneCCL that are read in their absence.
-const FALLBACKS: [(&str, &str); 2] = [(LOG, "CCL_LOG_LEVEL"), (IFACE, "CCL_KVS_IFACE")];
 
 /// How a communicator behaves.
 ///
@@ -115,6 +113,7 @@ impl Settings {
     /// The defaults, changed by the `OXCCL_` variables. An empty variable counts as not set.
     pub fn from_env() -> Result<Self> {
         warn_of_unknown_names();
+        oneccl::refuse_unsupported()?;
         let mut settings = Self::default();
         SETTINGS.iter().try_for_each(|setting| setting.read(&mut settings))?;
         Ok(settings)
@@ -140,6 +139,11 @@ impl Settings {
             Some(_) => Err(error!(InvalidArgument, "{LOG} can be set only in the environment")),
             None => Err(error!(InvalidArgument, "{} is not a setting", quoted(name))),
         }
+    }
+
+    /// The longest that start-up, or any wait for a peer, may take. [`Duration::MAX`] if it is off.
+    pub fn timeout(&self) -> Duration {
+        self.timeout
     }
 
     pub(crate) fn show(&self, name: &str) -> String {
@@ -172,8 +176,7 @@ impl fmt::Debug for Settings {
 
 impl Setting {
     fn read(&self, settings: &mut Settings) -> Result<()> {
-        let fallback = FALLBACKS.iter().find(|(name, _)| *name == self.name).map(|(_, theirs)| *theirs);
-        match [self.name].into_iter().chain(fallback).find_map(|name| Some((name, variable(name)?))) {
+        match variable(self.name).map(|value| (self.name, value)).or_else(|| oneccl::fallback(self.name)) {
             Some((name, value)) => self.apply(settings, name, &value),
             None => Ok(()),
         }
@@ -233,6 +236,8 @@ fn warn_of_unknown_names() {
                 "{} is not a setting, and has no effect; `oxccl info` lists them",
                 quoted(&name)
             );
+        } else if oneccl::is_ignored(&name) {
+            log!(Level::Info, "{} is oneCCL's, and has no effect here", quoted(&name));
         }
     }
 }

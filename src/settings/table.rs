@@ -164,7 +164,7 @@ pub(super) static SETTINGS: &[Setting] = &[
     Setting {
         name: OFI_NICS,
         meaning: "the NICs among which libfabric chooses",
-        accepts: || "auto, or names and patterns such as mlx5_0,mlx5_2 or cxi*".into(),
+        accepts: || "auto, or names and patterns such as mlx5_0,mlx5_2, cxi* or ^mlx5_1".into(),
         parse: |settings, text| {
             settings.ofi_nics = (!text.eq_ignore_ascii_case("auto")).then(|| text.into());
             Some(())
@@ -199,7 +199,7 @@ fn show_switch(is_on: bool) -> String {
     if is_on { "on" } else { "off" }.into()
 }
 
-fn is_off(text: &str) -> bool {
+pub(super) fn is_off(text: &str) -> bool {
     matches!(text, "off" | "none" | "never" | "no" | "false" | "inf" | "infinite" | "0")
 }
 

@@ -62,6 +62,7 @@ fn a_bad_variable_is_named_with_what_it_accepts() {
             "OXCCL_LOG is \"loud\", but must be one of off, error, warn, info, debug, trace",
         ),
         ("CCL_LOG_LEVEL", b"loud", "CCL_LOG_LEVEL is \"loud\", but must be one of off,"),
+        ("CCL_UNORDERED_COLL", b"1", "CCL_UNORDERED_COLL is \"1\", but must be 0"),
         (settings::RANK, b"-1", "OXCCL_RANK is \"-1\", but must be a whole number"),
         (settings::RANK, b"1", "rank 1 is not among the 1 ranks"),
         (settings::SIZE, b" ", "OXCCL_ID is set, but OXCCL_SIZE is not"),
@@ -80,6 +81,27 @@ fn an_unknown_name_is_warned_of_once() {
         assert_eq!(log.lines().count(), 2, "{log}");
         for name in ["OXCCL_TIMOUT", "oxccl_spin"] {
             assert!(log.contains(&format!("warn: \"{name}\" is not a setting")), "{log}");
+        }
+    });
+}
+
+#[test]
+fn oneccls_variables_stand_in_for_ours_or_are_named_as_ignored() {
+    let variables = [
+        ("CCL_LOG_LEVEL", "info"),
+        ("CCL_KVS_IFACE", "lo"),
+        ("CCL_MNIC_NAME", " 'mlx5_0, ^mlx5_2,cxi*' "),
+        ("CCL_UNORDERED_COLL", "0"),
+        ("CCL_ATL_TRANSPORT", "mpi"),
+        ("CCL_ROOT", "/opt"),
+    ];
+    job_with(&variables).run(|rank| {
+        let log = logged_by(rank, || drop(Settings::from_env()));
+        assert_eq!(log.lines().count(), 1, "{log}");
+        assert!(log.contains("info: \"CCL_ATL_TRANSPORT\" is oneCCL's, and has no effect"), "{log}");
+        let shown = format!("{:?}", Settings::from_env().unwrap());
+        for setting in ["IFACE=lo,", "OFI_NICS=\"mlx5_0*,^mlx5_2*,cxi*\"", "TRANSPORT=auto"] {
+            assert!(shown.contains(setting), "{shown}");
         }
     });
 }

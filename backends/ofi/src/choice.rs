@@ -61,17 +61,23 @@ pub fn choose<'a>(offers: &'a [Offer], options: &Options) -> Result<&'a Offer, S
     Ok(nics[options.local_rank % nics.len()])
 }
 
-/// Whether a list of names lets `nic` through. A name may end in `*`, and an empty list allows all.
+/// Whether a list of names lets `nic` through. A name may end in `*`, and one after `^` is kept out.
+/// A list that asks for none allows all others.
 fn passes(filter: &str, nic: &str) -> bool {
-    let mut names = filter.split([',', ' ']).filter(|name| !name.is_empty()).peekable();
     // efa calls its domains "NIC-rdm".
     let device = nic.strip_suffix("-rdm").unwrap_or(nic);
-    names.peek().is_none()
-        || names.any(|name| {
-            name == nic
-                || name == device
-                || name.strip_suffix('*').is_some_and(|start| nic.starts_with(start))
-        })
+    let fits = |name: &str| {
+        name == nic || name == device || name.strip_suffix('*').is_some_and(|start| nic.starts_with(start))
+    };
+    let mut is_wanted = None;
+    for name in filter.split([',', ' ']).filter(|name| !name.is_empty()) {
+        match name.strip_prefix('^') {
+            Some(unwanted) if fits(unwanted) => return false,
+            Some(_) => {}
+            None => *is_wanted.get_or_insert(false) |= fits(name),
+        }
+    }
+    is_wanted.unwrap_or(true)
 }
 
 /// The first offer of each name.
@@ -142,6 +148,8 @@ mod tests {
         let with = |filter: &str| pick(&lines, |options| options.nics = Some(filter.into()));
         assert_eq!(with("ib0, rdmap1").unwrap(), "efa rdmap1-rdm");
         assert_eq!(with("rdmap*").unwrap(), "efa rdmap10-rdm");
+        assert_eq!(with("^rdmap10").unwrap(), "efa rdmap1-rdm");
+        assert_eq!(with("rdmap*,^rdmap10*").unwrap(), "efa rdmap1-rdm");
         assert_eq!(with("").unwrap(), "efa rdmap10-rdm");
         assert_eq!(with("ib0").unwrap_err(), "has no NIC called \"ib0\", only rdmap10-rdm, rdmap1-rdm");
     }

@@ -20,6 +20,7 @@ readonly STAGES=(
     examples
     installed
     cmake
+    cpp
     launchers
     ze_driver
 )

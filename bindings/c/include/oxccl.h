@@ -71,6 +71,14 @@ onecclResult_t oxcclRequestTest(oxcclRequest_t request, int *done);
 /* Waits for all its calls, frees the request, and returns the first error. Call it once for each. */
 onecclResult_t oxcclRequestWait(oxcclRequest_t request);
 
+/* For wrappers in other languages */
+
+/* OXCCL_TIMEOUT, for a wait of the wrapper's own. UINT64_MAX if it is off. */
+onecclResult_t oxcclGetTimeout(uint64_t *milliseconds);
+
+/* Counts as a collective whose arguments were refused for `reason`, and returns onecclInvalidArgument. */
+onecclResult_t oxcclRefuseCollective(onecclComm_t comm, const char *reason);
+
 #ifdef __cplusplus
 }
 #endif

@@ -17,3 +17,4 @@ mod request;
 mod status;
 mod table;
 mod version;
+mod wrappers;

@@ -1,0 +1,30 @@
+//! What a wrapper in another language needs to keep the library's promises.
+
+use std::ffi::{CStr, c_char};
+
+use oxccl::backend::error;
+use oxccl::{Operation, Settings};
+
+use crate::abi::Out;
+use crate::comm::COMMS;
+use crate::group;
+use crate::status::{Status, boundary};
+use crate::table::Handle;
+
+#[unsafe(no_mangle)]
+extern "C" fn oxcclGetTimeout(milliseconds: Out<u64>) -> Status {
+    boundary("oxcclGetTimeout", || {
+        let timeout = Settings::from_env()?.timeout().as_millis();
+        milliseconds.named("milliseconds").map(|place| place.set(timeout.try_into().unwrap_or(u64::MAX)))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn oxcclRefuseCollective(comm: Handle, reason: *const c_char) -> Status {
+    boundary("oxcclRefuseCollective", || {
+        // SAFETY: it is null or a C string.
+        let reason = if reason.is_null() { c"no reason given" } else { unsafe { CStr::from_ptr(reason) } };
+        let error = error!(InvalidArgument, "{}", String::from_utf8_lossy(reason.to_bytes()));
+        Err(group::refuse(COMMS.get(comm)?, Operation::Barrier, error))
+    })
+}

@@ -1,0 +1,131 @@
+// What every collective, send and receive has in common: its options, its dependencies and its event.
+#pragma once
+
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "../communicator.hpp"
+#include "../group.hpp"
+#include "../operation_attributes.hpp"
+
+OXCCL_BEGIN_NAMESPACE
+namespace detail {
+
+struct any_option {
+    const stream* where;
+    const operation_attr* attr;
+    const std::vector<event>* dependencies;
+};
+
+// One of a call's last three arguments. As each can be any of them, each of them can be left out.
+template <class Attr>
+struct option : any_option {
+    option() : any_option{nullptr, nullptr, nullptr} {}
+    option(const stream& given) : any_option{&given, nullptr, nullptr} {}
+    option(const Attr& given) : any_option{nullptr, &given, nullptr} {}
+    option(const std::vector<event>& given) : any_option{nullptr, nullptr, &given} {}
+};
+
+inline bool all_calls_block() {
+    const char* value = std::getenv("CCL_OP_SYNC");
+    return value && std::strtol(value + std::strspn(value, " \t\"'"), nullptr, 10) != 0;
+}
+
+enum class call_kind { collective, point_to_point };
+
+class call {
+public:
+    // Sees to the dependencies. Without a queue to hold it back, the caller waits for them here.
+    call(const communicator& comm, const any_option& a, const any_option& b, const any_option& c,
+         call_kind kind = call_kind::collective)
+        : comm_(comm), handle_(comm.handle()) {
+        static const bool always_blocks = all_calls_block();
+        const stream* where = only(a.where, b.where, c.where);
+        const operation_attr* attr = only(a.attr, b.attr, c.attr);
+        if (where) queue_ = where->queue_;
+        blocks_ = always_blocks || (attr && attr->get<operation_attr_id::synchronous>());
+        sequence_ = kind == call_kind::collective && !queue_ ? handle_ : nullptr;
+        if (const auto* dependencies = only(a.dependencies, b.dependencies, c.dependencies)) {
+            for (const event& dependency : *dependencies) follow(dependency);
+        }
+    }
+
+    // A copy of an input that the output is about to overwrite. It lasts as long as the call.
+    const void* copy_of(const void* input, std::size_t bytes) {
+        if (!input || bytes == 0) return input;
+        if (queue_) {
+            copy_ = queue_->copy(input, bytes);
+        } else {
+            copy_.reset(std::malloc(bytes), std::free);
+            if (!copy_) throw host_bad_alloc("cannot allocate " + std::to_string(bytes) + " bytes");
+            std::memcpy(copy_.get(), input, bytes);
+        }
+        return copy_.get();
+    }
+
+    // Throws, and lets the library know, so that peers get an error and not this rank's next collective.
+    void require(bool condition, const char* otherwise) const {
+        if (!condition) check(oxcclRefuseCollective(handle_, otherwise));
+    }
+
+    // Calls `function(arguments..., comm, stream)` of the C API.
+    template <class Function, class... Arguments>
+    event start(Function function, Arguments... arguments) {
+        const auto add_to = [&](group& calls) -> event {
+            check(function(arguments..., handle_, queue_ ? queue_->native() : nullptr));
+            return track(calls);
+        };
+        if (group* open = this_threads_group().outermost) return add_to(*open);
+        group alone;
+        event end = add_to(alone);
+        alone.end();
+        return end;
+    }
+
+private:
+    template <class T>
+    static const T* only(const T* a, const T* b, const T* c) {
+        if ((a && (b || c)) || (b && c)) {
+            throw invalid_argument("a call takes at most one stream, one attribute object and one list of events");
+        }
+        return a ? a : b ? b : c;
+    }
+
+    void follow(const event& dependency) const {
+        if (sequence_ && dependency.sequence_ == sequence_) return;
+        void* native = queue_ ? dependency.native() : nullptr;
+        if (native) {
+            queue_->wait_for(native);
+        } else {
+            dependency.wait();
+        }
+    }
+
+    event track(group& calls) {
+        std::shared_ptr<pending> work = calls.add(comm_.comm_, queue_, blocks_);
+        if (copy_) work->keep(std::move(copy_));
+        event end(std::move(work));
+        end.sequence_ = sequence_;
+        return end;
+    }
+
+    const communicator& comm_;
+    onecclComm_t handle_;
+    onecclComm_t sequence_;
+    std::shared_ptr<queue> queue_;
+    std::shared_ptr<void> copy_;
+    bool blocks_;
+};
+
+}  // namespace detail
+OXCCL_END_NAMESPACE
+
+// The parameters that end every call: a communicator, and then any of a stream, an `Attr` and a vector of
+// events to wait for.
+#define OXCCL_CALL_PARAMETERS(Attr)                                                                 \
+    const communicator& comm, detail::option<Attr> first = {}, detail::option<Attr> second = {}, \
+        detail::option<Attr> third = {}
+#define OXCCL_CALL_ARGUMENTS comm, first, second, third

@@ -1,0 +1,87 @@
+// Devices, contexts, streams and events made from SYCL's.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "device.hpp"
+#include "event.hpp"
+#include "stream.hpp"
+
+OXCCL_BEGIN_NAMESPACE
+
+namespace detail {
+
+class sycl_event final : public completion {
+public:
+    explicit sycl_event(::sycl::event native) : event_(std::move(native)) {}
+
+    void wait() override { event_.wait(); }
+
+    bool test() override {
+        return event_.get_info<::sycl::info::event::command_execution_status>() ==
+               ::sycl::info::event_command_status::complete;
+    }
+
+    void* native() override { return &event_; }
+
+private:
+    ::sycl::event event_;
+};
+
+class sycl_queue final : public queue {
+public:
+    explicit sycl_queue(::sycl::queue native) : queue_(std::move(native)) {}
+
+    void* native() override { return &queue_; }
+
+    void wait_for(void* native_event) override {
+        queue_.ext_oneapi_submit_barrier({*static_cast<::sycl::event*>(native_event)});
+    }
+
+    std::shared_ptr<completion> mark() override {
+        return std::make_shared<sycl_event>(queue_.ext_oneapi_submit_barrier());
+    }
+
+    std::shared_ptr<void> copy(const void* source, std::size_t bytes) override {
+        const ::sycl::context owner = queue_.get_context();
+        auto kind = ::sycl::get_pointer_type(source, owner);
+        if (kind == ::sycl::usm::alloc::unknown) kind = ::sycl::usm::alloc::host;
+        void* address = ::sycl::malloc(bytes, queue_, kind);
+        if (!address) throw exception("SYCL cannot allocate " + std::to_string(bytes) + " bytes");
+        const ::sycl::event copied = queue_.memcpy(address, source, bytes, queue_.ext_oneapi_submit_barrier());
+        return {address, [owner, copied](void* memory) {
+                    // The call that it was for may have been refused.
+                    ::sycl::event(copied).wait();
+                    ::sycl::free(memory, owner);
+                }};
+    }
+
+private:
+    ::sycl::queue queue_;
+};
+
+}  // namespace detail
+
+inline device create_device(const ::sycl::device& native) {
+    return device(std::make_shared<::sycl::device>(native));
+}
+
+inline context create_context(const ::sycl::context& native) {
+    return context(std::make_shared<::sycl::context>(native));
+}
+
+inline stream create_stream(const ::sycl::queue& native) {
+    return stream(std::make_shared<detail::sycl_queue>(native));
+}
+
+inline event create_event(const ::sycl::event& native) {
+    return event(std::make_shared<detail::sycl_event>(native));
+}
+
+using ::sycl::cpu_selector_v;
+using ::sycl::default_selector_v;
+using ::sycl::gpu_selector_v;
+
+OXCCL_END_NAMESPACE

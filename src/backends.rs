@@ -5,9 +5,10 @@
 mod mpi;
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
-use oxccl_backend::Result;
 use oxccl_backend::transport::Endpoint;
+use oxccl_backend::{Device, Result, error};
 
 pub(crate) use oxccl_cpu::{Cpu as Host, Isa, last_level_cache_bytes};
 
@@ -19,6 +20,11 @@ pub(crate) static NETWORKS: &[Network] = &[
     Network { name: "tcp", automatic: true, about: "IPv4 and IPv6", open: open_tcp },
     Network { name: "mpi", automatic: false, about: mpi::ABOUT, open: mpi::open },
 ];
+
+/// The backends of devices. Each opens its vendor's library only when it is asked to list them.
+static DEVICES: &[(&str, ListDevices)] = &[];
+
+type ListDevices = fn() -> Result<Vec<Arc<dyn Device>>>;
 
 /// The most networks that are `automatic`.
 pub(crate) const MAX_CANDIDATES: usize = 2;
@@ -67,7 +73,7 @@ fn open_ofi(site: &Site<'_>) -> Result<Opened> {
 /// The entry stays, so that builds with and without the feature can agree on another.
 #[cfg(not(feature = "ofi"))]
 fn open_ofi(_: &Site<'_>) -> Result<Opened> {
-    Err(oxccl_backend::error!(System, "{ABOUT_OFI}"))
+    Err(error!(System, "{ABOUT_OFI}"))
 }
 
 fn open_tcp(site: &Site<'_>) -> Result<Opened> {
@@ -82,6 +88,29 @@ pub(crate) fn candidates(settings: &Settings) -> impl Iterator<Item = &'static N
         .filter(|network| settings.transport.map_or(network.automatic, |name| name == network.name))
 }
 
+/// The names that [`devices`] takes in this build.
+pub fn device_backends() -> impl Iterator<Item = &'static str> {
+    DEVICES.iter().map(|&(name, _)| name)
+}
+
+/// The devices of a backend such as `level-zero` or `opencl`, each in a context of the library's own. If
+/// there are none, the error says what to install.
+pub fn devices(backend: &str) -> Result<Vec<Arc<dyn Device>>> {
+    let letters = |name: &str| name.replace(['-', '_', ' '], "").to_ascii_lowercase();
+    match DEVICES.iter().find(|(name, _)| letters(name) == letters(backend)) {
+        Some((_, list)) => list(),
+        None if DEVICES.is_empty() => Err(error!(InvalidArgument, "this build has no backend for devices")),
+        None => {
+            let names: Vec<_> = device_backends().collect();
+            Err(error!(
+                InvalidArgument,
+                "{backend:?} is not a backend for devices: this build has {}",
+                names.join(", ")
+            ))
+        }
+    }
+}
+
 /// One line of what [`backends`] reports.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -94,7 +123,8 @@ pub struct BackendInfo {
     pub detail: String,
 }
 
-/// The backends in this build, and what each would use under `settings`.
+/// The backends in this build, and what each would use under `settings`, but for the
+/// [`device_backends`].
 pub fn backends(settings: &Settings) -> Vec<BackendInfo> {
     let (used, best) = (Host::new(settings.isa).isa().name(), Isa::detect().name());
     let limited = if used == best { String::new() } else { format!(" (this processor has {best})") };

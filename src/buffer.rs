@@ -3,7 +3,7 @@
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use oxccl_backend::{DataType, Queue};
+use oxccl_backend::{DataType, Device};
 
 use crate::{Element, SharedBuffer};
 
@@ -36,7 +36,8 @@ mod description {
         pub input_type: DataType,
         pub output_type: DataType,
         pub extent: Extent,
-        pub queue: Option<NonNull<dyn Queue>>,
+        /// Of the input and of the output.
+        pub devices: [Option<NonNull<dyn Device>>; 2],
     }
 }
 
@@ -51,26 +52,38 @@ impl Span {
 
 impl Description {
     #[inline]
-    fn on_host(input: (Span, DataType), output: (Span, DataType), extent: Extent) -> Self {
+    fn new(
+        input: (Span, DataType),
+        output: (Span, DataType),
+        extent: Extent,
+        homes: [Option<&Arc<dyn Device>>; 2],
+    ) -> Self {
+        let borrow = |home: Option<&Arc<dyn Device>>| home.map(|device| NonNull::from(&**device));
         Self {
             input: input.0,
             input_type: input.1,
             output: output.0,
             output_type: output.1,
             extent,
-            queue: None,
+            devices: [borrow(homes[0]), borrow(homes[1])],
         }
     }
 }
 
-/// Memory that a call can read: a slice, array, `Vec`, `Box<[T]>`, `Arc<[T]>`, [`SharedBuffer`] or
-/// [`Untyped`], or a reference to one.
+/// Memory that a call can read: a slice, array, `Vec`, `Box<[T]>`, `Arc<[T]>`, [`SharedBuffer`],
+/// [`DeviceBuffer`](crate::DeviceBuffer) or [`Untyped`], or a reference to one.
 pub trait Buffer {
     /// What it holds. An input and an output must agree.
     type Element;
 
     #[doc(hidden)]
     fn span(&self) -> (Span, DataType);
+
+    #[doc(hidden)]
+    #[inline]
+    fn home(&self) -> Option<&Arc<dyn Device>> {
+        None
+    }
 }
 
 /// Memory that a call can also write.
@@ -120,12 +133,18 @@ impl<B: Buffer + ?Sized> Buffer for &B {
     fn span(&self) -> (Span, DataType) {
         B::span(self)
     }
+    fn home(&self) -> Option<&Arc<dyn Device>> {
+        B::home(self)
+    }
 }
 
 impl<B: Buffer + ?Sized> Buffer for &mut B {
     type Element = B::Element;
     fn span(&self) -> (Span, DataType) {
         B::span(self)
+    }
+    fn home(&self) -> Option<&Arc<dyn Device>> {
+        B::home(self)
     }
 }
 
@@ -153,6 +172,9 @@ impl<B: Buffer<Element = u8>> Buffer for Untyped<B> {
     type Element = DataType;
     fn span(&self) -> (Span, DataType) {
         (self.0.span().0, self.1)
+    }
+    fn home(&self) -> Option<&Arc<dyn Device>> {
+        self.0.home()
     }
 }
 
@@ -182,14 +204,14 @@ impl<B: BufferMut> Buffers for B {
     #[inline]
     fn describe(&mut self) -> Description {
         let both = self.span_mut();
-        Description::on_host(both, both, Extent::InPlace)
+        Description::new(both, both, Extent::InPlace, [None, self.home()])
     }
 }
 
 impl<I: Buffer, O: BufferMut<Element = I::Element>> Buffers for (I, O) {
     #[inline]
     fn describe(&mut self) -> Description {
-        Description::on_host(self.0.span(), self.1.span_mut(), Extent::Apart)
+        Description::new(self.0.span(), self.1.span_mut(), Extent::Apart, [self.0.home(), self.1.home()])
     }
 }
 
@@ -208,7 +230,7 @@ impl<B: Buffer> Buffers for Input<B> {
     #[inline]
     fn describe(&mut self) -> Description {
         let input = self.0.span();
-        Description::on_host(input, (Span::EMPTY, input.1), Extent::Apart)
+        Description::new(input, (Span::EMPTY, input.1), Extent::Apart, [self.0.home(), None])
     }
 }
 
@@ -219,7 +241,7 @@ pub struct RawBuffers {
     output: Span,
     extent: Extent,
     data_type: DataType,
-    queue: Option<Arc<dyn Queue>>,
+    device: Option<Arc<dyn Device>>,
 }
 
 // SAFETY: whoever made it vouched for the memory on any thread.
@@ -236,7 +258,7 @@ impl RawBuffers {
     #[inline]
     pub unsafe fn new(input: *const u8, output: *mut u8, count: usize, data_type: DataType) -> Self {
         let [input, output] = [input.cast_mut(), output].map(|address| Span { address, bytes: 0 });
-        Self { input, output, extent: Extent::Counted(count), data_type, queue: None }
+        Self { input, output, extent: Extent::Counted(count), data_type, device: None }
     }
 
     /// Buffers whose lengths give the count, and are checked. One that this rank does not use may be empty.
@@ -245,7 +267,7 @@ impl RawBuffers {
     /// As for [`new`](Self::new), for the whole of both.
     pub unsafe fn sized(input: *const [u8], output: *mut [u8], data_type: DataType) -> Self {
         let (input, output) = (Span::of(input), Span::of(output));
-        Self { input, output, extent: Extent::Apart, data_type, queue: None }
+        Self { input, output, extent: Extent::Apart, data_type, device: None }
     }
 
     /// A single buffer, whose length gives the count.
@@ -254,12 +276,12 @@ impl RawBuffers {
     /// As for [`new`](Self::new), for the whole of it.
     pub unsafe fn in_place(buffer: *mut [u8], data_type: DataType) -> Self {
         let both = Span::of(buffer);
-        Self { input: both, output: both, extent: Extent::InPlace, data_type, queue: None }
+        Self { input: both, output: both, extent: Extent::InPlace, data_type, device: None }
     }
 
-    /// Leaves all access to the buffers to `queue`, so that they can be a device's memory.
-    pub fn on(self, queue: Arc<dyn Queue>) -> Self {
-        Self { queue: Some(queue), ..self }
+    /// Leaves all access to the buffers to `device`, so that they can be its memory.
+    pub fn on(self, device: Arc<dyn Device>) -> Self {
+        Self { device: Some(device), ..self }
     }
 }
 
@@ -267,7 +289,6 @@ impl Buffers for RawBuffers {
     #[inline]
     fn describe(&mut self) -> Description {
         let side = |span| (span, self.data_type);
-        let on_host = Description::on_host(side(self.input), side(self.output), self.extent);
-        Description { queue: self.queue.as_deref().map(NonNull::from), ..on_host }
+        Description::new(side(self.input), side(self.output), self.extent, [None, self.device.as_ref()])
     }
 }

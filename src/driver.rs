@@ -250,8 +250,13 @@ impl Background {
         }
         let theirs = Arc::clone(driver);
         let body = move || {
-            while !theirs.closing.load(Ordering::Acquire) {
+            loop {
+                // Read first: calls in streams that were posted before it was set must still be made.
+                let is_closing = theirs.closing.load(Ordering::Acquire);
                 theirs.drain(theirs.spin.min(BACKGROUND_SPIN));
+                if is_closing {
+                    break;
+                }
                 thread::park();
             }
         };

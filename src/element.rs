@@ -31,6 +31,8 @@ elements! {
 pub struct Scalar {
     pub(crate) data_type: DataType,
     pub(crate) bits: u64,
+    /// The bits say where the element is.
+    pub(crate) is_address: bool,
 }
 
 impl Scalar {
@@ -39,7 +41,16 @@ impl Scalar {
         const { assert!(cfg!(target_endian = "little")) };
         let mut bits = [0; 8];
         bits[..data_type.size()].copy_from_slice(bytes.get(..data_type.size())?);
-        Some(Self { data_type, bits: u64::from_le_bytes(bits) })
+        Some(Self { data_type, bits: u64::from_le_bytes(bits), is_address: false })
+    }
+
+    /// The element that lies at `address` when a call's [`Turn`](crate::Turn) comes, or when it starts.
+    ///
+    /// # Safety
+    /// Until each call that uses it has finished, the address is valid for that call's device, or for the
+    /// host if it has none.
+    pub unsafe fn at(data_type: DataType, address: *const u8) -> Self {
+        Self { data_type, bits: address.expose_provenance() as u64, is_address: true }
     }
 
     /// Its type.

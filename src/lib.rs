@@ -19,6 +19,7 @@
 //! | work out of place, or with a type known at run time | [`Buffers`], [`Untyped`], [`RawBuffers`] |
 //! | overlap communication with compute | [`Communicator::start`] |
 //! | send and receive in any order, or drive several ranks from one thread | [`Batch`] |
+//! | use a GPU's memory, in order with other work on it | [`devices`], [`DeviceBuffer`] and [`Turn`] |
 //! | let peers read a buffer with no copy | [`SharedBuffer`] and [`Communicator::register`] |
 //!
 //! # Errors
@@ -43,6 +44,7 @@ mod buffer;
 mod call;
 mod communicator;
 mod control;
+mod device_buffer;
 mod driver;
 mod element;
 mod engine;
@@ -54,13 +56,15 @@ mod operation;
 mod request;
 pub mod settings;
 mod startup;
+mod turn;
 mod window;
 mod words;
 
-pub use backends::{BackendInfo, backends};
+pub use backends::{BackendInfo, backends, device_backends, devices};
 pub use batch::Batch;
 pub use buffer::{Buffer, BufferMut, Buffers, Input, RawBuffers, Untyped};
 pub use communicator::Communicator;
+pub use device_buffer::DeviceBuffer;
 pub use element::{Element, Op, Scalar};
 pub use half;
 pub use id::UniqueId;
@@ -74,6 +78,7 @@ pub use oxccl_level_zero as level_zero;
 pub use oxccl_opencl as opencl;
 pub use request::{Failed, Request};
 pub use settings::Settings;
+pub use turn::Turn;
 pub use window::Window;
 
 /// The version of this crate.

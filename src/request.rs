@@ -9,7 +9,7 @@ use oxccl_backend::{Error, Result};
 
 use crate::call::Call;
 use crate::engine::{Completion, Job};
-use crate::{Buffers, Communicator, Operation};
+use crate::{Buffers, Communicator, Operation, RawBuffers, Turn};
 
 /// All that a job points into.
 pub(crate) struct Cargo<B: ?Sized> {
@@ -40,18 +40,29 @@ unsafe impl<B: Send + ?Sized> Send for Flight<B> {}
 unsafe impl<B: ?Sized> Sync for Flight<B> {}
 
 impl<B: Buffers + ?Sized> Flight<B> {
-    pub fn new(comm: &Communicator, operation: Operation<'_>, cargo: Box<Cargo<B>>) -> Self {
+    pub fn new(
+        comm: &Communicator,
+        turn: Option<&Turn>,
+        operation: Operation<'_>,
+        cargo: Box<Cargo<B>>,
+    ) -> Self {
         let mut pointer = NonNull::from(Box::leak(cargo));
         // SAFETY: it came from a box, and nothing else points to it yet.
         let cargo = unsafe { pointer.as_mut() };
-        let (job, refusal) = match comm.check(operation, &mut cargo.buffers) {
+        let mut buffers = cargo.buffers.describe();
+        if let (Some(turn), [None, None]) = (turn, buffers.devices) {
+            // The job keeps the turn, and so the device.
+            buffers.devices[1] = Some(NonNull::from(&*turn.0.device));
+        }
+        let (job, refusal) = match Call::new(operation, buffers, comm.rank(), comm.size()) {
             Ok(call) => {
                 let (sent, received) = call.counts();
                 cargo.counts = [sent.to_vec(), received.to_vec()];
                 let call =
                     Call { sent_counts: &cargo.counts[0][..], received_counts: &cargo.counts[1][..], ..call };
-                // SAFETY: the cargo is freed only after `wait`.
-                (Some(unsafe { Job::new(call, &cargo.completion) }), None)
+                // SAFETY: the cargo is freed only after `wait`, or by the job itself.
+                let job = unsafe { Job::new(call, &cargo.completion) };
+                (Some(turn.cloned().into_iter().fold(job, Job::in_turn)), None)
             }
             Err(error) => (comm.refusal(operation), Some(error)),
         };
@@ -101,17 +112,49 @@ impl<B: ?Sized> Flight<B> {
 
 impl<B> Flight<B> {
     fn land(self) -> (Result<()>, B) {
-        let outcome = self.wait();
+        (self.wait(), self.unload().into_buffers())
+    }
+
+    /// Gives up the cargo without waiting. The job has been taken.
+    fn unload(self) -> Unloaded<B> {
         let this = ManuallyDrop::new(self);
-        // SAFETY: the engine has finished with the cargo, and `this` is never used or dropped again.
-        let (cargo, _comm, _refusal) = unsafe {
-            (
-                Box::from_raw(this.cargo.as_ptr()),
-                (&raw const this.comm).read(),
-                (&raw const this.refusal).read(),
-            )
+        // SAFETY: `this` is never used or dropped again.
+        drop(unsafe { ((&raw const this.comm).read(), (&raw const this.refusal).read()) });
+        Unloaded(this.cargo)
+    }
+}
+
+impl Flight<RawBuffers> {
+    /// Launches a call that has a turn, and leaves the cargo to its job.
+    pub fn abandon(mut self) -> Result<()> {
+        let (None, Ok(driver)) = (&self.refusal, self.comm.driver().cloned()) else {
+            self.launch();
+            return self.wait();
         };
-        (outcome, cargo.buffers)
+        let mut job = self.job.take().expect("a call that was not refused has a job");
+        job.entrust(Box::new(self.unload()));
+        driver.post(job);
+        Ok(())
+    }
+}
+
+/// A cargo that is freed with this, and that a job may be using until then.
+struct Unloaded<B>(NonNull<Cargo<B>>);
+
+// SAFETY: it owns the cargo.
+unsafe impl<B: Send> Send for Unloaded<B> {}
+
+impl<B> Unloaded<B> {
+    fn into_buffers(self) -> B {
+        // SAFETY: it came from a box, and is not freed again.
+        unsafe { Box::from_raw(ManuallyDrop::new(self).0.as_ptr()) }.buffers
+    }
+}
+
+impl<B> Drop for Unloaded<B> {
+    fn drop(&mut self) {
+        // SAFETY: it came from a box, and whoever drops this knows that the engine has finished with it.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
     }
 }
 
@@ -130,6 +173,12 @@ impl<B: ?Sized> Drop for Flight<B> {
 pub struct Request<B>(Flight<B>);
 
 impl<B> Request<B> {
+    pub(crate) fn launch(mut flight: Flight<B>) -> Self {
+        flight.launch();
+        flight.comm.drive_in_background();
+        Self(flight)
+    }
+
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_done(&self) -> bool {
         let Self(flight) = self;
@@ -215,10 +264,7 @@ impl Communicator {
     /// # Ok::<(), oxccl::Error>(())
     /// ```
     pub fn start<B: Buffers + Send + 'static>(&self, operation: Operation<'_>, buffers: B) -> Request<B> {
-        let mut flight = Flight::new(self, operation, Cargo::new(buffers));
-        flight.launch();
-        self.drive_in_background();
-        Request(flight)
+        Request::launch(Flight::new(self, None, operation, Cargo::new(buffers)))
     }
 
     /// Like [`start`](Self::start) and then [`Request::wait_timeout`], but a call that finishes in
@@ -229,7 +275,7 @@ impl Communicator {
         buffers: B,
         timeout: Duration,
     ) -> Request<B> {
-        let mut flight = Flight::new(self, operation, Cargo::new(buffers));
+        let mut flight = Flight::new(self, None, operation, Cargo::new(buffers));
         flight.launch();
         let request = Request(flight);
         if request.0.refusal.is_some() || request.wait_timeout(timeout).is_none() {

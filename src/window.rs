@@ -1,16 +1,19 @@
 //! Windows: buffers that every rank has mapped, so that they are read where they lie.
 
 use std::fmt;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
-use oxccl_backend::{Result, error};
+use oxccl_backend::{Device, Result, error};
 use oxccl_shm::process::Generation;
-use oxccl_shm::{Allocation, Mapping, Ticket};
+use oxccl_shm::{Allocation, Mapping, Segment, Ticket};
 
+use crate::buffer::Span;
 use crate::call::Purpose;
 use crate::driver::Driver;
-use crate::engine::{Loans, Views};
+use crate::engine::{Borrowed, Listing, Loans, Views};
 use crate::log::{Level, log};
 use crate::startup::Deadline;
 use crate::{Communicator, Element, Op, Operation};
@@ -22,8 +25,9 @@ struct Part {
     ticket: Ticket,
     offset: u64,
     bytes: u64,
-    /// 0 for ordinary memory, which peers cannot map.
-    is_shared: u64,
+    /// Both are 0 for ordinary memory, which peers cannot map.
+    is_shared: u32,
+    is_on_device: u32,
 }
 
 /// A registered buffer. Dropping it needs no peer.
@@ -36,6 +40,8 @@ pub struct Window {
     sizes: Vec<usize>,
     neighbours: Vec<usize>,
     views: Views,
+    /// By rank, if any part is on a device.
+    on_devices: Vec<Option<Borrowed>>,
     /// Keeps the addresses from being used for other memory.
     _allocation: Option<Arc<Allocation>>,
 }
@@ -47,7 +53,8 @@ unsafe impl Sync for Window {}
 
 impl Window {
     /// The address, in this process, of byte `offset` of the buffer that `rank` registered. `None` if
-    /// that is another rank's ordinary memory, or on another host. It is valid while both ranks keep the window, and
+    /// that is another rank's ordinary memory, memory that this rank's device cannot map, or on another
+    /// host. It is valid while both ranks keep the window, and
     /// access through it is the caller's to synchronise.
     pub fn peer_pointer(&self, rank: usize, offset: usize) -> Result<Option<*mut u8>> {
         let Some(&bytes) = self.sizes.get(rank) else {
@@ -63,7 +70,8 @@ impl Window {
         let start = if rank == self.rank {
             Some(self.address)
         } else {
-            self.views[rank].as_ref().map(Mapping::address)
+            let on_device = || Some(self.on_devices.get(rank)?.as_ref()?.address);
+            self.views[rank].as_ref().map(Mapping::address).or_else(on_device)
         };
         Ok(start.map(|start| start.wrapping_add(offset)))
     }
@@ -93,6 +101,24 @@ impl fmt::Debug for Window {
     }
 }
 
+/// Gets the descriptor that `rank`, which has `seat` in the segment, has offered.
+pub(crate) fn fetch_from(
+    ticket: Ticket,
+    (rank, seat): (usize, usize),
+    segment: &Segment,
+    timeout: Duration,
+) -> Result<OwnedFd> {
+    let deadline = Deadline::after(timeout);
+    oxccl_shm::fetch(ticket, rank, &mut || {
+        segment.check()?;
+        // A forked child keeps a dead rank's socket open, so the silence proves nothing.
+        match segment.absence(seat) {
+            Some(absence) => Err(error!(RankLost, "rank {rank} {absence} while its memory was being mapped")),
+            None => deadline.check(rank),
+        }
+    })
+}
+
 impl Communicator {
     /// Registers part of a [`SharedBuffer`](crate::SharedBuffer), so that peers read any input that lies
     /// in it with no copy. This is a collective. Ranks may give different sizes, and one that gives
@@ -115,12 +141,20 @@ impl Communicator {
 
     /// Like [`register`](Self::register), for `bytes` at `address`, which it does not touch.
     pub fn register_raw(&self, address: *mut u8, bytes: usize) -> Result<Window> {
-        let driver = self.driver()?;
-        // A rank that cannot go on must not leave the others waiting.
-        self.open_window(driver, address, bytes).inspect_err(|error| self.poison(error))
+        self.register_on(None, address, bytes)
     }
 
-    fn open_window(&self, driver: &Arc<Driver>, address: *mut u8, bytes: usize) -> Result<Window> {
+    /// Like [`register_raw`](Self::register_raw), for memory that may be on `device`, which can then use
+    /// the [pointers](Window::peer_pointer) to the others' device memory. Calls gain nothing from that: they
+    /// map a device's buffers anyway.
+    pub fn register_on(&self, device: Option<&dyn Device>, address: *mut u8, bytes: usize) -> Result<Window> {
+        let driver = self.driver()?;
+        // A rank that cannot go on must not leave the others waiting.
+        self.open_window(driver, device, Span { address, bytes }).inspect_err(|error| self.poison(error))
+    }
+
+    fn open_window(&self, driver: &Arc<Driver>, device: Option<&dyn Device>, buffer: Span) -> Result<Window> {
+        let Span { address, bytes } = buffer;
         let number = self.free_window_number(driver)?;
         let mut own = Part { bytes: bytes as u64, ..Part::default() };
         let (mut allocation, mut _offer) = (None, None);
@@ -131,6 +165,7 @@ impl Communicator {
                 own = Part { ticket: offer.ticket(), offset, is_shared: 1, ..own };
                 (allocation, _offer) = (Some(containing), Some(offer));
             }
+            None if device.is_some_and(|device| !device.is_host_memory(address)) => own.is_on_device = 1,
             None => log!(
                 Level::Info,
                 "rank {}: a window in ordinary memory is copied, not read in place",
@@ -143,26 +178,31 @@ impl Communicator {
             Some(router) => router.neighbours().into(),
             None => (0..self.size()).collect(),
         });
-        let deadline = Deadline::after(self.settings().timeout);
         let map = |(rank, part): (usize, &Part)| {
             let Some(seat) = neighbours.binary_search(&rank).ok().filter(|_| part.is_shared != 0) else {
                 return Ok(None);
             };
-            let mut keep_waiting = || {
-                driver.segment.check()?;
-                // A forked child keeps a dead rank's socket open, so the silence proves nothing.
-                match driver.segment.absence(seat) {
-                    Some(absence) => {
-                        Err(error!(RankLost, "rank {rank} {absence} while its window was being mapped"))
-                    }
-                    None => deadline.check(rank),
-                }
-            };
-            let file = oxccl_shm::fetch(part.ticket, rank, &mut keep_waiting)?;
+            let file = fetch_from(part.ticket, (rank, seat), &driver.segment, self.settings().timeout)?;
             Mapping::new(file, part.offset, part.bytes as usize).map(Some)
         };
         let views: Views = parts.iter().enumerate().map(map).collect::<Result<Vec<_>>>()?.into();
         driver.with_engine(|engine| engine.context.loans.install(number, Arc::clone(&views)));
+        let (mut on_devices, mut _listed) = (Vec::new(), None);
+        if parts.iter().any(|part| part.is_on_device != 0) {
+            let device = device.filter(|_| self.settings().device_mapping);
+            let list =
+                |device| driver.with_engine(|engine| engine.context.devices.sharing.list(device, buffer));
+            _listed = device.filter(|_| own.is_on_device != 0).map(list);
+            let own = _listed.as_ref().map_or(Listing::zeroed(), |listed| listed.listing);
+            for (rank, listing) in self.all_gather_values(Purpose::RegisterWindow, own)?.iter().enumerate() {
+                on_devices.push(match (device, neighbours.binary_search(&rank)) {
+                    (Some(device), Ok(seat)) if !listing.is_empty() => driver.with_engine(|engine| {
+                        engine.context.devices.sharing.borrow(device, listing, (rank, seat), &driver.segment)
+                    })?,
+                    _ => None,
+                });
+            }
+        }
         // No rank lends from the window, or withdraws its offer, before all have mapped it.
         self.run_for(Purpose::RegisterWindow, Operation::Barrier, ())?;
         let lendable = address.addr()..address.addr() + if allocation.is_some() { bytes } else { 0 };
@@ -176,6 +216,7 @@ impl Communicator {
             sizes: parts.iter().map(|part| part.bytes as usize).collect(),
             neighbours,
             views,
+            on_devices,
             _allocation: allocation,
         })
     }

@@ -21,6 +21,17 @@ pub fn main() -> Result<ExitCode> {
     for backend in oxccl::backends(&settings) {
         writeln!(text, "  {:<6} {:<10} {}", backend.name, backend.role, backend.detail)?;
     }
+    for backend in oxccl::device_backends() {
+        writeln!(text, "\nDevices of {backend}")?;
+        match oxccl::devices(backend) {
+            Ok(devices) => {
+                for (index, device) in devices.iter().enumerate() {
+                    writeln!(text, "  {index}: {}", device.name())?;
+                }
+            }
+            Err(error) => writeln!(text, "  none: {error}")?,
+        }
+    }
     text += "\nSettings\n";
     for (setting, default) in settings.describe().iter().zip(Settings::default().describe()) {
         write!(text, "  {} = {}", setting.name, setting.value)?;

@@ -29,7 +29,7 @@ enum Command {
     /// Start a program as several ranks on this host
     Run(RunOptions),
     /// Time collectives and check their results
-    Bench(bench::Options),
+    Bench(Box<bench::Options>),
     /// List the version, launcher, backends, instruction set and settings
     Info,
     /// Print the script that makes a shell complete this command

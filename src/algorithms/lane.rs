@@ -1,8 +1,6 @@
 //! Send and receive, in pieces, through the lane that the two ranks have to themselves.
 
-use oxccl_shm::Tier;
-
-use super::{Algorithm, Kind, Place, Plan, Step, Steps, Task, piece_of};
+use super::{Algorithm, Kind, Place, Plan, Route, Step, Steps, Task, piece_of};
 
 pub(super) struct Lane;
 
@@ -16,10 +14,18 @@ impl Algorithm for Lane {
     }
 
     fn plan(&self, task: &Task) -> Plan {
+        if task.route == Route::Mapped {
+            return Plan {
+                rounds: 1,
+                piece: task.longest,
+                lends: task.kind == Kind::Send,
+                ..Plan::default()
+            };
+        }
         let piece = task.longest.min(task.capacity.slot);
         let rounds = task.longest.div_ceil(task.capacity.slot).max(1);
         // A lender must wait for its receiver, so lend only what would not fit in the lane anyway.
-        let lends = task.may_lend && task.kind == Kind::Send && rounds as u64 > Tier::Slot.depth();
+        let lends = task.may_lend && task.kind == Kind::Send && task.outlasts_lane(task.longest);
         Plan { rounds, piece, tier: task.capacity.tier(piece), lends, ..Plan::default() }
     }
 

@@ -21,7 +21,7 @@ mod topology;
 mod two_shot;
 
 pub(crate) use step::{Place, Step, Steps};
-pub(crate) use task::{Blocks, Kind, Task};
+pub(crate) use task::{Blocks, Kind, Route, Task};
 pub(crate) use topology::{Hosts, Topology};
 
 use oxccl_shm::Tier;

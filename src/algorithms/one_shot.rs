@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Algorithm, Kind, LINE, Place, Plan, Step, Steps, Task, piece_of};
+use super::{Algorithm, Kind, LINE, Place, Plan, Route, Step, Steps, Task, piece_of};
 
 pub(super) struct OneShot;
 
@@ -26,13 +26,21 @@ impl Algorithm for OneShot {
         let blocks_moved = task.size - usize::from(task.kind.has_root());
         // Every rank folds everything, which between two ranks decides it only for long buffers.
         let folding = if task.kind == Kind::AllReduce { task.longest / 128 * (task.size - 1) } else { 0 };
-        task.kind.is_collective().then_some(task.longest.saturating_mul(blocks_moved).saturating_add(folding))
+        // With no message to hold it, a rank in place would overwrite what its peers are still reading.
+        let clobbers = task.route == Route::Mapped && task.kind == Kind::AllReduce && task.any_in_place;
+        (task.kind.is_collective() && !clobbers)
+            .then_some(task.longest.saturating_mul(blocks_moved).saturating_add(folding))
     }
 
     fn plan(&self, task: &Task) -> Plan {
-        if task.all_lend {
-            let rounds = task.longest.div_ceil(LENT_PIECE);
-            return Plan { rounds, piece: LENT_PIECE, lends: true, ..Plan::default() };
+        if let Route::Lent | Route::Mapped = task.route {
+            let piece = if task.route == Route::Lent { LENT_PIECE } else { task.longest };
+            return Plan {
+                rounds: task.longest.div_ceil(piece),
+                piece,
+                lends: has_readers(task),
+                ..Plan::default()
+            };
         }
         let blocks = if task.kind.deals() { task.size } else { 1 };
         let (piece, rounds) = if task.longest <= LINE {
@@ -42,7 +50,7 @@ impl Algorithm for OneShot {
             if task.kind.has_root() {
                 piece = piece.min((piece / PIPELINE_PIECES).max(MIN_PIPELINE_PIECE));
             }
-            let piece = piece.next_multiple_of(LINE).min(task.capacity.slot / blocks / LINE * LINE);
+            let piece = piece.next_multiple_of(LINE).min(task.slot() / blocks / LINE * LINE);
             (piece, task.longest.div_ceil(piece))
         };
         // In these, a rank would overwrite what its peers are still reading.

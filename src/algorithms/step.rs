@@ -26,6 +26,11 @@ pub(crate) enum Place {
         offset: usize,
         origin: usize,
     },
+    /// In the output of `rank`, which is there to be read on [`Route::Mapped`](super::Route::Mapped).
+    Result {
+        rank: usize,
+        offset: usize,
+    },
 }
 
 impl Add<usize> for Place {
@@ -36,7 +41,8 @@ impl Add<usize> for Place {
             Self::Input(offset)
             | Self::Output(offset)
             | Self::Scratch(offset)
-            | Self::Message { offset, .. } => {
+            | Self::Message { offset, .. }
+            | Self::Result { offset, .. } => {
                 *offset += bytes;
             }
             Self::Offer { offset, origin, .. } => (*offset, *origin) = (*offset + bytes, *origin + bytes),

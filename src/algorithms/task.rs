@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use oxccl_backend::{DataType, Fold, Partial};
-use oxccl_shm::Capacity;
+use oxccl_shm::{Capacity, Tier};
 
 use super::Topology;
 
@@ -123,6 +123,20 @@ impl Blocks {
     }
 }
 
+/// How data gets from one rank of a host to another. All ranks agree on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Route {
+    /// In pieces that fit a slot, since some rank may copy its input to messages.
+    #[default]
+    Staged,
+    /// Likewise, but some rank is on a device, and so pieces fit a bulk slot.
+    Bulk,
+    /// Every rank lends its input, so no piece has to fit a slot.
+    Lent,
+    /// Every rank's device can read the others' buffers. A device is slow to start, so blocks go whole.
+    Mapped,
+}
+
 /// One rank's view of a call.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Task {
@@ -143,8 +157,9 @@ pub(crate) struct Task {
     pub in_place: bool,
     /// Peers can address this rank's input.
     pub may_lend: bool,
-    /// Every rank has said that it will lend, so no piece has to fit a slot.
-    pub all_lend: bool,
+    pub route: Route,
+    /// Some rank is in place. It is known if the route is not [`Route::Staged`].
+    pub any_in_place: bool,
     pub capacity: Capacity,
     /// If the ranks are on several hosts.
     pub topology: Option<Arc<Topology>>,
@@ -165,6 +180,23 @@ impl Task {
 
     pub fn gains_if_all_lend(&self) -> bool {
         Self::may_gain(self.kind, self.size, self.longest)
+    }
+
+    /// Whether [`Route::Mapped`] can do it. An all-to-all in place would overwrite what peers are reading.
+    pub fn can_be_mapped(&self) -> bool {
+        self.longest > 0 && !(self.kind == Kind::AllToAll && self.any_in_place)
+    }
+
+    /// The largest payload of a message.
+    #[inline]
+    pub fn slot(&self) -> usize {
+        if self.route == Route::Bulk { self.capacity.bulk() } else { self.capacity.slot }
+    }
+
+    /// Whether a send of `bytes` outlasts its lane's slots, and so has to wait for its receiver anyway.
+    #[inline]
+    pub fn outlasts_lane(&self, bytes: usize) -> bool {
+        bytes > self.capacity.slot * Tier::Slot.depth() as usize
     }
 
     /// What stands for an element between the stages of a fold.

@@ -3,12 +3,17 @@
 //! The buffer goes in chunks, with a slice for each owner. Message `k` carries the sender's input for
 //! the others' slices of chunk `k`, and, in the gap that its own slice leaves, its result for chunk
 //! `k - 1`. So a chunk costs one exchange of flags, not two.
+//!
+//! Where all buffers are mapped there is one chunk, and results are read from the owners' outputs.
 
-use super::{Algorithm, Kind, LINE, Place, Plan, Step, Steps, Task, piece_of, sync_cost};
+use super::{Algorithm, Kind, LINE, Place, Plan, Route, Step, Steps, Task, piece_of, sync_cost};
 
 pub(super) struct TwoShot;
 
 const MIN_REDUCE_CHUNK: usize = 64 << 10;
+
+/// What a device could read from a peer in the time that it takes to start work and report its end.
+const DEVICE_HOP: usize = 1 << 20;
 
 /// The ranks that fold. The root of a reduce has enough to do with collecting.
 struct Owners {
@@ -75,6 +80,9 @@ impl Algorithm for TwoShot {
 
     fn cost(&self, task: &Task) -> Option<usize> {
         match task.kind {
+            Kind::AllReduce if task.route == Route::Mapped => Some(2 * task.longest + DEVICE_HOP),
+            // The owners of a reduce have no output to put a result in.
+            _ if task.route == Route::Mapped => None,
             _ if task.size == 1 || task.longest == 0 => None,
             Kind::AllReduce => Some(3 * task.longest - 2 * task.longest / task.size + sync_cost(task.size)),
             // In one hop, only the root would wait, and once.
@@ -85,11 +93,14 @@ impl Algorithm for TwoShot {
 
     fn plan(&self, task: &Task) -> Plan {
         let owners = Owners::of(task).count;
+        if task.route == Route::Mapped {
+            return Plan { rounds: 2, piece: task.longest.div_ceil(owners), lends: true, ..Plan::default() };
+        }
         // The root of a reduce only collects, which it can do while the owners fold the next chunk.
         let chunks =
             if task.kind == Kind::Reduce { (task.longest / MIN_REDUCE_CHUNK).clamp(1, 8) } else { 1 };
         let piece = task.longest.div_ceil(chunks * owners).next_multiple_of(LINE);
-        let piece = piece.min(task.capacity.slot / owners / LINE * LINE);
+        let piece = piece.min(task.slot() / owners / LINE * LINE);
         let chunks = task.longest.div_ceil(piece * owners);
         Plan {
             rounds: chunks + 1,
@@ -103,6 +114,9 @@ impl Algorithm for TwoShot {
     fn round(&self, task: &Task, plan: &Plan, round: usize, steps: &mut Steps) {
         let owners = Owners::of(task);
         let chunk = |index| Chunk::new(task, plan, &owners, index);
+        if task.route == Route::Mapped {
+            return mapped_round(task, &chunk(0), round, steps);
+        }
         let own = |offset| Place::Message { rank: task.rank, message: round, offset };
         let is_last = round + 1 == plan.rounds;
 
@@ -144,4 +158,23 @@ impl Algorithm for TwoShot {
             collect(round, steps);
         }
     }
+}
+
+/// Message 0 says that the input is ready, and message 1 that the sender's slice of its output is.
+fn mapped_round(task: &Task, all: &Chunk<'_>, message: usize, steps: &mut Steps) {
+    steps.push(Step::Claim(message));
+    steps.push(Step::Signal(message));
+    steps.wait(0..task.size, message);
+    if message == 0 {
+        if let Some(Slice { origin, bytes, .. }) = all.slice(task.rank) {
+            steps.push(Step::Reduce { message, offset: 0, origin, to: Place::Output(origin), bytes });
+        }
+        return steps.push(Step::Confirm);
+    }
+    for (rank, Slice { origin, bytes, .. }) in all.others(task) {
+        steps.copy(Place::Result { rank, offset: origin }, Place::Output(origin), bytes);
+    }
+    [Step::Confirm, Step::Release(message), Step::Drain(message)]
+        .into_iter()
+        .for_each(|step| steps.push(step));
 }

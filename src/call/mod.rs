@@ -5,14 +5,14 @@ mod validate;
 
 use std::ptr::NonNull;
 
-use oxccl_backend::{DataType, Fold, Queue};
+use oxccl_backend::{DataType, Device, Fold};
 
-use crate::algorithms::{Blocks, Kind, Task};
+use crate::algorithms::{Blocks, Kind, Route, Task};
 use crate::buffer::Span;
 
 pub(crate) use signature::{Purpose, Signature, mix};
 
-/// Borrows the caller's buffers, counts and queue without a lifetime: whoever hands it to the engine
+/// Borrows the caller's buffers, counts and device without a lifetime: whoever hands it to the engine
 /// keeps them until it has finished.
 #[derive(Clone, Copy)]
 pub(crate) struct Call {
@@ -22,6 +22,8 @@ pub(crate) struct Call {
     pub fold: Fold,
     /// This rank's scalar for a pre-multiplied sum.
     pub scale: u64,
+    /// The scalar has yet to be read, and `scale` says where.
+    pub scale_is_address: bool,
     /// The root, or the other end.
     pub peer: usize,
     /// The elements in a block. If they are uneven, in this rank's own.
@@ -34,10 +36,11 @@ pub(crate) struct Call {
     pub input: Span,
     pub output: Span,
     pub in_place: bool,
-    pub queue: Option<NonNull<dyn Queue>>,
+    /// `None` if the CPU can reach all that the call uses.
+    pub device: Option<NonNull<dyn Device>>,
 }
 
-// SAFETY: what it borrows is plain memory and a `Sync` queue, which its maker leaves alone meanwhile.
+// SAFETY: what it borrows is plain memory and a `Sync` device, which its maker leaves alone meanwhile.
 unsafe impl Send for Call {}
 
 impl Call {
@@ -45,6 +48,30 @@ impl Call {
     pub fn counts(&self) -> (&[usize], &[usize]) {
         // SAFETY: the maker of the call keeps them.
         unsafe { (&*self.sent_counts, &*self.received_counts) }
+    }
+
+    #[inline(always)]
+    pub fn device(&self) -> Option<&dyn Device> {
+        // SAFETY: the maker of the call keeps it.
+        self.device.map(|device| unsafe { device.as_ref() })
+    }
+
+    /// An exchange of blocks of `count` bytes on the host, which the library makes before this call.
+    pub fn preliminary(&self, kind: Kind, count: usize, input: Span, output: Span) -> Self {
+        Self {
+            kind,
+            data_type: DataType::U8,
+            fold: Fold::Sum,
+            count,
+            uneven: false,
+            sent_counts: &[],
+            received_counts: &[],
+            input,
+            output,
+            in_place: false,
+            device: None,
+            ..*self
+        }
     }
 
     /// Whether ranks know only their own counts, and must tell each other before they can plan.
@@ -65,7 +92,7 @@ impl Call {
         lay_out(&mut task.sent, sent, self.kind.deals());
         lay_out(&mut task.received, received, self.kind.collects());
         task.origins.clear();
-        task.all_lend = false;
+        (task.route, task.any_in_place) = (Route::Staged, false);
         task.longest = task.sent.longest().max(task.received.longest());
         (task.kind, task.peer, task.in_place) = (self.kind, self.peer, self.in_place);
         (task.uneven, task.data_type, task.fold) = (self.uneven, self.data_type, self.fold);

@@ -1,6 +1,8 @@
 //! The one place where arguments are checked.
 
-use oxccl_backend::{DataType, Error, Fold, Result, error};
+use std::ptr::NonNull;
+
+use oxccl_backend::{DataType, Device, Error, Fold, Result, error};
 
 use super::{Call, Purpose};
 use crate::algorithms::Kind;
@@ -119,6 +121,7 @@ fn check(parts: Parts<'_>, buffers: Description, rank: usize, size: usize) -> Re
     }
     let data_type = element_type(&buffers, input_need, output_need)?;
     let (fold, scale) = fold_and_scale(op, data_type)?;
+    let scale_is_address = matches!(op, Op::PreMulSum(scalar) if scalar.is_address);
     let count = block_count(&buffers, data_type, input_need, output_need, rank, size)?;
 
     let width = data_type.size();
@@ -158,12 +161,20 @@ fn check(parts: Parts<'_>, buffers: Description, rank: usize, size: usize) -> Re
             "the input and the output overlap, but not as an in-place call's do"
         ));
     }
+    let device = match buffers.devices {
+        [None, None] => None,
+        devices => {
+            let scalar = Span { address: scale as *mut u8, bytes: scale_is_address.into() };
+            choose_device(devices, [input, output, scalar])?
+        }
+    };
     Ok(Call {
         kind,
         purpose: Purpose::User,
         data_type,
         fold,
         scale,
+        scale_is_address,
         peer,
         count,
         uneven: parts.counts.is_some(),
@@ -172,8 +183,25 @@ fn check(parts: Parts<'_>, buffers: Description, rank: usize, size: usize) -> Re
         input,
         output,
         in_place: overlap || matches!(output_need, Need::Nothing),
-        queue: buffers.queue,
+        device,
     })
+}
+
+/// The device, unless all the memory is the host's.
+#[cold]
+fn choose_device(
+    devices: [Option<NonNull<dyn Device>>; 2],
+    memory: [Span; 3],
+) -> Result<Option<NonNull<dyn Device>>> {
+    // SAFETY: the buffers keep their devices.
+    let [of_input, of_output] = devices.map(|device| device.map(|device| unsafe { device.as_ref() }));
+    if of_input.zip(of_output).is_some_and(|(first, second)| first.identity() != second.identity()) {
+        return Err(error!(InvalidArgument, "the input and the output are on different devices"));
+    }
+    let is_needed = |device: &&dyn Device| {
+        memory.iter().any(|span| span.bytes > 0 && !device.is_host_memory(span.address))
+    };
+    Ok(of_output.or(of_input).filter(is_needed).and(devices[1].or(devices[0])))
 }
 
 #[inline(always)]

@@ -11,7 +11,7 @@ use oxccl_shm::process::Generation;
 use super::Member;
 use crate::backends::{Host, last_level_cache_bytes};
 use crate::driver::{Background, Driver};
-use crate::engine::{Context, Engine, Loans, Router};
+use crate::engine::{Context, Devices, Engine, Loans, Router};
 use crate::launch::Launch;
 use crate::log::{Level, log};
 use crate::startup::{self, Deadline, Group, Rendezvous, Seat};
@@ -104,6 +104,7 @@ impl Communicator {
             forced,
             cache_share,
             loans,
+            devices: Devices::new(Arc::clone(&keeper), settings),
             spins: !spin.is_zero(),
             drowsy: false,
         };

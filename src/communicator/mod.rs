@@ -29,7 +29,8 @@ use crate::{Buffers, Operation, Settings};
 /// sends and receives run side by side, and their collectives in the order in which they arrive.
 ///
 /// A clone is the same rank. The rank leaves, without waiting for its peers, when the last clone and
-/// the last [`Request`](crate::Request) are dropped.
+/// the last [`Request`](crate::Request) are dropped. That waits for calls that are still
+/// [enqueued](Self::enqueue).
 #[derive(Clone)]
 pub struct Communicator {
     /// Leaked in a forked child, which has neither the threads nor the right to give up the rank.
@@ -105,14 +106,19 @@ impl Communicator {
         }
     }
 
-    /// The name of the algorithm that the call would use. `None` if that depends on counts that only
+    /// Checks a call's arguments, and does nothing else.
+    pub fn check(&self, operation: Operation<'_>, mut buffers: impl Buffers) -> Result<()> {
+        Call::new(operation, buffers.describe(), self.rank, self.size).map(drop)
+    }
+
+    /// The name of the algorithm that the call would use on the host. `None` if that depends on counts that only
     /// other ranks know.
     pub fn algorithm(
         &self,
         operation: Operation<'_>,
         mut buffers: impl Buffers,
     ) -> Result<Option<&'static str>> {
-        let call = self.check(operation, &mut buffers)?;
+        let call = Call::new(operation, buffers.describe(), self.rank, self.size)?;
         let mut task = self.driver()?.with_engine(|engine| Channel::of(&call).blank_task(&engine.context));
         call.describe(&mut task);
         Ok((!call.needs_survey()).then(|| algorithms::select(&task, self.settings().algorithm).name()))
@@ -184,14 +190,6 @@ impl Communicator {
         Ok(all)
     }
 
-    pub(crate) fn check(
-        &self,
-        operation: Operation<'_>,
-        buffers: &mut (impl Buffers + ?Sized),
-    ) -> Result<Call> {
-        Call::new(operation, buffers.describe(), self.rank, self.size)
-    }
-
     pub(crate) fn refusal(&self, operation: Operation<'_>) -> Option<Job> {
         Channel::of_refused(operation, self.size).map(Job::refused)
     }
@@ -208,6 +206,8 @@ impl Communicator {
     pub(crate) fn drive_in_background(&self) {
         if let Ok(Err(error)) = self.driver().map(|driver| self.member.background.wake(driver)) {
             self.poison(&error);
+            // Nobody else may ever let the streams go on.
+            let _ = self.flush();
         }
     }
 

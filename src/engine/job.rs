@@ -3,7 +3,10 @@
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU8, Ordering};
 
+use oxccl_backend::Hold;
+
 use super::Channel;
+use crate::Turn;
 use crate::call::Call;
 
 const PENDING: u8 = 0;
@@ -32,6 +35,14 @@ pub(crate) struct Job {
     /// `None` for a refused call. It keeps its place in the order, so that the caller's next call
     /// cannot pair with the peers' last.
     pub(super) work: Option<(Call, NonNull<Completion>)>,
+    escort: Option<Box<Escort>>,
+}
+
+/// What a job in a stream owns.
+struct Escort {
+    turn: Turn,
+    /// If nobody waits for the job: all that it borrows.
+    cargo: Option<Box<dyn Send>>,
 }
 
 // SAFETY: a call is `Send`, and a completion is an atomic.
@@ -42,11 +53,31 @@ impl Job {
     /// `completion`, and all that `call` borrows, stay in place until the completion is done.
     #[inline(always)]
     pub unsafe fn new(call: Call, completion: &Completion) -> Self {
-        Self { channel: Channel::of(&call), work: Some((call, completion.into())) }
+        Self { channel: Channel::of(&call), work: Some((call, completion.into())), escort: None }
+    }
+
+    /// Makes it wait for `turn`, and keeps the turn until it has finished.
+    pub fn in_turn(self, turn: Turn) -> Self {
+        Self { escort: Some(Box::new(Escort { turn, cargo: None })), ..self }
+    }
+
+    /// Makes a job that has a turn drop `cargo` when it has finished.
+    pub fn entrust(&mut self, cargo: Box<dyn Send>) {
+        self.escort.as_mut().expect("it has a turn").cargo = Some(cargo);
+    }
+
+    /// Whether no caller will hear how it went.
+    pub(super) fn is_unattended(&self) -> bool {
+        self.escort.as_ref().is_some_and(|escort| escort.cargo.is_some())
+    }
+
+    #[inline(always)]
+    pub(super) fn hold(&self) -> Option<&dyn Hold> {
+        self.escort.as_ref().map(|escort| &*escort.turn.0.hold)
     }
 
     pub fn refused(channel: Channel) -> Self {
-        Self { channel, work: None }
+        Self { channel, work: None, escort: None }
     }
 
     #[inline(always)]
@@ -54,8 +85,14 @@ impl Job {
         self.work.as_ref().map(|(call, _)| call)
     }
 
+    pub(super) fn call_mut(&mut self) -> Option<&mut Call> {
+        self.work.as_mut().map(|(call, _)| call)
+    }
+
     #[inline(always)]
     pub(super) fn complete(self, succeeded: bool) {
+        // The stream is let go first: whoever sees the completion may destroy it.
+        let _cargo = self.escort.and_then(|escort| escort.cargo);
         if let Some((_, completion)) = self.work {
             // SAFETY: it stays in place until this very store, after which it is not touched.
             unsafe { completion.as_ref() }

@@ -17,6 +17,13 @@ const OFFSET_BITS: u32 = 48;
 /// Or it is an address in the lender, with this bit set.
 const REMOTE: u64 = 1 << 63;
 
+/// Or it is one of these, which have no window. The input is on a device, and is not lent.
+pub(super) const ON_DEVICE: u64 = 1;
+/// The input is where the call's prelude has mapped it.
+pub(super) const AS_LISTED: u64 = 2;
+/// The message is a lane's listing, and the call's own come after it.
+pub(super) const LISTING: u64 = 3;
+
 /// A smaller input is copied in less time than it takes to hear that the readers have finished.
 const MIN_LOAN: usize = 4096;
 
@@ -81,7 +88,7 @@ impl Loans {
     /// The loan that tells peers in which window the input lies, or 0 if it is to be copied.
     #[inline(always)]
     pub(super) fn offer(&self, call: &Call) -> u64 {
-        if call.input.bytes < MIN_LOAN || call.queue.is_some() { 0 } else { self.find_window(call) }
+        if call.input.bytes < MIN_LOAN || call.device.is_some() { 0 } else { self.find_window(call) }
     }
 
     fn find_window(&self, call: &Call) -> u64 {
@@ -102,7 +109,7 @@ impl Loans {
     /// Like [`offer`](Self::offer), also outside windows. Such a loan can be copied, but not folded.
     pub(super) fn offer_anywhere(&self, call: &Call) -> u64 {
         match self.offer(call) {
-            0 if self.reach_anywhere() && call.queue.is_none() && call.input.bytes <= MAX_REMOTE_LOAN => {
+            0 if self.reach_anywhere() && call.device.is_none() && call.input.bytes <= MAX_REMOTE_LOAN => {
                 REMOTE | call.input.address.expose_provenance() as u64
             }
             loan => loan,

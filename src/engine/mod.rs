@@ -3,11 +3,14 @@
 //! Collectives run one after another on one [`Track`]. The sends to each peer, and the receives from
 //! each, have a track of their own, so no order of sends and receives can hold another up.
 
+mod admission;
 mod channel;
+mod devices;
 mod executor;
 mod health;
 mod job;
 mod loans;
+mod prelude;
 mod program;
 mod router;
 mod survey;
@@ -28,6 +31,7 @@ use track::Track;
 use transfers::Transfers;
 
 pub(crate) use channel::Channel;
+pub(crate) use devices::{Borrowed, Devices, Listing};
 pub(crate) use health::{LONG_WAIT, TICK};
 pub(crate) use job::{Completion, Job};
 pub(crate) use loans::{Loans, Views};
@@ -46,6 +50,7 @@ pub(crate) struct Context {
     /// An output of this many bytes will not stay in the cache.
     pub cache_share: usize,
     pub loans: Loans,
+    pub devices: Devices,
     /// Each rank has a core, and so waits may spin.
     pub spins: bool,
     /// The poller is about to sleep, so whoever it waits for must wake it.
@@ -129,7 +134,7 @@ impl Engine {
                 Err(_) => self.fail(&error!(Internal, "rank {} panicked", self.context.rank)),
             }
         }
-        self.each_busy_track(&mut |track, _| Ok(track.abandon())).unwrap_or(Progress::Blocked)
+        self.each_busy_track(&mut |track, context| Ok(track.abandon(context))).unwrap_or(Progress::Blocked)
     }
 
     #[inline(always)]

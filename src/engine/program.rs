@@ -3,6 +3,7 @@
 use oxccl_backend::Reuse;
 
 use super::executor::Executor;
+use super::loans::ON_DEVICE;
 use super::{Channel, Context};
 use crate::algorithms::{self, Algorithm, Plan, Step, Steps, Task};
 use crate::call::{Call, Signature};
@@ -27,6 +28,8 @@ pub(super) struct Program {
     pub steps: Steps,
     next_round: usize,
     pub next_step: usize,
+    /// The messages of the plan, until the executor has been told that they are over.
+    pub unspent_messages: usize,
     /// If `steps` are all those of a call: its recipe. They name no address, so they can serve again.
     recipe: Option<Recipe>,
 }
@@ -35,7 +38,7 @@ impl Program {
     pub fn new(channel: Channel, context: &Context) -> Self {
         let task = channel.blank_task(context);
         let (algorithm, plan, steps) = (algorithms::select(&task, None), Plan::default(), Steps::default());
-        Self { task, algorithm, plan, steps, next_round: 0, next_step: 0, recipe: None }
+        Self { task, algorithm, plan, steps, next_round: 0, next_step: 0, unspent_messages: 0, recipe: None }
     }
 
     /// Starts on `call`, with the steps of the last call if they are the same.
@@ -46,7 +49,7 @@ impl Program {
             signature,
             in_place: call.in_place,
             may_lend: loan != 0,
-            on_device: call.queue.is_some(),
+            on_device: call.device.is_some(),
         };
         if self.recipe == Some(recipe) {
             self.next_step = 0;
@@ -68,9 +71,11 @@ impl Program {
     }
 
     #[inline(always)]
-    fn begin(&self, call: &Call, loan: u64, executor: &mut Executor, context: &Context) {
+    fn begin(&mut self, call: &Call, loan: u64, executor: &mut Executor, context: &Context) {
+        self.unspent_messages = self.plan.rounds;
         let reuse = if call.output.bytes >= context.cache_share { Reuse::Late } else { Reuse::Soon };
-        executor.begin(call, self.plan.tier, reuse, if self.plan.lends { loan } else { 0 });
+        let unlent = if call.device.is_some() { ON_DEVICE } else { 0 };
+        executor.begin(call, self.plan.tier, reuse, if self.plan.lends { loan } else { unlent });
     }
 
     /// Replaces the steps with those of the next round, or of several short ones.
@@ -87,7 +92,7 @@ impl Program {
                 break;
             }
         }
-        if self.is_written() && call.queue.is_some() {
+        if self.is_written() && call.device.is_some() {
             // Deferred like any flag, it keeps the job open until the device is idle.
             self.steps.push(Step::Confirm);
         }

@@ -1,13 +1,13 @@
 //! The small all-to-all in which ranks tell each other what they need to know before they can plan: their
-//! own counts, and whether they can lend their input.
+//! own counts, and where their buffers lie.
 
-use oxccl_backend::{DataType, Result, error};
+use oxccl_backend::{Result, error};
 
-use crate::algorithms::{Kind, Task};
+use crate::algorithms::{Kind, Route, Task};
 use crate::buffer::Span;
 use crate::call::Call;
 
-/// What a rank tells one other, in bytes.
+/// What a rank tells one other. Lengths are in bytes.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct Answer {
@@ -16,47 +16,47 @@ struct Answer {
     block: usize,
     /// The longest block that this rank knows of.
     longest: usize,
-    can_lend: usize,
+    facts: usize,
 }
+
+/// The input is in host memory that the others can read.
+const CAN_LEND: usize = 1;
+const IS_ON_DEVICE: usize = 2;
+/// And it is willing to map and be mapped.
+const CAN_SHARE: usize = 4;
+const IS_IN_PLACE: usize = 8;
 
 #[derive(Default)]
 pub(super) struct Survey {
     told: Vec<Answer>,
     heard: Vec<Answer>,
-    /// While it is under way. It borrows the answers.
-    pub call: Option<Call>,
     /// What this rank has said that it can lend. That holds even if the window is dropped meanwhile.
     pub loan: u64,
 }
 
 impl Survey {
-    /// Makes the all-to-all for `call`, which `task` describes.
-    pub fn ask(&mut self, call: &Call, task: &Task, loan: u64) -> &Call {
+    /// Makes the all-to-all for `call`, which `task` describes. It borrows the answers.
+    pub fn ask(&mut self, call: &Call, task: &Task, loan: u64, can_share: bool) -> Call {
         self.loan = loan;
+        let fact = |fact, is_so| if is_so { fact } else { 0 };
+        let is_on_device = call.device().is_some();
+        let facts = fact(CAN_LEND, loan != 0)
+            | fact(IS_ON_DEVICE, is_on_device)
+            | fact(CAN_SHARE, is_on_device && can_share)
+            | fact(IS_IN_PLACE, call.in_place);
         self.told.clear();
         self.told.extend((0..task.size).map(|receiver| {
             let (origin, block) = task.sent.of(receiver);
-            Answer { origin, block, longest: task.longest, can_lend: (loan != 0).into() }
+            Answer { origin, block, longest: task.longest, facts }
         }));
         self.heard.resize(task.size, Answer::default());
-        self.call.insert(Call {
-            kind: Kind::AllToAll,
-            data_type: DataType::U8,
-            count: size_of::<Answer>(),
-            uneven: false,
-            sent_counts: &[],
-            received_counts: &[],
-            input: Span::of(&self.told[..]),
-            output: Span::of(&raw mut self.heard[..]),
-            in_place: false,
-            queue: None,
-            ..*call
-        })
+        let (told, heard) = (Span::of(&self.told[..]), Span::of(&raw mut self.heard[..]));
+        call.preliminary(Kind::AllToAll, size_of::<Answer>(), told, heard)
     }
 
-    /// Completes `task`, which describes `call`, with what was heard.
-    pub fn conclude(&mut self, call: &Call, task: &mut Task) -> Result<()> {
-        self.call = None;
+    /// Completes `task`, which describes `call`, with what was heard. Its route is [`Route::Mapped`] if
+    /// that is worth trying.
+    pub fn conclude(&self, call: &Call, task: &mut Task) -> Result<()> {
         for sender in task.senders().filter(|_| task.receives()) {
             let width = call.data_type.size();
             let (sent, expected) = (self.heard[sender].block / width, task.received.of(sender).1 / width);
@@ -71,7 +71,16 @@ impl Survey {
         }
         task.origins.extend(self.heard.iter().map(|answer| answer.origin));
         task.longest = self.heard.iter().map(|answer| answer.longest).max().unwrap_or(0);
-        task.all_lend = self.heard.iter().all(|answer| answer.can_lend != 0) && task.gains_if_all_lend();
+        let all = self.heard.iter().fold(!0, |all, answer| all & answer.facts);
+        let any = self.heard.iter().fold(0, |any, answer| any | answer.facts);
+        task.any_in_place = any & IS_IN_PLACE != 0;
+        task.route = match () {
+            _ if task.topology.is_some() => Route::Staged,
+            _ if all & CAN_SHARE != 0 && task.can_be_mapped() => Route::Mapped,
+            _ if any & IS_ON_DEVICE != 0 => Route::Bulk,
+            _ if all & CAN_LEND != 0 && task.gains_if_all_lend() => Route::Lent,
+            _ => Route::Staged,
+        };
         Ok(())
     }
 }

@@ -1,19 +1,22 @@
 //! One channel's jobs, each taken from its number through its rounds to its completion.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::panic::{self, AssertUnwindSafe};
 
 use oxccl_backend::{Mark, Result};
-use oxccl_shm::{Journal, Segment, Stamp};
+use oxccl_shm::{Journal, Stamp};
 
-use super::executor::{Executor, queue_of};
+use super::admission::Admission;
+use super::executor::Executor;
 use super::health::{self, Stall};
+use super::prelude::{Prelude, Scene};
 use super::program::Program;
-use super::survey::Survey;
 use super::transfers::Transfers;
 use super::{Channel, Context, Job, Progress};
-use crate::algorithms::Task;
+use crate::algorithms::{Kind, Route, Task};
 use crate::call::{Call, Signature};
+use crate::log::{Level, log};
 
 /// A rank that only ever sends sees no peer's header, so it looks at their journals this often.
 const CALLS_BETWEEN_COMPARISONS: u64 = Journal::DEPTH / 2;
@@ -28,7 +31,8 @@ pub(super) struct Track {
     /// The first job has its number and its program.
     has_started: bool,
     program: Program,
-    survey: Survey,
+    prelude: Prelude,
+    admission: Admission,
     /// After an error: the end of the work that the device still has.
     abandoned_at: Option<Mark>,
 }
@@ -43,7 +47,8 @@ impl Track {
             jobs: VecDeque::new(),
             has_started: false,
             program: Program::new(channel, context),
-            survey: Survey::default(),
+            prelude: Prelude::default(),
+            admission: Admission::default(),
             abandoned_at: None,
         }
     }
@@ -73,12 +78,18 @@ impl Track {
         if moved {
             self.start(context)?;
         }
+        if self.admission.is_pending() && self.prelude.call.is_none() {
+            if !self.admit(context)? {
+                return Ok(if moved { Progress::Moved } else { Progress::Unheralded });
+            }
+            moved = true;
+        }
         let Some(own_call) = self.jobs.front().and_then(Job::call) else {
-            return Ok(self.finish(&context.segment));
+            return Ok(self.finish(context));
         };
-        let (call, program) = (self.survey.call.as_ref().unwrap_or(own_call), &mut self.program);
-        if let Some(queue) = queue_of(call) {
-            moved |= self.executor.raise_deferred(queue)?;
+        let (call, program) = (self.prelude.call.as_ref().unwrap_or(own_call), &mut self.program);
+        if let Some(device) = call.device() {
+            moved |= self.executor.catch_up(device, context)?;
         }
         if program.has_run_out() && !program.is_written() {
             program.write_on(call);
@@ -91,17 +102,32 @@ impl Track {
             context,
         )?;
         program.next_step += done;
+        moved |= done > 0;
 
-        let awaits_device = self.executor.has_deferred();
-        if awaits_device || !program.has_run_out() || !program.is_written() {
-            let blocked = if awaits_device { Progress::Unheralded } else { Progress::Blocked };
-            return Ok(if moved || done > 0 { Progress::Moved } else { blocked });
+        if self.executor.has_deferred() || !program.has_run_out() || !program.is_written() {
+            return Ok(self.pause(moved, context));
         }
-        self.executor.end(program.plan.rounds);
-        if self.survey.call.is_none() {
-            return Ok(self.finish(&context.segment));
+        self.executor.end(mem::take(&mut program.unspent_messages));
+        if self.prelude.call.is_none() {
+            return Ok(self.finish(context));
         }
-        self.conclude_survey(context).map(|()| Progress::Moved)
+        let (prelude, scene) = self.scene(context);
+        Ok(if prelude.go_on(scene)? || moved { Progress::Moved } else { Progress::Blocked })
+    }
+
+    /// What to report of a program that has to wait.
+    #[inline(always)]
+    fn pause(&mut self, moved: bool, context: &mut Context) -> Progress {
+        if mem::take(&mut self.executor.mailboxes.is_proposed_to) {
+            let (prelude, scene) = self.scene(context);
+            prelude.begin_proposal(scene);
+            return Progress::Moved;
+        }
+        match self.executor.awaits_device() {
+            _ if moved => Progress::Moved,
+            true => Progress::Unheralded,
+            false => Progress::Blocked,
+        }
     }
 
     /// Numbers the first job and, unless it was refused, plans it.
@@ -114,19 +140,23 @@ impl Track {
         }
         self.has_started = true;
         self.calls += 1;
-        let call = self.jobs.front().and_then(Job::call);
-        let signature = match call {
+        let job = &self.jobs[0];
+        let signature = match job.call() {
             Some(call) => Signature::of(call),
             None => Signature::REFUSED,
         };
-        self.executor.stamp = self.announce(call, signature, context);
-        let Some(call) = call else { return Ok(()) };
+        self.executor.stamp = self.announce(job.call(), signature, context);
+        let Some(call) = job.call() else { return Ok(()) };
+        self.admission.begin(job);
 
-        let block = call.count * call.data_type.size();
-        if call.needs_survey()
-            || context.loans.reach_anywhere() && Task::may_gain(call.kind, context.size, block)
-        {
-            self.start_survey(context);
+        if self.needs_survey(call, context) {
+            let (prelude, scene) = self.scene(context);
+            prelude.begin_survey(scene);
+            return Ok(());
+        }
+        if call.device.is_some() && self.should_propose(call, context) {
+            let (prelude, scene) = self.scene(context);
+            prelude.begin_proposal(scene);
             return Ok(());
         }
         self.program.load(call, signature, &mut self.executor, context);
@@ -138,24 +168,54 @@ impl Track {
         Ok(())
     }
 
-    #[cold]
-    fn start_survey(&mut self, context: &Context) {
-        let call = self.jobs.front().and_then(Job::call).expect("the job has started");
-        call.describe(&mut self.program.task);
-        let loan = if call.in_place { 0 } else { context.loans.offer_anywhere(call) };
-        let survey = self.survey.ask(call, &self.program.task, loan);
-        self.program.load(survey, Signature::of(survey), &mut self.executor, context);
+    /// It reads only what all ranks share. So they look for devices in a call that is long enough to bear
+    /// the cost, and in every call once they have all met one.
+    #[inline(always)]
+    fn needs_survey(&self, call: &Call, context: &Context) -> bool {
+        let block = call.count * call.data_type.size();
+        let is_long = block >= self.program.task.capacity.bulk() && !call.uneven;
+        let looks_for_devices = (is_long || self.executor.mailboxes.has_met_device)
+            && context.router.is_none()
+            && call.kind.is_collective()
+            && call.kind != Kind::Barrier;
+        call.needs_survey()
+            || looks_for_devices
+            || context.loans.reach_anywhere() && Task::may_gain(call.kind, context.size, block)
     }
 
+    fn should_propose(&self, call: &Call, context: &Context) -> bool {
+        call.kind == Kind::Send
+            && context.router.is_none()
+            && context.devices.sharing.is_allowed()
+            && self.program.task.outlasts_lane(call.input.bytes)
+    }
+
+    fn scene<'a>(&'a mut self, context: &'a mut Context) -> (&'a mut Prelude, Scene<'a>) {
+        let call = self.jobs.front().and_then(Job::call).expect("the job has started");
+        (&mut self.prelude, Scene { call, program: &mut self.program, executor: &mut self.executor, context })
+    }
+
+    /// Returns whether the first job may touch its buffers. If so, it readies the host memory for that.
     #[cold]
-    fn conclude_survey(&mut self, context: &Context) -> Result<()> {
-        let (call, task) =
-            (self.jobs.front().and_then(Job::call).expect("the job has started"), &mut self.program.task);
-        call.describe(task);
-        self.survey.conclude(call, task)?;
-        let loan = if task.all_lend { self.survey.loan } else { context.loans.offer(call) };
-        self.program.load_task(call, loan, &mut self.executor, context);
-        Ok(())
+    fn admit(&mut self, context: &mut Context) -> Result<bool> {
+        let job = &mut self.jobs[0];
+        if let Some(device) = job.call().and_then(Call::device) {
+            // Pinning can wait for the device, so the less of the stream is held up, the better.
+            if self.program.task.route != Route::Mapped {
+                context.devices.pin_segment(device, &context.segment);
+            }
+            self.executor.transfers.iter_mut().for_each(|transfers| transfers.pin_scratch(device));
+        }
+        let is_admitted = self.admission.poll(job)?;
+        if let (Channel::Collective, Some(call)) = (self.executor.channel, job.call()) {
+            self.executor.stamp.note = call.scale;
+        }
+        Ok(is_admitted)
+    }
+
+    /// What holds the first job up, if it is [`Progress::Unheralded`].
+    pub fn local_obstacle(&self) -> &'static str {
+        if self.admission.awaits_turn() { "the work before it in its stream" } else { "its device" }
     }
 
     /// Leaves word of the call for the peers, and decides what this rank's messages will say of it.
@@ -180,31 +240,54 @@ impl Track {
     }
 
     #[inline(always)]
-    fn finish(&mut self, segment: &Segment) -> Progress {
+    fn finish(&mut self, context: &mut Context) -> Progress {
         self.has_started = false;
         if self.executor.channel == Channel::Collective {
-            segment.journal(segment.rank()).finish(self.calls);
+            context.segment.journal(context.segment.rank()).finish(self.calls);
         }
         if let Some(job) = self.jobs.pop_front() {
+            if job.call().is_some_and(|call| call.device.is_some()) {
+                self.clear_up_after_device(context);
+            }
             job.complete(true);
         }
         Progress::Finished
     }
 
-    /// Fails every job, once the device has let go of the buffers.
     #[cold]
-    pub fn abandon(&mut self) -> Progress {
+    fn clear_up_after_device(&mut self, context: &mut Context) {
+        self.prelude.end();
+        if let Some(transfers) = &mut self.executor.transfers {
+            transfers.give_back_bounces(&mut context.devices);
+        }
+    }
+
+    /// Fails every job, once the devices have let go of the buffers.
+    #[cold]
+    pub fn abandon(&mut self, context: &Context) -> Progress {
         if self.has_started
-            && let Some(queue) = self.jobs.front().and_then(Job::call).and_then(queue_of)
+            && let Some(device) = self.jobs.front().and_then(Job::call).and_then(Call::device)
         {
             let is_busy = || -> Result<bool> {
-                self.abandoned_at = self.abandoned_at.map_or_else(|| queue.mark(), |mark| Ok(Some(mark)))?;
-                self.abandoned_at.map_or(Ok(false), |mark| Ok(!queue.has_reached(mark)?))
+                self.abandoned_at = self.abandoned_at.map_or_else(|| device.mark(), |mark| Ok(Some(mark)))?;
+                self.abandoned_at.map_or(Ok(false), |mark| Ok(!device.has_reached(mark)?))
             };
-            // A queue that has failed has also stopped.
+            // A device that has failed has also stopped.
             if let Ok(Ok(true)) = panic::catch_unwind(AssertUnwindSafe(is_busy)) {
                 return Progress::Unheralded;
             }
+            let (mailboxes, plan) = (&self.executor.mailboxes, self.program.plan);
+            if context.router.is_none() {
+                mailboxes.give_up();
+            }
+            // They are threads of this process, and in this call, so they will soon give up too.
+            let mut readers = self.prelude.unprotected_readers();
+            if plan.lends && readers.any(|index| mailboxes.may_still_read(index, plan.rounds)) {
+                return Progress::Unheralded;
+            }
+        }
+        if let (true, Err(error)) = (self.jobs.iter().any(Job::is_unattended), context.segment.check()) {
+            log!(Level::Error, "rank {}: a call in a stream has failed: {error}", context.rank);
         }
         self.has_started = false;
         self.jobs.drain(..).for_each(|job| job.complete(false));

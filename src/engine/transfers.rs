@@ -1,14 +1,13 @@
 //! One track's sends and receives over the router: their tags, their groups, and their scratch memory.
 
 use oxccl_backend::transport::{Completion, Fault, Posted, Stream, TAG_MASK, Transfer};
-use oxccl_backend::{Queue, Result, Reuse};
+use oxccl_backend::{Device, Result};
 
 use super::Channel;
+use super::devices::{Block, Bounces, Devices};
 use super::router::Router;
 use crate::algorithms::{self, Topology};
 use crate::call::mix;
-
-const LINE: usize = 64;
 
 /// In place of the peer of a transfer that has finished.
 const SETTLED: usize = usize::MAX;
@@ -18,8 +17,7 @@ const SETTLED: usize = usize::MAX;
 struct Group {
     peers: Vec<usize>,
     pending: usize,
-    /// Host copies of a device's data, with the place that a received one is for.
-    bounces: Vec<(Vec<u8>, Option<*mut u8>)>,
+    bounces: Bounces,
 }
 
 /// What a step asks for.
@@ -39,13 +37,7 @@ pub(super) struct Transfers {
     groups: [Group; Topology::DEPTH],
     /// By peer: the receives and the sends so far.
     counts: Vec<[u64; 2]>,
-    /// Reached only through `scratch`.
-    _memory: Vec<u8>,
-    scratch: *mut u8,
-    /// The bounce for the transfer that is about to be posted.
-    staged: Option<Vec<u8>>,
-    /// Bounces that the device may still be reading.
-    retired: Vec<Vec<u8>>,
+    scratch: Block,
     /// The first transfer that failed. It stays pending, so that the cause can be found out.
     pub fault: Option<(usize, Fault)>,
 }
@@ -56,27 +48,20 @@ impl Transfers {
             Channel::Collective => (ranks, Topology::DEPTH * router.topology.workspace),
             _ => (1, algorithms::STREAM_SCRATCH),
         };
-        let (groups, retired) = Default::default();
-        let mut memory = vec![0; bytes + LINE];
-        let scratch = memory.as_mut_ptr().wrapping_add(memory.as_ptr().align_offset(LINE));
+        let scratch = Block::new(bytes);
         if channel == Channel::Collective {
             // SAFETY: the engine drops its router before its tracks.
-            unsafe { router.register(scratch, bytes)? };
+            unsafe { router.register(scratch.start(), bytes)? };
         }
-        Ok(Self {
-            channel,
-            groups,
-            counts: vec![[0; 2]; peers],
-            _memory: memory,
-            scratch,
-            staged: None,
-            retired,
-            fault: None,
-        })
+        Ok(Self { channel, groups: Default::default(), counts: vec![[0; 2]; peers], scratch, fault: None })
     }
 
     pub fn scratch(&self) -> *mut u8 {
-        self.scratch
+        self.scratch.start()
+    }
+
+    pub fn pin_scratch(&mut self, device: &dyn Device) {
+        self.scratch.pin(device);
     }
 
     /// The track that a completion belongs to, as its [`Channel::lane_index`].
@@ -114,32 +99,24 @@ impl Transfers {
         Ok(true)
     }
 
-    /// Starts to copy out what a device is to send. It does so once for each transfer.
+    /// Says where on the host a transfer of the device's memory is to go or come from.
     ///
     /// # Safety
-    /// The memory is the queue's, and valid until the queue is idle.
-    pub unsafe fn stage(&mut self, order: Order, queue: &dyn Queue) -> Result<()> {
-        if self.staged.is_some() {
-            return Ok(());
-        }
-        let bounce = self.staged.insert(vec![0; order.bytes]);
-        if order.sends && order.bytes > 0 {
-            // SAFETY: by this function's own condition; the bounce is kept for as long.
-            unsafe { queue.copy(order.address, bounce.as_mut_ptr(), order.bytes, Reuse::Soon)? };
-        }
-        Ok(())
+    /// The memory is valid until the device is idle.
+    pub unsafe fn bounce(
+        &mut self,
+        order: Order,
+        device: &dyn Device,
+        devices: &mut Devices,
+    ) -> Result<*mut u8> {
+        let bounces = &mut self.groups[order.group].bounces;
+        // SAFETY: by this function's own condition.
+        unsafe { bounces.add((order.address, order.bytes), order.sends, device, &mut devices.spare_blocks) }
     }
 
-    /// Like [`post`](Self::post) for a device's memory, once it is staged and the queue is idle.
-    pub fn post_bounced(&mut self, order: Order, router: &mut Router) -> Result<bool> {
-        self.retired.clear();
-        let address = self.staged.as_mut().expect("it was staged").as_mut_ptr();
-        // SAFETY: the group keeps the bounce until it has been awaited.
-        let posted = unsafe { self.post(Order { address, ..order }, router)? };
-        if let Some(bounce) = self.staged.take_if(|_| posted) {
-            self.groups[order.group].bounces.push((bounce, (!order.sends).then_some(order.address)));
-        }
-        Ok(posted)
+    /// Once the device is idle.
+    pub fn give_back_bounces(&mut self, devices: &mut Devices) {
+        self.groups.iter_mut().for_each(|group| group.bounces.give_back(&mut devices.spare_blocks));
     }
 
     pub fn settle(&mut self, completion: Completion) {
@@ -169,20 +146,11 @@ impl Transfers {
     /// Readies a group that is not pending for more, and hands a device what was received for it.
     ///
     /// # Safety
-    /// The places that the group's receives named are still valid for `queue`.
-    pub unsafe fn conclude(&mut self, group: usize, queue: Option<&dyn Queue>) -> Result<()> {
+    /// The places that the group's receives named are still valid for `device`.
+    pub unsafe fn conclude(&mut self, group: usize, device: Option<&dyn Device>) -> Result<()> {
         let group = &mut self.groups[group];
         group.peers.clear();
-        while let Some(queue) = queue
-            && let Some((bounce, destination)) = group.bounces.pop()
-        {
-            if let Some(destination) = destination.filter(|_| !bounce.is_empty()) {
-                let (source, bytes) = (bounce.as_ptr(), bounce.len());
-                self.retired.push(bounce);
-                // SAFETY: by this function's own condition; the bounce is kept until the queue is idle.
-                unsafe { queue.copy(source, destination, bytes, Reuse::Soon)? };
-            }
-        }
-        Ok(())
+        // SAFETY: by this function's own condition.
+        device.map_or(Ok(()), |device| unsafe { group.bounces.deliver(device) })
     }
 }

@@ -99,6 +99,13 @@ pub(super) static SETTINGS: &[Setting] = &[
         show: |settings| show_switch(settings.kernel_copy),
     },
     Setting {
+        name: "OXCCL_DEVICE_MAPPING",
+        meaning: "whether ranks of a host read each other's device memory where it lies",
+        accepts: || "1 or 0, on or off".into(),
+        parse: |settings, text| parse_switch(text).map(|is_on| settings.device_mapping = is_on),
+        show: |settings| show_switch(settings.device_mapping),
+    },
+    Setting {
         name: TRANSPORT,
         meaning: "the network between hosts; one that is named carries all traffic; the same on all ranks",
         accepts: || choices("auto", NETWORKS.iter().map(|network| network.name)),

@@ -187,14 +187,14 @@ fn can_read(processes: &[Process], settings: &Settings) -> bool {
 }
 
 /// A host's segment, from its first rank.
-type Offered<'a> = Option<Result<(Offer<'a>, Arc<OwnedFd>)>>;
+type Offered = Option<Result<(Offer, Arc<OwnedFd>)>>;
 
-fn ticket_of(offered: &Offered<'_>) -> Ticket {
+fn ticket_of(offered: &Offered) -> Ticket {
     offered.iter().flatten().next().map(|(offer, _)| offer.ticket()).unwrap_or_default()
 }
 
 impl Joiner<'_> {
-    fn offer(&self, layout: Layout) -> Result<(Offer<'_>, Arc<OwnedFd>)> {
+    fn offer(&self, layout: Layout) -> Result<(Offer, Arc<OwnedFd>)> {
         let file = Arc::new(layout.create_file()?);
         Ok((self.keeper.as_ref().map_err(Error::clone)?.offer(Arc::clone(&file))?, file))
     }
@@ -203,7 +203,7 @@ impl Joiner<'_> {
     fn attach(
         &self,
         exchange: &dyn Exchange,
-        own: &Offered<'_>,
+        own: &Offered,
         ticket: Ticket,
         leader: usize,
         layout: Layout,

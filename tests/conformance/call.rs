@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::{ptr, slice};
 
-use oxccl::backend::Queue;
+use oxccl::backend::Device;
 use oxccl::{Buffers, Communicator, Operation, RawBuffers, Result, Untyped};
 
 use crate::memory::{Arena, Buffer, Side};
@@ -13,7 +13,7 @@ pub struct Call<'a> {
     pub role: Role<'a>,
     input: *mut u8,
     output: *mut u8,
-    queue: Option<Arc<dyn Queue>>,
+    device: Option<Arc<dyn Device>>,
     /// Of an input and an output, or of the one buffer.
     expectations: Vec<Expectation<'a>>,
 }
@@ -58,8 +58,8 @@ impl<'a> Call<'a> {
                     .map_or(unused_output, |output| place("output", Side::Output, &unlike(&output), output)),
             )
         };
-        let queue = arenas[..if is_in_place { 1 } else { 2 }].iter().find_map(|arena| arena.memory.queue());
-        Self { role, input, output, queue, expectations }
+        let device = arenas[..if is_in_place { 1 } else { 2 }].iter().find_map(|arena| arena.memory.device());
+        Self { role, input, output, device, expectations }
     }
 
     /// The call that takes these must finish before this is checked or dropped.
@@ -67,18 +67,25 @@ impl<'a> Call<'a> {
         // SAFETY: the model has sized the buffers, and only `check` touches them again.
         let raw =
             unsafe { RawBuffers::new(self.input, self.output, self.role.count(), self.role.case.data_type) };
-        self.queue.clone().into_iter().fold(raw, RawBuffers::on)
+        self.device.clone().into_iter().fold(raw, RawBuffers::on)
+    }
+
+    /// Fills the buffers with rubbish, and returns what puts their contents back.
+    pub fn withhold(&self) -> impl FnOnce() {
+        let buffers = self.expectations.iter().map(|expectation| &expectation.buffer);
+        let withheld: Vec<_> = buffers.map(|buffer| (buffer, buffer.swap(&vec![0xdd; buffer.len]))).collect();
+        move || withheld.iter().for_each(|(buffer, contents)| _ = buffer.swap(contents))
     }
 
     /// Blocks. On the host, half of the calls take the other way in: slices, and the named methods.
     pub fn run(&self, comm: &Communicator) -> Result<()> {
         let (operation, case) = (self.role.operation(), self.role.case);
-        if self.queue.is_some() || case.rng(("slices", self.role.rank)).bool() {
+        if self.device.is_some() || case.rng(("slices", self.role.rank)).bool() {
             return comm.run(operation, self.buffers());
         }
         let slice = |name| {
             let found = self.expectations.iter().find(|expectation| expectation.name == name);
-            // SAFETY: with no queue it is host memory, and each name is asked for once.
+            // SAFETY: with no device it is host memory, and each name is asked for once.
             let borrow = |buffer: &Buffer| unsafe { slice::from_raw_parts_mut(buffer.address(), buffer.len) };
             Untyped(found.map_or(&mut [][..], |found| borrow(&found.buffer)), case.data_type)
         };

@@ -13,15 +13,17 @@ mod case;
 mod counts;
 mod harness;
 mod limits;
+mod mapping;
 mod memory;
 mod model;
 mod queue_faults;
 mod runner;
 mod scenarios;
 mod setup;
+mod streams;
 mod values;
 
-use memory::{Side, host, late, window};
+use memory::{Side, host, late, late_and_mappable, window};
 use setup::{Setup, Variables};
 
 scenarios::for_each_setup! {
@@ -30,6 +32,7 @@ scenarios::for_each_setup! {
     in_windows_on_some_ranks: Setup::new(|rank, _| [window, host][rank % 2]),
     with_inputs_in_windows: Setup::new(|_, side| if side == Side::Input { window } else { host }),
     on_a_late_device: Setup::new(|_, _| late),
+    on_a_late_device_that_peers_map: Setup::new(|_, _| late_and_mappable),
     on_a_late_device_and_the_host: Setup::new(|rank, side| match (rank % 3, side) {
         (0, _) | (2, Side::Output) => late,
         (1, Side::Input) => window,

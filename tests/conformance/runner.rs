@@ -3,7 +3,8 @@
 use std::thread;
 use std::time::Duration;
 
-use oxccl::{Batch, Communicator, Error};
+use oxccl::backend::Stream as DeviceStream;
+use oxccl::{Batch, Communicator, Error, Turn};
 
 use crate::call::Call;
 use crate::case::{Case, seeded};
@@ -38,6 +39,8 @@ impl Mode {
 pub struct Runner<'a> {
     comm: &'a Communicator,
     setup: &'a Setup,
+    /// The calls that do not block go in it.
+    stream: Option<Box<dyn DeviceStream>>,
     arenas: [Arena; 2],
 }
 
@@ -46,7 +49,8 @@ impl<'a> Runner<'a> {
     pub fn new(comm: &'a Communicator, setup: &'a Setup, cases: &[Case], in_flight: usize) -> Self {
         let longest = cases.iter().map(Case::room).max().expect("there are cases");
         let arena = |side| Arena::new(comm, (setup.memory)(comm.rank(), side), in_flight, longest);
-        Self { comm, setup, arenas: [Side::Input, Side::Output].map(arena) }
+        let arenas = [Side::Input, Side::Output].map(arena);
+        Self { comm, setup, stream: arenas.iter().find_map(|arena| arena.memory.stream()), arenas }
     }
 
     /// Runs the cases in groups. Each rank picks a mode for each group, with no regard to its peers'.
@@ -70,7 +74,10 @@ impl<'a> Runner<'a> {
         thread::sleep(delay);
         match mode {
             Mode::Blocking => calls.into_iter().for_each(|calls| self.block(calls)),
-            Mode::NonBlocking(order) => self.start(order.arrange(calls)),
+            Mode::NonBlocking(order) => match &self.stream {
+                Some(stream) => self.enqueue(&**stream, order.arrange(calls)),
+                None => self.start(order.arrange(calls)),
+            },
             Mode::Batched(order) => self.batch(order.arrange(calls)),
         }
     }
@@ -96,6 +103,22 @@ impl<'a> Runner<'a> {
         }
     }
 
+    /// The inputs come from work that is still in the stream, and nothing but the stream is waited for.
+    fn enqueue(&self, stream: &dyn DeviceStream, calls: Vec<Call<'_>>) {
+        let restorers: Vec<_> = calls.iter().map(Call::withhold).collect();
+        let (earlier_work, turn) = (stream.hold().unwrap(), Turn::take(stream).unwrap());
+        for call in &calls {
+            self.comm.enqueue(&turn, call.role.operation(), call.buffers()).unwrap();
+        }
+        drop(turn);
+        thread::sleep(Duration::from_micros(300));
+        restorers.into_iter().for_each(|restore| restore());
+        drop(earlier_work);
+        pass(stream);
+        let outcome = self.comm.status();
+        calls.into_iter().for_each(|call| call.check(outcome.clone()));
+    }
+
     fn batch(&self, calls: Vec<Call<'_>>) {
         let mut batch = Batch::new();
         for call in &calls {
@@ -119,6 +142,14 @@ impl Order {
             _ => 2,
         });
         calls
+    }
+}
+
+/// Waits until the stream has done all its work.
+pub fn pass(stream: &dyn DeviceStream) {
+    let end = stream.hold().unwrap();
+    while !end.is_reached().unwrap() {
+        thread::sleep(Duration::from_micros(100));
     }
 }
 

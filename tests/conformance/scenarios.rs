@@ -52,8 +52,6 @@ macro_rules! for_each_setup {
 
 pub(crate) use for_each_setup;
 
-const SIZES: [usize; 5] = [1, 2, 3, 5, 8];
-
 /// Long enough for the others to get as far as they can, and to fall asleep.
 const HEAD_START: Duration = Duration::from_millis(3);
 
@@ -62,7 +60,7 @@ fn job(setup: &Setup, size: usize) -> Job {
 }
 
 pub fn counts_around_every_boundary(setup: &Setup) {
-    for size in SIZES {
+    for &size in setup.sizes {
         job(setup, size).run(|rank| {
             Runner::run_all(&rank.join(), setup, &around_boundaries(size, &mut seeded(size)));
         });
@@ -70,25 +68,30 @@ pub fn counts_around_every_boundary(setup: &Setup) {
 }
 
 pub fn every_algorithm(setup: &Setup) {
-    for algorithm in choices("OXCCL_ALGO") {
-        for size in SIZES {
-            job(setup, size).env("OXCCL_ALGO", &algorithm).run(|rank| {
-                let (comm, mut rng) = (rank.join(), seeded((&algorithm, size)));
+    for &size in setup.sizes {
+        job(setup, size).run(|rank| {
+            let unforced = rank.join();
+            for algorithm in choices("OXCCL_ALGO") {
+                let (comm, mut rng) =
+                    (rejoin(&unforced, "OXCCL_ALGO", &algorithm), seeded((&algorithm, size)));
                 let mut cases = around_boundaries(size, &mut rng);
                 // Where the selector makes the same choice, the scenario above has done the work.
-                let mut unforced = comm.settings().clone();
-                unforced.set("OXCCL_ALGO", "auto").unwrap();
-                let unforced =
-                    Communicator::join_with(&share_an_id(&comm), rank.index, size, &unforced).unwrap();
                 cases.retain(|case| algorithm_for(case, &comm) != algorithm_for(case, &unforced));
                 for case in &cases {
                     assert_eq!(algorithm_for(case, &comm), Some(&*algorithm), "{case:?}");
                 }
                 cases.extend(every_shape(size, &TIERS[1..3], &mut rng));
                 Runner::run_all(&comm, setup, &cases);
-            });
-        }
+            }
+        });
     }
+}
+
+/// The same ranks, with one setting changed. It saves starting processes, and their devices.
+fn rejoin(comm: &Communicator, name: &str, value: &str) -> Communicator {
+    let mut settings = comm.settings().clone();
+    settings.set(name, value).unwrap();
+    Communicator::join_with(&share_an_id(comm), comm.rank(), comm.size(), &settings).unwrap()
 }
 
 fn share_an_id(comm: &Communicator) -> UniqueId {
@@ -109,8 +112,9 @@ fn algorithm_for(case: &Case, comm: &Communicator) -> Option<&'static str> {
 pub fn every_type_and_op_on_every_instruction_set(setup: &Setup) {
     let isas = choices("OXCCL_ISA");
     // Each instruction set on its own, and then ranks that differ.
-    let alike = isas.iter().map(|isa| vec![isa; 3]);
-    for isas in alike.chain(SIZES.map(|size| isas.iter().rev().cycle().take(size).collect())) {
+    let alike = isas.iter().map(|isa| vec![isa; 3]).filter(|_| setup.folds_on_the_host);
+    let differing = setup.sizes.iter().map(|&size| isas.iter().rev().cycle().take(size).collect());
+    for isas in alike.chain(differing) {
         let (size, ranks) = (isas.len(), isas.iter().enumerate());
         let job = ranks.fold(job(setup, size), |job, (rank, isa)| job.rank_env(rank, "OXCCL_ISA", isa));
         job.run(|rank| {
@@ -133,7 +137,7 @@ pub fn every_type_and_op_on_every_instruction_set(setup: &Setup) {
 }
 
 pub fn every_root_in_and_out_of_place(setup: &Setup) {
-    for size in SIZES {
+    for &size in setup.sizes {
         job(setup, size).run(|rank| {
             let (mut cases, mut rng) = (Vec::new(), seeded(("roots", size)));
             for shape in Shape::ALL {
@@ -159,7 +163,7 @@ pub fn every_root_in_and_out_of_place(setup: &Setup) {
 /// Every rank sends to every rank, itself included, a little and more than a lane holds. So any order
 /// would deadlock if one call held another up.
 pub fn sends_and_receives_in_any_order(setup: &Setup) {
-    for size in SIZES {
+    for &size in setup.sizes {
         job(setup, size).run(|rank| {
             let (comm, mut rng) = (rank.join(), seeded(("transfers", size)));
             for mode in
@@ -199,7 +203,7 @@ pub fn a_late_rank_is_not_overrun(setup: &Setup) {
 }
 
 pub fn a_barrier_waits_for_every_rank(setup: &Setup) {
-    for size in SIZES {
+    for &size in setup.sizes {
         job(setup, size).run(|rank| {
             let comm = rank.join();
             for last in 0..size {
@@ -300,7 +304,7 @@ pub fn the_same_bits_on_every_rank_and_in_every_run(setup: &Setup) {
                     // SAFETY: it holds `count` elements, and the call blocks.
                     let raw =
                         unsafe { RawBuffers::new(buffer.address(), buffer.address(), case.count, data_type) };
-                    let raw = arena.memory.queue().into_iter().fold(raw, RawBuffers::on);
+                    let raw = arena.memory.device().into_iter().fold(raw, RawBuffers::on);
                     comm.run(Operation::AllReduce { op: Op::Sum }, raw).unwrap();
                     buffer.reclaim().unwrap()
                 });

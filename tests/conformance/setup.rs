@@ -16,13 +16,30 @@ pub struct Setup {
     /// By rank. A call that is in place uses the input's memory.
     pub memory: fn(usize, Side) -> Allocator,
     pub floats: Floats,
+    /// The numbers of ranks that most scenarios try.
+    pub sizes: &'static [usize],
+    /// So that its instruction set matters.
+    pub folds_on_the_host: bool,
     env: fn(usize) -> Variables,
     new_job: fn(usize) -> Job,
 }
 
 impl Setup {
     pub fn new(memory: fn(usize, Side) -> Allocator) -> Self {
-        Self { memory, floats: Floats::OrderSensitive, env: |_| Vec::new(), new_job: Job::new }
+        Self {
+            memory,
+            floats: Floats::OrderSensitive,
+            sizes: &[1, 2, 3, 5, 8],
+            folds_on_the_host: true,
+            env: |_| Vec::new(),
+            new_job: Job::new,
+        }
+    }
+
+    /// For a real device, on which every process is slow to start.
+    #[allow(dead_code, reason = "a build may have no backend for devices")]
+    pub fn on_devices(self, sizes: &'static [usize]) -> Self {
+        Self { sizes, folds_on_the_host: false, ..self }
     }
 
     /// Gives each rank variables of its own.

@@ -80,11 +80,16 @@ impl Keeper {
         !lock(&self.office.books).deaths_go_unseen
     }
 
+    /// A random number, which tells this process from others.
+    pub fn name(&self) -> u64 {
+        self.office.socket_name
+    }
+
     /// Gives `file` to whoever shows the ticket, until the result is dropped.
-    pub fn offer(&self, file: Arc<OwnedFd>) -> Result<Offer<'_>> {
+    pub fn offer(&self, file: Arc<OwnedFd>) -> Result<Offer> {
         let ticket = Ticket { socket: self.office.socket_name, secret: random()? };
         lock(&self.office.books).offers.push((ticket.secret, file));
-        Ok(Offer { office: &self.office, ticket })
+        Ok(Offer { office: Arc::clone(&self.office), ticket })
     }
 }
 
@@ -151,20 +156,20 @@ impl Drop for Attendance {
     }
 }
 
-/// A descriptor that peers can [`fetch`](crate::fetch).
-pub struct Offer<'a> {
-    office: &'a Office,
+/// A descriptor that peers can [`fetch`](crate::fetch) while its keeper runs.
+pub struct Offer {
+    office: Arc<Office>,
     ticket: Ticket,
 }
 
-impl Offer<'_> {
+impl Offer {
     /// What a peer must show.
     pub fn ticket(&self) -> Ticket {
         self.ticket
     }
 }
 
-impl Drop for Offer<'_> {
+impl Drop for Offer {
     fn drop(&mut self) {
         lock(&self.office.books).offers.retain(|(secret, _)| *secret != self.ticket.secret);
     }

@@ -2,7 +2,7 @@
 //!
 //! Message `m` has its header in cell `m % CELLS`. A small payload follows the header; a large one
 //! lies in slot `m % SLOTS`. Cells are many, so that a rank that only sends can run ahead. Slots are
-//! few, so that they stay in the cache.
+//! few, so that they stay in the cache. An outbox also has bulk slots, which only calls on devices touch.
 
 use std::marker::PhantomData;
 
@@ -11,6 +11,7 @@ use crate::{Counter, Header};
 const LINE: usize = 64;
 const CELLS: u64 = 16;
 const SLOTS: u64 = 4;
+const MAX_BULK_SLOT: usize = 4 << 20;
 
 /// Where a message's payload lies.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -22,6 +23,8 @@ pub enum Tier {
     Cell,
     /// In one of the large slots.
     Slot,
+    /// In one of an outbox's bulk slots, since a device is slow to start each copy.
+    Bulk,
 }
 
 impl Tier {
@@ -30,7 +33,7 @@ impl Tier {
     pub const fn depth(self) -> u64 {
         match self {
             Self::Line | Self::Cell => CELLS,
-            Self::Slot => SLOTS,
+            Self::Slot | Self::Bulk => SLOTS,
         }
     }
 
@@ -54,15 +57,23 @@ impl Capacity {
     /// The largest payload of [`Tier::Line`].
     pub const LINE: usize = LINE - size_of::<Header>();
 
-    /// The nearest place that holds `bytes`, which is at most a slot.
+    /// The largest payload of [`Tier::Bulk`].
+    #[inline(always)]
+    pub const fn bulk(self) -> usize {
+        bulk_slot(self.slot)
+    }
+
+    /// The nearest place that holds `bytes`, which is at most a bulk slot.
     #[inline(always)]
     pub const fn tier(self, bytes: usize) -> Tier {
         if bytes <= Self::LINE {
             Tier::Line
         } else if bytes <= self.cell {
             Tier::Cell
-        } else {
+        } else if bytes <= self.slot {
             Tier::Slot
+        } else {
+            Tier::Bulk
         }
     }
 
@@ -80,6 +91,16 @@ impl Capacity {
     pub(crate) const fn ring_bytes(self) -> usize {
         (self.slots_start() + SLOTS as usize * self.slot).next_multiple_of(2 * LINE)
     }
+
+    /// What an outbox has beyond [`ring_bytes`](Self::ring_bytes).
+    pub(crate) const fn bulk_bytes(self) -> usize {
+        SLOTS as usize * self.bulk()
+    }
+}
+
+#[inline(always)]
+const fn bulk_slot(slot: usize) -> usize {
+    if 8 * slot < MAX_BULK_SLOT { 8 * slot } else { MAX_BULK_SLOT }
 }
 
 #[repr(C, align(128))]
@@ -87,6 +108,8 @@ struct Control {
     released: Counter,
     refused_send: Counter,
     refused_receive: Counter,
+    verdict: Counter,
+    has_given_up: Counter,
 }
 
 /// A view of one ring in a [`Segment`](crate::Segment).
@@ -137,6 +160,10 @@ impl<'a> Ring<'a> {
             Tier::Line => self.cell_offset(message % CELLS) + size_of::<Header>(),
             Tier::Cell => self.cell_offset(message % CELLS) + LINE,
             Tier::Slot => self.cell_offset(CELLS) + (message % SLOTS) as usize * self.slot_bytes as usize,
+            Tier::Bulk => {
+                let (place, slot) = ((message % SLOTS) as usize, self.slot_bytes as usize);
+                self.cell_offset(CELLS) + SLOTS as usize * slot + place * bulk_slot(slot)
+            }
         }
     }
 
@@ -163,6 +190,16 @@ impl<'a> Ring<'a> {
     /// The number of the last receive on this lane whose arguments were refused.
     pub fn refused_receive(self) -> &'a Counter {
         &self.control().refused_receive
+    }
+
+    /// What the receiver of a lane last answered its sender.
+    pub fn verdict(self) -> &'a Counter {
+        &self.control().verdict
+    }
+
+    /// Not 0 once whoever sets [`released`](Self::released) has stopped reading for good.
+    pub fn has_given_up(self) -> &'a Counter {
+        &self.control().has_given_up
     }
 
     #[inline(always)]

@@ -53,7 +53,7 @@ impl Layout {
         // A rank's lanes divide one budget, however many peers it has.
         let lane = Capacity { cell: 192, slot: ((1 << 20) / ranks.next_power_of_two()).min(slot / 256 * 64) };
         let outboxes_start = desk_start(ranks);
-        let (outbox_bytes, lane_bytes) = (outbox.ring_bytes(), lane.ring_bytes());
+        let (outbox_bytes, lane_bytes) = (outbox.ring_bytes() + outbox.bulk_bytes(), lane.ring_bytes());
         let lanes_start = outboxes_start + ranks * outbox_bytes;
         Self { ranks, outbox, lane, outboxes_start, outbox_bytes, lanes_start, lane_bytes, lanes_a_pair: 1 }
     }
@@ -112,6 +112,11 @@ impl Segment {
     #[inline(always)]
     pub fn layout(&self) -> &Layout {
         &self.layout
+    }
+
+    /// The first byte of the mapping, and the length of its pages.
+    pub fn pages(&self) -> (*mut u8, usize) {
+        (self.at(0), self.layout.bytes().next_multiple_of(rustix::param::page_size()))
     }
 
     /// Whose view this is.
@@ -248,9 +253,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_rank_never_has_16_mib() {
+    fn a_rank_never_has_16_mib_nor_more_than_16_for_devices() {
         for ranks in 1..=MAX_RANKS {
-            assert!(Layout::new(ranks, Layout::MAX_SLOT).bytes() / ranks < 16 << 20, "{ranks} ranks");
+            let layout = Layout::new(ranks, Layout::MAX_SLOT);
+            let for_devices = layout.outbox.bulk_bytes();
+            assert!(layout.bytes() / ranks - for_devices < 16 << 20, "{ranks} ranks");
+            assert!(for_devices <= 16 << 20);
             // The other 4 MiB are the workspace of the network's algorithms.
             assert!(Layout::routed(ranks, Layout::MAX_SLOT).bytes() / ranks < 12 << 20, "{ranks} ranks");
         }

@@ -20,6 +20,8 @@ pub struct Setup {
     pub ranks: usize,
     pub pinned: bool,
     pub windows: bool,
+    /// The backend whose memory the buffers are in.
+    pub device: Option<&'static str>,
     pub backends: BTreeMap<&'static str, String>,
     pub settings: BTreeMap<&'static str, String>,
 }

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use oxccl::{Communicator, Op, Result};
+use oxccl::{Communicator, DeviceBuffer, Op, Result};
 use serde::Serialize;
 
 use super::Options;
@@ -44,12 +44,18 @@ pub struct Meter<'a> {
     comm: &'a Communicator,
     options: &'a Options,
     memory: &'a mut [u8],
+    twin: Option<&'a mut DeviceBuffer<u8>>,
     seed: u64,
 }
 
 impl<'a> Meter<'a> {
-    pub fn new(comm: &'a Communicator, options: &'a Options, memory: &'a mut [u8]) -> Self {
-        Self { comm, options, memory, seed: 0 }
+    pub fn new(
+        comm: &'a Communicator,
+        options: &'a Options,
+        memory: &'a mut [u8],
+        twin: Option<&'a mut DeviceBuffer<u8>>,
+    ) -> Self {
+        Self { comm, options, memory, twin, seed: 0 }
     }
 
     pub fn row(&mut self, case: Case) -> Result<Row> {
@@ -69,14 +75,18 @@ impl<'a> Meter<'a> {
 
     fn figures(&mut self, case: Case, placement: Placement) -> Result<Figures> {
         let mut trial = Trial::new(self.comm, self.memory, case, placement);
+        trial.twin = self.twin.as_deref_mut();
         self.seed += 2;
         trial.fill(self.seed);
+        trial.upload()?;
         trial.call(self.options.warmup)?;
         let (iterations, seconds) = time(self.comm, &mut trial, self.options)?;
 
         // Calls in place have fed on their own results, so the check needs a call of its own.
         trial.fill(self.seed + 1);
+        trial.upload()?;
         trial.call(1)?;
+        trial.download()?;
         let mut wrong = [trial.count_wrong()];
         self.comm.all_reduce(&mut wrong, Op::Sum)?;
 

@@ -2,9 +2,13 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use oxccl::backend::Device;
 use oxccl::{Communicator, SharedBuffer, Window};
+
+use super::options::DeviceChoice;
 
 pub const PAGE: usize = 4096;
 
@@ -38,6 +42,17 @@ impl Memory {
             Self::Registered { buffer, .. } => buffer,
         }
     }
+}
+
+/// The device for the rank that has this index among those of its host.
+pub fn open_device(choice: &DeviceChoice, index_on_host: usize) -> Result<Arc<dyn Device>> {
+    let devices = oxccl::devices(choice.backend)?;
+    let (count, backend) = (devices.len(), choice.backend);
+    let index = choice.index.unwrap_or(index_on_host % count.max(1));
+    devices
+        .into_iter()
+        .nth(index)
+        .with_context(|| format!("there is no device {index}: {backend} has {count}"))
 }
 
 /// Refuses what would only end with the kernel killing a process, and perhaps not one of ours.

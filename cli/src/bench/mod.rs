@@ -16,7 +16,8 @@ use std::process::ExitCode;
 use std::{env, fs, io, thread};
 
 use anyhow::{Context, Result, bail, ensure};
-use oxccl::{Communicator, Launcher, Op};
+use oxccl::backend::MemoryKind;
+use oxccl::{Communicator, DeviceBuffer, Launcher, Op};
 
 use crate::launch::Job;
 use crate::{cores, say};
@@ -60,13 +61,23 @@ fn checked_plan(options: &Options, ranks: usize, ranks_on_host: usize) -> Result
 }
 
 fn be_rank(comm: &Communicator, options: &Options) -> Result<ExitCode> {
-    let (setup, leads) = (survey(comm, options)?, comm.rank() == 0);
-    let preparation = checked_plan(options, comm.size(), ranks_on_host(comm)?).and_then(|plan| {
-        Ok((plan, options.json.as_deref().filter(|_| leads).map(Destination::check).transpose()?))
+    let (mut setup, leads) = (survey(comm, options)?, comm.rank() == 0);
+    let (index_on_host, ranks_on_host) = place_on_host(comm)?;
+    let preparation = checked_plan(options, comm.size(), ranks_on_host).and_then(|(cases, bytes)| {
+        let json = options.json.as_deref().filter(|_| leads).map(Destination::check).transpose()?;
+        let device = options.device.as_ref().map(|choice| memory::open_device(choice, index_on_host));
+        let twin = device.transpose()?.map(|device| DeviceBuffer::new(&device, MemoryKind::Device, bytes));
+        Ok((cases, bytes, json, twin.transpose()?))
     });
-    let Some(((cases, bytes), json)) = agree(comm, preparation)? else { return Ok(ExitCode::FAILURE) };
+    let Some((cases, bytes, json, mut twin)) = agree(comm, preparation)? else {
+        return Ok(ExitCode::FAILURE);
+    };
+    if let (Some(choice), Some(twin)) = (&options.device, &twin) {
+        setup.device = Some(choice.backend);
+        setup.backends.insert(choice.backend, twin.device().name().into());
+    }
     let mut memory = if options.windows { Memory::registered(comm, bytes) } else { Memory::ordinary(bytes) }?;
-    let mut meter = Meter::new(comm, options, memory.bytes());
+    let mut meter = Meter::new(comm, options, memory.bytes(), twin.as_mut());
 
     if !leads {
         for &case in &cases {
@@ -132,18 +143,20 @@ fn survey(comm: &Communicator, options: &Options) -> Result<Setup> {
         ranks: comm.size(),
         pinned: pinned == [1],
         windows: options.windows,
+        device: None,
         backends: oxccl::backends(comm.settings()).into_iter().map(|each| (each.name, each.detail)).collect(),
         settings: comm.settings().describe().into_iter().map(|each| (each.name, each.value)).collect(),
     })
 }
 
-/// The ranks that share this one's kernel, and so its memory.
-fn ranks_on_host(comm: &Communicator) -> Result<usize> {
+/// This rank's index among those that share its kernel, and so its memory, and their number.
+fn place_on_host(comm: &Communicator) -> Result<(usize, usize)> {
     let mut own = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     own.resize(36, 0);
     let mut all = own.repeat(comm.size());
     comm.all_gather(&mut all)?;
-    Ok(all.chunks(own.len()).filter(|&id| id == own).count())
+    let count = |ranks| all.chunks(own.len()).take(ranks).filter(|&id| id == own).count();
+    Ok((count(comm.rank()), count(comm.size())))
 }
 
 #[cfg(test)]
@@ -173,7 +186,8 @@ mod tests {
             in_place,
         };
         let (backends, settings) = Default::default();
-        let setup = Setup { version: "", ranks: 2, pinned: false, windows: false, backends, settings };
+        let setup =
+            Setup { version: "", ranks: 2, pinned: false, windows: false, device: None, backends, settings };
         let folder = tempfile::tempdir().unwrap();
         let (text, json) = (folder.path().join("table"), folder.path().join("json"));
         let table = Table::new(Box::new(fs::File::create(&text).unwrap()));

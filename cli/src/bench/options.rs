@@ -66,6 +66,10 @@ pub struct Options {
     /// Put the buffers in a registered window, which peers read with no copy
     #[arg(long)]
     pub windows: bool,
+    /// Put the buffers on a GPU: level-zero or opencl, and after a colon which one [default: each rank of a
+    /// host takes the next]
+    #[arg(long, value_name = "BACKEND[:INDEX]", value_parser = device, conflicts_with = "windows")]
+    pub device: Option<DeviceChoice>,
     /// Do not pin the ranks, even if each could have a CPU
     #[arg(long)]
     pub no_pin: bool,
@@ -83,6 +87,28 @@ type List<T> = Vec<T>;
 pub enum Roots {
     All,
     These(Vec<usize>),
+}
+
+#[derive(Clone)]
+pub struct DeviceChoice {
+    pub backend: &'static str,
+    pub index: Option<usize>,
+}
+
+fn device(text: &str) -> Result<DeviceChoice, String> {
+    let (name, index) = text.split_once(':').map_or((text, None), |(name, index)| (name, Some(index.trim())));
+    let backends: Vec<_> = oxccl::device_backends().collect();
+    if backends.is_empty() {
+        return Err("this build has no backend for devices".into());
+    }
+    let canonical = |name: &str| match name {
+        "ze" | "l0" | "xpu" => "levelzero".into(),
+        "ocl" | "cl" => "opencl".into(),
+        _ => name.into(),
+    };
+    let backend = find(name, &backends, |name| name, canonical)?;
+    let parse = |index: &str| index.parse().map_err(|_| format!("{index:?} is not the index of a device"));
+    Ok(DeviceChoice { backend, index: index.map(parse).transpose()? })
 }
 
 fn size(text: &str) -> Result<usize, &'static str> {
@@ -143,14 +169,20 @@ fn names<T: Copy>(
     if squeeze(text) == "all" {
         return Ok(all.to_vec());
     }
-    let find = |given: &str| {
-        let wanted = canonical(&squeeze(given));
-        all.iter().copied().find(|&item| squeeze(name(item)) == wanted).ok_or_else(|| {
-            let known: Vec<_> = all.iter().map(|&item| name(item)).collect();
-            format!("{:?} is not one of {}", given.trim(), known.join(", "))
-        })
-    };
-    text.split(',').map(find).collect()
+    text.split(',').map(|given| find(given, all, name, canonical)).collect()
+}
+
+fn find<T: Copy>(
+    given: &str,
+    all: &[T],
+    name: fn(T) -> &'static str,
+    canonical: fn(&str) -> String,
+) -> Result<T, String> {
+    let wanted = canonical(&squeeze(given));
+    all.iter().copied().find(|&item| squeeze(name(item)) == wanted).ok_or_else(|| {
+        let known: Vec<_> = all.iter().map(|&item| name(item)).collect();
+        format!("{:?} is not one of {}", given.trim(), known.join(", "))
+    })
 }
 
 fn squeeze(text: &str) -> String {

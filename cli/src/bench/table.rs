@@ -32,7 +32,7 @@ impl Table {
 
     pub fn start(&mut self, setup: &Setup) -> Result<()> {
         let Setup { version, ranks, .. } = setup;
-        let buffers = if setup.windows { "windows" } else { "ordinary memory" };
+        let buffers = setup.device.unwrap_or(if setup.windows { "windows" } else { "ordinary memory" });
         let pinned = if setup.pinned { "pinned" } else { "not pinned" };
         let mut text = format!("# oxccl {version}, ranks: {ranks} ({pinned}), buffers: {buffers}\n");
         text.extend(setup.backends.iter().map(|(name, detail)| format!("# {name}: {detail}\n")));

@@ -1,8 +1,9 @@
 //! One rank's part in a case: its buffers, its call, and the check of its result.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use oxccl::{Batch, Communicator, Input, Operation, Result, Untyped};
+use oxccl::{Batch, Buffers, Communicator, DeviceBuffer, Input, Operation, RawBuffers, Result, Untyped};
 
 use super::collective::{Collective, Content};
 use super::memory::PAGE;
@@ -22,6 +23,8 @@ pub struct Trial<'a> {
     pattern: Pattern,
     operation: Operation<'static>,
     memory: &'a mut [u8],
+    /// If there is one, calls use it, and `memory` is only the host's copy.
+    pub twin: Option<&'a mut DeviceBuffer<u8>>,
     input: Side,
     output: Side,
 }
@@ -66,7 +69,7 @@ impl<'a> Trial<'a> {
         };
         let side = |start, blocks: Vec<_>| Side { bytes: start..start + blocks.len() * block, blocks };
         let (input, output) = (side(input_start, input), side(output_start, output));
-        Self { comm, case, placement, pattern, operation, memory, input, output }
+        Self { comm, case, placement, pattern, operation, memory, twin: None, input, output }
     }
 
     /// Writes inputs that depend on `seed`, and an output in which every element is wrong.
@@ -80,6 +83,18 @@ impl<'a> Trial<'a> {
                 }
             }
         }
+    }
+
+    pub fn upload(&mut self) -> Result<()> {
+        let Some(twin) = &mut self.twin else { return Ok(()) };
+        [&self.input, &self.output]
+            .iter()
+            .try_for_each(|side| twin.write(side.bytes.start, &self.memory[side.bytes.clone()]))
+    }
+
+    pub fn download(&mut self) -> Result<()> {
+        let bytes = self.output.bytes.clone();
+        self.twin.as_ref().map_or(Ok(()), |twin| twin.read(bytes.start, &mut self.memory[bytes]))
     }
 
     /// The elements of the output that differ in any bit from what one call after `fill` must give.
@@ -97,6 +112,19 @@ impl<'a> Trial<'a> {
 
     pub fn call(&mut self, times: u64) -> Result<()> {
         let (comm, operation) = (self.comm, self.operation);
+        if let Some(twin) = &self.twin {
+            let [input, output] = [&self.input, &self.output].map(|side| match side.bytes.is_empty() {
+                true => std::ptr::null_mut(),
+                false => twin.as_raw().wrapping_add(side.bytes.start),
+            });
+            // SAFETY: the twin is as long as the memory, and is borrowed until the calls have returned.
+            let buffers = unsafe { RawBuffers::new(input, output, self.case.count, self.case.data_type) };
+            let buffers = buffers.on(Arc::clone(twin.device()));
+            return (0..times).try_for_each(|_| match operation {
+                Operation::Send { .. } => shift(comm, operation, buffers.clone(), buffers.clone()),
+                _ => comm.run(operation, buffers.clone()),
+            });
+        }
         if self.placement == Placement::InPlace {
             let Untyped(buffer, data_type) = self.single_buffer();
             return (0..times).try_for_each(|_| comm.run(operation, Untyped(&mut *buffer, data_type)));
@@ -105,18 +133,14 @@ impl<'a> Trial<'a> {
         let Operation::Send { .. } = operation else {
             return (0..times).try_for_each(|_| comm.run(operation, (input, &mut output)));
         };
-        let from = (comm.rank() + comm.size() - 1) % comm.size();
-        (0..times).try_for_each(|_| {
-            let mut batch = Batch::new();
-            batch.add(comm, operation, Input(input))?;
-            batch.add(comm, Operation::Recv { from }, &mut output)?;
-            batch.run()
-        })
+        (0..times).try_for_each(|_| shift(comm, operation, Input(input), &mut output))
     }
 
     pub fn algorithm(&mut self) -> Result<Option<&'static str>> {
         let (comm, operation) = (self.comm, self.operation);
         match self.placement {
+            // It depends on whether the ranks can map each other's memory.
+            _ if self.twin.is_some() => Ok(None),
             Placement::InPlace => comm.algorithm(operation, self.single_buffer()),
             Placement::OutOfPlace => comm.algorithm(operation, self.two_buffers()),
         }
@@ -130,6 +154,14 @@ impl<'a> Trial<'a> {
         let (input, output) = self.memory[..self.output.bytes.end].split_at_mut(self.output.bytes.start);
         (Untyped(&input[self.input.bytes.clone()], self.case.data_type), Untyped(output, self.case.data_type))
     }
+}
+
+/// Sends to the next rank, and receives from the one before.
+fn shift(comm: &Communicator, send: Operation<'_>, input: impl Buffers, output: impl Buffers) -> Result<()> {
+    let mut batch = Batch::new();
+    batch.add(comm, send, input)?;
+    batch.add(comm, Operation::Recv { from: (comm.rank() + comm.size() - 1) % comm.size() }, output)?;
+    batch.run()
 }
 
 impl Side {

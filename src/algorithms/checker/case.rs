@@ -6,7 +6,7 @@ use std::sync::Arc;
 use oxccl_backend::DataType;
 use oxccl_shm::Layout;
 
-use crate::algorithms::{Algorithm, Kind, Topology};
+use crate::algorithms::{Algorithm, Kind, Route, Topology};
 use crate::buffer::{Description, Extent, Span};
 use crate::call::Call;
 use crate::{Op, Operation};
@@ -41,6 +41,8 @@ pub struct Case {
     pub placements: Vec<Placement>,
     /// By rank: whether its input is in a window.
     pub lenders: Vec<bool>,
+    /// What a survey would find, if the call can take it.
+    pub route: Route,
     pub slot: usize,
     /// If the ranks are on several hosts.
     pub topology: Option<Arc<Topology>>,
@@ -64,6 +66,7 @@ impl Case {
             counts: Counts::Equal(count),
             placements: vec![Placement::Apart; size],
             lenders: vec![false; size],
+            route: Route::Staged,
             slot: Layout::MIN_SLOT,
             topology: None,
             forced: None,
@@ -107,7 +110,7 @@ impl Case {
             input_type: self.data_type,
             output_type: self.data_type,
             extent: Extent::Counted(self.count(rank, rank)),
-            queue: None,
+            devices: [None; 2],
         };
         let call = Call::new(self.operation(kind, &sent, &received), buffers, rank, self.size);
         visit(&call.expect("a case has valid arguments"))
@@ -140,7 +143,7 @@ impl std::fmt::Display for Case {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Self { kind, size, root, data_type, counts, placements, lenders, slot, .. } = self;
         write!(f, "{kind:?} of {data_type} on {size} ranks, root {root}, slot {slot}, {counts:?}, ")?;
-        write!(f, "{placements:?}, lenders {lenders:?}")?;
+        write!(f, "{placements:?}, lenders {lenders:?}, {:?}", self.route)?;
         let Some(Topology { hosts, reproducible, .. }) = self.topology.as_deref() else { return Ok(()) };
         let hosts: Vec<_> = (0..hosts.count()).map(|host| hosts.members(host)).collect();
         write!(f, ", {}, hosts {hosts:?}, reproducible {reproducible}", self.op.fold())

@@ -11,7 +11,7 @@ use super::flags::Flags;
 use super::memory::{Address, Area, Memory};
 use super::order::{Actor, Clock};
 use super::script::Script;
-use crate::algorithms::{Kind, Place, Step};
+use crate::algorithms::{Kind, Place, Route, Step};
 
 /// One channel. It lasts from call to call, so each is checked against what earlier ones left behind.
 pub struct Machine {
@@ -117,6 +117,10 @@ impl<'a> Turn<'a> {
     fn signal(&mut self, message: usize) -> Verdict {
         let number = self.number(message)?;
         require!(self.script().task.kind != Kind::Recv, ForeignWrite, "the lane's headers are the sender's");
+        if self.script().task.route == Route::Mapped {
+            // The message vouches for the output.
+            self.etiquette.write(message);
+        }
         self.etiquette.signal(message)?;
         self.write(header(self.actor, number), Run { bytes: 1, content: Content::Garbage })?;
         self.machine.flags[self.actor].signal(number, &mut self.machine.clocks[self.actor]);
@@ -198,9 +202,9 @@ impl<'a> Turn<'a> {
             && address.owner != self.actor
         {
             self.is_unreleased(self.number(message)?)?;
-            if address.area == Area::Buffers {
-                self.etiquette.borrow();
-            }
+        }
+        if address.area == Area::Buffers && address.owner != self.actor {
+            self.etiquette.borrow();
         }
         self.machine.memory.read(address, bytes, &self.machine.clocks[self.actor])?;
         Ok(address)
@@ -226,6 +230,12 @@ impl<'a> Turn<'a> {
         let (start, room, offset) = match place {
             Place::Input(offset) => in_buffer(self.actor, &script.input, offset),
             Place::Output(offset) => in_buffer(self.actor, &script.output, offset),
+            Place::Result { rank, offset } => {
+                let writer = script.writer(rank)?;
+                require!(script.task.route == Route::Mapped, OutOfBounds, "no output is mapped");
+                self.etiquette.has_heard(writer)?;
+                in_buffer(writer, &self.scripts[writer].output, offset)
+            }
             Place::Scratch(_) => unreachable!("scratch memory is for several hosts"),
             Place::Message { rank, message, offset } => in_message(script.writer(rank)?, message, offset)?,
             Place::Offer { rank, message, offset, origin } => {
@@ -284,5 +294,6 @@ fn room(capacity: Capacity, tier: Tier) -> usize {
         Tier::Line => Capacity::LINE,
         Tier::Cell => capacity.cell,
         Tier::Slot => capacity.slot,
+        Tier::Bulk => capacity.bulk(),
     }
 }

@@ -29,13 +29,14 @@ impl Area {
 
     /// A small number of its own.
     fn index(self) -> usize {
-        const KINDS: usize = 5;
+        const KINDS: usize = 6;
         match self {
             Self::Buffers => 0,
             Self::Header(place) => place as usize * KINDS + 1,
             Self::Payload(Tier::Line, place) => place as usize * KINDS + 2,
             Self::Payload(Tier::Cell, place) => place as usize * KINDS + 3,
             Self::Payload(Tier::Slot, place) => place as usize * KINDS + 4,
+            Self::Payload(Tier::Bulk, place) => place as usize * KINDS + 5,
         }
     }
 }

@@ -6,7 +6,7 @@ use oxccl_shm::{Layout, Tier};
 use super::case::Case;
 use super::catalogue::{self, Ranks, SLOTS};
 use super::scheduler::check;
-use crate::algorithms::{ALGORITHMS, Kind};
+use crate::algorithms::{ALGORITHMS, Kind, Route};
 
 /// Checks `cases` as consecutive calls, mixed so that each follows calls of other kinds and sizes.
 fn prove(mut cases: Vec<Case>, rng: &mut Rng) {
@@ -43,6 +43,34 @@ fn no_algorithm_and_no_kind_is_left_out() {
 fn every_variant_on_1_to_6_ranks() {
     for (size, slot) in (1..=6).flat_map(|size| SLOTS.map(|slot| (size, slot))) {
         prove_collectives(size, slot, catalogue::every_variant);
+    }
+}
+
+#[test]
+fn every_route_on_1_to_5_and_17_ranks() {
+    for size in (1..=5).chain([17]) {
+        let rng = &mut Rng::with_seed(size as u64);
+        let kinds = [&Kind::COLLECTIVES[..], &[Kind::Send]].concat();
+        let (sends, collectives): (Vec<_>, Vec<_>) = catalogue::subjects(&kinds, size, Layout::MIN_SLOT, rng)
+            .into_iter()
+            .partition(|subject| subject.kind == Kind::Send);
+        for subjects in [sends, collectives] {
+            let mut cases = Vec::new();
+            for subject in &subjects {
+                for route in [Route::Staged, Route::Bulk, Route::Lent, Route::Mapped] {
+                    let subject = Case { route, root: rng.usize(..size), ..subject.clone() };
+                    let counts = [subject.borders(catalogue::LONG), vec![17, 1000, 300_001]].concat();
+                    for (count, in_place) in
+                        counts.into_iter().flat_map(|count| Ranks::EACH.map(|ranks| (count, ranks)))
+                    {
+                        let in_place = if subject.kind == Kind::Send { Ranks::None } else { in_place };
+                        let count = if subject.kind == Kind::Barrier { 0 } else { count };
+                        cases.push(subject.vary(count, rng.bool(), in_place, Ranks::Some, rng));
+                    }
+                }
+            }
+            prove(cases, rng);
+        }
     }
 }
 

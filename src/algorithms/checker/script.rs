@@ -4,13 +4,15 @@ use std::ops::Range;
 
 use oxccl_shm::Layout;
 
-use super::case::Case;
+use super::case::{Case, Placement};
 use super::content::Run;
 use super::definition;
 use super::fault::{Verdict, require};
 use super::order::Actor;
 use crate::MAX_RANKS_PER_HOST;
-use crate::algorithms::{ALGORITHMS, Algorithm, Kind, Place, Plan, Step, Steps, Task, network, select};
+use crate::algorithms::{
+    ALGORITHMS, Algorithm, Kind, Place, Plan, Route, Step, Steps, Task, network, select,
+};
 use crate::buffer::Span;
 
 /// One actor's part in one call.
@@ -50,6 +52,7 @@ pub fn write(case: &Case, call: usize) -> Verdict<Vec<Script>> {
     if case.with_call(case.actors()[0], |call| call.needs_survey()) {
         conclude_survey(&mut parts);
     }
+    parts.iter_mut().for_each(|part| take_route(case, &mut part.task));
     let agreed = choice(case, &parts[0].task);
     let script = |Part { task, input, output }| {
         let (own, rank) = (choice(case, &task), task.rank);
@@ -78,7 +81,9 @@ pub fn write(case: &Case, call: usize) -> Verdict<Vec<Script>> {
 
 /// The algorithm and the plan of the first actor, for a case with equal counts.
 pub fn preview(case: &Case) -> (&'static str, Plan) {
-    let (_, name, plan) = choice(case, &Part::of(case, case.actors()[0]).task);
+    let mut task = Part::of(case, case.actors()[0]).task;
+    take_route(case, &mut task);
+    let (_, name, plan) = choice(case, &task);
     (name, plan)
 }
 
@@ -114,8 +119,23 @@ impl Part {
             let mut task = Task { rank, size: case.size, capacity, may_lend, ..Task::default() };
             task.topology = case.topology.clone();
             call.describe(&mut task);
+            task.any_in_place = case.placements.contains(&Placement::InPlace);
             Self { task, input: addresses(call.input), output: addresses(call.output) }
         })
+    }
+}
+
+/// Takes the case's route wherever the engine's prelude could.
+fn take_route(case: &Case, task: &mut Task) {
+    let can_take = match case.route {
+        Route::Staged => true,
+        Route::Bulk => task.kind.is_collective(),
+        Route::Lent => task.gains_if_all_lend() && !task.any_in_place,
+        Route::Mapped => task.can_be_mapped(),
+    };
+    if can_take {
+        task.route = case.route;
+        task.may_lend |= matches!(case.route, Route::Lent | Route::Mapped);
     }
 }
 

@@ -4,10 +4,11 @@ use std::hint;
 use std::ops::Range;
 use std::sync::Arc;
 
-use oxccl_backend::Result;
+use oxccl_backend::{Fold, Result};
 use oxccl_shm::{Ring, Segment, Stamp, Tier};
 
-use crate::engine::loans::Lent;
+use crate::call::Call;
+use crate::engine::loans::{AS_LISTED, LISTING, Lent, ON_DEVICE};
 use crate::engine::{Channel, Context, health};
 
 /// A wait that has just begun looks this often, some microseconds in all, before the engine moves on.
@@ -18,7 +19,7 @@ struct Peer {
     lent: Lent,
 }
 
-pub(super) struct Mailboxes {
+pub(in crate::engine) struct Mailboxes {
     channel: Channel,
     /// Keeps the rings mapped.
     segment: Arc<Segment>,
@@ -42,6 +43,14 @@ pub(super) struct Mailboxes {
     borrows: bool,
     /// The rank that the last wait was for, while that wait lasts.
     pub awaited: Option<usize>,
+    /// By rank: its input and its output, as the last prelude mapped them.
+    mappings: Vec<[*mut u8; 2]>,
+    /// Every rank reads every other's message 0 in this call.
+    all_hear_all: bool,
+    /// Every rank knows that some rank has made a collective on a device.
+    pub has_met_device: bool,
+    /// The sender on this lane has opened with a listing, which the current plan does not expect.
+    pub is_proposed_to: bool,
 }
 
 impl Mailboxes {
@@ -70,12 +79,18 @@ impl Mailboxes {
             credit: 0,
             borrows: false,
             awaited: None,
+            mappings: Vec::new(),
+            all_hear_all: false,
+            has_met_device: false,
+            is_proposed_to: false,
         }
     }
 
     #[inline(always)]
-    pub fn begin(&mut self, tier: Tier, scales: bool) {
-        (self.tier, self.borrows, self.needs_notes) = (tier, false, scales || self.index_mask == 0);
+    pub fn begin(&mut self, call: &Call, tier: Tier) {
+        (self.tier, self.borrows, self.all_hear_all) = (tier, false, !call.kind.has_root());
+        self.needs_notes = call.fold == Fold::PreMulSum || self.index_mask == 0;
+        self.has_met_device |= self.all_hear_all & call.device.is_some();
     }
 
     /// Peers still share the lines of the next cell. Taking them back now, while nobody waits for this
@@ -96,6 +111,42 @@ impl Mailboxes {
     #[inline(always)]
     pub fn lent(&self, rank: usize) -> Lent {
         if self.borrows { self.peers[rank & self.index_mask].lent } else { Lent::No }
+    }
+
+    pub fn note_mapping(&mut self, rank: usize, addresses: [*mut u8; 2]) {
+        self.mappings.resize(self.peers.len(), addresses);
+        self.mappings[rank & self.index_mask] = addresses;
+    }
+
+    pub fn output_of(&self, rank: usize) -> *mut u8 {
+        self.mappings[rank][1]
+    }
+
+    /// Answers the listing that opened call number `call` of this lane.
+    pub fn give_verdict(&self, call: u64, verdict: u8) {
+        self.own.verdict().set(call << 8 | u64::from(verdict));
+        self.segment.wake_watchers();
+    }
+
+    pub fn await_verdict(&mut self, call: u64, context: &Context) -> Option<u8> {
+        let has_come = self.await_each(0..1, context, |ring| ring.verdict().get() >> 8 == call);
+        has_come.then(|| self.own.verdict().get() as u8)
+    }
+
+    /// After an error: tells lenders that this rank reads no more.
+    pub fn give_up(&self) {
+        if !matches!(self.channel, Channel::To(_)) {
+            self.own.has_given_up().set(1);
+        }
+    }
+
+    /// Whether a peer, by its index, may still read what this rank has lent in a plan of `messages`.
+    pub fn may_still_read(&self, index: usize, messages: usize) -> bool {
+        let ring = self.peers[index].ring;
+        index != self.own_index
+            && ring.released().get() < self.base + messages as u64
+            && ring.has_given_up().get() == 0
+            && self.segment.absence(self.first_rank + index).is_none()
     }
 
     /// Where each rank's [`Place::Offer`](crate::algorithms::Place::Offer) lies.
@@ -184,7 +235,7 @@ impl Mailboxes {
         if unusual != 0 || self.needs_notes {
             self.read_stamps(indices, ours, context)?;
         }
-        Ok(true)
+        Ok(!self.is_proposed_to)
     }
 
     #[inline(never)]
@@ -202,8 +253,12 @@ impl Mailboxes {
                 return Err(health::mismatch(context, self.channel, rank, *ours, stamp));
             }
             (peer.lent, self.notes[index]) = (Lent::No, stamp.note);
-            if stamp.loan != 0 {
-                (peer.lent, self.borrows) = (context.loans.resolve(rank, stamp.loan)?, true);
+            match stamp.loan {
+                0 => {}
+                ON_DEVICE => self.has_met_device |= self.all_hear_all,
+                LISTING => self.is_proposed_to = ours.loan != LISTING,
+                AS_LISTED => (peer.lent, self.borrows) = (Lent::Mapped(self.mappings[index][0]), true),
+                loan => (peer.lent, self.borrows) = (context.loans.resolve(rank, loan)?, true),
             }
         }
         Ok(())

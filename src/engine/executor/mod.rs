@@ -9,11 +9,11 @@ use std::collections::VecDeque;
 use std::ptr;
 use std::sync::Arc;
 
-use oxccl_backend::{Fold, Mark, Queue, Reduction, Result, Reuse};
+use oxccl_backend::{Device, Mark, Queue, Reduction, Result, Reuse};
 use oxccl_shm::{Segment, Stamp, Tier};
 
 use super::loans::Lent;
-use super::transfers::Transfers;
+use super::transfers::{Order, Transfers};
 use super::{Channel, Context};
 use crate::algorithms::{Place, Step};
 use crate::call::Call;
@@ -26,6 +26,12 @@ enum Awaited {
     Group(usize),
 }
 
+/// What takes effect only when a device has finished the work before it.
+enum Deferred {
+    Flag(Step),
+    Transfer(Order),
+}
+
 pub(super) struct Executor {
     pub channel: Channel,
     /// On this rank's messages. The peers' must have the same digest.
@@ -33,15 +39,13 @@ pub(super) struct Executor {
     /// Across hosts, from the first call on.
     pub transfers: Option<Box<Transfers>>,
     awaited: Option<Awaited>,
-    mailboxes: Mailboxes,
+    pub mailboxes: Mailboxes,
     /// Of the output.
     reuse: Reuse,
     /// The end of what this call has written into a message.
     staged: usize,
-    /// Flags that wait for the device to reach a mark.
-    deferred: VecDeque<(Option<Mark>, Step)>,
-    /// The current step has asked for the device to be idle.
-    fenced: bool,
+    /// Each with its mark, until the device has reached that.
+    deferred: VecDeque<(Option<Mark>, Deferred)>,
     sources: Vec<*const u8>,
 }
 
@@ -59,14 +63,13 @@ impl Executor {
             reuse: Reuse::Soon,
             staged: 0,
             deferred: VecDeque::new(),
-            fenced: false,
             sources: vec![ptr::null(); channel.ranks(segment).len()],
         }
     }
 
     #[inline(always)]
     pub fn begin(&mut self, call: &Call, tier: Tier, reuse: Reuse, loan: u64) {
-        self.mailboxes.begin(tier, call.fold == Fold::PreMulSum);
+        self.mailboxes.begin(call, tier);
         (self.reuse, self.stamp.loan, self.staged) = (reuse, loan, 0);
     }
 
@@ -100,9 +103,11 @@ impl Executor {
                     self.sources[context.rank] = call.input.address.wrapping_add(origin);
                     self.reduce(to, bytes, call, context).map(|()| true)?
                 }
-                Step::Signal(_) | Step::Release(_) | Step::Confirm => match queue_of(call) {
+                Step::Signal(_) | Step::Release(_) | Step::Confirm => match call.device() {
                     None => self.raise(step).map(|()| true)?,
-                    Some(queue) => self.defer(step.clone(), queue).map(|()| true)?,
+                    Some(device) => {
+                        self.defer(Deferred::Flag(step.clone()), device, context).map(|()| true)?
+                    }
                 },
                 _ => self.run_routed(step, operands, call, context)?,
             };
@@ -140,9 +145,9 @@ impl Executor {
         // SAFETY: the algorithms keep within the buffers and the messages that they have claimed or
         // awaited, and the job is not finished until the queue is.
         unsafe {
-            match queue_of(call) {
+            match call.device() {
                 None => context.host.copy(source, destination, bytes, reuse),
-                Some(queue) => queue.copy(source, destination, bytes, reuse),
+                Some(device) => device.copy(source, destination, bytes, reuse),
             }
         }
     }
@@ -160,9 +165,9 @@ impl Executor {
         };
         // SAFETY: as for a copy.
         unsafe {
-            match queue_of(call) {
+            match call.device() {
                 None => context.host.reduce(&reduction),
-                Some(queue) => queue.reduce(&reduction),
+                Some(device) => device.reduce(&reduction),
             }
         }
     }
@@ -178,21 +183,34 @@ impl Executor {
     }
 
     #[cold]
-    fn defer(&mut self, step: Step, queue: &dyn Queue) -> Result<()> {
-        self.deferred.push_back((queue.mark()?, step));
-        self.raise_deferred(queue).map(drop)
+    fn defer(&mut self, deferred: Deferred, device: &dyn Device, context: &mut Context) -> Result<()> {
+        self.deferred.push_back((device.mark()?, deferred));
+        self.catch_up(device, context).map(drop)
     }
 
-    /// Raises the flags whose work the device has finished. Returns whether there were any.
-    pub fn raise_deferred(&mut self, queue: &dyn Queue) -> Result<bool> {
+    /// Does what was waiting for work that the device has finished. Returns whether there was any.
+    #[cold]
+    pub fn catch_up(&mut self, device: &dyn Device, context: &mut Context) -> Result<bool> {
         let before = self.deferred.len();
-        while let Some((mark, step)) = self.deferred.front()
-            && mark.map_or(Ok(true), |mark| queue.has_reached(mark))?
+        while let Some((mark, _)) = self.deferred.front_mut()
+            && mark.map_or(Ok(true), |mark| device.has_reached(mark))?
         {
-            self.raise(step)?;
+            *mark = None;
+            match self.deferred[0].1 {
+                Deferred::Flag(ref step) => self.raise(step)?,
+                Deferred::Transfer(order) => {
+                    if !self.post(order, context)? {
+                        break;
+                    }
+                }
+            }
             self.deferred.pop_front();
         }
         Ok(self.deferred.len() < before)
+    }
+
+    pub fn awaits_device(&self) -> bool {
+        self.deferred.front().is_some_and(|(mark, _)| mark.is_some())
     }
 
     #[inline(always)]
@@ -211,6 +229,7 @@ impl Executor {
             Place::Offer { rank, origin, .. } if let Lent::Mapped(start) = self.mailboxes.lent(rank) => {
                 start.wrapping_add(origin)
             }
+            Place::Result { rank, offset } => self.mailboxes.output_of(rank).wrapping_add(offset),
             Place::Message { rank, message, offset } | Place::Offer { rank, message, offset, .. } => {
                 self.mailboxes.payload(rank, message).wrapping_add(offset)
             }
@@ -221,10 +240,4 @@ impl Executor {
     fn reuse_of(&self, destination: &Place) -> Reuse {
         if matches!(destination, Place::Output(_)) { self.reuse } else { Reuse::Soon }
     }
-}
-
-#[inline(always)]
-pub(super) fn queue_of(call: &Call) -> Option<&dyn Queue> {
-    // SAFETY: the maker of the call keeps the queue.
-    call.queue.map(|queue| unsafe { queue.as_ref() })
 }

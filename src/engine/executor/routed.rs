@@ -3,7 +3,7 @@
 use oxccl_backend::{Conversion, Direction, Partial, Queue, Reduction, Result, Reuse};
 use oxccl_shm::Stamp;
 
-use super::{Awaited, Executor, queue_of};
+use super::{Awaited, Deferred, Executor};
 use crate::algorithms::{Place, Step};
 use crate::call::Call;
 use crate::engine::transfers::Order;
@@ -21,7 +21,7 @@ impl Executor {
         call: &Call,
         context: &mut Context,
     ) -> Result<bool> {
-        let queue: &dyn Queue = queue_of(call).unwrap_or(&context.host);
+        let queue = call.device().map_or(&context.host as &dyn Queue, |device| device);
         let (data_type, fold) = (call.data_type, call.fold);
         let convert = |direction, from, to, bytes: usize| {
             let (source, destination) = (self.address(&from, call), self.address(&to, call));
@@ -47,11 +47,12 @@ impl Executor {
             Step::Await(group) => {
                 let transfers = self.transfers.as_mut().expect("the track has started");
                 self.awaited = Some(Awaited::Group(group));
-                if transfers.is_pending(group) {
+                let is_of_group = |(_, next): &(_, Deferred)| matches!(next, Deferred::Transfer(order) if order.group == group);
+                if transfers.is_pending(group) || self.deferred.iter().any(is_of_group) {
                     return Ok(false);
                 }
                 // SAFETY: the job that posted them is still open.
-                unsafe { transfers.conclude(group, queue_of(call))? };
+                unsafe { transfers.conclude(group, call.device())? };
             }
             Step::Widen { from, to, bytes } => {
                 convert(Direction::Widen { scale: call.scale }, from, to, bytes)?
@@ -94,7 +95,7 @@ impl Executor {
             Step::Verify(place) => {
                 // SAFETY: as above.
                 let [digest, note] = unsafe { self.address(&place, call).cast::<Seal>().read_unaligned() };
-                let theirs = Stamp { digest, note, loan: 0 };
+                let theirs = Stamp { digest, note, ..self.stamp };
                 if theirs != self.stamp {
                     return Err(health::mismatch(context, self.channel, call.peer, self.stamp, theirs));
                 }
@@ -117,32 +118,24 @@ impl Executor {
     ) -> Result<bool> {
         // The seal checks a send against its receive, so their tags must pair up even if they disagree.
         let digest = if self.channel == Channel::Collective { self.stamp.digest } else { 0 };
-        let order = Order { sends, peer, address: self.address(&place, call), bytes, group, digest };
-        let bounces = call.queue.is_some() && !matches!(place, Place::Scratch(_));
-        self.awaited = Some(Awaited::Rank(peer));
-        if let Some(queue) = queue_of(call) {
-            if bounces {
-                // SAFETY: the place is in the call's buffers, and the job is not finished until the queue is.
-                unsafe { self.transfers.as_mut().expect("the track has started").stage(order, queue)? };
-            }
-            if !std::mem::replace(&mut self.fenced, true) {
-                self.defer(Step::Confirm, queue)?;
-            }
-            if self.has_deferred() {
-                return Ok(false);
-            }
+        let mut order = Order { sends, peer, address: self.address(&place, call), bytes, group, digest };
+        let Some(device) = call.device() else { return self.post(order, context) };
+        if bytes > 0 && !matches!(place, Place::Scratch(_)) {
+            let transfers = self.transfers.as_mut().expect("the track has started");
+            // SAFETY: the place is in the call's buffers, and the job is not finished until the device is.
+            order.address = unsafe { transfers.bounce(order, device, &mut context.devices)? };
         }
+        self.defer(Deferred::Transfer(order), device, context).map(|()| true)
+    }
+
+    /// Returns false if the transport has no room yet.
+    pub(super) fn post(&mut self, order: Order, context: &mut Context) -> Result<bool> {
         let (Some(transfers), Some(router)) = (&mut self.transfers, &mut context.router) else {
             unreachable!("only a communicator that spans hosts has transfers");
         };
-        let posted = if bounces {
-            transfers.post_bounced(order, router)?
-        } else {
-            // SAFETY: the algorithms leave a transfer's memory alone until they have awaited it, and a
-            // job that fails first has its transfers abandoned.
-            unsafe { transfers.post(order, router)? }
-        };
-        self.fenced &= !posted;
-        Ok(posted)
+        self.awaited = Some(Awaited::Rank(order.peer));
+        // SAFETY: the algorithms leave a transfer's memory alone until they have awaited it, and a job that
+        // fails first has its transfers abandoned.
+        unsafe { transfers.post(order, router) }
     }
 }

@@ -101,7 +101,7 @@ pub(super) fn examine(track: &mut Track, context: &mut Context, tick: Tick) -> R
         _ => {}
     }
     let awaited = || match &context.router {
-        _ if progress == Progress::Unheralded => "its device".into(),
+        _ if progress == Progress::Unheralded => track.local_obstacle().into(),
         None => local::late_ranks(track, context),
         Some(router) => remote::late_rank(track, context, &router.control),
     };

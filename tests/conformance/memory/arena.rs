@@ -63,6 +63,13 @@ impl Buffer<'_> {
         self.memory.address().wrapping_add(self.start)
     }
 
+    /// Puts `contents` in, and returns what was there.
+    pub fn swap(&self, contents: &[u8]) -> Vec<u8> {
+        let before = self.memory.read(self.start, self.len);
+        self.memory.write(self.start, contents);
+        before
+    }
+
     /// The contents, or `None` if a canary is dead. It overwrites them at once, as an owner may, so
     /// that a peer or a device that is still reading them goes wrong.
     pub fn reclaim(self) -> Option<Vec<u8>> {

@@ -1,158 +1,252 @@
 //! A backend that is as awkward as a GPU: work finishes late, and the host cannot touch the memory.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, RwLock, mpsc};
-use std::thread;
-use std::time::Duration;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock, Mutex, RwLock};
 
-use fastrand::Rng;
 use oxccl::Result;
-use oxccl::backend::{Conversion, Mark, Queue, Reduction, Reuse};
-use oxccl_cpu::Cpu;
+use oxccl::backend::{
+    Allocation, Conversion, Device, Export, Hold, Identity, Mark, MemoryKind, Queue, Reduction, Region,
+    Reuse, Stream, error,
+};
+use oxccl_shm::Mapping;
+use rustix::fs::{self, MemfdFlags};
 
-use super::{Memory, Pages, host, pages};
+use super::{LateQueue, Memory, Pages, pages};
 use crate::case::seeded;
 
-/// The addresses of each allocation, and where its bytes really are.
-static ALLOCATIONS: RwLock<Vec<(Range<usize>, usize)>> = RwLock::new(Vec::new());
-
-pub fn late(bytes: usize) -> Box<dyn Memory> {
-    let (addresses, contents) = (Pages::new(bytes), host(bytes));
-    // SAFETY: the pages are new.
-    unsafe { pages::forbid(addresses.address(), bytes) };
-    let start = addresses.address().addr();
-    ALLOCATIONS.write().unwrap().push((start..start + bytes, contents.address() as usize));
-    Box::new(LateMemory { addresses, contents, queue: Arc::new(LateQueue::new(seeded(bytes))) })
+/// Device memory: addresses that fault, and the file that holds their bytes.
+struct Placed {
+    addresses: Range<usize>,
+    contents: Mapping,
+    /// Unless it is an import.
+    origin: Option<(u64, OwnedFd)>,
 }
 
+static PLACED: RwLock<Vec<Placed>> = RwLock::new(Vec::new());
+
+/// Where the device finds `address`. As a number, it can go to a worker.
+pub fn resolve(address: *const u8) -> usize {
+    let (address, placed) = (address as usize, PLACED.read().unwrap());
+    let found = placed.iter().find(|placed| placed.addresses.contains(&address));
+    found.map_or(address, |placed| placed.contents.address() as usize + (address - placed.addresses.start))
+}
+
+fn place(file: OwnedFd, id: Option<u64>, on_release: impl FnOnce() + Send + Sync + 'static) -> Region {
+    let bytes = fs::fstat(&file).unwrap().st_size as usize;
+    let (pages, contents) = (Pages::new(bytes), Mapping::new(&file, 0, bytes).unwrap());
+    // SAFETY: the pages are new.
+    unsafe { pages::forbid(pages.address(), bytes) };
+    let start = pages.address() as usize;
+    PLACED.write().unwrap().push(Placed {
+        addresses: start..start + bytes,
+        contents,
+        origin: id.zip(Some(file)),
+    });
+    Region::new(pages.address(), move || {
+        PLACED.write().unwrap().retain(|placed| placed.addresses.start != start);
+        drop(pages);
+        on_release();
+    })
+}
+
+/// How far a device goes along with sharing memory between processes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    None,
+    ExportsOnly,
+    Full,
+}
+
+#[derive(Default)]
+pub struct Tally {
+    pub imports: AtomicUsize,
+    pub open_imports: AtomicUsize,
+    pub pinned_bytes: AtomicUsize,
+    /// Copied or folded from host memory.
+    pub uploads: AtomicUsize,
+}
+
+pub struct LateDevice {
+    pub queue: LateQueue,
+    pub tally: Arc<Tally>,
+    pub identity: Identity,
+    sharing: Sharing,
+}
+
+impl LateDevice {
+    pub fn new(sharing: Sharing) -> Self {
+        let identity = Identity { backend: *b"late\0\0\0\0", address_space: 0 };
+        Self { queue: LateQueue::new(seeded(std::process::id())), tally: Arc::default(), identity, sharing }
+    }
+
+    fn count_uploads(&self, sources: &[*const u8]) {
+        let uploads = sources.iter().filter(|&&source| self.is_host_memory(source)).count();
+        self.tally.uploads.fetch_add(uploads, Ordering::Relaxed);
+    }
+}
+
+impl Queue for LateDevice {
+    unsafe fn copy(&self, source: *const u8, destination: *mut u8, bytes: usize, reuse: Reuse) -> Result<()> {
+        self.count_uploads(&[source]);
+        // SAFETY: the conditions are the same.
+        unsafe { self.queue.copy(source, destination, bytes, reuse) }
+    }
+
+    unsafe fn reduce(&self, reduction: &Reduction<'_>) -> Result<()> {
+        self.count_uploads(reduction.sources);
+        // SAFETY: the conditions are the same.
+        unsafe { self.queue.reduce(reduction) }
+    }
+
+    unsafe fn convert(&self, conversion: &Conversion) -> Result<()> {
+        // SAFETY: the conditions are the same.
+        unsafe { self.queue.convert(conversion) }
+    }
+
+    fn mark(&self) -> Result<Option<Mark>> {
+        self.queue.mark()
+    }
+
+    fn has_reached(&self, mark: Mark) -> Result<bool> {
+        self.queue.has_reached(mark)
+    }
+}
+
+impl Device for LateDevice {
+    fn name(&self) -> &str {
+        "a late device"
+    }
+
+    fn identity(&self) -> Identity {
+        self.identity
+    }
+
+    fn is_host_memory(&self, address: *const u8) -> bool {
+        resolve(address) == address as usize
+    }
+
+    fn allocate(&self, _: MemoryKind, bytes: usize) -> Result<Region> {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        let file = fs::memfd_create("late", MemfdFlags::CLOEXEC).unwrap();
+        fs::ftruncate(&file, bytes as u64).unwrap();
+        Ok(place(file, Some(IDS.fetch_add(1, Ordering::Relaxed)), || ()))
+    }
+
+    unsafe fn pin(&self, address: *mut u8, bytes: usize) -> Option<Region> {
+        assert!(address.addr().is_multiple_of(pages::size()) && bytes.is_multiple_of(pages::size()));
+        let tally = Arc::clone(&self.tally);
+        tally.pinned_bytes.fetch_add(bytes, Ordering::Relaxed);
+        Some(Region::new(address, move || _ = tally.pinned_bytes.fetch_sub(bytes, Ordering::Relaxed)))
+    }
+
+    fn locate(&self, address: *const u8, bytes: usize) -> Option<Allocation> {
+        let placed = PLACED.read().unwrap();
+        let found = placed.iter().find(|placed| placed.addresses.contains(&address.addr()))?;
+        assert!(address.addr() + bytes <= found.addresses.end);
+        let (id, _) = found.origin.as_ref().filter(|_| self.sharing != Sharing::None)?;
+        Some(Allocation { id: *id, start: found.addresses.start as *mut u8 })
+    }
+
+    fn export(&self, allocation: Allocation) -> Result<Export> {
+        let placed = PLACED.read().unwrap();
+        let mut origins = placed.iter().flat_map(|placed| &placed.origin);
+        let (_, file) = origins.find(|(id, _)| *id == allocation.id).unwrap();
+        Ok(Export { handle: [7; Export::HANDLE_BYTES], file: Some(file.try_clone().unwrap()) })
+    }
+
+    fn import(&self, export: Export) -> Result<Region> {
+        assert_eq!(export.handle, [7; Export::HANDLE_BYTES]);
+        let tally = Arc::clone(&self.tally);
+        tally.imports.fetch_add(1, Ordering::Relaxed);
+        if self.sharing != Sharing::Full {
+            return Err(error!(Device, "there is no way to that device"));
+        }
+        tally.open_imports.fetch_add(1, Ordering::Relaxed);
+        Ok(place(export.file.unwrap(), None, move || _ = tally.open_imports.fetch_sub(1, Ordering::Relaxed)))
+    }
+}
+
+/// A stream whose only work is its holds.
+pub struct LateStream {
+    device: Arc<dyn Device>,
+    holds: Arc<Mutex<BTreeSet<u64>>>,
+    taken: AtomicU64,
+}
+
+struct LateHold(Arc<Mutex<BTreeSet<u64>>>, u64);
+
+impl LateStream {
+    pub fn new(device: Arc<dyn Device>) -> Self {
+        Self { device, holds: Arc::default(), taken: AtomicU64::new(0) }
+    }
+}
+
+impl Stream for LateStream {
+    fn device(&self) -> Arc<dyn Device> {
+        Arc::clone(&self.device)
+    }
+
+    fn hold(&self) -> Result<Box<dyn Hold>> {
+        let number = self.taken.fetch_add(1, Ordering::Relaxed);
+        self.holds.lock().unwrap().insert(number);
+        Ok(Box::new(LateHold(Arc::clone(&self.holds), number)))
+    }
+}
+
+impl Hold for LateHold {
+    fn is_reached(&self) -> Result<bool> {
+        Ok(self.0.lock().unwrap().first() == Some(&self.1))
+    }
+}
+
+impl Drop for LateHold {
+    fn drop(&mut self) {
+        self.0.lock().unwrap().remove(&self.1);
+    }
+}
+
+/// Memory that only the threads of one process can share.
+pub fn late(bytes: usize) -> Box<dyn Memory> {
+    LateMemory::on(Arc::new(LateDevice::new(Sharing::None)), bytes)
+}
+
+/// Memory that processes can share, on one device for all threads.
+pub fn late_and_mappable(bytes: usize) -> Box<dyn Memory> {
+    static DEVICE: LazyLock<Arc<LateDevice>> = LazyLock::new(|| Arc::new(LateDevice::new(Sharing::Full)));
+    LateMemory::on(DEVICE.clone(), bytes)
+}
+
+/// The tests reach its bytes by the back door, which is quick.
 struct LateMemory {
-    addresses: Pages,
-    contents: Box<dyn Memory>,
-    queue: Arc<LateQueue>,
+    region: Region,
+    contents: *mut u8,
+    device: Arc<dyn Device>,
+}
+
+impl LateMemory {
+    fn on(device: Arc<dyn Device>, bytes: usize) -> Box<dyn Memory> {
+        let region = device.allocate(MemoryKind::Device, bytes).unwrap();
+        Box::new(Self { contents: resolve(region.address()) as *mut u8, region, device })
+    }
 }
 
 impl Memory for LateMemory {
     fn address(&self) -> *mut u8 {
-        self.addresses.address()
+        self.region.address()
     }
 
-    fn write(&self, offset: usize, bytes: &[u8]) {
-        self.contents.write(offset, bytes);
+    fn contents(&self) -> *mut u8 {
+        self.contents
     }
 
-    fn read(&self, offset: usize, len: usize) -> Vec<u8> {
-        self.contents.read(offset, len)
+    fn device(&self) -> Option<Arc<dyn Device>> {
+        Some(Arc::clone(&self.device))
     }
 
-    fn guard(&self, offset: usize) {
-        self.contents.guard(offset);
-    }
-
-    fn queue(&self) -> Option<Arc<dyn Queue>> {
-        Some(self.queue.clone())
-    }
-}
-
-impl Drop for LateMemory {
-    fn drop(&mut self) {
-        ALLOCATIONS.write().unwrap().retain(|(addresses, _)| addresses.start != self.address().addr());
-    }
-}
-
-/// Where the device finds `address`. As a number, it can go to the worker.
-fn resolve(address: *const u8) -> usize {
-    let (address, allocations) = (address as usize, ALLOCATIONS.read().unwrap());
-    let allocation = allocations.iter().find(|(addresses, _)| addresses.contains(&address));
-    allocation.map_or(address, |(addresses, contents)| contents + (address - addresses.start))
-}
-
-type Work = Box<dyn FnOnce(&Cpu) -> Result<()> + Send>;
-
-/// Hands work to a thread that dawdles.
-pub struct LateQueue {
-    work: mpsc::Sender<Work>,
-    given: AtomicU64,
-    worker: Arc<Worker>,
-}
-
-#[derive(Default)]
-struct Worker {
-    finished: AtomicU64,
-    turn: Mutex<()>,
-}
-
-impl LateQueue {
-    pub fn new(mut delays: Rng) -> Self {
-        let (work, inbox) = mpsc::channel::<Work>();
-        let worker = Arc::new(Worker::default());
-        let theirs = Arc::clone(&worker);
-        thread::spawn(move || {
-            for work in inbox {
-                if delays.u8(..16) == 0 {
-                    thread::sleep(Duration::from_micros(delays.u64(..200)));
-                }
-                let _turn = theirs.turn.lock().unwrap();
-                work(&Cpu::new(None)).unwrap();
-                theirs.finished.fetch_add(1, Ordering::Release);
-            }
-        });
-        Self { work, given: AtomicU64::new(0), worker }
-    }
-
-    /// No work starts until the guard is dropped.
-    pub fn hold(&self) -> MutexGuard<'_, ()> {
-        self.worker.turn.lock().unwrap()
-    }
-
-    pub fn is_idle(&self) -> bool {
-        self.worker.finished.load(Ordering::Acquire) == self.given.load(Ordering::Relaxed)
-    }
-
-    fn enqueue(&self, work: impl FnOnce(&Cpu) -> Result<()> + Send + 'static) -> Result<()> {
-        self.given.fetch_add(1, Ordering::Relaxed);
-        self.work.send(Box::new(work)).unwrap();
-        Ok(())
-    }
-}
-
-impl Queue for LateQueue {
-    unsafe fn copy(&self, source: *const u8, destination: *mut u8, bytes: usize, reuse: Reuse) -> Result<()> {
-        let (source, destination) = (resolve(source), resolve(destination));
-        assert!(source.abs_diff(destination) >= bytes, "the ranges of a copy overlap");
-        // SAFETY: the caller keeps both ranges valid until the work has finished.
-        self.enqueue(move |cpu| unsafe { cpu.copy(source as _, destination as _, bytes, reuse) })
-    }
-
-    unsafe fn reduce(&self, reduction: &Reduction<'_>) -> Result<()> {
-        let Reduction { data_type, fold, count, reuse, .. } = *reduction;
-        let sources: Vec<_> = reduction.sources.iter().map(|&source| resolve(source)).collect();
-        let (scales, destination) = (reduction.scales.to_vec(), resolve(reduction.destination));
-        let overlaps = |source: &usize| (1..count * data_type.size()).contains(&source.abs_diff(destination));
-        assert!(!sources.iter().any(overlaps), "a source overlaps a part of the destination");
-        self.enqueue(move |cpu| {
-            let sources = &sources.iter().map(|&source| source as *const u8).collect::<Vec<_>>();
-            let (scales, destination) = (&scales, destination as *mut u8);
-            // SAFETY: the caller keeps all ranges valid until the work has finished.
-            unsafe { cpu.reduce(&Reduction { data_type, fold, sources, scales, destination, count, reuse }) }
-        })
-    }
-
-    unsafe fn convert(&self, conversion: &Conversion) -> Result<()> {
-        let Conversion { data_type, fold, direction, count, .. } = *conversion;
-        let (source, destination) = (resolve(conversion.source), resolve(conversion.destination));
-        self.enqueue(move |cpu| {
-            let (source, destination) = (source as *const u8, destination as *mut u8);
-            // SAFETY: the caller keeps both ranges valid until the work has finished.
-            unsafe { cpu.convert(&Conversion { data_type, fold, direction, source, destination, count }) }
-        })
-    }
-
-    fn mark(&self) -> Result<Option<Mark>> {
-        Ok(Some(Mark(self.given.load(Ordering::Relaxed))))
-    }
-
-    fn has_reached(&self, mark: Mark) -> Result<bool> {
-        Ok(self.worker.finished.load(Ordering::Acquire) >= mark.0)
+    fn stream(&self) -> Option<Box<dyn Stream>> {
+        Some(Box::new(LateStream::new(Arc::clone(&self.device))))
     }
 }

@@ -2,16 +2,21 @@
 
 mod arena;
 mod late;
+mod late_queue;
+mod on_device;
 mod pages;
 
 use std::sync::Arc;
 use std::{ptr, slice};
 
 use oxccl::SharedBuffer;
-use oxccl::backend::Queue;
+use oxccl::backend::{Device, Stream};
 
 pub use arena::{Arena, Buffer};
-pub use late::{LateQueue, late};
+pub use late::{LateDevice, LateStream, Sharing, late, late_and_mappable};
+pub use late_queue::LateQueue;
+#[allow(unused_imports, reason = "a build may have no backend for devices")]
+pub use on_device::on_device;
 pub use pages::Pages;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,7 +25,7 @@ pub enum Side {
     Output,
 }
 
-/// Gives at least so many bytes, starting on a page.
+/// Gives at least so many bytes. They start on a page if the memory can be guarded.
 pub type Allocator = fn(usize) -> Box<dyn Memory>;
 
 /// One allocation. The tests keep within it.
@@ -28,15 +33,34 @@ pub trait Memory {
     /// As the library is given it.
     fn address(&self) -> *mut u8;
 
-    fn write(&self, offset: usize, bytes: &[u8]);
+    /// Where the host finds the bytes, for the three methods that follow.
+    fn contents(&self) -> *mut u8 {
+        self.address()
+    }
 
-    fn read(&self, offset: usize, len: usize) -> Vec<u8>;
+    fn write(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: the range is within the allocation, and no call is using it.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.contents().add(offset), bytes.len()) }
+    }
+
+    fn read(&self, offset: usize, len: usize) -> Vec<u8> {
+        // SAFETY: as for a write.
+        unsafe { slice::from_raw_parts(self.contents().add(offset), len) }.to_vec()
+    }
 
     /// Makes any access to a page fault, if the memory can. Canaries do the rest.
-    fn guard(&self, offset: usize);
+    fn guard(&self, offset: usize) {
+        // SAFETY: the page is within the allocation, and nothing borrows it.
+        unsafe { pages::forbid(self.contents().add(offset), pages::size()) }
+    }
 
     /// The only way to the memory, if the host has none.
-    fn queue(&self) -> Option<Arc<dyn Queue>> {
+    fn device(&self) -> Option<Arc<dyn Device>> {
+        None
+    }
+
+    /// A new stream on that device.
+    fn stream(&self) -> Option<Box<dyn Stream>> {
         None
     }
 
@@ -67,21 +91,6 @@ impl Memory for Host {
             Self::Private(pages) => pages.address(),
             Self::Shared(buffer) => buffer.as_raw(),
         }
-    }
-
-    fn write(&self, offset: usize, bytes: &[u8]) {
-        // SAFETY: the range is within the allocation, and in no pending call.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.address().add(offset), bytes.len()) }
-    }
-
-    fn read(&self, offset: usize, len: usize) -> Vec<u8> {
-        // SAFETY: as for a write.
-        unsafe { slice::from_raw_parts(self.address().add(offset), len) }.to_vec()
-    }
-
-    fn guard(&self, offset: usize) {
-        // SAFETY: the page is within the allocation, and nothing borrows it.
-        unsafe { pages::forbid(self.address().add(offset), pages::size()) }
     }
 
     fn is_window(&self) -> bool {

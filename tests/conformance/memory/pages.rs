@@ -10,6 +10,11 @@ pub struct Pages {
     bytes: usize,
 }
 
+// SAFETY: it owns the mapping.
+unsafe impl Send for Pages {}
+// SAFETY: it only hands out the address.
+unsafe impl Sync for Pages {}
+
 impl Pages {
     pub fn new(bytes: usize) -> Self {
         let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);

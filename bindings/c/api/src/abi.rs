@@ -1,6 +1,6 @@
 //! C's values, as typed ones.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::slice;
@@ -21,14 +21,6 @@ pub fn data_type(code: c_int) -> Result<DataType> {
         UINT16 => Ok(U16),
         _ => Err(error!(InvalidArgument, "{code} is not a data type")),
     }
-}
-
-#[inline]
-pub fn check_stream(stream: *mut c_void) -> Result<()> {
-    if stream.is_null() {
-        return Ok(());
-    }
-    Err(error!(InvalidArgument, "this build has no GPU backend, so the stream must be NULL"))
 }
 
 /// `onecclUniqueId`: text, a NUL, and then anything.

@@ -4,12 +4,12 @@ use std::ffi::{c_int, c_void};
 use std::{ptr, slice};
 
 use oxccl::backend::error;
-use oxccl::{Op, Operation, RawBuffers, Result};
+use oxccl::{Op, Operation, RawBuffers, Result, Turn};
 
 use crate::comm::{COMMS, Comm};
 use crate::status::{Status, boundary};
 use crate::table::{Handle, Ref};
-use crate::{abi, group, op};
+use crate::{abi, group, op, stream};
 
 /// What operations are made from. Each takes the fields that it needs.
 #[derive(Clone, Copy)]
@@ -71,7 +71,8 @@ impl Call {
     /// The whole body of the exported `function`. Inlined, each keeps only the checks that it needs.
     ///
     /// # Safety
-    /// The buffers are as [`RawBuffers::new`] needs, and each array has a count for each rank.
+    /// The buffers are as [`RawBuffers::new`] needs, each array has a count for each rank, and the
+    /// stream is null or as [`stream::decode`] needs.
     #[inline(always)]
     pub unsafe fn make(self, function: &str, comm: Handle, stream: *mut c_void, shape: Shape) -> Status {
         boundary(
@@ -80,15 +81,13 @@ impl Call {
             || {
                 let comm = COMMS.get(comm)?;
                 // SAFETY: by this function's own condition.
-                match abi::check_stream(stream).and_then(|()| unsafe { self.decode(&comm) }) {
-                    Ok((arguments, buffers)) if group::is_open() => {
-                        group::defer(comm, shape, arguments, buffers)
+                match unsafe { self.decode(&comm) } {
+                    Ok((arguments, buffers)) if !stream.is_null() || group::is_open() => {
+                        // SAFETY: likewise.
+                        unsafe { make_later(comm, shape, arguments, buffers, stream) }
                     }
                     Ok((arguments, buffers)) => comm.core.run(shape(arguments), buffers),
-                    Err(error) => {
-                        let bare = Arguments { op: Op::Sum, rank: self.rank as usize, counts: [&[]; 2] };
-                        Err(group::refuse(comm, shape(bare), error))
-                    }
+                    Err(error) => Err(group::refuse(comm, bare(shape, self.rank as usize), error)),
                 }
             },
         )
@@ -116,4 +115,38 @@ impl Call {
         let buffers = unsafe { RawBuffers::new(self.input, self.output, self.count, data_type) };
         Ok((Arguments { op, rank, counts }, buffers))
     }
+}
+
+/// As much of an operation as it takes to refuse it.
+pub fn bare(shape: Shape, rank: usize) -> Operation<'static> {
+    shape(Arguments { op: Op::Sum, rank, counts: [&[]; 2] })
+}
+
+/// Leaves a call to a group, or to a stream.
+///
+/// # Safety
+/// The stream is null or as [`stream::decode`] needs.
+#[inline(never)]
+unsafe fn make_later(
+    comm: Ref<Comm>,
+    shape: Shape,
+    arguments: Arguments<'_>,
+    buffers: RawBuffers,
+    stream: *mut c_void,
+) -> Result<()> {
+    let checked = comm.core.check(shape(arguments), buffers.clone());
+    // SAFETY: by this function's own condition.
+    let decode = || unsafe { stream::decode(stream) };
+    let error = match checked.and_then(|()| (!stream.is_null()).then(decode).transpose()) {
+        Ok(Some(named)) if !group::is_open() => match Turn::take(&*named.stream) {
+            Ok(turn) => return comm.core.enqueue(&turn, shape(arguments), buffers),
+            Err(error) => error,
+        },
+        Ok(named) => {
+            group::defer(comm, shape, arguments, buffers, named);
+            return Ok(());
+        }
+        Err(error) => error,
+    };
+    Err(group::refuse(comm, bare(shape, arguments.rank), error))
 }

@@ -17,7 +17,7 @@ const NO_COLOR: c_int = -1;
 #[repr(align(128))]
 pub struct Comm {
     pub core: Communicator,
-    device: c_int,
+    pub device: c_int,
 }
 
 impl Object for Comm {
@@ -28,7 +28,8 @@ impl Object for Comm {
 pub static COMMS: Table<Comm, 8192> = Table::new();
 
 thread_local! {
-    static DEVICE: Cell<c_int> = const { Cell::new(0) };
+    /// What this thread last gave `onecclSetDevice`.
+    pub static DEVICE: Cell<Option<c_int>> = const { Cell::new(None) };
 }
 
 fn publish(core: Communicator, device: c_int, place: &Place<Handle>) -> Result<()> {
@@ -77,7 +78,7 @@ fn destroy(comm: Handle, last_act: fn(&Communicator)) -> Result<()> {
 }
 
 fn init(comm: Out<Handle>, join: impl FnOnce() -> Result<Communicator> + Send + 'static) -> Result<()> {
-    let (place, device) = (comm.cleared("comm", Handle::NULL)?, DEVICE.get());
+    let (place, device) = (comm.cleared("comm", Handle::NULL)?, DEVICE.get().unwrap_or(0));
     group::set_up(None, move || publish(join()?, device, &place))
 }
 
@@ -200,21 +201,21 @@ extern "C" fn onecclCommDevice(comm: Handle, device: Out<c_int>) -> Status {
 /// Programs call this with their local rank and stop if it fails, so any index is accepted.
 #[unsafe(no_mangle)]
 extern "C" fn onecclSetDevice(index: u32) -> Status {
-    DEVICE.set(index as c_int);
+    DEVICE.set(Some(index as c_int));
     Status::Success
 }
 
-fn needs_gpu(function: &str) -> Status {
-    report(function, "device communicators need a GPU backend, and this build has none");
+fn no_device_comms(function: &str) -> Status {
+    report(function, "device communicators are not implemented");
     Status::NotImplemented
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn onecclDevCommCreate(_comm: Handle, _needs: *const c_void, _made: *mut c_void) -> Status {
-    needs_gpu("onecclDevCommCreate")
+    no_device_comms("onecclDevCommCreate")
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn onecclDevCommDestroy(_comm: Handle, _made: *const c_void) -> Status {
-    needs_gpu("onecclDevCommDestroy")
+    no_device_comms("onecclDevCommDestroy")
 }

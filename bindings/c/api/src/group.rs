@@ -5,13 +5,14 @@ use std::mem::{self, ManuallyDrop};
 use std::{panic, thread};
 
 use oxccl::backend::error;
-use oxccl::{Batch, Error, Op, Operation, RawBuffers, Result};
+use oxccl::{Batch, Error, Op, Operation, RawBuffers, Result, Turn};
 
 use crate::abi::Out;
-use crate::call::{Arguments, Shape};
+use crate::call::{Arguments, Shape, bare};
 use crate::comm::{COMMS, Comm};
 use crate::request::Started;
 use crate::status::{Status, boundary};
+use crate::stream::Named;
 use crate::table::{Handle, Ref};
 
 // Neither has a destructor, so calls from `atexit` handlers can still use them.
@@ -40,6 +41,10 @@ impl Step {
         matches!(self, Self::SetUp(..))
     }
 
+    fn has_stream(&self) -> bool {
+        matches!(self, Self::Call(_, call, _) if call.stream.is_some())
+    }
+
     fn hold_back(self) {
         STEPS.with(|steps| steps.borrow_mut().push(self));
     }
@@ -51,6 +56,9 @@ struct Deferred {
     op: Op,
     rank: usize,
     counts: [Vec<usize>; 2],
+    /// Until the group ends, and takes a turn in it.
+    stream: Option<Named>,
+    turn: Option<Turn>,
 }
 
 impl Deferred {
@@ -64,16 +72,17 @@ pub fn is_open() -> bool {
     DEPTH.get() > 0
 }
 
-/// Checks a call, and adds it to the open group.
-#[inline(never)]
-pub fn defer(comm: Ref<Comm>, shape: Shape, arguments: Arguments<'_>, buffers: RawBuffers) -> Result<()> {
+/// Adds a call that has been checked to the open group.
+pub fn defer(
+    comm: Ref<Comm>,
+    shape: Shape,
+    arguments: Arguments<'_>,
+    buffers: RawBuffers,
+    stream: Option<Named>,
+) {
     let Arguments { op, rank, counts } = arguments;
-    // Asking for the algorithm checks the call without making it.
-    if let Err(error) = comm.core.algorithm(shape(arguments), buffers.clone()) {
-        return Err(refuse(comm, shape(Arguments { op, rank, counts: [&[]; 2] }), error));
-    }
-    Step::Call(comm, Deferred { shape, op, rank, counts: counts.map(<[_]>::to_vec) }, buffers).hold_back();
-    Ok(())
+    let call = Deferred { shape, op, rank, counts: counts.map(<[_]>::to_vec), stream, turn: None };
+    Step::Call(comm, call, buffers).hold_back();
 }
 
 /// Gives a refused call its place in the communicator's order, and hands its error back.
@@ -116,10 +125,10 @@ fn close() -> Result<Vec<Step>> {
     Ok(if is_open() { Vec::new() } else { STEPS.with(|steps| mem::take(&mut *steps.borrow_mut())) })
 }
 
-/// Makes the calls on this thread, with no hand-over to another unless there is set-up.
+/// Makes the calls on this thread, with no hand-over to another unless there is set-up or a stream.
 fn run(steps: Vec<Step>) -> Result<()> {
-    if steps.iter().any(Step::blocks) {
-        return start(steps).wait();
+    if steps.iter().any(|step| step.blocks() || step.has_stream()) {
+        return start(steps, Streams::Unattended).wait();
     }
     let mut batch = Batch::new();
     for step in steps {
@@ -133,11 +142,40 @@ fn run(steps: Vec<Step>) -> Result<()> {
     batch.run()
 }
 
+/// Whether [`Started`] waits for the calls in streams too.
+#[derive(Clone, Copy)]
+enum Streams {
+    Attended,
+    Unattended,
+}
+
+/// Gives all the calls of a stream one turn, so that none waits for another.
+fn take_turns(steps: Vec<Step>) -> impl Iterator<Item = Step> {
+    let mut turns: Vec<(usize, Result<Turn>)> = Vec::new();
+    steps.into_iter().map(move |mut step| {
+        let Step::Call(_, call, _) = &mut step else { return step };
+        let Some(Named { identity, stream }) = call.stream.take() else { return step };
+        let index = turns.iter().position(|&(known, _)| known == identity).unwrap_or_else(|| {
+            turns.push((identity, Turn::take(&*stream)));
+            turns.len() - 1
+        });
+        match (step, turns[index].1.clone()) {
+            (Step::Call(comm, call, buffers), Ok(turn)) => {
+                Step::Call(comm, Deferred { turn: Some(turn), ..call }, buffers)
+            }
+            (Step::Call(comm, call, _), Err(error)) => {
+                Step::Refused(comm, bare(call.shape, call.rank), error)
+            }
+            (step, _) => step,
+        }
+    })
+}
+
 /// Starts the calls, and finishes the set-up. This thread may hold several ranks that wait for each
 /// other, so a communicator that has set-up to do gets a thread, as does each init.
-fn start(steps: Vec<Step>) -> Started {
+fn start(steps: Vec<Step>, streams: Streams) -> Started {
     let mut lanes: Vec<Vec<Step>> = Vec::new();
-    for step in steps {
+    for step in take_turns(steps) {
         match lanes.iter_mut().find(|lane| step.comm().is_some() && lane[0].comm() == step.comm()) {
             Some(lane) => lane.push(step),
             None => lanes.push(vec![step]),
@@ -147,11 +185,11 @@ fn start(steps: Vec<Step>) -> Started {
         let (mut started, mut threads) = (Started::default(), Vec::new());
         for lane in lanes {
             if !lane.iter().any(Step::blocks) {
-                started.merge(start_in_order(lane));
+                started.merge(start_in_order(lane, streams));
                 continue;
             }
             let comm = lane[0].comm();
-            match thread::Builder::new().spawn_scoped(scope, || start_in_order(lane)) {
+            match thread::Builder::new().spawn_scoped(scope, move || start_in_order(lane, streams)) {
                 Ok(thread) => threads.push(thread),
                 Err(cause) => {
                     // Its calls are lost, and its peers must not wait for them.
@@ -167,11 +205,19 @@ fn start(steps: Vec<Step>) -> Started {
     })
 }
 
-fn start_in_order(lane: Vec<Step>) -> Started {
+fn start_in_order(lane: Vec<Step>, streams: Streams) -> Started {
     let mut started = Started::default();
     for step in lane {
         match step {
-            Step::Call(comm, call, buffers) => started.push(comm.core.start(call.operation(), buffers)),
+            Step::Call(comm, call, buffers) => match (&call.turn, streams) {
+                (None, _) => started.push(comm.core.start(call.operation(), buffers)),
+                (Some(turn), Streams::Attended) => {
+                    started.push(comm.core.start_in(turn, call.operation(), buffers))
+                }
+                (Some(turn), Streams::Unattended) => {
+                    started.note(comm.core.enqueue(turn, call.operation(), buffers))
+                }
+            },
             Step::Refused(comm, operation, error) => {
                 comm.core.refuse(operation);
                 started.note(Err(error));
@@ -200,6 +246,6 @@ extern "C" fn oxcclGroupEndAsync(request: Out<Handle>) -> Status {
         if DEPTH.get() > 1 {
             return Err(error!(InvalidUsage, "only the outermost group can end with a request"));
         }
-        start(close()?).publish().map(|handle| place.set(handle))
+        start(close()?, Streams::Attended).publish().map(|handle| place.set(handle))
     })
 }

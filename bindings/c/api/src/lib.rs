@@ -15,6 +15,7 @@ mod memory;
 mod op;
 mod request;
 mod status;
+mod stream;
 mod table;
 mod version;
 mod wrappers;

@@ -3,21 +3,21 @@
 use std::ffi::c_int;
 use std::ptr;
 
-use oxccl::backend::error;
+use oxccl::backend::{MemoryKind, Region, error};
 use oxccl::{Result, SharedBuffer, Window};
 
 use crate::abi::Out;
-use crate::comm::{COMMS, Owned};
-use crate::group;
+use crate::comm::{COMMS, DEVICE, Owned};
 use crate::status::{Status, boundary};
 use crate::table::{Handle, Object, Table};
+use crate::{group, stream};
 
 const WINDOW_COLL_SYMMETRIC: c_int = 1;
 
-/// Host memory gains nothing from a registration on one rank alone, so there is nothing to keep.
+/// A device's buffers are mapped as calls use them, and the host's gain nothing from one rank alone, so there is nothing to keep.
 pub struct Registration;
 
-impl Object for SharedBuffer<u8> {
+impl Object for Region {
     const NAME: &str = "allocation";
     const TAG: u64 = 0xc3 << 48;
 }
@@ -32,7 +32,7 @@ impl Object for Box<Window> {
     const TAG: u64 = 0xc7 << 48;
 }
 
-static ALLOCATIONS: Table<SharedBuffer<u8>> = Table::new();
+static ALLOCATIONS: Table<Region> = Table::new();
 pub static REGISTRATIONS: Table<Owned<Registration>> = Table::new();
 pub static WINDOWS: Table<Owned<Box<Window>>> = Table::new();
 
@@ -40,15 +40,21 @@ pub static WINDOWS: Table<Owned<Box<Window>>> = Table::new();
 extern "C" fn onecclMemAlloc(address: Out<*mut u8>, bytes: usize) -> Status {
     boundary("onecclMemAlloc", || {
         let place = address.cleared("ptr", ptr::null_mut())?;
-        let buffer = SharedBuffer::new(bytes)?;
-        let address = buffer.as_raw();
-        ALLOCATIONS.insert(buffer).map(|_| place.set(address))
+        let region = match DEVICE.get().map_or(Ok(None), stream::chosen_device)? {
+            Some(device) => device.allocate(MemoryKind::Device, bytes.max(1))?,
+            None => {
+                let buffer = SharedBuffer::<u8>::new(bytes)?;
+                Region::new(buffer.as_raw(), move || drop(buffer))
+            }
+        };
+        let address = region.address();
+        ALLOCATIONS.insert(region).map(|_| place.set(address))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn onecclMemFree(address: *mut u8) -> Status {
-    boundary("onecclMemFree", || match ALLOCATIONS.iter().find(|buffer| buffer.as_raw() == address) {
+    boundary("onecclMemFree", || match ALLOCATIONS.iter().find(|buffer| buffer.address() == address) {
         Some(buffer) => buffer.close(),
         None if address.is_null() => Ok(()),
         None => Err(error!(InvalidArgument, "{address:p} is not a live allocation from onecclMemAlloc")),
@@ -90,9 +96,12 @@ extern "C" fn onecclCommWindowRegister(
             0 | WINDOW_COLL_SYMMETRIC => check_buffer(address, bytes).map(|()| place),
             _ => Err(error!(InvalidArgument, "{flags:#x} is not a set of window flags")),
         });
+        let arguments =
+            place.and_then(|place| Ok((place, stream::device_of(address, COMMS.get(comm)?.device)?)));
         let address = address.expose_provenance();
-        group::set_up_together(comm, place, move |comm, place| {
-            let window = comm.core.register_raw(ptr::with_exposed_provenance_mut(address), bytes)?;
+        group::set_up_together(comm, arguments, move |comm, (place, device)| {
+            let address = ptr::with_exposed_provenance_mut(address);
+            let window = comm.core.register_on(device.as_deref(), address, bytes)?;
             WINDOWS.insert_for(comm, Box::new(window)).map(|handle| place.set(handle))
         })
     })

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::slice;
 
 use oxccl::backend::error;
-use oxccl::{DataType, Op, Result, Scalar};
+use oxccl::{Op, Result, Scalar};
 
 use crate::abi::{self, Out};
 use crate::comm::{COMMS, Comm, Owned};
@@ -20,34 +20,12 @@ const RESIDES_ON_DEVICE: c_int = 0;
 const RESIDES_ON_HOST: c_int = 1;
 
 /// The scalar of a pre-multiplied sum.
-pub enum Factor {
-    Fixed(Scalar),
-    /// Read again for each call.
-    At(*const u8, DataType),
-}
-
-// SAFETY: the address stays readable, from any thread, while the op is in use.
-unsafe impl Send for Factor {}
-// SAFETY: as above.
-unsafe impl Sync for Factor {}
+pub struct Factor(Scalar);
 
 impl Object for Factor {
     const NAME: &str = "reduction op";
     /// It keeps handles within a positive `int`, and far from the fixed ops.
     const TAG: u64 = 1 << 30;
-}
-
-impl Factor {
-    fn read(&self) -> Scalar {
-        match *self {
-            Self::Fixed(scalar) => scalar,
-            Self::At(address, data_type) => {
-                // SAFETY: whoever made the op vouched for an element there.
-                let bytes = unsafe { slice::from_raw_parts(address, data_type.size()) };
-                Scalar::from_bytes(data_type, bytes).expect("the bytes are one element")
-            }
-        }
-    }
 }
 
 pub static SCALARS: Table<Owned<Factor>> = Table::new();
@@ -63,7 +41,7 @@ pub fn decode(code: c_int, comm: &Ref<Comm>) -> Result<Op> {
         AND => Op::And,
         OR => Op::Or,
         XOR => Op::Xor,
-        _ => Op::PreMulSum(created(code, comm)?.value.read()),
+        _ => Op::PreMulSum(created(code, comm)?.value.0),
     })
 }
 
@@ -84,14 +62,19 @@ unsafe extern "C" fn onecclRedOpCreatePreMulSum(
 ) -> Status {
     boundary("onecclRedOpCreatePreMulSum", || {
         let (comm, place) = (COMMS.get(comm)?, op.named("redop")?);
-        let in_memory = Factor::At(scalar, abi::data_type(data_type)?);
+        let data_type = abi::data_type(data_type)?;
         let factor = match residence {
             _ if scalar.is_null() => return Err(error!(InvalidArgument, "scalar is a null pointer")),
-            RESIDES_ON_DEVICE => in_memory,
-            RESIDES_ON_HOST => Factor::Fixed(in_memory.read()),
+            // SAFETY: the header asks that it stay valid while the op is in use.
+            RESIDES_ON_DEVICE => unsafe { Scalar::at(data_type, scalar) },
+            RESIDES_ON_HOST => {
+                // SAFETY: the header asks for an element there.
+                let bytes = unsafe { slice::from_raw_parts(scalar, data_type.size()) };
+                Scalar::from_bytes(data_type, bytes).expect("the bytes are one element")
+            }
             _ => return Err(error!(InvalidArgument, "{residence} is not a scalar residence")),
         };
-        SCALARS.insert_for(&comm, factor).map(|handle| place.set(handle.0 as c_int))
+        SCALARS.insert_for(&comm, Factor(factor)).map(|handle| place.set(handle.0 as c_int))
     })
 }
 

@@ -95,8 +95,8 @@ static void bad_local_calls(onecclComm_t comm, int x) {
     REFUSED(onecclRedOpCreatePreMulSum(&op, NULL, onecclInt, onecclScalarDevice, comm), "scalar is a null");
     REFUSED(onecclRedOpCreatePreMulSum(&op, &x, onecclInt, 2, comm), "residence");
     REFUSED(onecclRedOpDestroy(onecclSum, comm), "reduction op");
-    FAILS(onecclDevCommCreate(comm, NULL, NULL), onecclNotImplemented, "GPU");
-    FAILS(onecclDevCommDestroy(comm, NULL), onecclNotImplemented, "GPU");
+    FAILS(onecclDevCommCreate(comm, NULL, NULL), onecclNotImplemented, "not implemented");
+    FAILS(onecclDevCommDestroy(comm, NULL), onecclNotImplemented, "not implemented");
 
     FAILS(onecclGroupEnd(), onecclInvalidUsage, "no open group");
     EACH(depth, 2) OK(onecclGroupStart());

@@ -57,7 +57,7 @@ impl Spread {
 /// One of each way that a type and an op make partials, round or depend on order.
 fn folds() -> [(DataType, Op); 14] {
     use DataType::*;
-    let scaled = |data_type| (data_type, Op::PreMulSum(Scalar { data_type, bits: 1 }));
+    let scaled = |data_type| (data_type, Op::PreMulSum(Scalar { data_type, bits: 1, is_address: false }));
     [
         (F32, Op::Sum),
         (U8, Op::Xor),

@@ -1,0 +1,38 @@
+//! What a rank keeps from one call on a device to the next.
+
+mod pinned;
+mod sharing;
+
+use std::sync::Arc;
+
+use oxccl_backend::{Device, Region};
+use oxccl_shm::{Keeper, Segment};
+
+use crate::Settings;
+
+pub(super) use pinned::{Block, Bounces};
+pub(crate) use sharing::{Borrowed, Listed, Listing, Sharing};
+
+pub(crate) struct Devices {
+    pub sharing: Sharing,
+    /// Pinned memory that no track is using.
+    pub(super) spare_blocks: Vec<Block>,
+    /// Once a device has been asked to pin the segment. The pin is dropped first.
+    pinned_segment: Option<(Option<Region>, Arc<Segment>)>,
+}
+
+impl Devices {
+    pub fn new(keeper: Arc<Keeper>, settings: &Settings) -> Self {
+        Self { sharing: Sharing::new(keeper, settings), spare_blocks: Vec::new(), pinned_segment: None }
+    }
+
+    /// Before data is first staged: pinning makes all the segment's pages take memory.
+    #[cold]
+    pub(super) fn pin_segment(&mut self, device: &dyn Device, segment: &Arc<Segment>) {
+        self.pinned_segment.get_or_insert_with(|| {
+            let (address, bytes) = segment.pages();
+            // SAFETY: the mapping is this rank's own, and is kept with the pin.
+            (unsafe { device.pin(address, bytes) }, Arc::clone(segment))
+        });
+    }
+}

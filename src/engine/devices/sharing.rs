@@ -1,0 +1,191 @@
+//! Mapping the device memory of the other ranks of a host.
+//!
+//! Exports and imports are slow, so both are kept, by the driver's id for the allocation. They also keep
+//! freed memory alive. So an exporter that meets a new allocation looks for ones that have gone, and if it
+//! forgets any it starts a new *edition* of its listings, at which its peers forget all theirs.
+
+use std::ptr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+use oxccl_backend::{Allocation, Device, Export, Identity, Region, Result};
+use oxccl_shm::{Keeper, Offer, Segment, Ticket};
+
+use crate::Settings;
+use crate::buffer::Span;
+use crate::log::{Level, log};
+use crate::window::fetch_from;
+
+/// Each holds a descriptor.
+const MAX_EXPORTS: usize = 64;
+
+/// How a peer can reach one buffer of a rank. All zeros is a buffer with no bytes.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Listing {
+    backend: [u8; 8],
+    process: u64,
+    address_space: u64,
+    edition: u64,
+    address: u64,
+    allocation: u64,
+    offset: u64,
+    is_exported: u32,
+    has_file: u32,
+    ticket: Ticket,
+    handle: [u8; Export::HANDLE_BYTES],
+}
+
+impl Listing {
+    pub fn is_empty(&self) -> bool {
+        self.address == 0
+    }
+}
+
+/// A listing, which holds for as long as this is kept.
+pub(crate) struct Listed {
+    pub listing: Listing,
+    _offer: Option<Arc<Offer>>,
+}
+
+/// A peer's buffer, at an address that a device can use for as long as this is kept.
+pub(crate) struct Borrowed {
+    pub address: *mut u8,
+    /// The address is the peer's own, so nothing keeps its memory alive.
+    pub is_unprotected: bool,
+    _import: Option<Arc<Region>>,
+}
+
+// SAFETY: the address is only handed out, never followed.
+unsafe impl Send for Borrowed {}
+
+struct Exported {
+    device: Identity,
+    allocation: Allocation,
+    /// `None` if the driver refused.
+    means: Option<([u8; Export::HANDLE_BYTES], Option<Arc<Offer>>)>,
+}
+
+struct Imported {
+    device: Identity,
+    seat: usize,
+    edition: u64,
+    /// With its address space.
+    allocation: (u64, u64),
+    /// `None` if the driver refused.
+    region: Option<Arc<Region>>,
+}
+
+pub(crate) struct Sharing {
+    is_allowed: bool,
+    timeout: Duration,
+    edition: u64,
+    exports: Vec<Exported>,
+    imports: Vec<Imported>,
+    keeper: Arc<Keeper>,
+}
+
+// SAFETY: the addresses are only compared, and shown to their device.
+unsafe impl Send for Sharing {}
+
+impl Sharing {
+    pub fn new(keeper: Arc<Keeper>, settings: &Settings) -> Self {
+        let (is_allowed, timeout) = (settings.device_mapping, settings.timeout);
+        Self { is_allowed, timeout, edition: 0, exports: Vec::new(), imports: Vec::new(), keeper }
+    }
+
+    /// Whether this rank lends and borrows at all.
+    pub fn is_allowed(&self) -> bool {
+        self.is_allowed
+    }
+
+    pub fn list(&mut self, device: &dyn Device, buffer: Span) -> Listed {
+        let mut listed = Listed { listing: Listing::zeroed(), _offer: None };
+        if buffer.bytes == 0 {
+            return listed;
+        }
+        let (listing, identity) = (&mut listed.listing, device.identity());
+        (listing.backend, listing.address_space) = (identity.backend, identity.address_space);
+        (listing.process, listing.address) = (self.keeper.name(), buffer.address.expose_provenance() as u64);
+        if let Some(allocation) = device.locate(buffer.address, buffer.bytes)
+            && let Some((handle, offer)) = &self.export(device, allocation).means
+        {
+            listing.allocation = allocation.id;
+            listing.offset = (buffer.address.addr() - allocation.start.addr()) as u64;
+            (listing.is_exported, listing.has_file, listing.handle) = (1, offer.is_some().into(), *handle);
+            listing.ticket = offer.as_ref().map(|offer| offer.ticket()).unwrap_or_default();
+            listed._offer = offer.clone();
+        }
+        listing.edition = self.edition;
+        listed
+    }
+
+    fn export(&mut self, device: &dyn Device, allocation: Allocation) -> &Exported {
+        let identity = device.identity();
+        let is_it = |known: &Exported| (known.device, known.allocation) == (identity, allocation);
+        if let Some(index) = self.exports.iter().position(is_it) {
+            return &self.exports[index];
+        }
+        let before = self.exports.len();
+        self.exports.retain(|known| {
+            let is_alive = || device.locate(known.allocation.start, 1) == Some(known.allocation);
+            before < MAX_EXPORTS && (known.device != identity || is_alive())
+        });
+        self.edition += u64::from(self.exports.len() < before);
+        let means = device.export(allocation).and_then(|Export { handle, file }| {
+            let offer = file.map(|file| self.keeper.offer(Arc::new(file))).transpose()?;
+            Ok((handle, offer.map(Arc::new)))
+        });
+        let means = means.inspect_err(|cause| log!(Level::Info, "a buffer will be staged: {cause}")).ok();
+        self.exports.push(Exported { device: identity, allocation, means });
+        &self.exports[self.exports.len() - 1]
+    }
+
+    /// The buffer of `rank`, which has `seat` in the segment, if `device` can reach it.
+    pub fn borrow(
+        &mut self,
+        device: &dyn Device,
+        listing: &Listing,
+        (rank, seat): (usize, usize),
+        segment: &Segment,
+    ) -> Result<Option<Borrowed>> {
+        let identity = device.identity();
+        let theirs = Identity { backend: listing.backend, address_space: listing.address_space };
+        if listing.is_empty() || (listing.process, theirs) == (self.keeper.name(), identity) {
+            let address = ptr::with_exposed_provenance_mut(listing.address as usize);
+            return Ok(Some(Borrowed { address, is_unprotected: !listing.is_empty(), _import: None }));
+        }
+        self.imports.retain(|known| known.seat != seat || known.edition >= listing.edition);
+        if listing.is_exported == 0 || theirs.backend != identity.backend {
+            return Ok(None);
+        }
+        let allocation = (listing.address_space, listing.allocation);
+        let is_it =
+            |known: &&Imported| (known.device, known.seat, known.allocation) == (identity, seat, allocation);
+        let region = match self.imports.iter().find(is_it) {
+            Some(known) => known.region.clone(),
+            None => {
+                let fetch = || fetch_from(listing.ticket, (rank, seat), segment, self.timeout);
+                let file = (listing.has_file != 0).then(fetch).transpose()?;
+                let explain =
+                    |cause: &_| log!(Level::Info, "a buffer of rank {rank} will be staged: {cause}");
+                let region = device.import(Export { handle: listing.handle, file });
+                let (region, edition) = (region.inspect_err(explain).ok().map(Arc::new), listing.edition);
+                self.imports.push(Imported {
+                    device: identity,
+                    seat,
+                    edition,
+                    allocation,
+                    region: region.clone(),
+                });
+                region
+            }
+        };
+        Ok(region.map(|region| Borrowed {
+            address: region.address().wrapping_add(listing.offset as usize),
+            is_unprotected: false,
+            _import: Some(region),
+        }))
+    }
+}

@@ -15,6 +15,7 @@
 //! | To | Use |
 //! |---|---|
 //! | meet without a launcher | [`UniqueId`] and [`Communicator::join`] |
+//! | start up in the background, and give up at will | [`Communicator::start_join`] |
 //! | have several ranks in one process | [`Communicator::local`] |
 //! | work out of place, or with a type known at run time | [`Buffers`], [`Untyped`], [`RawBuffers`] |
 //! | overlap communication with compute | [`Communicator::start`] |
@@ -58,12 +59,13 @@ pub mod settings;
 mod startup;
 mod turn;
 mod window;
+mod wire;
 mod words;
 
 pub use backends::{BackendInfo, backends, device_backends, devices};
 pub use batch::Batch;
 pub use buffer::{Buffer, BufferMut, Buffers, Input, RawBuffers, Untyped};
-pub use communicator::Communicator;
+pub use communicator::{Communicator, Joining};
 pub use device_buffer::DeviceBuffer;
 pub use element::{Element, Op, Scalar};
 pub use half;

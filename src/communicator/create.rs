@@ -14,7 +14,7 @@ use crate::driver::{Background, Driver};
 use crate::engine::{Context, Devices, Engine, Loans, Router};
 use crate::launch::Launch;
 use crate::log::{Level, log};
-use crate::startup::{self, Deadline, Group, Rendezvous, Seat};
+use crate::startup::{self, Abort, Deadline, Group, Rendezvous, Seat};
 use crate::{Communicator, MAX_RANKS, MAX_RANKS_PER_HOST, Settings, UniqueId};
 
 /// A larger cache is shared with other cores or tenants, and little faster than memory.
@@ -26,9 +26,12 @@ impl Communicator {
     ///
     /// Every rank must call it, as often as the others.
     pub fn from_env() -> Result<Self> {
-        let settings = Settings::from_env()?;
-        let Launch { id, rank, size } = Launch::from_env(&settings)?;
-        Self::join_with(&id, rank, size, &settings)
+        Self::from_env_with(&Settings::from_env()?)
+    }
+
+    /// Like [`from_env`](Self::from_env), with these settings and not the environment's.
+    pub fn from_env_with(settings: &Settings) -> Result<Self> {
+        Self::meet(&Launch::from_env(settings)?, settings, None)
     }
 
     /// Becomes `rank` of the `size` ranks that hold `id`, and waits for the others.
@@ -51,12 +54,13 @@ impl Communicator {
 
     /// Like [`join`](Self::join), with these settings and not the environment's.
     pub fn join_with(id: &UniqueId, rank: usize, size: usize, settings: &Settings) -> Result<Self> {
-        check_size(size, MAX_RANKS, "a communicator")?;
-        if rank >= size {
-            return Err(error!(InvalidArgument, "rank {} is not among the {size} ranks", rank as isize));
-        }
-        let deadline = Deadline::after(settings.timeout);
-        let mut rendezvous = Rendezvous::meet(id, rank, size, settings, deadline)?;
+        Self::meet(&Launch { id: id.clone(), rank, size }, settings, None)
+    }
+
+    pub(super) fn meet(launch: &Launch, settings: &Settings, abort: Option<&Arc<Abort>>) -> Result<Self> {
+        let (&Launch { ref id, rank, size }, deadline) = (launch, Deadline::after(settings.timeout));
+        check_place(rank, size)?;
+        let mut rendezvous = Rendezvous::meet(id, rank, size, settings, deadline, abort)?;
         let group = startup::form(&mut rendezvous, rank, size, settings, deadline)?;
         Ok(Self::new(group, settings))
     }
@@ -123,6 +127,14 @@ impl Communicator {
         };
         Self { member: ManuallyDrop::new(Arc::new(member)), generation: Generation::current(), rank, size }
     }
+}
+
+pub(super) fn check_place(rank: usize, size: usize) -> Result<()> {
+    check_size(size, MAX_RANKS, "a communicator")?;
+    if rank >= size {
+        return Err(error!(InvalidArgument, "rank {} is not among the {size} ranks", rank as isize));
+    }
+    Ok(())
 }
 
 fn check_size(size: usize, limit: usize, whole: &str) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod collectives;
 mod create;
+mod joining;
 mod split;
 
 use std::fmt;
@@ -22,6 +23,8 @@ use crate::control;
 use crate::driver::{Background, Driver};
 use crate::engine::{Channel, Job};
 use crate::{Buffers, Operation, Settings};
+
+pub use joining::Joining;
 
 /// One rank of a group of processes or threads.
 ///

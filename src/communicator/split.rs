@@ -6,9 +6,9 @@ use bytemuck::{Pod, Zeroable};
 use oxccl_backend::Result;
 use oxccl_backend::transport::Key;
 
-use crate::Communicator;
 use crate::call::Purpose;
 use crate::startup::{self, Deadline, Exchange, MAX_RECORD};
+use crate::{Communicator, Settings};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -30,6 +30,12 @@ impl Communicator {
     /// # Ok::<(), oxccl::Error>(())
     /// ```
     pub fn split(&self, color: Option<u32>, key: i32) -> Result<Option<Self>> {
+        self.split_with(color, key, self.settings())
+    }
+
+    /// Like [`split`](Self::split), with these settings and not this communicator's. Each colour may
+    /// have its own.
+    pub fn split_with(&self, color: Option<u32>, key: i32, settings: &Settings) -> Result<Option<Self>> {
         let own = Choice {
             color: color.map_or(-1, i64::from),
             key: key.abs_diff(i32::MIN).into(),
@@ -42,7 +48,7 @@ impl Communicator {
         let members: Vec<_> = keyed.into_iter().map(|(_, rank)| rank).collect();
         let rank = members.iter().position(|&member| member == self.rank).expect("a rank has its own colour");
 
-        let (size, settings) = (members.len(), self.settings());
+        let size = members.len();
         let mut exchange = ThroughParent { parent: self, key: choices[members[0]].secret, members };
         let deadline = Deadline::after(settings.timeout);
         let group = color.map(|_| startup::form(&mut exchange, rank, size, settings, deadline)).transpose();

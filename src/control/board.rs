@@ -12,8 +12,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use super::Directory;
 use super::link::{Link, Role};
 use super::message::{Hello, Message, Record, Refusals, State};
-use crate::engine::Channel;
-use crate::startup::Deadline;
+use crate::engine::{Channel, TICK};
 use crate::words::pretty_duration;
 
 /// Past this many connections that have proved nothing, the oldest is dropped.
@@ -79,7 +78,7 @@ impl Board {
         }
     }
 
-    pub fn link_neighbours(&mut self, deadline: Deadline) -> Result<()> {
+    pub fn link_neighbours(&mut self, keep_waiting: &dyn Fn(usize) -> Result<()>) -> Result<()> {
         for peer in lower_neighbours(self.directory.rank, self.news.len()) {
             let address = self.directory.addresses[peer];
             let unreachable = |cause: io::Error| {
@@ -90,11 +89,8 @@ impl Board {
             };
             let socket = self.dial(peer).map_err(unreachable)?;
             while !socket.is_connected().map_err(unreachable)? {
-                deadline.check(peer)?;
-                let _ = poll(
-                    &mut [PollFd::new(&socket, PollFlags::OUT)],
-                    deadline.left().try_into().ok().as_ref(),
-                );
+                keep_waiting(peer)?;
+                let _ = poll(&mut [PollFd::new(&socket, PollFlags::OUT)], TICK.try_into().ok().as_ref());
             }
             self.greet(socket, peer, Role::Standing);
         }

@@ -1,6 +1,6 @@
 //! One control connection, which never blocks.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -8,6 +8,7 @@ use oxccl_tcp::net::Socket;
 use rustix::event::PollFlags;
 
 use super::message::Message;
+use crate::wire::frame::Reader;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
@@ -28,7 +29,7 @@ pub(super) struct Link {
     pub peer: usize,
     pub asked_at: Option<Instant>,
     pub awaits_answer: bool,
-    incoming: Vec<u8>,
+    incoming: Reader,
     outgoing: Vec<u8>,
     /// A write takes the socket's error, but the messages before it must still be read.
     write_error: Option<io::Error>,
@@ -50,7 +51,7 @@ impl Link {
     }
 
     pub fn send(&mut self, message: &Message) {
-        message.write(&mut self.outgoing);
+        self.outgoing.extend(message.encode());
         self.flush();
     }
 
@@ -73,24 +74,9 @@ impl Link {
 
     /// The next message, if it has come. An error is the end of the link.
     pub fn receive(&mut self) -> io::Result<Option<Message>> {
-        loop {
-            if let Some(message) =
-                Message::take(&mut self.incoming).map_err(|_| io::ErrorKind::InvalidData)?
-            {
-                return Ok(Some(message));
-            }
-            let mut buffer = [0; 1024];
-            match (&*self.socket).read(&mut buffer) {
-                Ok(0) => {
-                    return Err(self
-                        .write_error
-                        .take()
-                        .unwrap_or_else(|| io::ErrorKind::UnexpectedEof.into()));
-                }
-                Ok(read) => self.incoming.extend_from_slice(&buffer[..read]),
-                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(None),
-                Err(cause) => return Err(cause),
-            }
-        }
+        Message::read(&mut self.incoming, &mut &*self.socket).map_err(|cause| match cause.kind() {
+            io::ErrorKind::UnexpectedEof => self.write_error.take().unwrap_or(cause),
+            _ => cause,
+        })
     }
 }

@@ -1,13 +1,15 @@
-//! What control threads say to each other. A frame is a kind, a length of two bytes, and a body.
+//! What control threads say to each other.
+
+use std::io::{self, Read};
 
 use bytemuck::{Pod, Zeroable, bytes_of, pod_collect_to_vec, try_pod_read_unaligned};
-use hmac::{Hmac, Mac};
+use oxccl_backend::Error;
 use oxccl_backend::transport::Key;
-use oxccl_backend::{Error, ErrorKind};
 use oxccl_shm::{Absence, Entry};
-use sha2::Sha256;
 
-const HEADER: usize = 3;
+use crate::wire::frame::{self, Reader};
+use crate::wire::{Proof, Purpose};
+
 const MAX_BODY: usize = 4096;
 
 pub(super) enum Message {
@@ -33,16 +35,15 @@ pub(super) struct Hello {
 impl Hello {
     pub fn new(key: &Key, rank: usize, to: usize, is_standing: bool) -> Self {
         let hello = Self { rank: rank as u32, is_standing: is_standing.into(), proof: [0; 32] };
-        Self { proof: hello.mac(key, to).finalize().into_bytes().into(), ..hello }
+        Self { proof: hello.prove(key, to).bytes(), ..hello }
     }
 
     pub fn is_genuine(&self, key: &Key, to: usize) -> bool {
-        self.mac(key, to).verify_slice(&self.proof).is_ok()
+        self.prove(key, to).matches(&self.proof)
     }
 
-    fn mac(&self, key: &Key, to: usize) -> Hmac<Sha256> {
-        let mac = Hmac::<Sha256>::new_from_slice(key).expect("HMAC takes any key");
-        mac.chain_update(b"control").chain_update(bytes_of(&[self.rank, self.is_standing, to as u32]))
+    fn prove(&self, key: &Key, to: usize) -> Proof {
+        Proof::new(key, Purpose::Control, bytes_of(&[self.rank, self.is_standing, to as u32]), &[])
     }
 }
 
@@ -88,17 +89,11 @@ impl Refusals {
     }
 }
 
-/// The bytes are no message.
-pub(super) struct Garbled;
-
 impl Message {
-    pub fn write(&self, frames: &mut Vec<u8>) {
+    pub fn encode(&self) -> Vec<u8> {
         let (kind, body) = match self {
             Self::Hello(hello) => (0, bytes_of(hello).to_vec()),
-            Self::Failure(error) => {
-                let text = &error.message()[..error.message().floor_char_boundary(MAX_BODY - 1)];
-                (1, [&[error.kind() as u8], text.as_bytes()].concat())
-            }
+            Self::Failure(error) => (1, frame::encode_error(error, MAX_BODY)),
             Self::Died(rank) => (2, bytes_of(rank).to_vec()),
             Self::Goodbye(absence) => (3, vec![u8::from(*absence == Absence::Exited)]),
             Self::Question => (4, Vec::new()),
@@ -106,28 +101,19 @@ impl Message {
                 (5, [bytes_of(&record.state), bytemuck::cast_slice(&record.entries)].concat())
             }
         };
-        let [low, high] = (body.len() as u16).to_le_bytes();
-        frames.extend([kind, low, high].iter().chain(&body));
+        frame::encode(kind, &body)
     }
 
-    /// Takes the first message out of `frames`, if all of it is there.
-    pub fn take(frames: &mut Vec<u8>) -> Result<Option<Self>, Garbled> {
-        let Some(&[kind, low, high]) = frames.first_chunk() else { return Ok(None) };
-        let length = Some(usize::from(u16::from_le_bytes([low, high])))
-            .filter(|&length| length <= MAX_BODY)
-            .ok_or(Garbled)?;
-        let Some(body) = frames.get(HEADER..HEADER + length) else { return Ok(None) };
-        let message = Self::parse(kind, body).ok_or(Garbled)?;
-        frames.drain(..HEADER + length);
-        Ok(Some(message))
+    /// The next message on `stream`, if all of it has come.
+    pub fn read(reader: &mut Reader, stream: &mut dyn Read) -> io::Result<Option<Self>> {
+        let frame = reader.next(stream, &|_| Some(MAX_BODY))?;
+        frame.map(|(kind, body)| Self::parse(kind, &body).ok_or_else(frame::gibberish)).transpose()
     }
 
     fn parse(kind: u8, body: &[u8]) -> Option<Self> {
         Some(match (kind, body) {
             (0, _) => Self::Hello(try_pod_read_unaligned(body).ok()?),
-            (1, [kind, text @ ..]) => {
-                Self::Failure(Error::new(ErrorKind::from_code(*kind), crate::words::printable(text)))
-            }
+            (1, _) => Self::Failure(frame::decode_error(body)?),
             (2, _) => Self::Died(try_pod_read_unaligned(body).ok()?),
             (3, [0]) => Self::Goodbye(Absence::Left),
             (3, [1]) => Self::Goodbye(Absence::Exited),
@@ -147,21 +133,18 @@ impl Message {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::wire::frame::Arrived;
 
     #[test]
     fn a_full_journal_arrives_whole_a_byte_at_a_time() {
         let entries: Vec<Entry> = (0..oxccl_shm::Journal::DEPTH).map(|call| [call, 1, 2]).collect();
-        let (mut sent, mut arrived) = (Vec::new(), Vec::new());
-        Message::Answer(Record { state: State { started: 7, ..State::default() }, entries: entries.clone() })
-            .write(&mut sent);
-        let (last, early) = sent.split_last().unwrap();
-        for &byte in early {
-            arrived.push(byte);
-            assert!(matches!(Message::take(&mut arrived), Ok(None)));
-        }
-        arrived.push(*last);
-        let Ok(Some(Message::Answer(record))) = Message::take(&mut arrived) else { panic!("no answer") };
-        assert_eq!((record.state.started, record.entries, arrived.len()), (7, entries, 0));
+        let record = Record { state: State { started: 7, ..State::default() }, entries: entries.clone() };
+        let (sent, mut reader) = (Message::Answer(record).encode(), Reader::default());
+        let mut read = |byte| Message::read(&mut reader, &mut Arrived(&[byte])).unwrap();
+        let (&last, early) = sent.split_last().unwrap();
+        assert!(early.iter().all(|&byte| read(byte).is_none()));
+        let Some(Message::Answer(record)) = read(last) else { panic!("no answer") };
+        assert_eq!((record.state.started, record.entries), (7, entries));
     }
 
     #[test]
@@ -174,8 +157,9 @@ mod tests {
 
     #[test]
     fn a_long_or_unknown_frame_is_refused_at_once() {
-        assert!(Message::take(&mut vec![1, 0xff, 0xff]).is_err());
-        assert!(Message::take(&mut vec![9, 0, 0]).is_err());
+        for header in [[1, 1, 16, 0, 0], [1, 0xff, 0xff, 0xff, 0xff], [99, 0, 0, 0, 0]] {
+            assert!(Message::read(&mut Reader::default(), &mut Arrived(&header)).is_err());
+        }
     }
 
     #[test]

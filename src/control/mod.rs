@@ -24,7 +24,6 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use crate::engine::Channel;
-use crate::startup::Deadline;
 use board::Board;
 
 pub(crate) use board::News;
@@ -62,14 +61,14 @@ impl Control {
         listener: Socket,
         directory: Directory,
         segment: Arc<Segment>,
-        deadline: Deadline,
+        keep_waiting: &dyn Fn(usize) -> Result<()>,
     ) -> Result<Running> {
         let descriptors = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .and_then(|doorbell| Ok((doorbell, epoll::create(epoll::CreateFlags::CLOEXEC)?)));
         let (doorbell, alarm) =
             descriptors.map_err(|cause| Error::system("open an event descriptor", cause))?;
         let mut board = Board::new(directory, Arc::clone(&segment));
-        board.link_neighbours(deadline)?;
+        board.link_neighbours(keep_waiting)?;
         let control = Arc::new(Self { board: Mutex::new(board), segment, listener, doorbell, alarm });
         let (serving, exiting) = (Arc::clone(&control), Arc::clone(&control));
         let thread = Some(spawn("oxccl-control", Box::new(move || serving.serve()))?);

@@ -17,6 +17,9 @@ const PREFIX: &str = "oxccl";
 const FORMAT: &str = "1";
 const LOCAL: &str = "local";
 
+/// Longer text is refused unread. It leaves room for white space round an id.
+const MAX_TEXT: usize = 4096;
+
 /// What ranks need to find each other. One process makes it, and gives it to all by any means.
 ///
 /// It holds a random secret, and only its holders can join. It prints as under 128 bytes of ASCII.
@@ -53,7 +56,12 @@ impl UniqueId {
     /// each of its ids has served one start-up, or has lain unused for an hour or for `OXCCL_TIMEOUT`,
     /// whichever is longer. Ranks that are all on one host need none of this, and can use an id again.
     pub fn new() -> Result<Self> {
-        Rendezvous::announce(Self::local()?, &Settings::for_ids()?)
+        Self::new_with(&Settings::for_ids()?)
+    }
+
+    /// Like [`new`](Self::new), with the interfaces, ports and timeout of these settings.
+    pub fn new_with(settings: &Settings) -> Result<Self> {
+        Rendezvous::announce(Self::local()?, settings)
     }
 
     /// A fresh id for ranks that are all on one host. It opens no port.
@@ -109,6 +117,9 @@ impl FromStr for UniqueId {
                 field.filter(|field| field.len() == digits && field.bytes().all(|b| b.is_ascii_hexdigit()));
             field.and_then(|field| u128::from_str_radix(field, 16).ok()).ok_or_else(malformed)
         };
+        if text.len() > MAX_TEXT {
+            return Err(error!(InvalidArgument, "an oxccl id has under 128 bytes, not {}", text.len()));
+        }
         let mut fields = text.trim().strip_prefix(PREFIX).ok_or_else(malformed)?.split('-');
         match fields.next().map(|format| (format, format.parse::<u8>())) {
             Some((FORMAT, _)) => {}

@@ -44,6 +44,9 @@ const REPRODUCIBLE: &str = "OXCCL_REPRODUCIBLE";
 const HOST_ID: &str = "OXCCL_HOST_ID";
 const OFI_NICS: &str = "OXCCL_OFI_NICS";
 
+/// A longer value is refused unread.
+const MAX_VALUE: usize = 4096;
+
 /// The settings that decide what a rank sends, on which all ranks must agree.
 pub(crate) const SHARED: [&str; 4] = [ALGO, CHUNK, TRANSPORT, REPRODUCIBLE];
 
@@ -185,6 +188,9 @@ impl Setting {
     }
 
     fn apply(&self, settings: &mut Settings, name: &str, value: &str) -> Result<()> {
+        if value.len() > MAX_VALUE {
+            return Err(refuse(name, value, &format!("at most {MAX_VALUE} bytes long")));
+        }
         let text = if matches!(self.name, IFACE | HOST_ID | OFI_NICS) {
             tidy(value).into()
         } else {

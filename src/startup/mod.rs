@@ -4,6 +4,7 @@
 //! addresses. Last they exchange verdicts, so that all succeed or all fail: a rank that fails on the way
 //! still takes part in every exchange, to say why.
 
+mod abort;
 mod card;
 mod cores;
 mod deadline;
@@ -27,6 +28,7 @@ use card::Card;
 use cores::Cores;
 use text::Text;
 
+pub(crate) use abort::Abort;
 pub(crate) use deadline::{Deadline, LongWait};
 pub(crate) use network::Network;
 pub(crate) use rendezvous::Rendezvous;
@@ -139,7 +141,8 @@ pub(crate) fn form(
             let plan =
                 plan.insert(network::exchange_addresses(exchange, &joiner, hosts, ticket_of(&offer_here))?);
             let (leader, ticket) = plan.leader();
-            plan.connect(&joiner, joiner.attach(exchange, &offer_here, ticket, leader, layout_here, index))
+            let seat = joiner.attach(exchange, &offer_here, ticket, leader, layout_here, index);
+            plan.connect(exchange, &joiner, seat)
         };
 
         let mut processes: Vec<_> = cards.iter().map(|card| card.process).collect();
@@ -199,6 +202,11 @@ impl Joiner<'_> {
         Ok((self.keeper.as_ref().map_err(Error::clone)?.offer(Arc::clone(&file))?, file))
     }
 
+    /// Fails if there is no point in waiting any longer for `peer`.
+    fn keep_waiting(&self, exchange: &dyn Exchange, peer: usize) -> Result<()> {
+        exchange.check().and(self.deadline.check(peer))
+    }
+
     /// Takes seat `index` in the segment that this rank has offered, or else in that of `leader`.
     fn attach(
         &self,
@@ -212,9 +220,7 @@ impl Joiner<'_> {
         let keeper = self.keeper.as_ref().map_err(Error::clone)?;
         let file = match own {
             Some(offered) => Arc::clone(&offered.as_ref().map_err(Error::clone)?.1),
-            None => match oxccl_shm::fetch(ticket, leader, &mut || {
-                exchange.check().and(self.deadline.check(leader))
-            }) {
+            None => match oxccl_shm::fetch(ticket, leader, &mut || self.keep_waiting(exchange, leader)) {
                 Ok(file) => Arc::new(file),
                 // If the leader has died, the next exchange says so.
                 Err(error) if error.kind() == ErrorKind::RankLost => return Err(Setback::CutOff(error)),

@@ -136,6 +136,7 @@ impl Plan {
 
     pub fn connect(
         &mut self,
+        exchange: &dyn Exchange,
         joiner: &Joiner<'_>,
         seat: Result<Seat, Setback>,
     ) -> Result<(Seat, Option<Network>), Setback> {
@@ -155,7 +156,8 @@ impl Plan {
         let settings = joiner.settings;
         let directory = Directory { rank, addresses, key, host_timeout: settings.host_timeout };
         let listener = listener.take().expect("it connects once");
-        let control = Control::start(listener, directory, Arc::clone(&seat.segment), joiner.deadline)?;
+        let keep_waiting = |peer| joiner.keep_waiting(exchange, peer);
+        let control = Control::start(listener, directory, Arc::clone(&seat.segment), &keep_waiting)?;
         let topology =
             Arc::new(Topology::new(std::mem::take(&mut self.hosts), settings.chunk, settings.reproducible));
         Ok((seat, Some(Network { topology, transport, control, own_ip })))

@@ -108,7 +108,7 @@ fn the_interface_and_the_ports_can_be_chosen() {
         if rank == 1 {
             assert!(hosts.run(0, || TcpStream::connect((hosts.dead_ip(0), 50001)).is_err()));
         }
-        exchange(Rendezvous::meet(&id, rank, 2, &chosen, Deadline::after(PATIENT))?, rank, 2)
+        exchange(Rendezvous::meet(&id, rank, 2, &chosen, Deadline::after(PATIENT), None)?, rank, 2)
     });
     assert_eq!([outcomes[0].ip, outcomes[1].ip], [hosts.ip(0), hosts.ip(1)]);
 }

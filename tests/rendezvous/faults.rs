@@ -4,8 +4,9 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::sync::Barrier;
 
-use super::super::handshake::{Hello, Proof, Purpose, WIRE_VERSION};
+use super::super::handshake::{Hello, WIRE_VERSION};
 use super::*;
+use crate::wire::Purpose;
 
 /// Time for the other ranks of a test to come.
 const SETTLE: Duration = Duration::from_millis(500);
@@ -39,7 +40,7 @@ fn another_wire_version_is_named() {
         let mut challenge = [0; 21];
         stream.read_exact(&mut challenge).unwrap();
         let hello = Hello { version: WIRE_VERSION + 1, rank: 1, size: 2, name: 0, callee: 0, nonce: [7; 16] };
-        let proof = Proof::new(id.secret, Purpose::Caller, &challenge[5..], &hello).bytes();
+        let proof = hello.proof(id.secret, Purpose::Caller, &challenge[5..]).bytes();
         stream
             .write_all(&[&[1, 88, 0, 0, 0], bytemuck::bytes_of(&hello), &proof, &[1, 0, 0, 0, 0]].concat())
             .unwrap();

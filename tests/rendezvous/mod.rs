@@ -42,7 +42,7 @@ fn settings(values: &[(&str, &str)]) -> Settings {
 }
 
 fn meet(id: &UniqueId, rank: usize, size: usize, timeout: Duration) -> Result<Rendezvous> {
-    Rendezvous::meet(id, rank, size, &Settings::default(), Deadline::after(timeout))
+    Rendezvous::meet(id, rank, size, &Settings::default(), Deadline::after(timeout), None)
 }
 
 fn start_up(id: &UniqueId, rank: usize, size: usize) -> Result<Outcome> {

@@ -6,10 +6,11 @@ use std::time::Duration;
 use oxccl_backend::{Error, Result, error};
 use oxccl_tcp::net::{self, Socket};
 
-use super::handshake::{Hello, Nonce, PORTER, Proof, Purpose};
+use super::handshake::{Hello, Nonce, PORTER};
 use super::link::{Link, Tag, Watch};
 use crate::log::{Level, log};
 use crate::startup::Deadline;
+use crate::wire::Purpose;
 
 /// Connections in mid-handshake. More wait in the kernel's queue.
 const MAX_CALLERS: usize = 256;
@@ -134,7 +135,7 @@ impl Door {
     fn check(&self, caller: &Caller, shown: &[u8], secrets: Secrets<'_>) -> Option<Hello> {
         let (hello, proof) = shown.split_at_checked(size_of::<Hello>())?;
         let hello: Hello = bytemuck::pod_read_unaligned(hello);
-        let prove = |secret, purpose| Proof::new(secret, purpose, &caller.challenge, &hello);
+        let prove = |secret, purpose| hello.proof(secret, purpose, &caller.challenge);
         let refusal = match secrets(hello.name) {
             _ if hello.callee != self.owner => error!(InvalidArgument, "another oxccl process listens there"),
             Some(secret) if prove(secret, Purpose::Caller).matches(proof) => {

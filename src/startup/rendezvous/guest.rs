@@ -90,6 +90,7 @@ fn find(
         if let Some(answer) = search.poll()? {
             return Ok(answer);
         }
+        tree.check_abort()?;
         directions.poll(&mut search)?;
         let trouble =
             || directions.trouble(&search).map(|trouble| format!("; {trouble}")).unwrap_or_default();

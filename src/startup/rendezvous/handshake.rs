@@ -5,9 +5,9 @@
 //! routes at once, so nothing counts until it has sent its request over one of them.
 
 use bytemuck::{Pod, Zeroable};
-use hmac::{Hmac, Mac};
 use oxccl_backend::transport::Key;
-use sha2::Sha256;
+
+use crate::wire::{Proof, Purpose};
 
 /// Covers the frames, the cards and the layout of the segment. The handshake itself never changes, so
 /// that any two versions can tell that they differ.
@@ -31,36 +31,14 @@ pub(super) struct Hello {
     pub nonce: Nonce,
 }
 
-/// Keeps each use of the secret apart from the others.
-#[derive(Clone, Copy)]
-pub(super) enum Purpose {
-    Caller,
-    Listener,
-    Key,
-}
-
-pub(super) struct Proof(Hmac<Sha256>);
-
-impl Proof {
-    pub fn new(secret: u128, purpose: Purpose, challenge: &[u8], hello: &Hello) -> Self {
-        let mac = Hmac::<Sha256>::new_from_slice(&secret.to_le_bytes()).expect("HMAC takes any key");
-        Self(
-            mac.chain_update([purpose as u8]).chain_update(bytemuck::bytes_of(hello)).chain_update(challenge),
-        )
-    }
-
-    pub fn bytes(self) -> [u8; 32] {
-        self.0.finalize().into_bytes().into()
-    }
-
-    /// In constant time.
-    pub fn matches(self, shown: &[u8]) -> bool {
-        self.0.verify_slice(shown).is_ok()
+impl Hello {
+    pub fn proof(&self, secret: u128, purpose: Purpose, challenge: &[u8]) -> Proof {
+        Proof::new(&secret.to_le_bytes(), purpose, bytemuck::bytes_of(self), challenge)
     }
 }
 
 /// The key of the start-up for which the hub drew `nonce`.
 pub(super) fn key(secret: u128, nonce: &Nonce) -> Key {
-    let proof = Proof::new(secret, Purpose::Key, nonce, &Hello::zeroed()).bytes();
+    let proof = Hello::zeroed().proof(secret, Purpose::Key, nonce).bytes();
     bytemuck::pod_read_unaligned(&proof[..size_of::<Key>()])
 }

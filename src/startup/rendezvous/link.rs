@@ -1,19 +1,17 @@
-//! Frames on a stream socket: a tag, a length and a body.
+//! One connection of a start-up.
 
-use std::io::{self, Read, Write};
-use std::mem;
+use std::io::{self, Write};
 use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use oxccl_backend::{Error, ErrorKind};
+use oxccl_backend::Error;
 use oxccl_tcp::net::{Socket, keep_alive};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{Shutdown, shutdown};
 
-use crate::startup::Deadline;
-
-const HEADER: usize = 5;
+use crate::startup::{Abort, Deadline};
+use crate::wire::frame::{self, Reader};
 
 /// The longest body of any frame but [`Tag::Data`], whose length the reader knows.
 const MAX_NOTICE: usize = 1024;
@@ -34,6 +32,13 @@ pub(super) enum Tag {
     Ready,
 }
 
+impl Tag {
+    fn from_code(code: u8) -> Option<Self> {
+        let known = [Self::Handshake, Self::Data, Self::Failure, Self::GiveUp, Self::Ready];
+        known.into_iter().find(|&tag| tag as u8 == code)
+    }
+}
+
 pub(super) struct Frame {
     pub tag: Tag,
     pub body: Vec<u8>,
@@ -41,28 +46,20 @@ pub(super) struct Frame {
 
 impl Frame {
     pub fn failure(&self) -> Option<Error> {
-        let (&kind, message) = self.body.split_first().filter(|_| self.tag == Tag::Failure)?;
-        let printable = |c: char| if c.is_control() { ' ' } else { c };
-        Some(Error::new(
-            ErrorKind::from_code(kind),
-            String::from_utf8_lossy(message).chars().map(printable).collect::<String>(),
-        ))
+        if self.tag == Tag::Failure { frame::decode_error(&self.body) } else { None }
     }
 }
 
 pub(super) struct Link {
     pub socket: Socket,
-    header: [u8; HEADER],
-    body: Vec<u8>,
-    /// How much of the next frame has come.
-    received: usize,
+    reader: Reader,
 }
 
 impl Link {
     pub fn new(socket: Socket) -> Self {
         // A Unix socket refuses this, and has no need of it.
         let _ = keep_alive(&socket, SILENCE);
-        Self { socket, header: [0; HEADER], body: Vec::new(), received: 0 }
+        Self { socket, reader: Reader::default() }
     }
 
     /// This end's address, if the other end is on another host.
@@ -70,15 +67,17 @@ impl Link {
         self.socket.local_address().ok().map(|address| address.ip()).filter(|ip| !ip.is_loopback())
     }
 
-    /// Fails with `WouldBlock` at the deadline.
-    pub fn send(&self, tag: Tag, body: &[u8], deadline: Deadline) -> io::Result<()> {
-        let frame = [&[tag as u8][..], &(body.len() as u32).to_le_bytes(), body].concat();
+    /// Fails with `WouldBlock` at the deadline, or on an abort.
+    pub fn send(&self, tag: Tag, body: &[u8], deadline: Deadline, abort: Option<&Abort>) -> io::Result<()> {
+        let may_wait = || !deadline.left().is_zero() && !abort.is_some_and(Abort::is_raised);
+        let frame = frame::encode(tag as u8, body);
         let mut rest = &frame[..];
         while !rest.is_empty() {
             match (&self.socket).write(rest) {
                 Ok(sent) => rest = &rest[sent..],
-                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock && !deadline.left().is_zero() => {
-                    let sockets = vec![PollFd::new(&self.socket, PollFlags::OUT)];
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock && may_wait() => {
+                    let mut sockets = vec![PollFd::new(&self.socket, PollFlags::OUT)];
+                    sockets.extend(abort.map(|abort| PollFd::new(abort, PollFlags::IN)));
                     Watch { sockets, limit: deadline.left() }.sleep();
                 }
                 Err(cause) => {
@@ -94,49 +93,20 @@ impl Link {
     /// Sends a short frame without waiting. If that fails, so does the next receive, which may first
     /// bring the other end's reason.
     pub fn tell(&self, tag: Tag, body: &[u8]) {
-        let _ = self.send(tag, body, Deadline::after(Duration::ZERO));
+        let _ = self.send(tag, body, Deadline::after(Duration::ZERO), None);
     }
 
     pub fn report(&self, error: &Error) {
-        let message = &error.message().as_bytes()[..error.message().floor_char_boundary(MAX_NOTICE - 1)];
-        self.tell(Tag::Failure, &[&[error.kind() as u8][..], message].concat());
+        self.tell(Tag::Failure, &frame::encode_error(error, MAX_NOTICE));
     }
 
     /// The next frame, if all of it has come. Nothing past it is read.
     pub fn try_receive(&mut self, max_data: usize) -> io::Result<Option<Frame>> {
-        loop {
-            let space = match self.received.checked_sub(HEADER) {
-                None => &mut self.header[self.received..],
-                Some(filled) => {
-                    let (tag, length) = self.read_header(max_data).ok_or_else(gibberish)?;
-                    self.body.resize(length, 0);
-                    if filled == length {
-                        self.received = 0;
-                        return Ok(Some(Frame { tag, body: mem::take(&mut self.body) }));
-                    }
-                    &mut self.body[filled..]
-                }
-            };
-            match (&self.socket).read(space) {
-                Ok(0) => return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it hung up")),
-                Ok(bytes) => self.received += bytes,
-                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(None),
-                Err(cause) => return Err(cause),
-            }
-        }
+        let limit =
+            |code| Tag::from_code(code).map(|tag| if tag == Tag::Data { max_data } else { MAX_NOTICE });
+        let frame = self.reader.next(&mut &self.socket, &limit)?;
+        Ok(frame.and_then(|(code, body)| Some(Frame { tag: Tag::from_code(code)?, body })))
     }
-
-    fn read_header(&self, max_data: usize) -> Option<(Tag, usize)> {
-        let [tag, length @ ..] = self.header;
-        let known = [Tag::Handshake, Tag::Data, Tag::Failure, Tag::GiveUp, Tag::Ready];
-        let tag = known.into_iter().find(|&known| known as u8 == tag)?;
-        let length = u32::from_le_bytes(length) as usize;
-        (length <= if tag == Tag::Data { max_data } else { MAX_NOTICE }).then_some((tag, length))
-    }
-}
-
-pub(super) fn gibberish() -> io::Error {
-    io::Error::other("it does not speak oxccl")
 }
 
 /// What a thread waits for.

@@ -21,12 +21,13 @@ mod tests;
 mod tree;
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use oxccl_backend::transport::Key;
 use oxccl_backend::{ErrorKind, Result};
 
-use super::{Deadline, Exchange};
+use super::{Abort, Deadline, Exchange};
 use crate::id::Venue;
 use crate::{Settings, UniqueId};
 use tree::Tree;
@@ -42,6 +43,7 @@ struct Meeting<'a> {
     size: usize,
     settings: &'a Settings,
     deadline: Deadline,
+    abort: Option<&'a Arc<Abort>>,
 }
 
 pub(crate) struct Rendezvous {
@@ -64,8 +66,9 @@ impl Rendezvous {
         size: usize,
         settings: &Settings,
         deadline: Deadline,
+        abort: Option<&Arc<Abort>>,
     ) -> Result<Self> {
-        let meeting = Meeting { id, rank, size, settings, deadline };
+        let meeting = Meeting { id, rank, size, settings, deadline, abort };
         let chosen_ip = network::chosen_ips(settings)?.map(|ips| ips[0]);
         let listener = if rank == 0 { network::listen_locally(&network::socket_name(id, 0))? } else { None };
         let (tree, welcome) = match listener {
@@ -94,5 +97,9 @@ impl Exchange for Rendezvous {
 
     fn own_ip(&self) -> IpAddr {
         self.own_ip
+    }
+
+    fn check(&self) -> Result<()> {
+        self.tree.check_abort()
     }
 }

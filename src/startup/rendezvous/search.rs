@@ -9,11 +9,13 @@ use oxccl_backend::{Error, Result, error};
 use oxccl_tcp::net;
 use rustix::io::Errno;
 
-use super::handshake::{Hello, PORTER, Proof, Purpose, WIRE_VERSION};
-use super::link::{Frame, Link, Tag, Watch, gibberish};
+use super::handshake::{Hello, PORTER, WIRE_VERSION};
+use super::link::{Frame, Link, Tag, Watch};
 use super::{Meeting, network};
 use crate::id::Reach;
 use crate::startup::Deadline;
+use crate::wire::frame::gibberish;
+use crate::wire::{Proof, Purpose};
 
 /// How long a route has to itself before the next one is tried too.
 const HEAD_START: Duration = Duration::from_millis(100);
@@ -264,7 +266,7 @@ impl Search {
                 // A refusal from before it listened must not be taken for its end.
                 (route.was_open, route.last_failure) = (true, None);
                 let hello = Hello { nonce: oxccl_shm::random().map_err(Setback::Failed)?, ..self.hello };
-                let prove = |purpose| Proof::new(self.secret, purpose, &challenge, &hello);
+                let prove = |purpose| hello.proof(self.secret, purpose, &challenge);
                 call.link.tell(
                     Tag::Handshake,
                     &[bytemuck::bytes_of(&hello), &prove(Purpose::Caller).bytes()].concat(),

@@ -5,6 +5,7 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
@@ -15,7 +16,7 @@ use super::Meeting;
 use super::handshake::Nonce;
 use super::link::{Frame, Link, Tag, Watch};
 use crate::startup::deadline::names;
-use crate::startup::{Deadline, LongWait};
+use crate::startup::{Abort, Deadline, LongWait};
 
 pub(super) const MAX_STAR: usize = 256;
 
@@ -111,6 +112,7 @@ pub(super) struct Tree {
     pub parent: Option<Peer>,
     pub children: Vec<Peer>,
     deadline: Deadline,
+    abort: Option<Arc<Abort>>,
     pub long_wait: LongWait,
 }
 
@@ -122,7 +124,7 @@ pub(super) enum Side {
 }
 
 impl Tree {
-    pub fn new(Meeting { rank, size, deadline, .. }: Meeting<'_>) -> Self {
+    pub fn new(Meeting { rank, size, deadline, abort, .. }: Meeting<'_>) -> Self {
         Self {
             rank,
             size,
@@ -130,6 +132,7 @@ impl Tree {
             parent: None,
             children: Vec::new(),
             deadline,
+            abort: abort.cloned(),
             long_wait: LongWait::default(),
         }
     }
@@ -162,8 +165,13 @@ impl Tree {
         self.send(Side::Children, &all).map(|()| all)
     }
 
+    pub fn check_abort(&self) -> Result<()> {
+        self.abort.as_ref().map_or(Ok(()), |abort| abort.check(self.rank))
+    }
+
     /// Takes in a frame from each link. If a rank has given up, returns its timeout.
     pub fn listen(&mut self, max_data: usize) -> Result<Option<Duration>> {
+        self.check_abort()?;
         let mut given_up = None;
         for peer in self.parent.iter_mut().chain(&mut self.children) {
             given_up = peer.listen(max_data)?.or(given_up);
@@ -173,6 +181,7 @@ impl Tree {
 
     pub fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
         self.parent.iter().chain(&self.children).for_each(|peer| watch.add(&peer.link.socket));
+        self.abort.iter().for_each(|abort| watch.add(abort));
     }
 
     pub fn report(&self, error: &Error) {
@@ -243,11 +252,14 @@ impl Tree {
 
     /// A peer that has gone is found by the next receive, or by the first call.
     pub fn send(&self, side: Side, data: &[u8]) -> Result<()> {
-        self.peers(side).iter().try_for_each(|peer| match peer.link.send(Tag::Data, data, self.deadline) {
-            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
-                Err(self.deadline.missed(&[peer.rank]))
+        let abort = self.abort.as_deref();
+        self.peers(side).iter().try_for_each(|peer| {
+            match peer.link.send(Tag::Data, data, self.deadline, abort) {
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
+                    self.check_abort().and(Err(self.deadline.missed(&[peer.rank])))
+                }
+                _ => Ok(()),
             }
-            _ => Ok(()),
         })
     }
 

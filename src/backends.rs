@@ -111,6 +111,14 @@ pub fn devices(backend: &str) -> Result<Vec<Arc<dyn Device>>> {
     }
 }
 
+/// Fails if the network cannot go on without one of its processes.
+pub(crate) fn require_survival(settings: &Settings) -> Result<()> {
+    if settings.transport == Some("mpi") {
+        return Err(error!(InvalidUsage, "a communicator cannot shrink over the mpi transport"));
+    }
+    Ok(())
+}
+
 /// One line of what [`backends`] reports.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]

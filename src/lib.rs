@@ -16,6 +16,7 @@
 //! |---|---|
 //! | meet without a launcher | [`UniqueId`] and [`Communicator::join`] |
 //! | start up in the background, and give up at will | [`Communicator::start_join`] |
+//! | go on after the loss of a rank | [`Communicator::shrink`] |
 //! | have several ranks in one process | [`Communicator::local`] |
 //! | work out of place, or with a type known at run time | [`Buffers`], [`Untyped`], [`RawBuffers`] |
 //! | overlap communication with compute | [`Communicator::start`] |
@@ -47,6 +48,7 @@ mod communicator;
 mod control;
 mod device_buffer;
 mod driver;
+mod election;
 mod element;
 mod engine;
 mod id;
@@ -65,7 +67,7 @@ mod words;
 pub use backends::{BackendInfo, backends, device_backends, devices};
 pub use batch::Batch;
 pub use buffer::{Buffer, BufferMut, Buffers, Input, RawBuffers, Untyped};
-pub use communicator::{Communicator, Joining};
+pub use communicator::{Communicator, Joining, Shrunk};
 pub use device_buffer::DeviceBuffer;
 pub use element::{Element, Op, Scalar};
 pub use half;

@@ -58,11 +58,7 @@ impl Communicator {
     }
 
     pub(super) fn meet(launch: &Launch, settings: &Settings, abort: Option<&Arc<Abort>>) -> Result<Self> {
-        let (&Launch { ref id, rank, size }, deadline) = (launch, Deadline::after(settings.timeout));
-        check_place(rank, size)?;
-        let mut rendezvous = Rendezvous::meet(id, rank, size, settings, deadline, abort)?;
-        let group = startup::form(&mut rendezvous, rank, size, settings, deadline)?;
-        Ok(Self::new(group, settings))
+        Ok(Self::new(launch.form(settings, settings.timeout, abort)?, settings))
     }
 
     /// All `size` ranks of a new communicator, for this process to hand to threads or to drive in a
@@ -92,7 +88,7 @@ impl Communicator {
         if let Some(network) = network {
             let (local, handle) = (Lanes::new(Arc::clone(&segment)), Arc::clone(&network.control.control));
             router = Some(Router::new(rank, network.topology, handle, local, network.transport));
-            (control, own_ip) = (Some(network.control), Some(network.own_ip));
+            (control, own_ip) = (Some(Arc::new(network.control)), Some(network.own_ip));
         }
         // The inputs need as much room as the outputs.
         let cache_share =
@@ -124,8 +120,23 @@ impl Communicator {
             settings,
             crowded,
             own_ip,
+            lineage: Default::default(),
         };
         Self { member: ManuallyDrop::new(Arc::new(member)), generation: Generation::current(), rank, size }
+    }
+}
+
+impl Launch {
+    pub(super) fn form(
+        &self,
+        settings: &Settings,
+        timeout: Duration,
+        abort: Option<&Arc<Abort>>,
+    ) -> Result<Group> {
+        let (&Self { ref id, rank, size }, deadline) = (self, Deadline::after(timeout));
+        check_place(rank, size)?;
+        let mut rendezvous = Rendezvous::meet(id, rank, size, settings, deadline, abort)?;
+        startup::form(&mut rendezvous, rank, size, settings, deadline)
     }
 }
 

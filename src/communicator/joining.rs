@@ -66,7 +66,7 @@ impl Communicator {
 }
 
 impl Joining {
-    fn start(work: Work) -> Result<Self> {
+    pub(super) fn start(work: Work) -> Result<Self> {
         let (abort, state) = (Arc::new(Abort::new()?), Mutex::new(State::Running));
         let shared = Arc::new(Shared { abort, state, changed: Condvar::new() });
         let theirs = Arc::clone(&shared);

@@ -3,6 +3,7 @@
 mod collectives;
 mod create;
 mod joining;
+mod shrink;
 mod split;
 
 use std::fmt;
@@ -25,6 +26,7 @@ use crate::engine::{Channel, Job};
 use crate::{Buffers, Operation, Settings};
 
 pub use joining::Joining;
+pub use shrink::Shrunk;
 
 /// One rank of a group of processes or threads.
 ///
@@ -47,7 +49,7 @@ pub struct Communicator {
 struct Member {
     background: Background,
     /// If there are several hosts.
-    control: Option<control::Running>,
+    control: Option<Arc<control::Running>>,
     _attendance: Attendance,
     keeper: Arc<Keeper>,
     driver: Arc<Driver>,
@@ -56,6 +58,7 @@ struct Member {
     crowded: bool,
     /// Where other hosts reach this rank.
     own_ip: Option<IpAddr>,
+    lineage: shrink::Lineage,
 }
 
 impl Communicator {
@@ -133,8 +136,9 @@ impl Communicator {
     }
 
     /// Fails the pending and later calls of every rank. It can be called from any thread, and needs
-    /// no peer.
+    /// no peer. It also ends this rank's [`shrink`](Self::shrink), if that is under way.
     pub fn abort(&self) {
+        self.member.lineage.abort();
         self.poison(&error!(Aborted, "rank {} aborted the communicator", self.rank));
     }
 

@@ -56,7 +56,9 @@ impl Communicator {
         Ok(group?.map(|mut group| {
             // The parent's other ranks still compete for the same cores.
             group.crowded |= self.member.crowded;
-            Self::new(group, settings)
+            let child = Self::new(group, settings);
+            child.member.lineage.inherit(&self.member.lineage);
+            child
         }))
     }
 }

@@ -12,6 +12,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 use super::Directory;
 use super::link::{Link, Role};
 use super::message::{Hello, Message, Record, Refusals, State};
+use super::notices::{HAS_BEGUN, Notices};
+use crate::election::Fate;
 use crate::engine::{Channel, TICK};
 use crate::words::pretty_duration;
 
@@ -42,7 +44,8 @@ pub(crate) struct News {
 pub(super) struct Board {
     directory: Directory,
     segment: Arc<Segment>,
-    links: Vec<Link>,
+    pub links: Vec<Link>,
+    pub notices: Notices,
     news: Vec<News>,
     pub dead: Option<usize>,
     pub blame: Option<(u64, usize)>,
@@ -66,6 +69,7 @@ impl Board {
         let news = vec![News::default(); directory.addresses.len()];
         let (links, refusals) = Default::default();
         Self {
+            notices: Notices::new(news.len()),
             directory,
             segment,
             links,
@@ -97,7 +101,7 @@ impl Board {
         Ok(())
     }
 
-    fn dial(&self, peer: usize) -> io::Result<Socket> {
+    pub fn dial(&self, peer: usize) -> io::Result<Socket> {
         let socket = net::dial(self.directory.addresses[peer])?;
         self.tune(&socket).map(|()| socket)
     }
@@ -107,7 +111,7 @@ impl Board {
         net::keep_alive(socket, self.directory.host_timeout)
     }
 
-    fn greet(&mut self, socket: Socket, peer: usize, role: Role) -> usize {
+    pub fn greet(&mut self, socket: Socket, peer: usize, role: Role) -> usize {
         let mut link = Link::new(socket, role, peer);
         link.send(&Message::Hello(Hello::new(
             &self.directory.key,
@@ -115,22 +119,23 @@ impl Board {
             peer,
             role == Role::Standing,
         )));
+        self.notices.tell(&mut link);
         self.links.push(link);
         self.links.len() - 1
     }
 
-    /// Returns false if the system refused.
-    pub fn accept(&mut self, listener: &Socket) -> bool {
-        let Ok(accepted) = net::accept(listener) else { return false };
-        if let Some(socket) = accepted.filter(|socket| self.tune(socket).is_ok()) {
-            let mut strangers =
-                (0..self.links.len()).filter(|&index| self.links[index].role == Role::Stranger);
-            if let Some(oldest) = strangers.next().filter(|_| strangers.count() >= MAX_STRANGERS) {
-                self.links.remove(oldest);
-            }
-            self.links.push(Link::new(socket, Role::Stranger, 0));
+    /// Says whether anybody had called.
+    pub fn accept(&mut self, listener: &Socket) -> io::Result<bool> {
+        let Some(socket) = net::accept(listener)? else { return Ok(false) };
+        let mut strangers = (0..self.links.len()).filter(|&index| self.links[index].role == Role::Stranger);
+        if let Some(oldest) = strangers.next().filter(|_| strangers.count() >= MAX_STRANGERS) {
+            // If it is a neighbour after all, it must not take this for an abstention.
+            self.links.remove(oldest).send(&HAS_BEGUN);
         }
-        true
+        // A caller that has gone by now may still have left a message.
+        let _ = self.tune(&socket);
+        self.notices.tell(self.links.push_mut(Link::new(socket, Role::Stranger, 0)));
+        Ok(true)
     }
 
     /// What the thread should sleep on, and for how long. `None` once this rank has left.
@@ -146,9 +151,12 @@ impl Board {
 
     /// Does what is waiting on the link that has `socket`.
     pub fn attend(&mut self, socket: &Arc<Socket>) {
-        let Some(index) = self.links.iter().position(|link| Arc::ptr_eq(&link.socket, socket)) else {
-            return;
-        };
+        if let Some(index) = self.links.iter().position(|link| Arc::ptr_eq(&link.socket, socket)) {
+            self.attend_to(index);
+        }
+    }
+
+    pub fn attend_to(&mut self, index: usize) {
         self.links[index].flush();
         let end = loop {
             match self.links[index].receive() {
@@ -157,6 +165,8 @@ impl Board {
                         break io::ErrorKind::PermissionDenied.into();
                     }
                 }
+                // A call to a local port where nobody listens may be connected to itself.
+                Ok(Some(Message::Hello(_))) => break io::ErrorKind::InvalidData.into(),
                 Ok(Some(message)) => self.hear(index, message),
                 Ok(None) => return,
                 Err(cause) => break cause,
@@ -182,6 +192,7 @@ impl Board {
         let failure = self.segment.check().err().map(Message::Failure);
         let missed = [failure, self.dead.map(Message::Died), self.farewell.map(Message::Goodbye)];
         missed.iter().flatten().for_each(|message| link.send(message));
+        self.notices.tell(link);
         true
     }
 
@@ -202,12 +213,15 @@ impl Board {
                 self.links[index].awaits_answer = false;
                 self.news[peer].record = Some(Arc::new(record));
             }
+            Message::Notice(notice) => self.notices.hear(peer, notice),
+            Message::Abstained(rank) => self.notices.learn(rank, Fate::GoneAndHeard),
             Message::Died(_) | Message::Answer(_) | Message::Hello(_) => {}
         }
     }
 
     fn lose(&mut self, peer: usize, role: Role, cause: &io::Error) {
         use io::ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable, TimedOut};
+        self.notices.note_end(peer, role, cause);
         // A link made to ask can end while its peer lives: it may have been taken for a stranger's.
         if self.news[peer].absence.is_some() || cause.kind() == io::ErrorKind::ConnectionRefused {
             self.news[peer].gone_since.get_or_insert_with(Instant::now);

@@ -20,6 +20,10 @@ pub(super) enum Message {
     Goodbye(Absence),
     Question,
     Answer(Record),
+    /// The sender's stance in an election.
+    Notice(Vec<u8>),
+    /// The sender saw this rank go before it had posted any notice.
+    Abstained(usize),
 }
 
 /// The first message of whoever dialled.
@@ -100,6 +104,8 @@ impl Message {
             Self::Answer(record) => {
                 (5, [bytes_of(&record.state), bytemuck::cast_slice(&record.entries)].concat())
             }
+            Self::Notice(notice) => (6, notice.clone()),
+            Self::Abstained(rank) => (7, bytes_of(rank).to_vec()),
         };
         frame::encode(kind, &body)
     }
@@ -125,6 +131,8 @@ impl Message {
                     entries: pod_collect_to_vec(entries),
                 })
             }
+            (6, _) => Self::Notice(body.into()),
+            (7, _) => Self::Abstained(try_pod_read_unaligned(body).ok()?),
             _ => return None,
         })
     }

@@ -8,6 +8,7 @@
 mod board;
 mod link;
 mod message;
+mod notices;
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -23,6 +24,7 @@ use oxccl_tcp::net::Socket;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
+use crate::election::Fate;
 use crate::engine::Channel;
 use board::Board;
 
@@ -107,6 +109,27 @@ impl Control {
         lock(&self.board).note_refusal(channel, call);
     }
 
+    /// Tells every linked rank, and any that links later, this rank's stance in an election.
+    pub fn post_notice(&self, notice: Vec<u8>) {
+        lock(&self.board).post(notice);
+        self.ring();
+    }
+
+    /// Hands each rank's new stance, if any, and its fate to `take`. It seeks out those of `wanted`.
+    pub fn read_notices(&self, wanted: &[usize], take: &mut dyn FnMut(usize, &[u8], Fate)) -> Result<()> {
+        let mut board = lock(&self.board);
+        if board.reach(wanted)? {
+            self.ring();
+        }
+        board.collect(&self.listener, take);
+        Ok(())
+    }
+
+    /// From now on, this rank only answers with its last stance.
+    pub fn end_notices(&self) {
+        lock(&self.board).let_links_lapse();
+    }
+
     /// Rings this rank's bell, once, when `wakeup` is readable.
     pub fn set_alarm(&self, wakeup: BorrowedFd<'_>) -> Result<()> {
         let (data, once) = (EventData::new_u64(0), EventFlags::IN | EventFlags::ONESHOT);
@@ -145,7 +168,7 @@ impl Control {
                     board.attend(socket);
                 }
             }
-            if is_ready(2) && !board.accept(&self.listener) {
+            if is_ready(2) && board.accept(&self.listener).is_err() {
                 drop(board);
                 // With no descriptor to spare, the listener would stay readable for ever.
                 std::thread::sleep(Duration::from_millis(10));

@@ -31,6 +31,10 @@ pub enum ErrorKind {
     Device,
     /// A fault in oxccl itself.
     Internal,
+    /// Too few ranks came to shrink a communicator.
+    NoQuorum,
+    /// The other ranks have shrunk the communicator without this one.
+    Excluded,
 }
 
 impl ErrorKind {
@@ -39,6 +43,7 @@ impl ErrorKind {
         use ErrorKind::*;
         [InvalidArgument, InvalidUsage, Mismatch, RankLost, Timeout, Aborted, OutOfMemory, System, Device]
             .into_iter()
+            .chain([NoQuorum, Excluded])
             .find(|&kind| kind as u8 == code)
             .unwrap_or(Internal)
     }

@@ -15,6 +15,7 @@ mod mapping;
 mod message;
 #[cfg(all(test, loom))]
 mod models;
+mod notice;
 mod poison;
 pub mod process;
 mod remote;
@@ -31,6 +32,7 @@ pub use keeper::{Attendance, Keeper, Offer};
 pub use lanes::Lanes;
 pub use mapping::Mapping;
 pub use message::{Counter, Header, Stamp};
+pub use notice::Notice;
 pub use remote::Process;
 pub use ring::{Capacity, Ring, Tier};
 pub use seat::Absence;

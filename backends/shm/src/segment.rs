@@ -11,7 +11,7 @@ use crate::mapping::{create_file, grow_file};
 use crate::poison::{Poison, Report};
 use crate::process::lock;
 use crate::seat::Seat;
-use crate::{Absence, Bell, Capacity, Journal, MAX_RANKS, Mapping, Ring};
+use crate::{Absence, Bell, Capacity, Journal, MAX_RANKS, Mapping, Notice, Ring};
 
 /// What the others know of one rank.
 #[repr(C)]
@@ -21,6 +21,7 @@ struct Desk {
     seat: Seat,
     journal: Journal,
     report: Report,
+    notice: Notice,
 }
 
 const fn desk_start(rank: usize) -> usize {
@@ -160,6 +161,11 @@ impl Segment {
     #[inline(always)]
     pub fn journal(&self, rank: usize) -> &Journal {
         &self.desk(rank).journal
+    }
+
+    /// What `rank` has posted for all.
+    pub fn notice(&self, rank: usize) -> &Notice {
+        &self.desk(rank).notice
     }
 
     /// Why `rank` is gone, if it is.

@@ -59,6 +59,11 @@ impl Rendezvous {
         Ok(UniqueId { venue: reach.map_or(Venue::Local, Venue::AskMaker), ..id })
     }
 
+    /// Stops answering for an id that this process has announced.
+    pub fn retire(id: &UniqueId) {
+        porter::retire(id);
+    }
+
     /// Returns once every rank has come.
     pub fn meet(
         id: &UniqueId,

@@ -47,6 +47,9 @@ struct RunOptions {
     /// Pin each rank to one CPU, using every physical core before any second thread
     #[arg(long)]
     pin: bool,
+    /// Let the other ranks go on when one fails, for programs that shrink their communicator
+    #[arg(short, long)]
+    keep_going: bool,
     /// The program and its arguments, which no shell reads
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     #[arg(value_hint = clap::ValueHint::CommandWithArguments)]
@@ -55,8 +58,8 @@ struct RunOptions {
 
 fn main() -> ExitCode {
     let outcome: Result<_> = match Cli::parse().command {
-        Command::Run(RunOptions { ranks, pin, command }) => {
-            Job { program: command[0].as_ref(), arguments: &command[1..], ranks, pin }.run()
+        Command::Run(RunOptions { ranks, pin, keep_going, command }) => {
+            Job { program: command[0].as_ref(), arguments: &command[1..], ranks, pin, keep_going }.run()
         }
         Command::Bench(options) => bench::main(&options),
         Command::Info => info::main(),

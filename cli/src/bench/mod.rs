@@ -49,7 +49,7 @@ fn start_ranks(options: &Options, ranks: usize) -> Result<ExitCode> {
     let mut arguments = vec!["bench".into(), options::AS_RANK.into()];
     arguments.extend(env::args_os().skip(2));
     let pin = !options.no_pin && ranks <= cpus();
-    Job { program: &env::current_exe()?, arguments: &arguments, ranks, pin }.run()
+    Job { program: &env::current_exe()?, arguments: &arguments, ranks, pin, keep_going: false }.run()
 }
 
 /// The cases, and the bytes that each rank needs for them.

@@ -29,6 +29,8 @@ pub struct Job<'a> {
     pub arguments: &'a [OsString],
     pub ranks: usize,
     pub pin: bool,
+    /// A rank that fails does not end the job.
+    pub keep_going: bool,
 }
 
 impl Job<'_> {
@@ -41,7 +43,7 @@ impl Job<'_> {
         let mut cpus = cpus.into_iter().cycle();
         let terminal = File::open("/dev/tty").ok();
         let signals = Signals::block().context("cannot block signals")?;
-        let mut supervisor = Supervisor::new()?;
+        let mut supervisor = Supervisor::new(self.keep_going)?;
 
         for rank in 0..self.ranks {
             let setup = Setup {

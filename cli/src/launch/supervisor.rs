@@ -1,4 +1,4 @@
-//! Waits for the ranks, forwards signals to them, and stops them all when one fails.
+//! Waits for the ranks, forwards signals to them, and stops them all when one fails, unless told not to.
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use anyhow::{Context, Result};
 use rustix::io::Errno;
-use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
+use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitOptions, WaitStatus};
 
 use super::signals::{self, ENDING, Event, Signals};
 use super::warden::Warden;
@@ -65,10 +65,12 @@ pub struct Supervisor {
     failures: Vec<Failure>,
     /// The signals to end that have been forwarded.
     forwarded: Vec<Signal>,
+    keep_going: bool,
+    has_any_succeeded: bool,
 }
 
 impl Supervisor {
-    pub fn new() -> Result<Self> {
+    pub fn new(keep_going: bool) -> Result<Self> {
         // The orphans of ranks become children, whose end can be waited for.
         process::set_child_subreaper(Some(process::getpid())).context("cannot become a subreaper")?;
         let warden = Warden::start()?;
@@ -79,6 +81,8 @@ impl Supervisor {
             phase: Phase::Running,
             failures: vec![],
             forwarded: vec![],
+            keep_going,
+            has_any_succeeded: false,
         })
     }
 
@@ -96,25 +100,55 @@ impl Supervisor {
     }
 
     pub fn run(mut self, signals: &Signals) -> io::Result<ExitCode> {
-        while !self.is_over() {
-            let deadline = match self.phase {
-                Phase::Grace { until } | Phase::Terminated { until } => Some(until),
-                Phase::Running | Phase::Killed => None,
-            };
-            match (signals.next(deadline)?, self.phase) {
-                (Event::Child(first), _) => self.reap(first)?,
-                (Event::Signal(signal), _) => self.forward(signal)?,
-                (Event::Deadline, Phase::Grace { .. }) => self.terminate(),
-                (Event::Deadline, _) => self.kill(),
-            }
+        self.wait(signals)?;
+        if matches!(self.phase, Phase::Running) && !self.failures.is_empty() {
+            // What the lost ranks have left running.
+            self.terminate();
+            self.wait(signals)?;
         }
         self.warden.dismiss();
-        let first = self.failures.first();
+        let is_survived = self.keep_going && self.has_any_succeeded && self.forwarded.is_empty();
+        let first =
+            self.failures.iter().find(|failure| !is_survived || matches!(failure, Failure::Exited(_)));
         if first == Some(&Failure::Killed(libc::SIGINT)) && self.forwarded.contains(&Signal::INT) {
             // A shell leaves its loop or script on Ctrl-C only if the command died of it.
             signals::raise(Signal::INT)?;
         }
         Ok(first.map_or(ExitCode::SUCCESS, |failure| failure.exit_code()))
+    }
+
+    fn wait(&mut self, signals: &Signals) -> io::Result<()> {
+        while !self.is_over() {
+            let deadline = match self.phase {
+                Phase::Grace { until } | Phase::Terminated { until } => Some(until),
+                Phase::Running if self.keep_going && self.ranks.contains(&None) => {
+                    Some(Instant::now() + GRACE)
+                }
+                Phase::Running | Phase::Killed => None,
+            };
+            match (signals.next(deadline)?, self.phase) {
+                (Event::Child(first), _) => self.reap(first)?,
+                (Event::Signal(signal), _) => self.forward(signal)?,
+                (Event::Deadline, Phase::Running) => self.resume_stragglers(),
+                (Event::Deadline, Phase::Grace { .. }) => self.terminate(),
+                (Event::Deadline, _) => self.kill(),
+            }
+        }
+        Ok(())
+    }
+
+    /// Ranks that were left out because they were stopped would keep the job from ending.
+    fn resume_stragglers(&self) {
+        let peek = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        if self
+            .ranks
+            .iter()
+            .flatten()
+            .all(|&pid| matches!(process::waitid(WaitId::Pid(pid), peek), Ok(Some(_))))
+        {
+            say("only stopped ranks are left: resuming them");
+            self.send(Signal::CONT);
+        }
     }
 
     /// What the ranks of a job that succeeded leave running is their own business, as under a shell.
@@ -150,10 +184,11 @@ impl Supervisor {
     fn note_exit(&mut self, pid: Pid, status: WaitStatus) {
         let Some(rank) = self.ranks.iter().position(|&rank| rank == Some(pid)) else { return };
         self.ranks[rank] = None;
-        let Some(failure) = Failure::of(status).filter(|failure| !self.failures.contains(failure)) else {
-            return;
-        };
+        self.has_any_succeeded |= Failure::of(status).is_none();
+        let is_news = |failure: &Failure| self.keep_going || !self.failures.contains(failure);
+        let Some(failure) = Failure::of(status).filter(is_news) else { return };
         match self.phase {
+            Phase::Running if self.keep_going => {}
             Phase::Running => self.phase = Phase::Grace { until: Instant::now() + GRACE },
             // The rank at fault can be slower to exit than one that it brought down.
             Phase::Grace { .. } => {}

@@ -131,6 +131,37 @@ fn a_failure_stops_stubborn_ranks_stopped_ranks_and_children() {
     wait_until("all to die", || pids.into_iter().all(is_dead));
 }
 
+fn keep_going(ranks: usize, text: &str) -> Running {
+    let [run, rest @ ..] = script(ranks, text);
+    start(|command| command.args([&run, "--keep-going"]).args(rest))
+}
+
+#[test]
+fn keeping_going_names_each_loss_and_leaves_nothing_of_it() {
+    let text = "[ $OXCCL_RANK = 2 ] && { sleep 2; echo survived; exit; }
+                sleep 300 & echo $! >orphan$OXCCL_RANK; kill -9 $$";
+    let mut job = keep_going(3, text);
+    let orphans = ["orphan0", "orphan1"].map(|name| job.pid_in(name));
+    let finished = job.finish();
+    let losses = [0, 1].map(|rank| format!("oxccl: rank {rank} was killed by signal 9 (Killed)"));
+    assert_eq!(sorted_lines(&finished.stderr), losses);
+    assert_eq!(finished.succeeds(), "survived\n");
+    assert!(orphans.into_iter().all(is_dead));
+}
+
+#[test]
+fn keeping_going_fails_if_a_rank_says_so_or_none_is_left() {
+    let text = "case $OXCCL_RANK in 0) kill -9 $$;; 1) exit 7;; esac";
+    assert_eq!(keep_going(3, text).finish().status.code(), Some(7));
+    assert_eq!(keep_going(2, "kill -9 $$").finish().status.code(), Some(137));
+}
+
+#[test]
+fn keeping_going_does_not_wait_for_ever_for_a_stopped_rank() {
+    let text = "[ $OXCCL_RANK = 0 ] && kill -STOP $$ || sleep 2; echo $OXCCL_RANK";
+    assert_eq!(keep_going(2, text).finish().succeeds(), "1\n0\n");
+}
+
 #[test]
 fn ranks_are_pinned_only_on_request() {
     let cpus = sched_getaffinity(None).unwrap().count().min(4) as usize;

@@ -11,6 +11,8 @@
 //! [quorums](Election::is_quorum) alone.
 
 #[cfg(test)]
+mod cases;
+#[cfg(test)]
 mod simulation;
 mod stance;
 

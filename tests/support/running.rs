@@ -74,6 +74,11 @@ impl Running {
         self.events.signal(event, text);
     }
 
+    /// The text of an event, if it has been signalled.
+    pub fn heard(&self, event: &str) -> Option<String> {
+        self.events.text(event)
+    }
+
     /// Waits for an event, and returns its text.
     pub fn wait_for(&self, event: &str) -> String {
         self.wait_until(event, || {

@@ -27,7 +27,7 @@ const LONGEST_TICK: Duration = Duration::from_millis(100);
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Shrunk {
-    /// It has the former communicator's settings.
+    /// It has the former communicator's settings and timeout.
     pub comm: Communicator,
     /// For each new rank, the one that it was. They keep their order.
     pub former_ranks: Vec<usize>,
@@ -245,6 +245,7 @@ impl Shrinking<'_> {
         });
         forebears.extend(former.member.control.clone().map(|running| (running, may_be_asked)));
         *lock(&comm.member.lineage.forebears) = forebears;
+        comm.set_timeout(former.timeout()?)?;
         log!(Level::Info, "rank {rank} of {} is now rank {} of {size}", former.size, comm.rank);
         Ok(Shrunk { comm, former_ranks })
     }

@@ -166,7 +166,8 @@ impl World {
         let (speaker, size) = (&self.ranks[from], self.ranks.len());
         let is_sought = self.elections[to].listens_to(from);
         let is_linked = is_sought || self.elections[from].listens_to(to) || from.abs_diff(to) == 1;
-        if !self.is_one_host && !(is_linked && speaker.side == self.ranks[to].side) {
+        let is_in_reach = self.is_one_host || is_linked && speaker.side == self.ranks[to].side;
+        if !is_in_reach {
             return;
         }
         let then = self.now.saturating_sub(self.lags[to][from]);

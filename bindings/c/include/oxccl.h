@@ -55,6 +55,24 @@ onecclResult_t oxcclReduceScatterV(const void *sendbuff, void *recvbuff, const s
                                    onecclDataType_t datatype, onecclRedOp_t redop, onecclComm_t comm,
                                    void *stream);
 
+/* Streams of OpenCL and Level Zero
+ *
+ * Each makes a handle that any call takes as its `stream`, in place of a sycl::queue *. */
+
+/* A cl_command_queue, in order or not, of which the stream keeps a reference. Buffers may be USM, SVM
+ * or host memory. */
+onecclResult_t oxcclStreamFromOpenCL(void **stream, void *queue);
+
+/* An asynchronous immediate ze_command_list_handle_t, which no other thread may use during a call or the
+ * end of a group, or an asynchronous ze_command_queue_handle_t with the ordinal of its group. Either must
+ * outlive the stream. The context must outlive the communicators that have used the stream too. */
+onecclResult_t oxcclStreamFromLevelZeroList(void **stream, void *context, void *device, void *list);
+onecclResult_t oxcclStreamFromLevelZeroQueue(void **stream, void *context, void *device, void *queue,
+                                             uint32_t ordinal);
+
+/* Calls that are already in the stream go on. */
+onecclResult_t oxcclStreamDestroy(void *stream);
+
 /* Non-blocking calls */
 
 typedef struct oxcclRequest *oxcclRequest_t;

@@ -17,7 +17,7 @@ const NO_COLOR: c_int = -1;
 #[repr(align(128))]
 pub struct Comm {
     pub core: Communicator,
-    pub device: c_int,
+    device: c_int,
 }
 
 impl Object for Comm {

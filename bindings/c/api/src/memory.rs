@@ -96,8 +96,7 @@ extern "C" fn onecclCommWindowRegister(
             0 | WINDOW_COLL_SYMMETRIC => check_buffer(address, bytes).map(|()| place),
             _ => Err(error!(InvalidArgument, "{flags:#x} is not a set of window flags")),
         });
-        let arguments =
-            place.and_then(|place| Ok((place, stream::device_of(address, COMMS.get(comm)?.device)?)));
+        let arguments = place.and_then(|place| Ok((place, stream::device_of(address)?)));
         let address = address.expose_provenance();
         group::set_up_together(comm, arguments, move |comm, (place, device)| {
             let address = ptr::with_exposed_provenance_mut(address);

@@ -1,10 +1,18 @@
 //! What C's `void *stream`, device indices and pointers stand for.
 
+mod bridge;
+mod native;
+mod sycl;
+
 use std::ffi::{c_int, c_void};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use oxccl::Result;
-use oxccl::backend::{Device, Stream, error};
+use oxccl::backend::{Device, Hold, Stream};
+
+use crate::abi::Out;
+use crate::status::{Status, boundary};
+use crate::table::{Handle, Object, Ref, Table};
 
 /// A stream that stays valid, whatever becomes of the pointer that named it.
 pub struct Named {
@@ -13,18 +21,102 @@ pub struct Named {
     pub stream: Box<dyn Stream + Send>,
 }
 
+/// A queue or a list of OpenCL or Level Zero, behind a handle.
+struct Wrapped(Mutex<Named>);
+
+impl Wrapped {
+    fn lock(&self) -> MutexGuard<'_, Named> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Object for Wrapped {
+    const NAME: &str = "stream";
+    const TAG: u64 = 0xcb << 48;
+}
+
+impl Stream for Ref<Wrapped> {
+    fn device(&self) -> Arc<dyn Device> {
+        self.lock().stream.device()
+    }
+
+    fn hold(&self) -> Result<Box<dyn Hold>> {
+        self.lock().stream.hold()
+    }
+}
+
+static STREAMS: Table<Wrapped, 4096> = Table::new();
+
 /// # Safety
 /// `stream` is not null, and is what the header asks for.
-pub unsafe fn decode(_stream: *mut c_void) -> Result<Named> {
-    Err(error!(InvalidArgument, "stream must be NULL: this build has no GPU backend"))
+pub unsafe fn decode(stream: *mut c_void) -> Result<Named> {
+    let handle = Handle(stream.addr() as u64);
+    // Linux gives a program such high addresses only if it asks for them.
+    if (handle.0 ^ Wrapped::TAG) >> Wrapped::TAG.trailing_zeros() != 0 {
+        // SAFETY: by this function's own condition.
+        return unsafe { sycl::open(stream) };
+    }
+    let wrapped = STREAMS.get(handle)?;
+    let identity = wrapped.lock().identity;
+    Ok(Named { identity, stream: Box::new(wrapped) })
 }
 
 /// The device on which `onecclMemAlloc` allocates after `onecclSetDevice(index)`, or `None` for the host.
-pub fn chosen_device(_index: c_int) -> Result<Option<Arc<dyn Device>>> {
-    Ok(None)
+pub fn chosen_device(index: c_int) -> Result<Option<Arc<dyn Device>>> {
+    sycl::device_at(index as u32)
 }
 
-/// The device of a buffer that is registered as a window, on a communicator of device `index`.
-pub fn device_of(_address: *const u8, _index: c_int) -> Result<Option<Arc<dyn Device>>> {
-    Ok(None)
+/// The device of a buffer that is registered as a window, or `None` for the host.
+pub fn device_of(address: *const u8) -> Result<Option<Arc<dyn Device>>> {
+    let owner = STREAMS.iter().map(|stream| stream.device()).find(|device| !device.is_host_memory(address));
+    Ok(sycl::device_of(address)?.or(owner))
+}
+
+fn create(
+    function: &str,
+    made: Out<Handle>,
+    queue: *mut c_void,
+    adopt: &dyn Fn() -> Result<Box<dyn Stream + Send>>,
+) -> Status {
+    boundary(function, || {
+        let place = made.cleared("stream", Handle::NULL)?;
+        let named = Named { identity: queue.addr(), stream: adopt()? };
+        STREAMS.insert(Wrapped(Mutex::new(named))).map(|handle| place.set(handle))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn oxcclStreamFromOpenCL(made: Out<Handle>, queue: *mut c_void) -> Status {
+    // SAFETY: the header asks for a live queue.
+    create("oxcclStreamFromOpenCL", made, queue, &|| unsafe { native::opencl::stream(queue) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn oxcclStreamFromLevelZeroList(
+    made: Out<Handle>,
+    context: *mut c_void,
+    device: *mut c_void,
+    list: *mut c_void,
+) -> Status {
+    // SAFETY: the header asks for what this needs.
+    let adopt = || unsafe { native::level_zero::stream(context, device, list, None) };
+    create("oxcclStreamFromLevelZeroList", made, list, &adopt)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn oxcclStreamFromLevelZeroQueue(
+    made: Out<Handle>,
+    context: *mut c_void,
+    device: *mut c_void,
+    queue: *mut c_void,
+    ordinal: u32,
+) -> Status {
+    // SAFETY: the header asks for what this needs.
+    let adopt = || unsafe { native::level_zero::stream(context, device, queue, Some(ordinal)) };
+    create("oxcclStreamFromLevelZeroQueue", made, queue, &adopt)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn oxcclStreamDestroy(stream: Handle) -> Status {
+    boundary("oxcclStreamDestroy", || STREAMS.get(stream)?.close())
 }

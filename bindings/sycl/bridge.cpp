@@ -1,0 +1,262 @@
+// What libccl.so.2 needs of SYCL's C++ API, behind C functions. Its other half is
+// bindings/c/api/src/stream/bridge.rs. It has no kernels, so any C++17 compiler can build it.
+#include <dlfcn.h>
+#include <sycl/sycl.hpp>
+
+#include <atomic>
+#include <cstdio>
+#include <list>
+#include <mutex>
+#include <optional>
+#include <stdexcept>
+#include <vector>
+
+namespace bridge {
+
+constexpr auto OPENCL = sycl::backend::opencl, LEVEL_ZERO = sycl::backend::ext_oneapi_level_zero;
+
+// A device in a context, by the handles of its backend. The context is null if there is no such device.
+struct Native {
+    bool is_level_zero;
+    void *context, *device;
+};
+
+struct Place {
+    sycl::context context;
+    sycl::device device;
+    Native native;
+};
+
+// Two barriers. The first completes after all earlier work, and the second waits for a native event.
+struct Hold {
+    sycl::event arrival, departure;
+    std::atomic<bool> is_released{false};
+    // The native event, if it may not go until the queue has passed it.
+    void *gate = nullptr;
+    void (*free_gate)(void *) = nullptr;
+
+    ~Hold() {
+        arrival = departure = {};
+        if (gate)
+            free_gate(gate);
+    }
+};
+
+// The holds of one queue, oldest first. Letting go of an event can wait for a thread that is inside
+// queue::wait, which may be waiting for us. So only the next call on the same queue frees a hold.
+struct Line {
+    explicit Line(const sycl::queue &queue) : queue(queue) {}
+
+    sycl::ext::oneapi::weak_object<sycl::queue> queue;
+    std::mutex lock;
+    std::list<Hold> holds;
+};
+
+struct Queue {
+    sycl::queue queue;
+    Line &line;
+};
+
+// Never destroyed: the library's threads outlive `exit`, and its kernels and memory are in these contexts.
+struct Known {
+    std::mutex lock;
+    std::vector<Place> places;
+    std::list<Line> lines;
+} &known = *new Known;
+
+thread_local char last_error[512];
+
+template <class Body> const char *guarded(Body body) noexcept {
+    try {
+        body();
+        return nullptr;
+    } catch (const std::exception &error) {
+        snprintf(last_error, sizeof last_error, "%s", error.what());
+        return last_error;
+    } catch (...) {
+        return "an unknown exception";
+    }
+}
+
+template <sycl::backend BACKEND> Native native_in(const sycl::context &context, const sycl::device &device) {
+    return {BACKEND == LEVEL_ZERO, sycl::get_native<BACKEND>(context), sycl::get_native<BACKEND>(device)};
+}
+
+Native native_of(const sycl::context &context, const sycl::device &device) {
+    std::lock_guard guard(known.lock);
+    for (const Place &place : known.places)
+        if (place.context == context && place.device == device)
+            return place.native;
+    sycl::backend backend = device.get_backend();
+    if (backend != LEVEL_ZERO && backend != OPENCL)
+        throw std::runtime_error(device.get_info<sycl::info::device::name>() +
+                                 " is on neither the Level Zero backend nor the OpenCL one");
+    auto native =
+        backend == OPENCL ? native_in<OPENCL>(context, device) : native_in<LEVEL_ZERO>(context, device);
+    known.places.push_back({context, device, native});
+    return native;
+}
+
+bool is_complete(const sycl::event &event) {
+    using Status = sycl::info::event_command_status;
+    Status status = event.get_info<sycl::info::event::command_execution_status>();
+    // OpenCL's errors are negative.
+    if (static_cast<int>(status) < 0)
+        throw std::runtime_error("the work before the call has failed, or its queue discards events");
+    return status == Status::complete;
+}
+
+void free_passed_holds(Line &line) {
+    while (!line.holds.empty() && line.holds.front().is_released && is_complete(line.holds.front().departure))
+        line.holds.pop_front();
+}
+
+Line &line_of(const sycl::queue &queue) {
+    std::list<Line> ended;
+    std::lock_guard guard(known.lock);
+    sycl::ext::oneapi::weak_object<sycl::queue> wanted(queue);
+    for (Line &line : known.lines)
+        if (!line.queue.owner_before(wanted) && !wanted.owner_before(line.queue))
+            return line;
+    // Nothing can wait on a queue that is gone.
+    for (auto next = known.lines.begin(); next != known.lines.end();) {
+        auto line = next++;
+        if (line->queue.expired() && !guarded([&] { free_passed_holds(*line); }) && line->holds.empty())
+            ended.splice(ended.end(), known.lines, line);
+    }
+    return known.lines.emplace_back(queue);
+}
+
+// The platform whose devices have indices: as in oneCCL, the first of Level Zero. Failing that, one of
+// OpenCL, with GPUs if possible.
+std::optional<sycl::platform> indexed_platform() {
+    std::optional<sycl::platform> best;
+    int best_merit = 0;
+    for (const sycl::platform &platform : sycl::platform::get_platforms()) {
+        sycl::backend backend = platform.get_backend();
+        int merit = backend == LEVEL_ZERO             ? 3
+                    : backend != OPENCL               ? 0
+                    : platform.has(sycl::aspect::gpu) ? 2
+                                                      : platform.has(sycl::aspect::cpu);
+        if (merit > best_merit)
+            best = platform, best_merit = merit;
+    }
+    return best;
+}
+
+sycl::context default_context(const sycl::platform &platform) {
+#ifdef SYCL_KHR_DEFAULT_CONTEXT
+    return platform.khr_get_default_context();
+#else
+    return platform.ext_oneapi_get_default_context();
+#endif
+}
+
+const char *device_at(uint32_t index, Native *native) {
+    return guarded([&] {
+        auto platform = indexed_platform();
+        if (!platform)
+            return;
+        std::vector<sycl::device> devices = platform->get_devices();
+        // Programs give their local rank, and all ranks share the CPU.
+        if (index >= devices.size() && !devices.at(0).is_cpu())
+            throw std::runtime_error("onecclSetDevice chose device " + std::to_string(index) +
+                                     ", but there are " + std::to_string(devices.size()));
+        *native = native_of(default_context(*platform), devices[index % devices.size()]);
+    });
+}
+
+const char *device_of(const void *address, Native *native) {
+    return guarded([&] {
+        std::vector<sycl::context> contexts;
+        {
+            std::lock_guard guard(known.lock);
+            for (const Place &place : known.places)
+                contexts.push_back(place.context);
+        }
+        if (auto platform = indexed_platform())
+            contexts.push_back(default_context(*platform));
+        for (const sycl::context &context : contexts) {
+            sycl::usm::alloc kind = sycl::get_pointer_type(address, context);
+            if (kind == sycl::usm::alloc::device || kind == sycl::usm::alloc::shared) {
+                *native = native_of(context, sycl::get_pointer_device(address, context));
+                return;
+            }
+        }
+    });
+}
+
+const char *open_queue(const sycl::queue *queue, Queue **opened, const Line **identity, Native *native) {
+    return guarded([&] {
+        if (queue->ext_oneapi_get_state() == sycl::ext::oneapi::experimental::queue_state::recording)
+            throw std::runtime_error("the queue is recording a graph, in which a call cannot be replayed");
+        *native = native_of(queue->get_context(), queue->get_device());
+        *opened = new Queue{*queue, line_of(*queue)};
+        *identity = &(*opened)->line;
+    });
+}
+
+void close_queue(Queue *queue) { delete queue; }
+
+sycl::event event_over(void *gate, const sycl::context &context) {
+    if (context.get_backend() == OPENCL)
+        return sycl::make_event<OPENCL>({static_cast<cl_event>(gate)}, context);
+    return sycl::make_event<LEVEL_ZERO>(
+        {static_cast<ze_event_handle_t>(gate), sycl::ext::oneapi::level_zero::ownership::keep}, context);
+}
+
+// Peers are waiting for what the queue has, so a driver must not keep it for a fuller batch.
+void flush(sycl::queue &queue) {
+    if (queue.get_backend() == LEVEL_ZERO)
+        return queue.ext_oneapi_prod();
+    // On OpenCL that is a clFinish, which would wait for our earlier calls.
+    using Call = cl_int (*)(cl_command_queue);
+    static void *opencl = dlopen("libOpenCL.so.1", RTLD_LAZY);
+    static auto start = reinterpret_cast<Call>(dlsym(opencl, "clFlush"));
+    static auto let_go = reinterpret_cast<Call>(dlsym(opencl, "clReleaseCommandQueue"));
+    if (!start || !let_go)
+        throw std::runtime_error("libOpenCL.so.1 cannot be loaded");
+    cl_command_queue native = sycl::get_native<OPENCL>(queue);
+    start(native);
+    let_go(native);
+}
+
+// The barriers go through SYCL, which alone knows of pending host tasks. A host task of our own would
+// block the one thread that the runtime has for them all.
+const char *hold_queue(Queue *opened, void *gate, Hold **made) {
+    return guarded([&] {
+        auto &[queue, line] = *opened;
+        std::lock_guard guard(line.lock);
+        free_passed_holds(line);
+        std::list<Hold> hold(1);
+        sycl::event opening = event_over(gate, queue.get_context());
+        hold.front().arrival = queue.ext_oneapi_submit_barrier();
+        flush(queue);
+        hold.front().departure = queue.ext_oneapi_submit_barrier({opening});
+        *made = &hold.front();
+        line.holds.splice(line.holds.end(), hold);
+    });
+}
+
+const char *is_reached(const Hold *hold, bool *answer) {
+    return guarded([&] { *answer = is_complete(hold->arrival); });
+}
+
+void release(Hold *hold, void *gate, void (*free_gate)(void *)) {
+    hold->gate = gate;
+    hold->free_gate = free_gate;
+    hold->is_released = true;
+}
+
+// The number in its name changes with any of these. Each that returns text returns null unless it fails.
+extern "C" [[gnu::visibility("default")]] const struct Functions {
+    decltype(bridge::device_at) *device_at;
+    decltype(bridge::device_of) *device_of;
+    decltype(bridge::open_queue) *open_queue;
+    decltype(bridge::close_queue) *close_queue;
+    decltype(bridge::hold_queue) *hold_queue;
+    decltype(bridge::is_reached) *is_reached;
+    decltype(bridge::release) *release;
+} oxccl_sycl_bridge_1 = {device_at, device_of, open_queue, close_queue, hold_queue, is_reached, release};
+
+} // namespace bridge

@@ -18,9 +18,11 @@ readonly STAGES=(
     ofi
     mpi
     examples
-    installed
     cmake
     cpp
+    features
+    archives
+    crates
     launchers
     ze_driver
 )

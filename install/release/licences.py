@@ -1,0 +1,61 @@
+"""Copies the licences of oxccl and of all that is linked into it to a folder."""
+
+import argparse
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import crates
+
+LICENCE_FILE = re.compile(r"(un)?licen[cs]e|copying|copyright|notice", re.IGNORECASE)
+
+
+def rustc(question: str) -> str:
+    return subprocess.check_output(["rustc", "--print", question], text=True).strip()
+
+
+def copy(files: list[Path], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in files:
+        shutil.copyfile(file, folder / file.name)
+
+
+def copy_standard_library(folder: Path) -> str:
+    notices = Path(rustc("sysroot"), "share/doc/rust/COPYRIGHT-library.html")
+    if not notices.exists():
+        sys.exit(f"licences: there is no {notices}: use a toolchain from rustup")
+    copy([notices], folder / "rust")
+    return "rust (the standard library): MIT OR Apache-2.0"
+
+
+def copy_crates(features: str, folder: Path) -> list[str]:
+    linked = crates.linked([crates.LIBRARY, crates.COMMAND], features)
+    index = []
+    for package in crates.packages(f"--filter-platform={rustc('host-tuple')}"):
+        if package["source"] and (package["name"], package["version"]) in linked:
+            name = f"{package['name']}-{package['version']}"
+            contents = Path(package["manifest_path"]).parent.iterdir()
+            files = [f for f in contents if f.is_file() and LICENCE_FILE.match(f.name)]
+            if not files:
+                sys.exit(f"licences: the crate {name} comes with no licence file")
+            copy(files, folder / name)
+            index.append(f"{name}: {package['license'] or 'see its folder'}")
+    return sorted(index)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--features", required=True, help="all those of the build")
+    options = parser.parse_args()
+
+    copy([crates.ROOT / "LICENSE"], options.folder)
+    folder = options.folder / "dependencies"
+    index = [copy_standard_library(folder), *copy_crates(options.features, folder)]
+    (folder / "INDEX").write_text("\n".join(index) + "\n")
+
+
+if __name__ == "__main__":
+    main()

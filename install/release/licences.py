@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import crates
 
@@ -22,8 +23,23 @@ def copy(files: list[Path], folder: Path) -> None:
         shutil.copyfile(file, folder / file.name)
 
 
+def rust_docs() -> Path:
+    return Path(rustc("sysroot"), "share/doc/rust")
+
+
+def licence_files(package: dict[str, Any]) -> list[Path]:
+    """Its own, or if it was published without any, the standard texts of those that it names."""
+    contents = Path(package["manifest_path"]).parent.iterdir()
+    own = [file for file in contents if file.is_file() and LICENCE_FILE.match(file.name)]
+    named = set(re.findall(r"[\w.-]+", package["license"] or "")) - {"AND", "OR", "WITH"}
+    files = own or [rust_docs() / f"licenses/{name}.txt" for name in named]
+    if not files or not all(file.exists() for file in files):
+        sys.exit(f"licences: there is no text for the licence of the crate {package['name']}")
+    return files
+
+
 def copy_standard_library(folder: Path) -> str:
-    notices = Path(rustc("sysroot"), "share/doc/rust/COPYRIGHT-library.html")
+    notices = rust_docs() / "COPYRIGHT-library.html"
     if not notices.exists():
         sys.exit(f"licences: there is no {notices}: use a toolchain from rustup")
     copy([notices], folder / "rust")
@@ -36,12 +52,9 @@ def copy_crates(features: str, folder: Path) -> list[str]:
     for package in crates.packages(f"--filter-platform={rustc('host-tuple')}"):
         if package["source"] and (package["name"], package["version"]) in linked:
             name = f"{package['name']}-{package['version']}"
-            contents = Path(package["manifest_path"]).parent.iterdir()
-            files = [f for f in contents if f.is_file() and LICENCE_FILE.match(f.name)]
-            if not files:
-                sys.exit(f"licences: the crate {name} comes with no licence file")
-            copy(files, folder / name)
-            index.append(f"{name}: {package['license'] or 'see its folder'}")
+            copy(licence_files(package), folder / name)
+            facts = [package["license"], *package["authors"], package["repository"]]
+            index.append(f"{name}: {'; '.join(filter(None, facts))}")
     return sorted(index)
 
 

@@ -5,16 +5,13 @@ set -euo pipefail
 # shellcheck source=tests/release/support.sh
 source "$(dirname "$0")/support.sh"
 
-"$root/install/release.sh" --out first full source
-mkdir -p "elsewhere/a longer path" empty
-tar --extract --directory "elsewhere/a longer path" --file "first/oxccl-$version-source.tar.gz"
-sysroots=("$root"/.tools/glibc-*/*/sysroot)
-
-CARGO_HOME=$scratch/empty CARGO_TARGET_DIR=$scratch/elsewhere/target unshare --map-root-user --net \
-    "elsewhere/a longer path/oxccl-$version/install/release.sh" --out second --sysroot "${sysroots[0]}" full
-for archive in second/*.tar.gz; do
-    cmp "$archive" "first/${archive#second/}"
-done
-
+readonly UNPACKED="elsewhere/a longer path"
+mkdir -p "$UNPACKED" empty
 "$root/install/release.sh" --out second source
-cmp {first,second}/SHA256SUMS
+tar --extract --directory "$UNPACKED" --file "second/oxccl-$version-source.tar.gz"
+CARGO_HOME=$scratch/empty CARGO_TARGET_DIR=$scratch/elsewhere/target unshare --map-root-user --net \
+    "$UNPACKED/oxccl-$version/install/release.sh" --out second --sysroot "${1:?usage: reproducible.sh SYSROOT}" full
+
+"$root/install/release.sh" --out first --sysroot "$1" full source
+cat first/SHA256SUMS
+diff {first,second}/SHA256SUMS || fail "the two builds differ"

@@ -30,7 +30,8 @@ stage_crates() {
 stage_reproducible() {
     [[ -e .git ]] || missing "a git checkout"
     unshare --map-root-user --net true || missing "leave to make namespaces"
-    tests/release/reproducible.sh
+    [[ -d $(echo "$TOOLS"/glibc-*/*/sysroot) ]] || install/release.sh cpu # which installs it
+    tests/release/reproducible.sh "$TOOLS"/glibc-*/*/sysroot
 }
 
 stage_aarch64() {

@@ -34,7 +34,7 @@ files "$ROOT/bindings/c/include" | while read -r header; do
     install_c_header "$header"
 done
 place 644 "$ROOT/bindings/c/dlopen/loader.h" "$folder/oxccl/dlopen/loader.h"
-if [[ -d $cpp ]]; then
+if [[ -n $cpp ]]; then
     files "$cpp" | while read -r header; do
         place 644 "$cpp/$header" "$folder/$header"
     done

@@ -206,7 +206,6 @@ install_descriptions() {
 }
 
 install_sycl_bridge() {
-    [[ -x $ROOT/bindings/sycl/build.sh ]] || return 0
     if is_cross; then
         echo "The SYCL bridge is not built for another architecture."
     else

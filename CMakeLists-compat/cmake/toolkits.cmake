@@ -54,7 +54,8 @@ endif()
 # The environment's root is remembered, since a build tool may run CMake again in another.
 if(NOT SYCL_ROOT)
   # oneCCL is built for SYCL by naming its compiler, which lies in bin of the same root.
-  get_filename_component(compiler_root "${CMAKE_CXX_COMPILER}/../.." ABSOLUTE)
+  get_filename_component(compiler "${CMAKE_CXX_COMPILER}" PROGRAM)
+  get_filename_component(compiler_root "${compiler}/../.." ABSOLUTE)
   foreach(root IN ITEMS "$ENV{SYCL_ROOT}" "$ENV{CMPLR_ROOT}" "${compiler_root}")
     if(root AND EXISTS "${root}/include/sycl/sycl.hpp")
       set(SYCL_ROOT "${root}" CACHE PATH "The folder that holds include/sycl/sycl.hpp" FORCE)

@@ -58,3 +58,9 @@ case_dlopen_says_what_is_absent() {
     cc -DOXCCL_DLOPEN -DOXCCL_DLOPEN_LIBRARY='"libabsent.so.2"' -I"$PREFIX/include" "$HERE/consumer/two_ranks.c" -ldl
     refuses "result 2: cannot open oneCCL's library (libabsent.so.2: " ./a.out
 }
+
+case_dlopen_serves_cpp() {
+    c++ -std=c++11 "${STRICT[@]}" -DOXCCL_DLOPEN -I"$PREFIX/include" "$HERE/consumer/one_rank.cpp" -ldl
+    [[ $(LD_LIBRARY_PATH=$PREFIX/lib timeout 120 ./a.out) == 42 ]]
+    ABSENT=1 refuses "caught: cannot open oneCCL's library" ./a.out
+}

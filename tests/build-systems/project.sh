@@ -8,18 +8,19 @@ project() {
 
 case_cmake_builds_tests_and_installs() {
     local output name
-    output=$(project -DOXCCL_CLI=OFF -DCMAKE_INSTALL_LIBDIR=lib64 -DCMAKE_INSTALL_PREFIX=/opt/ccl)
+    output=$(project -DOXCCL_CLI=OFF -DOXCCL_CPP=OFF -DCMAKE_INSTALL_LIBDIR=lib64 -DCMAKE_INSTALL_PREFIX=/opt/ccl)
     has "$output" "oxccl: SYCL: off; there is no include/sycl/sycl.hpp"
     DESTDIR=$PWD/dest make -C "my build" -j2 install
-    [[ -f dest/opt/ccl/lib64/libccl.a && $(ls dest) == opt ]]
+    [[ -f dest/opt/ccl/lib64/libccl.a && ! -e dest/opt/ccl/include/ccl.hpp && $(ls dest) == opt ]]
     lacks "$(cmake --build "my build")" "Building oxccl"
     has "$(ctest --test-dir "my build" --show-only --label-regex long)" oxccl.cargo
 
-    project -DOXCCL_CLI=ON -DOXCCL_FROM="$BUILT" -DCMAKE_INSTALL_LIBDIR=lib
+    project -DOXCCL_CLI=ON -DOXCCL_CPP=ON -DOXCCL_FROM="$BUILT" -DCMAKE_INSTALL_LIBDIR=lib
     cmake --build "my build"
     output=$(ctest --test-dir "my build" --verbose --no-tests=error)
     for name in shared static dlopen overlap; do grep -E "oxccl\.$name \.+ +Passed" <<<"$output"; done
     has "$output" "rank 1: 1 + ... + 2 = 3"
+    [[ -x "my build/examples/all_reduce_cpp" ]]
     cmake --install "my build" --prefix "$PWD/a prefix"
     diff -r --no-dereference "a prefix" "$PREFIX"
     diff <(find "a prefix" -printf '%m %P\n' | sort) <(find "$PREFIX" -printf '%m %P\n' | sort)
@@ -41,7 +42,8 @@ case_add_subdirectory() {
 
 # From an archive, with no .git. In its new folder, Cargo would compile everything again.
 case_fetch_content() {
-    tar -C "$ROOT" -cf source.tar --transform 's,^,oxccl/,S' bindings cli install CMakeLists-compat Cargo.toml
+    tar -C "$ROOT" -cf source.tar --transform 's,^,oxccl/,S' \
+        bindings cli install CMakeLists-compat Cargo.toml LICENSE
     configure -DWAY=fetch -DSOURCE="$PWD/source.tar" -DOXCCL_FROM="$BUILT" -DLINK="$ALL_MODES;ccl-static"
     runs_in_all_modes "$PWD/build/_deps/oneccl-build/stage/lib"
     runs build/with-ccl-static static
@@ -55,7 +57,7 @@ while [[ $1 != --profile ]]; do shift; done
 exec cargo tree --locked --edges normal --prefix none --format '{p} {f}' "${@:3}"
 SH
     chmod +x cargo
-    project -DOXCCL_CARGO="$PWD/cargo" -DOXCCL_STATIC=OFF "$@" >/dev/null
+    project -DOXCCL_CARGO="$PWD/cargo" -DOXCCL_STATIC=OFF -DBUILD_EXAMPLES=OFF "$@" >/dev/null
     cmake --build "my build" --target oxccl
 }
 
@@ -63,11 +65,14 @@ case_options_choose_features() {
     local all
     all=$(crates)
     has "$all" oxccl-ofi
+    has "$all" oxccl-level-zero
     lacks "$all" oxccl-mpi
-    all=$(crates -DOXCCL_OFI=OFF)
-    has "$all" oxccl-tcp
+    all=$(crates -DOXCCL_OFI=OFF -DOXCCL_OPENCL=ON)
+    has "$all" oxccl-opencl
     lacks "$all" oxccl-ofi
-    all=$(crates -DOXCCL_OFI=ON -DENABLE_MPI=ON)
+    all=$(crates -DOXCCL_OFI=ON -DENABLE_MPI=ON -DCOMPUTE_BACKEND=cpu)
+    lacks "$all" oxccl-level-zero
+    lacks "$all" oxccl-opencl
     has "$all" oxccl-ofi
     has "$all" oxccl-mpi
 }
@@ -97,4 +102,25 @@ long_coverage_is_recorded() {
     has "$(readelf --sections --wide "my build/stage/lib/libccl.so")" __llvm_covmap
     [[ -n $(find "my build/coverage" -name '*.profraw' -size +100k) ]]
     [[ -z $(find "$ROOT" -name target -prune -o -name '*.profraw' -print) ]]
+}
+
+long_the_wheel_is_built() {
+    python3 -m venv venv
+    project -DOXCCL_PYTHON=ON -DPython3_EXECUTABLE="$PWD/venv/bin/python" -DOXCCL_CLI=OFF
+    cmake --build "my build" --target oxccl-wheel
+    venv/bin/pip install --no-index "my build"/wheels/*.whl
+    # The wheel has no package, so this takes the find module.
+    copy_module
+    configure "$module" -DCCL_ROOT="$(echo "$PWD"/venv/lib/*/site-packages/oxccl)" -DLINK=oneCCL::ccl
+    cmake --build build
+    runs build/with-oneCCL-ccl shared
+}
+
+# With the toolchain that `tests/run.sh sycl` installs.
+long_dpcpp_builds_the_bridge() {
+    local sycl=$ROOT/.tools/sycl
+    has "$(CMPLR_ROOT=$sycl project -DCOMPUTE_BACKEND=dpcpp -DOXCCL_FROM="$BUILT" -DBUILD_EXAMPLES=OFF)" \
+        "oxccl: SYCL: on, found $sycl"
+    cmake --build "my build" --target install
+    compgen -G "my build/_install/lib/liboxccl-sycl.so.*"
 }

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Uses oxccl through each build system, as its users would: tests/build-systems/run.sh [--long] [CASE...]
 #
-# A case is a function case_NAME in a file beside this one. Those named long_NAME compile the Rust code again
-# with other options, and run only with --long or by name.
+# A case is a function case_NAME in a file beside this one. Those named long_NAME compile much more, and
+# run only with --long or by name.
 set -euo pipefail
 
 HERE=$(dirname "$(realpath "${BASH_SOURCE[0]}")")

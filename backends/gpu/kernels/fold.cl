@@ -155,7 +155,8 @@ static ulong fraction_of(uint type) {
 #define BITS_KERNEL(name, Signed, lanes) \
     kernel void name(PARAMETERS) { \
         TAKE_SHARE(16); \
-        const u##Signed all = ~(u##Signed)0, sign = all ^ all >> 1, fraction = fraction_of(type); \
+        const u##Signed all = ~(u##Signed)0, sign = all ^ all >> 1; \
+        const u##Signed fraction = sizeof(Signed) == 1 ? 0 : fraction_of(type); \
         const u##Signed magnitude = fraction ? all >> 1 : 0; \
         const u##Signed flip = (is_unsigned(type) ? sign : 0) ^ (fold == MIN ? all : 0); \
         uint4 result = 0; \

@@ -52,7 +52,7 @@ const FOLD_F32: usize = 6;
 const FOLD_F64: usize = 7;
 
 /// What a work-item takes of each source, in all kernels but the average of integers.
-const VECTOR_BYTES: usize = 16;
+pub const VECTOR_BYTES: usize = 16;
 
 impl Module {
     /// The modules that a device with `arithmetic` can load.

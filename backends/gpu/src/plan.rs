@@ -6,9 +6,9 @@ use oxccl_backend::{Conversion, Direction, Fold, MemoryKind, Partial, Result};
 
 use crate::bounce::Bounce;
 use crate::job::{Job, Operand, Task};
-use crate::kernels::{self, Pass};
+use crate::kernels::{self, Pass, VECTOR_BYTES};
 use crate::step::{HostReduction, HostStep, Step, Transfer};
-use crate::{Arithmetic, Driver, Engine, Place};
+use crate::{Arithmetic, Driver, Place};
 
 /// Half of it holds a piece of 4 MiB for each of three sources and a destination.
 const DEVICE_BOUNCE_BYTES: usize = 32 << 20;
@@ -19,6 +19,9 @@ const HOST_STEP_BYTES: usize = 2 << 20;
 
 /// The most in one copy that leaves the device, since a driver may block on memory that is not pinned.
 const TRANSFER_BYTES: usize = 16 << 20;
+
+/// Below this, another launch costs more than narrow accesses do.
+const WORTH_ALIGNING_BYTES: usize = 2 << 20;
 
 pub struct Planner {
     arithmetic: Arithmetic,
@@ -62,7 +65,11 @@ impl Planner {
         }
         let is_chained = !uses_host && job.sources.len() > Pass::MAX_SOURCES;
         let partial_slots = if is_chained { Partial::of(job.data_type, job.fold).growth } else { 0 };
-        let most = if uses_host { 1 << (HOST_STEP_BYTES / lengths).ilog2() } else { Pass::MAX_BYTES };
+        let most = if uses_host {
+            1 << (HOST_STEP_BYTES / lengths).ilog2()
+        } else {
+            ragged_start(job).unwrap_or(Pass::MAX_BYTES)
+        };
         let bytes = bounce.reserve(slots + partial_slots, job.bytes().min(most));
 
         let mut stand_in = |operand: &Operand| {
@@ -94,6 +101,18 @@ impl Planner {
     }
 }
 
+/// The few bytes of a long job after which kernels would find all of its buffers aligned, if they are not.
+fn ragged_start(job: &Job) -> Option<usize> {
+    let is_aligned_after = |&bytes: &usize| {
+        let mut in_reach = job.operands().filter(|operand| operand.place.kernels_reach());
+        in_reach.all(|operand| (operand.address.addr() + bytes * operand.growth).is_multiple_of(VECTOR_BYTES))
+    };
+    if job.bytes() < WORTH_ALIGNING_BYTES {
+        return None;
+    }
+    (0..VECTOR_BYTES).step_by(job.data_type.size()).find(is_aligned_after).filter(|&bytes| bytes > 0)
+}
+
 fn plan_copy(job: &Job, steps: &mut VecDeque<Step>) -> usize {
     let (source, destination) = (&job.sources[0], &job.destination);
     let bytes = job.bytes().min(match (source.place, destination.place) {
@@ -107,11 +126,11 @@ fn plan_copy(job: &Job, steps: &mut VecDeque<Step>) -> usize {
 
 fn transfer(source: &Operand, destination: &Operand, bytes: usize) -> Step {
     let transfer = Transfer { source: source.address, destination: destination.address, bytes };
-    match (source.place.is_on_host(), destination.place.is_on_host()) {
-        (true, true) => Step::OnHost(HostStep::Copy(transfer)),
-        (true, false) => Step::Transfer(Engine::Upload, transfer),
-        (false, true) => Step::Transfer(Engine::Download, transfer),
-        (false, false) => Step::Transfer(Engine::Compute, transfer),
+    let (from, to) = (source.place, destination.place);
+    if from.is_on_host() && to.is_on_host() {
+        Step::OnHost(HostStep::Copy(transfer))
+    } else {
+        Step::Transfer { transfer, from, to }
     }
 }
 

@@ -127,25 +127,24 @@ impl Scheduler {
         let mut conflicts = [None; Engine::ALL.len()];
         for (index, command) in self.submitted.iter().enumerate().skip(self.finished) {
             if command.footprint.conflicts_with(&footprint) {
+                if step.waits_on_host_for(&command.footprint) {
+                    return Ok(false);
+                }
                 conflicts[command.engine as usize] = Some(index);
             }
         }
 
-        let engine = match step {
-            Step::OnHost(_) if conflicts.iter().any(Option::is_some) => return Ok(false),
-            Step::OnHost(step) => {
-                // SAFETY: `push` vouches for the memory, and no command under way conflicts.
-                unsafe { step.run(&self.cpu)? };
-                self.leave_step();
-                return Ok(true);
+        if let Some(engine) = step.engine() {
+            if self.submitted.len() - self.finished == WINDOW {
+                return Ok(false);
             }
-            _ if self.submitted.len() - self.finished == WINDOW => return Ok(false),
-            Step::Transfer(engine, _) => *engine,
-            Step::Launch(_) => Engine::Compute,
-        };
-        conflicts[engine as usize] = None;
-        let event = self.submit(engine, conflicts)?;
-        self.submitted.push_back(Submitted { job: number, engine, event, footprint, last_waiter: 0 });
+            conflicts[engine as usize] = None;
+            let event = self.submit(engine, conflicts)?;
+            self.submitted.push_back(Submitted { job: number, engine, event, footprint, last_waiter: 0 });
+        } else if let Step::OnHost(step) = step {
+            // SAFETY: `push` vouches for the memory, and no command under way conflicts.
+            unsafe { step.run(&self.cpu)? };
+        }
         self.leave_step();
         Ok(true)
     }
@@ -163,7 +162,7 @@ impl Scheduler {
         let mut submit =
             |command: Command<'_>| unsafe { self.engines.submit(engine, command, &after[..waits]) };
         match self.steps[0] {
-            Step::Transfer(_, Transfer { source, destination, bytes }) => {
+            Step::Transfer { transfer: Transfer { source, destination, bytes }, .. } => {
                 submit(Command::Copy { source, destination, bytes })
             }
             Step::Launch(ref pass) => pass.launch(group_size, |launch| submit(Command::Launch(launch))),

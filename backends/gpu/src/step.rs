@@ -5,14 +5,39 @@ use std::ops::Range;
 use oxccl_backend::{Conversion, DataType, Fold, Partial, Queue, Reduction, Result, Reuse};
 use oxccl_cpu::Cpu;
 
-use crate::Engine;
 use crate::kernels::Pass;
+use crate::{Engine, Place};
 
 pub enum Step {
-    Transfer(Engine, Transfer),
+    Transfer { transfer: Transfer, from: Place, to: Place },
     Launch(Pass),
-    /// It waits until no command under way touches its bytes.
     OnHost(HostStep),
+}
+
+impl Step {
+    /// `None` is the host.
+    pub fn engine(&self) -> Option<Engine> {
+        match *self {
+            Self::Transfer { from, .. } if from.is_on_host() => Some(Engine::Upload),
+            Self::Transfer { to, .. } if to.is_on_host() => Some(Engine::Download),
+            Self::Transfer { .. } | Self::Launch(_) => Some(Engine::Compute),
+            Self::OnHost(_) => None,
+        }
+    }
+
+    /// Whether it cannot even be submitted until a command that it conflicts with has finished.
+    ///
+    /// A driver may take what lies on the host at once, whatever the copy was told to wait for. NVIDIA's
+    /// OpenCL does all of a copy at once if both ends turn out to lie there.
+    pub fn waits_on_host_for(&self, earlier: &Footprint) -> bool {
+        match *self {
+            Self::Launch(_) | Self::Transfer { from: Place::Device, .. } => false,
+            Self::Transfer { transfer, to: Place::Device, .. } => {
+                overlap(&range(transfer.source, transfer.bytes), &earlier.write)
+            }
+            Self::Transfer { .. } | Self::OnHost(_) => true,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -80,7 +105,7 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
 impl Footprint {
     pub fn of(step: &Step) -> Self {
         match *step {
-            Step::Transfer(_, transfer) | Step::OnHost(HostStep::Copy(transfer)) => {
+            Step::Transfer { transfer, .. } | Step::OnHost(HostStep::Copy(transfer)) => {
                 Self::new(&[transfer.source], transfer.bytes, range(transfer.destination, transfer.bytes))
             }
             Step::OnHost(HostStep::Convert { conversion, read, written }) => {

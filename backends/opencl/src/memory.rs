@@ -9,7 +9,7 @@ use opencl3::error_codes::{CL_INVALID_BUFFER_SIZE, CL_MEM_OBJECT_ALLOCATION_FAIL
 use opencl3::event::{release_event, wait_for_events};
 use opencl3::memory::{
     CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_WRITE, CL_MEM_SVM_FINE_GRAIN_BUFFER,
-    create_buffer, release_mem_object, svm_alloc, svm_free,
+    CL_MEM_USE_HOST_PTR, create_buffer, release_mem_object, svm_alloc, svm_free,
 };
 use opencl3::types::{cl_context, cl_device_id, cl_mem_flags, cl_uint};
 use oxccl_backend::{MemoryKind, Region, Result, error};
@@ -80,8 +80,7 @@ impl Memory {
             (None, MemoryKind::Shared) if self.has_fine_grained_svm => {
                 self.allocate_svm(CL_MEM_SVM_FINE_GRAIN_BUFFER, bytes)
             }
-            // SAFETY: the driver provides the memory.
-            (None, _) => unsafe { self.map_buffer(CL_MEM_ALLOC_HOST_PTR, ptr::null_mut(), bytes) },
+            (None, _) => self.allocate_mapped(bytes),
         };
         match region {
             Err(0 | CL_INVALID_BUFFER_SIZE | CL_MEM_OBJECT_ALLOCATION_FAILURE | CL_OUT_OF_RESOURCES) => {
@@ -94,7 +93,10 @@ impl Memory {
     /// # Safety
     /// As for `Driver::pin`.
     pub unsafe fn pin(self: &Arc<Self>, address: *mut u8, bytes: usize) -> Region {
-        self.remember(address, bytes, Place::Host, |_, _| {})
+        // NVIDIA's driver pins the memory of such a buffer, and then knows it by its address in any copy.
+        // SAFETY: the buffer goes before the memory does. No command uses it, so it is never written back.
+        let buffer = self.usm.is_none().then(|| unsafe { self.buffer(CL_MEM_USE_HOST_PTR, address, bytes) });
+        self.remember(address, bytes, Place::Host, |_, _| drop(buffer))
     }
 
     fn allocate_usm(self: &Arc<Self>, usm: Usm, kind: MemoryKind, bytes: usize) -> Status<Region> {
@@ -118,33 +120,34 @@ impl Memory {
         Ok(self.remember(address.cast(), bytes, Place::Device, free))
     }
 
-    /// A buffer that stays mapped, which is how drivers without USM are asked for pinned memory.
-    ///
     /// # Safety
     /// As for `clCreateBuffer`.
-    unsafe fn map_buffer(
-        self: &Arc<Self>,
-        flags: cl_mem_flags,
-        host: *mut u8,
-        bytes: usize,
-    ) -> Status<Region> {
-        let (queue, access, mut address) = (self.queue.raw(), CL_MAP_READ | CL_MAP_WRITE, ptr::null_mut());
-        // SAFETY: the caller vouches for the arguments, and the new references are ours.
-        let buffer = unsafe {
+    unsafe fn buffer(&self, flags: cl_mem_flags, host: *mut u8, bytes: usize) -> Status<Handle> {
+        // SAFETY: the caller vouches for the arguments, and the new reference is ours.
+        unsafe {
             let buffer = create_buffer(self.context(), CL_MEM_READ_WRITE | flags, bytes, host.cast())?;
-            let buffer = Handle::new(buffer, release_mem_object);
-            let event = enqueue_map_buffer(
+            Ok(Handle::new(buffer, release_mem_object))
+        }
+    }
+
+    /// A buffer that stays mapped, which is how drivers without USM are asked for pinned memory.
+    fn allocate_mapped(self: &Arc<Self>, bytes: usize) -> Status<Region> {
+        let (queue, access, mut address) = (self.queue.raw(), CL_MAP_READ | CL_MAP_WRITE, ptr::null_mut());
+        // SAFETY: the driver provides the memory, and the event is ours.
+        let buffer = unsafe {
+            let buffer = self.buffer(CL_MEM_ALLOC_HOST_PTR, ptr::null_mut(), bytes)?;
+            let (raw, none) = (buffer.raw(), ptr::null());
+            release_event(enqueue_map_buffer(
                 queue,
-                buffer.raw(),
+                raw,
                 CL_BLOCKING,
                 access,
                 0,
                 bytes,
                 &mut address,
                 0,
-                ptr::null(),
-            )?;
-            release_event(event)?;
+                none,
+            )?)?;
             buffer
         };
         // SAFETY: that is the mapping, and no work uses a region that is dropped.

@@ -125,6 +125,11 @@ pub fn long_buffers_go_in_pieces(device: &dyn Device) {
         let case = Case { homes, in_place: true, ..Case::new(operation, sources, count) };
         case.check_with(device, &mut rng, &contents, &scales);
     }
+    // One buffer is equally misaligned with itself, so its first bytes go apart.
+    for _ in 0..2 {
+        let case = Case::new((DataType::U8, Fold::PreMulSum), 1, 3 << 20);
+        Case { is_aligned: false, in_place: true, ..case }.check(device, &mut rng);
+    }
 }
 
 /// Widens, folds the partials and narrows, as several hosts would. The CPU must agree on the partials too,

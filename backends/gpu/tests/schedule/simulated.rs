@@ -1,6 +1,7 @@
 //! A driver that runs its commands late, and in the most surprising order that their events allow.
 //!
-//! Its memory is the host's, and its only kernel is the sum of bytes.
+//! Its memory is the host's, and its only kernel is the sum of bytes. Like NVIDIA's OpenCL, it does a copy
+//! at once if neither end is on the device.
 
 use std::alloc::{self, Layout};
 use std::collections::VecDeque;
@@ -128,6 +129,13 @@ impl Engines for Simulated {
 
     unsafe fn submit(&mut self, engine: Engine, command: Command<'_>, after: &[Event]) -> Result<Event> {
         let (sources, destination, bytes) = match command {
+            Command::Copy { source, destination, bytes }
+                if self.place_of(source) != Place::Device && self.place_of(destination) != Place::Device =>
+            {
+                // SAFETY: the caller vouches for both ranges.
+                unsafe { source.copy_to_nonoverlapping(destination, bytes) };
+                (Vec::new(), 0, 0)
+            }
             Command::Copy { source, destination, bytes } => {
                 (vec![source.expose_provenance()], destination.expose_provenance(), bytes)
             }

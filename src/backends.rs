@@ -22,7 +22,10 @@ pub(crate) static NETWORKS: &[Network] = &[
 ];
 
 /// The backends of devices. Each opens its vendor's library only when it is asked to list them.
-static DEVICES: &[(&str, ListDevices)] = &[];
+static DEVICES: &[(&str, ListDevices)] = &[
+    #[cfg(feature = "opencl")]
+    ("opencl", oxccl_opencl::devices),
+];
 
 type ListDevices = fn() -> Result<Vec<Arc<dyn Device>>>;
 

@@ -17,6 +17,7 @@ readonly STAGES=(
     loom
     ofi
     mpi
+    opencl
     examples
     cmake
     cpp

@@ -16,6 +16,8 @@ mod limits;
 mod mapping;
 mod memory;
 mod model;
+#[cfg(feature = "opencl")]
+mod opencl;
 mod queue_faults;
 mod runner;
 mod scenarios;

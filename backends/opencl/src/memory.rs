@@ -109,11 +109,15 @@ impl Memory {
     }
 
     fn allocate_svm(self: &Arc<Self>, flags: cl_mem_flags, bytes: usize) -> Status<Region> {
+        // NVIDIA's driver often fails an allocation while another thread allocates or frees.
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let _turn = ONE_AT_A_TIME.lock();
         // SAFETY: the context is alive.
         let address = unsafe { svm_alloc(self.context(), CL_MEM_READ_WRITE | flags, bytes, ALIGNMENT) };
         // It gives no reason.
         let address = address.map_err(|_| CL_MEM_OBJECT_ALLOCATION_FAILURE)?;
         let free = |memory: &Self, address: *mut u8| {
+            let _turn = ONE_AT_A_TIME.lock();
             // SAFETY: no work uses a region that is dropped.
             _ = unsafe { svm_free(memory.context(), address.cast()) };
         };

@@ -4,10 +4,11 @@
 mod contract;
 mod streams;
 
-use std::env;
 use std::process::Command;
 use std::sync::{Arc, LazyLock};
+use std::{env, thread};
 
+use oxccl_backend::MemoryKind;
 use oxccl_opencl::{Arithmetic, Device};
 
 fn device() -> Device {
@@ -48,6 +49,14 @@ checks!(with_floats_on_the_host: LIMITED.clone());
 #[ignore = "needs an OpenCL device"]
 fn memory_is_as_promised() {
     contract::memory_is_as_promised(&*device().shared());
+}
+
+#[test]
+#[ignore = "needs an OpenCL device"]
+fn threads_allocate_and_free_at_once() {
+    let device = device().shared();
+    let churn = || (0..200).for_each(|bytes| drop(device.allocate(MemoryKind::Device, 800 + bytes).unwrap()));
+    thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(churn))));
 }
 
 /// So that a run which means to test one runtime cannot pass on another.

@@ -1,0 +1,39 @@
+# shellcheck shell=bash
+# The GPU kernels and the OpenCL backend, on two runtimes for CPUs.
+
+stage_opencl() {
+    local work=$TARGET/opencl module
+    need_package clang-15 llvm-spirv-15 spirv-tools ocl-icd-opencl-dev pocl-opencl-icd
+    need_sycl
+    mkdir -p "$work"
+
+    backends/gpu/kernels/build.sh "$work"
+    for module in "$work"/*.spv; do
+        cmp "$module" "backends/gpu/kernels/${module##*/}" ||
+            die "the SPIR-V does not match its source: run backends/gpu/kernels/build.sh"
+    done
+
+    cargo build --locked
+    ln -sf "$TARGET/debug/libccl.so" "$work/libccl.so.2"
+    cc -Wall -Wextra -Werror examples/opencl/all_reduce.c -I bindings/c/include "$work/libccl.so.2" \
+        "-Wl,-rpath,$work" -lOpenCL -o "$work/all_reduce"
+
+    unset OCL_ICD_FILENAMES
+    export POCL_CACHE_DIR=$work/pocl-cache
+    OCL_ICD_VENDORS=pocl.icd test_opencl "SVM, source" opencl::
+    # Intel's runtime compiles the kernels anew in every process, so it gets one set-up unless
+    # TEST_OPENCL_ALL is set.
+    OCL_ICD_VENDORS=$SYCL/etc/OpenCL/vendors test_opencl "USM, SPIR-V" \
+        "opencl::$([[ -n ${TEST_OPENCL_ALL:-} ]] || echo in_mixed_memory::)"
+}
+
+# test_opencl PART-OF-THE-DESCRIPTION SET-UPS: the backend alone, then the conformance suite and programs.
+test_opencl() (
+    echo "OpenCL with $1"
+    TEST_OPENCL_EXPECT=$1 timeout 900 cargo test --locked --quiet --test opencl -- --ignored
+    # Two thirds of the time that Intel's runtime takes to compile.
+    export CL_CONFIG_USE_VECTORIZER=false
+    cargo test --locked --quiet --test conformance -- --ignored "$2"
+    timeout 300 "$TARGET/debug/oxccl" run -n 2 -- "$TARGET/opencl/all_reduce"
+    timeout 300 "$TARGET/debug/oxccl" bench -n 2 --device opencl -b 4K -e 4M -f 1024 -w 1 --iters 2
+)

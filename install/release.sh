@@ -59,19 +59,6 @@ source_time() {
     if [[ -e $ROOT/.git ]]; then git log -1 --format=%ct; else stat -c %Y cli/commit.txt; fi
 }
 
-# Sets `sysroot`.
-find_sysroot() {
-    local machine prefix=$ROOT/.tools/glibc-$OLDEST_GLIBC
-    machine=$(uname -m)
-    if [[ -z $sysroot ]]; then
-        sysroot=$prefix/$machine-conda-linux-gnu/sysroot
-        [[ -d $sysroot ]] || micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge \
-            "sysroot_linux-${machine#x86_}=$OLDEST_GLIBC" ||
-            die "cannot install glibc $OLDEST_GLIBC: install micromamba, or give --sysroot"
-    fi
-    [[ -f $sysroot/usr/lib64/libc.so ]] || die "$sysroot is not a sysroot: it has no usr/lib64/libc.so"
-}
-
 # Flags that keep this machine's glibc and folders out of the build. The last prefix that matches wins.
 rust_flags() {
     local folder flags
@@ -111,7 +98,9 @@ release_profile() {
     triple=$(about_rust host) features=$(features_of "$profile")
     built=$target/$triple/archive name=oxccl-$version-$profile-$(uname -m)-linux
     prefix=$SCRATCH/programs/$name symbols=$SCRATCH/symbols/$name
-    find_sysroot
+    [[ -n $sysroot ]] || sysroot=$(oldest_glibc) ||
+        die "cannot install glibc $OLDEST_GLIBC: install micromamba, or give --sysroot"
+    [[ -f $sysroot/usr/lib64/libc.so ]] || die "$sysroot is not a sysroot: it has no usr/lib64/libc.so"
 
     # First, so that the folder of the crates exists when the flags name it.
     cargo fetch --locked --target "$triple"

@@ -9,6 +9,15 @@ declare -rA BUDGET=([full]=1500000 [cpu]=1000000)
 # A profile has the default features but for these, so a new backend joins `full` by itself.
 declare -rA LEFT_OUT=([full]='' [cpu]='level-zero opencl cuda')
 
+# Prints its sysroot, which it installs if need be.
+oldest_glibc() {
+    local machine prefix=$ROOT/.tools/glibc-$OLDEST_GLIBC
+    machine=$(uname -m)
+    [[ -d $prefix/$machine-conda-linux-gnu ]] || micromamba create --yes --quiet --prefix "$prefix" \
+        --channel conda-forge "sysroot_linux-${machine#x86_}=$OLDEST_GLIBC" >&2 || return
+    echo "$prefix/$machine-conda-linux-gnu/sysroot"
+}
+
 # default_features MANIFEST: one a line.
 default_features() {
     awk '/^default = /, /\]/' "$1" | tr '"' '\n' | awk '/^[a-z][a-z0-9_-]*$/'

@@ -3,8 +3,6 @@
 set -euo pipefail
 # shellcheck source=tests/release/support.sh
 source "$(dirname "$0")/support.sh"
-# shellcheck source=install/release/profiles.sh
-source "$root/install/release/profiles.sh"
 
 check_contents() {
     local file
@@ -12,7 +10,7 @@ check_contents() {
         compgen -G "$prefix/share/licenses/oxccl/$file" >/dev/null || fail "there is no licence $file"
     done
     # Such a path would make the bytes depend on where they were built.
-    ! grep -rlaF -e "$root/" -e "${CARGO_HOME:-$HOME/.cargo}/" "$prefix"/{bin,lib} ||
+    ! grep -rlaF -e "$ROOT/" -e "${CARGO_HOME:-$HOME/.cargo}/" "$prefix"/{bin,lib} ||
         fail "those files name a folder of this machine"
 }
 
@@ -29,8 +27,8 @@ check_command() {
     local info commit
     info=$("$prefix/bin/oxccl" info)
     contains "$info" "^oxccl $version"
-    if [[ -e $root/.git ]]; then
-        commit=$(git -C "$root" rev-parse HEAD)
+    if [[ -e $ROOT/.git ]]; then
+        commit=$(git -C "$ROOT" rev-parse HEAD)
         contains "$info" "commit ${commit:0:12}"
     fi
     benchmarks "$prefix/bin/oxccl"
@@ -42,7 +40,7 @@ check_c_programs() {
         echo "#include <$header>" | cc -std=c99 "${flags[@]}" -fsyntax-only -x c -
         echo "#include <$header>" | c++ -std=c++11 "${flags[@]}" -fsyntax-only -x c++ -
     done
-    for source in "$root"/examples/c/*.c; do
+    for source in "$ROOT"/examples/c/*.c; do
         cc -std=c99 "${flags[@]}" "$source" -o as-c "${link[@]}"
         c++ -std=c++11 "${flags[@]}" -x c++ "$source" -o as-c++ "${link[@]}"
         timeout 120 ./as-c++
@@ -52,9 +50,9 @@ check_c_programs() {
 
 check_panics() {
     local addresses
-    cc -I"$prefix/include" "$root/tests/release/panic.c" -o static "$prefix/lib/libccl.a" -lpthread -ldl -lm
+    cc -I"$prefix/include" "$ROOT/tests/release/panic.c" -o static "$prefix/lib/libccl.a" -lpthread -ldl -lm
     contains "$(timeout 120 ./static 2>/dev/null)" 'a bug in oxccl'
-    cc -I"$prefix/include" "$root/tests/release/panic.c" -o shared "${link[@]}"
+    cc -I"$prefix/include" "$ROOT/tests/release/panic.c" -o shared "${link[@]}"
     contains "$(RUST_BACKTRACE=1 timeout 120 ./shared 2>backtrace)" 'a bug in oxccl'
     mapfile -t addresses < <(sed -n 's/.*libccl.so.2(+\(0x[0-9a-f]*\)).*/\1/p' backtrace)
     contains "$(addr2line --inlines --exe "$prefix/lib/libccl.so.2.0" "${addresses[@]}" </dev/null)" \
@@ -63,10 +61,10 @@ check_panics() {
 
 check_oldest_glibc() {
     local sysroot old
-    sysroot=$(realpath "$root/.tools/glibc-$OLDEST_GLIBC"/*/sysroot)
+    sysroot=$(oldest_glibc)
     # The system's libgcc_s may need the system's glibc.
     old=("$sysroot"/lib64/ld-linux*.so.? --library-path "$sysroot/lib64:$old_libgcc:$prefix/lib")
-    cc --sysroot="$sysroot" -{B,L}"$sysroot/usr/lib64" -I"$prefix/include" "$root/examples/c/all_reduce.c" \
+    cc --sysroot="$sysroot" -{B,L}"$sysroot/usr/lib64" -I"$prefix/include" "$ROOT/examples/c/all_reduce.c" \
         -o for-old "${link[@]}" -Wl,--allow-shlib-undefined
     contains "$("${old[@]}" --list ./for-old)" "libc.so.6 => $sysroot/"
     timeout 120 "$prefix/bin/oxccl" run -n 2 -- "${old[@]}" ./for-old
@@ -74,11 +72,11 @@ check_oldest_glibc() {
 }
 
 old_libgcc=${1:?usage: archives.sh FOLDER-OF-A-LIBGCC-FOR-OLD-GLIBC}
-refuses "what is 'gpu'" "$root/install/release.sh" gpu
-refuses 'out needs a folder' "$root/install/release.sh" cpu --out
-refuses 'is not a sysroot' "$root/install/release.sh" cpu --out=. --sysroot .
+refuses "what is 'gpu'" "$ROOT/install/release.sh" gpu
+refuses 'out needs a folder' "$ROOT/install/release.sh" cpu --out
+refuses 'is not a sysroot' "$ROOT/install/release.sh" cpu --out=. --sysroot .
 
-"$root/install/release.sh" --out "my archives" "${PROFILES[@]}"
+"$ROOT/install/release.sh" --out "my archives" "${PROFILES[@]}"
 (cd "my archives" && sha256sum --check --strict SHA256SUMS)
 for profile in "${PROFILES[@]}"; do
     name=oxccl-$version-$profile-$(uname -m)-linux

@@ -4,7 +4,7 @@ set -euo pipefail
 # shellcheck source=tests/release/support.sh
 source "$(dirname "$0")/support.sh"
 
-sed -n 's/^export \(.*\)/void \1(void) {}/p' "$root/bindings/c/tests/abi.txt" >exports.c
+sed -n 's/^export \(.*\)/void \1(void) {}/p' "$ROOT/bindings/c/tests/abi.txt" >exports.c
 
 # build C-SOURCE [CC-OPTION...]: a library with the pinned exports, and that source.
 build() {
@@ -14,7 +14,7 @@ build() {
 }
 
 audit() {
-    python3 -B "$root/install/release/audit.py" libccl.so.2 --symbols unstripped.so --budget 100,000 \
+    python3 -B "$ROOT/install/release/audit.py" libccl.so.2 --symbols unstripped.so --budget 100,000 \
         --glibc 2.28 --baseline baseline.json --json report.json "$@"
 }
 

@@ -12,7 +12,7 @@ forget_our_crates() {
 
 test_a_dependent_program() {
     mkdir -p program/src
-    cp "$root/examples/all_reduce.rs" program/src/main.rs
+    cp "$ROOT/examples/all_reduce.rs" program/src/main.rs
     # For the versions that are already built.
     cp "$name"/Cargo.lock program/
     printf '%s\n' '[package]' 'name = "program"' 'edition = "2024"' '[dependencies]' \

@@ -7,11 +7,11 @@ source "$(dirname "$0")/support.sh"
 
 readonly UNPACKED="elsewhere/a longer path"
 mkdir -p "$UNPACKED" empty
-"$root/install/release.sh" --out second source
+"$ROOT/install/release.sh" --out second source
 tar --extract --directory "$UNPACKED" --file "second/oxccl-$version-source.tar.gz"
 CARGO_HOME=$scratch/empty CARGO_TARGET_DIR=$scratch/elsewhere/target unshare --map-root-user --net \
-    "$UNPACKED/oxccl-$version/install/release.sh" --out second --sysroot "${1:?usage: reproducible.sh SYSROOT}" full
+    "$UNPACKED/oxccl-$version/install/release.sh" --out second --sysroot "$(oldest_glibc)" full
 
-"$root/install/release.sh" --out first --sysroot "$1" full source
+"$ROOT/install/release.sh" --out first full source
 cat first/SHA256SUMS
 diff {first,second}/SHA256SUMS || fail "the two builds differ"

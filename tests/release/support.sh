@@ -1,15 +1,17 @@
 # shellcheck shell=bash
 # What these tests share. Each runs in a scratch folder, outside the checkout.
 
-root=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
-target=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}")
-version=$("$root/install/version.sh")
+ROOT=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
+target=$(realpath -m "${CARGO_TARGET_DIR:-$ROOT/target}")
+version=$("$ROOT/install/version.sh")
 scratch=$(mktemp -d)
 # shellcheck disable=SC2034 # The tests use them.
-readonly root target version scratch
+readonly ROOT target version scratch
 export CARGO_TARGET_DIR=$target LC_ALL=C
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch" || exit
+# shellcheck source=install/release/profiles.sh
+source "$ROOT/install/release/profiles.sh"
 
 fail() {
     echo "${0##*/}: $*" >&2
@@ -31,8 +33,8 @@ refuses() {
 # commit_copy FOLDER: a repository whose one commit is the working tree as it stands.
 commit_copy() {
     mkdir -p "$1"
-    git -C "$root" ls-files -z --cached --others --exclude-standard |
-        tar --create --directory "$root" --null --ignore-failed-read --files-from - | tar --extract --directory "$1"
+    git -C "$ROOT" ls-files -z --cached --others --exclude-standard |
+        tar --create --directory "$ROOT" --null --ignore-failed-read --files-from - | tar --extract --directory "$1"
     git -C "$1" init --quiet
     git -C "$1" add --all
     git -C "$1" -c user.name=test -c user.email=test@localhost -c commit.gpgsign=false commit --quiet -m Copy

@@ -30,8 +30,7 @@ stage_crates() {
 stage_reproducible() {
     [[ -e .git ]] || missing "a git checkout"
     unshare --map-root-user --net true || missing "leave to make namespaces"
-    [[ -d $(echo "$TOOLS"/glibc-*/*/sysroot) ]] || install/release.sh cpu # which installs it
-    tests/release/reproducible.sh "$TOOLS"/glibc-*/*/sysroot
+    tests/release/reproducible.sh
 }
 
 stage_aarch64() {

@@ -1,0 +1,83 @@
+//! Exports and imports.
+
+use std::fs;
+use std::os::fd::{AsRawFd, RawFd};
+
+use oxccl_backend::{Export, MemoryKind, Region};
+use oxccl_level_zero::Device;
+
+use crate::application::{Application, copy, filled, read};
+
+const BYTES: usize = 100_000;
+
+fn export(device: &Device, region: &Region) -> oxccl_backend::Result<Export> {
+    device.shared().export(device.shared().locate(region.address(), BYTES).unwrap())
+}
+
+#[test]
+#[ignore = "needs a driver"]
+fn only_whole_ranges_of_a_device_s_own_memory_are_located() {
+    let application = Application::new();
+    let (device, other) = (application.adopt(0).shared(), application.adopt(1).shared());
+    let region = device.allocate(MemoryKind::Device, BYTES).unwrap();
+    let (whole, inside) = (device.locate(region.address(), BYTES).unwrap(), region.address().wrapping_add(7));
+    assert_eq!(whole.start, region.address());
+    assert_eq!(device.locate(inside, BYTES - 7), Some(whole));
+    assert_eq!(device.locate(inside, BYTES - 6), None);
+    assert_eq!(other.locate(inside, 1), None);
+    assert_eq!(device.locate([0].as_ptr(), 1), None);
+    for kind in [MemoryKind::Shared, MemoryKind::Host] {
+        assert_eq!(device.locate(device.allocate(kind, BYTES).unwrap().address(), 1), None);
+    }
+    drop(region);
+    let next = device.allocate(MemoryKind::Device, BYTES).unwrap();
+    assert_ne!(device.locate(next.address(), BYTES).unwrap().id, whole.id);
+}
+
+#[test]
+#[ignore = "needs a driver"]
+fn an_import_is_the_same_memory_and_leaves_no_descriptor() {
+    let (exporter, importer) = (Application::new(), Application::new());
+    let owner = exporter.adopt(0);
+    let region = filled(&owner, MemoryKind::Device, BYTES, 5);
+    for device in [0, 1].map(|index| importer.adopt(index)) {
+        drop(filled(&device, MemoryKind::Device, 1, 0));
+        let open_files = || fs::read_dir("/proc/self/fd").unwrap().count();
+        let before = open_files();
+        for keeps_its_number in [false, true] {
+            let mut export = export(&owner, &region).unwrap();
+            if keeps_its_number {
+                // The driver has closed its own, which was the lowest that was free.
+                let lowest = export.file.as_ref().unwrap().try_clone().unwrap();
+                let file = export.file.insert(lowest);
+                assert_eq!(export.handle[..size_of::<RawFd>()], file.as_raw_fd().to_ne_bytes());
+            }
+            let import = device.shared().import(export).unwrap();
+            assert_eq!(read(&device, import.address(), BYTES)[1..], [5; BYTES - 1]);
+            copy(&device, [6 + u8::from(keeps_its_number)].as_ptr(), import.address(), 1);
+            assert_eq!(read(&owner, region.address(), 1), [6 + u8::from(keeps_its_number)]);
+        }
+        assert_eq!(open_files(), before);
+    }
+}
+
+#[test]
+#[ignore = "needs two devices without peer access"]
+fn memory_that_a_device_cannot_reach_is_not_imported() {
+    let application = Application::new();
+    let (owner, other) = (application.adopt(0), application.adopt(1));
+    let region = filled(&owner, MemoryKind::Device, BYTES, 5);
+    let error = other.shared().import(export(&owner, &region).unwrap()).unwrap_err();
+    assert!(error.message().contains("no peer access"), "{error}");
+}
+
+#[test]
+#[ignore = "needs a driver from before zeMemPutIpcHandle"]
+fn a_driver_that_would_leak_exported_memory_is_asked_once() {
+    let application = Application::new();
+    let device = application.adopt(0);
+    let region = device.shared().allocate(MemoryKind::Device, BYTES).unwrap();
+    let error = export(&device, &region).unwrap_err();
+    assert!(error.message().contains("zeMemPutIpcHandle"), "{error}");
+    assert_eq!(device.shared().locate(region.address(), BYTES), None);
+}

@@ -2,6 +2,7 @@
 
 use std::ptr;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use oxccl_backend::Result;
 use oxccl_gpu::{Command, Engine, Engines, Event as Ticket, Module};
@@ -15,6 +16,9 @@ use crate::supplies::{Event, List};
 use crate::sys::*;
 
 const ENGINES: usize = Engine::ALL.len();
+
+/// After this long, a command of low priority is reported as starved.
+const STARVATION: Duration = Duration::from_secs(10);
 
 /// Lists keep no order of their own, and an engine's ring may change, so each command waits for the event
 /// of the one before it.
@@ -36,6 +40,8 @@ struct Slot {
     event: Event,
     list: Option<List>,
     ring: Ring,
+    /// When to report it, if it has low priority.
+    starves_at: Option<Instant>,
     /// The command before it on the same engine.
     previous: Option<usize>,
     /// Its ticket, and the next command on the same engine.
@@ -142,7 +148,8 @@ impl Engines for Lanes {
             // SAFETY: the contract is the caller's.
             (ring, unsafe { self.run(lane, command, event, &mut waits[..count]) })
         });
-        let index = self.store(Slot { event, list: list?, ring, previous, users: 1 });
+        let starves_at = ring.low_priority.then(|| Instant::now() + STARVATION);
+        let index = self.store(Slot { event, list: list?, ring, starves_at, previous, users: 1 });
         if let Some(previous) = previous {
             self.slots[previous].users += 1;
         }
@@ -151,7 +158,17 @@ impl Engines for Lanes {
     }
 
     fn has_finished(&mut self, ticket: Ticket) -> Result<bool> {
-        self.context.has_fired(self.slots[ticket.0].event)
+        let slot = &mut self.slots[ticket.0];
+        let has_fired = self.context.has_fired(slot.event)?;
+        if !has_fired && slot.starves_at.take_if(|time| *time < Instant::now()).is_some() {
+            tracing::warn!(
+                "{} has not run a command for {} s. It has one compute engine, which a stream that waits for \
+                 this command may be holding: expose another with ZEX_NUMBER_OF_CCS, or call with no stream",
+                self.context.name,
+                STARVATION.as_secs()
+            );
+        }
+        Ok(has_fired)
     }
 
     fn release(&mut self, Ticket(index): Ticket) {

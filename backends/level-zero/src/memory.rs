@@ -7,7 +7,7 @@ use std::{mem, ptr};
 use oxccl_backend::{MemoryKind, Region, Result};
 use oxccl_gpu::Place;
 
-use crate::call::{Handle, text};
+use crate::call::Handle;
 use crate::context::{Context, Found};
 use crate::sys::*;
 
@@ -52,76 +52,48 @@ pub fn allocate(context: &Arc<Context>, kind: MemoryKind, bytes: usize) -> Resul
             MemoryKind::Host => get!(zeMemAllocHost(raw, &on_host(next), bytes, ALIGNMENT)),
         }
     };
-    Ok(owned(context, address?))
+    let (context, memory) = (Arc::clone(context), Handle::new(address?));
+    // SAFETY: it is freed once, and no work uses a region that is dropped.
+    Ok(Region::new(memory.raw().cast(), move || {
+        _ = unsafe { status!(zeMemFree(context.raw(), memory.raw())) }
+    }))
 }
 
 fn on_host(extension: *const c_void) -> ze_host_mem_alloc_desc_t {
     ze_host_mem_alloc_desc_t { stype: ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC, pNext: extension, flags: 0 }
 }
 
-fn owned(context: &Arc<Context>, address: *mut c_void) -> Region {
-    let (context, memory) = (Arc::clone(context), Handle::new(address));
-    // SAFETY: it is freed once, and no work uses a region that is dropped.
-    Region::new(address.cast(), move || _ = unsafe { status!(zeMemFree(context.raw(), memory.raw())) })
-}
-
-/// How a driver pins memory that it did not allocate.
-pub enum Pinning {
-    /// The standard extension, after which kernels reach the memory too.
-    Mapping,
-    /// Intel's older one, which only serves copies.
-    Import(zexDriverImportExternalPointer_t, zexDriverReleaseImportedPointer_t),
+/// Intel's functions that pin memory for all contexts. The standard extension does so for one only, but
+/// several may copy through the same pages.
+pub struct Pinning {
+    import: zexDriverImportExternalPointer_t,
+    release: zexDriverReleaseImportedPointer_t,
 }
 
 impl Pinning {
     pub fn of(Found { driver, .. }: Found) -> Self {
-        let wanted = CStr::from_bytes_with_nul(ZE_EXTERNAL_MEMORY_MAPPING_EXT_NAME).map(CStr::to_bytes);
-        let function = |name: &CStr| {
-            // SAFETY: a listed driver lasts as long as the process.
-            unsafe { get!(zeDriverGetExtensionFunctionAddress(driver, name.as_ptr())).unwrap_or_default() }
-        };
-        // SAFETY: as above. The functions have these types, and null is `None`.
+        // SAFETY: a listed driver lasts as long as the process. The functions have these types, in which
+        // null is `None`.
         unsafe {
-            let extensions = list!(zeDriverGetExtensionProperties(driver), Default::default());
-            if extensions.iter().flatten().any(|extension| Ok(text(&extension.name).as_bytes()) == wanted) {
-                return Self::Mapping;
+            let find = |name: &CStr| -> *mut c_void {
+                get!(zeDriverGetExtensionFunctionAddress(driver, name.as_ptr())).unwrap_or_default()
+            };
+            Self {
+                import: mem::transmute_copy(&find(c"zexDriverImportExternalPointer")),
+                release: mem::transmute_copy(&find(c"zexDriverReleaseImportedPointer")),
             }
-            Self::Import(
-                mem::transmute::<*mut c_void, zexDriverImportExternalPointer_t>(function(
-                    c"zexDriverImportExternalPointer",
-                )),
-                mem::transmute::<*mut c_void, zexDriverReleaseImportedPointer_t>(function(
-                    c"zexDriverReleaseImportedPointer",
-                )),
-            )
         }
     }
 }
 
 /// # Safety
 /// As for [`oxccl_backend::Device::pin`].
-pub unsafe fn pin(context: &Arc<Context>, address: *mut u8, bytes: usize) -> Option<Region> {
+pub unsafe fn pin(context: &Context, address: *mut u8, bytes: usize) -> Option<Region> {
+    let (import, release) = context.pinning.import.zip(context.pinning.release)?;
     let (driver, memory) = (context.driver, Handle::new(address.cast::<c_void>()));
-    match context.pinning {
-        Pinning::Mapping => {
-            let mapping = ze_external_memmap_sysmem_ext_desc_t {
-                stype: ZE_STRUCTURE_TYPE_EXTERNAL_MEMMAP_SYSMEM_EXT_DESC,
-                pNext: ptr::null(),
-                pSystemMemory: memory.raw(),
-                size: bytes as u64,
-            };
-            let description = on_host((&raw const mapping).cast());
-            // SAFETY: the caller's promise is what the extension asks.
-            let mapped = unsafe { get!(zeMemAllocHost(context.raw(), &description, bytes, ALIGNMENT)) };
-            Some(owned(context, mapped.ok()?))
-        }
-        Pinning::Import(import, release) => {
-            let (import, release) = import.zip(release)?;
-            // SAFETY: the caller's promise, which lasts until the release.
-            unsafe {
-                (import(driver.raw(), memory.raw(), bytes) == ZE_RESULT_SUCCESS)
-                    .then(|| Region::new(address, move || _ = release(driver.raw(), memory.raw())))
-            }
-        }
+    // SAFETY: the caller's promise, which lasts until the release.
+    unsafe {
+        (import(driver.raw(), memory.raw(), bytes) == ZE_RESULT_SUCCESS)
+            .then(|| Region::new(address, move || _ = release(driver.raw(), memory.raw())))
     }
 }

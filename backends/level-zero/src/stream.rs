@@ -135,7 +135,7 @@ impl Drop for Barriers {
             passed: self.passed,
             others: [self.reached, self.gate.event],
             list: self.list.take(),
-            _lane: self.own.take(),
+            own_lane: self.own.take(),
         });
     }
 }

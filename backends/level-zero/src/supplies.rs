@@ -12,6 +12,9 @@ use crate::sys::*;
 
 const EVENTS_IN_A_POOL: u32 = 256;
 
+/// Ample for a stream with nothing in it but open gates.
+const PATIENCE_NS: u64 = 1_000_000_000;
+
 /// It lasts as long as its [`Supplies`]. Signalling it flushes the caches as far as the host, and waiting
 /// for it invalidates them.
 pub type Event = Handle<_ze_event_handle_t>;
@@ -33,7 +36,7 @@ pub struct Leftovers {
     pub passed: Event,
     pub others: [Event; 2],
     pub list: Option<List>,
-    pub _lane: Option<Arc<OwnLane>>,
+    pub own_lane: Option<Arc<OwnLane>>,
 }
 
 pub struct Supplies {
@@ -149,6 +152,15 @@ impl Supplies {
 
 impl Drop for Supplies {
     fn drop(&mut self) {
+        // The application cannot wait for the library's own streams before it destroys their context.
+        for leftovers in self.leftovers.iter().filter(|leftovers| leftovers.own_lane.is_some()) {
+            // SAFETY: the event exists.
+            if unsafe { status!(zeEventHostSynchronize(leftovers.passed.raw(), PATIENCE_NS)) }
+                != ZE_RESULT_SUCCESS
+            {
+                break;
+            }
+        }
         self.collect();
         if !self.leftovers.is_empty() {
             // A stream still needs them, and may be busy for any time yet.

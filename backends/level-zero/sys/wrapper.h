@@ -1,25 +1,16 @@
 /* What generate.sh translates: Level Zero 1.4, which every loader has, and a few later additions. */
 #include <level_zero/ze_api.h>
 
-/* Later functions. */
+/* From later versions. */
 ze_result_t zeMemPutIpcHandle(ze_context_handle_t, ze_ipc_mem_handle_t);
 ze_result_t zeMemGetFileDescriptorFromIpcHandleExp(ze_context_handle_t, ze_ipc_mem_handle_t, uint64_t *);
 ze_result_t zeCommandQueueGetOrdinal(ze_command_queue_handle_t, uint32_t *);
 ze_result_t zeCommandQueueGetMode(ze_command_queue_handle_t, ze_command_queue_mode_t *);
 ze_result_t zeCommandListImmediateGetMode(ze_command_list_handle_t, ze_command_queue_mode_t *);
 
-/* The extension that pins memory. */
-#define ZE_EXTERNAL_MEMORY_MAPPING_EXT_NAME "ZE_extension_external_memmap_sysmem"
-#define ZE_STRUCTURE_TYPE_EXTERNAL_MEMMAP_SYSMEM_EXT_DESC 0x00020037
 #define ZE_MEMORY_TYPE_HOST_IMPORTED 4
-typedef struct _ze_external_memmap_sysmem_ext_desc_t {
-    ze_structure_type_t stype;
-    const void *pNext;
-    void *pSystemMemory;
-    uint64_t size;
-} ze_external_memmap_sysmem_ext_desc_t;
 
-/* Intel's older way to do so, from zeDriverGetExtensionFunctionAddress. */
+/* Intel's, from zeDriverGetExtensionFunctionAddress. */
 typedef ze_result_t (*zexDriverImportExternalPointer_t)(ze_driver_handle_t, void *, size_t);
 typedef ze_result_t (*zexDriverReleaseImportedPointer_t)(ze_driver_handle_t, void *);
 
@@ -28,8 +19,6 @@ struct Api {
     ENTRY(zeInit)
     ENTRY(zeDriverGet)
     ENTRY(zeDriverGetExtensionFunctionAddress)
-    ENTRY(zeDriverGetExtensionProperties)
-    ENTRY(zeDriverGetIpcProperties)
     ENTRY(zeDeviceCanAccessPeer)
     ENTRY(zeDeviceGet)
     ENTRY(zeDeviceGetCommandQueueGroupProperties)

@@ -19,12 +19,14 @@ template <class Known, class Later> void set_after(Known &known, size_t distance
 
 } // namespace driver
 
-// Defines what the loader calls to have a table filled. It has room for the entries of `version`.
+// Defines what the loader calls to have a table filled. It has room for the entries of `room`, and
+// `version` is the driver's as well.
 #define TABLE(Name, Table)                                                                                   \
-    static void fill_##Name(ze_api_version_t version, Table &table);                                         \
+    static void fill_##Name(ze_api_version_t version, ze_api_version_t room, Table &table);                  \
     extern "C" [[gnu::visibility("default")]] ze_result_t zeGet##Name##ProcAddrTable(                        \
         ze_api_version_t version, Table *table) {                                                            \
-        fill_##Name(std::min(version, settings().version), *table);                                          \
+        fill_##Name(std::min(version, settings().version), version, *table);                                 \
         return ZE_RESULT_SUCCESS;                                                                            \
     }                                                                                                        \
-    static void fill_##Name([[maybe_unused]] ze_api_version_t version, Table &table)
+    static void fill_##Name([[maybe_unused]] ze_api_version_t version,                                       \
+                            [[maybe_unused]] ze_api_version_t room, Table &table)

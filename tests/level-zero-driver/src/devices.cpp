@@ -143,7 +143,7 @@ static ze_result_t zeDeviceGetCommandQueueGroupProperties(ze_device_handle_t dev
         out[group].flags = ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY |
                            (group == COMPUTE ? ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE : 0);
         out[group].maxMemoryFillPatternSize = MAX_PATTERN;
-        out[group].numQueues = 1;
+        out[group].numQueues = settings().engines;
     }
     return SUCCESS;
 }

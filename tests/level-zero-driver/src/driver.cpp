@@ -48,6 +48,8 @@ static Settings read_settings() {
     Settings read;
     read.version = api(has("in-order") ? 9 : 3);
     read.devices = number("ZE_TEST_DRIVER_DEVICES", 1);
+    read.engines = number("ZE_TEST_DRIVER_ENGINES", 1);
+    read.import_log = getenv("ZE_TEST_DRIVER_IMPORT_LOG");
     read.dawdle_us = number("ZE_TEST_DRIVER_DAWDLE_US", 100);
     read.lose_after = number("ZE_TEST_DRIVER_LOSE_AFTER", 0);
     read.ipc = has("ipc");
@@ -55,6 +57,7 @@ static Settings read_settings() {
     read.denormals = has("denormals");
     read.copy_engine = has("copy-engine");
     read.pinning = has("pinning");
+    read.own_rings = has("own-rings");
     read.peer_access = has("peer-access");
     REQUIRE(left.find_first_not_of(',') == left.npos, "ZE_TEST_DRIVER_WITHOUT has an unknown feature in %s",
             left.c_str());

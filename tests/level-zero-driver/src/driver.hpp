@@ -28,8 +28,9 @@ enum Group : uint32_t { COMPUTE, COPY };
 
 struct Settings {
     ze_api_version_t version;
-    unsigned devices, dawdle_us, lose_after;
-    bool ipc, f64, denormals, copy_engine, pinning, peer_access;
+    unsigned devices, engines, dawdle_us, lose_after;
+    bool ipc, f64, denormals, copy_engine, pinning, peer_access, own_rings;
+    const char *import_log;
 };
 const Settings &settings();
 

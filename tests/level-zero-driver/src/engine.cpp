@@ -22,6 +22,16 @@ struct Choice {
     std::list<Command>::iterator command;
 };
 
+// As in Intel's driver, where a wait stops all the later commands of every queue on the same ring.
+static bool is_behind_another_queue(const Engine &engine, const Command &command) {
+    for (auto &other : active_engines)
+        if (other.get() != &engine && other->ring == engine.ring)
+            for (auto &earlier : other->pending)
+                if (!earlier.due && earlier.serial < command.serial)
+                    return true;
+    return false;
+}
+
 // Starts all that can start, and finds the one that is due first.
 static Choice choose() {
     Choice first;
@@ -31,6 +41,8 @@ static Choice choose() {
                 bool is_waiting = std::any_of(command->waits.begin(), command->waits.end(),
                                               [](auto &event) { return !event->is_signalled; });
                 if (is_waiting || (command->follows_all && command != engine->pending.begin()))
+                    break;
+                if (!settings().own_rings && is_behind_another_queue(*engine, *command))
                     break;
                 command->due = Clock::now() + dawdle();
             }
@@ -107,6 +119,8 @@ void submit(const std::shared_ptr<Engine> &engine, Command command) {
     }
     if (engine->is_idle())
         active_engines.push_back(engine);
+    static uint64_t submitted = 0;
+    command.serial = submitted++;
     engine->pending.push_back(std::move(command));
     changed.notify_all();
 }

@@ -1,6 +1,7 @@
 // Runs commands on a thread of its own, late, and in any order that the specification allows.
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <list>
 #include <optional>
@@ -34,6 +35,7 @@ struct Command {
     std::function<void()> work;
     // All that must live until it has finished.
     std::vector<std::shared_ptr<Object>> uses;
+    uint64_t serial = 0;
     // Set when it starts.
     std::optional<std::chrono::steady_clock::time_point> due;
 };
@@ -41,6 +43,8 @@ struct Command {
 // A command queue, or the one inside an immediate list.
 struct Engine {
     std::list<Command> pending;
+    // Its device, group, index and priority.
+    std::array<uint32_t, 4> ring;
     bool has_unflushed_writes = false;
 
     bool is_idle() const { return pending.empty(); }

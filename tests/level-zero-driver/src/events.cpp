@@ -76,8 +76,10 @@ static ze_result_t zeEventHostSynchronize(ze_event_handle_t handle, uint64_t tim
     return result;
 }
 
+// As with Intel's driver, polling an event never shows that the device is lost.
 static ze_result_t zeEventQueryStatus(ze_event_handle_t handle) {
-    return driver::zeEventHostSynchronize(handle, 0);
+    ze_result_t result = driver::zeEventHostSynchronize(handle, 0);
+    return result == ZE_RESULT_ERROR_DEVICE_LOST ? ZE_RESULT_NOT_READY : result;
 }
 
 static ze_result_t zeEventHostReset(ze_event_handle_t handle) {

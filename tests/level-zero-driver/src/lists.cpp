@@ -48,9 +48,11 @@ template <class T>
 static std::shared_ptr<T> make_engine(ze_context_handle_t context, ze_device_handle_t device,
                                       const ze_command_queue_desc_t *desc) {
     CHECK_TYPE(desc, COMMAND_QUEUE_DESC);
-    REQUIRE(desc->index == 0, "the group has no queue %u", desc->index);
+    REQUIRE(desc->index < settings().engines, "the group has no queue %u", desc->index);
     auto lane = make_lane<T>(context, device, desc->ordinal);
     lane->engine = std::make_shared<Engine>();
+    bool is_low = desc->priority == ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_LOW && desc->ordinal == COMPUTE;
+    lane->engine->ring = {lane->device->index, desc->ordinal, desc->index, is_low};
     lane->is_synchronous = desc->mode == ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS;
     return lane;
 }
@@ -123,6 +125,21 @@ static ze_result_t zeCommandListGetContextHandle(ze_command_list_handle_t handle
                                                  ze_context_handle_t *context) {
     ENTER();
     *context = get<CommandList>(handle)->context->handle;
+    return SUCCESS;
+}
+
+template <class T, class Handle> static ze_result_t zeGetMode(Handle handle, ze_command_queue_mode_t *mode) {
+    ENTER();
+    auto lane = get<T>(handle);
+    if (!lane->engine)
+        return ZE_RESULT_ERROR_INVALID_ARGUMENT;
+    *mode = lane->is_synchronous ? ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS : ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS;
+    return SUCCESS;
+}
+
+static ze_result_t zeCommandQueueGetOrdinal(ze_command_queue_handle_t handle, uint32_t *ordinal) {
+    ENTER();
+    *ordinal = get<CommandQueue>(handle)->group;
     return SUCCESS;
 }
 
@@ -339,6 +356,8 @@ TABLE(CommandList, ze_command_list_dditable_t) {
         set_after(last, 2, zeCommandListGetDeviceHandle);
         set_after(last, 3, zeCommandListGetContextHandle);
         set_after(last, 6, zeCommandListIsImmediate);
+        if (room >= api(17))
+            set_after(last, 16, zeGetMode<CommandList, ze_command_list_handle_t>);
     }
 }
 
@@ -347,6 +366,11 @@ TABLE(CommandQueue, ze_command_queue_dditable_t) {
     table.pfnDestroy = zeCommandQueueDestroy;
     table.pfnExecuteCommandLists = zeCommandQueueExecuteCommandLists;
     table.pfnSynchronize = zeCommandQueueSynchronize;
+    if (version >= api(9)) {
+        set_after(table.pfnSynchronize, 1, zeCommandQueueGetOrdinal);
+        if (room >= api(17))
+            set_after(table.pfnSynchronize, 4, zeGetMode<CommandQueue, ze_command_queue_handle_t>);
+    }
 }
 
 TABLE(Fence, ze_fence_dditable_t) {

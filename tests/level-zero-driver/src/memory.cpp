@@ -158,6 +158,12 @@ static ze_result_t import_file(const std::shared_ptr<Allocation> &made, int file
     made->file = file;
     place(made, address);
     made->file = -1;
+    if (const char *path = settings().import_log) {
+        int log = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+        const char *whose = label.id >> 32 == uint64_t(getpid()) ? "this" : "another";
+        REQUIRE(dprintf(log, "from %s process\n", whose) > 0, "cannot write to %s: %m", path);
+        close(log);
+    }
     return SUCCESS;
 }
 

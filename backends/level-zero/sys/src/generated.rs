@@ -1,6 +1,4 @@
 // Made by generate.sh from Level Zero's headers, which are Copyright Intel Corporation, under the MIT licence.
-pub const ZE_EXTERNAL_MEMORY_MAPPING_EXT_NAME: &[u8; 36usize] = b"ZE_extension_external_memmap_sysmem\0";
-pub const ZE_STRUCTURE_TYPE_EXTERNAL_MEMMAP_SYSMEM_EXT_DESC: u32 = 131127;
 pub const ZE_MEMORY_TYPE_HOST_IMPORTED: u32 = 4;
 pub type __uint8_t = ::core::ffi::c_uchar;
 pub type __uint32_t = ::core::ffi::c_uint;
@@ -198,8 +196,6 @@ pub const ZE_STRUCTURE_TYPE_FABRIC_EDGE_EXP_PROPERTIES: _ze_structure_type_t = 1
 pub const ZE_STRUCTURE_TYPE_FORCE_UINT32: _ze_structure_type_t = 2147483647;
 pub type _ze_structure_type_t = ::core::ffi::c_uint;
 pub use self::_ze_structure_type_t as ze_structure_type_t;
-pub type ze_driver_ipc_properties_t = _ze_driver_ipc_properties_t;
-pub type ze_driver_extension_properties_t = _ze_driver_extension_properties_t;
 pub type ze_device_uuid_t = _ze_device_uuid_t;
 pub type ze_device_properties_t = _ze_device_properties_t;
 pub type ze_device_compute_properties_t = _ze_device_compute_properties_t;
@@ -225,43 +221,6 @@ pub const ZE_INIT_FLAG_VPU_ONLY: _ze_init_flag_t = 2;
 pub const ZE_INIT_FLAG_FORCE_UINT32: _ze_init_flag_t = 2147483647;
 pub type _ze_init_flag_t = ::core::ffi::c_uint;
 pub use self::_ze_init_flag_t as ze_init_flag_t;
-pub type ze_ipc_property_flags_t = u32;
-pub const ZE_IPC_PROPERTY_FLAG_MEMORY: _ze_ipc_property_flag_t = 1;
-pub const ZE_IPC_PROPERTY_FLAG_EVENT_POOL: _ze_ipc_property_flag_t = 2;
-pub const ZE_IPC_PROPERTY_FLAG_FORCE_UINT32: _ze_ipc_property_flag_t = 2147483647;
-pub type _ze_ipc_property_flag_t = ::core::ffi::c_uint;
-pub use self::_ze_ipc_property_flag_t as ze_ipc_property_flag_t;
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct _ze_driver_ipc_properties_t {
-    pub stype: ze_structure_type_t,
-    pub pNext: *mut ::core::ffi::c_void,
-    pub flags: ze_ipc_property_flags_t,
-}
-impl Default for _ze_driver_ipc_properties_t {
-    fn default() -> Self {
-        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct _ze_driver_extension_properties_t {
-    pub name: [::core::ffi::c_char; 256usize],
-    pub version: u32,
-}
-impl Default for _ze_driver_extension_properties_t {
-    fn default() -> Self {
-        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
 pub const ZE_DEVICE_TYPE_GPU: _ze_device_type_t = 1;
 pub const ZE_DEVICE_TYPE_CPU: _ze_device_type_t = 2;
 pub const ZE_DEVICE_TYPE_FPGA: _ze_device_type_t = 3;
@@ -684,24 +643,6 @@ impl Default for _ze_relaxed_allocation_limits_exp_desc_t {
         }
     }
 }
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct _ze_external_memmap_sysmem_ext_desc_t {
-    pub stype: ze_structure_type_t,
-    pub pNext: *const ::core::ffi::c_void,
-    pub pSystemMemory: *mut ::core::ffi::c_void,
-    pub size: u64,
-}
-impl Default for _ze_external_memmap_sysmem_ext_desc_t {
-    fn default() -> Self {
-        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-pub type ze_external_memmap_sysmem_ext_desc_t = _ze_external_memmap_sysmem_ext_desc_t;
 pub type zexDriverImportExternalPointer_t = ::core::option::Option<
     unsafe extern "C" fn(
         arg1: ze_driver_handle_t,
@@ -725,16 +666,6 @@ pub struct Api {
             arg2: *const ::core::ffi::c_char,
             arg3: *mut *mut ::core::ffi::c_void,
         ) -> ze_result_t,
-    >,
-    pub zeDriverGetExtensionProperties: ::core::option::Option<
-        unsafe extern "C" fn(
-            arg1: ze_driver_handle_t,
-            arg2: *mut u32,
-            arg3: *mut ze_driver_extension_properties_t,
-        ) -> ze_result_t,
-    >,
-    pub zeDriverGetIpcProperties: ::core::option::Option<
-        unsafe extern "C" fn(arg1: ze_driver_handle_t, arg2: *mut ze_driver_ipc_properties_t) -> ze_result_t,
     >,
     pub zeDeviceCanAccessPeer: ::core::option::Option<
         unsafe extern "C" fn(
@@ -1027,8 +958,6 @@ pub(crate) const NAMES: &str = "\
     zeInit\0\
     zeDriverGet\0\
     zeDriverGetExtensionFunctionAddress\0\
-    zeDriverGetExtensionProperties\0\
-    zeDriverGetIpcProperties\0\
     zeDeviceCanAccessPeer\0\
     zeDeviceGet\0\
     zeDeviceGetCommandQueueGroupProperties\0\

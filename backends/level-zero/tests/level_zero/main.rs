@@ -1,7 +1,11 @@
 //! The backend as an application uses it. All but one need a driver: see tests/stages/level_zero.sh.
 
+#[path = "../../../gpu/tests/contract/mod.rs"]
+mod contract;
+
 mod accepted;
 mod application;
+mod results;
 mod sharing;
 mod streams;
 

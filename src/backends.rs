@@ -23,6 +23,8 @@ pub(crate) static NETWORKS: &[Network] = &[
 
 /// The backends of devices. Each opens its vendor's library only when it is asked to list them.
 static DEVICES: &[(&str, ListDevices)] = &[
+    #[cfg(feature = "level-zero")]
+    ("level-zero", oxccl_level_zero::devices),
     #[cfg(feature = "opencl")]
     ("opencl", oxccl_opencl::devices),
 ];

@@ -12,6 +12,8 @@ mod call;
 mod case;
 mod counts;
 mod harness;
+#[cfg(feature = "level-zero")]
+mod level_zero;
 mod limits;
 mod mapping;
 mod memory;

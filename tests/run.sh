@@ -26,6 +26,7 @@ readonly STAGES=(
     crates
     launchers
     ze_driver
+    level_zero
 )
 # shellcheck disable=SC2034 # The stages use them.
 readonly TOOLS=$PWD/.tools TARGET=${CARGO_TARGET_DIR:-$PWD/target} SKIPPED=77

@@ -9,7 +9,7 @@ use oxccl_backend::{Result, error};
 use oxccl_gpu::Arithmetic;
 
 use crate::call::{Handle, check, lock, text};
-use crate::ipc::Uuid;
+use crate::ipc::{self, Uuid};
 use crate::lane::Layout;
 use crate::memory::Pinning;
 use crate::supplies::{Event, Supplies};
@@ -30,6 +30,7 @@ pub struct Context {
     pub arithmetic: Arithmetic,
     pub layout: Layout,
     pub pinning: Pinning,
+    pub has_ipc: bool,
     /// The other devices whose memory this one can read.
     pub peers: OnceLock<Vec<Uuid>>,
     pub supplies: Mutex<Supplies>,
@@ -111,6 +112,7 @@ impl Context {
             arithmetic: found.arithmetic()?,
             layout,
             pinning: Pinning::of(found),
+            has_ipc: ipc::is_possible(found),
             peers: OnceLock::new(),
             supplies: Mutex::new(Supplies::new(handle, found.device)),
             last_health_check: Mutex::new(Instant::now()),

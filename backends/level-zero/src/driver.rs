@@ -34,8 +34,10 @@ impl Driver for LevelZero {
     }
 
     fn start(&self, modules: &[Module]) -> Result<Box<dyn Engines>> {
-        // Now, while no stream of this device is held.
-        ipc::peers(&self.0);
+        if self.0.has_ipc {
+            // Now, while no stream of this device is held.
+            ipc::peers(&self.0);
+        }
         Ok(Box::new(Lanes::new(&self.0, modules)?))
     }
 

@@ -6,7 +6,6 @@
 
 use std::ffi::c_char;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::{array, ptr};
 
@@ -14,7 +13,7 @@ use bytemuck::{Pod, Zeroable};
 use oxccl_backend::{Allocation, Error, Export, Region, Result, error};
 
 use crate::call::{Handle, lock};
-use crate::context::{Context, find_all};
+use crate::context::{Context, Found, find_all};
 use crate::memory::describe;
 use crate::sys::*;
 
@@ -31,13 +30,25 @@ struct Ticket {
     unused: u64,
 }
 
-/// Cleared once a driver has turned out to keep a handle's descriptor, and with it the memory, for good.
-static HANDLES_ARE_RETURNED: AtomicBool = AtomicBool::new(true);
+/// Whether the driver has Level Zero 1.6. Before that, Intel's never closed a handle's descriptor, and so
+/// never freed its memory; or waited, to close an import, for kernels that a held stream had stopped.
+pub fn is_possible(found: Found) -> bool {
+    // SAFETY: a listed driver lasts as long as the process.
+    unsafe { get!(zeDriverGetApiVersion(found.driver)) }.is_ok_and(|version: u32| version >= (1 << 16) + 6)
+}
+
+fn require_ipc(context: &Context) -> Result<()> {
+    if context.has_ipc {
+        Ok(())
+    } else {
+        Err(error!(Device, "sharing memory needs a driver with Level Zero 1.6"))
+    }
+}
 
 /// The other devices whose memory the context's device can read.
 ///
-/// Intel's driver finds out by a copy on the first engine, which waits behind a held stream. Older ones
-/// note the answer with no lock.
+/// Intel's driver finds out by a copy on the first engine, which would wait behind a held stream. Some
+/// versions note the answer with no lock.
 pub fn peers(context: &Context) -> &[Uuid] {
     static ASKING: Mutex<()> = Mutex::new(());
     context.peers.get_or_init(|| {
@@ -64,7 +75,7 @@ fn extent(context: &Context, address: *const u8) -> Result<(*mut u8, usize)> {
 
 pub fn locate(context: &Context, address: *const u8, bytes: usize) -> Option<Allocation> {
     let (properties, is_own) = describe(context, address).ok()?;
-    if properties.type_ != ZE_MEMORY_TYPE_DEVICE || !is_own || !HANDLES_ARE_RETURNED.load(Ordering::Relaxed) {
+    if properties.type_ != ZE_MEMORY_TYPE_DEVICE || !is_own || !context.has_ipc {
         return None;
     }
     let (start, rest) = extent(context, address).ok()?;
@@ -78,6 +89,7 @@ pub fn locate(context: &Context, address: *const u8, bytes: usize) -> Option<All
 pub fn export(context: &Context, allocation: Allocation) -> Result<Export> {
     /// A handle must not be returned by two threads at once.
     static EXPORTING: Mutex<()> = Mutex::new(());
+    require_ipc(context)?;
     let _alone = lock(&EXPORTING);
     let (raw, (start, bytes)) = (context.raw(), extent(context, allocation.start)?);
     // SAFETY: `start` is that of an allocation. Its descriptor is the driver's, and is open until the
@@ -85,13 +97,7 @@ pub fn export(context: &Context, allocation: Allocation) -> Result<Export> {
     unsafe {
         let handle = get!(zeMemGetIpcHandle(raw, start.cast()))?;
         let file = descriptor_of(context, handle).and_then(|fd| duplicate(BorrowedFd::borrow_raw(fd)));
-        if status!(zeMemPutIpcHandle(raw, handle)) != ZE_RESULT_SUCCESS {
-            HANDLES_ARE_RETURNED.store(false, Ordering::Relaxed);
-            return Err(error!(
-                Device,
-                "this driver would never free shared memory: it lacks zeMemPutIpcHandle"
-            ));
-        }
+        call!(zeMemPutIpcHandle(raw, handle))?;
         let ticket = Ticket { handle: handle.data, owner: context.uuid, bytes: bytes as u64, unused: 0 };
         Ok(Export { handle: bytemuck::cast(ticket), file: Some(file?) })
     }
@@ -117,6 +123,7 @@ fn duplicate(file: BorrowedFd<'_>) -> Result<OwnedFd> {
 }
 
 pub fn import(context: &Arc<Context>, export: Export) -> Result<Region> {
+    require_ipc(context)?;
     let ticket: Ticket = bytemuck::cast(export.handle);
     if ticket.owner != context.uuid && !peers(context).contains(&ticket.owner) {
         return Err(error!(

@@ -18,6 +18,7 @@ typedef ze_result_t (*zexDriverReleaseImportedPointer_t)(ze_driver_handle_t, voi
 struct Api {
     ENTRY(zeInit)
     ENTRY(zeDriverGet)
+    ENTRY(zeDriverGetApiVersion)
     ENTRY(zeDriverGetExtensionFunctionAddress)
     ENTRY(zeDeviceCanAccessPeer)
     ENTRY(zeDeviceGet)

@@ -221,6 +221,15 @@ pub const ZE_INIT_FLAG_VPU_ONLY: _ze_init_flag_t = 2;
 pub const ZE_INIT_FLAG_FORCE_UINT32: _ze_init_flag_t = 2147483647;
 pub type _ze_init_flag_t = ::core::ffi::c_uint;
 pub use self::_ze_init_flag_t as ze_init_flag_t;
+pub const ZE_API_VERSION_1_0: _ze_api_version_t = 65536;
+pub const ZE_API_VERSION_1_1: _ze_api_version_t = 65537;
+pub const ZE_API_VERSION_1_2: _ze_api_version_t = 65538;
+pub const ZE_API_VERSION_1_3: _ze_api_version_t = 65539;
+pub const ZE_API_VERSION_1_4: _ze_api_version_t = 65540;
+pub const ZE_API_VERSION_CURRENT: _ze_api_version_t = 65540;
+pub const ZE_API_VERSION_FORCE_UINT32: _ze_api_version_t = 2147483647;
+pub type _ze_api_version_t = ::core::ffi::c_uint;
+pub use self::_ze_api_version_t as ze_api_version_t;
 pub const ZE_DEVICE_TYPE_GPU: _ze_device_type_t = 1;
 pub const ZE_DEVICE_TYPE_CPU: _ze_device_type_t = 2;
 pub const ZE_DEVICE_TYPE_FPGA: _ze_device_type_t = 3;
@@ -660,6 +669,9 @@ pub struct Api {
     pub zeDriverGet: ::core::option::Option<
         unsafe extern "C" fn(arg1: *mut u32, arg2: *mut ze_driver_handle_t) -> ze_result_t,
     >,
+    pub zeDriverGetApiVersion: ::core::option::Option<
+        unsafe extern "C" fn(arg1: ze_driver_handle_t, arg2: *mut ze_api_version_t) -> ze_result_t,
+    >,
     pub zeDriverGetExtensionFunctionAddress: ::core::option::Option<
         unsafe extern "C" fn(
             arg1: ze_driver_handle_t,
@@ -957,6 +969,7 @@ pub struct Api {
 pub(crate) const NAMES: &str = "\
     zeInit\0\
     zeDriverGet\0\
+    zeDriverGetApiVersion\0\
     zeDriverGetExtensionFunctionAddress\0\
     zeDeviceCanAccessPeer\0\
     zeDeviceGet\0\

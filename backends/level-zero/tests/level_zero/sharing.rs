@@ -72,12 +72,12 @@ fn memory_that_a_device_cannot_reach_is_not_imported() {
 }
 
 #[test]
-#[ignore = "needs a driver from before zeMemPutIpcHandle"]
-fn a_driver_that_would_leak_exported_memory_is_asked_once() {
+#[ignore = "needs a driver from before Level Zero 1.6"]
+fn an_old_driver_shares_nothing() {
     let application = Application::new();
-    let device = application.adopt(0);
-    let region = device.shared().allocate(MemoryKind::Device, BYTES).unwrap();
-    let error = export(&device, &region).unwrap_err();
-    assert!(error.message().contains("zeMemPutIpcHandle"), "{error}");
-    assert_eq!(device.shared().locate(region.address(), BYTES), None);
+    let device = application.adopt(0).shared();
+    let region = device.allocate(MemoryKind::Device, BYTES).unwrap();
+    assert_eq!(device.locate(region.address(), BYTES), None);
+    let error = device.import(Export { handle: [0; _], file: None }).unwrap_err();
+    assert!(error.message().contains("Level Zero 1.6"), "{error}");
 }

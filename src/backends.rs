@@ -124,6 +124,19 @@ pub(crate) fn require_survival(settings: &Settings) -> Result<()> {
     Ok(())
 }
 
+/// This host's network interfaces, each with an address.
+pub fn interfaces() -> Result<Vec<String>> {
+    Ok(oxccl_tcp::net::interfaces()?.iter().map(ToString::to_string).collect())
+}
+
+/// The providers of libfabric that could serve on this host. It loads that library.
+pub fn fabric_providers() -> Result<Vec<String>> {
+    #[cfg(feature = "ofi")]
+    return oxccl_ofi::providers();
+    #[cfg(not(feature = "ofi"))]
+    Err(error!(System, "{ABOUT_OFI}"))
+}
+
 /// One line of what [`backends`] reports.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]

@@ -59,12 +59,13 @@ mod operation;
 mod request;
 pub mod settings;
 mod startup;
+pub mod trace;
 mod turn;
 mod window;
 mod wire;
 mod words;
 
-pub use backends::{BackendInfo, backends, device_backends, devices};
+pub use backends::{BackendInfo, backends, device_backends, devices, fabric_providers, interfaces};
 pub use batch::Batch;
 pub use buffer::{Buffer, BufferMut, Buffers, Input, RawBuffers, Untyped};
 pub use communicator::{Communicator, Joining, Shrunk};

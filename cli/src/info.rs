@@ -10,13 +10,15 @@ use oxccl::{Launcher, Settings};
 /// Empty if the source came with no record of it.
 const COMMIT: &str = env!("BUILD_COMMIT");
 
+pub fn version() -> String {
+    let commit = if COMMIT.is_empty() { String::new() } else { format!(" (commit {COMMIT})") };
+    format!("oxccl {}{commit}", oxccl::VERSION)
+}
+
 pub fn main() -> Result<ExitCode> {
     let settings = Settings::from_env()?;
     let launcher = Launcher::detect()?.map_or("none".into(), |launcher| launcher.to_string());
-    let mut text = format!("oxccl {}", oxccl::VERSION);
-    if !COMMIT.is_empty() {
-        write!(text, " (commit {COMMIT})")?;
-    }
+    let mut text = version();
     write!(text, "\n\nLauncher\n  {launcher}\n\nBackends\n")?;
     for backend in oxccl::backends(&settings) {
         writeln!(text, "  {:<6} {:<10} {}", backend.name, backend.role, backend.detail)?;

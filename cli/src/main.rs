@@ -3,8 +3,10 @@
 mod bench;
 mod completions;
 mod cores;
+mod doctor;
 mod info;
 mod launch;
+mod trace;
 
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -16,7 +18,7 @@ use clap::{Args, Parser, Subcommand};
 
 use launch::{Job, warden};
 
-/// Collective communication: start ranks, benchmark them, describe the build.
+/// Collective communication: start ranks, benchmark and examine them, describe the build.
 #[derive(Parser)]
 #[command(name = "oxccl", version = oxccl::VERSION)]
 struct Cli {
@@ -30,6 +32,10 @@ enum Command {
     Run(RunOptions),
     /// Time collectives and check their results
     Bench(Box<bench::Options>),
+    /// Check the hosts of a job: what they have, where they differ, and how fast their links are
+    Doctor(doctor::Options),
+    /// Merge the traces that OXCCL_TRACE made, and say who was late
+    Trace(trace::Options),
     /// List the version, launcher, backends, instruction set and settings
     Info,
     /// Print the script that makes a shell complete this command
@@ -62,6 +68,8 @@ fn main() -> ExitCode {
             Job { program: command[0].as_ref(), arguments: &command[1..], ranks, pin, keep_going }.run()
         }
         Command::Bench(options) => bench::main(&options),
+        Command::Doctor(options) => doctor::main(&options),
+        Command::Trace(options) => trace::main(&options),
         Command::Info => info::main(),
         Command::Completions(options) => completions::main(&options),
         Command::Warden => Ok(warden::main()),

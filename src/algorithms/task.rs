@@ -32,6 +32,11 @@ impl Kind {
         [Barrier, AllReduce, Reduce, ReduceScatter, AllGather, Broadcast, Gather, Scatter, AllToAll]
     };
 
+    /// The kind whose discriminant this is. Traces store those, so they never change.
+    pub fn from_code(code: u8) -> Option<Self> {
+        Self::COLLECTIVES.iter().chain(&[Self::Send, Self::Recv]).nth(code.into()).copied()
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Barrier => "barrier",

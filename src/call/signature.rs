@@ -56,8 +56,19 @@ impl Signature {
     }
 
     pub fn has_root(self) -> bool {
-        let [_, kind, ..] = self.shape.to_le_bytes();
-        Kind::COLLECTIVES.get(kind as usize).is_some_and(|kind| kind.has_root())
+        self.kind().is_some_and(Kind::has_root)
+    }
+
+    /// Whether no rank can finish it before all have started.
+    pub fn is_meeting(self) -> bool {
+        let [_, _, uneven, ..] = self.shape.to_le_bytes();
+        self != Self::REFUSED
+            && uneven == 0
+            && self.kind().is_some_and(|kind| kind.is_collective() && !kind.has_root())
+    }
+
+    fn kind(self) -> Option<Kind> {
+        Kind::from_code(self.shape.to_le_bytes()[1])
     }
 
     /// The history and the signature in a journal's entry.
@@ -75,17 +86,13 @@ pub(crate) fn mix(digest: u64, value: u64) -> u64 {
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [purpose, kind, uneven, data_type, fold, low, high, _] = self.shape.to_le_bytes();
-        let known = (
-            Kind::COLLECTIVES.get(kind as usize),
-            DataType::ALL.get(data_type as usize),
-            Fold::ALL.get(fold as usize),
-        );
+        let [purpose, _, uneven, data_type, fold, low, high, _] = self.shape.to_le_bytes();
+        let known = (self.kind(), DataType::ALL.get(data_type as usize), Fold::ALL.get(fold as usize));
         let (kind, data_type, fold) = match known {
             _ if purpose == Purpose::Split as u8 => return f.write_str("split"),
             _ if purpose == Purpose::RegisterWindow as u8 => return f.write_str("register_window"),
             (Some(kind), Some(data_type), Some(fold)) if purpose == Purpose::User as u8 => {
-                (*kind, data_type, fold)
+                (kind, data_type, fold)
             }
             _ => return f.write_str("a call with an invalid argument"),
         };
@@ -99,8 +106,12 @@ impl fmt::Display for Signature {
         if kind.folds() {
             write!(f, ", op={fold}")?;
         }
-        if kind.has_root() {
-            write!(f, ", root={}", u16::from_le_bytes([low, high]))?;
+        let peer = u16::from_le_bytes([low, high]);
+        match kind {
+            Kind::Send => write!(f, ", to={peer}")?,
+            Kind::Recv => write!(f, ", from={peer}")?,
+            _ if kind.has_root() => write!(f, ", root={peer}")?,
+            _ => {}
         }
         f.write_str(")")
     }

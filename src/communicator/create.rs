@@ -15,6 +15,7 @@ use crate::engine::{Context, Devices, Engine, Loans, Router};
 use crate::launch::Launch;
 use crate::log::{Level, log};
 use crate::startup::{self, Abort, Deadline, Group, Rendezvous, Seat};
+use crate::trace::Recorder;
 use crate::{Communicator, MAX_RANKS, MAX_RANKS_PER_HOST, Settings, UniqueId};
 
 /// A larger cache is shared with other cores or tenants, and little faster than memory.
@@ -74,8 +75,15 @@ impl Communicator {
     }
 
     pub(super) fn new(group: Group, settings: &Settings) -> Self {
-        let Group { rank, size, seat: Seat { segment, attendance, keeper }, network, crowded, processes } =
-            group;
+        let Group {
+            name,
+            rank,
+            size,
+            seat: Seat { segment, attendance, keeper },
+            network,
+            crowded,
+            processes,
+        } = group;
         let host = Host::new(settings.isa);
         log!(
             if rank == 0 { Level::Info } else { Level::Debug },
@@ -84,10 +92,18 @@ impl Communicator {
             host.isa().name(),
             if crowded { "more ranks than cores" } else { "a core for each rank" },
         );
-        let (mut router, mut control, mut own_ip) = (None, None, None);
+        let (mut router, mut control, mut own_ip, mut transport) = (None, None, None, None);
         if let Some(network) = network {
             let (local, handle) = (Lanes::new(Arc::clone(&segment)), Arc::clone(&network.control.control));
-            router = Some(Router::new(rank, network.topology, handle, local, network.transport));
+            router = Some(Router::new(
+                rank,
+                network.topology,
+                handle,
+                local,
+                network.transport,
+                settings.slow_link,
+            ));
+            transport = Some(network.description);
             (control, own_ip) = (Some(Arc::new(network.control)), Some(network.own_ip));
         }
         // The inputs need as much room as the outputs.
@@ -107,6 +123,8 @@ impl Communicator {
             devices: Devices::new(Arc::clone(&keeper), settings),
             spins: !spin.is_zero(),
             drowsy: false,
+            warn_after: settings.warn_after,
+            recorder: Recorder::open(settings, name, rank, size),
         };
         let engine = Engine::new(context, settings.timeout);
         let driver = Arc::new(Driver::new(engine, spin));
@@ -120,6 +138,7 @@ impl Communicator {
             settings,
             crowded,
             own_ip,
+            transport,
             lineage: Default::default(),
         };
         Self { member: ManuallyDrop::new(Arc::new(member)), generation: Generation::current(), rank, size }

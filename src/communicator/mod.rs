@@ -58,6 +58,7 @@ struct Member {
     crowded: bool,
     /// Where other hosts reach this rank.
     own_ip: Option<IpAddr>,
+    transport: Option<String>,
     lineage: shrink::Lineage,
 }
 
@@ -92,6 +93,11 @@ impl Communicator {
     /// Changes the [`timeout`](Self::timeout), for pending calls too. `Duration::MAX` turns it off.
     pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
         self.driver().map(|driver| driver.with_engine(|engine| *engine.timeout() = timeout))
+    }
+
+    /// How this rank reaches other hosts, in words. `None` if there are none.
+    pub fn transport(&self) -> Option<&str> {
+        self.member.transport.as_deref()
     }
 
     /// Makes any call, and waits for it. The named methods are short for this.

@@ -33,6 +33,7 @@ type Watched = (Arc<Socket>, PollFlags);
 pub(crate) struct News {
     /// Its last answer.
     pub record: Option<Arc<Record>>,
+    pub answered_at: Option<Instant>,
     /// It has not answered lately, so that may be out of date.
     pub is_silent: bool,
     /// When its thread was found to have ended.
@@ -48,7 +49,6 @@ pub(super) struct Board {
     pub notices: Notices,
     news: Vec<News>,
     pub dead: Option<usize>,
-    pub blame: Option<(u64, usize)>,
     refusals: Vec<(Channel, Refusals)>,
     has_spread: bool,
     /// This rank has said goodbye, and says so on every new link too.
@@ -75,7 +75,6 @@ impl Board {
             links,
             news,
             dead: None,
-            blame: None,
             refusals,
             has_spread: false,
             farewell: None,
@@ -209,13 +208,14 @@ impl Board {
                     .map_or_else(Message::Failure, |()| Message::Answer(self.record_for(peer)));
                 self.links[index].send(&answer);
             }
-            Message::Answer(record) if record.state.blame <= self.news.len() as u64 => {
+            Message::Answer(record) => {
                 self.links[index].awaits_answer = false;
+                self.news[peer].answered_at = Some(Instant::now());
                 self.news[peer].record = Some(Arc::new(record));
             }
             Message::Notice(notice) => self.notices.hear(peer, notice),
             Message::Abstained(rank) => self.notices.learn(rank, Fate::GoneAndHeard),
-            Message::Died(_) | Message::Answer(_) | Message::Hello(_) => {}
+            Message::Died(_) | Message::Hello(_) => {}
         }
     }
 
@@ -327,10 +327,8 @@ impl Board {
         let started = journal.started();
         let state = State {
             started,
-            blame: self
-                .blame
-                .filter(|&(call, _)| call > journal.finished())
-                .map_or(0, |(_, rank)| rank as u64 + 1),
+            blame: self.segment.blame(self.segment.rank()).get(),
+            last_transfer: self.segment.transfers(self.segment.rank()).last(),
             refused: [Channel::To(asker), Channel::From(asker)].map(|channel| self.refusals_on(channel)),
         };
         Record {

@@ -64,8 +64,10 @@ pub(crate) struct Record {
 pub(crate) struct State {
     /// The number of its last collective.
     pub started: u64,
-    /// The rank that holds that up, plus one, or 0.
+    /// The code of what it has long been waiting for.
     pub blame: u64,
+    /// Its last send or receive.
+    pub last_transfer: Entry,
     /// Of its sends to the asker, and its receives from it.
     pub refused: [Refusals; 2],
 }

@@ -99,11 +99,6 @@ impl Control {
         news
     }
 
-    /// Notes, for those who ask, that collective `call` is waiting for `rank`.
-    pub fn blame(&self, call: u64, rank: usize) {
-        lock(&self.board).blame = Some((call, rank));
-    }
-
     /// Notes, for the peer, that this rank's send or receive number `call` was refused.
     pub fn note_refusal(&self, channel: Channel, call: u64) {
         lock(&self.board).note_refusal(channel, call);

@@ -13,9 +13,12 @@ mod loans;
 mod prelude;
 mod program;
 mod router;
+mod slow_links;
 mod survey;
 mod track;
 mod transfers;
+#[cfg(test)]
+mod wrap_around;
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
@@ -26,6 +29,7 @@ use oxccl_shm::Segment;
 
 use crate::algorithms::Algorithm;
 use crate::backends::Host;
+use crate::trace::{Event, Recorder};
 use health::Clock;
 use track::Track;
 use transfers::Transfers;
@@ -55,6 +59,18 @@ pub(crate) struct Context {
     pub spins: bool,
     /// The poller is about to sleep, so whoever it waits for must wake it.
     pub drowsy: bool,
+    /// A wait this long is worth a warning, even if it is allowed.
+    pub warn_after: Duration,
+    pub recorder: Option<Recorder>,
+}
+
+impl Context {
+    #[inline(always)]
+    fn record(&mut self, event: Event, channel: Channel, number: u64, details: [u64; 2]) {
+        if let Some(recorder) = &mut self.recorder {
+            recorder.record(event, channel.lane_index().map_or(0, |index| index + 1), number, details);
+        }
+    }
 }
 
 /// What a poll achieved.
@@ -172,7 +188,7 @@ impl Engine {
                 None => &mut self.collectives,
                 Some(index) => self.lanes[index].as_mut().expect("a lane with transfers exists"),
             };
-            track.stall.end();
+            track.stall.end(&self.context.segment);
             track.executor.transfers.as_mut().expect("it posted one").settle(completion);
         }
         Ok(progress)
@@ -187,6 +203,7 @@ impl Engine {
             router.control.spread();
             router.abandon();
         }
+        health::log_last_calls(&self.context);
     }
 
     fn each_busy_track(&mut self, visit: Visit<'_>) -> Result<Progress> {

@@ -8,6 +8,7 @@ use oxccl_backend::transport::{Completion, Posted, Rest, Transfer, Transport};
 use oxccl_shm::Lanes;
 
 use super::Progress;
+use super::slow_links::SlowLinks;
 use crate::algorithms::Topology;
 use crate::control::Control;
 
@@ -19,6 +20,7 @@ pub(crate) struct Router {
     remote: Box<dyn Transport>,
     /// When it was first noticed that the network has moved nothing since.
     quiet_since: Option<Instant>,
+    slow_links: Option<Box<SlowLinks>>,
     /// Of the last poll.
     pub(super) finished: Vec<Completion>,
 }
@@ -30,9 +32,11 @@ impl Router {
         control: Arc<Control>,
         local: Lanes,
         remote: Box<dyn Transport>,
+        slow_link: Option<Duration>,
     ) -> Self {
         Self {
             host: topology.hosts.place(rank).0,
+            slow_links: slow_link.map(|limit| Box::new(SlowLinks::new(rank, topology.flat.count(), limit))),
             topology,
             control,
             local,
@@ -50,13 +54,18 @@ impl Router {
     /// # Safety
     /// As for [`Transport::send`] or [`Transport::receive`].
     pub(super) unsafe fn post(&mut self, transfer: Transfer, sends: bool) -> Result<Posted> {
-        let (transport, peer): (&mut dyn Transport, _) = match self.topology.hosts.place(transfer.peer) {
-            (host, index) if host == self.host => (&mut self.local, index),
-            _ => (&mut *self.remote, transfer.peer),
-        };
+        let (transport, peer, slow_links): (&mut dyn Transport, _, _) =
+            match self.topology.hosts.place(transfer.peer) {
+                (host, index) if host == self.host => (&mut self.local, index, None),
+                _ => (&mut *self.remote, transfer.peer, self.slow_links.as_mut()),
+            };
         let transfer = Transfer { peer, ..transfer };
         // SAFETY: by this function's own condition.
-        unsafe { if sends { transport.send(transfer) } else { transport.receive(transfer) } }
+        let posted = unsafe { if sends { transport.send(transfer)? } else { transport.receive(transfer)? } };
+        if let Some(slow_links) = slow_links.filter(|_| !matches!(posted, Posted::Busy)) {
+            slow_links.post(transfer, sends, matches!(posted, Posted::Pending));
+        }
+        Ok(posted)
     }
 
     /// # Safety
@@ -68,8 +77,14 @@ impl Router {
 
     pub(super) fn poll(&mut self) -> Result<Progress> {
         let mut moved = self.local.poll(&mut self.finished)?;
+        if let Some(slow_links) = &mut self.slow_links {
+            slow_links.before_poll();
+        }
         if self.remote.poll(&mut self.finished)? {
             (moved, self.quiet_since) = (true, None);
+        }
+        if let Some(slow_links) = &mut self.slow_links {
+            slow_links.after_poll(&self.finished);
         }
         Ok(if moved || !self.finished.is_empty() { Progress::Moved } else { Progress::Blocked })
     }
@@ -83,6 +98,10 @@ impl Router {
     pub(super) fn rest(&mut self) -> Result<Progress> {
         Ok(match (self.local.rest(), self.remote.rest()) {
             (Rest::No, _) | (_, Rest::No) => Progress::Moved,
+            // A long sleep would look like a starved thread.
+            _ if self.slow_links.as_ref().is_some_and(|slow_links| slow_links.is_timing()) => {
+                Progress::Unheralded
+            }
             (_, Rest::UntilWoken) if let Some(wakeup) = self.remote.wakeup() => {
                 self.control.set_alarm(wakeup)?;
                 Progress::Blocked

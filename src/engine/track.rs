@@ -9,7 +9,7 @@ use oxccl_shm::{Journal, Stamp};
 
 use super::admission::Admission;
 use super::executor::Executor;
-use super::health::{self, Stall};
+use super::health::{self, Blame, Stall};
 use super::prelude::{Prelude, Scene};
 use super::program::Program;
 use super::transfers::Transfers;
@@ -17,6 +17,7 @@ use super::{Channel, Context, Job, Progress};
 use crate::algorithms::{Kind, Route, Task};
 use crate::call::{Call, Signature};
 use crate::log::{Level, log};
+use crate::trace::Event;
 
 /// A rank that only ever sends sees no peer's header, so it looks at their journals this often.
 const CALLS_BETWEEN_COMPARISONS: u64 = Journal::DEPTH / 2;
@@ -68,7 +69,7 @@ impl Track {
     pub fn poll(&mut self, context: &mut Context) -> Result<Progress> {
         let progress = self.advance(context)?;
         if progress >= Progress::Moved {
-            self.stall.end();
+            self.stall.end(&context.segment);
         }
         Ok(progress)
     }
@@ -95,12 +96,11 @@ impl Track {
             program.write_on(call);
             moved = true;
         }
-        let done = self.executor.run(
-            &program.steps.all[program.next_step..],
-            &program.steps.operands,
-            call,
-            context,
-        )?;
+        let (steps, operands) = (&program.steps.all[program.next_step..], &program.steps.operands);
+        let done = match context.recorder {
+            None => self.executor.run(steps, operands, call, context)?,
+            Some(_) => self.executor.run_traced(steps, operands, (call, self.calls), context)?,
+        };
         program.next_step += done;
         moved |= done > 0;
 
@@ -146,6 +146,8 @@ impl Track {
             None => Signature::REFUSED,
         };
         self.executor.stamp = self.announce(job.call(), signature, context);
+        let [_, shape, count] = signature.entry(0);
+        context.record(Event::Start, self.executor.channel, self.calls, [shape, count]);
         let Some(call) = job.call() else { return Ok(()) };
         self.admission.begin(job);
 
@@ -210,12 +212,15 @@ impl Track {
         if let (Channel::Collective, Some(call)) = (self.executor.channel, job.call()) {
             self.executor.stamp.note = call.scale;
         }
+        if is_admitted && job.hold().is_some() {
+            context.record(Event::AwaitStream, self.executor.channel, self.calls, [0; 2]);
+        }
         Ok(is_admitted)
     }
 
     /// What holds the first job up, if it is [`Progress::Unheralded`].
-    pub fn local_obstacle(&self) -> &'static str {
-        if self.admission.awaits_turn() { "the work before it in its stream" } else { "its device" }
+    pub fn local_obstacle(&self) -> Blame {
+        if self.admission.awaits_turn() { Blame::Stream } else { Blame::Device }
     }
 
     /// Leaves word of the call for the peers, and decides what this rank's messages will say of it.
@@ -229,7 +234,11 @@ impl Track {
                 segment.journal(segment.rank()).start(self.calls, signature.entry(history));
                 return Stamp { digest: history, loan: 0, note: call.map_or(0, |call| call.scale) };
             }
-            (_, Some(_)) => {}
+            (_, Some(_)) => {
+                let (journal, collectives) =
+                    (segment.transfers(segment.rank()), segment.journal(segment.rank()).started());
+                journal.start(journal.started() + 1, signature.entry(collectives));
+            }
             (_, None) if let Some(router) = &context.router => {
                 router.control.note_refusal(channel, self.calls)
             }
@@ -242,6 +251,7 @@ impl Track {
     #[inline(always)]
     fn finish(&mut self, context: &mut Context) -> Progress {
         self.has_started = false;
+        context.record(Event::Success, self.executor.channel, self.calls, [0; 2]);
         if self.executor.channel == Channel::Collective {
             context.segment.journal(context.segment.rank()).finish(self.calls);
         }
@@ -264,7 +274,7 @@ impl Track {
 
     /// Fails every job, once the devices have let go of the buffers.
     #[cold]
-    pub fn abandon(&mut self, context: &Context) -> Progress {
+    pub fn abandon(&mut self, context: &mut Context) -> Progress {
         if self.has_started
             && let Some(device) = self.jobs.front().and_then(Job::call).and_then(Call::device)
         {
@@ -289,7 +299,9 @@ impl Track {
         if let (true, Err(error)) = (self.jobs.iter().any(Job::is_unattended), context.segment.check()) {
             log!(Level::Error, "rank {}: a call in a stream has failed: {error}", context.rank);
         }
-        self.has_started = false;
+        if mem::take(&mut self.has_started) {
+            context.record(Event::Failure, self.executor.channel, self.calls, [0; 2]);
+        }
         self.jobs.drain(..).for_each(|job| job.complete(false));
         Progress::Finished
     }

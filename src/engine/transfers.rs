@@ -56,6 +56,11 @@ impl Transfers {
         Ok(Self { channel, groups: Default::default(), counts: vec![[0; 2]; peers], scratch, fault: None })
     }
 
+    #[cfg(test)]
+    pub fn skip_to(&mut self, count: u64) {
+        self.counts.fill([count; 2]);
+    }
+
     pub fn scratch(&self) -> *mut u8 {
         self.scratch.start()
     }

@@ -42,6 +42,7 @@ const CHUNK: &str = "OXCCL_CHUNK";
 const TRANSPORT: &str = "OXCCL_TRANSPORT";
 const REPRODUCIBLE: &str = "OXCCL_REPRODUCIBLE";
 const HOST_ID: &str = "OXCCL_HOST_ID";
+const TRACE: &str = "OXCCL_TRACE";
 const OFI_NICS: &str = "OXCCL_OFI_NICS";
 
 /// A longer value is refused unread.
@@ -67,6 +68,10 @@ pub struct Settings {
     pub(crate) chunk: usize,
     pub(crate) kernel_copy: bool,
     pub(crate) device_mapping: bool,
+    pub(crate) warn_after: Duration,
+    pub(crate) slow_link: Option<Duration>,
+    pub(crate) trace: Option<String>,
+    pub(crate) trace_size: usize,
     pub(crate) transport: Option<&'static str>,
     pub(crate) reproducible: bool,
     pub(crate) host_id: String,
@@ -88,6 +93,10 @@ impl Default for Settings {
             chunk: 512 << 10,
             kernel_copy: true,
             device_mapping: true,
+            warn_after: crate::engine::LONG_WAIT,
+            slow_link: None,
+            trace: None,
+            trace_size: 4 << 20,
             transport: None,
             reproducible: false,
             host_id: String::new(),
@@ -191,7 +200,7 @@ impl Setting {
         if value.len() > MAX_VALUE {
             return Err(refuse(name, value, &format!("at most {MAX_VALUE} bytes long")));
         }
-        let text = if matches!(self.name, IFACE | HOST_ID | OFI_NICS) {
+        let text = if matches!(self.name, IFACE | HOST_ID | OFI_NICS | TRACE) {
             tidy(value).into()
         } else {
             tidy(value).to_ascii_lowercase()

@@ -7,12 +7,13 @@ use oxccl_shm::Layout;
 use oxccl_tcp::net::InterfaceFilter;
 
 use super::{
-    ALGO, CHUNK, HOST_ID, IFACE, LOG, OFI_NICS, PORTS, REPRODUCIBLE, Settings, TRANSPORT, parse_duration,
-    parse_size, quoted,
+    ALGO, CHUNK, HOST_ID, IFACE, LOG, OFI_NICS, PORTS, REPRODUCIBLE, Settings, TRACE, TRANSPORT,
+    parse_duration, parse_size, quoted,
 };
 use crate::algorithms::{self, Algorithm};
 use crate::backends::{Isa, NETWORKS};
 use crate::log::Level;
+use crate::trace;
 use crate::words::{pretty_duration, pretty_size};
 
 pub(super) struct Setting {
@@ -42,11 +43,51 @@ pub(super) static SETTINGS: &[Setting] = &[
         meaning: "the longest that start-up, or any wait for a peer, may take",
         accepts: || "a duration such as 30s, 500ms or 2h, or off".into(),
         parse: |settings, text| {
-            let timeout = if is_off(text) { Duration::ZERO } else { parse_duration(text)? };
-            settings.timeout = if timeout.is_zero() { Duration::MAX } else { timeout };
-            Some(())
+            parse_limit(text).map(|limit| settings.timeout = limit.unwrap_or(Duration::MAX))
         },
         show: |settings| pretty_duration(settings.timeout),
+    },
+    Setting {
+        name: "OXCCL_WARN_AFTER",
+        meaning: "how long a wait lasts before a warning says who holds it up; at most half the timeout",
+        accepts: || "a duration such as 10s or 5min, or off".into(),
+        parse: |settings, text| {
+            parse_limit(text).map(|limit| settings.warn_after = limit.unwrap_or(Duration::MAX))
+        },
+        show: |settings| pretty_duration(settings.warn_after),
+    },
+    Setting {
+        name: "OXCCL_SLOW_LINK",
+        meaning: "how long a send or receive over the network may take before it is logged",
+        accepts: || "a duration such as 500us or 20ms, or off".into(),
+        parse: |settings, text| parse_limit(text).map(|limit| settings.slow_link = limit),
+        show: |settings| pretty_duration(settings.slow_link.unwrap_or(Duration::MAX)),
+    },
+    Setting {
+        name: TRACE,
+        meaning: "the folder in which each rank records its calls, for `oxccl trace`",
+        accepts: || "a folder, on for ./oxccl-trace, or off".into(),
+        parse: |settings, text| {
+            settings.trace = match parse_switch(&text.to_ascii_lowercase()) {
+                Some(is_on) => is_on.then(|| "oxccl-trace".into()),
+                None => Some(text.into()),
+            };
+            Some(())
+        },
+        show: |settings| settings.trace.as_deref().map_or("off".into(), quoted),
+    },
+    Setting {
+        name: "OXCCL_TRACE_SIZE",
+        meaning: "the length of each trace, which keeps the last calls that fit",
+        accepts: || {
+            format!("a size from {} to {}", pretty_size(trace::MIN_BYTES), pretty_size(trace::MAX_BYTES))
+        },
+        parse: |settings, text| {
+            settings.trace_size =
+                parse_size(text).filter(|size| (trace::MIN_BYTES..=trace::MAX_BYTES).contains(size))?;
+            Some(())
+        },
+        show: |settings| pretty_size(settings.trace_size),
     },
     Setting {
         name: "OXCCL_SPIN",
@@ -195,6 +236,15 @@ fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
         ["-", ":", ".."].iter().find_map(|dash| text.split_once(dash)).unwrap_or((text, text));
     let (first, last) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
     (1..=last).contains(&first).then_some(first..=last)
+}
+
+/// `Some(None)` for no limit.
+fn parse_limit(text: &str) -> Option<Option<Duration>> {
+    if is_off(text) {
+        Some(None)
+    } else {
+        parse_duration(text).map(|limit| (!limit.is_zero()).then_some(limit))
+    }
 }
 
 fn parse_switch(text: &str) -> Option<bool> {

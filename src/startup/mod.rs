@@ -55,6 +55,8 @@ pub(crate) trait Exchange {
 
 /// One rank's place in a new communicator.
 pub(crate) struct Group {
+    /// A random number, which all the ranks share.
+    pub name: u64,
     pub rank: usize,
     pub size: usize,
     pub seat: Seat,
@@ -159,7 +161,9 @@ pub(crate) fn form(
         }
         match outcome {
             Ok((seat, network)) if verdicts.iter().all(|verdict| verdict.outcome == JOINED) => {
-                return Ok(Group { rank, size, seat, network, crowded, processes });
+                // The ticket's offer ends here, so its secret is worth nothing more.
+                let [.., name]: [u64; 3] = bytemuck::cast(cards[0].ticket);
+                return Ok(Group { name, rank, size, seat, network, crowded, processes });
             }
             Err(Setback::CutOff(cause)) => {
                 log!(Level::Info, "rank {rank} will use the network on its own host: {cause}")
@@ -178,9 +182,10 @@ pub(crate) fn form_local(size: usize, settings: &Settings) -> Result<Vec<Group>>
     let (keeper, file) = (Keeper::get()?, layout.create_file()?);
     let crowded = size > cores::usable([&Cores::own()].into_iter());
     let processes = vec![Process::own(); if can_read(&[Process::own()], settings) { size } else { 0 }];
+    let name = oxccl_shm::random()?;
     let join = |rank| {
         let seat = take_seat(&keeper, &file, layout, rank)?;
-        Ok(Group { rank, size, seat, network: None, crowded, processes: processes.clone() })
+        Ok(Group { name, rank, size, seat, network: None, crowded, processes: processes.clone() })
     };
     (0..size).map(join).collect()
 }

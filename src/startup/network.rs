@@ -22,6 +22,7 @@ pub(crate) struct Network {
     pub transport: Box<dyn Transport>,
     pub control: control::Running,
     pub own_ip: IpAddr,
+    pub description: String,
 }
 
 /// How to reach one rank.
@@ -56,6 +57,7 @@ pub(super) struct Plan {
     chosen: usize,
     key: Key,
     own_ip: IpAddr,
+    description: String,
 }
 
 /// Opens the transports that may serve, and takes the first that every rank has. Every rank fails if
@@ -91,9 +93,9 @@ pub(super) fn exchange_addresses(
     for (chosen, (name, opened)) in candidates.drain(..).enumerate() {
         match (find_objection(&contacts, chosen), opened) {
             (None, Ok(Opened { endpoint, .. })) => {
-                let (others, how) = (hosts.count() - 1, endpoint.describe());
+                let (others, description) = (hosts.count() - 1, format!("{name}: {}", endpoint.describe()));
                 let plural = if others == 1 { "" } else { "s" };
-                log!(level, "rank {rank} reaches {others} other host{plural} by {name}: {how}");
+                log!(level, "rank {rank} reaches {others} other host{plural} by {description}");
                 return Ok(Plan {
                     rank,
                     hosts,
@@ -103,6 +105,7 @@ pub(super) fn exchange_addresses(
                     chosen,
                     key: exchange.key(),
                     own_ip,
+                    description,
                 });
             }
             (reason, _) => {
@@ -160,6 +163,7 @@ impl Plan {
         let control = Control::start(listener, directory, Arc::clone(&seat.segment), &keep_waiting)?;
         let topology =
             Arc::new(Topology::new(std::mem::take(&mut self.hosts), settings.chunk, settings.reproducible));
-        Ok((seat, Some(Network { topology, transport, control, own_ip })))
+        let description = std::mem::take(&mut self.description);
+        Ok((seat, Some(Network { topology, transport, control, own_ip, description })))
     }
 }

@@ -6,6 +6,7 @@ mod ids;
 mod requests;
 mod settings;
 mod threads;
+mod traces;
 mod windows;
 
 use std::fmt::Debug;

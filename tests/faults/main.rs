@@ -5,7 +5,9 @@ mod support;
 
 mod deaths;
 mod disagreements;
+mod endurance;
 mod environment;
+mod explanations;
 mod forks;
 mod joining;
 mod process;

@@ -48,10 +48,8 @@ fn a_timeout_names_the_call_and_only_the_late_ranks() {
         if rank.index % 2 == 0 {
             let error = comm.all_reduce(&mut [0f32; 2], Op::Max).unwrap_err();
             let late = [1, 3].map(|rank| format!("rank {rank} (last seen in collective 1, barrier)"));
-            // A network shows only the end of one chain of waits.
-            let lists = if across_hosts() { late.to_vec() } else { vec![late.join(", ")] };
-            let ending = |list| format!("all_reduce(count=2, type=f32, op=max), waiting for {list}");
-            assert!(lists.iter().any(|list| error.message().ends_with(&ending(list))), "{error}");
+            let ending = format!("all_reduce(count=2, type=f32, op=max), waiting for {}", late.join(", "));
+            assert!(error.message().ends_with(&ending), "{error}");
             assert_eq!(error.kind(), ErrorKind::Timeout);
         }
         rank.meet("timed out");

@@ -11,6 +11,7 @@ stage_hosts() {
     need_libfabric
     cargo test --locked --lib -- --ignored across_hosts
     cargo test --locked --test cluster -- --ignored
+    cargo test --locked --test cli -- --ignored across_hosts
 }
 
 stage_loom() {

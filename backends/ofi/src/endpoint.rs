@@ -81,6 +81,16 @@ impl OfiEndpoint {
     }
 }
 
+/// The providers of reliable tagged messages on this host. It loads libfabric.
+pub fn providers() -> Result<Vec<String>> {
+    let _manners = Manners::keep();
+    let mut providers: Vec<_> =
+        Library::get()?.offers(None)?.list().into_iter().map(|offer| offer.provider).collect();
+    providers.sort();
+    providers.dedup();
+    Ok(providers)
+}
+
 /// The offer to open, with the list that it is part of.
 fn select(library: &'static Library, options: &Options) -> Result<(Offers, Offer)> {
     let refusal = |reason: String| match env::var("FI_PROVIDER") {

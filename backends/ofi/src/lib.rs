@@ -19,4 +19,4 @@ mod sys;
 mod transport;
 
 pub use devices::require_fabric_device;
-pub use endpoint::{OfiEndpoint, Options};
+pub use endpoint::{OfiEndpoint, Options, providers};

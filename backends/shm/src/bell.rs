@@ -60,3 +60,18 @@ impl Watchers {
         }
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ring_that_wraps_the_count_still_ends_a_sleep() {
+        let bell = Bell::default();
+        bell.0.0.store(u32::MAX, Ordering::Relaxed);
+        let (ticket, start) = (bell.ticket(), std::time::Instant::now());
+        bell.ring();
+        bell.sleep(ticket, Duration::from_secs(60));
+        assert!(bell.ticket() == 0 && start.elapsed() < Duration::from_secs(60));
+    }
+}

@@ -1,11 +1,14 @@
 //! Passing descriptors: a peer sends a ticket in a datagram, and the answer carries the descriptor.
 //!
+//! A ticket of zeros only asks whether the process runs.
+//!
 //! Datagrams keep no state, so a stranger cannot tie anything up, and a lost answer is asked for again.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::{Error, Result, error};
@@ -18,7 +21,7 @@ use rustix::net::{
 
 use crate::random;
 
-const RETRY: std::time::Duration = std::time::Duration::from_millis(50);
+const RETRY: Duration = Duration::from_millis(50);
 
 /// The right to one descriptor. Show it only to members of the communicator.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -44,19 +47,23 @@ pub(crate) fn open() -> Result<(OwnedFd, u64)> {
 }
 
 /// Answers one waiting request, if `find` knows its secret.
-pub(crate) fn answer(socket: BorrowedFd<'_>, find: impl FnOnce(Secret) -> Option<Arc<OwnedFd>>) {
+pub(crate) fn answer(socket: BorrowedFd<'_>, name: u64, find: impl FnOnce(Secret) -> Option<Arc<OwnedFd>>) {
     let mut secret = Secret::zeroed();
     let Ok((_, _, Some(asker))) =
         net::recvfrom(socket, bytemuck::bytes_of_mut(&mut secret), RecvFlags::DONTWAIT)
     else {
         return;
     };
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    if secret == Secret::zeroed() {
+        let _ = net::sendto(socket, &name.to_ne_bytes(), flags, &asker);
+        return;
+    }
     let Some(file) = find(secret) else { return };
     let files = [file.as_fd()];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&files));
-    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
     let _ = net::sendmsg_addr(socket, &asker, &[IoSlice::new(&[0])], &mut control, flags);
 }
 
@@ -76,6 +83,30 @@ pub fn fetch(ticket: Ticket, owner: usize, keep_waiting: &mut dyn FnMut() -> Res
         }
         _ => Error::system(&format!("get shared memory from rank {owner}"), cause),
     })
+}
+
+/// Those of the sockets called `names` that exist, but do not answer within `patience`.
+pub(crate) fn find_silent(mut names: Vec<u64>, patience: Duration) -> Vec<u64> {
+    let Ok((socket, _)) = open() else { return Vec::new() };
+    let (start, flags) = (Instant::now(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    let _ = set_socket_timeout(&socket, Timeout::Recv, Some(RETRY));
+    // Datagrams that stopped processes do not read count against their sender.
+    let _ = net::sockopt::set_socket_send_buffer_size(&socket, 1 << 20);
+    while !names.is_empty() && start.elapsed() < patience {
+        names.retain(|&name| {
+            let question =
+                address(name).and_then(|to| net::sendto(&socket, &[0; size_of::<Secret>()], flags, &to));
+            matches!(question, Ok(_) | Err(Errno::AGAIN))
+        });
+        let mut name = [0; 8];
+        while !names.is_empty()
+            && start.elapsed() < patience
+            && net::recv(&socket, &mut name, RecvFlags::empty()).is_ok()
+        {
+            names.retain(|&silent| silent != u64::from_ne_bytes(name));
+        }
+    }
+    names
 }
 
 fn ask(socket: BorrowedFd<'_>, ticket: Ticket) -> rustix::io::Result<OwnedFd> {

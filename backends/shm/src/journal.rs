@@ -46,6 +46,11 @@ impl Journal {
         self.line(call).read(call)
     }
 
+    /// The record of the last call, or zeros.
+    pub fn last(&self) -> Entry {
+        self.entry(self.started()).unwrap_or_default()
+    }
+
     #[inline(always)]
     fn line(&self, call: u64) -> &Line {
         &self.lines[(call % Self::DEPTH) as usize]

@@ -70,6 +70,7 @@ impl Keeper {
         if books.seated.len() + books.arriving.len() >= MAX_SEATS {
             return Err(error!(InvalidUsage, "a process can have at most {MAX_SEATS} communicators"));
         }
+        segment.set_keeper(self.name());
         books.arriving.push(Arc::clone(segment));
         self.office.await_errands(books);
         Ok(Attendance { keeper: Arc::clone(self), segment: Arc::clone(segment) })
@@ -121,7 +122,7 @@ impl Office {
             let _ = poll(&mut events, None);
             let _ = rustix::io::read(&self.doorbell, &mut [0; 8]);
             let mut books = lock(&self.books);
-            courier::answer(self.socket.as_fd(), |shown| {
+            courier::answer(self.socket.as_fd(), self.socket_name, |shown| {
                 books.offers.iter().find(|(secret, _)| *secret == shown).map(|(_, file)| Arc::clone(file))
             });
             while let Some(segment) = books.arriving.pop() {

@@ -30,7 +30,7 @@ pub use heap::Allocation;
 pub use journal::{Entry, Journal};
 pub use keeper::{Attendance, Keeper, Offer};
 pub use lanes::Lanes;
-pub use mapping::Mapping;
+pub use mapping::{Mapping, grow_file};
 pub use message::{Counter, Header, Stamp};
 pub use notice::Notice;
 pub use remote::Process;

@@ -14,7 +14,7 @@ pub(crate) fn create_file(name: &CStr) -> Result<OwnedFd> {
 }
 
 /// Pages take memory only once they are touched.
-pub(crate) fn grow_file(file: impl AsFd, bytes: u64) -> Result<()> {
+pub fn grow_file(file: impl AsFd, bytes: u64) -> Result<()> {
     // Past this limit the kernel would end the process with SIGXFSZ.
     if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| bytes > limit) {
         return Err(error!(

@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Mutex;
+use std::time::Duration;
 
 use oxccl_backend::transport::Stream;
 use oxccl_backend::{Error, Result};
@@ -11,7 +12,7 @@ use crate::mapping::{create_file, grow_file};
 use crate::poison::{Poison, Report};
 use crate::process::lock;
 use crate::seat::Seat;
-use crate::{Absence, Bell, Capacity, Journal, MAX_RANKS, Mapping, Notice, Ring};
+use crate::{Absence, Bell, Capacity, Counter, Journal, MAX_RANKS, Mapping, Notice, Ring};
 
 /// What the others know of one rank.
 #[repr(C)]
@@ -20,6 +21,10 @@ struct Desk {
     watchers: Watchers,
     seat: Seat,
     journal: Journal,
+    transfers: Journal,
+    blame: Counter,
+    /// The name of its process's keeper.
+    keeper: Counter,
     report: Report,
     notice: Notice,
 }
@@ -157,7 +162,7 @@ impl Segment {
         unsafe { Ring::new(start, self.layout.lane) }
     }
 
-    /// The last calls of `rank`.
+    /// The last collectives of `rank`.
     #[inline(always)]
     pub fn journal(&self, rank: usize) -> &Journal {
         &self.desk(rank).journal
@@ -166,6 +171,32 @@ impl Segment {
     /// What `rank` has posted for all.
     pub fn notice(&self, rank: usize) -> &Notice {
         &self.desk(rank).notice
+    }
+
+    /// The last sends and receives of `rank`, with all its peers.
+    #[inline(always)]
+    pub fn transfers(&self, rank: usize) -> &Journal {
+        &self.desk(rank).transfers
+    }
+
+    /// What `rank` says that it has long been waiting for, or 0.
+    pub fn blame(&self, rank: usize) -> &Counter {
+        &self.desk(rank).blame
+    }
+
+    /// Those of `ranks` that are alive, but whose process does not answer within `patience`.
+    pub fn stopped_among(&self, ranks: &[usize], patience: Duration) -> Vec<usize> {
+        let keeper = |rank: usize| self.desk(rank).keeper.get();
+        let silent = crate::courier::find_silent(ranks.iter().map(|&rank| keeper(rank)).collect(), patience);
+        ranks
+            .iter()
+            .copied()
+            .filter(|&rank| silent.contains(&keeper(rank)) && self.absence(rank).is_none())
+            .collect()
+    }
+
+    pub(crate) fn set_keeper(&self, name: u64) {
+        self.own_desk().keeper.set(name);
     }
 
     /// Why `rank` is gone, if it is.

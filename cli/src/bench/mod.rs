@@ -19,7 +19,7 @@ use anyhow::{Context, Result, bail, ensure};
 use oxccl::backend::MemoryKind;
 use oxccl::{Communicator, DeviceBuffer, Launcher, Op};
 
-use crate::launch::Job;
+use crate::launch::{AS_RANK, Job};
 use crate::{cores, say};
 use json::{Destination, Setup};
 use measure::{Meter, Row};
@@ -46,7 +46,7 @@ fn cpus() -> usize {
 
 fn start_ranks(options: &Options, ranks: usize) -> Result<ExitCode> {
     checked_plan(options, ranks, ranks)?;
-    let mut arguments = vec!["bench".into(), options::AS_RANK.into()];
+    let mut arguments = vec!["bench".into(), AS_RANK.into()];
     arguments.extend(env::args_os().skip(2));
     let pin = !options.no_pin && ranks <= cpus();
     Job { program: &env::current_exe()?, arguments: &arguments, ranks, pin, keep_going: false }.run()

@@ -11,9 +11,6 @@ use oxccl::{DataType, settings};
 use super::collective::Collective;
 use crate::launch::parse_ranks;
 
-/// The hidden flag that the ranks of `-n` get after their launcher's arguments.
-pub const AS_RANK: &str = "--as-rank";
-
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Options {

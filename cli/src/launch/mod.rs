@@ -24,6 +24,9 @@ use crate::{cores, say};
 use signals::{Mask, Signals};
 use supervisor::Supervisor;
 
+/// The hidden flag that tells a command of ours that `-n` has been acted on.
+pub const AS_RANK: &str = "--as-rank";
+
 pub struct Job<'a> {
     pub program: &'a Path,
     pub arguments: &'a [OsString],

@@ -2,7 +2,9 @@
 
 mod bench;
 mod completions;
+mod doctor;
 mod info;
 mod run;
 mod signals;
 mod support;
+mod trace;

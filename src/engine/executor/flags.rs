@@ -113,6 +113,13 @@ impl Mailboxes {
         if self.borrows { self.peers[rank & self.index_mask].lent } else { Lent::No }
     }
 
+    /// As if so many messages had been written and read.
+    #[cfg(test)]
+    pub fn skip_to(&mut self, messages: u64) {
+        self.base = messages;
+        self.own.released().set(messages);
+    }
+
     pub fn note_mapping(&mut self, rank: usize, addresses: [*mut u8; 2]) {
         self.mappings.resize(self.peers.len(), addresses);
         self.mappings[rank & self.index_mask] = addresses;

@@ -4,6 +4,7 @@
 
 mod flags;
 mod routed;
+mod traced;
 
 use std::collections::VecDeque;
 use std::ptr;
@@ -46,6 +47,8 @@ pub(super) struct Executor {
     staged: usize,
     /// Each with its mark, until the device has reached that.
     deferred: VecDeque<(Option<Mark>, Deferred)>,
+    /// While tracing: the next step has had to wait.
+    was_blocked: bool,
     sources: Vec<*const u8>,
 }
 
@@ -63,6 +66,7 @@ impl Executor {
             reuse: Reuse::Soon,
             staged: 0,
             deferred: VecDeque::new(),
+            was_blocked: false,
             sources: vec![ptr::null(); channel.ranks(segment).len()],
         }
     }

@@ -2,12 +2,16 @@
 
 use std::fmt::Display;
 
-use oxccl_backend::{DataType, Error, error};
+use oxccl_backend::{DataType, Error, ErrorKind, error};
 use oxccl_shm::{Entry, Journal, Stamp};
 
 use crate::call::{Call, Signature};
 use crate::engine::track::Track;
 use crate::engine::{Channel, Context};
+use crate::log::{Level, log};
+
+/// How many calls a rank shows when it fails.
+const SHOWN_CALLS: usize = 12;
 
 /// A rank's last collectives.
 #[derive(Clone, Copy)]
@@ -40,11 +44,11 @@ impl<'a> History<'a> {
         entry.map(Signature::from_entry)
     }
 
-    fn last_call(self) -> Option<String> {
+    pub fn last_call(self) -> Option<String> {
         Some(format!("collective {}, {}", self.started, self.call(self.started)?.1))
     }
 
-    pub fn last_seen(self) -> String {
+    fn last_seen(self) -> String {
         let rank = self.rank;
         self.last_call()
             .map_or_else(|| format!("rank {rank}"), |call| format!("rank {rank} (last seen in {call})"))
@@ -157,5 +161,35 @@ pub(super) fn own_call(track: &Track, context: &Context) -> String {
     match track.executor.channel {
         Channel::Collective => History::own(context).last_call().unwrap_or_default(),
         lane => lane_call(lane, track.executor.stamp),
+    }
+}
+
+/// Shows what led up to a failure: this rank's collectives, sends and receives, in the order of starting.
+#[cold]
+pub(in crate::engine) fn log_last_calls(context: &Context) {
+    let (own, transfers) = (History::own(context), context.segment.transfers(context.segment.rank()));
+    let (mut collective, mut transfer, mut lines) = (own.started, transfers.started(), String::new());
+    for _ in 0..SHOWN_CALLS {
+        let line = match (transfers.entry(transfer).map(Signature::from_entry), own.call(collective)) {
+            (Some((after, call)), _) if after == collective => {
+                transfer -= 1;
+                format!("\n    {call}")
+            }
+            (_, Some((_, call))) => {
+                collective -= 1;
+                format!("\n    collective {}, {call}", collective + 1)
+            }
+            _ => break,
+        };
+        lines.insert_str(0, &line);
+    }
+    if let (Err(error), false) = (context.segment.check(), lines.is_empty()) {
+        // An abort is the application's own doing.
+        let level = if error.kind() == ErrorKind::Aborted { Level::Info } else { Level::Warn };
+        log!(
+            level,
+            "the communicator of rank {} has failed. Its last calls, the latest last:{lines}",
+            context.rank
+        );
     }
 }

@@ -5,7 +5,6 @@ use oxccl_backend::Result;
 use super::calls::{History, check_counterpart, lost};
 use crate::engine::track::Track;
 use crate::engine::{Channel, Context};
-use crate::words::list;
 
 pub(super) fn find_obstacle(track: &Track, context: &Context) -> Result<()> {
     let (channel, segment) = (track.executor.channel, &*context.segment);
@@ -45,16 +44,4 @@ pub(in crate::engine) fn compare_journals(context: &Context) -> Result<()> {
         |index| History::of(neighbours.map_or(index, |ranks| ranks[index]), context.segment.journal(index));
     let own = History::own(context);
     (0..context.segment.ranks()).find_map(|index| own.first_difference(history(index))).map_or(Ok(()), Err)
-}
-
-/// The ranks that have not started the call, or else the one that is holding it up.
-pub(super) fn late_ranks(track: &Track, context: &Context) -> String {
-    let history = |rank| History::of(rank, context.segment.journal(rank));
-    let is_collective = track.executor.channel == Channel::Collective;
-    let mut late: Vec<_> =
-        (0..context.size).filter(|&rank| is_collective && history(rank).started < track.calls).collect();
-    if late.is_empty() {
-        late.extend(track.executor.awaited());
-    }
-    list(&late, &|rank| history(rank).last_seen())
 }

@@ -1,21 +1,26 @@
 //! Why a track is not moving: ranks that disagree, have gone, or are late.
 
 mod calls;
+mod culprits;
 mod local;
 mod remote;
+mod sighting;
 
 use std::time::{Duration, Instant};
 
 use oxccl_backend::{Result, error};
+use oxccl_shm::Segment;
 
 use super::track::Track;
-use super::{Context, Progress, Router};
+use super::{Channel, Context, Progress, Router};
 use crate::log::{Level, log};
 use crate::words::pretty_duration;
 use calls::{History, own_call};
+use culprits::Inquiry;
 
-pub(super) use calls::{lane_note, mismatch};
+pub(super) use calls::{lane_note, log_last_calls, mismatch};
 pub(super) use local::compare_journals;
+pub(super) use sighting::Blame;
 
 /// How often a waiting rank looks at its peers.
 pub(crate) const TICK: Duration = Duration::from_millis(50);
@@ -26,8 +31,11 @@ const POLLS_BETWEEN_READINGS: u32 = 256;
 /// A longer gap means that this rank was itself suspended, which is not its peers' fault.
 const LONGEST_TICK: Duration = Duration::from_secs(1);
 
-/// A wait this long is worth a warning, even if it is allowed.
+/// A wait this long is worth a warning, unless a setting says otherwise.
 pub(crate) const LONG_WAIT: Duration = Duration::from_secs(60);
+
+/// Across hosts, a rank asks every other if it has come only up to this size: each takes a connection.
+const MAX_ROLL_CALL: usize = 64;
 
 #[derive(Clone, Copy)]
 pub(super) struct Tick {
@@ -44,6 +52,11 @@ pub(super) struct Clock {
 impl Clock {
     pub fn new(timeout: Duration) -> Self {
         Self { polls: 0, last_tick: Instant::now(), timeout }
+    }
+
+    #[cfg(test)]
+    pub fn skip_to(&mut self, polls: u32) {
+        self.polls = polls;
     }
 
     /// Counts a poll, and says whether it is time to examine the tracks.
@@ -67,9 +80,11 @@ impl Clock {
 pub(super) struct Stall(Option<Duration>);
 
 impl Stall {
-    #[inline]
-    pub fn end(&mut self) {
-        self.0 = None;
+    #[inline(always)]
+    pub fn end(&mut self, segment: &Segment) {
+        if self.0.take().is_some() {
+            segment.blame(segment.rank()).set(Blame::Nothing.code());
+        }
     }
 }
 
@@ -100,22 +115,51 @@ pub(super) fn examine(track: &mut Track, context: &mut Context, tick: Tick) -> R
         }
         _ => {}
     }
-    let awaited = || match &context.router {
-        _ if progress == Progress::Unheralded => track.local_obstacle().into(),
-        None => local::late_ranks(track, context),
-        Some(router) => remote::late_rank(track, context, &router.control),
+    let blame = match (track.executor.awaited(), &context.router) {
+        _ if progress == Progress::Unheralded => track.local_obstacle(),
+        (Some(peer), Some(router)) => Blame::Rank(remote::culprit(context, &router.control, peer)),
+        (peer, _) => peer.map_or(Blame::Nothing, Blame::Rank),
     };
-    let rank = context.rank;
+    context.segment.blame(context.segment.rank()).set(blame.code());
+
+    let (rank, warn_after) = (context.rank, context.warn_after);
+    let warn_after = if warn_after == Duration::MAX { warn_after } else { warn_after.min(tick.timeout / 2) };
     if stalled >= tick.timeout {
-        let (timeout, call, awaited) = (pretty_duration(tick.timeout), own_call(track, context), awaited());
+        let (timeout, call) = (pretty_duration(tick.timeout), own_call(track, context));
+        let culprits = find_culprits(track, context, blame);
         return Err(error!(
             Timeout,
-            "rank {rank} timed out after {timeout} (OXCCL_TIMEOUT) in {call}, waiting for {awaited}"
+            "rank {rank} timed out after {timeout} (OXCCL_TIMEOUT) in {call}, waiting for {culprits}"
         ));
     }
-    if before < LONG_WAIT && LONG_WAIT <= stalled {
-        let (warning, call) = (pretty_duration(LONG_WAIT), own_call(track, context));
-        log!(Level::Warn, "rank {rank} has waited {warning} in {call}, for {}", awaited());
+    if before < warn_after && warn_after <= stalled {
+        let (waited, call) = (pretty_duration(warn_after), own_call(track, context));
+        let culprits = find_culprits(track, context, blame);
+        context.segment.check()?;
+        log!(Level::Warn, "rank {rank} has waited {waited} in {call}, for {culprits}");
     }
     Ok(progress)
+}
+
+fn find_culprits(track: &Track, context: &Context, blame: Blame) -> String {
+    let awaited = match blame {
+        Blame::Device => return "its device".into(),
+        Blame::Stream => return "the work before it in its stream".into(),
+        Blame::Nothing | Blame::Rank(_) => track.executor.awaited(),
+    };
+    let collective = (track.executor.channel == Channel::Collective).then_some(track.calls);
+    let may_be_absent = |&rank: &usize| match (collective, &context.router) {
+        (Some(number), None) => context.segment.journal(rank).started() < number,
+        (Some(_), Some(_)) if context.size <= MAX_ROLL_CALL => rank != context.rank,
+        _ => Some(rank) == awaited,
+    };
+    let suspects: &Vec<_> = &(0..context.size).filter(may_be_absent).collect();
+    Inquiry {
+        rank: context.rank,
+        collective,
+        suspects,
+        awaited,
+        sight: &|ranks| sighting::sight(context, ranks),
+    }
+    .conclude()
 }

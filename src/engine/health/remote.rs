@@ -9,6 +9,7 @@ use oxccl_shm::Absence;
 use super::TICK;
 use super::calls::{Entries, History, check_counterpart, lost};
 use super::local::compare_journals;
+use super::sighting::Blame;
 use crate::control::{Control, News};
 use crate::engine::track::Track;
 use crate::engine::{Channel, Context};
@@ -41,7 +42,6 @@ pub(super) fn find_obstacle(
         if theirs.was_refused_ever_since(own) {
             return Err(own.out_of_step(theirs));
         }
-        control.blame(track.calls, culprit(context, peer, &news));
     }
     check_counterpart(track, context, &|_| state.refused.map(|run| run.nearest(track.calls)))?;
     if stalled < FOR_THE_CAUSE {
@@ -76,26 +76,18 @@ pub(super) fn find_obstacle(
     }
 }
 
-/// The rank at the end of the chain of waits that starts with the track's.
-pub(super) fn late_rank(track: &Track, context: &Context, control: &Control) -> String {
-    let Some(peer) = track.executor.awaited() else { return "the network".into() };
+/// The rank that `peer` waits for, unless that is this one or `peer` has itself stopped since it said so.
+/// Passing that on keeps chains of waits short, where each link costs a connection to follow.
+pub(super) fn culprit(context: &Context, control: &Control, peer: usize) -> usize {
     let news = control.ask(peer, RAREST_QUESTION);
-    match culprit(context, peer, &news) {
-        rank if rank != peer && track.executor.channel == Channel::Collective => {
-            history(rank, &control.ask(rank, RAREST_QUESTION)).last_seen()
-        }
-        _ => history(peer, &news).last_seen(),
+    let record = news.record.as_ref().filter(|_| !news.is_silent);
+    match record.map(|record| Blame::from_code(record.state.blame, context.size)) {
+        Some(Blame::Rank(rank)) if rank != context.rank => rank,
+        _ => peer,
     }
 }
 
-/// The rank that `peer` waits for, unless that is this one or `peer` has itself stopped since it said so.
-fn culprit(context: &Context, peer: usize, news: &News) -> usize {
-    let record = news.record.as_ref().filter(|_| !news.is_silent);
-    let blamed = record.and_then(|record| (record.state.blame as usize).checked_sub(1));
-    blamed.filter(|&rank| rank != context.rank).unwrap_or(peer)
-}
-
-fn history(rank: usize, news: &News) -> History<'_> {
+pub(super) fn history(rank: usize, news: &News) -> History<'_> {
     let (started, entries) =
         news.record.as_ref().map_or((0, &[][..]), |record| (record.state.started, &record.entries));
     History { rank, started, entries: Entries::LatestFirst(entries) }

@@ -1,0 +1,61 @@
+//! Running steps one at a time, to record each.
+
+use oxccl_backend::Result;
+
+use super::Executor;
+use crate::algorithms::{Place, Step};
+use crate::call::Call;
+use crate::engine::Context;
+use crate::trace::Event;
+
+impl Executor {
+    /// Like [`run`](Self::run), for call `number` of this channel.
+    #[inline(never)]
+    pub fn run_traced(
+        &mut self,
+        steps: &[Step],
+        operands: &[Place],
+        (call, number): (&Call, u64),
+        context: &mut Context,
+    ) -> Result<usize> {
+        let mut done = 0;
+        while done < steps.len() {
+            // Steps that take no time go with the next that does, since reading the clock would cost more.
+            let is_last = |step| self.was_blocked || describe(step).is_some();
+            let length = steps[done..].iter().position(is_last).map_or(steps.len() - done, |index| index + 1);
+            let ran = self.run(&steps[done..done + length], operands, call, context)?;
+            done += ran;
+            let was_blocked = std::mem::replace(&mut self.was_blocked, ran < length);
+            if self.was_blocked {
+                break;
+            }
+            let for_room = was_blocked.then_some((Event::AwaitReaders, 0, 0));
+            if let Some((event, bytes, peer)) = describe(&steps[done - 1]).or(for_room) {
+                context.record(event, self.channel, number, [bytes as u64, peer as u64]);
+            }
+        }
+        Ok(done)
+    }
+}
+
+/// The event, the bytes, and the peer plus one.
+fn describe(step: &Step) -> Option<(Event, usize, usize)> {
+    Some(match *step {
+        Step::Wait { .. } => (Event::Wait, 0, 0),
+        Step::Drain(_) => (Event::AwaitReaders, 0, 0),
+        Step::Await(_) => (Event::AwaitTransfers, 0, 0),
+        Step::Copy { bytes, .. } => (Event::Copy, bytes, 0),
+        Step::Reduce { bytes, .. } | Step::Fold { bytes, .. } => (Event::Reduce, bytes, 0),
+        Step::Widen { bytes, .. } | Step::Narrow { bytes, .. } => (Event::Convert, bytes, 0),
+        Step::Send { peer, bytes, .. } => (Event::Send, bytes, peer + 1),
+        Step::Recv { peer, bytes, .. } => (Event::Receive, bytes, peer + 1),
+        Step::Claim(_)
+        | Step::Signal(_)
+        | Step::Confirm
+        | Step::Release(_)
+        | Step::Seal(_)
+        | Step::Verify(_) => {
+            return None;
+        }
+    })
+}

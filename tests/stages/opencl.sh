@@ -20,20 +20,20 @@ stage_opencl() {
 
     unset OCL_ICD_FILENAMES
     export POCL_CACHE_DIR=$work/pocl-cache
-    OCL_ICD_VENDORS=pocl.icd test_opencl "SVM, source" opencl::
-    # Intel's runtime compiles the kernels anew in every process, so it gets one set-up unless
-    # TEST_OPENCL_ALL is set.
-    OCL_ICD_VENDORS=$SYCL/etc/OpenCL/vendors test_opencl "USM, SPIR-V" \
-        "opencl::$([[ -n ${TEST_OPENCL_ALL:-} ]] || echo in_mixed_memory::)"
+    OCL_ICD_VENDORS=pocl.icd test_opencl "SVM, source" in_device_memory on_uneven_hosts
+    OCL_ICD_VENDORS=$SYCL/etc/OpenCL/vendors test_opencl "USM, SPIR-V" in_mixed_memory
 }
 
-# test_opencl PART-OF-THE-DESCRIPTION SET-UPS: the backend alone, then the conformance suite and programs.
+# test_opencl PART-OF-THE-DESCRIPTION SET-UP...: the backend alone, then the conformance suite and programs.
+# Every process loads a compiler, so the other set-ups run only if TEST_OPENCL_ALL is set.
 test_opencl() (
+    local set_ups=("${@:2}")
+    [[ -z ${TEST_OPENCL_ALL:-} ]] || set_ups=("")
     echo "OpenCL with $1"
     TEST_OPENCL_EXPECT=$1 timeout 900 cargo test --locked --quiet --test opencl -- --ignored
-    # Two thirds of the time that Intel's runtime takes to compile.
+    # It takes two thirds of the time that Intel's runtime spends compiling.
     export CL_CONFIG_USE_VECTORIZER=false
-    cargo test --locked --quiet --test conformance -- --ignored "$2"
+    cargo test --locked --quiet --test conformance -- --ignored "${set_ups[@]/#/opencl::}"
     timeout 300 "$TARGET/debug/oxccl" run -n 2 -- "$TARGET/opencl/all_reduce"
     timeout 300 "$TARGET/debug/oxccl" bench -n 2 --device opencl -b 4K -e 4M -f 1024 -w 1 --iters 2
 )

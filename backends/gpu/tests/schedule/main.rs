@@ -5,7 +5,7 @@ mod contract;
 mod simulated;
 
 use std::sync::Arc;
-use std::thread;
+use std::{slice, thread};
 
 use oxccl_backend::{DataType, Device, Fold, MemoryKind, Queue, Reduction, Region, Result, Reuse};
 use oxccl_gpu::{Engine, Gpu};
@@ -100,9 +100,8 @@ fn a_stalled_device_takes_any_amount_of_work_in_bounded_memory() {
     contract::wait(&gpu);
     assert_eq!(gpu.mark(), Ok(None));
     // SAFETY: as above, and the work has finished.
-    assert!(
-        unsafe { std::slice::from_raw_parts(host.address(), 500 * PIECE) }.iter().all(|&byte| byte == 42)
-    );
+    let result = unsafe { slice::from_raw_parts(host.address(), 500 * PIECE) };
+    assert!(result.iter().all(|&byte| byte == 42));
 }
 
 #[test]

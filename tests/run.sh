@@ -21,6 +21,7 @@ readonly STAGES=(
     examples
     cmake
     cpp
+    cpp_sycl
     features
     archives
     crates

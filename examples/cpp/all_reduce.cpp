@@ -24,7 +24,8 @@ int main() {
     const ccl::communicator comm = join();
 
     std::vector<int> values(1024, comm.rank() + 1);
-    ccl::event summed = ccl::allreduce(values.data(), values.data(), values.size(), ccl::reduction::sum, comm);
+    ccl::event summed =
+        ccl::allreduce(values.data(), values.data(), values.size(), ccl::reduction::sum, comm);
     // Compute something else here.
     summed.wait();
     std::cout << "rank " << comm.rank() << ": 1 + ... + " << comm.size() << " = " << values.back() << "\n";

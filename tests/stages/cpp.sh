@@ -12,11 +12,40 @@ stage_cpp() {
     for compiler in g++ clang++; do
         echo "With $compiler"
         cpp_build "$compiler" -std=c++11 -Wshadow -Wconversion "$CPP_TESTS"/{main,collectives,events,setup}.cpp
-        timeout 300 "$CPP/program" 2>"$CPP/log" || die "a test failed:"$'\n'"$(tail "$CPP/log")"
+        run_cpp_tests OXCCL_LOG=error
     done
     cpp_misuse_does_not_compile
     cpp_example_runs
     cpp_store_serves_two_hosts
+}
+
+# DPC++ is a clang. The two files without SYCL come from g++ both times.
+stage_cpp_sycl() {
+    local file objects=()
+    need_system g++ g++
+    need_sycl
+    install_for_cpp
+    SYCL_ROOT=$SYCL CMPLR_ROOT='' bindings/sycl/build.sh "$CPP/lib"
+    for file in main without_sycl; do
+        g++ -std=c++11 -fPIC -I"$CPP/include" -c "$CPP_TESTS/$file.cpp" -o "$CPP/$file.o"
+        objects+=("$CPP/$file.o")
+    done
+    cpp_build "$SYCL/bin/icpx" -fsycl -O0 "$CPP_TESTS/sycl.cpp" "${objects[@]}"
+    run_cpp_tests_on_opencl
+    cpp_build g++ -std=c++17 -DCCL_ENABLE_SYCL -DSYCL_DISABLE_FSYCL_SYCLHPP_WARNING -isystem "$SYCL/include" \
+        "$CPP_TESTS/sycl.cpp" "${objects[@]}" "$SYCL/lib/libsycl.so" -Wl,-rpath-link,"$SYCL/lib"
+    run_cpp_tests_on_opencl
+}
+
+# run_cpp_tests VARIABLE=VALUE...: many cause errors on purpose, so the log is shown only if one fails.
+run_cpp_tests() {
+    env "$@" timeout 300 "$CPP/program" 2>"$CPP/log" || die "a test failed:"$'\n'"$(tail "$CPP/log")"
+    echo "$(grep -c '^test ' "$CPP/log") tests passed"
+}
+
+run_cpp_tests_on_opencl() {
+    run_cpp_tests LD_LIBRARY_PATH="$CPP/lib:$SYCL/lib" OCL_ICD_VENDORS="$SYCL/etc/OpenCL/vendors" \
+        ONEAPI_DEVICE_SELECTOR=opencl:cpu
 }
 
 # Makes a prefix in $CPP, and has the programs find it.

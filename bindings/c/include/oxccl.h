@@ -94,6 +94,9 @@ onecclResult_t oxcclRequestWait(oxcclRequest_t request);
 /* OXCCL_TIMEOUT, for a wait of the wrapper's own. UINT64_MAX if it is off. */
 onecclResult_t oxcclGetTimeout(uint64_t *milliseconds);
 
+/* Sets `open` to 1 if this thread is between onecclGroupStart and onecclGroupEnd, and else to 0. */
+onecclResult_t oxcclGroupIsOpen(int *open);
+
 /* Counts as a collective whose arguments were refused for `reason`, and returns onecclInvalidArgument. */
 onecclResult_t oxcclRefuseCollective(onecclComm_t comm, const char *reason);
 

@@ -50,7 +50,8 @@ TEST(each_reduction_is_its_own) {
             CHECK(as_in_oneccl == as_specified);
             return as_specified;
         };
-        CHECK(reduced(reduction::sum) == 15 && reduced(reduction::prod) == 80 && reduced(reduction::avg) == 5);
+        CHECK(reduced(reduction::sum) == 15 && reduced(reduction::prod) == 80 &&
+              reduced(reduction::avg) == 5);
         CHECK(reduced(reduction::min) == 2 && reduced(reduction::max) == 8);
         CHECK_THROWS(ccl::unsupported, "custom", reduced(reduction::custom));
     });
@@ -63,8 +64,8 @@ TEST(a_pre_multiplied_sum_reads_its_scalar_once_or_for_each_call) {
         reduction fixed{}, live{};
         ccl::reduction_create_pre_mul_sum(&live, &scalar, datatype::float32, residence::scalar_device, comm);
         scalar = 2;
-        ccl::reduction_create_pre_mul_sum(&fixed, &scalar, datatype::float32, residence::scalar_host_immediate,
-                                          comm);
+        ccl::reduction_create_pre_mul_sum(&fixed, &scalar, datatype::float32,
+                                          residence::scalar_host_immediate, comm);
         scalar = 10;
         ccl::allreduce(&input, &output, 1, fixed, comm).wait();
         CHECK(output == 6);
@@ -145,7 +146,8 @@ TEST(alltoallv_can_pass_one_buffer_round_a_ring) {
     on_ranks(3, [](const ccl::communicator& comm, int rank) {
         ints both(1 << 20, rank);
         sizes sent(3), received(3);
-        sent[static_cast<std::size_t>(rank + 1) % 3] = received[static_cast<std::size_t>(rank + 2) % 3] = both.size();
+        sent[static_cast<std::size_t>(rank + 1) % 3] = received[static_cast<std::size_t>(rank + 2) % 3] =
+            both.size();
         ccl::alltoallv(both.data(), sent, both.data(), received, comm).wait();
         CHECK(both == ints(both.size(), (rank + 2) % 3));
     });
@@ -157,9 +159,12 @@ TEST(counts_that_do_not_fit_are_refused) {
         const std::vector<int*> too_few = {output};
         CHECK_THROWS(ccl::invalid_argument, "a count for each", ccl::allgatherv(input, 1, output, {1}, comm));
         CHECK_THROWS(ccl::invalid_argument, "send_count", ccl::allgatherv(input, 1, output, {2, 2}, comm));
-        CHECK_THROWS(ccl::invalid_argument, "a buffer for each", ccl::allgatherv(input, 1, too_few, {1, 1}, comm));
-        CHECK_THROWS(ccl::invalid_argument, "for each rank", ccl::alltoallv(input, {1, 1}, output, {1}, comm));
-        CHECK_THROWS(ccl::invalid_argument, "root 2 is not among the 2 ranks", ccl::broadcast(input, 1, 2, comm));
+        CHECK_THROWS(ccl::invalid_argument, "a buffer for each",
+                     ccl::allgatherv(input, 1, too_few, {1, 1}, comm));
+        CHECK_THROWS(ccl::invalid_argument, "for each rank",
+                     ccl::alltoallv(input, {1, 1}, output, {1}, comm));
+        CHECK_THROWS(ccl::invalid_argument, "root 2 is not among the 2 ranks",
+                     ccl::broadcast(input, 1, 2, comm));
         CHECK_THROWS(ccl::invalid_argument, "99 is not", ccl::get_datatype_size(static_cast<datatype>(99)));
         CHECK(sum_of(1, comm) == 2);
     });
@@ -168,7 +173,8 @@ TEST(counts_that_do_not_fit_are_refused) {
 TEST(a_refused_call_keeps_its_place) {
     on_ranks(2, [](const ccl::communicator& comm, int rank) {
         int input = 0, output[2];
-        if (rank == 0) CHECK_THROWS(ccl::invalid_argument, "count", ccl::allgatherv(&input, 1, output, {1}, comm));
+        if (rank == 0)
+            CHECK_THROWS(ccl::invalid_argument, "count", ccl::allgatherv(&input, 1, output, {1}, comm));
         CHECK_THROWS(ccl::exception, "rank 0 made a call with an invalid argument",
                      ccl::allgatherv(&input, 1, output, {1, 1}, comm).wait());
     });

@@ -114,7 +114,7 @@ TEST(a_failed_call_throws_the_librarys_message_each_time) {
 TEST(a_group_of_the_c_api_is_refused_and_stays_whole) {
     const auto comm = ccl::create_communicator(1, 0, ccl::create_main_kvs());
     CHECK(onecclGroupStart() == onecclSuccess);
-    CHECK_THROWS(ccl::exception, "outermost group", ccl::barrier(comm));
+    CHECK_THROWS(ccl::exception, "between onecclGroupStart", ccl::barrier(comm));
     CHECK(onecclGroupEnd() == onecclSuccess);
     CHECK(onecclGroupEnd() == onecclInvalidUsage);
 }
@@ -133,6 +133,7 @@ TEST(attributes_keep_their_values_and_hints_change_nothing) {
             oneapi::ccl::allreduce(&value, &sum, 1, reduction::sum, comm, attr).wait();
             CHECK(sum == 2 * value);
         }
-        CHECK_THROWS(ccl::invalid_argument, "at most one stream", ccl::barrier(comm, ccl::stream(), ccl::stream()));
+        CHECK_THROWS(ccl::invalid_argument, "at most one stream",
+                     ccl::barrier(comm, ccl::stream(), ccl::stream()));
     });
 }

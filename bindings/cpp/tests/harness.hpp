@@ -11,7 +11,9 @@
 #include <vector>
 
 struct test {
-    test(const char* test_name, void (*test_body)()) : name(test_name), body(test_body) { all().push_back(this); }
+    test(const char* test_name, void (*test_body)()) : name(test_name), body(test_body) {
+        all().push_back(this);
+    }
 
     static std::vector<const test*>& all() {
         static std::vector<const test*> tests;
@@ -22,9 +24,9 @@ struct test {
     void (*body)();
 };
 
-#define TEST(name)                                \
-    static void name();                           \
-    static const test name##_entry(#name, name); \
+#define TEST(name)                                                \
+    static void name();                                           \
+    [[gnu::unused]] static const test name##_entry(#name, name);  \
     static void name()
 
 [[noreturn]] inline void fail(const char* file, int line, const std::string& what) {
@@ -34,14 +36,14 @@ struct test {
 
 #define CHECK(...) ((__VA_ARGS__) ? void() : fail(__FILE__, __LINE__, #__VA_ARGS__))
 
-#define CHECK_THROWS(Exception, phrase, ...)                                           \
-    do {                                                                               \
-        std::string said = "nothing was thrown";                                       \
-        try {                                                                          \
-            __VA_ARGS__;                                                               \
-        } catch (const Exception& error) {                                             \
-            said = error.what();                                                       \
-        }                                                                              \
+#define CHECK_THROWS(Exception, phrase, ...)                                        \
+    do {                                                                            \
+        std::string said = "nothing was thrown";                                    \
+        try {                                                                       \
+            __VA_ARGS__;                                                            \
+        } catch (const Exception& error) {                                          \
+            said = error.what();                                                    \
+        }                                                                           \
         if (said.find(phrase) == std::string::npos) fail(__FILE__, __LINE__, said); \
     } while (false)
 
@@ -57,7 +59,8 @@ inline void in_threads(int count, const std::function<void(int)>& body) {
 // Runs `body` once for each rank of a new communicator.
 inline void on_ranks(int size, const std::function<void(const ccl::communicator&, int)>& body) {
     const auto address = ccl::create_main_kvs()->get_address();
-    in_threads(size, [&](int rank) { body(ccl::create_communicator(size, rank, ccl::create_kvs(address)), rank); });
+    in_threads(size,
+               [&](int rank) { body(ccl::create_communicator(size, rank, ccl::create_kvs(address)), rank); });
 }
 
 // Both ranks of a new communicator, for one thread to drive.

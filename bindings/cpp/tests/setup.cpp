@@ -33,7 +33,8 @@ void check_serves_again(const std::shared_ptr<ccl::kvs_interface>& store) {
     in_threads(2, [&](int thread) {
         const std::map<int, ccl::device> devices = {{thread, {}}, {3 - thread, {}}};
         const auto four = ccl::create_communicators(4, devices, ccl::create_context(), store);
-        CHECK(four.size() == 2 && four[0].rank() == thread && four[1].rank() == 3 - thread && four[0].size() == 4);
+        CHECK(four.size() == 2 && four[0].rank() == thread && four[1].rank() == 3 - thread &&
+              four[0].size() == 4);
         in_threads(2, [&](int index) { CHECK(sum_of(1, four[static_cast<std::size_t>(index)]) == 4); });
         const auto two = ccl::create_communicatorExt(2, 1 - thread, ccl::device(), ccl::context(), store);
         CHECK(two.rank() == 1 - thread && sum_of(1, two) == 2);
@@ -64,7 +65,8 @@ TEST(bad_set_up_is_refused) {
     CHECK(std::max(ccl::kvs::address_max_size, store->get_address().size()) == 256);
     CHECK_THROWS(ccl::invalid_argument, "rank 2 is not among the 2", ccl::create_communicator(2, 2, store));
     CHECK_THROWS(ccl::invalid_argument, "rank 0 is not among the -1", ccl::create_communicator(-1, 0, store));
-    CHECK_THROWS(ccl::invalid_argument, "16384", ccl::create_communicator(INT_MAX, 0, std::make_shared<own_store>()));
+    CHECK_THROWS(ccl::invalid_argument, "16384",
+                 ccl::create_communicator(INT_MAX, 0, std::make_shared<own_store>()));
     CHECK_THROWS(ccl::invalid_argument, "null pointer", ccl::create_communicator(2, 0, nullptr));
     CHECK_THROWS(ccl::invalid_argument, "twice", ccl::create_communicators(2, {{1, {}}, {1, {}}}, {}, store));
     CHECK_THROWS(ccl::invalid_argument, "no ranks", ccl::create_communicators(2, {}, {}, store));
@@ -105,5 +107,6 @@ TEST(the_version_is_that_of_the_headers) {
     ccl::init(ccl::create_init_attr());
     const auto version = ccl::get_library_version();
     CHECK(version.major == CCL_MAJOR_VERSION && version.minor == CCL_MINOR_VERSION);
-    CHECK(version.full == std::string("oxccl ") + oxcclGetVersionString() && version.cl_backend_name == "CPU");
+    CHECK(version.full == std::string("oxccl ") + oxcclGetVersionString() &&
+          version.cl_backend_name == "CPU");
 }

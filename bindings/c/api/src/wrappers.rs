@@ -1,6 +1,6 @@
 //! What a wrapper in another language needs to keep the library's promises.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_int};
 
 use oxccl::backend::error;
 use oxccl::{Operation, Settings};
@@ -17,6 +17,11 @@ extern "C" fn oxcclGetTimeout(milliseconds: Out<u64>) -> Status {
         let timeout = Settings::from_env()?.timeout().as_millis();
         milliseconds.named("milliseconds").map(|place| place.set(timeout.try_into().unwrap_or(u64::MAX)))
     })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn oxcclGroupIsOpen(open: Out<c_int>) -> Status {
+    boundary("oxcclGroupIsOpen", || open.named("open").map(|place| place.set(group::is_open().into())))
 }
 
 #[unsafe(no_mangle)]

@@ -16,6 +16,7 @@
 #include <cstring>
 #include <iostream>
 #include <limits>
+#include <list>
 #include <set>
 #include <sstream>
 #include <unordered_map>

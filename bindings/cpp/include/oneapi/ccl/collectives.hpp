@@ -23,7 +23,8 @@ bool has_one_for_each_rank(const vector_class<T>& values, const communicator& co
 
 // The bytes in the first `blocks` blocks.
 inline std::size_t bytes_in(const counts& elements, int blocks, datatype dtype) {
-    return std::accumulate(elements.begin(), elements.begin() + blocks, std::size_t(0)) * get_datatype_size(dtype);
+    return std::accumulate(elements.begin(), elements.begin() + blocks, std::size_t(0)) *
+           get_datatype_size(dtype);
 }
 
 inline void check_gathered(const call& gather, std::size_t send_count, const counts& recv_counts,
@@ -36,15 +37,15 @@ inline void check_gathered(const call& gather, std::size_t send_count, const cou
 }  // namespace detail
 
 // Every rank gets the reduction of all inputs.
-inline event allreduce(const void* send_buf, void* recv_buf, std::size_t count, datatype dtype, reduction rtype,
-                       OXCCL_CALL_PARAMETERS(allreduce_attr)) {
+inline event allreduce(const void* send_buf, void* recv_buf, std::size_t count, datatype dtype,
+                       reduction rtype, OXCCL_CALL_PARAMETERS(allreduce_attr)) {
     return detail::call(OXCCL_CALL_ARGUMENTS)
         .start(onecclAllReduce, send_buf, recv_buf, count, detail::to_c(dtype), detail::to_c(rtype));
 }
 
 // The specification has these two in this order, and oneCCL in the other.
-inline event allreduce(const void* send_buf, void* recv_buf, std::size_t count, reduction rtype, datatype dtype,
-                       OXCCL_CALL_PARAMETERS(allreduce_attr)) {
+inline event allreduce(const void* send_buf, void* recv_buf, std::size_t count, reduction rtype,
+                       datatype dtype, OXCCL_CALL_PARAMETERS(allreduce_attr)) {
     return allreduce(send_buf, recv_buf, count, dtype, rtype, OXCCL_CALL_ARGUMENTS);
 }
 
@@ -72,8 +73,8 @@ inline event reduce_scatter(const void* send_buf, void* recv_buf, std::size_t re
                             reduction rtype, OXCCL_CALL_PARAMETERS(reduce_scatter_attr)) {
     detail::call call(OXCCL_CALL_ARGUMENTS);
     if (send_buf == recv_buf && comm.rank() != 0) {
-        send_buf =
-            call.copy_of(send_buf, recv_count * static_cast<std::size_t>(comm.size()) * get_datatype_size(dtype));
+        send_buf = call.copy_of(
+            send_buf, recv_count * static_cast<std::size_t>(comm.size()) * get_datatype_size(dtype));
     }
     return call.start(onecclReduceScatter, send_buf, recv_buf, recv_count, detail::to_c(dtype),
                       detail::to_c(rtype));
@@ -82,7 +83,8 @@ inline event reduce_scatter(const void* send_buf, void* recv_buf, std::size_t re
 template <class T>
 event reduce_scatter(const T* send_buf, T* recv_buf, std::size_t recv_count, reduction rtype,
                      OXCCL_CALL_PARAMETERS(reduce_scatter_attr)) {
-    return reduce_scatter(send_buf, recv_buf, recv_count, detail::datatype_of<T>(), rtype, OXCCL_CALL_ARGUMENTS);
+    return reduce_scatter(send_buf, recv_buf, recv_count, detail::datatype_of<T>(), rtype,
+                          OXCCL_CALL_ARGUMENTS);
 }
 
 // Every rank gets the root's input.
@@ -116,11 +118,12 @@ inline event allgather(const void* send_buf, void* recv_buf, std::size_t send_co
 }
 
 template <class T>
-event allgather(const T* send_buf, T* recv_buf, std::size_t send_count, OXCCL_CALL_PARAMETERS(allgather_attr)) {
+event allgather(const T* send_buf, T* recv_buf, std::size_t send_count,
+                OXCCL_CALL_PARAMETERS(allgather_attr)) {
     return allgather(send_buf, recv_buf, send_count, detail::datatype_of<T>(), OXCCL_CALL_ARGUMENTS);
 }
 
-// Likewise, with a count for each rank. If the two buffers are the same, the input is this rank's block in it.
+// Likewise, with a count for each rank. If the two buffers are one, the input is this rank's block of it.
 inline event allgatherv(const void* send_buf, std::size_t send_count, void* recv_buf,
                         const detail::counts& recv_counts, datatype dtype,
                         OXCCL_CALL_PARAMETERS(allgatherv_attr)) {
@@ -159,14 +162,15 @@ inline event allgatherv(const void* send_buf, std::size_t send_count, const vect
 template <class T>
 event allgatherv(const T* send_buf, std::size_t send_count, const vector_class<T*>& recv_bufs,
                  const detail::counts& recv_counts, OXCCL_CALL_PARAMETERS(allgatherv_attr)) {
-    return allgatherv(send_buf, send_count, vector_class<void*>(recv_bufs.begin(), recv_bufs.end()), recv_counts,
-                      detail::datatype_of<T>(), OXCCL_CALL_ARGUMENTS);
+    return allgatherv(send_buf, send_count, vector_class<void*>(recv_bufs.begin(), recv_bufs.end()),
+                      recv_counts, detail::datatype_of<T>(), OXCCL_CALL_ARGUMENTS);
 }
 
 // Rank i gets every rank's block i, of `count` elements.
 inline event alltoall(const void* send_buf, void* recv_buf, std::size_t count, datatype dtype,
                       OXCCL_CALL_PARAMETERS(alltoall_attr)) {
-    return detail::call(OXCCL_CALL_ARGUMENTS).start(onecclAllToAll, send_buf, recv_buf, count, detail::to_c(dtype));
+    return detail::call(OXCCL_CALL_ARGUMENTS)
+        .start(onecclAllToAll, send_buf, recv_buf, count, detail::to_c(dtype));
 }
 
 template <class T>
@@ -176,7 +180,8 @@ event alltoall(const T* send_buf, T* recv_buf, std::size_t count, OXCCL_CALL_PAR
 
 // Likewise, with counts for each rank. The two buffers may be the same, even if the counts are not.
 inline event alltoallv(const void* send_buf, const detail::counts& send_counts, void* recv_buf,
-                       const detail::counts& recv_counts, datatype dtype, OXCCL_CALL_PARAMETERS(alltoallv_attr)) {
+                       const detail::counts& recv_counts, datatype dtype,
+                       OXCCL_CALL_PARAMETERS(alltoallv_attr)) {
     detail::call call(OXCCL_CALL_ARGUMENTS);
     call.require(detail::has_one_for_each_rank(send_counts, comm) && recv_counts.size() == send_counts.size(),
                  "alltoallv needs a send count and a receive count for each rank");
@@ -190,7 +195,8 @@ inline event alltoallv(const void* send_buf, const detail::counts& send_counts, 
 template <class T>
 event alltoallv(const T* send_buf, const detail::counts& send_counts, T* recv_buf,
                 const detail::counts& recv_counts, OXCCL_CALL_PARAMETERS(alltoallv_attr)) {
-    return alltoallv(send_buf, send_counts, recv_buf, recv_counts, detail::datatype_of<T>(), OXCCL_CALL_ARGUMENTS);
+    return alltoallv(send_buf, send_counts, recv_buf, recv_counts, detail::datatype_of<T>(),
+                     OXCCL_CALL_ARGUMENTS);
 }
 
 // No rank's event happens before all ranks have called it.

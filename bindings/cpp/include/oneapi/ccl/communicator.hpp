@@ -23,7 +23,7 @@ public:
     // A collective. Ranks of one colour form a communicator, ordered by key and then by their old rank.
     // ONECCL_SPLIT_NOCOLOR gets an empty one.
     communicator split(int color, int key) const {
-        detail::require_no_group("split a communicator");
+        detail::require_no_group("cannot split a communicator while a group is open");
         onecclComm_t child = nullptr;
         detail::check(onecclCommSplit(handle(), color, key, &child, nullptr));
         return {detail::adopt(child), device_, context_};
@@ -35,7 +35,8 @@ public:
 
     // An addition of oxccl's: the handle for the C API. It stays this object's to destroy.
     onecclComm_t handle() const {
-        if (!comm_) throw invalid_argument("this communicator has been moved from, or was split with no colour");
+        if (!comm_)
+            throw invalid_argument("this communicator has been moved from, or was split with no colour");
         return comm_.get();
     }
 
@@ -70,7 +71,8 @@ inline vector_class<communicator> create_communicators(int size,
 // A template, so that a list in braces means the vector.
 template <class Device>
 vector_class<communicator> create_communicators(int size, const map_class<int, Device>& devices,
-                                                const context& ctx, const shared_ptr_class<kvs_interface>& store,
+                                                const context& ctx,
+                                                const shared_ptr_class<kvs_interface>& store,
                                                 const comm_attr& attr = {}) {
     const vector_class<pair_class<int, device>> listed(devices.begin(), devices.end());
     return create_communicators(size, listed, ctx, store, attr);

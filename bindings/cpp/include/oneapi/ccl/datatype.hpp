@@ -68,8 +68,8 @@ constexpr datatype supported_type<Type>::dtype;
 
 // A sum of bools would leave bytes that are not bools.
 template <class T>
-using if_integer =
-    typename std::enable_if<std::is_integral<T>::value && !std::is_same<T, bool>::value && sizeof(T) <= 8>::type;
+using if_integer = typename std::enable_if<std::is_integral<T>::value && !std::is_same<T, bool>::value &&
+                                           sizeof(T) <= 8>::type;
 
 constexpr datatype integer_type(std::size_t size, bool is_signed) {
     return size == 1   ? (is_signed ? datatype::int8 : datatype::uint8)

@@ -3,7 +3,6 @@
 
 #include <exception>
 #include <memory>
-#include <string>
 #include <vector>
 
 #include "detail/pending.hpp"
@@ -12,10 +11,19 @@ OXCCL_BEGIN_NAMESPACE
 
 namespace detail {
 
+inline void require_no_group(const char* otherwise) {
+    int is_open = 0;
+    check(oxcclGroupIsOpen(&is_open));
+    if (is_open) throw exception(otherwise);
+}
+
 // A group of the C API, from its start to its end.
 class group {
 public:
-    group() { check(onecclGroupStart()); }
+    group() {
+        require_no_group("the C++ API cannot be used between onecclGroupStart and onecclGroupEnd");
+        check(onecclGroupStart());
+    }
     group(const group&) = delete;
     group& operator=(const group&) = delete;
 
@@ -37,13 +45,13 @@ public:
     void end() {
         // If no event is left, nobody else could wait for the calls, or hear of their errors.
         const bool in_background = host_ && host_.use_count() > 1 && !blocks_;
+        const onecclResult_t result = in_background ? host_->end_group() : onecclGroupEnd();
+        is_open_ = false;
         std::exception_ptr failure;
         try {
-            const onecclResult_t result = in_background ? host_->end_group() : onecclGroupEnd();
-            // The C API leaves a group open if it is inside one of its own.
-            is_open_ = in_background && result == onecclInvalidUsage;
-            check(result);
+            // Even if one call was refused, the others run.
             for (const auto& call : queued_) call->mark_end();
+            check(result);
         } catch (...) {
             failure = std::current_exception();
         }
@@ -71,13 +79,6 @@ struct open_group {
 __attribute__((visibility("default"))) inline open_group& this_threads_group() {
     static thread_local open_group open = {nullptr, 0};
     return open;
-}
-
-// For what must have its result when it returns.
-inline void require_no_group(const char* action) {
-    if (this_threads_group().outermost) {
-        throw exception(std::string("cannot ") + action + " between ccl::group_start() and ccl::group_end()");
-    }
 }
 
 }  // namespace detail

@@ -88,7 +88,7 @@ private:
     virtual std::shared_ptr<detail::id_chain> built_in_chain() { return nullptr; }
 };
 
-class kvs final : public kvs_interface, public detail::address_limit<> {
+class kvs : public kvs_interface, public detail::address_limit<> {
 public:
     using address_type = array_class<char, address_max_size>;
 
@@ -98,7 +98,9 @@ public:
     address_type get_address() const { return chain_->current(); }
 
     vector_class<char> get(const string_class&) override { throw detail::holds_no_records(chain_); }
-    void set(const string_class&, const vector_class<char>&) override { throw detail::holds_no_records(chain_); }
+    void set(const string_class&, const vector_class<char>&) override {
+        throw detail::holds_no_records(chain_);
+    }
 
 private:
     std::shared_ptr<detail::id_chain> built_in_chain() override { return chain_; }
@@ -110,8 +112,9 @@ namespace detail {
 
 inline void check(const kvs_attr& attr) {
     if (attr.is_valid<kvs_attr_id::ip_port>()) {
-        throw unsupported("ccl::kvs_attr_id::ip_port is not supported: give the main store's address to all "
-                          "ranks, or use a ccl::kvs_interface of your own");
+        throw unsupported(
+            "ccl::kvs_attr_id::ip_port is not supported: give the main store's address to all "
+            "ranks, or use a ccl::kvs_interface of your own");
     }
 }
 

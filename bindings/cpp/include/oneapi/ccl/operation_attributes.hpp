@@ -30,8 +30,8 @@ struct ccl_api_type_attr_traits<operation_attr_id, operation_attr_id::priority>
 template <>
 struct ccl_api_type_attr_traits<operation_attr_id, operation_attr_id::to_cache> : attribute_of_type<bool> {};
 template <>
-struct ccl_api_type_attr_traits<operation_attr_id, operation_attr_id::synchronous>
-    : attribute_of_type<bool> {};
+struct ccl_api_type_attr_traits<operation_attr_id, operation_attr_id::synchronous> : attribute_of_type<bool> {
+};
 template <>
 struct ccl_api_type_attr_traits<operation_attr_id, operation_attr_id::match_id>
     : attribute_of_type<string_class> {};
@@ -43,8 +43,9 @@ struct ccl_api_type_attr_traits<reduce_attr_id, id> : attribute_of_type<reductio
 template <reduce_scatter_attr_id id>
 struct ccl_api_type_attr_traits<reduce_scatter_attr_id, id> : attribute_of_type<reduction_fn> {};
 
-using operation_attr = attribute_set<operation_attr_id, operation_attr_id::priority, operation_attr_id::to_cache,
-                                     operation_attr_id::synchronous, operation_attr_id::match_id>;
+using operation_attr =
+    attribute_set<operation_attr_id, operation_attr_id::priority, operation_attr_id::to_cache,
+                  operation_attr_id::synchronous, operation_attr_id::match_id>;
 
 template <class Id, class Own = attribute_set<Id, Id::reduction_fn>>
 struct reducing_attr : operation_attr, Own {

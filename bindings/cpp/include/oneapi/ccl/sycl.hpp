@@ -37,7 +37,11 @@ public:
     void* native() override { return &queue_; }
 
     void wait_for(void* native_event) override {
-        queue_.ext_oneapi_submit_barrier({*static_cast<::sycl::event*>(native_event)});
+        // A barrier with a list of events blocks its caller while one of them is behind a host task.
+        queue_.submit([native_event](::sycl::handler& commands) {
+            commands.depends_on(*static_cast<::sycl::event*>(native_event));
+            commands.ext_oneapi_barrier();
+        });
     }
 
     std::shared_ptr<completion> mark() override {
@@ -50,7 +54,8 @@ public:
         if (kind == ::sycl::usm::alloc::unknown) kind = ::sycl::usm::alloc::host;
         void* address = ::sycl::malloc(bytes, queue_, kind);
         if (!address) throw exception("SYCL cannot allocate " + std::to_string(bytes) + " bytes");
-        const ::sycl::event copied = queue_.memcpy(address, source, bytes, queue_.ext_oneapi_submit_barrier());
+        const ::sycl::event copied =
+            queue_.memcpy(address, source, bytes, queue_.ext_oneapi_submit_barrier());
         return {address, [owner, copied](void* memory) {
                     // The call that it was for may have been refused.
                     ::sycl::event(copied).wait();

@@ -89,7 +89,8 @@ private:
     template <class T>
     static const T* only(const T* a, const T* b, const T* c) {
         if ((a && (b || c)) || (b && c)) {
-            throw invalid_argument("a call takes at most one stream, one attribute object and one list of events");
+            throw invalid_argument(
+                "a call takes at most one stream, one attribute object and one list of events");
         }
         return a ? a : b ? b : c;
     }
@@ -125,7 +126,7 @@ OXCCL_END_NAMESPACE
 
 // The parameters that end every call: a communicator, and then any of a stream, an `Attr` and a vector of
 // events to wait for.
-#define OXCCL_CALL_PARAMETERS(Attr)                                                                 \
+#define OXCCL_CALL_PARAMETERS(Attr)                                                              \
     const communicator& comm, detail::option<Attr> first = {}, detail::option<Attr> second = {}, \
         detail::option<Attr> third = {}
 #define OXCCL_CALL_ARGUMENTS comm, first, second, third

@@ -19,10 +19,11 @@ inline shared_comm adopt(onecclComm_t comm) { return comm ? shared_comm(comm, on
 class meeting {
 public:
     meeting(int size, std::vector<int> ranks) : size_(size), ranks_(std::move(ranks)) {
-        require_no_group("create a communicator");
+        require_no_group("cannot create a communicator while a group is open");
         if (ranks_.empty()) throw invalid_argument("this process has been given no ranks");
         // Before a record is written for each.
-        if (size > max_ranks) throw invalid_argument("a communicator has at most " + std::to_string(max_ranks) + " ranks");
+        if (size > max_ranks)
+            throw invalid_argument("a communicator has at most " + std::to_string(max_ranks) + " ranks");
         for (const int rank : ranks_) {
             const std::string name = "rank " + std::to_string(rank);
             if (rank < 0 || rank >= size) {
@@ -57,7 +58,8 @@ private:
         }
         group together;
         for (std::size_t i = 0; i < comms.size(); ++i) {
-            check(onecclBroadcast(&next[i], &next[i], sizeof(id_text), onecclChar, 0, comms[i].get(), nullptr));
+            check(
+                onecclBroadcast(&next[i], &next[i], sizeof(id_text), onecclChar, 0, comms[i].get(), nullptr));
         }
         together.end();
         chain.advance(used, next.front());

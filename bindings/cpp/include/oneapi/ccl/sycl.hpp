@@ -85,8 +85,4 @@ inline event create_event(const ::sycl::event& native) {
     return event(std::make_shared<detail::sycl_event>(native));
 }
 
-using ::sycl::cpu_selector_v;
-using ::sycl::default_selector_v;
-using ::sycl::gpu_selector_v;
-
 OXCCL_END_NAMESPACE

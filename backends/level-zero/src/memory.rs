@@ -54,9 +54,8 @@ pub fn allocate(context: &Arc<Context>, kind: MemoryKind, bytes: usize) -> Resul
     };
     let (context, memory) = (Arc::clone(context), Handle::new(address?));
     // SAFETY: it is freed once, and no work uses a region that is dropped.
-    Ok(Region::new(memory.raw().cast(), move || {
-        _ = unsafe { status!(zeMemFree(context.raw(), memory.raw())) }
-    }))
+    let free = move || _ = unsafe { status!(zeMemFree(context.raw(), memory.raw())) };
+    Ok(Region::new(memory.raw().cast(), free))
 }
 
 fn on_host(extension: *const c_void) -> ze_host_mem_alloc_desc_t {

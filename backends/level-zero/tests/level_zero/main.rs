@@ -28,8 +28,6 @@ fn without_a_driver_the_error_says_what_to_install() {
     assert_eq!(error.kind(), ErrorKind::System);
     assert!(error.message().contains("install") && error.message().contains("libze"), "{error}");
     // SAFETY: null is refused.
-    assert_eq!(
-        unsafe { Device::adopt(ptr::null_mut(), ptr::null_mut()) }.unwrap_err().kind(),
-        ErrorKind::InvalidArgument
-    );
+    let error = unsafe { Device::adopt(ptr::null_mut(), ptr::null_mut()) }.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidArgument);
 }

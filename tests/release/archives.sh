@@ -45,6 +45,8 @@ check_c_programs() {
         c++ -std=c++11 "${flags[@]}" -x c++ "$source" -o as-c++ "${link[@]}"
         timeout 120 ./as-c++
         timeout 120 "$prefix/bin/oxccl" run -n 3 -- ./as-c
+        [[ $source != */survive.c ]] ||
+            contains "$(timeout 120 "$prefix/bin/oxccl" run -n 3 --keep-going -- ./as-c 0)" "rank 1 of 2 has finished"
     done
 }
 

@@ -89,6 +89,48 @@ onecclResult_t oxcclRequestTest(oxcclRequest_t request, int *done);
 /* Waits for all its calls, frees the request, and returns the first error. Call it once for each. */
 onecclResult_t oxcclRequestWait(oxcclRequest_t request);
 
+/* Settings for one communicator
+ *
+ * `settings` is NULL, or up to 256 strings such as "OXCCL_TIMEOUT=30s" and then NULL. They override the
+ * environment, or for a split the parent's settings, and are not read after the function returns. */
+
+/* For OXCCL_IFACE and OXCCL_PORTS, which say where the id's maker listens. */
+onecclResult_t oxcclGetUniqueIdWith(onecclUniqueId *uniqueId, const char *const *settings);
+
+/* With a NULL `commId` it joins a launcher's job, and ignores `nranks` and `rank`. */
+onecclResult_t oxcclCommInitWith(onecclComm_t *comm, size_t nranks, const onecclUniqueId *commId, int rank,
+                                 const char *const *settings);
+onecclResult_t oxcclCommSplitWith(onecclComm_t comm, int color, int key, onecclComm_t *newcomm,
+                                  const char *const *settings);
+
+/* Non-blocking start-up */
+
+typedef struct oxcclInit *oxcclInit_t;
+
+/* Like oxcclCommInitWith, but a thread of the library waits for the other ranks. */
+onecclResult_t oxcclInitStart(oxcclInit_t *init, size_t nranks, const onecclUniqueId *commId, int rank,
+                              const char *const *settings);
+
+/* Sets `done` to 1 if oxcclInitWait would return at once, and else to 0. */
+onecclResult_t oxcclInitTest(oxcclInit_t init, int *done);
+
+/* Fails the start-up, here and on the ranks that this one has met. Another thread may be waiting. */
+onecclResult_t oxcclInitAbort(oxcclInit_t init);
+
+/* Gives the communicator or the error, and frees `init`. Call it once for each, aborted or not. */
+onecclResult_t oxcclInitWait(oxcclInit_t init, onecclComm_t *comm);
+
+/* Surviving a lost rank */
+
+/* Ends `comm`, which must still be destroyed, and makes a communicator of the ranks that call this. A rank
+ * that may be alive has `patience_ms` to come, and is then left out. It returns onecclError on such a
+ * rank, and on all if they are no strict majority of those that may be alive.
+ *
+ * Ranks keep their order. `former_ranks` is NULL, or has room for every rank of `comm`, and gets the
+ * former number of each new rank. */
+onecclResult_t oxcclCommShrink(onecclComm_t comm, uint64_t patience_ms, onecclComm_t *newcomm,
+                               int *former_ranks);
+
 /* For wrappers in other languages */
 
 /* OXCCL_TIMEOUT, for a wait of the wrapper's own. UINT64_MAX if it is off. */

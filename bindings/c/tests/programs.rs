@@ -67,6 +67,7 @@ programs! {
         memory: "error: onecclMemFree: ",
         refusals: "error: onecclAllReduce: 99 is not a data type\n",
         failures: "error: onecclAllReduce: rank 1 ",
+        survival: "error: oxcclCommShrink: no quorum",
         lifetime: "a forked child cannot use its parent's communicator"
 }
 

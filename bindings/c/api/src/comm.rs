@@ -7,6 +7,7 @@ use oxccl::backend::error;
 use oxccl::{Communicator, Result, UniqueId};
 
 use crate::abi::{Id, Out, Place};
+use crate::settings::Changes;
 use crate::status::{Status, boundary, report};
 use crate::table::{Handle, Object, Ref, Table};
 use crate::{group, memory, op};
@@ -17,7 +18,7 @@ const NO_COLOR: c_int = -1;
 #[repr(align(128))]
 pub struct Comm {
     pub core: Communicator,
-    device: c_int,
+    pub device: c_int,
 }
 
 impl Object for Comm {
@@ -32,7 +33,7 @@ thread_local! {
     pub static DEVICE: Cell<Option<c_int>> = const { Cell::new(None) };
 }
 
-fn publish(core: Communicator, device: c_int, place: &Place<Handle>) -> Result<()> {
+pub fn publish(core: Communicator, device: c_int, place: &Place<Handle>) -> Result<()> {
     COMMS.insert(Comm { core, device }).map(|handle| place.set(handle))
 }
 
@@ -77,7 +78,7 @@ fn destroy(comm: Handle, last_act: fn(&Communicator)) -> Result<()> {
     Ok(())
 }
 
-fn init(comm: Out<Handle>, join: impl FnOnce() -> Result<Communicator> + Send + 'static) -> Result<()> {
+pub fn init(comm: Out<Handle>, join: impl FnOnce() -> Result<Communicator> + Send + 'static) -> Result<()> {
     let (place, device) = (comm.cleared("comm", Handle::NULL)?, DEVICE.get().unwrap_or(0));
     group::set_up(None, move || publish(join()?, device, &place))
 }
@@ -144,12 +145,16 @@ extern "C" fn onecclCommSplit(
     child: Out<Handle>,
     _config: *const c_void,
 ) -> Status {
-    boundary("onecclCommSplit", || {
-        let place = child.cleared("newcomm", Handle::NULL);
-        group::set_up_together(comm, place, move |parent, place| {
-            let child = parent.core.split((color != NO_COLOR).then_some(color as u32), key)?;
-            child.map_or(Ok(()), |child| publish(child, parent.device, &place))
-        })
+    boundary("onecclCommSplit", || split(comm, color, key, child, &Changes::NONE))
+}
+
+pub fn split(comm: Handle, color: c_int, key: c_int, child: Out<Handle>, changes: &Changes) -> Result<()> {
+    let place = child.cleared("newcomm", Handle::NULL);
+    let settings = changes.applied_to(COMMS.get(comm)?.core.settings().clone());
+    let arguments = place.and_then(|place| Ok((place, settings?)));
+    group::set_up_together(comm, arguments, move |parent, (place, settings)| {
+        let child = parent.core.split_with((color != NO_COLOR).then_some(color as u32), key, &settings)?;
+        child.map_or(Ok(()), |child| publish(child, parent.device, &place))
     })
 }
 

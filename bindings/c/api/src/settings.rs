@@ -1,0 +1,76 @@
+//! Ids, communicators and splits with settings of their own.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::ptr;
+
+use oxccl::backend::error;
+use oxccl::{Communicator, Result, Settings, UniqueId};
+
+use crate::abi::{Id, Out};
+use crate::comm;
+use crate::status::{Status, boundary};
+use crate::table::Handle;
+
+/// Null, or `NAME=VALUE` strings up to a null one. Only C makes these.
+#[repr(transparent)]
+pub struct Changes(*const *const c_char);
+
+impl Changes {
+    pub const NONE: Self = Self(ptr::null());
+
+    /// A longer list has lost its end.
+    const MAX: usize = 256;
+
+    pub fn applied_to(&self, mut settings: Settings) -> Result<Settings> {
+        for index in 0..=Self::MAX {
+            // SAFETY: the list goes on at least to its null entry, at which this loop ends.
+            let entry = if self.0.is_null() { ptr::null() } else { unsafe { *self.0.add(index) } };
+            if entry.is_null() {
+                return Ok(settings);
+            }
+            // SAFETY: C has vouched for each string.
+            let entry = String::from_utf8_lossy(unsafe { CStr::from_ptr(entry) }.to_bytes());
+            let (name, value) = entry.split_once('=').unwrap_or((&entry, ""));
+            settings.set(name, value)?;
+        }
+        Err(error!(InvalidArgument, "the settings must end with NULL, after at most {}", Self::MAX))
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn oxcclGetUniqueIdWith(id: Out<Id>, changes: Changes) -> Status {
+    boundary("oxcclGetUniqueIdWith", || {
+        let place = id.named("uniqueId")?;
+        place.set(Id::new(&UniqueId::new_with(&changes.applied_to(Settings::from_env()?)?)?));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn oxcclCommInitWith(
+    made: Out<Handle>,
+    size: usize,
+    id: Option<&Id>,
+    rank: c_int,
+    changes: Changes,
+) -> Status {
+    boundary("oxcclCommInitWith", || {
+        let (id, settings) =
+            (id.map(Id::parse), Settings::from_env().and_then(|base| changes.applied_to(base)));
+        comm::init(made, move || match id {
+            Some(id) => Communicator::join_with(&id?, rank as usize, size, &settings?),
+            None => Communicator::from_env_with(&settings?),
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn oxcclCommSplitWith(
+    parent: Handle,
+    color: c_int,
+    key: c_int,
+    child: Out<Handle>,
+    changes: Changes,
+) -> Status {
+    boundary("oxcclCommSplitWith", || comm::split(parent, color, key, child, &changes))
+}

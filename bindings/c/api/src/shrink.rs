@@ -1,0 +1,31 @@
+//! Going on after the loss of a rank.
+
+use std::ffi::c_int;
+use std::time::Duration;
+
+use crate::abi::Out;
+use crate::comm::{COMMS, publish};
+use crate::group;
+use crate::status::{Status, boundary};
+use crate::table::Handle;
+
+#[unsafe(no_mangle)]
+extern "C" fn oxcclCommShrink(
+    comm: Handle,
+    patience_ms: u64,
+    made: Out<Handle>,
+    former_ranks: Out<c_int>,
+) -> Status {
+    boundary("oxcclCommShrink", || {
+        let place = made.cleared("newcomm", Handle::NULL)?;
+        let (former, former_ranks) = (COMMS.get(comm)?, former_ranks.named("former_ranks").ok());
+        group::set_up(Some(comm), move || {
+            let shrunk = former.core.shrink(Duration::from_millis(patience_ms))?;
+            for (rank, &was) in shrunk.former_ranks.iter().enumerate() {
+                // SAFETY: the array has a place for each former rank.
+                former_ranks.iter().for_each(|array| unsafe { array.at(rank) }.set(was as c_int));
+            }
+            publish(shrunk.comm, former.device, &place)
+        })
+    })
+}

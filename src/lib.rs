@@ -86,6 +86,13 @@ pub use settings::Settings;
 pub use turn::Turn;
 pub use window::Window;
 
+/// The ways in to private parsers, for the targets in `fuzz/`.
+#[cfg(fuzzing)]
+pub mod fuzz {
+    pub use crate::control::fuzz::*;
+    pub use crate::startup::fuzz::*;
+}
+
 /// The version of this crate.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 

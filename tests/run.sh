@@ -18,6 +18,8 @@ readonly STAGES=(
     ofi
     mpi
     opencl
+    chaos
+    fuzz
     examples
     cmake
     cpp

@@ -6,6 +6,9 @@
 //! computes. On one host the segment does all this.
 
 mod board;
+#[cfg(fuzzing)]
+#[path = "../../fuzz/inside/control.rs"]
+pub mod fuzz;
 mod link;
 mod message;
 mod notices;

@@ -32,6 +32,8 @@ pub(crate) use abort::Abort;
 pub(crate) use deadline::{Deadline, LongWait};
 pub(crate) use network::Network;
 pub(crate) use rendezvous::Rendezvous;
+#[cfg(fuzzing)]
+pub use rendezvous::fuzz;
 
 /// The most bytes that a rank gives to one exchange.
 pub(crate) const MAX_RECORD: usize = 512;

@@ -81,7 +81,8 @@ fn referee(script: &Script, job: &mut Running) {
     job.wait_until("the exit of every rank", || {
         // A blow may fall after its victim has ended.
         spells.iter_mut().for_each(|spell| spell.attend(script, job));
-        spells.iter_mut().filter(|spell| spell.is_stopped()).for_each(|spell| spell.end(script, job));
+        // A connection that still has bytes to send lingers until its peer can be reached.
+        spells.iter_mut().filter(|spell| spell.lasts()).for_each(|spell| spell.end(script, job));
         (0..job.size()).all(|rank| job.status(rank).is_some()).then_some(())
     });
     for Spell { fault, began, .. } in &spells {
@@ -106,8 +107,12 @@ struct Spell {
 }
 
 impl Spell {
+    fn lasts(&self) -> bool {
+        matches!(self.fault.blow, Blow::Stop(_) | Blow::Cut(_)) && self.began.is_some() && !self.is_over
+    }
+
     fn is_stopped(&self) -> bool {
-        matches!(self.fault.blow, Blow::Stop(_)) && self.began.is_some() && !self.is_over
+        matches!(self.fault.blow, Blow::Stop(_)) && self.lasts()
     }
 
     fn attend(&mut self, script: &Script, job: &Running) {

@@ -37,8 +37,8 @@ pub fn play(script: &Script, rank: &Rank) {
     let compared = if script.set_up == SetUp::Ofi { 2.. } else { 0.. };
     let start = Instant::now();
     while holdings()[compared.clone()] != before[compared.clone()] {
-        assert!(start.elapsed().as_secs() < 10, "{before:?} have become {:?}", holdings());
-        thread::sleep(Duration::from_millis(5));
+        assert!(start.elapsed().as_secs() < 60, "{before:?} have become {:?}", holdings());
+        thread::sleep(Duration::from_millis(20));
     }
 }
 

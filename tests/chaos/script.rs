@@ -136,6 +136,8 @@ impl Script {
             };
             job = variables.into_iter().fold(job, |job, (name, value)| job.rank_env(rank, name, value));
         }
-        job.env("OXCCL_TIMEOUT", self.patience().as_secs().to_string()).env("OXCCL_HOST_TIMEOUT", "3s")
+        job.deadline(Duration::from_secs(120))
+            .env("OXCCL_TIMEOUT", self.patience().as_secs().to_string())
+            .env("OXCCL_HOST_TIMEOUT", "3s")
     }
 }

@@ -32,4 +32,6 @@ stage_examples() {
                 "$TARGET/debug/examples/$(basename "$source" .rs)"
         done
     done
+    timeout 120 "$TARGET/debug/oxccl" run -n 4 --keep-going -- "$TARGET/debug/examples/survive" 0 |
+        grep 'rank 2 of 3 has finished'
 }

@@ -8,6 +8,9 @@
 
 mod directions;
 mod door;
+#[cfg(fuzzing)]
+#[path = "../../../fuzz/inside/rendezvous.rs"]
+pub mod fuzz;
 mod guest;
 mod handshake;
 mod hub;

@@ -1,0 +1,61 @@
+//! Compiled into `src/startup/rendezvous`, whose parsers are private. The bytes come over real sockets.
+
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use oxccl_tcp::net::{self, Socket};
+
+use super::door::Door;
+use super::link::Link;
+use super::search::Search;
+use super::tree::{Peer, Tree};
+use super::{Meeting, network};
+use crate::id::Reach;
+use crate::startup::Deadline;
+use crate::{Settings, UniqueId};
+
+fn as_rank(rank: usize, body: impl FnOnce(Meeting<'_>)) {
+    let (id, settings) = (&UniqueId::local().unwrap(), &Settings::default());
+    body(Meeting { id, rank, size: 2, settings, deadline: Deadline::after(Duration::MAX), abort: None });
+}
+
+/// A stranger never gets past a listener, nor passes for one.
+pub fn handshake(data: &[u8]) {
+    as_rank(1, |meeting| {
+        let name = network::socket_name(meeting.id, 0);
+        let listener = network::listen_locally(&name).unwrap().unwrap();
+        let mut search = Search::new(meeting, 0, name.clone(), Vec::new());
+        assert!(search.poll().unwrap().is_none());
+        let impostor = net::accept(&listener).unwrap().unwrap();
+        (&impostor).write_all(data).unwrap();
+        assert!((0..3).all(|_| !matches!(search.poll(), Ok(Some(_)))));
+        drop(search);
+
+        let (mut door, stranger) = (Door::new(0, vec![listener]), network::dial_locally(&name).unwrap());
+        (&stranger).write_all(data).unwrap();
+        assert!((0..4).all(|_| door.answer(&|_| Some(meeting.id.secret)).unwrap().is_empty()));
+    });
+}
+
+/// An exchange with a peer that says `data` and hangs up fails, or gives a part for each rank.
+pub fn exchange(data: &[u8]) {
+    assert!(Reach::from_bytes(data).is_none_or(|reach| reach.addresses().count() <= 7));
+    for rank in 0..2 {
+        as_rank(rank, |meeting| {
+            let (ours, mut theirs) = UnixStream::pair().unwrap();
+            theirs.write_all(data).unwrap();
+            drop(theirs);
+            let (mut tree, peer) =
+                (Tree::new(meeting), Peer::new(1 - rank, Link::new(Socket::adopt(ours).unwrap())));
+            if rank == 0 {
+                tree.children.push(peer)
+            } else {
+                tree.parent = Some(peer)
+            }
+            while let Ok(all) = tree.all_gather(b"part") {
+                assert!(all.len() == 8 && (rank == 1 || all.starts_with(b"part")));
+            }
+        });
+    }
+}

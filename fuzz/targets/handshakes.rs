@@ -1,0 +1,5 @@
+//! What comes from a stranger, to either end of a start-up's handshake.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|data: &[u8]| oxccl::fuzz::handshake(data));

@@ -1,0 +1,45 @@
+# shellcheck shell=bash
+# Chaos trials, and the fuzz targets.
+
+# TEST_CHAOS_TRIALS sets how many. Six in ten run on loopback, and the rest in network namespaces.
+stage_chaos() {
+    local trials=${TEST_CHAOS_TRIALS:-40} lanes=10 lane test jobs=() failed=0 logs=$TARGET/chaos program
+    unshare --net true 2>/dev/null || missing "root, to make network namespaces"
+    need_system ip iproute2
+    # The system's libfabric takes several times as long to start.
+    need_libfabric_2 "$TOOLS/libfabric"
+    program=$(cargo test --locked --no-run --test chaos 2>&1 | tee /dev/stderr | sed -n 's/.*Executable.*(\(.*\))/\1/p')
+    rm -rf "$logs" && mkdir -p "$logs"
+    # A trial mostly waits, so many run at once.
+    for ((lane = 0; lane < lanes; lane++)); do
+        test=$( ((lane < 6)) && echo on_loopback || echo in_namespaces)
+        TEST_CHAOS_SEEDS=$((trials * lane / lanes))..$((trials * (lane + 1) / lanes)) \
+            LD_LIBRARY_PATH=$TOOLS/libfabric/lib "$program" "$test" --include-ignored --nocapture &>"$logs/$lane" &
+        jobs+=($!)
+    done
+    for lane in "${!jobs[@]}"; do
+        wait "${jobs[lane]}" || { failed=1 && tail -n 80 "$logs/$lane"; }
+    done
+    awk '/^trial/ { trials++; blows += $5; shrinks += $7 }
+        END { print trials " trials, " blows " faults, " shrinks " shrinks"; exit !shrinks }' "$logs"/*
+    return "$failed"
+}
+
+# Checks that the targets compile. TEST_FUZZ_SECONDS runs each for so long, which needs Rust's nightly.
+stage_fuzz() {
+    local name
+    # The versions that the library is built with.
+    cp Cargo.lock fuzz/
+    RUSTFLAGS="--cfg fuzzing -D warnings" cargo check --manifest-path fuzz/Cargo.toml --no-default-features \
+        --target-dir "$TARGET/fuzz"
+    [[ -n ${TEST_FUZZ_SECONDS:-} ]] || return 0
+
+    cargo +nightly --version || missing "Rust's nightly toolchain"
+    PATH=$PATH:$TOOLS/cargo-fuzz/bin
+    command -v cargo-fuzz >/dev/null ||
+        cargo install --locked --debug --root "$TOOLS/cargo-fuzz" cargo-fuzz@0.13.2 || missing cargo-fuzz
+    for name in $(cargo fuzz list); do
+        OXCCL_LOG=off cargo +nightly fuzz run --dev --target-dir "$TARGET/fuzz" "$name" -- -dict=fuzz/words.dict \
+            -max_total_time="$TEST_FUZZ_SECONDS" -max_len=8192 -timeout=10 -malloc_limit_mb=16 -print_final_stats=1
+    done
+}

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Measures what each feature, LTO and stripping do to the library, and prints the table of docs/size.md.
+# Measures what each feature, LTO and stripping do to the library, and prints a table for docs/size.md.
 set -euo pipefail
 # shellcheck source=install/files.sh
 source "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/../files.sh"

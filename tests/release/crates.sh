@@ -32,6 +32,8 @@ test_packages() {
     local package
     (cd "$name" && cargo package --locked --workspace)
     for package in "$target"/package/*.crate; do
+        [[ $(tar --extract --to-stdout --wildcards --file "$package" '*/Cargo.toml') != *'publish = false'* ]] ||
+            continue
         tar --list --wildcards --file "$package" '*/LICENSE' >/dev/null ||
             fail "${package##*/} has no licence: put a link to LICENSE beside its Cargo.toml"
     done

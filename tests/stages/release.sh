@@ -34,10 +34,11 @@ stage_reproducible() {
 }
 
 stage_aarch64() {
-    local triple=aarch64-unknown-linux-gnu qemu=(qemu-aarch64 -L /usr/aarch64-linux-gnu) built
+    local triple=aarch64-unknown-linux-gnu qemu=(qemu-aarch64 -L /usr/aarch64-linux-gnu) built example
     built=$TARGET/$triple/debug
     need_system qemu-aarch64 qemu-user
     need_package gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+    cargo build --locked --bins
     if [[ ! -d $(rustc --print target-libdir --target $triple) ]] && ! rustup target add $triple; then
         echo "Building the standard library for $triple from its source."
         need_conda_rust
@@ -47,10 +48,12 @@ stage_aarch64() {
     export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="${qemu[*]}"
 
     install/install.sh --target $triple --profile dev --without cli "$built/prefix"
-    aarch64-linux-gnu-gcc -D_GNU_SOURCE bindings/c/tests/programs/collectives.c -I"$built/prefix/include" \
-        -L"$built/prefix/lib" "-Wl,-rpath,$built/prefix/lib" -lccl -o "$built/collectives"
-    # It forks its ranks, and checks each collective.
-    timeout 600 "${qemu[@]}" "$built/collectives"
+    # Not the C tests, which fork their ranks: qemu 7.2 cannot start a thread in such a child.
+    for example in all_reduce overlap; do
+        aarch64-linux-gnu-gcc "examples/c/$example.c" -I"$built/prefix/include" -L"$built/prefix/lib" \
+            "-Wl,-rpath,$built/prefix/lib" -lccl -o "$built/$example"
+        timeout 600 "$TARGET/debug/oxccl" run -n 2 -- "${qemu[@]}" "$built/$example"
+    done
     cargo test --locked --target $triple -p oxccl-cpu --tests
 }
 

@@ -115,3 +115,30 @@ fn an_outage_within_the_host_timeout_is_ridden_out() {
         job.hosts().mend(1);
     });
 }
+
+/// All that was sent to it during the outage is lost, and a closed port would tell it that the rest had died.
+#[test]
+#[ignore = "needs root"]
+fn a_rank_that_was_cut_off_learns_that_the_rest_have_shrunk_twice_without_it() {
+    let body = |rank: &Rank| {
+        let mut comm = rank.join_across();
+        rank.pause("joined");
+        for _ in (0..2).filter(|_| rank.index != 0) {
+            comm = comm.shrink(HOST_TIMEOUT).unwrap().comm;
+            assert_eq!(comm.size(), 2);
+        }
+        rank.pause("shrunk");
+        if rank.index == 0 {
+            assert_eq!(comm.shrink(Duration::MAX).unwrap_err().kind(), ErrorKind::Excluded);
+        }
+        rank.pause("refused");
+    };
+    job(&[0, 1, 2]).env("OXCCL_HOST_TIMEOUT", "2s").supervise(body, |job| {
+        job.at("joined", || job.hosts().cut(0));
+        job.at("shrunk", || {
+            thread::sleep(HOST_TIMEOUT);
+            job.hosts().mend(0);
+        });
+        job.at("refused", || ());
+    });
+}

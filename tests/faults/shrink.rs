@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use oxccl::{Communicator, ErrorKind, Op};
+use oxccl::{Communicator, ErrorKind, Op, Settings};
 
 use crate::process::{descriptors, mappings, stop, threads};
 use crate::support::Rank;
@@ -190,4 +190,13 @@ fn an_abort_ends_a_shrink_and_the_rest_go_on() {
         }
         rank.meet("finished");
     });
+}
+
+#[test]
+fn the_mpi_transport_is_refused_and_the_communicator_goes_on() {
+    let mut settings = Settings::default();
+    settings.set("OXCCL_TRANSPORT", "mpi").unwrap();
+    let comm = Communicator::local_with(1, &settings).unwrap().remove(0);
+    assert_fails(comm.shrink(BRIEF), ErrorKind::InvalidUsage, &["mpi transport"]);
+    assert_works(&comm);
 }

@@ -40,6 +40,6 @@ stage_fuzz() {
         cargo install --locked --debug --root "$TOOLS/cargo-fuzz" cargo-fuzz@0.13.2 || missing cargo-fuzz
     for name in $(cargo fuzz list); do
         OXCCL_LOG=off cargo +nightly fuzz run --dev --target-dir "$TARGET/fuzz" "$name" -- -dict=fuzz/words.dict \
-            -max_total_time="$TEST_FUZZ_SECONDS" -max_len=8192 -timeout=10 -malloc_limit_mb=16 -print_final_stats=1
+            -max_total_time="$TEST_FUZZ_SECONDS" -max_len=8192 -len_control=5 -timeout=10 -malloc_limit_mb=16
     done
 }

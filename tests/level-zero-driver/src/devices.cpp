@@ -179,6 +179,14 @@ static ze_result_t zeDeviceGetExternalMemoryProperties(ze_device_handle_t device
     return SUCCESS;
 }
 
+// SYCL's runtime asks, and gives no `stype`.
+static ze_result_t zeDeviceGetImageProperties(ze_device_handle_t device, ze_device_image_properties_t *out) {
+    ENTER();
+    get<Device>(device);
+    cleared(out);
+    return SUCCESS;
+}
+
 static ze_result_t zeDeviceGetP2PProperties(ze_device_handle_t device, ze_device_handle_t peer,
                                             ze_device_p2p_properties_t *out) {
     ENTER();
@@ -252,6 +260,7 @@ TABLE(Device, ze_device_dditable_t) {
     table.pfnGetMemoryProperties = zeDeviceGetMemoryProperties;
     table.pfnGetMemoryAccessProperties = zeDeviceGetMemoryAccessProperties;
     table.pfnGetCacheProperties = zeDeviceGetNone;
+    table.pfnGetImageProperties = zeDeviceGetImageProperties;
     table.pfnGetExternalMemoryProperties = zeDeviceGetExternalMemoryProperties;
     table.pfnGetP2PProperties = zeDeviceGetP2PProperties;
     table.pfnCanAccessPeer = zeDeviceCanAccessPeer;

@@ -22,6 +22,9 @@ void breach(const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
+    const char *overlooked = getenv("ZE_TEST_DRIVER_OVERLOOK");
+    if (overlooked && strstr(overlooked, (std::string(current_call) + ": " + message).c_str()))
+        return;
     fprintf(stderr, "Level Zero test driver: %s: %s\n", current_call, message);
     abort();
 }

@@ -34,7 +34,8 @@ struct Settings {
 };
 const Settings &settings();
 
-[[noreturn, gnu::format(printf, 1, 2)]] void breach(const char *format, ...);
+// Aborts, unless ZE_TEST_DRIVER_OVERLOOK has this breach.
+[[gnu::format(printf, 1, 2)]] void breach(const char *format, ...);
 
 // Holds the lock on all of the driver's state.
 class Call {

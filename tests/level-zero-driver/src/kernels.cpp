@@ -85,6 +85,14 @@ static ze_result_t zeModuleGetKernelNames(ze_module_handle_t module, uint32_t *c
     return SUCCESS;
 }
 
+static ze_result_t zeModuleGetProperties(ze_module_handle_t module, ze_module_properties_t *out) {
+    ENTER();
+    get<Module>(module);
+    CHECK_TYPE(out, MODULE_PROPERTIES);
+    cleared(out);
+    return SUCCESS;
+}
+
 static ze_result_t zeModuleBuildLogDestroy(ze_module_build_log_handle_t log) {
     ENTER_ALONE(log);
     return destroy<BuildLog>(log);
@@ -228,6 +236,7 @@ void prepare_launch(Command &command, ze_kernel_handle_t handle, const ze_group_
 TABLE(Module, ze_module_dditable_t) {
     table.pfnCreate = zeModuleCreate;
     table.pfnDestroy = zeModuleDestroy;
+    table.pfnGetProperties = zeModuleGetProperties;
     table.pfnGetKernelNames = zeModuleGetKernelNames;
 }
 

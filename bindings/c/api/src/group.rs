@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::mem::{self, ManuallyDrop};
 use std::{panic, thread};
 
-use oxccl::backend::error;
+use oxccl::backend::{Stream, error};
 use oxccl::{Batch, Error, Op, Operation, RawBuffers, Result, Turn};
 
 use crate::abi::Out;
@@ -150,7 +150,10 @@ enum Streams {
 }
 
 /// Gives all the calls of a stream one turn, so that none waits for another.
-fn take_turns(steps: Vec<Step>) -> impl Iterator<Item = Step> {
+///
+/// The streams go to `kept`, which must outlive the start of the calls: if a program has let go of a SYCL
+/// queue, dropping the last copy waits for all that is in it.
+fn take_turns(steps: Vec<Step>, kept: &mut Vec<Box<dyn Stream + Send>>) -> impl Iterator<Item = Step> {
     let mut turns: Vec<(usize, Result<Turn>)> = Vec::new();
     steps.into_iter().map(move |mut step| {
         let Step::Call(_, call, _) = &mut step else { return step };
@@ -159,6 +162,7 @@ fn take_turns(steps: Vec<Step>) -> impl Iterator<Item = Step> {
             turns.push((identity, Turn::take(&*stream)));
             turns.len() - 1
         });
+        kept.push(stream);
         match (step, turns[index].1.clone()) {
             (Step::Call(comm, call, buffers), Ok(turn)) => {
                 Step::Call(comm, Deferred { turn: Some(turn), ..call }, buffers)
@@ -174,8 +178,8 @@ fn take_turns(steps: Vec<Step>) -> impl Iterator<Item = Step> {
 /// Starts the calls, and finishes the set-up. This thread may hold several ranks that wait for each
 /// other, so a communicator that has set-up to do gets a thread, as does each init.
 fn start(steps: Vec<Step>, streams: Streams) -> Started {
-    let mut lanes: Vec<Vec<Step>> = Vec::new();
-    for step in take_turns(steps) {
+    let (mut lanes, mut kept) = (Vec::<Vec<Step>>::new(), Vec::new());
+    for step in take_turns(steps, &mut kept) {
         match lanes.iter_mut().find(|lane| step.comm().is_some() && lane[0].comm() == step.comm()) {
             Some(lane) => lane.push(step),
             None => lanes.push(vec![step]),

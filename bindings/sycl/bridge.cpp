@@ -25,9 +25,11 @@ struct Place {
     sycl::context context;
     sycl::device device;
     Native native;
+    // A byte of device memory that nobody reads.
+    void *scratch;
 };
 
-// Two barriers. The first completes after all earlier work, and the second waits for a native event.
+// Two commands. The first completes after all earlier work, and the second waits for a native event.
 struct Hold {
     sycl::event arrival, departure;
     std::atomic<bool> is_released{false};
@@ -55,12 +57,13 @@ struct Line {
 struct Queue {
     sycl::queue queue;
     Line &line;
+    void *scratch;
 };
 
 // Never destroyed: the library's threads outlive `exit`, and its kernels and memory are in these contexts.
 struct Known {
     std::mutex lock;
-    std::vector<Place> places;
+    std::list<Place> places;
     std::list<Line> lines;
 } &known = *new Known;
 
@@ -82,19 +85,21 @@ template <sycl::backend BACKEND> Native native_in(const sycl::context &context, 
     return {BACKEND == LEVEL_ZERO, sycl::get_native<BACKEND>(context), sycl::get_native<BACKEND>(device)};
 }
 
-Native native_of(const sycl::context &context, const sycl::device &device) {
+const Place &place_of(const sycl::context &context, const sycl::device &device) {
     std::lock_guard guard(known.lock);
     for (const Place &place : known.places)
         if (place.context == context && place.device == device)
-            return place.native;
+            return place;
     sycl::backend backend = device.get_backend();
     if (backend != LEVEL_ZERO && backend != OPENCL)
         throw std::runtime_error(device.get_info<sycl::info::device::name>() +
                                  " is on neither the Level Zero backend nor the OpenCL one");
     auto native =
         backend == OPENCL ? native_in<OPENCL>(context, device) : native_in<LEVEL_ZERO>(context, device);
-    known.places.push_back({context, device, native});
-    return native;
+    void *scratch = sycl::malloc_device(1, device, context);
+    if (!scratch)
+        throw std::runtime_error("the device has no USM, or none left");
+    return known.places.emplace_back(Place{context, device, native, scratch});
 }
 
 bool is_complete(const sycl::event &event) {
@@ -162,7 +167,7 @@ const char *device_at(uint32_t index, Native *native) {
         if (index >= devices.size() && !devices.at(0).is_cpu())
             throw std::runtime_error("onecclSetDevice chose device " + std::to_string(index) +
                                      ", but there are " + std::to_string(devices.size()));
-        *native = native_of(default_context(*platform), devices[index % devices.size()]);
+        *native = place_of(default_context(*platform), devices[index % devices.size()]).native;
     });
 }
 
@@ -179,7 +184,7 @@ const char *device_of(const void *address, Native *native) {
         for (const sycl::context &context : contexts) {
             sycl::usm::alloc kind = sycl::get_pointer_type(address, context);
             if (kind == sycl::usm::alloc::device || kind == sycl::usm::alloc::shared) {
-                *native = native_of(context, sycl::get_pointer_device(address, context));
+                *native = place_of(context, sycl::get_pointer_device(address, context)).native;
                 return;
             }
         }
@@ -190,8 +195,9 @@ const char *open_queue(const sycl::queue *queue, Queue **opened, const Line **id
     return guarded([&] {
         if (queue->ext_oneapi_get_state() == sycl::ext::oneapi::experimental::queue_state::recording)
             throw std::runtime_error("the queue is recording a graph, in which a call cannot be replayed");
-        *native = native_of(queue->get_context(), queue->get_device());
-        *opened = new Queue{*queue, line_of(*queue)};
+        const Place &place = place_of(queue->get_context(), queue->get_device());
+        *native = place.native;
+        *opened = new Queue{*queue, line_of(*queue), place.scratch};
         *identity = &(*opened)->line;
     });
 }
@@ -221,25 +227,30 @@ void flush(sycl::queue &queue) {
     let_go(native);
 }
 
-// The barriers go through SYCL, which alone knows of pending host tasks. A host task of our own would
+// The commands go through SYCL, which alone knows of pending host tasks. A host task of our own would
 // block the one thread that the runtime has for them all.
 const char *hold_queue(Queue *opened, void *gate, Hold **made) {
     return guarded([&] {
-        auto &[queue, line] = *opened;
+        auto &[queue, line, scratch] = *opened;
         std::lock_guard guard(line.lock);
         free_passed_holds(line);
         std::list<Hold> hold(1);
         sycl::event opening = event_over(gate, queue.get_context());
-        hold.front().arrival = queue.ext_oneapi_submit_barrier();
+        // A barrier needs the lock of the runtime's scheduler, which another rank's thread may keep while it
+        // waits for this call. In an in-order queue any command will do, and these need no such lock.
+        bool is_in_order = queue.is_in_order();
+        hold.front().arrival = is_in_order ? queue.memset(scratch, 0, 1) : queue.ext_oneapi_submit_barrier();
         flush(queue);
-        hold.front().departure = queue.ext_oneapi_submit_barrier({opening});
+        hold.front().departure =
+            is_in_order ? queue.memset(scratch, 0, 0, opening) : queue.ext_oneapi_submit_barrier({opening});
         *made = &hold.front();
         line.holds.splice(line.holds.end(), hold);
     });
 }
 
 const char *is_reached(const Hold *hold, bool *answer) {
-    return guarded([&] { *answer = is_complete(hold->arrival); });
+    // Twice, since a command can seem complete at the moment when a host task lets it go to the device.
+    return guarded([&] { *answer = is_complete(hold->arrival) && is_complete(hold->arrival); });
 }
 
 void release(Hold *hold, void *gate, void (*free_gate)(void *)) {

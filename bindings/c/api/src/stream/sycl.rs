@@ -88,22 +88,22 @@ impl Stream for Queue {
         let (bridge, gate, mut raw) = (self.copy.bridge, self.backend.gate()?, ptr::null_mut());
         // SAFETY: the gate is an event of the queue's context.
         unsafe { (bridge.hold_queue)(self.copy.raw, gate.raw(), &mut raw) }.checked()?;
-        Ok(Box::new(Barriers { bridge, raw, gate: Some(gate) }))
+        Ok(Box::new(Stop { bridge, raw, gate: Some(gate) }))
     }
 }
 
-struct Barriers {
+struct Stop {
     bridge: &'static Bridge,
     raw: *mut c_void,
     gate: Option<Box<dyn Gate>>,
 }
 
 // SAFETY: any thread may ask about a SYCL event, and the release is atomic.
-unsafe impl Send for Barriers {}
+unsafe impl Send for Stop {}
 // SAFETY: as above.
-unsafe impl Sync for Barriers {}
+unsafe impl Sync for Stop {}
 
-impl Hold for Barriers {
+impl Hold for Stop {
     fn is_reached(&self) -> Result<bool> {
         let mut is_reached = false;
         // SAFETY: the bridge keeps the hold until it is released.
@@ -111,7 +111,7 @@ impl Hold for Barriers {
     }
 }
 
-impl Drop for Barriers {
+impl Drop for Stop {
     fn drop(&mut self) {
         unsafe extern "C" fn free(remains: *mut c_void) {
             // SAFETY: the bridge hands back, once, what it was given below.

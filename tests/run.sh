@@ -30,6 +30,7 @@ readonly STAGES=(
     launchers
     ze_driver
     level_zero
+    sycl
 )
 # shellcheck disable=SC2034 # The stages use them.
 readonly TOOLS=$PWD/.tools TARGET=${CARGO_TARGET_DIR:-$PWD/target} SKIPPED=77

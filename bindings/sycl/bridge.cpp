@@ -111,9 +111,16 @@ bool is_complete(const sycl::event &event) {
     return status == Status::complete;
 }
 
+// A departure may be an empty command, so this goes by the next arrival if the queue may still get one.
 void free_passed_holds(Line &line) {
-    while (!line.holds.empty() && line.holds.front().is_released && is_complete(line.holds.front().departure))
+    while (!line.holds.empty() && line.holds.front().is_released) {
+        auto next = std::next(line.holds.begin());
+        bool is_last = next == line.holds.end();
+        if (is_last ? !line.queue.expired() || !is_complete(line.holds.front().departure)
+                    : !is_complete(next->arrival))
+            return;
         line.holds.pop_front();
+    }
 }
 
 Line &line_of(const sycl::queue &queue) {

@@ -13,3 +13,78 @@ need_sycl() {
         missing "${packages[*]} from conda-forge"
     echo "${packages[*]}" >"$SYCL/installed"
 }
+
+stage_sycl() {
+    local out=$TARGET/sycl
+    ROOT=$PWD OXCCL=$TARGET/debug/oxccl
+    need_package intel-opencl-icd
+    need_ze_driver
+    cargo build --locked
+    rm -rf "$out"
+    mkdir -p "$out/lib" "$out/unbridged"
+    ln -s "$TARGET/debug/libccl.so" "$out/lib/libccl.so.2"
+    ln -s "$TARGET/debug/libccl.so" "$out/unbridged/libccl.so.2"
+    # The capture-mode driver writes its files into the working folder.
+    cd "$out" || exit
+
+    SYCL_ROOT=$out CMPLR_ROOT='' "$ROOT/bindings/sycl/build.sh" lib | grep 'is not built'
+    SYCL_ROOT='' CMPLR_ROOT=$SYCL "$ROOT/bindings/sycl/build.sh" lib
+    # The test driver takes no later SPIR-V.
+    local icpx=("$SYCL/bin/icpx" -fsycl -Xspirv-translator --spirv-max-version=1.2)
+    link_to_ccl program "${icpx[@]}" "$ROOT/bindings/sycl/tests/program.cpp"
+    link_to_ccl example "${icpx[@]}" "$ROOT/examples/sycl/all_reduce.cpp"
+    link_to_ccl cpu cc "$ROOT/bindings/sycl/tests/cpu.c"
+    link_to_ccl handles cc "$ROOT/bindings/sycl/tests/handles.c" -lze_loader
+
+    export LD_LIBRARY_PATH=$out/lib:$SYCL/lib OCL_ICD_VENDORS=$SYCL/etc/OpenCL/vendors
+    ./cpu
+    ./handles
+    sycl_on_opencl
+    sycl_on_the_test_driver
+    sycl_on_capture pvc HardwareInfoOverride=8x8x8
+    sycl_on_capture tgllp
+}
+
+# link_to_ccl OUTPUT COMMAND...
+link_to_ccl() {
+    "${@:2}" -O1 -Wall -Wextra -Werror -I "$ROOT/bindings/c/include" lib/libccl.so.2 -o "$1"
+}
+
+sycl_on_opencl() {
+    local -x ONEAPI_DEVICE_SELECTOR=opencl:cpu SYCL_CACHE_PERSISTENT=1 SYCL_CACHE_DIR=$PWD/cache
+    LD_LIBRARY_PATH=$PWD/unbridged:$SYCL/lib ./program unbridged
+    TEST_PEERS_MAP=1 ./program threads 3
+    SYCL_QUEUE_THREAD_POOL_SIZE=3 ./program threads 3 between_host_tasks
+    sycl_on_two_hosts
+    timeout 240 "$OXCCL" run -n 2 -- ./example
+}
+
+sycl_on_the_test_driver() {
+    local -x ONEAPI_DEVICE_SELECTOR=level_zero:gpu SYCL_DEVICE_ALLOWLIST=BackendName:level_zero
+    # SYCL's runtime does these with its own objects.
+    local -x ZE_TEST_DRIVER_OVERLOOK="zeEventCreate: two threads are using the same handle
+        zeEventHostSynchronize: the event's pool is not visible to the host
+        zeFenceDestroy: the device is still using this fence"
+    echo "On command queues, and then on immediate lists"
+    # With dawdling, many_calls_with_no_wait fails on command queues: see the end of docs/sycl.md.
+    UR_L0_USE_IMMEDIATE_COMMANDLISTS=0 ZE_TEST_DRIVER_DAWDLE_US=0 TEST_PEERS_MAP=1 ./program threads 2
+    local -x UR_L0_USE_IMMEDIATE_COMMANDLISTS=1
+    TEST_PEERS_MAP=1 ./program threads 2
+    TEST_PEERS_MAP=1 "$OXCCL" run -n 2 -- ./program launched
+    sycl_on_two_hosts
+}
+
+# The first has two ranks.
+sycl_on_two_hosts() {
+    echo "On two hosts"
+    # shellcheck disable=SC2016 # Each rank expands it.
+    OXCCL_IFACE=lo "$OXCCL" run -n 3 -- sh -c 'OXCCL_HOST_ID=$((OXCCL_RANK / 2)) exec ./program launched'
+}
+
+# sycl_on_capture CHIP SETTING...: Intel's own driver takes the commands, and runs none.
+sycl_on_capture() {
+    echo "Intel's driver, capturing for $1"
+    env -u ZE_ENABLE_ALT_DRIVERS ONEAPI_DEVICE_SELECTOR=level_zero:gpu NEOReadDebugKeys=1 \
+        SetCommandStreamReceiver=1 "ProductFamilyOverride=$1" "${@:2}" ./program unexecuted
+    rm -- *.aub
+}

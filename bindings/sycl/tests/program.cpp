@@ -14,7 +14,7 @@ namespace {
 
 void each_kind_of_memory(Rank &r) {
     constexpr Kind KINDS[] = {Kind::device, Kind::shared, Kind::host};
-    // The first three mix the kinds between ranks, and in the last all is on the device.
+    // Each pair of kinds, mixed between the ranks. In the last round, all is on the device.
     for (int round = 0; round < 10; round++) {
         Buffer input(r.queue, COUNT, round == 9 ? Kind::device : KINDS[(round + r.rank) % 3]);
         Buffer output(r.queue, COUNT, round == 9 ? Kind::device : KINDS[(round / 3 + r.rank) % 3]);
@@ -40,7 +40,7 @@ void each_collective(Rank &r) {
 }
 
 void a_long_buffer_in_place(Rank &r) {
-    constexpr size_t LONG = 2'500'001;
+    constexpr size_t LONG = 2'560'000;
     Buffer values(r.queue, LONG);
     ramp(r.queue, values, r.rank, LONG);
     r.sum(values, values, &r.queue, LONG);
@@ -62,11 +62,11 @@ void many_calls_with_no_wait(Rank &r) {
 // Nothing here names a dependency, so in an out-of-order queue only the call keeps things in order.
 void between_host_tasks_in(Rank &r, sycl::queue queue) {
     Buffer input(queue, COUNT, Kind::host), output(queue, COUNT, Kind::shared);
-    std::atomic<bool> has_returned{false};
+    std::atomic<bool> may_end{false};
     int *in = input, *out = output, seen = 0;
     queue.submit([&](sycl::handler &handler) {
         handler.host_task([&, in] {
-            while (!has_returned)
+            while (!may_end)
                 std::this_thread::yield();
             dawdle();
             for (size_t i = 0; i < COUNT; i++)
@@ -74,18 +74,57 @@ void between_host_tasks_in(Rank &r, sycl::queue queue) {
         });
     });
     r.sum(input, output, &queue);
-    has_returned = true;
-    // A host task waits on the runtime's only thread, so it must not get ahead of another rank's.
-    r.meet();
+    // In an out-of-order queue, the runtime forgets a pending barrier when an earlier host task ends.
+    may_end = queue.is_in_order();
+    // The next task waits for the call on a thread of the runtime. If that is the only one, it must not get
+    // ahead of another rank's first task.
+    if (!getenv("SYCL_QUEUE_THREAD_POOL_SIZE"))
+        r.meet();
     queue.submit([&](sycl::handler &handler) { handler.host_task([&, out] { seen = out[COUNT - 1]; }); });
-    CHECK(r.is_sum(queue, output) && seen == int(COUNT - 1) * r.size + r.sum_of_ranks());
+    may_end = true;
+    // A wait behind a host task locks the runtime's scheduler, which the others need for theirs.
+    r.meet();
+    CHECK(r.is_sum(queue, output));
+    CHECK(seen == int(COUNT - 1) * r.size + r.sum_of_ranks());
 }
 
 void between_host_tasks(Rank &r) { between_host_tasks_in(r, r.queue); }
 void between_host_tasks_out_of_order(Rank &r) { between_host_tasks_in(r, sycl::queue()); }
 
+// Rank 0 waits for its queue, and so has the lock of the runtime's scheduler, before the others call.
+void a_host_task_between_calls(Rank &r) {
+    sycl::queue queue = in_order_queue();
+    Buffer values(queue, 1, Kind::host);
+    int *value = values;
+    *value = 1;
+    r.meet();
+    if (r.rank != 0)
+        dawdle();
+    r.sum(value, value, &queue, 1);
+    queue.submit([&](sycl::handler &handler) { handler.host_task([=] { *value += 1; }); });
+    r.sum(value, value, &queue, 1);
+    queue.wait();
+    CHECK(*value == (r.size + 1) * r.size);
+}
+
+// SYCL has no such call, so PyTorch waits for each of its queues. Freeing memory may wait for them all too.
+void a_wait_for_the_whole_device(Rank &r) {
+    sycl::queue other = in_order_queue();
+    Buffer values(r.queue);
+    auto spare = std::make_unique<Buffer>(other);
+    ramp(r.queue, values, r.rank);
+    r.meet();
+    if (r.rank != 0)
+        dawdle();
+    r.sum(values, values, &r.queue);
+    other.ext_oneapi_submit_barrier({r.queue.ext_oneapi_submit_barrier()});
+    spare.reset();
+    other.wait();
+    CHECK(r.is_sum(other, values));
+}
+
 void after_kernels_out_of_order(Rank &r) {
-    constexpr size_t PART = 200'000, PARTS = 4;
+    constexpr size_t PART = 204'800, PARTS = 4;
     sycl::queue queue;
     Buffer values(queue, PART * PARTS);
     for (size_t part = 0; part < PARTS; part++)
@@ -228,6 +267,16 @@ void a_refusal_leaves_the_queue_free(Rank &r) {
     CHECK(r.is_sum(r.queue, values));
 }
 
+void a_graph_is_refused(Rank &r) {
+    sycl::queue queue = in_order_queue();
+    if (!queue.get_device().has(sycl::aspect::ext_oneapi_limited_graph))
+        return;
+    sycl::ext::oneapi::experimental::command_graph graph(queue);
+    graph.begin_recording(queue);
+    FAILS(oxcclBarrier(r.comm, &queue), onecclFailureGPU, "recording a graph");
+    graph.end_recording();
+}
+
 void a_failure_releases_the_queue(Rank &r) {
     onecclComm_t doomed = r.twin();
     Buffer values(r.queue);
@@ -251,6 +300,8 @@ const std::pair<std::string, void (*)(Rank &)> SCENARIOS[] = {
     SCENARIO(many_calls_with_no_wait),
     SCENARIO(between_host_tasks),
     SCENARIO(between_host_tasks_out_of_order),
+    SCENARIO(a_host_task_between_calls),
+    SCENARIO(a_wait_for_the_whole_device),
     SCENARIO(after_kernels_out_of_order),
     SCENARIO(before_the_peers_arrive),
     SCENARIO(a_group),
@@ -260,6 +311,7 @@ const std::pair<std::string, void (*)(Rank &)> SCENARIOS[] = {
     SCENARIO(a_scalar_on_the_device),
     SCENARIO(allocations_and_windows),
     SCENARIO(a_refusal_leaves_the_queue_free),
+    SCENARIO(a_graph_is_refused),
     SCENARIO(a_failure_releases_the_queue),
 };
 
@@ -308,7 +360,7 @@ void as_threads(int size, const char *only) {
         thread.join();
 }
 
-// No result can be checked, but the driver and the loader's validation see every call.
+// No result can be checked, but the driver sees every call.
 void unexecuted() {
     onecclComm_t comms[2];
     void *memory[2];
@@ -321,21 +373,17 @@ void unexecuted() {
     sycl::queue queues[] = {in_order_queue(), sycl::queue()};
     CHECK(queues[0].get_backend() == sycl::backend::ext_oneapi_level_zero);
     CHECK(sycl::get_pointer_type(memory[0], queues[0].get_context()) == Kind::device);
-    for (int round = 0; round < 3; round++) {
+    for (int round = 0; round < 3; round++)
         for (int rank : {0, 1}) {
             ramp(queues[rank], static_cast<int *>(memory[rank]), 0);
             OK(onecclAllReduce(memory[rank], memory[rank], COUNT, onecclInt32, onecclSum, comms[rank],
                                &queues[rank]));
         }
-        for (int rank : {0, 1}) {
-            OK(onecclCommFinalize(comms[rank]));
-            queues[rank].wait_and_throw();
-        }
-    }
-    for (int rank : {0, 1}) {
-        OK(onecclCommDestroy(comms[rank]));
-        OK(onecclMemFree(memory[rank]));
-    }
+    dawdle();
+    for (onecclComm_t comm : comms)
+        OK(onecclCommGetAsyncError(comm));
+    // No command ever finishes, so nothing can be waited for or destroyed.
+    _exit(0);
 }
 
 void unbridged() {

@@ -30,7 +30,8 @@ void onecclResetDebugInit(void);
 
 /* Communicators */
 
-/* Records the device that this thread's next communicators report. Buffers stay host memory. */
+/* Chooses the device that this thread's next communicators report, and that its onecclMemAlloc uses in a
+ * program that has loaded SYCL. A call runs on the device of its stream. */
 onecclResult_t onecclSetDevice(uint32_t index);
 
 /* One process makes an id and gives it to all ranks. It is a secret: whoever holds it can join. */
@@ -69,8 +70,13 @@ onecclResult_t onecclCommAbort(onecclComm_t comm);
  *
  * Counts are in elements. A block is what one rank sends to one other, and a buffer of several holds
  * them in rank order. A call is in place if this rank's own block has one address in both buffers.
- * A buffer that a rank has no use for may be NULL. `stream` must be NULL. Outside a group, a call
- * returns when this rank's buffers are its own again. */
+ * A buffer that a rank has no use for may be NULL.
+ *
+ * If `stream` is NULL, buffers are in host memory, and outside a group a call returns when they are this
+ * rank's own again. Otherwise it points to a sycl::queue, or is a stream from <oxccl.h>, and buffers may
+ * be on its device too. The call then returns without waiting, runs after the work that the queue has, and
+ * finishes before the work that follows. If it fails later, the queue goes on, and
+ * onecclCommGetAsyncError has the error. */
 
 /* Every rank gets the reduction of all inputs. */
 onecclResult_t onecclAllReduce(const void *sendbuff, void *recvbuff, size_t count, onecclDataType_t datatype,
@@ -113,7 +119,7 @@ onecclResult_t onecclRecv(void *recvbuff, size_t count, onecclDataType_t datatyp
 
 /* Between these, this thread's collectives, sends, receives, inits, splits and window registrations
  * are held back. The outermost end starts them together, waits, and returns the first error. Their
- * buffers and result pointers must stay valid until then. */
+ * buffers and result pointers must stay valid until then. Calls with a stream are left to it. */
 onecclResult_t onecclGroupStart(void);
 onecclResult_t onecclGroupEnd(void);
 
@@ -124,11 +130,12 @@ onecclResult_t onecclRedOpDestroy(onecclRedOp_t redop, onecclComm_t comm);
 
 /* Memory and windows */
 
-/* Zeroed, page-aligned host memory that peers can map. Freeing NULL does nothing. */
+/* Memory that peers can map. After onecclSetDevice, in a program that has loaded SYCL, it is on that device
+ * and has any contents. Otherwise it is zeroed, page-aligned host memory. Freeing NULL does nothing. */
 onecclResult_t onecclMemAlloc(void **ptr, size_t size);
 onecclResult_t onecclMemFree(void *ptr);
 
-/* Local, and with no effect on how host memory moves. */
+/* Local, and with no effect on how data moves. */
 onecclResult_t onecclCommRegister(onecclComm_t comm, void *buff, size_t size, void **handle);
 onecclResult_t onecclCommDeregister(onecclComm_t comm, void *handle);
 

@@ -28,6 +28,7 @@ readonly STAGES=(
     archives
     crates
     launchers
+    wheel
     ze_driver
     level_zero
     sycl

@@ -46,8 +46,8 @@ def copy_standard_library(folder: Path) -> str:
     return "rust (the standard library): MIT OR Apache-2.0"
 
 
-def copy_crates(features: str, folder: Path) -> list[str]:
-    linked = crates.linked([crates.LIBRARY, crates.COMMAND], features)
+def copy_crates(roots: list[str], features: str, folder: Path) -> list[str]:
+    linked = crates.linked(roots, features)
     index = []
     for package in crates.packages(f"--filter-platform={rustc('host-tuple')}"):
         if package["source"] and (package["name"], package["version"]) in linked:
@@ -62,11 +62,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--features", required=True, help="all those of the build")
+    parser.add_argument("--also", nargs="*", default=[], help="more packages")
     options = parser.parse_args()
+    roots = [crates.LIBRARY, crates.COMMAND, *options.also]
 
     copy([crates.ROOT / "LICENSE"], options.folder)
     folder = options.folder / "dependencies"
-    index = [copy_standard_library(folder), *copy_crates(options.features, folder)]
+    index = [
+        copy_standard_library(folder),
+        *copy_crates(roots, options.features, folder),
+    ]
     (folder / "INDEX").write_text("\n".join(index) + "\n")
 
 

@@ -1,0 +1,118 @@
+//! DLPack. A capsule is held and never consumed, so its own destructor gives the tensor back.
+
+use std::ffi::c_void;
+use std::slice;
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyDict};
+
+use super::{Array, Owner, strided};
+use crate::element::Element;
+use crate::error::invalid;
+
+const MAJOR_VERSION: u32 = 1;
+/// The CPU's own, and what CUDA and ROCm have pinned.
+const HOST_DEVICES: [i32; 3] = [1, 3, 11];
+/// A result written to a copy would be lost, so the flag for one counts as read-only.
+const READ_ONLY_OR_COPIED: u64 = 0b11;
+
+#[repr(C)]
+struct Tensor {
+    data: *mut u8,
+    device_type: i32,
+    device_id: i32,
+    dimensions: i32,
+    code: u8,
+    bits: u8,
+    lanes: u16,
+    shape: *const i64,
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+#[repr(C)]
+struct Versioned {
+    major: u32,
+    minor: u32,
+    manager: *mut c_void,
+    deleter: *mut c_void,
+    flags: u64,
+    tensor: Tensor,
+}
+
+/// `None` if `object` is no capsule, and cannot make one.
+pub fn borrow(object: &Bound<'_, PyAny>, role: &str) -> PyResult<Option<Array>> {
+    let capsule = match object.cast::<PyCapsule>() {
+        Ok(capsule) => capsule.clone(),
+        Err(_) => match object.getattr_opt("__dlpack__")? {
+            Some(export) => request(&export)?.cast_into()?,
+            None => return Ok(None),
+        },
+    };
+    let (tensor, is_writable) = open(&capsule, role)?;
+    if !HOST_DEVICES.contains(&tensor.device_type) {
+        return Err(invalid(format!("{role} is not in host memory (DLPack device {})", tensor.device_type)));
+    }
+    let bits = usize::from(tensor.bits) * usize::from(tensor.lanes);
+    let element = Element::of_dlpack(tensor.code, bits).ok_or_else(|| {
+        PyTypeError::new_err(format!("{role} has elements of DLPack type {} and {bits} bits", tensor.code))
+    })?;
+    let bytes = tensor.contiguous_elements().ok_or_else(|| strided(role))? * (bits / 8);
+    let address = tensor.data.wrapping_add(tensor.byte_offset as usize);
+    Ok(Some(Array::new(address, bytes, element, is_writable, Owner::Capsule(capsule.into_any().unbind()))))
+}
+
+/// Asks for the versioned form, the only one that can say that it is read-only.
+fn request<'py>(export: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let keywords = PyDict::new(export.py());
+    keywords.set_item("max_version", (MAJOR_VERSION, 0))?;
+    match export.call((), Some(&keywords)) {
+        Err(error) if error.is_instance_of::<PyTypeError>(export.py()) => export.call0(),
+        answer => answer,
+    }
+}
+
+/// The tensor, and whether it may be written.
+fn open<'a>(capsule: &'a Bound<'_, PyCapsule>, role: &str) -> PyResult<(&'a Tensor, bool)> {
+    let named = |name| capsule.is_valid_checked(Some(name)).then(|| capsule.pointer_checked(Some(name)));
+    if let Some(pointer) = named(c"dltensor") {
+        // SAFETY: a capsule of this name owns a `DLManagedTensor`, which starts with its tensor.
+        return Ok((unsafe { pointer?.cast().as_ref() }, true));
+    }
+    let Some(pointer) = named(c"dltensor_versioned").transpose()? else {
+        return Err(PyTypeError::new_err(format!("{role} is a capsule, but holds no unused DLPack tensor")));
+    };
+    // SAFETY: every version starts with its number.
+    match unsafe { pointer.cast::<u32>().read() } {
+        MAJOR_VERSION => {
+            // SAFETY: this is the layout of that version.
+            let managed: &Versioned = unsafe { pointer.cast().as_ref() };
+            Ok((&managed.tensor, managed.flags & READ_ONLY_OR_COPIED == 0))
+        }
+        other => Err(PyTypeError::new_err(format!("{role} has DLPack version {other}, not {MAJOR_VERSION}"))),
+    }
+}
+
+impl Tensor {
+    /// `None` if it has gaps, or is not in C order.
+    fn contiguous_elements(&self) -> Option<usize> {
+        let list = |values: *const i64| match values.is_null() {
+            true => &[],
+            // SAFETY: each list that the tensor has holds a value for each dimension.
+            false => unsafe { slice::from_raw_parts(values, self.dimensions as usize) },
+        };
+        let (shape, strides) = (list(self.shape), list(self.strides));
+        if shape.contains(&0) {
+            return Some(0);
+        }
+        let mut elements = 1;
+        for (axis, &length) in shape.iter().enumerate().rev() {
+            if length > 1 && strides.get(axis).is_some_and(|&stride| stride != elements) {
+                return None;
+            }
+            elements = length.checked_mul(elements)?;
+        }
+        usize::try_from(elements).ok()
+    }
+}

@@ -1,0 +1,60 @@
+//! Another library's memory, borrowed with no copy.
+
+mod buffer;
+mod dlpack;
+
+use std::ptr;
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+
+use crate::element::Element;
+use crate::error::invalid;
+
+/// Contiguous elements, which stay in place until this is dropped.
+pub struct Array {
+    pub memory: *mut [u8],
+    pub element: Element,
+    is_writable: bool,
+    _owner: Owner,
+}
+
+#[allow(dead_code, reason = "they are held to be dropped")]
+enum Owner {
+    Buffer(buffer::View),
+    Capsule(Py<PyAny>),
+}
+
+// SAFETY: only the engine follows the pointer, and each owner attaches to Python to let go.
+unsafe impl Send for Array {}
+// SAFETY: as above.
+unsafe impl Sync for Array {}
+
+impl Array {
+    /// Borrows `object`, which errors call `role`.
+    pub fn borrow(object: &Bound<'_, PyAny>, role: &str) -> PyResult<Self> {
+        if buffer::is_offered_by(object) {
+            // JAX, for one, has a buffer for only some of its types.
+            return buffer::borrow(object, role)
+                .or_else(|refusal| dlpack::borrow(object, role).ok().flatten().ok_or(refusal));
+        }
+        dlpack::borrow(object, role)?.ok_or_else(|| match object.get_type().name() {
+            Ok(name) => PyTypeError::new_err(format!(
+                "{role} is of type {name}, which has neither the buffer protocol nor DLPack"
+            )),
+            Err(error) => error,
+        })
+    }
+
+    fn new(address: *mut u8, bytes: usize, element: Element, is_writable: bool, owner: Owner) -> Self {
+        Self { memory: ptr::slice_from_raw_parts_mut(address, bytes), element, is_writable, _owner: owner }
+    }
+
+    pub fn check_writable(&self, role: &str) -> PyResult<()> {
+        if self.is_writable { Ok(()) } else { Err(invalid(format!("{role} is read-only"))) }
+    }
+}
+
+fn strided(role: &str) -> PyErr {
+    invalid(format!("{role} is not contiguous in C order: pass a contiguous copy"))
+}

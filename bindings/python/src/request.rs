@@ -1,0 +1,118 @@
+//! Calls in flight, and the arrays that they keep in place.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use oxccl::{RawBuffers, Result};
+use pyo3::prelude::*;
+
+use crate::array::Array;
+use crate::error::{invalid, raise};
+use crate::signals::{INTERVAL, lock};
+
+/// In the order of dropping: the request waits for the engine to let go of the arrays.
+pub struct Pending {
+    request: oxccl::Request<RawBuffers>,
+    _arrays: [Option<Array>; 2],
+}
+
+impl Pending {
+    pub fn new(request: oxccl::Request<RawBuffers>, arrays: [Option<Array>; 2]) -> Self {
+        Self { request, _arrays: arrays }
+    }
+
+    /// The outcome, if it is known already.
+    pub fn outcome(&self) -> Option<Result<()>> {
+        self.request.outcome()
+    }
+
+    /// The outcome, or `None` after `timeout`. It fails only if a signal's handler raises.
+    pub fn wait(&self, py: Python<'_>, timeout: Duration) -> PyResult<Option<Result<()>>> {
+        if let Some(outcome) = self.outcome() {
+            return Ok(Some(outcome));
+        }
+        let start = Instant::now();
+        loop {
+            let left = timeout.saturating_sub(start.elapsed());
+            let outcome = py.detach(|| self.request.wait_timeout(left.min(INTERVAL)));
+            if outcome.is_some() || left <= INTERVAL {
+                return Ok(outcome);
+            }
+            py.check_signals()?;
+        }
+    }
+}
+
+/// Calls whose requests were dropped too soon. To wait for them would hang the garbage collector.
+static ORPHANS: Mutex<VecDeque<Arc<Pending>>> = Mutex::new(VecDeque::new());
+
+/// Looks at up to `limit` orphans, and lets go of those that have finished.
+pub fn sweep_orphans(_attached: Python<'_>, limit: usize) {
+    let orphans = lock(&ORPHANS).len();
+    for _ in 0..limit.min(orphans) {
+        // An array's release can run any Python code, so none is dropped under the lock.
+        let Some(orphan) = lock(&ORPHANS).pop_front() else { return };
+        if orphan.outcome().is_none() {
+            lock(&ORPHANS).push_back(orphan);
+        }
+    }
+}
+
+/// A call that runs in the background. It goes on if this is dropped.
+#[pyclass(frozen, module = "oxccl")]
+pub struct Request {
+    /// Until the outcome has been seen.
+    pending: Mutex<Option<Arc<Pending>>>,
+    outcome: OnceLock<Result<()>>,
+}
+
+impl Request {
+    pub fn new(pending: Pending) -> Self {
+        Self { pending: Mutex::new(Some(Arc::new(pending))), outcome: OnceLock::new() }
+    }
+
+    fn settle(&self, py: Python<'_>, timeout: Duration) -> PyResult<Option<&Result<()>>> {
+        let pending = lock(&self.pending).clone();
+        if let Some(pending) = pending
+            && let Some(outcome) = pending.wait(py, timeout)?
+        {
+            self.outcome.get_or_init(|| outcome);
+            lock(&self.pending).take();
+        }
+        Ok(self.outcome.get())
+    }
+}
+
+#[pymethods]
+impl Request {
+    /// Waits for the call and raises its error, if any. Returns False if `timeout` seconds pass first.
+    ///
+    /// The call goes on after a timeout or Ctrl-C, and can be waited for again.
+    #[pyo3(signature = (timeout = None))]
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<bool> {
+        let outcome = self.settle(py, seconds(timeout)?)?;
+        Ok(outcome.cloned().transpose().map_err(raise)?.is_some())
+    }
+
+    /// Whether the call has finished, well or badly.
+    fn done(&self, py: Python<'_>) -> PyResult<bool> {
+        Ok(self.settle(py, Duration::ZERO)?.is_some())
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        if let Some(orphan) = lock(&self.pending).take().filter(|pending| pending.outcome().is_none()) {
+            lock(&ORPHANS).push_back(orphan);
+        }
+    }
+}
+
+/// `None` and infinity are for ever.
+pub fn seconds(timeout: Option<f64>) -> PyResult<Duration> {
+    match timeout.unwrap_or(f64::INFINITY) {
+        seconds if seconds >= 0.0 => Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)),
+        _ => Err(invalid("the timeout must be zero or more seconds, or None")),
+    }
+}

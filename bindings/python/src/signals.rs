@@ -1,0 +1,39 @@
+//! Waits that Ctrl-C can end.
+
+use std::panic;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use pyo3::prelude::*;
+
+use crate::error::raise;
+
+/// How often a wait takes the GIL to run signal handlers.
+pub const INTERVAL: Duration = Duration::from_millis(50);
+
+/// Does `work`, which cannot be polled, on another thread. If a handler raises, `abort` ends it.
+pub fn interruptibly<T: Send + 'static>(
+    py: Python<'_>,
+    work: impl FnOnce() -> oxccl::Result<T> + Send + 'static,
+    abort: impl Fn(),
+) -> PyResult<T> {
+    let (finishing, mut finished) = mpsc::channel::<()>();
+    let worker = thread::Builder::new().name("oxccl-wait".into()).spawn(move || {
+        let _finishing = finishing;
+        work()
+    })?;
+    loop {
+        let finished = &mut finished;
+        if py.detach(move || finished.recv_timeout(INTERVAL)) != Err(RecvTimeoutError::Timeout) {
+            return worker.join().unwrap_or_else(|panic| panic::resume_unwind(panic)).map_err(raise);
+        }
+        py.check_signals().inspect_err(|_| abort())?;
+    }
+}
+
+/// Locks a mutex whose contents stay sound even if a holder panicked.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,141 @@
+"""What `torch.distributed` raises, and how a job starts again."""
+
+import os
+import signal
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import PATIENCE, eventually, in_group, on_processes, torchrun
+
+import oxccl
+
+MOMENT = timedelta(milliseconds=200)
+
+
+def wait_for_the_end():
+    with pytest.raises(oxccl.Error):
+        dist.recv(torch.ones(1), 0)
+
+
+def test_bad_arguments_leave_the_group_usable():
+    @in_group(2)
+    def _(_rank):
+        one = torch.ones(1)
+        for call, error, message in [
+            (lambda: dist.all_reduce(one, dist.ReduceOp.BAND), ValueError, "op and is for integers"),
+            (lambda: dist.all_reduce(one.bool(), dist.ReduceOp.AVG), TypeError, "not defined for bool"),
+            (lambda: dist.all_reduce(one.to("meta")), ValueError, "tensors on cpu, not on meta"),
+            (lambda: dist.all_gather([one], one), ValueError, "1 tensors, but the group has 2 ranks"),
+            (lambda: dist.all_to_all_single(one, one), ValueError, "1 rows do not divide"),
+            (lambda: dist.broadcast(one.to_sparse(), 0), ValueError, "dense tensors"),
+            (lambda: dist.isend(one, group_dst=2), ValueError, "peer 2 is not among"),
+            (lambda: dist.new_group(pg_options="fast"), TypeError, "a dict of settings"),
+        ]:
+            with pytest.raises(error, match=message):
+                call()
+        dist.all_reduce(one)
+        assert one == 2
+
+
+def test_a_disagreement_reaches_the_work_and_its_future():
+    @in_group(2)
+    def _(rank):
+        work = dist.all_reduce(torch.ones(rank + 1), async_op=True)
+        with pytest.raises(RuntimeError, match="ranks disagree"):
+            work.get_future().wait()
+        with pytest.raises(oxccl.MismatchError, match=r"count=1.*count=2|count=2.*count=1"):
+            work.wait()
+        assert work.is_completed() and isinstance(work.exception(), oxccl.MismatchError)
+
+
+def test_a_death_reaches_ddp():
+    @in_group(2, exit_codes=[0, -signal.SIGKILL])
+    def _(rank):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        loss = model(torch.ones(2)).sum()
+        dist.barrier()
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(RuntimeError, match="rank 1 died"):
+            loss.backward()
+
+
+def shorten_and_reduce():
+    dist.group.WORLD.set_timeout(MOMENT)
+    dist.all_reduce(torch.ones(1))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (shorten_and_reduce, "after 200 ms .* waiting for rank 1"),
+        (lambda: dist.group.WORLD.monitored_barrier(MOMENT), "after 200 ms .* waiting for rank 1"),
+        (lambda: dist.group.WORLD.monitored_barrier(timedelta(0)), "after 1 ms .* waiting for rank 1"),
+        (lambda: dist.group.WORLD.barrier(timeout=MOMENT).wait(), "after 0.2 s in a collective"),
+        (lambda: dist.new_group(timeout=MOMENT), "set-up timed out after 0.2 s, waiting for rank 1"),
+    ],
+)
+def test_timeouts(call, message):
+    @in_group(2)
+    def _(rank):
+        if rank == 1:
+            return wait_for_the_end()
+        with pytest.raises(oxccl.TimeoutError, match=message):
+            call()
+
+
+def test_a_wait_that_times_out_can_be_repeated():
+    @in_group(2)
+    def _(rank):
+        if rank == 1:
+            dist.recv(torch.ones(1), 0)
+        work = dist.barrier(async_op=True)
+        if rank == 0:
+            with pytest.raises(oxccl.TimeoutError, match="the call goes on"):
+                work.wait(MOMENT)
+            dist.send(torch.ones(1), 1)
+        assert work.wait()
+
+
+def test_abort_fails_pending_work_on_every_rank():
+    @in_group(2)
+    def _(rank):
+        if rank == 0:
+            dist.recv(torch.ones(1), 1)
+            dist.distributed_c10d._abort_process_group()
+            return
+        works = [dist.barrier(async_op=True), dist.irecv(torch.ones(1), 0)]
+        dist.isend(torch.ones(1), 0)
+        for work in works:
+            eventually(work.is_completed)
+            with pytest.raises(oxccl.AbortedError, match="rank 0 aborted"):
+                work.wait()
+
+
+def test_a_store_may_hold_the_keys_of_failed_and_finished_groups(tmp_path):
+    def start(rank, timeout):
+        store = dist.FileStore(str(tmp_path / "store"), -1)
+        dist.init_process_group("oxccl", store=store, rank=rank, world_size=3, timeout=timeout)
+
+    for lonely in 0, 2:
+
+        @on_processes(1)
+        def _(_rank, rank=lonely):
+            with pytest.raises(oxccl.TimeoutError):
+                start(rank, MOMENT)
+
+    @on_processes(3)
+    def _(rank):
+        for _ in range(3):
+            start(rank, timedelta(seconds=PATIENCE))
+            dist.all_reduce(total := torch.ones(1))
+            assert total == 3
+            dist.destroy_process_group()
+
+
+def test_torchrun_resumes_a_job_that_never_imports_oxccl(tmp_path):
+    output = torchrun(tmp_path, "--max-restarts=1", Path(__file__).with_name("resuming_job.py"))
+    assert output.splitlines() == ["from step 0", "from step 3", "total 64"]

@@ -1,0 +1,101 @@
+"""Sends and receives through `torch.distributed`."""
+
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import in_group
+
+import oxccl
+
+LARGE = 1 << 21
+TRANSPORTS = pytest.mark.parametrize(
+    "settings", [{}, {"transport": "tcp", "iface": "lo"}], ids=["shm", "tcp"]
+)
+
+
+@TRANSPORTS
+def test_a_ring_in_one_batch(settings):
+    @in_group(3, pg_options=settings)
+    def _(rank):
+        peers = [(rank + 1) % 3, (rank - 1) % 3, rank]
+        inboxes = [torch.zeros(2, LARGE // 2).t() for _ in peers]
+        sends = [dist.P2POp(dist.isend, torch.full((LARGE,), rank + 1.0), peer) for peer in peers]
+        receives = [dist.P2POp(dist.irecv, inbox, peer) for inbox, peer in zip(inboxes, peers, strict=True)]
+        for work in dist.batch_isend_irecv(sends + receives):
+            work.wait()
+        assert all(inbox.eq(peer + 1).all() for inbox, peer in zip(inboxes, peers, strict=True))
+
+
+@TRANSPORTS
+def test_tags_pair_out_of_order_and_equal_tags_in_order(settings):
+    @in_group(2, pg_options=settings)
+    def _(rank):
+        messages = [
+            (7, torch.arange(LARGE)),
+            (7, torch.tensor(True)),
+            (0, torch.empty(0)),
+            (3, torch.tensor([2j])),
+        ]
+        if rank == 0:
+            for work in [dist.isend(tensor, 1, tag=tag) for tag, tensor in messages]:
+                work.wait()
+            dist.send_object_list(["text"], 1)
+        else:
+            for tag, tensor in [messages[index] for index in (3, 0, 2, 1)]:
+                dist.recv(inbox := torch.zeros_like(tensor), 0, tag=tag)
+                assert torch.equal(inbox, tensor)
+            dist.recv_object_list(objects := [None], 0)
+            assert objects == ["text"]
+
+
+def test_receives_from_any_rank_outlast_senders_that_leave():
+    @in_group(4)
+    def _(rank):
+        if rank in (1, 2):
+            dist.send(torch.tensor(rank), 0)
+        elif rank == 0:
+            inbox = torch.tensor(0)
+            assert sorted((dist.recv(inbox), inbox.item()) for _ in range(2)) == [(1, 1), (2, 2)]
+            with pytest.raises(oxccl.RankLostError, match="every other rank has left"):
+                dist.recv(inbox)
+
+
+@TRANSPORTS
+def test_a_receive_goes_on_during_a_collective(settings):
+    @in_group(2, pg_options=settings)
+    def _(rank):
+        data = torch.full((LARGE,), rank)
+        future = dist.irecv(data).get_future() if rank == 0 else None
+        dist.barrier()
+        if rank == 1:
+            dist.send(data, 0)
+        dist.barrier()
+        assert rank == 1 or future.wait()[0].eq(1).all()
+        dist.barrier()
+
+
+def test_a_wrong_length_fails_only_that_receive():
+    @in_group(2)
+    def _(rank):
+        if rank == 0:
+            dist.send(torch.ones(2), 1)
+            dist.send(torch.ones(3), 1)
+        else:
+            with pytest.raises(oxccl.MismatchError, match="sent 8 bytes with tag 0, but rank 1 expects 12"):
+                dist.recv(torch.zeros(3), 0)
+            dist.recv(inbox := torch.zeros(3), 0)
+            assert inbox.eq(1).all()
+
+
+@pytest.mark.parametrize(("call", "words"), [(dist.recv, "recv from"), (dist.send, "send to")])
+def test_timeouts(call, words):
+    @in_group(2)
+    def _(rank):
+        if rank == 0:
+            dist.group.WORLD.set_timeout(timedelta(milliseconds=100))
+            with pytest.raises(oxccl.TimeoutError, match=f"after 0.1 s in {words} rank 1 with tag 5"):
+                call(torch.ones(LARGE), 1, tag=5)
+            dist.group.WORLD.set_timeout(timedelta(minutes=2))
+        dist.barrier()

@@ -5,7 +5,7 @@ use oxccl_backend::Reuse;
 use super::executor::Executor;
 use super::loans::ON_DEVICE;
 use super::{Channel, Context};
-use crate::algorithms::{self, Algorithm, Plan, Step, Steps, Task};
+use crate::algorithms::{self, Algorithm, Kind, Plan, Step, Steps, Task};
 use crate::call::{Call, Signature};
 
 /// A call this short has its rounds written together, since no other track has to wait long for it.
@@ -73,7 +73,11 @@ impl Program {
     #[inline(always)]
     fn begin(&mut self, call: &Call, loan: u64, executor: &mut Executor, context: &Context) {
         self.unspent_messages = self.plan.rounds;
-        let reuse = if call.output.bytes >= context.cache_share { Reuse::Late } else { Reuse::Soon };
+        // Between two ranks, the lines to write were just read, and to stream would only evict them first.
+        let is_cached =
+            context.size == 2 && call.in_place && call.kind == Kind::AllReduce && !self.plan.lends;
+        let streams = call.output.bytes >= context.cache_share && !is_cached;
+        let reuse = if streams { Reuse::Late } else { Reuse::Soon };
         let unlent = if call.device.is_some() { ON_DEVICE } else { 0 };
         executor.begin(call, self.plan.tier, reuse, if self.plan.lends { loan } else { unlent });
     }

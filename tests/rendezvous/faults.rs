@@ -66,6 +66,23 @@ fn the_wrong_secret_is_turned_away_and_harms_nobody() {
 }
 
 #[test]
+fn a_listener_whose_proof_was_wrong_is_never_heard_again() {
+    use super::super::{Meeting, network, search::Search};
+    let (id, settings) = (&UniqueId::local().unwrap(), &Settings::default());
+    let meeting = Meeting { id, rank: 1, size: 2, settings, deadline: Deadline::after(PATIENT), abort: None };
+    let name = network::socket_name(id, 0);
+    let listener = network::listen_locally(&name).unwrap().unwrap();
+    let mut search = Search::new(meeting, 0, name, Vec::new());
+    assert!(search.poll().unwrap().is_none());
+    let impostor = oxccl_tcp::net::accept(&listener).unwrap().unwrap();
+    // A challenge, a proof and an answer, all empty.
+    (&impostor).write_all(&[1, 0, 0, 0, 0].repeat(3)).unwrap();
+    assert!(search.poll().unwrap().is_none());
+    assert_fails(&search.poll(), ErrorKind::Mismatch, "does not hold the id's secret");
+    assert!(search.poll().unwrap().is_none());
+}
+
+#[test]
 fn a_port_that_another_program_holds_is_named_on_both_sides() {
     let other = TcpListener::bind((LOOPBACK, 0)).unwrap();
     let port = other.local_addr().unwrap().port();

@@ -144,6 +144,10 @@ impl Search {
             let outcome = self.advance(index);
             let pause = self.pause(index);
             let route = &mut self.routes[index];
+            if outcome.is_err() {
+                // Or a later poll could take the next frame of one that has proved nothing for the answer.
+                route.call = None;
+            }
             let cause = match outcome {
                 Ok(None) => continue,
                 Ok(Some(answer)) => {
@@ -162,7 +166,6 @@ impl Search {
             let is_crowded = matches!(cause.kind(), UnexpectedEof | ConnectionReset) && route.was_open
                 || cause.kind() == WouldBlock;
             route.failures = route.failures.saturating_add(u32::from(!is_crowded));
-            route.call = None;
             (route.pause, route.last_failure) = (pause, Some(cause));
         }
         Ok(None)

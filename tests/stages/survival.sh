@@ -39,7 +39,7 @@ stage_fuzz() {
     command -v cargo-fuzz >/dev/null ||
         cargo install --locked --debug --root "$TOOLS/cargo-fuzz" cargo-fuzz@0.13.2 || missing cargo-fuzz
     for name in $(cargo fuzz list); do
-        OXCCL_LOG=off cargo +nightly fuzz run --dev --target-dir "$TARGET/fuzz" "$name" -- -dict=fuzz/words.dict \
+        OXCCL_LOG=off cargo +nightly fuzz run --target-dir "$TARGET/fuzz" "$name" -- -dict=fuzz/words.dict \
             -max_total_time="$TEST_FUZZ_SECONDS" -max_len=8192 -len_control=5 -timeout=10 -malloc_limit_mb=16
     done
 }

@@ -12,6 +12,11 @@ use oxccl_backend::{Device, Result, error};
 
 pub(crate) use oxccl_cpu::{Cpu as Host, Isa, last_level_cache_bytes};
 
+#[cfg(feature = "level-zero")]
+pub use oxccl_level_zero as level_zero;
+#[cfg(feature = "opencl")]
+pub use oxccl_opencl as opencl;
+
 use crate::Settings;
 
 /// The transports between hosts. Unless one is named, those that are `automatic` are tried in order.

@@ -2,9 +2,10 @@
 
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::{fmt, thread};
+use std::{fmt, mem, thread};
 
 use oxccl_backend::{DataType, Device, MemoryKind, Region, Result, Reuse, error};
+use oxccl_shm::process::Generation;
 
 use crate::buffer::Span;
 use crate::{Buffer, BufferMut, Element};
@@ -25,6 +26,7 @@ pub struct DeviceBuffer<T> {
     region: Region,
     device: Arc<dyn Device>,
     len: usize,
+    generation: Generation,
     element: PhantomData<T>,
 }
 
@@ -35,7 +37,13 @@ impl<T: Element> DeviceBuffer<T> {
         let bytes =
             bytes.ok_or_else(|| error!(OutOfMemory, "cannot allocate {len} elements of {}", T::DATA_TYPE))?;
         let region = device.allocate(kind, bytes.max(1))?;
-        Ok(Self { region, device: Arc::clone(device), len, element: PhantomData })
+        Ok(Self {
+            region,
+            device: Arc::clone(device),
+            len,
+            generation: Generation::current(),
+            element: PhantomData,
+        })
     }
 
     /// A copy of `values` in the device's own memory.
@@ -123,6 +131,15 @@ impl<T: Element> Buffer for DeviceBuffer<T> {
 impl<T: Element> BufferMut for DeviceBuffer<T> {
     fn span_mut(&mut self) -> (Span, DataType) {
         self.span()
+    }
+}
+
+impl<T> Drop for DeviceBuffer<T> {
+    /// A forked child must not close its parent's device.
+    fn drop(&mut self) {
+        if !self.generation.is_current() {
+            mem::forget(Arc::clone(&self.device));
+        }
     }
 }
 

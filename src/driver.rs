@@ -33,8 +33,15 @@ pub(crate) struct Driver {
     has_mail: AtomicBool,
     /// Threads asleep on the bell, or about to be.
     sleepers: AtomicU32,
+    waiting_callers: Arc<AtomicU32>,
     spin: Duration,
     closing: AtomicBool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Poller {
+    Caller,
+    Background,
 }
 
 type Hold<'a> = Option<MutexGuard<'a, Engine>>;
@@ -43,6 +50,7 @@ impl Driver {
     pub fn new(engine: Engine, spin: Duration) -> Self {
         Self {
             segment: Arc::clone(&engine.context.segment),
+            waiting_callers: Arc::clone(&engine.context.waiting_callers),
             engine: Mutex::new(engine),
             inbox: Mutex::default(),
             has_mail: AtomicBool::new(false),
@@ -69,7 +77,7 @@ impl Driver {
             }
             None => self.post(job),
         }
-        self.drive(hold, self.spin, |_| completion.is_done());
+        self.drive(hold, Poller::Caller, |_| completion.is_done());
         self.outcome(&completion)
     }
 
@@ -85,7 +93,7 @@ impl Driver {
 
     pub fn wait(&self, completion: &Completion) -> Result<()> {
         if !completion.is_done() {
-            self.drive(None, self.spin, |_| completion.is_done());
+            self.drive(None, Poller::Caller, |_| completion.is_done());
         }
         self.outcome(completion)
     }
@@ -93,7 +101,7 @@ impl Driver {
     /// Drives for about `patience`, and for one poll at least.
     pub fn wait_timeout(&self, completion: &Completion, patience: Duration) {
         let start = Instant::now();
-        self.drive(None, self.spin, |_| completion.is_done() || start.elapsed() >= patience);
+        self.drive(None, Poller::Caller, |_| completion.is_done() || start.elapsed() >= patience);
     }
 
     /// Polls once, unless another thread is polling. Returns whether the engine is known to be idle.
@@ -107,7 +115,7 @@ impl Driver {
 
     /// Waits until no job is left.
     pub fn flush(&self) -> Result<()> {
-        self.drain(self.spin);
+        self.drain(Poller::Caller);
         self.segment.check()
     }
 
@@ -124,24 +132,28 @@ impl Driver {
         if completion.succeeded() { Ok(()) } else { self.segment.check() }
     }
 
-    fn drain(&self, spin: Duration) {
-        self.drive(None, spin, |engine| engine.is_some_and(|engine| self.is_idle(engine)));
+    fn drain(&self, poller: Poller) {
+        self.drive(None, poller, |engine| engine.is_some_and(|engine| self.is_idle(engine)));
     }
 
     fn is_idle(&self, engine: &Engine) -> bool {
         engine.is_idle() && !self.has_mail.load(Ordering::Acquire)
     }
 
-    /// Polls until `is_done`: busily at first, then yielding the core, and after `spin` with sleeps.
+    /// Polls until `is_done`: busily at first, then yielding the core, and at last with sleeps.
     #[inline(always)]
-    fn drive<'a>(&'a self, mut hold: Hold<'a>, spin: Duration, is_done: impl Fn(Option<&Engine>) -> bool) {
-        let (mut idle_polls, mut yielding_since) = (0, None);
+    fn drive<'a>(&'a self, mut hold: Hold<'a>, poller: Poller, is_done: impl Fn(Option<&Engine>) -> bool) {
+        let spin = if poller == Poller::Caller { self.spin } else { self.spin.min(BACKGROUND_SPIN) };
+        let (mut idle_polls, mut yielding_since, mut is_counted) = (0, None, false);
         loop {
             if hold.is_none() {
                 hold = self.engine.try_lock().ok();
             }
             let progress = hold.as_mut().map_or(Progress::Blocked, |engine| self.turn(engine));
             if is_done(hold.as_deref()) {
+                if is_counted {
+                    self.waiting_callers.fetch_sub(1, Ordering::Relaxed);
+                }
                 return self.leave(hold);
             }
             if progress == Progress::Finished {
@@ -154,6 +166,9 @@ impl Driver {
                 std::hint::spin_loop();
             } else if !moved {
                 self.let_go(hold.take());
+                if poller == Poller::Caller && !mem::replace(&mut is_counted, true) {
+                    self.waiting_callers.fetch_add(1, Ordering::Relaxed);
+                }
                 let waited = yielding_since.get_or_insert_with(Instant::now).elapsed();
                 if waited < spin {
                     thread::yield_now();
@@ -253,7 +268,7 @@ impl Background {
             loop {
                 // Read first: calls in streams that were posted before it was set must still be made.
                 let is_closing = theirs.closing.load(Ordering::Acquire);
-                theirs.drain(theirs.spin.min(BACKGROUND_SPIN));
+                theirs.drain(Poller::Background);
                 if is_closing {
                     break;
                 }

@@ -65,7 +65,8 @@ mod window;
 mod wire;
 mod words;
 
-pub use backends::{BackendInfo, backends, device_backends, devices, fabric_providers, interfaces};
+// Which backends' own types this has depends on the features.
+pub use backends::*;
 pub use batch::Batch;
 pub use buffer::{Buffer, BufferMut, Buffers, Input, RawBuffers, Untyped};
 pub use communicator::{Communicator, Joining, Shrunk};
@@ -77,10 +78,6 @@ pub use launch::Launcher;
 pub use memory::SharedBuffer;
 pub use operation::Operation;
 pub use oxccl_backend::{self as backend, DataType, Error, ErrorKind, Result};
-#[cfg(feature = "level-zero")]
-pub use oxccl_level_zero as level_zero;
-#[cfg(feature = "opencl")]
-pub use oxccl_opencl as opencl;
 pub use request::{Failed, Request};
 pub use settings::Settings;
 pub use turn::Turn;

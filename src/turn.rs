@@ -1,9 +1,10 @@
 //! Calls that take their place in an application's stream of work on a device.
 
-use std::fmt;
 use std::sync::Arc;
+use std::{fmt, mem};
 
 use oxccl_backend::{Device, Hold, Result, Stream};
+use oxccl_shm::process::Generation;
 
 use crate::request::{Cargo, Flight};
 use crate::{Buffers, Communicator, Operation, RawBuffers, Request};
@@ -11,18 +12,34 @@ use crate::{Buffers, Communicator, Operation, RawBuffers, Request};
 /// A place in a [`Stream`]. The calls that are made in it run side by side, after the work that the stream
 /// had when it was taken. Later work waits until they have finished or failed, and the turn and its
 /// clones have been dropped.
+///
+/// Threads that share a stream and a communicator must make their calls in the order of their turns.
 #[derive(Clone)]
 pub struct Turn(pub(crate) Arc<Place>);
 
 pub(crate) struct Place {
     pub hold: Box<dyn Hold>,
     pub device: Arc<dyn Device>,
+    generation: Generation,
+}
+
+impl Drop for Turn {
+    /// A forked child must not let its parent's stream go.
+    fn drop(&mut self) {
+        if !self.0.generation.is_current() {
+            mem::forget(Arc::clone(&self.0));
+        }
+    }
 }
 
 impl Turn {
     /// Takes the place at the end of `stream`. It never blocks.
     pub fn take(stream: &dyn Stream) -> Result<Self> {
-        Ok(Self(Arc::new(Place { hold: stream.hold()?, device: stream.device() })))
+        Ok(Self(Arc::new(Place {
+            hold: stream.hold()?,
+            device: stream.device(),
+            generation: Generation::current(),
+        })))
     }
 }
 

@@ -197,7 +197,13 @@ impl Communicator {
             for (rank, listing) in self.all_gather_values(Purpose::RegisterWindow, own)?.iter().enumerate() {
                 on_devices.push(match (device, neighbours.binary_search(&rank)) {
                     (Some(device), Ok(seat)) if !listing.is_empty() => driver.with_engine(|engine| {
-                        engine.context.devices.sharing.borrow(device, listing, (rank, seat), &driver.segment)
+                        engine.context.devices.sharing.borrow(
+                            device,
+                            listing,
+                            (rank, seat),
+                            &driver.segment,
+                            self.settings().timeout,
+                        )
                     })?,
                     _ => None,
                 });

@@ -123,6 +123,7 @@ impl Communicator {
             devices: Devices::new(Arc::clone(&keeper), settings),
             spins: !spin.is_zero(),
             drowsy: false,
+            waiting_callers: Arc::default(),
             warn_after: settings.warn_after,
             recorder: Recorder::open(settings, name, rank, size),
         };

@@ -120,6 +120,7 @@ impl Communicator {
 
     /// Checks a call's arguments, and does nothing else.
     pub fn check(&self, operation: Operation<'_>, mut buffers: impl Buffers) -> Result<()> {
+        self.driver()?;
         Call::new(operation, buffers.describe(), self.rank, self.size).map(drop)
     }
 

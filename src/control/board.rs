@@ -34,6 +34,8 @@ pub(crate) struct News {
     /// Its last answer.
     pub record: Option<Arc<Record>>,
     pub answered_at: Option<Instant>,
+    /// Its kernel has acknowledged the last question.
+    pub is_reachable: bool,
     /// It has not answered lately, so that may be out of date.
     pub is_silent: bool,
     /// When its thread was found to have ended.
@@ -308,7 +310,8 @@ impl Board {
         let is_overdue =
             |link: &Link| link.awaits_answer && link.asked_at.is_some_and(|at| at.elapsed() > OVERDUE);
         let is_silent = index.is_none_or(|index| is_overdue(&self.links[index]));
-        (News { is_silent, ..self.news[peer].clone() }, index != known)
+        let is_reachable = index.is_some_and(|index| self.links[index].is_acknowledged());
+        (News { is_silent, is_reachable, ..self.news[peer].clone() }, index != known)
     }
 
     pub fn note_refusal(&mut self, channel: Channel, call: u64) {

@@ -1,6 +1,7 @@
 //! One control connection, which never blocks.
 
 use std::io::{self, Write};
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -53,6 +54,15 @@ impl Link {
     pub fn send(&mut self, message: &Message) {
         self.outgoing.extend(message.encode());
         self.flush();
+    }
+
+    /// Whether the peer's kernel has all that was sent.
+    pub fn is_acknowledged(&self) -> bool {
+        let mut unacknowledged: libc::c_int = 0;
+        // SAFETY: on a socket, this request writes one `int`.
+        let status =
+            unsafe { libc::ioctl(self.socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut unacknowledged) };
+        status == 0 && unacknowledged == 0 && self.outgoing.is_empty()
     }
 
     pub fn flush(&mut self) {

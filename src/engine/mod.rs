@@ -22,6 +22,7 @@ mod wrap_around;
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use oxccl_backend::{Error, Result, error};
@@ -62,6 +63,8 @@ pub(crate) struct Context {
     /// A wait this long is worth a warning, even if it is allowed.
     pub warn_after: Duration,
     pub recorder: Option<Recorder>,
+    /// The application's threads that have been waiting here for a while.
+    pub waiting_callers: Arc<AtomicU32>,
 }
 
 impl Context {

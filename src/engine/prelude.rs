@@ -4,6 +4,8 @@
 //! buffers, map each other's, and vote on whether all could. On a lane, a sender lists its buffer unasked,
 //! and the receiver gives a verdict.
 
+use std::time::Duration;
+
 use bytemuck::Zeroable;
 use oxccl_backend::Result;
 
@@ -16,6 +18,10 @@ use super::{Channel, Context};
 use crate::algorithms::{Kind, Route};
 use crate::buffer::Span;
 use crate::call::{Call, Signature};
+use crate::log::{Level, log};
+
+/// Fetching a descriptor blocks the engine. If it takes longer, an ordinary wait can say why.
+const FETCH_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Default)]
 enum Stage {
@@ -99,24 +105,25 @@ impl Prelude {
     }
 
     /// Maps what the others have listed, and returns this rank's vote.
-    fn borrow(&mut self, scene: &mut Scene<'_>) -> Result<u8> {
+    fn borrow(&mut self, scene: &mut Scene<'_>) -> u8 {
         let (channel, Context { devices, segment, .. }) = (scene.executor.channel, &mut *scene.context);
-        let Some(device) = scene.call.device().filter(|_| devices.sharing.is_allowed()) else { return Ok(0) };
+        let Some(device) = scene.call.device().filter(|_| devices.sharing.is_allowed()) else { return 0 };
         let ranks = channel.ranks(segment);
         let mut vote = HAS_MAPPED;
         for rank in channel.peers(segment, ranks.clone()) {
             let mut addresses = [std::ptr::null_mut(); 2];
             for (address, listing) in addresses.iter_mut().zip(&self.listings[rank - ranks.start]) {
-                let Some(borrowed) = devices.sharing.borrow(device, listing, (rank, rank), segment)? else {
-                    return Ok(0);
-                };
+                let borrowed = devices.sharing.borrow(device, listing, (rank, rank), segment, FETCH_PATIENCE);
+                let explain =
+                    |cause: &_| log!(Level::Info, "a buffer of rank {rank} is staged this time: {cause}");
+                let Ok(Some(borrowed)) = borrowed.inspect_err(explain) else { return 0 };
                 *address = borrowed.address;
                 vote |= if borrowed.is_unprotected { IS_UNPROTECTED } else { 0 };
                 self.borrowed.push(borrowed);
             }
             scene.executor.mailboxes.note_mapping(rank, addresses);
         }
-        Ok(vote)
+        vote
     }
 
     /// After an exchange: loads the next, or else the call's own program. Returns false if it is to be
@@ -132,14 +139,14 @@ impl Prelude {
         let calls = scene.executor.stamp.digest;
         match (self.stage, scene.executor.channel) {
             (Stage::Listings, _) => {
-                let vote = self.borrow(&mut scene)?;
+                let vote = self.borrow(&mut scene);
                 self.votes.resize(size, vote);
                 let votes = own_block(Span::of(&raw mut self.votes[..]));
                 self.begin(Stage::Votes, votes, scene);
                 return Ok(true);
             }
             (Stage::Proposal, Channel::From(_)) => {
-                let vote = self.borrow(&mut scene)?;
+                let vote = self.borrow(&mut scene);
                 scene.executor.mailboxes.give_verdict(calls, vote);
                 self.votes.push(vote);
             }

@@ -62,8 +62,8 @@ impl Router {
         let transfer = Transfer { peer, ..transfer };
         // SAFETY: by this function's own condition.
         let posted = unsafe { if sends { transport.send(transfer)? } else { transport.receive(transfer)? } };
-        if let Some(slow_links) = slow_links.filter(|_| !matches!(posted, Posted::Busy)) {
-            slow_links.post(transfer, sends, matches!(posted, Posted::Pending));
+        if let Some(slow_links) = slow_links {
+            slow_links.post(transfer, sends, &posted);
         }
         Ok(posted)
     }

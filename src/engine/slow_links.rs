@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use oxccl_backend::transport::{Completion, Transfer};
+use oxccl_backend::transport::{Completion, Posted, Transfer};
 
 use crate::log::{Level, log};
 
@@ -39,12 +39,14 @@ impl SlowLinks {
         !self.pending.is_empty()
     }
 
-    /// Notes a transfer that the transport has accepted.
+    /// Notes an attempt to post a transfer. Its time counts from the first.
     #[cold]
-    pub fn post(&mut self, Transfer { token, peer, bytes, .. }: Transfer, sends: bool, is_pending: bool) {
+    pub fn post(&mut self, Transfer { token, peer, bytes, .. }: Transfer, sends: bool, posted: &Posted) {
         if self.transfers[peer] < WARM_UP {
-            self.transfers[peer] += 1;
-        } else if is_pending {
+            self.transfers[peer] += u8::from(!matches!(posted, Posted::Busy));
+        } else if matches!(posted, Posted::Done) {
+            self.finish(token, Instant::now());
+        } else if self.pending.iter().all(|known| known.token != token) {
             let [last_gap, longest_gap, total_gap] = [Duration::ZERO; 3];
             let posted_at = Instant::now();
             self.pending.push(Pending {
@@ -75,24 +77,24 @@ impl SlowLinks {
     #[cold]
     pub fn after_poll(&mut self, finished: &[Completion]) {
         self.last_poll = Instant::now();
-        for completion in finished {
-            let Some(index) = self.pending.iter().position(|known| known.token == completion.token) else {
-                continue;
-            };
-            let transfer @ Pending { peer, bytes, polls, .. } = self.pending.swap_remove(index);
-            let duration = self.last_poll - transfer.posted_at;
-            if duration > self.limit {
-                let (what, way) = if transfer.sends { ("send", "to") } else { ("receive", "from") };
-                let [duration, last, longest, total] =
-                    [duration, transfer.last_gap, transfer.longest_gap, transfer.total_gap]
-                        .map(|time| time.as_micros() as u64);
-                log!(
-                    Level::Warn,
-                    "slow link: on rank {}, a {what} of {bytes} bytes {way} rank {peer} took {duration} us; \
-                     gaps between polls: last {last} us, longest {longest} us, total {total} us, count {polls}",
-                    self.rank
-                );
-            }
+        finished.iter().for_each(|completion| self.finish(completion.token, self.last_poll));
+    }
+
+    fn finish(&mut self, token: u64, now: Instant) {
+        let Some(index) = self.pending.iter().position(|known| known.token == token) else { return };
+        let transfer @ Pending { peer, bytes, polls, .. } = self.pending.swap_remove(index);
+        let duration = now - transfer.posted_at;
+        if duration > self.limit {
+            let (what, way) = if transfer.sends { ("send", "to") } else { ("receive", "from") };
+            let [duration, last, longest, total] =
+                [duration, transfer.last_gap, transfer.longest_gap, transfer.total_gap]
+                    .map(|time| time.as_micros() as u64);
+            log!(
+                Level::Warn,
+                "slow link: on rank {}, a {what} of {bytes} bytes {way} rank {peer} took {duration} us; \
+                 gaps between polls: last {last} us, longest {longest} us, total {total} us, count {polls}",
+                self.rank
+            );
         }
     }
 }

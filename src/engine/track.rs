@@ -218,6 +218,11 @@ impl Track {
         Ok(is_admitted)
     }
 
+    /// Whether a stream waits for the first job.
+    pub fn holds_stream(&self) -> bool {
+        self.jobs.front().is_some_and(|job| job.hold().is_some())
+    }
+
     /// What holds the first job up, if it is [`Progress::Unheralded`].
     pub fn local_obstacle(&self) -> Blame {
         if self.admission.awaits_turn() { Blame::Stream } else { Blame::Device }

@@ -79,6 +79,8 @@ pub struct Call {
     pub is_meeting: bool,
     /// When the engine took it up.
     pub start: i64,
+    /// When it could go on: later, if it waited for its turn in a stream.
+    pub arrival: i64,
     /// When it ended, or else when its last step did.
     pub end: i64,
     /// How.
@@ -155,6 +157,7 @@ impl Recording {
                 description,
                 is_meeting,
                 start: time,
+                arrival: time,
                 end: time,
                 outcome,
                 steps,
@@ -167,6 +170,9 @@ impl Recording {
         };
         let (start, end) = (call.end, time.max(call.end));
         call.end = end;
+        if event == Event::AwaitStream as u8 {
+            call.arrival = end;
+        }
         if let Some(&(_, name)) = STEPS.iter().find(|(known, _)| *known as u8 == event) {
             let peer = details[1].checked_sub(1).map(|peer| peer as usize);
             call.steps.push(Step { name, start, end, bytes: details[0], peer });

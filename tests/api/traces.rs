@@ -25,7 +25,7 @@ fn record() -> [Vec<u8>; 2] {
     on_two_ranks(&tempfile::tempdir().unwrap().path().join("A New Folder"), |comm| {
         comm.all_reduce(&mut [1f32; 100], Op::Max).unwrap();
         let mut word = [0i64];
-        if comm.rank() == 0 { comm.send(&word, 1) } else { comm.recv(&mut word, 0) }.unwrap();
+        if comm.rank() == 0 { comm.send(word, 1) } else { comm.recv(&mut word, 0) }.unwrap();
         comm.barrier().unwrap();
         comm.all_gather(&mut vec![0u8; 2 + 2 * comm.rank()]).unwrap_err();
     })

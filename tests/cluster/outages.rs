@@ -142,3 +142,20 @@ fn a_rank_that_was_cut_off_learns_that_the_rest_have_shrunk_twice_without_it() {
         job.at("refused", || ());
     });
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_rank_that_is_cut_off_is_not_called_stopped() {
+    job(&[0, 1]).supervise(
+        |rank| {
+            let comm = rank.join_across();
+            comm.barrier().unwrap();
+            rank.pause("cut");
+            comm.set_timeout(Duration::from_millis(500)).unwrap();
+            let error = comm.barrier().unwrap_err();
+            let culprit = format!("waiting for rank {} (its host does not answer", 1 - rank.index);
+            assert!(error.message().contains(&culprit), "{error}");
+        },
+        |job| job.at("cut", || job.hosts().cut(1)),
+    );
+}

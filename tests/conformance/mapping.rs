@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use oxccl::backend::{Device, MemoryKind, Reuse};
 use oxccl::{Communicator, DeviceBuffer, ErrorKind, Op, Operation};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::memory::{LateDevice, Sharing};
 use crate::runner::as_threads;
@@ -120,6 +121,22 @@ fn one_rank_that_cannot_or_will_not_map_makes_all_stage() {
             assert_eq!(buffer.to_vec().unwrap(), vec![0; COUNT]);
         });
     }
+}
+
+#[test]
+fn a_rank_with_no_descriptor_to_spare_stages_until_it_has() {
+    Job::new(2).run(|rank| {
+        let (comm, (late, device)) = (rank.join(), open(Sharing::Full));
+        let mut buffer = DeviceBuffer::new(&device, MemoryKind::Device, COUNT).unwrap();
+        sum(&comm, &mut buffer, 1);
+        setrlimit(Resource::Nofile, Rlimit { current: Some(64), ..getrlimit(Resource::Nofile) }).unwrap();
+        let mut hoard: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
+        // Enough to export with.
+        hoard.pop();
+        assert!(stages(&late, || sum(&comm, &mut buffer, 2)));
+        drop(hoard);
+        assert!(!stages(&late, || sum(&comm, &mut buffer, 3)));
+    });
 }
 
 #[test]

@@ -108,6 +108,42 @@ fn a_scalar_on_the_device_is_read_when_the_turn_comes() {
 }
 
 #[test]
+fn a_forked_child_releases_neither_a_turn_nor_memory() {
+    Job::new(1).run(|_| {
+        let (stream, buffer) = set_up(&[1.0]);
+        let (turn, after) = (Turn::take(&stream).unwrap(), stream.hold().unwrap());
+        let (device, address) = (stream.device(), buffer.as_raw());
+        // SAFETY: no other thread holds a lock, and the child only drops, looks and exits.
+        unsafe {
+            if libc::fork() == 0 {
+                drop((turn, buffer));
+                libc::_exit((after.is_reached().unwrap() || device.is_host_memory(address.cast())).into());
+            }
+            let mut status = -1;
+            libc::wait(&mut status);
+            assert_eq!(status, 0);
+        }
+    });
+}
+
+#[test]
+fn a_trace_has_a_rank_arrive_when_its_turn_comes() {
+    let (folder, mut settings) = (tempfile::tempdir().unwrap(), oxccl::Settings::default());
+    settings.set("OXCCL_TRACE", folder.path().to_str().unwrap()).unwrap();
+    let (comm, (stream, buffer)) =
+        (Communicator::local_with(1, &settings).unwrap().remove(0), set_up(&[1.0]));
+    let path = std::fs::read_dir(folder.path()).unwrap().next().unwrap().unwrap().path();
+    let calls = || oxccl::trace::Recording::parse(&std::fs::read(&path).unwrap()).unwrap().calls;
+    let kernel = stream.hold().unwrap();
+    drop(enqueue(&comm, &stream, &buffer, Op::Sum));
+    while calls().is_empty() {}
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    drop(kernel);
+    pass(&stream);
+    assert!(calls()[0].arrival - calls()[0].start >= 20_000_000);
+}
+
+#[test]
 fn an_invalid_argument_is_refused_at_once_and_holds_nothing_up() {
     let (comm, (stream, buffer)) = (Communicator::local(1).unwrap().remove(0), set_up(&[1.0]));
     // SAFETY: the call is refused.

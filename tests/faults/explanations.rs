@@ -1,6 +1,6 @@
 //! What a long wait says about who holds it up.
 
-use oxccl::{Communicator, ErrorKind, Op};
+use oxccl::{Communicator, ErrorKind, Op, Operation};
 
 use crate::support::Rank;
 use crate::{jobs, run};
@@ -107,7 +107,7 @@ fn ranks_that_wait_for_each_other_are_shown_to() {
 }
 
 #[test]
-fn a_rank_that_has_stopped_waiting_blames_nobody() {
+fn a_rank_that_has_stopped_waiting_or_waits_in_the_background_blames_nobody() {
     run(3, |rank| {
         let comm = join(rank);
         match rank.index {
@@ -118,6 +118,7 @@ fn a_rank_that_has_stopped_waiting_blames_nobody() {
             }
             _ => {}
         }
+        let _pending = (rank.index == 1).then(|| comm.start(Operation::Recv { from: 2 }, vec![0u8]));
         rank.meet("received");
         if rank.index == 0 {
             assert_times_out(

@@ -1,7 +1,7 @@
 //! A queue with memory of its own.
 
-use std::fmt;
 use std::os::fd::OwnedFd;
+use std::{fmt, mem, process};
 
 use crate::{Queue, Result, error};
 
@@ -93,9 +93,12 @@ impl Export {
 }
 
 /// Memory that is allocated, mapped or pinned until this is dropped. No work may be using it by then.
+///
+/// A forked child does not release it: the driver's state is its parent's.
 pub struct Region {
     address: *mut u8,
     release: Option<Box<dyn FnOnce() + Send + Sync>>,
+    process: u32,
 }
 
 // SAFETY: the address is only handed out, never followed.
@@ -106,7 +109,7 @@ unsafe impl Sync for Region {}
 impl Region {
     /// `release` must own whatever it needs: a region may outlive its device.
     pub fn new(address: *mut u8, release: impl FnOnce() + Send + Sync + 'static) -> Self {
-        Self { address, release: Some(Box::new(release)) }
+        Self { address, release: Some(Box::new(release)), process: process::id() }
     }
 
     /// Its first byte.
@@ -117,8 +120,9 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        if let Some(release) = self.release.take() {
-            release();
+        match self.release.take() {
+            Some(release) if self.process == process::id() => release(),
+            inherited => mem::forget(inherited),
         }
     }
 }

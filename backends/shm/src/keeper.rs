@@ -86,6 +86,11 @@ impl Keeper {
         self.office.socket_name
     }
 
+    /// How many descriptors the process has on offer.
+    pub fn offers(&self) -> usize {
+        lock(&self.office.books).offers.len()
+    }
+
     /// Gives `file` to whoever shows the ticket, until the result is dropped.
     pub fn offer(&self, file: Arc<OwnedFd>) -> Result<Offer> {
         let ticket = Ticket { socket: self.office.socket_name, secret: random()? };

@@ -65,7 +65,7 @@ impl Correction {
         let correct = |time: &mut i64| *time = time.saturating_add(self.at(*time)).clamp(0, (1 << 62) - 1);
         for call in &mut recording.calls {
             let steps = call.steps.iter_mut().flat_map(|step| [&mut step.start, &mut step.end]);
-            steps.chain([&mut call.start, &mut call.end]).for_each(correct);
+            steps.chain([&mut call.start, &mut call.arrival, &mut call.end]).for_each(correct);
         }
     }
 }

@@ -27,7 +27,7 @@ pub fn report(ranks: &[Recording]) -> String {
         for call in rank.calls.iter().filter(|call| call.lane == Lane::Collectives) {
             let starts = starts.entry(call.number).or_default();
             if starts.len() == index {
-                starts.push(call.start);
+                starts.push(call.arrival);
             }
         }
     }

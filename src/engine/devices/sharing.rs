@@ -17,8 +17,9 @@ use crate::buffer::Span;
 use crate::log::{Level, log};
 use crate::window::fetch_from;
 
-/// Each holds a descriptor.
+/// Each holds a descriptor, so there is a limit for a rank and one for its process.
 const MAX_EXPORTS: usize = 64;
+const MAX_OFFERS: usize = 256;
 
 /// How a peer can reach one buffer of a rank. All zeros is a buffer with no bytes.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -79,7 +80,6 @@ struct Imported {
 
 pub(crate) struct Sharing {
     is_allowed: bool,
-    timeout: Duration,
     edition: u64,
     exports: Vec<Exported>,
     imports: Vec<Imported>,
@@ -91,8 +91,13 @@ unsafe impl Send for Sharing {}
 
 impl Sharing {
     pub fn new(keeper: Arc<Keeper>, settings: &Settings) -> Self {
-        let (is_allowed, timeout) = (settings.device_mapping, settings.timeout);
-        Self { is_allowed, timeout, edition: 0, exports: Vec::new(), imports: Vec::new(), keeper }
+        Self {
+            is_allowed: settings.device_mapping,
+            edition: 0,
+            exports: Vec::new(),
+            imports: Vec::new(),
+            keeper,
+        }
     }
 
     /// Whether this rank lends and borrows at all.
@@ -128,9 +133,10 @@ impl Sharing {
             return &self.exports[index];
         }
         let before = self.exports.len();
+        let has_room = before < MAX_EXPORTS && self.keeper.offers() < MAX_OFFERS;
         self.exports.retain(|known| {
             let is_alive = || device.locate(known.allocation.start, 1) == Some(known.allocation);
-            before < MAX_EXPORTS && (known.device != identity || is_alive())
+            has_room && (known.device != identity || is_alive())
         });
         self.edition += u64::from(self.exports.len() < before);
         let means = device.export(allocation).and_then(|Export { handle, file }| {
@@ -142,13 +148,15 @@ impl Sharing {
         &self.exports[self.exports.len() - 1]
     }
 
-    /// The buffer of `rank`, which has `seat` in the segment, if `device` can reach it.
+    /// The buffer of `rank`, which has `seat` in the segment, if `device` can reach it. It fails if the
+    /// descriptor cannot be had within `patience`.
     pub fn borrow(
         &mut self,
         device: &dyn Device,
         listing: &Listing,
         (rank, seat): (usize, usize),
         segment: &Segment,
+        patience: Duration,
     ) -> Result<Option<Borrowed>> {
         let identity = device.identity();
         let theirs = Identity { backend: listing.backend, address_space: listing.address_space };
@@ -166,7 +174,7 @@ impl Sharing {
         let region = match self.imports.iter().find(is_it) {
             Some(known) => known.region.clone(),
             None => {
-                let fetch = || fetch_from(listing.ticket, (rank, seat), segment, self.timeout);
+                let fetch = || fetch_from(listing.ticket, (rank, seat), segment, patience);
                 let file = (listing.has_file != 0).then(fetch).transpose()?;
                 let explain =
                     |cause: &_| log!(Level::Info, "a buffer of rank {rank} will be staged: {cause}");

@@ -1,6 +1,6 @@
 //! Who holds a call up, in words: the ranks that have not come, and the ends of their chains of waits.
 
-use super::sighting::{Blame, Sighting};
+use super::sighting::{Blame, Sighting, Silence};
 use crate::words::list;
 
 /// A chain that is longer is cut short.
@@ -21,7 +21,9 @@ impl Inquiry<'_> {
     /// What follows "waiting for".
     pub fn conclude(&self) -> String {
         let mut seen = (self.sight)(self.suspects);
-        let is_absent = |seen: &&Sighting| self.collective.is_none_or(|number| seen.started < number);
+        let is_absent = |seen: &&Sighting| {
+            seen.blame == Blame::Stream || self.collective.is_none_or(|number| seen.started < number)
+        };
         let mut late: Vec<_> = seen.iter().filter(is_absent).map(|seen| seen.rank).collect();
         if late.is_empty() {
             let Some(awaited) = self.awaited else { return "the network".into() };
@@ -72,13 +74,16 @@ impl Inquiry<'_> {
     }
 }
 
-fn name(Sighting { rank, last_call, is_stopped, .. }: &Sighting) -> String {
-    const STOPPED: &str = "stopped, not dead";
-    match (last_call, is_stopped) {
-        (None, false) => format!("rank {rank}"),
-        (None, true) => format!("rank {rank} ({STOPPED})"),
-        (Some(call), false) => format!("rank {rank} (last seen in {call})"),
-        (Some(call), true) => format!("rank {rank} ({STOPPED}; last seen in {call})"),
+fn name(Sighting { rank, last_call, silence, .. }: &Sighting) -> String {
+    let silence = silence.map(|silence| match silence {
+        Silence::Stopped => "stopped, not dead",
+        Silence::Unreachable => "its host does not answer",
+    });
+    match (last_call, silence) {
+        (None, None) => format!("rank {rank}"),
+        (None, Some(silence)) => format!("rank {rank} ({silence})"),
+        (Some(call), None) => format!("rank {rank} (last seen in {call})"),
+        (Some(call), Some(silence)) => format!("rank {rank} ({silence}; last seen in {call})"),
     }
 }
 
@@ -103,6 +108,13 @@ mod tests {
         assert_eq!(conclude(&[1, 2, 3], &chain), "rank 3");
         let chain = [(5, Blame::Rank(2)), (5, Blame::Device)];
         assert_eq!(conclude(&[], &chain), "rank 2, which is waiting for its device");
+    }
+
+    #[test]
+    fn every_rank_whose_stream_has_not_come_is_named() {
+        let late = "which is waiting for earlier work in its stream";
+        let others = [(5, Blame::Stream), (4, Blame::Nothing), (5, Blame::Stream)];
+        assert_eq!(conclude(&[1, 2, 3], &others), format!("rank 1, {late}, rank 2, rank 3, {late}"));
     }
 
     #[test]

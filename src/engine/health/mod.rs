@@ -6,6 +6,7 @@ mod local;
 mod remote;
 mod sighting;
 
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use oxccl_backend::{Result, error};
@@ -120,7 +121,7 @@ pub(super) fn examine(track: &mut Track, context: &mut Context, tick: Tick) -> R
         (Some(peer), Some(router)) => Blame::Rank(remote::culprit(context, &router.control, peer)),
         (peer, _) => peer.map_or(Blame::Nothing, Blame::Rank),
     };
-    context.segment.blame(context.segment.rank()).set(blame.code());
+    publish(track, context, blame);
 
     let (rank, warn_after) = (context.rank, context.warn_after);
     let warn_after = if warn_after == Duration::MAX { warn_after } else { warn_after.min(tick.timeout / 2) };
@@ -141,6 +142,18 @@ pub(super) fn examine(track: &mut Track, context: &mut Context, tick: Tick) -> R
     Ok(progress)
 }
 
+/// A rank can name one thing that it waits for. A collective comes first, and a send or a receive that only
+/// runs in the background holds the rank up in nothing.
+fn publish(track: &Track, context: &Context, blame: Blame) {
+    let (segment, own) = (&context.segment, context.segment.rank());
+    let is_awaited = track.holds_stream() || context.waiting_callers.load(Ordering::Relaxed) > 0;
+    match track.executor.channel {
+        Channel::Collective => segment.blame(own).set(blame.code()),
+        _ if segment.journal(own).finished() < segment.journal(own).started() => {}
+        _ => segment.blame(own).set(if is_awaited { blame } else { Blame::Nothing }.code()),
+    }
+}
+
 fn find_culprits(track: &Track, context: &Context, blame: Blame) -> String {
     let awaited = match blame {
         Blame::Device => return "its device".into(),
@@ -149,7 +162,10 @@ fn find_culprits(track: &Track, context: &Context, blame: Blame) -> String {
     };
     let collective = (track.executor.channel == Channel::Collective).then_some(track.calls);
     let may_be_absent = |&rank: &usize| match (collective, &context.router) {
-        (Some(number), None) => context.segment.journal(rank).started() < number,
+        (Some(number), None) => {
+            let awaits_stream = context.segment.blame(rank).get() == Blame::Stream.code();
+            context.segment.journal(rank).started() < number || awaits_stream && rank != context.rank
+        }
         (Some(_), Some(_)) if context.size <= MAX_ROLL_CALL => rank != context.rank,
         _ => Some(rank) == awaited,
     };

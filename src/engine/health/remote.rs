@@ -76,11 +76,12 @@ pub(super) fn find_obstacle(
     }
 }
 
-/// The rank that `peer` waits for, unless that is this one or `peer` has itself stopped since it said so.
+/// The rank that `peer` waits for, unless that is this one, or `peer` is behind or has stopped.
 /// Passing that on keeps chains of waits short, where each link costs a connection to follow.
 pub(super) fn culprit(context: &Context, control: &Control, peer: usize) -> usize {
     let news = control.ask(peer, RAREST_QUESTION);
-    let record = news.record.as_ref().filter(|_| !news.is_silent);
+    let has_come = |started| started >= History::own(context).started;
+    let record = news.record.as_ref().filter(|record| !news.is_silent && has_come(record.state.started));
     match record.map(|record| Blame::from_code(record.state.blame, context.size)) {
         Some(Blame::Rank(rank)) if rank != context.rank => rank,
         _ => peer,

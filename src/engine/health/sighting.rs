@@ -44,6 +44,15 @@ impl Blame {
     }
 }
 
+/// Why a rank does not answer.
+#[derive(Clone, Copy)]
+pub(super) enum Silence {
+    /// It is alive, but none of its threads runs.
+    Stopped,
+    /// Not even its kernel does.
+    Unreachable,
+}
+
 #[derive(Clone, Default)]
 pub(super) struct Sighting {
     pub rank: usize,
@@ -51,20 +60,25 @@ pub(super) struct Sighting {
     pub started: u64,
     pub last_call: Option<String>,
     pub blame: Blame,
-    /// It is alive, but none of its threads runs. So its blame is out of date.
-    pub is_stopped: bool,
+    pub silence: Option<Silence>,
 }
 
 impl Sighting {
-    fn new(history: History<'_>, last_transfer: Entry, blame: u64, ranks: usize, is_stopped: bool) -> Self {
+    fn new(
+        history: History<'_>,
+        last_transfer: Entry,
+        blame: u64,
+        ranks: usize,
+        silence: Option<Silence>,
+    ) -> Self {
         let last_call = match Signature::from_entry(last_transfer) {
             (collectives, transfer) if collectives == history.started && transfer != Signature::REFUSED => {
                 Some(transfer.to_string())
             }
             _ => history.last_call(),
         };
-        let blame = if is_stopped { Blame::Nothing } else { Blame::from_code(blame, ranks) };
-        Self { rank: history.rank, started: history.started, last_call, blame, is_stopped }
+        let blame = if silence.is_some() { Blame::Nothing } else { Blame::from_code(blame, ranks) };
+        Self { rank: history.rank, started: history.started, last_call, blame, silence }
     }
 }
 
@@ -85,7 +99,7 @@ fn sight_in_segment(segment: &Segment, ranks: &[usize]) -> Vec<Sighting> {
             segment.transfers(rank).last(),
             blame,
             segment.ranks(),
-            stopped.contains(&rank),
+            stopped.contains(&rank).then_some(Silence::Stopped),
         )
     };
     ranks.iter().map(sight).collect()
@@ -106,7 +120,7 @@ fn ask_control_threads(context: &Context, control: &Control, ranks: &[usize]) ->
                 state.last_transfer,
                 state.blame,
                 context.size,
-                is_silent,
+                is_silent.then_some(if news.is_reachable { Silence::Stopped } else { Silence::Unreachable }),
             )
         };
         let sightings = ranks.iter().map(sight).collect();

@@ -138,10 +138,13 @@ unsafe fn make_later(
     // SAFETY: by this function's own condition.
     let decode = || unsafe { stream::decode(stream) };
     let error = match checked.and_then(|()| (!stream.is_null()).then(decode).transpose()) {
-        Ok(Some(named)) if !group::is_open() => match Turn::take(&*named.stream) {
-            Ok(turn) => return comm.core.enqueue(&turn, shape(arguments), buffers),
-            Err(error) => error,
-        },
+        Ok(Some(named)) if !group::is_open() => {
+            let _order = comm.keep_order();
+            match Turn::take(&*named.stream) {
+                Ok(turn) => return comm.core.enqueue(&turn, shape(arguments), buffers),
+                Err(error) => error,
+            }
+        }
         Ok(named) => {
             group::defer(comm, shape, arguments, buffers, named);
             return Ok(());

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use oxccl::backend::error;
 use oxccl::{Communicator, Result, UniqueId};
@@ -19,6 +20,19 @@ const NO_COLOR: c_int = -1;
 pub struct Comm {
     pub core: Communicator,
     pub device: c_int,
+    order: Mutex<()>,
+}
+
+impl Comm {
+    fn new(core: Communicator, device: c_int) -> Self {
+        Self { core, device, order: Mutex::new(()) }
+    }
+
+    /// Held from taking a turn in a stream until its calls have been made. Were another thread's turn later
+    /// and its call earlier, each would wait for the other.
+    pub fn keep_order(&self) -> MutexGuard<'_, ()> {
+        self.order.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 impl Object for Comm {
@@ -34,7 +48,7 @@ thread_local! {
 }
 
 pub fn publish(core: Communicator, device: c_int, place: &Place<Handle>) -> Result<()> {
-    COMMS.insert(Comm { core, device }).map(|handle| place.set(handle))
+    COMMS.insert(Comm::new(core, device)).map(|handle| place.set(handle))
 }
 
 /// Something that belongs to one communicator, and is released with it.
@@ -126,7 +140,7 @@ unsafe extern "C" fn onecclCommInitAll(comms: Out<Handle>, size: c_int, devices:
             // SAFETY: a list has a device for each rank.
             let device = if devices.is_null() { rank as c_int } else { unsafe { *devices.add(rank) } };
             let undo = |_: &_| handles.iter().flat_map(|&made| COMMS.get(made)).for_each(|c| _ = c.close());
-            let handle = COMMS.insert(Comm { core, device }).inspect_err(undo)?;
+            let handle = COMMS.insert(Comm::new(core, device)).inspect_err(undo)?;
             handles.push(handle);
         }
         for (rank, handle) in handles.into_iter().enumerate() {

@@ -178,7 +178,16 @@ fn take_turns(steps: Vec<Step>, kept: &mut Vec<Box<dyn Stream + Send>>) -> impl 
 /// Starts the calls, and finishes the set-up. This thread may hold several ranks that wait for each
 /// other, so a communicator that has set-up to do gets a thread, as does each init.
 fn start(steps: Vec<Step>, streams: Streams) -> Started {
+    // The streams are dropped after the locks, since that can wait for them.
     let (mut lanes, mut kept) = (Vec::<Vec<Step>>::new(), Vec::new());
+    // All threads lock them in the order of their handles.
+    let mut in_streams: Vec<Ref<Comm>> = Vec::new();
+    for comm in steps.iter().filter(|step| step.has_stream()).filter_map(|step| COMMS.try_get(step.comm()?)) {
+        if let Err(index) = in_streams.binary_search_by_key(&comm.handle().0, |known| known.handle().0) {
+            in_streams.insert(index, comm);
+        }
+    }
+    let _orders: Vec<_> = in_streams.iter().map(|comm| comm.keep_order()).collect();
     for step in take_turns(steps, &mut kept) {
         match lanes.iter_mut().find(|lane| step.comm().is_some() && lane[0].comm() == step.comm()) {
             Some(lane) => lane.push(step),

@@ -60,7 +60,7 @@ fn job(setup: &Setup, size: usize) -> Job {
 }
 
 pub fn counts_around_every_boundary(setup: &Setup) {
-    for &size in setup.sizes {
+    for size in setup.sizes() {
         job(setup, size).run(|rank| {
             Runner::run_all(&rank.join(), setup, &around_boundaries(size, &mut seeded(size)));
         });
@@ -68,7 +68,7 @@ pub fn counts_around_every_boundary(setup: &Setup) {
 }
 
 pub fn every_algorithm(setup: &Setup) {
-    for &size in setup.sizes {
+    for size in setup.sizes() {
         job(setup, size).run(|rank| {
             let unforced = rank.join();
             for algorithm in choices("OXCCL_ALGO") {
@@ -113,7 +113,7 @@ pub fn every_type_and_op_on_every_instruction_set(setup: &Setup) {
     let isas = choices("OXCCL_ISA");
     // Each instruction set on its own, and then ranks that differ.
     let alike = isas.iter().map(|isa| vec![isa; 3]).filter(|_| setup.folds_on_the_host);
-    let differing = setup.sizes.iter().map(|&size| isas.iter().rev().cycle().take(size).collect());
+    let differing = setup.sizes().into_iter().map(|size| isas.iter().rev().cycle().take(size).collect());
     for isas in alike.chain(differing) {
         let (size, ranks) = (isas.len(), isas.iter().enumerate());
         let job = ranks.fold(job(setup, size), |job, (rank, isa)| job.rank_env(rank, "OXCCL_ISA", isa));
@@ -137,7 +137,7 @@ pub fn every_type_and_op_on_every_instruction_set(setup: &Setup) {
 }
 
 pub fn every_root_in_and_out_of_place(setup: &Setup) {
-    for &size in setup.sizes {
+    for size in setup.sizes() {
         job(setup, size).run(|rank| {
             let (mut cases, mut rng) = (Vec::new(), seeded(("roots", size)));
             for shape in Shape::ALL {
@@ -163,7 +163,7 @@ pub fn every_root_in_and_out_of_place(setup: &Setup) {
 /// Every rank sends to every rank, itself included, a little and more than a lane holds. So any order
 /// would deadlock if one call held another up.
 pub fn sends_and_receives_in_any_order(setup: &Setup) {
-    for &size in setup.sizes {
+    for size in setup.sizes() {
         job(setup, size).run(|rank| {
             let (comm, mut rng) = (rank.join(), seeded(("transfers", size)));
             for mode in
@@ -203,7 +203,7 @@ pub fn a_late_rank_is_not_overrun(setup: &Setup) {
 }
 
 pub fn a_barrier_waits_for_every_rank(setup: &Setup) {
-    for &size in setup.sizes {
+    for size in setup.sizes() {
         job(setup, size).run(|rank| {
             let comm = rank.join();
             for last in 0..size {

@@ -16,8 +16,7 @@ pub struct Setup {
     /// By rank. A call that is in place uses the input's memory.
     pub memory: fn(usize, Side) -> Allocator,
     pub floats: Floats,
-    /// The numbers of ranks that most scenarios try.
-    pub sizes: &'static [usize],
+    sizes: &'static [usize],
     /// So that its instruction set matters.
     pub folds_on_the_host: bool,
     env: fn(usize) -> Variables,
@@ -40,6 +39,12 @@ impl Setup {
     #[allow(dead_code, reason = "a build may have no backend for devices")]
     pub fn on_devices(self, sizes: &'static [usize]) -> Self {
         Self { sizes, folds_on_the_host: false, ..self }
+    }
+
+    /// The numbers of ranks that most scenarios try: its own, or those in `TEST_SIZES`.
+    pub fn sizes(&self) -> Vec<usize> {
+        let parse = |list: String| list.split(',').map(|size| size.parse().unwrap()).collect();
+        std::env::var("TEST_SIZES").map_or(self.sizes.into(), parse)
     }
 
     /// Gives each rank variables of its own.

@@ -14,7 +14,11 @@ stage_ofi() {
     cargo test --locked -p oxccl-ofi --lib -- --ignored
     # Not every build comes with its headers.
     [[ ! -f $new/include/rdma/fabric.h ]] || CPATH=$new/include cargo test --locked -p oxccl-ofi --lib -- --ignored
-    for provider in tcp shm sockets; do
+    # The suite takes every number of ranks once. What differs between providers shows with few.
+    test_ofi tcp "$new/lib" "libfabric 2."
+    export TEST_SIZES=${TEST_SIZES:-3}
+    test_ofi tcp "" "libfabric "
+    for provider in shm sockets; do
         test_ofi "$provider" "" "libfabric "
         test_ofi "$provider" "$new/lib" "libfabric 2."
     done

@@ -79,6 +79,9 @@ def check_collectives(rank, values, lay_out, async_op):
         assert_close(gathered, theirs if rank == 1 else None)
         call(dist.scatter, block := blank(theirs[rank]), make(theirs) if rank == 2 else None, src=2)
         assert_close(block, theirs[rank])
+    if hasattr(dist, "gather_single"):
+        call(dist.gather_single, make(own), gathered := blank(values) if rank == 1 else None, dst=1)
+        assert_close(gathered, values if rank == 1 else None)
     call(dist.barrier)
 
 

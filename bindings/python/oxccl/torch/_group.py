@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import profiler
 from torch.distributed.constants import default_pg_timeout
-from torch.distributed.distributed_c10d import AllreduceOptions
+from torch.distributed.distributed_c10d import AllreduceOptions, _world
 from torch.utils.dlpack import to_dlpack
 
 from _oxccl_autoload import DEVICES, NAME
@@ -66,9 +66,6 @@ class ProcessGroup(dist.ProcessGroup):
         self._leave = weakref.finalize(
             self, _leave, self._process, self.communicator, self._mailbox, self._finisher
         )
-        for device in DEVICES:
-            # This fills `_device_types`, which checkpoints consult.
-            self._register_backend(torch.device(device), dist.ProcessGroup.BackendType.CUSTOM, None)
 
     # Collectives. Parameters have PyTorch's names, and the rest are options in any of their forms.
 
@@ -129,6 +126,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     def gather(self, output_tensors: OneList, input_tensors: OneTensor, *args: Any, **kwargs: Any) -> Work:
         return self._make(Plan.gather, [output_tensors, input_tensors], args, kwargs)
+
+    def gather_single(self, output: Tensor, input: Tensor, *args: Any, **kwargs: Any) -> Work:
+        return self._make(Plan.gather_single, [output, input], args, kwargs)
 
     def scatter(self, output_tensors: OneTensor, input_tensors: OneList, *args: Any, **kwargs: Any) -> Work:
         return self._make(Plan.scatter, [output_tensors, input_tensors], args, kwargs)
@@ -213,6 +213,11 @@ class ProcessGroup(dist.ProcessGroup):
 
     def get_group_store(self) -> dist.Store:
         return self._store
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        """Checkpoints want these. A group that has any while it is made gets hooks that need C++."""
+        return [torch.device(device) for device in DEVICES] if self in _world.pg_map else []
 
     def _get_backend(self, device: torch.device) -> ProcessGroup:
         if device.type not in DEVICES:

@@ -73,12 +73,16 @@ class Plan(Staging):
             self._add("reduce_scatter", whole.clone() if self._clashes(own, whole) else whole, own)
         self.results += outputs
 
-    # Only the root of a gather or a scatter knows whether the blocks are equal, so both use counts.
+    # Only the root knows whether the tensors of a list are equal, so those forms always use counts.
 
     def gather(self, outputs: OneList, inputs: OneTensor) -> None:
         self.results += self._blocks(outputs) if self._is_root() else []
         room = self.write_blocks(self.results) if self.results else None
         self._add("gather", self.read(only(inputs)), room, counts_of(self.results))
+
+    def gather_single(self, output: Tensor, input: Tensor) -> None:
+        self.results += [output] if self._is_root() else []
+        self._add("gather", self.read(input), self.write(output) if self._is_root() else None)
 
     def scatter(self, outputs: OneTensor, inputs: OneList) -> None:
         output, blocks = only(outputs), self._blocks(inputs) if self._is_root() else []

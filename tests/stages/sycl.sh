@@ -66,8 +66,7 @@ sycl_on_the_test_driver() {
         zeEventHostSynchronize: the event's pool is not visible to the host
         zeFenceDestroy: the device is still using this fence"
     echo "On command queues, and then on immediate lists"
-    # With dawdling, many_calls_with_no_wait fails on command queues: see the end of docs/sycl.md.
-    UR_L0_USE_IMMEDIATE_COMMANDLISTS=0 ZE_TEST_DRIVER_DAWDLE_US=0 TEST_PEERS_MAP=1 ./program threads 2
+    UR_L0_USE_IMMEDIATE_COMMANDLISTS=0 TEST_PEERS_MAP=1 ./program threads 2
     local -x UR_L0_USE_IMMEDIATE_COMMANDLISTS=1
     TEST_PEERS_MAP=1 ./program threads 2
     TEST_PEERS_MAP=1 "$OXCCL" run -n 2 -- ./program launched

@@ -20,9 +20,12 @@ Setting: TypeAlias = str | float | timedelta
 Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
 
-def unique_id() -> str:
-    """A fresh id for `Communicator.join`. Only its holders can join, and this process must outlive that."""
-    return _native.unique_id()
+def unique_id(**settings: Setting) -> str:
+    """A fresh id for `Communicator.join`. Only its holders can join, and this process must outlive that.
+
+    Of the `settings`, `iface` and `ports` say where this process listens for them.
+    """
+    return _native.unique_id(_as_variables(settings))
 
 
 class Communicator(Collectives[None]):

@@ -7,7 +7,7 @@ _Changes: TypeAlias = Sequence[tuple[str, str]]
 
 VERSION: str
 
-def unique_id() -> str: ...
+def unique_id(changes: _Changes) -> str: ...
 
 @final
 class Request:

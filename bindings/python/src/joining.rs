@@ -23,8 +23,8 @@ pub fn settings(changes: &Changes) -> PyResult<Settings> {
 }
 
 #[pyfunction]
-pub fn unique_id() -> PyResult<String> {
-    UniqueId::new().map(|id| id.to_string()).map_err(raise)
+pub fn unique_id(changes: Changes) -> PyResult<String> {
+    UniqueId::new_with(&settings(&changes)?).map(|id| id.to_string()).map_err(raise)
 }
 
 #[pyclass(frozen, module = "oxccl._native")]

@@ -231,6 +231,19 @@ def test_a_callback_may_wait_for_another_collective():
         assert chained.wait().eq(4).all()
 
 
+def test_a_callback_may_wait_for_a_future_that_is_behind_its_own():
+    @in_group(2)
+    def _(rank):
+        if rank == 1:
+            dist.recv(torch.ones(1), 0)
+        works = [dist.all_reduce(torch.full((1 << 20,), value), async_op=True) for value in (1.0, 10.0)]
+        first, second = (work.get_future() for work in works)
+        chained = first.then(lambda done: done.value()[0] + second.wait()[0])
+        if rank == 0:
+            dist.send(torch.ones(1), 1)
+        assert chained.wait().eq(22).all()
+
+
 def test_the_profiler_sees_calls():
     @in_group(1)
     def _(_rank):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from ranks import PATIENCE, eventually, in_group, on_processes, torchrun
 
 import oxccl
+import oxccl.torch
 
 MOMENT = timedelta(milliseconds=200)
 
@@ -38,6 +40,30 @@ def test_bad_arguments_leave_the_group_usable():
                 call()
         dist.all_reduce(one)
         assert one == 2
+
+
+def test_the_id_is_made_with_the_settings():
+    with pytest.raises(oxccl.Error, match="no-such-interface"):
+        oxccl.torch.ProcessGroup(dist.HashStore(), 0, 2, MOMENT, {"iface": "no-such-interface"})
+
+
+def test_a_slow_callback_does_not_turn_a_clean_end_into_an_abort():
+    @in_group(2)
+    def _(rank):
+        group = dist.new_group()
+        if rank == 1:
+            dist.recv(torch.ones(1), 0)
+        future = dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future()
+        if rank == 0:
+            future.then(lambda _: time.sleep(1.5))
+            dist.send(torch.ones(1), 1)
+            dist.broadcast(torch.ones(1), 0, group=group)
+            dist.destroy_process_group(group)
+        dist.barrier()
+        if rank == 1:
+            value = torch.zeros(1)
+            dist.broadcast(value, 0, group=group)
+            assert value == 1
 
 
 def test_a_disagreement_reaches_the_work_and_its_future():

@@ -21,7 +21,7 @@ from torch.utils.dlpack import to_dlpack
 
 from _oxccl_autoload import DEVICES, NAME
 
-from .._communicator import Communicator, Setting
+from .._communicator import Communicator, Setting, unique_id
 from .._errors import Error, InvalidArgumentError, InvalidUsageError, TimeoutError
 from .._native import Request
 from ._compiler import never_compiled
@@ -192,6 +192,8 @@ class ProcessGroup(dist.ProcessGroup):
     def shutdown(self) -> None:
         with contextlib.suppress(Error):
             self.communicator.flush()
+        # Leaving gives callbacks only a moment, and then aborts the peers' last calls too.
+        self._finisher.stop(self.communicator.timeout)
         self._leave()
 
     # PyTorch would ask a backend in C++ for these.
@@ -312,7 +314,7 @@ def _connect(
     if size == 1:
         return [Communicator.local(1, **settings)[0] for _ in range(2)]
     with Communicator.local(1, **settings)[0] as trial:
-        ids = share_ids(store, rank, size, 2, trial.timeout)
+        ids = share_ids(store, rank, size, lambda: [unique_id(**settings) for _ in range(2)], trial.timeout)
     return [Communicator.join(id, rank, size, **settings) for id in ids]
 
 

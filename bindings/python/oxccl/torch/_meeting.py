@@ -10,14 +10,15 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
-from .._communicator import unique_id
 from .._errors import TimeoutError
 
 
-def share_ids(store: dist.Store, rank: int, size: int, count: int, timeout: float | None) -> list[str]:
-    """The same `count` fresh ids on every rank."""
+def share_ids(
+    store: dist.Store, rank: int, size: int, make: Callable[[], list[str]], timeout: float | None
+) -> list[str]:
+    """On every rank, the ids that rank 0 has `make` make."""
     store = dist.PrefixStore("oxccl", store)
-    return _answer(store, size, count, timeout) if rank == 0 else _ask(store, rank, timeout)
+    return _answer(store, size, make(), timeout) if rank == 0 else _ask(store, rank, timeout)
 
 
 def _ask(store: dist.Store, rank: int, timeout: float | None) -> list[str]:
@@ -29,8 +30,8 @@ def _ask(store: dist.Store, rank: int, timeout: float | None) -> list[str]:
     return ids
 
 
-def _answer(store: dist.Store, size: int, count: int, timeout: float | None) -> list[str]:
-    meeting, ids = secrets.token_hex(8), [unique_id() for _ in range(count)]
+def _answer(store: dist.Store, size: int, ids: list[str], timeout: float | None) -> list[str]:
+    meeting = secrets.token_hex(8)
     receipts = {rank: f"{meeting}/{rank}" for rank in range(1, size)}
     answered = store.add("answered", 0)
 

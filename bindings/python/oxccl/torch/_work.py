@@ -21,6 +21,9 @@ from ._options import seconds_of
 Wait: TypeAlias = Callable[[float], bool]
 """Waits for at most so many seconds, says whether something has finished, and raises its error."""
 
+# A callback that has run for this many seconds may be waiting for a work that is behind its own.
+_STUCK = 1.0
+
 
 @never_compiled
 class Work(dist.Work):
@@ -118,6 +121,10 @@ class Work(dist.Work):
         with self._lock:
             if not self._is_done:
                 self._conclude(failure)
+            promise, self._promise = self._promise, None
+        # Not under the lock: a callback may wait for a thread that is about to take it.
+        if promise is not None:
+            promise.set_result(None)
         return True
 
     def _value_of_future(self, _promise: Future[None]) -> list[torch.Tensor]:
@@ -130,37 +137,67 @@ class Work(dist.Work):
         except Exception as error:  # noqa: BLE001 - It is raised by `wait`, perhaps on another thread.
             failure = error
         self._error, self._is_done, self._waits, self._finish = failure, True, (), None
-        if self._promise is not None:
-            self._promise.set_result(None)
 
 
 class Finisher:
-    """Waits for works in turn, on a thread that starts on first need."""
+    """Waits for works in turn, on a thread that starts on first need.
+
+    So their callbacks run in order, as those that make collectives must. Only if one seems stuck does
+    another thread take over.
+    """
 
     def __init__(self) -> None:
         self._works: SimpleQueue[Work | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="oxccl-finisher", daemon=True)
+        # The last one serves.
+        self._threads: list[threading.Thread] = []
+        self._current: Work | None = None
+        self._has_ended = threading.Event()
         self._lock = threading.Lock()
 
     def add(self, work: Work) -> None:
-        if threading.current_thread() is self._thread:
+        if threading.current_thread() in self._threads:
             # A callback is about to wait for this, as PowerSGD's do, and would be waiting for itself.
             work.settle(math.inf)
             return
         self._works.put(work)
         with self._lock:
-            if self._thread.ident is None:
-                self._thread.start()
+            if not self._threads:
+                self._start_server()
+                threading.Thread(target=self._watch, name="oxccl-watcher", daemon=True).start()
 
-    def stop(self, patience: float) -> bool:
-        """Ends the thread after its last work, and says whether it ended within `patience` seconds."""
+    def stop(self, patience: float | None) -> bool:
+        """Ends the threads after the last work, and says whether each ended within `patience` seconds."""
         self._works.put(None)
-        if self._thread.ident is None or threading.current_thread() is self._thread:
+        if threading.current_thread() in self._threads:
             return True
-        self._thread.join(patience)
-        return not self._thread.is_alive()
+        for thread in self._threads:
+            thread.join(patience)
+        return not any(thread.is_alive() for thread in self._threads)
+
+    def _start_server(self) -> None:
+        thread = threading.Thread(target=self._serve, name="oxccl-finisher", daemon=True)
+        thread.start()
+        self._threads.append(thread)
 
     def _serve(self) -> None:
-        while (work := self._works.get()) is not None:
+        with self._lock:
+            own = self._threads[-1]
+        while own is self._threads[-1]:
+            if (work := self._works.get()) is None:
+                self._has_ended.set()
+                return
+            self._current = work
             work.settle(math.inf)
+            with self._lock:
+                if self._current is work:
+                    self._current = None
             del work
+
+    def _watch(self) -> None:
+        calling_back = None
+        while not self._has_ended.wait(_STUCK):
+            with self._lock:
+                if calling_back is not None and calling_back is self._current and not self._works.empty():
+                    self._current = None
+                    self._start_server()
+                calling_back = self._current if self._current is not None and self._current._is_done else None

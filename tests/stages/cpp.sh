@@ -51,7 +51,7 @@ run_cpp_tests_on_opencl() {
 # Makes a prefix in $CPP, and has the programs find it.
 install_for_cpp() {
     CPP=$TARGET/cpp CPP_TESTS=bindings/cpp/tests
-    cargo build --locked -p oxccl-c
+    cargo build --locked
     rm -rf "$CPP"
     install/install.sh --from "$TARGET/debug" --no-strip --without static,cli,sycl "$CPP"
     export LD_LIBRARY_PATH=$CPP/lib OXCCL_IFACE=lo OXCCL_TIMEOUT=2min

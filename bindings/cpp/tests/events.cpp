@@ -51,6 +51,17 @@ TEST(a_call_follows_its_dependencies) {
     });
 }
 
+TEST(an_input_is_copied_only_after_its_dependencies) {
+    on_ranks(2, [](const ccl::communicator& comm, int rank) {
+        int values[] = {1, 10};
+        if (rank == 0) nap();
+        std::vector<ccl::event> before;
+        before.push_back(ccl::allreduce(values, values, 2, reduction::sum, comm));
+        ccl::reduce_scatter(values, values, 1, reduction::sum, comm, before).wait();
+        CHECK(values[0] == (rank ? 40 : 4));
+    });
+}
+
 TEST(a_chain_of_collectives_does_not_hold_its_caller) {
     const auto comms = two_ranks();
     std::vector<ints> values(2, ints(1 << 18, 1));

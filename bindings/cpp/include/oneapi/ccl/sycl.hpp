@@ -2,8 +2,11 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <string>
+#include <tuple>
 #include <utility>
+#include <vector>
 
 #include "device.hpp"
 #include "event.hpp"
@@ -38,14 +41,18 @@ public:
 
     void wait_for(void* native_event) override {
         // A barrier with a list of events blocks its caller while one of them is behind a host task.
-        queue_.submit([native_event](::sycl::handler& commands) {
+        void* byte = scratch();
+        queue_.submit([native_event, byte](::sycl::handler& commands) {
             commands.depends_on(*static_cast<::sycl::event*>(native_event));
+            if (byte) return commands.memset(byte, 0, 1);
             commands.ext_oneapi_barrier();
         });
     }
 
     std::shared_ptr<completion> mark() override {
-        return std::make_shared<sycl_event>(queue_.ext_oneapi_submit_barrier());
+        void* byte = scratch();
+        return std::make_shared<sycl_event>(byte ? queue_.memset(byte, 0, 1)
+                                                 : queue_.ext_oneapi_submit_barrier());
     }
 
     std::shared_ptr<void> copy(const void* source, std::size_t bytes) override {
@@ -55,7 +62,8 @@ public:
         void* address = ::sycl::malloc(bytes, queue_, kind);
         if (!address) throw exception("SYCL cannot allocate " + std::to_string(bytes) + " bytes");
         const ::sycl::event copied =
-            queue_.memcpy(address, source, bytes, queue_.ext_oneapi_submit_barrier());
+            queue_.is_in_order() ? queue_.memcpy(address, source, bytes)
+                                 : queue_.memcpy(address, source, bytes, queue_.ext_oneapi_submit_barrier());
         return {address, [owner, copied](void* memory) {
                     // The call that it was for may have been refused.
                     ::sycl::event(copied).wait();
@@ -64,6 +72,20 @@ public:
     }
 
 private:
+    // In an in-order queue, writing this byte does for a barrier, which DPC++ has faults with: see
+    // docs/sycl.md. It is null for other queues. Each context and device has one, until the process ends.
+    void* scratch() {
+        if (!queue_.is_in_order()) return nullptr;
+        static std::mutex lock;
+        static auto& known = *new std::vector<std::tuple<::sycl::context, ::sycl::device, void*>>;
+        const std::lock_guard<std::mutex> guard(lock);
+        for (const auto& [owner, place, byte] : known) {
+            if (owner == queue_.get_context() && place == queue_.get_device()) return byte;
+        }
+        known.emplace_back(queue_.get_context(), queue_.get_device(), ::sycl::malloc_device(1, queue_));
+        return std::get<void*>(known.back());
+    }
+
     ::sycl::queue queue_;
 };
 

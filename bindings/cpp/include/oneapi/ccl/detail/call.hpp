@@ -59,6 +59,7 @@ public:
         if (queue_) {
             copy_ = queue_->copy(input, bytes);
         } else {
+            for (const event* earlier : left_to_the_library_) earlier->wait();
             copy_.reset(std::malloc(bytes), std::free);
             if (!copy_) throw host_bad_alloc("cannot allocate " + std::to_string(bytes) + " bytes");
             std::memcpy(copy_.get(), input, bytes);
@@ -95,8 +96,8 @@ private:
         return a ? a : b ? b : c;
     }
 
-    void follow(const event& dependency) const {
-        if (sequence_ && dependency.sequence_ == sequence_) return;
+    void follow(const event& dependency) {
+        if (sequence_ && dependency.sequence_ == sequence_) return left_to_the_library_.push_back(&dependency);
         void* native = queue_ ? dependency.native() : nullptr;
         if (native) {
             queue_->wait_for(native);
@@ -117,6 +118,8 @@ private:
     onecclComm_t handle_;
     onecclComm_t sequence_;
     std::shared_ptr<queue> queue_;
+    // Dependencies that the order of collectives sees to. A copy on the host is not in that order.
+    std::vector<const event*> left_to_the_library_;
     std::shared_ptr<void> copy_;
     bool blocks_;
 };

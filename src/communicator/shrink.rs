@@ -209,7 +209,7 @@ impl Shrinking<'_> {
         let (members, settings) = (plan.members(), self.former.settings().clone());
         let rank = members.partition_point(|&member| member < self.former.rank);
         let launch = Launch { id: printable(&plan.id).parse()?, rank, size: members.len() };
-        let (timeout, crowded) = (settings.timeout.max(self.patience), self.former.member.crowded);
+        let (timeout, crowded) = (self.former.timeout()?.max(self.patience), self.former.member.crowded);
         Joining::start(Box::new(move |abort| {
             let mut group = launch.form(&settings, timeout, Some(abort))?;
             // A parent's other ranks may still compete for the same cores.

@@ -1,4 +1,4 @@
-//! The backends that are compiled in.
+//! What is compiled in: the backends, and tracing.
 
 #[cfg_attr(feature = "mpi", path = "backends/with_mpi.rs")]
 #[cfg_attr(not(feature = "mpi"), path = "backends/without_mpi.rs")]
@@ -35,6 +35,8 @@ static DEVICES: &[(&str, ListDevices)] = &[
 ];
 
 type ListDevices = fn() -> Result<Vec<Arc<dyn Device>>>;
+
+pub(crate) const CAN_TRACE: bool = cfg!(feature = "trace");
 
 /// The most networks that are `automatic`.
 pub(crate) const MAX_CANDIDATES: usize = 2;

@@ -29,7 +29,7 @@ use oxccl_backend::{Error, Result, error};
 use oxccl_shm::Segment;
 
 use crate::algorithms::Algorithm;
-use crate::backends::Host;
+use crate::backends::{CAN_TRACE, Host};
 use crate::trace::{Event, Recorder};
 use health::Clock;
 use track::Track;
@@ -70,7 +70,7 @@ pub(crate) struct Context {
 impl Context {
     #[inline(always)]
     fn record(&mut self, event: Event, channel: Channel, number: u64, details: [u64; 2]) {
-        if let Some(recorder) = &mut self.recorder {
+        if CAN_TRACE && let Some(recorder) = &mut self.recorder {
             recorder.record(event, channel.lane_index().map_or(0, |index| index + 1), number, details);
         }
     }

@@ -15,6 +15,7 @@ use super::program::Program;
 use super::transfers::Transfers;
 use super::{Channel, Context, Job, Progress};
 use crate::algorithms::{Kind, Route, Task};
+use crate::backends::CAN_TRACE;
 use crate::call::{Call, Signature};
 use crate::log::{Level, log};
 use crate::trace::Event;
@@ -98,8 +99,8 @@ impl Track {
         }
         let (steps, operands) = (&program.steps.all[program.next_step..], &program.steps.operands);
         let done = match context.recorder {
-            None => self.executor.run(steps, operands, call, context)?,
-            Some(_) => self.executor.run_traced(steps, operands, (call, self.calls), context)?,
+            Some(_) if CAN_TRACE => self.executor.run_traced(steps, operands, (call, self.calls), context)?,
+            _ => self.executor.run(steps, operands, call, context)?,
         };
         program.next_step += done;
         moved |= done > 0;

@@ -7,11 +7,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::{io, process};
 
 use bytemuck::Zeroable;
-use oxccl_backend::{Error, Result};
+use oxccl_backend::{Error, Result, error};
 use oxccl_shm::Mapping;
 
 use super::format::{EXTENSION, Event, Header, MAGIC, NUMBER_BITS, Record, VERSION};
 use crate::Settings;
+use crate::backends::CAN_TRACE;
 use crate::log::{Level, log};
 use crate::settings::quoted;
 
@@ -35,6 +36,9 @@ impl Recorder {
     }
 
     fn create(folder: &Path, bytes: usize, mut header: Header) -> Result<Self> {
+        if !CAN_TRACE {
+            return Err(error!(InvalidUsage, "this build lacks the feature trace"));
+        }
         fs::create_dir_all(folder).map_err(|cause| Error::system("make the folder", cause))?;
         let path = folder.join(format!("{:016x}-{}.{EXTENSION}", header.communicator, header.rank));
         let file = File::create_new(&path).map_err(|cause| Error::system("make the file", cause))?;

@@ -23,17 +23,21 @@ static void everyone_sends_first_on_two_communicators(onecclComm_t comm, int ran
 
 static void arguments_are_kept_until_the_end(onecclComm_t comm, int rank) {
     size_t counts[2] = {1, 1};
-    int in[2] = {rank, rank}, out[2] = {-1, -1}, scalar = 5, sum;
-    onecclRedOp_t op;
-    OK(onecclRedOpCreatePreMulSum(&op, &scalar, onecclInt32, onecclScalarDevice, comm));
+    int in[2] = {rank, rank}, out[2] = {-1, -1}, scalar = 5, sum, late_sum;
+    onecclRedOp_t op, late_op;
+    OK(onecclRedOpCreatePreMulSum(&op, &scalar, onecclInt32, onecclScalarHostImmediate, comm));
+    OK(onecclRedOpCreatePreMulSum(&late_op, &scalar, onecclInt32, onecclScalarDevice, comm));
     OK(onecclGroupStart());
     OK(onecclAllToAllV(in, counts, out, counts, onecclInt32, comm, NULL));
     OK(onecclAllReduce(in, &sum, 1, onecclInt32, op, comm, NULL));
+    OK(onecclAllReduce(in, &late_sum, 1, onecclInt32, late_op, comm, NULL));
     counts[0] = counts[1] = scalar = 1000;
     OK(onecclRedOpDestroy(op, comm));
     OK(onecclCommDestroy(comm));
     OK(onecclGroupEnd());
     CHECK(out[0] == 0 && out[1] == 1 && sum == 5);
+    /* A scalar on the device is data, and so is read when its call runs. */
+    CHECK(late_sum == 1000);
 }
 
 static void one_thread_drives_every_rank(void) {

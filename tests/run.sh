@@ -1,37 +1,41 @@
 #!/usr/bin/env bash
 # Runs every check, or those named: tests/run.sh [--list] [STAGE...]
 #
-# To add a stage, write stage_NAME in a file of tests/stages, and list NAME in STAGES. It asks for its
+# To add a stage, write stage_NAME in a file of tests/stages, and list NAME in a lane below. It asks for its
 # tools with the need_ functions. A tool that cannot be had skips the stage, or fails it if CI=true.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+# A full run has two lanes. Those of the second are mostly builds with flags of their own, and take the time
+# that the first spends waiting for ranks.
 readonly STAGES=(
+    test
+    hosts
+    ofi
+    mpi
+    opencl
+    chaos
+    examples
+    cmake
+    cpp
+    cpp_sycl
+    launchers
+    ze_driver
+    level_zero
+    sycl
+)
+readonly SIDE_STAGES=(
     fmt
     shell
     python
     clippy
     doc
-    test
-    hosts
     loom
-    ofi
-    mpi
-    opencl
-    chaos
     fuzz
-    examples
-    cmake
-    cpp
-    cpp_sycl
     features
     archives
     crates
-    launchers
     wheel
-    ze_driver
-    level_zero
-    sycl
 )
 # shellcheck disable=SC2034 # The stages use them.
 readonly TOOLS=$PWD/.tools TARGET=${CARGO_TARGET_DIR:-$PWD/target} SKIPPED=77
@@ -42,17 +46,43 @@ for file in tests/tools.sh tests/stages/*.sh; do
 done
 
 main() {
-    local stage status started outcome summary=() failed=0
+    local stage
     case ${1:-} in
-    --list) printf '%s\n' "${STAGES[@]}" && return ;;
+    --list) printf '%s\n' "${STAGES[@]}" "${SIDE_STAGES[@]}" && return ;;
     -h | --help) echo "usage: tests/run.sh [--list] [STAGE...]" && return ;;
     esac
-    (($# > 0)) || set -- "${STAGES[@]}"
     for stage; do
-        declare -F "stage_$stage" >/dev/null || die "there is no stage '$stage'; there are: ${STAGES[*]}"
+        declare -F "stage_$stage" >/dev/null || die "there is no stage '$stage'; there are: ${STAGES[*]} ${SIDE_STAGES[*]}"
     done
     command -v cargo >/dev/null || die "cargo is not on the PATH: install Rust"
+    mkdir -p "$TOOLS" "$TARGET"
+    if (($# > 0)); then run_stages "$@"; else run_both_lanes; fi
+}
 
+run_both_lanes() {
+    local side log=$TARGET/side-lane.log failed=0
+    echo "Meanwhile, in $log: ${SIDE_STAGES[*]}"
+    CARGO_TARGET_DIR=$TARGET/side nice -n 5 tests/run.sh "${SIDE_STAGES[@]}" &>"$log" &
+    side=$!
+    # A background job ignores Ctrl-C, and so do its children.
+    trap 'trap - INT; end_tree "$side"; kill -INT $$' INT
+    tests/run.sh "${STAGES[@]}" | tee "$TARGET/main-lane.log" || failed=1
+    wait "$side" || failed=1
+    cat "$log"
+    sed -n '/^== summary/,$p' "$TARGET/main-lane.log" | tail -n +2
+    exit "$failed"
+}
+
+# end_tree PROCESS: it and its descendants.
+end_tree() {
+    local children child
+    children=$(cat /proc/"$1"/task/*/children 2>/dev/null) || true
+    kill "$1" 2>/dev/null || true
+    for child in $children; do end_tree "$child"; done
+}
+
+run_stages() {
+    local stage status started outcome summary=() failed=0
     for stage; do
         echo "== $stage"
         started=$SECONDS

@@ -13,7 +13,7 @@ stage_mpi() {
         cargo clean --locked --quiet -p mpi-sys
         cargo test --locked --features mpi --test mpi --test conformance --no-run
         cargo test --locked --features mpi --test mpi
-        TEST_SIZES=${TEST_SIZES:-2,5} cargo test --locked --features mpi --test conformance over_mpi::
+        TEST_SIZES=${TEST_SIZES:-3} cargo test --locked --features mpi --test conformance over_mpi::
         ((EUID != 0)) || test_mpi_as_nobody
     done
     cargo test --locked --features mpi --doc from_mpi

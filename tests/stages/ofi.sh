@@ -11,9 +11,9 @@ stage_ofi() {
     cc -Wall -Wextra -Werror -O1 -shared -fPIC "-DREAL_LIBRARY=\"$system\"" backends/ofi/tests/strict.c \
         -Wl,--version-script=backends/ofi/tests/strict.map -o "$TARGET/strict-libfabric/libfabric.so.1"
 
-    cargo test --locked -p oxccl-ofi --lib -- --ignored
+    cargo test --locked --lib -- --ignored sys::tests::
     # Not every build comes with its headers.
-    [[ ! -f $new/include/rdma/fabric.h ]] || CPATH=$new/include cargo test --locked -p oxccl-ofi --lib -- --ignored
+    [[ ! -f $new/include/rdma/fabric.h ]] || CPATH=$new/include cargo test --locked --lib -- --ignored sys::tests::
     # The suite takes every number of ranks once. What differs between providers shows with few.
     test_ofi tcp "$new/lib" "libfabric 2."
     export TEST_SIZES=${TEST_SIZES:-3}
@@ -40,8 +40,7 @@ test_ofi() (
 )
 
 need_libfabric() {
-    cc -E -include rdma/fabric.h -xc /dev/null &>/dev/null || apt_install libfabric-dev ||
-        missing "libfabric: install the package libfabric-dev"
+    cc -E -include rdma/fabric.h -xc /dev/null &>/dev/null || need_package libfabric-dev
 }
 
 # need_libfabric_2 PREFIX: conda-forge's build if micromamba is here, or else Intel's from PyPI.

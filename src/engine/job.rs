@@ -92,7 +92,7 @@ impl Job {
     #[inline(always)]
     pub(super) fn complete(self, succeeded: bool) {
         // The stream is let go first: whoever sees the completion may destroy it.
-        let _cargo = self.escort.and_then(|escort| escort.cargo);
+        let _cargo = if let Some(escort) = self.escort { escort.cargo } else { None };
         if let Some((_, completion)) = self.work {
             // SAFETY: it stays in place until this very store, after which it is not touched.
             unsafe { completion.as_ref() }

@@ -16,6 +16,9 @@ use crate::backends::CAN_TRACE;
 use crate::log::{Level, log};
 use crate::settings::quoted;
 
+/// In records: more than a short call writes.
+const LOOKAHEAD: usize = 16;
+
 pub(crate) struct Recorder {
     mapping: Mapping,
     capacity: usize,
@@ -74,6 +77,10 @@ impl Recorder {
             AtomicU64::from_ptr(&raw mut (*header).written).store(self.written, Ordering::Release);
         }
         self.next = if self.next + 1 == self.capacity { 0 } else { self.next + 1 };
+        // A store that missed the cache would hold up the flags that are written after it.
+        oxccl_shm::prefetch_for_writing(
+            header.wrapping_add(1).cast::<Record>().wrapping_add(self.next + LOOKAHEAD).cast(),
+        );
     }
 
     fn header(&self) -> *mut Header {

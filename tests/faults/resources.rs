@@ -62,6 +62,8 @@ fn splits_windows_and_requests_leave_nothing_in_a_lasting_communicator() {
     run(3, |rank| {
         let comm = rank.join();
         assert_steady(|round| use_everything(&comm, round));
+        // A peer that left sooner would close links that another is still counting.
+        rank.meet("counted");
     });
 }
 

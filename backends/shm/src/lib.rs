@@ -34,7 +34,7 @@ pub use mapping::{Mapping, grow_file};
 pub use message::{Counter, Header, Stamp};
 pub use notice::Notice;
 pub use remote::Process;
-pub use ring::{Capacity, Ring, Tier};
+pub use ring::{Capacity, Ring, Tier, prefetch_for_writing};
 pub use seat::Absence;
 pub use segment::{Layout, Segment};
 

@@ -219,8 +219,10 @@ impl<'a> Ring<'a> {
     }
 }
 
+/// Starts to fetch the cache line of any address.
 #[inline(always)]
-fn prefetch_for_writing(address: *const u8) {
+#[allow(clippy::not_unsafe_ptr_arg_deref, reason = "a prefetch follows no pointer")]
+pub fn prefetch_for_writing(address: *const u8) {
     // SAFETY: a prefetch has no effect but on the caches, whatever the address.
     unsafe {
         #[cfg(target_arch = "x86_64")]

@@ -20,9 +20,7 @@ impl Executor {
     ) -> Result<usize> {
         let mut done = 0;
         while done < steps.len() {
-            // Steps that take no time go with the next that does, since reading the clock would cost more.
-            let is_last = |step| self.was_blocked || describe(step).is_some();
-            let length = steps[done..].iter().position(is_last).map_or(steps.len() - done, |index| index + 1);
+            let (length, summary) = next_stretch(&steps[done..], self.was_blocked);
             let ran = self.run(&steps[done..done + length], operands, call, context)?;
             done += ran;
             let was_blocked = std::mem::replace(&mut self.was_blocked, ran < length);
@@ -30,7 +28,7 @@ impl Executor {
                 break;
             }
             let for_room = was_blocked.then_some((Event::AwaitReaders, 0, 0));
-            if let Some((event, bytes, peer)) = describe(&steps[done - 1]).or(for_room) {
+            if let Some((event, bytes, peer)) = summary.or(for_room) {
                 context.record(event, self.channel, number, [bytes as u64, peer as u64]);
             }
         }
@@ -39,7 +37,24 @@ impl Executor {
 }
 
 /// The event, the bytes, and the peer plus one.
-fn describe(step: &Step) -> Option<(Event, usize, usize)> {
+type Summary = (Event, usize, usize);
+
+/// How many steps share the next record, since reading the clock costs more than a short step. Those that
+/// take no time go with the next that does, and copies in a row go together.
+fn next_stretch(steps: &[Step], was_blocked: bool) -> (usize, Option<Summary>) {
+    let Some(last) = steps.iter().position(|step| was_blocked || describe(step).is_some()) else {
+        return (steps.len(), None);
+    };
+    let (mut length, mut summary) = (last + 1, describe(&steps[last]));
+    while let (Some((Event::Copy, total, _)), Some(Step::Copy { bytes, .. })) =
+        (&mut summary, steps.get(length))
+    {
+        (*total, length) = (*total + bytes, length + 1);
+    }
+    (length, summary)
+}
+
+fn describe(step: &Step) -> Option<Summary> {
     Some(match *step {
         Step::Wait { .. } => (Event::Wait, 0, 0),
         Step::Drain(_) => (Event::AwaitReaders, 0, 0),

@@ -257,7 +257,8 @@ impl RawBuffers {
     /// writes the input, or touches the output.
     #[inline]
     pub unsafe fn new(input: *const u8, output: *mut u8, count: usize, data_type: DataType) -> Self {
-        let [input, output] = [input.cast_mut(), output].map(|address| Span { address, bytes: 0 });
+        let (input, output) =
+            (Span { address: input.cast_mut(), bytes: 0 }, Span { address: output, bytes: 0 });
         Self { input, output, extent: Extent::Counted(count), data_type, device: None }
     }
 

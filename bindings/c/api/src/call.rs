@@ -80,17 +80,47 @@ impl Call {
             #[inline(always)]
             || {
                 let comm = COMMS.get(comm)?;
-                // SAFETY: by this function's own condition.
+                if !stream.is_null() || group::is_open() {
+                    // SAFETY: by this function's own condition.
+                    return unsafe { self.make_later(comm, stream, shape) };
+                }
+                // SAFETY: likewise.
                 match unsafe { self.decode(&comm) } {
-                    Ok((arguments, buffers)) if !stream.is_null() || group::is_open() => {
-                        // SAFETY: likewise.
-                        unsafe { make_later(comm, shape, arguments, buffers, stream) }
-                    }
                     Ok((arguments, buffers)) => comm.core.run(shape(arguments), buffers),
                     Err(error) => Err(group::refuse(comm, bare(shape, self.rank as usize), error)),
                 }
             },
         )
+    }
+
+    /// Leaves the call to a group, or to a stream.
+    ///
+    /// # Safety
+    /// As for `make`.
+    #[inline(never)]
+    unsafe fn make_later(self, comm: Ref<Comm>, stream: *mut c_void, shape: Shape) -> Result<()> {
+        // SAFETY: by this function's own condition.
+        let decoded = unsafe { self.decode(&comm) }.and_then(|(arguments, buffers)| {
+            comm.core.check(shape(arguments), buffers.clone())?;
+            // SAFETY: likewise.
+            let named = (!stream.is_null()).then(|| unsafe { stream::decode(stream) }).transpose()?;
+            Ok((arguments, buffers, named))
+        });
+        let error = match decoded {
+            Ok((arguments, buffers, Some(named))) if !group::is_open() => {
+                let _order = comm.keep_order();
+                match Turn::take(&*named.stream) {
+                    Ok(turn) => return comm.core.enqueue(&turn, shape(arguments), buffers),
+                    Err(error) => error,
+                }
+            }
+            Ok((arguments, buffers, named)) => {
+                group::defer(comm, shape, arguments, buffers, named);
+                return Ok(());
+            }
+            Err(error) => error,
+        };
+        Err(group::refuse(comm, bare(shape, self.rank as usize), error))
     }
 
     /// # Safety
@@ -120,36 +150,4 @@ impl Call {
 /// As much of an operation as it takes to refuse it.
 pub fn bare(shape: Shape, rank: usize) -> Operation<'static> {
     shape(Arguments { op: Op::Sum, rank, counts: [&[]; 2] })
-}
-
-/// Leaves a call to a group, or to a stream.
-///
-/// # Safety
-/// The stream is null or as [`stream::decode`] needs.
-#[inline(never)]
-unsafe fn make_later(
-    comm: Ref<Comm>,
-    shape: Shape,
-    arguments: Arguments<'_>,
-    buffers: RawBuffers,
-    stream: *mut c_void,
-) -> Result<()> {
-    let checked = comm.core.check(shape(arguments), buffers.clone());
-    // SAFETY: by this function's own condition.
-    let decode = || unsafe { stream::decode(stream) };
-    let error = match checked.and_then(|()| (!stream.is_null()).then(decode).transpose()) {
-        Ok(Some(named)) if !group::is_open() => {
-            let _order = comm.keep_order();
-            match Turn::take(&*named.stream) {
-                Ok(turn) => return comm.core.enqueue(&turn, shape(arguments), buffers),
-                Err(error) => error,
-            }
-        }
-        Ok(named) => {
-            group::defer(comm, shape, arguments, buffers, named);
-            return Ok(());
-        }
-        Err(error) => error,
-    };
-    Err(group::refuse(comm, bare(shape, arguments.rank), error))
 }

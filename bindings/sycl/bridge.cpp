@@ -111,7 +111,7 @@ bool is_complete(const sycl::event &event) {
     return status == Status::complete;
 }
 
-// A departure may be a barrier, so this goes by the next arrival if the queue may still get one.
+// A departure may be an empty command, so this goes by the next arrival if the queue may still get one.
 void free_passed_holds(Line &line) {
     while (!line.holds.empty() && line.holds.front().is_released) {
         auto next = std::next(line.holds.begin());
@@ -248,9 +248,11 @@ const char *hold_queue(Queue *opened, void *gate, Hold **made) {
         bool is_in_order = queue.is_in_order();
         hold.front().arrival = is_in_order ? queue.memset(scratch, 0, 1) : queue.ext_oneapi_submit_barrier();
         flush(queue);
-        // Not an empty command: DPC++ 2025.3's Level Zero adapter can release the event of one twice.
+        // DPC++ 2025.3's Level Zero adapter can release the event of an empty command twice. Its OpenCL for
+        // CPUs fills with a kernel, and can hang if that is the last command of a queue that is destroyed.
+        size_t bytes = queue.get_backend() == LEVEL_ZERO ? 1 : 0;
         hold.front().departure =
-            is_in_order ? queue.memset(scratch, 0, 1, opening) : queue.ext_oneapi_submit_barrier({opening});
+            is_in_order ? queue.memset(scratch, 0, bytes, opening) : queue.ext_oneapi_submit_barrier({opening});
         *made = &hold.front();
         line.holds.splice(line.holds.end(), hold);
     });

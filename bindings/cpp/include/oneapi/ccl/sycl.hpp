@@ -72,10 +72,12 @@ public:
     }
 
 private:
-    // In an in-order queue, writing this byte does for a barrier, which DPC++ has faults with: see
-    // docs/sycl.md. It is null for other queues. Each context and device has one, until the process ends.
+    // In an in-order queue of Level Zero, writing this byte does for a barrier, whose event DPC++ 2025.3 can
+    // release twice. It is null for other queues. Each context and device has one, until the process ends.
     void* scratch() {
-        if (!queue_.is_in_order()) return nullptr;
+        if (!queue_.is_in_order() || queue_.get_backend() != ::sycl::backend::ext_oneapi_level_zero) {
+            return nullptr;
+        }
         static std::mutex lock;
         static auto& known = *new std::vector<std::tuple<::sycl::context, ::sycl::device, void*>>;
         const std::lock_guard<std::mutex> guard(lock);

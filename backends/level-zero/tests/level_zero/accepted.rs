@@ -79,8 +79,10 @@ fn give_commands(device: &dyn oxccl_backend::Device, addresses: [*mut u8; 5]) {
     for (index, &one) in addresses[..2].iter().enumerate() {
         for &other in &addresses[index + 1..] {
             for (from, to) in [(one, other), (other, one)] {
+                // From one half to the other: an upload is held back until what it reads has been written.
                 // SAFETY: the memory outlives the device.
-                unsafe { device.copy(from.add(1), to.add(2), BYTES - 2, Reuse::Soon) }.unwrap();
+                unsafe { device.copy(from.add(1), to.add(BYTES / 2 + 2), BYTES / 2 - 2, Reuse::Soon) }
+                    .unwrap();
             }
         }
     }

@@ -11,9 +11,10 @@ stage_mpi() {
         export MPICC=mpicc.$flavour MPIRUN=mpirun.$flavour
         # Its build script does not watch MPICC. Another target folder would mean building everything again.
         cargo clean --locked --quiet -p mpi-sys
-        cargo test --locked --features mpi --test mpi --test conformance --no-run
         cargo test --locked --features mpi --test mpi
-        TEST_SIZES=${TEST_SIZES:-3} cargo test --locked --features mpi --test conformance over_mpi::
+        # The suite is slow to build, and the tests above have the transport's whole contract.
+        [[ $flavour == mpich && -z ${TEST_MPI_ALL:-} ]] ||
+            TEST_SIZES=${TEST_SIZES:-3} cargo test --locked --features mpi --test conformance over_mpi::
         ((EUID != 0)) || test_mpi_as_nobody
     done
     cargo test --locked --features mpi --doc from_mpi

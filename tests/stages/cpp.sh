@@ -45,7 +45,7 @@ run_cpp_tests() {
 
 run_cpp_tests_on_opencl() {
     run_cpp_tests LD_LIBRARY_PATH="$CPP/lib:$SYCL/lib" OCL_ICD_VENDORS="$SYCL/etc/OpenCL/vendors" \
-        ONEAPI_DEVICE_SELECTOR=opencl:cpu
+        ONEAPI_DEVICE_SELECTOR=opencl:cpu LD_PRELOAD="$(keep_queues)"
 }
 
 # Makes a prefix in $CPP, and has the programs find it.

@@ -14,6 +14,13 @@ need_sycl() {
     echo "${packages[*]}" >"$SYCL/installed"
 }
 
+# Builds what a SYCL program on Intel's OpenCL must preload, and prints its path.
+keep_queues() {
+    cc -shared -fPIC "${ROOT:-.}/bindings/sycl/tests/keep_queues.c" "$SYCL/lib/libOpenCL.so.1" \
+        "-Wl,-rpath,$SYCL/lib" -o "$TARGET/keep_queues.so"
+    echo "$TARGET/keep_queues.so"
+}
+
 stage_sycl() {
     local out=$TARGET/sycl
     ROOT=$PWD OXCCL=$TARGET/debug/oxccl
@@ -51,7 +58,8 @@ link_to_ccl() {
 }
 
 sycl_on_opencl() {
-    local -x ONEAPI_DEVICE_SELECTOR=opencl:cpu SYCL_CACHE_PERSISTENT=1 SYCL_CACHE_DIR=$PWD/cache
+    local -x ONEAPI_DEVICE_SELECTOR=opencl:cpu SYCL_CACHE_PERSISTENT=1 SYCL_CACHE_DIR=$PWD/cache LD_PRELOAD
+    LD_PRELOAD=$(keep_queues)
     LD_LIBRARY_PATH=$PWD/unbridged:$SYCL/lib ./program unbridged
     TEST_PEERS_MAP=1 ./program threads 3
     SYCL_QUEUE_THREAD_POOL_SIZE=3 ./program threads 3 between_host_tasks

@@ -62,23 +62,14 @@ main() {
 run_both_lanes() {
     local side log=$TARGET/side-lane.log failed=0
     echo "Meanwhile, in $log: ${SIDE_STAGES[*]}"
-    CARGO_TARGET_DIR=$TARGET/side nice -n 5 tests/run.sh "${SIDE_STAGES[@]}" &>"$log" &
+    # A background job would ignore Ctrl-C.
+    CARGO_TARGET_DIR=$TARGET/side env --default-signal=INT nice -n 5 tests/run.sh "${SIDE_STAGES[@]}" &>"$log" &
     side=$!
-    # A background job ignores Ctrl-C, and so do its children.
-    trap 'trap - INT; end_tree "$side"; kill -INT $$' INT
     tests/run.sh "${STAGES[@]}" | tee "$TARGET/main-lane.log" || failed=1
     wait "$side" || failed=1
     cat "$log"
     sed -n '/^== summary/,$p' "$TARGET/main-lane.log" | tail -n +2
     exit "$failed"
-}
-
-# end_tree PROCESS: it and its descendants.
-end_tree() {
-    local children child
-    children=$(cat /proc/"$1"/task/*/children 2>/dev/null) || true
-    kill "$1" 2>/dev/null || true
-    for child in $children; do end_tree "$child"; done
 }
 
 run_stages() {

@@ -1,6 +1,7 @@
 """Runs a function on several ranks: as threads, or as processes that are forked to save importing PyTorch."""
 
 import multiprocessing
+import signal
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,9 @@ import oxccl
 
 PATIENCE = 120
 """Seconds. Far more than anything here takes on a loaded machine: it turns a hang into a failure."""
+
+# Tests that were started with `&` or `nohup` have Ctrl-C ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def on_threads(size):

@@ -60,7 +60,8 @@ onecclResult_t onecclCommGetAsyncError(onecclComm_t comm);
 /* Waits for every call that has started on it. */
 onecclResult_t onecclCommFinalize(onecclComm_t comm);
 
-/* Frees it, with its windows, registrations and ops. It needs no peer. */
+/* Frees it, with its windows, registrations and ops. It needs no peer, except that it waits for calls
+ * that are still in a stream. onecclCommAbort fails those instead. */
 onecclResult_t onecclCommDestroy(onecclComm_t comm);
 
 /* Fails the pending and later calls of every rank, and destroys it. Other threads may be in calls. */

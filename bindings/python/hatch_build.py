@@ -11,9 +11,6 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-# They run only in the compiler, and to optimise them would take a third of the build.
-MACRO_CRATES = ["pyo3-build-config", "pyo3-macros", "pyo3-macros-backend", "syn", "target-lexicon"]
-
 
 class NativeParts(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
@@ -62,7 +59,6 @@ class NativeParts(BuildHookInterface):
 def _build_module(root: Path) -> Path:
     target = Path(os.environ.get("CARGO_TARGET_DIR", root / "target")).resolve()
     build = [os.environ.get("CARGO", "cargo"), "build", "--release", "--locked", "--target-dir", str(target)]
-    build += [f"--config=profile.release.package.{crate}.opt-level=0" for crate in MACRO_CRATES]
     # The stable ABI needs no interpreter, and pip's changes with each build, which would rebuild PyO3.
     subprocess.run(
         [*build, "-p", "oxccl-python"], cwd=root, env=os.environ | {"PYO3_NO_PYTHON": "1"}, check=True

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use oxccl_backend::transport::Endpoint;
 use oxccl_backend::{Device, Result, error};
 
-pub(crate) use oxccl_cpu::{Cpu as Host, Isa, last_level_cache_bytes};
+pub(crate) use oxccl_cpu::{Allowance, Cpu as Host, Isa, last_level_cache_bytes, work_alone};
 
 #[cfg(feature = "level-zero")]
 pub use oxccl_level_zero as level_zero;
@@ -37,6 +37,9 @@ static DEVICES: &[(&str, ListDevices)] = &[
 type ListDevices = fn() -> Result<Vec<Arc<dyn Device>>>;
 
 pub(crate) const CAN_TRACE: bool = cfg!(feature = "trace");
+
+const ABOUT_THREADS: &str =
+    if cfg!(feature = "rayon") { "threads for long calls" } else { "one thread a rank" };
 
 /// The most networks that are `automatic`.
 pub(crate) const MAX_CANDIDATES: usize = 2;
@@ -163,7 +166,11 @@ pub fn backends(settings: &Settings) -> Vec<BackendInfo> {
     let limited = if used == best { String::new() } else { format!(" (this processor has {best})") };
     let transport = |name, detail| BackendInfo { name, role: "transport", detail };
     let mut all = vec![
-        BackendInfo { name: "cpu", role: "compute", detail: format!("instruction set {used}{limited}") },
+        BackendInfo {
+            name: "cpu",
+            role: "compute",
+            detail: format!("instruction set {used}{limited}, {ABOUT_THREADS}"),
+        },
         transport("shm", format!("up to {} ranks a host", crate::MAX_RANKS_PER_HOST)),
     ];
     all.extend(NETWORKS.iter().map(|network| transport(network.name, network.about.into())));

@@ -265,6 +265,7 @@ impl Background {
         }
         let theirs = Arc::clone(driver);
         let body = move || {
+            crate::backends::work_alone();
             loop {
                 // Read first: calls in streams that were posted before it was set must still be made.
                 let is_closing = theirs.closing.load(Ordering::Acquire);

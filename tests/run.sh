@@ -16,6 +16,7 @@ readonly STAGES=(
     opencl
     chaos
     examples
+    threads
     cmake
     cpp
     cpp_sycl

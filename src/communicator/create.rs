@@ -82,9 +82,10 @@ impl Communicator {
             seat: Seat { segment, attendance, keeper },
             network,
             crowded,
+            allowance,
             processes,
         } = group;
-        let host = Host::new(settings.isa);
+        let host = Host::new(settings.isa).with_threads(allowance);
         log!(
             if rank == 0 { Level::Info } else { Level::Debug },
             "rank {rank} of {size} has joined: {} in shared memory, {}, {}; {settings:?}",

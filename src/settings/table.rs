@@ -110,6 +110,20 @@ pub(super) static SETTINGS: &[Setting] = &[
         show: |settings| settings.isa.map_or("auto", Isa::name).into(),
     },
     Setting {
+        name: "OXCCL_THREADS",
+        meaning: "the most threads, with the caller's, that share a rank's long copies and reductions",
+        accepts: || "auto, off, or a number from 1 to 255".into(),
+        parse: |settings, text| {
+            settings.threads = match text {
+                "auto" => None,
+                _ if is_off(text) => Some(1),
+                _ => Some(text.parse::<u8>().ok()?.into()),
+            };
+            Some(())
+        },
+        show: |settings| settings.threads.map_or("auto".into(), |threads| threads.to_string()),
+    },
+    Setting {
         name: ALGO,
         meaning: "the algorithm for every collective that it can do; the same on all ranks",
         accepts: || choices("auto", algorithms::for_collectives().map(Algorithm::name)),

@@ -11,6 +11,7 @@ use sha2::{Digest, Sha256};
 use super::cores::{self, Cores};
 use super::text::Text;
 use crate::Settings;
+use crate::backends::Allowance;
 use crate::settings::SHARED;
 
 type Label = [u8; 16];
@@ -77,6 +78,14 @@ pub(super) fn compare_settings(cards: &[Card]) -> Result<()> {
 
 /// Whether the ranks that share a kernel with `rank` are more than their cores.
 pub(super) fn is_crowded(cards: &[Card], rank: usize) -> bool {
-    let rivals = cards.iter().filter(|card| card.kernel == cards[rank].kernel).map(|card| &card.cores);
-    rivals.clone().count() > cores::usable(rivals)
+    rivals(cards, rank).count() > cores::usable(rivals(cards, rank))
+}
+
+/// The threads that `rank` may use.
+pub(super) fn allowance(cards: &[Card], rank: usize, settings: &Settings) -> Allowance {
+    cards[rank].cores.allowance(rivals(cards, rank), settings)
+}
+
+fn rivals(cards: &[Card], rank: usize) -> impl Iterator<Item = &Cores> {
+    cards.iter().filter(move |card| card.kernel == cards[rank].kernel).map(|card| &card.cores)
 }

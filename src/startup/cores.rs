@@ -1,12 +1,27 @@
-//! How many cores a job's ranks have between them.
+//! How many cores a job's ranks have between them, and how many each may use.
 
 use std::fs;
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread::JoinHandle;
 
 use bytemuck::{Pod, Zeroable};
+use oxccl_backend::{Result, error};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
+use crate::Settings;
+use crate::backends::Allowance;
+use crate::settings::variable;
+
 const WORDS: usize = CpuSet::MAX_CPU / 64;
+
+/// More threads than this would each get too little of a chunk.
+const MAX_AUTOMATIC_THREADS: usize = 16;
+
+// The least [`Share`] that this process has had. A communicator of a few ranks cannot see the others, which
+// still need their cores.
+static LEAST_CORES: AtomicUsize = AtomicUsize::new(usize::MAX);
+static LEAST_QUOTA: AtomicUsize = AtomicUsize::new(usize::MAX);
 
 /// What one rank may run on.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -27,6 +42,52 @@ impl Cores {
         let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
         Self { affinity, quota: quota(Path::new("/sys/fs/cgroup"), &groups).unwrap_or(u64::MAX) }
     }
+
+    fn count(&self) -> usize {
+        self.affinity.iter().map(|word| word.count_ones() as usize).sum()
+    }
+
+    /// The threads that this rank may use beside `rivals`: the ranks of its kernel, itself among them.
+    pub fn allowance<'a>(&self, rivals: impl Iterator<Item = &'a Self>, settings: &Settings) -> Allowance {
+        let Share { cores, quota } = self.share(rivals);
+        let cores = LEAST_CORES.fetch_min(cores, Ordering::Relaxed).min(cores);
+        let quota = LEAST_QUOTA.fetch_min(quota, Ordering::Relaxed).min(quota);
+        let (threads, cores) = match settings.threads {
+            Some(threads) => (threads, self.count()),
+            None => (MAX_AUTOMATIC_THREADS.min(quota).min(openmp_threads().unwrap_or(usize::MAX)), cores),
+        };
+        Allowance { threads, cores, spawn: spawn_helper }
+    }
+
+    fn share<'a>(&self, rivals: impl Iterator<Item = &'a Self>) -> Share {
+        let (mut ranks, mut overlapping) = (0, 0);
+        for rival in rivals {
+            ranks += 1;
+            overlapping += usize::from(rival.affinity.iter().zip(self.affinity).any(|(a, b)| a & b != 0));
+        }
+        let quota = self.quota as usize / ranks;
+        Share { cores: quota.min(self.count() / overlapping.max(1)), quota }
+    }
+}
+
+/// What is left for one rank, if the ranks that could use a core or a quota divide it evenly.
+#[derive(Debug, PartialEq, Eq)]
+struct Share {
+    cores: usize,
+    quota: usize,
+}
+
+/// A thread inherits its maker's affinity, which may have shrunk since start-up.
+fn spawn_helper(name: &str, body: Box<dyn FnOnce() + Send>) -> Result<JoinHandle<()>> {
+    if sched_getaffinity(None).is_ok_and(|allowed| allowed.count() == 1) {
+        return Err(error!(InvalidUsage, "a helper would share its caller's only CPU"));
+    }
+    oxccl_shm::process::spawn(name, body)
+}
+
+/// Launchers set this to say how many threads a rank should have, whether or not it uses OpenMP.
+fn openmp_threads() -> Option<usize> {
+    variable("OMP_NUM_THREADS")?.split(',').next()?.trim().parse().ok()
 }
 
 /// The union of the ranks' affinity masks, capped by the least of their quotas.
@@ -91,6 +152,23 @@ mod tests {
         let period = ("cpu/cpu.cfs_period_us", "100000\n");
         assert_eq!(quota_with(&[("cpu/cpu.cfs_quota_us", "400000\n"), period], groups), Some(4));
         assert_eq!(quota_with(&[("cpu/cpu.cfs_quota_us", "-1\n"), period], groups), None);
+    }
+
+    #[test]
+    fn ranks_divide_the_cores_and_the_quota_that_they_have_in_common() {
+        let share = |masks: &[u64], quota| {
+            let on = |&mask: &u64| Cores {
+                affinity: std::array::from_fn(|word| mask * u64::from(word == 1)),
+                quota,
+            };
+            let ranks: Vec<_> = masks.iter().map(on).collect();
+            ranks[0].share(ranks.iter())
+        };
+        assert_eq!(share(&[0xff, 0xff00], 64), Share { cores: 8, quota: 32 });
+        assert_eq!(share(&[0xff, 0xff, 0xff00, 0xff00], 64), Share { cores: 4, quota: 16 });
+        assert_eq!(share(&[0xffff; 3], 64).cores, 5);
+        assert_eq!(share(&[1, 2], 64).cores, 1);
+        assert_eq!(share(&[0xff, 0xff00], 5), Share { cores: 2, quota: 2 });
     }
 
     #[test]

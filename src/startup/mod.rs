@@ -22,6 +22,7 @@ use oxccl_backend::{Error, ErrorKind, Result, error};
 use oxccl_shm::{Attendance, Keeper, Layout, Offer, Process, Segment, Ticket};
 
 use crate::algorithms::Hosts;
+use crate::backends::Allowance;
 use crate::log::{Level, log};
 use crate::{MAX_RANKS_PER_HOST, Settings};
 use card::Card;
@@ -66,6 +67,7 @@ pub(crate) struct Group {
     pub network: Option<Network>,
     /// The ranks that run on this kernel are more than its cores.
     pub crowded: bool,
+    pub allowance: Allowance,
     /// By rank, if there is one host on which every rank can read every other's memory. Else empty.
     pub processes: Vec<Process>,
 }
@@ -125,7 +127,7 @@ pub(crate) fn form(
     let offer = (rank == 0).then(|| joiner.offer(layout));
     let mut cards = all_gather(exchange, Card::new(rank, settings, ticket_of(&offer)))?;
     card::compare_settings(&cards)?;
-    let crowded = card::is_crowded(&cards, rank);
+    let (crowded, allowance) = (card::is_crowded(&cards, rank), card::allowance(&cards, rank, settings));
     loop {
         let hosts = Hosts::new(cards.iter().map(Card::host));
         if hosts.largest > MAX_RANKS_PER_HOST {
@@ -165,7 +167,7 @@ pub(crate) fn form(
             Ok((seat, network)) if verdicts.iter().all(|verdict| verdict.outcome == JOINED) => {
                 // The ticket's offer ends here, so its secret is worth nothing more.
                 let [.., name]: [u64; 3] = bytemuck::cast(cards[0].ticket);
-                return Ok(Group { name, rank, size, seat, network, crowded, processes });
+                return Ok(Group { name, rank, size, seat, network, crowded, allowance, processes });
             }
             Err(Setback::CutOff(cause)) => {
                 log!(Level::Info, "rank {rank} will use the network on its own host: {cause}")
@@ -182,12 +184,14 @@ pub(crate) fn form(
 pub(crate) fn form_local(size: usize, settings: &Settings) -> Result<Vec<Group>> {
     let layout = Layout::new(size, settings.chunk);
     let (keeper, file) = (Keeper::get()?, layout.create_file()?);
-    let crowded = size > cores::usable([&Cores::own()].into_iter());
+    let cores = Cores::own();
+    let crowded = size > cores::usable([&cores].into_iter());
+    let allowance = cores.allowance(std::iter::repeat_n(&cores, size), settings);
     let processes = vec![Process::own(); if can_read(&[Process::own()], settings) { size } else { 0 }];
     let name = oxccl_shm::random()?;
     let join = |rank| {
         let seat = take_seat(&keeper, &file, layout, rank)?;
-        Ok(Group { name, rank, size, seat, network: None, crowded, processes: processes.clone() })
+        Ok(Group { name, rank, size, seat, network: None, crowded, allowance, processes: processes.clone() })
     };
     (0..size).map(join).collect()
 }

@@ -209,7 +209,8 @@ fn a_rank_has_under_16_mib_with_large_messages_on_every_lane() {
 /// On one host. Across hosts, a rank that waits exchanges messages with its peer.
 #[test]
 fn a_warm_blocking_call_allocates_nothing() {
-    Job::new(3).run(|rank| {
+    // Where there are cores to spare, rayon would allocate to wake a helper.
+    Job::new(3).env("OXCCL_THREADS", "1").run(|rank| {
         let comm = rank.join();
         let (mut ordinary, mut registered) = (vec![0u32; 600_000], SharedBuffer::new(600_000).unwrap());
         let _window = comm.register(&registered).unwrap();

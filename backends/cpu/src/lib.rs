@@ -6,6 +6,7 @@
 #[cfg(not(all(any(target_arch = "x86_64", target_arch = "aarch64"), target_endian = "little")))]
 compile_error!("oxccl runs on x86-64 and little-endian AArch64");
 
+mod allowance;
 mod cache;
 mod convert;
 mod float_mode;
@@ -15,7 +16,10 @@ mod lanes;
 mod queue;
 mod simd;
 mod sweep;
+#[cfg_attr(not(feature = "rayon"), path = "no_threads.rs")]
+mod threads;
 
+pub use allowance::{Allowance, Spawn, work_alone};
 pub use cache::last_level_cache_bytes;
 pub use isa::Isa;
 pub use queue::Cpu;

@@ -1,29 +1,48 @@
 //! The queue that the core drives.
 
+use std::fmt;
+use std::ops::Range;
+
 use oxccl_backend::{Conversion, DataType, Direction, Fold, Mark, Partial, Queue, Reduction, Result, Reuse};
 
 use crate::float_mode::DefaultFloatMode;
 use crate::sweep::Span;
-use crate::{Isa, cache, convert, kernel, simd};
+use crate::threads::Threads;
+use crate::{Allowance, Isa, cache, convert, kernel, simd};
 
 /// Below this, the fence after streaming stores costs more than they save.
 const MIN_STREAMED_BYTES: usize = 1024;
 
-/// A [`Queue`] that does its work at once, on the calling thread.
+/// One core reads less than this in a few microseconds, of which threads would save little.
+const MIN_SPREAD_BYTES: usize = 64 << 10;
+
+/// A [`Queue`] that has done its work by the time that it returns.
 ///
 /// # Panics
 /// If a [`Reduction`] breaks its documented rules, or averages more than 256 sources of integers.
-#[derive(Clone, Debug)]
 pub struct Cpu {
     /// Never above [`Isa::detect`].
     isa: Isa,
+    threads: Option<Box<Threads>>,
+}
+
+impl fmt::Debug for Cpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Cpu({})", self.isa.name())
+    }
 }
 
 impl Cpu {
     /// A queue that uses the best instruction set here that is not above `limit`.
     pub fn new(limit: Option<Isa>) -> Self {
         let best = Isa::detect();
-        Self { isa: limit.map_or(best, |limit| limit.min(best)) }
+        Self { isa: limit.map_or(best, |limit| limit.min(best)), threads: None }
+    }
+
+    /// Lets long copies and reductions use more threads than the caller's, if the `rayon` feature is on.
+    /// None is started until there is such work.
+    pub fn with_threads(self, allowance: Allowance) -> Self {
+        Self { threads: Threads::new(allowance).map(Box::new), ..self }
     }
 
     /// The instruction set in use.
@@ -49,21 +68,89 @@ impl Cpu {
 
     /// Writes the destination's whole cache lines past the cache, and its two ends as usual.
     #[inline(never)]
-    unsafe fn reduce_streaming(&self, reduction: &Reduction<'_>, bytes: usize) {
-        let start = reduction.destination.addr().wrapping_neg() % cache::LINE;
-        let end = bytes - (bytes - start) % cache::LINE;
+    unsafe fn reduce_streaming(&self, reduction: &Reduction<'_>, bytes: Range<usize>) {
+        let start = bytes.start + (reduction.destination.addr() + bytes.start).wrapping_neg() % cache::LINE;
+        let end = bytes.end - (bytes.end - start) % cache::LINE;
         // Elements that straddle the lines leave no place to split.
         let stream = start.is_multiple_of(reduction.data_type.size());
         let spans: &[Span] = if stream {
-            &[Span::cached(0..start), Span::streamed(start..end), Span::cached(end..bytes)]
+            &[Span::cached(bytes.start..start), Span::streamed(start..end), Span::cached(end..bytes.end)]
         } else {
-            &[Span::cached(0..bytes)]
+            &[Span::cached(bytes)]
         };
         for &span in spans {
             // SAFETY: each span is whole elements of the caller's buffers, and the streamed one whole lines.
             unsafe { self.reduce_span(reduction, span) };
         }
         simd::finish_streaming();
+    }
+
+    /// Copies these bytes of the buffers, which are as [`Queue::copy`] requires, on this thread.
+    #[inline(always)]
+    unsafe fn copy_here(&self, source: *const u8, destination: *mut u8, bytes: Range<usize>, reuse: Reuse) {
+        let (start, count) = (bytes.start, bytes.end);
+        // SAFETY: the caller vouches for both ranges, and that they do not overlap.
+        unsafe {
+            if should_stream(reuse, count - start) {
+                // The sum of one source of bytes is that source.
+                let (data_type, fold, sources) = (DataType::U8, Fold::Sum, &[source]);
+                let copy = Reduction { data_type, fold, sources, scales: &[], destination, count, reuse };
+                self.reduce_streaming(&copy, bytes);
+            } else {
+                source.add(start).copy_to_nonoverlapping(destination.add(start), count - start);
+            }
+        }
+    }
+
+    /// Reduces these whole elements of the buffers, which are as [`Queue::reduce`] requires, on this thread.
+    #[inline(always)]
+    unsafe fn reduce_here(&self, reduction: &Reduction<'_>, bytes: Range<usize>) {
+        let _mode = DefaultFloatMode::enter();
+        // SAFETY: the caller vouches for these bytes of every buffer.
+        unsafe {
+            if should_stream(reduction.reuse, bytes.end - bytes.start) {
+                self.reduce_streaming(reduction, bytes);
+            } else {
+                self.reduce_span(reduction, Span::cached(bytes));
+            }
+        }
+    }
+
+    /// The threads, if there are any and it pays to share the reading of `bytes`.
+    #[inline(always)]
+    fn threads_for(&self, bytes: usize) -> Option<&Threads> {
+        self.threads.as_deref().filter(|_| cfg!(feature = "rayon") && bytes >= MIN_SPREAD_BYTES)
+    }
+
+    /// As [`Queue::copy`].
+    #[cold]
+    #[inline(never)]
+    unsafe fn spread_copy(&self, threads: &Threads, ends: (*const u8, *mut u8), bytes: usize, reuse: Reuse) {
+        let ends = Disjoint(ends);
+        // SAFETY: each part lies within the caller's ranges.
+        threads.spread(bytes, 1, &|part| unsafe { self.copy_here(ends.get().0, ends.get().1, part, reuse) });
+    }
+
+    /// As [`Queue::reduce`]. An element depends only on its own place in the sources, so no bit changes.
+    #[cold]
+    #[inline(never)]
+    unsafe fn spread_reduction(&self, threads: &Threads, reduction: &Reduction<'_>, bytes: usize) {
+        let (sources, reduction) = (reduction.sources.len(), Disjoint(reduction));
+        // SAFETY: each part lies within the caller's buffers, and no element spans two.
+        threads.spread(bytes, sources, &|part| unsafe { self.reduce_here(reduction.get(), part) });
+    }
+}
+
+/// Addresses at which each thread touches a range of its own.
+struct Disjoint<T>(T);
+
+// SAFETY: `Threads::spread` gives no two threads the same range, and returns only when all have finished.
+unsafe impl<T> Sync for Disjoint<T> {}
+
+impl<T> Disjoint<T> {
+    /// A closure that named the field would capture it without the wrapper.
+    fn get(&self) -> &T {
+        &self.0
     }
 }
 
@@ -75,15 +162,12 @@ fn should_stream(reuse: Reuse, bytes: usize) -> bool {
 impl Queue for Cpu {
     #[inline]
     unsafe fn copy(&self, source: *const u8, destination: *mut u8, bytes: usize, reuse: Reuse) -> Result<()> {
-        if should_stream(reuse, bytes) {
-            // The sum of one source of bytes is that source.
-            let (data_type, fold, sources) = (DataType::U8, Fold::Sum, &[source]);
-            let copy = Reduction { data_type, fold, sources, scales: &[], destination, count: bytes, reuse };
-            // SAFETY: the caller vouches for both ranges.
-            unsafe { self.reduce_streaming(&copy, bytes) };
-        } else {
-            // SAFETY: the caller vouches for both ranges, and that they do not overlap.
-            unsafe { source.copy_to_nonoverlapping(destination, bytes) };
+        // SAFETY: the caller vouches for both ranges.
+        unsafe {
+            match self.threads_for(bytes) {
+                None => self.copy_here(source, destination, 0..bytes, reuse),
+                Some(threads) => self.spread_copy(threads, (source, destination), bytes, reuse),
+            }
         }
         Ok(())
     }
@@ -91,13 +175,11 @@ impl Queue for Cpu {
     #[inline]
     unsafe fn reduce(&self, reduction: &Reduction<'_>) -> Result<()> {
         let bytes = reduction.count * reduction.data_type.size();
-        let _mode = DefaultFloatMode::enter();
         // SAFETY: the caller vouches for `bytes` of every buffer.
         unsafe {
-            if should_stream(reduction.reuse, bytes) {
-                self.reduce_streaming(reduction, bytes);
-            } else {
-                self.reduce_span(reduction, Span::cached(0..bytes));
+            match self.threads_for(bytes * reduction.sources.len()) {
+                None => self.reduce_here(reduction, 0..bytes),
+                Some(threads) => self.spread_reduction(threads, reduction, bytes),
             }
         }
         Ok(())

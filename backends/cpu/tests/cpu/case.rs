@@ -122,7 +122,7 @@ impl Case {
         self.sources.iter().map(|source| source[index]).collect()
     }
 
-    fn run(&self, cpu: &Cpu) -> Vec<u64> {
+    pub fn run(&self, cpu: &Cpu) -> Vec<u64> {
         let (size, count) = (self.data_type.size(), self.sources[0].len());
         let mut places = self.places.iter().copied().cycle();
         let apart = Guarded::new(&vec![0x5a; count * size], places.next().unwrap());

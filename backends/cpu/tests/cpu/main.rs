@@ -7,4 +7,6 @@ mod guarded;
 mod promises;
 mod properties;
 mod reference;
+#[cfg(feature = "rayon")]
+mod threads;
 mod values;

@@ -1,0 +1,41 @@
+# shellcheck shell=bash
+# The threads of long calls, and the comparison with the peers. Nothing here judges a time.
+
+stage_threads() {
+    local folder=$TARGET/threads cpus build
+    cpus=$(python3 -c 'import os; print(*sorted(os.sched_getaffinity(0))[:2], sep=",")')
+    [[ $cpus == *,* ]] || missing "two CPUs"
+    cargo build --locked -p oxccl-c
+    mkdir -p "$folder"
+    ln -sf ../debug/libccl.so "$folder/libccl.so.2"
+    build=(cc -O1 -Wall -Wextra -Werror -D_GNU_SOURCE -Ibindings/c/include tests/threads/helpers.c
+        "$folder/libccl.so.2" "-Wl,-rpath,$folder")
+    "${build[@]}" -o "$folder/plain"
+    "${build[@]}" -fopenmp -o "$folder/openmp"
+
+    helped_by pool "$folder/plain"
+    helped_by pool "$folder/plain" 1
+    helped_by nobody OXCCL_THREADS=off "$folder/plain"
+    helped_by nobody OMP_NUM_THREADS=1 "$folder/plain"
+    helped_by pool OMP_NUM_THREADS=1 OXCCL_THREADS=2 "$folder/plain"
+    helped_by nobody OXCCL_THREADS=2 taskset -c "${cpus%,*}" "$folder/plain"
+    helped_by nobody PIN_AFTER_JOINING=1 "$folder/plain"
+    # Two ranks need both CPUs.
+    helped_by nobody "$folder/plain" 2
+
+    helped_by team "$folder/openmp"
+    helped_by team OMP_PROC_BIND=true "$folder/openmp"
+    helped_by nobody OXCCL_THREADS=1 "$folder/openmp"
+    helped_by nobody OMP_NUM_THREADS=3 "$folder/openmp"
+    helped_by nobody OMP_WAIT_POLICY=PASSIVE "$folder/openmp"
+    # The child of a process that has used its team.
+    helped_by nobody "$folder/openmp" 1
+}
+
+# helped_by WHO [VARIABLE...] COMMAND...: on the CPUs in $cpus.
+helped_by() {
+    local found
+    found=$(taskset -c "$cpus" env -i "PATH=$PATH" "${@:2}")
+    echo "$found: ${*:2}"
+    [[ $found == "$1" ]] || die "it should have been $1"
+}

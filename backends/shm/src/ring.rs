@@ -167,6 +167,14 @@ impl<'a> Ring<'a> {
         }
     }
 
+    /// A page goes to the NUMA node of whoever touches it first. For a slot that is its writer, but a header
+    /// is polled before it is written.
+    pub(crate) fn touch_cells(self) {
+        for message in 0..CELLS {
+            std::hint::black_box(self.header(message).holds(message));
+        }
+    }
+
     /// Starts to fetch, for writing, the header of `message` and `bytes` of a [`Tier::Cell`] payload.
     #[inline(always)]
     pub fn prepare_to_write(self, message: u64, bytes: usize) {

@@ -58,8 +58,10 @@ impl Layout {
         let outbox = Capacity { cell: 4096, slot: slot / 64 * 64 };
         // A rank's lanes divide one budget, however many peers it has.
         let lane = Capacity { cell: 192, slot: ((1 << 20) / ranks.next_power_of_two()).min(slot / 256 * 64) };
-        let outboxes_start = desk_start(ranks);
-        let (outbox_bytes, lane_bytes) = (outbox.ring_bytes() + outbox.bulk_bytes(), lane.ring_bytes());
+        // An outbox has pages of its own, so that they can lie on its rank's NUMA node.
+        let whole_pages = |bytes: usize| bytes.next_multiple_of(rustix::param::page_size());
+        let (outboxes_start, lane_bytes) = (whole_pages(desk_start(ranks)), lane.ring_bytes());
+        let outbox_bytes = whole_pages(outbox.ring_bytes() + outbox.bulk_bytes());
         let lanes_start = outboxes_start + ranks * outbox_bytes;
         Self { ranks, outbox, lane, outboxes_start, outbox_bytes, lanes_start, lane_bytes, lanes_a_pair: 1 }
     }
@@ -111,7 +113,12 @@ impl Segment {
         assert!(rank < layout.ranks);
         let mapping = Mapping::new(file, 0, layout.bytes())?;
         mapping.exclude_from_core_dumps();
-        Ok(Self { mapping, layout, rank, own_desk: desk_start(rank), reporting: Mutex::new(()) })
+        let segment = Self { mapping, layout, rank, own_desk: desk_start(rank), reporting: Mutex::new(()) };
+        // A routed segment has no use for its outboxes.
+        if layout.lanes_a_pair == 1 {
+            segment.outbox(rank).touch_cells();
+        }
+        Ok(segment)
     }
 
     /// The shape.
@@ -298,6 +305,23 @@ mod tests {
             assert!(for_devices <= 16 << 20);
             // The other 4 MiB are the workspace of the network's algorithms.
             assert!(Layout::routed(ranks, Layout::MAX_SLOT).bytes() / ranks < 12 << 20, "{ranks} ranks");
+        }
+    }
+
+    #[test]
+    fn a_rank_is_the_first_to_touch_the_cells_of_its_outbox() {
+        let layout = Layout::new(3, 100_000);
+        let segment = Segment::open(layout.create_file().unwrap(), layout, 1).unwrap();
+        let page = rustix::param::page_size();
+        let exists = |address: *mut u8| {
+            let (start, mut resident) = (address.map_addr(|address| address / page * page), 0);
+            // SAFETY: the page is in the mapping, and the answer for one page is one byte.
+            assert_eq!(unsafe { libc::mincore(start.cast(), 1, &mut resident) }, 0);
+            resident & 1 == 1
+        };
+        assert!((0..3).all(|rank| segment.outbox(rank).start().addr().is_multiple_of(page)));
+        for cell in 0..crate::Tier::Cell.depth() {
+            assert!(exists(segment.outbox(1).payload(cell, crate::Tier::Line)), "cell {cell}");
         }
     }
 

@@ -12,6 +12,7 @@ readonly STAGES=(
     test
     hosts
     ofi
+    nccl_net
     mpi
     opencl
     chaos

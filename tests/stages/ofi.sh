@@ -2,14 +2,10 @@
 # The libfabric transport, on two versions and several providers.
 
 stage_ofi() {
-    local system new=$TOOLS/libfabric provider
+    local new=$TOOLS/libfabric provider
     need_libfabric
-    system=$(realpath "$(cc -print-file-name=libfabric.so)")
     need_libfabric_2 "$new"
-
-    mkdir -p "$TARGET/strict-libfabric"
-    cc -Wall -Wextra -Werror -O1 -shared -fPIC "-DREAL_LIBRARY=\"$system\"" backends/ofi/tests/strict.c \
-        -Wl,--version-script=backends/ofi/tests/strict.map -o "$TARGET/strict-libfabric/libfabric.so.1"
+    build_strict_libfabric
 
     cargo test --locked --lib -- --ignored sys::tests::
     # Not every build comes with its headers.
@@ -38,6 +34,14 @@ test_ofi() (
     timeout 900 cargo test --locked --quiet --test ofi -- --ignored
     cargo test --locked --quiet --test conformance -- --ignored over_ofi::
 )
+
+build_strict_libfabric() {
+    local system
+    system=$(realpath "$(cc -print-file-name=libfabric.so)")
+    mkdir -p "$TARGET/strict-libfabric"
+    cc -Wall -Wextra -Werror -O1 -shared -fPIC "-DREAL_LIBRARY=\"$system\"" backends/ofi/tests/strict.c \
+        -Wl,--version-script=backends/ofi/tests/strict.map -o "$TARGET/strict-libfabric/libfabric.so.1"
+}
 
 need_libfabric() {
     cc -E -include rdma/fabric.h -xc /dev/null &>/dev/null || need_package libfabric-dev

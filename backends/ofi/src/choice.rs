@@ -41,6 +41,11 @@ pub fn uses_sockets(offer: &Offer) -> bool {
 
 /// The best offer that `options` allow, or the rest of a sentence that says why there is none.
 pub fn choose<'a>(offers: &'a [Offer], options: &Options) -> Result<&'a Offer, String> {
+    best_nics(offers, options).map(|nics| nics[options.local_rank % nics.len()])
+}
+
+/// The best provider's offer for each of its NICs. There is at least one.
+pub fn best_nics<'a>(offers: &'a [Offer], options: &Options) -> Result<Vec<&'a Offer>, String> {
     if offers.is_empty() {
         return Err("has no provider of reliable tagged messages".into());
     }
@@ -57,8 +62,7 @@ pub fn choose<'a>(offers: &'a [Offer], options: &Options) -> Result<&'a Offer, S
         (&offer.provider, &offer.fabric, offer.address_format, medium(offer))
             == (&best.provider, &best.fabric, best.address_format, medium(best))
     });
-    let nics = distinct(alike, |offer| &offer.nic);
-    Ok(nics[options.local_rank % nics.len()])
+    Ok(distinct(alike, |offer| &offer.nic))
 }
 
 /// Whether a list of names lets `nic` through. A name may end in `*`, and one after `^` is kept out.

@@ -11,9 +11,6 @@ use crate::object::Object;
 use crate::quirks::{Quirks, name_to_insert};
 use crate::sys::{self, fi_addr_t, fi_cq_err_entry, fi_cq_msg_entry};
 
-/// The most sends, and the most receives, that one stream has pending.
-const MAX_DEPTH: usize = 1024;
-
 /// Fields are closed in this order.
 pub struct Domain {
     queue: Object<sys::fid_cq>,
@@ -25,6 +22,7 @@ pub struct Domain {
     /// How many sends or receives each stream may have pending.
     pub depth: usize,
     pub mr_mode: i32,
+    pub longest_message: usize,
     /// The address format and the protocol, which all ranks must share.
     pub dialect: [u8; 2],
 }
@@ -38,7 +36,13 @@ pub enum Events<'a> {
 impl Domain {
     /// # Safety
     /// `offer` is one of `offers`.
-    pub unsafe fn open(offers: Offers, offer: &Offer, quirks: Quirks, always_register: bool) -> Result<Self> {
+    pub unsafe fn open(
+        offers: Offers,
+        offer: &Offer,
+        quirks: Quirks,
+        always_register: bool,
+        max_depth: usize,
+    ) -> Result<Self> {
         let (library, info) = (Library::get()?, offer.info);
         // SAFETY: the entry is alive, and each object is stored so that it closes before its parent.
         unsafe {
@@ -54,7 +58,7 @@ impl Domain {
 
             // Each stream gets half of the queues, so that neither can starve the other.
             let room = (*(*info).tx_attr).size.min((*(*info).rx_attr).size);
-            let depth = (room / 2).clamp(1, MAX_DEPTH);
+            let depth = (room / 2).clamp(1, max_depth);
             let mut attributes = sys::fi_cq_attr {
                 size: 4 * depth,
                 format: sys::FI_CQ_FORMAT_MSG,
@@ -74,6 +78,7 @@ impl Domain {
                 wakeup: wakes.then_some(descriptor),
                 depth,
                 mr_mode: (*(*info).domain_attr).mr_mode,
+                longest_message: (*(*info).ep_attr).max_msg_size,
                 dialect: [offer.address_format as u8, (*(*info).ep_attr).protocol as u8],
                 _offers: offers,
             })

@@ -17,6 +17,9 @@ use crate::resources::{Owner, Resources};
 use crate::slots::Slots;
 use crate::transport::OfiTransport;
 
+/// The most sends, and the most receives, that one stream has pending.
+const MAX_DEPTH: usize = 1024;
+
 /// How to choose and use a provider. libfabric's own variables, such as `FI_PROVIDER`, apply as well.
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -41,7 +44,7 @@ impl Options {
 
 /// A libfabric endpoint that does not know its peers yet.
 pub struct OfiEndpoint {
-    owner: Owner,
+    pub(crate) owner: Owner,
     provider: String,
     description: String,
     address: Vec<u8>,
@@ -50,6 +53,10 @@ pub struct OfiEndpoint {
 impl OfiEndpoint {
     /// Loads libfabric and opens the best provider. The error says in one line why there is none.
     pub fn open(options: &Options) -> Result<Self> {
+        Self::open_with(options, Quirks::of, MAX_DEPTH)
+    }
+
+    pub(crate) fn open_with(options: &Options, quirks_of: fn(&str) -> Quirks, depth: usize) -> Result<Self> {
         let _manners = Manners::keep();
         let library = Library::get()?;
         let (offers, offer) = select(library, options)?;
@@ -59,10 +66,10 @@ impl OfiEndpoint {
         }
         let in_place = |cause: Error| Error::new(cause.kind(), format!("{cause}, with {place}"));
 
-        let quirks = Quirks::of(&offer.provider);
+        let quirks = quirks_of(&offer.provider);
         // SAFETY: the offer is one of the list.
-        let domain =
-            unsafe { Domain::open(offers, &offer, quirks, options.always_register) }.map_err(in_place)?;
+        let domain = unsafe { Domain::open(offers, &offer, quirks, options.always_register, depth) }
+            .map_err(in_place)?;
         // SAFETY: the ports are dropped before the domain, here and in `Resources`.
         let ports = (0..quirks.endpoints()).map(|_| unsafe { Port::open(&domain, &offer) }.map_err(in_place));
         let ports = ports.collect::<Result<Vec<_>>>()?;
@@ -93,10 +100,7 @@ pub fn providers() -> Result<Vec<String>> {
 
 /// The offer to open, with the list that it is part of.
 fn select(library: &'static Library, options: &Options) -> Result<(Offers, Offer)> {
-    let refusal = |reason: String| match env::var("FI_PROVIDER") {
-        Ok(providers) => error!(System, "{} {reason} (FI_PROVIDER is {providers:?})", library.name()),
-        Err(_) => error!(System, "{} {reason}", library.name()),
-    };
+    let refusal = |reason: String| refusal(library, &reason);
     let offers = library.offers(None)?;
     let best = choose(&offers.list(), options).map_err(refusal)?.clone();
     if !uses_sockets(&best) {
@@ -106,6 +110,13 @@ fn select(library: &'static Library, options: &Options) -> Result<(Offers, Offer
     match offers.list().into_iter().find(|offer| offer.provider == best.provider) {
         Some(bound) => Ok((offers, bound)),
         None => Err(refusal(format!("cannot use provider {} on {}", best.provider, options.address))),
+    }
+}
+
+pub(crate) fn refusal(library: &Library, reason: &str) -> Error {
+    match env::var("FI_PROVIDER") {
+        Ok(providers) => error!(System, "{} {reason} (FI_PROVIDER is {providers:?})", library.name()),
+        Err(_) => error!(System, "{} {reason}", library.name()),
     }
 }
 
@@ -129,6 +140,6 @@ impl Endpoint for OfiEndpoint {
                 }
             }
         }
-        Ok(Box::new(OfiTransport::new(owner, peers, Tags::new(key), rank)))
+        Ok(Box::new(OfiTransport::new(owner, peers, Tags::new(key), Some(rank))))
     }
 }

@@ -11,6 +11,7 @@ mod guest;
 mod library;
 mod memory;
 mod object;
+mod pair;
 mod peers;
 mod quirks;
 mod resources;
@@ -20,3 +21,4 @@ mod transport;
 
 pub use devices::require_fabric_device;
 pub use endpoint::{OfiEndpoint, Options, providers};
+pub use pair::{Nic, Pair, PairEndpoint};

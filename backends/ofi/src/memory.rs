@@ -1,7 +1,7 @@
 //! Registration of local memory, for providers that demand it.
 //!
 //! Nothing is cached by address, since allocators reuse addresses: a registration ends with its transfer,
-//! unless the core has promised that the memory outlives the transport.
+//! unless the caller has promised to keep the memory.
 
 use std::ffi::c_void;
 use std::ops::Range;
@@ -65,7 +65,7 @@ impl Registry {
         Ok(Region(region))
     }
 
-    /// Registers memory with every port, until [`Registry::clear`].
+    /// Registers memory with every port, until [`Registry::forget`] or [`Registry::clear`].
     ///
     /// # Safety
     /// As for [`Registry::register`].
@@ -82,6 +82,13 @@ impl Registry {
     pub fn find(&self, port: usize, range: &Range<*mut u8>) -> Option<&Region> {
         let covers = |kept: &Range<usize>| kept.start <= range.start.addr() && range.end.addr() <= kept.end;
         self.lasting.iter().find(|(index, kept, _)| *index == port && covers(kept)).map(|(.., region)| region)
+    }
+
+    /// Undoes one [`Registry::keep`] of these addresses with a single port.
+    pub fn forget(&mut self, range: Range<usize>) {
+        if let Some(index) = self.lasting.iter().position(|(_, kept, _)| *kept == range) {
+            self.lasting.swap_remove(index);
+        }
     }
 
     pub fn clear(&mut self) {

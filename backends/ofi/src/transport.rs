@@ -18,22 +18,23 @@ use crate::sys;
 const BATCH: usize = 16;
 
 pub struct OfiTransport {
-    owner: Owner,
+    pub owner: Owner,
     peers: Peers,
     tags: Tags,
-    rank: usize,
+    /// The ends of a [`Pair`](crate::Pair) have none.
+    rank: Option<usize>,
     /// Whether the provider has turned a transfer away since the last rest.
     refused: bool,
 }
 
 impl OfiTransport {
-    pub fn new(owner: Owner, peers: Peers, tags: Tags, rank: usize) -> Self {
+    pub fn new(owner: Owner, peers: Peers, tags: Tags, rank: Option<usize>) -> Self {
         Self { owner, peers, tags, rank, refused: false }
     }
 
     /// # Safety
     /// As for [`Transport::send`] or [`Transport::receive`].
-    unsafe fn post(&mut self, transfer: Transfer, direction: Direction) -> Result<Posted> {
+    pub unsafe fn post(&mut self, transfer: Transfer, direction: Direction) -> Result<Posted> {
         let Some(index) = self.owner.slots.take(transfer.stream, direction) else {
             return Ok(Posted::Busy);
         };
@@ -60,7 +61,7 @@ impl OfiTransport {
             match direction {
                 Direction::Send => {
                     let target = self.peers.resolve(peer, &self.owner.ports, port)?;
-                    let tag = self.tags.on_wire(tag, self.rank, stream);
+                    let tag = self.tags.on_wire(tag, self.rank.unwrap_or(0), stream);
                     (calls.send)(endpoint, buffer, bytes, descriptor, target, tag, context)
                 }
                 Direction::Receive => {
@@ -75,7 +76,7 @@ impl OfiTransport {
                 self.refused = true;
                 Ok(Posted::Busy)
             }
-            code => Err(lost(peer, direction, code)),
+            code => Err(self.lost(peer, direction, code)),
         }
     }
 
@@ -99,19 +100,45 @@ impl OfiTransport {
                 Ok(())
             }
             (Direction::Receive, Ok(_) | Err(sys::FI_ETRUNC)) => Err(Fault::Unexpected),
-            (_, Err(code)) => Err(Fault::Lost(lost(transfer.peer, direction, code))),
+            (_, Err(code)) => Err(Fault::Lost(self.lost(transfer.peer, direction, code))),
         };
         self.owner.slots.release(index);
         Ok(Completion { token: transfer.token, outcome })
     }
-}
 
-#[cold]
-fn lost(peer: usize, direction: Direction, code: i32) -> Error {
-    let action = if direction == Direction::Send { "send to" } else { "receive from" };
-    match code {
-        libc::ENOMEM | libc::EINVAL | libc::EFAULT => failure(&format!("{action} rank {peer}"), code),
-        _ => error!(RankLost, "libfabric cannot {action} rank {peer}: {}", explain(code)),
+    /// Makes progress, and reports each transfer that has finished, with its length if it is a receive.
+    #[inline]
+    pub fn collect(&mut self, mut report: impl FnMut(Completion, usize)) -> Result<()> {
+        let mut room = [sys::fi_cq_msg_entry::default(); BATCH];
+        loop {
+            match self.owner.domain.read(&mut room)? {
+                Events::Finished(entries) => {
+                    for entry in entries {
+                        report(self.finish(entry.op_context, Ok(entry.len))?, entry.len);
+                    }
+                    if entries.len() < BATCH {
+                        return Ok(());
+                    }
+                }
+                Events::Failed(entry) if entry.op_context == 0 && self.owner.quirks.reports_strays => {}
+                // shm (2.6) negates some codes.
+                Events::Failed(entry) => report(self.finish(entry.op_context, Err(entry.err.abs()))?, 0),
+            }
+        }
+    }
+
+    #[cold]
+    fn lost(&self, peer: usize, direction: Direction, code: i32) -> Error {
+        let verb = if direction == Direction::Send { "send" } else { "receive" };
+        let action = match (self.rank, direction) {
+            (None, _) => verb.into(),
+            (_, Direction::Send) => format!("{verb} to rank {peer}"),
+            (_, Direction::Receive) => format!("{verb} from rank {peer}"),
+        };
+        match code {
+            libc::ENOMEM | libc::EINVAL | libc::EFAULT => failure(&action, code),
+            _ => error!(RankLost, "libfabric cannot {action}: {}", explain(code)),
+        }
     }
 }
 
@@ -127,22 +154,9 @@ impl Transport for OfiTransport {
     }
 
     fn poll(&mut self, finished: &mut Vec<Completion>) -> Result<bool> {
-        let (before, mut room) = (finished.len(), [sys::fi_cq_msg_entry::default(); BATCH]);
-        loop {
-            match self.owner.domain.read(&mut room)? {
-                Events::Finished(entries) => {
-                    for entry in entries {
-                        finished.push(self.finish(entry.op_context, Ok(entry.len))?);
-                    }
-                    if entries.len() < BATCH {
-                        return Ok(finished.len() > before);
-                    }
-                }
-                Events::Failed(entry) if entry.op_context == 0 && self.owner.quirks.reports_strays => {}
-                // shm (2.6) negates some codes.
-                Events::Failed(entry) => finished.push(self.finish(entry.op_context, Err(entry.err.abs()))?),
-            }
-        }
+        let before = finished.len();
+        self.collect(|completion, _| finished.push(completion))?;
+        Ok(finished.len() > before)
     }
 
     fn rest(&mut self) -> Rest {

@@ -1,0 +1,189 @@
+//! One end of a connection, and its requests.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use oxccl_backend::{Error, Result, error};
+use oxccl_ofi::Pair;
+
+use crate::lifeline::Lifeline;
+
+/// `NCCL_NET_MAX_REQUESTS`.
+pub const MAX_REQUESTS: usize = 32;
+
+/// Host memory of NCCL's.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub address: *mut u8,
+    pub bytes: usize,
+}
+
+impl Span {
+    pub const EMPTY: Self = Self { address: std::ptr::null_mut(), bytes: 0 };
+
+    fn overlaps(self, other: Self) -> bool {
+        self.address < other.address.wrapping_add(other.bytes)
+            && other.address < self.address.wrapping_add(self.bytes)
+    }
+}
+
+/// What a request does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Errand {
+    Send,
+    Receive,
+    /// A receive whose memory a GPU watches: it takes a flag to mean that the bytes before it have come.
+    /// No provider promises to write in that order, so the message lands elsewhere and is copied.
+    WatchedReceive,
+}
+
+#[derive(Clone, Copy, Default)]
+enum Stage {
+    #[default]
+    Free,
+    Pending(Errand, Span),
+    /// With the length of its message.
+    Finished(usize),
+}
+
+#[derive(Default)]
+struct Request {
+    stage: Stage,
+    /// Only its capacity is used, by a watched receive.
+    landing: Vec<u64>,
+}
+
+impl Request {
+    fn finish(&mut self, received: usize) {
+        let Stage::Pending(errand, span) = self.stage else { return };
+        if errand == Errand::WatchedReceive {
+            // SAFETY: the provider has written that many bytes, which fit the memory that NCCL vouched for.
+            unsafe { copy_in_order(self.landing.as_ptr(), Span { bytes: received, ..span }) };
+        }
+        self.stage = Stage::Finished(if errand == Errand::Send { span.bytes } else { received });
+    }
+}
+
+/// Writes whole words, each visible only after those before it.
+///
+/// # Safety
+/// Both are valid for the length of `target`, and aligned for words.
+unsafe fn copy_in_order(source: *const u64, target: Span) {
+    let (words, rest) = (target.bytes / 8, target.bytes % 8);
+    // SAFETY: the caller's promise.
+    unsafe {
+        for word in 0..words {
+            AtomicU64::from_ptr(target.address.cast::<u64>().add(word))
+                .store(*source.add(word), Ordering::Release);
+        }
+        target.address.add(8 * words).copy_from_nonoverlapping(source.add(words).cast(), rest);
+    }
+}
+
+/// Fields are dropped in this order, so transfers have stopped when their memory goes.
+pub struct Connection {
+    /// Or why it is closed.
+    pair: Result<Pair>,
+    pub lifeline: Lifeline,
+    requests: [Request; MAX_REQUESTS],
+}
+
+impl Connection {
+    pub fn new(pair: Pair, lifeline: Lifeline) -> Self {
+        Self { pair: Ok(pair), lifeline, requests: Default::default() }
+    }
+
+    /// Returns the index of a new request, or none if it must be tried again.
+    ///
+    /// # Safety
+    /// The memory stays valid until the request has finished, or it is deregistered, or this is dropped.
+    pub unsafe fn post(&mut self, mut errand: Errand, span: Span) -> Result<Option<usize>> {
+        let free = self.requests.iter().position(|request| matches!(request.stage, Stage::Free));
+        if let (Some(index), Ok(pair)) = (free, &mut self.pair) {
+            let (request, token) = (&mut self.requests[index], index as u64);
+            if errand == Errand::WatchedReceive
+                && (span.bytes == 0 || !span.address.cast::<u64>().is_aligned())
+            {
+                errand = Errand::Receive;
+            }
+            // SAFETY: the caller's promise. The landing is left alone while the request is pending.
+            let posted = unsafe {
+                match errand {
+                    Errand::Send => pair.send(span.address, span.bytes, token),
+                    Errand::Receive => pair.receive(span.address, span.bytes, token),
+                    Errand::WatchedReceive => {
+                        request.landing.reserve(span.bytes.div_ceil(8));
+                        pair.receive(request.landing.as_mut_ptr().cast(), span.bytes, token)
+                    }
+                }
+            };
+            match posted {
+                Ok(true) => {
+                    request.stage = Stage::Pending(errand, span);
+                    return Ok(Some(index));
+                }
+                Ok(false) => {}
+                Err(cause) => return Err(self.fail(&cause)),
+            }
+        }
+        // NCCL may have no request to test, and only a poll makes room.
+        self.poll().map(|()| None)
+    }
+
+    /// Ends the request if it has finished, and returns the length of its message.
+    pub fn test(&mut self, index: usize) -> Result<Option<usize>> {
+        let polled = match self.requests[index].stage {
+            Stage::Free => return Err(error!(InvalidUsage, "a request was tested after it had ended")),
+            Stage::Pending(..) => self.poll(),
+            Stage::Finished(_) => Ok(()),
+        };
+        let Stage::Finished(bytes) = self.requests[index].stage else { return polled.map(|()| None) };
+        self.requests[index].stage = Stage::Free;
+        Ok(Some(bytes))
+    }
+
+    /// # Safety
+    /// The memory stays valid until it is deregistered, or this is dropped.
+    pub unsafe fn register(&mut self, span: Span) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.pair.as_mut().map_err(|cause| cause.clone())?.register(span.address, span.bytes) }
+    }
+
+    /// Afterwards nothing touches the memory. NCCL frees it next, even if it has aborted with requests pending.
+    pub fn deregister(&mut self, span: Span) {
+        let uses_it =
+            |request: &Request| matches!(request.stage, Stage::Pending(_, own) if own.overlaps(span));
+        if self.requests.iter().any(uses_it) {
+            self.fail(&error!(InvalidUsage, "memory was deregistered while a request used it"));
+        }
+        if let Ok(pair) = &mut self.pair {
+            // SAFETY: no pending request uses it.
+            unsafe { pair.deregister(span.address, span.bytes) };
+        }
+    }
+
+    fn poll(&mut self) -> Result<()> {
+        let (pair, mut is_idle) = (self.pair.as_mut().map_err(|cause| cause.clone())?, true);
+        let mut outcome = pair.poll(|token, bytes| {
+            self.requests[token as usize].finish(bytes);
+            is_idle = false;
+        });
+        if is_idle {
+            outcome = outcome.and_then(|()| self.lifeline.note_idleness());
+        } else {
+            self.lifeline.note_progress();
+        }
+        outcome.map_err(|cause| self.fail(&cause))
+    }
+
+    /// Stops every transfer, and tells the peer. Later calls get the first error.
+    #[cold]
+    fn fail(&mut self, cause: &Error) -> Error {
+        let cause = match &self.pair {
+            Ok(_) => Error::new(cause.kind(), self.lifeline.place(cause.message())),
+            Err(first) => first.clone(),
+        };
+        self.pair = Err(cause.clone());
+        self.lifeline.cut();
+        cause
+    }
+}

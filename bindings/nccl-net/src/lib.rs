@@ -1,0 +1,13 @@
+//! `libnccl-net.so`: a network plugin with which NVIDIA's NCCL sends over oxccl's libfabric transport.
+//!
+//! Each of NCCL's connections is an [`oxccl_ofi::Pair`]. Its two ends meet over a TCP socket, which stays
+//! open so that each can tell when the other has gone.
+
+mod calls;
+mod connection;
+mod devices;
+mod handshake;
+mod lifeline;
+mod log;
+mod settings;
+mod tables;

@@ -1,0 +1,53 @@
+//! The variables that apply to the plugin.
+
+use std::env;
+
+use oxccl_backend::{Error, Result, error};
+use oxccl_ofi::Options;
+use oxccl_tcp::net::{self, Interface, InterfaceFilter};
+
+const IFACE: &str = "OXCCL_IFACE";
+const FORCE_REGISTRATION: &str = "OXCCL_OFI_FORCE_REGISTRATION";
+
+/// One address of each interface that the user chose, or else of the best. There is at least one.
+pub fn interfaces() -> Result<Vec<Interface>> {
+    let mut all = net::interfaces()?;
+    let chosen = [IFACE, "NCCL_SOCKET_IFNAME"].into_iter().find_map(|name| Some((name, variable(name)?)));
+    let Some((name, text)) = chosen else {
+        all.truncate(1);
+        return if all.is_empty() { Err(error!(System, "no network interface is up")) } else { Ok(all) };
+    };
+    let passed = text.parse().and_then(|filter: InterfaceFilter| filter.select(&all));
+    let passed =
+        passed.map_err(|cause| Error::new(cause.kind(), cause.message().replacen(IFACE, name, 1)))?;
+    let mut firsts: Vec<Interface> = Vec::new();
+    for interface in passed {
+        if firsts.iter().all(|first| first.name != interface.name) {
+            firsts.push(interface);
+        }
+    }
+    Ok(firsts)
+}
+
+pub fn options(interface: &Interface) -> Result<Options> {
+    let always_register = match variable(FORCE_REGISTRATION).map(|text| text.to_ascii_lowercase()).as_deref()
+    {
+        Some("1" | "on" | "yes" | "true") => true,
+        None | Some("0" | "off" | "no" | "false" | "none") => false,
+        Some(text) => {
+            return Err(error!(
+                InvalidArgument,
+                "{FORCE_REGISTRATION} is {text:?}, but must be 1 or 0, on or off"
+            ));
+        }
+    };
+    Ok(Options { nics: variable("OXCCL_OFI_NICS"), always_register, ..Options::new(interface.address) })
+}
+
+/// Its value without quotes, unless that is empty or `auto`.
+fn variable(name: &str) -> Option<String> {
+    let value = env::var_os(name)?;
+    let value = value.to_string_lossy();
+    let value = value.trim_matches([' ', '\t', '\r', '\n', '"', '\'']);
+    (!value.is_empty() && !value.eq_ignore_ascii_case("auto")).then(|| value.into())
+}

@@ -119,6 +119,11 @@ impl Driver {
         self.segment.check()
     }
 
+    /// Whether no job is left. It waits for the engine's lock, but for no peer.
+    pub fn has_no_job(&self) -> bool {
+        self.with_engine(|engine| self.is_idle(engine))
+    }
+
     /// The engine, for a change that moves no job.
     pub fn with_engine<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> T {
         let mut engine = lock(&self.engine);

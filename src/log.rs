@@ -34,7 +34,12 @@ static THRESHOLD: AtomicU8 = AtomicU8::new(UNREAD);
 
 /// Reads `OXCCL_LOG` again. It is otherwise read once, for the first message.
 pub fn reload() {
-    THRESHOLD.store(settings::log_level().map_or(0, |level| level as u8), Ordering::Relaxed);
+    set_level(settings::log_level());
+}
+
+/// Sets the last level that goes to standard error, in place of `OXCCL_LOG`. This is for bindings.
+pub fn set_level(level: Option<Level>) {
+    THRESHOLD.store(level.map_or(0, |level| level as u8), Ordering::Relaxed);
 }
 
 /// Logs as the library does. This is for bindings.

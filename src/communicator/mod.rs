@@ -142,6 +142,23 @@ impl Communicator {
         self.driver()?.flush()
     }
 
+    /// Whether [`flush`](Self::flush) would return at once.
+    ///
+    /// ```
+    /// use oxccl::{Communicator, Operation};
+    ///
+    /// let [first, second] = Communicator::local(2)?.try_into().unwrap();
+    /// let request = first.start(Operation::Barrier, ());
+    /// assert!(!first.is_idle() && second.is_idle());
+    /// second.barrier()?;
+    /// request.wait()?;
+    /// assert!(first.is_idle());
+    /// # Ok::<(), oxccl::Error>(())
+    /// ```
+    pub fn is_idle(&self) -> bool {
+        self.driver().map_or(true, |driver| driver.has_no_job())
+    }
+
     /// Fails the pending and later calls of every rank. It can be called from any thread, and needs
     /// no peer. It also ends this rank's [`shrink`](Self::shrink), if that is under way.
     pub fn abort(&self) {

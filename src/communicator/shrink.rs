@@ -75,7 +75,25 @@ impl Communicator {
     /// # Ok::<(), oxccl::Error>(())
     /// ```
     pub fn shrink(&self, patience: Duration) -> Result<Shrunk> {
+        self.shrink_without(&[], patience)
+    }
+
+    /// Like [`shrink`](Self::shrink), but the `absent` ranks count as dead: they are not waited for, and
+    /// are no part of any majority. All who call it must name the same ones, and those must never shrink.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    ///
+    /// let [_stuck, left] = oxccl::Communicator::local(2)?.try_into().unwrap();
+    /// assert!(left.shrink_without(&[1], Duration::from_secs(10)).is_err());
+    /// assert_eq!(left.shrink_without(&[0], Duration::from_secs(10))?.former_ranks, [1]);
+    /// # Ok::<(), oxccl::Error>(())
+    /// ```
+    pub fn shrink_without(&self, absent: &[usize], patience: Duration) -> Result<Shrunk> {
         self.driver()?;
+        if let Some(&rank) = absent.iter().find(|&&rank| rank == self.rank || rank >= self.size) {
+            return Err(error!(InvalidArgument, "shrink: {} is not another of the ranks", rank as isize));
+        }
         backends::require_survival(self.settings())?;
         if patience < Duration::from_millis(1) {
             return Err(error!(InvalidArgument, "shrink: the patience must be at least 1 ms"));
@@ -91,7 +109,8 @@ impl Communicator {
             &reason.unwrap_or_else(|| error!(Aborted, "rank {} is shrinking the communicator", self.rank)),
         );
 
-        let election = Election::new(self.rank, self.size, patience);
+        let mut election = Election::new(self.rank, self.size, patience);
+        absent.iter().for_each(|&rank| election.learn(rank, Fate::GoneAndHeard));
         let mut shrinking =
             Shrinking { former: self, patience, election, attempts: Vec::new(), own_id: None, failure: None };
         let outcome = shrinking.elect();

@@ -218,14 +218,15 @@ pub(crate) fn log_level() -> Option<Level> {
     settings.log
 }
 
-pub(crate) fn variable(name: &str) -> Option<String> {
+/// A variable of the environment, unless it is empty. This is for bindings that have some of their own.
+pub fn variable(name: &str) -> Option<String> {
     env::var_os(name)
         .map(|value| value.to_string_lossy().into_owned())
         .filter(|value| !tidy(value).is_empty())
 }
 
 /// Files of variables often leave their quotes in the value.
-pub(crate) fn tidy(value: &str) -> &str {
+pub fn tidy(value: &str) -> &str {
     value.trim_matches(|c: char| c.is_whitespace() || matches!(c, '"' | '\''))
 }
 

@@ -12,6 +12,7 @@ readonly STAGES=(
     test
     hosts
     ofi
+    nccl
     nccl_net
     mpi
     opencl

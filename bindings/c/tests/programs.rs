@@ -1,65 +1,14 @@
-//! Compiles each file of `programs/` with `cc`, and runs it against the real shared object.
+//! `libccl.so.2` and its headers, as C programs use them.
 
-mod pinned;
+#[macro_use]
+mod harness;
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
-use std::sync::LazyLock;
 
-const PACKAGE: &str = env!("CARGO_MANIFEST_DIR");
+use harness::{Program, header};
 
-/// `cargo test` does not build a cdylib.
-static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
-    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap();
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "--locked", "-p", env!("CARGO_PKG_NAME"), "--target-dir"]).arg(target);
-    succeed(cargo.current_dir(PACKAGE).env_remove("CARGO_BUILD_TARGET"));
-    target.join("debug/libccl.so")
-});
-
-fn succeed(command: &mut Command) -> Output {
-    let output = command.output().unwrap_or_else(|cause| panic!("cannot run {command:?}: {cause}"));
-    assert!(output.status.success(), "{command:?}: {}\n{}", output.status, text(&output.stderr));
-    output
-}
-
-fn text(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes).into()
-}
-
-/// Returns the program's log. A program ends itself if it hangs.
-fn run(name: &str) -> String {
-    let folder = tempfile::tempdir().unwrap();
-    let program = folder.path().join(name);
-    for link in ["libccl.so", "libccl.so.2"] {
-        symlink(&*LIBRARY, folder.path().join(link)).unwrap();
-    }
-    let mut cc = Command::new("cc");
-    cc.current_dir(PACKAGE).args(["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE"]);
-    cc.args(["-pthread", "-Iinclude", &format!("tests/programs/{name}.c"), "-o"]).arg(&program);
-    succeed(cc.arg("-L").arg(folder.path()).args(["-Wl,--as-needed", "-lccl", "-ldl"]));
-
-    let output = succeed(Command::new(program).env_clear().env("LD_LIBRARY_PATH", folder.path()));
-    assert_eq!(text(&output.stdout), "", "the library wrote to standard output");
-    text(&output.stderr)
-}
-
-macro_rules! programs {
-    (silent: $($silent:ident),+; logging: $($logging:ident: $line:literal),+) => {
-        $(#[test]
-        fn $silent() {
-            assert_eq!(run(stringify!($silent)), "");
-        })+
-        $(#[test]
-        fn $logging() {
-            let log = run(stringify!($logging));
-            assert!(log.contains($line), "{log}");
-        })+
-    };
-}
+const NAME: &str = "ccl";
 
 programs! {
     silent: abi, collectives, extensions, groups, threads, unloading;
@@ -73,7 +22,7 @@ programs! {
 
 #[test]
 fn the_debug_log_formats_and_obeys_the_level() {
-    let log = run("logging");
+    let log = Program::new("logging", "include").run(&[]);
     let lines: Vec<_> = log.lines().map(|line| line.split_once("] ").unwrap().1).collect();
     let formatted = "1 two 3 4 5 0.5 1.5 2.5 3.5 4.5 5.5 6.5 7.5 8.5 %n";
     let message = if cfg!(target_arch = "x86_64") { formatted } else { "%d %s" };
@@ -81,25 +30,47 @@ fn the_debug_log_formats_and_obeys_the_level() {
     assert_eq!(lines[1..], ["info: here:9: shown"]);
 }
 
-/// The names in `text` that are followed by an opening bracket.
-fn functions(text: &str) -> impl Iterator<Item = String> {
-    let names = text.split('(').filter_map(|before| before.rsplit([' ', '*']).next());
-    names.filter(|name| name.starts_with("oneccl") || name.starts_with("oxccl")).map(String::from)
-}
-
 #[test]
 fn it_exports_what_the_headers_declare_and_nothing_else() {
     // oneCCL exports these two without declaring them.
     let mut declared = BTreeSet::from(["onecclDebugLog", "onecclGetLastErrorString"].map(String::from));
-    for header in ["oneapi/ccl.h", "oxccl.h"] {
-        declared.extend(functions(&fs::read_to_string(format!("{PACKAGE}/include/{header}")).unwrap()));
-    }
+    declared.extend(harness::declared("oxccl.h"));
     // oneCCL's 44, and init-all and async error.
     assert_eq!(declared.iter().filter(|name| name.starts_with("oneccl")).count(), 46);
-    assert_eq!(exports(), declared);
+    assert_eq!(harness::exports(&harness::library()), declared);
 }
 
-fn exports() -> BTreeSet<String> {
-    let symbols = text(&succeed(Command::new("nm").args(["-D", "--defined-only"]).arg(&*LIBRARY)).stdout);
-    symbols.lines().map(|line| line.split_once(" T ").map_or(line, |(_, name)| name).into()).collect()
+#[test]
+fn the_abi_is_as_pinned() {
+    harness::assert_pinned("oxccl.h");
+}
+
+#[test]
+fn each_kind_of_break_changes_a_fact() {
+    const HEADER: &str = "#define OXCCL_LIMIT 8
+        typedef enum { oxcclFirst, oxcclSecond } oxcclChoice;
+        typedef struct { int one, two; char text[OXCCL_LIMIT]; } oxcclPair;
+        typedef void *oxcclHandle;
+        typedef void (*oxcclCallback)(void *context, int code);
+        int oxcclCall(const oxcclPair *pair, long count);";
+    let folder = tempfile::tempdir().unwrap();
+    let file = format!("{}/oxccl.h", folder.path().display());
+    let facts_of = |text: &str| {
+        fs::write(&file, text).unwrap();
+        header::facts(&file)
+    };
+    let before = facts_of(HEADER);
+    for (old, new, lost) in [
+        ("LIMIT 8", "LIMIT 9", "macro OXCCL_LIMIT 8"),
+        ("oxcclFirst,", "oxcclFirst, oxcclBetween,", "value oxcclSecond 1"),
+        ("one, two", "two, one", "field oxcclPair.two at 4 size 4"),
+        ("]; }", "], more; }", "type oxcclPair size 16 align 4"),
+        ("void *oxcclHandle", "int oxcclHandle", "typedef void * oxcclHandle"),
+        ("int code", "long code", "typedef void (* oxcclCallback) (void *, int)"),
+        ("long count", "int count", "function int oxcclCall (const oxcclPair *, long)"),
+    ] {
+        assert!(before.contains(lost), "{lost} is not in {before:#?}");
+        assert!(!facts_of(&HEADER.replace(old, new)).contains(lost), "{new} went unnoticed");
+    }
+    assert_eq!(facts_of(&HEADER.replace("long count", "long  renamed /* and explained */")), before);
 }

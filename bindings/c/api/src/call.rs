@@ -4,24 +4,16 @@ use std::ffi::{c_int, c_void};
 use std::{ptr, slice};
 
 use oxccl::backend::error;
-use oxccl::{Op, Operation, RawBuffers, Result, Turn};
+use oxccl::{RawBuffers, Result};
+use oxccl_c_shared::boundary::boundary;
+use oxccl_c_shared::call::{self, Arguments, Shape, bare};
+use oxccl_c_shared::comm::{COMMS, Comm};
+use oxccl_c_shared::group;
+use oxccl_c_shared::op::SUM;
+use oxccl_c_shared::table::{Handle, Ref};
 
-use crate::comm::{COMMS, Comm};
-use crate::status::{Status, boundary};
-use crate::table::{Handle, Ref};
-use crate::{abi, group, op, stream};
-
-/// What operations are made from. Each takes the fields that it needs.
-#[derive(Clone, Copy)]
-pub struct Arguments<'a> {
-    pub op: Op,
-    /// The root, or the peer. A negative one stays out of range.
-    pub rank: usize,
-    pub counts: [&'a [usize]; 2],
-}
-
-/// Picks the operation. It is apart from its arguments so that a group can keep a copy of the counts.
-pub type Shape = for<'a> fn(Arguments<'a>) -> Operation<'a>;
+use crate::status::Status;
+use crate::{abi, op, stream};
 
 /// An array from C, with a count for each rank.
 #[derive(Clone, Copy)]
@@ -45,7 +37,7 @@ pub struct Call {
 impl Call {
     #[inline]
     pub fn new(input: *const u8, output: *mut u8, count: usize, data_type: c_int) -> Self {
-        Self { input, output, count, data_type, op: op::SUM, rank: 0, counts: [Counts::Unused; 2] }
+        Self { input, output, count, data_type, op: SUM, rank: 0, counts: [Counts::Unused; 2] }
     }
 
     #[inline]
@@ -100,27 +92,10 @@ impl Call {
     #[inline(never)]
     unsafe fn make_later(self, comm: Ref<Comm>, stream: *mut c_void, shape: Shape) -> Result<()> {
         // SAFETY: by this function's own condition.
-        let decoded = unsafe { self.decode(&comm) }.and_then(|(arguments, buffers)| {
-            comm.core.check(shape(arguments), buffers.clone())?;
-            // SAFETY: likewise.
-            let named = (!stream.is_null()).then(|| unsafe { stream::decode(stream) }).transpose()?;
-            Ok((arguments, buffers, named))
-        });
-        let error = match decoded {
-            Ok((arguments, buffers, Some(named))) if !group::is_open() => {
-                let _order = comm.keep_order();
-                match Turn::take(&*named.stream) {
-                    Ok(turn) => return comm.core.enqueue(&turn, shape(arguments), buffers),
-                    Err(error) => error,
-                }
-            }
-            Ok((arguments, buffers, named)) => {
-                group::defer(comm, shape, arguments, buffers, named);
-                return Ok(());
-            }
-            Err(error) => error,
-        };
-        Err(group::refuse(comm, bare(shape, self.rank as usize), error))
+        let decoded = unsafe { self.decode(&comm) };
+        // SAFETY: likewise.
+        let named = || (!stream.is_null()).then(|| unsafe { stream::decode(stream) }).transpose();
+        call::submit(comm, shape, self.rank as usize, decoded, named)
     }
 
     /// # Safety
@@ -145,9 +120,4 @@ impl Call {
         let buffers = unsafe { RawBuffers::new(self.input, self.output, self.count, data_type) };
         Ok((Arguments { op, rank, counts }, buffers))
     }
-}
-
-/// As much of an operation as it takes to refuse it.
-pub fn bare(shape: Shape, rank: usize) -> Operation<'static> {
-    shape(Arguments { op: Op::Sum, rank, counts: [&[]; 2] })
 }

@@ -4,18 +4,19 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use oxccl::Operation::*;
+use oxccl_c_shared::call::Shape;
+use oxccl_c_shared::table::Handle;
 
 use crate::call::Call;
 use crate::call::Counts::{AtRoot, Everywhere, Unused};
 use crate::status::Status;
-use crate::table::Handle;
 
 /// Exports each function, with `comm` and `stream` after the listed parameters.
 macro_rules! calls {
     ($(fn $name:ident($($parameter:ident: $type:ty),*) { $call:expr, $shape:expr })+) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($parameter: $type,)* comm: Handle, stream: *mut c_void) -> Status {
-            let (call, shape): (Call, crate::call::Shape) = ($call, $shape);
+            let (call, shape): (Call, Shape) = ($call, $shape);
             // SAFETY: the header asks this of the caller.
             unsafe { call.make(stringify!($name), comm, stream, shape) }
         }

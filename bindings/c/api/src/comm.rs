@@ -2,45 +2,17 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use oxccl::backend::error;
 use oxccl::{Communicator, Result, UniqueId};
+use oxccl_c_shared::abi::{Out, Place};
+use oxccl_c_shared::boundary::{boundary, report};
+use oxccl_c_shared::comm::{COMMS, Comm, color_of, destroy};
+use oxccl_c_shared::group;
+use oxccl_c_shared::table::Handle;
 
-use crate::abi::{Id, Out, Place};
+use crate::abi::Id;
 use crate::settings::Changes;
-use crate::status::{Status, boundary, report};
-use crate::table::{Handle, Object, Ref, Table};
-use crate::{group, memory, op};
-
-const NO_COLOR: c_int = -1;
-
-/// Aligned so that ranks that are threads count their references on cache lines of their own.
-#[repr(align(128))]
-pub struct Comm {
-    pub core: Communicator,
-    pub device: c_int,
-    order: Mutex<()>,
-}
-
-impl Comm {
-    fn new(core: Communicator, device: c_int) -> Self {
-        Self { core, device, order: Mutex::new(()) }
-    }
-
-    /// Held from taking a turn in a stream until its calls have been made. Were another thread's turn later
-    /// and its call earlier, each would wait for the other.
-    pub fn keep_order(&self) -> MutexGuard<'_, ()> {
-        self.order.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Object for Comm {
-    const NAME: &str = "communicator";
-    const TAG: u64 = 0xc1 << 48;
-}
-
-pub static COMMS: Table<Comm, 8192> = Table::new();
+use crate::status::Status;
 
 thread_local! {
     /// What this thread last gave `onecclSetDevice`.
@@ -49,47 +21,6 @@ thread_local! {
 
 pub fn publish(core: Communicator, device: c_int, place: &Place<Handle>) -> Result<()> {
     COMMS.insert(Comm::new(core, device)).map(|handle| place.set(handle))
-}
-
-/// Something that belongs to one communicator, and is released with it.
-pub struct Owned<T> {
-    owner: Handle,
-    pub value: T,
-}
-
-impl<T: Object> Object for Owned<T> {
-    const NAME: &str = T::NAME;
-    const TAG: u64 = T::TAG;
-}
-
-impl<T: Object> Table<Owned<T>> {
-    pub fn insert_for(&'static self, comm: &Ref<Comm>, value: T) -> Result<Handle> {
-        let handle = self.insert(Owned { owner: comm.handle(), value })?;
-        // It may have been destroyed meanwhile, by another thread or inside a group.
-        COMMS.get(comm.handle()).map(|_| handle).inspect_err(|_| self.release(comm))
-    }
-
-    pub fn get_for(&'static self, comm: &Ref<Comm>, handle: Handle) -> Result<Ref<Owned<T>>> {
-        match self.get(handle)? {
-            object if object.owner == comm.handle() => Ok(object),
-            _ => Err(error!(InvalidArgument, "the {} belongs to another communicator", T::NAME)),
-        }
-    }
-
-    fn release(&'static self, comm: &Ref<Comm>) {
-        self.iter().filter(|object| object.owner == comm.handle()).for_each(|object| _ = object.close());
-    }
-}
-
-fn destroy(comm: Handle, last_act: fn(&Communicator)) -> Result<()> {
-    let comm = COMMS.get(comm)?;
-    // First, so that a call that `last_act` wakes finds the handle gone, whatever the timing.
-    comm.close()?;
-    last_act(&comm.core);
-    memory::WINDOWS.release(&comm);
-    memory::REGISTRATIONS.release(&comm);
-    op::SCALARS.release(&comm);
-    Ok(())
 }
 
 pub fn init(comm: Out<Handle>, join: impl FnOnce() -> Result<Communicator> + Send + 'static) -> Result<()> {
@@ -135,14 +66,11 @@ extern "C" fn oxcclCommInitFromEnv(comm: Out<Handle>) -> Status {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn onecclCommInitAll(comms: Out<Handle>, size: c_int, devices: *const c_int) -> Status {
     boundary("onecclCommInitAll", || {
-        let (comms, mut handles) = (comms.named("comm")?, Vec::new());
-        for (rank, core) in Communicator::local(size as usize)?.into_iter().enumerate() {
-            // SAFETY: a list has a device for each rank.
-            let device = if devices.is_null() { rank as c_int } else { unsafe { *devices.add(rank) } };
-            let undo = |_: &_| handles.iter().flat_map(|&made| COMMS.get(made)).for_each(|c| _ = c.close());
-            let handle = COMMS.insert(Comm::new(core, device)).inspect_err(undo)?;
-            handles.push(handle);
-        }
+        let comms = comms.named("comm")?;
+        // SAFETY: a list has a device for each rank.
+        let device = |rank| if devices.is_null() { rank as c_int } else { unsafe { *devices.add(rank) } };
+        let cores = Communicator::local(size as usize)?.into_iter().enumerate();
+        let handles = COMMS.insert_all(cores.map(|(rank, core)| Comm::new(core, device(rank))))?;
         for (rank, handle) in handles.into_iter().enumerate() {
             // SAFETY: the array has a place for each rank.
             unsafe { comms.at(rank) }.set(handle);
@@ -167,7 +95,7 @@ pub fn split(comm: Handle, color: c_int, key: c_int, child: Out<Handle>, changes
     let settings = changes.applied_to(COMMS.get(comm)?.core.settings().clone());
     let arguments = place.and_then(|place| Ok((place, settings?)));
     group::set_up_together(comm, arguments, move |parent, (place, settings)| {
-        let child = parent.core.split_with((color != NO_COLOR).then_some(color as u32), key, &settings)?;
+        let child = parent.core.split_with(color_of(color), key, &settings)?;
         child.map_or(Ok(()), |child| publish(child, parent.device, &place))
     })
 }
@@ -184,7 +112,7 @@ extern "C" fn onecclCommDestroy(comm: Handle) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn onecclCommAbort(comm: Handle) -> Status {
-    boundary("onecclCommAbort", || destroy(comm, Communicator::abort))
+    boundary("onecclCommAbort", || destroy(comm, |comm| comm.core.abort()))
 }
 
 #[unsafe(no_mangle)]

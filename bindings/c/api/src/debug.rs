@@ -3,8 +3,7 @@
 use std::ffi::{CStr, c_char, c_int};
 
 use oxccl::log::{self, Level};
-
-use crate::status::{boundary, remember};
+use oxccl_c_shared::boundary::{boundary, remember};
 
 #[unsafe(no_mangle)]
 extern "C" fn onecclDebugInit() {
@@ -13,7 +12,7 @@ extern "C" fn onecclDebugInit() {
 
 #[unsafe(no_mangle)]
 extern "C" fn onecclResetDebugInit() {
-    boundary("onecclResetDebugInit", || {
+    boundary::<()>("onecclResetDebugInit", || {
         log::reload();
         Ok(())
     });
@@ -30,7 +29,7 @@ unsafe fn emit(level: c_int, place: *const c_char, line: c_int, message: *const 
         2 => Level::Warn,
         3.. => Level::Error,
     };
-    boundary("onecclDebugLog", || {
+    boundary::<()>("onecclDebugLog", || {
         let (place, message) = (text(place).to_string_lossy(), text(message).to_string_lossy());
         log::emit(level, format_args!("{place}:{line}: {}", message.trim_end()));
         if level <= Level::Warn {

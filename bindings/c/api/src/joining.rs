@@ -3,12 +3,14 @@
 use std::ffi::c_int;
 
 use oxccl::{Communicator, Joining, Settings};
+use oxccl_c_shared::abi::Out;
+use oxccl_c_shared::boundary::boundary;
+use oxccl_c_shared::table::{Handle, Object, Table};
 
-use crate::abi::{Id, Out};
+use crate::abi::Id;
 use crate::comm::{DEVICE, publish};
 use crate::settings::Changes;
-use crate::status::{Status, boundary};
-use crate::table::{Handle, Object, Table};
+use crate::status::Status;
 
 struct Init {
     joining: Joining,

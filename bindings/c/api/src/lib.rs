@@ -19,6 +19,5 @@ mod settings;
 mod shrink;
 mod status;
 mod stream;
-mod table;
 mod version;
 mod wrappers;

@@ -1,49 +1,15 @@
 //! Calls that have started, and that C waits for later.
 
 use std::ffi::c_int;
-use std::mem;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use oxccl::{Error, RawBuffers, Request, Result};
+use oxccl::Result;
+use oxccl_c_shared::abi::Out;
+use oxccl_c_shared::boundary::boundary;
+use oxccl_c_shared::started::Started;
+use oxccl_c_shared::table::{Handle, Object, Table};
 
-use crate::abi::Out;
-use crate::status::{Status, boundary};
-use crate::table::{Handle, Object, Table};
-
-/// The calls of one group.
-#[derive(Default)]
-pub struct Started {
-    calls: Vec<Request<RawBuffers>>,
-    first_error: Option<Error>,
-}
-
-impl Started {
-    pub fn push(&mut self, call: Request<RawBuffers>) {
-        self.calls.push(call);
-    }
-
-    /// Records how a step that has already finished went.
-    pub fn note(&mut self, outcome: Result<()>) {
-        self.first_error = self.first_error.take().or(outcome.err());
-    }
-
-    pub fn merge(&mut self, other: Self) {
-        self.calls.extend(other.calls);
-        self.first_error = self.first_error.take().or(other.first_error);
-    }
-
-    /// Waits for every call, also after one has failed.
-    pub fn wait(mut self) -> Result<()> {
-        for call in mem::take(&mut self.calls) {
-            self.note(call.wait().map(drop).map_err(Error::from));
-        }
-        self.first_error.map_or(Ok(()), Err)
-    }
-
-    pub fn publish(self) -> Result<Handle> {
-        REQUESTS.insert(Pending(Mutex::new(Some(self))))
-    }
-}
+use crate::status::Status;
 
 /// Empty once a thread has begun to wait for it.
 struct Pending(Mutex<Option<Started>>);
@@ -61,12 +27,16 @@ impl Object for Pending {
 
 static REQUESTS: Table<Pending> = Table::new();
 
+pub fn publish(started: Started) -> Result<Handle> {
+    REQUESTS.insert(Pending(Mutex::new(Some(started))))
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn oxcclRequestTest(request: Handle, done: Out<c_int>) -> Status {
     boundary("oxcclRequestTest", || {
         let (request, place) = (REQUESTS.get(request)?, done.named("done")?);
         let started = request.lock();
-        place.set(started.as_ref().is_some_and(|started| started.calls.iter().all(Request::is_done)).into());
+        place.set(started.as_ref().is_some_and(Started::is_done).into());
         Ok(())
     })
 }

@@ -5,11 +5,13 @@ use std::ptr;
 
 use oxccl::backend::error;
 use oxccl::{Communicator, Result, Settings, UniqueId};
+use oxccl_c_shared::abi::Out;
+use oxccl_c_shared::boundary::boundary;
+use oxccl_c_shared::table::Handle;
 
-use crate::abi::{Id, Out};
+use crate::abi::Id;
 use crate::comm;
-use crate::status::{Status, boundary};
-use crate::table::Handle;
+use crate::status::Status;
 
 /// Null, or `NAME=VALUE` strings up to a null one. Only C makes these.
 #[repr(transparent)]

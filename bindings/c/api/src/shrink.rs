@@ -3,11 +3,14 @@
 use std::ffi::c_int;
 use std::time::Duration;
 
-use crate::abi::Out;
-use crate::comm::{COMMS, publish};
-use crate::group;
-use crate::status::{Status, boundary};
-use crate::table::Handle;
+use oxccl_c_shared::abi::Out;
+use oxccl_c_shared::boundary::boundary;
+use oxccl_c_shared::comm::COMMS;
+use oxccl_c_shared::group;
+use oxccl_c_shared::table::Handle;
+
+use crate::comm::publish;
+use crate::status::Status;
 
 #[unsafe(no_mangle)]
 extern "C" fn oxcclCommShrink(

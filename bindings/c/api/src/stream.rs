@@ -9,17 +9,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use oxccl::Result;
 use oxccl::backend::{Device, Hold, Stream};
+use oxccl_c_shared::abi::Out;
+use oxccl_c_shared::boundary::boundary;
+use oxccl_c_shared::call::Named;
+use oxccl_c_shared::table::{Handle, Object, Ref, Table};
 
-use crate::abi::Out;
-use crate::status::{Status, boundary};
-use crate::table::{Handle, Object, Ref, Table};
-
-/// A stream that stays valid, whatever becomes of the pointer that named it.
-pub struct Named {
-    /// The same for all pointers and handles to one queue: a group must hold each queue only once.
-    pub identity: usize,
-    pub stream: Box<dyn Stream + Send>,
-}
+use crate::status::Status;
 
 /// A queue or a list of OpenCL or Level Zero, behind a handle.
 struct Wrapped(Mutex<Named>);
@@ -35,13 +30,16 @@ impl Object for Wrapped {
     const TAG: u64 = 0xcb << 48;
 }
 
-impl Stream for Ref<Wrapped> {
+/// A reference that a call keeps.
+struct Kept(Ref<Wrapped>);
+
+impl Stream for Kept {
     fn device(&self) -> Arc<dyn Device> {
-        self.lock().stream.device()
+        self.0.lock().stream.device()
     }
 
     fn hold(&self) -> Result<Box<dyn Hold>> {
-        self.lock().stream.hold()
+        self.0.lock().stream.hold()
     }
 }
 
@@ -58,7 +56,7 @@ pub unsafe fn decode(stream: *mut c_void) -> Result<Named> {
     }
     let wrapped = STREAMS.get(handle)?;
     let identity = wrapped.lock().identity;
-    Ok(Named { identity, stream: Box::new(wrapped) })
+    Ok(Named { identity, stream: Box::new(Kept(wrapped)) })
 }
 
 /// The device on which `onecclMemAlloc` allocates after `onecclSetDevice(index)`, or `None` for the host.
@@ -68,7 +66,8 @@ pub fn chosen_device(index: c_int) -> Result<Option<Arc<dyn Device>>> {
 
 /// The device of a buffer that is registered as a window, or `None` for the host.
 pub fn device_of(address: *const u8) -> Result<Option<Arc<dyn Device>>> {
-    let owner = STREAMS.iter().map(|stream| stream.device()).find(|device| !device.is_host_memory(address));
+    let owner =
+        STREAMS.iter().map(|stream| Kept(stream).device()).find(|device| !device.is_host_memory(address));
     Ok(sycl::device_of(address)?.or(owner))
 }
 

@@ -3,9 +3,10 @@
 use std::ffi::{c_char, c_int};
 
 use oxccl::backend::error;
+use oxccl_c_shared::abi::Out;
+use oxccl_c_shared::boundary::boundary;
 
-use crate::abi::Out;
-use crate::status::{Status, boundary};
+use crate::status::Status;
 
 const ONECCL_VERSION_CODE: c_int = 2022 * 10_000 + 2 * 100;
 

@@ -4,12 +4,13 @@ use std::ffi::{CStr, c_char, c_int};
 
 use oxccl::backend::error;
 use oxccl::{Operation, Settings};
+use oxccl_c_shared::abi::Out;
+use oxccl_c_shared::boundary::boundary;
+use oxccl_c_shared::comm::COMMS;
+use oxccl_c_shared::group;
+use oxccl_c_shared::table::Handle;
 
-use crate::abi::Out;
-use crate::comm::COMMS;
-use crate::group;
-use crate::status::{Status, boundary};
-use crate::table::Handle;
+use crate::status::Status;
 
 #[unsafe(no_mangle)]
 extern "C" fn oxcclGetTimeout(milliseconds: Out<u64>) -> Status {

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use oxccl::Result;
 use oxccl::backend::{Device, Hold, Stream, error};
+use oxccl_c_shared::call::Named;
 
-use super::Named;
 use super::bridge::{self, Bridge, Native};
 use super::native::{Backend, Gate, Remains, level_zero, opencl};
 

@@ -54,6 +54,7 @@ pub struct Table<T, const N: usize = { 1 << INDEX_BITS }> {
 }
 
 impl<T: Object, const N: usize> Table<T, N> {
+    #[expect(clippy::new_without_default, reason = "it is too large to be anything but a static")]
     pub const fn new() -> Self {
         assert!(N <= 1 << INDEX_BITS && T::TAG.trailing_zeros() <= INDEX_BITS + u32::BITS);
         let slots =
@@ -74,6 +75,18 @@ impl<T: Object, const N: usize> Table<T, N> {
             return Ok(Self::handle(generation, index));
         }
         Err(error!(InvalidUsage, "a process is limited to {N} live {}s", T::NAME))
+    }
+
+    /// Inserts all of them, or none.
+    pub fn insert_all(&'static self, values: impl Iterator<Item = T>) -> Result<Vec<Handle>> {
+        let mut handles = Vec::new();
+        for value in values {
+            let undo =
+                |_: &_| handles.iter().flat_map(|&made| self.get(made)).for_each(|made| _ = made.close());
+            let handle = self.insert(value).inspect_err(undo)?;
+            handles.push(handle);
+        }
+        Ok(handles)
     }
 
     #[inline]
@@ -127,6 +140,11 @@ impl<T: Object> Ref<T> {
             0 => Err(invalid(T::NAME, self.handle)),
             _ => Ok(()),
         }
+    }
+
+    /// Whether the handle is closed, and nobody else has the object.
+    pub fn is_last(&self) -> bool {
+        self.slot.state.load(Acquire) & (OPEN | REFERENCES) == 1
     }
 
     #[cold]

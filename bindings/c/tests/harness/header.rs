@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::{succeed, text};
+use super::{succeed, text};
 
 /// The ends of the names of macros that change with each release, or are private.
 const UNPINNED: [&str; 6] = ["_MAJOR", "_MINOR", "_PATCH", "_SUFFIX", "_VERSION_STRING", "_"];
@@ -28,6 +28,8 @@ pub fn facts(header: &str) -> BTreeSet<String> {
             facts.insert(format!("{kind}{}", without_parameter_names(declaration)));
         }
     }
+    // Whether nccl.h declares CUDA's stream itself depends on what is installed.
+    facts.retain(|fact| !fact.contains("CUstream_st"));
     facts.extend(answers(header, &questions).lines().map(String::from));
     facts
 }
@@ -71,11 +73,20 @@ fn without_parameter_names(declaration: &str) -> String {
 fn questions_about(definition: &str) -> String {
     let (head, rest) = definition.split_once('{').unwrap();
     let (body, name) = rest.rsplit_once('}').map(|(body, name)| (body, name.trim())).unwrap();
-    let members = body.split([',', ';', '{', '}']).filter_map(declared_name);
+    let body = flattened(body);
+    let members = body.split([',', ';']).filter_map(declared_name);
     let ask = |member| {
         if head.contains("enum") { format!("VALUE({member});") } else { format!("FIELD({name}, {member});") }
     };
     format!("TYPE({name}); {}\n", members.map(ask).collect::<String>())
+}
+
+/// The members of an unnamed struct or union are those of the one round it.
+fn flattened(body: &str) -> String {
+    let Some((before, rest)) = body.rsplit_once('{') else { return body.into() };
+    let (inner, after) = rest.split_once('}').unwrap();
+    let is_unnamed = after.trim_start().starts_with(';');
+    flattened(&format!("{before};{};{after}", if is_unnamed { inner } else { "" }))
 }
 
 /// `text` of `char text[8]`, and `one` of `one = 1`.

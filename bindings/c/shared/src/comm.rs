@@ -1,0 +1,83 @@
+//! Communicators, and what is released with them.
+
+use std::ffi::c_int;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use oxccl::backend::error;
+use oxccl::{Communicator, Result};
+
+use crate::table::{Handle, Object, Ref, Table};
+use crate::{memory, op};
+
+/// Aligned so that ranks that are threads count their references on cache lines of their own.
+#[repr(align(128))]
+pub struct Comm {
+    pub core: Communicator,
+    pub device: c_int,
+    order: Mutex<()>,
+}
+
+impl Comm {
+    pub fn new(core: Communicator, device: c_int) -> Self {
+        Self { core, device, order: Mutex::new(()) }
+    }
+
+    /// Held from taking a turn in a stream until its calls have been made. Were another thread's turn later
+    /// and its call earlier, each would wait for the other.
+    pub fn keep_order(&self) -> MutexGuard<'_, ()> {
+        self.order.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Object for Comm {
+    const NAME: &str = "communicator";
+    const TAG: u64 = 0xc1 << 48;
+}
+
+pub static COMMS: Table<Comm, 8192> = Table::new();
+
+/// The colour of a split. Both APIs have -1 for none.
+pub fn color_of(code: c_int) -> Option<u32> {
+    (code != -1).then_some(code as u32)
+}
+
+/// Something that belongs to one communicator, and is released with it.
+pub struct Owned<T> {
+    owner: Handle,
+    pub value: T,
+}
+
+impl<T: Object> Object for Owned<T> {
+    const NAME: &str = T::NAME;
+    const TAG: u64 = T::TAG;
+}
+
+impl<T: Object> Table<Owned<T>> {
+    pub fn insert_for(&'static self, comm: &Ref<Comm>, value: T) -> Result<Handle> {
+        let handle = self.insert(Owned { owner: comm.handle(), value })?;
+        // It may have been destroyed meanwhile, by another thread or inside a group.
+        COMMS.get(comm.handle()).map(|_| handle).inspect_err(|_| self.release(comm))
+    }
+
+    pub fn get_for(&'static self, comm: &Ref<Comm>, handle: Handle) -> Result<Ref<Owned<T>>> {
+        match self.get(handle)? {
+            object if object.owner == comm.handle() => Ok(object),
+            _ => Err(error!(InvalidArgument, "the {} belongs to another communicator", T::NAME)),
+        }
+    }
+
+    fn release(&'static self, comm: &Ref<Comm>) {
+        self.iter().filter(|object| object.owner == comm.handle()).for_each(|object| _ = object.close());
+    }
+}
+
+pub fn destroy(comm: Handle, last_act: fn(&Ref<Comm>)) -> Result<()> {
+    let comm = COMMS.get(comm)?;
+    // First, so that a call that `last_act` wakes finds the handle gone, whatever the timing.
+    comm.close()?;
+    last_act(&comm);
+    memory::WINDOWS.release(&comm);
+    memory::REGISTRATIONS.release(&comm);
+    op::SCALARS.release(&comm);
+    Ok(())
+}

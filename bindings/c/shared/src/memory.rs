@@ -1,0 +1,127 @@
+//! Memory that peers can map, and its registration.
+
+use std::ffi::c_int;
+use std::ptr;
+use std::sync::Arc;
+
+use oxccl::backend::{Device, MemoryKind, Region, error};
+use oxccl::{Result, SharedBuffer, Window};
+
+use crate::abi::Out;
+use crate::comm::{COMMS, Owned};
+use crate::group;
+use crate::table::{Handle, Object, Table};
+
+/// Where memory lies: on a device, or with `None` on the host.
+pub type Home = Option<Arc<dyn Device>>;
+
+/// A device's buffers are mapped as calls use them, and the host's gain nothing from one rank alone, so
+/// there is nothing to keep.
+pub(crate) struct Registration;
+
+impl Object for Region {
+    const NAME: &str = "allocation";
+    const TAG: u64 = 0xc3 << 48;
+}
+
+impl Object for Registration {
+    const NAME: &str = "registration";
+    const TAG: u64 = 0xc5 << 48;
+}
+
+impl Object for Box<Window> {
+    const NAME: &str = "window";
+    const TAG: u64 = 0xc7 << 48;
+}
+
+static ALLOCATIONS: Table<Region> = Table::new();
+pub(crate) static REGISTRATIONS: Table<Owned<Registration>> = Table::new();
+pub(crate) static WINDOWS: Table<Owned<Box<Window>>> = Table::new();
+
+pub fn allocate(home: Home, bytes: usize) -> Result<*mut u8> {
+    let region = match home {
+        Some(device) => device.allocate(MemoryKind::Device, bytes.max(1))?,
+        None => {
+            let buffer = SharedBuffer::<u8>::new(bytes)?;
+            Region::new(buffer.as_raw(), move || drop(buffer))
+        }
+    };
+    let address = region.address();
+    ALLOCATIONS.insert(region).map(|_| address)
+}
+
+/// `allocator` is the API's name for [`allocate`].
+pub fn free(address: *mut u8, allocator: &str) -> Result<()> {
+    match ALLOCATIONS.iter().find(|buffer| buffer.address() == address) {
+        Some(buffer) => buffer.close(),
+        None if address.is_null() => Ok(()),
+        None => Err(error!(InvalidArgument, "{address:p} is not a live allocation from {allocator}")),
+    }
+}
+
+fn check_buffer(address: *mut u8, bytes: usize) -> Result<()> {
+    match address.addr().checked_add(bytes) {
+        _ if address.is_null() && bytes > 0 => Err(error!(InvalidArgument, "buff is a null pointer")),
+        None => Err(error!(InvalidArgument, "buff runs past the end of the address space")),
+        Some(_) => Ok(()),
+    }
+}
+
+pub fn register(comm: Handle, address: *mut u8, bytes: usize, made: Out<Handle>) -> Result<()> {
+    let (place, comm) = (made.cleared("handle", Handle::NULL)?, COMMS.get(comm)?);
+    check_buffer(address, bytes)?;
+    REGISTRATIONS.insert_for(&comm, Registration).map(|handle| place.set(handle))
+}
+
+pub fn deregister(comm: Handle, registration: Handle) -> Result<()> {
+    REGISTRATIONS.get_for(&COMMS.get(comm)?, registration)?.close()
+}
+
+pub fn check_flags(flags: c_int, known: c_int) -> Result<()> {
+    match flags & !known {
+        0 => Ok(()),
+        _ => Err(error!(InvalidArgument, "{flags:#x} is not a set of window flags")),
+    }
+}
+
+/// A collective, which an error in `home` makes a refused one.
+pub fn open_window(
+    comm: Handle,
+    address: *mut u8,
+    bytes: usize,
+    home: Result<Home>,
+    made: Out<Handle>,
+) -> Result<()> {
+    let place = made.cleared("window", Handle::NULL);
+    let arguments = place.and_then(|place| check_buffer(address, bytes).and(home).map(|home| (place, home)));
+    let address = address.expose_provenance();
+    group::set_up_together(comm, arguments, move |comm, (place, home)| {
+        let window =
+            comm.core.register_on(home.as_deref(), ptr::with_exposed_provenance_mut(address), bytes)?;
+        WINDOWS.insert_for(comm, Box::new(window)).map(|handle| place.set(handle))
+    })
+}
+
+pub fn close_window(comm: Handle, window: Handle) -> Result<()> {
+    WINDOWS.get_for(&COMMS.get(comm)?, window)?.close()
+}
+
+pub enum Whose {
+    Own,
+    Rank(c_int),
+    /// By its index among the ranks of this host.
+    Neighbour(c_int),
+}
+
+pub fn pointer_into(window: Handle, offset: usize, whose: Whose, address: Out<*mut u8>) -> Result<()> {
+    let (place, window) = (address.cleared("out_ptr", ptr::null_mut())?, WINDOWS.get(window)?);
+    let rank = match (whose, window.value.neighbours()) {
+        (Whose::Own, _) => window.value.rank(),
+        (Whose::Rank(rank), _) => rank as usize,
+        (Whose::Neighbour(index), ranks) => *ranks.get(index as usize).ok_or_else(|| {
+            error!(InvalidArgument, "peer {index} is not among the {} ranks of this host", ranks.len())
+        })?,
+    };
+    place.set(window.value.peer_pointer(rank, offset)?.unwrap_or_default());
+    Ok(())
+}

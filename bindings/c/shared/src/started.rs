@@ -1,0 +1,41 @@
+//! Calls that have started, and that somebody will wait for.
+
+use std::mem;
+
+use oxccl::{Error, RawBuffers, Request, Result};
+
+/// The calls of one group.
+#[derive(Default)]
+pub struct Started {
+    calls: Vec<Request<RawBuffers>>,
+    first_error: Option<Error>,
+}
+
+impl Started {
+    pub(crate) fn push(&mut self, call: Request<RawBuffers>) {
+        self.calls.push(call);
+    }
+
+    /// Records how a step that has already finished went.
+    pub(crate) fn note(&mut self, outcome: Result<()>) {
+        self.first_error = self.first_error.take().or(outcome.err());
+    }
+
+    pub(crate) fn merge(&mut self, other: Self) {
+        self.calls.extend(other.calls);
+        self.first_error = self.first_error.take().or(other.first_error);
+    }
+
+    /// Waits for every call, also after one has failed.
+    pub fn wait(mut self) -> Result<()> {
+        for call in mem::take(&mut self.calls) {
+            self.note(call.wait().map(drop).map_err(Error::from));
+        }
+        self.first_error.map_or(Ok(()), Err)
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn is_done(&self) -> bool {
+        self.calls.iter().all(Request::is_done)
+    }
+}

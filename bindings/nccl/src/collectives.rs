@@ -1,0 +1,156 @@
+//! The functions that move data, and their ops.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+
+use oxccl::Operation::*;
+use oxccl::backend::error;
+use oxccl::{DataType, Op, RawBuffers, Result};
+use oxccl_c_shared::abi::{DATA_TYPES, Out};
+use oxccl_c_shared::call::{self, Arguments, Shape};
+use oxccl_c_shared::op;
+use oxccl_c_shared::table::Handle;
+
+use crate::config::Config;
+use crate::rank::RANKS;
+
+const FLOAT8_E4M3: c_int = 10;
+const FLOAT8_E5M2: c_int = 11;
+
+fn data_type(code: c_int, is_reduced: bool) -> Result<DataType> {
+    match code {
+        FLOAT8_E4M3 | FLOAT8_E5M2 if is_reduced => {
+            Err(error!(InvalidArgument, "oxccl can copy 8-bit floats, but does not support reducing them"))
+        }
+        FLOAT8_E4M3 | FLOAT8_E5M2 => Ok(DataType::U8),
+        0..=9 => Ok(DATA_TYPES[code as usize]),
+        _ => Err(error!(InvalidArgument, "{code} is not a data type")),
+    }
+}
+
+/// A call, as C made it.
+struct Call {
+    input: *const u8,
+    output: *mut u8,
+    count: usize,
+    data_type: c_int,
+    op: Option<c_int>,
+    /// The root, or the peer.
+    rank: c_int,
+    shape: Shape,
+}
+
+impl Call {
+    fn new(input: *const u8, output: *mut u8, count: usize, data_type: c_int, shape: Shape) -> Self {
+        Self { input, output, count, data_type, op: None, rank: 0, shape }
+    }
+
+    fn op(self, op: c_int) -> Self {
+        Self { op: Some(op), ..self }
+    }
+
+    fn rank(self, rank: c_int) -> Self {
+        Self { rank, ..self }
+    }
+
+    /// # Safety
+    /// The buffers are as [`RawBuffers::new`] needs, and the stream is null or alive.
+    #[inline(never)]
+    unsafe fn make(self, comm: Handle, stream: *mut c_void, config: Config) -> Result<()> {
+        let Self { input, output, count, shape, .. } = self;
+        let own = RANKS.get(comm)?;
+        let (comm, rank) = (own.comm()?, self.rank as usize);
+        let decoded = config.check_for_call().and_then(|()| {
+            let data_type = data_type(self.data_type, self.op.is_some())?;
+            let op = self.op.map_or(Ok(Op::Sum), |code| op::decode(code, &comm))?;
+            // SAFETY: by this function's own condition.
+            let buffers = unsafe { RawBuffers::new(input, output, count, data_type) };
+            Ok((Arguments { op, rank, counts: [&[]; 2] }, buffers))
+        });
+        // NCCL drops an empty collective, so its programs need not make one on every rank.
+        if let (0, Ok((arguments, buffers))) = (count, &decoded)
+            && !matches!(shape(*arguments), Send { .. } | Recv { .. })
+        {
+            return comm.core.check(shape(*arguments), buffers.clone());
+        }
+        // SAFETY: by this function's own condition.
+        call::submit(comm, shape, rank, decoded, || unsafe { own.gpu.stream(stream, [input, output]) })
+    }
+}
+
+/// Exports each function, with `comm` and `stream` after the listed parameters. A second name is from
+/// later releases of NCCL, and takes a config too.
+macro_rules! calls {
+    ($(fn $name:ident $(or $with_config:ident)? ($($parameter:ident: $type:ty),*) $call:block)+) => {$(
+        calls!(@plain $name ($($parameter: $type),*) $call);
+        calls!(@with_config $($with_config)? ($($parameter: $type),*) $call);
+    )+};
+    (@plain $name:ident ($($parameter:ident: $type:ty),*) $call:block) => {
+        export! {
+            fn $name($($parameter: $type,)* comm: Handle, stream: *mut c_void) {
+                // SAFETY: the header asks this of the caller.
+                unsafe { Call::make($call, comm, stream, Config::NONE) }
+            }
+        }
+    };
+    (@with_config $name:ident ($($parameter:ident: $type:ty),*) $call:block) => {
+        export! {
+            fn $name($($parameter: $type,)* comm: Handle, stream: *mut c_void, config: Config) {
+                // SAFETY: NCCL asks this of the caller.
+                unsafe { Call::make($call, comm, stream, config) }
+            }
+        }
+    };
+    (@with_config $parameters:tt $call:block) => {};
+}
+
+type In = *const u8;
+type To = *mut u8;
+
+calls! {
+    fn ncclAllReduce or ncclAllReduceConfig(input: In, output: To, count: usize, kind: c_int, op: c_int) {
+        Call::new(input, output, count, kind, |with| AllReduce { op: with.op }).op(op)
+    }
+    fn ncclReduce or ncclReduceConfig(input: In, output: To, count: usize, kind: c_int, op: c_int, root: c_int) {
+        Call::new(input, output, count, kind, |with| Reduce { op: with.op, root: with.rank }).op(op).rank(root)
+    }
+    fn ncclReduceScatter or ncclReduceScatterConfig(input: In, output: To, count: usize, kind: c_int, op: c_int) {
+        Call::new(input, output, count, kind, |with| ReduceScatter { op: with.op }).op(op)
+    }
+    fn ncclAllGather or ncclAllGatherConfig(input: In, output: To, count: usize, kind: c_int) {
+        Call::new(input, output, count, kind, |_| AllGather)
+    }
+    fn ncclBroadcast or ncclBroadcastConfig(input: In, output: To, count: usize, kind: c_int, root: c_int) {
+        Call::new(input, output, count, kind, |with| Broadcast { root: with.rank }).rank(root)
+    }
+    fn ncclBcast(buffer: To, count: usize, kind: c_int, root: c_int) {
+        Call::new(buffer, buffer, count, kind, |with| Broadcast { root: with.rank }).rank(root)
+    }
+    fn ncclGather or ncclGatherConfig(input: In, output: To, count: usize, kind: c_int, root: c_int) {
+        Call::new(input, output, count, kind, |with| Gather { root: with.rank }).rank(root)
+    }
+    fn ncclScatter or ncclScatterConfig(input: In, output: To, count: usize, kind: c_int, root: c_int) {
+        Call::new(input, output, count, kind, |with| Scatter { root: with.rank }).rank(root)
+    }
+    fn ncclAlltoAll or ncclAlltoAllConfig(input: In, output: To, count: usize, kind: c_int) {
+        Call::new(input, output, count, kind, |_| AllToAll)
+    }
+    fn ncclSend(input: In, count: usize, kind: c_int, peer: c_int) {
+        Call::new(input, ptr::null_mut(), count, kind, |with| Send { to: with.rank }).rank(peer)
+    }
+    fn ncclRecv(output: To, count: usize, kind: c_int, peer: c_int) {
+        Call::new(ptr::null(), output, count, kind, |with| Recv { from: with.rank }).rank(peer)
+    }
+}
+
+export! {
+    fn ncclRedOpCreatePreMulSum(made: Out<c_int>, scalar: In, kind: c_int, residence: c_int, comm: Handle) {
+        let (comm, place, data_type) = (RANKS.get(comm)?.comm()?, made.named("op")?, data_type(kind, true)?);
+        // SAFETY: the header asks for what this needs.
+        unsafe { op::create(&comm, scalar, data_type, residence) }.map(|code| place.set(code))
+    }
+
+    fn ncclRedOpDestroy(code: c_int, comm: Handle) {
+        op::destroy(code, &RANKS.get(comm)?.comm()?)
+    }
+}

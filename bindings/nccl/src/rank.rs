@@ -1,0 +1,135 @@
+//! What an `ncclComm_t` stands for. It exists, to be polled and aborted, before its communicator does.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use oxccl::{Communicator, Error, Joining, Result};
+use oxccl_c_shared::boundary::{Code, remember, report};
+use oxccl_c_shared::comm::{self, COMMS, Comm};
+use oxccl_c_shared::table::{Handle, Object, Ref, Table};
+
+use crate::environment;
+use crate::gpu::Gpu;
+use crate::status::Status;
+
+/// Aligned as a [`Comm`] is, and for the same reason.
+#[repr(align(128))]
+pub struct Rank {
+    pub gpu: Gpu,
+    pub is_blocking: bool,
+    joining: Option<Joining>,
+    /// Of [`COMMS`], once the start-up has ended.
+    comm: OnceLock<Result<Handle>>,
+    is_finalizing: AtomicBool,
+    /// The program has ended the communicator's calls on purpose, so that is no error to report.
+    is_revoked: AtomicBool,
+    has_logged: AtomicBool,
+}
+
+impl Object for Rank {
+    const NAME: &str = "communicator";
+    const TAG: u64 = 0xe1 << 48;
+}
+
+pub static RANKS: Table<Rank, 8192> = Table::new();
+
+/// The handle in [`COMMS`] for one of NCCL's. It waits for the start-up.
+pub fn joined(rank: Handle) -> Result<Handle> {
+    RANKS.get(rank)?.handle_of_comm()
+}
+
+impl Rank {
+    pub fn joining(joining: Joining, gpu: Gpu, is_blocking: bool) -> Self {
+        Self::new(Some(joining), gpu, is_blocking)
+    }
+
+    pub fn of(core: Communicator, gpu: Gpu, is_blocking: bool) -> Result<Self> {
+        let rank = Self::new(None, gpu, is_blocking);
+        rank.comm.get_or_init(|| rank.keep(core)).clone().map(|_| rank)
+    }
+
+    fn new(joining: Option<Joining>, gpu: Gpu, is_blocking: bool) -> Self {
+        let (is_finalizing, is_revoked, has_logged) = Default::default();
+        Self { gpu, is_blocking, joining, comm: OnceLock::new(), is_finalizing, is_revoked, has_logged }
+    }
+
+    fn keep(&self, core: Communicator) -> Result<Handle> {
+        COMMS.insert(Comm::new(core, self.gpu.ordinal()))
+    }
+
+    fn handle_of_comm(&self) -> Result<Handle> {
+        let wait = || self.keep(self.joining.as_ref().expect("a rank has joined or is joining").wait()?);
+        self.comm.get_or_init(wait).clone()
+    }
+
+    /// It waits for the start-up.
+    pub fn comm(&self) -> Result<Ref<Comm>> {
+        COMMS.get(self.handle_of_comm()?)
+    }
+
+    pub fn comm_if_joined(&self) -> Option<Handle> {
+        self.comm.get()?.clone().ok()
+    }
+
+    fn is_joining(&self) -> bool {
+        self.comm.get().is_none() && self.joining.as_ref().is_some_and(|joining| !joining.is_done())
+    }
+
+    /// What has ended the communicator, or whether it is busy starting or finishing. It needs no peer.
+    pub fn state(&self) -> Result<Status> {
+        if self.is_joining() {
+            return Ok(Status::InProgress);
+        }
+        let core = &self.comm()?.core;
+        // Asked first, so that no call can fail unseen in between.
+        let is_busy = self.is_finalizing.load(Ordering::Relaxed) && !core.is_idle();
+        if !self.is_revoked() {
+            core.status()?;
+        }
+        Ok(if is_busy { Status::InProgress } else { Status::Success })
+    }
+
+    /// The code of an error from [`state`](Self::state). Programs poll that, so it is logged only once.
+    pub fn explain(&self, error: Error) -> Status {
+        let error = environment::in_users_terms(error);
+        if self.has_logged.swap(true, Ordering::Relaxed) {
+            remember(error.message());
+        } else {
+            report("ncclCommGetAsyncError", error.message());
+        }
+        Status::of(error.kind())
+    }
+
+    pub fn finalize(&self) -> Result<Status> {
+        if self.is_blocking {
+            let outcome = self.comm()?.core.flush();
+            return if self.is_revoked() { Ok(Status::Success) } else { outcome.map(Status::from) };
+        }
+        self.is_finalizing.store(true, Ordering::Relaxed);
+        self.state()
+    }
+
+    pub fn is_revoked(&self) -> bool {
+        self.is_revoked.load(Ordering::Relaxed)
+    }
+
+    pub fn mark_revoked(&self) {
+        self.is_revoked.store(true, Ordering::Relaxed);
+    }
+
+    /// Gives up the start-up if it is under way, and else the communicator.
+    pub fn leave(&self, last_act: fn(&Ref<Comm>)) {
+        if self.is_joining() {
+            self.joining.iter().for_each(Joining::abort);
+        }
+        // There is nothing to give up if the start-up has failed, or if this has been done already.
+        let _ = self.handle_of_comm().and_then(|handle| comm::destroy(handle, last_act));
+    }
+}
+
+impl Drop for Rank {
+    /// For one that never got a handle.
+    fn drop(&mut self) {
+        self.leave(|_| ());
+    }
+}

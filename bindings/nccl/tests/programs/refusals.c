@@ -1,0 +1,53 @@
+/* What is wrong or not supported says so, and leaves the communicator usable. */
+#include "check.h"
+
+/* From NCCL's other headers, and its later releases. */
+typedef struct {
+    int size, rank, stride;
+} Team;
+typedef struct {
+    size_t size;
+    unsigned magic, version;
+    void *hints[6], *launch_event;
+} CallConfig;
+Team ncclTeamWorld(ncclComm_t comm);
+ncclResult_t ncclDevCommCreate(ncclComm_t comm, const void *requirements, void *made);
+ncclResult_t ncclAllReduceConfig(const void *, void *, size_t, int, int, ncclComm_t, cudaStream_t, CallConfig *);
+
+#define UNSUPPORTED(call, what) FAILS(call, ncclInvalidUsage, "does not support " what)
+
+static void body(ncclComm_t comm, int rank) {
+    int value = rank;
+    ncclRedOp_t op;
+    REFUSED(ncclAllReduce(&value, &value, 1, ncclFloat8e4m3, ncclSum, comm, NULL), "can copy 8-bit floats");
+    REFUSED(ncclRedOpCreatePreMulSum(&op, &value, ncclFloat8e5m2, 1, comm), "can copy 8-bit floats");
+    REFUSED(ncclBcast(&value, 1, ncclNumTypes, 0, comm, NULL), "12 is not a data type");
+    REFUSED(ncclAllReduce(&value, &value, 1, ncclInt, 0x100, comm, NULL), "256 is not a reduction op");
+    REFUSED(ncclAllReduce(NULL, &value, 1, ncclInt, ncclSum, comm, NULL), "null pointer");
+    REFUSED(ncclBcast(NULL, 0, ncclInt, -1, comm, NULL), "root -1 is not among");
+    REFUSED(ncclSend(&value, 1, ncclInt, 2, comm, NULL), "peer 2 is not among");
+    REFUSED(ncclBcast(&value, 1, ncclInt, 0, (ncclComm_t)&value, NULL), "not a live communicator");
+    FAILS(ncclGroupEnd(), ncclInvalidUsage, "no open group");
+
+    /* cudaStreamLegacy, with no driver or no device. */
+    FAILS(ncclBcast(&value, 1, ncclInt, 0, comm, (cudaStream_t)1), ncclUnhandledCudaError, "CUDA");
+
+    UNSUPPORTED(ncclDevCommCreate(comm, NULL, NULL), "NCCL's device API");
+    CHECK(ncclTeamWorld(comm).size == 0 && strstr(ncclGetLastError(comm), "ncclTeamWorld"));
+    ncclSimInfo_t estimate = NCCL_SIM_INFO_INITIALIZER;
+    OK(ncclGroupStart());
+    OK(ncclAllReduce(&value, &value, 1, ncclInt, ncclSum, comm, NULL));
+    UNSUPPORTED(ncclGroupSimulateEnd(&estimate), "estimating");
+    CHECK(value == rank);
+
+    CallConfig config = {sizeof config, 0xcafebeef, 23200, {0}, &value};
+    UNSUPPORTED(ncclAllReduceConfig(&value, &value, 1, ncclInt, ncclSum, comm, NULL, &config), "launch");
+    config.size -= sizeof config.launch_event;
+    OK(ncclAllReduceConfig(&value, &value, 1, ncclInt, ncclSum, comm, NULL, &config));
+    CHECK(value == 1);
+}
+
+int main(void) {
+    on_ranks(2, body);
+    EACH(code, ncclNumResults) CHECK(strcmp(ncclGetErrorString(code), ncclGetErrorString(ncclNumResults)));
+}

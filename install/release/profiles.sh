@@ -7,7 +7,7 @@ readonly PROFILES=(full cpu) OLDEST_GLIBC=2.28
 declare -rA BUDGET=([full]=1500000 [cpu]=1000000)
 
 # A profile has the default features but for these, so a new backend joins `full` by itself.
-declare -rA LEFT_OUT=([full]='' [cpu]='level-zero opencl cuda')
+declare -rA LEFT_OUT=([full]='' [cpu]='level-zero opencl cuda rayon')
 
 # Prints its sysroot, which it installs if need be.
 oldest_glibc() {

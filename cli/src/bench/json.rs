@@ -14,7 +14,7 @@ use super::measure::Row;
 const FORMAT: u32 = 1;
 
 /// What the figures were measured on.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Setup {
     pub version: &'static str,
     pub ranks: usize,
@@ -22,6 +22,11 @@ pub struct Setup {
     pub windows: bool,
     /// The backend whose memory the buffers are in.
     pub device: Option<&'static str>,
+    /// `back-to-back` or `per-call`.
+    pub method: &'static str,
+    pub late_us: Option<f64>,
+    /// Of a cache line, if the limits apply.
+    pub round_trip_us: Option<f64>,
     pub backends: BTreeMap<&'static str, String>,
     pub settings: BTreeMap<&'static str, String>,
 }

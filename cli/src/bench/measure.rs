@@ -1,17 +1,23 @@
 //! Times a case and checks its result. Every rank does this together, and gets the same figures.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use oxccl::{Communicator, DeviceBuffer, Op, Result};
+use anyhow::Result;
+use oxccl::{Communicator, DeviceBuffer, Op};
 use serde::Serialize;
 
 use super::Options;
 use super::collective::Collective;
+use super::limits::{Copies, Limits};
 use super::plan::Case;
+use super::sampler::{Budget, Sampler};
 use super::trial::{Placement, Trial};
 
+/// Fewer calls than this have no useful median.
+const MIN_CALLS: u64 = 5;
+
 /// The fields are those of the JSON document.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Row {
     pub collective: &'static str,
     pub bytes: usize,
@@ -20,11 +26,12 @@ pub struct Row {
     pub data_type: Option<&'static str>,
     pub op: Option<&'static str>,
     pub root: Option<usize>,
-    pub out_of_place: Figures,
+    pub out_of_place: Option<Figures>,
     pub in_place: Option<Figures>,
+    pub copies: Option<Copies>,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Figures {
     pub algorithm: Option<&'static str>,
     pub iterations: u64,
@@ -32,16 +39,19 @@ pub struct Figures {
     pub algbw_gb_per_s: f64,
     pub busbw_gb_per_s: f64,
     pub wrong: u64,
+    pub limit_us: Option<f64>,
+    pub share_of_limit: Option<f64>,
 }
 
 impl Row {
     pub fn figures(&self) -> impl Iterator<Item = &Figures> {
-        [&self.out_of_place].into_iter().chain(&self.in_place)
+        self.out_of_place.iter().chain(&self.in_place)
     }
 }
 
 pub struct Meter<'a> {
-    comm: &'a Communicator,
+    sampler: Sampler<'a>,
+    limits: Option<Limits<'a>>,
     options: &'a Options,
     memory: &'a mut [u8],
     twin: Option<&'a mut DeviceBuffer<u8>>,
@@ -50,17 +60,23 @@ pub struct Meter<'a> {
 
 impl<'a> Meter<'a> {
     pub fn new(
-        comm: &'a Communicator,
+        sampler: Sampler<'a>,
+        limits: Option<Limits<'a>>,
         options: &'a Options,
         memory: &'a mut [u8],
         twin: Option<&'a mut DeviceBuffer<u8>>,
     ) -> Self {
-        Self { comm, options, memory, twin, seed: 0 }
+        Self { sampler, limits, options, memory, twin, seed: 0 }
     }
 
     pub fn row(&mut self, case: Case) -> Result<Row> {
-        let out_of_place = self.figures(case, Placement::OutOfPlace)?;
-        let in_place = case.collective.works_in_place().then(|| self.figures(case, Placement::InPlace));
+        let has_in_place = case.collective.works_in_place() && !self.options.out_of_place;
+        let has_out_of_place = !(has_in_place && self.options.in_place);
+        let mut figures =
+            |is_wanted: bool, placement| is_wanted.then(|| self.figures(case, placement)).transpose();
+        let out_of_place = figures(has_out_of_place, Placement::OutOfPlace)?;
+        let in_place = figures(has_in_place, Placement::InPlace)?;
+        let copies = self.limits.as_mut().map(|limits| limits.copies(&case, self.memory));
         Ok(Row {
             collective: case.collective.name(),
             bytes: case.bytes,
@@ -69,18 +85,24 @@ impl<'a> Meter<'a> {
             op: case.fold.map(|fold| fold.name()),
             root: case.root,
             out_of_place,
-            in_place: in_place.transpose()?,
+            in_place,
+            copies: copies.transpose()?.flatten(),
         })
     }
 
     fn figures(&mut self, case: Case, placement: Placement) -> Result<Figures> {
-        let mut trial = Trial::new(self.comm, self.memory, case, placement);
+        let comm = self.sampler.comm;
+        let limit =
+            self.limits.as_mut().map(|limits| limits.least(&case, placement, self.memory)).transpose()?;
+        let mut trial = Trial::new(comm, self.memory, case, placement);
         trial.twin = self.twin.as_deref_mut();
         self.seed += 2;
         trial.fill(self.seed);
         trial.upload()?;
-        trial.call(self.options.warmup)?;
-        let (iterations, seconds) = time(self.comm, &mut trial, self.options)?;
+        let (iterations, seconds) = match self.options.per_call() {
+            true => time_each_call(self.sampler, &mut trial, self.options)?,
+            false => time_back_to_back(comm, &mut trial, self.options)?,
+        };
 
         // Calls in place have fed on their own results, so the check needs a call of its own.
         trial.fill(self.seed + 1);
@@ -88,24 +110,42 @@ impl<'a> Meter<'a> {
         trial.call(1)?;
         trial.download()?;
         let mut wrong = [trial.count_wrong()];
-        self.comm.all_reduce(&mut wrong, Op::Sum)?;
+        comm.all_reduce(&mut wrong, Op::Sum)?;
 
-        let seconds = seconds / iterations as f64;
         let algbw = case.bytes as f64 / seconds / 1e9;
         Ok(Figures {
             algorithm: trial.algorithm()?,
             iterations,
             time_us: seconds * 1e6,
             algbw_gb_per_s: algbw,
-            busbw_gb_per_s: algbw * case.collective.bus_factor(self.comm.size()),
+            busbw_gb_per_s: algbw * case.collective.bus_factor(comm.size()),
             // This rank's own count stands even if the sum is what went wrong.
             wrong: wrong[0].max(trial.count_wrong()),
+            limit_us: limit.map(|limit| limit * 1e6),
+            share_of_limit: limit.map(|limit| limit / seconds),
         })
     }
 }
 
-/// A number of calls, and the seconds that the slowest rank took for them.
-fn time(comm: &Communicator, trial: &mut Trial, options: &Options) -> Result<(u64, f64)> {
+/// A number of calls, and the median of the seconds from the last rank's arrival to the last one's return.
+fn time_each_call(sampler: Sampler, trial: &mut Trial, options: &Options) -> Result<(u64, f64)> {
+    let (min_samples, time) =
+        options.iters.map_or((MIN_CALLS, options.time), |calls| (calls.into(), Duration::ZERO));
+    let (comm, delay) = (sampler.comm, options.late.unwrap_or_default());
+    sampler.median(Budget { warmup: options.warmup, min_samples, time }, |call| {
+        let is_late = !delay.is_zero() && call as usize % comm.size() == comm.rank();
+        trial.rewrite_input()?;
+        let start = sampler.start()?;
+        // It computes rather than sleeps, or the time would include its waking.
+        while is_late && start.elapsed() < delay {}
+        trial.call(1)?;
+        Ok(start.elapsed().saturating_sub(delay))
+    })
+}
+
+/// A number of calls, and the seconds that the slowest rank took for one on average.
+fn time_back_to_back(comm: &Communicator, trial: &mut Trial, options: &Options) -> Result<(u64, f64)> {
+    trial.call(options.warmup)?;
     let target = options.time.as_secs_f64();
     let mut calls = options.iters.map_or(3, u64::from);
     loop {
@@ -116,7 +156,7 @@ fn time(comm: &Communicator, trial: &mut Trial, options: &Options) -> Result<(u6
         comm.all_reduce(&mut slowest, Op::Max)?;
         let [seconds] = slowest;
         if options.iters.is_some() || seconds >= target / 2.0 {
-            return Ok((calls, seconds));
+            return Ok((calls, seconds / calls as f64));
         }
         // A short run predicts badly, so no step goes far.
         calls = (calls as f64 * (target / seconds).min(100.0)) as u64;

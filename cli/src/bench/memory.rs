@@ -61,7 +61,7 @@ pub fn check_room(bytes_each: usize, ranks_on_host: usize) -> Result<()> {
     let gibibyte = f64::from(1 << 30);
     ensure!(
         needed <= available,
-        "the buffers need {:.2} GiB of memory on this host, but {:.2} GiB is available; lower -e or -b",
+        "the buffers need {:.2} GiB of memory on this host, but {:.2} GiB is available; ask for smaller sizes",
         needed / gibibyte,
         available / gibibyte,
     );

@@ -2,17 +2,23 @@
 //!
 //! Ranks talk only through the communicator, so any launcher can start them. Rank 0 does the output.
 
+mod board;
 mod collective;
 mod json;
+mod limits;
 mod measure;
 mod memory;
 mod options;
 mod pattern;
 mod plan;
+mod probe;
+mod sampler;
 mod table;
 mod trial;
 
+use std::collections::BTreeSet;
 use std::process::ExitCode;
+use std::time::Duration;
 use std::{env, fs, io, thread};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -21,12 +27,19 @@ use oxccl::{Communicator, DeviceBuffer, Launcher, Op};
 
 use crate::launch::{AS_RANK, Job};
 use crate::{cores, say};
+use board::Board;
 use json::{Destination, Setup};
+use limits::Limits;
 use measure::{Meter, Row};
 use memory::Memory;
 pub use options::Options;
 use plan::Case;
+use probe::Prober;
+use sampler::Sampler;
 use table::Table;
+
+/// How long each figure of the machine's own is measured for, unless `--time` is less.
+const PROBE_TIME: Duration = Duration::from_millis(3);
 
 pub fn main(options: &Options) -> Result<ExitCode> {
     match (Launcher::detect()?, options.ranks.filter(|_| !options.as_rank)) {
@@ -45,30 +58,44 @@ fn cpus() -> usize {
 }
 
 fn start_ranks(options: &Options, ranks: usize) -> Result<ExitCode> {
-    checked_plan(options, ranks, ranks)?;
+    let pin = !options.no_pin && ranks <= cpus();
+    checked_plan(options, ranks, ranks, pin && wants_limits(options, ranks))?;
     let mut arguments = vec!["bench".into(), AS_RANK.into()];
     arguments.extend(env::args_os().skip(2));
-    let pin = !options.no_pin && ranks <= cpus();
     Job { program: &env::current_exe()?, arguments: &arguments, ranks, pin, keep_going: false }.run()
 }
 
+fn wants_limits(options: &Options, ranks: usize) -> bool {
+    !options.no_limits && options.device.is_none() && ranks > 1
+}
+
 /// The cases, and the bytes that each rank needs for them.
-fn checked_plan(options: &Options, ranks: usize, ranks_on_host: usize) -> Result<(Vec<Case>, usize)> {
+fn checked_plan(
+    options: &Options,
+    ranks: usize,
+    ranks_on_host: usize,
+    has_limits: bool,
+) -> Result<(Vec<Case>, usize)> {
     let cases = plan::cases(options, ranks)?;
     let bytes = cases.iter().map(trial::footprint).max().unwrap_or(0);
-    memory::check_room(bytes, ranks_on_host)?;
+    // The limits need a third buffer, which peers can read.
+    memory::check_room(bytes.saturating_add(if has_limits { bytes / 2 } else { 0 }), ranks_on_host)?;
     Ok((cases, bytes))
 }
 
 fn be_rank(comm: &Communicator, options: &Options) -> Result<ExitCode> {
-    let (mut setup, leads) = (survey(comm, options)?, comm.rank() == 0);
+    let (mut setup, has_cores) = survey(comm, options)?;
+    let has_limits = wants_limits(options, comm.size()) && has_cores && comm.transport().is_none();
     let (index_on_host, ranks_on_host) = place_on_host(comm)?;
-    let preparation = checked_plan(options, comm.size(), ranks_on_host).and_then(|(cases, bytes)| {
-        let json = options.json.as_deref().filter(|_| leads).map(Destination::check).transpose()?;
-        let device = options.device.as_ref().map(|choice| memory::open_device(choice, index_on_host));
-        let twin = device.transpose()?.map(|device| DeviceBuffer::new(&device, MemoryKind::Device, bytes));
-        Ok((cases, bytes, json, twin.transpose()?))
-    });
+    let preparation =
+        checked_plan(options, comm.size(), ranks_on_host, has_limits).and_then(|(cases, bytes)| {
+            let json =
+                options.json.as_deref().filter(|_| comm.rank() == 0).map(Destination::check).transpose()?;
+            let device = options.device.as_ref().map(|choice| memory::open_device(choice, index_on_host));
+            let twin =
+                device.transpose()?.map(|device| DeviceBuffer::new(&device, MemoryKind::Device, bytes));
+            Ok((cases, bytes, json, twin.transpose()?))
+        });
     let Some((cases, bytes, json, mut twin)) = agree(comm, preparation)? else {
         return Ok(ExitCode::FAILURE);
     };
@@ -77,10 +104,26 @@ fn be_rank(comm: &Communicator, options: &Options) -> Result<ExitCode> {
         setup.backends.insert(choice.backend, twin.device().name().into());
     }
     let mut memory = if options.windows { Memory::registered(comm, bytes) } else { Memory::ordinary(bytes) }?;
-    let mut meter = Meter::new(comm, options, memory.bytes(), twin.as_mut());
+    let needs_board = has_limits || options.per_call() && ranks_on_host == comm.size();
+    let board = if needs_board { Board::new(comm, if has_limits { bytes / 2 } else { 0 })? } else { None };
+    let sampler = Sampler { comm, board: board.as_ref() };
+    let prober = Prober::new(sampler, options.time.min(PROBE_TIME)).filter(|_| has_limits);
+    // SAFETY: half of a footprint holds its case.
+    let limits = prober.map(|prober| unsafe { Limits::new(prober, comm.size()) }).transpose()?;
+    setup.round_trip_us = limits.as_ref().map(|limits| limits.round_trip * 1e6);
+    let meter = Meter::new(sampler, limits, options, memory.bytes(), twin.as_mut());
+    measure_all(comm, meter, &cases, &setup, json)
+}
 
-    if !leads {
-        for &case in &cases {
+fn measure_all(
+    comm: &Communicator,
+    mut meter: Meter,
+    cases: &[Case],
+    setup: &Setup,
+    json: Option<Destination>,
+) -> Result<ExitCode> {
+    if comm.rank() != 0 {
+        for &case in cases {
             if !go_on(comm, false)? {
                 break;
             }
@@ -91,9 +134,9 @@ fn be_rank(comm: &Communicator, options: &Options) -> Result<ExitCode> {
     }
     let json_has_stdout = matches!(json, Some(Destination::Stdout));
     let mut table = Table::new(if json_has_stdout { Box::new(io::stderr()) } else { Box::new(io::stdout()) });
-    table.start(&setup)?;
+    table.start(setup)?;
     let mut rows = Vec::new();
-    for &case in &cases {
+    for &case in cases {
         if !go_on(comm, table.is_read() || json.is_some())? {
             break;
         }
@@ -102,7 +145,7 @@ fn be_rank(comm: &Communicator, options: &Options) -> Result<ExitCode> {
         table.add(&row)?;
         rows.push(row);
     }
-    conclude(table, json, &setup, &rows).map(|()| ExitCode::SUCCESS)
+    conclude(table, json, setup, &rows).map(|()| ExitCode::SUCCESS)
 }
 
 /// Fails if a result was wrong, once all has been written.
@@ -135,18 +178,26 @@ fn agree<T>(comm: &Communicator, outcome: Result<T>) -> Result<Option<T>> {
     Ok(outcome.ok().filter(|_| lowest == [u64::MAX]))
 }
 
-fn survey(comm: &Communicator, options: &Options) -> Result<Setup> {
-    let mut pinned = [u8::from(cores::in_pinning_order()?.len() == 1)];
-    comm.all_reduce(&mut pinned, Op::And)?;
-    Ok(Setup {
+/// The set-up, and whether each rank is pinned to a CPU whose number no other has.
+fn survey(comm: &Communicator, options: &Options) -> Result<(Setup, bool)> {
+    const SEVERAL: u64 = u64::MAX;
+    let own = if let [cpu] = cores::in_pinning_order()?[..] { cpu as u64 } else { SEVERAL };
+    let mut cpus = vec![own; comm.size()];
+    comm.all_gather(&mut cpus)?;
+    let pinned = !cpus.contains(&SEVERAL);
+    let setup = Setup {
         version: oxccl::VERSION,
         ranks: comm.size(),
-        pinned: pinned == [1],
+        pinned,
         windows: options.windows,
         device: None,
+        method: if options.per_call() { "per-call" } else { "back-to-back" },
+        late_us: options.late.map(|late| late.as_nanos() as f64 / 1e3),
+        round_trip_us: None,
         backends: oxccl::backends(comm.settings()).into_iter().map(|each| (each.name, each.detail)).collect(),
         settings: comm.settings().describe().into_iter().map(|each| (each.name, each.value)).collect(),
-    })
+    };
+    Ok((setup, pinned && BTreeSet::from_iter(cpus).len() == comm.size()))
 }
 
 /// This rank's index among those that share its kernel, and so its memory, and their number.
@@ -166,28 +217,9 @@ mod tests {
 
     #[test]
     fn a_wrong_result_fails_the_run_and_is_still_written() {
-        let figures = |wrong| Figures {
-            algorithm: None,
-            iterations: 1,
-            time_us: 1.0,
-            algbw_gb_per_s: 1.0,
-            busbw_gb_per_s: 1.0,
-            wrong,
-        };
-        let (out_of_place, in_place) = (figures(0), Some(figures(2)));
-        let row = Row {
-            collective: "",
-            bytes: 8,
-            count: 2,
-            data_type: None,
-            op: None,
-            root: None,
-            out_of_place,
-            in_place,
-        };
-        let (backends, settings) = Default::default();
-        let setup =
-            Setup { version: "", ranks: 2, pinned: false, windows: false, device: None, backends, settings };
+        let figures = |wrong| Some(Figures { wrong, ..Figures::default() });
+        let row = Row { out_of_place: figures(0), in_place: figures(2), ..Row::default() };
+        let setup = Setup::default();
         let folder = tempfile::tempdir().unwrap();
         let (text, json) = (folder.path().join("table"), folder.path().join("json"));
         let table = Table::new(Box::new(fs::File::create(&text).unwrap()));

@@ -35,6 +35,10 @@ pub struct Options {
     #[arg(short = 'i', long, alias = "step-bytes")]
     #[arg(value_name = "SIZE", value_parser = step, conflicts_with = "stepfactor")]
     pub stepbytes: Option<usize>,
+    /// These sizes and no others, such as 8,1000,3M
+    #[arg(short = 's', long, value_name = "SIZES", value_parser = sizes)]
+    #[arg(conflicts_with_all = ["minbytes", "maxbytes", "stepfactor", "stepbytes"])]
+    pub sizes: Option<List<usize>>,
     /// i8, u8, i16, u16, i32, u32, i64, u64, f16, bf16, f32 or f64; a list, or all
     #[arg(short = 'd', long, value_name = "TYPES", default_value = "f32", value_parser = data_types)]
     pub datatype: List<DataType>,
@@ -60,6 +64,22 @@ pub struct Options {
     #[arg(long)]
     #[arg(value_name = "DURATION", default_value = "50ms", value_parser = duration, conflicts_with = "iters")]
     pub time: Duration,
+    /// Time each call as an application meets it: on a rewritten input, after a barrier. A figure is the
+    /// median of the slowest rank's times [default: the mean of calls back to back]
+    #[arg(long)]
+    per_call: bool,
+    /// Like --per-call, with one rank in turn this late. The time counts from its arrival
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub late: Option<Duration>,
+    /// Time only calls in place, where a collective has them
+    #[arg(long, conflicts_with = "out_of_place")]
+    pub in_place: bool,
+    /// Time only calls out of place
+    #[arg(long)]
+    pub out_of_place: bool,
+    /// Do not measure the machine's limits
+    #[arg(long)]
+    pub no_limits: bool,
     /// Put the buffers in a registered window, which peers read with no copy
     #[arg(long)]
     pub windows: bool,
@@ -75,6 +95,12 @@ pub struct Options {
     pub json: Option<PathBuf>,
     #[arg(long, hide = true)]
     pub as_rank: bool,
+}
+
+impl Options {
+    pub fn per_call(&self) -> bool {
+        self.per_call || self.late.is_some()
+    }
 }
 
 /// Under this name, clap takes the list as one value.
@@ -110,6 +136,10 @@ fn device(text: &str) -> Result<DeviceChoice, String> {
 
 fn size(text: &str) -> Result<usize, &'static str> {
     settings::parse_size(text).ok_or("it must be a size such as 8, 4K, 64M or 1.5 GiB")
+}
+
+fn sizes(text: &str) -> Result<Vec<usize>, &'static str> {
+    text.split(',').map(size).collect()
 }
 
 fn step(text: &str) -> Result<usize, &'static str> {

@@ -42,8 +42,9 @@ pub fn cases(options: &Options, ranks: usize) -> Result<Vec<Case>> {
         ensure!(!series.is_empty(), "{name}: and, or and xor are for integers; choose one with -d");
         for case in series {
             let unit = collective.blocks(ranks) * case.data_type.size();
-            let counts = counts(&sizes, unit).into_iter();
-            cases.extend(counts.map(|count| Case { count, bytes: count * unit, ..case }));
+            let counts =
+                if options.sizes.is_some() { listed_counts(&sizes, unit) } else { counts(&sizes, unit) };
+            cases.extend(counts.into_iter().map(|count| Case { count, bytes: count * unit, ..case }));
             ensure!(cases.len() <= MAX_CASES, "these flags ask for over {MAX_CASES} rows");
         }
         ensure!(cases.len() > before, "{name}: no size holds an element for each block; raise -e");
@@ -52,6 +53,9 @@ pub fn cases(options: &Options, ranks: usize) -> Result<Vec<Case>> {
 }
 
 fn sizes(options: &Options, ranks: usize) -> Result<Vec<usize>> {
+    if let Some(sizes) = &options.sizes {
+        return Ok(sizes.clone());
+    }
     let first = options.minbytes.unwrap_or(options.maxbytes.map_or(8, |limit| limit.min(8)));
     let limit = options.maxbytes.unwrap_or(((512 << 20) / ranks.max(8)).max(first));
     ensure!(first <= limit, "the first size (-b, {first} bytes) is over the limit (-e, {limit} bytes)");
@@ -81,6 +85,14 @@ fn series(options: &Options, collective: Collective, roots: &[usize]) -> Vec<Cas
         }
     }
     series
+}
+
+/// A size that was named has a row, with at least one element in a block unless it is 0.
+fn listed_counts(sizes: &[usize], unit: usize) -> Vec<usize> {
+    match unit {
+        0 => vec![0],
+        _ => sizes.iter().map(|&size| (size / unit).max(size.min(1))).collect(),
+    }
 }
 
 /// Sizes round down to whole units. One that rounds to nothing, or to the one before, is left out.

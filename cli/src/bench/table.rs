@@ -1,4 +1,4 @@
-//! The table. Its columns are those of nccl-tests, in their order, and then the algorithm.
+//! The table. Its columns are those of nccl-tests, in their order, and then the algorithm and the limits.
 
 use std::io::{self, IsTerminal, Write};
 
@@ -13,6 +13,11 @@ const HEADINGS: &str = "\
 #       size       count  type     redop  root       time   algbw   busbw #wrong       time   algbw   busbw #wrong  algorithm
 #        (B)  (elements)                             (us)  (GB/s)  (GB/s)              (us)  (GB/s)  (GB/s)
 ";
+
+/// They go on the ends of the other headings.
+const LIMIT_HEADINGS: [&str; 3] =
+    ["  a core's copy  share of limit", "    own    peer     out      in", " (GB/s)  (GB/s)     (%)     (%)"];
+const LIMITS_COLUMN: usize = 126;
 
 pub struct Table {
     /// `None` once its reader has gone.
@@ -35,6 +40,11 @@ impl Table {
         let buffers = setup.device.unwrap_or(if setup.windows { "windows" } else { "ordinary memory" });
         let pinned = if setup.pinned { "pinned" } else { "not pinned" };
         let mut text = format!("# oxccl {version}, ranks: {ranks} ({pinned}), buffers: {buffers}\n");
+        if setup.method == "per-call" {
+            let late = setup.late_us.map_or(String::new(), |late| format!(", with one rank {late} us late"));
+            text += &format!("# each call is timed on its own{late}\n");
+        }
+        text.extend(setup.round_trip_us.map(|trip| format!("# a cache line's round trip: {trip:.3} us\n")));
         text.extend(setup.backends.iter().map(|(name, detail)| format!("# {name}: {detail}\n")));
         self.print(&text)
     }
@@ -49,23 +59,27 @@ impl Table {
     }
 
     pub fn add(&mut self, row: &Row) -> Result<()> {
+        let limits = limit_columns(row);
         if self.collective != row.collective {
             self.collective = row.collective;
-            self.print(&format!("#\n# {}\n{HEADINGS}", row.collective))?;
+            let line = |(heading, more)| join(heading, limits.as_ref().map(|_| more));
+            let headings: String = HEADINGS.lines().zip(LIMIT_HEADINGS).map(line).collect();
+            self.print(&format!("#\n# {}\n{headings}", row.collective))?;
         }
         let mut algorithms: Vec<_> = row.figures().map(|figures| figures.algorithm.unwrap_or("-")).collect();
         algorithms.dedup();
-        self.print(&format!(
-            "{:>12} {:>11} {:>5} {:>9} {:>5} {} {}  {}\n",
+        let figures = format!(
+            "{:>12} {:>11} {:>5} {:>9} {:>5} {} {}  {}",
             row.bytes,
             row.count,
             row.data_type.unwrap_or("none"),
             row.op.unwrap_or("none"),
             row.root.map_or(-1, |root| root as isize),
-            columns(Some(&row.out_of_place)),
+            columns(row.out_of_place.as_ref()),
             columns(row.in_place.as_ref()),
             algorithms.join("/"),
-        ))
+        );
+        self.print(&join(&figures, limits.as_deref()))
     }
 
     /// Scripts look for these two lines under nccl-tests' names.
@@ -100,6 +114,21 @@ impl Drop for Table {
     fn drop(&mut self) {
         self.erase_progress();
     }
+}
+
+fn join(start: &str, limits: Option<&str>) -> String {
+    limits.map_or_else(|| format!("{start}\n"), |limits| format!("{start:LIMITS_COLUMN$}{limits}\n"))
+}
+
+fn limit_columns(row: &Row) -> Option<String> {
+    let cell = |value: Option<f64>, digits| value.map_or("-".into(), |value| format!("{value:.digits$}"));
+    let own = cell(row.copies.map(|copies| copies.own_gb_per_s), 1);
+    let peer = cell(row.copies.map(|copies| copies.peer_gb_per_s), 1);
+    let percent = |figures: &Option<Figures>| Some(figures.as_ref()?.share_of_limit? * 100.0);
+    let [out_of_place, in_place] =
+        [&row.out_of_place, &row.in_place].map(|figures| cell(percent(figures), 0));
+    let has_limits = row.figures().any(|figures| figures.limit_us.is_some());
+    has_limits.then(|| format!(" {own:>6} {peer:>7} {out_of_place:>7} {in_place:>7}"))
 }
 
 fn columns(figures: Option<&Figures>) -> String {

@@ -27,6 +27,7 @@ pub struct Trial<'a> {
     pub twin: Option<&'a mut DeviceBuffer<u8>>,
     input: Side,
     output: Side,
+    input_tiles: Vec<(Range<usize>, Vec<u8>)>,
 }
 
 /// The input or the output.
@@ -69,19 +70,41 @@ impl<'a> Trial<'a> {
         };
         let side = |start, blocks: Vec<_>| Side { bytes: start..start + blocks.len() * block, blocks };
         let (input, output) = (side(input_start, input), side(output_start, output));
-        Self { comm, case, placement, pattern, operation, memory, twin: None, input, output }
+        Self {
+            comm,
+            case,
+            placement,
+            pattern,
+            operation,
+            memory,
+            twin: None,
+            input,
+            output,
+            input_tiles: Vec::new(),
+        }
     }
 
     /// Writes inputs that depend on `seed`, and an output in which every element is wrong.
     pub fn fill(&mut self, seed: u64) {
         self.pattern.seed = seed;
-        for (side, flip) in [(&self.output, 0xff), (&self.input, 0)] {
-            for (bytes, mut tile) in side.tiles(&self.pattern, self.case.count) {
-                tile.iter_mut().for_each(|byte| *byte ^= flip);
-                for chunk in self.memory[bytes].chunks_mut(tile.len()) {
-                    chunk.copy_from_slice(&tile[..chunk.len()]);
-                }
-            }
+        for (bytes, mut tile) in self.output.tiles(&self.pattern, self.case.count) {
+            tile.iter_mut().for_each(|byte| *byte = !*byte);
+            repeat(&tile, &mut self.memory[bytes]);
+        }
+        self.input_tiles = self.input.tiles(&self.pattern, self.case.count).collect();
+        self.write_input();
+    }
+
+    /// Writes the same input again, so that it lies where an application would have left it.
+    pub fn rewrite_input(&mut self) -> Result<()> {
+        self.write_input();
+        let bytes = self.input.bytes.clone();
+        self.twin.as_mut().map_or(Ok(()), |twin| twin.write(bytes.start, &self.memory[bytes]))
+    }
+
+    fn write_input(&mut self) {
+        for (bytes, tile) in &self.input_tiles {
+            repeat(tile, &mut self.memory[bytes.clone()]);
         }
     }
 
@@ -156,6 +179,12 @@ impl<'a> Trial<'a> {
     }
 }
 
+fn repeat(tile: &[u8], memory: &mut [u8]) {
+    for chunk in memory.chunks_mut(tile.len()) {
+        chunk.copy_from_slice(&tile[..chunk.len()]);
+    }
+}
+
 /// Sends to the next rank, and receives from the one before.
 fn shift(comm: &Communicator, send: Operation<'_>, input: impl Buffers, output: impl Buffers) -> Result<()> {
     let mut batch = Batch::new();
@@ -215,6 +244,17 @@ mod tests {
                 assert_eq!(trial.count_wrong() as usize, trial.output.blocks.len() * COUNT, "{collective:?}");
             });
         }
+    }
+
+    #[test]
+    fn a_rewritten_input_undoes_a_call_in_place() {
+        on_each_rank(Collective::AllReduce, Placement::InPlace, |trial| {
+            trial.fill(1);
+            trial.call(1).unwrap();
+            trial.rewrite_input().unwrap();
+            trial.call(1).unwrap();
+            assert_eq!(trial.count_wrong(), 0);
+        });
     }
 
     #[test]

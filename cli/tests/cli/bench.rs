@@ -2,13 +2,14 @@
 
 use std::fs;
 use std::io::{self, BufRead, BufReader};
+use std::time::{Duration, Instant};
 
 use rustix::process::{Signal, kill_process};
 use serde_json::{Value, json};
 
 use crate::support::*;
 
-const QUICK: &str = "-w 1 --iters 1";
+const QUICK: &str = "-w 1 --iters 1 --no-limits";
 const ENDLESS: &str = "bench -n 2 -b 8 -e 1M -i 8 --time 50ms";
 
 fn document(flags: &str) -> Value {
@@ -94,6 +95,80 @@ fn sizes_round_down_to_whole_blocks() {
 }
 
 #[test]
+fn each_named_size_has_a_row() {
+    let document = document(&format!("all-gather -n 3 -d bf16 -s 1000,0,1,7KiB {QUICK}"));
+    assert!(results(&document).iter().map(|row| row["bytes"].as_u64().unwrap()).eq([996, 0, 6, 7164]));
+}
+
+#[test]
+fn one_placement_can_be_left_out() {
+    for (flag, expected) in
+        [("--in-place", [[false, true], [true, false]]), ("--out-of-place", [[true, false]; 2])]
+    {
+        let document = document(&format!("reduce,barrier -n 1 -e 8 {flag} {QUICK}"));
+        let timed = |row: &Value| ["out_of_place", "in_place"].map(|placement| !row[placement].is_null());
+        assert!(results(&document).iter().map(timed).eq(expected), "{flag}");
+    }
+}
+
+#[test]
+fn calls_are_timed_one_by_one_over_any_transport() {
+    // The third has no memory in common, as across hosts.
+    for setting in ["OXCCL_TRANSPORT=auto", "OXCCL_TRANSPORT=tcp", "OXCCL_HOST_ID=$OXCCL_RANK"] {
+        let text = format!(
+            "OXCCL_IFACE=lo {setting} exec \"$0\" bench all --per-call -s 5K --iters 3 -w 1 --json -"
+        );
+        let output = start(|command| command.args(script(3, &text)).arg(OXCCL)).finish().succeeds();
+        let document: Value = serde_json::from_str(&output).unwrap();
+        assert_eq!((&document["method"], &document["wrong"]), (&json!("per-call"), &json!(0)));
+        assert!(results(&document).iter().all(|row| row["out_of_place"]["iterations"] == 3));
+    }
+}
+
+#[test]
+fn a_late_rank_holds_each_call_up_but_is_not_counted() {
+    let start = Instant::now();
+    let document = document("-n 2 -s 8 --late 400ms --in-place -w 0 --iters 3 --no-limits");
+    assert!(start.elapsed() >= Duration::from_millis(1200));
+    assert_eq!(document["late_us"], 400_000.0);
+    assert!(results(&document)[0]["in_place"]["time_us"].as_f64().unwrap() < 400_000.0);
+}
+
+#[test]
+fn limits_are_shown_where_each_rank_has_a_core_of_one_host() {
+    if std::thread::available_parallelism().unwrap().get() < 2 {
+        return;
+    }
+    let finished = oxccl("bench all -n 2 -s 8,1M --time 1ms -w 0 --out-of-place --json -");
+    let table = finished.stderr.clone();
+    let document: Value = serde_json::from_str(&finished.succeeds()).unwrap();
+    let hop = document["round_trip_us"].as_f64().unwrap() / 2.0;
+    assert!(hop > 0.0 && table.contains("# a cache line's round trip: "));
+    for (row, columns) in results(&document).iter().zip(rows(&table)) {
+        let figure = |name: &str| row["out_of_place"][name].as_f64().unwrap();
+        let (is_long, share) = (row["bytes"] == 1 << 20, figure("share_of_limit"));
+        assert!(figure("limit_us") > 0.999 * hop && (is_long || figure("limit_us") < 1.001 * hop), "{row}");
+        assert!((share * figure("time_us") / figure("limit_us") - 1.0).abs() < 1e-9, "{row}");
+        assert!(["own_gb_per_s", "peer_gb_per_s"].iter().all(|name| row["copies"][name].is_f64() == is_long));
+        assert!((columns[16].parse::<f64>().unwrap() - 100.0 * share).abs() <= 0.51, "{columns:?}");
+    }
+}
+
+#[test]
+fn no_limits_are_shown_where_they_do_not_apply() {
+    for (flags, transport) in [("-n 1", "auto"), ("-n 2 --no-pin", "auto"), ("-n 2", "tcp")] {
+        let line = format!("bench {flags} -s 1K --iters 1 --json -");
+        let settings = [("OXCCL_TRANSPORT", transport), ("OXCCL_IFACE", "lo")];
+        let finished = start(|command| command.args(line.split(' ')).envs(settings)).finish();
+        assert_eq!(rows(&finished.stderr)[0].len(), 14, "{flags}");
+        let document: Value = serde_json::from_str(&finished.succeeds()).unwrap();
+        assert!(
+            document["round_trip_us"].is_null() && results(&document)[0]["in_place"]["limit_us"].is_null()
+        );
+    }
+}
+
+#[test]
 fn calls_are_repeated_to_fill_the_time() {
     let figures = &document("-n 2 -e 8 --time 100ms")["results"][0]["in_place"];
     assert!(
@@ -149,6 +224,11 @@ fn bad_requests_are_refused_before_any_output() {
         ("--json .", 1, "cannot write \".\""),
         ("-e big", 2, "a size such as"),
         ("-b -8", 2, "a size such as"),
+        ("-s 8,,16", 2, "a size such as"),
+        ("-s 8 -e 16", 2, "cannot be used with"),
+        ("-s 900T", 1, "GiB is available"),
+        ("--late soon", 2, "a duration such as"),
+        ("--in-place --out-of-place", 2, "cannot be used with"),
         ("-f 1", 2, "2 or more"),
         ("-d f8", 2, "is not one of i8"),
         ("--iters 0", 2, "--iters <COUNT>"),
@@ -206,8 +286,13 @@ fn a_closed_stdout_does_not_cut_the_json_short() {
 
 #[test]
 fn a_killed_rank_fails_the_run() {
-    let text = "echo $$ >pid$OXCCL_RANK; exec \"$0\" bench -e 1M -i 8";
-    let mut job = start(|command| command.args(script(2, text)).arg(OXCCL));
+    kill_a_rank("");
+    kill_a_rank("--per-call");
+}
+
+fn kill_a_rank(flags: &str) {
+    let text = format!("echo $$ >pid$OXCCL_RANK; exec \"$0\" bench -e 1M -i 8 {flags}");
+    let mut job = start(|command| command.args(script(2, &text)).arg(OXCCL));
     let victim = job.pid_in("pid1");
     wait_until("a row", || !rows(&job.read("stdout")).is_empty());
     // Held back, so that a slow machine cannot use up the grace.

@@ -1,0 +1,77 @@
+//! Memory in which the ranks of one host reach each other without the library that they are timing.
+
+use std::sync::atomic::AtomicU64;
+use std::thread;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use oxccl::{Communicator, SharedBuffer, Window};
+
+use super::memory::PAGE;
+
+/// Processors fetch cache lines in pairs, so each word has a pair to itself.
+const WORD_STRIDE: usize = 128;
+
+/// Looks with no pause, which would add to what is measured, before a wait gives its core away.
+const BUSY_LOOKS: u32 = 100_000;
+
+/// Each rank has a page of words, and then an area of bytes.
+pub struct Board<'a> {
+    comm: &'a Communicator,
+    starts: Vec<*mut u8>,
+    _window: Window,
+    _buffer: SharedBuffer<u8>,
+    _beside: Option<Communicator>,
+}
+
+impl<'a> Board<'a> {
+    pub const WORDS: usize = PAGE / WORD_STRIDE;
+
+    /// A collective. The ranks share a kernel, but there is no board if they cannot share memory.
+    pub fn new(comm: &'a Communicator, area_bytes: usize) -> Result<Option<Self>> {
+        let mut beside = None;
+        if comm.transport().is_some() {
+            let mut settings = comm.settings().clone();
+            settings.set("OXCCL_TRANSPORT", "auto")?;
+            settings.set("OXCCL_TRACE", "off")?;
+            beside = comm.split_with(Some(0), 0, &settings)?;
+        }
+        let local = beside.as_ref().unwrap_or(comm);
+        if local.transport().is_some() {
+            return Ok(None);
+        }
+        let buffer = SharedBuffer::new(PAGE + area_bytes)?;
+        let window = local.register_raw(buffer.as_raw(), PAGE + area_bytes)?;
+        let start = |rank| window.peer_pointer(rank, 0)?.context("a rank of this host cannot be mapped");
+        let starts = (0..comm.size()).map(start).collect::<Result<_>>()?;
+        Ok(Some(Self { comm, starts, _window: window, _buffer: buffer, _beside: beside }))
+    }
+
+    pub fn word(&self, rank: usize, index: usize) -> &AtomicU64 {
+        assert!(index < Self::WORDS);
+        // SAFETY: it is aligned, in a page that the window keeps mapped, and only ever used as an atomic.
+        unsafe { AtomicU64::from_ptr(self.starts[rank].add(index * WORD_STRIDE).cast()) }
+    }
+
+    pub fn area(&self, rank: usize) -> *mut u8 {
+        self.starts[rank].wrapping_add(PAGE)
+    }
+
+    /// Ends, as the library's own waits do, if a rank dies or the timeout passes.
+    #[inline]
+    pub fn wait_until(&self, is_ready: impl Fn() -> bool) -> Result<()> {
+        if (0..BUSY_LOOKS).any(|_| is_ready()) {
+            return Ok(());
+        }
+        let (start, timeout) = (Instant::now(), self.comm.settings().timeout());
+        while !is_ready() {
+            self.comm.status()?;
+            ensure!(
+                start.elapsed() < timeout,
+                "a rank has not come to the benchmark's barrier in {timeout:?}"
+            );
+            thread::yield_now();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,90 @@
+//! The least time that a collective can take on this machine.
+//!
+//! News must cross once from core to core. Then the busiest rank's core must fetch every byte that the rank
+//! receives, once, from where it lies. Staging, flags and checks are taken to be free.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::collective::Collective::*;
+use super::plan::Case;
+use super::probe::{LINE, Probe, Prober};
+use super::trial::Placement;
+
+/// What each core copies while all do: from its own memory, and from what the next core has just written.
+#[derive(Clone, Copy, Serialize)]
+pub struct Copies {
+    pub own_gb_per_s: f64,
+    pub peer_gb_per_s: f64,
+}
+
+pub struct Limits<'a> {
+    prober: Prober<'a>,
+    ranks: usize,
+    pub round_trip: f64,
+    /// The seconds of each probe, at each size so far.
+    known: BTreeMap<(usize, Probe), f64>,
+}
+
+impl<'a> Limits<'a> {
+    /// # Safety
+    /// Every rank's area on the prober's board holds the largest case.
+    pub unsafe fn new(prober: Prober<'a>, ranks: usize) -> Result<Self> {
+        Ok(Self { round_trip: prober.round_trip()?, prober, ranks, known: BTreeMap::new() })
+    }
+
+    /// In seconds. It is a collective, which may overwrite `scratch`.
+    pub fn least(&mut self, case: &Case, placement: Placement, scratch: &mut [u8]) -> Result<f64> {
+        let mut least = self.round_trip / 2.0;
+        for (probe, bytes) in work(case, self.ranks, placement).into_iter().filter(|&(_, bytes)| bytes > LINE)
+        {
+            // The first line can come with the news. This also takes out the cost of reading the clock.
+            let first_line = self.seconds(probe, &mut scratch[..LINE])?;
+            least += (self.seconds(probe, &mut scratch[..bytes])? - first_line).max(0.0);
+        }
+        Ok(least)
+    }
+
+    /// At the size of `case`, if that is more than a line. It is a collective too.
+    pub fn copies(&mut self, case: &Case, scratch: &mut [u8]) -> Result<Option<Copies>> {
+        if case.bytes <= LINE {
+            return Ok(None);
+        }
+        let mut rate = |probe| {
+            self.seconds(probe, &mut scratch[..case.bytes]).map(|time| case.bytes as f64 / time / 1e9)
+        };
+        Ok(Some(Copies { own_gb_per_s: rate(Probe::Own)?, peer_gb_per_s: rate(Probe::Peer)? }))
+    }
+
+    fn seconds(&mut self, probe: Probe, scratch: &mut [u8]) -> Result<f64> {
+        let key = (scratch.len(), probe);
+        if !self.known.contains_key(&key) {
+            // SAFETY: by the condition of `new`. All ranks have the same cases, and so make the same calls.
+            self.known.insert(key, unsafe { self.prober.time(probe, scratch) }?);
+        }
+        Ok(self.known[&key])
+    }
+}
+
+/// What the busiest rank must do: probes, each with its size.
+fn work(case: &Case, ranks: usize, placement: Placement) -> Vec<(Probe, usize)> {
+    let (all, block) = (case.bytes, case.bytes / ranks);
+    let mut work = match case.collective {
+        AllReduce => vec![(Probe::Fold, all), (Probe::Slices, all)],
+        ReduceScatter => vec![(Probe::Fold, all)],
+        AllGather => vec![(Probe::Slices, all)],
+        Reduce => vec![(Probe::Alone, all)],
+        Gather => vec![(Probe::Alone, all - block)],
+        Broadcast => vec![(Probe::Root, all)],
+        Scatter => vec![(Probe::Peer, block)],
+        AllToAll => vec![(Probe::Peer, all - block)],
+        SendRecv => vec![(Probe::Peer, all)],
+        Barrier => vec![],
+    };
+    if placement == Placement::OutOfPlace && matches!(case.collective, AllGather | Gather | AllToAll) {
+        work.push((Probe::Own, block));
+    }
+    work
+}

@@ -1,0 +1,174 @@
+//! What the machine can do between the ranks' cores, with no library in the way.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
+
+use anyhow::Result;
+use oxccl::DataType;
+use oxccl::backend::{Fold, Queue, Reduction, Reuse};
+use oxccl_cpu::Cpu;
+
+use super::board::Board;
+use super::sampler::{self, Budget, Sampler};
+
+pub const LINE: usize = 64;
+
+/// From this size it may be faster to write past the cache, so both ways are tried.
+const MAY_STREAM: usize = 256 << 10;
+
+const TRIPS_A_SAMPLE: u64 = 32;
+
+/// A way to move a buffer that its owner has just written. A slice is a rank's equal part of one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Probe {
+    /// Each core copies its own.
+    Own,
+    /// Each core copies the next one's.
+    Peer,
+    /// The first core copies the second one's, while the others rest.
+    Alone,
+    /// The others copy the first core's.
+    Root,
+    /// Each core copies a slice from each of the others, who all offer only that one.
+    Slices,
+    /// Each core adds up its slice of all the buffers.
+    Fold,
+}
+
+pub struct Prober<'a> {
+    sampler: Sampler<'a>,
+    board: &'a Board<'a>,
+    budget: Budget,
+    cpu: Cpu,
+}
+
+impl<'a> Prober<'a> {
+    /// Each figure takes about `time`.
+    pub fn new(sampler: Sampler<'a>, time: Duration) -> Option<Self> {
+        let budget = Budget { warmup: 1, min_samples: 3, time };
+        Some(Self { sampler, board: sampler.board?, budget, cpu: Cpu::new(None) })
+    }
+
+    /// The seconds in which a cache line goes from rank 0 to the rank farthest from it, and back.
+    pub fn round_trip(&self) -> Result<f64> {
+        let (rank, mut longest) = (self.sampler.comm.rank(), 0.0);
+        for partner in 1..self.sampler.comm.size() {
+            let (_, seconds) = self.sampler.median(self.budget, |sample| {
+                // How far a line travels depends on its address.
+                let index = sampler::WORDS_IN_USE + sample as usize % (Board::WORDS - sampler::WORDS_IN_USE);
+                let ball = self.board.word(partner, index);
+                let first = ball.load(Relaxed) + u64::from(rank == partner);
+                let start = self.sampler.start()?;
+                if rank == 0 || rank == partner {
+                    for turn in (0..TRIPS_A_SAMPLE).map(|trip| first + 2 * trip) {
+                        self.board.wait_until(|| ball.load(Acquire) == turn)?;
+                        ball.store(turn + 1, Release);
+                    }
+                }
+                Ok(start.elapsed())
+            })?;
+            longest = f64::max(longest, seconds / TRIPS_A_SAMPLE as f64);
+        }
+        Ok(longest)
+    }
+
+    /// The seconds that the slowest core takes for buffers as long as `destination`.
+    ///
+    /// # Safety
+    /// Every rank's area on the board is at least that long, and all ranks make the same call.
+    pub unsafe fn time(&self, probe: Probe, destination: &mut [u8]) -> Result<f64> {
+        let (rank, ranks, bytes) = (self.sampler.comm.rank(), self.sampler.comm.size(), destination.len());
+        let slice = |rank| slice_of(rank, ranks, bytes);
+        let (written, read) = match probe {
+            Probe::Own => (0..bytes, vec![(rank, 0..bytes)]),
+            Probe::Peer => (0..bytes, vec![((rank + 1) % ranks, 0..bytes)]),
+            Probe::Alone | Probe::Root if rank == usize::from(probe == Probe::Alone) => (0..bytes, vec![]),
+            Probe::Alone => (0..0, if rank == 0 { vec![(1, 0..bytes)] } else { vec![] }),
+            Probe::Root => (0..0, vec![(0, 0..bytes)]),
+            Probe::Slices => {
+                (slice(rank), (rank + 1..ranks).chain(0..rank).map(|peer| (peer, slice(peer))).collect())
+            }
+            Probe::Fold => (0..bytes, (0..ranks).map(|peer| (peer, slice(rank))).collect()),
+        };
+        let source = |(peer, range): &(usize, Range<usize>)| self.board.area(*peer).wrapping_add(range.start);
+        let sources: Vec<_> = read.iter().map(|each| source(each).cast_const()).collect();
+        let destination = destination.as_mut_ptr();
+
+        let mut least = f64::MAX;
+        for reuse in [Reuse::Soon, Reuse::Late].into_iter().take(if bytes < MAY_STREAM { 1 } else { 2 }) {
+            let (data_type, count) = (DataType::U32, slice(rank).len() / size_of::<u32>());
+            let fold = Reduction {
+                data_type,
+                fold: Fold::Sum,
+                sources: &sources,
+                scales: &[],
+                destination,
+                count,
+                reuse,
+            };
+            // SAFETY: every range is within `bytes`. An area is written before the ranks start, and is
+            // then only read until they have met again.
+            let (_, seconds) = self.sampler.median(self.budget, |sample| unsafe {
+                self.board.area(rank).add(written.start).write_bytes(sample as u8 | 1, written.len());
+                let start = self.sampler.start()?;
+                if probe == Probe::Fold {
+                    self.cpu.reduce(&fold)?;
+                } else {
+                    for (&source, (_, range)) in sources.iter().zip(&read) {
+                        self.cpu.copy(source, destination.add(range.start), range.len(), reuse)?;
+                    }
+                }
+                Ok(start.elapsed())
+            })?;
+            least = least.min(seconds);
+        }
+        Ok(least)
+    }
+}
+
+fn slice_of(rank: usize, ranks: usize, bytes: usize) -> Range<usize> {
+    let length = bytes.div_ceil(ranks).next_multiple_of(LINE);
+    (rank * length).min(bytes)..((rank + 1) * length).min(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use oxccl::Communicator;
+
+    use super::*;
+
+    #[test]
+    fn each_probe_moves_what_it_says() {
+        const BYTES: usize = 5 * LINE;
+        // By rank, the lines that arrive. The slices have 2, 2 and 1.
+        let expected = [
+            (Probe::Own, [5, 5, 5]),
+            (Probe::Peer, [5, 5, 5]),
+            (Probe::Alone, [5, 0, 0]),
+            (Probe::Root, [0, 5, 5]),
+            (Probe::Slices, [3, 3, 4]),
+            (Probe::Fold, [2, 2, 1]),
+        ];
+        thread::scope(|scope| {
+            for comm in Communicator::local(3).unwrap() {
+                scope.spawn(move || {
+                    let board = Board::new(&comm, BYTES).unwrap();
+                    let prober =
+                        Prober::new(Sampler { comm: &comm, board: board.as_ref() }, Duration::ZERO).unwrap();
+                    for (probe, lines) in expected {
+                        let mut destination = [0; BYTES];
+                        // SAFETY: the areas are as long, and each rank does this.
+                        unsafe { prober.time(probe, &mut destination) }.unwrap();
+                        // The last of the four samples writes 3.
+                        let value = if probe == Probe::Fold { 9 } else { 3 };
+                        let arrived = destination.iter().filter(|&&byte| byte == value).count();
+                        assert_eq!(arrived, lines[comm.rank()] * LINE, "{probe:?}");
+                    }
+                });
+            }
+        });
+    }
+}

@@ -19,6 +19,7 @@ readonly STAGES=(
     chaos
     examples
     threads
+    compare
     cmake
     cpp
     cpp_sycl

@@ -3,8 +3,7 @@
 
 stage_threads() {
     local folder=$TARGET/threads cpus build
-    cpus=$(python3 -c 'import os; print(*sorted(os.sched_getaffinity(0))[:2], sep=",")')
-    [[ $cpus == *,* ]] || missing "two CPUs"
+    need_two_cpus
     cargo build --locked -p oxccl-c
     mkdir -p "$folder"
     ln -sf ../debug/libccl.so "$folder/libccl.so.2"
@@ -30,6 +29,29 @@ stage_threads() {
     helped_by nobody OMP_WAIT_POLICY=PASSIVE "$folder/openmp"
     # The child of a process that has used its team.
     helped_by nobody "$folder/openmp" 1
+}
+
+# The kit is packed, and run from elsewhere, as it would be on another machine.
+stage_compare() {
+    local folder=$TARGET/compare cpus
+    need_two_cpus
+    [[ $(uname -m) == x86_64 ]] || missing "x86-64, for Intel's libraries"
+    need_pypi
+    cargo build --locked -p oxccl-cli
+    rm -rf "$folder" && mkdir -p "$folder"
+    strip -o "$folder/oxccl" "$TARGET/debug/oxccl"
+    benches/peers/compare.py prepare --kit "$TOOLS/peers-test" --oxccl "$folder/oxccl" --pack "$folder/kit.tgz"
+    (($(stat -c %s "$folder/kit.tgz") < 35000000)) || die "the packed kit has outgrown 35 MB"
+    tar -xzf "$folder/kit.tgz" -C "$folder"
+    timeout 300 "$folder/peers/compare.py" run -s 8,1000 -r 1 -t 1ms --limits -o "$folder/results.json"
+    python3 tests/peers/check_comparison.py "$folder/peers/compare.py" "$folder/results.json"
+}
+
+# Sets $cpus to a list of them.
+need_two_cpus() {
+    need_system python3 python3
+    cpus=$(python3 -c 'import os; print(*sorted(os.sched_getaffinity(0))[:2], sep=",")')
+    [[ $cpus == *,* ]] || missing "two CPUs"
 }
 
 # helped_by WHO [VARIABLE...] COMMAND...: on the CPUs in $cpus.

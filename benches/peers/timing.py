@@ -1,0 +1,123 @@
+"""Runs each library of the kit once, on this host, over loopback or shared memory alone."""
+
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from kit import timer
+from results import Cell, Figure
+
+WARMUP_CALLS = "2"
+PATIENCE_SECONDS = 900
+
+# The user's own settings for the peers would change the comparison unseen. Those for oxccl are recorded.
+PEERS_VARIABLES = ("I_MPI_", "FI_", "CCL_", "OMPI_", "PRTE_", "PMIX_", "PMI_", "OPAL_")
+
+
+@dataclass(frozen=True)
+class Run:
+    kit: Path
+    ranks: int
+    mode: str
+    collectives: list[str]
+    sizes: list[int]
+    seconds: float
+
+    def cells(self, collectives: list[str]) -> list[Cell]:
+        return [Cell(self.mode, self.ranks, each, size) for each in collectives for size in self.sizes]
+
+
+def time_oxccl(run: Run, has_limits: bool) -> Iterator[Figure]:
+    command = [str(run.kit / "oxccl"), "bench", "-n", str(run.ranks), "--per-call", "-w", WARMUP_CALLS]
+    command += ["-s", ",".join(map(str, run.sizes)), "--time", f"{round(run.seconds * 1e6)}us", "--json", "-"]
+    command += ["--windows"] * (run.mode == "windows") + ["--no-limits"] * (not has_limits)
+    settings = {"OXCCL_TRANSPORT": "tcp" if run.mode == "tcp" else "auto", "OXCCL_IFACE": "lo"}
+    # MPI has a broadcast only in place.
+    for placement, is_broadcast in ("out-of-place", False), ("in-place", True):
+        collectives = [each for each in run.collectives if (each == "broadcast") == is_broadcast]
+        if collectives:
+            document = json.loads(output_of([*command, f"--{placement}", ",".join(collectives)], settings))
+            for cell, row in zip(run.cells(collectives), document["results"], strict=True):
+                figures = row[placement.replace("-", "_")]
+                yield Figure(cell, "oxccl", figures["time_us"], figures["limit_us"])
+
+
+def time_peer(run: Run, peer: str) -> Iterator[Figure]:
+    launcher, settings = open_mpi(run) if peer == "Open MPI" else intel_mpi(run)
+    cells = {f"{cell.collective}:{cell.size}": cell for cell in run.cells(run.collectives)}
+    with tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="oxccl-compare-") as board:
+        command = [str(timer(run.kit, peer)), board.name, str(run.seconds), WARMUP_CALLS, *cells]
+        said = output_of(launcher + command, settings)
+    times = dict(line.split()[1:] for line in said.splitlines() if line.startswith("cell "))
+    if times.keys() != cells.keys():
+        raise RuntimeError(f"{peer} did not time every cell:\n{said}")
+    return (Figure(cell, peer, float(times[name])) for name, cell in cells.items())
+
+
+def intel_mpi(run: Run) -> tuple[list[str], dict[str, str]]:
+    """It starts oneCCL too, which is fastest over MPI and with no worker thread."""
+    root = run.kit / "intel"
+    settings = {
+        "PATH": f"{root}/bin:{os.environ.get('PATH', os.defpath)}",
+        "LD_LIBRARY_PATH": f"{root}/lib",
+        "I_MPI_ROOT": str(root),
+        "I_MPI_HYDRA_IFACE": "lo",
+        "I_MPI_FABRICS": "shm",
+        "FI_PROVIDER_PATH": f"{root}/lib/libfabric",
+        "FI_PROVIDER": "tcp",
+        "FI_TCP_IFACE": "lo",
+        "CCL_PLUGIN": "ONECCL_LEGACY_CPU",
+        "CCL_ATL_TRANSPORT": "mpi",
+        "CCL_WORKER_OFFLOAD": "0",
+        "CCL_KVS_IFACE": "lo",
+        "CCL_LOG_LEVEL": "error",
+    }
+    if run.mode == "tcp":
+        settings.update(I_MPI_FABRICS="ofi", I_MPI_SHM="off", I_MPI_COLL_INTRANODE="pt2pt")
+    place = ["-launcher", "fork", "-host", "127.0.0.1", "-n", str(run.ranks)]
+    return [f"{root}/bin/mpiexec.hydra", *place], settings
+
+
+def open_mpi(run: Run) -> tuple[list[str], dict[str, str]]:
+    settings = {
+        "LD_LIBRARY_PATH": "",
+        "OMPI_MCA_pml": "ob1",
+        "OMPI_MCA_btl": "tcp,self" if run.mode == "tcp" else "sm,self",
+        "OMPI_MCA_btl_tcp_if_include": "lo",
+    }
+    # As oxccl does, it takes a thread of each core before any second one.
+    unit = "core" if run.ranks <= physical_cores() else "hwthread"
+    place = ["--use-hwthread-cpus", "--map-by", unit, "--bind-to", "hwthread", "-n", str(run.ranks)]
+    return [f"{run.kit}/openmpi/bin/mpirun", "--allow-run-as-root", *place], settings
+
+
+def physical_cores() -> int:
+    cpus = (Path(f"/sys/devices/system/cpu/cpu{cpu}") for cpu in os.sched_getaffinity(0))
+    siblings = (cpu / "topology/thread_siblings_list" for cpu in cpus)
+    return len({file.read_text() for file in siblings if file.exists()})
+
+
+def output_of(command: list[str], settings: dict[str, str]) -> str:
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(PEERS_VARIABLES)}
+    pipe, nothing = subprocess.PIPE, subprocess.DEVNULL
+    with subprocess.Popen(
+        command,
+        env=inherited | settings,
+        stdin=nothing,
+        stdout=pipe,
+        stderr=pipe,
+        text=True,
+        errors="replace",
+    ) as job:
+        try:
+            output, errors = job.communicate(timeout=PATIENCE_SECONDS)
+        finally:
+            # Not SIGKILL, which would leave a launcher no time to end its ranks.
+            job.terminate()
+    if job.returncode != 0:
+        raise RuntimeError(f"{output}{errors}{command[0]} failed with status {job.returncode}")
+    return output

@@ -18,12 +18,13 @@ pub use oxccl_level_zero as level_zero;
 pub use oxccl_opencl as opencl;
 
 use crate::Settings;
+use crate::settings::{Setting, quoted, switch};
 
 /// The transports between hosts. Unless one is named, those that are `automatic` are tried in order.
 pub(crate) static NETWORKS: &[Network] = &[
-    Network { name: "ofi", automatic: true, about: ABOUT_OFI, open: open_ofi },
-    Network { name: "tcp", automatic: true, about: "IPv4 and IPv6", open: open_tcp },
-    Network { name: "mpi", automatic: false, about: mpi::ABOUT, open: mpi::open },
+    Network { name: "ofi", automatic: true, survives_deaths: true, about: ABOUT_OFI, open: open_ofi },
+    Network { name: "tcp", automatic: true, survives_deaths: true, about: "IPv4 and IPv6", open: open_tcp },
+    Network { name: "mpi", automatic: false, survives_deaths: false, about: mpi::ABOUT, open: mpi::open },
 ];
 
 /// The backends of devices. Each opens its vendor's library only when it is asked to list them.
@@ -34,6 +35,34 @@ static DEVICES: &[(&str, ListDevices)] = &[
     ("opencl", oxccl_opencl::devices),
 ];
 
+/// The backends' own settings. They keep their values in [`Options`].
+pub(crate) static SETTINGS: &[Setting] = &[
+    Setting {
+        name: NICS,
+        meaning: "the NICs among which libfabric chooses",
+        accepts: || "auto, or names and patterns such as mlx5_0,mlx5_2, cxi* or ^mlx5_1".into(),
+        parse: |settings, text| {
+            settings.backends.ofi_nics = (!text.eq_ignore_ascii_case("auto")).then(|| text.into());
+            Some(())
+        },
+        show: |settings| settings.backends.ofi_nics.as_deref().map_or("auto".into(), quoted),
+    },
+    switch!(
+        "OXCCL_OFI_FORCE_REGISTRATION",
+        backends.ofi_register,
+        "whether memory is registered with libfabric even if the provider does not ask for it"
+    ),
+];
+
+/// The setting that chooses among a host's NICs.
+pub(crate) const NICS: &str = "OXCCL_OFI_NICS";
+
+#[derive(Clone, Default)]
+pub(crate) struct Options {
+    ofi_nics: Option<String>,
+    ofi_register: bool,
+}
+
 type ListDevices = fn() -> Result<Vec<Arc<dyn Device>>>;
 
 pub(crate) const CAN_TRACE: bool = cfg!(feature = "trace");
@@ -41,12 +70,20 @@ pub(crate) const CAN_TRACE: bool = cfg!(feature = "trace");
 const ABOUT_THREADS: &str =
     if cfg!(feature = "rayon") { "threads for long calls" } else { "one thread a rank" };
 
-/// The most networks that are `automatic`.
-pub(crate) const MAX_CANDIDATES: usize = 2;
+/// The most networks that are ever tried: those that are `automatic`.
+pub(crate) const MAX_CANDIDATES: usize = {
+    let (mut count, mut rest) = (0, NETWORKS);
+    while let [network, others @ ..] = rest {
+        (count, rest) = (count + network.automatic as usize, others);
+    }
+    count
+};
 
 pub(crate) struct Network {
     pub name: &'static str,
     automatic: bool,
+    /// It can go on without one of its processes, so a communicator can shrink.
+    survives_deaths: bool,
     about: &'static str,
     pub open: fn(&Site<'_>) -> Result<Opened>,
 }
@@ -79,8 +116,8 @@ fn open_ofi(site: &Site<'_>) -> Result<Opened> {
         address: site.own_ip,
         fast_only,
         local_rank: site.index_on_host,
-        nics: site.settings.ofi_nics.clone(),
-        always_register: site.settings.ofi_register,
+        nics: site.settings.backends.ofi_nics.clone(),
+        always_register: site.settings.backends.ofi_register,
     })?;
     Ok(Opened { flavour: endpoint.provider().into(), endpoint: Box::new(endpoint) })
 }
@@ -128,10 +165,12 @@ pub fn devices(backend: &str) -> Result<Vec<Arc<dyn Device>>> {
 
 /// Fails if the network cannot go on without one of its processes.
 pub(crate) fn require_survival(settings: &Settings) -> Result<()> {
-    if settings.transport == Some("mpi") {
-        return Err(error!(InvalidUsage, "a communicator cannot shrink over the mpi transport"));
+    match candidates(settings).find(|network| !network.survives_deaths) {
+        Some(Network { name, .. }) => {
+            Err(error!(InvalidUsage, "a communicator cannot shrink over the {name} transport"))
+        }
+        None => Ok(()),
     }
-    Ok(())
 }
 
 /// This host's network interfaces, each with an address.

@@ -14,11 +14,11 @@ use oxccl_backend::{Error, Result, error};
 use oxccl_tcp::net::InterfaceFilter;
 
 use crate::algorithms::Algorithm;
-use crate::backends::Isa;
+use crate::backends::{self, Isa};
 use crate::log::{Level, log};
-use table::{SETTINGS, Setting};
 
 pub use quantity::{parse_duration, parse_size};
+pub(crate) use table::{Setting, parse_switch, show_switch, switch};
 
 /// The variable in which a launcher gives each rank the job's [`UniqueId`](crate::UniqueId).
 pub const ID: &str = "OXCCL_ID";
@@ -43,7 +43,6 @@ const TRANSPORT: &str = "OXCCL_TRANSPORT";
 const REPRODUCIBLE: &str = "OXCCL_REPRODUCIBLE";
 const HOST_ID: &str = "OXCCL_HOST_ID";
 const TRACE: &str = "OXCCL_TRACE";
-const OFI_NICS: &str = "OXCCL_OFI_NICS";
 
 /// A longer value is refused unread.
 const MAX_VALUE: usize = 4096;
@@ -79,8 +78,7 @@ pub struct Settings {
     pub(crate) host_timeout: Duration,
     pub(crate) iface: Option<InterfaceFilter>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
-    pub(crate) ofi_nics: Option<String>,
-    pub(crate) ofi_register: bool,
+    pub(crate) backends: backends::Options,
 }
 
 impl Default for Settings {
@@ -105,8 +103,7 @@ impl Default for Settings {
             host_timeout: Duration::from_secs(30),
             iface: None,
             ports: None,
-            ofi_nics: None,
-            ofi_register: false,
+            backends: backends::Options::default(),
         }
     }
 }
@@ -131,14 +128,14 @@ impl Settings {
         warn_of_unknown_names();
         oneccl::refuse_unsupported()?;
         let mut settings = Self::default();
-        SETTINGS.iter().try_for_each(|setting| setting.read(&mut settings))?;
+        table::all().try_for_each(|setting| setting.read(&mut settings))?;
         Ok(settings)
     }
 
     /// What the maker of an id needs. Any other bad value is reported when a communicator is made.
     pub(crate) fn for_ids() -> Result<Self> {
         let mut settings = Self::default();
-        for setting in SETTINGS {
+        for setting in table::all() {
             let outcome = setting.read(&mut settings);
             if [IFACE, PORTS].contains(&setting.name) {
                 outcome?;
@@ -150,7 +147,7 @@ impl Settings {
     /// Sets what the variable `name` sets. The log's level belongs to the process, and comes only
     /// from the environment.
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
-        match SETTINGS.iter().find(|setting| setting.name.eq_ignore_ascii_case(name.trim())) {
+        match table::all().find(|setting| setting.name.eq_ignore_ascii_case(name.trim())) {
             Some(setting) if setting.name != LOG => setting.apply(self, setting.name, value),
             Some(_) => Err(error!(InvalidArgument, "{LOG} can be set only in the environment")),
             None => Err(error!(InvalidArgument, "{} is not a setting", quoted(name))),
@@ -163,8 +160,7 @@ impl Settings {
     }
 
     pub(crate) fn show(&self, name: &str) -> String {
-        SETTINGS
-            .iter()
+        table::all()
             .find(|setting| setting.name == name)
             .map(|setting| (setting.show)(self))
             .unwrap_or_default()
@@ -178,14 +174,14 @@ impl Settings {
             meaning: setting.meaning,
             accepts: (setting.accepts)(),
         };
-        SETTINGS.iter().map(describe).collect()
+        table::all().map(describe).collect()
     }
 }
 
 impl fmt::Debug for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let shown: Vec<_> =
-            SETTINGS.iter().map(|setting| format!("{}={}", setting.name, (setting.show)(self))).collect();
+            table::all().map(|setting| format!("{}={}", setting.name, (setting.show)(self))).collect();
         f.write_str(&shown.join(", "))
     }
 }
@@ -202,11 +198,9 @@ impl Setting {
         if value.len() > MAX_VALUE {
             return Err(refuse(name, value, &format!("at most {MAX_VALUE} bytes long")));
         }
-        let text = if matches!(self.name, IFACE | HOST_ID | OFI_NICS | TRACE) {
-            tidy(value).into()
-        } else {
-            tidy(value).to_ascii_lowercase()
-        };
+        let keeps_case = matches!(self.name, IFACE | HOST_ID | TRACE)
+            || backends::SETTINGS.iter().any(|setting| setting.name == self.name);
+        let text = if keeps_case { tidy(value).into() } else { tidy(value).to_ascii_lowercase() };
         (self.parse)(settings, &text).ok_or_else(|| refuse(name, value, &(self.accepts)()))
     }
 }
@@ -214,7 +208,7 @@ impl Setting {
 /// The level for standard error. A bad value is reported when a communicator is made, not here.
 pub(crate) fn log_level() -> Option<Level> {
     let mut settings = Settings::default();
-    let _ = SETTINGS[0].read(&mut settings);
+    let _ = table::SETTINGS[0].read(&mut settings);
     settings.log
 }
 
@@ -246,7 +240,7 @@ fn warn_of_unknown_names() {
         return;
     }
     let checked = variable(CHECKED).unwrap_or_default();
-    let known = || SETTINGS.iter().map(|setting| setting.name).chain([ID, RANK, SIZE, ADDR, SECRET, CHECKED]);
+    let known = || table::all().map(|setting| setting.name).chain([ID, RANK, SIZE, ADDR, SECRET, CHECKED]);
     for (name, _) in env::vars_os() {
         let name = name.to_string_lossy();
         let is_known = known().any(|known| known == name) || checked.split(',').any(|seen| seen == name);

@@ -3,14 +3,14 @@
 use oxccl_backend::Result;
 
 use super::table::is_off;
-use super::{IFACE, LOG, OFI_NICS, refuse, tidy, variable};
+use super::{IFACE, LOG, refuse, tidy, variable};
+use crate::backends::NICS;
 
 const NIC_PREFIXES: &str = "CCL_MNIC_NAME";
 const UNORDERED: &str = "CCL_UNORDERED_COLL";
 
 /// Settings, and the variables that are read in their absence.
-const FALLBACKS: [(&str, &str); 3] =
-    [(LOG, "CCL_LOG_LEVEL"), (IFACE, "CCL_KVS_IFACE"), (OFI_NICS, NIC_PREFIXES)];
+const FALLBACKS: [(&str, &str); 3] = [(LOG, "CCL_LOG_LEVEL"), (IFACE, "CCL_KVS_IFACE"), (NICS, NIC_PREFIXES)];
 
 /// The C++ headers read the first, and builds the second.
 const READ_ELSEWHERE: [&str; 2] = ["CCL_OP_SYNC", "CCL_ROOT"];

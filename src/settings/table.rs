@@ -7,22 +7,44 @@ use oxccl_shm::Layout;
 use oxccl_tcp::net::InterfaceFilter;
 
 use super::{
-    ALGO, CHUNK, HOST_ID, IFACE, LOG, OFI_NICS, PORTS, REPRODUCIBLE, Settings, TRACE, TRANSPORT,
-    parse_duration, parse_size, quoted,
+    ALGO, CHUNK, HOST_ID, IFACE, LOG, PORTS, REPRODUCIBLE, Settings, TRACE, TRANSPORT, parse_duration,
+    parse_size, quoted,
 };
 use crate::algorithms::{self, Algorithm};
-use crate::backends::{Isa, NETWORKS};
+use crate::backends::{self, Isa, NETWORKS};
 use crate::log::Level;
 use crate::trace;
 use crate::words::{pretty_duration, pretty_size};
 
-pub(super) struct Setting {
+pub(crate) struct Setting {
     pub name: &'static str,
     pub meaning: &'static str,
     pub accepts: fn() -> String,
-    /// Takes trimmed text, in lower case unless it is a name.
+    /// Takes trimmed text, in lower case unless it is a name or the setting is a backend's.
     pub parse: fn(&mut Settings, &str) -> Option<()>,
     pub show: fn(&Settings) -> String,
+}
+
+/// A setting that is on or off, and is kept in `field`.
+macro_rules! switch {
+    ($name:expr, $($field:ident).+, $meaning:literal) => {
+        Setting {
+            name: $name,
+            meaning: $meaning,
+            accepts: || "1 or 0, on or off".into(),
+            parse: |settings, text| {
+                $crate::settings::parse_switch(text).map(|is_on| settings.$($field).+ = is_on)
+            },
+            show: |settings| $crate::settings::show_switch(settings.$($field).+),
+        }
+    };
+}
+
+pub(crate) use switch;
+
+/// The core's own, and then the backends'.
+pub(super) fn all() -> impl Iterator<Item = &'static Setting> {
+    SETTINGS.iter().chain(backends::SETTINGS)
 }
 
 pub(super) static SETTINGS: &[Setting] = &[
@@ -68,7 +90,7 @@ pub(super) static SETTINGS: &[Setting] = &[
         meaning: "the folder in which each rank records its calls, for `oxccl trace`",
         accepts: || "a folder, on for ./oxccl-trace, or off".into(),
         parse: |settings, text| {
-            settings.trace = match parse_switch(&text.to_ascii_lowercase()) {
+            settings.trace = match parse_switch(text) {
                 Some(is_on) => is_on.then(|| "oxccl-trace".into()),
                 None => Some(text.into()),
             };
@@ -146,20 +168,16 @@ pub(super) static SETTINGS: &[Setting] = &[
         },
         show: |settings| pretty_size(settings.chunk),
     },
-    Setting {
-        name: "OXCCL_KERNEL_COPY",
-        meaning: "whether a large all-to-all reads peers' buffers with process_vm_readv, where that is allowed",
-        accepts: || "1 or 0, on or off".into(),
-        parse: |settings, text| parse_switch(text).map(|is_on| settings.kernel_copy = is_on),
-        show: |settings| show_switch(settings.kernel_copy),
-    },
-    Setting {
-        name: "OXCCL_DEVICE_MAPPING",
-        meaning: "whether ranks of a host read each other's device memory where it lies",
-        accepts: || "1 or 0, on or off".into(),
-        parse: |settings, text| parse_switch(text).map(|is_on| settings.device_mapping = is_on),
-        show: |settings| show_switch(settings.device_mapping),
-    },
+    switch!(
+        "OXCCL_KERNEL_COPY",
+        kernel_copy,
+        "whether a large all-to-all reads peers' buffers with process_vm_readv, where that is allowed"
+    ),
+    switch!(
+        "OXCCL_DEVICE_MAPPING",
+        device_mapping,
+        "whether ranks of a host read each other's device memory where it lies"
+    ),
     Setting {
         name: TRANSPORT,
         meaning: "the network between hosts; one that is named carries all traffic; the same on all ranks",
@@ -170,13 +188,11 @@ pub(super) static SETTINGS: &[Setting] = &[
         },
         show: |settings| settings.transport.unwrap_or("auto").into(),
     },
-    Setting {
-        name: REPRODUCIBLE,
-        meaning: "whether several hosts give the bits that one would, at some cost; the same on all ranks",
-        accepts: || "1 or 0, on or off".into(),
-        parse: |settings, text| parse_switch(text).map(|is_on| settings.reproducible = is_on),
-        show: |settings| show_switch(settings.reproducible),
-    },
+    switch!(
+        REPRODUCIBLE,
+        reproducible,
+        "whether several hosts give the bits that one would, at some cost; the same on all ranks"
+    ),
     Setting {
         name: HOST_ID,
         meaning: "the host that this rank counts as: ranks that differ in it share no memory",
@@ -223,26 +239,6 @@ pub(super) static SETTINGS: &[Setting] = &[
                 .map_or("auto".into(), |ports| format!("{}-{}", ports.start(), ports.end()))
         },
     },
-    Setting {
-        name: OFI_NICS,
-        meaning: "the NICs among which libfabric chooses",
-        accepts: || "auto, or names and patterns such as mlx5_0,mlx5_2, cxi* or ^mlx5_1".into(),
-        parse: |settings, text| {
-            settings.ofi_nics = (!text.eq_ignore_ascii_case("auto")).then(|| text.into());
-            Some(())
-        },
-        show: |settings| settings.ofi_nics.as_deref().map_or("auto".into(), quoted),
-    },
-    Setting {
-        name: "OXCCL_OFI_FORCE_REGISTRATION",
-        meaning: "whether memory is registered with libfabric even if the provider does not ask for it",
-        accepts: || "1 or 0, on or off".into(),
-        parse: |settings, text| {
-            settings.ofi_register = parse_switch(text)?;
-            Some(())
-        },
-        show: |settings| if settings.ofi_register { "on" } else { "off" }.into(),
-    },
 ];
 
 fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
@@ -261,12 +257,13 @@ fn parse_limit(text: &str) -> Option<Option<Duration>> {
     }
 }
 
-fn parse_switch(text: &str) -> Option<bool> {
+pub(crate) fn parse_switch(text: &str) -> Option<bool> {
+    let text = &*text.to_ascii_lowercase();
     let is_on = matches!(text, "1" | "on" | "yes" | "true");
     (is_on || is_off(text)).then_some(is_on)
 }
 
-fn show_switch(is_on: bool) -> String {
+pub(crate) fn show_switch(is_on: bool) -> String {
     if is_on { "on" } else { "off" }.into()
 }
 

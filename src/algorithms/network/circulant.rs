@@ -6,6 +6,7 @@
 //! of its units on, and folds what it gets into the near half. The first ranks of the hosts form one
 //! such circle, or rail, the second ranks another, and so on; the others hand their data to those.
 
+use super::chunk::Chunk;
 use super::cost::{self, LOCAL_MESSAGE, MESSAGE};
 use super::shares::{Share, Shares};
 use super::{Phased, Script, Shape, staged_fold};
@@ -76,20 +77,9 @@ impl Phased for Circulant {
 
     fn phase(&self, chunk: usize, phase: usize, script: &mut Script<'_>) {
         let (task, hosts, piece) = (script.task, &script.topology.hosts, script.shape.piece);
-        let (host, index) = hosts.place(task.rank);
         let unit = shares_a_unit(task, hosts) * piece;
-        let chunk = Chunk {
-            task,
-            hosts,
-            host,
-            index,
-            members: hosts.members(host),
-            shares: Shares::new(task, hosts, script.shape, chunk),
-            piece,
-            unit,
-            start: script.scratch(0),
-            row_bytes: script.grown(hosts.count() * unit),
-        };
+        let rows = Rows { piece, unit, bytes: script.grown(hosts.count() * unit) };
+        let chunk = Chunk::new(chunk, hosts, rows, script);
         let scatter_rounds = if task.kind.folds() { rounds(hosts) } else { 0 };
         let packs = script.shape.variant == PACKED;
         match phase {
@@ -109,18 +99,11 @@ impl Phased for Circulant {
     }
 }
 
-/// One rank's view of one chunk. Offsets and lengths are in bytes of elements.
-struct Chunk<'a> {
-    task: &'a Task,
-    hosts: &'a Hosts,
-    host: usize,
-    index: usize,
-    members: &'a [usize],
-    shares: Shares<'a>,
+/// The length of a share and of a unit, in bytes of elements, and that of a row in the workspace.
+struct Rows {
     piece: usize,
     unit: usize,
-    start: Place,
-    row_bytes: usize,
+    bytes: usize,
 }
 
 /// A run of shares that lie together both in the caller's buffer and in a row.
@@ -131,13 +114,14 @@ struct Run {
     bytes: usize,
 }
 
-impl Chunk<'_> {
+/// Offsets and lengths are in bytes of elements.
+impl Chunk<'_, Rows> {
     fn is_on_rail(&self) -> bool {
         self.index < self.hosts.smallest
     }
 
     fn row(&self, row: usize) -> Place {
-        self.start + row * self.row_bytes
+        self.start + row * self.layout.bytes
     }
 
     /// This rail's rank `distance` hosts along the circle.
@@ -153,9 +137,14 @@ impl Chunk<'_> {
     /// The shares in the unit of `rail` for the host `distance` along: owner, share and offset in a row.
     fn shares_of(&self, rail: usize, distance: usize) -> impl Iterator<Item = (usize, Share, usize)> {
         let members = self.hosts.members((self.host + distance) % self.hosts.count());
-        let owners = members.iter().skip(rail).step_by(self.hosts.smallest).zip(0..self.unit / self.piece);
-        owners
-            .map(move |(&owner, nth)| (owner, self.shares.of(owner), distance * self.unit + nth * self.piece))
+        let owners = members
+            .iter()
+            .skip(rail)
+            .step_by(self.hosts.smallest)
+            .zip(0..self.layout.unit / self.layout.piece);
+        owners.map(move |(&owner, nth)| {
+            (owner, self.shares.of(owner), distance * self.layout.unit + nth * self.layout.piece)
+        })
     }
 
     fn for_each_run(&self, rail: usize, visit: &mut dyn FnMut(Run)) {
@@ -164,8 +153,8 @@ impl Chunk<'_> {
             let onwards = self.hosts.count() - self.host;
             for (first, distance, count) in [(self.host, 0, onwards), (0, onwards, self.host)] {
                 let origin = self.shares.of(self.hosts.members(first)[rail]).origin;
-                let bytes = (count * self.piece).min(self.task.longest - origin);
-                visit(Run { origin, offset: distance * self.piece, bytes });
+                let bytes = (count * self.layout.piece).min(self.task.longest - origin);
+                visit(Run { origin, offset: distance * self.layout.piece, bytes });
             }
             return;
         }
@@ -217,11 +206,11 @@ impl Chunk<'_> {
                 script.load(run.origin, run.bytes, row + script.grown(run.offset))
             });
             if rail != self.index {
-                script.send(self.members[rail], row, self.row_bytes);
+                script.send(self.members[rail], row, self.layout.bytes);
             }
         }
         for member in self.served() {
-            script.recv(self.members[member], self.row(OPERANDS + member), self.row_bytes);
+            script.recv(self.members[member], self.row(OPERANDS + member), self.layout.bytes);
         }
     }
 
@@ -229,13 +218,17 @@ impl Chunk<'_> {
         let (partials, incoming) = (self.row(PARTIALS), self.row(INCOMING));
         let (held, kept) = (self.units_before(round), self.units_before(round + 1));
         if round > 0 {
-            script.fold([partials, incoming], partials, (self.units_before(round - 1) - held) * self.unit);
+            script.fold(
+                [partials, incoming],
+                partials,
+                (self.units_before(round - 1) - held) * self.layout.unit,
+            );
         } else if self.members.len() > 1 {
             let operand = |member| if member == self.index { partials } else { self.row(OPERANDS + member) };
-            script.fold((0..self.members.len()).map(operand), partials, held * self.unit);
+            script.fold((0..self.members.len()).map(operand), partials, held * self.layout.unit);
         }
-        let passed = script.grown((held - kept) * self.unit);
-        script.send(self.along(kept), partials + script.grown(kept * self.unit), passed);
+        let passed = script.grown((held - kept) * self.layout.unit);
+        script.send(self.along(kept), partials + script.grown(kept * self.layout.unit), passed);
         script.recv(self.along(self.hosts.count() - kept), incoming, passed);
     }
 
@@ -277,19 +270,20 @@ impl Chunk<'_> {
     fn gather(&self, round: usize, script: &mut Script<'_>) {
         let results = self.row(RESULTS);
         if round == 0 && self.task.kind.folds() {
-            self.conclude(0, results, self.unit, script);
+            self.conclude(0, results, self.layout.unit, script);
         }
         let mirrored = rounds(self.hosts) - 1 - round;
         let (wanted, held) = (self.units_before(mirrored), self.units_before(mirrored + 1));
-        let passed = (wanted - held) * self.unit;
+        let passed = (wanted - held) * self.layout.unit;
         script.send(self.along(self.hosts.count() - held), results, passed);
-        script.recv(self.along(held), results + held * self.unit, passed);
+        script.recv(self.along(held), results + held * self.layout.unit, passed);
     }
 
     fn hand_rows_to_all(&self, script: &mut Script<'_>) {
-        self.served().for_each(|member| script.send(self.members[member], self.row(RESULTS), self.row_bytes));
+        self.served()
+            .for_each(|member| script.send(self.members[member], self.row(RESULTS), self.layout.bytes));
         for rail in self.other_rails() {
-            script.recv(self.members[rail], self.row(OPERANDS + rail), self.row_bytes);
+            script.recv(self.members[rail], self.row(OPERANDS + rail), self.layout.bytes);
         }
     }
 

@@ -7,6 +7,7 @@
 
 use oxccl_backend::Fold;
 
+use super::chunk::Chunk;
 use super::cost::{self, LOCAL_MESSAGE, MESSAGE};
 use super::shares::{Share, Shares};
 use super::{Phased, Script, Shape, staged_fold};
@@ -63,10 +64,12 @@ struct Slots {
     /// Converted inputs on their way to carriers.
     outgoing: usize,
     end: usize,
+    /// The length of each.
+    bytes: usize,
 }
 
 impl Slots {
-    fn of(task: &Task, hosts: &Hosts, widens: bool) -> Self {
+    fn of(task: &Task, hosts: &Hosts, widens: bool, bytes: usize) -> Self {
         let is_flat = hosts.largest == 1;
         let carried = hosts.count() + 1;
         // A carrier on a smaller host takes several shares of each larger one.
@@ -75,7 +78,7 @@ impl Slots {
             if is_flat && !widens { 0 } else { hosts.count() * hosts.largest * (1 + usize::from(uneven)) };
         let outgoing =
             if is_flat || !widens { 0 } else { hosts.count() * Shares::owners_a_host(task, hosts) };
-        Self { carried, outgoing: carried + operands, end: carried + operands + outgoing }
+        Self { carried, outgoing: carried + operands, end: carried + operands + outgoing, bytes }
     }
 }
 
@@ -92,7 +95,7 @@ impl Phased for Direct {
         }
         let wide = self.needs_partials(task, topology)?;
         let slots = if task.kind.folds() {
-            Slots::of(task, hosts, wide && task.partial().widens).end
+            Slots::of(task, hosts, wide && task.partial().widens, 1).end
         } else {
             // An all-gather uses no workspace, so pieces need not shrink as hosts are added.
             hosts.count().min(16)
@@ -103,11 +106,7 @@ impl Phased for Direct {
         let remote_hosts = if self.flat { task.size - neighbours } else { hosts.count() - 1 };
         // The ranks of the smallest host have the most peers outside it.
         let messages = if self.flat { task.size - topology.hosts.smallest } else { remote_hosts };
-        // A long all-reduce keeps to the least traffic, since a slow link would cost more than the model knows.
-        let is_wasteful = task.kind == Kind::AllReduce
-            && chunks > Topology::DEPTH
-            && staged_fold(task, topology) == Some(false);
-        let sharing_link = if self.flat { neighbours.pow(1 + u32::from(is_wasteful)) } else { owners };
+        let sharing_link = if self.flat { neighbours } else { owners };
         let carried = (hosts.count() * owners).div_ceil(hosts.largest);
         let local_messages = if self.flat { neighbours - 1 } else { carried * (hosts.largest - 1) };
         let one_way = |bytes: usize| {
@@ -122,23 +121,16 @@ impl Phased for Direct {
             _ => (scatter + one_way(piece), 2),
         };
         let shape = Shape { chunks, phases: self.phases(task.kind).len(), piece, wide, variant: 0 };
-        Some((shape, cost::pipelined(chunks, work, hops)))
+        // Neighbours' operands cross their link one by one, although they could have been folded first.
+        let sends_too_much = self.flat && neighbours > 1 && staged_fold(task, topology) == Some(false);
+        let time = cost::pipelined(chunks, work, hops);
+        Some((shape, if sends_too_much { cost::with_excess_traffic(task.kind, chunks, time) } else { time }))
     }
 
     fn phase(&self, chunk: usize, phase: usize, script: &mut Script<'_>) {
         let (task, hosts) = (script.task, self.hosts(script.topology));
-        let (host, index) = hosts.place(task.rank);
-        let chunk = Chunk {
-            task,
-            hosts,
-            host,
-            index,
-            members: hosts.members(host),
-            shares: Shares::new(task, hosts, script.shape, chunk),
-            slots: Slots::of(task, hosts, script.widens()),
-            start: script.scratch(0),
-            stride: script.grown(script.shape.piece),
-        };
+        let slots = Slots::of(task, hosts, script.widens(), script.grown(script.shape.piece));
+        let chunk = Chunk::new(chunk, hosts, slots, script);
         match self.phases(task.kind)[phase] {
             Phase::ToCarriers => chunk.send_to_carriers(script),
             Phase::ToOwners => chunk.send_to_owners(script),
@@ -148,27 +140,14 @@ impl Phased for Direct {
     }
 }
 
-/// One rank's view of one chunk.
-struct Chunk<'a> {
-    task: &'a Task,
-    hosts: &'a Hosts,
-    host: usize,
-    index: usize,
-    members: &'a [usize],
-    shares: Shares<'a>,
-    slots: Slots,
-    start: Place,
-    stride: usize,
-}
-
-impl Chunk<'_> {
+impl Chunk<'_, Slots> {
     fn slot(&self, index: usize) -> Place {
-        self.start + index * self.stride
+        self.start + index * self.layout.bytes
     }
 
     /// Where the operand of `member` lies for the `nth` share that this rank carries.
     fn operand_slot(&self, nth: usize, member: usize) -> Place {
-        self.slot(self.slots.carried + nth * self.members.len() + member)
+        self.slot(self.layout.carried + nth * self.members.len() + member)
     }
 
     /// The member of host `here` that carries the first share of host `there`. The next members carry the
@@ -202,7 +181,7 @@ impl Chunk<'_> {
     }
 
     fn send_to_carriers(&self, script: &mut Script<'_>) {
-        let mut spare = self.slots.outgoing..;
+        let mut spare = self.layout.outgoing..;
         for member in self.neighbours() {
             for (nth, (_, share)) in self.carried_by(self.index).enumerate() {
                 script.recv(self.members[member], self.operand_slot(nth, member), script.grown(share.bytes));

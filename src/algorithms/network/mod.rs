@@ -8,6 +8,7 @@
 //! Two ranks post the transfers between them in the same order, and a send may wait for its receive.
 
 mod bruck;
+mod chunk;
 mod circulant;
 mod cost;
 mod direct;

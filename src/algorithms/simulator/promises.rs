@@ -40,7 +40,7 @@ fn messages_queue_for_a_link_at_either_end() {
 
 #[test]
 fn an_all_reduce_sends_the_least_that_a_host_can() {
-    for hosts in [&[8; 8][..], &[4; 3], &[8, 3, 5, 1], &[4, 7], &[1, 2, 3], &[4, 1], &[16, 1]] {
+    for hosts in [&[8; 8][..], &[4; 3], &[8, 3, 5, 1], &[4, 7], &[1, 2, 3], &[2, 1], &[4, 1], &[16, 1]] {
         let scenario = Scenario::new(hosts, Kind::AllReduce, 64 * MIB);
         let least = (2 * 64 * MIB * (hosts.len() - 1) / hosts.len()) as f64;
         for outcome in

@@ -22,10 +22,10 @@ use std::time::Duration;
 use oxccl_backend::transport::Key;
 use oxccl_backend::{Error, Result, error};
 use oxccl_shm::process::{ExitHook, lock, spawn};
-use oxccl_shm::{Absence, Segment};
+use oxccl_shm::{Absence, Doorbell, Segment};
 use oxccl_tcp::net::Socket;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::election::Fate;
 use crate::engine::Channel;
@@ -48,7 +48,7 @@ pub(crate) struct Control {
     segment: Arc<Segment>,
     listener: Socket,
     /// Makes the thread look at the board again.
-    doorbell: OwnedFd,
+    doorbell: Doorbell,
     /// An epoll set with the transport's descriptor, through which the thread wakes a sleeping engine.
     alarm: OwnedFd,
 }
@@ -68,10 +68,9 @@ impl Control {
         segment: Arc<Segment>,
         keep_waiting: &dyn Fn(usize) -> Result<()>,
     ) -> Result<Running> {
-        let descriptors = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
-            .and_then(|doorbell| Ok((doorbell, epoll::create(epoll::CreateFlags::CLOEXEC)?)));
-        let (doorbell, alarm) =
-            descriptors.map_err(|cause| Error::system("open an event descriptor", cause))?;
+        let doorbell = Doorbell::new()?;
+        let alarm = epoll::create(epoll::CreateFlags::CLOEXEC)
+            .map_err(|cause| Error::system("create an epoll set", cause))?;
         let mut board = Board::new(directory, Arc::clone(&segment));
         board.link_neighbours(keep_waiting)?;
         let control = Arc::new(Self { board: Mutex::new(board), segment, listener, doorbell, alarm });
@@ -97,7 +96,7 @@ impl Control {
     pub fn ask(&self, peer: usize, interval: Duration) -> News {
         let (news, dialled) = lock(&self.board).ask(peer, interval);
         if dialled {
-            self.ring();
+            self.doorbell.ring();
         }
         news
     }
@@ -110,14 +109,14 @@ impl Control {
     /// Tells every linked rank, and any that links later, this rank's stance in an election.
     pub fn post_notice(&self, notice: Vec<u8>) {
         lock(&self.board).post(notice);
-        self.ring();
+        self.doorbell.ring();
     }
 
     /// Hands each rank's new stance, if any, and its fate to `take`. It seeks out those of `wanted`.
     pub fn read_notices(&self, wanted: &[usize], take: &mut dyn FnMut(usize, &[u8], Fate)) -> Result<()> {
         let mut board = lock(&self.board);
         if board.reach(wanted)? {
-            self.ring();
+            self.doorbell.ring();
         }
         board.collect(&self.listener, take);
         Ok(())
@@ -134,11 +133,6 @@ impl Control {
         epoll::modify(&self.alarm, wakeup, data, once)
             .or_else(|_| epoll::add(&self.alarm, wakeup, data, once))
             .map_err(|cause| error!(System, "cannot watch the transport: {cause}"))
-    }
-
-    fn ring(&self) {
-        // Fails only if it is already ringing 2^64 times.
-        let _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
     }
 
     fn serve(&self) {
@@ -158,7 +152,7 @@ impl Control {
                 self.segment.bell().ring();
             }
             if is_ready(1) {
-                let _ = rustix::io::read(&self.doorbell, &mut [0; 8]);
+                self.doorbell.silence();
             }
             let mut board = lock(&self.board);
             for (index, (socket, _)) in sockets.iter().enumerate() {
@@ -178,7 +172,7 @@ impl Control {
 impl Drop for Running {
     fn drop(&mut self) {
         lock(&self.control.board).close(&self.control.listener);
-        self.control.ring();
+        self.control.doorbell.ring();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }

@@ -1,29 +1,25 @@
 //! How another thread ends a start-up.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use oxccl_backend::{Error, Result, error};
-use rustix::event::{EventfdFlags, eventfd};
+use oxccl_backend::{Result, error};
+use oxccl_shm::Doorbell;
 
 /// Its descriptor is readable once it has been raised.
 pub(crate) struct Abort {
     raised: AtomicBool,
-    bell: OwnedFd,
+    bell: Doorbell,
 }
 
 impl Abort {
     pub fn new() -> Result<Self> {
-        let bell =
-            eventfd(0, EventfdFlags::CLOEXEC).map_err(|cause| Error::system("make an eventfd", cause))?;
-        Ok(Self { raised: AtomicBool::new(false), bell })
+        Ok(Self { raised: AtomicBool::new(false), bell: Doorbell::new()? })
     }
 
     pub fn raise(&self) {
-        if !self.raised.swap(true, Ordering::AcqRel) {
-            // The first write to an eventfd cannot fail.
-            let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
-        }
+        self.raised.store(true, Ordering::Release);
+        self.bell.ring();
     }
 
     pub fn is_raised(&self) -> bool {

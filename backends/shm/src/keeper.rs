@@ -5,12 +5,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::JoinHandle;
 
-use oxccl_backend::{Error, Result, error};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use oxccl_backend::{Result, error};
+use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::courier::{self, Secret};
 use crate::process::{ExitHook, PerProcess, lock, spawn};
-use crate::{Segment, Ticket, random};
+use crate::{Doorbell, Segment, Ticket, random};
 
 /// The kernel marks no more of a dead thread's robust mutexes than this (`ROBUST_LIST_LIMIT`).
 const MAX_SEATS: usize = 2048;
@@ -27,7 +27,7 @@ pub struct Keeper {
 struct Office {
     socket: OwnedFd,
     socket_name: u64,
-    doorbell: OwnedFd,
+    doorbell: Doorbell,
     books: Mutex<Books>,
     errands_done: Condvar,
 }
@@ -50,8 +50,7 @@ impl Keeper {
             return Ok(keeper);
         }
         let (socket, socket_name) = courier::open()?;
-        let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
-            .map_err(|cause| Error::system("open an eventfd", cause))?;
+        let doorbell = Doorbell::new()?;
         let (books, errands_done) = Default::default();
         let office = Arc::new(Office { socket, socket_name, doorbell, books, errands_done });
         let (serving, exiting) = (Arc::clone(&office), Arc::clone(&office));
@@ -64,11 +63,14 @@ impl Keeper {
     }
 
     /// Shows the segment's rank as present, until the result is dropped or the process ends.
-    /// Call it once for a rank.
+    /// It fails if the rank has attended before.
     pub fn attend(self: &Arc<Self>, segment: &Arc<Segment>) -> Result<Attendance> {
         let mut books = lock(&self.office.books);
         if books.seated.len() + books.arriving.len() >= MAX_SEATS {
             return Err(error!(InvalidUsage, "a process can have at most {MAX_SEATS} communicators"));
+        }
+        if !segment.seat().reserve() {
+            return Err(error!(InvalidUsage, "seat {} of the segment is taken", segment.rank()));
         }
         segment.set_keeper(self.name());
         books.arriving.push(Arc::clone(segment));
@@ -102,7 +104,7 @@ impl Keeper {
 impl Drop for Keeper {
     fn drop(&mut self) {
         lock(&self.office.books).closed = true;
-        self.office.ring();
+        self.office.doorbell.ring();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }
@@ -110,28 +112,24 @@ impl Drop for Keeper {
 }
 
 impl Office {
-    fn ring(&self) {
-        // Fails only if it is already ringing 2^64 times.
-        let _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
-    }
-
     fn await_errands(&self, books: MutexGuard<'_, Books>) {
-        self.ring();
+        self.doorbell.ring();
         let pending = |books: &mut Books| !books.arriving.is_empty() || !books.leaving.is_empty();
         drop(self.errands_done.wait_while(books, pending).unwrap_or_else(PoisonError::into_inner));
     }
 
     fn serve(&self) {
         loop {
-            let mut events = [&self.socket, &self.doorbell].map(|fd| PollFd::new(fd, PollFlags::IN));
+            let mut events = [self.socket.as_fd(), self.doorbell.as_fd()]
+                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
             let _ = poll(&mut events, None);
-            let _ = rustix::io::read(&self.doorbell, &mut [0; 8]);
+            self.doorbell.silence();
             let mut books = lock(&self.books);
             courier::answer(self.socket.as_fd(), self.socket_name, |shown| {
                 books.offers.iter().find(|(secret, _)| *secret == shown).map(|(_, file)| Arc::clone(file))
             });
             while let Some(segment) = books.arriving.pop() {
-                // SAFETY: a rank attends once, and `seated` keeps the segment mapped until it leaves.
+                // SAFETY: `attend` has reserved the seat, and `seated` keeps the segment mapped until it leaves.
                 books.deaths_go_unseen |= !unsafe { segment.seat().take() };
                 books.seated.push(segment);
             }
@@ -178,5 +176,23 @@ impl Offer {
 impl Drop for Offer {
     fn drop(&mut self) {
         lock(&self.office.books).offers.retain(|(secret, _)| *secret != self.ticket.secret);
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::{Absence, Layout};
+
+    #[test]
+    fn a_seat_is_not_taken_twice() {
+        let (layout, keeper) = (Layout::new(1, Layout::MIN_SLOT), Keeper::get().unwrap());
+        let file = layout.create_file().unwrap();
+        let [first, second] = [(); 2].map(|()| Arc::new(Segment::open(&file, layout, 0).unwrap()));
+        let attendance = keeper.attend(&first).unwrap();
+        assert!(keeper.attend(&second).is_err());
+        assert_eq!(second.absence(0), None);
+        drop(attendance);
+        assert_eq!(second.absence(0), Some(Absence::Left));
     }
 }

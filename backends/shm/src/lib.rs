@@ -7,6 +7,7 @@
 
 mod bell;
 mod courier;
+mod doorbell;
 mod heap;
 mod journal;
 mod keeper;
@@ -26,6 +27,7 @@ mod sync;
 
 pub use bell::Bell;
 pub use courier::{Ticket, fetch};
+pub use doorbell::Doorbell;
 pub use heap::Allocation;
 pub use journal::{Entry, Journal};
 pub use keeper::{Attendance, Keeper, Offer};

@@ -29,9 +29,10 @@ impl fmt::Display for Absence {
 }
 
 const VACANT: u32 = 0;
-const TAKEN: u32 = 1;
-const EXITING: u32 = 2;
-const LEFT: u32 = 3;
+const RESERVED: u32 = 1;
+const TAKEN: u32 = 2;
+const EXITING: u32 = 3;
+const LEFT: u32 = 4;
 
 #[repr(C, align(128))]
 pub(crate) struct Seat {
@@ -43,14 +44,19 @@ pub(crate) struct Seat {
 unsafe impl Sync for Seat {}
 
 impl Seat {
+    /// True for only one caller, in any process.
+    pub fn reserve(&self) -> bool {
+        self.state.compare_exchange(VACANT, RESERVED, Ordering::Relaxed, Ordering::Relaxed).is_ok()
+    }
+
     /// Takes the seat for the calling thread. Returns whether the kernel will report its death.
     ///
     /// # Safety
-    /// A seat is taken once, and stays mapped until the same thread calls [`leave`](Self::leave).
+    /// It is taken once for its reservation, and stays mapped until the same thread calls [`leave`](Self::leave).
     pub unsafe fn take(&self) -> bool {
         let mut attributes = MaybeUninit::uninit();
         let (attributes, mutex) = (attributes.as_mut_ptr(), self.mutex.get());
-        // SAFETY: each object is initialised before use, and nobody looks at a vacant seat's mutex.
+        // SAFETY: each object is initialised before use, and nobody looks at the mutex before the seat is taken.
         let robust = unsafe {
             libc::pthread_mutexattr_init(attributes);
             libc::pthread_mutexattr_setpshared(attributes, libc::PTHREAD_PROCESS_SHARED);
@@ -84,7 +90,7 @@ impl Seat {
 
     /// Why the rank is gone, if it is.
     pub fn absence(&self) -> Option<Absence> {
-        if self.state.load(Ordering::Acquire) == VACANT {
+        if self.state.load(Ordering::Acquire) < TAKEN {
             return None;
         }
         let mutex = self.mutex.get();

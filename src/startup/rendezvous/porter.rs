@@ -6,14 +6,13 @@
 
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use oxccl_backend::{Error, Result, error};
+use oxccl_backend::{Result, error};
+use oxccl_shm::Doorbell;
 use oxccl_shm::process::{self, PerProcess, lock};
-use rustix::event::{EventfdFlags, eventfd};
 
 use super::door::{Door, Visitor};
 use super::handshake::PORTER;
@@ -52,7 +51,7 @@ struct Porter {
     post: Post,
     reach: Reach,
     ledger: Arc<Ledger>,
-    bell: Weak<OwnedFd>,
+    bell: Weak<Doorbell>,
     thread: JoinHandle<()>,
 }
 
@@ -110,7 +109,7 @@ fn strike(ledger: &Ledger, name: u64) -> bool {
 fn dismiss_idle(porters: &mut Vec<Porter>) {
     for porter in porters.extract_if(.., |porter| lock(&porter.ledger).is_empty()) {
         if let Some(bell) = porter.bell.upgrade() {
-            let _ = rustix::io::write(&bell, &1u64.to_ne_bytes());
+            bell.ring();
         }
         let _ = porter.thread.join();
     }
@@ -122,9 +121,7 @@ impl Porter {
         let local = network::listen_locally(&socket_name(&reach))?;
         listeners
             .push(local.ok_or_else(|| error!(System, "cannot listen on a Unix socket: its name is taken"))?);
-        let bell =
-            eventfd(0, EventfdFlags::CLOEXEC).map_err(|cause| Error::system("make an eventfd", cause))?;
-        let (sweep, bell) = (first.expiry.timeout().min(SWEEP), Arc::new(bell));
+        let (sweep, bell) = (first.expiry.timeout().min(SWEEP), Arc::new(Doorbell::new()?));
         let ledger = Arc::new(Mutex::new(vec![first]));
         let desk = Desk { door: Door::new(PORTER, listeners), ledger: Arc::clone(&ledger), hubs: Vec::new() };
         let weak_bell = Arc::downgrade(&bell);
@@ -148,7 +145,7 @@ struct Desk {
 }
 
 impl Desk {
-    fn run(mut self, bell: &OwnedFd, sweep: Duration) {
+    fn run(mut self, bell: &Doorbell, sweep: Duration) {
         let mut next_sweep = Deadline::after(sweep);
         while !lock(&self.ledger).is_empty() {
             let mut watch = Watch::at_most(next_sweep.left());

@@ -35,6 +35,7 @@ readonly SIDE_STAGES=(
     clippy
     doc
     loom
+    sanitizer
     fuzz
     features
     archives

@@ -3,6 +3,8 @@
 mod arguments;
 mod buffers;
 mod ids;
+#[cfg(sanitized)]
+mod misuse;
 mod requests;
 mod settings;
 mod threads;

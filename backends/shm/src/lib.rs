@@ -12,6 +12,7 @@ mod heap;
 mod journal;
 mod keeper;
 mod lanes;
+mod layout;
 mod mapping;
 mod message;
 #[cfg(all(test, loom))]
@@ -32,13 +33,14 @@ pub use heap::Allocation;
 pub use journal::{Entry, Journal};
 pub use keeper::{Attendance, Keeper, Offer};
 pub use lanes::Lanes;
+pub use layout::Layout;
 pub use mapping::{Mapping, grow_file};
 pub use message::{Counter, Header, Stamp};
 pub use notice::Notice;
 pub use remote::Process;
 pub use ring::{Capacity, Ring, Tier, prefetch_for_writing};
 pub use seat::Absence;
-pub use segment::{Layout, Segment};
+pub use segment::Segment;
 
 /// The most ranks that share a segment.
 pub const MAX_RANKS: usize = 256;

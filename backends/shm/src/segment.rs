@@ -1,6 +1,6 @@
 //! The memory that the ranks of a communicator share.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -8,11 +8,10 @@ use oxccl_backend::transport::Stream;
 use oxccl_backend::{Error, Result};
 
 use crate::bell::Watchers;
-use crate::mapping::{create_file, grow_file};
 use crate::poison::{Poison, Report};
 use crate::process::lock;
 use crate::seat::Seat;
-use crate::{Absence, Bell, Capacity, Counter, Journal, MAX_RANKS, Mapping, Notice, Ring};
+use crate::{Absence, Bell, Counter, Journal, Layout, Mapping, Notice, Ring};
 
 /// What the others know of one rank.
 #[repr(C)]
@@ -29,72 +28,8 @@ struct Desk {
     notice: Notice,
 }
 
-const fn desk_start(rank: usize) -> usize {
+pub(crate) const fn desk_start(rank: usize) -> usize {
     size_of::<Poison>() + rank * size_of::<Desk>()
-}
-
-/// The shape of a segment: the poison, a desk and an outbox for each rank, and a lane for each pair.
-#[derive(Clone, Copy, Debug)]
-pub struct Layout {
-    ranks: usize,
-    outbox: Capacity,
-    lane: Capacity,
-    outboxes_start: usize,
-    outbox_bytes: usize,
-    lanes_start: usize,
-    lane_bytes: usize,
-    lanes_a_pair: usize,
-}
-
-impl Layout {
-    /// The smallest slot: a cache line for each of [`MAX_RANKS`].
-    pub const MIN_SLOT: usize = 64 * MAX_RANKS;
-    /// The largest slot that keeps a rank's share of the segment under 16 MiB.
-    pub const MAX_SLOT: usize = 2 << 20;
-
-    /// A segment for `ranks`, whose outboxes have slots of about `slot` bytes.
-    pub fn new(ranks: usize, slot: usize) -> Self {
-        assert!((1..=MAX_RANKS).contains(&ranks) && (Self::MIN_SLOT..=Self::MAX_SLOT).contains(&slot));
-        let outbox = Capacity { cell: 4096, slot: slot / 64 * 64 };
-        // A rank's lanes divide one budget, however many peers it has.
-        let lane = Capacity { cell: 192, slot: ((1 << 20) / ranks.next_power_of_two()).min(slot / 256 * 64) };
-        // An outbox has pages of its own, so that they can lie on its rank's NUMA node.
-        let whole_pages = |bytes: usize| bytes.next_multiple_of(rustix::param::page_size());
-        let (outboxes_start, lane_bytes) = (whole_pages(desk_start(ranks)), lane.ring_bytes());
-        let outbox_bytes = whole_pages(outbox.ring_bytes() + outbox.bulk_bytes());
-        let lanes_start = outboxes_start + ranks * outbox_bytes;
-        Self { ranks, outbox, lane, outboxes_start, outbox_bytes, lanes_start, lane_bytes, lanes_a_pair: 1 }
-    }
-
-    /// For one host of several. Its ranks use [`Lanes`](crate::Lanes), and not their outboxes.
-    pub fn routed(ranks: usize, slot: usize) -> Self {
-        let Self { lane, lane_bytes, .. } = Self::new(ranks, slot);
-        Self { lane, lane_bytes, lanes_a_pair: 2, ..Self::new(ranks, Self::MIN_SLOT) }
-    }
-
-    /// The payloads of a collective's messages.
-    #[inline(always)]
-    pub fn outbox(&self) -> Capacity {
-        self.outbox
-    }
-
-    /// The payloads of messages between two ranks.
-    #[inline(always)]
-    pub fn lane(&self) -> Capacity {
-        self.lane
-    }
-
-    /// The size of the segment. Only the pages that are used take memory.
-    pub fn bytes(&self) -> usize {
-        self.lanes_start + self.lanes_a_pair * self.ranks * self.ranks * self.lane_bytes
-    }
-
-    /// A new, zeroed file of this shape.
-    pub fn create_file(&self) -> Result<OwnedFd> {
-        let file = create_file(c"oxccl-segment")?;
-        grow_file(&file, self.bytes() as u64)?;
-        Ok(file)
-    }
 }
 
 /// One rank's view of the shared memory.
@@ -110,12 +45,12 @@ pub struct Segment {
 impl Segment {
     /// Maps, as `rank`, a file from [`Layout::create_file`].
     pub fn open(file: impl AsFd, layout: Layout, rank: usize) -> Result<Self> {
-        assert!(rank < layout.ranks);
+        assert!(rank < layout.ranks());
         let mapping = Mapping::new(file, 0, layout.bytes())?;
         mapping.exclude_from_core_dumps();
         let segment = Self { mapping, layout, rank, own_desk: desk_start(rank), reporting: Mutex::new(()) };
         // A routed segment has no use for its outboxes.
-        if layout.lanes_a_pair == 1 {
+        if !layout.is_routed() {
             segment.outbox(rank).touch_cells();
         }
         Ok(segment)
@@ -141,16 +76,15 @@ impl Segment {
     /// How many ranks share the segment.
     #[inline(always)]
     pub fn ranks(&self) -> usize {
-        self.layout.ranks
+        self.layout.ranks()
     }
 
     /// The ring that `rank` writes for all the others.
     #[inline(always)]
     pub fn outbox(&self, rank: usize) -> Ring<'_> {
-        assert!(rank < self.ranks());
-        let start = self.at(self.layout.outboxes_start + rank * self.layout.outbox_bytes);
-        // SAFETY: the layout gives each rank an aligned ring here.
-        unsafe { Ring::new(start, self.layout.outbox) }
+        let start = self.at(self.layout.outbox_start(rank));
+        // SAFETY: the layout gives each rank an aligned ring here, and the mapping outlives the borrow.
+        unsafe { Ring::new(start, self.layout.outbox()) }
     }
 
     /// The ring that `from` writes for `to`.
@@ -161,12 +95,9 @@ impl Segment {
 
     #[inline(always)]
     pub(crate) fn lane_for(&self, stream: Stream, from: usize, to: usize) -> Ring<'_> {
-        let (ranks, set) = (self.ranks(), usize::from(stream == Stream::Collective));
-        assert!(from < ranks && to < ranks && set < self.layout.lanes_a_pair);
-        let start =
-            self.at(self.layout.lanes_start + ((set * ranks + from) * ranks + to) * self.layout.lane_bytes);
-        // SAFETY: the layout gives each pair an aligned ring here.
-        unsafe { Ring::new(start, self.layout.lane) }
+        let start = self.at(self.layout.lane_start(stream, from, to));
+        // SAFETY: the layout gives each pair an aligned ring here, and the mapping outlives the borrow.
+        unsafe { Ring::new(start, self.layout.lane()) }
     }
 
     /// The last collectives of `rank`.
@@ -295,18 +226,6 @@ impl Segment {
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_rank_never_has_16_mib_nor_more_than_16_for_devices() {
-        for ranks in 1..=MAX_RANKS {
-            let layout = Layout::new(ranks, Layout::MAX_SLOT);
-            let for_devices = layout.outbox.bulk_bytes();
-            assert!(layout.bytes() / ranks - for_devices < 16 << 20, "{ranks} ranks");
-            assert!(for_devices <= 16 << 20);
-            // The other 4 MiB are the workspace of the network's algorithms.
-            assert!(Layout::routed(ranks, Layout::MAX_SLOT).bytes() / ranks < 12 << 20, "{ranks} ranks");
-        }
-    }
 
     #[test]
     fn a_rank_is_the_first_to_touch_the_cells_of_its_outbox() {

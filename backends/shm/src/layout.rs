@@ -1,0 +1,113 @@
+//! Where each ring lies in a segment.
+
+use std::os::fd::OwnedFd;
+
+use oxccl_backend::Result;
+use oxccl_backend::transport::Stream;
+
+use crate::mapping::{create_file, grow_file};
+use crate::segment::desk_start;
+use crate::{Capacity, MAX_RANKS};
+
+/// The shape of a segment: the poison, a desk and an outbox for each rank, and a lane for each pair.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    ranks: usize,
+    outbox: Capacity,
+    lane: Capacity,
+    outboxes_start: usize,
+    outbox_bytes: usize,
+    lanes_start: usize,
+    lane_bytes: usize,
+    lanes_a_pair: usize,
+}
+
+impl Layout {
+    /// The smallest slot: a cache line for each of [`MAX_RANKS`].
+    pub const MIN_SLOT: usize = 64 * MAX_RANKS;
+    /// The largest slot that keeps a rank's share of the segment under 16 MiB.
+    pub const MAX_SLOT: usize = 2 << 20;
+
+    /// A segment for `ranks`, whose outboxes have slots of about `slot` bytes.
+    pub fn new(ranks: usize, slot: usize) -> Self {
+        assert!((1..=MAX_RANKS).contains(&ranks) && (Self::MIN_SLOT..=Self::MAX_SLOT).contains(&slot));
+        let outbox = Capacity { cell: 4096, slot: slot / 64 * 64 };
+        // A rank's lanes divide one budget, however many peers it has.
+        let lane = Capacity { cell: 192, slot: ((1 << 20) / ranks.next_power_of_two()).min(slot / 256 * 64) };
+        // An outbox has pages of its own, so that they can lie on its rank's NUMA node.
+        let whole_pages = |bytes: usize| bytes.next_multiple_of(rustix::param::page_size());
+        let (outboxes_start, lane_bytes) = (whole_pages(desk_start(ranks)), lane.ring_bytes());
+        let outbox_bytes = whole_pages(outbox.ring_bytes() + outbox.bulk_bytes());
+        let lanes_start = outboxes_start + ranks * outbox_bytes;
+        Self { ranks, outbox, lane, outboxes_start, outbox_bytes, lanes_start, lane_bytes, lanes_a_pair: 1 }
+    }
+
+    /// For one host of several. Its ranks use [`Lanes`](crate::Lanes), and not their outboxes.
+    pub fn routed(ranks: usize, slot: usize) -> Self {
+        let Self { lane, lane_bytes, .. } = Self::new(ranks, slot);
+        Self { lane, lane_bytes, lanes_a_pair: 2, ..Self::new(ranks, Self::MIN_SLOT) }
+    }
+
+    /// The payloads of a collective's messages.
+    #[inline(always)]
+    pub fn outbox(&self) -> Capacity {
+        self.outbox
+    }
+
+    /// The payloads of messages between two ranks.
+    #[inline(always)]
+    pub fn lane(&self) -> Capacity {
+        self.lane
+    }
+
+    #[inline(always)]
+    pub(crate) fn ranks(&self) -> usize {
+        self.ranks
+    }
+
+    pub(crate) fn is_routed(&self) -> bool {
+        self.lanes_a_pair > 1
+    }
+
+    #[inline(always)]
+    pub(crate) fn outbox_start(&self, rank: usize) -> usize {
+        assert!(rank < self.ranks);
+        self.outboxes_start + rank * self.outbox_bytes
+    }
+
+    #[inline(always)]
+    pub(crate) fn lane_start(&self, stream: Stream, from: usize, to: usize) -> usize {
+        let (ranks, set) = (self.ranks, usize::from(stream == Stream::Collective));
+        assert!(from < ranks && to < ranks && set < self.lanes_a_pair);
+        self.lanes_start + ((set * ranks + from) * ranks + to) * self.lane_bytes
+    }
+
+    /// The size of the segment. Only the pages that are used take memory.
+    pub fn bytes(&self) -> usize {
+        self.lanes_start + self.lanes_a_pair * self.ranks * self.ranks * self.lane_bytes
+    }
+
+    /// A new, zeroed file of this shape.
+    pub fn create_file(&self) -> Result<OwnedFd> {
+        let file = create_file(c"oxccl-segment")?;
+        grow_file(&file, self.bytes() as u64)?;
+        Ok(file)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_never_has_16_mib_nor_more_than_16_for_devices() {
+        for ranks in 1..=MAX_RANKS {
+            let layout = Layout::new(ranks, Layout::MAX_SLOT);
+            let for_devices = layout.outbox.bulk_bytes();
+            assert!(layout.bytes() / ranks - for_devices < 16 << 20, "{ranks} ranks");
+            assert!(for_devices <= 16 << 20);
+            // The other 4 MiB are the workspace of the network's algorithms.
+            assert!(Layout::routed(ranks, Layout::MAX_SLOT).bytes() / ranks < 12 << 20, "{ranks} ranks");
+        }
+    }
+}

@@ -33,6 +33,7 @@ readonly SIDE_STAGES=(
     shell
     python
     clippy
+    mpi_lint
     doc
     loom
     sanitizer

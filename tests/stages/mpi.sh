@@ -6,7 +6,6 @@ stage_mpi() {
     need_system mpirun.openmpi openmpi-bin
     need_system mpirun.mpich mpich
     need_package libopenmpi-dev libmpich-dev libclang-dev
-    need_component clippy clippy
     for flavour in openmpi mpich; do
         export MPICC=mpicc.$flavour MPIRUN=mpirun.$flavour
         # Its build script does not watch MPICC. Another target folder would mean building everything again.
@@ -18,7 +17,13 @@ stage_mpi() {
         ((EUID != 0)) || test_mpi_as_nobody
     done
     cargo test --locked --features mpi --doc from_mpi
-    cargo clippy --locked --features mpi -p oxccl -p oxccl-mpi --all-targets -- -D warnings
+}
+
+# In the lane of `clippy`, which has checked the dependencies. No other target has code for the feature.
+stage_mpi_lint() {
+    need_mpi_to_build
+    need_component clippy clippy
+    cargo clippy --locked --features mpi -p oxccl -p oxccl-mpi --lib --test mpi --test conformance -- -D warnings
 }
 
 # With a copy of the program, since the target folder may be closed to other users.

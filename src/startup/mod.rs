@@ -36,8 +36,8 @@ pub(crate) use rendezvous::Rendezvous;
 #[cfg(fuzzing)]
 pub use rendezvous::fuzz;
 
-/// The most bytes that a rank gives to one exchange.
-pub(crate) const MAX_RECORD: usize = 512;
+/// The most bytes that a rank gives to one exchange. Its addresses take more with each automatic network.
+pub(crate) const MAX_RECORD: usize = size_of::<network::Contact>();
 
 /// Whatever lets the ranks of a new communicator talk before they have one.
 pub(crate) trait Exchange {

@@ -28,7 +28,7 @@ pub(crate) struct Network {
 /// How to reach one rank.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Contact {
+pub(super) struct Contact {
     /// From the first rank of a host, for its segment.
     ticket: Ticket,
     control: WireAddress,

@@ -83,8 +83,7 @@ impl Parcel {
         buffer
             .try_reserve_exact(bytes)
             .map_err(|_| error!(OutOfMemory, "cannot allocate {bytes} bytes for MPI"))?;
-        // SAFETY: it is a constant.
-        Ok(Self { library, request: unsafe { ffi::RSMPI_REQUEST_NULL }, buffer, bytes, has_finished: false })
+        Ok(Self { library, request: no_request(), buffer, bytes, has_finished: false })
     }
 
     pub fn bytes(&self) -> usize {
@@ -110,17 +109,23 @@ impl Parcel {
 
 impl Drop for Parcel {
     fn drop(&mut self) {
-        if self.has_finished || matches!(self.test(), Ok(Some(_))) {
+        // One that never started, or has failed, would seem to have finished with its buffer written.
+        if self.request == no_request() || matches!(self.test(), Ok(Some(_))) {
             return;
         }
         mem::forget(mem::take(&mut self.buffer));
-        // SAFETY: the request is active, and its buffer now lasts for ever.
-        unsafe {
-            if self.request != ffi::RSMPI_REQUEST_NULL {
-                let _ = self.library.call("give a message up", || ffi::MPI_Request_free(&mut self.request));
-            }
+        if self.request != no_request() {
+            // SAFETY: the request is active, and its buffer now lasts for ever.
+            let _ = self
+                .library
+                .call("give a message up", || unsafe { ffi::MPI_Request_free(&mut self.request) });
         }
     }
+}
+
+fn no_request() -> ffi::MPI_Request {
+    // SAFETY: it is a constant.
+    unsafe { ffi::RSMPI_REQUEST_NULL }
 }
 
 /// Empty buffers, kept because new ones would be faulted in and registered with the NIC again.

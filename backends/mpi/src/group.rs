@@ -21,7 +21,7 @@ pub(crate) struct Group {
 
 // SAFETY: with a `Library`, any thread may use a handle.
 unsafe impl Send for Group {}
-// SAFETY: likewise.
+// SAFETY: with a `Library`, threads may also use one handle at the same time.
 unsafe impl Sync for Group {}
 
 impl Group {

@@ -35,7 +35,7 @@ pub struct Mapping {
 
 // SAFETY: a mapping belongs to the process, and hands out only raw pointers.
 unsafe impl Send for Mapping {}
-// SAFETY: as above.
+// SAFETY: its fields never change, and whoever follows those pointers synchronises.
 unsafe impl Sync for Mapping {}
 
 impl Mapping {

@@ -39,7 +39,7 @@ pub(super) fn close(descriptor: OwnedFd) {
 
 fn with_table<T>(body: impl FnOnce(&mut Vec<bool>) -> T) -> T {
     extern "C" fn register() {
-        // SAFETY: the handlers are async-signal-safe.
+        // SAFETY: the child's handler is async-signal-safe, and glibc forgets all three if this code is unloaded.
         unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(in_child)) };
     }
     // Unlike `Once`, `pthread_once` survives a fork half-way.

@@ -57,7 +57,7 @@ impl Socket {
     /// Sets an option that the caller can do without.
     pub(crate) fn suggest<T>(&self, level: libc::c_int, option: libc::c_int, value: &T) {
         let (value, bytes) = (ptr::from_ref(value).cast(), size_of::<T>() as libc::socklen_t);
-        // SAFETY: the kernel only reads, and checks what it reads.
+        // SAFETY: the kernel only reads those bytes of `value`, and checks them.
         unsafe { libc::setsockopt(self.0.as_raw_fd(), level, option, value, bytes) };
     }
 

@@ -1,6 +1,7 @@
 //! What the machine can do between the ranks' cores, with no library in the way.
 
 use std::ops::Range;
+use std::slice;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
@@ -10,12 +11,17 @@ use oxccl::backend::{Fold, Queue, Reduction, Reuse};
 use oxccl_cpu::Cpu;
 
 use super::board::Board;
+use super::memory::PAGE;
 use super::sampler::{self, Budget, Sampler};
+use super::trial::repeat;
 
 pub const LINE: usize = 64;
 
 /// From this size it may be faster to write past the cache, so both ways are tried.
 const MAY_STREAM: usize = 256 << 10;
+
+/// Given more at once, the C library might choose by itself to write past the cache.
+const PIECE: usize = 128 << 10;
 
 const TRIPS_A_SAMPLE: u64 = 32;
 
@@ -110,13 +116,19 @@ impl<'a> Prober<'a> {
             // SAFETY: every range is within `bytes`. An area is written before the ranks start, and is
             // then only read until they have met again.
             let (_, seconds) = self.sampler.median(self.budget, |sample| unsafe {
-                self.board.area(rank).add(written.start).write_bytes(sample as u8 | 1, written.len());
+                let input =
+                    slice::from_raw_parts_mut(self.board.area(rank).add(written.start), written.len());
+                repeat(&[sample as u8 | 1; PAGE], input);
                 let start = self.sampler.start()?;
                 if probe == Probe::Fold {
                     self.cpu.reduce(&fold)?;
                 } else {
                     for (&source, (_, range)) in sources.iter().zip(&read) {
-                        self.cpu.copy(source, destination.add(range.start), range.len(), reuse)?;
+                        for done in (0..range.len()).step_by(PIECE) {
+                            let (to, bytes) =
+                                (destination.add(range.start + done), PIECE.min(range.len() - done));
+                            self.cpu.copy(source.add(done), to, bytes, reuse)?;
+                        }
                     }
                 }
                 Ok(start.elapsed())

@@ -179,7 +179,8 @@ impl<'a> Trial<'a> {
     }
 }
 
-fn repeat(tile: &[u8], memory: &mut [u8]) {
+/// Short copies leave the memory in the cache, as an application's own stores would.
+pub fn repeat(tile: &[u8], memory: &mut [u8]) {
     for chunk in memory.chunks_mut(tile.len()) {
         chunk.copy_from_slice(&tile[..chunk.len()]);
     }

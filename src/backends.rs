@@ -12,6 +12,8 @@ use oxccl_backend::{Device, Result, error};
 
 pub(crate) use oxccl_cpu::{Allowance, Cpu as Host, Isa, last_level_cache_bytes, work_alone};
 
+#[cfg(feature = "cuda")]
+pub use oxccl_cuda as cuda;
 #[cfg(feature = "level-zero")]
 pub use oxccl_level_zero as level_zero;
 #[cfg(feature = "opencl")]
@@ -29,6 +31,8 @@ pub(crate) static NETWORKS: &[Network] = &[
 
 /// The backends of devices. Each opens its vendor's library only when it is asked to list them.
 static DEVICES: &[(&str, ListDevices)] = &[
+    #[cfg(feature = "cuda")]
+    ("cuda", oxccl_cuda::devices),
     #[cfg(feature = "level-zero")]
     ("level-zero", oxccl_level_zero::devices),
     #[cfg(feature = "opencl")]

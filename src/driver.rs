@@ -5,7 +5,7 @@
 
 use std::mem;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering, fence};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -22,8 +22,13 @@ const BUSY_POLLS: u32 = 512;
 /// The background thread may share a core with the application, so it spins little.
 const BACKGROUND_SPIN: Duration = Duration::from_micros(50);
 
+/// A GPU stands idle while the thread that serves its stream wakes up, so that thread spins for longer.
+const STREAM_SPIN: Duration = Duration::from_millis(10);
+
 /// What rings no bell is looked at between naps, which grow with the wait from the first to the second.
 const NAPS: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(2));
+/// The share of a wait that its last nap may add.
+const NAP_DIVISOR: u32 = 64;
 
 pub(crate) struct Driver {
     pub segment: Arc<Segment>,
@@ -35,6 +40,7 @@ pub(crate) struct Driver {
     sleepers: AtomicU32,
     waiting_callers: Arc<AtomicU32>,
     spin: Duration,
+    serves_streams: AtomicBool,
     closing: AtomicBool,
 }
 
@@ -56,6 +62,7 @@ impl Driver {
             has_mail: AtomicBool::new(false),
             sleepers: AtomicU32::new(0),
             spin,
+            serves_streams: AtomicBool::new(false),
             closing: AtomicBool::new(false),
         }
     }
@@ -137,6 +144,31 @@ impl Driver {
         if completion.succeeded() { Ok(()) } else { self.segment.check() }
     }
 
+    /// From now on, the background thread stays awake through short waits and between calls, unless the
+    /// calling thread has only one core, which they would share.
+    pub fn expect_streams(&self) {
+        static HAS_CORES: OnceLock<bool> = OnceLock::new();
+        let has_cores = || rustix::thread::sched_getaffinity(None).is_ok_and(|cores| cores.count() > 1);
+        self.serves_streams
+            .store(!self.spin.is_zero() && *HAS_CORES.get_or_init(has_cores), Ordering::Relaxed);
+    }
+
+    fn background_spin(&self) -> Duration {
+        if self.serves_streams.load(Ordering::Relaxed) { STREAM_SPIN } else { self.spin.min(BACKGROUND_SPIN) }
+    }
+
+    /// Returns when there may be a job, or it is time to close.
+    fn await_mail(&self) {
+        let start = Instant::now();
+        while self.serves_streams.load(Ordering::Relaxed) && start.elapsed() < STREAM_SPIN {
+            if self.has_mail.load(Ordering::Acquire) || self.closing.load(Ordering::Acquire) {
+                return;
+            }
+            thread::yield_now();
+        }
+        thread::park();
+    }
+
     fn drain(&self, poller: Poller) {
         self.drive(None, poller, |engine| engine.is_some_and(|engine| self.is_idle(engine)));
     }
@@ -148,7 +180,7 @@ impl Driver {
     /// Polls until `is_done`: busily at first, then yielding the core, and at last with sleeps.
     #[inline(always)]
     fn drive<'a>(&'a self, mut hold: Hold<'a>, poller: Poller, is_done: impl Fn(Option<&Engine>) -> bool) {
-        let spin = if poller == Poller::Caller { self.spin } else { self.spin.min(BACKGROUND_SPIN) };
+        let spin = if poller == Poller::Caller { self.spin } else { self.background_spin() };
         let (mut idle_polls, mut yielding_since, mut is_counted) = (0, None, false);
         loop {
             if hold.is_none() {
@@ -178,7 +210,7 @@ impl Driver {
                 if waited < spin {
                     thread::yield_now();
                 } else {
-                    moved = self.sleep((waited / 16).clamp(NAPS.0, NAPS.1), &is_done);
+                    moved = self.sleep((waited / NAP_DIVISOR).clamp(NAPS.0, NAPS.1), &is_done);
                 }
             }
             if moved {
@@ -278,7 +310,7 @@ impl Background {
                 if is_closing {
                     break;
                 }
-                thread::park();
+                theirs.await_mail();
             }
         };
         *running = Some((spawn("oxccl-progress", Box::new(body))?, Arc::clone(driver)));

@@ -50,19 +50,25 @@ impl<B: Buffers + ?Sized> Flight<B> {
         // SAFETY: it came from a box, and nothing else points to it yet.
         let cargo = unsafe { pointer.as_mut() };
         let mut buffers = cargo.buffers.describe();
-        if let (Some(turn), [None, None]) = (turn, buffers.devices) {
-            // The job keeps the turn, and so the device.
-            buffers.devices[1] = Some(NonNull::from(&*turn.0.device));
+        // The job keeps the place, and so its devices.
+        let place = turn.map(Turn::place);
+        if let (Some(place), [None, None]) = (place, buffers.devices) {
+            buffers.devices[1] = Some(NonNull::from(&*place.device));
         }
         let (job, refusal) = match Call::new(operation, buffers, comm.rank(), comm.size()) {
-            Ok(call) => {
+            Ok(mut call) => {
+                if let Some(worker) = place.and_then(|place| place.hold.worker())
+                    && call.device().is_some_and(|device| device.identity() == worker.identity())
+                {
+                    call.device = Some(worker.into());
+                }
                 let (sent, received) = call.counts();
                 cargo.counts = [sent.to_vec(), received.to_vec()];
                 let call =
                     Call { sent_counts: &cargo.counts[0][..], received_counts: &cargo.counts[1][..], ..call };
                 // SAFETY: the cargo is freed only after `wait`, or by the job itself.
                 let job = unsafe { Job::new(call, &cargo.completion) };
-                (Some(turn.cloned().into_iter().fold(job, Job::in_turn)), None)
+                (Some(place.cloned().into_iter().fold(job, Job::in_turn)), None)
             }
             Err(error) => (comm.refusal(operation), Some(error)),
         };

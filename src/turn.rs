@@ -1,51 +1,87 @@
 //! Calls that take their place in an application's stream of work on a device.
 
-use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
-use oxccl_backend::{Device, Hold, Result, Stream};
+use oxccl_backend::{Device, Hold, Neighbours, Result, Stream};
 use oxccl_shm::process::Generation;
 
 use crate::request::{Cargo, Flight};
 use crate::{Buffers, Communicator, Operation, RawBuffers, Request};
+
+/// A thread that waits for its turn's calls sleeps after this long.
+const SPIN: Duration = Duration::from_micros(200);
 
 /// A place in a [`Stream`]. The calls that are made in it run side by side, after the work that the stream
 /// had when it was taken. Later work waits until they have finished or failed, and the turn and its
 /// clones have been dropped.
 ///
 /// Threads that share a stream and a communicator must make their calls in the order of their turns.
+///
+/// Where ranks of one process may be on one GPU, a stream that waits could stop theirs. It is then the
+/// thread that waits, as it drops the last clone. So give the stream no more work before that, and make
+/// the calls of all your ranks before you drop any of their turns.
 #[derive(Clone)]
-pub struct Turn(pub(crate) Arc<Place>);
+pub struct Turn(Arc<Taker>);
+
+/// The application's share in a place. Each job has another.
+struct Taker {
+    place: Option<Arc<Place>>,
+    generation: Generation,
+}
 
 pub(crate) struct Place {
     pub hold: Box<dyn Hold>,
     pub device: Arc<dyn Device>,
-    generation: Generation,
+    waiter: OnceLock<Thread>,
 }
 
-impl Drop for Turn {
-    /// A forked child must not let its parent's stream go.
+impl Drop for Taker {
     fn drop(&mut self) {
-        if !self.0.generation.is_current() {
-            mem::forget(Arc::clone(&self.0));
+        let Some(place) = self.place.take() else { return };
+        if !self.generation.is_current() {
+            // A forked child must not let its parent's stream go.
+            return mem::forget(place);
+        }
+        if !place.hold.stops_stream() {
+            place.waiter.get_or_init(thread::current);
+            let (jobs, start) = (Arc::downgrade(&place), Instant::now());
+            drop(place);
+            while jobs.strong_count() > 0 {
+                if start.elapsed() < SPIN { thread::yield_now() } else { thread::park() }
+            }
+            fence(Ordering::Acquire);
         }
     }
 }
 
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.waiter.get().inspect(|waiter| waiter.unpark());
+    }
+}
+
 impl Turn {
-    /// Takes the place at the end of `stream`. It never blocks.
-    pub fn take(stream: &dyn Stream) -> Result<Self> {
-        Ok(Self(Arc::new(Place {
-            hold: stream.hold()?,
-            device: stream.device(),
-            generation: Generation::current(),
-        })))
+    /// Takes the place at the end of `stream`, for calls on `comms`. It never waits for their peers.
+    pub fn take(stream: &dyn Stream, comms: &[&Communicator]) -> Result<Self> {
+        let device = stream.device();
+        let closest = comms.iter().map(|comm| comm.neighbours_on(device.chip())).max();
+        let hold = stream.hold_among(closest.unwrap_or(Neighbours::Processes))?;
+        let place = Some(Arc::new(Place { hold, device, waiter: OnceLock::new() }));
+        Ok(Self(Arc::new(Taker { place, generation: Generation::current() })))
+    }
+
+    pub(crate) fn place(&self) -> &Arc<Place> {
+        self.0.place.as_ref().expect("it is taken only to be dropped")
     }
 }
 
 impl fmt::Debug for Turn {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Turn({})", self.0.device.name())
+        write!(f, "Turn({})", self.place().device.name())
     }
 }
 
@@ -70,5 +106,26 @@ impl Communicator {
         let outcome = Flight::new(self, Some(turn), operation, Cargo::new(buffers)).abandon();
         self.drive_in_background();
         outcome
+    }
+
+    /// Tells the ranks of this host that this one is on `chip`, and says who else is. A rank of this
+    /// process that has not told yet may be.
+    fn neighbours_on(&self, chip: u64) -> Neighbours {
+        let (Ok(driver), sharing) = (self.driver(), self.settings().device_sharing) else {
+            return Neighbours::Processes;
+        };
+        driver.expect_streams();
+        if sharing == Some(false) {
+            return Neighbours::None;
+        }
+        let (segment, own) = (&driver.segment, driver.segment.rank());
+        segment.set_chip(chip);
+        let neighbour = |rank| match (segment.shares_process_with(rank), segment.chip(rank)) {
+            (true, theirs) if theirs == chip || theirs == 0 => Neighbours::Threads,
+            (_, theirs) if theirs == chip => Neighbours::Processes,
+            _ => Neighbours::None,
+        };
+        let at_least = if sharing == Some(true) { Neighbours::Processes } else { Neighbours::None };
+        (0..segment.ranks()).filter(|&rank| rank != own).map(neighbour).fold(at_least, Ord::max)
     }
 }

@@ -2,12 +2,13 @@
 //!
 //! Those of one host are here, and those of several in [`network`].
 //!
-//! On one host every algorithm pulls. A rank offers data in its own messages, or lends its input, and the others
-//! read it; none writes a peer's memory. Message 0 of a collective comes from every rank, and every
+//! On one host a rank offers data in its own messages, or lends its input, and the others read it. Only
+//! [`delegate`] writes a peer's memory. Message 0 of a collective comes from every rank, and every
 //! rank that receives anything waits for all of them, which is how a disagreement is found.
 
 #[cfg(test)]
 mod checker;
+mod delegate;
 mod lane;
 mod network;
 mod one_shot;
@@ -20,6 +21,7 @@ mod task;
 mod topology;
 mod two_shot;
 
+pub(crate) use delegate::{AGENT, SEIZURE};
 pub(crate) use step::{Place, Step, Steps};
 pub(crate) use task::{Blocks, Kind, Route, Task};
 pub(crate) use topology::{Hosts, Topology};
@@ -27,7 +29,8 @@ pub(crate) use topology::{Hosts, Topology};
 use oxccl_shm::Tier;
 
 /// The selector's choices on one host. Between equal costs the earlier wins.
-static ALGORITHMS: &[&dyn Algorithm] = &[&one_shot::OneShot, &two_shot::TwoShot, &lane::Lane];
+static ALGORITHMS: &[&dyn Algorithm] =
+    &[&one_shot::OneShot, &two_shot::TwoShot, &delegate::Delegate, &lane::Lane];
 
 /// The scratch memory that the sends to one peer, or the receives from one, need across hosts.
 pub(crate) const STREAM_SCRATCH: usize = network::Stream::SCRATCH;
@@ -67,6 +70,10 @@ pub(crate) struct Plan {
 /// The forced algorithm if it can do the task, or else the cheapest.
 #[inline]
 pub(crate) fn select(task: &Task, forced: Option<&'static dyn Algorithm>) -> &'static dyn Algorithm {
+    if task.route == Route::Delegated {
+        // Only its agent has mapped anything.
+        return &delegate::Delegate;
+    }
     let choices = if task.topology.is_none() { ALGORITHMS } else { network::ALGORITHMS };
     let is_forced = |choice: &&&dyn Algorithm| forced.is_some_and(|forced| forced.name() == choice.name());
     if let Some(&forced) = choices.iter().find(is_forced).filter(|forced| forced.cost(task).is_some()) {
@@ -76,14 +83,14 @@ pub(crate) fn select(task: &Task, forced: Option<&'static dyn Algorithm>) -> &'s
     able.min_by_key(|&(cost, _)| cost).expect("every kind of call has an algorithm").1
 }
 
-/// The algorithms that can be forced: those that do collectives.
+/// The algorithms that can be forced: those that do collectives in any memory.
 pub(crate) fn for_collectives() -> impl Iterator<Item = &'static dyn Algorithm> {
-    let is_for_two_ranks = |name| name == lane::Lane.name() || name == network::Stream.name();
+    let special = [lane::Lane.name(), network::Stream.name(), delegate::Delegate.name()];
     ALGORITHMS
         .iter()
         .chain(network::ALGORITHMS)
         .copied()
-        .filter(move |algorithm| !is_for_two_ranks(algorithm.name()))
+        .filter(move |algorithm| !special.contains(&algorithm.name()))
 }
 
 /// What one more exchange of flags between `ranks` costs.

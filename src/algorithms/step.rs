@@ -82,6 +82,19 @@ pub(crate) enum Step {
     /// Waits until the readers have released this message.
     Drain(usize),
 
+    /// Publishes this rank's message at once, and fails if a peer may have missed it. Those who have not
+    /// keep their buffers until this rank has released the call, even after an error.
+    Seize(usize),
+    /// Writes at `offset` in the outputs of `receivers` what lies at `origin` in the inputs of `senders`,
+    /// folded if the call folds. It passes over a rank with no output, and a copy that is in place.
+    Deliver {
+        senders: Range<usize>,
+        origin: usize,
+        receivers: Range<usize>,
+        offset: usize,
+        bytes: usize,
+    },
+
     /// Starts a transfer. Its memory is in use until its group has been awaited.
     Send {
         peer: usize,

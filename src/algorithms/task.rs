@@ -140,6 +140,15 @@ pub(crate) enum Route {
     Lent,
     /// Every rank's device can read the others' buffers. A device is slow to start, so blocks go whole.
     Mapped,
+    /// All ranks are on one chip, and the [agent](super::AGENT) can write the others' buffers.
+    Delegated,
+}
+
+impl Route {
+    /// Whether it needs the ranks' listings, and no message has a payload.
+    pub fn is_mapped(self) -> bool {
+        matches!(self, Self::Mapped | Self::Delegated)
+    }
 }
 
 /// One rank's view of a call.
@@ -190,6 +199,12 @@ impl Task {
     /// Whether [`Route::Mapped`] can do it. An all-to-all in place would overwrite what peers are reading.
     pub fn can_be_mapped(&self) -> bool {
         self.longest > 0 && !(self.kind == Kind::AllToAll && self.any_in_place)
+    }
+
+    /// Whether [`Route::Delegated`] can do it too. The agent must know every count.
+    pub fn can_be_delegated(&self) -> bool {
+        let knows_counts = !self.uneven || matches!(self.kind, Kind::AllGather | Kind::ReduceScatter);
+        self.kind.is_collective() && self.size > 1 && self.can_be_mapped() && knows_counts
     }
 
     /// The largest payload of a message.

@@ -1,13 +1,14 @@
 //! A call on its way through the engine.
 
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use oxccl_backend::Hold;
 
 use super::Channel;
-use crate::Turn;
 use crate::call::Call;
+use crate::turn::Place;
 
 const PENDING: u8 = 0;
 const SUCCEEDED: u8 = 1;
@@ -40,7 +41,7 @@ pub(crate) struct Job {
 
 /// What a job in a stream owns.
 struct Escort {
-    turn: Turn,
+    turn: Arc<Place>,
     /// If nobody waits for the job: all that it borrows.
     cargo: Option<Box<dyn Send>>,
 }
@@ -57,7 +58,7 @@ impl Job {
     }
 
     /// Makes it wait for `turn`, and keeps the turn until it has finished.
-    pub fn in_turn(self, turn: Turn) -> Self {
+    pub fn in_turn(self, turn: Arc<Place>) -> Self {
         Self { escort: Some(Box::new(Escort { turn, cargo: None })), ..self }
     }
 
@@ -73,7 +74,7 @@ impl Job {
 
     #[inline(always)]
     pub(super) fn hold(&self) -> Option<&dyn Hold> {
-        self.escort.as_ref().map(|escort| &*escort.turn.0.hold)
+        self.escort.as_ref().map(|escort| &*escort.turn.hold)
     }
 
     pub fn refused(channel: Channel) -> Self {

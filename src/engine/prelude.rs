@@ -1,7 +1,8 @@
 //! The small exchanges that come before a call whose plan depends on what only other ranks know.
 //!
 //! A collective has a [survey](Survey). If that finds every rank on a device, they then list their
-//! buffers, map each other's, and vote on whether all could. On a lane, a sender lists its buffer unasked,
+//! buffers, map each other's, and vote on whether all could. If they are on one chip, only the agent maps.
+//! On a lane, a sender lists its buffer unasked,
 //! and the receiver gives a verdict.
 
 use std::time::Duration;
@@ -15,7 +16,7 @@ use super::loans::{AS_LISTED, LISTING};
 use super::program::Program;
 use super::survey::Survey;
 use super::{Channel, Context};
-use crate::algorithms::{Kind, Route};
+use crate::algorithms::{AGENT, Kind, Route};
 use crate::buffer::Span;
 use crate::call::{Call, Signature};
 use crate::log::{Level, log};
@@ -43,6 +44,8 @@ pub(super) struct Prelude {
     pub call: Option<Call>,
     stage: Stage,
     survey: Survey,
+    /// What the survey found worth trying.
+    route: Route,
     /// By rank: the input and the output. A lane has one rank.
     listings: Vec<[Listing; 2]>,
     /// By rank, likewise. It is empty unless the call's buffers are mapped.
@@ -65,13 +68,14 @@ impl Prelude {
         let Scene { call, ref context, .. } = scene;
         call.describe(&mut scene.program.task);
         let loan = if call.in_place { 0 } else { context.loans.offer_anywhere(call) };
-        let survey = self.survey.ask(call, &scene.program.task, loan, context.devices.sharing.is_allowed());
+        let survey = self.survey.ask(call, &scene.program.task, loan, &context.devices.sharing);
         self.begin(Stage::Survey, survey, scene);
     }
 
     /// On the sender, which proposes, or on a receiver that has seen the proposal's header.
     #[cold]
     pub fn begin_proposal(&mut self, mut scene: Scene<'_>) {
+        self.route = Route::Mapped;
         let listings = self.list(&mut scene, 0, 1);
         let (call, none) = (scene.call, Span::EMPTY);
         let (input, output) = if call.kind == Kind::Send { (listings, none) } else { (none, listings) };
@@ -92,8 +96,12 @@ impl Prelude {
         self.listings.clear();
         self.listings.resize(ranks, Zeroable::zeroed());
         let call = scene.call;
-        // Only the results of an all-reduce are read by peers.
-        let buffers = [call.input, if call.kind == Kind::AllReduce { call.output } else { Span::EMPTY }];
+        let buffers = match self.route {
+            Route::Delegated if index == AGENT => [Span::EMPTY; 2],
+            Route::Delegated => [call.input, call.output],
+            // Only the results of an all-reduce are read by peers.
+            _ => [call.input, if call.kind == Kind::AllReduce { call.output } else { Span::EMPTY }],
+        };
         if let Some(device) = call.device() {
             for (listing, buffer) in self.listings[index].iter_mut().zip(buffers) {
                 let listed = scene.context.devices.sharing.list(device, buffer);
@@ -109,10 +117,12 @@ impl Prelude {
         let (channel, Context { devices, segment, .. }) = (scene.executor.channel, &mut *scene.context);
         let Some(device) = scene.call.device().filter(|_| devices.sharing.is_allowed()) else { return 0 };
         let ranks = channel.ranks(segment);
-        let mut vote = HAS_MAPPED;
+        let (mut vote, maps) = (HAS_MAPPED, self.route != Route::Delegated || segment.rank() == AGENT);
         for rank in channel.peers(segment, ranks.clone()) {
             let mut addresses = [std::ptr::null_mut(); 2];
-            for (address, listing) in addresses.iter_mut().zip(&self.listings[rank - ranks.start]) {
+            for (address, listing) in
+                addresses.iter_mut().zip(&self.listings[rank - ranks.start]).filter(|_| maps)
+            {
                 let borrowed = devices.sharing.borrow(device, listing, (rank, rank), segment, FETCH_PATIENCE);
                 let explain =
                     |cause: &_| log!(Level::Info, "a buffer of rank {rank} is staged this time: {cause}");
@@ -164,8 +174,9 @@ impl Prelude {
             task.route = if is_mapped { Route::Mapped } else { Route::Staged };
         } else {
             self.survey.conclude(call, task)?;
-            scene.executor.mailboxes.has_met_device |= matches!(task.route, Route::Bulk | Route::Mapped);
-            if let (Stage::Survey, Route::Mapped) = (self.stage, task.route) {
+            scene.executor.mailboxes.has_met_device |= task.route == Route::Bulk || task.route.is_mapped();
+            if matches!(self.stage, Stage::Survey) && task.route.is_mapped() {
+                self.route = task.route;
                 let listings = own_block(self.list(&mut scene, rank, size));
                 self.begin(Stage::Listings, listings, scene);
                 return Ok(true);
@@ -175,7 +186,7 @@ impl Prelude {
             }
         }
         let loan = match task.route {
-            Route::Mapped => AS_LISTED,
+            Route::Mapped | Route::Delegated => AS_LISTED,
             Route::Lent => self.survey.loan,
             Route::Staged | Route::Bulk => scene.context.loans.offer(call),
         };

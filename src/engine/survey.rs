@@ -3,6 +3,7 @@
 
 use oxccl_backend::{Result, error};
 
+use super::devices::Sharing;
 use crate::algorithms::{Kind, Route, Task};
 use crate::buffer::Span;
 use crate::call::Call;
@@ -17,6 +18,8 @@ struct Answer {
     /// The longest block that this rank knows of.
     longest: usize,
     facts: usize,
+    /// If it is on a device, and would leave its work to a rank on the same.
+    chip: u64,
 }
 
 /// The input is in host memory that the others can read.
@@ -36,25 +39,26 @@ pub(super) struct Survey {
 
 impl Survey {
     /// Makes the all-to-all for `call`, which `task` describes. It borrows the answers.
-    pub fn ask(&mut self, call: &Call, task: &Task, loan: u64, can_share: bool) -> Call {
+    pub fn ask(&mut self, call: &Call, task: &Task, loan: u64, sharing: &Sharing) -> Call {
         self.loan = loan;
         let fact = |fact, is_so| if is_so { fact } else { 0 };
         let is_on_device = call.device().is_some();
         let facts = fact(CAN_LEND, loan != 0)
             | fact(IS_ON_DEVICE, is_on_device)
-            | fact(CAN_SHARE, is_on_device && can_share)
+            | fact(CAN_SHARE, is_on_device && sharing.is_allowed())
             | fact(IS_IN_PLACE, call.in_place);
+        let chip = call.device().filter(|_| sharing.delegates()).map_or(0, |device| device.chip());
         self.told.clear();
         self.told.extend((0..task.size).map(|receiver| {
             let (origin, block) = task.sent.of(receiver);
-            Answer { origin, block, longest: task.longest, facts }
+            Answer { origin, block, longest: task.longest, facts, chip }
         }));
         self.heard.resize(task.size, Answer::default());
         let (told, heard) = (Span::of(&self.told[..]), Span::of(&raw mut self.heard[..]));
         call.preliminary(Kind::AllToAll, size_of::<Answer>(), told, heard)
     }
 
-    /// Completes `task`, which describes `call`, with what was heard. Its route is [`Route::Mapped`] if
+    /// Completes `task`, which describes `call`, with what was heard. Its route is a mapped one if
     /// that is worth trying.
     pub fn conclude(&self, call: &Call, task: &mut Task) -> Result<()> {
         for sender in task.senders().filter(|_| task.receives()) {
@@ -74,8 +78,11 @@ impl Survey {
         let all = self.heard.iter().fold(!0, |all, answer| all & answer.facts);
         let any = self.heard.iter().fold(0, |any, answer| any | answer.facts);
         task.any_in_place = any & IS_IN_PLACE != 0;
+        let on_one_chip =
+            self.heard.iter().all(|answer| answer.chip != 0 && answer.chip == self.heard[0].chip);
         task.route = match () {
             _ if task.topology.is_some() => Route::Staged,
+            _ if all & CAN_SHARE != 0 && on_one_chip && task.can_be_delegated() => Route::Delegated,
             _ if all & CAN_SHARE != 0 && task.can_be_mapped() => Route::Mapped,
             _ if any & IS_ON_DEVICE != 0 => Route::Bulk,
             _ if all & CAN_LEND != 0 && task.gains_if_all_lend() => Route::Lent,

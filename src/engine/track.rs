@@ -9,12 +9,12 @@ use oxccl_shm::{Journal, Stamp};
 
 use super::admission::Admission;
 use super::executor::Executor;
-use super::health::{self, Blame, Stall};
+use super::health::{self, Blame, Complaint, Stall};
 use super::prelude::{Prelude, Scene};
 use super::program::Program;
 use super::transfers::Transfers;
 use super::{Channel, Context, Job, Progress};
-use crate::algorithms::{Kind, Route, Task};
+use crate::algorithms::{AGENT, Kind, Route, SEIZURE, Task};
 use crate::backends::CAN_TRACE;
 use crate::call::{Call, Signature};
 use crate::log::{Level, log};
@@ -37,6 +37,7 @@ pub(super) struct Track {
     admission: Admission,
     /// After an error: the end of the work that the device still has.
     abandoned_at: Option<Mark>,
+    agent_complaint: Complaint,
 }
 
 impl Track {
@@ -52,6 +53,7 @@ impl Track {
             prelude: Prelude::default(),
             admission: Admission::default(),
             abandoned_at: None,
+            agent_complaint: Complaint::default(),
         }
     }
 
@@ -204,7 +206,7 @@ impl Track {
         let job = &mut self.jobs[0];
         if let Some(device) = job.call().and_then(Call::device) {
             // Pinning can wait for the device, so the less of the stream is held up, the better.
-            if self.program.task.route != Route::Mapped {
+            if !self.program.task.route.is_mapped() {
                 context.devices.pin_segment(device, &context.segment);
             }
             self.executor.transfers.iter_mut().for_each(|transfers| transfers.pin_scratch(device));
@@ -278,6 +280,26 @@ impl Track {
         }
     }
 
+    /// After an error: whether the agent may still write the first job's output. If it is stopped, only its
+    /// return or its death ends that, and so a long wait is logged.
+    fn awaits_agent(&mut self, context: &Context) -> bool {
+        let mailboxes = &self.executor.mailboxes;
+        let may_write = self.prelude.call.is_none()
+            && self.program.task.route == Route::Delegated
+            && mailboxes.may_still_use(AGENT, self.program.plan.rounds)
+            && mailboxes.has_seized(AGENT, SEIZURE);
+        if may_write && self.agent_complaint.is_due() {
+            let cause = context.segment.check().err().map(|error| error.to_string()).unwrap_or_default();
+            log!(
+                Level::Error,
+                "rank {} cannot end a failed call until rank {AGENT}, which was writing its output on their \
+                 GPU, goes on or dies. The failure: {cause}",
+                context.rank
+            );
+        }
+        may_write
+    }
+
     /// Fails every job, once the devices have let go of the buffers.
     #[cold]
     pub fn abandon(&mut self, context: &mut Context) -> Progress {
@@ -298,7 +320,11 @@ impl Track {
             }
             // They are threads of this process, and in this call, so they will soon give up too.
             let mut readers = self.prelude.unprotected_readers();
-            if plan.lends && readers.any(|index| mailboxes.may_still_read(index, plan.rounds)) {
+            if plan.lends && readers.any(|index| mailboxes.may_still_use(index, plan.rounds)) {
+                return Progress::Unheralded;
+            }
+            drop(readers);
+            if self.awaits_agent(context) {
                 return Progress::Unheralded;
             }
         }

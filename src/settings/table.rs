@@ -179,6 +179,16 @@ pub(super) static SETTINGS: &[Setting] = &[
         "whether ranks of a host read each other's device memory where it lies"
     ),
     Setting {
+        name: "OXCCL_DEVICE_SHARING",
+        meaning: "whether this rank takes turns with others on its GPU",
+        accepts: || "auto, on or off".into(),
+        parse: |settings, text| {
+            settings.device_sharing = if text == "auto" { None } else { Some(parse_switch(text)?) };
+            Some(())
+        },
+        show: |settings| settings.device_sharing.map_or("auto".into(), show_switch),
+    },
+    Setting {
         name: TRANSPORT,
         meaning: "the network between hosts; one that is named carries all traffic; the same on all ranks",
         accepts: || choices("auto", NETWORKS.iter().map(|network| network.name)),

@@ -11,6 +11,9 @@ mod support;
 mod call;
 mod case;
 mod counts;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod delegation;
 mod harness;
 #[cfg(feature = "level-zero")]
 mod level_zero;
@@ -27,7 +30,7 @@ mod setup;
 mod streams;
 mod values;
 
-use memory::{Side, host, late, late_and_mappable, window};
+use memory::{Side, host, late, late_and_mappable, late_on_one_chip, window};
 use setup::{Setup, Variables};
 
 scenarios::for_each_setup! {
@@ -37,6 +40,8 @@ scenarios::for_each_setup! {
     with_inputs_in_windows: Setup::new(|_, side| if side == Side::Input { window } else { host }),
     on_a_late_device: Setup::new(|_, _| late),
     on_a_late_device_that_peers_map: Setup::new(|_, _| late_and_mappable),
+    on_one_late_chip: Setup::new(|_, _| late_on_one_chip).on_devices(&[2, 4]),
+    as_threads_on_one_late_chip: Setup::new(|_, _| late_on_one_chip).on_devices(&[3]).as_threads(),
     on_a_late_device_and_the_host: Setup::new(|rank, side| match (rank % 3, side) {
         (0, _) | (2, Side::Output) => late,
         (1, Side::Input) => window,

@@ -106,14 +106,15 @@ impl<'a> Runner<'a> {
     /// The inputs come from work that is still in the stream, and nothing but the stream is waited for.
     fn enqueue(&self, stream: &dyn DeviceStream, calls: Vec<Call<'_>>) {
         let restorers: Vec<_> = calls.iter().map(Call::withhold).collect();
-        let (earlier_work, turn) = (stream.hold().unwrap(), Turn::take(stream).unwrap());
+        let (earlier_work, turn) = (stream.hold().unwrap(), Turn::take(stream, &[self.comm]).unwrap());
         for call in &calls {
             self.comm.enqueue(&turn, call.role.operation(), call.buffers()).unwrap();
         }
-        drop(turn);
         thread::sleep(Duration::from_micros(300));
         restorers.into_iter().for_each(|restore| restore());
         drop(earlier_work);
+        drop(turn);
+        self.arenas[0].memory.synchronise();
         pass(stream);
         let outcome = self.comm.status();
         calls.into_iter().for_each(|call| call.check(outcome.clone()));

@@ -61,7 +61,7 @@ fn job(setup: &Setup, size: usize) -> Job {
 
 pub fn counts_around_every_boundary(setup: &Setup) {
     for size in setup.sizes() {
-        job(setup, size).run(|rank| {
+        setup.run(job(setup, size), |rank| {
             Runner::run_all(&rank.join(), setup, &around_boundaries(size, &mut seeded(size)));
         });
     }
@@ -69,7 +69,7 @@ pub fn counts_around_every_boundary(setup: &Setup) {
 
 pub fn every_algorithm(setup: &Setup) {
     for size in setup.sizes() {
-        job(setup, size).run(|rank| {
+        setup.run(job(setup, size), |rank| {
             let unforced = rank.join();
             for algorithm in choices("OXCCL_ALGO") {
                 let (comm, mut rng) =
@@ -117,7 +117,7 @@ pub fn every_type_and_op_on_every_instruction_set(setup: &Setup) {
     for isas in alike.chain(differing) {
         let (size, ranks) = (isas.len(), isas.iter().enumerate());
         let job = ranks.fold(job(setup, size), |job, (rank, isa)| job.rank_env(rank, "OXCCL_ISA", isa));
-        job.run(|rank| {
+        setup.run(job, |rank| {
             let (mut cases, mut rng) = (Vec::new(), seeded(&isas));
             let (folds, copies): (Vec<_>, Vec<_>) = Shape::ALL.into_iter().partition(|shape| shape.folds());
             let mut add = |shapes: &[Shape], data_type, fold| {
@@ -138,7 +138,7 @@ pub fn every_type_and_op_on_every_instruction_set(setup: &Setup) {
 
 pub fn every_root_in_and_out_of_place(setup: &Setup) {
     for size in setup.sizes() {
-        job(setup, size).run(|rank| {
+        setup.run(job(setup, size), |rank| {
             let (mut cases, mut rng) = (Vec::new(), seeded(("roots", size)));
             for shape in Shape::ALL {
                 for (turn, in_place) in InPlace::ALL.into_iter().enumerate() {
@@ -164,7 +164,7 @@ pub fn every_root_in_and_out_of_place(setup: &Setup) {
 /// would deadlock if one call held another up.
 pub fn sends_and_receives_in_any_order(setup: &Setup) {
     for size in setup.sizes() {
-        job(setup, size).run(|rank| {
+        setup.run(job(setup, size), |rank| {
             let (comm, mut rng) = (rank.join(), seeded(("transfers", size)));
             for mode in
                 Order::ALL.into_iter().flat_map(|order| [Mode::Batched(order), Mode::NonBlocking(order)])
@@ -185,7 +185,7 @@ pub fn sends_and_receives_in_any_order(setup: &Setup) {
 
 /// A rank that only sends may run ahead, but not round the ring and over what is still unread.
 pub fn a_late_rank_is_not_overrun(setup: &Setup) {
-    job(setup, 3).run(|rank| {
+    setup.run(job(setup, 3), |rank| {
         let (comm, mut rng) = (rank.join(), seeded("overrun"));
         let runner = Runner::new(&comm, setup, &every_shape(3, &TIERS, &mut rng), IN_FLIGHT);
         for shape in Shape::ALL.into_iter().filter(|shape| shape.has_root()) {
@@ -204,7 +204,7 @@ pub fn a_late_rank_is_not_overrun(setup: &Setup) {
 
 pub fn a_barrier_waits_for_every_rank(setup: &Setup) {
     for size in setup.sizes() {
-        job(setup, size).run(|rank| {
+        setup.run(job(setup, size), |rank| {
             let comm = rank.join();
             for last in 0..size {
                 let arrival = rank.folder().join(format!("{last} has arrived"));
@@ -221,7 +221,7 @@ pub fn a_barrier_waits_for_every_rank(setup: &Setup) {
 
 pub fn large_buffers_with_default_settings(setup: &Setup) {
     for size in [2, 3] {
-        setup.job(size).run(|rank| {
+        setup.run(setup.job(size), |rank| {
             let (comm, mut rng) = (rank.join(), seeded(("large", size)));
             let settings = comm.settings().describe();
             let chunk = &settings.iter().find(|setting| setting.name == "OXCCL_CHUNK").unwrap().value;
@@ -263,14 +263,17 @@ pub fn split_communicators(setup: &Setup) {
         comm.all_gather(&mut all).unwrap();
         all.into_iter().map(|member| member as usize).collect::<Vec<_>>()
     };
-    job(setup, CHOICES.len()).run(|rank| {
+    setup.run(job(setup, CHOICES.len()), |rank| {
         let (world, (color, key)) = (rank.join(), CHOICES[rank.index]);
         let part = world.split(color, key).unwrap();
         let group = GROUPS.into_iter().find(|group| group.contains(&rank.index));
         assert_eq!(part.as_ref().map(|part| members(part, rank.index)).as_deref(), group);
         // The parent and its parts work side by side.
         thread::scope(|scope| {
-            scope.spawn(|| exercise(&world, &[]));
+            let parent = scope.spawn(|| exercise(&world, &[]));
+            if !setup.has_independent_streams {
+                parent.join().unwrap();
+            }
             part.iter().zip(group).for_each(|(part, group)| exercise(part, group));
         });
         // A part outlives its parent, and splits again.
@@ -284,7 +287,7 @@ pub fn split_communicators(setup: &Setup) {
 }
 
 pub fn ranks_as_threads(setup: &Setup) {
-    job(setup, 1).run(|_| {
+    setup.run(job(setup, 1), |_| {
         let cases = around_boundaries(3, &mut seeded("threads"));
         as_threads(3, |comm| Runner::run_all(comm, setup, &cases));
     });
@@ -292,7 +295,7 @@ pub fn ranks_as_threads(setup: &Setup) {
 
 /// This holds even for a set-up that does not fold in rank order.
 pub fn the_same_bits_on_every_rank_and_in_every_run(setup: &Setup) {
-    job(setup, 5).run(|rank| {
+    setup.run(job(setup, 5), |rank| {
         let (comm, mut rng) = (rank.join(), seeded("agreement"));
         let arena = Arena::new(&comm, (setup.memory)(rank.index, Side::Input), 1, TIERS[3]);
         for &data_type in DataType::ALL.iter().filter(|data_type| data_type.is_float()) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use oxccl::Settings;
 
 use crate::memory::{Allocator, Side};
-use crate::support::Job;
+use crate::support::{Job, Rank};
 use crate::values::Floats;
 
 pub type Variables = Vec<(&'static str, String)>;
@@ -19,6 +19,9 @@ pub struct Setup {
     sizes: &'static [usize],
     /// So that its instruction set matters.
     pub folds_on_the_host: bool,
+    /// Communicators that one process uses side by side may have their calls in any order.
+    pub has_independent_streams: bool,
+    as_threads: bool,
     env: fn(usize) -> Variables,
     new_job: fn(usize) -> Job,
 }
@@ -30,13 +33,14 @@ impl Setup {
             floats: Floats::OrderSensitive,
             sizes: &[1, 2, 3, 5, 8],
             folds_on_the_host: true,
+            has_independent_streams: true,
+            as_threads: false,
             env: |_| Vec::new(),
             new_job: Job::new,
         }
     }
 
     /// For a real device, on which every process is slow to start.
-    #[allow(dead_code, reason = "a build may have no backend for devices")]
     pub fn on_devices(self, sizes: &'static [usize]) -> Self {
         Self { sizes, folds_on_the_host: false, ..self }
     }
@@ -50,6 +54,22 @@ impl Setup {
     /// Gives each rank variables of its own.
     pub fn env(self, env: fn(usize) -> Variables) -> Self {
         Self { env, ..self }
+    }
+
+    /// Makes the ranks of each job threads of one process.
+    pub fn as_threads(self) -> Self {
+        Self { as_threads: true, ..self }
+    }
+
+    /// For where to wait for one stream is to wait for all.
+    #[allow(dead_code, reason = "a build may have no backend for devices")]
+    pub fn with_dependent_streams(self) -> Self {
+        Self { has_independent_streams: false, ..self }
+    }
+
+    /// Runs `body` in every rank of `job`.
+    pub fn run(&self, job: Job, body: impl Fn(&Rank) + Sync) {
+        if self.as_threads { job.run_as_threads(body) } else { job.run(body) }
     }
 
     /// Has `mpirun` start the ranks, and initialises MPI in them.

@@ -20,7 +20,7 @@ fn enqueue(comm: &Communicator, stream: &LateStream, buffer: &DeviceBuffer<f32>,
     let address = buffer.as_raw().cast();
     // SAFETY: every test keeps the buffer until the stream has passed the call.
     let buffers = unsafe { RawBuffers::new(address, address, buffer.len(), DataType::F32) };
-    comm.enqueue(&Turn::take(stream).unwrap(), Operation::AllReduce { op }, buffers).unwrap();
+    comm.enqueue(&Turn::take(stream, &[comm]).unwrap(), Operation::AllReduce { op }, buffers).unwrap();
     stream.hold().unwrap()
 }
 
@@ -57,7 +57,7 @@ fn a_failure_lets_the_stream_go_on_and_is_logged() {
             assert_eq!(comm.status().unwrap_err().kind(), ErrorKind::RankLost);
             // SAFETY: there are no elements.
             let nothing = unsafe { RawBuffers::new(std::ptr::null(), std::ptr::null_mut(), 0, DataType::U8) };
-            let refusal = comm.enqueue(&Turn::take(&stream).unwrap(), Operation::Barrier, nothing);
+            let refusal = comm.enqueue(&Turn::take(&stream, &[&comm]).unwrap(), Operation::Barrier, nothing);
             assert_eq!(refusal.unwrap_err().kind(), ErrorKind::RankLost);
             pass(&stream);
         },
@@ -79,8 +79,11 @@ fn a_stream_that_never_gets_there_is_named_in_the_timeout() {
     Job::new(1).env("OXCCL_TIMEOUT", "300ms").run(|rank| {
         let (comm, (stream, buffer)) = (rank.join(), set_up(&[1.0]));
         let _endless_kernel = stream.hold().unwrap();
-        let request =
-            comm.start_in(&Turn::take(&stream).unwrap(), Operation::AllReduce { op: Op::Sum }, buffer);
+        let request = comm.start_in(
+            &Turn::take(&stream, &[&comm]).unwrap(),
+            Operation::AllReduce { op: Op::Sum },
+            buffer,
+        );
         let error = request.wait().unwrap_err().error;
         assert!(error.message().ends_with("waiting for the work before it in its stream"), "{error}");
     });
@@ -111,7 +114,7 @@ fn a_scalar_on_the_device_is_read_when_the_turn_comes() {
 fn a_forked_child_releases_neither_a_turn_nor_memory() {
     Job::new(1).run(|_| {
         let (stream, buffer) = set_up(&[1.0]);
-        let (turn, after) = (Turn::take(&stream).unwrap(), stream.hold().unwrap());
+        let (turn, after) = (Turn::take(&stream, &[]).unwrap(), stream.hold().unwrap());
         let (device, address) = (stream.device(), buffer.as_raw());
         // SAFETY: no other thread holds a lock, and the child only drops, looks and exits.
         unsafe {
@@ -149,7 +152,8 @@ fn an_invalid_argument_is_refused_at_once_and_holds_nothing_up() {
     // SAFETY: the call is refused.
     let buffers =
         unsafe { RawBuffers::new(buffer.as_raw().cast(), buffer.as_raw().cast(), 1, DataType::F32) };
-    let refusal = comm.enqueue(&Turn::take(&stream).unwrap(), Operation::Broadcast { root: 1 }, buffers);
+    let refusal =
+        comm.enqueue(&Turn::take(&stream, &[&comm]).unwrap(), Operation::Broadcast { root: 1 }, buffers);
     assert_eq!(refusal.unwrap_err().message(), "broadcast: root 1 is not among the 1 ranks");
     assert!(stream.hold().unwrap().is_reached().unwrap());
     comm.barrier().unwrap();

@@ -110,6 +110,20 @@ impl Job {
         self.supervise(body, |_| {});
     }
 
+    /// Like [`run`](Self::run), with the ranks as threads of one process, which has rank 0's variables.
+    pub fn run_as_threads(mut self, body: impl Fn(&Rank) + Sync) {
+        let size = self.environments.len();
+        self.environments.truncate(1);
+        self.run(|process| {
+            thread::scope(|scope| {
+                for index in 0..size {
+                    let (body, events) = (&body, Events::new(process.folder()));
+                    scope.spawn(move || body(&Rank { index, size, events, is_thread: true }));
+                }
+            });
+        });
+    }
+
     /// Like [`run`](Self::run), while the test's own process runs `supervisor`. A rank that the
     /// supervisor kills or waits for need not succeed.
     pub fn supervise(self, body: impl FnOnce(&Rank), supervisor: impl FnOnce(&mut Running)) {
@@ -182,12 +196,16 @@ pub struct Rank {
     pub index: usize,
     pub size: usize,
     events: Events,
+    is_thread: bool,
 }
 
 impl Rank {
     /// The job's communicator.
     pub fn join(&self) -> Communicator {
-        Communicator::from_env().unwrap()
+        if !self.is_thread {
+            return Communicator::from_env().unwrap();
+        }
+        Communicator::join(&env::var(settings::ID).unwrap().parse().unwrap(), self.index, self.size).unwrap()
     }
 
     /// Tells the supervisor and the other ranks of an event. It stays signalled.
@@ -203,6 +221,11 @@ impl Rank {
     /// Waits for an event, and returns its text. The job's deadline bounds the wait.
     pub fn wait_for(&self, event: &str) -> String {
         events::poll(|| self.events.text(event))
+    }
+
+    /// Whether an event has been signalled.
+    pub fn has_heard(&self, event: &str) -> bool {
+        self.events.text(event).is_some()
     }
 
     /// Does nothing until it is killed.
@@ -222,7 +245,10 @@ impl Rank {
         let assignment = env::var(ASSIGNMENT).ok()?;
         let mut fields = assignment.splitn(4, ' ');
         let [job, index, size] = [(); 3].map(|()| fields.next().unwrap().parse().unwrap());
-        Some((job, Self { index, size, events: Events::new(fields.next().unwrap().as_ref()) }))
+        Some((
+            job,
+            Self { index, size, events: Events::new(fields.next().unwrap().as_ref()), is_thread: false },
+        ))
     }
 
     /// The event by which a rank shows that it has reached its closure.

@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::{fmt, mem, process};
 
-use crate::{Queue, Result, error};
+use crate::{Queue, Reduction, Result, error};
 
 /// A GPU, or anything else whose memory the host cannot simply read.
 ///
@@ -24,6 +24,21 @@ pub trait Device: Queue {
     /// New memory, with any contents, aligned to at least 128 bytes.
     fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Region>;
 
+    /// A number for the hardware, the same in every process, or 0 if it has none. Ranks with the same
+    /// number leave their work to one of them.
+    fn chip(&self) -> u64 {
+        0
+    }
+
+    /// Like [`reduce`](Queue::reduce), and each of `mirrors` gets the result too.
+    ///
+    /// # Safety
+    /// Each mirror is as a destination must be, and overlaps no other.
+    unsafe fn reduce_to_many(&self, reduction: &Reduction<'_>, mirrors: &[*mut u8]) -> Result<()> {
+        // SAFETY: the contract is the caller's.
+        unsafe { self.reduce(reduction).and_then(|()| reduction.copy_result(self, mirrors)) }
+    }
+
     /// Makes copies to and from this host memory fast, if it can, until the result is dropped.
     ///
     /// # Safety
@@ -43,7 +58,7 @@ pub trait Device: Queue {
     }
 
     /// Maps the whole allocation that a device of the same [`Identity::backend`] has exported. It fails
-    /// if this device's kernels could not read that memory.
+    /// if this device's kernels could not read and write that memory.
     fn import(&self, _export: Export) -> Result<Region> {
         Err(error!(System, "{} cannot share memory between processes", self.name()))
     }
@@ -56,6 +71,12 @@ pub struct Identity {
     pub backend: [u8; 8],
     /// Devices of one backend and one process with the same number can use each other's addresses.
     pub address_space: u64,
+}
+
+/// A [`Device::chip`] from a driver's UUID.
+pub fn chip_of(uuid: [u8; 16]) -> u64 {
+    let uuid = u128::from_le_bytes(uuid);
+    ((uuid >> 64) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(uuid as u64)
 }
 
 /// Where an allocation lies.

@@ -9,8 +9,8 @@ mod stream;
 pub mod transport;
 
 pub use data::{DataType, Fold};
-pub use device::{Allocation, Device, Export, Identity, MemoryKind, Region};
+pub use device::{Allocation, Device, Export, Identity, MemoryKind, Region, chip_of};
 pub use error::{Error, ErrorKind, Result};
 pub use partial::{Conversion, Direction, Partial};
 pub use queue::{Mark, Queue, Reduction, Reuse};
-pub use stream::{Hold, Stream};
+pub use stream::{Hold, Neighbours, Stream};

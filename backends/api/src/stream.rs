@@ -4,13 +4,29 @@ use std::sync::Arc;
 
 use crate::{Device, Result};
 
-/// Such as a SYCL queue, an OpenCL command queue or a Level Zero immediate list.
+/// Such as a CUDA stream, a SYCL queue, an OpenCL command queue or a Level Zero immediate list.
 pub trait Stream {
     /// The device that does the work of the calls in this stream.
     fn device(&self) -> Arc<dyn Device>;
 
     /// Makes all later work in the stream wait until the result is dropped. It never blocks.
     fn hold(&self) -> Result<Box<dyn Hold>>;
+
+    /// Like [`hold`](Self::hold), in the way that suits who else is on the chip.
+    fn hold_among(&self, _neighbours: Neighbours) -> Result<Box<dyn Hold>> {
+        self.hold()
+    }
+}
+
+/// The other ranks of a call that are on the same chip.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Neighbours {
+    /// There are none, so a kernel may wait on the chip without keeping a rank from it.
+    None,
+    /// In other processes, which take turns on the chip.
+    Processes,
+    /// In this process, so that to stop one stream may be to stop theirs.
+    Threads,
 }
 
 /// A point at which a [`Stream`] stops. It may outlive the stream, and be dropped on any thread, even
@@ -19,4 +35,16 @@ pub trait Hold: Send + Sync {
     /// Whether all the work before it has finished, with its writes visible to the [`Device`] and to the
     /// host. It never blocks.
     fn is_reached(&self) -> Result<bool>;
+
+    /// False if it only marks the place, as it may among [`Neighbours::Threads`]. Its taker must then
+    /// wait, rather than give the stream more work.
+    fn stops_stream(&self) -> bool {
+        true
+    }
+
+    /// The stream's device again, but working inside the stream. It may be given work only between when
+    /// the hold is reached and when it is dropped.
+    fn worker(&self) -> Option<&(dyn Device + 'static)> {
+        None
+    }
 }

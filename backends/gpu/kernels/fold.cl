@@ -3,6 +3,7 @@
 // A kernel folds up to eight sources. A longer fold is a chain of launches that pass partials along, and
 // a conversion is one link of such a chain. A work-item takes 16 bytes of each source, at any alignment.
 // With F64 defined, only the kernel for doubles is compiled: some chips refuse a module that has one.
+// A file that includes this one gets all of them, and defines the macros up to FINISH in its own way.
 
 #pragma OPENCL FP_CONTRACT OFF
 
@@ -11,6 +12,8 @@ enum { I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32 };
 enum { SUM, PRODUCT, MIN, MAX, AVERAGE, PRE_MUL_SUM, AND, OR, XOR };
 
 typedef global const uchar *Source;
+
+#ifndef INCLUDED
 
 // `bytes` is the length of a buffer of elements. With `resumes` the first source holds partials, and
 // with `suspends` the destination gets partials. The result is divided by `divisor`.
@@ -25,10 +28,14 @@ typedef global const uchar *Source;
 #define SOURCE(i) PICK(i, s0, s1, s2, s3, s4, s5, s6, s7)
 #define SCALE(i) \
     PICK(i, scales.s0, scales.s1, scales.s2, scales.s3, scales.s4, scales.s5, scales.s6, scales.s7)
+#define ITEM get_global_id(0)
+#define FINISH(bits) store(destination + offset, length, bits)
+
+#endif
 
 // Declares which bytes of the elements this work-item takes.
 #define TAKE_SHARE(most) \
-    const uint offset = (uint)get_global_id(0) * (most); \
+    const uint offset = (uint)ITEM * (most); \
     if (offset >= bytes) return; \
     const uint length = bytes - offset < (most) ? bytes - offset : (most)
 
@@ -80,15 +87,15 @@ static void store(global uchar *to, uint length, uint4 bits) {
         } \
         if (divisor > 1) result /= (Float)divisor; \
         const Bits##lanes bits = result != result ? (Bits##lanes)(nan) : as_##Bits##lanes(result); \
-        store(destination + offset, length, as_uint4(bits)); \
+        FINISH(as_uint4(bits)); \
     }
 
-#ifdef F64
-
+#if defined F64 || defined INCLUDED
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 FLOAT_KERNEL(fold_f64, double, ulong, 2, 0x7ff8000000000000)
+#endif
 
-#else
+#ifndef F64
 
 FLOAT_KERNEL(fold_f32, float, uint, 4, 0x7fc00000)
 
@@ -133,7 +140,7 @@ kernel void fold_halves(PARAMETERS) {
         return;
     }
     if (divisor > 1) result /= (float)divisor;
-    store(destination + offset, length, narrow_halves(result, type));
+    FINISH(narrow_halves(result, type));
 }
 
 static bool is_unsigned(uint type) {
@@ -178,7 +185,7 @@ static ulong fraction_of(uint type) {
             const u##Signed##lanes bits = as_u##Signed##lanes(result); \
             result = as_uint4((bits & magnitude) > infinity ? (u##Signed##lanes)(nan) : bits); \
         } \
-        store(destination + offset, length, result); \
+        FINISH(result); \
     }
 
 BITS_KERNEL(fold_8, char, 16)
@@ -196,7 +203,7 @@ static long extend(ulong bits, uint size, bool is_signed) {
 kernel void average_integers(PARAMETERS) {
     const uint size = 1 << type / 2, partial_size = size < 4 ? 4 : 2 * size;
     TAKE_SHARE(size);
-    const size_t partial_offset = get_global_id(0) * partial_size;
+    const size_t partial_offset = ITEM * partial_size;
     long low = 0, high = 0;
     if (resumes) {
         const long2 partial = as_long2(load(s0 + partial_offset, partial_size));
@@ -217,7 +224,7 @@ kernel void average_integers(PARAMETERS) {
     if (is_negative) low = -low, high = -high;
     const ulong top = high + (low >> 32), upper = top / divisor;
     const ulong quotient = (upper << 32) + ((top - upper * divisor) << 32 | (low & 0xffffffff)) / divisor;
-    store(destination + offset, length, as_uint4((ulong2)(is_negative ? -quotient : quotient, 0)));
+    FINISH(as_uint4((ulong2)(is_negative ? -quotient : quotient, 0)));
 }
 
 #endif

@@ -17,7 +17,7 @@ pub struct Bounce {
 
 impl Bounce {
     pub fn new(driver: &dyn Driver, kind: MemoryKind, bytes: usize) -> Result<Self> {
-        Ok(Self { region: driver.allocate(kind, bytes)?, bytes, next: 0 })
+        Ok(Self { region: driver.allocate_own(kind, bytes)?, bytes, next: 0 })
     }
 
     /// Makes room for `slots` of one length, and returns how many of the `wanted` bytes each holds.

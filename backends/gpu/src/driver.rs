@@ -21,6 +21,28 @@ pub trait Driver: Send + Sync {
     /// New memory, with any contents, aligned to at least 128 bytes.
     fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Region>;
 
+    /// Like [`allocate`](Self::allocate), for memory that only the engines use. It may be freed while a
+    /// stream is held.
+    fn allocate_own(&self, kind: MemoryKind, bytes: usize) -> Result<Region> {
+        self.allocate(kind, bytes)
+    }
+
+    /// A number for the hardware, the same in every process, or 0 if it has none.
+    fn chip(&self) -> u64 {
+        0
+    }
+
+    /// How many [`Launch::mirrors`] its kernels take, up to [`Launch::MAX_MIRRORS`].
+    fn max_mirrors(&self) -> usize {
+        0
+    }
+
+    /// Whether its copies can be held up by the application. If so, kernels do all that they can reach, and
+    /// ordinary host memory goes through a pinned bounce.
+    fn avoids_copies(&self) -> bool {
+        false
+    }
+
     /// Makes queues of the library's own, and loads the kernels of `modules`, with correctly rounded
     /// division if [`arithmetic`](Self::arithmetic) claims it.
     fn start(&self, modules: &[Module]) -> Result<Box<dyn Engines>>;
@@ -114,10 +136,17 @@ pub struct Launch<'a> {
     pub kernel: usize,
     /// All of its arguments, in order.
     pub arguments: &'a [Argument<'a>],
+    /// Device memory that gets what the destination gets.
+    pub mirrors: &'a [*mut u8],
     /// How many groups, at least one.
     pub groups: usize,
     /// The work-items in each. It is the same in every launch.
     pub group_size: usize,
+}
+
+impl Launch<'_> {
+    /// The most that any driver is given.
+    pub const MAX_MIRRORS: usize = 7;
 }
 
 /// An argument of a kernel.

@@ -8,9 +8,10 @@ use oxccl_backend::{
     Result, Reuse, error,
 };
 
-use crate::job::{Job, Operand};
+use crate::job::{Job, Mirrors, Operand};
+use crate::kernels;
 use crate::schedule::Scheduler;
-use crate::{Arithmetic, Driver};
+use crate::{Arithmetic, Driver, Place};
 
 /// A [`Device`] on any [`Driver`]. Work that it could not start at once moves on when a mark is polled.
 ///
@@ -103,12 +104,8 @@ impl Queue for Gpu {
     }
 
     unsafe fn reduce(&self, reduction: &Reduction<'_>) -> Result<()> {
-        let sources = reduction.sources.len();
-        if !(1..=Job::MAX_SOURCES).contains(&sources) {
-            return Err(error!(Internal, "a device folds 1 to {} sources, not {sources}", Job::MAX_SOURCES));
-        }
-        // SAFETY: the caller vouches for the buffers.
-        unsafe { self.give(reduction.count, &|list| Job::reduce(&*self.driver, reduction, list)) }
+        // SAFETY: the contract is the caller's.
+        unsafe { self.reduce_to_many(reduction, &[]) }
     }
 
     unsafe fn convert(&self, conversion: &Conversion) -> Result<()> {
@@ -147,6 +144,26 @@ impl Device for Gpu {
 
     fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Region> {
         self.driver.allocate(kind, bytes)
+    }
+
+    fn chip(&self) -> u64 {
+        self.driver.chip()
+    }
+
+    unsafe fn reduce_to_many(&self, reduction: &Reduction<'_>, mirrors: &[*mut u8]) -> Result<()> {
+        let sources = reduction.sources.len();
+        if !(1..=Job::MAX_SOURCES).contains(&sources) {
+            return Err(error!(Internal, "a device folds 1 to {} sources, not {sources}", Job::MAX_SOURCES));
+        }
+        let is_on_device = |&&address: &&*mut u8| self.driver.place_of(address) == Place::Device;
+        let candidates = mirrors.iter().take(self.driver.max_mirrors()).take_while(is_on_device).count();
+        let can_fuse = candidates > 0
+            && is_on_device(&&reduction.destination)
+            && kernels::are_exact(self.arithmetic, reduction.data_type, reduction.fold);
+        let (fused, copied) = mirrors.split_at(if can_fuse { candidates } else { 0 });
+        let job = |list| Job { mirrors: Mirrors::new(fused), ..Job::reduce(&*self.driver, reduction, list) };
+        // SAFETY: the caller vouches for the buffers.
+        unsafe { self.give(reduction.count, &job).and_then(|()| reduction.copy_result(self, copied)) }
     }
 
     unsafe fn pin(&self, address: *mut u8, bytes: usize) -> Option<Region> {

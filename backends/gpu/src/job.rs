@@ -2,7 +2,7 @@
 
 use oxccl_backend::{Conversion, DataType, Direction, Fold, Partial, Reduction};
 
-use crate::{Driver, Place};
+use crate::{Driver, Launch, Place};
 
 /// A buffer of a job.
 #[derive(Clone, Copy, Debug)]
@@ -17,6 +17,25 @@ pub struct Operand {
 impl Operand {
     fn new(driver: &dyn Driver, address: *const u8, growth: usize, scale: u64) -> Self {
         Self { address: address.cast_mut(), place: driver.place_of(address), growth, scale }
+    }
+}
+
+/// Further destinations of a fold, which kernels reach.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Mirrors {
+    addresses: [*mut u8; Launch::MAX_MIRRORS],
+    count: usize,
+}
+
+impl Mirrors {
+    pub fn new(addresses: &[*mut u8]) -> Self {
+        let mut mirrors = Self { count: addresses.len(), ..Self::default() };
+        mirrors.addresses[..addresses.len()].copy_from_slice(addresses);
+        mirrors
+    }
+
+    pub fn addresses(&self) -> &[*mut u8] {
+        &self.addresses[..self.count]
     }
 }
 
@@ -35,6 +54,7 @@ pub struct Job {
     pub fold: Fold,
     pub sources: Vec<Operand>,
     pub destination: Operand,
+    pub mirrors: Mirrors,
     pub count: usize,
 }
 
@@ -52,7 +72,15 @@ impl Job {
         list.push(Operand::new(driver, source, 1, 0));
         let destination = Operand::new(driver, destination, 1, 0);
         let (data_type, fold) = (DataType::U8, Fold::Sum);
-        Self { task: Task::Copy, data_type, fold, sources: list, destination, count: bytes }
+        Self {
+            task: Task::Copy,
+            data_type,
+            fold,
+            sources: list,
+            destination,
+            mirrors: Mirrors::default(),
+            count: bytes,
+        }
     }
 
     pub fn reduce(driver: &dyn Driver, reduction: &Reduction<'_>, mut list: Vec<Operand>) -> Self {
@@ -62,7 +90,15 @@ impl Job {
             list.push(Operand::new(driver, source, 1, scale));
         }
         let destination = Operand::new(driver, destination, 1, 0);
-        Self { task: Task::Reduce, data_type, fold, sources: list, destination, count }
+        Self {
+            task: Task::Reduce,
+            data_type,
+            fold,
+            sources: list,
+            destination,
+            mirrors: Mirrors::default(),
+            count,
+        }
     }
 
     pub fn convert(driver: &dyn Driver, conversion: &Conversion, mut list: Vec<Operand>) -> Self {
@@ -74,7 +110,15 @@ impl Job {
         };
         list.push(Operand::new(driver, source, from, scale));
         let destination = Operand::new(driver, destination, to, 0);
-        Self { task: Task::Convert(direction), data_type, fold, sources: list, destination, count }
+        Self {
+            task: Task::Convert(direction),
+            data_type,
+            fold,
+            sources: list,
+            destination,
+            mirrors: Mirrors::default(),
+            count,
+        }
     }
 
     pub fn operands(&self) -> impl Iterator<Item = &Operand> {
@@ -91,6 +135,7 @@ impl Job {
         for operand in self.sources.iter_mut().chain([&mut self.destination]) {
             operand.address = operand.address.wrapping_add(bytes * operand.growth);
         }
+        self.mirrors.addresses = self.mirrors.addresses.map(|address| address.wrapping_add(bytes));
         self.count -= bytes / self.data_type.size();
     }
 }

@@ -5,6 +5,7 @@ use std::ffi::CStr;
 use bytemuck::bytes_of;
 use oxccl_backend::{DataType, Fold};
 
+use crate::job::Mirrors;
 use crate::{Argument, Arithmetic, Launch};
 
 /// Kernels that are compiled together, in each form that a driver may want.
@@ -81,6 +82,7 @@ pub struct Pass {
     pub scales: [u64; Self::MAX_SOURCES],
     pub source_count: usize,
     pub destination: *mut u8,
+    pub mirrors: Mirrors,
     pub count: usize,
     pub divisor: usize,
     /// The first source holds partials.
@@ -127,6 +129,12 @@ impl Pass {
         for (argument, scalar) in arguments[Self::MAX_SOURCES + 2..].iter_mut().zip(&scalars) {
             *argument = Argument::Value(bytes_of(scalar));
         }
-        submit(Launch { kernel, arguments: &arguments, groups: items.div_ceil(group_size), group_size })
+        submit(Launch {
+            kernel,
+            arguments: &arguments,
+            mirrors: self.mirrors.addresses(),
+            groups: items.div_ceil(group_size),
+            group_size,
+        })
     }
 }

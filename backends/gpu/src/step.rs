@@ -119,7 +119,10 @@ impl Footprint {
                 let bytes = pass.count * pass.data_type.size();
                 let growth = Partial::of(pass.data_type, pass.fold).growth;
                 let length = |holds_partials| if holds_partials { bytes * growth } else { bytes };
-                let write = range(pass.destination, length(pass.suspends));
+                // With mirrors, it counts as writing everything.
+                let is_mirrored = !pass.mirrors.addresses().is_empty();
+                let write =
+                    if is_mirrored { 0..usize::MAX } else { range(pass.destination, length(pass.suspends)) };
                 let mut footprint = Self::new(&pass.sources[..pass.source_count], bytes, write);
                 footprint.reads[0] = range(pass.sources[0], length(pass.resumes));
                 footprint

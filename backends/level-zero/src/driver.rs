@@ -21,6 +21,10 @@ impl Driver for LevelZero {
         Identity { backend: *b"ze\0\0\0\0\0\0", address_space: self.0.number }
     }
 
+    fn chip(&self) -> u64 {
+        oxccl_backend::chip_of(self.0.uuid)
+    }
+
     fn arithmetic(&self) -> Arithmetic {
         self.0.arithmetic
     }

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use std::ptr;
 use std::sync::Arc;
 
-use oxccl_backend::{Hold, Result, error};
+use oxccl_backend::{Hold, Neighbours, Result, error};
 
 use crate::Device;
 use crate::call::{Handle, lock};
@@ -93,12 +93,21 @@ impl oxccl_backend::Stream for Stream {
     }
 
     fn hold(&self) -> Result<Box<dyn Hold>> {
+        self.hold_among(Neighbours::Processes)
+    }
+
+    fn hold_among(&self, neighbours: Neighbours) -> Result<Box<dyn Hold>> {
         let context = &self.device.context;
         let mut supplies = lock(&context.supplies);
         supplies.collect();
         let (reached, passed) = (supplies.take_event()?, supplies.take_event()?);
         drop(supplies);
         let gate = Gate::close(context)?;
+        // The queues of a process that have the same engine share a ring.
+        let stops_stream = neighbours != Neighbours::Threads;
+        if !stops_stream {
+            gate.open();
+        }
 
         // A barrier that has events to wait for does not wait for earlier commands, so it takes two. If one
         // fails, the events may be in use, and are not used again.
@@ -109,7 +118,7 @@ impl oxccl_backend::Stream for Stream {
                 call!(zeCommandListAppendBarrier(list, passed.raw(), 1, &mut gate.event.raw()))
             })?
         };
-        Ok(Box::new(Barriers { reached, passed, list, own: self.own.clone(), gate }))
+        Ok(Box::new(Barriers { reached, passed, list, own: self.own.clone(), gate, stops_stream }))
     }
 }
 
@@ -120,11 +129,16 @@ struct Barriers {
     list: Option<List>,
     own: Option<Arc<OwnLane>>,
     gate: Gate,
+    stops_stream: bool,
 }
 
 impl Hold for Barriers {
     fn is_reached(&self) -> Result<bool> {
         self.gate.context.has_fired(self.reached)
+    }
+
+    fn stops_stream(&self) -> bool {
+        self.stops_stream
     }
 }
 

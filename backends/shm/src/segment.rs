@@ -24,6 +24,8 @@ struct Desk {
     blame: Counter,
     /// The name of its process's keeper.
     keeper: Counter,
+    /// The chip of its last stream.
+    chip: Counter,
     report: Report,
     notice: Notice,
 }
@@ -135,6 +137,24 @@ impl Segment {
 
     pub(crate) fn set_keeper(&self, name: u64) {
         self.own_desk().keeper.set(name);
+    }
+
+    /// Whether `rank` is in this process.
+    pub fn shares_process_with(&self, rank: usize) -> bool {
+        self.desk(rank).keeper.get() == self.own_desk().keeper.get()
+    }
+
+    /// What `rank` last gave to [`set_chip`](Self::set_chip), or 0.
+    pub fn chip(&self, rank: usize) -> u64 {
+        self.desk(rank).chip.get()
+    }
+
+    /// Says which device this rank uses.
+    pub fn set_chip(&self, chip: u64) {
+        // A store would take the line from those who read it.
+        if self.own_desk().chip.get() != chip {
+            self.own_desk().chip.set(chip);
+        }
     }
 
     /// Why `rank` is gone, if it is.

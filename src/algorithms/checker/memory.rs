@@ -93,7 +93,7 @@ impl Region {
     }
 }
 
-/// By actor, then by area. Only its owner writes an area, so two writes never race.
+/// By actor, then by area.
 pub struct Memory(Vec<Vec<Region>>);
 
 impl Memory {
@@ -126,9 +126,14 @@ impl Memory {
         }
     }
 
-    /// Stores `run`, which must come after every read of what it replaces.
+    /// Stores `run` in the actor's own memory.
     pub fn write(&mut self, at: Address, run: Run, clock: &Clock) -> Verdict {
         require!(at.owner == clock.now().actor, ForeignWrite, "{at:?} is a peer's");
+        self.write_anywhere(at, run, clock)
+    }
+
+    /// Stores `run`, which must come after every read and write of what it replaces.
+    pub fn write_anywhere(&mut self, at: Address, run: Run, clock: &Clock) -> Verdict {
         if run.bytes == 0 {
             return Ok(());
         }
@@ -139,6 +144,8 @@ impl Memory {
             require!(is_apart, Race, "{at:?} may be overwritten while actor {actor} reads {read:?}");
         }
         let replaced = region.cut(range.start)..region.cut(range.end);
+        let is_last = region.extents[replaced.clone()].iter().all(|extent| clock.follows(extent.written));
+        require!(is_last, Race, "{at:?} may be written by two actors at once");
         region.extents.splice(replaced, [Extent { range, content: run.content, written: clock.now() }]);
         Ok(())
     }

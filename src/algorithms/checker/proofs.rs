@@ -53,11 +53,12 @@ fn every_route_on_1_to_5_and_17_ranks() {
         let kinds = [&Kind::COLLECTIVES[..], &[Kind::Send]].concat();
         let (sends, collectives): (Vec<_>, Vec<_>) = catalogue::subjects(&kinds, size, Layout::MIN_SLOT, rng)
             .into_iter()
+            .filter(|subject| subject.route == Route::Staged)
             .partition(|subject| subject.kind == Kind::Send);
         for subjects in [sends, collectives] {
             let mut cases = Vec::new();
             for subject in &subjects {
-                for route in [Route::Staged, Route::Bulk, Route::Lent, Route::Mapped] {
+                for route in [Route::Staged, Route::Bulk, Route::Lent, Route::Mapped, Route::Delegated] {
                     let subject = Case { route, root: rng.usize(..size), ..subject.clone() };
                     let counts = [subject.borders(catalogue::LONG), vec![17, 1000, 300_001]].concat();
                     for (count, in_place) in

@@ -132,10 +132,11 @@ fn take_route(case: &Case, task: &mut Task) {
         Route::Bulk => task.kind.is_collective(),
         Route::Lent => task.gains_if_all_lend() && !task.any_in_place,
         Route::Mapped => task.can_be_mapped(),
+        Route::Delegated => task.can_be_delegated(),
     };
     if can_take {
         task.route = case.route;
-        task.may_lend |= matches!(case.route, Route::Lent | Route::Mapped);
+        task.may_lend |= case.route == Route::Lent || case.route.is_mapped();
     }
 }
 

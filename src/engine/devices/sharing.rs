@@ -80,6 +80,7 @@ struct Imported {
 
 pub(crate) struct Sharing {
     is_allowed: bool,
+    delegates: bool,
     edition: u64,
     exports: Vec<Exported>,
     imports: Vec<Imported>,
@@ -93,6 +94,7 @@ impl Sharing {
     pub fn new(keeper: Arc<Keeper>, settings: &Settings) -> Self {
         Self {
             is_allowed: settings.device_mapping,
+            delegates: settings.device_sharing != Some(false),
             edition: 0,
             exports: Vec::new(),
             imports: Vec::new(),
@@ -103,6 +105,11 @@ impl Sharing {
     /// Whether this rank lends and borrows at all.
     pub fn is_allowed(&self) -> bool {
         self.is_allowed
+    }
+
+    /// Whether one rank may work for all that are on its chip.
+    pub fn delegates(&self) -> bool {
+        self.delegates
     }
 
     pub fn list(&mut self, device: &dyn Device, buffer: Span) -> Listed {
@@ -192,7 +199,10 @@ impl Sharing {
         };
         Ok(region.map(|region| Borrowed {
             address: region.address().wrapping_add(listing.offset as usize),
-            is_unprotected: false,
+            // Within a process, a driver may just hand out the same address.
+            is_unprotected: region.address().wrapping_add(listing.offset as usize).addr() as u64
+                == listing.address
+                && listing.process == self.keeper.name(),
             _import: Some(region),
         }))
     }

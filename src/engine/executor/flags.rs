@@ -3,6 +3,7 @@
 use std::hint;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
 
 use oxccl_backend::{Fold, Result};
 use oxccl_shm::{Ring, Segment, Stamp, Tier};
@@ -125,8 +126,23 @@ impl Mailboxes {
         self.mappings[rank & self.index_mask] = addresses;
     }
 
-    pub fn output_of(&self, rank: usize) -> *mut u8 {
-        self.mappings[rank][1]
+    /// The input and the output of a peer. One that it does not have is null.
+    pub fn mapping_of(&self, rank: usize) -> [*mut u8; 2] {
+        self.mappings[rank]
+    }
+
+    /// Either this sees the error, or whoever has seen the error sees the message.
+    pub fn seize(&self, message: usize, stamp: Stamp) -> Result<()> {
+        self.signal(message, stamp);
+        fence(Ordering::SeqCst);
+        self.segment.check()
+    }
+
+    /// After an error: whether `rank` has [seized](Self::seize) the buffers with `message`.
+    pub fn has_seized(&self, rank: usize, message: usize) -> bool {
+        fence(Ordering::SeqCst);
+        let number = self.base + message as u64;
+        self.peers[rank].ring.header(number).holds(number)
     }
 
     /// Answers the listing that opened call number `call` of this lane.
@@ -147,8 +163,8 @@ impl Mailboxes {
         }
     }
 
-    /// Whether a peer, by its index, may still read what this rank has lent in a plan of `messages`.
-    pub fn may_still_read(&self, index: usize, messages: usize) -> bool {
+    /// Whether a peer, by its index, may still use what this rank has lent in a plan of `messages`.
+    pub fn may_still_use(&self, index: usize, messages: usize) -> bool {
         let ring = self.peers[index].ring;
         index != self.own_index
             && ring.released().get() < self.base + messages as u64

@@ -2,6 +2,7 @@
 //!
 //! The library is built for size, so what lies on the way of a small call is inlined by hand.
 
+mod delegated;
 mod flags;
 mod routed;
 mod traced;
@@ -50,6 +51,7 @@ pub(super) struct Executor {
     /// While tracing: the next step has had to wait.
     was_blocked: bool,
     sources: Vec<*const u8>,
+    destinations: Vec<*mut u8>,
 }
 
 // SAFETY: the pointers are to shared mappings and to a call's buffers, which any thread may use.
@@ -68,6 +70,7 @@ impl Executor {
             deferred: VecDeque::new(),
             was_blocked: false,
             sources: vec![ptr::null(); channel.ranks(segment).len()],
+            destinations: Vec::new(),
         }
     }
 
@@ -113,7 +116,7 @@ impl Executor {
                         self.defer(Deferred::Flag(step.clone()), device, context).map(|()| true)?
                     }
                 },
-                _ => self.run_routed(step, operands, call, context)?,
+                _ => self.run_rare(step, operands, call, context)?,
             };
             if !is_done {
                 break;
@@ -121,6 +124,25 @@ impl Executor {
             done += 1;
         }
         Ok(done)
+    }
+
+    /// The steps that no call on the memory of one host has.
+    #[inline(never)]
+    fn run_rare(
+        &mut self,
+        step: &Step,
+        operands: &[Place],
+        call: &Call,
+        context: &mut Context,
+    ) -> Result<bool> {
+        match *step {
+            Step::Seize(message) => self.mailboxes.seize(message, self.stamp)?,
+            Step::Deliver { ref senders, origin, ref receivers, offset, bytes } => {
+                self.deliver((senders, origin), (receivers, offset), bytes, call, context)?
+            }
+            _ => return self.run_routed(step, operands, call, context),
+        }
+        Ok(true)
     }
 
     /// The rank that the last wait was for.
@@ -233,7 +255,7 @@ impl Executor {
             Place::Offer { rank, origin, .. } if let Lent::Mapped(start) = self.mailboxes.lent(rank) => {
                 start.wrapping_add(origin)
             }
-            Place::Result { rank, offset } => self.mailboxes.output_of(rank).wrapping_add(offset),
+            Place::Result { rank, offset } => self.mailboxes.mapping_of(rank)[1].wrapping_add(offset),
             Place::Message { rank, message, offset } | Place::Offer { rank, message, offset, .. } => {
                 self.mailboxes.payload(rank, message).wrapping_add(offset)
             }

@@ -13,7 +13,6 @@ use crate::engine::{Channel, Context, health};
 type Seal = [u64; 2];
 
 impl Executor {
-    #[inline(never)]
     pub(super) fn run_routed(
         &mut self,
         step: &Step,

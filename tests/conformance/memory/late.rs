@@ -8,8 +8,8 @@ use std::sync::{Arc, LazyLock, Mutex, RwLock};
 
 use oxccl::Result;
 use oxccl::backend::{
-    Allocation, Conversion, Device, Export, Hold, Identity, Mark, MemoryKind, Queue, Reduction, Region,
-    Reuse, Stream, error,
+    Allocation, Conversion, Device, Export, Hold, Identity, Mark, MemoryKind, Neighbours, Queue, Reduction,
+    Region, Reuse, Stream, error,
 };
 use oxccl_shm::Mapping;
 use rustix::fs::{self, MemfdFlags};
@@ -73,13 +73,20 @@ pub struct LateDevice {
     pub queue: LateQueue,
     pub tally: Arc<Tally>,
     pub identity: Identity,
-    sharing: Sharing,
+    pub chip: u64,
+    pub sharing: Sharing,
 }
 
 impl LateDevice {
     pub fn new(sharing: Sharing) -> Self {
         let identity = Identity { backend: *b"late\0\0\0\0", address_space: 0 };
-        Self { queue: LateQueue::new(seeded(std::process::id())), tally: Arc::default(), identity, sharing }
+        Self {
+            queue: LateQueue::new(seeded(std::process::id())),
+            tally: Arc::default(),
+            identity,
+            chip: 0,
+            sharing,
+        }
     }
 
     fn count_uploads(&self, sources: &[*const u8]) {
@@ -122,6 +129,10 @@ impl Device for LateDevice {
 
     fn identity(&self) -> Identity {
         self.identity
+    }
+
+    fn chip(&self) -> u64 {
+        self.chip
     }
 
     fn is_host_memory(&self, address: *const u8) -> bool {
@@ -194,6 +205,26 @@ impl Stream for LateStream {
         self.holds.lock().unwrap().insert(number);
         Ok(Box::new(LateHold(Arc::clone(&self.holds), number)))
     }
+
+    fn hold_among(&self, neighbours: Neighbours) -> Result<Box<dyn Hold>> {
+        if neighbours != Neighbours::Threads || self.device.chip() == 0 {
+            return self.hold();
+        }
+        Ok(Box::new(LateMark(Arc::clone(&self.holds), self.taken.fetch_add(1, Ordering::Relaxed))))
+    }
+}
+
+/// A place at which the stream does not stop.
+struct LateMark(Arc<Mutex<BTreeSet<u64>>>, u64);
+
+impl Hold for LateMark {
+    fn is_reached(&self) -> Result<bool> {
+        Ok(self.0.lock().unwrap().first().is_none_or(|&first| first > self.1))
+    }
+
+    fn stops_stream(&self) -> bool {
+        false
+    }
 }
 
 impl Hold for LateHold {
@@ -216,6 +247,13 @@ pub fn late(bytes: usize) -> Box<dyn Memory> {
 /// Memory that processes can share, on one device for all threads.
 pub fn late_and_mappable(bytes: usize) -> Box<dyn Memory> {
     static DEVICE: LazyLock<Arc<LateDevice>> = LazyLock::new(|| Arc::new(LateDevice::new(Sharing::Full)));
+    LateMemory::on(DEVICE.clone(), bytes)
+}
+
+/// Likewise, where all ranks say that they are on one chip.
+pub fn late_on_one_chip(bytes: usize) -> Box<dyn Memory> {
+    static DEVICE: LazyLock<Arc<LateDevice>> =
+        LazyLock::new(|| Arc::new(LateDevice { chip: 1, ..LateDevice::new(Sharing::Full) }));
     LateMemory::on(DEVICE.clone(), bytes)
 }
 

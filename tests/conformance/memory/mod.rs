@@ -13,7 +13,7 @@ use oxccl::SharedBuffer;
 use oxccl::backend::{Device, Stream};
 
 pub use arena::{Arena, Buffer};
-pub use late::{LateDevice, LateStream, Sharing, late, late_and_mappable};
+pub use late::{LateDevice, LateStream, Sharing, late, late_and_mappable, late_on_one_chip};
 pub use late_queue::LateQueue;
 #[allow(unused_imports, reason = "a build may have no backend for devices")]
 pub use on_device::on_device;
@@ -63,6 +63,9 @@ pub trait Memory {
     fn stream(&self) -> Option<Box<dyn Stream>> {
         None
     }
+
+    /// What an application might do to wait for the whole device, while calls are pending.
+    fn synchronise(&self) {}
 
     /// Whether to register it as a window.
     fn is_window(&self) -> bool {

@@ -47,6 +47,7 @@ fn regions(gpu: &Gpu, pieces: usize) -> [Region; 2] {
 fn work_seems_to_run_in_order() {
     for seed in 0..12 {
         let (driver, gpu) = gpu(seed);
+        driver.state().avoids_copies = seed % 3 == 0;
         contract::work_seems_to_run_in_order(&gpu, seed);
         drop(gpu);
         assert_eq!(driver.state().live_events, []);

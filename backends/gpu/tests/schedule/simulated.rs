@@ -28,6 +28,7 @@ pub struct State {
     /// Nothing runs until it is drained.
     pub is_stalled: bool,
     pub has_failed: bool,
+    pub avoids_copies: bool,
     pub allocated_bytes: usize,
     pub live_events: Vec<Event>,
     submitted: usize,
@@ -86,6 +87,10 @@ impl Driver for Simulated {
         Arithmetic::NONE
     }
 
+    fn avoids_copies(&self) -> bool {
+        self.state().avoids_copies
+    }
+
     fn place_of(&self, address: *const u8) -> Place {
         let state = self.state();
         state
@@ -128,6 +133,11 @@ impl Engines for Simulated {
     }
 
     unsafe fn submit(&mut self, engine: Engine, command: Command<'_>, after: &[Event]) -> Result<Event> {
+        if let (Command::Copy { source, destination, .. }, true) = (command, self.avoids_copies()) {
+            // What is left is the way to the host for floats, which this device cannot add.
+            let ends = [self.place_of(source), self.place_of(destination)];
+            assert!(ends.contains(&Place::Elsewhere) || ends.contains(&Place::Pinned), "{ends:?}");
+        }
         let (sources, destination, bytes) = match command {
             Command::Copy { source, destination, bytes }
                 if self.place_of(source) != Place::Device && self.place_of(destination) != Place::Device =>

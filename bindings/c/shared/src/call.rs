@@ -48,9 +48,14 @@ pub fn submit(
         }
         Ok((arguments, buffers, None)) => return comm.core.run(shape(arguments), buffers),
         Ok((arguments, buffers, Some(named))) => {
-            let _order = comm.keep_order();
-            match Turn::take(&*named.stream) {
-                Ok(turn) => return comm.core.enqueue(&turn, shape(arguments), buffers),
+            let order = comm.keep_order();
+            match Turn::take(&*named.stream, &[&comm.core]) {
+                Ok(turn) => {
+                    let outcome = comm.core.enqueue(&turn, shape(arguments), buffers);
+                    // Before the turn, since to drop that can wait for the call.
+                    drop(order);
+                    return outcome;
+                }
                 Err(error) => error,
             }
         }

@@ -5,7 +5,7 @@ use std::mem::{self, ManuallyDrop};
 use std::{panic, thread};
 
 use oxccl::backend::{Stream, error};
-use oxccl::{Batch, Error, Op, Operation, RawBuffers, Result, Turn};
+use oxccl::{Batch, Communicator, Error, Op, Operation, RawBuffers, Result, Turn};
 
 use crate::call::{Arguments, Named, Shape, bare};
 use crate::comm::{COMMS, Comm};
@@ -169,20 +169,27 @@ enum Streams {
     Unattended,
 }
 
+#[derive(Default)]
+struct Kept {
+    /// By the identity of the stream.
+    turns: Vec<(usize, Result<Turn>)>,
+    streams: Vec<Box<dyn Stream + Send>>,
+}
+
 /// Gives all the calls of a stream one turn, so that none waits for another.
 ///
-/// The streams go to `kept`, which must outlive the start of the calls: if a program has let go of a SYCL
-/// queue, dropping the last copy waits for all that is in it.
-fn take_turns(steps: Vec<Step>, kept: &mut Vec<Box<dyn Stream + Send>>) -> impl Iterator<Item = Step> {
-    let mut turns: Vec<(usize, Result<Turn>)> = Vec::new();
+/// `kept` must outlive the start of the calls. To drop a turn can wait for its calls, and if a program has let
+/// go of a SYCL queue, dropping the last copy waits for all that is in it.
+fn take_turns(steps: Vec<Step>, comms: &[&Communicator], kept: &mut Kept) -> impl Iterator<Item = Step> {
+    let Kept { turns, streams } = kept;
     steps.into_iter().map(move |mut step| {
         let Step::Call(_, call, _) = &mut step else { return step };
         let Some(Named { identity, stream }) = call.stream.take() else { return step };
         let index = turns.iter().position(|&(known, _)| known == identity).unwrap_or_else(|| {
-            turns.push((identity, Turn::take(&*stream)));
+            turns.push((identity, Turn::take(&*stream, comms)));
             turns.len() - 1
         });
-        kept.push(stream);
+        streams.push(stream);
         match (step, turns[index].1.clone()) {
             (Step::Call(comm, call, buffers), Ok(turn)) => {
                 Step::Call(comm, Deferred { turn: Some(turn), ..call }, buffers)
@@ -198,8 +205,8 @@ fn take_turns(steps: Vec<Step>, kept: &mut Vec<Box<dyn Stream + Send>>) -> impl 
 /// Starts the calls, and finishes the set-up. This thread may hold several ranks that wait for each
 /// other, so a communicator that has set-up to do gets a thread, as does each init.
 fn start(steps: Vec<Step>, streams: Streams) -> Started {
-    // The streams are dropped after the locks, since that can wait for them.
-    let (mut lanes, mut kept) = (Vec::<Vec<Step>>::new(), Vec::new());
+    // What is kept is dropped after the locks, since that can wait for the calls.
+    let (mut lanes, mut kept) = (Vec::<Vec<Step>>::new(), Kept::default());
     // All threads lock them in the order of their handles.
     let mut in_streams: Vec<Ref<Comm>> = Vec::new();
     for comm in steps.iter().filter(|step| step.has_stream()).filter_map(|step| COMMS.try_get(step.comm()?)) {
@@ -208,7 +215,8 @@ fn start(steps: Vec<Step>, streams: Streams) -> Started {
         }
     }
     let _orders: Vec<_> = in_streams.iter().map(|comm| comm.keep_order()).collect();
-    for step in take_turns(steps, &mut kept) {
+    let comms: Vec<_> = in_streams.iter().map(|comm| &comm.core).collect();
+    for step in take_turns(steps, &comms, &mut kept) {
         match lanes.iter_mut().find(|lane| step.comm().is_some() && lane[0].comm() == step.comm()) {
             Some(lane) => lane.push(step),
             None => lanes.push(vec![step]),

@@ -1,0 +1,95 @@
+//! The two words through which a stream says that it has arrived, and the host lets it go.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::{mem, slice};
+
+use oxccl_backend::{MemoryKind, Result};
+
+use crate::call::{lock, number_of};
+use crate::chip::Chip;
+use crate::desk::{has_reached, publish};
+use crate::memory::allocate_for_good;
+use crate::sys::{CUstream, CUstreamBatchMemOpParams as Operation, CUstreamBatchMemOpType as OperationType};
+
+const FLAGS_A_BATCH: usize = 512;
+
+/// The kernels' `Gate`. Each word is the generation that last did so.
+#[repr(C, align(128))]
+struct Flags {
+    arrived: AtomicU32,
+    spacer: [u32; 15],
+    released: AtomicU32,
+}
+
+/// Flags that have been released, oldest first. They serve again once their stream has arrived. If it has
+/// not passed them by then, it passes at any later generation.
+#[derive(Default)]
+pub struct Gates(Mutex<VecDeque<&'static Flags>>);
+
+/// It opens when it is dropped.
+pub struct Gate {
+    flags: &'static Flags,
+    pub generation: u32,
+    pub chip: &'static Chip,
+}
+
+impl Gate {
+    pub fn close(chip: &'static Chip) -> Result<Self> {
+        let mut spare = lock(&chip.gates.0);
+        loop {
+            let is_free =
+                |flags: &&Flags| has_reached(&flags.arrived, flags.released.load(Ordering::Relaxed));
+            if let Some(flags) = spare.iter().position(is_free).and_then(|index| spare.remove(index)) {
+                let generation = flags.released.load(Ordering::Relaxed).wrapping_add(1);
+                return Ok(Self { flags, generation, chip });
+            }
+            let batch = allocate_for_good(chip, MemoryKind::Host, FLAGS_A_BATCH * size_of::<Flags>())?;
+            // SAFETY: the memory is zeroed, aligned and never freed.
+            spare.extend(unsafe { slice::from_raw_parts(batch.cast::<Flags>(), FLAGS_A_BATCH) });
+        }
+    }
+
+    pub fn address(&self) -> u64 {
+        number_of(self.flags)
+    }
+
+    pub fn has_arrived(&self) -> bool {
+        has_reached(&self.flags.arrived, self.generation)
+    }
+
+    /// Frees the flags of a gate that no stream has been given.
+    pub fn withdraw(&self) {
+        self.flags.arrived.store(self.generation, Ordering::Relaxed);
+    }
+
+    /// Has `stream` say when it arrives, and if it `stops` then wait. The GPU needs no kernel for that, and so
+    /// does not turn to this process.
+    ///
+    /// # Safety
+    /// The stream is alive, and its context is current.
+    pub unsafe fn put_in(&self, stream: CUstream, stops: bool) -> Result<()> {
+        // SAFETY: zeros are the default flags, and the two kinds of operation are laid out alike.
+        unsafe {
+            let operation = |kind, word: &AtomicU32| {
+                let mut operation: Operation = mem::zeroed();
+                (operation.waitValue.operation, operation.waitValue.address) = (kind, number_of(word));
+                operation.waitValue.__bindgen_anon_1.value = self.generation;
+                operation
+            };
+            let mut operations = [
+                operation(OperationType::CU_STREAM_MEM_OP_WRITE_VALUE_32, &self.flags.arrived),
+                operation(OperationType::CU_STREAM_MEM_OP_WAIT_VALUE_32, &self.flags.released),
+            ];
+            call!(cuStreamBatchMemOp_v2(stream, 1 + u32::from(stops), operations.as_mut_ptr(), 0))
+        }
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        publish(&self.flags.released, self.generation);
+        lock(&self.chip.gates.0).push_back(self.flags);
+    }
+}

@@ -1,0 +1,184 @@
+//! What an application may do while a call is in its stream, whether the GPU is shared or not.
+
+use std::thread;
+use std::time::Duration;
+
+use oxccl::backend::{MemoryKind, Stream as _};
+use oxccl::cuda::{Device, Stream};
+use oxccl::{Communicator, DataType, DeviceBuffer, ErrorKind, Op, Operation, RawBuffers, Result, Turn};
+
+use super::application::{self, Kernel, PAGE};
+use super::{OnGpu, gpu};
+use crate::memory::Memory;
+use crate::support::Job;
+
+/// Two ranks, which work in the library's own context and then in workers.
+fn jobs() -> impl Iterator<Item = Job> {
+    let job = |sharing| Job::new(2).env("OXCCL_DEVICE_SHARING", sharing).env("OXCCL_TIMEOUT", "20s");
+    ["auto", "off"].into_iter().map(move |sharing| job(sharing).env("CUDA_DEVICE_MAX_CONNECTIONS", "1"))
+}
+
+fn sum(comm: &Communicator, stream: &Stream, address: *mut u8, count: usize) -> Result<()> {
+    // SAFETY: no test frees a buffer before its stream has passed the call.
+    let buffers = unsafe { RawBuffers::new(address, address, count, DataType::U32) };
+    comm.enqueue(&Turn::take(stream, &[comm])?, Operation::AllReduce { op: Op::Sum }, buffers)
+}
+
+/// Each of these waits inside the driver, and keeps other threads out of its context.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn the_application_waits_in_the_driver_for_a_call_that_has_yet_to_map_its_buffers() {
+    for job in jobs() {
+        job.run(|rank| {
+            let (comm, stream, kernel) = (rank.join(), Stream::new(&gpu()).unwrap(), Kernel::load());
+            for round in 0..10 {
+                let buffer = OnGpu::of_kind(MemoryKind::Device, 8).address;
+                let garbage =
+                    [MemoryKind::Device, MemoryKind::Host].map(|kind| gpu().shared().allocate(kind, PAGE));
+                let [on_device, on_host] = garbage.map(Result::unwrap);
+                if rank.index == round % 2 {
+                    thread::sleep(Duration::from_millis(30));
+                }
+                kernel.set(&stream, buffer, round as u32);
+                sum(&comm, &stream, buffer, 1).unwrap();
+                match round / 2 {
+                    0 => drop(on_device),
+                    1 => drop(on_host),
+                    2 => Kernel::load().set(&stream, buffer.wrapping_add(4), 0),
+                    3 => (0..3000).for_each(|_| kernel.set(&stream, buffer.wrapping_add(4), 0)),
+                    _ => {}
+                }
+                assert_eq!(application::fetch(&stream, buffer), 2 * round as u32);
+            }
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn calls_return_before_the_peer_has_come_and_keep_their_order_in_any_stream() {
+    for job in jobs() {
+        job.run(|rank| {
+            let (comm, kernel) = (rank.join(), Kernel::load());
+            let buffer = OnGpu::of_kind(MemoryKind::Device, 4).address;
+            // SAFETY: these are the legacy and the per-thread default stream.
+            let defaults = [0, 2].map(|handle| unsafe { Stream::adopt(&gpu(), handle as _) }.unwrap());
+            for (number, stream) in [Stream::new(&gpu()).unwrap()].iter().chain(&defaults).enumerate() {
+                if rank.index == 1 {
+                    rank.wait_for(&number.to_string());
+                }
+                kernel.set(stream, buffer, 1);
+                (0..20).for_each(|_| sum(&comm, stream, buffer, 1).unwrap());
+                rank.signal(&number.to_string());
+                assert_eq!(application::fetch(stream, buffer), 1 << 20);
+            }
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn virtual_memory_is_mapped_if_it_can_be_and_else_staged() {
+    for job in jobs() {
+        job.env("OXCCL_LOG", "info").run(|rank| {
+            let (comm, stream) = (rank.join(), Stream::new(&gpu()).unwrap());
+            for (pages, pieces, is_exportable) in [(4, 1, true), (1, 4, true), (4, 1, false)] {
+                let memory = OnGpu::at(application::virtual_memory(pages, pieces, is_exportable));
+                let (offset, bytes) = (PAGE / 2, 3 * PAGE);
+                memory.write(offset, &vec![1 + rank.index as u8; bytes]);
+                let address = memory.address.wrapping_add(offset);
+                sum(&comm, &stream, address, bytes / 4).unwrap();
+                stream.finish().unwrap();
+                assert!(memory.read(offset, bytes) == vec![3; bytes]);
+                let window = comm.register_on(Some(&*memory.device), address, bytes).unwrap();
+                let is_mapped = window.peer_pointer(1 - rank.index, 0).unwrap().is_some();
+                assert_eq!(is_mapped, is_exportable && pieces == 1);
+                comm.barrier().unwrap();
+            }
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn freed_memory_whose_address_comes_again_is_mapped_again() {
+    for job in jobs() {
+        job.run(|rank| {
+            let (comm, device) = (rank.join(), gpu().shared());
+            let _neighbour = device.allocate(MemoryKind::Device, 512).unwrap();
+            for (round, count) in [100, 100, 100, 1 << 20, 1 << 20, 100].into_iter().enumerate() {
+                let mut buffer = DeviceBuffer::from_slice(&device, &vec![round as u32; count]).unwrap();
+                assert_eq!(Device::holding(buffer.as_raw().cast()).unwrap().ordinal(), 0);
+                comm.all_reduce(&mut buffer, Op::Sum).unwrap();
+                assert!(buffer.to_vec().unwrap() == vec![2 * round as u32; count]);
+            }
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn capture_is_refused_and_a_call_in_another_stream_does_not_ruin_it() {
+    for job in jobs() {
+        job.run(|rank| {
+            let (comm, kernel) = (rank.join(), Kernel::load());
+            let [captured, other] = [(); 2].map(|()| Stream::new(&gpu()).unwrap());
+            let buffer = OnGpu::of_kind(MemoryKind::Device, 4).address;
+            kernel.set(&other, buffer, 1);
+            application::capture(&captured, || {
+                let refusal = sum(&comm, &captured, buffer, 1).unwrap_err();
+                assert!(
+                    refusal.message().starts_with("a call cannot be captured into a CUDA graph"),
+                    "{refusal}"
+                );
+                (0..2).for_each(|_| sum(&comm, &other, buffer, 1).unwrap());
+                comm.flush().unwrap();
+            });
+            assert_eq!(application::fetch(&other, buffer), 4);
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_dead_peer_lets_the_stream_go_on() {
+    for job in jobs() {
+        job.supervise(
+            |rank| {
+                let (comm, stream) = (rank.join(), Stream::new(&gpu()).unwrap());
+                let buffer = OnGpu::of_kind(MemoryKind::Device, 4).address;
+                (0..3).for_each(|_| sum(&comm, &stream, buffer, 1).unwrap());
+                stream.finish().unwrap();
+                if rank.index == 0 {
+                    rank.hang();
+                }
+                (0..3).for_each(|_| sum(&comm, &stream, buffer, 1).unwrap());
+                rank.signal("enqueued");
+                stream.finish().unwrap();
+                assert_eq!(comm.status().unwrap_err().kind(), ErrorKind::RankLost);
+            },
+            |job| {
+                job.wait_for("enqueued");
+                job.kill(0);
+            },
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_kernel_that_faults_before_a_call_ends_it_on_every_rank() {
+    for job in jobs() {
+        job.run(|rank| {
+            let (comm, stream, kernel) = (rank.join(), Stream::new(&gpu()).unwrap(), Kernel::load());
+            let buffer = OnGpu::of_kind(MemoryKind::Device, 4).address;
+            let earlier_work = stream.hold().unwrap();
+            kernel.set(&stream, if rank.index == 1 { std::ptr::null_mut() } else { buffer }, 1);
+            sum(&comm, &stream, buffer, 1).unwrap();
+            drop(earlier_work);
+            let error = comm.flush().unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Device, "{error}");
+            assert!(error.message().contains("CUDA_ERROR_ILLEGAL_ADDRESS"), "{error}");
+        });
+    }
+}

@@ -11,14 +11,14 @@ readonly USAGE="usage: install/install.sh [OPTION...] PREFIX
   --profile NAME         the Cargo profile (default: release)
   --target TRIPLE        the Rust target (default: \$CARGO_BUILD_TARGET, or this machine)
   --no-strip             keep symbols and debug information
-  --without LIST         leave out any of: static, cli, cpp, sycl
+  --without LIST         leave out any of: static, cli, cpp, sycl, nccl, nccl-net
   --libdir FOLDER        where libraries go, inside PREFIX (default: \$LIBDIR, or lib)
   --destdir FOLDER       write under FOLDER/PREFIX (default: \$DESTDIR)
-  --from FOLDER          build nothing: take libccl.so, libccl.a and oxccl from FOLDER"
+  --from FOLDER          build nothing: take what Cargo has built from FOLDER"
 
 prefix='' libdir=${LIBDIR:-lib} destdir=${DESTDIR:-} from='' profile=release target=${CARGO_BUILD_TARGET:-}
 features=() should_strip=true
-declare -A wanted=([static]=true [cli]=true [cpp]=true [sycl]=true)
+declare -A wanted=([static]=true [cli]=true [cpp]=true [sycl]=true [nccl]=true [nccl-net]=true)
 
 refuse() {
     die "$*"$'\n'"$USAGE"
@@ -113,17 +113,40 @@ check_tools_and_folders() {
     done
 }
 
+# has_feature NAME: for one that is on by default.
+has_feature() {
+    local all=" ${features[*]//[,\/]/ } "
+    [[ $all != *" --no-default-features "* || $all == *" $1 "* ]]
+}
+
+# The libraries for NCCL's users come with the backends that they need, or if they have been built.
+choose_nccl_parts() {
+    if [[ -n $from ]]; then
+        [[ -f $from/libnccl.so ]] || wanted[nccl]=false
+        [[ -f $from/libnccl_net.so ]] || wanted[nccl-net]=false
+    else
+        has_feature cuda || wanted[nccl]=false
+        has_feature cuda && has_feature ofi || wanted[nccl-net]=false
+    fi
+}
+
+# cargo_build FOLDER CARGO-OPTION...
+cargo_build() {
+    env -C "$ROOT" "${CARGO:-cargo}" build --locked --target-dir "$1" --profile "$profile" \
+        ${target:+--target "$target"} "${features[@]}" "${@:2}"
+}
+
 # Sets `from`.
 build() {
-    local folder packages=(oxccl-c) package
+    local folder libraries=(-p oxccl-c) part
     folder=$(realpath -m "${CARGO_TARGET_DIR:-$ROOT/target}")
-    ! ${wanted[cli]} || packages+=(oxccl-cli)
-    [[ $profile != debug ]] || profile=dev
-    # One at a time: built together, they would share features and the library would grow.
-    for package in "${packages[@]}"; do
-        env -C "$ROOT" "${CARGO:-cargo}" build --locked --target-dir "$folder" --profile "$profile" \
-            ${target:+--target "$target"} "${features[@]}" -p "$package"
+    for part in nccl nccl-net; do
+        ! ${wanted[$part]} || libraries+=(-p "oxccl-$part")
     done
+    [[ $profile != debug ]] || profile=dev
+    cargo_build "$folder" "${libraries[@]}"
+    # Apart: built together, they would share features and the libraries would grow.
+    ! ${wanted[cli]} || cargo_build "$folder" -p oxccl-cli
     case $profile in
     dev | test) from=$folder/$target/debug ;;
     bench) from=$folder/$target/release ;;
@@ -205,6 +228,13 @@ install_descriptions() {
     done
 }
 
+# In folders of their own, where they hide NVIDIA's files only from those who ask.
+install_nccl() {
+    install_program libnccl.so "$prefix/$libdir/oxccl/libnccl.so.2"
+    ln -sfn libnccl.so.2 "$prefix/$libdir/oxccl/libnccl.so"
+    place 644 "$ROOT/bindings/nccl/include/nccl.h" "$prefix/include/oxccl/nccl.h"
+}
+
 install_sycl_bridge() {
     if is_cross; then
         echo "The SYCL bridge is not built for another architecture."
@@ -216,6 +246,7 @@ install_sycl_bridge() {
 parse "$@"
 resolve_folders
 check_tools_and_folders
+choose_nccl_parts
 [[ -n $from ]] || build
 check_artifacts
 
@@ -224,6 +255,8 @@ ln -sfn libccl.so.2.0 "$prefix/$libdir/libccl.so.2"
 ln -sfn libccl.so.2 "$prefix/$libdir/libccl.so"
 ! ${wanted[static]} || install_archive
 ! ${wanted[cli]} || install_program oxccl "$prefix/bin/oxccl"
+! ${wanted[nccl]} || install_nccl
+! ${wanted[nccl-net]} || install_program libnccl_net.so "$prefix/$libdir/oxccl/libnccl-net.so"
 header_options=()
 ${wanted[cpp]} || header_options=(--without-cpp)
 "$ROOT/install/headers.sh" "${header_options[@]}" "$prefix/include"

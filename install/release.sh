@@ -93,8 +93,17 @@ split_symbols() {
     objcopy --add-gnu-debuglink="$3" "$2"
 }
 
+# finish_library BUILT INSTALLED BUDGET BASELINE REPORT: splits off its symbols, and audits it.
+finish_library() {
+    local record=()
+    ! $should_record || record=(--record)
+    split_symbols "$built/$1" "$prefix/$2" "$symbols/${2%/*}/.debug/${2##*/}.debug"
+    python3 -B install/release/audit.py "$prefix/$2" --symbols "$built/$1" --budget "$3" \
+        --glibc "$OLDEST_GLIBC" --baseline "install/release/$4.json" "${record[@]}" --json "$out/$name-$5.json"
+}
+
 release_profile() {
-    local profile=$1 triple built name prefix symbols features record=()
+    local profile=$1 triple built name prefix symbols features packages=(oxccl-c oxccl-cli) without=sycl
     triple=$(about_rust host) features=$(features_of "$profile")
     built=$target/$triple/archive name=oxccl-$version-$profile-$(uname -m)-linux
     prefix=$SCRATCH/programs/$name symbols=$SCRATCH/symbols/$name
@@ -102,20 +111,23 @@ release_profile() {
         die "cannot install glibc $OLDEST_GLIBC: install micromamba, or give --sysroot"
     [[ -f $sysroot/usr/lib64/libc.so ]] || die "$sysroot is not a sysroot: it has no usr/lib64/libc.so"
 
+    if has_nccl "$profile"; then packages+=(oxccl-nccl oxccl-nccl-net); else without+=,nccl,nccl-net; fi
+
     # First, so that the folder of the crates exists when the flags name it.
     cargo fetch --locked --target "$triple"
     CARGO_ENCODED_RUSTFLAGS=$(rust_flags) cargo build --locked --profile archive --target "$triple" \
-        --target-dir "$target" -p oxccl-c -p oxccl-cli --no-default-features --features "$features"
+        --target-dir "$target" "${packages[@]/#/--package=}" --no-default-features --features "$features"
     # The SYCL bridge is tied to a SYCL runtime, so it is built where that is.
-    install/install.sh --from "$built" --libdir lib --destdir '' --without sycl "$prefix" >/dev/null
-    split_symbols "$built/libccl.so" "$prefix/lib/libccl.so.2.0" "$symbols/lib/.debug/libccl.so.2.0.debug"
+    install/install.sh --from "$built" --libdir lib --destdir '' --without "$without" "$prefix" >/dev/null
     split_symbols "$built/oxccl" "$prefix/bin/oxccl" "$symbols/bin/.debug/oxccl.debug"
     python3 -B install/release/licences.py --features "$features" "$prefix/share/licenses/oxccl"
 
-    ! $should_record || record=(--record)
-    python3 -B install/release/audit.py "$prefix/lib/libccl.so.2.0" --symbols "$built/libccl.so" \
-        --budget "${BUDGET[$profile]}" --glibc "$OLDEST_GLIBC" --json "$out/$name-audit.json" \
-        --baseline "install/release/$profile.json" "${record[@]}"
+    finish_library libccl.so lib/libccl.so.2.0 "${BUDGET[$profile]}" "$profile" audit
+    if has_nccl "$profile"; then
+        finish_library libnccl.so lib/oxccl/libnccl.so.2 "${NCCL_BUDGET[libnccl.so.2]}" nccl audit-nccl
+        finish_library libnccl_net.so lib/oxccl/libnccl-net.so "${NCCL_BUDGET[libnccl-net.so]}" nccl-net \
+            audit-nccl-net
+    fi
     pack "$SCRATCH/programs" "$name" "$name.tar.gz"
     pack "$SCRATCH/symbols" "$name" "$name-debug.tar.gz"
 }

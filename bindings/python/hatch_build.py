@@ -23,7 +23,7 @@ class NativeParts(BuildHookInterface):
         install = [
             "bash",
             str(root / "install/install.sh"),
-            "--without=static,sycl",
+            "--without=static,sycl,nccl,nccl-net",
             "--libdir=lib",
             "--destdir=",
         ]

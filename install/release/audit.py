@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Reports what a stripped libccl.so.2 holds, and fails if it breaks a limit."""
+"""Reports what one of oxccl's stripped libraries holds, and fails if it breaks a limit."""
 
 import argparse
 import json
@@ -14,8 +14,8 @@ import crates
 import elf
 
 FORMAT = 1
-SONAME = "libccl.so.2"
-PINNED_ABI = crates.ROOT / "bindings/c/tests/abi.txt"
+# Each SONAME, and its folder in bindings/.
+BINDINGS = {"libccl.so.2": "c", "libnccl.so.2": "nccl", "libnccl-net.so": "nccl-net"}
 MAY_BE_NEEDED = re.compile(r"lib(c|m|dl|rt|util|pthread|gcc_s)\.so\.\d|ld-linux-.*")
 PARTS = {"sections": "section", "crates": "crate", "features": "feature"}
 MOST_CAUSES = 8
@@ -38,13 +38,20 @@ def numbers(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in version.split("."))
 
 
+def soname_of(library: Path) -> str:
+    """The one that it should have, by the name of its file."""
+    for soname in BINDINGS:
+        if library.name.partition(".")[0] == soname.partition(".")[0]:
+            return soname
+    raise ValueError(f"{library.name} is none of {', '.join(BINDINGS)}")
+
+
 def measure(library: Path, unstripped: Path) -> Report:
     code = elf.code_by_crate(unstripped)
     if not code:
         raise ValueError(f"{unstripped} has no symbols: give the unstripped library")
-    features = {
-        feature: sum(code.get(crate, 0) for crate in added) for feature, added in crates.by_feature().items()
-    }
+    by_feature = crates.by_feature(f"oxccl-{BINDINGS[soname_of(library)]}")
+    features = {feature: sum(code.get(crate, 0) for crate in added) for feature, added in by_feature.items()}
     sizes = {"sections": elf.sections(library), "crates": code, "features": features}
     return Report(
         size=library.stat().st_size,
@@ -72,13 +79,13 @@ def write_json(file: Path, content: dict[str, object]) -> None:
     file.write_text(json.dumps({"format": FORMAT} | content, indent=2) + "\n")
 
 
-def table(report: Report, baseline: Sizes) -> Iterator[str]:
-    yield f"{SONAME} has {report.size:,} bytes, and runs on glibc {report.glibc}."
+def table(name: str, report: Report, baseline: Sizes) -> Iterator[str]:
+    yield f"{name} has {report.size:,} bytes, and runs on glibc {report.glibc}."
     for part, heading in PARTS.items():
         yield f"\n{heading.capitalize():<24}{'Bytes':>10}{'Change':>10}"
-        for name, size in report.sizes[part].items():
-            change = size - baseline[part].get(name, 0) if baseline else 0
-            yield f"{name:<24}{size:>10,}" + (f"{change:>+10,}" if change else "")
+        for row, size in report.sizes[part].items():
+            change = size - baseline[part].get(row, 0) if baseline else 0
+            yield f"{row:<24}{size:>10,}" + (f"{change:>+10,}" if change else "")
     yield f"\nNeeded: {' '.join(report.needed)}"
     yield f"\nExported ({len(report.exports)}): {' '.join(report.exports)}"
 
@@ -99,15 +106,17 @@ def faults(report: Report, baseline: Sizes, limits: argparse.Namespace) -> Itera
             f"it has {report.size:,} bytes, {report.size - limits.budget:,} over its "
             f"budget. What grew: {growth(report, baseline)}"
         )
-    pinned = set(re.findall(r"^export (\w+)$", PINNED_ABI.read_text(), re.MULTILINE))
+    soname = soname_of(limits.library)
+    abi = crates.ROOT / "bindings" / BINDINGS[soname] / "tests/abi.txt"
+    pinned = set(re.findall(r"^export (\w+)$", abi.read_text(), re.MULTILINE))
     if stray := sorted(set(report.exports) - pinned):
-        yield f"it exports what {PINNED_ABI.name} does not list: {', '.join(stray)}"
+        yield f"it exports what {abi.name} does not list: {', '.join(stray)}"
     if lost := sorted(pinned - set(report.exports)):
         yield f"it no longer exports {', '.join(lost)}"
     if new := [name for name in report.needed if not MAY_BE_NEEDED.fullmatch(name)]:
         yield f"it needs a new library: {', '.join(new)}"
-    if report.soname != [SONAME]:
-        yield f"its SONAME is {report.soname}, not {SONAME}"
+    if report.soname != [soname]:
+        yield f"its SONAME is {report.soname}, not {soname}"
     if report.search_path:
         yield f"it looks for libraries in {', '.join(report.search_path)}"
     if limits.glibc is not None and numbers(report.glibc) > limits.glibc:
@@ -145,7 +154,7 @@ def main() -> None:
     found = list(faults(report, baseline, options))
     if options.json:
         write_json(options.json, asdict(report) | {"faults": found})
-    print("\n".join(table(report, baseline)), flush=True)
+    print("\n".join(table(soname_of(options.library), report, baseline)), flush=True)
     if found:
         sys.exit("\n".join(f"audit: {options.library.name}: {each}" for each in found))
 

@@ -32,12 +32,12 @@ def linked(roots: list[str], features: str) -> set[tuple[str, str]]:
     return {(name, version.removeprefix("v")) for name, version, *_ in lines}
 
 
-def by_feature() -> dict[str, set[str]]:
-    """The crates that each feature adds to the library, as symbols spell them."""
-    library = next(each for each in packages("--no-deps") if each["name"] == LIBRARY)
-    always = linked([LIBRARY], "")
+def by_feature(package: str) -> dict[str, set[str]]:
+    """The crates that each feature adds to a library, as symbols spell them."""
+    library = next(each for each in packages("--no-deps") if each["name"] == package)
+    always = linked([package], "")
     return {
-        feature: {name.replace("-", "_") for name, _ in linked([LIBRARY], feature) - always}
+        feature: {name.replace("-", "_") for name, _ in linked([package], feature) - always}
         for feature in library["features"]
         if feature != "default"
     }

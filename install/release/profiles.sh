@@ -6,8 +6,15 @@ readonly PROFILES=(full cpu) OLDEST_GLIBC=2.28
 # The most bytes in the stripped library.
 declare -rA BUDGET=([full]=1500000 [cpu]=1000000)
 
+# The same for those in lib/oxccl, which come with CUDA.
+declare -rA NCCL_BUDGET=([libnccl.so.2]=1200000 [libnccl-net.so]=400000)
+
 # A profile has the default features but for these, so a new backend joins `full` by itself.
 declare -rA LEFT_OUT=([full]='' [cpu]='level-zero opencl cuda rayon')
+
+has_nccl() {
+    [[ " ${LEFT_OUT[$1]} " != *" cuda "* ]]
+}
 
 # Prints its sysroot, which it installs if need be.
 oldest_glibc() {

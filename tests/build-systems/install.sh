@@ -27,12 +27,22 @@ case_bad_arguments_are_refused() {
 }
 
 case_parts_and_stripping_are_optional() {
-    HOME=$PWD lay_out --prefix=~/small --no-strip --without static,cli --without=cpp
-    [[ -z $(find small -name '*.a' -o -name '*.hpp' -o -path '*/bin/*') ]] || fail "a part was not left out"
+    HOME=$PWD lay_out --prefix=~/small --no-strip --without static,cli --without=cpp,nccl,nccl-net
+    [[ -z $(find small -name '*.a' -o -name '*.hpp' -o -path '*/bin/*' -o -name '*nccl*') ]] ||
+        fail "a part was not left out"
     cmp "$BUILT/libccl.so" small/lib/libccl.so.2
     has "$(readelf --sections small/lib/libccl.so.2)" .symtab
     lacks "$(readelf --sections "$PREFIX/lib/libccl.so.2" "$PREFIX/bin/oxccl")" .symtab
     refuses "small/lib/libccl.a is missing" configure -DoneCCL_ROOT="$PWD/small" -DoneCCL_USE_STATIC_LIBS=ON
+}
+
+# Not even after env/vars.sh.
+case_nvidias_nccl_is_hidden_only_on_request() {
+    # shellcheck source=/dev/null
+    source "$PREFIX/env/vars.sh"
+    diff <(cd "$PREFIX" && find . -name '*nccl*' | sort) \
+        <(printf '%s\n' ./include/oxccl/nccl.h ./lib/oxccl/libnccl{-net.so,.so,.so.2})
+    lacks "$CPATH:$LIBRARY_PATH:$LD_LIBRARY_PATH" /oxccl
 }
 
 # With a stand-in for the library, which needs no Rust target.

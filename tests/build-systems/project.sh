@@ -11,6 +11,7 @@ case_cmake_builds_tests_and_installs() {
     output=$(project -DOXCCL_CLI=OFF -DOXCCL_CPP=OFF -DCMAKE_INSTALL_LIBDIR=lib64 -DCMAKE_INSTALL_PREFIX=/opt/ccl)
     has "$output" "oxccl: SYCL: off; there is no include/sycl/sycl.hpp"
     DESTDIR=$PWD/dest make -C "my build" -j2 install
+    [[ -f dest/opt/ccl/lib64/oxccl/libnccl.so.2 && -f dest/opt/ccl/lib64/oxccl/libnccl-net.so ]]
     [[ -f dest/opt/ccl/lib64/libccl.a && ! -e dest/opt/ccl/include/ccl.hpp && $(ls dest) == opt ]]
     lacks "$(cmake --build "my build")" "Building oxccl"
     has "$(ctest --test-dir "my build" --show-only --label-regex long)" oxccl.cargo
@@ -67,12 +68,18 @@ case_options_choose_features() {
     has "$all" oxccl-ofi
     has "$all" oxccl-level-zero
     lacks "$all" oxccl-mpi
+    has "$all" "oxccl-nccl v"
+    has "$all" oxccl-nccl-net
     all=$(crates -DOXCCL_OFI=OFF -DOXCCL_OPENCL=ON)
     has "$all" oxccl-opencl
     lacks "$all" oxccl-ofi
+    has "$all" "oxccl-nccl v"
+    lacks "$all" oxccl-nccl-net
     all=$(crates -DOXCCL_OFI=ON -DENABLE_MPI=ON -DCOMPUTE_BACKEND=cpu)
     lacks "$all" oxccl-level-zero
     lacks "$all" oxccl-opencl
+    lacks "$all" oxccl-cuda
+    lacks "$all" oxccl-nccl
     has "$all" oxccl-ofi
     has "$all" oxccl-mpi
 }

@@ -25,9 +25,9 @@ prepare() {
     local name
     # The command as the other stages build it: alone, it would have the core compiled once more.
     env -C "$ROOT" cargo build --locked --bins --examples
-    env -C "$ROOT" cargo build --locked -p oxccl-c
+    env -C "$ROOT" cargo build --locked -p oxccl-c -p oxccl-nccl -p oxccl-nccl-net
     mkdir "$BUILT"
-    for name in libccl.so libccl.a oxccl; do
+    for name in libccl.so libccl.a libnccl.so libnccl_net.so oxccl; do
         objcopy --strip-debug "$CARGO_TARGET_DIR/debug/$name" "$BUILT/$name"
     done
     DESTDIR="$SCRATCH/dest dir" lay_out "$SCRATCH/first home"

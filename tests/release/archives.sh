@@ -50,6 +50,19 @@ check_c_programs() {
     done
 }
 
+check_nccl() {
+    local folder=$prefix/lib/oxccl flags=(-pedantic -Wall -Wextra -Werror -I"$prefix/include/oxccl")
+    if ! has_nccl "$profile"; then
+        [[ -z $(find "$prefix" -name '*nccl*') ]] || fail "the profile $profile has files for NCCL"
+        return
+    fi
+    [[ -f $folder/libnccl-net.so && -f $folder/.debug/libnccl.so.2.debug ]] || fail "$folder lacks a file"
+    echo "#include <nccl.h>" | c++ -std=c++11 "${flags[@]}" -fsyntax-only -x c++ -
+    cc -std=c99 -D_GNU_SOURCE "${flags[@]}" "$ROOT/bindings/nccl/tests/programs/collectives.c" -o with-nccl \
+        -L"$folder" "-Wl,-rpath,$folder" -lnccl
+    timeout 120 ./with-nccl
+}
+
 check_panics() {
     local addresses
     cc -I"$prefix/include" "$ROOT/tests/release/panic.c" -o static "$prefix/lib/libccl.a" -lpthread -ldl -lm
@@ -92,6 +105,7 @@ for profile in "${PROFILES[@]}"; do
     check_backends
     check_command
     check_c_programs
+    check_nccl
     check_panics
     check_oldest_glibc
 done

@@ -59,6 +59,12 @@ refuses 'needs a new library: libextra.so$' audit
 build '' -Wl,-soname,libccl.so.3
 refuses 'SONAME is .*libccl.so.3' audit
 
+# Another library has other exports and another SONAME.
+cp libccl.so.2 libnccl.so.2
+for fault in 'does not list: onecclAllGather' 'no longer exports ncclAllGather' 'not libnccl.so.2$'; do
+    refuses "$fault" python3 -B "$ROOT/install/release/audit.py" libnccl.so.2 --symbols unstripped.so
+done
+
 build '' -Wl,-rpath,/somewhere
 refuses 'looks for libraries in /somewhere' audit
 

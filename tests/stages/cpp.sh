@@ -53,7 +53,7 @@ install_for_cpp() {
     CPP=$TARGET/cpp CPP_TESTS=bindings/cpp/tests
     cargo build --locked
     rm -rf "$CPP"
-    install/install.sh --from "$TARGET/debug" --no-strip --without static,cli,sycl "$CPP"
+    install/install.sh --from "$TARGET/debug" --no-strip --without static,cli,sycl,nccl,nccl-net "$CPP"
     export LD_LIBRARY_PATH=$CPP/lib OXCCL_IFACE=lo OXCCL_TIMEOUT=2min
 }
 

@@ -12,22 +12,37 @@ PEER = 1 - RANK
 # A case that takes longer is most likely stuck, so its threads are shown.
 PATIENCE = 12
 
+failures = []
+
+
+def noting(assertion):
+    """It fails the case but does not end it, or this rank's calls would no longer match its peer's."""
+
+    def check(*arguments, **options):
+        try:
+            assertion(*arguments, **options)
+        except AssertionError as error:
+            print(*traceback.format_stack(limit=3)[:-1], error, sep="")
+            failures.append(error)
+
+    return check
+
 
 def run(cases):
     """Goes on after a failure, and exits with whether there was any."""
-    failed = False
     faulthandler.enable()
     for case in cases:
         print("begin", case.__name__)
         faulthandler.dump_traceback_later(PATIENCE)
-        start, outcome = time.monotonic(), "ok"
+        start, before = time.monotonic(), len(failures)
         try:
             case()
-        except Exception:  # noqa: BLE001
-            traceback.print_exc(limit=4)
-            failed, outcome = True, "FAILED"
+        except Exception as error:  # noqa: BLE001
+            traceback.print_exc(limit=2)
+            failures.append(error)
+        outcome = "ok" if len(failures) == before else "FAILED"
         print(f"{outcome} {case.__name__} {time.monotonic() - start:.1f}s")
-    sys.exit(failed)
+    sys.exit(bool(failures))
 
 
 def from_rank_0(name, make):

@@ -6,13 +6,14 @@ import cupy
 import cupyx.distributed
 import numpy
 from cupy.cuda import nccl
-from nccl_cases import PEER, RANK, from_rank_0, run
-from numpy.testing import assert_array_equal
+from nccl_cases import PEER, RANK, from_rank_0, noting, run
 
 FLOAT, SUM = nccl.NCCL_FLOAT32, nccl.NCCL_SUM
 
 # One for each route that data takes.
 COUNTS = (6, 3 << 19)
+
+assert_array_equal = noting(numpy.testing.assert_array_equal)
 
 
 def inputs(count):

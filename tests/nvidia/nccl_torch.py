@@ -9,15 +9,16 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from nccl_cases import MEETING, PEER, RANK, run
+from nccl_cases import MEETING, PEER, RANK, noting, run
 from torch.distributed.fsdp import fully_shard
-from torch.testing import assert_close
 
 GPU = torch.device("cuda", 0)
 IS_BOUND = sys.argv[3] == "bound"
 
 # One for each route that data takes.
 COUNTS = (6, 3 << 19)
+
+assert_close = noting(torch.testing.assert_close)
 
 
 def inputs(count, dtype=torch.float32):

@@ -79,16 +79,22 @@ def one_thread_drives_two_ranks():
 
 
 def an_abort_lets_the_stream_go_on():
-    waiting, absent = nccl.NcclCommunicator.initAll([0, 0])
-    array, stream = cupy.asarray(inputs(COUNTS[0])[0]), cupy.cuda.Stream(non_blocking=True)
-    cupy.cuda.Device().synchronize()
-    for _ in range(2):
-        add(waiting, array, stream.ptr)
-    assert not stream.done
-    waiting.abort()
-    stream.synchronize()
-    numpy.testing.assert_raises(nccl.NcclError, absent.check_async_error)
-    absent.destroy()
+    comm = join("abandoned")
+
+    def call_alone_and_abort():
+        array, stream = cupy.asarray(inputs(COUNTS[0])[0]), cupy.cuda.Stream(non_blocking=True)
+        cupy.cuda.Device().synchronize()
+        for _ in range(2):
+            add(comm, array, stream.ptr)
+        assert_array_equal(stream.done, False)
+        comm.abort()
+        stream.synchronize()
+        return b""
+
+    from_rank_0("aborted", call_alone_and_abort)
+    if RANK == 1:
+        numpy.testing.assert_raises(nccl.NcclError, comm.check_async_error)
+        comm.destroy()
 
 
 def free_port():
@@ -128,5 +134,5 @@ def each_call_of(group, count):
 
 
 if __name__ == "__main__":
-    alone = [one_thread_drives_two_ranks, an_abort_lets_the_stream_go_on]
-    run([a_cpu_rank_joins_a_gpu_rank, each_kind_of_stream, distributed, *alone])
+    raw = [each_kind_of_stream, one_thread_drives_two_ranks, an_abort_lets_the_stream_go_on]
+    run([a_cpu_rank_joins_a_gpu_rank, distributed, *raw])

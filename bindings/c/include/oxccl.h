@@ -55,9 +55,13 @@ onecclResult_t oxcclReduceScatterV(const void *sendbuff, void *recvbuff, const s
                                    onecclDataType_t datatype, onecclRedOp_t redop, onecclComm_t comm,
                                    void *stream);
 
-/* Streams of OpenCL and Level Zero
+/* Streams of CUDA, OpenCL and Level Zero
  *
  * Each makes a handle that any call takes as its `stream`, in place of a sycl::queue *. */
+
+/* A cudaStream_t or CUstream of this thread's current device, which must outlive the handle. NULL is the
+ * legacy default stream. Where other ranks of the process share its GPU, calls in it may block. */
+onecclResult_t oxcclStreamFromCuda(void **stream, void *cuda_stream);
 
 /* A cl_command_queue, in order or not, of which the stream keeps a reference. Buffers may be USM, SVM
  * or host memory. */

@@ -158,7 +158,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
 ncclResult_t ncclCommInitRankScalable(ncclComm_t *comm, int nranks, int rank, int nId, ncclUniqueId *commIds,
                                       ncclConfig_t *config);
 
-/* All ranks, in this process. `devlist` has a device for each, or is NULL for 0, 1 and so on. */
+/* All ranks, in this process. `devlist` has a device for each, or is NULL for 0, 1 and so on. They
+ * work on the host until the process has initialised CUDA. */
 ncclResult_t ncclCommInitAll(ncclComm_t *comms, int ndev, const int *devlist);
 
 /* A collective. Ranks of one colour are ordered by `key`, and those with none get NULL. */

@@ -1,37 +1,74 @@
-//! Which device a rank uses, and what its streams stand for. Without a CUDA backend, all use the host.
+//! All that this library asks of CUDA: which device a rank uses, and what its streams stand for.
 
 use std::ffi::{c_int, c_void};
+use std::sync::OnceLock;
 
 use oxccl::Result;
-use oxccl::backend::error;
+use oxccl::cuda::{self, Device};
 use oxccl_c_shared::call::Named;
+use oxccl_c_shared::cuda::{default_device, stream};
 use oxccl_c_shared::memory::Home;
 
-#[derive(Clone)]
-pub struct Gpu(c_int);
+/// A rank's device. CUDA's runtime makes contexts lazily, so a program may well have none when it makes a
+/// communicator. A rank therefore works on the host until it first meets a device, and then keeps that.
+#[derive(Clone, Default)]
+pub struct Gpu {
+    /// The number that `ncclCommInitAll` was given.
+    wanted: Option<c_int>,
+    device: OnceLock<Device>,
+}
 
 impl Gpu {
+    /// That of this thread's context.
     pub fn current() -> Result<Self> {
-        Self::numbered(0)
+        Self::default().settled()
     }
 
     pub fn numbered(ordinal: c_int) -> Result<Self> {
-        Ok(Self(ordinal))
+        Self { wanted: Some(ordinal), ..Self::default() }.settled()
     }
 
+    fn settled(self) -> Result<Self> {
+        self.device(&[], false)?;
+        Ok(self)
+    }
+
+    /// Until there is a device, the one that the runtime would take.
     pub fn ordinal(&self) -> c_int {
-        self.0
+        self.device.get().map_or(self.wanted.unwrap_or(0), |device| device.ordinal() as c_int)
     }
 
-    pub unsafe fn stream(&self, stream: *mut c_void, _: [*const u8; 2]) -> Result<Option<Named>> {
-        if stream.is_null() { Ok(None) } else { Err(error!(Device, "this build has no CUDA backend")) }
+    /// The stream of a call on `buffers`, or `None` if the call is to block on the host.
+    ///
+    /// # Safety
+    /// `raw` is null or a live stream of the device, until the call or its group has ended.
+    pub unsafe fn stream(&self, raw: *mut c_void, buffers: [*const u8; 2]) -> Result<Option<Named>> {
+        let device = self.device(&buffers, !raw.is_null())?;
+        // SAFETY: by this function's own condition.
+        device.map(|device| unsafe { stream(device, raw) }).transpose()
+    }
+
+    fn device(&self, buffers: &[*const u8], is_needed: bool) -> Result<Option<&Device>> {
+        if self.device.get().is_some() || !is_needed && !cuda::is_loaded() {
+            return Ok(self.device.get());
+        }
+        let met = match self.wanted {
+            Some(ordinal) => Some(Device::numbered(ordinal as usize)?),
+            None => match buffers.iter().copied().find_map(Device::holding) {
+                None if is_needed => Some(default_device()?),
+                None => Device::current()?,
+                owner => owner,
+            },
+        };
+        Ok(met.map(|device| self.device.get_or_init(|| device)))
     }
 }
 
+/// Where this thread's allocations go.
 pub fn current_home() -> Result<Home> {
-    Ok(None)
+    Ok(Device::current()?.map(|device| device.shared()))
 }
 
-pub fn home_of(_: *const u8) -> Home {
-    None
+pub fn home_of(address: *const u8) -> Home {
+    Device::holding(address).map(|device| device.shared())
 }

@@ -16,7 +16,7 @@ use oxccl_c_shared::table::{Handle, Object, Ref, Table};
 
 use crate::status::Status;
 
-/// A queue or a list of OpenCL or Level Zero, behind a handle.
+/// A stream, queue or list of CUDA, OpenCL or Level Zero, behind a handle.
 struct Wrapped(Mutex<Named>);
 
 impl Wrapped {
@@ -75,17 +75,27 @@ pub fn device_of(address: *const u8) -> Result<Option<Arc<dyn Device>>> {
     Ok(sycl::device_of(address)?.or(owner))
 }
 
+fn publish(function: &str, made: Out<Handle>, adopt: &dyn Fn() -> Result<Named>) -> Status {
+    boundary(function, || {
+        let place = made.cleared("stream", Handle::NULL)?;
+        STREAMS.insert(Wrapped(Mutex::new(adopt()?))).map(|handle| place.set(handle))
+    })
+}
+
+/// For a `queue` whose address is its identity.
 fn create(
     function: &str,
     made: Out<Handle>,
     queue: *mut c_void,
     adopt: &dyn Fn() -> Result<Box<dyn Stream + Send>>,
 ) -> Status {
-    boundary(function, || {
-        let place = made.cleared("stream", Handle::NULL)?;
-        let named = Named { identity: queue.addr(), stream: adopt()? };
-        STREAMS.insert(Wrapped(Mutex::new(named))).map(|handle| place.set(handle))
-    })
+    publish(function, made, &|| Ok(Named { identity: queue.addr(), stream: adopt()? }))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn oxcclStreamFromCuda(made: Out<Handle>, stream: *mut c_void) -> Status {
+    // SAFETY: the header asks for a stream that outlives the handle.
+    publish("oxcclStreamFromCuda", made, &|| unsafe { native::cuda_stream(stream) })
 }
 
 #[unsafe(no_mangle)]

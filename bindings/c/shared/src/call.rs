@@ -52,7 +52,7 @@ pub fn submit(
             match Turn::take(&*named.stream, &[&comm.core]) {
                 Ok(turn) => {
                     let outcome = comm.core.enqueue(&turn, shape(arguments), buffers);
-                    // Before the turn, since to drop that can wait for the call.
+                    // To drop the turn may be to wait for the call, and so for another thread's.
                     drop(order);
                     return outcome;
                 }

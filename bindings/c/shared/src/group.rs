@@ -2,10 +2,10 @@
 
 use std::cell::{Cell, RefCell};
 use std::mem::{self, ManuallyDrop};
-use std::{panic, thread};
+use std::{panic, ptr, thread};
 
 use oxccl::backend::{Stream, error};
-use oxccl::{Batch, Communicator, Error, Op, Operation, RawBuffers, Result, Turn};
+use oxccl::{Batch, Error, Op, Operation, RawBuffers, Result, Turn};
 
 use crate::call::{Arguments, Named, Shape, bare};
 use crate::comm::{COMMS, Comm};
@@ -38,8 +38,9 @@ impl Step {
         matches!(self, Self::SetUp(..))
     }
 
-    fn has_stream(&self) -> bool {
-        matches!(self, Self::Call(_, call, _) if call.stream.is_some())
+    fn in_stream(&self) -> Option<(&Ref<Comm>, &Named)> {
+        let Self::Call(comm, call, _) = self else { return None };
+        Some((comm, call.stream.as_ref()?))
     }
 
     fn hold_back(self) {
@@ -147,7 +148,7 @@ fn close() -> Result<Vec<Step>> {
 
 /// Makes the calls on this thread, with no hand-over to another unless there is set-up or a stream.
 fn run(steps: Vec<Step>) -> Result<()> {
-    if steps.iter().any(|step| step.blocks() || step.has_stream()) {
+    if steps.iter().any(|step| step.blocks() || step.in_stream().is_some()) {
         return start(steps, Streams::Unattended).wait();
     }
     let mut batch = Batch::new();
@@ -169,54 +170,62 @@ enum Streams {
     Unattended,
 }
 
+/// What must outlive the start of a group's calls, since dropping it may wait for them. In that order.
 #[derive(Default)]
-struct Kept {
+struct Held {
     /// By the identity of the stream.
     turns: Vec<(usize, Result<Turn>)>,
+    /// If a program has let go of a SYCL queue, dropping the last copy waits for all that is in it.
     streams: Vec<Box<dyn Stream + Send>>,
 }
 
-/// Gives all the calls of a stream one turn, so that none waits for another.
-///
-/// `kept` must outlive the start of the calls. To drop a turn can wait for its calls, and if a program has let
-/// go of a SYCL queue, dropping the last copy waits for all that is in it.
-fn take_turns(steps: Vec<Step>, comms: &[&Communicator], kept: &mut Kept) -> impl Iterator<Item = Step> {
-    let Kept { turns, streams } = kept;
-    steps.into_iter().map(move |mut step| {
-        let Step::Call(_, call, _) = &mut step else { return step };
-        let Some(Named { identity, stream }) = call.stream.take() else { return step };
-        let index = turns.iter().position(|&(known, _)| known == identity).unwrap_or_else(|| {
-            turns.push((identity, Turn::take(&*stream, comms)));
-            turns.len() - 1
-        });
-        streams.push(stream);
-        match (step, turns[index].1.clone()) {
-            (Step::Call(comm, call, buffers), Ok(turn)) => {
-                Step::Call(comm, Deferred { turn: Some(turn), ..call }, buffers)
+impl Held {
+    /// Gives all the calls of a stream one turn, so that none waits for another.
+    fn take_turns(&mut self, steps: &[Step]) {
+        for (_, named) in steps.iter().filter_map(Step::in_stream) {
+            if self.turn_in(named).is_none() {
+                let sharers =
+                    steps.iter().filter_map(Step::in_stream).filter(|(_, it)| it.identity == named.identity);
+                let mut comms: Vec<_> = sharers.map(|(comm, _)| &comm.core).collect();
+                comms.dedup_by(|one, other| ptr::eq(*one, *other));
+                self.turns.push((named.identity, Turn::take(&*named.stream, &comms)));
             }
-            (Step::Call(comm, call, _), Err(error)) => {
-                Step::Refused(comm, bare(call.shape, call.rank), error)
-            }
-            (step, _) => step,
         }
-    })
+    }
+
+    fn turn_in(&self, named: &Named) -> Option<Result<Turn>> {
+        self.turns.iter().find(|(identity, _)| *identity == named.identity).map(|(_, turn)| turn.clone())
+    }
+
+    /// Swaps a call's stream for its turn.
+    fn give_turn(&mut self, step: Step) -> Step {
+        let Step::Call(comm, mut call, buffers) = step else { return step };
+        let Some(named) = call.stream.take() else { return Step::Call(comm, call, buffers) };
+        let turn = self.turn_in(&named).transpose();
+        self.streams.push(named.stream);
+        match turn {
+            Ok(turn) => Step::Call(comm, Deferred { turn, ..call }, buffers),
+            Err(error) => Step::Refused(comm, bare(call.shape, call.rank), error),
+        }
+    }
 }
 
 /// Starts the calls, and finishes the set-up. This thread may hold several ranks that wait for each
 /// other, so a communicator that has set-up to do gets a thread, as does each init.
 fn start(steps: Vec<Step>, streams: Streams) -> Started {
-    // What is kept is dropped after the locks, since that can wait for the calls.
-    let (mut lanes, mut kept) = (Vec::<Vec<Step>>::new(), Kept::default());
+    // Declared before the locks, so that it is dropped after them.
+    let (mut lanes, mut held) = (Vec::<Vec<Step>>::new(), Held::default());
     // All threads lock them in the order of their handles.
     let mut in_streams: Vec<Ref<Comm>> = Vec::new();
-    for comm in steps.iter().filter(|step| step.has_stream()).filter_map(|step| COMMS.try_get(step.comm()?)) {
+    for comm in steps.iter().filter_map(|step| COMMS.try_get(step.in_stream()?.0.handle())) {
         if let Err(index) = in_streams.binary_search_by_key(&comm.handle().0, |known| known.handle().0) {
             in_streams.insert(index, comm);
         }
     }
     let _orders: Vec<_> = in_streams.iter().map(|comm| comm.keep_order()).collect();
-    let comms: Vec<_> = in_streams.iter().map(|comm| &comm.core).collect();
-    for step in take_turns(steps, &comms, &mut kept) {
+    held.take_turns(&steps);
+    for step in steps {
+        let step = held.give_turn(step);
         match lanes.iter_mut().find(|lane| step.comm().is_some() && lane[0].comm() == step.comm()) {
             Some(lane) => lane.push(step),
             None => lanes.push(vec![step]),
@@ -240,6 +249,8 @@ fn start(steps: Vec<Step>, streams: Streams) -> Started {
             }
         }
         for thread in threads {
+            // Set-up may wait for a device, which a turn would keep from going on.
+            held.turns.clear();
             started.merge(thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload)));
         }
         started

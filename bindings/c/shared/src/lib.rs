@@ -9,6 +9,8 @@ pub mod abi;
 pub mod boundary;
 pub mod call;
 pub mod comm;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 pub mod group;
 pub mod memory;
 pub mod op;

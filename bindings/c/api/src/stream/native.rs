@@ -1,10 +1,11 @@
-//! OpenCL and Level Zero behind one face, and the errors of a build that lacks either.
+//! OpenCL and Level Zero behind one face, CUDA's streams, and the errors of a build that lacks any of them.
 
 use std::ffi::c_void;
 use std::sync::Arc;
 
 use oxccl::Result;
 use oxccl::backend::{Device, Stream};
+use oxccl_c_shared::call::Named;
 
 /// A device beneath SYCL.
 pub trait Backend: Sync {
@@ -21,12 +22,26 @@ pub trait Gate: Send + Sync {
 /// What must be kept until the queue has passed a gate.
 pub type Remains = Box<dyn Send>;
 
-#[cfg(not(all(feature = "opencl", feature = "level-zero")))]
+#[cfg(not(all(feature = "cuda", feature = "opencl", feature = "level-zero")))]
 fn not_built<T>(feature: &str) -> Result<T> {
     Err(oxccl::backend::error!(
         Device,
         "this libccl.so.2 is built without the feature {feature}: install one with it"
     ))
+}
+
+/// # Safety
+/// `stream` is a default one, or alive for as long as the result.
+#[cfg(feature = "cuda")]
+pub unsafe fn cuda_stream(stream: *mut c_void) -> Result<Named> {
+    use oxccl_c_shared::cuda;
+    // SAFETY: by this function's own condition.
+    unsafe { cuda::stream(&cuda::default_device()?, stream) }
+}
+
+#[cfg(not(feature = "cuda"))]
+pub unsafe fn cuda_stream(_: *mut c_void) -> Result<Named> {
+    not_built("cuda")
 }
 
 #[cfg(feature = "opencl")]

@@ -1,0 +1,30 @@
+//! CUDA's streams, as calls take them.
+
+use std::ffi::c_void;
+
+use oxccl::Result;
+use oxccl::cuda::{Device, Stream};
+
+use crate::call::Named;
+
+/// `cudaStreamLegacy`, which null stands for too.
+const LEGACY: usize = 1;
+/// `cudaStreamPerThread`.
+const PER_THREAD: usize = 2;
+
+/// The device on which CUDA's runtime would work: that of this thread's context, or else the first.
+pub fn default_device() -> Result<Device> {
+    Device::current()?.map_or_else(|| Device::numbered(0), Ok)
+}
+
+/// # Safety
+/// As for [`Stream::adopt`].
+pub unsafe fn stream(device: &Device, raw: *mut c_void) -> Result<Named> {
+    // Each device has default streams of its own. No address is as low as these.
+    let identity = match raw.addr().max(LEGACY) {
+        default @ (LEGACY | PER_THREAD) => default + 2 * device.ordinal(),
+        address => address,
+    };
+    // SAFETY: by this function's own condition.
+    Ok(Named { identity, stream: Box::new(unsafe { Stream::adopt(device, raw) }?) })
+}

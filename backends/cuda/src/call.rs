@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::marker::PhantomData;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::{mem, ptr};
 
@@ -73,14 +73,37 @@ pub fn open() -> Result<&'static Extras> {
 /// Whether this process has loaded and initialised the driver, and so may have memory on a GPU.
 pub fn is_loaded() -> bool {
     static IS_LOADED: AtomicBool = AtomicBool::new(false);
-    // SAFETY: nothing new is loaded, and every version of the driver has this function.
-    let looks_loaded = || unsafe {
+    // SAFETY: every version of the driver has this function.
+    let looks_loaded =
+        || is_mapped() && unsafe { sys::cuCtxGetCurrent(&mut ptr::null_mut()) } == CUresult::CUDA_SUCCESS;
+    if !IS_LOADED.load(Ordering::Relaxed) && looks_loaded() {
+        IS_LOADED.store(true, Ordering::Relaxed);
+    }
+    IS_LOADED.load(Ordering::Relaxed)
+}
+
+/// Calls on the host ask this, and a `dlopen` that finds nothing has searched the file system. So it looks
+/// again only if the process has loaded something since.
+fn is_mapped() -> bool {
+    static ABSENT_AT: AtomicU64 = AtomicU64::new(0);
+    unsafe extern "C" fn count_loads(first: *mut libc::dl_phdr_info, _: usize, loads: *mut c_void) -> c_int {
+        // SAFETY: the loader gives a whole record, and the pointer that it was given below.
+        unsafe { loads.cast::<u64>().write((*first).dlpi_adds) };
+        1
+    }
+    let mut loads = 0_u64;
+    // SAFETY: the callback writes only `loads`, and nothing new is loaded.
+    let is_mapped = unsafe {
+        libc::dl_iterate_phdr(Some(count_loads), (&raw mut loads).cast());
+        if loads == ABSENT_AT.load(Ordering::Relaxed) {
+            return false;
+        }
         !libc::dlopen(LIBRARY.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD).is_null()
-            && sys::cuCtxGetCurrent(&mut ptr::null_mut()) == CUresult::CUDA_SUCCESS
     };
-    let is_loaded = IS_LOADED.load(Ordering::Relaxed) || looks_loaded();
-    IS_LOADED.store(is_loaded, Ordering::Relaxed);
-    is_loaded
+    if !is_mapped {
+        ABSENT_AT.store(loads, Ordering::Relaxed);
+    }
+    is_mapped
 }
 
 #[inline]

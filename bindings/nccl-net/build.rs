@@ -1,8 +1,6 @@
-//! Gives the shared object the name that NCCL looks for, and keeps it loaded.
+//! Gives the shared object the name that NCCL looks for. NCCL closes it with its last communicator, but
+//! libfabric and the handlers of `fork` stay, so it must stay loaded too.
 
 fn main() {
-    println!("cargo::rerun-if-changed=build.rs");
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libnccl-net.so");
-    // NCCL closes the plugin with its last communicator, but libfabric and the handlers of `fork` stay.
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+    oxccl_link::shared_object("libnccl-net.so");
 }

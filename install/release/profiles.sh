@@ -7,7 +7,7 @@ readonly PROFILES=(full cpu) OLDEST_GLIBC=2.28
 declare -rA BUDGET=([full]=1500000 [cpu]=1000000)
 
 # The same for those in lib/oxccl, which come with CUDA.
-declare -rA NCCL_BUDGET=([libnccl.so.2]=1200000 [libnccl-net.so]=400000)
+declare -rA NCCL_BUDGET=([libnccl.so.2]=1400000 [libnccl-net.so]=300000)
 
 # A profile has the default features but for these, so a new backend joins `full` by itself.
 declare -rA LEFT_OUT=([full]='' [cpu]='level-zero opencl cuda rayon')

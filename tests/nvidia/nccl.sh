@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs unchanged PyTorch and CuPy on our libnccl.so.2, in two steps so that the GPU's machine needs no Rust:
 #
-#   tests/nvidia/nccl.sh build FOLDER   puts the library and these scripts in FOLDER
+#   tests/nvidia/nccl.sh build FOLDER   puts both C libraries and these scripts in FOLDER
 #   FOLDER/nccl.sh FOLDER               needs PyTorch and CuPy; logs go to $OUT, or else to FOLDER
 #
 # Each job has two ranks on GPU 0, which NVIDIA's library would refuse. The jobs run side by side.
@@ -10,13 +10,15 @@ set -euo pipefail
 readonly SECONDS_A_JOB=50
 
 build() {
-    local folder
+    local folder name
     mkdir -p "$1"
     folder=$(realpath "$1")
     cd "$(dirname "$0")/../.."
     # Not a release build, since nothing is timed.
     cargo build --locked -p oxccl-c -p oxccl-nccl
-    strip --strip-debug -o "$folder/libnccl.so.2" "${CARGO_TARGET_DIR:-target}/debug/libnccl.so"
+    for name in libccl libnccl; do
+        strip --strip-debug -o "$folder/$name.so.2" "${CARGO_TARGET_DIR:-target}/debug/$name.so"
+    done
     cp tests/nvidia/{nccl.sh,nccl_*.py} "$folder"
 }
 

@@ -1,6 +1,8 @@
 """CuPy's two interfaces to NCCL, with two ranks on GPU 0. NumPy works out the right results."""
 
+import ctypes
 import socket
+from ctypes import byref, c_size_t, c_void_p
 
 import cupy
 import cupyx.distributed
@@ -9,6 +11,7 @@ from cupy.cuda import nccl
 from nccl_cases import PEER, RANK, from_rank_0, noting, run
 
 FLOAT, SUM = nccl.NCCL_FLOAT32, nccl.NCCL_SUM
+DEVICE_MEMORY = 2
 
 # One for each route that data takes.
 COUNTS = (6, 3 << 19)
@@ -97,6 +100,59 @@ def an_abort_lets_the_stream_go_on():
         comm.destroy()
 
 
+def succeeding(file):
+    """Calls a function of a C library by name."""
+    library = ctypes.CDLL(file)
+
+    def call(name, *arguments):
+        assert getattr(library, name)(*arguments) == 0, name
+
+    return call
+
+
+def an_allocation_is_a_window():
+    """CuPy has no names for these."""
+
+    class Id(ctypes.Structure):
+        _fields_ = (("text", ctypes.c_ubyte * 128),)
+
+    call, both = succeeding("libnccl.so.2"), inputs(count := COUNTS[1])
+    comm, memory, window, size = c_void_p(), c_void_p(), c_void_p(), c_size_t(4 * count)
+    call(
+        "ncclCommInitRank", byref(comm), 2, Id.from_buffer_copy(from_rank_0("raw", nccl.get_unique_id)), RANK
+    )
+    call("ncclMemAlloc", byref(memory), size)
+    assert_array_equal(cupy.cuda.runtime.pointerGetAttributes(memory.value).type, DEVICE_MEMORY)
+    call("ncclCommWindowRegister", comm, memory, size, byref(window), 1)
+    pointer = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(memory.value, size.value, None, 0), 0)
+    (array := cupy.ndarray(count, "f", pointer)).set(both[RANK])
+    call("ncclAllReduce", memory, memory, c_size_t(count), FLOAT, SUM, comm, None)
+    assert_array_equal(array.get(), both.sum(0))
+    call("ncclCommWindowDeregister", comm, window)
+    call("ncclCommDestroy", comm)
+    call("ncclMemFree", memory)
+
+
+def libccl_takes_a_stream_too():
+    call, comm, handle = succeeding("./libccl.so.2"), c_void_p(), c_void_p()
+
+    def new_id():
+        call("onecclGetUniqueId", made := ctypes.create_string_buffer(4096))
+        return made.raw
+
+    call("oxcclCommInitWith", byref(comm), c_size_t(2), from_rank_0("ccl", new_id), RANK, None)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        call("oxcclStreamFromCuda", byref(handle), c_void_p(stream.ptr))
+        for count in COUNTS:
+            array = cupy.asarray((both := inputs(count))[RANK])
+            call(
+                "onecclAllReduce", *[c_void_p(array.data.ptr)] * 2, c_size_t(count), FLOAT, SUM, comm, handle
+            )
+            assert_array_equal(array.get(), both.sum(0))
+        call("oxcclStreamDestroy", handle)
+    call("onecclCommDestroy", comm)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return b"%d" % server.getsockname()[1]
@@ -135,4 +191,6 @@ def each_call_of(group, count):
 
 if __name__ == "__main__":
     raw = [each_kind_of_stream, one_thread_drives_two_ranks, an_abort_lets_the_stream_go_on]
-    run([a_cpu_rank_joins_a_gpu_rank, distributed, *raw])
+    run(
+        [a_cpu_rank_joins_a_gpu_rank, distributed, *raw, an_allocation_is_a_window, libccl_takes_a_stream_too]
+    )

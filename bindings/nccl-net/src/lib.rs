@@ -3,6 +3,8 @@
 //! Each of NCCL's connections is an [`oxccl_ofi::Pair`]. Its two ends meet over a TCP socket, which stays
 //! open so that each can tell when the other has gone.
 
+#[cfg(all(target_env = "gnu", not(debug_assertions)))]
+mod backtrace;
 mod calls;
 mod connection;
 mod devices;

@@ -97,6 +97,9 @@ static void bad_local_calls(onecclComm_t comm, int x) {
     REFUSED(onecclRedOpDestroy(onecclSum, comm), "reduction op");
     FAILS(onecclDevCommCreate(comm, NULL, NULL), onecclNotImplemented, "not implemented");
     FAILS(onecclDevCommDestroy(comm, NULL), onecclNotImplemented, "not implemented");
+    void *stream = &x;
+    FAILS(oxcclStreamFromCuda(&stream, NULL), onecclFailureGPU, "CUDA");
+    CHECK(!stream);
 
     FAILS(onecclGroupEnd(), onecclInvalidUsage, "no open group");
     EACH(depth, 2) OK(onecclGroupStart());

@@ -6,7 +6,7 @@ Every `import torch` runs this, so it lies outside the package and loads nothing
 from typing import Any
 
 NAME = "oxccl"
-DEVICES = ("cpu",)
+DEVICES = ("cpu", "cuda")
 
 
 def register() -> None:

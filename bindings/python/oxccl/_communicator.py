@@ -73,6 +73,15 @@ class Communicator(Collectives[None]):
         """All the ranks of a new communicator, to hand to threads."""
         return [Communicator(handle) for handle in Rank.local(size, _as_variables(settings))]
 
+    def in_stream(self, stream: object) -> Collectives[Request]:
+        """The same calls, in order with the work in a CUDA stream. They return at once.
+
+        `stream` is PyTorch's, CuPy's, anything with `__cuda_stream__`, or a `CUstream` as an integer.
+        """
+        handle = _handle_of(stream)
+        # The default argument keeps the stream alive.
+        return Collectives(lambda *call, _owner=stream: self._handle.start(*call, in_stream=handle))
+
     def split(self, color: int | None, key: int = 0, **settings: Setting) -> Communicator | None:
         """A collective that joins the ranks of each `color`, ordered by `key`. None gets no communicator."""
         if color is not None and not 0 <= color < 2**32:
@@ -161,6 +170,16 @@ def lengths_of(shape: Shape) -> list[int]:
         return [operator.index(length) for length in shape]  # type: ignore[union-attr]
     except TypeError:
         return [operator.index(shape)]  # type: ignore[arg-type]
+
+
+def _handle_of(stream: Any) -> int:
+    if hasattr(stream, "__cuda_stream__"):
+        handle = stream.__cuda_stream__()[1]
+    else:
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if type(handle) is not int or not 0 <= handle < 2**64:
+        raise TypeError(f"{stream!r} is not a CUDA stream")
+    return handle
 
 
 def _variable_of(setting: str) -> str:

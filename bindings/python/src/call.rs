@@ -8,6 +8,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
 use crate::array::Array;
+use crate::cuda::{self, Order};
 use crate::element::Element;
 use crate::error::invalid;
 use crate::request::Pending;
@@ -18,6 +19,7 @@ type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// A call as `oxccl._collectives` spells it.
 pub struct Arguments<'a, 'py> {
+    pub order: Order,
     pub name: &'a str,
     pub array: Option<Object<'a, 'py>>,
     pub out: Option<Object<'a, 'py>>,
@@ -41,8 +43,9 @@ impl Arguments<'_, '_> {
 
     fn try_launch(&self, py: Python<'_>, comm: &Communicator, patience: Duration) -> PyResult<Pending> {
         let peer = self.peer()?;
-        let array = self.array.map(|array| Array::borrow(array, "the array")).transpose()?;
-        let out = self.out.map(|out| Array::borrow(out, "out")).transpose()?;
+        let stream = self.order.stream();
+        let array = self.array.map(|array| Array::borrow(array, "the array", stream)).transpose()?;
+        let out = self.out.map(|out| Array::borrow(out, "out", stream)).transpose()?;
         let element = match (&array, &out) {
             (Some(Array { element: sent, .. }), Some(Array { element: received, .. }))
                 if sent != received =>
@@ -76,13 +79,43 @@ impl Arguments<'_, '_> {
                 None => RawBuffers::in_place(input, data_type),
             }
         };
-        let request = py.detach(|| comm.start_and_wait(operation, buffers, patience));
-        Ok(Pending::new(request, [array, out]))
+        let (device, mut latch) = (device_of(&array, &out)?, None);
+        let request = match self.order {
+            Order::Host => {
+                let device = device.map(|ordinal| cuda::when_ready(py, ordinal)).transpose()?;
+                let buffers = device.into_iter().fold(buffers, RawBuffers::on);
+                py.detach(|| comm.start_and_wait(operation, buffers, patience))
+            }
+            Order::In(stream) => {
+                // With the GIL, so that threads make their calls in the order of their turns.
+                let turn = stream.turn(device, comm)?;
+                let request = comm.start_in(&turn, operation, buffers);
+                // Among ranks that are threads on one GPU, this waits for the call.
+                py.detach(|| drop(turn));
+                request
+            }
+            Order::After(stream) => {
+                let (turn, own) = stream.passing_turn(device, comm)?;
+                latch = Some(own);
+                comm.start_in(&turn, operation, buffers)
+            }
+        };
+        Ok(Pending::new(request, [array, out], self.order, latch))
     }
 
     /// A negative rank wraps, and the core's error shows it as it was.
     fn peer(&self) -> PyResult<usize> {
         Ok(self.peer.map_or(Ok(0), |peer| peer.extract::<isize>())? as usize)
+    }
+}
+
+/// The CUDA device that either lies on.
+fn device_of(array: &Option<Array>, out: &Option<Array>) -> PyResult<Option<usize>> {
+    match [array, out].map(|either| either.as_ref()?.device) {
+        [Some(one), Some(other)] if one != other => {
+            Err(invalid(format!("the array is on CUDA device {one}, but out is on device {other}")))
+        }
+        [one, other] => Ok(one.or(other)),
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod array;
 mod call;
+mod cuda;
 mod element;
 mod error;
 mod joining;

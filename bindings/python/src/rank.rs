@@ -7,6 +7,7 @@ use oxccl::{Communicator, Error, ErrorKind, Operation};
 use pyo3::prelude::*;
 
 use crate::call::Arguments;
+use crate::cuda::{Order, Stream};
 use crate::error::raise;
 use crate::joining::{Changes, changed, settings};
 use crate::request::{Request, seconds, sweep_orphans};
@@ -71,14 +72,18 @@ impl Rank {
     ) -> PyResult<()> {
         sweep_orphans(py, ORPHANS_SWEPT_BY_A_CALL);
         let comm = self.comm()?;
-        let pending =
-            Arguments { name, array, out, op, peer, counts, recv_counts }.launch(py, &comm, INTERVAL)?;
+        let pending = Arguments { order: Order::Host, name, array, out, op, peer, counts, recv_counts }
+            .launch(py, &comm, INTERVAL)?;
         // The caller gets its arrays back with the exception, so the call must end first.
         let outcome = pending.wait(py, Duration::MAX).inspect_err(|_| comm.abort())?;
         outcome.expect("the wait has no timeout").map_err(raise)
     }
 
-    #[pyo3(signature = (name, array, out = None, op = None, peer = None, counts = None, recv_counts = None, /))]
+    /// A call may take an [`Order`] in a CUDA stream.
+    #[pyo3(signature = (
+        name, array, out = None, op = None, peer = None, counts = None, recv_counts = None, /,
+        *, in_stream = None, after_stream = None
+    ))]
     #[allow(clippy::too_many_arguments, reason = "as for `run`")]
     fn start<'py>(
         &self,
@@ -90,9 +95,16 @@ impl Rank {
         peer: Object<'_, 'py>,
         counts: Object<'_, 'py>,
         recv_counts: Object<'_, 'py>,
+        in_stream: Option<usize>,
+        after_stream: Option<usize>,
     ) -> PyResult<Request> {
         sweep_orphans(py, ORPHANS_SWEPT_BY_A_CALL);
-        let arguments = Arguments { name, array, out, op, peer, counts, recv_counts };
+        let order = match (in_stream, after_stream) {
+            (Some(stream), _) => Order::In(Stream(stream)),
+            (None, Some(stream)) => Order::After(Stream(stream)),
+            (None, None) => Order::Host,
+        };
+        let arguments = Arguments { order, name, array, out, op, peer, counts, recv_counts };
         let pending = arguments.launch(py, &self.comm()?, Duration::ZERO)?;
         match pending.outcome() {
             Some(Err(error)) if error.kind() == ErrorKind::InvalidArgument => Err(raise(error)),

@@ -8,18 +8,26 @@ use oxccl::{RawBuffers, Result};
 use pyo3::prelude::*;
 
 use crate::array::Array;
+use crate::cuda::{Latch, Order, Stream};
 use crate::error::{invalid, raise};
 use crate::signals::{INTERVAL, lock};
 
 /// In the order of dropping: the request waits for the engine to let go of the arrays.
 pub struct Pending {
     request: oxccl::Request<RawBuffers>,
-    _arrays: [Option<Array>; 2],
+    arrays: Mutex<[Option<Array>; 2]>,
+    order: Order,
+    latch: Option<Latch>,
 }
 
 impl Pending {
-    pub fn new(request: oxccl::Request<RawBuffers>, arrays: [Option<Array>; 2]) -> Self {
-        Self { request, _arrays: arrays }
+    pub fn new(
+        request: oxccl::Request<RawBuffers>,
+        arrays: [Option<Array>; 2],
+        order: Order,
+        latch: Option<Latch>,
+    ) -> Self {
+        Self { request, arrays: Mutex::new(arrays), order, latch }
     }
 
     /// The outcome, if it is known already.
@@ -31,6 +39,10 @@ impl Pending {
     pub fn wait(&self, py: Python<'_>, timeout: Duration) -> PyResult<Option<Result<()>>> {
         if let Some(outcome) = self.outcome() {
             return Ok(Some(outcome));
+        }
+        // Each `wait` of PyTorch's looks at a call in a stream, and must leave it to the library's thread.
+        if timeout.is_zero() && !matches!(self.order, Order::Host) {
+            return Ok(None);
         }
         let start = Instant::now();
         loop {
@@ -98,6 +110,21 @@ impl Request {
     /// Whether the call has finished, well or badly.
     fn done(&self, py: Python<'_>) -> PyResult<bool> {
         Ok(self.settle(py, Duration::ZERO)?.is_some())
+    }
+
+    /// Makes a CUDA stream wait for a call that was started with `after_stream`.
+    fn _hold(&self, stream: usize) -> PyResult<()> {
+        let pending = lock(&self.pending).clone();
+        let latch = pending.as_ref().and_then(|pending| pending.latch.as_ref());
+        latch.map_or(Ok(()), |latch| latch.hold(Stream(stream)).map_err(raise))
+    }
+
+    /// For a caller that knows that its allocator hands them out again only after the call, in a stream.
+    fn _release_device_arrays(&self) {
+        let Some(pending) = lock(&self.pending).clone() else { return };
+        let on_device = |array: &mut Array| array.device.is_some();
+        // Not dropped under the lock, since a release can run any Python code.
+        let _released = lock(&pending.arrays).each_mut().map(|array| array.take_if(on_device));
     }
 }
 

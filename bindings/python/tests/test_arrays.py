@@ -4,6 +4,7 @@ import array
 import ctypes
 import gc
 import mmap
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -207,3 +208,38 @@ def test_arrays_in_windows():
         with open("/proc/self/maps") as maps:
             ranges = [line.split()[0].split("-") for line in maps if "oxccl-heap" in line]
         assert any(int(start, 16) <= data.ctypes.data < int(end, 16) for start, end in ranges)
+
+
+class Elsewhere:
+    """Claims to be on a device of which no machine has so many, and notes the stream that it is told of."""
+
+    def __init__(self, kind):
+        self.device, self.stream = (kind, 999), None
+
+    def __dlpack_device__(self):
+        return self.device
+
+    def __dlpack__(self, stream=None):
+        self.stream, capsule = stream, np.ones(1).__dlpack__()
+        signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        tensor = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+        (ctypes.c_int32 * 2).from_address(tensor + 8)[:] = self.device
+        return capsule
+
+
+def test_a_cuda_array_is_told_the_stream_and_needs_its_device(alone):
+    for calls, stream in [
+        (alone, 1),
+        (alone.in_stream(0), 1),
+        (alone.in_stream(SimpleNamespace(cuda_stream=16)), 16),
+        (alone.in_stream(SimpleNamespace(ptr=32)), 32),
+        (alone.in_stream(SimpleNamespace(__cuda_stream__=lambda: (0, 48))), 48),
+    ]:
+        with pytest.raises(oxccl.Error, match="CUDA"):
+            calls.all_reduce(array := Elsewhere(2))
+        assert array.stream == stream
+    with pytest.raises(oxccl.InvalidArgumentError, match=r"nor in CUDA's \(DLPack device 14\)"):
+        alone.all_reduce(Elsewhere(14))
+    with pytest.raises(TypeError, match="'default' is not a CUDA stream"):
+        alone.in_stream("default")
+    alone.barrier()

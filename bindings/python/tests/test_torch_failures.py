@@ -29,7 +29,7 @@ def test_bad_arguments_leave_the_group_usable():
         for call, error, message in [
             (lambda: dist.all_reduce(one, dist.ReduceOp.BAND), ValueError, "op and is for integers"),
             (lambda: dist.all_reduce(one.bool(), dist.ReduceOp.AVG), TypeError, "not defined for bool"),
-            (lambda: dist.all_reduce(one.to("meta")), ValueError, "tensors on cpu, not on meta"),
+            (lambda: dist.all_reduce(one.to("meta")), ValueError, "tensors on cpu or cuda, not on meta"),
             (lambda: dist.all_gather([one], one), ValueError, "1 tensors, but the group has 2 ranks"),
             (lambda: dist.all_to_all_single(one, one), ValueError, "1 rows do not divide"),
             (lambda: dist.broadcast(one.to_sparse(), 0), ValueError, "dense tensors"),

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -31,7 +32,8 @@ from ._options import NO_TIME, OPS_BY_HASH, Options, seconds_of
 from ._plan import OneList, OneTensor, Plan, Tensors, only
 from ._sparse import sum_sparse
 from ._staging import is_plain
-from ._work import Finisher, Work
+from ._streams import CollectiveWork, Detour, StreamWork, new_side_stream, run_in_current_stream
+from ._work import Finisher, Wait, Work
 
 _FINISHED = Work([])
 # In seconds.
@@ -60,6 +62,8 @@ class ProcessGroup(dist.ProcessGroup):
         self._handle = self.communicator._handle
         self._mailbox = Mailbox(for_mail, self.communicator.timeout)
         self._finisher = Finisher()
+        self._side_stream = cache(new_side_stream)
+        self._last_gpu: torch.device | None = None
         self._store, self._name, self._description = store, "", ""
         self._coalesced: list[Work] | None = None
         self._process = os.getpid()
@@ -77,6 +81,7 @@ class ProcessGroup(dist.ProcessGroup):
             and not getattr(opts, "asyncOp", True)
             and opts.timeout <= NO_TIME
             and is_plain(tensor)
+            and tensor.is_cpu
             and not profiler._is_profiler_enabled
             and (op := OPS_BY_HASH.get(hash(opts.reduceOp)))
         ):
@@ -149,6 +154,9 @@ class ProcessGroup(dist.ProcessGroup):
         return self._make(Plan.all_to_all_single, operands, args, kwargs)
 
     def barrier(self, *args: Any, **kwargs: Any) -> Work:
+        if self._last_gpu is not None:
+            # As with NCCL, no rank passes until each has done the work in its current stream.
+            torch.cuda.current_stream(self._last_gpu).synchronize()
         return self._make(Plan.barrier, [], args, kwargs)
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
@@ -177,7 +185,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _end_coalescing(self, device: torch.device) -> Work:
         works, self._coalesced = self._coalesced or [], None
-        return Work([], [work.poll for work in works])
+        return StreamWork(lambda: [work.wait() for work in works], [], [work.poll for work in works])
 
     # The life of the group.
 
@@ -190,8 +198,13 @@ class ProcessGroup(dist.ProcessGroup):
         self._leave()
 
     def shutdown(self) -> None:
-        with contextlib.suppress(Error):
+        self._mailbox.flush()
+        try:
             self.communicator.flush()
+        except Error as error:
+            if self._last_gpu is not None and not isinstance(error, InvalidUsageError):
+                # No host has waited for the last calls on CUDA tensors, so it may be news.
+                logging.getLogger(NAME).error("the process group has failed: %s", error)
         # Leaving gives callbacks only a moment, and then aborts the peers' last calls too.
         self._finisher.stop(self.communicator.timeout)
         self._leave()
@@ -234,9 +247,13 @@ class ProcessGroup(dist.ProcessGroup):
                 options = Options([*args, *kwargs.values()])
                 plan = Plan(self.communicator.rank, self.communicator.size, options)
                 write(plan, *operands)
+                gpu = plan.first.device if plan.first is not None and plan.first.is_cuda else None
+                detour = Detour(gpu) if gpu is not None and options.is_async else None
             except Exception:
                 self._handle.refuse()
                 raise
+            if gpu is not None:
+                return self._enqueue(plan, gpu, detour)
             return self._start(plan) if options.is_async else self._run(plan)
 
     def _run(self, plan: Plan) -> Work:
@@ -248,17 +265,33 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _start(self, plan: Plan) -> Work:
         requests = [self._handle.start(*call) for call in plan.calls]
-        if (timeout := plan.options.timeout) is None:
-            waits = [request.wait for request in requests]
-        else:
-            waits = [
-                partial(self._wait_until, request, time.monotonic() + timeout, timeout)
-                for request in requests
-            ]
-        work = Work(plan.results, waits, plan.finish, self._finisher)
+        work = Work(
+            plan.results, self._waits_for(requests, plan.options.timeout), plan.finish, self._finisher
+        )
         if plan.copies_back and not work.is_completed():
             self._finisher.add(work)
         return self._note(work)
+
+    def _enqueue(self, plan: Plan, gpu: torch.device, detour: Detour | None) -> Work:
+        # The host has not waited for earlier calls, so this is where it hears of their failure.
+        self._handle.check()
+        self._last_gpu, timeout = gpu, plan.options.timeout
+        if detour is None:
+            requests = run_in_current_stream(self._handle, plan.calls, plan, gpu)
+            work = Work(plan.results)
+        else:
+            detour.run(self._side_stream(gpu), self._handle, plan.calls, plan)
+            requests = detour.requests
+            work = self._note(CollectiveWork(detour, plan.results, self._waits_for(requests, timeout)))
+        if timeout is not None:
+            self._finisher.add(Work([], self._waits_for(requests, timeout)))
+        return work
+
+    def _waits_for(self, requests: list[Request], timeout: float | None) -> list[Wait]:
+        if timeout is None:
+            return [request.wait for request in requests]
+        deadline = time.monotonic() + timeout
+        return [partial(self._wait_until, request, deadline, timeout) for request in requests]
 
     def _wait_until(self, request: Request, deadline: float, timeout: float, seconds: float) -> bool:
         left = max(deadline - time.monotonic(), 0)

@@ -9,7 +9,7 @@ from torch.utils.dlpack import to_dlpack
 
 from .._errors import InvalidArgumentError
 from ._options import Options
-from ._staging import Staging, counts_of
+from ._staging import Staging, counts_of, on_two_devices
 
 Tensors: TypeAlias = Sequence[Tensor]
 OneTensor: TypeAlias = Tensor | Tensors
@@ -26,6 +26,8 @@ class Plan(Staging):
         self.rank, self.size, self.options = rank, size, options
         self.calls: list[tuple[Any, ...]] = []
         self.results: list[Tensor] = []
+        self.first: Tensor | None = None
+        """All the tensors are on its device."""
 
     def all_reduce(self, tensors: OneTensor) -> None:
         self.all_reduce_coalesced([only(tensors)])
@@ -111,6 +113,11 @@ class Plan(Staging):
     def _add(
         self, name: str, array: Tensor | None, out: Tensor | None = None, *counts: list[int] | None
     ) -> None:
+        for tensor in array, out:
+            if self.first is None:
+                self.first = tensor
+            elif tensor is not None and tensor.get_device() != self.first.get_device():
+                raise on_two_devices(self.first, tensor)
         capsules = [None if tensor is None else to_dlpack(tensor) for tensor in (array, out)]
         op = self.options.op if "reduce" in name else None
         self.calls.append((name, *capsules, op, self.options.root, *counts))

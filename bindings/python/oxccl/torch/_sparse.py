@@ -9,8 +9,8 @@ from .._errors import MismatchError
 
 
 def sum_sparse(comm: Communicator, tensor: Tensor) -> None:
-    """Blocks, since the sizes must arrive before the entries can be asked for."""
-    own = tensor.detach().coalesce()
+    """Blocks, since the sizes must arrive before the entries can be asked for. It works on the host."""
+    own = tensor.detach().coalesce().cpu()
     indices, values = own.indices().t(), own.values()
     headers = _gather(comm, torch.tensor([[len(values), own.sparse_dim(), *own.shape]]), [1] * comm.size)
     for rank, header in enumerate(headers):
@@ -19,9 +19,8 @@ def sum_sparse(comm: Communicator, tensor: Tensor) -> None:
     entries = headers[:, 0].tolist()
     indices, values = _gather(comm, indices, entries), _gather(comm, values, entries)
     with torch.no_grad():
-        tensor.copy_(
-            torch.sparse_coo_tensor(indices.t(), values, own.shape, check_invariants=False).coalesce()
-        )
+        total = torch.sparse_coo_tensor(indices.t(), values, own.shape, check_invariants=False).coalesce()
+        tensor.copy_(total.to(tensor.device))
 
 
 def _gather(comm: Communicator, own: Tensor, rows: list[int]) -> Tensor:

@@ -16,7 +16,7 @@ def is_plain(tensor: Tensor) -> bool:
     """Whether its memory is its elements, in order."""
     return (
         type(tensor) in _PLAIN_TYPES
-        and tensor.is_cpu
+        and (tensor.is_cpu or tensor.is_cuda)
         and tensor.layout is torch.strided
         and tensor.is_contiguous()
         and not tensor.is_neg()
@@ -70,6 +70,10 @@ def counts_of(tensors: Sequence[Tensor]) -> list[int]:
     return [tensor.numel() for tensor in tensors]
 
 
+def on_two_devices(one: Tensor, other: Tensor) -> InvalidArgumentError:
+    return InvalidArgumentError(f"a call has tensors on both {one.device} and {other.device}")
+
+
 def _room_for(tensors: Sequence[Tensor]) -> Tensor:
     first = tensors[0]
     for tensor in tensors:
@@ -77,6 +81,8 @@ def _room_for(tensors: Sequence[Tensor]) -> Tensor:
             raise InvalidArgumentError(
                 f"oxccl takes tensors on {' or '.join(DEVICES)}, not on {tensor.device}"
             )
+        if tensor.device != first.device:
+            raise on_two_devices(first, tensor)
         if tensor.layout is not torch.strided:
             raise InvalidArgumentError(f"this call takes dense tensors, not {tensor.layout}")
         if tensor.dtype != first.dtype:

@@ -4,16 +4,20 @@ use std::ffi::c_void;
 use std::slice;
 
 use pyo3::exceptions::PyTypeError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
 
 use super::{Array, Owner, strided};
+use crate::cuda::Stream;
 use crate::element::Element;
 use crate::error::invalid;
 
 const MAJOR_VERSION: u32 = 1;
 /// The CPU's own, and what CUDA and ROCm have pinned.
 const HOST_DEVICES: [i32; 3] = [1, 3, 11];
+/// CUDA's device memory, and its managed memory.
+const CUDA_DEVICES: [i32; 2] = [2, 13];
 /// A result written to a copy would be lost, so the flag for one counts as read-only.
 const READ_ONLY_OR_COPIED: u64 = 0b11;
 
@@ -42,17 +46,21 @@ struct Versioned {
 }
 
 /// `None` if `object` is no capsule, and cannot make one.
-pub fn borrow(object: &Bound<'_, PyAny>, role: &str) -> PyResult<Option<Array>> {
+pub fn borrow(object: &Bound<'_, PyAny>, role: &str, stream: Stream) -> PyResult<Option<Array>> {
     let capsule = match object.cast::<PyCapsule>() {
         Ok(capsule) => capsule.clone(),
         Err(_) => match object.getattr_opt("__dlpack__")? {
-            Some(export) => request(&export)?.cast_into()?,
+            Some(export) => request(&export, is_on_cuda(object).then_some(stream))?.cast_into()?,
             None => return Ok(None),
         },
     };
     let (tensor, is_writable) = open(&capsule, role)?;
-    if !HOST_DEVICES.contains(&tensor.device_type) {
-        return Err(invalid(format!("{role} is not in host memory (DLPack device {})", tensor.device_type)));
+    let kind = tensor.device_type;
+    let device = CUDA_DEVICES.contains(&kind).then_some(tensor.device_id as usize);
+    if device.is_none() && !HOST_DEVICES.contains(&kind) {
+        return Err(invalid(format!(
+            "{role} is neither in host memory nor in CUDA's (DLPack device {kind})"
+        )));
     }
     let bits = usize::from(tensor.bits) * usize::from(tensor.lanes);
     let element = Element::of_dlpack(tensor.code, bits).ok_or_else(|| {
@@ -60,15 +68,28 @@ pub fn borrow(object: &Bound<'_, PyAny>, role: &str) -> PyResult<Option<Array>> 
     })?;
     let bytes = tensor.contiguous_elements().ok_or_else(|| strided(role))? * (bits / 8);
     let address = tensor.data.wrapping_add(tensor.byte_offset as usize);
-    Ok(Some(Array::new(address, bytes, element, is_writable, Owner::Capsule(capsule.into_any().unbind()))))
+    let owner = Owner::Capsule(capsule.into_any().unbind());
+    Ok(Some(Array { device, ..Array::new(address, bytes, element, is_writable, owner) }))
 }
 
-/// Asks for the versioned form, the only one that can say that it is read-only.
-fn request<'py>(export: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+pub fn is_on_cuda(object: &Bound<'_, PyAny>) -> bool {
+    let device = object.call_method0(intern!(object.py(), "__dlpack_device__"));
+    device.and_then(|device| device.extract()).is_ok_and(|(kind, _): (i32, i32)| CUDA_DEVICES.contains(&kind))
+}
+
+/// Asks for the versioned form, the only one that can say that it is read-only. The array's library makes
+/// `stream` wait for the work that writes it.
+fn request<'py>(export: &Bound<'py, PyAny>, stream: Option<Stream>) -> PyResult<Bound<'py, PyAny>> {
     let keywords = PyDict::new(export.py());
+    if let Some(stream) = stream {
+        keywords.set_item("stream", stream.for_dlpack())?;
+    }
     keywords.set_item("max_version", (MAJOR_VERSION, 0))?;
     match export.call((), Some(&keywords)) {
-        Err(error) if error.is_instance_of::<PyTypeError>(export.py()) => export.call0(),
+        Err(error) if error.is_instance_of::<PyTypeError>(export.py()) => {
+            keywords.del_item("max_version")?;
+            export.call((), Some(&keywords))
+        }
         answer => answer,
     }
 }

@@ -8,6 +8,7 @@ use std::ptr;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
+use crate::cuda::Stream;
 use crate::element::Element;
 use crate::error::invalid;
 
@@ -15,6 +16,8 @@ use crate::error::invalid;
 pub struct Array {
     pub memory: *mut [u8],
     pub element: Element,
+    /// The ordinal of the CUDA device that holds it.
+    pub device: Option<usize>,
     is_writable: bool,
     _owner: Owner,
 }
@@ -31,14 +34,18 @@ unsafe impl Send for Array {}
 unsafe impl Sync for Array {}
 
 impl Array {
-    /// Borrows `object`, which errors call `role`.
-    pub fn borrow(object: &Bound<'_, PyAny>, role: &str) -> PyResult<Self> {
+    /// Borrows `object`, which errors call `role`. On a CUDA device, it is ready for later work in `stream`.
+    pub fn borrow(object: &Bound<'_, PyAny>, role: &str, stream: Stream) -> PyResult<Self> {
         if buffer::is_offered_by(object) {
-            // JAX, for one, has a buffer for only some of its types.
-            return buffer::borrow(object, role)
-                .or_else(|refusal| dlpack::borrow(object, role).ok().flatten().ok_or(refusal));
+            // JAX has a buffer for only some of its types, and CuPy for none on a device.
+            return buffer::borrow(object, role).or_else(|refusal| {
+                match dlpack::borrow(object, role, stream) {
+                    Err(cause) if dlpack::is_on_cuda(object) => Err(cause),
+                    borrowed => borrowed.ok().flatten().ok_or(refusal),
+                }
+            });
         }
-        dlpack::borrow(object, role)?.ok_or_else(|| match object.get_type().name() {
+        dlpack::borrow(object, role, stream)?.ok_or_else(|| match object.get_type().name() {
             Ok(name) => PyTypeError::new_err(format!(
                 "{role} is of type {name}, which has neither the buffer protocol nor DLPack"
             )),
@@ -47,7 +54,8 @@ impl Array {
     }
 
     fn new(address: *mut u8, bytes: usize, element: Element, is_writable: bool, owner: Owner) -> Self {
-        Self { memory: ptr::slice_from_raw_parts_mut(address, bytes), element, is_writable, _owner: owner }
+        let memory = ptr::slice_from_raw_parts_mut(address, bytes);
+        Self { memory, element, device: None, is_writable, _owner: owner }
     }
 
     pub fn check_writable(&self, role: &str) -> PyResult<()> {

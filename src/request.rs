@@ -50,18 +50,13 @@ impl<B: Buffers + ?Sized> Flight<B> {
         // SAFETY: it came from a box, and nothing else points to it yet.
         let cargo = unsafe { pointer.as_mut() };
         let mut buffers = cargo.buffers.describe();
-        // The job keeps the place, and so its devices.
+        // The job keeps the place, and so its device.
         let place = turn.map(Turn::place);
         if let (Some(place), [None, None]) = (place, buffers.devices) {
             buffers.devices[1] = Some(NonNull::from(&*place.device));
         }
         let (job, refusal) = match Call::new(operation, buffers, comm.rank(), comm.size()) {
-            Ok(mut call) => {
-                if let Some(worker) = place.and_then(|place| place.hold.worker())
-                    && call.device().is_some_and(|device| device.identity() == worker.identity())
-                {
-                    call.device = Some(worker.into());
-                }
+            Ok(call) => {
                 let (sent, received) = call.counts();
                 cargo.counts = [sent.to_vec(), received.to_vec()];
                 let call =

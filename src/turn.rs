@@ -9,6 +9,7 @@ use std::{fmt, mem};
 use oxccl_backend::{Device, Hold, Neighbours, Result, Stream};
 use oxccl_shm::process::Generation;
 
+use crate::algorithms::AGENT;
 use crate::request::{Cargo, Flight};
 use crate::{Buffers, Communicator, Operation, RawBuffers, Request};
 
@@ -36,6 +37,7 @@ struct Taker {
 pub(crate) struct Place {
     pub hold: Box<dyn Hold>,
     pub device: Arc<dyn Device>,
+    pub neighbours: Neighbours,
     waiter: OnceLock<Thread>,
 }
 
@@ -69,8 +71,9 @@ impl Turn {
     pub fn take(stream: &dyn Stream, comms: &[&Communicator]) -> Result<Self> {
         let device = stream.device();
         let closest = comms.iter().map(|comm| comm.neighbours_on(device.chip())).max();
-        let hold = stream.hold_among(closest.unwrap_or(Neighbours::Processes))?;
-        let place = Some(Arc::new(Place { hold, device, waiter: OnceLock::new() }));
+        let neighbours = closest.unwrap_or(Neighbours::Processes);
+        let hold = stream.hold_among(neighbours)?;
+        let place = Some(Arc::new(Place { hold, device, neighbours, waiter: OnceLock::new() }));
         Ok(Self(Arc::new(Taker { place, generation: Generation::current() })))
     }
 
@@ -126,6 +129,9 @@ impl Communicator {
             _ => Neighbours::None,
         };
         let at_least = if sharing == Some(true) { Neighbours::Processes } else { Neighbours::None };
-        (0..segment.ranks()).filter(|&rank| rank != own).map(neighbour).fold(at_least, Ord::max)
+        match (0..segment.ranks()).filter(|&rank| rank != own).map(neighbour).fold(at_least, Ord::max) {
+            Neighbours::Processes if own == AGENT && self.is_on_one_host() => Neighbours::Clients,
+            closest => closest,
+        }
     }
 }

@@ -16,6 +16,7 @@ readonly STAGES=(
     nccl_net
     mpi
     opencl
+    cuda
     chaos
     examples
     threads

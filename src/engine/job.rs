@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use oxccl_backend::Hold;
+use oxccl_backend::{Hold, Neighbours};
 
 use super::Channel;
 use crate::call::Call;
@@ -75,6 +75,17 @@ impl Job {
     #[inline(always)]
     pub(super) fn hold(&self) -> Option<&dyn Hold> {
         self.escort.as_ref().map(|escort| &*escort.turn.hold)
+    }
+
+    /// Once its turn has come: has the call done inside its stream, if that was held among `neighbours`.
+    pub(super) fn hire_worker(&mut self, neighbours: Neighbours) {
+        let (Some((call, _)), Some(escort)) = (&mut self.work, &self.escort) else { return };
+        if escort.turn.neighbours == neighbours
+            && call.device().is_some_and(|device| device.identity() == escort.turn.device.identity())
+            && let Some(worker) = escort.turn.hold.worker()
+        {
+            call.device = Some(worker.into());
+        }
     }
 
     pub fn refused(channel: Channel) -> Self {

@@ -211,7 +211,7 @@ impl Track {
             }
             self.executor.transfers.iter_mut().for_each(|transfers| transfers.pin_scratch(device));
         }
-        let is_admitted = self.admission.poll(job)?;
+        let is_admitted = self.admission.poll(job, self.program.task.route)?;
         if let (Channel::Collective, Some(call)) = (self.executor.channel, job.call()) {
             self.executor.stamp.note = call.scale;
         }

@@ -1,6 +1,8 @@
-"""Times Gloo's all-reduce of CUDA tensors as `oxccl bench` times its own: back to back, in place.
+"""Times Gloo's all-reduce of CUDA tensors as timing.cu times NCCL's API.
 
-torchrun --nproc-per-node 2 gloo.py BYTES
+torchrun --nproc-per-node 2 gloo.py BYTES...
+
+Each line has the bytes, and the median in microseconds of a call, and of a call with a kernel before it.
 """
 
 import sys
@@ -9,28 +11,29 @@ import time
 import torch
 import torch.distributed as dist
 
-ROUNDS = 3
-CALLS = 10
+
+def median_time(tensor: torch.Tensor, *, produces: bool) -> int:
+    calls = 3 if tensor.nbytes > 100 << 20 else 15
+    times = torch.zeros(1 + calls, dtype=torch.float64)
+    for call in range(1 + calls):
+        dist.barrier()
+        start = time.perf_counter()
+        if produces:
+            tensor.fill_(1)
+        dist.all_reduce(tensor)
+        torch.cuda.synchronize()
+        times[call] = time.perf_counter() - start
+    dist.all_reduce(times, op=dist.ReduceOp.MAX)
+    return round(times[1:].median().item() * 1e6)
 
 
 def main() -> None:
-    size = int(sys.argv[1])
     dist.init_process_group("gloo")
-    tensor = torch.zeros(size // 4, dtype=torch.float32, device="cuda")
-    times = []
-    for _ in range(1 + ROUNDS):
-        torch.cuda.synchronize()
-        dist.barrier()
-        start = time.perf_counter()
-        for _ in range(CALLS):
-            dist.all_reduce(tensor)
-            torch.cuda.synchronize()
-        elapsed = torch.tensor(time.perf_counter() - start)
-        dist.all_reduce(elapsed, op=dist.ReduceOp.MAX)
-        times.append(round(elapsed.item() / CALLS * 1e6))
-    if dist.get_rank() == 0:
-        warm = times[1:]
-        print(f"Gloo in PyTorch {torch.__version__}: {warm} us, best {min(warm)}")
+    for size in map(int, sys.argv[1:]):
+        tensor = torch.ones(size // 4, dtype=torch.float32, device="cuda")
+        times = [median_time(tensor, produces=produces) for produces in (False, True)]
+        if dist.get_rank() == 0:
+            print("Gloo", size, *times, flush=True)
     dist.destroy_process_group()
 
 

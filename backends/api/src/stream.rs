@@ -23,6 +23,8 @@ pub trait Stream {
 pub enum Neighbours {
     /// There are none, so a kernel may wait on the chip without keeping a rank from it.
     None,
+    /// As for `Processes`, but this rank may do the work of all.
+    Clients,
     /// In other processes, which take turns on the chip.
     Processes,
     /// In this process, so that to stop one stream may be to stop theirs.
@@ -42,8 +44,9 @@ pub trait Hold: Send + Sync {
         true
     }
 
-    /// The stream's device again, but working inside the stream. It may be given work only between when
-    /// the hold is reached and when it is dropped.
+    /// Once it is reached: the stream's device again, but working inside the stream until this is dropped.
+    /// It may keep the chip from its first work on, and so among [`Neighbours::Clients`] it is given only
+    /// what needs no other rank to run there.
     fn worker(&self) -> Option<&(dyn Device + 'static)> {
         None
     }

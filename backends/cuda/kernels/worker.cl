@@ -8,6 +8,8 @@
 // The leader of `serve` does so many items alone in less time than it takes to call the others.
 #define NARROW_ITEMS 4096
 #define DISMISSED (~0ul)
+// After so long with no command the leader goes on alone: what it waits for may need the others' room.
+#define PATIENCE_NANOSECONDS 1000000000
 
 typedef union {
     struct {
@@ -128,6 +130,11 @@ OUTLINED void work(local const Command *c, uint block, uint blocks) {
              c->fold, c->divisor, c->resumes, c->suspends); \
         break
     for (; item < c->items; item += stride) {
+        // With mirrors all the memory is on this GPU, and the next loads are worth starting early.
+        if (c->mirror_count > 0 && item + stride < c->bytes / 16) {
+            for (uint i = 0; i < c->source_count; i++)
+                __asm__ volatile("prefetch.global.L2 [%0];" ::"l"(c->sources[i] + 16ul * (item + stride)));
+        }
         // In the order of oxccl_gpu::Module::kernels.
         switch (c->function) {
             CASE(0, fold_8);
@@ -156,12 +163,19 @@ __kernel void run(ulong16 low, ulong16 high, Desk *desk, Crew *crew, uint number
     }
 }
 
+static ulong now(void) {
+    ulong nanoseconds;
+    __asm__ volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+    return nanoseconds;
+}
+
 // Each returns how many blocks are known to share the next command, or 0 if there will be none.
-static uint await_host(Desk *desk, Gate *gate, uint generation, uint taken) {
-    for (;;) {
+static uint await_host(Desk *desk, Crew *crew, Gate *gate, uint generation, uint taken) {
+    for (const ulong start = now();;) {
         const uint posted = desk->posted, released = gate->released;
         if (posted != taken) return 1;
         if ((int)(released - generation) >= 0) return 0;
+        if (now() - start > PATIENCE_NANOSECONDS) crew->call = DISMISSED;
     }
 }
 
@@ -179,21 +193,21 @@ static uint await_leader(Crew *crew, uint place, uint *calls) {
 
 // The first block to start is the leader, and shares each command among those that have started by then.
 // So no block waits for one that is itself waiting for room on the GPU.
-__kernel void serve(Desk *desk, Crew *crew, Gate *gate, uint generation) {
+__kernel void serve(Desk *desk, Crew *crew, Gate *gate, uint generation, uint announces) {
     local Command command;
     volatile local uint place, sharers;
     if (THREAD == 0) place = count_block(&crew->enlisted);
     __syncthreads();
     const bool leads = place == 0;
     uint taken = crew->taken, calls = 0;
-    if (leads && THREAD == 0) {
+    if (announces && leads && THREAD == 0) {
         FENCE(sys);
         gate->arrived = generation;
     }
 
     for (;; taken++) {
         if (THREAD == 0) {
-            sharers = leads ? await_host(desk, gate, generation, taken) : await_leader(crew, place, &calls);
+            sharers = leads ? await_host(desk, crew, gate, generation, taken) : await_leader(crew, place, &calls);
             FENCE(sys);
         }
         __syncthreads();
@@ -204,7 +218,7 @@ __kernel void serve(Desk *desk, Crew *crew, Gate *gate, uint generation) {
         if (leads && command.items > NARROW_ITEMS) {
             if (THREAD < WORDS) crew->command.words[THREAD] = command.words[THREAD];
             __syncthreads();
-            if (THREAD == 0) {
+            if (THREAD == 0 && crew->call != DISMISSED) {
                 sharers = crew->enlisted ?: BLOCKS;
                 FENCE(gpu);
                 crew->call = (ulong)++calls << 32 | sharers;

@@ -28,7 +28,7 @@ fn listed() -> Result<&'static [Device]> {
         open()?;
         let new = |ordinal| {
             let chip = &*Box::leak(Box::new(Chip::new(ordinal)?));
-            Ok(Device { chip, gpu: Arc::new(Gpu::new(Arc::new(Cuda { chip, worker: None }))) })
+            Ok(Device { chip, gpu: Arc::new(Gpu::new(Arc::new(Cuda { chip, courier: None }))) })
         };
         // SAFETY: the driver is open.
         (0..unsafe { get!(cuDeviceGetCount()) }? as usize).map(new).collect()

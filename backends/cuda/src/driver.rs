@@ -11,8 +11,8 @@ use crate::{ipc, memory};
 
 pub struct Cuda {
     pub chip: &'static Chip,
-    /// Where commands go if a kernel in a stream takes them.
-    pub worker: Option<Desk>,
+    /// If a kernel in a stream takes the commands.
+    pub courier: Option<Courier>,
 }
 
 impl Driver for Cuda {
@@ -56,8 +56,8 @@ impl Driver for Cuda {
     /// The kernels here are made from the same source as `modules`.
     fn start(&self, _: &[Module]) -> Result<Box<dyn Engines>> {
         let chip = self.chip;
-        Ok(match self.worker {
-            Some(desk) => Box::new(Clerk::new(chip, desk, Courier)),
+        Ok(match &self.courier {
+            Some(courier) => Box::new(Clerk::new(chip, courier.desk, courier.clone())),
             None => Box::new(Clerk::new(chip, Desk::new(chip)?, Launcher::new(chip)?)),
         })
     }

@@ -1,4 +1,4 @@
-//! The two words through which a stream says that it has arrived, and the host lets it go.
+//! The words through which a stream says that it has arrived, and the host lets it go.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -21,6 +21,25 @@ struct Flags {
     arrived: AtomicU32,
     spacer: [u32; 15],
     released: AtomicU32,
+    /// A worker that waits for its first command has been given one, or released.
+    started: AtomicU32,
+}
+
+/// What a stream waits for once it has arrived.
+#[derive(Clone, Copy)]
+pub enum Until {
+    Nothing,
+    Started,
+    Released,
+}
+
+/// Starts the worker at a gate. It is used only while the gate is closed.
+pub struct Starter(&'static Flags, u32);
+
+impl Starter {
+    pub fn start(self) {
+        publish(&self.0.started, self.1);
+    }
 }
 
 /// Flags that have been released, oldest first. They serve again once their stream has arrived. If it has
@@ -59,17 +78,21 @@ impl Gate {
         has_reached(&self.flags.arrived, self.generation)
     }
 
+    pub fn starter(&self) -> Starter {
+        Starter(self.flags, self.generation)
+    }
+
     /// Frees the flags of a gate that no stream has been given.
     pub fn withdraw(&self) {
         self.flags.arrived.store(self.generation, Ordering::Relaxed);
     }
 
-    /// Has `stream` say when it arrives, and if it `stops` then wait. The GPU needs no kernel for that, and so
+    /// Has `stream` say when it arrives, and then wait. The GPU needs no kernel for that, and so
     /// does not turn to this process.
     ///
     /// # Safety
     /// The stream is alive, and its context is current.
-    pub unsafe fn put_in(&self, stream: CUstream, stops: bool) -> Result<()> {
+    pub unsafe fn put_in(&self, stream: CUstream, until: Until) -> Result<()> {
         // SAFETY: zeros are the default flags, and the two kinds of operation are laid out alike.
         unsafe {
             let operation = |kind, word: &AtomicU32| {
@@ -78,11 +101,16 @@ impl Gate {
                 operation.waitValue.__bindgen_anon_1.value = self.generation;
                 operation
             };
+            let (count, awaited) = match until {
+                Until::Nothing => (1, &self.flags.released),
+                Until::Started => (2, &self.flags.started),
+                Until::Released => (2, &self.flags.released),
+            };
             let mut operations = [
                 operation(OperationType::CU_STREAM_MEM_OP_WRITE_VALUE_32, &self.flags.arrived),
-                operation(OperationType::CU_STREAM_MEM_OP_WAIT_VALUE_32, &self.flags.released),
+                operation(OperationType::CU_STREAM_MEM_OP_WAIT_VALUE_32, awaited),
             ];
-            call!(cuStreamBatchMemOp_v2(stream, 1 + u32::from(stops), operations.as_mut_ptr(), 0))
+            call!(cuStreamBatchMemOp_v2(stream, count, operations.as_mut_ptr(), 0))
         }
     }
 }
@@ -90,6 +118,7 @@ impl Gate {
 impl Drop for Gate {
     fn drop(&mut self) {
         publish(&self.flags.released, self.generation);
+        self.starter().start();
         lock(&self.chip.gates.0).push_back(self.flags);
     }
 }

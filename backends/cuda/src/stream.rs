@@ -4,14 +4,14 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use oxccl_backend::{Hold, Neighbours, Result, error};
-use oxccl_gpu::Gpu;
 
 use crate::Device;
 use crate::call::{Context, Handle};
 use crate::chip::new_stream;
-use crate::gate::Gate;
+use crate::gate::{Gate, Until};
 use crate::sys::{self, CUstreamCaptureStatus};
 use crate::watch::Wait;
+use crate::worker::{Role, Worker};
 
 /// Null, `CU_STREAM_LEGACY` and `CU_STREAM_PER_THREAD` name streams of the current context.
 const LAST_DEFAULT_STREAM: usize = 2;
@@ -114,10 +114,14 @@ impl oxccl_backend::Stream for Stream {
         unsafe {
             self.refuse_capture()?;
             let gate = Gate::close(chip)?;
-            let worker = if neighbours == Neighbours::None && self.context.0 == chip.primary()?.0 {
-                chip.workers.launch(chip, stream, &gate).map(Some)
-            } else {
-                gate.put_in(stream, stops_stream).map(|()| None)
+            let is_primary = self.context.0 == chip.primary()?.0;
+            let worker = match neighbours {
+                Neighbours::None if is_primary => chip.workers.launch(stream, &gate, Role::Alone).map(Some),
+                Neighbours::Clients if is_primary => {
+                    chip.workers.launch(stream, &gate, Role::Agent).map(Some)
+                }
+                Neighbours::Threads => gate.put_in(stream, Until::Nothing).map(|()| None),
+                _ => gate.put_in(stream, Until::Released).map(|()| None),
             };
             let worker = worker.inspect_err(|_| gate.withdraw())?;
             Ok(Box::new(Stop { gate, wait: Wait::default(), worker, stops_stream }))
@@ -128,7 +132,7 @@ impl oxccl_backend::Stream for Stream {
 struct Stop {
     gate: Gate,
     wait: Wait,
-    worker: Option<Arc<Gpu>>,
+    worker: Option<Worker>,
     stops_stream: bool,
 }
 
@@ -142,6 +146,6 @@ impl Hold for Stop {
     }
 
     fn worker(&self) -> Option<&(dyn oxccl_backend::Device + 'static)> {
-        self.worker.as_deref().map(|gpu| gpu as _)
+        self.worker.as_ref().map(|worker| worker.at(&self.gate) as _)
     }
 }

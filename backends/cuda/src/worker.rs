@@ -12,27 +12,59 @@ use crate::call::{check, lock, number_of, open};
 use crate::chip::Chip;
 use crate::desk::{Delivery, Desk, Order, has_reached};
 use crate::driver::Cuda;
-use crate::gate::Gate;
+use crate::gate::{Gate, Starter, Until};
 use crate::sys::CUstream;
 
-/// As `kernels/build.sh` has it.
+/// As `kernels/build.sh` has it. A block then fills a processor.
 const THREADS: usize = 1024;
 
-/// A block fills a processor. A quarter of them move more than a link between GPUs carries, and leave the
-/// rest to the application.
-const PROCESSORS_A_BLOCK: usize = 4;
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// It waits on the GPU, and so takes only a quarter of the processors.
+    Alone,
+    /// It works for all the ranks of its GPU, which need that until then. So it starts at its first command,
+    /// and takes every processor.
+    Agent,
+}
 
-/// One for each stream that has turns to come. The kernels of one stream run in order, and so can share it.
+/// Hands commands to whichever worker is at a desk.
+#[derive(Clone)]
+pub struct Courier {
+    pub desk: Desk,
+    starter: Arc<Mutex<Option<Starter>>>,
+}
+
+/// The way to the workers of one stream. They run in order, and so can share it.
+#[derive(Clone)]
+pub struct Worker {
+    courier: Courier,
+    gpu: Arc<Gpu>,
+}
+
+impl Worker {
+    fn new(chip: &'static Chip, desk: Desk) -> Result<Self> {
+        let courier = Courier { desk, starter: Arc::default() };
+        let gpu = Gpu::new(Arc::new(Cuda { chip, courier: Some(courier.clone()) }));
+        gpu.prepare().map(|()| Self { courier, gpu: Arc::new(gpu) })
+    }
+
+    /// The device for the worker at `gate`, where the stream has arrived.
+    pub fn at(&self, gate: &Gate) -> &Gpu {
+        *lock(&self.courier.starter) = Some(gate.starter());
+        &self.gpu
+    }
+}
+
+/// One for each stream that has turns to come.
 struct Post {
     stream: u64,
-    desk: Desk,
-    gpu: Arc<Gpu>,
+    worker: Worker,
     turns: u32,
 }
 
 impl Post {
     fn is_vacant(&self) -> bool {
-        has_reached(&self.desk.board.turns_left, self.turns)
+        has_reached(&self.worker.courier.desk.board.turns_left, self.turns)
     }
 }
 
@@ -40,58 +72,57 @@ impl Post {
 pub struct Workers(Mutex<Vec<Post>>);
 
 impl Workers {
-    /// Puts a worker at the end of `stream`, until `gate` opens. Returns the device that it works for.
+    /// Puts a worker at the end of `stream`, until `gate` opens.
     ///
     /// # Safety
     /// The stream is alive, and of the primary context, which is current.
-    pub unsafe fn launch(&self, chip: &'static Chip, stream: CUstream, gate: &Gate) -> Result<Arc<Gpu>> {
-        let mut id = 0;
+    pub unsafe fn launch(&self, stream: CUstream, gate: &Gate, role: Role) -> Result<Worker> {
+        let (chip, site, mut id) = (gate.chip, gate.chip.sites()?.primary, 0);
         // SAFETY: the contract is the caller's.
         check(unsafe { (open()?.stream_id)(stream, &mut id) }, "cuStreamGetId")?;
-        let (index, desk, gpu) = self.assign(chip, id)?;
+        let (index, worker) = self.assign(chip, id)?;
 
-        let addresses = [number_of(desk.board), desk.crew, gate.address()];
-        let [board, crew, flags] =
-            addresses.each_ref().map(|address| ptr::from_ref(address).cast::<c_void>());
-        let mut arguments = [board, crew, flags, ptr::from_ref(&gate.generation).cast()];
-        let shape = (chip.processors.div_ceil(PROCESSORS_A_BLOCK), THREADS);
-        // The lock is not held: a launch blocks while its stream has too much work.
+        let Desk { board, crew } = worker.courier.desk;
+        let (addresses, announces) =
+            ([number_of(board), crew, gate.address()], u32::from(role == Role::Alone));
+        let [board, crew, flags] = addresses.each_ref().map(|word| ptr::from_ref(word).cast::<c_void>());
+        let [generation, announces] = [&gate.generation, &announces].map(|word| ptr::from_ref(word).cast());
+        let blocks = if role == Role::Alone { chip.processors.div_ceil(4) } else { chip.processors };
+        // The lock is not held, since these block while the stream has too much work.
         // SAFETY: these are the arguments of `serve`, and none is ever freed.
-        let launched = unsafe { chip.sites()?.primary.launch(stream, shape, &mut arguments) };
-        launched.map(|()| gpu).inspect_err(|_| {
+        let launched = unsafe {
+            let gated = if role == Role::Agent { gate.put_in(stream, Until::Started) } else { Ok(()) };
+            let mut arguments = [board, crew, flags, generation, announces];
+            gated.and_then(|()| site.launch(stream, (blocks, THREADS), &mut arguments))
+        };
+        launched.map(|()| worker).inspect_err(|_| {
             let turns = &mut lock(&self.0)[index].turns;
             *turns = turns.wrapping_sub(1);
         })
     }
 
     /// Counts one more turn at the stream's post.
-    fn assign(&self, chip: &'static Chip, stream: u64) -> Result<(usize, Desk, Arc<Gpu>)> {
-        let open = |desk| {
-            let gpu = Gpu::new(Arc::new(Cuda { chip, worker: Some(desk) }));
-            gpu.prepare().map(|()| Arc::new(gpu))
-        };
+    fn assign(&self, chip: &'static Chip, stream: u64) -> Result<(usize, Worker)> {
         let mut posts = lock(&self.0);
         let own = posts.iter().position(|post| post.stream == stream);
         let index = own.or_else(|| posts.iter().position(Post::is_vacant)).unwrap_or(posts.len());
         if index == posts.len() {
-            let desk = Desk::new(chip)?;
-            posts.push(Post { stream, desk, gpu: open(desk)?, turns: 0 });
+            posts.push(Post { stream, worker: Worker::new(chip, Desk::new(chip)?)?, turns: 0 });
         }
         let post = &mut posts[index];
-        if post.is_vacant() && post.gpu.prepare().is_err() {
-            post.gpu = open(post.desk)?;
+        if post.is_vacant() && post.worker.gpu.prepare().is_err() {
+            post.worker = Worker::new(chip, post.worker.courier.desk)?;
         }
         (post.stream, post.turns) = (stream, post.turns.wrapping_add(1));
-        Ok((index, post.desk, Arc::clone(&post.gpu)))
+        Ok((index, post.worker.clone()))
     }
 }
-
-pub struct Courier;
 
 impl Delivery for Courier {
     unsafe fn launch(&mut self, desk: Desk, number: u32, order: &Order) -> Result<()> {
         // SAFETY: the contract is the caller's.
         unsafe { desk.board.post(number, order) };
+        lock(&self.starter).take().into_iter().for_each(Starter::start);
         Ok(())
     }
 

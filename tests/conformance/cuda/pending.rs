@@ -12,16 +12,20 @@ use super::{OnGpu, gpu};
 use crate::memory::Memory;
 use crate::support::Job;
 
-/// Two ranks, which work in the library's own context and then in workers.
+/// Two ranks, which share the GPU and then behave as if each had its own.
 fn jobs() -> impl Iterator<Item = Job> {
     let job = |sharing| Job::new(2).env("OXCCL_DEVICE_SHARING", sharing).env("OXCCL_TIMEOUT", "20s");
     ["auto", "off"].into_iter().map(move |sharing| job(sharing).env("CUDA_DEVICE_MAX_CONNECTIONS", "1"))
 }
 
 fn sum(comm: &Communicator, stream: &Stream, address: *mut u8, count: usize) -> Result<()> {
+    sum_in(comm, &Turn::take(stream, &[comm])?, address, count)
+}
+
+fn sum_in(comm: &Communicator, turn: &Turn, address: *mut u8, count: usize) -> Result<()> {
     // SAFETY: no test frees a buffer before its stream has passed the call.
     let buffers = unsafe { RawBuffers::new(address, address, count, DataType::U32) };
-    comm.enqueue(&Turn::take(stream, &[comm])?, Operation::AllReduce { op: Op::Sum }, buffers)
+    comm.enqueue(turn, Operation::AllReduce { op: Op::Sum }, buffers)
 }
 
 /// Each of these waits inside the driver, and keeps other threads out of its context.
@@ -72,6 +76,30 @@ fn calls_return_before_the_peer_has_come_and_keep_their_order_in_any_stream() {
                 rank.signal(&number.to_string());
                 assert_eq!(application::fetch(stream, buffer), 1 << 20);
             }
+        });
+    }
+}
+
+/// Each stream's second call comes after every other's first, so all their workers must run at once.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn more_workers_than_fit_on_the_gpu_still_finish() {
+    const COUNT: usize = 1 << 20;
+    for (sharing, streams) in [("auto", 2), ("off", 5)] {
+        let job = Job::new(2).env("OXCCL_DEVICE_SHARING", sharing).env("OXCCL_TIMEOUT", "20s");
+        job.env("CUDA_DEVICE_MAX_CONNECTIONS", "32").run(|rank| {
+            let (comm, memory) = (rank.join(), OnGpu::of_kind(MemoryKind::Device, 4 * COUNT));
+            memory.write(0, bytemuck::cast_slice(&vec![1u32; COUNT]));
+            let streams: Vec<_> = (0..streams).map(|_| Stream::new(&gpu()).unwrap()).collect();
+            sum(&comm, &streams[0], memory.address, COUNT).unwrap();
+            streams[0].finish().unwrap();
+            let turns: Vec<_> = streams.iter().map(|stream| Turn::take(stream, &[&comm]).unwrap()).collect();
+            turns.iter().chain(&turns).for_each(|turn| sum_in(&comm, turn, memory.address, COUNT).unwrap());
+            drop(turns);
+            comm.flush().unwrap();
+            assert!(
+                memory.read(0, 4 * COUNT) == bytemuck::cast_slice(&vec![2u32 << (2 * streams.len()); COUNT])
+            );
         });
     }
 }

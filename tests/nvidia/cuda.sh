@@ -8,7 +8,7 @@
 # takes 60 us at 1 KiB, or has less than 70% of a copy's bandwidth at 1 GiB.
 set -euo pipefail
 
-readonly PARTS=(timing backend nccl python plugin conformance apart)
+readonly PARTS=(timing backend nccl package plugin conformance apart)
 readonly SIZES=(1024 $((4 << 20)) $((64 << 20)) $((1 << 30)))
 
 build() {
@@ -19,7 +19,7 @@ build() {
     cargo test --locked --no-run --test cuda --test conformance --message-format json-render-diagnostics |
         sed -nE 's/.*"name":"(cuda|conformance)".*"executable":"([^"]+)".*/\1 \2/p' |
         while read -r name path; do strip -o "$folder/$name" "$path"; done
-    for part in nccl python plugin; do
+    for part in nccl package plugin; do
         "tests/nvidia/$part.sh" build "$folder/$part"
     done
     cp tests/nvidia/{cuda.sh,timing.cu,gloo.py} "$folder"
@@ -40,7 +40,7 @@ part_apart() {
 }
 
 part_nccl() { OUT=$logs nccl/nccl.sh nccl; }
-part_python() { OUT=$logs python/python.sh python; }
+part_package() { OUT=$logs package/package.sh package; }
 part_plugin() { OUT=$logs plugin/plugin.sh plugin; }
 
 part_timing() {

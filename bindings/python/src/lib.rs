@@ -3,6 +3,8 @@
 //! It has a copy of the core to itself, and so shares nothing with a `libccl.so.2` in the same process.
 
 mod array;
+#[cfg(all(target_env = "gnu", not(debug_assertions)))]
+mod backtrace;
 mod call;
 mod cuda;
 mod element;

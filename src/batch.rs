@@ -4,7 +4,7 @@ use std::fmt;
 
 use oxccl_backend::{Error, Result};
 
-use crate::request::{Cargo, Flight};
+use crate::flight::{Cargo, Flight};
 use crate::{Buffers, Communicator, Operation};
 
 /// Calls that start together, so that their order cannot deadlock, on any number of communicators.

@@ -51,6 +51,7 @@ mod driver;
 mod election;
 mod element;
 mod engine;
+mod flight;
 mod id;
 mod launch;
 pub mod log;

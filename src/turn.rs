@@ -10,7 +10,7 @@ use oxccl_backend::{Device, Hold, Neighbours, Result, Stream};
 use oxccl_shm::process::Generation;
 
 use crate::algorithms::AGENT;
-use crate::request::{Cargo, Flight};
+use crate::flight::{Cargo, Flight};
 use crate::{Buffers, Communicator, Operation, RawBuffers, Request};
 
 /// A thread that waits for its turn's calls sleeps after this long.

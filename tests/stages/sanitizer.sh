@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # The core, shared memory, TCP and the CPU's kernels under AddressSanitizer, which finds leaks too.
 
-# TEST_SANITIZER_ALL=1 adds the unit tests, the kernels' slow tests and the whole conformance suite.
+# TEST_SANITIZER_ALL=1 adds the unit tests, the kernels' slow tests and nearly all of the conformance suite.
 stage_sanitizer() {
     local fault said leaky=a_forgotten_request
     compgen -G "$(rustc --print target-libdir)/librustc*_rt.asan.a" >/dev/null ||
@@ -14,7 +14,8 @@ stage_sanitizer() {
     sanitized --test api -- --skip $leaky
     ASAN_OPTIONS=detect_leaks=0 sanitized --test api -- $leaky
     if [[ -n ${TEST_SANITIZER_ALL:-} ]]; then
-        sanitized --lib --test cpu --test tcp --test conformance
+        # The first two have no unsafe code, and the limits would run out of time.
+        sanitized --lib --test cpu --test tcp --test conformance -- --skip algorithms:: --skip election:: --skip limits::
     else
         sanitized --test tcp -- --skip ipv6::
         PROPTEST_CASES=60 sanitized --test cpu -- properties::

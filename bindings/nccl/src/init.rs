@@ -70,8 +70,9 @@ export! {
         let (comms, mut ranks) = (comms.named("comm")?, Vec::new());
         let is_blocking = Config::NONE.is_blocking()?.unwrap_or(true);
         for core in Communicator::local_with(size as usize, &environment::settings()?)? {
+            let rank = core.rank();
             // SAFETY: a list has a device for each rank.
-            let ordinal = if devices.is_null() { core.rank() as c_int } else { unsafe { *devices.add(core.rank()) } };
+            let ordinal = if devices.is_null() { rank as c_int } else { unsafe { *devices.add(rank) } };
             if ordinal < 0 {
                 return Err(error!(InvalidArgument, "{ordinal} is not the number of a device"));
             }

@@ -84,7 +84,8 @@ fn survive(parent: &Communicator, excluded: &[usize], members: &[usize]) -> Resu
 export! {
     fn ncclCommSplit(comm: Handle, color: c_int, key: c_int, made: Out<Handle>, config: Config) {
         let (place, parent) = (made.cleared("newcomm", Handle::NULL), RANKS.get(comm)?);
-        group::set_up_together(parent.comm()?.handle(), Child::of(&parent, place, &config), move |comm, child| {
+        let child = Child::of(&parent, place, &config);
+        group::set_up_together(parent.comm()?.handle(), child, move |comm, child| {
             comm.core.split(color_of(color), key)?.map_or(Ok(()), |core| child.publish(core))
         })
     }

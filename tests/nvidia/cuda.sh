@@ -12,16 +12,16 @@ readonly PARTS=(timing backend nccl package plugin conformance apart)
 readonly SIZES=(1024 $((4 << 20)) $((64 << 20)) $((1 << 30)))
 
 build() {
-    local folder name path part
+    local folder name path
     mkdir -p "$1"
     folder=$(realpath "$1")
     cd "$(dirname "$0")/../.."
     cargo test --locked --no-run --test cuda --test conformance --message-format json-render-diagnostics |
         sed -nE 's/.*"name":"(cuda|conformance)".*"executable":"([^"]+)".*/\1 \2/p' |
         while read -r name path; do strip -o "$folder/$name" "$path"; done
-    for part in nccl package plugin; do
-        "tests/nvidia/$part.sh" build "$folder/$part"
-    done
+    tests/nvidia/nccl.sh build "$folder/nccl"
+    tests/nvidia/plugin.sh build "$folder/plugin"
+    tests/nvidia/package.sh "$folder/package"
     cp tests/nvidia/{cuda.sh,timing.cu,gloo.py} "$folder"
 }
 
@@ -40,7 +40,7 @@ part_apart() {
 }
 
 part_nccl() { OUT=$logs nccl/nccl.sh nccl; }
-part_package() { OUT=$logs package/package.sh package; }
+part_package() { OUT=$logs python3 package/torch_backend.py; }
 part_plugin() { OUT=$logs plugin/plugin.sh plugin; }
 
 part_timing() {

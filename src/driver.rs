@@ -41,6 +41,8 @@ pub(crate) struct Driver {
     waiting_callers: Arc<AtomicU32>,
     spin: Duration,
     serves_streams: AtomicBool,
+    /// The background thread has been woken since it last looked.
+    is_wanted: AtomicBool,
     closing: AtomicBool,
 }
 
@@ -63,6 +65,7 @@ impl Driver {
             sleepers: AtomicU32::new(0),
             spin,
             serves_streams: AtomicBool::new(false),
+            is_wanted: AtomicBool::new(false),
             closing: AtomicBool::new(false),
         }
     }
@@ -161,7 +164,7 @@ impl Driver {
     fn await_mail(&self) {
         let start = Instant::now();
         while self.serves_streams.load(Ordering::Relaxed) && start.elapsed() < STREAM_SPIN {
-            if self.has_mail.load(Ordering::Acquire) || self.closing.load(Ordering::Acquire) {
+            if self.is_wanted.load(Ordering::Acquire) || self.closing.load(Ordering::Acquire) {
                 return;
             }
             thread::yield_now();
@@ -297,6 +300,7 @@ impl Background {
     pub fn wake(&self, driver: &Arc<Driver>) -> Result<()> {
         let mut running = lock(&self.0);
         if let Some((thread, _)) = &*running {
+            driver.is_wanted.store(true, Ordering::Release);
             thread.thread().unpark();
             return Ok(());
         }
@@ -306,6 +310,7 @@ impl Background {
             loop {
                 // Read first: calls in streams that were posted before it was set must still be made.
                 let is_closing = theirs.closing.load(Ordering::Acquire);
+                theirs.is_wanted.swap(false, Ordering::AcqRel);
                 theirs.drain(Poller::Background);
                 if is_closing {
                     break;

@@ -17,6 +17,7 @@ mod slow_links;
 mod survey;
 mod track;
 mod transfers;
+mod vigil;
 #[cfg(test)]
 mod wrap_around;
 

@@ -9,12 +9,13 @@ use oxccl_shm::{Journal, Stamp};
 
 use super::admission::Admission;
 use super::executor::Executor;
-use super::health::{self, Blame, Complaint, Stall};
+use super::health::{self, Blame, Stall};
 use super::prelude::{Prelude, Scene};
 use super::program::Program;
 use super::transfers::Transfers;
+use super::vigil::Vigil;
 use super::{Channel, Context, Job, Progress};
-use crate::algorithms::{AGENT, Kind, Route, SEIZURE, Task};
+use crate::algorithms::{Kind, Route, Task};
 use crate::backends::CAN_TRACE;
 use crate::call::{Call, Signature};
 use crate::log::{Level, log};
@@ -37,7 +38,7 @@ pub(super) struct Track {
     admission: Admission,
     /// After an error: the end of the work that the device still has.
     abandoned_at: Option<Mark>,
-    agent_complaint: Complaint,
+    vigil: Vigil,
 }
 
 impl Track {
@@ -53,7 +54,7 @@ impl Track {
             prelude: Prelude::default(),
             admission: Admission::default(),
             abandoned_at: None,
-            agent_complaint: Complaint::default(),
+            vigil: Vigil::default(),
         }
     }
 
@@ -280,26 +281,6 @@ impl Track {
         }
     }
 
-    /// After an error: whether the agent may still write the first job's output. If it is stopped, only its
-    /// return or its death ends that, and so a long wait is logged.
-    fn awaits_agent(&mut self, context: &Context) -> bool {
-        let mailboxes = &self.executor.mailboxes;
-        let may_write = self.prelude.call.is_none()
-            && self.program.task.route == Route::Delegated
-            && mailboxes.may_still_use(AGENT, self.program.plan.rounds)
-            && mailboxes.has_seized(AGENT, SEIZURE);
-        if may_write && self.agent_complaint.is_due() {
-            let cause = context.segment.check().err().map(|error| error.to_string()).unwrap_or_default();
-            log!(
-                Level::Error,
-                "rank {} cannot end a failed call until rank {AGENT}, which was writing its output on their \
-                 GPU, goes on or dies. The failure: {cause}",
-                context.rank
-            );
-        }
-        may_write
-    }
-
     /// Fails every job, once the devices have let go of the buffers.
     #[cold]
     pub fn abandon(&mut self, context: &mut Context) -> Progress {
@@ -323,8 +304,8 @@ impl Track {
             if plan.lends && readers.any(|index| mailboxes.may_still_use(index, plan.rounds)) {
                 return Progress::Unheralded;
             }
-            drop(readers);
-            if self.awaits_agent(context) {
+            let is_delegated = self.prelude.call.is_none() && self.program.task.route == Route::Delegated;
+            if is_delegated && self.vigil.goes_on(mailboxes, plan.rounds, context) {
                 return Progress::Unheralded;
             }
         }

@@ -31,7 +31,7 @@ part_backend() {
 }
 
 part_conformance() {
-    ./conformance --ignored --test-threads 6 cuda:: --skip cuda::pending --skip cuda::as_if_apart
+    ./conformance --ignored --test-threads 8 cuda:: --skip cuda::pending --skip cuda::as_if_apart
 }
 
 # Its kernels wait on the GPU, which would slow every other test.

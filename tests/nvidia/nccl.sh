@@ -14,10 +14,9 @@ build() {
     mkdir -p "$1"
     folder=$(realpath "$1")
     cd "$(dirname "$0")/../.."
-    # Not a release build, since nothing is timed.
-    cargo build --locked -p oxccl-c -p oxccl-nccl
+    cargo build --locked --release -p oxccl-c -p oxccl-nccl
     for name in libccl libnccl; do
-        strip --strip-debug -o "$folder/$name.so.2" "${CARGO_TARGET_DIR:-target}/debug/$name.so"
+        strip -o "$folder/$name.so.2" "${CARGO_TARGET_DIR:-target}/release/$name.so"
     done
     cp tests/nvidia/{nccl.sh,nccl_*.py} "$folder"
 }

@@ -63,6 +63,23 @@ def each_kind_of_stream():
     comm.destroy()
 
 
+def a_group_spans_streams_that_wait_for_each_other():
+    comm = join("spanning")
+    for sending, receiving in ((cupy.cuda.Stream.null, cupy.cuda.Stream()), (cupy.cuda.Stream(), cupy.cuda.Stream())):
+        for count in COUNTS:
+            with sending:
+                sent = cupy.asarray((both := inputs(count))[RANK])
+            with receiving:
+                received = cupy.zeros(count, "f")
+                nccl.groupStart()
+                comm.send(sent.data.ptr, count, FLOAT, PEER, sending.ptr)
+                comm.recv(received.data.ptr, count, FLOAT, PEER, receiving.ptr)
+                nccl.groupEnd()
+                assert_array_equal(received.get(), both[PEER])
+            sending.synchronize()
+    comm.destroy()
+
+
 def one_thread_drives_two_ranks():
     comms = nccl.NcclCommunicator.initAll([0, 0])
     apart = [cupy.cuda.Stream(non_blocking=True) for _ in comms]
@@ -190,7 +207,8 @@ def each_call_of(group, count):
 
 
 if __name__ == "__main__":
-    raw = [each_kind_of_stream, one_thread_drives_two_ranks, an_abort_lets_the_stream_go_on]
+    raw = [each_kind_of_stream, a_group_spans_streams_that_wait_for_each_other]
+    raw += [one_thread_drives_two_ranks, an_abort_lets_the_stream_go_on]
     run(
         [a_cpu_rank_joins_a_gpu_rank, distributed, *raw, an_allocation_is_a_window, libccl_takes_a_stream_too]
     )

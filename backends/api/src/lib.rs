@@ -13,4 +13,4 @@ pub use device::{Allocation, Device, Export, Identity, MemoryKind, Region, chip_
 pub use error::{Error, ErrorKind, Result};
 pub use partial::{Conversion, Direction, Partial};
 pub use queue::{Mark, Queue, Reduction, Reuse};
-pub use stream::{Hold, Neighbours, Stream};
+pub use stream::{Hold, Marker, Neighbours, Stream};

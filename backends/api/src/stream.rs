@@ -1,5 +1,6 @@
 //! An application's own queue of work on a device, in which calls take their place.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use crate::{Device, Result};
@@ -16,7 +17,20 @@ pub trait Stream {
     fn hold_among(&self, _neighbours: Neighbours) -> Result<Box<dyn Hold>> {
         self.hold()
     }
+
+    /// Marks the end of the work that the stream has now, if its kind can.
+    fn record(&self) -> Result<Option<Marker>> {
+        Ok(None)
+    }
+
+    /// Makes later work wait for another stream's `marker`. Returns false if that is not of this kind.
+    fn wait_for(&self, _marker: &Marker) -> Result<bool> {
+        Ok(false)
+    }
 }
+
+/// A backend's own event.
+pub type Marker = Box<dyn Any>;
 
 /// The other ranks of a call that are on the same chip.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

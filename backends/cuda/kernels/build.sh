@@ -10,7 +10,7 @@ cd "$(dirname "$0")"
 clang-15 -S -target nvptx64-nvidia-nvcl -march=sm_70 -Xclang -target-feature -Xclang +ptx63 -nogpulib \
     -cl-std=CL1.2 -Xclang -finclude-default-header -cl-fp32-correctly-rounded-divide-sqrt -ffp-contract=off \
     -Os -fno-verbose-asm -Wall -Wno-sometimes-uninitialized -Werror -o "$out/worker.s" worker.cl
-sed -E -e 's| *//.*||; s/^\s+//; s/\s+/ /g; s/, /,/g; s/\$L__BB/L/; /^$/d' \
+sed -E -e 's| *//.*||; s/^\s+//; s/\s+/ /g; s/, /,/g; s/[$]L__BB/L/; /^$/d' \
     -e 's/,texmode_independent//; s/^\.entry/.visible &/' \
     -e '/\.entry serve/,/^\)/s/^\)$/) .maxntid 1024/' "$out/worker.s" >"$out/worker.ptx"
 rm "$out/worker.s"

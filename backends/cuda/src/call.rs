@@ -135,6 +135,11 @@ pub unsafe fn text(string: *const c_char) -> String {
     unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
 }
 
+/// Starts a thread that takes none of the application's signals. Returns whether it could.
+pub fn spawn(body: Box<dyn FnOnce() + Send>) -> bool {
+    oxccl_shm::process::spawn("oxccl-cuda", body).is_ok()
+}
+
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

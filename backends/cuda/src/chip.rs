@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::ops::Range;
 use std::ptr;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 use oxccl_backend::{Result, chip_of, error};
@@ -32,8 +32,24 @@ pub struct Chip {
     pub gates: Gates,
     pub workers: Workers,
     pub watch: Watch,
-    primary: OnceLock<Result<Context>>,
-    sites: OnceLock<Result<Sites>>,
+    /// Its compute mode is `EXCLUSIVE_PROCESS`.
+    pub allows_one_context: AtomicBool,
+    primary: Lazy<Context>,
+    sites: Lazy<Sites>,
+}
+
+/// Keeps a success. A failure, such as for want of memory, is tried again.
+struct Lazy<T>(OnceLock<T>, Mutex<()>);
+
+impl<T> Lazy<T> {
+    fn new() -> Self {
+        Self(OnceLock::new(), Mutex::new(()))
+    }
+
+    fn get(&self, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+        let _making = self.0.get().is_none().then(|| lock(&self.1));
+        self.0.get().map_or_else(|| make().map(|made| self.0.get_or_init(|| made)), Ok)
+    }
 }
 
 /// A context, with one of the kernels.
@@ -50,6 +66,13 @@ pub struct Sites {
     pub primary: Site,
     /// With `run`. Nothing in it ever waits, so anything may be done there at any time.
     pub own: Site,
+}
+
+impl Sites {
+    /// False if the GPU allows one context, which both then have.
+    pub fn are_apart(&self) -> bool {
+        self.own.context.0 != self.primary.context.0
+    }
 }
 
 impl Chip {
@@ -72,8 +95,9 @@ impl Chip {
                 gates: Gates::default(),
                 workers: Workers::default(),
                 watch: Watch::default(),
-                primary: OnceLock::new(),
-                sites: OnceLock::new(),
+                allows_one_context: AtomicBool::new(ask(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_MODE)? != 0),
+                primary: Lazy::new(),
+                sites: Lazy::new(),
             })
         }
     }
@@ -81,20 +105,23 @@ impl Chip {
     /// The context that CUDA's runtime uses.
     pub fn primary(&self) -> Result<Context> {
         // SAFETY: the device exists.
-        self.primary
-            .get_or_init(|| unsafe { get!(cuDevicePrimaryCtxRetain(self.handle)) }.map(Handle))
-            .clone()
+        self.primary.get(|| unsafe { get!(cuDevicePrimaryCtxRetain(self.handle)) }.map(Handle)).copied()
     }
 
     /// The first call waits for all the work in the primary context, and so comes before any stream is held.
     pub fn sites(&'static self) -> Result<&'static Sites> {
-        let start = || {
+        self.sites.get(|| {
             let primary = self.load(self.primary()?, c"serve")?;
-            let sites = Sites { primary, own: self.load(self.new_context()?, c"run")? };
-            self.meet_peers(sites);
-            Ok(sites)
-        };
-        self.sites.get_or_init(start).as_ref().map_err(Clone::clone)
+            let own = if self.allows_one_context.load(Ordering::Relaxed) {
+                self.load(primary.context, c"run")?
+            } else {
+                let own = self.new_context()?;
+                // SAFETY: nothing else knows of the context.
+                self.load(own, c"run").inspect_err(|_| _ = unsafe { sys::cuCtxDestroy_v2(own.0) })?
+            };
+            self.meet_peers(Sites { primary, own });
+            Ok(Sites { primary, own })
+        })
     }
 
     pub fn has_peer(&self, ordinal: usize) -> bool {

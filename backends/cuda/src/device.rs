@@ -1,5 +1,6 @@
 //! The GPUs of the machine.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
 use oxccl_backend::{Result, error};
@@ -63,13 +64,19 @@ impl Device {
         let all = is_loaded().then(listed)?.ok()?;
         match Facts::of(address).kind() {
             Kind::Device(ordinal) | Kind::Managed(ordinal) => all.get(ordinal).cloned(),
-            Kind::Pinned | Kind::Pageable => None,
+            Kind::Pinned | Kind::Pageable | Kind::Unknown => None,
         }
     }
 
     /// Its number for `cudaSetDevice`.
     pub fn ordinal(&self) -> usize {
         self.chip.ordinal
+    }
+
+    /// For tests: does as on a GPU that allows only one context. It must come before any other use.
+    #[doc(hidden)]
+    pub fn forbid_second_context(&self) {
+        self.chip.allows_one_context.store(true, Ordering::Relaxed);
     }
 
     /// The device as the core takes it.

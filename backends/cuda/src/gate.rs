@@ -1,9 +1,10 @@
 //! The words through which a stream says that it has arrived, and the host lets it go.
 
 use std::collections::VecDeque;
+use std::mem::{self, ManuallyDrop};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::{mem, slice};
+use std::{ptr, slice};
 
 use oxccl_backend::{MemoryKind, Result};
 
@@ -34,7 +35,14 @@ pub enum Until {
 }
 
 /// Starts the worker at a gate. It is used only while the gate is closed.
+#[derive(Clone, Copy)]
 pub struct Starter(&'static Flags, u32);
+
+impl PartialEq for Starter {
+    fn eq(&self, other: &Self) -> bool {
+        ptr::eq(self.0, other.0)
+    }
+}
 
 impl Starter {
     pub fn start(self) {
@@ -82,9 +90,14 @@ impl Gate {
         Starter(self.flags, self.generation)
     }
 
-    /// Frees the flags of a gate that no stream has been given.
-    pub fn withdraw(&self) {
-        self.flags.arrived.store(self.generation, Ordering::Relaxed);
+    /// Opens a gate at which a stream may or may not arrive, and whose flags so cannot serve again.
+    pub fn retire(self) {
+        ManuallyDrop::new(self).open();
+    }
+
+    fn open(&self) {
+        publish(&self.flags.released, self.generation);
+        self.starter().start();
     }
 
     /// Has `stream` say when it arrives, and then wait. The GPU needs no kernel for that, and so
@@ -117,8 +130,7 @@ impl Gate {
 
 impl Drop for Gate {
     fn drop(&mut self) {
-        publish(&self.flags.released, self.generation);
-        self.starter().start();
+        self.open();
         lock(&self.chip.gates.0).push_back(self.flags);
     }
 }

@@ -4,7 +4,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::{process, ptr};
+use std::{mem, process, ptr};
 
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::{Allocation, Error, Export, Region, Result, error};
@@ -73,7 +73,8 @@ fn export_mapping(start: *mut u8) -> Result<OwnedFd> {
 }
 
 pub fn import(chip: &'static Chip, Export { handle, file }: Export) -> Result<Region> {
-    let (ticket, context): (Ticket, _) = (bytemuck::cast(handle), chip.sites()?.own.context);
+    let (ticket, sites): (Ticket, _) = (bytemuck::cast(handle), chip.sites()?);
+    let context = sites.own.context;
     let _entered = context.enter()?;
     let region = match file {
         Some(file) => map_file(chip, context, &file, ticket.bytes as usize)?,
@@ -89,7 +90,8 @@ pub fn import(chip: &'static Chip, Export { handle, file }: Export) -> Result<Re
             imports.swap_remove(index);
         }
         drop(imports);
-        drop(region);
+        // In the application's context, to unmap could wait for a call that waits for this thread.
+        if sites.are_apart() { drop(region) } else { mem::forget(region) }
     }))
 }
 

@@ -16,6 +16,7 @@ mod desk;
 mod device;
 mod driver;
 mod gate;
+mod guard;
 mod ipc;
 mod launcher;
 mod memory;

@@ -22,6 +22,7 @@ const MAX_BYTES: usize = 1 << 44;
 /// What the driver knows of an address. Each field has room for its attribute, and stays 0 if there is none.
 #[derive(Default)]
 pub struct Facts {
+    is_known: bool,
     address: u64,
     memory_type: u64,
     device_address: u64,
@@ -41,6 +42,8 @@ pub enum Kind {
     Managed(usize),
     Pinned,
     Pageable,
+    /// As after the driver has shut down.
+    Unknown,
 }
 
 impl Facts {
@@ -64,7 +67,7 @@ impl Facts {
         ];
         let (count, address) = (attributes.len() as u32, facts.address);
         // SAFETY: the driver is open, and writes at most 8 bytes to each place.
-        unsafe {
+        let result = unsafe {
             sys::cuPointerGetAttributes(
                 count,
                 attributes.as_mut_ptr().cast(),
@@ -72,12 +75,13 @@ impl Facts {
                 address,
             )
         };
-        facts
+        Self { is_known: result == sys::CUresult::CUDA_SUCCESS, ..facts }
     }
 
     pub fn kind(&self) -> Kind {
         let is = |memory_type: CUmemorytype| self.memory_type == memory_type as u64;
         match () {
+            _ if !self.is_known => Kind::Unknown,
             _ if self.is_managed != 0 => Kind::Managed(self.ordinal as usize),
             _ if is(CUmemorytype::CU_MEMORYTYPE_DEVICE) => Kind::Device(self.ordinal as usize),
             _ if is(CUmemorytype::CU_MEMORYTYPE_HOST) && self.device_address == self.address => Kind::Pinned,
@@ -105,7 +109,7 @@ pub fn place_of(chip: &Chip, address: *const u8) -> Place {
         Kind::Device(ordinal) if ordinal == chip.ordinal => Place::Device,
         Kind::Device(ordinal) if chip.has_peer(ordinal) && facts.plain().is_some() => Place::Device,
         Kind::Device(_) if is_imported() => Place::Device,
-        Kind::Device(_) => Place::Elsewhere,
+        Kind::Device(_) | Kind::Unknown => Place::Elsewhere,
         Kind::Pinned => Place::Pinned,
         Kind::Pageable => Place::Host,
     }
@@ -155,7 +159,7 @@ pub fn allocate_for_good(chip: &'static Chip, kind: MemoryKind, bytes: usize) ->
 /// # Safety
 /// As for [`Driver::pin`](oxccl_gpu::Driver::pin).
 pub unsafe fn pin(chip: &'static Chip, address: *mut u8, bytes: usize) -> Option<Region> {
-    let context = chip.sites().ok().filter(|_| chip.can_pin)?.own.context;
+    let context = chip.sites().ok().filter(|sites| chip.can_pin && sites.are_apart())?.own.context;
     let (_entered, number) = (context.enter().ok()?, number_of(address));
     // SAFETY: the contract is the caller's.
     unsafe {

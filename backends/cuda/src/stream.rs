@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use oxccl_backend::{Hold, Neighbours, Result, error};
+use oxccl_backend::{Hold, Marker, Neighbours, Result, error};
 
 use crate::Device;
 use crate::call::{Context, Handle};
@@ -123,9 +123,41 @@ impl oxccl_backend::Stream for Stream {
                 Neighbours::Threads => gate.put_in(stream, Until::Nothing).map(|()| None),
                 _ => gate.put_in(stream, Until::Released).map(|()| None),
             };
-            let worker = worker.inspect_err(|_| gate.withdraw())?;
-            Ok(Box::new(Stop { gate, wait: Wait::default(), worker, stops_stream }))
+            match worker {
+                Ok(worker) => Ok(Box::new(Stop { gate, wait: Wait::default(), worker, stops_stream })),
+                Err(error) => {
+                    gate.retire();
+                    Err(error)
+                }
+            }
         }
+    }
+
+    fn record(&self) -> Result<Option<Marker>> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the stream is alive, and its context is current.
+        unsafe {
+            self.refuse_capture()?;
+            let event = Event(get!(cuEventCreate(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?);
+            call!(cuEventRecord(event.0, self.handle.0)).map(|()| Some(Box::new(event) as _))
+        }
+    }
+
+    fn wait_for(&self, marker: &Marker) -> Result<bool> {
+        let Some(Event(event)) = marker.downcast_ref() else { return Ok(false) };
+        let _entered = self.context.enter()?;
+        // SAFETY: the stream and the event are alive, and the stream's context is current.
+        unsafe { self.refuse_capture().and_then(|()| call!(cuStreamWaitEvent(self.handle.0, *event, 0))) }?;
+        Ok(true)
+    }
+}
+
+struct Event(sys::CUevent);
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: it is ours, and the driver keeps it for those who wait.
+        unsafe { sys::cuEventDestroy_v2(self.0) };
     }
 }
 

@@ -5,20 +5,20 @@
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::thread;
 use std::time::Instant;
 
 use oxccl_backend::{Error, Result, error};
 
-use crate::call::check;
-use crate::chip::Chip;
+use crate::call::{check, spawn};
+use crate::chip::{Chip, Site};
 use crate::sys::{self, CUresult};
 
 const PATIENCE_MILLISECONDS: u64 = 250;
 
 #[derive(Default)]
 pub struct Watch {
-    is_asking: AtomicBool,
+    /// For each context.
+    is_asking: [AtomicBool; 2],
     fault: OnceLock<Error>,
 }
 
@@ -47,33 +47,31 @@ impl Wait {
 }
 
 fn ask_later(chip: &'static Chip) {
-    let Watch { is_asking, fault } = &chip.watch;
-    let body = move || {
-        if let Err(cause) = ask(chip) {
-            fault.get_or_init(|| {
-                error!(
-                    Device,
-                    "{} has failed, in a kernel of the application's or on a bad buffer: {cause}", chip.name
-                )
-            });
+    let (Ok(sites), Watch { is_asking, fault }) = (chip.sites(), &chip.watch) else { return };
+    for (site, is_asking) in [sites.primary, sites.own].into_iter().zip(is_asking) {
+        let body = move || {
+            if let Err(cause) = ask(site) {
+                let name = &chip.name;
+                fault.get_or_init(|| {
+                    error!(
+                        Device,
+                        "{name} has failed, in a kernel of the application's or on a bad buffer: {cause}"
+                    )
+                });
+            }
+            is_asking.store(false, Ordering::Release);
+        };
+        if !is_asking.swap(true, Ordering::Acquire) && !spawn(Box::new(body)) {
+            is_asking.store(false, Ordering::Release);
         }
-        is_asking.store(false, Ordering::Release);
-    };
-    if !is_asking.swap(true, Ordering::Acquire)
-        && thread::Builder::new().name("oxccl-cuda".into()).spawn(body).is_err()
-    {
-        is_asking.store(false, Ordering::Release);
     }
 }
 
-fn ask(chip: &'static Chip) -> Result<()> {
-    let sites = chip.sites()?;
-    [sites.own, sites.primary].iter().try_for_each(|site| {
-        let _entered = site.context.enter()?;
-        // SAFETY: the stream is of this context.
-        match unsafe { sys::cuStreamQuery(site.stream.0) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(()),
-            result => check(result, "cuStreamQuery"),
-        }
-    })
+fn ask(site: Site) -> Result<()> {
+    let _entered = site.context.enter()?;
+    // SAFETY: the stream is of this context.
+    match unsafe { sys::cuStreamQuery(site.stream.0) } {
+        CUresult::CUDA_ERROR_NOT_READY => Ok(()),
+        result => check(result, "cuStreamQuery"),
+    }
 }

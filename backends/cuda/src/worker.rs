@@ -13,6 +13,7 @@ use crate::chip::Chip;
 use crate::desk::{Delivery, Desk, Order, has_reached};
 use crate::driver::Cuda;
 use crate::gate::{Gate, Starter, Until};
+use crate::guard::guarded;
 use crate::sys::CUstream;
 
 /// As `kernels/build.sh` has it. A block then fills a processor.
@@ -90,10 +91,15 @@ impl Workers {
         let blocks = if role == Role::Alone { chip.processors.div_ceil(4) } else { chip.processors };
         // The lock is not held, since these block while the stream has too much work.
         // SAFETY: these are the arguments of `serve`, and none is ever freed.
-        let launched = unsafe {
-            let gated = if role == Role::Agent { gate.put_in(stream, Until::Started) } else { Ok(()) };
-            let mut arguments = [board, crew, flags, generation, announces];
-            gated.and_then(|()| site.launch(stream, (blocks, THREADS), &mut arguments))
+        let launch = || unsafe {
+            site.launch(stream, (blocks, THREADS), &mut [board, crew, flags, generation, announces])
+        };
+        let launched = match role {
+            Role::Alone => launch(),
+            // SAFETY: the contract is the caller's.
+            Role::Agent => {
+                guarded(gate, || unsafe { gate.put_in(stream, Until::Started) }.and_then(|()| launch()))
+            }
         };
         launched.map(|()| worker).inspect_err(|_| {
             let turns = &mut lock(&self.0)[index].turns;

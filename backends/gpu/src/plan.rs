@@ -35,8 +35,10 @@ pub struct Planner {
 
 impl Planner {
     pub fn new(driver: &dyn Driver, arithmetic: Arithmetic) -> Result<Self> {
-        let on_device = Bounce::new(driver, MemoryKind::Device, DEVICE_BOUNCE_BYTES)?;
         let avoids_copies = driver.avoids_copies();
+        // Its kernels then read the host's bounce, and the device's is left with rare work.
+        let device_bytes = if avoids_copies { HOST_BOUNCE_BYTES } else { DEVICE_BOUNCE_BYTES };
+        let on_device = Bounce::new(driver, MemoryKind::Device, device_bytes)?;
         let on_host = if arithmetic == Arithmetic::EXACT && !avoids_copies {
             None
         } else {

@@ -165,11 +165,15 @@ impl Mailboxes {
 
     /// Whether a peer, by its index, may still use what this rank has lent in a plan of `messages`.
     pub fn may_still_use(&self, index: usize, messages: usize) -> bool {
+        self.is_unfinished(index, messages) && self.segment.absence(self.first_rank + index).is_none()
+    }
+
+    /// Likewise, even if the peer has gone.
+    pub fn is_unfinished(&self, index: usize, messages: usize) -> bool {
         let ring = self.peers[index].ring;
         index != self.own_index
             && ring.released().get() < self.base + messages as u64
             && ring.has_given_up().get() == 0
-            && self.segment.absence(self.first_rank + index).is_none()
     }
 
     /// Where each rank's [`Place::Offer`](crate::algorithms::Place::Offer) lies.

@@ -19,7 +19,7 @@ use super::transfers::{Order, Transfers};
 use super::{Channel, Context};
 use crate::algorithms::{Place, Step};
 use crate::call::Call;
-use flags::Mailboxes;
+pub(super) use flags::Mailboxes;
 
 /// What the last transfer or wait across hosts was for.
 #[derive(Clone, Copy)]

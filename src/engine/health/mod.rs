@@ -89,20 +89,6 @@ impl Stall {
     }
 }
 
-/// What is said once, if its cause lasts.
-#[derive(Default)]
-pub(super) struct Complaint {
-    since: Option<Instant>,
-    is_made: bool,
-}
-
-impl Complaint {
-    pub fn is_due(&mut self) -> bool {
-        self.since.get_or_insert_with(Instant::now).elapsed() > LONGEST_TICK
-            && !std::mem::replace(&mut self.is_made, true)
-    }
-}
-
 /// Fails if the track's first job can never finish, or has waited too long.
 #[cold]
 pub(super) fn examine(track: &mut Track, context: &mut Context, tick: Tick) -> Result<Progress> {

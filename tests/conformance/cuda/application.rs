@@ -113,3 +113,14 @@ pub fn capture(stream: &Stream, body: impl FnOnce()) {
     body();
     get(|graph| unsafe { cuStreamEndCapture(stream, graph) });
 }
+
+pub fn ipc_handle(address: *mut u8) -> [u8; 64] {
+    enter();
+    bytemuck::cast(get(|handle| unsafe { cuIpcGetMemHandle(handle, address as u64) }).reserved)
+}
+
+pub fn open_ipc_handle(handle: [u8; 64]) -> *mut u8 {
+    enter();
+    let handle = CUipcMemHandle { reserved: bytemuck::cast(handle) };
+    get(|address| unsafe { cuIpcOpenMemHandle_v2(address, handle, 1) }) as _
+}

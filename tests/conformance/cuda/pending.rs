@@ -1,5 +1,7 @@
 //! What an application may do while a call is in its stream, whether the GPU is shared or not.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
@@ -32,8 +34,12 @@ fn sum_in(comm: &Communicator, turn: &Turn, address: *mut u8, count: usize) -> R
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn the_application_waits_in_the_driver_for_a_call_that_has_yet_to_map_its_buffers() {
-    for job in jobs() {
+    // The last is as on a GPU in exclusive mode, which no other process could share.
+    for (job, has_one_context) in jobs().chain(jobs().skip(1)).zip([false, false, true]) {
         job.run(|rank| {
+            if has_one_context {
+                gpu().forbid_second_context();
+            }
             let (comm, stream, kernel) = (rank.join(), Stream::new(&gpu()).unwrap(), Kernel::load());
             for round in 0..10 {
                 let buffer = OnGpu::of_kind(MemoryKind::Device, 8).address;
@@ -76,6 +82,48 @@ fn calls_return_before_the_peer_has_come_and_keep_their_order_in_any_stream() {
                 rank.signal(&number.to_string());
                 assert_eq!(application::fetch(stream, buffer), 1 << 20);
             }
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn another_thread_frees_memory_all_the_while() {
+    for job in jobs() {
+        job.run(|rank| {
+            let (comm, stream) = (rank.join(), Stream::new(&gpu()).unwrap());
+            let (buffer, is_over) = (OnGpu::of_kind(MemoryKind::Device, 4).address, AtomicBool::new(false));
+            thread::scope(|scope| {
+                scope.spawn(|| {
+                    while !is_over.load(Relaxed) {
+                        drop(gpu().shared().allocate(MemoryKind::Device, PAGE).unwrap());
+                    }
+                });
+                let outcome = (0..200).try_for_each(|_| sum(&comm, &stream, buffer, 1).and(stream.finish()));
+                is_over.store(true, Relaxed);
+                outcome.and(comm.status()).unwrap();
+            });
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn the_application_can_map_its_peer_too_whoever_is_first() {
+    for library_is_first in [true, false] {
+        Job::new(2).run(|rank| {
+            let (comm, stream) = (rank.join(), Stream::new(&gpu()).unwrap());
+            let memory = OnGpu::of_kind(MemoryKind::Device, PAGE);
+            memory.write(0, &[rank.index as u8 + 1, 0, 0, 0]);
+            let register = || comm.register_on(Some(&*memory.device), memory.address, PAGE).unwrap();
+            let early = library_is_first.then(register);
+            let mut handles = [application::ipc_handle(memory.address); 2];
+            comm.all_gather(handles.as_flattened_mut()).unwrap();
+            let theirs = application::open_ipc_handle(handles[1 - rank.index]);
+            assert_eq!(application::fetch(&stream, theirs), 2 - rank.index as u32);
+            let window = early.unwrap_or_else(register);
+            assert!(window.peer_pointer(1 - rank.index, 0).unwrap().is_some());
+            comm.barrier().unwrap();
         });
     }
 }

@@ -8,7 +8,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use oxccl::Result;
-use oxccl::backend::{Device, Hold, Neighbours, Stream};
+use oxccl::backend::{Device, Hold, Marker, Neighbours, Stream};
 use oxccl_c_shared::abi::Out;
 use oxccl_c_shared::boundary::boundary;
 use oxccl_c_shared::call::Named;
@@ -44,6 +44,14 @@ impl Stream for Kept {
 
     fn hold_among(&self, neighbours: Neighbours) -> Result<Box<dyn Hold>> {
         self.0.lock().stream.hold_among(neighbours)
+    }
+
+    fn record(&self) -> Result<Option<Marker>> {
+        self.0.lock().stream.record()
+    }
+
+    fn wait_for(&self, marker: &Marker) -> Result<bool> {
+        self.0.lock().stream.wait_for(marker)
     }
 }
 

@@ -2,15 +2,16 @@
 
 use std::cell::{Cell, RefCell};
 use std::mem::{self, ManuallyDrop};
-use std::{panic, ptr, thread};
+use std::{panic, thread};
 
-use oxccl::backend::{Stream, error};
+use oxccl::backend::error;
 use oxccl::{Batch, Error, Op, Operation, RawBuffers, Result, Turn};
 
 use crate::call::{Arguments, Named, Shape, bare};
 use crate::comm::{COMMS, Comm};
 use crate::started::Started;
 use crate::table::{Handle, Ref};
+use crate::turns::Turns;
 
 // Neither has a destructor, so calls from `atexit` handlers can still use them.
 thread_local! {
@@ -170,43 +171,12 @@ enum Streams {
     Unattended,
 }
 
-/// What must outlive the start of a group's calls, since dropping it may wait for them. In that order.
-#[derive(Default)]
-struct Held {
-    /// By the identity of the stream.
-    turns: Vec<(usize, Result<Turn>)>,
-    /// If a program has let go of a SYCL queue, dropping the last copy waits for all that is in it.
-    streams: Vec<Box<dyn Stream + Send>>,
-}
-
-impl Held {
-    /// Gives all the calls of a stream one turn, so that none waits for another.
-    fn take_turns(&mut self, steps: &[Step]) {
-        for (_, named) in steps.iter().filter_map(Step::in_stream) {
-            if self.turn_in(named).is_none() {
-                let sharers =
-                    steps.iter().filter_map(Step::in_stream).filter(|(_, it)| it.identity == named.identity);
-                let mut comms: Vec<_> = sharers.map(|(comm, _)| &comm.core).collect();
-                comms.dedup_by(|one, other| ptr::eq(*one, *other));
-                self.turns.push((named.identity, Turn::take(&*named.stream, &comms)));
-            }
-        }
-    }
-
-    fn turn_in(&self, named: &Named) -> Option<Result<Turn>> {
-        self.turns.iter().find(|(identity, _)| *identity == named.identity).map(|(_, turn)| turn.clone())
-    }
-
-    /// Swaps a call's stream for its turn.
-    fn give_turn(&mut self, step: Step) -> Step {
-        let Step::Call(comm, mut call, buffers) = step else { return step };
-        let Some(named) = call.stream.take() else { return Step::Call(comm, call, buffers) };
-        let turn = self.turn_in(&named).transpose();
-        self.streams.push(named.stream);
-        match turn {
-            Ok(turn) => Step::Call(comm, Deferred { turn, ..call }, buffers),
-            Err(error) => Step::Refused(comm, bare(call.shape, call.rank), error),
-        }
+/// Swaps a call's stream for its turn.
+fn give_turn(step: Step, turns: &mut Turns) -> Step {
+    let Step::Call(comm, mut call, buffers) = step else { return step };
+    match call.stream.take().map(|named| turns.give(named)).transpose() {
+        Ok(turn) => Step::Call(comm, Deferred { turn, ..call }, buffers),
+        Err(error) => Step::Refused(comm, bare(call.shape, call.rank), error),
     }
 }
 
@@ -214,7 +184,7 @@ impl Held {
 /// other, so a communicator that has set-up to do gets a thread, as does each init.
 fn start(steps: Vec<Step>, streams: Streams) -> Started {
     // Declared before the locks, so that it is dropped after them.
-    let (mut lanes, mut held) = (Vec::<Vec<Step>>::new(), Held::default());
+    let (mut lanes, mut turns) = (Vec::<Vec<Step>>::new(), Turns::default());
     // All threads lock them in the order of their handles.
     let mut in_streams: Vec<Ref<Comm>> = Vec::new();
     for comm in steps.iter().filter_map(|step| COMMS.try_get(step.in_stream()?.0.handle())) {
@@ -223,9 +193,15 @@ fn start(steps: Vec<Step>, streams: Streams) -> Started {
         }
     }
     let _orders: Vec<_> = in_streams.iter().map(|comm| comm.keep_order()).collect();
-    held.take_turns(&steps);
+    turns.take(
+        &steps
+            .iter()
+            .filter_map(Step::in_stream)
+            .map(|(comm, named)| (&comm.core, named))
+            .collect::<Vec<_>>(),
+    );
     for step in steps {
-        let step = held.give_turn(step);
+        let step = give_turn(step, &mut turns);
         match lanes.iter_mut().find(|lane| step.comm().is_some() && lane[0].comm() == step.comm()) {
             Some(lane) => lane.push(step),
             None => lanes.push(vec![step]),
@@ -250,9 +226,10 @@ fn start(steps: Vec<Step>, streams: Streams) -> Started {
         }
         for thread in threads {
             // Set-up may wait for a device, which a turn would keep from going on.
-            held.turns.clear();
+            turns.release();
             started.merge(thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload)));
         }
+        started.note(turns.join());
         started
     })
 }

@@ -16,3 +16,4 @@ pub mod memory;
 pub mod op;
 pub mod started;
 pub mod table;
+mod turns;

@@ -69,7 +69,8 @@ impl Faulty {
     }
 }
 
-impl Queue for Faulty {
+// SAFETY: the device inside promises the same, and is idle before a mark fails.
+unsafe impl Queue for Faulty {
     unsafe fn copy(&self, source: *const u8, destination: *mut u8, bytes: usize, reuse: Reuse) -> Result<()> {
         // SAFETY: the conditions are the same.
         self.enter(Method::Copy).and_then(|()| unsafe { self.late.copy(source, destination, bytes, reuse) })
@@ -94,7 +95,8 @@ impl Queue for Faulty {
     }
 }
 
-impl Device for Faulty {
+// SAFETY: the device inside promises the same.
+unsafe impl Device for Faulty {
     fn name(&self) -> &str {
         self.late.name()
     }

@@ -10,7 +10,15 @@ use crate::{Queue, Reduction, Result, error};
 /// Any number of threads and communicators may share one. Its queue is the library's own, and never waits
 /// for the application's work. Only the first four methods are needed: with the rest, data is staged
 /// faster, or not at all.
-pub trait Device: Queue {
+///
+/// # Safety
+/// The core reads and writes memory on the word of these methods.
+/// - The host can read and write whatever [`is_host_memory`](Self::is_host_memory) accepts.
+/// - The region from [`allocate`](Self::allocate) or [`import`](Self::import) is as long as was asked for or
+///   exported, is of the stated kind, and is valid until it is dropped. A new one overlaps nothing else.
+/// - [`locate`](Self::locate) gives two allocations the same id only if they are the same.
+/// - Devices with equal [identities](Self::identity) can use each other's addresses.
+pub unsafe trait Device: Queue {
     /// Such as the name of the chip.
     fn name(&self) -> &str;
 
@@ -53,13 +61,19 @@ pub trait Device: Queue {
     }
 
     /// What another process needs to map an allocation.
-    fn export(&self, _allocation: Allocation) -> Result<Export> {
+    ///
+    /// # Safety
+    /// It came from [`locate`](Self::locate), and has not been freed.
+    unsafe fn export(&self, _allocation: Allocation) -> Result<Export> {
         Err(error!(System, "{} cannot share memory between processes", self.name()))
     }
 
     /// Maps the whole allocation that a device of the same [`Identity::backend`] has exported. It fails
     /// if this device's kernels could not read and write that memory.
-    fn import(&self, _export: Export) -> Result<Region> {
+    ///
+    /// # Safety
+    /// The export is as that device made it, since a handle may hold addresses and descriptors.
+    unsafe fn import(&self, _export: Export) -> Result<Region> {
         Err(error!(System, "{} cannot share memory between processes", self.name()))
     }
 }
@@ -129,6 +143,8 @@ unsafe impl Sync for Region {}
 
 impl Region {
     /// `release` must own whatever it needs: a region may outlive its device.
+    ///
+    /// A region promises nothing about its address. The device that returns one does.
     pub fn new(address: *mut u8, release: impl FnOnce() + Send + Sync + 'static) -> Self {
         Self { address, release: Some(Box::new(release)), process: process::id() }
     }

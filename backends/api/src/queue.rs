@@ -7,7 +7,12 @@ use crate::{Conversion, DataType, Fold, Result};
 /// The CPU runs each at once, and a device enqueues it. An address is either the queue's own memory,
 /// which the core never reads, or host memory. Addresses have any alignment, and no byte outside the
 /// stated ranges may be touched.
-pub trait Queue: Send + Sync {
+///
+/// # Safety
+/// Work touches only the ranges that it was given. It has stopped doing so once [`mark`](Self::mark) or
+/// [`has_reached`](Self::has_reached) has said that it has finished, or has failed or panicked: the core then
+/// gives the memory back to its owner.
+pub unsafe trait Queue: Send + Sync {
     /// Copies `bytes` from `source` to `destination`.
     ///
     /// # Safety
@@ -31,8 +36,6 @@ pub trait Queue: Send + Sync {
     fn mark(&self) -> Result<Option<Mark>>;
 
     /// Whether the work before `mark` has finished, with its writes visible to the host. Never blocks.
-    ///
-    /// A queue that fails, here or in [`mark`](Self::mark), must first have stopped touching memory.
     fn has_reached(&self, mark: Mark) -> Result<bool>;
 }
 

@@ -6,7 +6,12 @@ use std::sync::Arc;
 use crate::{Device, Result};
 
 /// Such as a CUDA stream, a SYCL queue, an OpenCL command queue or a Level Zero immediate list.
-pub trait Stream {
+///
+/// # Safety
+/// The application's work and the library's use the same buffers, and only a stream keeps them apart. A hold
+/// is behind all the work that the stream has, and later work waits for it unless it
+/// [says otherwise](Hold::stops_stream). [`wait_for`](Self::wait_for) returns true only if later work waits.
+pub unsafe trait Stream {
     /// The device that does the work of the calls in this stream.
     fn device(&self) -> Arc<dyn Device>;
 
@@ -47,7 +52,11 @@ pub enum Neighbours {
 
 /// A point at which a [`Stream`] stops. It may outlive the stream, and be dropped on any thread, even
 /// before the stream has got there. Dropping it never blocks.
-pub trait Hold: Send + Sync {
+///
+/// # Safety
+/// [`is_reached`](Self::is_reached) and [`stops_stream`](Self::stops_stream) are true only if what they
+/// state is, and a [`worker`](Self::worker) can use every address that the stream's device can.
+pub unsafe trait Hold: Send + Sync {
     /// Whether all the work before it has finished, with its writes visible to the [`Device`] and to the
     /// host. It never blocks.
     fn is_reached(&self) -> Result<bool>;

@@ -90,7 +90,12 @@ pub enum Rest {
 ///
 /// A finished send needs nothing more from its sender, which may then compute for long, drop the
 /// transport, or exit. Small sends should finish without waiting for their receives.
-pub trait Transport: Send {
+///
+/// # Safety
+/// A send only reads its transfer's memory, and a receive writes no other. Neither touches it once the
+/// transfer has been reported as done, busy or completed, or after [`abandon`](Self::abandon). A completion
+/// has the token of a pending transfer, and comes once.
+pub unsafe trait Transport: Send {
     /// # Safety
     /// The memory stays valid and unchanged until the transfer has finished or been abandoned.
     unsafe fn send(&mut self, transfer: Transfer) -> Result<Posted>;

@@ -159,7 +159,8 @@ fn should_stream(reuse: Reuse, bytes: usize) -> bool {
     reuse == Reuse::Late && bytes >= MIN_STREAMED_BYTES
 }
 
-impl Queue for Cpu {
+// SAFETY: the kernels keep to their ranges, and all work has finished when its call returns.
+unsafe impl Queue for Cpu {
     #[inline]
     unsafe fn copy(&self, source: *const u8, destination: *mut u8, bytes: usize, reuse: Reuse) -> Result<()> {
         // SAFETY: the caller vouches for both ranges.

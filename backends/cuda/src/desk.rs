@@ -144,7 +144,8 @@ impl Clerk {
     }
 }
 
-impl Engines for Clerk {
+// SAFETY: commands run in order, and each is counted only when it has finished.
+unsafe impl Engines for Clerk {
     fn max_group_size(&self) -> usize {
         GROUP_SIZE
     }
@@ -164,15 +165,16 @@ impl Engines for Clerk {
         Ok(Event(number as usize))
     }
 
-    fn has_finished(&mut self, event: Event) -> Result<bool> {
+    unsafe fn has_finished(&mut self, event: Event) -> Result<bool> {
         self.wait.note(has_reached(&self.desk.board.finished, event.0 as u32), self.chip)
     }
 
-    fn release(&mut self, _: Event) {}
+    unsafe fn release(&mut self, _: Event) {}
 
     /// A fault stops every kernel of the context.
     fn drain(&mut self) {
-        while self.has_finished(Event(self.given as usize)) == Ok(false) {
+        // SAFETY: an event here is only a count.
+        while unsafe { self.has_finished(Event(self.given as usize)) } == Ok(false) {
             thread::sleep(Duration::from_micros(100));
         }
     }

@@ -15,7 +15,8 @@ pub struct Cuda {
     pub courier: Option<Courier>,
 }
 
-impl Driver for Cuda {
+// SAFETY: regions and places are the driver's own, and a chip has one address space.
+unsafe impl Driver for Cuda {
     fn name(&self) -> &str {
         &self.chip.name
     }
@@ -71,11 +72,11 @@ impl Driver for Cuda {
         ipc::locate(self.chip, address, bytes)
     }
 
-    fn export(&self, allocation: Allocation) -> Result<Export> {
+    unsafe fn export(&self, allocation: Allocation) -> Result<Export> {
         ipc::export(self.chip, allocation)
     }
 
-    fn import(&self, export: Export) -> Result<Region> {
+    unsafe fn import(&self, export: Export) -> Result<Region> {
         ipc::import(self.chip, export)
     }
 }

@@ -98,7 +98,8 @@ impl Drop for Stream {
     }
 }
 
-impl oxccl_backend::Stream for Stream {
+// SAFETY: the gate and the events are put in the stream itself, which runs in order.
+unsafe impl oxccl_backend::Stream for Stream {
     fn device(&self) -> Arc<dyn oxccl_backend::Device> {
         self.device.shared()
     }
@@ -168,7 +169,8 @@ struct Stop {
     stops_stream: bool,
 }
 
-impl Hold for Stop {
+// SAFETY: the stream itself signals its arrival at the gate, and the worker runs in the primary context.
+unsafe impl Hold for Stop {
     fn is_reached(&self) -> Result<bool> {
         self.wait.note(self.gate.has_arrived(), self.gate.chip)
     }

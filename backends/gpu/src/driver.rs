@@ -5,7 +5,10 @@ use oxccl_backend::{Allocation, Export, Identity, MemoryKind, Region, Result, er
 use crate::Module;
 
 /// One device in one context. Methods that [`Device`](oxccl_backend::Device) has too mean the same here.
-pub trait Driver: Send + Sync {
+///
+/// # Safety
+/// As for `Device`. The host and the kernels can reach what [`place_of`](Self::place_of) says that they can.
+pub unsafe trait Driver: Send + Sync {
     /// Such as the name of the chip.
     fn name(&self) -> &str;
 
@@ -61,18 +64,28 @@ pub trait Driver: Send + Sync {
     }
 
     /// What another process needs to map an allocation.
-    fn export(&self, _allocation: Allocation) -> Result<Export> {
+    ///
+    /// # Safety
+    /// As for a device.
+    unsafe fn export(&self, _allocation: Allocation) -> Result<Export> {
         Err(error!(System, "{} cannot share memory between processes", self.name()))
     }
 
     /// Maps an allocation of another process. It fails if kernels could not read that memory.
-    fn import(&self, _export: Export) -> Result<Region> {
+    ///
+    /// # Safety
+    /// As for a device.
+    unsafe fn import(&self, _export: Export) -> Result<Region> {
         Err(error!(System, "{} cannot share memory between processes", self.name()))
     }
 }
 
 /// A device's queues and kernels. When it is dropped, it is idle and every event has been released.
-pub trait Engines: Send {
+///
+/// # Safety
+/// A command touches only the memory that it names, and only from when [`submit`](Self::submit) lets it
+/// start until [`has_finished`](Self::has_finished) is true or [`drain`](Self::drain) has returned.
+pub unsafe trait Engines: Send {
     /// The most work-items that a group of any of the kernels may have.
     fn max_group_size(&self) -> usize;
 
@@ -80,15 +93,23 @@ pub trait Engines: Send {
     /// have finished. `after` holds at most one event of each other engine.
     ///
     /// # Safety
-    /// The memory that `command` names stays valid until it has finished.
+    /// The memory that `command` names stays valid until it has finished, and `after` is as for
+    /// [`has_finished`](Self::has_finished).
     unsafe fn submit(&mut self, engine: Engine, command: Command<'_>, after: &[Event]) -> Result<Event>;
 
     /// Whether the command has finished, with its writes visible to the host, to other queues and to
     /// other devices. Never blocks.
-    fn has_finished(&mut self, event: Event) -> Result<bool>;
+    ///
+    /// # Safety
+    /// The event came from these engines, and has not been released.
+    unsafe fn has_finished(&mut self, event: Event) -> Result<bool>;
 
-    /// Takes back an event. Its command has finished, and so have all that waited for it.
-    fn release(&mut self, event: Event);
+    /// Takes back an event.
+    ///
+    /// # Safety
+    /// As for [`has_finished`](Self::has_finished). Its command has finished, and so have those that
+    /// waited for it.
+    unsafe fn release(&mut self, event: Event);
 
     /// Blocks until no command can touch memory any more, even if one has failed.
     fn drain(&mut self);

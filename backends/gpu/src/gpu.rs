@@ -97,7 +97,9 @@ impl Gpu {
     }
 }
 
-impl Queue for Gpu {
+// SAFETY: steps keep to their job's ranges, a job counts only when they have finished, and a failure drains
+// the engines.
+unsafe impl Queue for Gpu {
     unsafe fn copy(&self, source: *const u8, destination: *mut u8, bytes: usize, _: Reuse) -> Result<()> {
         // SAFETY: the caller vouches for both ranges.
         unsafe { self.give(bytes, &|list| Job::copy(&*self.driver, (source, destination), bytes, list)) }
@@ -129,7 +131,8 @@ impl Queue for Gpu {
     }
 }
 
-impl Device for Gpu {
+// SAFETY: the driver promises the same.
+unsafe impl Device for Gpu {
     fn name(&self) -> &str {
         self.driver.name()
     }
@@ -175,11 +178,13 @@ impl Device for Gpu {
         self.driver.locate(address, bytes)
     }
 
-    fn export(&self, allocation: Allocation) -> Result<Export> {
-        self.driver.export(allocation)
+    unsafe fn export(&self, allocation: Allocation) -> Result<Export> {
+        // SAFETY: the contract is the caller's.
+        unsafe { self.driver.export(allocation) }
     }
 
-    fn import(&self, export: Export) -> Result<Region> {
-        self.driver.import(export)
+    unsafe fn import(&self, export: Export) -> Result<Region> {
+        // SAFETY: the contract is the caller's.
+        unsafe { self.driver.import(export) }
     }
 }

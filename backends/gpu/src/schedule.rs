@@ -102,12 +102,14 @@ impl Scheduler {
 
     fn retire(&mut self) -> Result<()> {
         while let Some(command) = self.submitted.get(self.finished)
-            && self.engines.has_finished(command.event)?
+            // SAFETY: an event is released only as it leaves `submitted`.
+            && unsafe { self.engines.has_finished(command.event) }?
         {
             self.finished += 1;
         }
         while let Some(command) = self.submitted.pop_front_if(|command| command.last_waiter < self.finished) {
-            self.engines.release(command.event);
+            // SAFETY: its last waiter has finished, and so has all before that.
+            unsafe { self.engines.release(command.event) };
             self.finished -= 1;
         }
         Ok(())
@@ -185,7 +187,8 @@ impl Drop for Scheduler {
     fn drop(&mut self) {
         self.engines.drain();
         for command in self.submitted.drain(..) {
-            self.engines.release(command.event);
+            // SAFETY: the engines are idle.
+            unsafe { self.engines.release(command.event) };
         }
     }
 }

@@ -11,7 +11,8 @@ use crate::{ipc, memory};
 
 pub struct LevelZero(pub Arc<Context>);
 
-impl Driver for LevelZero {
+// SAFETY: regions and places are the driver's own, and each context has a number of its own.
+unsafe impl Driver for LevelZero {
     fn name(&self) -> &str {
         &self.0.name
     }
@@ -54,11 +55,11 @@ impl Driver for LevelZero {
         ipc::locate(&self.0, address, bytes)
     }
 
-    fn export(&self, allocation: Allocation) -> Result<Export> {
+    unsafe fn export(&self, allocation: Allocation) -> Result<Export> {
         ipc::export(&self.0, allocation)
     }
 
-    fn import(&self, export: Export) -> Result<Region> {
+    unsafe fn import(&self, export: Export) -> Result<Region> {
         ipc::import(&self.0, export)
     }
 }

@@ -126,7 +126,8 @@ impl Lanes {
     }
 }
 
-impl Engines for Lanes {
+// SAFETY: a command waits for `after` and for its engine's last, and signals its event when it has finished.
+unsafe impl Engines for Lanes {
     fn max_group_size(&self) -> usize {
         self.kernels.max_group_size
     }
@@ -157,7 +158,7 @@ impl Engines for Lanes {
         Ok(Ticket(index))
     }
 
-    fn has_finished(&mut self, ticket: Ticket) -> Result<bool> {
+    unsafe fn has_finished(&mut self, ticket: Ticket) -> Result<bool> {
         let slot = &mut self.slots[ticket.0];
         let has_fired = self.context.has_fired(slot.event)?;
         if !has_fired && slot.starves_at.take_if(|time| *time < Instant::now()).is_some() {
@@ -171,7 +172,7 @@ impl Engines for Lanes {
         Ok(has_fired)
     }
 
-    fn release(&mut self, Ticket(index): Ticket) {
+    unsafe fn release(&mut self, Ticket(index): Ticket) {
         for latest in &mut self.latest {
             latest.take_if(|latest| *latest == index);
         }

@@ -87,7 +87,8 @@ fn refuse_synchronous(mode: Result<ze_command_queue_mode_t>) -> Result<()> {
     Ok(())
 }
 
-impl oxccl_backend::Stream for Stream {
+// SAFETY: the first barrier waits for all earlier commands, and the second for the gate.
+unsafe impl oxccl_backend::Stream for Stream {
     fn device(&self) -> Arc<dyn oxccl_backend::Device> {
         self.device.shared()
     }
@@ -132,7 +133,8 @@ struct Barriers {
     stops_stream: bool,
 }
 
-impl Hold for Barriers {
+// SAFETY: the first barrier signals `reached`, and the gate is closed if `stops_stream`.
+unsafe impl Hold for Barriers {
     fn is_reached(&self) -> Result<bool> {
         self.gate.context.has_fired(self.reached)
     }

@@ -51,7 +51,8 @@ impl MpiTransport {
     }
 }
 
-impl Transport for MpiTransport {
+// SAFETY: a transfer is reported once, when neither MPI nor its lane has its memory any more.
+unsafe impl Transport for MpiTransport {
     unsafe fn send(&mut self, transfer: Transfer) -> Result<Posted> {
         let index = self.lane(Route::To(self.peers[transfer.peer].envelope(transfer.stream)));
         let (route, lane) = &mut self.busy[index];

@@ -142,7 +142,8 @@ impl OfiTransport {
     }
 }
 
-impl Transport for OfiTransport {
+// SAFETY: a transfer is reported once, when the provider has done with it, or is given up by `abandon`.
+unsafe impl Transport for OfiTransport {
     unsafe fn send(&mut self, transfer: Transfer) -> Result<Posted> {
         // SAFETY: the caller's promise.
         unsafe { self.post(transfer, Direction::Send) }

@@ -69,7 +69,8 @@ impl OpenCl {
     }
 }
 
-impl Driver for OpenCl {
+// SAFETY: regions and places are the context's own, and no two devices share an identity.
+unsafe impl Driver for OpenCl {
     fn name(&self) -> &str {
         &self.properties.name
     }

@@ -93,7 +93,8 @@ impl Queues {
     }
 }
 
-impl Engines for Queues {
+// SAFETY: each queue runs in order, and an event is its command's own.
+unsafe impl Engines for Queues {
     fn max_group_size(&self) -> usize {
         self.max_group_size
     }
@@ -140,15 +141,16 @@ impl Engines for Queues {
             }
         };
         let event = Event(event?.expose_provenance());
-        flush(queue).of("clFlush").inspect_err(|_| self.release(event))?;
+        // SAFETY: nobody else has the event, and OpenCL keeps it for as long as its command needs it.
+        flush(queue).of("clFlush").inspect_err(|_| unsafe { self.release(event) })?;
         Ok(event)
     }
 
-    fn has_finished(&mut self, event: Event) -> Result<bool> {
+    unsafe fn has_finished(&mut self, event: Event) -> Result<bool> {
         is_complete(raw(event), "a copy or a kernel on an OpenCL device")
     }
 
-    fn release(&mut self, event: Event) {
+    unsafe fn release(&mut self, event: Event) {
         // SAFETY: the reference came from `submit`.
         _ = unsafe { release_event(raw(event)) };
     }

@@ -57,7 +57,8 @@ impl Stream {
     }
 }
 
-impl oxccl_backend::Stream for Stream {
+// SAFETY: the marker waits for all earlier commands, and the barrier for the gate.
+unsafe impl oxccl_backend::Stream for Stream {
     fn device(&self) -> Arc<dyn oxccl_backend::Device> {
         self.device.shared()
     }
@@ -83,7 +84,8 @@ struct Stop {
     _gate: HostEvent,
 }
 
-impl Hold for Stop {
+// SAFETY: the marker has completed only when all before it has, and the gate opens when this is dropped.
+unsafe impl Hold for Stop {
     fn is_reached(&self) -> Result<bool> {
         is_complete(self.arrival.raw(), "the work before the call in its OpenCL queue")
     }

@@ -116,7 +116,8 @@ impl Lanes {
     }
 }
 
-impl Transport for Lanes {
+// SAFETY: only its own methods touch a transfer, which it forgets as it reports or abandons it.
+unsafe impl Transport for Lanes {
     unsafe fn send(&mut self, transfer: Transfer) -> Result<Posted> {
         Ok(self.post(transfer, true))
     }

@@ -108,7 +108,8 @@ impl Drop for TcpTransport {
     }
 }
 
-impl Transport for TcpTransport {
+// SAFETY: only its own methods touch a transfer, which it forgets as it reports or abandons it.
+unsafe impl Transport for TcpTransport {
     unsafe fn send(&mut self, transfer: Transfer) -> Result<Posted> {
         self.post(&transfer, |link, me| link.send(me, transfer))
     }

@@ -86,7 +86,9 @@ struct Passage {
 #[derive(Clone)]
 struct SharedPassage(Arc<Passage>);
 
-impl backend::Stream for SharedPassage {
+// SAFETY: the mark is behind the stream's work, and whoever uses the result first has a `Latch` stop their
+// stream, or waits for the call.
+unsafe impl backend::Stream for SharedPassage {
     fn device(&self) -> Arc<dyn Device> {
         self.0.device.shared()
     }
@@ -96,7 +98,8 @@ impl backend::Stream for SharedPassage {
     }
 }
 
-impl Hold for SharedPassage {
+// SAFETY: the mark is a hold of the stream's own, and the stops last as long as the passage.
+unsafe impl Hold for SharedPassage {
     fn is_reached(&self) -> Result<bool> {
         self.0.mark.is_reached()
     }

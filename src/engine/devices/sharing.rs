@@ -146,7 +146,8 @@ impl Sharing {
             has_room && (known.device != identity || is_alive())
         });
         self.edition += u64::from(self.exports.len() < before);
-        let means = device.export(allocation).and_then(|Export { handle, file }| {
+        // SAFETY: the device has just located it, under a buffer that is in use.
+        let means = unsafe { device.export(allocation) }.and_then(|Export { handle, file }| {
             let offer = file.map(|file| self.keeper.offer(Arc::new(file))).transpose()?;
             Ok((handle, offer.map(Arc::new)))
         });
@@ -185,7 +186,8 @@ impl Sharing {
                 let file = (listing.has_file != 0).then(fetch).transpose()?;
                 let explain =
                     |cause: &_| log!(Level::Info, "a buffer of rank {rank} will be staged: {cause}");
-                let region = device.import(Export { handle: listing.handle, file });
+                // SAFETY: the peer has listed what a device of the same backend exported.
+                let region = unsafe { device.import(Export { handle: listing.handle, file }) };
                 let (region, edition) = (region.inspect_err(explain).ok().map(Arc::new), listing.edition);
                 self.imports.push(Imported {
                     device: identity,

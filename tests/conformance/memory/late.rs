@@ -95,7 +95,8 @@ impl LateDevice {
     }
 }
 
-impl Queue for LateDevice {
+// SAFETY: the queue inside promises the same.
+unsafe impl Queue for LateDevice {
     unsafe fn copy(&self, source: *const u8, destination: *mut u8, bytes: usize, reuse: Reuse) -> Result<()> {
         self.count_uploads(&[source]);
         // SAFETY: the conditions are the same.
@@ -122,7 +123,8 @@ impl Queue for LateDevice {
     }
 }
 
-impl Device for LateDevice {
+// SAFETY: each region is a mapping of its own, which `resolve` tells from the memory of the host.
+unsafe impl Device for LateDevice {
     fn name(&self) -> &str {
         "a late device"
     }
@@ -161,14 +163,14 @@ impl Device for LateDevice {
         Some(Allocation { id: *id, start: found.addresses.start as *mut u8 })
     }
 
-    fn export(&self, allocation: Allocation) -> Result<Export> {
+    unsafe fn export(&self, allocation: Allocation) -> Result<Export> {
         let placed = PLACED.read().unwrap();
         let mut origins = placed.iter().flat_map(|placed| &placed.origin);
         let (_, file) = origins.find(|(id, _)| *id == allocation.id).unwrap();
         Ok(Export { handle: [7; Export::HANDLE_BYTES], file: Some(file.try_clone().unwrap()) })
     }
 
-    fn import(&self, export: Export) -> Result<Region> {
+    unsafe fn import(&self, export: Export) -> Result<Region> {
         assert_eq!(export.handle, [7; Export::HANDLE_BYTES]);
         let tally = Arc::clone(&self.tally);
         tally.imports.fetch_add(1, Ordering::Relaxed);
@@ -195,7 +197,8 @@ impl LateStream {
     }
 }
 
-impl Stream for LateStream {
+// SAFETY: its only work is its holds, which are reached in order.
+unsafe impl Stream for LateStream {
     fn device(&self) -> Arc<dyn Device> {
         Arc::clone(&self.device)
     }
@@ -217,7 +220,8 @@ impl Stream for LateStream {
 /// A place at which the stream does not stop.
 struct LateMark(Arc<Mutex<BTreeSet<u64>>>, u64);
 
-impl Hold for LateMark {
+// SAFETY: it is reached only when every earlier hold has gone.
+unsafe impl Hold for LateMark {
     fn is_reached(&self) -> Result<bool> {
         Ok(self.0.lock().unwrap().first().is_none_or(|&first| first > self.1))
     }
@@ -227,7 +231,8 @@ impl Hold for LateMark {
     }
 }
 
-impl Hold for LateHold {
+// SAFETY: it is reached only when every earlier hold has gone.
+unsafe impl Hold for LateHold {
     fn is_reached(&self) -> Result<bool> {
         Ok(self.0.lock().unwrap().first() == Some(&self.1))
     }

@@ -61,7 +61,8 @@ impl LateQueue {
     }
 }
 
-impl Queue for LateQueue {
+// SAFETY: the worker runs the work in order, and counts each piece when it has finished.
+unsafe impl Queue for LateQueue {
     unsafe fn copy(&self, source: *const u8, destination: *mut u8, bytes: usize, reuse: Reuse) -> Result<()> {
         let (source, destination) = (resolve(source), resolve(destination));
         assert!(source.abs_diff(destination) >= bytes, "the ranges of a copy overlap");

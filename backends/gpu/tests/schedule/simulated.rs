@@ -74,7 +74,8 @@ impl State {
     }
 }
 
-impl Driver for Simulated {
+// SAFETY: all memory is the host's, and each region is an allocation of its own.
+unsafe impl Driver for Simulated {
     fn name(&self) -> &str {
         "simulated"
     }
@@ -127,7 +128,8 @@ impl Driver for Simulated {
     }
 }
 
-impl Engines for Simulated {
+// SAFETY: an event is pending until its command has run.
+unsafe impl Engines for Simulated {
     fn max_group_size(&self) -> usize {
         64
     }
@@ -178,7 +180,7 @@ impl Engines for Simulated {
         Ok(event)
     }
 
-    fn has_finished(&mut self, event: Event) -> Result<bool> {
+    unsafe fn has_finished(&mut self, event: Event) -> Result<bool> {
         let mut state = self.state();
         if state.has_failed {
             return Err(error!(Device, "the device was lost"));
@@ -189,7 +191,7 @@ impl Engines for Simulated {
         Ok(!state.is_pending(event))
     }
 
-    fn release(&mut self, event: Event) {
+    unsafe fn release(&mut self, event: Event) {
         let mut state = self.state();
         assert!(!state.is_pending(event), "its command has not finished");
         assert!(

@@ -11,7 +11,8 @@ use crate::application::{Application, copy, filled, read};
 const BYTES: usize = 100_000;
 
 fn export(device: &Device, region: &Region) -> oxccl_backend::Result<Export> {
-    device.shared().export(device.shared().locate(region.address(), BYTES).unwrap())
+    // SAFETY: the region keeps the allocation.
+    unsafe { device.shared().export(device.shared().locate(region.address(), BYTES).unwrap()) }
 }
 
 #[test]
@@ -52,7 +53,8 @@ fn an_import_is_the_same_memory_and_leaves_no_descriptor() {
                 let file = export.file.insert(lowest);
                 assert_eq!(export.handle[..size_of::<RawFd>()], file.as_raw_fd().to_ne_bytes());
             }
-            let import = device.shared().import(export).unwrap();
+            // SAFETY: it is as it was exported, with a descriptor for the same file.
+            let import = unsafe { device.shared().import(export) }.unwrap();
             assert_eq!(read(&device, import.address(), BYTES)[1..], [5; BYTES - 1]);
             copy(&device, [6 + u8::from(keeps_its_number)].as_ptr(), import.address(), 1);
             assert_eq!(read(&owner, region.address(), 1), [6 + u8::from(keeps_its_number)]);
@@ -67,7 +69,8 @@ fn memory_that_a_device_cannot_reach_is_not_imported() {
     let application = Application::new();
     let (owner, other) = (application.adopt(0), application.adopt(1));
     let region = filled(&owner, MemoryKind::Device, BYTES, 5);
-    let error = other.shared().import(export(&owner, &region).unwrap()).unwrap_err();
+    // SAFETY: it is as it was exported.
+    let error = unsafe { other.shared().import(export(&owner, &region).unwrap()) }.unwrap_err();
     assert!(error.message().contains("no peer access"), "{error}");
 }
 
@@ -78,6 +81,7 @@ fn an_old_driver_shares_nothing() {
     let device = application.adopt(0).shared();
     let region = device.allocate(MemoryKind::Device, BYTES).unwrap();
     assert_eq!(device.locate(region.address(), BYTES), None);
-    let error = device.import(Export { handle: [0; _], file: None }).unwrap_err();
+    // SAFETY: a device that cannot export never reads a handle.
+    let error = unsafe { device.import(Export { handle: [0; _], file: None }) }.unwrap_err();
     assert!(error.message().contains("Level Zero 1.6"), "{error}");
 }

@@ -33,7 +33,8 @@ impl Object for Wrapped {
 /// A reference that a call keeps.
 struct Kept(Ref<Wrapped>);
 
-impl Stream for Kept {
+// SAFETY: the stream inside promises the same.
+unsafe impl Stream for Kept {
     fn device(&self) -> Arc<dyn Device> {
         self.0.lock().stream.device()
     }

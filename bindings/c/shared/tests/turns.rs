@@ -22,7 +22,8 @@ struct Chip {
     told: Arc<Mutex<Vec<Neighbours>>>,
 }
 
-impl Queue for Chip {
+// SAFETY: it does no work.
+unsafe impl Queue for Chip {
     unsafe fn copy(&self, _: *const u8, _: *mut u8, _: usize, _: Reuse) -> Result<()> {
         unreachable!()
     }
@@ -40,7 +41,8 @@ impl Queue for Chip {
     }
 }
 
-impl Device for Chip {
+// SAFETY: the tests have only the host's memory, and it allocates none.
+unsafe impl Device for Chip {
     fn name(&self) -> &str {
         "chip"
     }
@@ -58,7 +60,8 @@ impl Device for Chip {
     }
 }
 
-impl Stream for Chip {
+// SAFETY: it has no work to keep in order.
+unsafe impl Stream for Chip {
     fn device(&self) -> Arc<dyn Device> {
         Arc::new(self.clone())
     }
@@ -71,7 +74,8 @@ impl Stream for Chip {
     }
 }
 
-impl Hold for Chip {
+// SAFETY: there is no work before it.
+unsafe impl Hold for Chip {
     fn is_reached(&self) -> Result<bool> {
         Ok(true)
     }

@@ -79,7 +79,8 @@ struct Queue {
     backend: &'static dyn Backend,
 }
 
-impl Stream for Queue {
+// SAFETY: the bridge marks the end of the queue, and makes later work wait for the gate.
+unsafe impl Stream for Queue {
     fn device(&self) -> Arc<dyn Device> {
         self.backend.device()
     }
@@ -103,7 +104,8 @@ unsafe impl Send for Stop {}
 // SAFETY: as above.
 unsafe impl Sync for Stop {}
 
-impl Hold for Stop {
+// SAFETY: the bridge asks its mark, and the gate opens when this is dropped.
+unsafe impl Hold for Stop {
     fn is_reached(&self) -> Result<bool> {
         let mut is_reached = false;
         // SAFETY: the bridge keeps the hold until it is released.

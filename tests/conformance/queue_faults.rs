@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use oxccl::backend::{
-    Conversion, Device, Identity, Mark, MemoryKind, Queue, Reduction, Region, Reuse, error,
+    Conversion, Device, DeviceMemory, Identity, Mark, MemoryKind, Queue, Reduction, Region, Reuse, error,
 };
 use oxccl::{Batch, Communicator, DataType, Error, ErrorKind, Op, Operation, RawBuffers, Result};
 
@@ -96,7 +96,7 @@ unsafe impl Queue for Faulty {
 }
 
 // SAFETY: the device inside promises the same.
-unsafe impl Device for Faulty {
+unsafe impl DeviceMemory for Faulty {
     fn name(&self) -> &str {
         self.late.name()
     }
@@ -105,12 +105,15 @@ unsafe impl Device for Faulty {
         self.late.identity()
     }
 
-    fn is_host_memory(&self, address: *const u8) -> bool {
-        self.late.is_host_memory(address)
-    }
-
     fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Region> {
         self.late.allocate(kind, bytes)
+    }
+}
+
+// SAFETY: as above.
+unsafe impl Device for Faulty {
+    fn is_host_memory(&self, address: *const u8) -> bool {
+        self.late.is_host_memory(address)
     }
 }
 

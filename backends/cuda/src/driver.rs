@@ -1,6 +1,6 @@
 //! A GPU, as `oxccl_gpu` sees it.
 
-use oxccl_backend::{Allocation, Export, Identity, MemoryKind, Region, Result};
+use oxccl_backend::{Allocation, DeviceMemory, Export, Identity, MemoryKind, Region, Result};
 use oxccl_gpu::{Arithmetic, Driver, Engines, Launch, Module, Place};
 
 use crate::chip::Chip;
@@ -15,8 +15,8 @@ pub struct Cuda {
     pub courier: Option<Courier>,
 }
 
-// SAFETY: regions and places are the driver's own, and a chip has one address space.
-unsafe impl Driver for Cuda {
+// SAFETY: regions and ids are the driver's own, and a chip has one address space.
+unsafe impl DeviceMemory for Cuda {
     fn name(&self) -> &str {
         &self.chip.name
     }
@@ -25,42 +25,12 @@ unsafe impl Driver for Cuda {
         Identity { backend: *b"cuda\0\0\0\0", address_space: self.chip.ordinal as u64 }
     }
 
-    fn chip(&self) -> u64 {
-        self.chip.number
-    }
-
-    fn arithmetic(&self) -> Arithmetic {
-        Arithmetic::EXACT
-    }
-
-    fn max_mirrors(&self) -> usize {
-        Launch::MAX_MIRRORS
-    }
-
-    /// A copy of the application's memory goes through its context, whichever context asks for it.
-    fn avoids_copies(&self) -> bool {
-        true
-    }
-
-    fn place_of(&self, address: *const u8) -> Place {
-        memory::place_of(self.chip, address)
-    }
-
     fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Region> {
         memory::allocate(self.chip.primary()?, kind, bytes)
     }
 
-    fn allocate_own(&self, kind: MemoryKind, bytes: usize) -> Result<Region> {
-        memory::allocate(self.chip.sites()?.own.context, kind, bytes)
-    }
-
-    /// The kernels here are made from the same source as `modules`.
-    fn start(&self, _: &[Module]) -> Result<Box<dyn Engines>> {
-        let chip = self.chip;
-        Ok(match &self.courier {
-            Some(courier) => Box::new(Clerk::new(chip, courier.desk, courier.clone())),
-            None => Box::new(Clerk::new(chip, Desk::new(chip)?, Launcher::new(chip)?)),
-        })
+    fn chip(&self) -> u64 {
+        self.chip.number
     }
 
     unsafe fn pin(&self, address: *mut u8, bytes: usize) -> Option<Region> {
@@ -78,5 +48,38 @@ unsafe impl Driver for Cuda {
 
     unsafe fn import(&self, export: Export) -> Result<Region> {
         ipc::import(self.chip, export)
+    }
+}
+
+// SAFETY: the driver says where an address lies.
+unsafe impl Driver for Cuda {
+    fn arithmetic(&self) -> Arithmetic {
+        Arithmetic::EXACT
+    }
+
+    fn max_mirrors(&self) -> usize {
+        Launch::MAX_MIRRORS
+    }
+
+    /// A copy of the application's memory goes through its context, whichever context asks for it.
+    fn avoids_copies(&self) -> bool {
+        true
+    }
+
+    fn place_of(&self, address: *const u8) -> Place {
+        memory::place_of(self.chip, address)
+    }
+
+    fn allocate_own(&self, kind: MemoryKind, bytes: usize) -> Result<Region> {
+        memory::allocate(self.chip.sites()?.own.context, kind, bytes)
+    }
+
+    /// The kernels here are made from the same source as `modules`.
+    fn start(&self, _: &[Module]) -> Result<Box<dyn Engines>> {
+        let chip = self.chip;
+        Ok(match &self.courier {
+            Some(courier) => Box::new(Clerk::new(chip, courier.desk, courier.clone())),
+            None => Box::new(Clerk::new(chip, Desk::new(chip)?, Launcher::new(chip)?)),
+        })
     }
 }

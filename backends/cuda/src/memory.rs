@@ -157,7 +157,7 @@ pub fn allocate_for_good(chip: &'static Chip, kind: MemoryKind, bytes: usize) ->
 }
 
 /// # Safety
-/// As for [`Driver::pin`](oxccl_gpu::Driver::pin).
+/// As for [`oxccl_backend::DeviceMemory::pin`].
 pub unsafe fn pin(chip: &'static Chip, address: *mut u8, bytes: usize) -> Option<Region> {
     let context = chip.sites().ok().filter(|sites| chip.can_pin && sites.are_apart())?.own.context;
     let (_entered, number) = (context.enter().ok()?, number_of(address));

@@ -1,38 +1,24 @@
 //! What a vendor's driver must do.
 
-use oxccl_backend::{Allocation, Export, Identity, MemoryKind, Region, Result, error};
+use oxccl_backend::{DeviceMemory, MemoryKind, Region, Result};
 
 use crate::Module;
 
-/// One device in one context. Methods that [`Device`](oxccl_backend::Device) has too mean the same here.
+/// One device in one context.
 ///
 /// # Safety
-/// As for `Device`. The host and the kernels can reach what [`place_of`](Self::place_of) says that they can.
-pub unsafe trait Driver: Send + Sync {
-    /// Such as the name of the chip.
-    fn name(&self) -> &str;
-
-    /// Who can use its addresses and its exports.
-    fn identity(&self) -> Identity;
-
+/// The host and the kernels can reach what [`place_of`](Self::place_of) says that they can.
+pub unsafe trait Driver: DeviceMemory {
     /// What its kernels compute exactly. The host does the rest.
     fn arithmetic(&self) -> Arithmetic;
 
     /// Where the byte at `address` lies. Imported memory counts too.
     fn place_of(&self, address: *const u8) -> Place;
 
-    /// New memory, with any contents, aligned to at least 128 bytes.
-    fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Region>;
-
-    /// Like [`allocate`](Self::allocate), for memory that only the engines use. It may be freed while a
+    /// Like [`allocate`](DeviceMemory::allocate), for memory that only the engines use. It may be freed while a
     /// stream is held.
     fn allocate_own(&self, kind: MemoryKind, bytes: usize) -> Result<Region> {
         self.allocate(kind, bytes)
-    }
-
-    /// A number for the hardware, the same in every process, or 0 if it has none.
-    fn chip(&self) -> u64 {
-        0
     }
 
     /// How many [`Launch::mirrors`] its kernels take, up to [`Launch::MAX_MIRRORS`].
@@ -49,35 +35,6 @@ pub unsafe trait Driver: Send + Sync {
     /// Makes queues of the library's own, and loads the kernels of `modules`, with correctly rounded
     /// division if [`arithmetic`](Self::arithmetic) claims it.
     fn start(&self, modules: &[Module]) -> Result<Box<dyn Engines>>;
-
-    /// Makes copies to and from this host memory fast, if it can, until the result is dropped.
-    ///
-    /// # Safety
-    /// The range is whole pages, stays mapped for as long, and overlaps no other that is pinned.
-    unsafe fn pin(&self, _address: *mut u8, _bytes: usize) -> Option<Region> {
-        None
-    }
-
-    /// The allocation that holds all of the range, if it is of a kind that can be exported.
-    fn locate(&self, _address: *const u8, _bytes: usize) -> Option<Allocation> {
-        None
-    }
-
-    /// What another process needs to map an allocation.
-    ///
-    /// # Safety
-    /// As for a device.
-    unsafe fn export(&self, _allocation: Allocation) -> Result<Export> {
-        Err(error!(System, "{} cannot share memory between processes", self.name()))
-    }
-
-    /// Maps an allocation of another process. It fails if kernels could not read that memory.
-    ///
-    /// # Safety
-    /// As for a device.
-    unsafe fn import(&self, _export: Export) -> Result<Region> {
-        Err(error!(System, "{} cannot share memory between processes", self.name()))
-    }
 }
 
 /// A device's queues and kernels. When it is dropped, it is idle and every event has been released.

@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, TryLockError};
 
 use oxccl_backend::{
-    Allocation, Conversion, Device, Error, Export, Identity, Mark, MemoryKind, Queue, Reduction, Region,
-    Result, Reuse, error,
+    Allocation, Conversion, Device, DeviceMemory, Error, Export, Identity, Mark, MemoryKind, Queue,
+    Reduction, Region, Result, Reuse, error,
 };
 
 use crate::job::{Job, Mirrors, Operand};
@@ -131,8 +131,9 @@ unsafe impl Queue for Gpu {
     }
 }
 
-// SAFETY: the driver promises the same.
-unsafe impl Device for Gpu {
+// SAFETY: it is the driver's memory.
+#[deny(clippy::missing_trait_methods, reason = "a default would hide the driver's own")]
+unsafe impl DeviceMemory for Gpu {
     fn name(&self) -> &str {
         self.driver.name()
     }
@@ -141,32 +142,12 @@ unsafe impl Device for Gpu {
         self.driver.identity()
     }
 
-    fn is_host_memory(&self, address: *const u8) -> bool {
-        self.driver.place_of(address).is_on_host()
-    }
-
     fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Region> {
         self.driver.allocate(kind, bytes)
     }
 
     fn chip(&self) -> u64 {
         self.driver.chip()
-    }
-
-    unsafe fn reduce_to_many(&self, reduction: &Reduction<'_>, mirrors: &[*mut u8]) -> Result<()> {
-        let sources = reduction.sources.len();
-        if !(1..=Job::MAX_SOURCES).contains(&sources) {
-            return Err(error!(Internal, "a device folds 1 to {} sources, not {sources}", Job::MAX_SOURCES));
-        }
-        let is_on_device = |&&address: &&*mut u8| self.driver.place_of(address) == Place::Device;
-        let candidates = mirrors.iter().take(self.driver.max_mirrors()).take_while(is_on_device).count();
-        let can_fuse = candidates > 0
-            && is_on_device(&&reduction.destination)
-            && kernels::are_exact(self.arithmetic, reduction.data_type, reduction.fold);
-        let (fused, copied) = mirrors.split_at(if can_fuse { candidates } else { 0 });
-        let job = |list| Job { mirrors: Mirrors::new(fused), ..Job::reduce(&*self.driver, reduction, list) };
-        // SAFETY: the caller vouches for the buffers.
-        unsafe { self.give(reduction.count, &job).and_then(|()| reduction.copy_result(self, copied)) }
     }
 
     unsafe fn pin(&self, address: *mut u8, bytes: usize) -> Option<Region> {
@@ -186,5 +167,28 @@ unsafe impl Device for Gpu {
     unsafe fn import(&self, export: Export) -> Result<Region> {
         // SAFETY: the contract is the caller's.
         unsafe { self.driver.import(export) }
+    }
+}
+
+// SAFETY: the driver promises that the host can reach those places.
+unsafe impl Device for Gpu {
+    fn is_host_memory(&self, address: *const u8) -> bool {
+        self.driver.place_of(address).is_on_host()
+    }
+
+    unsafe fn reduce_to_many(&self, reduction: &Reduction<'_>, mirrors: &[*mut u8]) -> Result<()> {
+        let sources = reduction.sources.len();
+        if !(1..=Job::MAX_SOURCES).contains(&sources) {
+            return Err(error!(Internal, "a device folds 1 to {} sources, not {sources}", Job::MAX_SOURCES));
+        }
+        let is_on_device = |&&address: &&*mut u8| self.driver.place_of(address) == Place::Device;
+        let candidates = mirrors.iter().take(self.driver.max_mirrors()).take_while(is_on_device).count();
+        let can_fuse = candidates > 0
+            && is_on_device(&&reduction.destination)
+            && kernels::are_exact(self.arithmetic, reduction.data_type, reduction.fold);
+        let (fused, copied) = mirrors.split_at(if can_fuse { candidates } else { 0 });
+        let job = |list| Job { mirrors: Mirrors::new(fused), ..Job::reduce(&*self.driver, reduction, list) };
+        // SAFETY: the caller vouches for the buffers.
+        unsafe { self.give(reduction.count, &job).and_then(|()| reduction.copy_result(self, copied)) }
     }
 }

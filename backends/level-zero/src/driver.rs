@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oxccl_backend::{Allocation, Export, Identity, MemoryKind, Region, Result};
+use oxccl_backend::{Allocation, DeviceMemory, Export, Identity, MemoryKind, Region, Result};
 use oxccl_gpu::{Arithmetic, Driver, Engines, Module, Place};
 
 use crate::context::Context;
@@ -11,8 +11,8 @@ use crate::{ipc, memory};
 
 pub struct LevelZero(pub Arc<Context>);
 
-// SAFETY: regions and places are the driver's own, and each context has a number of its own.
-unsafe impl Driver for LevelZero {
+// SAFETY: regions and ids are the driver's own, and each context has a number of its own.
+unsafe impl DeviceMemory for LevelZero {
     fn name(&self) -> &str {
         &self.0.name
     }
@@ -22,28 +22,12 @@ unsafe impl Driver for LevelZero {
         Identity { backend: *b"ze\0\0\0\0\0\0", address_space: self.0.number }
     }
 
-    fn chip(&self) -> u64 {
-        oxccl_backend::chip_of(self.0.uuid)
-    }
-
-    fn arithmetic(&self) -> Arithmetic {
-        self.0.arithmetic
-    }
-
-    fn place_of(&self, address: *const u8) -> Place {
-        memory::place_of(&self.0, address)
-    }
-
     fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Region> {
         memory::allocate(&self.0, kind, bytes)
     }
 
-    fn start(&self, modules: &[Module]) -> Result<Box<dyn Engines>> {
-        if self.0.has_ipc {
-            // Now, while no stream of this device is held.
-            ipc::peers(&self.0);
-        }
-        Ok(Box::new(Lanes::new(&self.0, modules)?))
+    fn chip(&self) -> u64 {
+        oxccl_backend::chip_of(self.0.uuid)
     }
 
     unsafe fn pin(&self, address: *mut u8, bytes: usize) -> Option<Region> {
@@ -61,5 +45,24 @@ unsafe impl Driver for LevelZero {
 
     unsafe fn import(&self, export: Export) -> Result<Region> {
         ipc::import(&self.0, export)
+    }
+}
+
+// SAFETY: the driver says where an address lies.
+unsafe impl Driver for LevelZero {
+    fn arithmetic(&self) -> Arithmetic {
+        self.0.arithmetic
+    }
+
+    fn place_of(&self, address: *const u8) -> Place {
+        memory::place_of(&self.0, address)
+    }
+
+    fn start(&self, modules: &[Module]) -> Result<Box<dyn Engines>> {
+        if self.0.has_ipc {
+            // Now, while no stream of this device is held.
+            ipc::peers(&self.0);
+        }
+        Ok(Box::new(Lanes::new(&self.0, modules)?))
     }
 }

@@ -86,7 +86,7 @@ impl Pinning {
 }
 
 /// # Safety
-/// As for [`oxccl_backend::Device::pin`].
+/// As for [`oxccl_backend::DeviceMemory::pin`].
 pub unsafe fn pin(context: &Context, address: *mut u8, bytes: usize) -> Option<Region> {
     let (import, release) = context.pinning.import.zip(context.pinning.release)?;
     let (driver, memory) = (context.driver, Handle::new(address.cast::<c_void>()));

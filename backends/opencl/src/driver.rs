@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use opencl3::context::context::{create_context, release_context, retain_context};
 use opencl3::device::{release_device, retain_device};
 use opencl3::types::{cl_context, cl_device_id};
-use oxccl_backend::{Identity, MemoryKind, Region, Result};
+use oxccl_backend::{DeviceMemory, Identity, MemoryKind, Region, Result};
 use oxccl_gpu::{Arithmetic, Driver, Engines, Module, Place};
 
 use crate::engines::Queues;
@@ -69,8 +69,8 @@ impl OpenCl {
     }
 }
 
-// SAFETY: regions and places are the context's own, and no two devices share an identity.
-unsafe impl Driver for OpenCl {
+// SAFETY: regions are the context's own, and no two devices share an identity.
+unsafe impl DeviceMemory for OpenCl {
     fn name(&self) -> &str {
         &self.properties.name
     }
@@ -80,6 +80,18 @@ unsafe impl Driver for OpenCl {
         Identity { backend: *b"opencl\0\0", address_space: ptr::from_ref(self).addr() as u64 }
     }
 
+    fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Region> {
+        self.memory()?.allocate(kind, bytes)
+    }
+
+    unsafe fn pin(&self, address: *mut u8, bytes: usize) -> Option<Region> {
+        // SAFETY: the contract is the caller's.
+        Some(unsafe { self.memory().ok()?.pin(address, bytes) })
+    }
+}
+
+// SAFETY: the context's memory says where an address lies.
+unsafe impl Driver for OpenCl {
     fn arithmetic(&self) -> Arithmetic {
         self.properties.arithmetic
     }
@@ -88,16 +100,7 @@ unsafe impl Driver for OpenCl {
         self.memory().map_or(Place::Elsewhere, |memory| memory.place_of(address))
     }
 
-    fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Region> {
-        self.memory()?.allocate(kind, bytes)
-    }
-
     fn start(&self, modules: &[Module]) -> Result<Box<dyn Engines>> {
         Ok(Box::new(Queues::new(self.memory()?, &self.properties, modules)?))
-    }
-
-    unsafe fn pin(&self, address: *mut u8, bytes: usize) -> Option<Region> {
-        // SAFETY: the contract is the caller's.
-        Some(unsafe { self.memory().ok()?.pin(address, bytes) })
     }
 }

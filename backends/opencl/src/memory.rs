@@ -91,7 +91,7 @@ impl Memory {
     }
 
     /// # Safety
-    /// As for `Driver::pin`.
+    /// As for `DeviceMemory::pin`.
     pub unsafe fn pin(self: &Arc<Self>, address: *mut u8, bytes: usize) -> Region {
         // NVIDIA's driver pins the memory of such a buffer, and then knows it by its address in any copy.
         // SAFETY: the buffer goes before the memory does. No command uses it, so it is never written back.

@@ -8,8 +8,8 @@ use std::sync::{Arc, LazyLock, Mutex, RwLock};
 
 use oxccl::Result;
 use oxccl::backend::{
-    Allocation, Conversion, Device, Export, Hold, Identity, Mark, MemoryKind, Neighbours, Queue, Reduction,
-    Region, Reuse, Stream, error,
+    Allocation, Conversion, Device, DeviceMemory, Export, Hold, Identity, Mark, MemoryKind, Neighbours,
+    Queue, Reduction, Region, Reuse, Stream, error,
 };
 use oxccl_shm::Mapping;
 use rustix::fs::{self, MemfdFlags};
@@ -123,8 +123,8 @@ unsafe impl Queue for LateDevice {
     }
 }
 
-// SAFETY: each region is a mapping of its own, which `resolve` tells from the memory of the host.
-unsafe impl Device for LateDevice {
+// SAFETY: each region is a mapping of its own, and ids are counted.
+unsafe impl DeviceMemory for LateDevice {
     fn name(&self) -> &str {
         "a late device"
     }
@@ -133,19 +133,15 @@ unsafe impl Device for LateDevice {
         self.identity
     }
 
-    fn chip(&self) -> u64 {
-        self.chip
-    }
-
-    fn is_host_memory(&self, address: *const u8) -> bool {
-        resolve(address) == address as usize
-    }
-
     fn allocate(&self, _: MemoryKind, bytes: usize) -> Result<Region> {
         static IDS: AtomicU64 = AtomicU64::new(0);
         let file = fs::memfd_create("late", MemfdFlags::CLOEXEC).unwrap();
         fs::ftruncate(&file, bytes as u64).unwrap();
         Ok(place(file, Some(IDS.fetch_add(1, Ordering::Relaxed)), || ()))
+    }
+
+    fn chip(&self) -> u64 {
+        self.chip
     }
 
     unsafe fn pin(&self, address: *mut u8, bytes: usize) -> Option<Region> {
@@ -179,6 +175,13 @@ unsafe impl Device for LateDevice {
         }
         tally.open_imports.fetch_add(1, Ordering::Relaxed);
         Ok(place(export.file.unwrap(), None, move || _ = tally.open_imports.fetch_sub(1, Ordering::Relaxed)))
+    }
+}
+
+// SAFETY: `resolve` changes every address that the host cannot read.
+unsafe impl Device for LateDevice {
+    fn is_host_memory(&self, address: *const u8) -> bool {
+        resolve(address) == address as usize
     }
 }
 

@@ -7,7 +7,7 @@ mod simulated;
 use std::sync::Arc;
 use std::{slice, thread};
 
-use oxccl_backend::{DataType, Device, Fold, MemoryKind, Queue, Reduction, Region, Result, Reuse};
+use oxccl_backend::{DataType, DeviceMemory, Fold, MemoryKind, Queue, Reduction, Region, Result, Reuse};
 use oxccl_gpu::{Engine, Gpu};
 use simulated::Simulated;
 

@@ -10,7 +10,7 @@ use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use fastrand::Rng;
-use oxccl_backend::{DataType, Fold, Identity, MemoryKind, Region, Result, error};
+use oxccl_backend::{DataType, DeviceMemory, Fold, Identity, MemoryKind, Region, Result, error};
 use oxccl_gpu::{Argument, Arithmetic, Command, Driver, Engine, Engines, Event, Module, Place};
 
 /// The sum of some sources. A copy has one.
@@ -74,31 +74,14 @@ impl State {
     }
 }
 
-// SAFETY: all memory is the host's, and each region is an allocation of its own.
-unsafe impl Driver for Simulated {
+// SAFETY: each region is an allocation of its own.
+unsafe impl DeviceMemory for Simulated {
     fn name(&self) -> &str {
         "simulated"
     }
 
     fn identity(&self) -> Identity {
         Identity::default()
-    }
-
-    fn arithmetic(&self) -> Arithmetic {
-        Arithmetic::NONE
-    }
-
-    fn avoids_copies(&self) -> bool {
-        self.state().avoids_copies
-    }
-
-    fn place_of(&self, address: *const u8) -> Place {
-        let state = self.state();
-        state
-            .regions
-            .iter()
-            .find(|(range, _)| range.contains(&address.addr()))
-            .map_or(Place::Host, |region| region.1)
     }
 
     fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Region> {
@@ -120,6 +103,26 @@ unsafe impl Driver for Simulated {
             // SAFETY: it was allocated with that layout.
             unsafe { alloc::dealloc(ptr::with_exposed_provenance_mut(start), layout) };
         }))
+    }
+}
+
+// SAFETY: all memory is the host's, and so are the kernels.
+unsafe impl Driver for Simulated {
+    fn arithmetic(&self) -> Arithmetic {
+        Arithmetic::NONE
+    }
+
+    fn avoids_copies(&self) -> bool {
+        self.state().avoids_copies
+    }
+
+    fn place_of(&self, address: *const u8) -> Place {
+        let state = self.state();
+        state
+            .regions
+            .iter()
+            .find(|(range, _)| range.contains(&address.addr()))
+            .map_or(Place::Host, |region| region.1)
     }
 
     fn start(&self, modules: &[Module]) -> Result<Box<dyn Engines>> {

@@ -6,7 +6,8 @@ use std::time::Duration;
 use std::{ptr, thread};
 
 use oxccl::backend::{
-    Conversion, Device, Hold, Identity, Mark, MemoryKind, Neighbours, Queue, Reduction, Region, Reuse, Stream,
+    Conversion, Device, DeviceMemory, Hold, Identity, Mark, MemoryKind, Neighbours, Queue, Reduction, Region,
+    Reuse, Stream,
 };
 use oxccl::{Communicator, DataType, Op, Operation, RawBuffers, Result};
 use oxccl_c_shared::call::{Arguments, Named, Shape, submit};
@@ -41,22 +42,26 @@ unsafe impl Queue for Chip {
     }
 }
 
-// SAFETY: the tests have only the host's memory, and it allocates none.
-unsafe impl Device for Chip {
+// SAFETY: it allocates nothing.
+unsafe impl DeviceMemory for Chip {
     fn name(&self) -> &str {
         "chip"
     }
     fn identity(&self) -> Identity {
         Identity::default()
     }
+    fn allocate(&self, _: MemoryKind, _: usize) -> Result<Region> {
+        unreachable!()
+    }
     fn chip(&self) -> u64 {
         self.number
     }
+}
+
+// SAFETY: the tests have only the host's memory.
+unsafe impl Device for Chip {
     fn is_host_memory(&self, _: *const u8) -> bool {
         true
-    }
-    fn allocate(&self, _: MemoryKind, _: usize) -> Result<Region> {
-        unreachable!()
     }
 }
 

@@ -53,6 +53,7 @@ impl<'a> Batch<'a> {
     }
 
     /// Adds a call that a binding has refused with `error`. See [`Communicator::refuse`].
+    #[doc(hidden)]
     pub fn refuse(&mut self, comm: &Communicator, operation: Operation<'_>, error: Error) {
         self.0.push(Flight::<dyn Buffers>::refused(comm, operation, Cargo::new(()), error));
     }

@@ -35,6 +35,11 @@
 //!
 //! Events go to the application's `tracing` subscriber. If there is none, those at the level of
 //! `OXCCL_LOG` or above go to standard error.
+//!
+//! # Stability
+//!
+//! What these pages show follows semantic versioning, except `backend::transport`. Hidden items are for
+//! oxccl's own bindings and command, and may change in any release.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("oxccl runs on 64-bit Linux only");

@@ -38,11 +38,13 @@ pub fn reload() {
 }
 
 /// Sets the last level that goes to standard error, in place of `OXCCL_LOG`. This is for bindings.
+#[doc(hidden)]
 pub fn set_level(level: Option<Level>) {
     THRESHOLD.store(level.map_or(0, |level| level as u8), Ordering::Relaxed);
 }
 
 /// Logs as the library does. This is for bindings.
+#[doc(hidden)]
 pub fn emit(level: Level, message: fmt::Arguments<'_>) {
     if !tracing::dispatcher::get_default(|current| current.is::<NoSubscriber>()) {
         return match level {

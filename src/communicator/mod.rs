@@ -109,6 +109,7 @@ impl Communicator {
     /// Tells the communicator of a call that a binding has refused, so that this rank's next call does
     /// not pair with its peers' last. Of `operation`, only the peer of a send or a receive matters.
     #[cold]
+    #[doc(hidden)]
     pub fn refuse(&self, operation: Operation<'_>) {
         if let (Ok(driver), Some(job)) = (self.driver(), self.refusal(operation)) {
             driver.post(job);

@@ -17,6 +17,8 @@ use crate::algorithms::Algorithm;
 use crate::backends::{self, Isa};
 use crate::log::{Level, log};
 
+// For the command and the bindings.
+#[doc(hidden)]
 pub use quantity::{parse_duration, parse_size};
 pub(crate) use table::{Setting, parse_switch, show_switch, switch};
 
@@ -32,6 +34,7 @@ pub const ADDR: &str = "OXCCL_ADDR";
 pub const SECRET: &str = "OXCCL_SECRET";
 /// The variable in which a launcher lists, with commas, the names that it has checked, so that its ranks
 /// do not each warn of an unknown one again.
+#[doc(hidden)]
 pub const CHECKED: &str = "OXCCL_CHECKED";
 
 const LOG: &str = "OXCCL_LOG";
@@ -215,13 +218,15 @@ pub(crate) fn log_level() -> Option<Level> {
 }
 
 /// A variable of the environment, unless it is empty. This is for bindings that have some of their own.
+#[doc(hidden)]
 pub fn variable(name: &str) -> Option<String> {
     env::var_os(name)
         .map(|value| value.to_string_lossy().into_owned())
         .filter(|value| !tidy(value).is_empty())
 }
 
-/// Files of variables often leave their quotes in the value.
+/// Files of variables often leave their quotes in the value. This too is for bindings.
+#[doc(hidden)]
 pub fn tidy(value: &str) -> &str {
     value.trim_matches(|c: char| c.is_whitespace() || matches!(c, '"' | '\''))
 }

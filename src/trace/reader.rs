@@ -49,6 +49,7 @@ pub struct Recording {
 
 /// A sequence of calls, each of which starts when the one before has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 #[allow(missing_docs, reason = "the names say it")]
 pub enum Lane {
     Collectives,
@@ -58,6 +59,7 @@ pub enum Lane {
 
 /// How a call ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 #[allow(missing_docs, reason = "the names say it")]
 pub enum Outcome {
     Succeeded,

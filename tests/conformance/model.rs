@@ -125,6 +125,7 @@ impl<'a> Role<'a> {
             Fold::And => Op::And,
             Fold::Or => Op::Or,
             Fold::Xor => Op::Xor,
+            other => panic!("the model has no {other}"),
         }
     }
 }

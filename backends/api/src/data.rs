@@ -5,6 +5,7 @@ use std::fmt;
 /// The type of a buffer's elements.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[repr(u8)]
+#[non_exhaustive]
 #[allow(missing_docs, reason = "each is named after its Rust type")]
 pub enum DataType {
     I8,
@@ -64,6 +65,7 @@ impl fmt::Display for DataType {
 /// kept, and every NaN result is the type's positive quiet NaN with no payload.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[repr(u8)]
+#[non_exhaustive]
 pub enum Fold {
     /// Integers wrap.
     #[default]

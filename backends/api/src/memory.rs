@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::{fmt, mem, process};
 
-use crate::{Result, error};
+use crate::{Error, Result, error};
 
 /// The part of a [`Device`](crate::Device) that is no more than its driver's calls.
 ///
@@ -63,11 +63,19 @@ pub unsafe trait DeviceMemory: Send + Sync {
 
 /// Tells devices apart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Identity {
     /// A short name, padded with zeros.
     pub backend: [u8; 8],
     /// Devices of one backend and one process with the same number can use each other's addresses.
     pub address_space: u64,
+}
+
+impl Identity {
+    /// That of the devices of `backend` that have `address_space`.
+    pub const fn new(backend: [u8; 8], address_space: u64) -> Self {
+        Self { backend, address_space }
+    }
 }
 
 /// A [`DeviceMemory::chip`] from a driver's UUID.
@@ -78,6 +86,7 @@ pub fn chip_of(uuid: [u8; 16]) -> u64 {
 
 /// Where an allocation lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum MemoryKind {
     /// On the device, out of the host's reach.
     Device,
@@ -87,8 +96,16 @@ pub enum MemoryKind {
     Host,
 }
 
+impl MemoryKind {
+    /// The error of a device that does not have this kind.
+    pub fn unsupported(self) -> Error {
+        error!(InvalidArgument, "this device has no {self:?} memory")
+    }
+}
+
 /// An allocation that the application has made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Allocation {
     /// The driver's number for it, which it never uses again, as it does addresses.
     pub id: u64,
@@ -96,8 +113,16 @@ pub struct Allocation {
     pub start: *mut u8,
 }
 
+impl Allocation {
+    /// The one that the driver knows as `id`.
+    pub const fn new(id: u64, start: *mut u8) -> Self {
+        Self { id, start }
+    }
+}
+
 /// An allocation on its way to another process.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Export {
     /// Whatever the backend needs.
     pub handle: [u8; Self::HANDLE_BYTES],
@@ -108,6 +133,11 @@ pub struct Export {
 impl Export {
     /// The length of a handle.
     pub const HANDLE_BYTES: usize = 96;
+
+    /// A handle, and the file that it needs, if any.
+    pub const fn new(handle: [u8; Self::HANDLE_BYTES], file: Option<OwnedFd>) -> Self {
+        Self { handle, file }
+    }
 }
 
 /// Memory that is allocated, mapped or pinned until this is dropped. No work may be using it by then.

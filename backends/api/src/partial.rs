@@ -12,6 +12,7 @@ use crate::{DataType, Fold};
 /// | integers of 64 bits | average | two `i64`: the low 32 bits, then the rest |
 /// | others | | the element's type |
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Partial {
     /// What a partial is made of.
     pub data_type: DataType,

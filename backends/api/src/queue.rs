@@ -6,7 +6,7 @@ use crate::{Conversion, DataType, Fold, Result};
 ///
 /// The CPU runs each at once, and a device enqueues it. An address is either the queue's own memory,
 /// which the core never reads, or host memory. Addresses have any alignment, and no byte outside the
-/// stated ranges may be touched.
+/// stated ranges may be touched. A queue from outside oxccl fails for a type or a fold that it does not know.
 ///
 /// # Safety
 /// Work touches only the ranges that it was given. It has stopped doing so once [`mark`](Self::mark) or
@@ -45,6 +45,7 @@ pub struct Mark(pub u64);
 
 /// When the destination will be read again: a hint about caches, which never changes a result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Reuse {
     /// Keep it in the cache.
     Soon,

@@ -37,8 +37,9 @@ pub unsafe trait Stream {
 /// A backend's own event.
 pub type Marker = Box<dyn Any>;
 
-/// The other ranks of a call that are on the same chip.
+/// The other ranks of a call that are on the same chip. A stream treats an unknown kind as `Processes`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Neighbours {
     /// There are none, so a kernel may wait on the chip without keeping a rank from it.
     None,

@@ -1,4 +1,6 @@
 //! The transport interface: tagged messages between ranks.
+//!
+//! Only the transports that are compiled into oxccl can be used, so this module may change in any release.
 
 use std::os::fd::BorrowedFd;
 

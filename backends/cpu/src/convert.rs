@@ -43,7 +43,7 @@ fn widen(buffers: Buffers<'_>, scale: Option<u64>) {
         DataType::U32 => buffers.map(|value: u32| i64::from(value)),
         DataType::I64 => buffers.map(|value: i64| [value & 0xffff_ffff, value >> 32]),
         DataType::U64 => buffers.map(|value: u64| [value & 0xffff_ffff, value >> 32]),
-        DataType::F32 | DataType::F64 => unreachable!("these are their own partials"),
+        _ => unreachable!("the other types are their own partials"),
     }
 }
 
@@ -72,6 +72,7 @@ fn narrow(buffers: Buffers<'_>, divisor: usize) {
                 (((i128::from(high) << 32) + i128::from(low)) / divisor as i128) as u64
             });
         }
+        _ => unreachable!("every type is listed"),
     }
 }
 

@@ -22,7 +22,7 @@ unsafe impl DeviceMemory for Cuda {
     }
 
     fn identity(&self) -> Identity {
-        Identity { backend: *b"cuda\0\0\0\0", address_space: self.chip.ordinal as u64 }
+        Identity::new(*b"cuda\0\0\0\0", self.chip.ordinal as u64)
     }
 
     fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Region> {

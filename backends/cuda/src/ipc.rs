@@ -31,10 +31,10 @@ pub fn locate(chip: &Chip, address: *const u8, bytes: usize) -> Option<Allocatio
     let whole = facts.plain().or(facts.exportable_mapping())?;
     let is_inside = number_of(address) + bytes as u64 <= whole.end;
     (facts.kind() == Kind::Device(chip.ordinal) && is_inside)
-        .then(|| Allocation { id: facts.id, start: address_of(whole.start) })
+        .then(|| Allocation::new(facts.id, address_of(whole.start)))
 }
 
-pub fn export(chip: &'static Chip, Allocation { id, start }: Allocation) -> Result<Export> {
+pub fn export(chip: &'static Chip, Allocation { id, start, .. }: Allocation) -> Result<Export> {
     let (facts, _entered) = (Facts::of(start), chip.sites()?.own.context.enter()?);
     let (process, address) = (process::id().into(), number_of(start));
     let (mut handle, mut file) = ([0; 64], None);
@@ -50,10 +50,10 @@ pub fn export(chip: &'static Chip, Allocation { id, start }: Allocation) -> Resu
         }
         _ => return Err(error!(InvalidArgument, "the memory at {start:p} has been freed")),
     };
-    Ok(Export {
-        handle: bytemuck::cast(Ticket { handle, bytes: whole.end - whole.start, process, address, id }),
+    Ok(Export::new(
+        bytemuck::cast(Ticket { handle, bytes: whole.end - whole.start, process, address, id }),
         file,
-    })
+    ))
 }
 
 fn export_mapping(start: *mut u8) -> Result<OwnedFd> {
@@ -72,7 +72,7 @@ fn export_mapping(start: *mut u8) -> Result<OwnedFd> {
     }
 }
 
-pub fn import(chip: &'static Chip, Export { handle, file }: Export) -> Result<Region> {
+pub fn import(chip: &'static Chip, Export { handle, file, .. }: Export) -> Result<Region> {
     let (ticket, sites): (Ticket, _) = (bytemuck::cast(handle), chip.sites()?);
     let context = sites.own.context;
     let _entered = context.enter()?;

@@ -129,6 +129,7 @@ pub fn allocate(context: Context, kind: MemoryKind, bytes: usize) -> Result<Regi
                 get!(cuMemAllocManaged(bytes, sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32))?
             }
             MemoryKind::Host => number_of(get!(cuMemHostAlloc(bytes, PORTABLE_AND_MAPPED))?),
+            _ => return Err(kind.unsupported()),
         };
         let free = move || match kind {
             MemoryKind::Host => sys::cuMemFreeHost(address_of(number).cast()),

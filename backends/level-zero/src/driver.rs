@@ -19,7 +19,7 @@ unsafe impl DeviceMemory for LevelZero {
 
     /// Memory is only for the context and device that it was allocated with. Others must import it.
     fn identity(&self) -> Identity {
-        Identity { backend: *b"ze\0\0\0\0\0\0", address_space: self.0.number }
+        Identity::new(*b"ze\0\0\0\0\0\0", self.0.number)
     }
 
     fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Region> {

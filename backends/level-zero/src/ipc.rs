@@ -83,7 +83,7 @@ pub fn locate(context: &Context, address: *const u8, bytes: usize) -> Option<All
     let id = [start.addr(), address.addr() + rest].into_iter().fold(properties.id, |id, bound| {
         id.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32) ^ bound as u64
     });
-    (bytes <= rest).then_some(Allocation { id, start })
+    (bytes <= rest).then_some(Allocation::new(id, start))
 }
 
 pub fn export(context: &Context, allocation: Allocation) -> Result<Export> {
@@ -99,7 +99,7 @@ pub fn export(context: &Context, allocation: Allocation) -> Result<Export> {
         let file = descriptor_of(context, handle).and_then(|fd| duplicate(BorrowedFd::borrow_raw(fd)));
         call!(zeMemPutIpcHandle(raw, handle))?;
         let ticket = Ticket { handle: handle.data, owner: context.uuid, bytes: bytes as u64, unused: 0 };
-        Ok(Export { handle: bytemuck::cast(ticket), file: Some(file?) })
+        Ok(Export::new(bytemuck::cast(ticket), Some(file?)))
     }
 }
 

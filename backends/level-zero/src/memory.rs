@@ -50,6 +50,7 @@ pub fn allocate(context: &Arc<Context>, kind: MemoryKind, bytes: usize) -> Resul
                 get!(zeMemAllocShared(raw, &on_device, &on_host(ptr::null()), bytes, ALIGNMENT, device))
             }
             MemoryKind::Host => get!(zeMemAllocHost(raw, &on_host(next), bytes, ALIGNMENT)),
+            _ => Err(kind.unsupported()),
         }
     };
     let (context, memory) = (Arc::clone(context), Handle::new(address?));

@@ -78,6 +78,7 @@ impl Device {
     }
 
     /// A twin with the same memory, which leaves to the host the arithmetic that `limit` lacks.
+    #[doc(hidden)]
     pub fn limited(&self, limit: Arithmetic) -> Self {
         Self { gpu: Arc::new(Gpu::limited(self.driver.clone(), limit)), driver: self.driver.clone() }
     }

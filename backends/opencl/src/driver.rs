@@ -77,7 +77,7 @@ unsafe impl DeviceMemory for OpenCl {
 
     fn identity(&self) -> Identity {
         // Not the context's: OpenCL does not promise that its devices can use each other's memory.
-        Identity { backend: *b"opencl\0\0", address_space: ptr::from_ref(self).addr() as u64 }
+        Identity::new(*b"opencl\0\0", ptr::from_ref(self).addr() as u64)
     }
 
     fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Region> {

@@ -12,5 +12,6 @@ mod stream;
 mod usm;
 
 pub use device::{Device, devices};
+#[doc(hidden)]
 pub use oxccl_gpu::Arithmetic;
 pub use stream::{HostEvent, Stream};

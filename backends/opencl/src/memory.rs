@@ -73,6 +73,9 @@ impl Memory {
     }
 
     pub fn allocate(self: &Arc<Self>, kind: MemoryKind, bytes: usize) -> Result<Region> {
+        if !matches!(kind, MemoryKind::Device | MemoryKind::Shared | MemoryKind::Host) {
+            return Err(kind.unsupported());
+        }
         let bytes = bytes.max(1);
         let region = match (self.usm, kind) {
             (Some(usm), _) => self.allocate_usm(usm, kind, bytes),

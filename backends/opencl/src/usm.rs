@@ -91,7 +91,7 @@ impl Usm {
                 MemoryKind::Shared => {
                     (self.allocate_shared)(context, device, properties, bytes, alignment, &mut code)
                 }
-                MemoryKind::Host => (self.allocate_host)(context, properties, bytes, alignment, &mut code),
+                _ => (self.allocate_host)(context, properties, bytes, alignment, &mut code),
             }
         };
         if address.is_null() { Err(code) } else { Ok(address) }

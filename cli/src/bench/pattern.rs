@@ -54,6 +54,7 @@ impl Pattern {
                 let scalar = Scalar::from_bytes(self.data_type, &bits.to_le_bytes());
                 Op::PreMulSum(scalar.expect("no type has over 8 bytes"))
             }
+            other => unreachable!("{other} cannot be chosen"),
         }
     }
 

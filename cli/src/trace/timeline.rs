@@ -35,6 +35,7 @@ pub fn write(mut output: impl Write, recordings: &[Recording]) -> io::Result<()>
                 Lane::Collectives => "collectives".into(),
                 Lane::SendsTo(peer) => format!("sends to {peer}"),
                 Lane::ReceivesFrom(peer) => format!("receives from {peer}"),
+                _ => format!("{lane:?}"),
             };
             write!(
                 output,
@@ -52,7 +53,7 @@ pub fn write(mut output: impl Write, recordings: &[Recording]) -> io::Result<()>
                 let (outcome, end) = match call.outcome {
                     Outcome::Succeeded => ("succeeded", call.end),
                     Outcome::Failed => ("failed", call.end),
-                    Outcome::Unfinished => ("unfinished", last),
+                    _ => ("unfinished", last),
                 };
                 let args = json!({"number": call.number, "call": call.description, "outcome": outcome});
                 slice(call.description.split('(').next().unwrap_or_default(), span(call.start, end), args)?;

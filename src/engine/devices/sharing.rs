@@ -147,7 +147,7 @@ impl Sharing {
         });
         self.edition += u64::from(self.exports.len() < before);
         // SAFETY: the device has just located it, under a buffer that is in use.
-        let means = unsafe { device.export(allocation) }.and_then(|Export { handle, file }| {
+        let means = unsafe { device.export(allocation) }.and_then(|Export { handle, file, .. }| {
             let offer = file.map(|file| self.keeper.offer(Arc::new(file))).transpose()?;
             Ok((handle, offer.map(Arc::new)))
         });
@@ -167,7 +167,7 @@ impl Sharing {
         patience: Duration,
     ) -> Result<Option<Borrowed>> {
         let identity = device.identity();
-        let theirs = Identity { backend: listing.backend, address_space: listing.address_space };
+        let theirs = Identity::new(listing.backend, listing.address_space);
         if listing.is_empty() || (listing.process, theirs) == (self.keeper.name(), identity) {
             let address = ptr::with_exposed_provenance_mut(listing.address as usize);
             return Ok(Some(Borrowed { address, is_unprotected: !listing.is_empty(), _import: None }));
@@ -187,7 +187,7 @@ impl Sharing {
                 let explain =
                     |cause: &_| log!(Level::Info, "a buffer of rank {rank} will be staged: {cause}");
                 // SAFETY: the peer has listed what a device of the same backend exported.
-                let region = unsafe { device.import(Export { handle: listing.handle, file }) };
+                let region = unsafe { device.import(Export::new(listing.handle, file)) };
                 let (region, edition) = (region.inspect_err(explain).ok().map(Arc::new), listing.edition);
                 self.imports.push(Imported {
                     device: identity,

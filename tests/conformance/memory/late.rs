@@ -79,7 +79,7 @@ pub struct LateDevice {
 
 impl LateDevice {
     pub fn new(sharing: Sharing) -> Self {
-        let identity = Identity { backend: *b"late\0\0\0\0", address_space: 0 };
+        let identity = Identity::new(*b"late\0\0\0\0", 0);
         Self {
             queue: LateQueue::new(seeded(std::process::id())),
             tally: Arc::default(),
@@ -156,14 +156,14 @@ unsafe impl DeviceMemory for LateDevice {
         let found = placed.iter().find(|placed| placed.addresses.contains(&address.addr()))?;
         assert!(address.addr() + bytes <= found.addresses.end);
         let (id, _) = found.origin.as_ref().filter(|_| self.sharing != Sharing::None)?;
-        Some(Allocation { id: *id, start: found.addresses.start as *mut u8 })
+        Some(Allocation::new(*id, found.addresses.start as *mut u8))
     }
 
     unsafe fn export(&self, allocation: Allocation) -> Result<Export> {
         let placed = PLACED.read().unwrap();
         let mut origins = placed.iter().flat_map(|placed| &placed.origin);
         let (_, file) = origins.find(|(id, _)| *id == allocation.id).unwrap();
-        Ok(Export { handle: [7; Export::HANDLE_BYTES], file: Some(file.try_clone().unwrap()) })
+        Ok(Export::new([7; Export::HANDLE_BYTES], Some(file.try_clone().unwrap())))
     }
 
     unsafe fn import(&self, export: Export) -> Result<Region> {

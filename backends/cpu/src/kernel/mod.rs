@@ -65,6 +65,7 @@ pub unsafe fn dispatch<S: Simd>(reduction: &Reduction<'_>, span: Span) {
             DataType::Bf16 => for_floats::<S, Bf16>(fold)(reduction, span),
             DataType::F32 => for_floats::<S, f32>(fold)(reduction, span),
             DataType::F64 => for_floats::<S, f64>(fold)(reduction, span),
+            _ => unreachable!("every type is listed"),
         }
     }
 }
@@ -84,6 +85,7 @@ fn for_integers<S: Simd, T: Format + Divide>(fold: Fold) -> Run {
         Fold::And => S::ForRareFolds::run::<And>,
         Fold::Or => S::ForRareFolds::run::<Or>,
         Fold::Xor => S::ForRareFolds::run::<Xor>,
+        _ => unreachable!("every fold is listed"),
     }
 }
 
@@ -95,7 +97,7 @@ fn for_floats<S: Simd, F: Format<Lane: Float>>(fold: Fold) -> Run {
         Fold::Min | Fold::Max => S::ForRareFolds::run::<FloatExtreme<F::Bits>>,
         Fold::Average => S::run::<FloatAverage<F>>,
         Fold::PreMulSum => S::ForRareFolds::run::<PreMulSum<F>>,
-        Fold::And | Fold::Or | Fold::Xor => panic!("bitwise folds are not defined for floats"),
+        _ => panic!("bitwise folds are not defined for floats"),
     }
 }
 

@@ -38,6 +38,7 @@ fn reduce_integers(data_type: DataType, fold: Fold, elements: &[u64], scales: &[
         Fold::And => values.reduce(|a, b| a & b),
         Fold::Or => values.reduce(|a, b| a | b),
         Fold::Xor => values.reduce(|a, b| a ^ b),
+        _ => None,
     };
     result.unwrap() as u64 & mask(data_type)
 }
@@ -53,7 +54,7 @@ macro_rules! fold_floats {
             Fold::Max => values.max_by(<$float>::total_cmp),
             Fold::Average => values.reduce(|a, b| a + b).map(|sum| sum / $elements.len() as $float),
             Fold::PreMulSum => values.zip($scales).map(|(x, s)| x * $value(s)).reduce(|a, b| a + b),
-            Fold::And | Fold::Or | Fold::Xor => None,
+            _ => None,
         };
         result.unwrap()
     }};

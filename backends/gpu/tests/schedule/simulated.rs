@@ -93,6 +93,7 @@ unsafe impl DeviceMemory for Simulated {
             MemoryKind::Device => Place::Device,
             MemoryKind::Shared => Place::Elsewhere,
             MemoryKind::Host => Place::Pinned,
+            _ => unreachable!("{kind:?}"),
         };
         self.state().regions.push((start..start + bytes, place));
         self.state().allocated_bytes += bytes;

@@ -82,6 +82,6 @@ fn an_old_driver_shares_nothing() {
     let region = device.allocate(MemoryKind::Device, BYTES).unwrap();
     assert_eq!(device.locate(region.address(), BYTES), None);
     // SAFETY: a device that cannot export never reads a handle.
-    let error = unsafe { device.import(Export { handle: [0; _], file: None }) }.unwrap_err();
+    let error = unsafe { device.import(Export::new([0; _], None)) }.unwrap_err();
     assert!(error.message().contains("Level Zero 1.6"), "{error}");
 }

@@ -51,6 +51,7 @@ mod buffer;
 mod call;
 mod communicator;
 mod control;
+mod deadline;
 mod device_buffer;
 mod driver;
 mod election;

@@ -1,20 +1,15 @@
 //! Calls that take their place in an application's stream of work on a device.
 
-use std::sync::atomic::{Ordering, fence};
-use std::sync::{Arc, OnceLock};
-use std::thread::{self, Thread};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 use std::{fmt, mem};
 
-use oxccl_backend::{Device, Hold, Neighbours, Result, Stream};
+use oxccl_backend::{Neighbours, Result, Stream};
 use oxccl_shm::process::Generation;
 
 use crate::algorithms::AGENT;
+use crate::engine::Place;
 use crate::flight::{Cargo, Flight};
 use crate::{Buffers, Communicator, Operation, RawBuffers, Request};
-
-/// A thread that waits for its turn's calls sleeps after this long.
-const SPIN: Duration = Duration::from_micros(200);
 
 /// A place in a [`Stream`]. The calls that are made in it run side by side, after the work that the stream
 /// had when it was taken. Later work waits until they have finished or failed, and the turn and its
@@ -34,13 +29,6 @@ struct Taker {
     generation: Generation,
 }
 
-pub(crate) struct Place {
-    pub hold: Box<dyn Hold>,
-    pub device: Arc<dyn Device>,
-    pub neighbours: Neighbours,
-    waiter: OnceLock<Thread>,
-}
-
 impl Drop for Taker {
     fn drop(&mut self) {
         let Some(place) = self.place.take() else { return };
@@ -48,21 +36,7 @@ impl Drop for Taker {
             // A forked child must not let its parent's stream go.
             return mem::forget(place);
         }
-        if !place.hold.stops_stream() {
-            place.waiter.get_or_init(thread::current);
-            let (jobs, start) = (Arc::downgrade(&place), Instant::now());
-            drop(place);
-            while jobs.strong_count() > 0 {
-                if start.elapsed() < SPIN { thread::yield_now() } else { thread::park() }
-            }
-            fence(Ordering::Acquire);
-        }
-    }
-}
-
-impl Drop for Place {
-    fn drop(&mut self) {
-        self.waiter.get().inspect(|waiter| waiter.unpark());
+        place.leave();
     }
 }
 
@@ -73,7 +47,7 @@ impl Turn {
         let closest = comms.iter().map(|comm| comm.neighbours_on(device.chip())).max();
         let neighbours = closest.unwrap_or(Neighbours::Processes);
         let hold = stream.hold_among(neighbours)?;
-        let place = Some(Arc::new(Place { hold, device, neighbours, waiter: OnceLock::new() }));
+        let place = Some(Arc::new(Place::new(hold, device, neighbours)));
         Ok(Self(Arc::new(Taker { place, generation: Generation::current() })))
     }
 

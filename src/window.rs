@@ -1,21 +1,18 @@
 //! Windows: buffers that every rank has mapped, so that they are read where they lie.
 
 use std::fmt;
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::{Device, Result, error};
 use oxccl_shm::process::Generation;
-use oxccl_shm::{Allocation, Mapping, Segment, Ticket};
+use oxccl_shm::{Allocation, Mapping, Ticket};
 
 use crate::buffer::Span;
 use crate::call::Purpose;
 use crate::driver::Driver;
-use crate::engine::{Borrowed, Listing, Loans, Views};
+use crate::engine::{Borrowed, Listing, Loans, Views, fetch_from};
 use crate::log::{Level, log};
-use crate::startup::Deadline;
 use crate::{Communicator, Element, Op, Operation};
 
 /// One rank's part of a window, as it tells the others.
@@ -99,24 +96,6 @@ impl fmt::Debug for Window {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Window({} bytes at {:p})", self.sizes[self.rank], self.address)
     }
-}
-
-/// Gets the descriptor that `rank`, which has `seat` in the segment, has offered.
-pub(crate) fn fetch_from(
-    ticket: Ticket,
-    (rank, seat): (usize, usize),
-    segment: &Segment,
-    timeout: Duration,
-) -> Result<OwnedFd> {
-    let deadline = Deadline::after(timeout);
-    oxccl_shm::fetch(ticket, rank, &mut || {
-        segment.check()?;
-        // A forked child keeps a dead rank's socket open, so the silence proves nothing.
-        match segment.absence(seat) {
-            Some(absence) => Err(error!(RankLost, "rank {rank} {absence} while its memory was being mapped")),
-            None => deadline.check(rank),
-        }
-    })
 }
 
 impl Communicator {

@@ -11,8 +11,8 @@ use super::link::Link;
 use super::search::Search;
 use super::tree::{Peer, Tree};
 use super::{Meeting, network};
+use crate::deadline::Deadline;
 use crate::id::Reach;
-use crate::startup::Deadline;
 use crate::{Settings, UniqueId};
 
 fn as_rank(rank: usize, body: impl FnOnce(Meeting<'_>)) {

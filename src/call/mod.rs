@@ -1,5 +1,6 @@
 //! A call that has been checked. Everything below the communicator trusts it.
 
+mod channel;
 mod signature;
 mod validate;
 
@@ -10,6 +11,7 @@ use oxccl_backend::{DataType, Device, Fold};
 use crate::algorithms::{Blocks, Kind, Route, Task};
 use crate::buffer::Span;
 
+pub(crate) use channel::Channel;
 pub(crate) use signature::{Purpose, Signature, mix};
 
 /// Borrows the caller's buffers, counts and device without a lifetime: whoever hands it to the engine

@@ -10,11 +10,12 @@ use oxccl_shm::process::Generation;
 
 use super::Member;
 use crate::backends::{Host, last_level_cache_bytes};
+use crate::deadline::Deadline;
 use crate::driver::{Background, Driver};
 use crate::engine::{Context, Devices, Engine, Loans, Router};
 use crate::launch::Launch;
 use crate::log::{Level, log};
-use crate::startup::{self, Abort, Deadline, Group, Rendezvous, Seat};
+use crate::startup::{self, Abort, Group, Rendezvous, Seat};
 use crate::trace::Recorder;
 use crate::{Communicator, MAX_RANKS, MAX_RANKS_PER_HOST, Settings, UniqueId};
 

@@ -19,10 +19,10 @@ use oxccl_shm::{Absence, Attendance, Keeper};
 
 use crate::algorithms;
 use crate::buffer::Description;
-use crate::call::{Call, Purpose};
+use crate::call::{Call, Channel, Purpose};
 use crate::control;
 use crate::driver::{Background, Driver};
-use crate::engine::{Channel, Job};
+use crate::engine::Job;
 use crate::{Buffers, Operation, Settings};
 
 pub use joining::Joining;

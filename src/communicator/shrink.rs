@@ -10,9 +10,9 @@ use oxccl_shm::process::lock;
 
 use super::Joining;
 use crate::election::{Election, Fate, Plan, Stance};
-use crate::engine::LONG_WAIT;
 use crate::launch::Launch;
 use crate::log::{Level, log};
+use crate::settings::LONG_WAIT;
 use crate::startup::Rendezvous;
 use crate::words::{pretty_duration, printable};
 use crate::{Communicator, UniqueId, backends, control};

@@ -7,7 +7,8 @@ use oxccl_backend::Result;
 use oxccl_backend::transport::Key;
 
 use crate::call::Purpose;
-use crate::startup::{self, Deadline, Exchange, MAX_RECORD};
+use crate::deadline::Deadline;
+use crate::startup::{self, Exchange, MAX_RECORD};
 use crate::{Communicator, Settings};
 
 #[derive(Clone, Copy, Pod, Zeroable)]

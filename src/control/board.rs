@@ -13,8 +13,8 @@ use super::Directory;
 use super::link::{Link, Role};
 use super::message::{Hello, Message, Record, Refusals, State};
 use super::notices::{HAS_BEGUN, Notices};
+use crate::call::Channel;
 use crate::election::Fate;
-use crate::engine::{Channel, TICK};
 use crate::words::pretty_duration;
 
 /// Past this many connections that have proved nothing, the oldest is dropped.
@@ -25,6 +25,9 @@ const ASKING_LINGERS: Duration = Duration::from_secs(5);
 
 /// A thread that runs answers sooner than this.
 const OVERDUE: Duration = Duration::from_millis(250);
+
+/// While a connection is being made, this often it asks whether to keep waiting.
+const DIALLING_PAUSE: Duration = Duration::from_millis(50);
 
 type Watched = (Arc<Socket>, PollFlags);
 
@@ -95,7 +98,10 @@ impl Board {
             let socket = self.dial(peer).map_err(unreachable)?;
             while !socket.is_connected().map_err(unreachable)? {
                 keep_waiting(peer)?;
-                let _ = poll(&mut [PollFd::new(&socket, PollFlags::OUT)], TICK.try_into().ok().as_ref());
+                let _ = poll(
+                    &mut [PollFd::new(&socket, PollFlags::OUT)],
+                    DIALLING_PAUSE.try_into().ok().as_ref(),
+                );
             }
             self.greet(socket, peer, Role::Standing);
         }

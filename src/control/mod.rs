@@ -27,8 +27,8 @@ use oxccl_tcp::net::Socket;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use crate::call::Channel;
 use crate::election::Fate;
-use crate::engine::Channel;
 use board::Board;
 
 pub(crate) use board::News;

@@ -5,37 +5,10 @@ use std::ops::Range;
 use oxccl_shm::{Ring, Segment};
 
 use super::Context;
-use crate::Operation;
-use crate::algorithms::{Kind, Task};
-use crate::call::Call;
-
-/// A first-in-first-out stream of calls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Channel {
-    Collective,
-    To(usize),
-    From(usize),
-}
+use crate::algorithms::Task;
+use crate::call::Channel;
 
 impl Channel {
-    #[inline(always)]
-    pub fn of(call: &Call) -> Self {
-        match call.kind {
-            Kind::Send => Self::To(call.peer),
-            Kind::Recv => Self::From(call.peer),
-            _ => Self::Collective,
-        }
-    }
-
-    /// Where a refused operation would have run. There is no such place if its peer does not exist.
-    pub fn of_refused(operation: Operation<'_>, size: usize) -> Option<Self> {
-        match operation {
-            Operation::Send { to } => (to < size).then_some(Self::To(to)),
-            Operation::Recv { from } => (from < size).then_some(Self::From(from)),
-            _ => Some(Self::Collective),
-        }
-    }
-
     #[inline(always)]
     pub(super) fn lane_index(self) -> Option<usize> {
         match self {

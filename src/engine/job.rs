@@ -6,9 +6,8 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use oxccl_backend::{Hold, Neighbours};
 
-use super::Channel;
+use super::{Channel, Place};
 use crate::call::Call;
-use crate::turn::Place;
 
 const PENDING: u8 = 0;
 const SUCCEEDED: u8 = 1;

@@ -7,9 +7,11 @@ mod admission;
 mod channel;
 mod devices;
 mod executor;
+mod fetch;
 mod health;
 mod job;
 mod loans;
+mod place;
 mod prelude;
 mod program;
 mod router;
@@ -31,16 +33,18 @@ use oxccl_shm::Segment;
 
 use crate::algorithms::Algorithm;
 use crate::backends::{CAN_TRACE, Host};
+use crate::call::Channel;
 use crate::trace::{Event, Recorder};
 use health::Clock;
 use track::Track;
 use transfers::Transfers;
 
-pub(crate) use channel::Channel;
 pub(crate) use devices::{Borrowed, Devices, Listing};
-pub(crate) use health::{LONG_WAIT, TICK};
+pub(crate) use fetch::fetch_from;
+pub(crate) use health::TICK;
 pub(crate) use job::{Completion, Job};
 pub(crate) use loans::{Loans, Views};
+pub(crate) use place::Place;
 pub(crate) use router::Router;
 
 /// What all tracks share.

@@ -8,9 +8,9 @@ use oxccl_shm::process::{self, PerProcess, lock};
 
 use super::{Launch, address, slurm};
 use crate::UniqueId;
-use crate::engine::LONG_WAIT;
 use crate::id::Venue;
 use crate::log::{Level, log};
+use crate::settings::LONG_WAIT;
 use crate::words::pretty_duration;
 
 const AWAITED: &str = "the launcher's barrier, which needs every rank to call from_env";

@@ -47,6 +47,9 @@ const REPRODUCIBLE: &str = "OXCCL_REPRODUCIBLE";
 const HOST_ID: &str = "OXCCL_HOST_ID";
 const TRACE: &str = "OXCCL_TRACE";
 
+/// A wait this long is worth a warning, unless a setting says otherwise.
+pub(crate) const LONG_WAIT: Duration = Duration::from_secs(60);
+
 /// A longer value is refused unread.
 const MAX_VALUE: usize = 4096;
 
@@ -98,7 +101,7 @@ impl Default for Settings {
             kernel_copy: true,
             device_mapping: true,
             device_sharing: None,
-            warn_after: crate::engine::LONG_WAIT,
+            warn_after: LONG_WAIT,
             slow_link: None,
             trace: None,
             trace_size: 4 << 20,

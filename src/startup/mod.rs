@@ -7,7 +7,6 @@
 mod abort;
 mod card;
 mod cores;
-mod deadline;
 mod network;
 mod rendezvous;
 mod text;
@@ -23,6 +22,7 @@ use oxccl_shm::{Attendance, Keeper, Layout, Offer, Process, Segment, Ticket};
 
 use crate::algorithms::Hosts;
 use crate::backends::Allowance;
+use crate::deadline::Deadline;
 use crate::log::{Level, log};
 use crate::{MAX_RANKS_PER_HOST, Settings};
 use card::Card;
@@ -30,7 +30,6 @@ use cores::Cores;
 use text::Text;
 
 pub(crate) use abort::Abort;
-pub(crate) use deadline::{Deadline, LongWait};
 pub(crate) use network::Network;
 pub(crate) use rendezvous::Rendezvous;
 #[cfg(fuzzing)]

@@ -19,7 +19,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::Rendezvous;
 use super::network::LOOPBACK;
-use crate::startup::{Deadline, Exchange};
+use crate::deadline::Deadline;
+use crate::startup::Exchange;
 use crate::{Settings, UniqueId};
 
 const PATIENT: Duration = Duration::from_secs(40);

@@ -14,8 +14,8 @@ use oxccl_shm::{Keeper, Offer, Segment, Ticket};
 
 use crate::Settings;
 use crate::buffer::Span;
+use crate::engine::fetch_from;
 use crate::log::{Level, log};
-use crate::window::fetch_from;
 
 /// Each holds a descriptor, so there is a limit for a rank and one for its process.
 const MAX_EXPORTS: usize = 64;

@@ -32,9 +32,6 @@ const POLLS_BETWEEN_READINGS: u32 = 256;
 /// A longer gap means that this rank was itself suspended, which is not its peers' fault.
 const LONGEST_TICK: Duration = Duration::from_secs(1);
 
-/// A wait this long is worth a warning, unless a setting says otherwise.
-pub(crate) const LONG_WAIT: Duration = Duration::from_secs(60);
-
 /// Across hosts, a rank asks every other if it has come only up to this size: each takes a connection.
 const MAX_ROLL_CALL: usize = 64;
 

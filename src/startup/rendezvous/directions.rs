@@ -11,8 +11,8 @@ use oxccl_shm::process;
 use super::link::Watch;
 use super::search::{ADVICE, Search};
 use super::{Meeting, porter};
+use crate::deadline::Deadline;
 use crate::id::{Reach, Venue};
-use crate::startup::Deadline;
 
 /// How long a guest tries only the Unix socket, which is all that most jobs on one host need.
 const LOCAL_FIRST: Duration = Duration::from_millis(10);

@@ -8,8 +8,8 @@ use oxccl_tcp::net::{self, Socket};
 
 use super::handshake::{Hello, Nonce, PORTER};
 use super::link::{Link, Tag, Watch};
+use crate::deadline::Deadline;
 use crate::log::{Level, log};
-use crate::startup::Deadline;
 use crate::wire::Purpose;
 
 /// Connections in mid-handshake. More wait in the kernel's queue.

@@ -9,8 +9,8 @@ use super::link::{Link, Tag, Watch};
 use super::search::Search;
 use super::tree::{self, FAN_OUT, GRACE, MAX_STAR, Peer, Side, Tree, Welcome};
 use super::{Meeting, network, porter};
+use crate::deadline::Deadline;
 use crate::id::{Reach, Venue};
-use crate::startup::Deadline;
 
 /// Returns once all ranks have come. The welcome has this rank's own address.
 pub(super) fn enter(meeting: Meeting<'_>) -> Result<(Tree, Welcome)> {

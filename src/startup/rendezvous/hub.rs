@@ -13,9 +13,8 @@ use super::link::{Tag, Watch};
 use super::porter::Registration;
 use super::tree::{self, GRACE, Peer, Side, Tree, Welcome};
 use super::{Meeting, network};
+use crate::deadline::{Deadline, names};
 use crate::id::{Reach, Venue};
-use crate::startup::Deadline;
-use crate::startup::deadline::names;
 
 /// With this many guests on their way to other parents, the hub lets no more in.
 const MAX_MOVING: usize = 64;

@@ -10,7 +10,8 @@ use oxccl_tcp::net::{Socket, keep_alive};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{Shutdown, shutdown};
 
-use crate::startup::{Abort, Deadline};
+use crate::deadline::Deadline;
+use crate::startup::Abort;
 use crate::wire::frame::{self, Reader};
 
 /// The longest body of any frame but [`Tag::Data`], whose length the reader knows.

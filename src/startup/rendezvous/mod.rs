@@ -30,7 +30,8 @@ use std::time::Duration;
 use oxccl_backend::transport::Key;
 use oxccl_backend::{ErrorKind, Result};
 
-use super::{Abort, Deadline, Exchange};
+use super::{Abort, Exchange};
+use crate::deadline::Deadline;
 use crate::id::Venue;
 use crate::{Settings, UniqueId};
 use tree::Tree;

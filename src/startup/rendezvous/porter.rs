@@ -19,9 +19,9 @@ use super::handshake::PORTER;
 use super::link::{Link, Tag, Watch};
 use super::search::Search;
 use super::{Meeting, hub, network};
+use crate::deadline::Deadline;
 use crate::id::Reach;
 use crate::log::{Level, log};
-use crate::startup::Deadline;
 use crate::{Settings, UniqueId};
 
 /// How often ids are checked for expiry.

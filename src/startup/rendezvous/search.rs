@@ -12,8 +12,8 @@ use rustix::io::Errno;
 use super::handshake::{Hello, PORTER, WIRE_VERSION};
 use super::link::{Frame, Link, Tag, Watch};
 use super::{Meeting, network};
+use crate::deadline::Deadline;
 use crate::id::Reach;
-use crate::startup::Deadline;
 use crate::wire::frame::gibberish;
 use crate::wire::{Proof, Purpose};
 

@@ -15,8 +15,8 @@ use oxccl_tcp::net::WireAddress;
 use super::Meeting;
 use super::handshake::Nonce;
 use super::link::{Frame, Link, Tag, Watch};
-use crate::startup::deadline::names;
-use crate::startup::{Abort, Deadline, LongWait};
+use crate::deadline::{Deadline, LongWait, names};
+use crate::startup::Abort;
 
 pub(super) const MAX_STAR: usize = 256;
 

@@ -1,11 +1,11 @@
-//! The end of the time allowed for a start-up.
+//! The end of the time allowed for a set-up.
 
 use std::time::{Duration, Instant};
 
 use oxccl_backend::{Error, Result, error};
 
-use crate::engine::LONG_WAIT;
 use crate::log::{Level, log};
+use crate::settings::LONG_WAIT;
 use crate::words::{list, pretty_duration};
 
 #[derive(Clone, Copy)]
@@ -59,6 +59,6 @@ impl LongWait {
     }
 }
 
-pub(super) fn names(ranks: &[usize]) -> String {
+pub(crate) fn names(ranks: &[usize]) -> String {
     list(ranks, &|rank| format!("rank {rank}"))
 }

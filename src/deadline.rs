@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 use oxccl_backend::{Error, Result, error};
 
 use crate::log::{Level, log};
-use crate::settings::LONG_WAIT;
 use crate::words::{list, pretty_duration};
 
 #[derive(Clone, Copy)]
@@ -43,20 +42,30 @@ impl Deadline {
 }
 
 /// Says once that a start-up is taking long, and why.
-#[derive(Default)]
 pub(crate) struct LongWait {
-    warned: bool,
+    /// `None` once it has warned.
+    after: Option<Duration>,
 }
 
 impl LongWait {
+    pub fn new(warn_after: Duration, timeout: Duration) -> Self {
+        Self { after: Some(warning_time(warn_after, timeout)) }
+    }
+
     pub fn is_due(&self, deadline: Deadline) -> bool {
-        !self.warned && deadline.elapsed() >= LONG_WAIT
+        self.after.is_some_and(|after| deadline.elapsed() >= after)
     }
 
     pub fn warn(&mut self, awaited: &str) {
-        self.warned = true;
-        log!(Level::Warn, "start-up has waited {} for {awaited}", pretty_duration(LONG_WAIT));
+        if let Some(after) = self.after.take() {
+            log!(Level::Warn, "start-up has waited {} for {awaited}", pretty_duration(after));
+        }
     }
+}
+
+/// How long a wait lasts before its warning, which comes well before the timeout unless it is off.
+pub(crate) fn warning_time(warn_after: Duration, timeout: Duration) -> Duration {
+    if warn_after == Duration::MAX { warn_after } else { warn_after.min(timeout / 2) }
 }
 
 pub(crate) fn names(ranks: &[usize]) -> String {

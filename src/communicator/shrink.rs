@@ -12,7 +12,6 @@ use super::Joining;
 use crate::election::{Election, Fate, Plan, Stance};
 use crate::launch::Launch;
 use crate::log::{Level, log};
-use crate::settings::LONG_WAIT;
 use crate::startup::Rendezvous;
 use crate::words::{pretty_duration, printable};
 use crate::{Communicator, UniqueId, backends, control};
@@ -141,6 +140,7 @@ impl Shrinking<'_> {
     fn elect(&mut self) -> Result<Plan> {
         let (former, start) = (self.former, Instant::now());
         let (mut last_step, mut last_news) = (start, start);
+        let warn_after = former.settings().warn_after;
         loop {
             if former.member.lineage.is_aborted.load(Ordering::Relaxed) {
                 return Err(error!(Aborted, "rank {} aborted the shrink", former.rank));
@@ -160,8 +160,8 @@ impl Shrinking<'_> {
                 last_news = now;
             }
             self.form()?;
-            if (last_step - start..now - start).contains(&LONG_WAIT) {
-                let (waited, missing) = (pretty_duration(LONG_WAIT), self.election.missing());
+            if (last_step - start..now - start).contains(&warn_after) {
+                let (waited, missing) = (pretty_duration(warn_after), self.election.missing());
                 log!(Level::Warn, "rank {} has waited {waited} to shrink; missing: {missing}", former.rank);
             }
             last_step = now;

@@ -7,10 +7,11 @@ use oxccl_backend::{Result, error};
 use oxccl_shm::process::{self, PerProcess, lock};
 
 use super::{Launch, address, slurm};
+use crate::Settings;
 use crate::UniqueId;
+use crate::deadline::warning_time;
 use crate::id::Venue;
 use crate::log::{Level, log};
-use crate::settings::LONG_WAIT;
 use crate::words::pretty_duration;
 
 const AWAITED: &str = "the launcher's barrier, which needs every rank to call from_env";
@@ -37,7 +38,7 @@ struct History {
 }
 
 /// Calls `exchange` with a key that is new, and the same on all ranks, unless there is no need.
-pub(super) fn run(exchange: fn(&str) -> Result<Launch>, timeout: Duration) -> Result<Launch> {
+pub(super) fn run(exchange: fn(&str) -> Result<Launch>, settings: &Settings) -> Result<Launch> {
     static HISTORY: PerProcess<Mutex<History>> = PerProcess::new();
     let mut history = lock(HISTORY.get());
     match &history.last {
@@ -48,7 +49,8 @@ pub(super) fn run(exchange: fn(&str) -> Result<Launch>, timeout: Duration) -> Re
         _ => history.exchanges += 1,
     }
     let key = format!("oxccl-id-{}", history.exchanges);
-    history.last.insert(within(timeout, move || exchange(&key)).flatten()).clone()
+    let warn_after = warning_time(settings.warn_after, settings.timeout);
+    history.last.insert(within(settings.timeout, warn_after, move || exchange(&key)).flatten()).clone()
 }
 
 /// One rank's part in an exchange.
@@ -85,7 +87,7 @@ pub(super) fn at_exit(farewell: fn()) {
     static FAREWELL: PerProcess<OnceLock<fn()>> = PerProcess::new();
     extern "C" fn say() {
         if let Some(&farewell) = FAREWELL.get().get() {
-            let _ = within(PARTING, farewell);
+            let _ = within(PARTING, Duration::MAX, farewell);
         }
     }
     if FAREWELL.get().set(farewell).is_ok() {
@@ -95,7 +97,11 @@ pub(super) fn at_exit(farewell: fn()) {
 }
 
 /// Bounds calls that have no timeout of their own, by leaving their thread behind.
-fn within<T: Send + 'static>(timeout: Duration, work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+fn within<T: Send + 'static>(
+    timeout: Duration,
+    warn_after: Duration,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T> {
     let shared = Arc::new((Mutex::new(None), Condvar::new()));
     let theirs = Arc::clone(&shared);
     let body = move || {
@@ -108,9 +114,9 @@ fn within<T: Send + 'static>(timeout: Duration, work: impl FnOnce() -> T + Send 
         let waited = shared.1.wait_timeout_while(lock(&shared.0), limit, |outcome| outcome.is_none());
         waited.unwrap_or_else(PoisonError::into_inner).0.take()
     };
-    let outcome = wait(timeout.min(LONG_WAIT)).or_else(|| {
-        let rest = timeout.checked_sub(LONG_WAIT)?;
-        log!(Level::Warn, "start-up has waited {} for {AWAITED}", pretty_duration(LONG_WAIT));
+    let outcome = wait(timeout.min(warn_after)).or_else(|| {
+        let rest = timeout.checked_sub(warn_after)?;
+        log!(Level::Warn, "start-up has waited {} for {AWAITED}", pretty_duration(warn_after));
         wait(rest)
     });
     let Some(outcome) = outcome else {

@@ -105,8 +105,8 @@ impl Launcher {
             ),
             Self::Variables => with_own_variables(address::given(&[])?),
             Self::Torchrun => torchrun::launch(),
-            Self::Pmi => exchange::run(pmi::exchange, settings.timeout),
-            Self::Pmix => exchange::run(pmix::exchange, settings.timeout),
+            Self::Pmi => exchange::run(pmi::exchange, settings),
+            Self::Pmix => exchange::run(pmix::exchange, settings),
             Self::OpenMpi => open_mpi::launch(),
             Self::Slurm => slurm::launch(&[]),
         }

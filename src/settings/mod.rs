@@ -47,9 +47,6 @@ const REPRODUCIBLE: &str = "OXCCL_REPRODUCIBLE";
 const HOST_ID: &str = "OXCCL_HOST_ID";
 const TRACE: &str = "OXCCL_TRACE";
 
-/// A wait this long is worth a warning, unless a setting says otherwise.
-pub(crate) const LONG_WAIT: Duration = Duration::from_secs(60);
-
 /// A longer value is refused unread.
 const MAX_VALUE: usize = 4096;
 
@@ -101,7 +98,7 @@ impl Default for Settings {
             kernel_copy: true,
             device_mapping: true,
             device_sharing: None,
-            warn_after: LONG_WAIT,
+            warn_after: Duration::from_secs(60),
             slow_link: None,
             trace: None,
             trace_size: 4 << 20,

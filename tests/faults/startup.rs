@@ -62,6 +62,25 @@ fn a_timeout_lists_the_missing_ranks_on_every_rank() {
 }
 
 #[test]
+fn a_warning_says_who_is_missing_as_early_as_was_asked() {
+    for (early, late) in [(0, 1), (1, 0)] {
+        let body = |rank: &Rank| {
+            if rank.index == late {
+                rank.wait_for("warned");
+            }
+            assert_works(&rank.join());
+        };
+        Job::new(2).rank_env(early, "OXCCL_WARN_AFTER", "100ms").supervise(body, |job| {
+            let warning = format!("start-up has waited 100 ms for rank {late}");
+            job.wait_until("the warning", || job.output(early).contains(&warning).then_some(()));
+            job.signal("warned");
+            job.finish();
+            assert_eq!(job.output(early).matches("has waited 100 ms for").count(), 1);
+        });
+    }
+}
+
+#[test]
 fn a_timeout_without_rank_0() {
     run(2, |rank| {
         if rank.index == 1 {

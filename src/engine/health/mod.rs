@@ -14,6 +14,7 @@ use oxccl_shm::Segment;
 
 use super::track::Track;
 use super::{Channel, Context, Progress, Router};
+use crate::deadline::warning_time;
 use crate::log::{Level, log};
 use crate::words::pretty_duration;
 use calls::{History, own_call};
@@ -120,8 +121,7 @@ pub(super) fn examine(track: &mut Track, context: &mut Context, tick: Tick) -> R
     };
     publish(track, context, blame);
 
-    let (rank, warn_after) = (context.rank, context.warn_after);
-    let warn_after = if warn_after == Duration::MAX { warn_after } else { warn_after.min(tick.timeout / 2) };
+    let (rank, warn_after) = (context.rank, warning_time(context.warn_after, tick.timeout));
     if stalled >= tick.timeout {
         let (timeout, call) = (pretty_duration(tick.timeout), own_call(track, context));
         let culprits = find_culprits(track, context, blame);

@@ -124,7 +124,7 @@ pub(super) enum Side {
 }
 
 impl Tree {
-    pub fn new(Meeting { rank, size, deadline, abort, .. }: Meeting<'_>) -> Self {
+    pub fn new(Meeting { rank, size, settings, deadline, abort, .. }: Meeting<'_>) -> Self {
         Self {
             rank,
             size,
@@ -133,7 +133,7 @@ impl Tree {
             children: Vec::new(),
             deadline,
             abort: abort.cloned(),
-            long_wait: LongWait::default(),
+            long_wait: LongWait::new(settings.warn_after, deadline.timeout()),
         }
     }
 

@@ -85,6 +85,9 @@ pub use launch::Launcher;
 pub use memory::SharedBuffer;
 pub use operation::Operation;
 pub use oxccl_backend::{self as backend, DataType, Error, ErrorKind, Result};
+// For the bindings, whose threads must take no signals either.
+#[doc(hidden)]
+pub use oxccl_shm::process::spawn;
 pub use request::{Failed, Request};
 pub use settings::Settings;
 pub use turn::Turn;

@@ -19,17 +19,17 @@ pub fn interruptibly<T: Send + 'static>(
     work: impl FnOnce() -> oxccl::Result<T> + Send + 'static,
     abort: impl Fn(),
 ) -> PyResult<T> {
-    let (finishing, mut finished) = mpsc::channel::<()>();
-    let worker = thread::Builder::new().name("oxccl-wait".into()).spawn(move || {
-        let _finishing = finishing;
-        work()
-    })?;
+    let (finishing, mut finished) = mpsc::channel();
+    let worker = oxccl::spawn("oxccl-wait", Box::new(move || _ = finishing.send(work()))).map_err(raise)?;
     loop {
         let finished = &mut finished;
-        if py.detach(move || finished.recv_timeout(INTERVAL)) != Err(RecvTimeoutError::Timeout) {
-            return worker.join().unwrap_or_else(|panic| panic::resume_unwind(panic)).map_err(raise);
+        match py.detach(move || finished.recv_timeout(INTERVAL)) {
+            Err(RecvTimeoutError::Timeout) => py.check_signals().inspect_err(|_| abort())?,
+            outcome => {
+                worker.join().unwrap_or_else(|panic| panic::resume_unwind(panic));
+                return outcome.expect("a worker that did not panic has sent it").map_err(raise);
+            }
         }
-        py.check_signals().inspect_err(|_| abort())?;
     }
 }
 

@@ -2,13 +2,13 @@
 
 use std::cell::{Cell, RefCell};
 use std::mem::{self, ManuallyDrop};
-use std::{panic, thread};
 
 use oxccl::backend::error;
 use oxccl::{Batch, Error, Op, Operation, RawBuffers, Result, Turn};
 
 use crate::call::{Arguments, Named, Shape, bare};
 use crate::comm::{COMMS, Comm};
+use crate::helper::Helper;
 use crate::started::Started;
 use crate::table::{Handle, Ref};
 use crate::turns::Turns;
@@ -207,31 +207,29 @@ fn start(steps: Vec<Step>, streams: Streams) -> Started {
             None => lanes.push(vec![step]),
         }
     }
-    thread::scope(|scope| {
-        let (mut started, mut threads) = (Started::default(), Vec::new());
-        for lane in lanes {
-            if !lane.iter().any(Step::blocks) {
-                started.merge(start_in_order(lane, streams));
-                continue;
-            }
-            let comm = lane[0].comm();
-            match thread::Builder::new().spawn_scoped(scope, move || start_in_order(lane, streams)) {
-                Ok(thread) => threads.push(thread),
-                Err(cause) => {
-                    // Its calls are lost, and its peers must not wait for them.
-                    comm.and_then(|comm| COMMS.try_get(comm)).inspect(|comm| comm.core.abort());
-                    started.note(Err(Error::system("start a thread", cause)));
-                }
+    let (mut started, mut helpers) = (Started::default(), Vec::new());
+    for lane in lanes {
+        if !lane.iter().any(Step::blocks) {
+            started.merge(start_in_order(lane, streams));
+            continue;
+        }
+        let comm = lane[0].comm();
+        match Helper::spawn(move || start_in_order(lane, streams)) {
+            Ok(helper) => helpers.push(helper),
+            Err(error) => {
+                // Its calls are lost, and its peers must not wait for them.
+                comm.and_then(|comm| COMMS.try_get(comm)).inspect(|comm| comm.core.abort());
+                started.note(Err(error));
             }
         }
-        for thread in threads {
-            // Set-up may wait for a device, which a turn would keep from going on.
-            turns.release();
-            started.merge(thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload)));
-        }
-        started.note(turns.join());
-        started
-    })
+    }
+    for helper in helpers {
+        // Set-up may wait for a device, which a turn would keep from going on.
+        turns.release();
+        started.merge(helper.join());
+    }
+    started.note(turns.join());
+    started
 }
 
 fn start_in_order(lane: Vec<Step>, streams: Streams) -> Started {

@@ -12,6 +12,7 @@ pub mod comm;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 pub mod group;
+mod helper;
 pub mod memory;
 pub mod op;
 pub mod started;

@@ -83,8 +83,8 @@ pub struct Options {
     /// Put the buffers in a registered window, which peers read with no copy
     #[arg(long)]
     pub windows: bool,
-    /// Put the buffers on a GPU: level-zero or opencl, and after a colon which one [default: each rank of a
-    /// host takes the next]
+    /// Put the buffers on a GPU: cuda, level-zero or opencl, and after a colon which one [default: each rank
+    /// of a host takes the next]
     #[arg(long, value_name = "BACKEND[:INDEX]", value_parser = device, conflicts_with = "windows")]
     pub device: Option<DeviceChoice>,
     /// Do not pin the ranks, even if each could have a CPU

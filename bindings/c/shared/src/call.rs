@@ -38,6 +38,8 @@ pub fn submit(
     stream: impl FnOnce() -> Result<Option<Named>>,
 ) -> Result<()> {
     let checked = decoded.and_then(|(arguments, buffers)| {
+        // The core checks it again, but too late: a group must fail at the call, and neither a refused call
+        // nor a forked child may touch the stream.
         comm.core.check(shape(arguments), buffers.clone())?;
         Ok((arguments, buffers, stream()?))
     });

@@ -2,6 +2,7 @@
 
 use std::ptr;
 
+use oxccl::backend::error;
 use oxccl::{Communicator, Result, Turn};
 
 use crate::call::Named;
@@ -58,9 +59,14 @@ impl Turns {
     pub fn join(&self) -> Result<()> {
         let find = |identity| self.streams.iter().find(|named| named.identity == identity);
         let pairs = self.leaders.iter().filter(|(own, leader)| own != leader);
-        pairs
-            .filter_map(|&(own, leader)| find(own).zip(find(leader)))
-            .try_for_each(|(own, leader)| follow(own, leader).map(drop))
+        pairs.filter_map(|&(own, leader)| find(own).zip(find(leader))).try_for_each(|(own, leader)| {
+            match follow(own, leader)? {
+                true => Ok(()),
+                false => {
+                    Err(error!(Device, "a stream of the group cannot wait for the one that has its calls"))
+                }
+            }
+        })
     }
 
     fn leader_of(&self, named: &Named) -> Option<usize> {

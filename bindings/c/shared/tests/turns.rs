@@ -1,4 +1,6 @@
-//! Streams that cannot be stopped, as among ranks that share a process and a GPU. The caller then waits as it
+//! The turns that calls take in their streams.
+//!
+//! These streams cannot be stopped, as among ranks that share a process and a GPU. The caller then waits as it
 //! drops a turn, so by then it must have made all its calls and let go of all its locks.
 
 use std::sync::{Arc, Mutex, mpsc};
@@ -6,10 +8,10 @@ use std::time::Duration;
 use std::{ptr, thread};
 
 use oxccl::backend::{
-    Conversion, Device, DeviceMemory, Hold, Identity, Mark, MemoryKind, Neighbours, Queue, Reduction, Region,
-    Reuse, Stream,
+    Conversion, Device, DeviceMemory, Hold, Identity, Mark, Marker, MemoryKind, Neighbours, Queue, Reduction,
+    Region, Reuse, Stream, error,
 };
-use oxccl::{Communicator, DataType, Op, Operation, RawBuffers, Result};
+use oxccl::{Communicator, DataType, ErrorKind, Op, Operation, RawBuffers, Result};
 use oxccl_c_shared::call::{Arguments, Named, Shape, submit};
 use oxccl_c_shared::comm::{COMMS, Comm};
 use oxccl_c_shared::group;
@@ -48,7 +50,7 @@ unsafe impl DeviceMemory for Chip {
         "chip"
     }
     fn identity(&self) -> Identity {
-        Identity::default()
+        Identity::new(*b"chip\0\0\0\0", self.number)
     }
     fn allocate(&self, _: MemoryKind, _: usize) -> Result<Region> {
         unreachable!()
@@ -89,18 +91,81 @@ unsafe impl Hold for Chip {
     }
 }
 
+/// What a [`Lane`] can do for another stream.
+#[derive(Clone, Copy, PartialEq)]
+enum Events {
+    Work,
+    AreMissing,
+    AreForeign,
+    Fail,
+    /// They work, but the stream cannot be held.
+    WorkWithoutHolds,
+}
+
+/// One of several streams of a chip, which notes what it is given.
+#[derive(Clone)]
+struct Lane {
+    name: char,
+    chip: Chip,
+    events: Events,
+    notes: Arc<Mutex<Vec<String>>>,
+}
+
+// SAFETY: it has no work to keep in order.
+unsafe impl Stream for Lane {
+    fn device(&self) -> Arc<dyn Device> {
+        self.chip.device()
+    }
+    fn hold(&self) -> Result<Box<dyn Hold>> {
+        if self.events == Events::WorkWithoutHolds {
+            return Err(error!(InvalidUsage, "it is capturing a graph"));
+        }
+        self.notes.lock().unwrap().push(format!("hold {}", self.name));
+        self.chip.hold()
+    }
+    fn record(&self) -> Result<Option<Marker>> {
+        match self.events {
+            Events::Work | Events::WorkWithoutHolds => Ok(Some(Box::new(self.name))),
+            Events::AreMissing => Ok(None),
+            Events::AreForeign => Ok(Some(Box::new(()))),
+            Events::Fail => Err(error!(Device, "there are no more events")),
+        }
+    }
+    fn wait_for(&self, marker: &Marker) -> Result<bool> {
+        let Some(other) = marker.downcast_ref::<char>() else { return Ok(false) };
+        self.notes.lock().unwrap().push(format!("{} waits for {other}", self.name));
+        Ok(true)
+    }
+}
+
 fn ranks(size: usize) -> Vec<Handle> {
     COMMS.insert_all(Communicator::local(size).unwrap().into_iter().map(|core| Comm::new(core, 0))).unwrap()
 }
 
 /// With rank 0 as the peer, and `chip`'s only stream. The caller keeps `value` until the call has finished.
 fn call(comm: Handle, shape: Shape, value: &mut u8, chip: &Chip) {
+    call_in(comm, shape, value, Named { identity: chip.number as usize, stream: Box::new(chip.clone()) });
+}
+
+fn call_in(comm: Handle, shape: Shape, value: &mut u8, named: Named) {
     let value = ptr::from_mut(value);
     // SAFETY: these streams leave no call pending once it, or its group, has returned.
     let buffers = unsafe { RawBuffers::new(value, value, 1, DataType::U8) };
     let decoded = Ok((Arguments { op: Op::Sum, rank: 0, counts: [&[]; 2] }, buffers));
-    let named = Named { identity: chip.number as usize, stream: Box::new(chip.clone()) };
     submit(COMMS.get(comm).unwrap(), shape, 0, decoded, || Ok(Some(named))).unwrap();
+}
+
+/// Sums 1 over a rank in each stream, which is a name, a chip and its events, in one group. Returns the sums,
+/// and what the streams were given.
+fn sum_in(streams: &[(char, u64, Events)]) -> (Result<Vec<u8>>, Vec<String>) {
+    let (comms, mut values, notes) = (ranks(streams.len()), vec![1; streams.len()], Arc::default());
+    group::open();
+    for ((&(name, number, events), comm), value) in streams.iter().zip(comms).zip(&mut values) {
+        let lane = Lane { name, chip: Chip { number, ..Chip::default() }, events, notes: Arc::clone(&notes) };
+        let named = Named { identity: name as usize, stream: Box::new(lane) };
+        call_in(comm, |with| Operation::AllReduce { op: with.op }, value, named);
+    }
+    (group::end().map(|()| values), notes.lock().unwrap().clone())
 }
 
 fn finishes(body: fn()) {
@@ -148,5 +213,56 @@ fn a_thread_that_waits_for_its_call_lets_another_make_one() {
             });
             assert_eq!(received, 7);
         }
+    });
+}
+
+#[test]
+fn the_streams_of_a_device_share_a_turn_and_are_joined_before_and_after_it() {
+    finishes(|| {
+        let (sums, notes) = sum_in(&['a', 'b', 'c', 'b', 'a'].map(|name| (name, 1, Events::Work)));
+        assert_eq!(sums.unwrap(), [5; 5]);
+        assert_eq!(notes, ["a waits for b", "a waits for c", "hold a", "b waits for a", "c waits for a"]);
+    });
+}
+
+#[test]
+fn each_device_has_a_turn_of_its_own() {
+    finishes(|| {
+        let streams = [('a', 1), ('x', 2), ('y', 2), ('b', 1)].map(|(name, chip)| (name, chip, Events::Work));
+        let (sums, notes) = sum_in(&streams);
+        assert_eq!(sums.unwrap(), [4; 4]);
+        let expected =
+            ["x waits for y", "a waits for b", "hold a", "hold x", "y waits for x", "b waits for a"];
+        assert_eq!(notes, expected);
+    });
+}
+
+#[test]
+fn a_stream_that_cannot_be_waited_for_has_a_turn_of_its_own() {
+    finishes(|| {
+        for events in [Events::AreMissing, Events::AreForeign, Events::Fail] {
+            let (sums, notes) =
+                sum_in(&[('a', 1, Events::Work), ('b', 1, events), ('c', 1, Events::Work), ('b', 1, events)]);
+            assert_eq!(sums.unwrap(), [4; 4]);
+            assert_eq!(notes, ["a waits for c", "hold a", "hold b", "c waits for a"]);
+        }
+    });
+}
+
+#[test]
+fn a_stream_that_cannot_wait_for_the_first_afterwards_fails_the_group() {
+    finishes(|| {
+        for events in [Events::AreMissing, Events::AreForeign, Events::Fail] {
+            let (sums, _) = sum_in(&[('a', 1, events), ('b', 1, Events::Work)]);
+            assert_eq!(sums.unwrap_err().kind(), ErrorKind::Device);
+        }
+    });
+}
+
+#[test]
+fn a_turn_that_cannot_be_taken_refuses_all_its_calls() {
+    finishes(|| {
+        let (sums, _) = sum_in(&[('a', 1, Events::WorkWithoutHolds), ('b', 1, Events::Work)]);
+        assert_eq!(sums.unwrap_err().message(), "it is capturing a graph");
     });
 }

@@ -1,7 +1,7 @@
 //! A GPU, as `oxccl_gpu` sees it.
 
 use oxccl_backend::{Allocation, DeviceMemory, Export, Identity, MemoryKind, Region, Result};
-use oxccl_gpu::{Arithmetic, Driver, Engines, Launch, Module, Place};
+use oxccl_gpu::{Arithmetic, Driver, Engines, Launch, Place};
 
 use crate::chip::Chip;
 use crate::desk::{Clerk, Desk};
@@ -74,8 +74,8 @@ unsafe impl Driver for Cuda {
         memory::allocate(self.chip.sites()?.own.context, kind, bytes)
     }
 
-    /// The kernels here are made from the same source as `modules`.
-    fn start(&self, _: &[Module]) -> Result<Box<dyn Engines>> {
+    /// The kernels here are made from the same source as the modules.
+    fn start(&self, _: Arithmetic) -> Result<Box<dyn Engines>> {
         let chip = self.chip;
         Ok(match &self.courier {
             Some(courier) => Box::new(Clerk::new(chip, courier.desk, courier.clone())),

@@ -2,8 +2,6 @@
 
 use oxccl_backend::{DeviceMemory, MemoryKind, Region, Result};
 
-use crate::Module;
-
 /// One device in one context.
 ///
 /// # Safety
@@ -32,9 +30,9 @@ pub unsafe trait Driver: DeviceMemory {
         false
     }
 
-    /// Makes queues of the library's own, and loads the kernels of `modules`, with correctly rounded
-    /// division if [`arithmetic`](Self::arithmetic) claims it.
-    fn start(&self, modules: &[Module]) -> Result<Box<dyn Engines>>;
+    /// Makes queues of the library's own, and loads the kernels of [`Module::all`](crate::Module::all) for
+    /// `arithmetic`, with correctly rounded division if [`arithmetic`](Self::arithmetic) claims it.
+    fn start(&self, arithmetic: Arithmetic) -> Result<Box<dyn Engines>>;
 }
 
 /// A device's queues and kernels. When it is dropped, it is idle and every event has been released.
@@ -110,7 +108,7 @@ pub enum Command<'a> {
 /// A kernel over one dimension.
 #[derive(Clone, Copy, Debug)]
 pub struct Launch<'a> {
-    /// Its index among the [`Module::kernels`] of all the modules, in the order of [`Driver::start`].
+    /// Its index among the [`kernels`](crate::Module::kernels) of all the modules, in their order.
     pub kernel: usize,
     /// All of its arguments, in order.
     pub arguments: &'a [Argument<'a>],

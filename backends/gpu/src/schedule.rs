@@ -9,7 +9,7 @@ use oxccl_cpu::Cpu;
 use crate::job::{Job, Operand};
 use crate::plan::Planner;
 use crate::step::{Footprint, Step, Transfer};
-use crate::{Arithmetic, Command, Driver, Engine, Engines, Event, Module};
+use crate::{Arithmetic, Command, Driver, Engine, Engines, Event};
 
 /// The most commands under way. A finished one is kept for as many again, which may have waited for it.
 const WINDOW: usize = Event::MAX_LIVE / 2;
@@ -52,7 +52,7 @@ unsafe impl Send for Scheduler {}
 impl Scheduler {
     pub fn new(driver: &dyn Driver, arithmetic: Arithmetic) -> Result<Self> {
         Ok(Self {
-            engines: driver.start(Module::all(arithmetic))?,
+            engines: driver.start(arithmetic)?,
             planner: Planner::new(driver, arithmetic)?,
             cpu: Cpu::new(None),
             given: 0,

@@ -58,11 +58,11 @@ unsafe impl Driver for LevelZero {
         memory::place_of(&self.0, address)
     }
 
-    fn start(&self, modules: &[Module]) -> Result<Box<dyn Engines>> {
+    fn start(&self, arithmetic: Arithmetic) -> Result<Box<dyn Engines>> {
         if self.0.has_ipc {
             // Now, while no stream of this device is held.
             ipc::peers(&self.0);
         }
-        Ok(Box::new(Lanes::new(&self.0, modules)?))
+        Ok(Box::new(Lanes::new(&self.0, Module::all(arithmetic))?))
     }
 }

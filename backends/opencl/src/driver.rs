@@ -100,7 +100,7 @@ unsafe impl Driver for OpenCl {
         self.memory().map_or(Place::Elsewhere, |memory| memory.place_of(address))
     }
 
-    fn start(&self, modules: &[Module]) -> Result<Box<dyn Engines>> {
-        Ok(Box::new(Queues::new(self.memory()?, &self.properties, modules)?))
+    fn start(&self, arithmetic: Arithmetic) -> Result<Box<dyn Engines>> {
+        Ok(Box::new(Queues::new(self.memory()?, &self.properties, Module::all(arithmetic))?))
     }
 }

@@ -126,8 +126,8 @@ unsafe impl Driver for Simulated {
             .map_or(Place::Host, |region| region.1)
     }
 
-    fn start(&self, modules: &[Module]) -> Result<Box<dyn Engines>> {
-        assert_eq!(modules.len(), 1, "this device cannot load the module for f64");
+    fn start(&self, arithmetic: Arithmetic) -> Result<Box<dyn Engines>> {
+        assert_eq!(Module::all(arithmetic).len(), 1, "this device cannot load the module for f64");
         Ok(Box::new(self.clone()))
     }
 }

@@ -10,11 +10,10 @@ use oxccl_backend::{Result, chip_of, error};
 
 use crate::call::{Context, Handle, check, lock, open, text};
 use crate::gate::Gates;
+use crate::ptx::PTX;
 use crate::sys::{self, CUdevice, CUdevice_attribute as Attribute, CUlimit, CUresult};
 use crate::watch::Watch;
 use crate::worker::Workers;
-
-static PTX: &str = concat!(include_str!("../kernels/worker.ptx"), "\0");
 
 pub struct Chip {
     pub ordinal: usize,

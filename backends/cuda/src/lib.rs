@@ -20,6 +20,7 @@ mod guard;
 mod ipc;
 mod launcher;
 mod memory;
+mod ptx;
 mod stream;
 mod watch;
 mod worker;

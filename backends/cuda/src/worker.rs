@@ -96,8 +96,8 @@ impl Workers {
         };
         let launched = match role {
             Role::Alone => launch(),
-            // SAFETY: the contract is the caller's.
             Role::Agent => {
+                // SAFETY: the contract is the caller's.
                 guarded(gate, || unsafe { gate.put_in(stream, Until::Started) }.and_then(|()| launch()))
             }
         };

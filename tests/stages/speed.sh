@@ -24,6 +24,7 @@ stage_threads() {
 
     helped_by team "$folder/openmp"
     helped_by team OMP_PROC_BIND=true "$folder/openmp"
+    helped_by team START_TEAM_LATE=1 "$folder/openmp"
     helped_by nobody OXCCL_THREADS=1 "$folder/openmp"
     helped_by nobody OMP_NUM_THREADS=3 "$folder/openmp"
     helped_by nobody OMP_WAIT_POLICY=PASSIVE "$folder/openmp"

@@ -60,10 +60,33 @@ static void pin(void) {
     CHECK(sched_setaffinity(0, sizeof only, &only) == 0);
 }
 
+static void use_openmp(void) {
+#ifdef _OPENMP
+    int members = 0;
+#pragma omp parallel reduction(+ : members)
+    members++;
+    CHECK(members > 0);
+#endif
+}
+
+/* Had a call started the team, the child would wait for ever for threads that it lacks. */
+static void start_team_late(onecclComm_t comm, const int *input) {
+    CHECK(!is_helped(comm, input));
+    if (!spawn()) {
+        alarm(30);
+        use_openmp();
+        _exit(0);
+    }
+    reap(1);
+    use_openmp();
+    usleep(1100000);
+}
+
 static void report(onecclComm_t comm, int rank) {
     static int input[COUNT];
     EACH(i, COUNT) input[i] = i;
     if (getenv("PIN_AFTER_JOINING")) pin();
+    if (getenv("START_TEAM_LATE")) start_team_late(comm, input);
     /* A pool's helper is given nothing if it does not get a core in time. */
     int helped = 0;
     for (int try = 0; try < 2 || (!helped && helpers() && try < MAX_TRIES); try++) helped = is_helped(comm, input);
@@ -77,12 +100,7 @@ static void report(onecclComm_t comm, int rank) {
 
 /* With a number, that many forked children are the ranks. Else this process is the only one. */
 int main(int argc, char **argv) {
-#ifdef _OPENMP
-    int members = 0;
-#pragma omp parallel reduction(+ : members)
-    members++;
-    CHECK(members > 0);
-#endif
+    if (!getenv("START_TEAM_LATE")) use_openmp();
     if (argc > 1) {
         on_ranks(atoi(argv[1]), report);
         return 0;

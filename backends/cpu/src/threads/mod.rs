@@ -11,10 +11,11 @@ use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
 
 use crate::allowance::{self, Allowance};
 use crate::cache::LINE;
-use openmp::Team;
+use openmp::{Sighting, Team};
 use pool::Pool;
 
 /// A shorter part takes little longer to do than to hand to another core.
@@ -31,7 +32,7 @@ pub struct Threads {
 }
 
 enum Helpers {
-    Team(Team),
+    Team(Team, Sighting),
     Pool(Pool),
     Nobody,
 }
@@ -55,9 +56,12 @@ impl Threads {
             }
         };
         match helpers.get_or_insert_with(|| self.find_helpers()) {
-            Helpers::Team(team) if team.is_free(self.allowance.cores) => team.run(most, &parts),
+            Helpers::Team(team, sighting) => {
+                let can_help = team.is_free(self.allowance.cores) && sighting.has_seen(team);
+                if can_help { team.run(most, &parts) } else { parts(0, 1) }
+            }
             Helpers::Pool(pool) => pool.run(most, bytes * sources, &parts),
-            Helpers::Team(_) | Helpers::Nobody => parts(0, 1),
+            Helpers::Nobody => parts(0, 1),
         }
         drop(helpers);
         assert!(!has_panicked.into_inner(), "a part of a reduction panicked");
@@ -67,7 +71,7 @@ impl Threads {
     fn find_helpers(&self) -> Helpers {
         let Allowance { threads, cores, spawn } = self.allowance;
         match Team::loaded() {
-            Some(team) if team.stands_by() => Helpers::Team(team),
+            Some(team) if team.stands_by() => Helpers::Team(team, Sighting::NotBefore(Instant::now())),
             None if cores > 1 => Helpers::Pool(Pool::new(threads.min(cores) - 1, spawn)),
             _ => Helpers::Nobody,
         }

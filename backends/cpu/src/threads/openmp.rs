@@ -1,6 +1,7 @@
 //! The application's own OpenMP team, through entry points that GNU's, Intel's and LLVM's runtimes all have.
 
 use std::ffi::{CStr, c_int, c_uint, c_void};
+use std::time::{Duration, Instant};
 use std::{env, fs, mem, ptr};
 
 use super::Parts;
@@ -15,6 +16,9 @@ const SLEEPY_SETTINGS: [(&str, &str); 3] =
 /// Among the flags in `/proc/self/stat`.
 const FORKED_WITHOUT_EXEC: u32 = 0x40;
 
+/// Between two looks for a team that the application has yet to start.
+const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(1);
+
 type Question = extern "C" fn() -> c_int;
 type Parallel = unsafe extern "C" fn(unsafe extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint);
 
@@ -25,6 +29,22 @@ pub struct Team {
     max_threads: Question,
     level: Question,
     proc_bind: Question,
+}
+
+/// Whether the application has started its team. If we did, a child that it forks later could not use OpenMP.
+pub enum Sighting {
+    Seen,
+    NotBefore(Instant),
+}
+
+impl Sighting {
+    pub fn has_seen(&mut self, team: &Team) -> bool {
+        if matches!(*self, Self::NotBefore(time) if time <= Instant::now()) {
+            let next = Self::NotBefore(Instant::now() + LOOK_AGAIN_AFTER);
+            *self = if team.appears_to_exist() { Self::Seen } else { next };
+        }
+        matches!(self, Self::Seen)
+    }
 }
 
 struct Region<'a> {
@@ -79,6 +99,17 @@ impl Team {
         let leads = IS_MAIN_THREAD.with(|&is_main| is_main) && (self.level)() == 0;
         // Where OpenMP binds its threads, the caller's affinity is one core and says nothing of theirs.
         leads && ((self.max_threads)() as usize <= cores || (self.proc_bind)() != 0)
+    }
+
+    /// No runtime says whether it has started its threads, so this counts those that are not ours.
+    #[cold]
+    fn appears_to_exist(&self) -> bool {
+        let is_theirs = |task: &fs::DirEntry| {
+            fs::read(task.path().join("comm")).is_ok_and(|name| !name.starts_with(b"oxccl-"))
+        };
+        let tasks = fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+        let size = (self.max_threads)() as usize;
+        size > 1 && tasks.filter(is_theirs).nth(size - 1).is_some()
     }
 
     /// Does a piece in at most `most` parts.

@@ -15,6 +15,7 @@ stage_nccl_net() {
         LD_LIBRARY_PATH=$new drive_plugin "$version" works "provider tcp on lo (127.0.0.1)"
     done
     drive_plugin 11 works "provider tcp"
+    NCCL_NET_OPTIONAL_RECV_COMPLETION=0 LD_LIBRARY_PATH=$new drive_plugin 9 works "provider tcp"
     FI_PROVIDER=shm LD_LIBRARY_PATH=$new drive_plugin 11 works "provider shm"
     OXCCL_OFI_FORCE_REGISTRATION=on LD_LIBRARY_PATH=$new drive_plugin 11 works "registered memory"
     LD_LIBRARY_PATH=$TARGET/strict-libfabric drive_plugin 11 works "registered memory"

@@ -6,14 +6,17 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::{self, null_mut};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use oxccl_backend::{Error, Result, error};
 
 use crate::connection::{Connection, Errand, MAX_REQUESTS, Span};
 use crate::devices::Device;
+use crate::dialling::{self, Context, Ticket};
 use crate::handshake::{Dialled, Dialler, Invitation, Listener};
 use crate::log::{self, Logger, Status, answer};
+use crate::settings;
 
 /// `NCCL_PTR_HOST`.
 pub const HOST_MEMORY: c_int = 1;
@@ -22,12 +25,15 @@ pub const HOST_MEMORY: c_int = 1;
 /// told that the receive has finished.
 const OPTIONAL_COMPLETION: usize = 1;
 
+/// NCCL may use a protocol in which the GPU watches a receive, and will not say when.
+static WATCHES_ALL: AtomicBool = AtomicBool::new(false);
+
 /// What NCCL carries from a listener to a sender, in 128 bytes of any alignment.
 #[repr(C, packed)]
 pub struct Handle {
     invitation: Invitation,
     /// NCCL passes the sender the same copy until it has connected, and has no other place for this.
-    dialler: *mut Dialler,
+    dialler: Option<Ticket>,
 }
 
 const _: () = assert!(size_of::<Handle>() <= 128);
@@ -59,9 +65,12 @@ impl Comm {
     }
 }
 
-pub extern "C" fn init(logger: Logger) -> Status {
+/// `can_mark` is whether this version of the interface has [`OPTIONAL_COMPLETION`].
+pub fn init(logger: Logger, can_mark: bool) -> Status {
     answer(|| {
         log::write_to(logger);
+        let marks = can_mark && settings::allows_marks();
+        WATCHES_ALL.store(!marks && !settings::has_only_simple_protocol(), Ordering::Relaxed);
         let declined = |cause: Error| Error::new(cause.kind(), format!("the plugin cannot be used: {cause}"));
         for (index, device) in Device::all().map_err(declined)?.iter().enumerate() {
             log::info(&format!("Using [{index}] {}", device.description));
@@ -78,25 +87,23 @@ pub unsafe extern "C" fn listen(device: c_int, handle: *mut Handle, listener: &m
     answer(|| {
         let new = Box::new(Listener::new(Device::numbered(device)?)?);
         // SAFETY: there is room for it.
-        unsafe { handle.write(Handle { invitation: new.invitation, dialler: null_mut() }) };
+        unsafe { handle.write(Handle { invitation: new.invitation, dialler: None }) };
         *listener = Box::into_raw(new);
         Ok(())
     })
 }
 
 /// Leaves `comm` null until it has connected.
-pub unsafe extern "C" fn connect(device: c_int, handle: &mut Handle, comm: &mut *mut Comm) -> Status {
+pub fn connect(context: Context, device: c_int, handle: &mut Handle, comm: &mut *mut Comm) -> Status {
     answer(|| {
         *comm = null_mut();
-        let earlier = handle.dialler;
-        handle.dialler = null_mut();
-        let dialler = match earlier.is_null() || !{ handle.invitation }.is_ours() {
-            true => Box::new(Dialler::new(Device::numbered(device)?, handle.invitation)?),
-            // SAFETY: the last call left it there.
-            false => unsafe { Box::from_raw(earlier) },
+        let earlier = { handle.dialler }.filter(|_| { handle.invitation }.is_ours());
+        let dialler = match earlier.and_then(dialling::resume) {
+            Some(dialler) => dialler,
+            None => Box::new(Dialler::new(Device::numbered(device)?, handle.invitation)?),
         };
         match dialler.step()? {
-            Dialled::NotYet(dialler) => handle.dialler = Box::into_raw(dialler),
+            Dialled::NotYet(dialler) => handle.dialler = Some(dialling::park(context, dialler)),
             Dialled::Connected(connection) => *comm = Comm::hand_out(connection),
         }
         Ok(())
@@ -162,7 +169,8 @@ pub unsafe extern "C" fn receive(
     _registrations: *mut c_void,
     request: &mut *const Comm,
 ) -> Status {
-    let errand = if request.addr() == OPTIONAL_COMPLETION { Errand::WatchedReceive } else { Errand::Receive };
+    let is_watched = request.addr() == OPTIONAL_COMPLETION || WATCHES_ALL.load(Ordering::Relaxed);
+    let errand = if is_watched { Errand::WatchedReceive } else { Errand::Receive };
     answer(|| {
         if buffers != 1 {
             return Err(error!(InvalidArgument, "a receive has {buffers} buffers, but maxRecvs is 1"));

@@ -8,6 +8,7 @@ mod backtrace;
 mod calls;
 mod connection;
 mod devices;
+mod dialling;
 mod handshake;
 mod lifeline;
 mod log;

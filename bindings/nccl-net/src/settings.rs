@@ -44,6 +44,16 @@ pub fn options(interface: &Interface) -> Result<Options> {
     Ok(Options { nics: variable("OXCCL_OFI_NICS"), always_register, ..Options::new(interface.address) })
 }
 
+/// Whether NCCL may mark the receives that a GPU watches. It takes what is no number for 0.
+pub fn allows_marks() -> bool {
+    let text = env::var("NCCL_NET_OPTIONAL_RECV_COMPLETION").unwrap_or_default();
+    text.is_empty() || text.trim().parse().is_ok_and(|number: u8| number != 0)
+}
+
+pub fn has_only_simple_protocol() -> bool {
+    variable("NCCL_PROTO").is_some_and(|text| text.eq_ignore_ascii_case("simple"))
+}
+
 /// Its value without quotes, unless that is empty or `auto`.
 fn variable(name: &str) -> Option<String> {
     let value = env::var_os(name)?;

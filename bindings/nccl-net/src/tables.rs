@@ -9,17 +9,18 @@
 //! The safety of every function rests on what [`crate::calls`] expects of NCCL.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr::{self, null_mut};
+use std::ptr;
 
 use crate::calls::{self, Comm, HOST_MEMORY, Handle};
 use crate::connection::Span;
 use crate::devices::Device;
+use crate::dialling::{self, Context};
 use crate::handshake::Listener;
 use crate::log::{Logger, Status, answer};
 
 const NAME: &CStr = c"oxccl";
 
-/// What the plugin has no use for: a context, a profiler's handle, or a request for offload.
+/// What the plugin has no use for: a config, a profiler's handle, or a request for offload.
 type Unused = *mut c_void;
 
 /// A function that the plugin does not have.
@@ -56,7 +57,7 @@ impl<const MORE: usize> Table<MORE> {
     const fn with(more: [*const (); MORE]) -> Self {
         Self {
             name: NAME.as_ptr(),
-            init: calls::init as _,
+            init: init_v9 as _,
             devices: calls::devices as _,
             get_properties: properties_v9 as _,
             listen: calls::listen as _,
@@ -79,8 +80,9 @@ impl<const MORE: usize> Table<MORE> {
 
 #[unsafe(export_name = "ncclNetPlugin_v6")]
 static V6: Table<0> = Table {
+    init: init_v6 as _,
     get_properties: properties_v6 as _,
-    connect: calls::connect as _,
+    connect: connect_v6 as _,
     accept: calls::accept as _,
     register: register_v6 as _,
     send: send_v6 as _,
@@ -204,6 +206,14 @@ fn widen(bytes: c_int) -> usize {
     bytes.cast_unsigned() as usize
 }
 
+extern "C" fn init_v6(logger: Logger) -> Status {
+    calls::init(logger, false)
+}
+
+extern "C" fn connect_v6(device: c_int, handle: &mut Handle, comm: &mut *mut Comm) -> Status {
+    calls::connect(Context::NONE, device, handle, comm)
+}
+
 unsafe extern "C" fn register_v6(
     comm: &Comm,
     address: *mut u8,
@@ -242,29 +252,36 @@ unsafe extern "C" fn receive_v6(
     unsafe { calls::receive(comm, buffers, address, &widen(*bytes), tags, registrations, request) }
 }
 
-unsafe extern "C" fn connect_v9(
-    device: c_int,
-    handle: &mut Handle,
-    comm: &mut *mut Comm,
-    _: Unused,
-) -> Status {
-    // SAFETY: see the module.
-    unsafe { calls::connect(device, handle, comm) }
+extern "C" fn init_v9(logger: Logger) -> Status {
+    calls::init(logger, true)
+}
+
+extern "C" fn connect_v9(device: c_int, handle: &mut Handle, comm: &mut *mut Comm, _: Unused) -> Status {
+    connect_v6(device, handle, comm)
 }
 
 extern "C" fn accept_v9(listener: &mut Listener, comm: &mut *mut Comm, _: Unused) -> Status {
     calls::accept(listener, comm)
 }
 
-/// NCCL calls it for each communicator. Connections share nothing, so those need no context.
-extern "C" fn init_v11(context: &mut Unused, _id: u64, _config: Unused, logger: Logger, _: Unused) -> Status {
-    *context = null_mut();
-    calls::init(logger)
+/// NCCL calls it for each communicator.
+extern "C" fn init_v11(
+    context: &mut Context,
+    _id: u64,
+    _config: Unused,
+    logger: Logger,
+    _: Unused,
+) -> Status {
+    *context = Context::unique();
+    init_v9(logger)
 }
 
 /// NCCL also calls it after `init` has failed.
-extern "C" fn finalize_v11(_: Unused) -> Status {
-    Status::Success
+extern "C" fn finalize_v11(context: Context) -> Status {
+    answer(|| {
+        dialling::give_up(context);
+        Ok(())
+    })
 }
 
 unsafe extern "C" fn listen_v11(
@@ -277,15 +294,14 @@ unsafe extern "C" fn listen_v11(
     unsafe { calls::listen(device, handle, listener) }
 }
 
-unsafe extern "C" fn connect_v11(
-    _: Unused,
+extern "C" fn connect_v11(
+    context: Context,
     device: c_int,
     handle: &mut Handle,
     comm: &mut *mut Comm,
     _: Unused,
 ) -> Status {
-    // SAFETY: see the module.
-    unsafe { calls::connect(device, handle, comm) }
+    calls::connect(context, device, handle, comm)
 }
 
 unsafe extern "C" fn send_v11(

@@ -172,6 +172,12 @@ static bool holds(const unsigned char *data, size_t size, size_t seed) {
     return true;
 }
 
+// Whether the plugin must expect the GPU to watch a receive. The variables have only one value here.
+static bool may_be_watched(bool is_marked) {
+    bool has_marks = version != 6 && !getenv("NCCL_NET_OPTIONAL_RECV_COMPLETION");
+    return has_marks ? is_marked : !getenv("NCCL_PROTO");
+}
+
 // Both ways at once, into a receive with `spare` bytes too many.
 static void exchange(struct link link, size_t size, size_t spare, bool is_watched) {
     void *requests[2] = {NULL, start_receive(link.receiver, memset(link.in, UNTOUCHED, size + 1), size + spare, is_watched)};
@@ -182,6 +188,7 @@ static void exchange(struct link link, size_t size, size_t spare, bool is_watche
             if (requests[way] && !done[way]) OK(NET(test(requests[way], &done[way], &sizes[way])));
             CHECK(!done[way] || sizes[way] == (int)size);
         }
+        CHECK(done[1] || !may_be_watched(is_watched) || link.in[0] == UNTOUCHED);
     }
     CHECK(holds(link.in, size, size) && link.in[size] == UNTOUCHED);
 }
@@ -285,6 +292,22 @@ static void one_thread_connects_to_itself_and_leaks_nothing(void) {
     exchange(link, 70000, 0, false);
     close_link(link);
     CHECK(descriptors() == before);
+}
+
+// NCCL just stops calling `connect`. Another communicator's connection goes on.
+static void an_abort_while_connecting_leaks_nothing(void) {
+    char handles[2][HANDLE_BYTES];
+    void *listeners[2], *comm, *aborted;
+    for (int index = 0; index < 2; index++) OK(try_listen(0, handles[index], &listeners[index]));
+    OK(try_connect(handles[0], &comm));
+    int before = descriptors();
+    OK(V11->init(&aborted, 8, NULL, keep_line, NULL));
+    OK(V11->connect(aborted, 0, handles[1], &comm, NULL));
+    CHECK(!comm && descriptors() > before);
+    OK(V11->finalize(aborted));
+    CHECK(descriptors() == before);
+    OK(NET(closeListen(listeners[1])));
+    close_link(join(handles[0], listeners[0]));
 }
 
 static void strangers_do_not_take_the_place_of_the_peer(void) {
@@ -415,6 +438,7 @@ int main(int count, char **words) {
     a_backlog_keeps_its_order();
     another_thread_registers_meanwhile();
     one_thread_connects_to_itself_and_leaks_nothing();
+    if (version == 11) an_abort_while_connecting_leaks_nothing();
     strangers_do_not_take_the_place_of_the_peer();
     CHECK(!*last_warning || strstr(last_warning, "no device 1"));
     misuse_is_explained();

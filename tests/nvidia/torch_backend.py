@@ -180,6 +180,15 @@ def streams(rank, device, store):
     dist.all_reduce(tensor.clone())
     assert torch.cuda.memory_allocated() == before, "the tensors of calls that were waited for are kept"
 
+    # A barrier waits for the stream in a new group, and in one whose only CUDA tensors were messages.
+    group = dist.new_group()
+    for messages_after in [torch.ones(1), torch.ones(1, device=device)], []:
+        torch.cuda._sleep(SPIN_CYCLES)
+        dist.barrier(group)
+        assert torch.cuda.current_stream().query(), "the barrier has not waited for the stream"
+        for message in messages_after:
+            (dist.recv if rank else dist.send)(message, 1 - rank, group)
+
     with pytest.raises(oxccl.InvalidArgumentError, match="on both"):
         dist.all_gather_into_tensor(torch.zeros(2 * size), tensor)
     for async_op in False, True:

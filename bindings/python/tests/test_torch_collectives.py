@@ -1,5 +1,7 @@
 """The collectives of `torch.distributed`."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -242,6 +244,28 @@ def test_a_callback_may_wait_for_a_future_that_is_behind_its_own():
         if rank == 0:
             dist.send(torch.ones(1), 1)
         assert chained.wait().eq(22).all()
+
+
+def test_a_barrier_waits_for_the_gpu_unless_the_group_has_had_only_cpu_tensors():
+    uses = [
+        lambda group: dist.all_reduce(torch.ones(1), group=group),
+        lambda group: dist.broadcast(torch.ones(1), 0, group),
+        lambda group: (dist.recv if group.rank() else dist.send)(torch.ones(1), 1 - group.rank(), group),
+    ]
+
+    def waits(group, has_cuda):
+        current_stream = mock.Mock()
+        with mock.patch.multiple(torch.cuda, is_initialized=lambda: has_cuda, current_stream=current_stream):
+            group.barrier().wait()
+        return current_stream().synchronize.called
+
+    @in_group(2)
+    def _(_rank):
+        for use in uses:
+            group = dist.new_group()
+            assert waits(group, has_cuda=True) and not waits(group, has_cuda=False)
+            use(group)
+            assert not waits(group, has_cuda=True)
 
 
 def test_the_profiler_sees_calls():

@@ -64,6 +64,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._finisher = Finisher()
         self._side_stream = cache(new_side_stream)
         self._last_gpu: torch.device | None = None
+        self._has_met_cpu = False
         self._store, self._name, self._description = store, "", ""
         self._coalesced: list[Work] | None = None
         self._process = os.getpid()
@@ -85,6 +86,7 @@ class ProcessGroup(dist.ProcessGroup):
             and not profiler._is_profiler_enabled
             and (op := OPS_BY_HASH.get(hash(opts.reduceOp)))
         ):
+            self._has_met_cpu = True
             self._handle.run("all_reduce", to_dlpack(tensor), None, op)
             return _FINISHED
         if getattr(tensor, "is_sparse", False):
@@ -154,8 +156,9 @@ class ProcessGroup(dist.ProcessGroup):
         return self._make(Plan.all_to_all_single, operands, args, kwargs)
 
     def barrier(self, *args: Any, **kwargs: Any) -> Work:
-        if self._last_gpu is not None:
-            # As with NCCL, no rank passes until each has done the work in its current stream.
+        # As with NCCL, no rank passes until each has done the work in its current stream. As with Gloo, a
+        # group that has had only CPU tensors waits for no GPU.
+        if self._last_gpu is not None or (not self._has_met_cpu and torch.cuda.is_initialized()):
             torch.cuda.current_stream(self._last_gpu).synchronize()
         return self._make(Plan.barrier, [], args, kwargs)
 
@@ -252,6 +255,8 @@ class ProcessGroup(dist.ProcessGroup):
             except Exception:
                 self._handle.refuse()
                 raise
+            if plan.first is not None:
+                self._meet(plan.first)
             if gpu is not None:
                 return self._enqueue(plan, gpu, detour)
             return self._start(plan) if options.is_async else self._run(plan)
@@ -275,7 +280,7 @@ class ProcessGroup(dist.ProcessGroup):
     def _enqueue(self, plan: Plan, gpu: torch.device, detour: Detour | None) -> Work:
         # The host has not waited for earlier calls, so this is where it hears of their failure.
         self._handle.check()
-        self._last_gpu, timeout = gpu, plan.options.timeout
+        timeout = plan.options.timeout
         if detour is None:
             requests = run_in_current_stream(self._handle, plan.calls, plan, gpu)
             work = Work(plan.results)
@@ -316,6 +321,7 @@ class ProcessGroup(dist.ProcessGroup):
         if options.op != "sum":
             self._handle.refuse()
             raise InvalidArgumentError("sparse tensors can only be summed")
+        self._meet(tensor)
         with _profiled("sparse_all_reduce"), self._timeout(options.timeout):
             sum_sparse(self.communicator, tensor)
         return Work([tensor])
@@ -327,7 +333,16 @@ class ProcessGroup(dist.ProcessGroup):
         if os.getpid() != self._process:
             raise InvalidUsageError("a forked child cannot use its parent's process group")
         with _profiled(name):
-            return self._note(post(only(tensors), peer, tag))
+            work = post(tensor := only(tensors), peer, tag)
+        self._meet(tensor)
+        return self._note(work)
+
+    def _meet(self, tensor: Tensor) -> None:
+        """Tells `barrier` what the group is used for."""
+        if tensor.is_cuda:
+            self._last_gpu = tensor.device
+        else:
+            self._has_met_cpu = True
 
     def _note(self, work: Work) -> Work:
         if self._coalesced is not None:

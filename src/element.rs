@@ -53,6 +53,11 @@ impl Scalar {
         Self { data_type, bits: address.expose_provenance() as u64, is_address: true }
     }
 
+    /// Where it lies, if it was made with [`at`](Self::at).
+    pub fn address(self) -> Option<*const u8> {
+        self.is_address.then(|| std::ptr::with_exposed_provenance(self.bits as usize))
+    }
+
     /// Its type.
     pub fn data_type(self) -> DataType {
         self.data_type

@@ -179,6 +179,11 @@ impl Communicator {
         dead.map_or(Ok(()), |rank| Err(error!(RankLost, "rank {rank} died")))
     }
 
+    /// Like [`status`](Self::status), but a peer's death counts only once a call has met it.
+    pub fn status_of_calls(&self) -> Result<()> {
+        self.driver()?.segment.check()
+    }
+
     /// Ends the communicator on every rank.
     pub(crate) fn poison(&self, error: &Error) {
         if let Ok(driver) = self.driver() {

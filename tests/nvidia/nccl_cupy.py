@@ -2,6 +2,8 @@
 
 import ctypes
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_size_t, c_void_p
 
 import cupy
@@ -63,9 +65,24 @@ def each_kind_of_stream():
     comm.destroy()
 
 
+def a_call_on_pageable_memory_blocks_despite_a_context():
+    comm = join("pageable")
+    for count in COUNTS:
+        add(comm, array := cupy.asarray((both := inputs(count))[RANK]))
+        result = both[RANK].copy()
+        time.sleep(0.05 * RANK)
+        comm.allReduce(result.ctypes.data, result.ctypes.data, count, FLOAT, SUM, 0)
+        assert_array_equal(result.copy(), both.sum(0))
+        assert_array_equal(array.get(), both.sum(0))
+    comm.destroy()
+
+
 def a_group_spans_streams_that_wait_for_each_other():
     comm = join("spanning")
-    for sending, receiving in ((cupy.cuda.Stream.null, cupy.cuda.Stream()), (cupy.cuda.Stream(), cupy.cuda.Stream())):
+    for sending, receiving in (
+        (cupy.cuda.Stream.null, cupy.cuda.Stream()),
+        (cupy.cuda.Stream(), cupy.cuda.Stream()),
+    ):
         for count in COUNTS:
             with sending:
                 sent = cupy.asarray((both := inputs(count))[RANK])
@@ -138,7 +155,8 @@ def an_allocation_is_a_window():
     call(
         "ncclCommInitRank", byref(comm), 2, Id.from_buffer_copy(from_rank_0("raw", nccl.get_unique_id)), RANK
     )
-    call("ncclMemAlloc", byref(memory), size)
+    with ThreadPoolExecutor(1) as with_no_context:
+        with_no_context.submit(call, "ncclMemAlloc", byref(memory), size).result()
     assert_array_equal(cupy.cuda.runtime.pointerGetAttributes(memory.value).type, DEVICE_MEMORY)
     call("ncclCommWindowRegister", comm, memory, size, byref(window), 1)
     pointer = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(memory.value, size.value, None, 0), 0)
@@ -209,6 +227,7 @@ def each_call_of(group, count):
 if __name__ == "__main__":
     raw = [each_kind_of_stream, a_group_spans_streams_that_wait_for_each_other]
     raw += [one_thread_drives_two_ranks, an_abort_lets_the_stream_go_on]
+    raw += [a_call_on_pageable_memory_blocks_despite_a_context]
     run(
         [a_cpu_rank_joins_a_gpu_rank, distributed, *raw, an_allocation_is_a_window, libccl_takes_a_stream_too]
     )

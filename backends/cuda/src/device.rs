@@ -16,6 +16,11 @@ pub fn devices() -> Result<Vec<Arc<dyn oxccl_backend::Device>>> {
     Ok(listed()?.iter().map(Device::shared).collect())
 }
 
+/// Whether `address` is in host memory that CUDA neither manages nor has pinned. It never loads the driver.
+pub fn is_pageable(address: *const u8) -> bool {
+    !is_loaded() || Facts::of(address).kind() == Kind::Pageable
+}
+
 /// A GPU, with the memory of its primary context, which is the one that CUDA's runtime uses. Clones share it.
 #[derive(Clone)]
 pub struct Device {

@@ -26,7 +26,7 @@ mod watch;
 mod worker;
 
 pub use call::is_loaded;
-pub use device::{Device, devices};
+pub use device::{Device, devices, is_pageable};
 pub use stream::Stream;
 
 use cudarc::driver::sys;

@@ -201,8 +201,9 @@ ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags);
 /* Moving data
  *
  * On a device a call returns at once, and its buffers are in use until its stream has passed it. On the
- * host `stream` is NULL, and the call blocks. Ranks give the same count, type, op and root. A call is in
- * place if this rank's own block has one address in both buffers. A collective of no elements does nothing. */
+ * host `stream` is NULL, and the call blocks, as does any with a NULL stream and only pageable host memory.
+ * Ranks give the same count, type, op and root. A call is in place if this rank's own block has one address
+ * in both buffers. A collective of no elements does nothing. */
 
 ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream);
@@ -238,7 +239,8 @@ ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm);
 
 /* Groups
  *
- * A thread's calls are held back until its outermost group ends, and then start together. */
+ * A thread's calls are held back until its outermost group ends, and then start together. So a
+ * send that reads the buffer of an earlier receive of its group is refused. */
 
 ncclResult_t ncclGroupStart(void);
 ncclResult_t ncclGroupEnd(void);
@@ -258,7 +260,8 @@ ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *simInfo);
 
 /* Memory */
 
-/* On the device of this thread's context. With no context, it is host memory that peers can map. */
+/* On the device of this thread's context, or else the first. Until the process has initialised CUDA, it is
+ * host memory that peers can map. */
 ncclResult_t ncclMemAlloc(void **ptr, size_t size);
 ncclResult_t ncclMemFree(void *ptr);
 

@@ -12,6 +12,7 @@ use oxccl_c_shared::op;
 use oxccl_c_shared::table::Handle;
 
 use crate::config::Config;
+use crate::forwarding;
 use crate::rank::RANKS;
 
 const FLOAT8_E4M3: c_int = 10;
@@ -63,6 +64,12 @@ impl Call {
         let decoded = config.check_for_call().and_then(|()| {
             let data_type = data_type(self.data_type, self.op.is_some())?;
             let op = self.op.map_or(Ok(Op::Sum), |code| op::decode(code, &comm))?;
+            let bytes = count.saturating_mul(data_type.size());
+            match call::bare(shape, rank) {
+                Send { .. } => forwarding::check_send(input, bytes)?,
+                Recv { .. } => forwarding::note_receive(output, bytes),
+                _ => {}
+            }
             // SAFETY: by this function's own condition.
             let buffers = unsafe { RawBuffers::new(input, output, count, data_type) };
             Ok((Arguments { op, rank, counts: [&[]; 2] }, buffers))
@@ -73,8 +80,14 @@ impl Call {
         {
             return comm.core.check(shape(*arguments), buffers.clone());
         }
+        let scalar = match decoded {
+            Ok((Arguments { op: Op::PreMulSum(scalar), .. }, _)) => scalar.address(),
+            _ => None,
+        };
+        // An empty message's address says nothing of where the program's memory is.
+        let used = if count == 0 { [ptr::null(); 3] } else { [input, output, scalar.unwrap_or_default()] };
         // SAFETY: by this function's own condition.
-        call::submit(comm, shape, rank, decoded, || unsafe { own.gpu.stream(stream, [input, output]) })
+        call::submit(comm, shape, rank, decoded, || unsafe { own.gpu.stream(stream, used) })
     }
 }
 

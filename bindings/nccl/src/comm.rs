@@ -9,6 +9,7 @@ use oxccl_c_shared::comm::Comm;
 use oxccl_c_shared::group;
 use oxccl_c_shared::table::{Handle, Ref};
 
+use crate::forwarding;
 use crate::rank::RANKS;
 use crate::status::Status;
 
@@ -73,6 +74,7 @@ export! {
     }
 
     fn ncclGroupStart() {
+        forwarding::forget_last_group();
         group::open();
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 
 use oxccl::Result;
-use oxccl::cuda::{self, Device};
+use oxccl::cuda::{self, Device, Stream};
 use oxccl_c_shared::call::Named;
 use oxccl_c_shared::cuda::{default_device, stream};
 use oxccl_c_shared::memory::Home;
@@ -38,14 +38,19 @@ impl Gpu {
         self.device.get().map_or(self.wanted.unwrap_or(0), |device| device.ordinal() as c_int)
     }
 
-    /// The stream of a call on `buffers`, or `None` if the call is to block on the host.
+    /// The stream of a call on `buffers`, with its op's scalar, or `None` if it is to block on the host.
     ///
     /// # Safety
     /// `raw` is null or a live stream of the device, until the call or its group has ended.
-    pub unsafe fn stream(&self, raw: *mut c_void, buffers: [*const u8; 2]) -> Result<Option<Named>> {
-        let device = self.device(&buffers, !raw.is_null())?;
+    pub unsafe fn stream(&self, raw: *mut c_void, buffers: [*const u8; 3]) -> Result<Option<Named>> {
+        let Some(device) = self.device(&buffers, !raw.is_null())? else { return Ok(None) };
+        // Code that was written for the host never waits for a stream, whoever has made a context since.
+        if raw.is_null() && are_pageable(buffers) {
+            // SAFETY: the default stream is always alive. Some GPUs' kernels can write pageable memory.
+            return unsafe { Stream::adopt(device, raw) }?.finish().map(|()| None);
+        }
         // SAFETY: by this function's own condition.
-        device.map(|device| unsafe { stream(device, raw) }).transpose()
+        unsafe { stream(device, raw) }.map(Some)
     }
 
     fn device(&self, buffers: &[*const u8], is_needed: bool) -> Result<Option<&Device>> {
@@ -64,9 +69,15 @@ impl Gpu {
     }
 }
 
+/// Whether there is a buffer, and CUDA knows of none.
+fn are_pageable(buffers: [*const u8; 3]) -> bool {
+    let mut given = buffers.into_iter().filter(|buffer| !buffer.is_null()).peekable();
+    given.peek().is_some() && given.all(cuda::is_pageable)
+}
+
 /// Where this thread's allocations go.
 pub fn current_home() -> Result<Home> {
-    Ok(Device::current()?.map(|device| device.shared()))
+    cuda::is_loaded().then(|| default_device().map(|device| device.shared())).transpose()
 }
 
 pub fn home_of(address: *const u8) -> Home {

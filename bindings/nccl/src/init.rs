@@ -21,13 +21,21 @@ type Id = abi::Id<ID_BYTES>;
 
 /// Each start-up has a thread, so one of the program's can start several ranks in a group, and any can
 /// abort it.
-fn init(made: Out<Handle>, size: c_int, id: Result<UniqueId>, rank: c_int, config: Config) -> Result<Status> {
+fn init(
+    made: Out<Handle>,
+    size: c_int,
+    id: Result<UniqueId>,
+    rank: c_int,
+    config: Option<Config>,
+) -> Result<Status> {
+    // As in NCCL, the form with no config waits even for a communicator that will not block.
+    let (must_wait, config) = (config.is_none() && !group::is_open(), config.unwrap_or(Config::NONE));
     let place = made.cleared("comm", Handle::NULL)?;
     let (is_blocking, gpu) = (config.is_blocking()?.unwrap_or(true), Gpu::current()?);
     let joining = Communicator::start_join(&id?, rank as usize, size as usize, &environment::settings()?)?;
     let rank = RANKS.get(RANKS.insert(Rank::joining(joining, gpu, is_blocking))?)?;
     place.set(rank.handle());
-    if !is_blocking {
+    if !is_blocking && !must_wait {
         return Ok(if group::is_open() { Status::Success } else { Status::InProgress });
     }
     let wait = move || {
@@ -46,11 +54,11 @@ export! {
     }
 
     fn ncclCommInitRank(comm: Out<Handle>, size: c_int, id: Id, rank: c_int) {
-        init(comm, size, id.parse(), rank, Config::NONE)
+        init(comm, size, id.parse(), rank, None)
     }
 
     fn ncclCommInitRankConfig(comm: Out<Handle>, size: c_int, id: Id, rank: c_int, config: Config) {
-        init(comm, size, id.parse(), rank, config)
+        init(comm, size, id.parse(), rank, Some(config))
     }
 
     // Start-up from one id already spreads over a tree, and every rank has the same first one.
@@ -63,7 +71,7 @@ export! {
         config: Config,
     ) {
         let first = ids.filter(|_| count > 0).ok_or_else(|| error!(InvalidArgument, "there is no id"));
-        init(comm, size, first.and_then(Id::parse), rank, config)
+        init(comm, size, first.and_then(Id::parse), rank, Some(config))
     }
 
     fn ncclCommInitAll(comms: Out<Handle>, size: c_int, devices: *const c_int) {

@@ -14,6 +14,7 @@ mod collectives;
 mod comm;
 mod config;
 mod environment;
+mod forwarding;
 mod gpu;
 mod init;
 mod memory;

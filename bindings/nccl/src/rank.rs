@@ -84,7 +84,9 @@ impl Rank {
         // Asked first, so that no call can fail unseen in between.
         let is_busy = self.is_finalizing.load(Ordering::Relaxed) && !core.is_idle();
         if !self.is_revoked() {
-            core.status()?;
+            // A peer may end with `_exit` after its last call, and a watchdog would end this rank for that.
+            core.status()
+                .or_else(|error| if core.is_idle() { core.status_of_calls() } else { Err(error) })?;
         }
         Ok(if is_busy { Status::InProgress } else { Status::Success })
     }

@@ -17,7 +17,7 @@ programs! {
     logging:
         starting: "error: ncclCommInitRankConfig: config.blocking is 2, but must be 0 or 1\n",
         subsets: "now only NCCL_SHRINK_ABORT works\n",
-        ending: "error: ncclCommGetAsyncError: rank 1 died\n",
+        ending: "error: ncclCommGetAsyncError: rank 2 died\n",
         memory: "error: ncclMemFree: ",
         refusals: "error: ncclDevCommCreate: oxccl does not support NCCL's device API\n"
 }

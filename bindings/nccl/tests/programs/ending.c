@@ -47,18 +47,40 @@ static void an_abort_after_the_last_call_spoils_nothing(void) {
     FAILS(ncclBcast(&received, 1, ncclInt, 0, comms[1], NULL), ncclRemoteError, "rank 0");
 }
 
-/* As a watchdog sees it. */
-static void a_death_shows_with_no_call(ncclComm_t comm, int rank) {
+static void a_death_is_no_error_until_a_call_meets_it(ncclComm_t comm, int rank) {
     int value = 0;
     if (rank == 1) {
         OK(ncclRecv(&value, 1, ncclInt, 0, comm, NULL));
         _exit(0);
     }
     OK(ncclSend(&value, 1, ncclInt, 1, comm, NULL));
-    FAILS(state_after(ncclSuccess, comm), ncclRemoteError, "rank 1 died");
+    while (!strstr(ncclGetLastError(comm), "rank 1 died")) usleep(1000);
+    CHECK(state_of(comm) == ncclSuccess);
+    FAILS(ncclRecv(&value, 1, ncclInt, 1, comm, NULL), ncclRemoteError, "rank 1 died");
+    FAILS(state_of(comm), ncclRemoteError, "rank 1 died");
     REFUSED(ncclGetVersion(NULL), "null pointer");
     CHECK(strstr(ncclGetLastError(comm), "rank 1 died"));
     OK(ncclCommAbort(comm));
+}
+
+/* As a watchdog sees it. The call waits for a rank that is alive. */
+static void a_death_shows_while_a_call_is_pending(ncclComm_t comm, int rank) {
+    pthread_t thread;
+    int value = 0;
+    if (rank == 2) {
+        EACH(peer, 2) OK(ncclRecv(&value, 1, ncclInt, peer, comm, NULL));
+        _exit(0);
+    }
+    /* It fails if it is still pending at the abort. */
+    ncclSend(&value, 1, ncclInt, 2, comm, NULL);
+    if (rank == 1) {
+        CHECK(ncclRecv(&value, 1, ncclInt, 0, comm, NULL) == ncclRemoteError);
+        return;
+    }
+    CHECK(!pthread_create(&thread, NULL, wait_in_vain, comm));
+    FAILS(state_after(ncclSuccess, comm), ncclRemoteError, "rank 2 died");
+    OK(ncclCommAbort(comm));
+    CHECK(!pthread_join(thread, NULL));
 }
 
 static void ranks_that_disagree_are_told(ncclComm_t comm, int rank) {
@@ -67,7 +89,8 @@ static void ranks_that_disagree_are_told(ncclComm_t comm, int rank) {
 }
 
 int main(void) {
-    on_ranks(2, a_death_shows_with_no_call);
+    on_ranks(2, a_death_is_no_error_until_a_call_meets_it);
+    on_ranks(3, a_death_shows_while_a_call_is_pending);
     on_ranks(2, ranks_that_disagree_are_told);
     an_abort_ends_a_call_of_another_thread();
     an_abort_with_a_call_pending_reaches_the_peers();

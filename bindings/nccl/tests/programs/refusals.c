@@ -47,7 +47,29 @@ static void body(ncclComm_t comm, int rank) {
     CHECK(value == 1);
 }
 
+/* As a ring would, if it put all of its steps in one group. */
+static void forwarding(ncclComm_t comm, int rank) {
+    int blocks[8] = {rank, rank, rank, rank, rank, rank, rank, rank}, peer = 1 - rank;
+    /* The send touches both receives, and overlaps neither. */
+    OK(ncclGroupStart());
+    OK(ncclRecv(blocks + 4, 2, ncclInt, peer, comm, NULL));
+    OK(ncclRecv(blocks, 2, ncclInt, peer, comm, NULL));
+    EACH(twice, 2) OK(ncclSend(blocks + 2, 2, ncclInt, peer, comm, NULL));
+    OK(ncclGroupEnd());
+    CHECK(blocks[1] == peer && blocks[2] == rank && blocks[4] == peer);
+
+    OK(ncclGroupStart());
+    OK(ncclSend(blocks, 2, ncclInt, peer, comm, NULL));
+    OK(ncclRecv(blocks + 5, 2, ncclInt, peer, comm, NULL));
+    OK(ncclRecv(blocks + 2, 2, ncclInt, peer, comm, NULL));
+    OK(ncclGroupStart());
+    FAILS(ncclSend(blocks + 6, 2, ncclInt, peer, comm, NULL), ncclInvalidUsage, "reads the buffer of a receive");
+    OK(ncclGroupEnd());
+    CHECK(ncclGroupEnd() != ncclSuccess);
+}
+
 int main(void) {
+    on_ranks(2, forwarding);
     on_ranks(2, body);
     EACH(code, ncclNumResults) CHECK(strcmp(ncclGetErrorString(code), ncclGetErrorString(ncclNumResults)));
 }

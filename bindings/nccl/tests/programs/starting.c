@@ -66,12 +66,13 @@ static void not_blocking(void) {
     OK(ncclCommAbort(comms[0]));
     setenv("OXCCL_TIMEOUT", "50ms", 1);
     setenv("NCCL_COMM_BLOCKING", "0", 1);
-    CHECK(ncclCommInitRank(&comms[0], 2, new_id(), 0) == ncclInProgress);
+    CHECK(ncclCommInitRankConfig(&comms[0], 2, new_id(), 0, NULL) == ncclInProgress);
     FAILS(state_after(ncclInProgress, comms[0]), ncclRemoteError, "50");
     OK(ncclCommAbort(comms[0]));
-    unsetenv("NCCL_COMM_BLOCKING");
+    /* The form with no config waits all the same. */
     FAILS(ncclCommInitRank(&comms[0], 2, new_id(), 0), ncclRemoteError, "50");
     CHECK(comms[0] == NCCL_COMM_NULL);
+    unsetenv("NCCL_COMM_BLOCKING");
 }
 
 static void refused(void) {

@@ -17,12 +17,14 @@ mod pairing;
 #[cfg(test)]
 mod simulator;
 mod step;
+mod swap;
 mod task;
 mod topology;
 mod two_shot;
 
 pub(crate) use delegate::{AGENT, SEIZURE};
 pub(crate) use step::{Place, Step, Steps};
+pub(crate) use swap::Swap;
 pub(crate) use task::{Blocks, Kind, Route, Task};
 pub(crate) use topology::{Hosts, Topology};
 
@@ -63,6 +65,7 @@ pub(crate) struct Plan {
     pub tier: Tier,
     /// Whether peers read this rank's input where it lies.
     pub lends: bool,
+    pub swap: Swap,
     /// Across hosts.
     pub shape: network::Shape,
 }

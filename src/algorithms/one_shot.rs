@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Algorithm, Kind, LINE, Place, Plan, Route, Step, Steps, Task, piece_of};
+use super::{Algorithm, Kind, LINE, Place, Plan, Route, Step, Steps, Swap, Task, piece_of};
 
 pub(super) struct OneShot;
 
@@ -56,7 +56,14 @@ impl Algorithm for OneShot {
         // In these, a rank would overwrite what its peers are still reading.
         let overwrites_input = task.in_place && matches!(task.kind, Kind::AllReduce | Kind::AllToAll);
         let lends = task.may_lend && has_readers(task) && !overwrites_input;
-        Plan { rounds, piece, tier: task.capacity.tier(piece * blocks), lends, ..Plan::default() }
+        let swap = match task.kind {
+            kind if kind.has_root() => Swap::Never,
+            kind if kind.deals() => Swap::Parts(piece),
+            _ if task.size == 2 => Swap::Whole,
+            _ => Swap::Never,
+        };
+        let tier = task.capacity.tier(piece * blocks);
+        Plan { rounds, piece, tier, lends, swap: swap.in_tier(tier), ..Plan::default() }
     }
 
     fn round(&self, task: &Task, plan: &Plan, round: usize, steps: &mut Steps) {

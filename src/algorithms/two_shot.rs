@@ -6,7 +6,7 @@
 //!
 //! Where all buffers are mapped there is one chunk, and results are read from the owners' outputs.
 
-use super::{Algorithm, Kind, LINE, Place, Plan, Route, Step, Steps, Task, piece_of, sync_cost};
+use super::{Algorithm, Kind, LINE, Place, Plan, Route, Step, Steps, Swap, Task, piece_of, sync_cost};
 
 pub(super) struct TwoShot;
 
@@ -102,13 +102,9 @@ impl Algorithm for TwoShot {
         let piece = task.longest.div_ceil(chunks * owners).next_multiple_of(LINE);
         let piece = piece.min(task.slot() / owners / LINE * LINE);
         let chunks = task.longest.div_ceil(piece * owners);
-        Plan {
-            rounds: chunks + 1,
-            piece,
-            tier: task.capacity.tier(piece * owners),
-            lends: task.may_lend,
-            ..Plan::default()
-        }
+        let tier = task.capacity.tier(piece * owners);
+        let swap = if task.kind == Kind::AllReduce { Swap::Parts(piece).in_tier(tier) } else { Swap::Never };
+        Plan { rounds: chunks + 1, piece, tier, lends: task.may_lend, swap, ..Plan::default() }
     }
 
     fn round(&self, task: &Task, plan: &Plan, round: usize, steps: &mut Steps) {

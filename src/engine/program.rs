@@ -79,7 +79,7 @@ impl Program {
         let streams = call.output.bytes >= context.cache_share && !is_cached;
         let reuse = if streams { Reuse::Late } else { Reuse::Soon };
         let unlent = if call.device.is_some() { ON_DEVICE } else { 0 };
-        executor.begin(call, self.plan.tier, reuse, if self.plan.lends { loan } else { unlent });
+        executor.begin(call, &self.plan, reuse, if self.plan.lends { loan } else { unlent });
     }
 
     /// Replaces the steps with those of the next round, or of several short ones.

@@ -11,7 +11,7 @@ use super::flags::Flags;
 use super::memory::{Address, Area, Memory};
 use super::order::{Actor, Clock};
 use super::script::Script;
-use crate::algorithms::{Kind, Place, Route, Step};
+use crate::algorithms::{Kind, Place, Route, Step, Swap};
 
 /// One channel. It lasts from call to call, so each is checked against what earlier ones left behind.
 pub struct Machine {
@@ -235,7 +235,8 @@ impl<'a> Turn<'a> {
         while done < bytes {
             let run = next(&mut self.machine.memory, done)?;
             let length = run.bytes.min(bytes - done);
-            self.write(at.skip(done), Run { bytes: length, ..run })?;
+            let Machine { memory, clocks, .. } = self.machine;
+            memory.write_anywhere(at.skip(done), Run { bytes: length, ..run }, &clocks[self.actor])?;
             done += length;
         }
         Ok(())
@@ -244,8 +245,8 @@ impl<'a> Turn<'a> {
     /// Finds `place`, and notes the read.
     fn source(&mut self, place: Place, bytes: usize) -> Verdict<Address> {
         let address = self.locate(place, bytes)?;
-        if let Place::Message { message, .. } | Place::Offer { message, .. } = place
-            && address.owner != self.actor
+        if let Place::Message { rank, message, .. } | Place::Offer { rank, message, .. } = place
+            && self.script().writer(rank)? != self.actor
         {
             self.is_unreleased(self.number(message)?)?;
         }
@@ -258,7 +259,10 @@ impl<'a> Turn<'a> {
 
     fn destination(&mut self, place: Place, bytes: usize) -> Verdict<Address> {
         match place {
-            Place::Message { message, .. } => self.etiquette.write(message),
+            Place::Message { rank, message, .. } => {
+                require!(self.script().writer(rank)? == self.actor, ForeignWrite, "a peer's message is written");
+                self.etiquette.write(message);
+            }
             _ => require!(matches!(place, Place::Output(_)), ForeignWrite, "an input is written"),
         }
         self.locate(place, bytes)
@@ -270,8 +274,12 @@ impl<'a> Turn<'a> {
             |owner, range: &Range<usize>, offset| (buffer(owner, range.start), range.len(), offset);
         let in_message = |owner, message, offset| {
             let (tier, capacity) = (script.plan.tier, script.task.capacity);
-            let area = Area::payload(tier, self.number(message)?);
-            Ok((Address { owner, area, offset: 0 }, room(capacity, tier), offset))
+            let (number, swap) = (self.number(message)?, script.plan.swap);
+            if let Swap::Parts(part) = swap {
+                require!(offset % part + bytes <= part, OutOfBounds, "{place:?} spans two parts");
+            }
+            let (owner, offset) = swap.locate(owner, offset, number);
+            Ok((Address { owner, area: Area::payload(tier, number), offset: 0 }, room(capacity, tier), offset))
         };
         let (start, room, offset) = match place {
             Place::Input(offset) => in_buffer(self.actor, &script.input, offset),

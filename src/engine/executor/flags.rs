@@ -8,6 +8,7 @@ use std::sync::atomic::{Ordering, fence};
 use oxccl_backend::{Fold, Result};
 use oxccl_shm::{Ring, Segment, Stamp, Tier};
 
+use crate::algorithms::{Plan, Swap};
 use crate::call::Call;
 use crate::engine::loans::{AS_LISTED, LISTING, Lent, ON_DEVICE};
 use crate::engine::{Channel, Context, health};
@@ -38,6 +39,7 @@ pub(in crate::engine) struct Mailboxes {
     /// The channel's number for the current plan's message 0.
     base: u64,
     tier: Tier,
+    swap: Swap,
     /// Every reader is known to have released this many messages.
     credit: u64,
     /// Some peer lends its input in this call.
@@ -77,6 +79,7 @@ impl Mailboxes {
             own_index,
             base: 0,
             tier: Tier::Line,
+            swap: Swap::Never,
             credit: 0,
             borrows: false,
             awaited: None,
@@ -88,8 +91,9 @@ impl Mailboxes {
     }
 
     #[inline(always)]
-    pub fn begin(&mut self, call: &Call, tier: Tier) {
-        (self.tier, self.borrows, self.all_hear_all) = (tier, false, !call.kind.has_root());
+    pub fn begin(&mut self, call: &Call, plan: &Plan) {
+        (self.tier, self.swap) = (plan.tier, plan.swap);
+        (self.borrows, self.all_hear_all) = (false, !call.kind.has_root());
         self.needs_notes = call.fold == Fold::PreMulSum || self.index_mask == 0;
         self.has_met_device |= self.all_hear_all & call.device.is_some();
     }
@@ -105,8 +109,10 @@ impl Mailboxes {
     }
 
     #[inline(always)]
-    pub fn payload(&self, rank: usize, message: usize) -> *mut u8 {
-        self.peers[rank & self.index_mask].ring.payload(self.base + message as u64, self.tier)
+    pub fn payload(&self, rank: usize, message: usize, offset: usize) -> *mut u8 {
+        let number = self.base + message as u64;
+        let (holder, offset) = self.swap.locate(rank, offset, number);
+        self.peers[holder & self.index_mask].ring.payload(number, self.tier).wrapping_add(offset)
     }
 
     #[inline(always)]
@@ -180,9 +186,10 @@ impl Mailboxes {
     #[inline(always)]
     pub fn find_offers(&self, message: usize, offset: usize, origin: usize, addresses: &mut [*const u8]) {
         let in_ring = self.own.payload_offset(self.base + message as u64, self.tier) + offset;
-        for (address, peer) in addresses.iter_mut().zip(&self.peers) {
+        for (rank, (address, peer)) in addresses.iter_mut().zip(&self.peers).enumerate() {
             *address = match peer.lent {
                 Lent::Mapped(start) if self.borrows => start.wrapping_add(origin),
+                _ if self.swap != Swap::Never => self.payload(rank, message, offset),
                 _ => peer.ring.start().wrapping_add(in_ring),
             };
         }

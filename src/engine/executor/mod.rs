@@ -12,12 +12,12 @@ use std::ptr;
 use std::sync::Arc;
 
 use oxccl_backend::{Device, Mark, Queue, Reduction, Result, Reuse};
-use oxccl_shm::{Segment, Stamp, Tier};
+use oxccl_shm::{Segment, Stamp};
 
 use super::loans::Lent;
 use super::transfers::{Order, Transfers};
 use super::{Channel, Context};
-use crate::algorithms::{Place, Step};
+use crate::algorithms::{Place, Plan, Step};
 use crate::call::Call;
 pub(super) use flags::Mailboxes;
 
@@ -75,8 +75,8 @@ impl Executor {
     }
 
     #[inline(always)]
-    pub fn begin(&mut self, call: &Call, tier: Tier, reuse: Reuse, loan: u64) {
-        self.mailboxes.begin(call, tier);
+    pub fn begin(&mut self, call: &Call, plan: &Plan, reuse: Reuse, loan: u64) {
+        self.mailboxes.begin(call, plan);
         (self.reuse, self.stamp.loan, self.staged) = (reuse, loan, 0);
     }
 
@@ -257,7 +257,7 @@ impl Executor {
             }
             Place::Result { rank, offset } => self.mailboxes.mapping_of(rank)[1].wrapping_add(offset),
             Place::Message { rank, message, offset } | Place::Offer { rank, message, offset, .. } => {
-                self.mailboxes.payload(rank, message).wrapping_add(offset)
+                self.mailboxes.payload(rank, message, offset)
             }
         }
     }

@@ -69,6 +69,7 @@ pub(crate) struct Options {
 
 type ListDevices = fn() -> Result<Vec<Arc<dyn Device>>>;
 
+pub(crate) const HAS_HELPERS: bool = cfg!(feature = "rayon");
 pub(crate) const CAN_TRACE: bool = cfg!(feature = "trace");
 
 const ABOUT_THREADS: &str =

@@ -25,7 +25,7 @@ mod two_shot;
 pub(crate) use delegate::{AGENT, SEIZURE};
 pub(crate) use step::{Place, Step, Steps};
 pub(crate) use swap::Swap;
-pub(crate) use task::{Blocks, Kind, Route, Task};
+pub(crate) use task::{Blocks, Kind, Route, TEAM, Task};
 pub(crate) use topology::{Hosts, Topology};
 
 use oxccl_shm::Tier;
@@ -38,7 +38,7 @@ static ALGORITHMS: &[&dyn Algorithm] =
 pub(crate) const STREAM_SCRATCH: usize = network::Stream::SCRATCH;
 
 /// A cache line. Pieces start on one, so no element is split and no two readers share a line.
-const LINE: usize = 64;
+pub(crate) const LINE: usize = 64;
 
 /// A way to carry out a task.
 pub(crate) trait Algorithm: Sync {

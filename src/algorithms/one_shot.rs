@@ -12,7 +12,7 @@ pub(super) struct OneShot;
 /// Where the root only sends or only receives, both ends work at once if a block has this many pieces.
 const PIPELINE_PIECES: usize = 4;
 /// Below this, a piece costs more to announce than the overlap saves.
-const MIN_PIPELINE_PIECE: usize = 8 << 10;
+const MIN_PIPELINE_PIECE: usize = 4 << 10;
 
 /// Short enough that other tracks, and a look at the peers, are not put off for long.
 const LENT_PIECE: usize = 1 << 20;
@@ -43,6 +43,7 @@ impl Algorithm for OneShot {
             };
         }
         let blocks = if task.kind.deals() { task.size } else { 1 };
+        let swaps = !task.kind.has_root() && (task.kind.deals() || task.size == 2);
         let (piece, rounds) = if task.longest <= LINE {
             (task.longest, 1)
         } else {
@@ -50,17 +51,16 @@ impl Algorithm for OneShot {
             if task.kind.has_root() {
                 piece = piece.min((piece / PIPELINE_PIECES).max(MIN_PIPELINE_PIECE));
             }
-            let piece = piece.next_multiple_of(LINE).min(task.slot() / blocks / LINE * LINE);
+            let piece = piece.next_multiple_of(LINE).min(task.slot(swaps) / blocks / LINE * LINE);
             (piece, task.longest.div_ceil(piece))
         };
         // In these, a rank would overwrite what its peers are still reading.
         let overwrites_input = task.in_place && matches!(task.kind, Kind::AllReduce | Kind::AllToAll);
         let lends = task.may_lend && has_readers(task) && !overwrites_input;
-        let swap = match task.kind {
-            kind if kind.has_root() => Swap::Never,
-            kind if kind.deals() => Swap::Parts(piece),
-            _ if task.size == 2 => Swap::Whole,
-            _ => Swap::Never,
+        let swap = match (swaps, task.kind.deals()) {
+            (false, _) => Swap::Never,
+            (true, false) => Swap::Whole,
+            (true, true) => Swap::Parts(piece),
         };
         let tier = task.capacity.tier(piece * blocks);
         Plan { rounds, piece, tier, lends, swap: swap.in_tier(tier), ..Plan::default() }

@@ -4,9 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use oxccl_backend::{DataType, Fold, Partial};
-use oxccl_shm::{Capacity, Tier};
+use oxccl_shm::{Capacity, Layout, Tier};
 
 use super::Topology;
+
+/// So many threads have the cache for a piece that is as many times longer.
+pub(crate) const TEAM: usize = 4;
 
 /// The pattern of a call. Its uneven form is the same kind.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -175,6 +178,8 @@ pub(crate) struct Task {
     /// Some rank is in place. It is known if the route is not [`Route::Staged`].
     pub any_in_place: bool,
     pub capacity: Capacity,
+    /// Every rank has at least a [`TEAM`] of threads.
+    pub has_teams: bool,
     /// If the ranks are on several hosts.
     pub topology: Option<Arc<Topology>>,
     /// The blocks may differ in length.
@@ -207,10 +212,15 @@ impl Task {
         self.kind.is_collective() && self.size > 1 && self.can_be_mapped() && knows_counts
     }
 
-    /// The largest payload of a message.
+    /// The largest payload of a message. One that `swaps` must stay in the cache for a lap of the slots.
     #[inline]
-    pub fn slot(&self) -> usize {
-        if self.route == Route::Bulk { self.capacity.bulk() } else { self.capacity.slot }
+    pub fn slot(&self, swaps: bool) -> usize {
+        match self.route {
+            Route::Bulk => self.capacity.bulk(),
+            _ if self.has_teams && TEAM * self.capacity.slot <= Layout::MAX_SLOT => TEAM * self.capacity.slot,
+            _ if swaps && !self.has_teams => (self.capacity.slot / 2).max(Layout::MIN_SLOT),
+            _ => self.capacity.slot,
+        }
     }
 
     /// Whether a send of `bytes` outlasts its lane's slots, and so has to wait for its receiver anyway.

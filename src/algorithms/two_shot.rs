@@ -100,10 +100,11 @@ impl Algorithm for TwoShot {
         let chunks =
             if task.kind == Kind::Reduce { (task.longest / MIN_REDUCE_CHUNK).clamp(1, 8) } else { 1 };
         let piece = task.longest.div_ceil(chunks * owners).next_multiple_of(LINE);
-        let piece = piece.min(task.slot() / owners / LINE * LINE);
+        let swaps = task.kind == Kind::AllReduce;
+        let piece = piece.min(task.slot(swaps) / owners / LINE * LINE);
         let chunks = task.longest.div_ceil(piece * owners);
         let tier = task.capacity.tier(piece * owners);
-        let swap = if task.kind == Kind::AllReduce { Swap::Parts(piece).in_tier(tier) } else { Swap::Never };
+        let swap = if swaps { Swap::Parts(piece).in_tier(tier) } else { Swap::Never };
         Plan { rounds: chunks + 1, piece, tier, lends: task.may_lend, swap, ..Plan::default() }
     }
 

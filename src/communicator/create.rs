@@ -84,6 +84,7 @@ impl Communicator {
             network,
             crowded,
             allowance,
+            has_teams,
             processes,
         } = group;
         let host = Host::new(settings.isa).with_threads(allowance);
@@ -121,6 +122,7 @@ impl Communicator {
             host,
             forced,
             cache_share,
+            has_teams,
             loans,
             devices: Devices::new(Arc::clone(&keeper), settings),
             spins: !spin.is_zero(),

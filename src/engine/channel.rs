@@ -24,7 +24,8 @@ impl Channel {
             (&context.segment, context.router.as_ref().map(|router| router.topology.clone()));
         let capacity =
             if self == Self::Collective { segment.layout().outbox() } else { segment.layout().lane() };
-        Task { rank: context.rank, size: context.size, capacity, topology, ..Task::default() }
+        let has_teams = context.has_teams && self == Self::Collective;
+        Task { rank: context.rank, size: context.size, capacity, has_teams, topology, ..Task::default() }
     }
 
     /// The ring with the messages and the release counter of `rank`. A lane has both ends in one.

@@ -59,6 +59,8 @@ pub(crate) struct Context {
     pub forced: Option<&'static dyn Algorithm>,
     /// An output of this many bytes will not stay in the cache.
     pub cache_share: usize,
+    /// Every rank has several threads.
+    pub has_teams: bool,
     pub loans: Loans,
     pub devices: Devices,
     /// Each rank has a core, and so waits may spin.

@@ -10,7 +10,8 @@ use oxccl_backend::{Result, error};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::Settings;
-use crate::backends::Allowance;
+use crate::algorithms::TEAM;
+use crate::backends::{Allowance, HAS_HELPERS};
 use crate::settings::variable;
 
 const WORDS: usize = CpuSet::MAX_CPU / 64;
@@ -75,6 +76,13 @@ impl Cores {
 struct Share {
     cores: usize,
     quota: usize,
+}
+
+/// Whether a rank is likely to have enough threads for longer pieces to pay. OpenMP may have bound the caller
+/// to one core, and its team to others.
+pub(super) fn has_team(allowance: &Allowance) -> bool {
+    let cores = allowance.cores.max(openmp_threads().unwrap_or(0));
+    HAS_HELPERS && allowance.threads.min(cores) >= TEAM
 }
 
 /// A thread inherits its maker's affinity, which may have shrunk since start-up.

@@ -67,6 +67,8 @@ pub(crate) struct Group {
     /// The ranks that run on this kernel are more than its cores.
     pub crowded: bool,
     pub allowance: Allowance,
+    /// There is one host, and every rank has several threads.
+    pub has_teams: bool,
     /// By rank, if there is one host on which every rank can read every other's memory. Else empty.
     pub processes: Vec<Process>,
 }
@@ -83,8 +85,9 @@ pub(crate) struct Seat {
 struct Verdict {
     outcome: u8,
     reads_peers: u8,
+    has_team: u8,
     kind: u8,
-    message: Text<253>,
+    message: Text<252>,
 }
 
 const JOINED: u8 = 0;
@@ -152,8 +155,12 @@ pub(crate) fn form(
 
         let mut processes: Vec<_> = cards.iter().map(|card| card.process).collect();
         let reads_peers = matches!(outcome, Ok((_, None))) && can_read(&processes, settings);
-        let verdicts =
-            all_gather(exchange, Verdict { reads_peers: reads_peers.into(), ..Verdict::of(&outcome) })?;
+        let has_team = (matches!(outcome, Ok((_, None))) && cores::has_team(&allowance)).into();
+        let verdicts = all_gather(
+            exchange,
+            Verdict { reads_peers: reads_peers.into(), has_team, ..Verdict::of(&outcome) },
+        )?;
+        let has_teams = verdicts.iter().all(|verdict| verdict.has_team != 0);
         processes.retain(|_| verdicts.iter().all(|verdict| verdict.reads_peers != 0));
         if let Some(rank) = verdicts.iter().position(|verdict| verdict.outcome == FAILED) {
             let Verdict { kind, message, .. } = verdicts[rank];
@@ -166,7 +173,17 @@ pub(crate) fn form(
             Ok((seat, network)) if verdicts.iter().all(|verdict| verdict.outcome == JOINED) => {
                 // The ticket's offer ends here, so its secret is worth nothing more.
                 let [.., name]: [u64; 3] = bytemuck::cast(cards[0].ticket);
-                return Ok(Group { name, rank, size, seat, network, crowded, allowance, processes });
+                return Ok(Group {
+                    name,
+                    rank,
+                    size,
+                    seat,
+                    network,
+                    crowded,
+                    allowance,
+                    has_teams,
+                    processes,
+                });
             }
             Err(Setback::CutOff(cause)) => {
                 log!(Level::Info, "rank {rank} will use the network on its own host: {cause}")
@@ -190,7 +207,8 @@ pub(crate) fn form_local(size: usize, settings: &Settings) -> Result<Vec<Group>>
     let name = oxccl_shm::random()?;
     let join = |rank| {
         let seat = take_seat(&keeper, &file, layout, rank)?;
-        Ok(Group { name, rank, size, seat, network: None, crowded, allowance, processes: processes.clone() })
+        let (has_teams, processes) = (cores::has_team(&allowance), processes.clone());
+        Ok(Group { name, rank, size, seat, network: None, crowded, allowance, has_teams, processes })
     };
     (0..size).map(join).collect()
 }
@@ -248,7 +266,7 @@ impl Verdict {
             Err(Setback::Failed(error)) => (FAILED, error),
             Err(Setback::CutOff(error)) => (CUT_OFF, error),
         };
-        Self { outcome, reads_peers: 0, kind: error.kind() as u8, message: Text::new(error.message()) }
+        Self { outcome, kind: error.kind() as u8, message: Text::new(error.message()), ..Self::zeroed() }
     }
 }
 

@@ -25,7 +25,7 @@ fn boundaries(shape: Shape, size: usize) -> Vec<usize> {
         edges.extend(pieces(CHUNK));
     }
     if shape.has_root() {
-        edges.extend([CHUNK / 2, CHUNK]);
+        edges.extend([CHUNK / 4, CHUNK / 2, CHUNK]);
     }
     if matches!(shape, Shape::AllReduce | Shape::Reduce) {
         // Chunks that are cut into a slice for each owner, who may be all but the root.

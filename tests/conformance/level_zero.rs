@@ -13,11 +13,11 @@ use crate::{scenarios, uneven_hosts};
 
 scenarios::for_each_setup! {
     #[ignore = "needs a Level Zero driver"]
-    in_device_memory: Setup::new(in_turn).on_devices(&[2, 3]),
+    in_device_memory: Setup::new(in_turn).only_at(&[2, 3]),
     #[ignore = "needs a Level Zero driver"]
-    in_mixed_memory: Setup::new(mixed).on_devices(&[4]),
+    in_mixed_memory: Setup::new(mixed).only_at(&[4]),
     #[ignore = "needs a Level Zero driver"]
-    on_uneven_hosts: Setup::new(in_turn).on_devices(&[3]).env(uneven_hosts).in_any_order(),
+    on_uneven_hosts: Setup::new(in_turn).only_at(&[3]).env(uneven_hosts).in_any_order(),
 }
 
 fn numbered(number: usize) -> Arc<dyn backend::Device> {

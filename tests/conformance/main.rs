@@ -35,13 +35,14 @@ use setup::{Setup, Variables};
 
 scenarios::for_each_setup! {
     on_host: Setup::new(|_, _| host),
+    with_teams: Setup::new(|_, _| host).only_at(&[2]).env(|_| vec![("OMP_NUM_THREADS", "4".into())]),
     in_windows: Setup::new(|_, _| window),
     in_windows_on_some_ranks: Setup::new(|rank, _| [window, host][rank % 2]),
     with_inputs_in_windows: Setup::new(|_, side| if side == Side::Input { window } else { host }),
     on_a_late_device: Setup::new(|_, _| late),
     on_a_late_device_that_peers_map: Setup::new(|_, _| late_and_mappable),
-    on_one_late_chip: Setup::new(|_, _| late_on_one_chip).on_devices(&[2, 4]),
-    as_threads_on_one_late_chip: Setup::new(|_, _| late_on_one_chip).on_devices(&[3]).as_threads(),
+    on_one_late_chip: Setup::new(|_, _| late_on_one_chip).only_at(&[2, 4]),
+    as_threads_on_one_late_chip: Setup::new(|_, _| late_on_one_chip).only_at(&[3]).as_threads(),
     on_a_late_device_and_the_host: Setup::new(|rank, side| match (rank % 3, side) {
         (0, _) | (2, Side::Output) => late,
         (1, Side::Input) => window,

@@ -11,13 +11,13 @@ use crate::{scenarios, uneven_hosts};
 
 scenarios::for_each_setup! {
     #[ignore = "needs an OpenCL device"]
-    in_device_memory: Setup::new(|_, _| device).on_devices(&[2, 3]),
+    in_device_memory: Setup::new(|_, _| device).only_at(&[2, 3]),
     #[ignore = "needs an OpenCL device"]
-    in_mixed_memory: Setup::new(mixed).on_devices(&[3, 4]),
+    in_mixed_memory: Setup::new(mixed).only_at(&[3, 4]),
     #[ignore = "needs an OpenCL device"]
-    on_uneven_hosts: Setup::new(|_, _| device).on_devices(&[3]).env(uneven_hosts).in_any_order(),
+    on_uneven_hosts: Setup::new(|_, _| device).only_at(&[3]).env(uneven_hosts).in_any_order(),
     #[ignore = "needs an OpenCL device"]
-    with_floats_on_the_host: Setup::new(|_, _| without_floats).on_devices(&[3]),
+    with_floats_on_the_host: Setup::new(|_, _| without_floats).only_at(&[3]),
 }
 
 static DEVICE: LazyLock<Device> = LazyLock::new(|| Device::all().unwrap().remove(0));

@@ -40,8 +40,8 @@ impl Setup {
         }
     }
 
-    /// For a real device, on which every process is slow to start.
-    pub fn on_devices(self, sizes: &'static [usize]) -> Self {
+    /// At fewer sizes, and with one instruction set: as for a device, on which every process is slow to start.
+    pub fn only_at(self, sizes: &'static [usize]) -> Self {
         Self { sizes, folds_on_the_host: false, ..self }
     }
 

@@ -44,6 +44,7 @@ pub struct Case {
     /// What a survey would find, if the call can take it.
     pub route: Route,
     pub slot: usize,
+    pub has_teams: bool,
     /// If the ranks are on several hosts.
     pub topology: Option<Arc<Topology>>,
     pub forced: Option<&'static dyn Algorithm>,
@@ -68,6 +69,7 @@ impl Case {
             lenders: vec![false; size],
             route: Route::Staged,
             slot: Layout::MIN_SLOT,
+            has_teams: false,
             topology: None,
             forced: None,
         }

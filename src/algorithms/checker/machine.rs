@@ -260,7 +260,11 @@ impl<'a> Turn<'a> {
     fn destination(&mut self, place: Place, bytes: usize) -> Verdict<Address> {
         match place {
             Place::Message { rank, message, .. } => {
-                require!(self.script().writer(rank)? == self.actor, ForeignWrite, "a peer's message is written");
+                require!(
+                    self.script().writer(rank)? == self.actor,
+                    ForeignWrite,
+                    "a peer's message is written"
+                );
                 self.etiquette.write(message);
             }
             _ => require!(matches!(place, Place::Output(_)), ForeignWrite, "an input is written"),
@@ -279,7 +283,11 @@ impl<'a> Turn<'a> {
                 require!(offset % part + bytes <= part, OutOfBounds, "{place:?} spans two parts");
             }
             let (owner, offset) = swap.locate(owner, offset, number);
-            Ok((Address { owner, area: Area::payload(tier, number), offset: 0 }, room(capacity, tier), offset))
+            Ok((
+                Address { owner, area: Area::payload(tier, number), offset: 0 },
+                room(capacity, tier),
+                offset,
+            ))
         };
         let (start, room, offset) = match place {
             Place::Input(offset) => in_buffer(self.actor, &script.input, offset),

@@ -59,7 +59,8 @@ fn every_route_on_1_to_5_and_17_ranks() {
             let mut cases = Vec::new();
             for subject in &subjects {
                 for route in [Route::Staged, Route::Bulk, Route::Lent, Route::Mapped, Route::Delegated] {
-                    let subject = Case { route, root: rng.usize(..size), ..subject.clone() };
+                    let subject =
+                        Case { route, root: rng.usize(..size), has_teams: rng.bool(), ..subject.clone() };
                     let counts = [subject.borders(catalogue::LONG), vec![17, 1000, 300_001]].concat();
                     for (count, in_place) in
                         counts.into_iter().flat_map(|count| Ranks::EACH.map(|ranks| (count, ranks)))

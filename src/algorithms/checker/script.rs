@@ -117,6 +117,7 @@ impl Part {
         case.with_call((rank, kind), |call| {
             let may_lend = case.lenders[rank] && call.input.bytes > 0;
             let mut task = Task { rank, size: case.size, capacity, may_lend, ..Task::default() };
+            task.has_teams = case.has_teams && kind.is_collective();
             task.topology = case.topology.clone();
             call.describe(&mut task);
             task.any_in_place = case.placements.contains(&Placement::InPlace);

@@ -6,15 +6,18 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use oxccl_backend::{Fold, Result};
-use oxccl_shm::{Ring, Segment, Stamp, Tier};
+use oxccl_shm::{Ring, Segment, Stamp, Tier, prefetch_for_writing};
 
-use crate::algorithms::{Plan, Swap};
+use crate::algorithms::{LINE, Plan, Swap};
 use crate::call::Call;
 use crate::engine::loans::{AS_LISTED, LISTING, Lent, ON_DEVICE};
 use crate::engine::{Channel, Context, health};
 
 /// A wait that has just begun looks this often, some microseconds in all, before the engine moves on.
 const EAGER_LOOKS: u32 = 64;
+
+/// Beyond this, the processor's own prefetcher has time to start.
+const MAX_PREPARED_BYTES: usize = 16 << 10;
 
 struct Peer {
     ring: Ring<'static>,
@@ -113,6 +116,14 @@ impl Mailboxes {
         let number = self.base + message as u64;
         let (holder, offset) = self.swap.locate(rank, offset, number);
         self.peers[holder & self.index_mask].ring.payload(number, self.tier).wrapping_add(offset)
+    }
+
+    /// Asks for all the lines of a short part of a slot at once. A copy would wait for a few at a time.
+    #[inline(always)]
+    pub fn prepare_to_write(&self, part: *mut u8, bytes: usize) {
+        if self.tier == Tier::Slot && bytes <= MAX_PREPARED_BYTES {
+            (0..bytes).step_by(LINE).for_each(|offset| prefetch_for_writing(part.wrapping_add(offset)));
+        }
     }
 
     #[inline(always)]

@@ -158,7 +158,10 @@ impl Executor {
     fn copy(&mut self, from: &Place, to: &Place, bytes: usize, call: &Call, context: &Context) -> Result<()> {
         let (destination, reuse) = (self.address(to, call), self.reuse_of(to));
         match (*from, *to) {
-            (_, Place::Message { offset, .. }) => self.staged = offset + bytes,
+            (_, Place::Message { offset, .. }) => {
+                self.staged = offset + bytes;
+                self.mailboxes.prepare_to_write(destination, bytes);
+            }
             (Place::Offer { rank, origin, .. }, _) if let Lent::Remote(start) = self.mailboxes.lent(rank) => {
                 // SAFETY: the algorithms keep within the output, and only calls on the host borrow so.
                 return unsafe {

@@ -16,24 +16,24 @@ const SIZES: &[usize] = &[2, 3, 4];
 
 scenarios::for_each_setup! {
     #[ignore = "needs an NVIDIA GPU"]
-    as_processes: Setup::new(|_, _| plain).on_devices(SIZES),
+    as_processes: Setup::new(|_, _| plain).only_at(SIZES),
     #[ignore = "needs an NVIDIA GPU"]
-    as_threads: Setup::new(|_, _| plain).on_devices(SIZES).as_threads(),
+    as_threads: Setup::new(|_, _| plain).only_at(SIZES).as_threads(),
     #[ignore = "needs an NVIDIA GPU"]
-    with_cpu_ranks: Setup::new(|rank, _| [plain, host, host][rank % 3]).on_devices(SIZES),
+    with_cpu_ranks: Setup::new(|rank, _| [plain, host, host][rank % 3]).only_at(SIZES),
     #[ignore = "needs an NVIDIA GPU"]
-    on_one_connection: Setup::new(|_, _| plain).on_devices(SIZES).env(one_connection).with_dependent_streams(),
+    on_one_connection: Setup::new(|_, _| plain).only_at(SIZES).env(one_connection).with_dependent_streams(),
     #[ignore = "needs an NVIDIA GPU"]
-    as_threads_on_one_connection: Setup::new(|_, _| plain).on_devices(&[3]).env(one_connection).as_threads(),
+    as_threads_on_one_connection: Setup::new(|_, _| plain).only_at(&[3]).env(one_connection).as_threads(),
     #[ignore = "needs an NVIDIA GPU"]
-    with_device_synchronise: Setup::new(|_, _| synchronised).on_devices(SIZES).with_dependent_streams(),
+    with_device_synchronise: Setup::new(|_, _| synchronised).only_at(SIZES).with_dependent_streams(),
     #[ignore = "needs an NVIDIA GPU"]
-    in_every_kind_of_memory: Setup::new(mixed).on_devices(&[4]).env(|_| shared("on")),
+    in_every_kind_of_memory: Setup::new(mixed).only_at(&[4]).env(|_| shared("on")),
     #[ignore = "needs an NVIDIA GPU"]
-    on_uneven_hosts: Setup::new(|_, _| plain).on_devices(&[3]).env(|rank| [uneven_hosts(rank), shared("on")].concat()).in_any_order(),
+    on_uneven_hosts: Setup::new(|_, _| plain).only_at(&[3]).env(|rank| [uneven_hosts(rank), shared("on")].concat()).in_any_order(),
     // Each rank then does as it would on a GPU of its own.
     #[ignore = "needs an NVIDIA GPU"]
-    as_if_apart: Setup::new(|_, _| synchronised).on_devices(&[2]).env(|rank| [one_connection(rank), shared("off")].concat()).with_dependent_streams(),
+    as_if_apart: Setup::new(|_, _| synchronised).only_at(&[2]).env(|rank| [one_connection(rank), shared("off")].concat()).with_dependent_streams(),
 }
 
 fn one_connection(_: usize) -> Variables {

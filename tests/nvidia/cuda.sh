@@ -8,7 +8,7 @@
 # takes 60 us at 1 KiB, or has less than 70% of a copy's bandwidth at 1 GiB.
 set -euo pipefail
 
-readonly PARTS=(timing backend nccl package plugin conformance apart)
+readonly PARTS=(timing backend bench nccl package plugin conformance apart)
 readonly SIZES=(1024 $((4 << 20)) $((64 << 20)) $((1 << 30)))
 
 build() {
@@ -19,6 +19,8 @@ build() {
     cargo test --locked --no-run --test cuda --test conformance --message-format json-render-diagnostics |
         sed -nE 's/.*"name":"(cuda|conformance)".*"executable":"([^"]+)".*/\1 \2/p' |
         while read -r name path; do strip -o "$folder/$name" "$path"; done
+    cargo build --locked --bin oxccl
+    strip -o "$folder/oxccl" "${CARGO_TARGET_DIR:-target}/debug/oxccl"
     tests/nvidia/nccl.sh build "$folder/nccl"
     tests/nvidia/plugin.sh build "$folder/plugin"
     tests/nvidia/package.sh "$folder/package"
@@ -28,6 +30,11 @@ build() {
 part_backend() {
     ./cuda --include-ignored --quiet
     ./conformance --ignored --quiet --test-threads 8 cuda::pending
+}
+
+part_bench() {
+    ./oxccl info | grep -i cuda
+    ./oxccl bench all -n 3 --device cuda -s 1K,4M --iters 5 | grep -v '^#'
 }
 
 part_conformance() {

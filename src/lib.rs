@@ -100,6 +100,10 @@ pub mod fuzz {
     pub use crate::startup::fuzz::*;
 }
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/rust-api.md")]
+struct Tour;
+
 /// The version of this crate.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 

@@ -1,7 +1,7 @@
 // Sums a vector over all ranks, with oneCCL's C++ API. The ranks meet through MPI.
 //
 //   mpicxx all_reduce.cpp -I PREFIX/include -L PREFIX/lib -Wl,-rpath,PREFIX/lib -lccl -o all_reduce
-//   mpirun -n 4 ./all_reduce
+//   mpirun -n 2 ./all_reduce
 #include <mpi.h>
 
 #include <iostream>

@@ -36,6 +36,7 @@ readonly SIDE_STAGES=(
     clippy
     mpi_lint
     doc
+    links
     loom
     sanitizer
     fuzz

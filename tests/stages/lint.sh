@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Formatters, linters and the API docs.
+# Formatters, linters and the docs.
 
 stage_fmt() {
     need_component rustfmt fmt
@@ -34,6 +34,13 @@ stage_clippy() {
 
 stage_doc() {
     RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps
+}
+
+stage_links() {
+    local pages
+    mapfile -d '' pages < <(sources -name '*.md')
+    need_system python3 python3
+    python3 tests/links.py "${pages[@]}"
 }
 
 # sources FIND-TEST...: the project's own files that match, each ended by NUL.

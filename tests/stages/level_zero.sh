@@ -2,8 +2,8 @@
 # The Level Zero backend: on Intel's driver with no GPU, on the test driver, and on a real GPU.
 
 # Intel's driver keeps one order for all the queues of an engine, so two streams on it cannot both be held
-# for one call. These scenarios do that.
-readonly ON_SHARED_RINGS=(--skip ranks_as_threads --skip split_communicators)
+# for one call. This scenario does that.
+readonly ON_SHARED_RINGS=(--skip split_communicators)
 
 stage_level_zero() {
     need_package intel-opencl-icd libze-dev bindgen

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::{ptr, slice};
 
-use oxccl_backend::{MemoryKind, Result};
+use oxccl_backend::{MemoryKind, Region, Result};
 
 use crate::call::{lock, number_of};
 use crate::chip::Chip;
@@ -50,10 +50,41 @@ impl Starter {
     }
 }
 
-/// Flags that have been released, oldest first. They serve again once their stream has arrived. If it has
-/// not passed them by then, it passes at any later generation.
+/// The gates of one GPU.
 #[derive(Default)]
-pub struct Gates(Mutex<VecDeque<&'static Flags>>);
+pub struct Gates(Mutex<Books>);
+
+#[derive(Default)]
+struct Books {
+    closed: usize,
+    /// Flags that have been released, oldest first. They serve again once their stream has arrived. If it has
+    /// not passed them by then, it passes at any later generation.
+    spare: VecDeque<&'static Flags>,
+    leftovers: Vec<Region>,
+}
+
+impl Books {
+    /// No gate can close meanwhile, so the GPU's work ends without this thread.
+    fn tidy(&mut self) {
+        if self.closed == 0 {
+            self.leftovers.clear();
+        }
+    }
+}
+
+impl Gates {
+    /// For memory whose release waits for all the work in the primary context. It is released now, or else
+    /// before a later gate closes.
+    pub fn drop_when_all_are_open(&self, region: Region) {
+        let mut books = lock(&self.0);
+        books.leftovers.push(region);
+        books.tidy();
+    }
+
+    pub fn has_leftovers(&self) -> bool {
+        !lock(&self.0).leftovers.is_empty()
+    }
+}
 
 /// It opens when it is dropped.
 pub struct Gate {
@@ -64,12 +95,15 @@ pub struct Gate {
 
 impl Gate {
     pub fn close(chip: &'static Chip) -> Result<Self> {
-        let mut spare = lock(&chip.gates.0);
+        let mut books = lock(&chip.gates.0);
+        books.tidy();
+        let Books { closed, spare, .. } = &mut *books;
         loop {
             let is_free =
                 |flags: &&Flags| has_reached(&flags.arrived, flags.released.load(Ordering::Relaxed));
             if let Some(flags) = spare.iter().position(is_free).and_then(|index| spare.remove(index)) {
                 let generation = flags.released.load(Ordering::Relaxed).wrapping_add(1);
+                *closed += 1;
                 return Ok(Self { flags, generation, chip });
             }
             let batch = allocate_for_good(chip, MemoryKind::Host, FLAGS_A_BATCH * size_of::<Flags>())?;
@@ -92,12 +126,15 @@ impl Gate {
 
     /// Opens a gate at which a stream may or may not arrive, and whose flags so cannot serve again.
     pub fn retire(self) {
-        ManuallyDrop::new(self).open();
+        ManuallyDrop::new(self).open(false);
     }
 
-    fn open(&self) {
+    fn open(&self, serves_again: bool) {
         publish(&self.flags.released, self.generation);
         self.starter().start();
+        let mut books = lock(&self.chip.gates.0);
+        books.closed -= 1;
+        books.spare.extend(serves_again.then_some(self.flags));
     }
 
     /// Has `stream` say when it arrives, and then wait. The GPU needs no kernel for that, and so
@@ -130,7 +167,6 @@ impl Gate {
 
 impl Drop for Gate {
     fn drop(&mut self) {
-        self.open();
-        lock(&self.chip.gates.0).push_back(self.flags);
+        self.open(true);
     }
 }

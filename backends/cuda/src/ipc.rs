@@ -1,10 +1,11 @@
 //! Mapping the memory of other ranks: CUDA's IPC for `cudaMalloc`, and files for virtual memory.
 //!
-//! It is done in the library's own context, since to unmap waits for all the work of a context.
+//! Only one context of a process may open another process's IPC handles, so that is the primary one, in which the
+//! application opens its own. Neither to get a handle nor to open one waits for the context.
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::{mem, process, ptr};
+use std::{process, ptr};
 
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::{Allocation, Error, Export, Region, Result, error};
@@ -35,16 +36,18 @@ pub fn locate(chip: &Chip, address: *const u8, bytes: usize) -> Option<Allocatio
 }
 
 pub fn export(chip: &'static Chip, Allocation { id, start, .. }: Allocation) -> Result<Export> {
-    let (facts, _entered) = (Facts::of(start), chip.sites()?.own.context.enter()?);
+    let (facts, sites) = (Facts::of(start), chip.sites()?);
     let (process, address) = (process::id().into(), number_of(start));
     let (mut handle, mut file) = ([0; 64], None);
     let whole = match (facts.plain(), facts.exportable_mapping()) {
         (Some(whole), _) => {
+            let _entered = sites.primary.context.enter()?;
             // SAFETY: the driver checks the address.
             handle = bytemuck::cast(unsafe { get!(cuIpcGetMemHandle(address)) }?.reserved);
             whole
         }
         (_, Some(whole)) => {
+            let _entered = sites.own.context.enter()?;
             file = Some(export_mapping(start)?);
             whole
         }
@@ -74,12 +77,13 @@ fn export_mapping(start: *mut u8) -> Result<OwnedFd> {
 
 pub fn import(chip: &'static Chip, Export { handle, file, .. }: Export) -> Result<Region> {
     let (ticket, sites): (Ticket, _) = (bytemuck::cast(handle), chip.sites()?);
-    let context = sites.own.context;
-    let _entered = context.enter()?;
     let region = match file {
-        Some(file) => map_file(chip, context, &file, ticket.bytes as usize)?,
+        Some(file) => map_file(chip, sites.own.context, &file, ticket.bytes as usize)?,
         None if is_from_peer(chip, &ticket) => return Ok(Region::new(address_of(ticket.address), || ())),
-        None => open_handle(context, ticket.handle)?,
+        // The driver may refuse new memory while the old at its address is mapped, which will pass.
+        None => open_handle(sites.primary.context, ticket.handle).map_err(|cause| {
+            if chip.gates.has_leftovers() { error!(OutOfMemory, "{cause}") } else { cause }
+        })?,
     };
     let (address, start) = (region.address(), number_of(region.address()));
     lock(&chip.imports).push(start..start + ticket.bytes);
@@ -90,8 +94,7 @@ pub fn import(chip: &'static Chip, Export { handle, file, .. }: Export) -> Resul
             imports.swap_remove(index);
         }
         drop(imports);
-        // In the application's context, to unmap could wait for a call that waits for this thread.
-        if sites.are_apart() { drop(region) } else { mem::forget(region) }
+        chip.gates.drop_when_all_are_open(region);
     }))
 }
 
@@ -103,6 +106,7 @@ fn is_from_peer(chip: &Chip, ticket: &Ticket) -> bool {
 }
 
 fn open_handle(context: Context, handle: [u8; 64]) -> Result<Region> {
+    let _entered = context.enter()?;
     let handle = sys::CUipcMemHandle { reserved: bytemuck::cast(handle) };
     let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
     // SAFETY: the driver checks the handle, and counts how often it is open.
@@ -113,6 +117,7 @@ fn open_handle(context: Context, handle: [u8; 64]) -> Result<Region> {
 }
 
 fn map_file(chip: &Chip, context: Context, file: &OwnedFd, bytes: usize) -> Result<Region> {
+    let _entered = context.enter()?;
     // A `CUmemAccessDesc`, whose fields have other names in other toolkits.
     let access = [
         sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as u32,

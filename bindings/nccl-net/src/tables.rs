@@ -272,8 +272,12 @@ extern "C" fn init_v11(
     logger: Logger,
     _: Unused,
 ) -> Status {
-    *context = Context::unique();
-    init_v9(logger)
+    let status = init_v9(logger);
+    // If this fails, NCCL goes on to its other networks with the same context, and one of them frees it.
+    if let Status::Success = status {
+        *context = Context::unique();
+    }
+    status
 }
 
 /// NCCL also calls it after `init` has failed.

@@ -415,6 +415,7 @@ int main(int count, char **words) {
     if (!strcmp(words[3], "declines")) {
         load(words[1]);
         CHECK(init() != 0 && strstr(last_warning, "NET/oxccl : the plugin cannot be used") && strstr(last_warning, words[4]));
+        CHECK(context == NULL); /* NCCL's InfiniBand code would free it. */
         if (version == 11) OK(V11->finalize(context));
         return 0;
     }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
-use oxccl_backend::{Allocation, Device, Export, Identity, Region, Result};
+use oxccl_backend::{Allocation, Device, ErrorKind, Export, Identity, Region, Result};
 use oxccl_shm::{Keeper, Offer, Segment, Ticket};
 
 use crate::Settings;
@@ -157,7 +157,7 @@ impl Sharing {
     }
 
     /// The buffer of `rank`, which has `seat` in the segment, if `device` can reach it. It fails if the
-    /// descriptor cannot be had within `patience`.
+    /// descriptor cannot be had within `patience`, or for want of memory: both are worth another try.
     pub fn borrow(
         &mut self,
         device: &dyn Device,
@@ -188,6 +188,11 @@ impl Sharing {
                     |cause: &_| log!(Level::Info, "a buffer of rank {rank} will be staged: {cause}");
                 // SAFETY: the peer has listed what a device of the same backend exported.
                 let region = unsafe { device.import(Export::new(listing.handle, file)) };
+                if let Err(passing) = &region
+                    && passing.kind() == ErrorKind::OutOfMemory
+                {
+                    return Err(passing.clone());
+                }
                 let (region, edition) = (region.inspect_err(explain).ok().map(Arc::new), listing.edition);
                 self.imports.push(Imported {
                     device: identity,

@@ -188,6 +188,16 @@ fn freed_memory_whose_address_comes_again_is_mapped_again() {
                 comm.all_reduce(&mut buffer, Op::Sum).unwrap();
                 assert!(buffer.to_vec().unwrap() == vec![2 * round as u32; count]);
             }
+            // In a stream, the old memory is unmapped only after the call that finds it gone.
+            let stream = Stream::new(&gpu()).unwrap();
+            for round in 0..4 {
+                let buffer = DeviceBuffer::from_slice(&device, &vec![round; 1 << 20]).unwrap();
+                for _ in 0..2 {
+                    sum(&comm, &stream, buffer.as_raw().cast(), buffer.len()).unwrap();
+                    comm.flush().unwrap();
+                }
+                assert!(buffer.to_vec().unwrap() == vec![4u32 * round; 1 << 20]);
+            }
         });
     }
 }

@@ -33,8 +33,8 @@ pub fn report(ranks: &[Recording]) -> String {
     }
     starts.retain(|_, starts| starts.len() == ranks.len());
     let Recording { communicator, size, .. } = ranks[0];
-    let mut text =
-        format!("Communicator {communicator:016x}: {size} ranks, {} collectives in common\n", starts.len());
+    let (size, collectives) = (counted(size, "rank"), counted(starts.len(), "collective"));
+    let mut text = format!("Communicator {communicator:016x}: {size}, {collectives} in common\n");
     text += &table(ranks, &tally(ranks.len(), &starts));
     text.extend(remarks(ranks).iter().map(|remark| format!("  {remark}\n")));
     text + "\n"
@@ -61,8 +61,8 @@ fn table(ranks: &[Recording], tallies: &[Tally]) -> String {
     let Some(&(latest, &Tally { times, total, .. })) = rows.first() else {
         return format!("  No rank was more than {} late.\n", pretty(MARGIN));
     };
-    let mut text =
-        format!("  Rank {} was latest: {times} times, by {} in all.\n", latest.rank, pretty(total));
+    let times = counted(times, "time");
+    let mut text = format!("  Rank {} was latest: {times}, by {} in all.\n", latest.rank, pretty(total));
     text += "   rank  times late      total       mean      worst  in collective  host\n";
     for (Recording { rank, host, .. }, &Tally { times, total, worst: (worst, number) }) in
         rows.into_iter().take(MAX_ROWS)
@@ -99,4 +99,8 @@ fn remarks(ranks: &[Recording]) -> Vec<String> {
         });
     }
     remarks
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -139,7 +139,9 @@ fn a_stopped_rank_is_left_out_and_refused_when_it_wakes() {
             job.supervise(body, |job| {
                 (0..5).for_each(|rank| drop(job.wait_for(&format!("joined {rank}"))));
                 for rank in [0, 1] {
+                    // A rank that dies with messages unread still counts towards the quorum.
                     settle();
+                    job.wait_until_idle("oxccl-control");
                     job.kill(rank);
                 }
                 job.signal("two have died");

@@ -149,6 +149,20 @@ impl Running {
         assert!(change.stopped(), "rank {rank} ended before it stopped");
     }
 
+    /// Waits until no rank's thread of this name has work, however busy the machine is.
+    pub fn wait_until_idle(&self, thread: &str) {
+        let is_busy = |rank| {
+            let tasks = fs::read_dir(format!("/proc/{}/task", self.pid(rank).as_raw_nonzero())).unwrap();
+            let mut states = tasks.flat_map(|task| fs::read_to_string(task.ok()?.path().join("stat")).ok());
+            states.any(|state| {
+                state.split_once(&format!("({thread}) ")).is_some_and(|(_, it)| !it.starts_with('S'))
+            })
+        };
+        // Twice, since one may wake another that has been looked at.
+        let is_idle = || !(0..self.size()).chain(0..self.size()).any(is_busy);
+        self.wait_until(&format!("rest in {thread}"), || is_idle().then_some(()));
+    }
+
     pub fn resume(&self, rank: usize) {
         self.send_signal(rank, Signal::CONT);
     }

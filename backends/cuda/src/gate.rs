@@ -64,7 +64,7 @@ struct Books {
 }
 
 impl Books {
-    /// No gate can close meanwhile, so the GPU's work ends without this thread.
+    /// No gate can close meanwhile, so none of the work that this waits for is a call of ours.
     fn tidy(&mut self) {
         if self.closed == 0 {
             self.leftovers.clear();
@@ -81,8 +81,11 @@ impl Gates {
         books.tidy();
     }
 
-    pub fn has_leftovers(&self) -> bool {
-        !lock(&self.0).leftovers.is_empty()
+    /// Releases what it can of that memory, and says whether any is left.
+    pub fn tidy(&self) -> bool {
+        let mut books = lock(&self.0);
+        books.tidy();
+        !books.leftovers.is_empty()
     }
 }
 

@@ -77,13 +77,13 @@ fn export_mapping(start: *mut u8) -> Result<OwnedFd> {
 
 pub fn import(chip: &'static Chip, Export { handle, file, .. }: Export) -> Result<Region> {
     let (ticket, sites): (Ticket, _) = (bytemuck::cast(handle), chip.sites()?);
+    let (has_leftovers, is_in_own_context) = (chip.gates.tidy(), file.is_some() && sites.are_apart());
     let region = match file {
         Some(file) => map_file(chip, sites.own.context, &file, ticket.bytes as usize)?,
         None if is_from_peer(chip, &ticket) => return Ok(Region::new(address_of(ticket.address), || ())),
         // The driver may refuse new memory while the old at its address is mapped, which will pass.
-        None => open_handle(sites.primary.context, ticket.handle).map_err(|cause| {
-            if chip.gates.has_leftovers() { error!(OutOfMemory, "{cause}") } else { cause }
-        })?,
+        None => open_handle(sites.primary.context, ticket.handle)
+            .map_err(|cause| if has_leftovers { error!(OutOfMemory, "{cause}") } else { cause })?,
     };
     let (address, start) = (region.address(), number_of(region.address()));
     lock(&chip.imports).push(start..start + ticket.bytes);
@@ -94,7 +94,7 @@ pub fn import(chip: &'static Chip, Export { handle, file, .. }: Export) -> Resul
             imports.swap_remove(index);
         }
         drop(imports);
-        chip.gates.drop_when_all_are_open(region);
+        if is_in_own_context { drop(region) } else { chip.gates.drop_when_all_are_open(region) }
     }))
 }
 

@@ -81,7 +81,8 @@ struct Share {
 /// Whether a rank is likely to have enough threads for longer pieces to pay. OpenMP may have bound the caller
 /// to one core, and its team to others.
 pub(super) fn has_team(allowance: &Allowance) -> bool {
-    let cores = allowance.cores.max(openmp_threads().unwrap_or(0));
+    let is_bound = variable("OMP_PROC_BIND").is_some_and(|policy| !policy.eq_ignore_ascii_case("false"));
+    let cores = allowance.cores.max(openmp_threads().filter(|_| is_bound).unwrap_or(0));
     HAS_HELPERS && allowance.threads.min(cores) >= TEAM
 }
 

@@ -35,7 +35,7 @@ use setup::{Setup, Variables};
 
 scenarios::for_each_setup! {
     on_host: Setup::new(|_, _| host),
-    with_teams: Setup::new(|_, _| host).only_at(&[2]).env(|_| vec![("OMP_NUM_THREADS", "4".into())]),
+    with_teams: Setup::new(|_, _| host).only_at(&[2]).env(|_| vec![("OMP_NUM_THREADS", "4".into()), ("OMP_PROC_BIND", "close".into())]),
     in_windows: Setup::new(|_, _| window),
     in_windows_on_some_ranks: Setup::new(|rank, _| [window, host][rank % 2]),
     with_inputs_in_windows: Setup::new(|_, side| if side == Side::Input { window } else { host }),

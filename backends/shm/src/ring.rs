@@ -2,7 +2,7 @@
 //!
 //! Message `m` has its header in cell `m % CELLS`. A small payload follows the header; a large one
 //! lies in slot `m % SLOTS`. Cells are many, so that a rank that only sends can run ahead. Slots are
-//! few, so that they stay in the cache. An outbox also has bulk slots, which only calls on devices touch.
+//! few, so that they stay in the cache. An outbox also has bulk slots, for devices and teams of threads.
 
 use std::marker::PhantomData;
 

@@ -72,15 +72,7 @@ impl Job {
         list.push(Operand::new(driver, source, 1, 0));
         let destination = Operand::new(driver, destination, 1, 0);
         let (data_type, fold) = (DataType::U8, Fold::Sum);
-        Self {
-            task: Task::Copy,
-            data_type,
-            fold,
-            sources: list,
-            destination,
-            mirrors: Mirrors::default(),
-            count: bytes,
-        }
+        Self::new(Task::Copy, (data_type, fold), list, destination, bytes)
     }
 
     pub fn reduce(driver: &dyn Driver, reduction: &Reduction<'_>, mut list: Vec<Operand>) -> Self {
@@ -90,15 +82,7 @@ impl Job {
             list.push(Operand::new(driver, source, 1, scale));
         }
         let destination = Operand::new(driver, destination, 1, 0);
-        Self {
-            task: Task::Reduce,
-            data_type,
-            fold,
-            sources: list,
-            destination,
-            mirrors: Mirrors::default(),
-            count,
-        }
+        Self::new(Task::Reduce, (data_type, fold), list, destination, count)
     }
 
     pub fn convert(driver: &dyn Driver, conversion: &Conversion, mut list: Vec<Operand>) -> Self {
@@ -110,15 +94,17 @@ impl Job {
         };
         list.push(Operand::new(driver, source, from, scale));
         let destination = Operand::new(driver, destination, to, 0);
-        Self {
-            task: Task::Convert(direction),
-            data_type,
-            fold,
-            sources: list,
-            destination,
-            mirrors: Mirrors::default(),
-            count,
-        }
+        Self::new(Task::Convert(direction), (data_type, fold), list, destination, count)
+    }
+
+    fn new(
+        task: Task,
+        (data_type, fold): (DataType, Fold),
+        sources: Vec<Operand>,
+        destination: Operand,
+        count: usize,
+    ) -> Self {
+        Self { task, data_type, fold, sources, destination, mirrors: Mirrors::default(), count }
     }
 
     pub fn operands(&self) -> impl Iterator<Item = &Operand> {

@@ -204,13 +204,12 @@ impl Sharing {
                 region
             }
         };
-        Ok(region.map(|region| Borrowed {
-            address: region.address().wrapping_add(listing.offset as usize),
+        Ok(region.map(|region| {
+            let address = region.address().wrapping_add(listing.offset as usize);
             // Within a process, a driver may just hand out the same address.
-            is_unprotected: region.address().wrapping_add(listing.offset as usize).addr() as u64
-                == listing.address
-                && listing.process == self.keeper.name(),
-            _import: Some(region),
+            let is_unprotected =
+                (listing.process, listing.address) == (self.keeper.name(), address.addr() as u64);
+            Borrowed { address, is_unprotected, _import: Some(region) }
         }))
     }
 }

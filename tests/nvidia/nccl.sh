@@ -7,6 +7,9 @@
 # Each job has two ranks on GPU 0, which NVIDIA's library would refuse. The jobs run side by side.
 set -euo pipefail
 
+# shellcheck source=tests/nvidia/ranks.sh
+source "$(dirname "$0")/ranks.sh"
+
 readonly SECONDS_A_JOB=50
 
 build() {
@@ -18,7 +21,7 @@ build() {
     for name in libccl libnccl; do
         strip -o "$folder/$name.so.2" "${CARGO_TARGET_DIR:-target}/release/$name.so"
     done
-    cp tests/nvidia/{nccl.sh,nccl_*.py} "$folder"
+    cp tests/nvidia/{nccl.sh,ranks.sh,nccl_*.py} "$folder"
 }
 
 # has_symbols_for PACKAGE FILES: under LD_PRELOAD, one that we lack would be NVIDIA's or nobody's.
@@ -32,21 +35,15 @@ has_symbols_for() {
     [[ -n $wanted && -z $lacking ]]
 }
 
+# one_rank RANK FOLDER SCRIPT [ARGUMENT...]
+one_rank() {
+    timeout -k 2 "$SECONDS_A_JOB" env "LD_PRELOAD=$PWD/libnccl.so.2" python3 -uB "$3" "$1" "$2" "${@:4}"
+}
+
 # job NAME SCRIPT [ARGUMENT...]
 job() {
-    local name=$1 ranks=() meeting rank failed=0
-    meeting=$(mktemp -d)
-    for rank in 0 1; do
-        timeout -k 2 "$SECONDS_A_JOB" env "LD_PRELOAD=$PWD/libnccl.so.2" \
-            python3 -uB "$2" "$rank" "$meeting" "${@:3}" &>"$logs/nccl-$name-$rank.log" &
-        ranks+=($!)
-    done
-    for rank in 0 1; do
-        wait "${ranks[rank]}" || { echo "$name: rank $rank ended with status $?" && failed=1; }
-        grep -q 'NCCL version .* on oxccl' "$logs/nccl-$name-$rank.log" ||
-            { echo "$name: rank $rank has not called our library" && failed=1; }
-    done
-    rm -r "$meeting"
+    local name=$1 rank failed=0
+    run_ranks "$logs/nccl-$name" 'NCCL version .* on oxccl' -- one_rank "${@:2}" || failed=1
     echo "$name: $(grep -oE '^(ok|FAILED) .*' "$logs/nccl-$name-0.log" | paste -sd ,)"
     ((failed == 0)) || for rank in 0 1; do
         echo "The start of what went wrong on rank $rank:"

@@ -7,6 +7,9 @@
 # Two ranks share GPU 0. Each claims a host of its own, so NCCL sends over loopback.
 set -euo pipefail
 
+# shellcheck source=tests/nvidia/ranks.sh
+source "$(dirname "$0")/ranks.sh"
+
 readonly SIZES=(1024 $((4 << 20)) $((64 << 20)))
 
 build() {
@@ -22,28 +25,18 @@ build() {
     for library in "$libfabric/libfabric.so.1" $(ldd "$libfabric/libfabric.so.1" | awk '/\.tools\// && !/libgcc/ { print $3 }'); do
         cp --dereference "$library" "$folder/libfabric/"
     done
-    cp tests/nvidia/plugin.{sh,py} "$folder"
+    cp tests/nvidia/{plugin.sh,ranks.sh,plugin.py} "$folder"
 }
 
-# job NAME PATTERN-OF-THE-LOG... -- BYTES...: runs both ranks, and looks for each pattern in their logs.
+# one_rank RANK FOLDER
+one_rank() {
+    NCCL_HOSTID=host$1 timeout -k 2 25 python3 plugin.py "$1" "$2/store" "${SIZES[@]}"
+}
+
+# job NAME PATTERN-OF-THE-LOG...
 job() {
-    local name=$1 patterns=() ranks=() meeting rank pattern failed=0
-    while shift && [[ $1 != -- ]]; do patterns+=("$1"); done
-    shift
-    meeting=$(mktemp -d)
-    for rank in 0 1; do
-        NCCL_HOSTID=host$rank timeout -k 2 25 python3 plugin.py "$rank" "$meeting/store" "$@" \
-            &>"$logs/plugin-$name-$rank.log" &
-        ranks+=($!)
-    done
-    for rank in 0 1; do
-        wait "${ranks[rank]}" || { echo "$name: rank $rank ended with status $?" && failed=1; }
-        for pattern in "${patterns[@]}" "right results"; do
-            grep -qE "$pattern" "$logs/plugin-$name-$rank.log" ||
-                { echo "$name: the log of rank $rank lacks '$pattern'" && failed=1; }
-        done
-    done
-    rm -r "$meeting"
+    local name=$1 failed=0
+    run_ranks "$logs/plugin-$name" "${@:2}" "right results" -- one_rank || failed=1
     grep -hE -m 4 'NET/oxccl :|Using network|right results' "$logs/plugin-$name-0.log" || true
     ((failed == 0)) || tail -n 15 "$logs/plugin-$name"-[01].log
     return "$failed"
@@ -62,15 +55,13 @@ run() {
     unset NCCL_NET NCCL_DEBUG_FILE NCCL_DEBUG_SUBSYS
 
     LD_LIBRARY_PATH=$PWD/libfabric${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} job oxccl \
-        'NET/oxccl : Using \[0\] libfabric .*provider tcp' 'Using network oxccl' 'via NET/oxccl/0' \
-        -- "${SIZES[@]}" || failed=1
+        'NET/oxccl : Using \[0\] libfabric .*provider tcp' 'Using network oxccl' 'via NET/oxccl/0' || failed=1
 
     # With no libfabric that loads, the plugin must leave the job to NCCL's own sockets.
     broken=$(mktemp -d)
     : >"$broken/libfabric.so.1"
     LD_LIBRARY_PATH=$broken${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} job sockets \
-        'plugin cannot be used: cannot load libfabric' 'Using network Socket' 'via NET/Socket/0' \
-        -- "${SIZES[@]}" || failed=1
+        'plugin cannot be used: cannot load libfabric' 'Using network Socket' 'via NET/Socket/0' || failed=1
     rm -r "$broken"
 
     printf '%10s %12s %12s\n' bytes "plugin, us" "sockets, us"

@@ -1,5 +1,6 @@
 //! What is compiled in: the backends, and tracing.
 
+pub(crate) mod inventory;
 #[cfg_attr(feature = "mpi", path = "backends/with_mpi.rs")]
 #[cfg_attr(not(feature = "mpi"), path = "backends/without_mpi.rs")]
 mod mpi;
@@ -20,7 +21,8 @@ pub use oxccl_level_zero as level_zero;
 pub use oxccl_opencl as opencl;
 
 use crate::Settings;
-use crate::settings::{Setting, quoted, switch};
+use crate::settings::{Setting, switch};
+use crate::words::quoted;
 
 /// The transports between hosts. Unless one is named, those that are `automatic` are tried in order.
 pub(crate) static NETWORKS: &[Network] = &[
@@ -71,9 +73,6 @@ type ListDevices = fn() -> Result<Vec<Arc<dyn Device>>>;
 
 pub(crate) const HAS_HELPERS: bool = cfg!(feature = "rayon");
 pub(crate) const CAN_TRACE: bool = cfg!(feature = "trace");
-
-const ABOUT_THREADS: &str =
-    if cfg!(feature = "rayon") { "threads for long calls" } else { "one thread a rank" };
 
 /// The most networks that are ever tried: those that are `automatic`.
 pub(crate) const MAX_CANDIDATES: usize = {
@@ -178,45 +177,9 @@ pub(crate) fn require_survival(settings: &Settings) -> Result<()> {
     }
 }
 
-/// This host's network interfaces, each with an address.
-pub fn interfaces() -> Result<Vec<String>> {
-    Ok(oxccl_tcp::net::interfaces()?.iter().map(ToString::to_string).collect())
-}
-
-/// The providers of libfabric that could serve on this host. It loads that library.
-pub fn fabric_providers() -> Result<Vec<String>> {
+fn ofi_providers() -> Result<Vec<String>> {
     #[cfg(feature = "ofi")]
     return oxccl_ofi::providers();
     #[cfg(not(feature = "ofi"))]
     Err(error!(System, "{ABOUT_OFI}"))
-}
-
-/// One line of what [`backends`] reports.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct BackendInfo {
-    /// Such as `cpu`.
-    pub name: &'static str,
-    /// `compute` or `transport`.
-    pub role: &'static str,
-    /// What it would use on this machine.
-    pub detail: String,
-}
-
-/// The backends in this build, and what each would use under `settings`, but for the
-/// [`device_backends`].
-pub fn backends(settings: &Settings) -> Vec<BackendInfo> {
-    let (used, best) = (Host::new(settings.isa).isa().name(), Isa::detect().name());
-    let limited = if used == best { String::new() } else { format!(" (this processor has {best})") };
-    let transport = |name, detail| BackendInfo { name, role: "transport", detail };
-    let mut all = vec![
-        BackendInfo {
-            name: "cpu",
-            role: "compute",
-            detail: format!("instruction set {used}{limited}, {ABOUT_THREADS}"),
-        },
-        transport("shm", format!("up to {} ranks a host", crate::MAX_RANKS_PER_HOST)),
-    ];
-    all.extend(NETWORKS.iter().map(|network| transport(network.name, network.about.into())));
-    all
 }

@@ -57,12 +57,16 @@ mod driver;
 mod election;
 mod element;
 mod engine;
+mod environment;
 mod flight;
 mod id;
+#[doc(hidden)]
+pub mod internal;
 mod launch;
-pub mod log;
+mod log;
 mod memory;
 mod operation;
+mod quantity;
 mod request;
 pub mod settings;
 mod startup;
@@ -85,9 +89,6 @@ pub use launch::Launcher;
 pub use memory::SharedBuffer;
 pub use operation::Operation;
 pub use oxccl_backend::{self as backend, DataType, Error, ErrorKind, Result};
-// For the bindings, whose threads must take no signals either.
-#[doc(hidden)]
-pub use oxccl_shm::process::spawn;
 pub use request::{Failed, Request};
 pub use settings::Settings;
 pub use turn::Turn;

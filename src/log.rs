@@ -6,7 +6,12 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use tracing::subscriber::NoSubscriber;
 
-use crate::settings;
+use crate::environment::{is_off, tidy, variable};
+
+pub(crate) const VARIABLE: &str = "OXCCL_LOG";
+/// Read in the absence of ours.
+pub(crate) const ONECCL_VARIABLE: &str = "CCL_LOG_LEVEL";
+pub(crate) const DEFAULT: Option<Level> = Some(Level::Warn);
 
 /// How much a message matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,24 +32,34 @@ impl Level {
     }
 }
 
+/// Takes tidy text, in lower case. `Some(None)` for no log.
+pub(crate) fn parse_level(text: &str) -> Option<Option<Level>> {
+    let text = if text == "warning" { "warn" } else { text };
+    if is_off(text) {
+        Some(None)
+    } else {
+        Level::ALL.into_iter().find(|level| level.name() == text).map(Some)
+    }
+}
+
 const UNREAD: u8 = u8::MAX;
 
 /// The last level that goes to standard error, or 0 for none.
 static THRESHOLD: AtomicU8 = AtomicU8::new(UNREAD);
 
-/// Reads `OXCCL_LOG` again. It is otherwise read once, for the first message.
+/// Reads `OXCCL_LOG` again. It is otherwise read once, for the first message. A bad value is reported
+/// when a communicator is made, not here.
 pub fn reload() {
-    set_level(settings::log_level());
+    let value = variable(VARIABLE).or_else(|| variable(ONECCL_VARIABLE));
+    set_level(value.and_then(|value| parse_level(&tidy(&value).to_ascii_lowercase())).unwrap_or(DEFAULT));
 }
 
-/// Sets the last level that goes to standard error, in place of `OXCCL_LOG`. This is for bindings.
-#[doc(hidden)]
+/// Sets the last level that goes to standard error, in place of `OXCCL_LOG`.
 pub fn set_level(level: Option<Level>) {
     THRESHOLD.store(level.map_or(0, |level| level as u8), Ordering::Relaxed);
 }
 
-/// Logs as the library does. This is for bindings.
-#[doc(hidden)]
+/// Logs as the library does.
 pub fn emit(level: Level, message: fmt::Arguments<'_>) {
     if !tracing::dispatcher::get_default(|current| current.is::<NoSubscriber>()) {
         return match level {

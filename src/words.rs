@@ -29,6 +29,12 @@ fn in_largest_unit(value: u64, units: &[(&str, u64)], smallest: &str) -> String 
     format!("{} {unit}", value / scale)
 }
 
+/// A user's text, short and on one line.
+pub(crate) fn quoted(text: &str) -> String {
+    let end = text.floor_char_boundary(64);
+    format!("{:?}{}", &text[..end], if end < text.len() { "..." } else { "" })
+}
+
 /// Text from another host, on one line.
 pub(crate) fn printable(text: &[u8]) -> String {
     String::from_utf8_lossy(text).chars().map(|c| if c.is_control() { ' ' } else { c }).collect()

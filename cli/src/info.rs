@@ -5,7 +5,7 @@ use std::io;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use oxccl::{Launcher, Settings};
+use oxccl::{Launcher, Settings, internal};
 
 /// Empty if the source came with no record of it.
 const COMMIT: &str = env!("BUILD_COMMIT");
@@ -20,7 +20,7 @@ pub fn main() -> Result<ExitCode> {
     let launcher = Launcher::detect()?.map_or("none".into(), |launcher| launcher.to_string());
     let mut text = version();
     write!(text, "\n\nLauncher\n  {launcher}\n\nBackends\n")?;
-    for backend in oxccl::backends(&settings) {
+    for backend in internal::backends(&settings) {
         writeln!(text, "  {:<6} {:<10} {}", backend.name, backend.role, backend.detail)?;
     }
     for backend in oxccl::device_backends() {

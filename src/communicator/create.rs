@@ -129,7 +129,10 @@ impl Communicator {
             drowsy: false,
             waiting_callers: Arc::default(),
             warn_after: settings.warn_after,
-            recorder: Recorder::open(settings, name, rank, size),
+            recorder: settings
+                .trace
+                .as_deref()
+                .and_then(|folder| Recorder::open(folder, settings.trace_size, name, rank, size)),
         };
         let engine = Engine::new(context, settings.timeout);
         let driver = Arc::new(Driver::new(engine, spin));

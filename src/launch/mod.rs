@@ -14,8 +14,9 @@ use std::str::FromStr;
 
 use oxccl_backend::{Error, Result, error};
 
+use crate::environment::{refuse, tidy, variable};
 use crate::log::{Level, log};
-use crate::settings::{ADDR, ID, RANK, SIZE, refuse, tidy, variable};
+use crate::settings::{ADDR, ID, RANK, SIZE};
 use crate::{Settings, UniqueId};
 
 /// What has started this process as a rank of a job.

@@ -17,7 +17,7 @@ use oxccl_shm::process::{PerProcess, lock};
 use super::exchange::{self, Store};
 use super::mpi::{self, State};
 use super::{Launch, is_set, number, slurm, text};
-use crate::settings::quoted;
+use crate::words::quoted;
 
 pub(super) const FD: &str = "PMI_FD";
 pub(super) const PORT: &str = "PMI_PORT";

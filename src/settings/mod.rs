@@ -1,7 +1,6 @@
 //! The settings: their defaults, and how they are read from the environment.
 
 mod oneccl;
-mod quantity;
 mod table;
 
 use std::env;
@@ -10,16 +9,15 @@ use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use oxccl_backend::{Error, Result, error};
+use oxccl_backend::{Result, error};
 use oxccl_tcp::net::InterfaceFilter;
 
 use crate::algorithms::Algorithm;
 use crate::backends::{self, Isa};
-use crate::log::{Level, log};
+use crate::environment::{CHECKED, refuse, tidy, variable};
+use crate::log::{self, Level, log};
+use crate::words::quoted;
 
-// For the command and the bindings.
-#[doc(hidden)]
-pub use quantity::{parse_duration, parse_size};
 pub(crate) use table::{Setting, parse_switch, show_switch, switch};
 
 /// The variable in which a launcher gives each rank the job's [`UniqueId`](crate::UniqueId).
@@ -32,12 +30,8 @@ pub const SIZE: &str = "OXCCL_SIZE";
 pub const ADDR: &str = "OXCCL_ADDR";
 /// The variable that holds the job's secret, when there is no id.
 pub const SECRET: &str = "OXCCL_SECRET";
-/// The variable in which a launcher lists, with commas, the names that it has checked, so that its ranks
-/// do not each warn of an unknown one again.
-#[doc(hidden)]
-pub const CHECKED: &str = "OXCCL_CHECKED";
 
-const LOG: &str = "OXCCL_LOG";
+const LOG: &str = log::VARIABLE;
 const IFACE: &str = "OXCCL_IFACE";
 const PORTS: &str = "OXCCL_PORTS";
 const ALGO: &str = "OXCCL_ALGO";
@@ -88,7 +82,7 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            log: Some(Level::Warn),
+            log: log::DEFAULT,
             timeout: Duration::from_secs(30 * 60),
             spin: Duration::from_millis(1),
             isa: None,
@@ -208,37 +202,6 @@ impl Setting {
         let text = if keeps_case { tidy(value).into() } else { tidy(value).to_ascii_lowercase() };
         (self.parse)(settings, &text).ok_or_else(|| refuse(name, value, &(self.accepts)()))
     }
-}
-
-/// The level for standard error. A bad value is reported when a communicator is made, not here.
-pub(crate) fn log_level() -> Option<Level> {
-    let mut settings = Settings::default();
-    let _ = table::SETTINGS[0].read(&mut settings);
-    settings.log
-}
-
-/// A variable of the environment, unless it is empty. This is for bindings that have some of their own.
-#[doc(hidden)]
-pub fn variable(name: &str) -> Option<String> {
-    env::var_os(name)
-        .map(|value| value.to_string_lossy().into_owned())
-        .filter(|value| !tidy(value).is_empty())
-}
-
-/// Files of variables often leave their quotes in the value. This too is for bindings.
-#[doc(hidden)]
-pub fn tidy(value: &str) -> &str {
-    value.trim_matches(|c: char| c.is_whitespace() || matches!(c, '"' | '\''))
-}
-
-pub(crate) fn refuse(name: &str, value: &str, accepts: &str) -> Error {
-    error!(InvalidArgument, "{name} is {}, but must be {accepts}", quoted(value))
-}
-
-/// A user's text, short and on one line.
-pub(crate) fn quoted(text: &str) -> String {
-    let end = text.floor_char_boundary(64);
-    format!("{:?}{}", &text[..end], if end < text.len() { "..." } else { "" })
 }
 
 fn warn_of_unknown_names() {

@@ -2,15 +2,17 @@
 
 use oxccl_backend::Result;
 
-use super::table::is_off;
-use super::{IFACE, LOG, refuse, tidy, variable};
+use super::{IFACE, LOG};
 use crate::backends::NICS;
+use crate::environment::{is_off, refuse, tidy, variable};
+use crate::log;
 
 const NIC_PREFIXES: &str = "CCL_MNIC_NAME";
 const UNORDERED: &str = "CCL_UNORDERED_COLL";
 
 /// Settings, and the variables that are read in their absence.
-const FALLBACKS: [(&str, &str); 3] = [(LOG, "CCL_LOG_LEVEL"), (IFACE, "CCL_KVS_IFACE"), (NICS, NIC_PREFIXES)];
+const FALLBACKS: [(&str, &str); 3] =
+    [(LOG, log::ONECCL_VARIABLE), (IFACE, "CCL_KVS_IFACE"), (NICS, NIC_PREFIXES)];
 
 /// The C++ headers read the first, and builds the second.
 const READ_ELSEWHERE: [&str; 2] = ["CCL_OP_SYNC", "CCL_ROOT"];

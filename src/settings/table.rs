@@ -6,15 +6,14 @@ use std::time::Duration;
 use oxccl_shm::Layout;
 use oxccl_tcp::net::InterfaceFilter;
 
-use super::{
-    ALGO, CHUNK, HOST_ID, IFACE, LOG, PORTS, REPRODUCIBLE, Settings, TRACE, TRANSPORT, parse_duration,
-    parse_size, quoted,
-};
+use super::{ALGO, CHUNK, HOST_ID, IFACE, LOG, PORTS, REPRODUCIBLE, Settings, TRACE, TRANSPORT};
 use crate::algorithms::{self, Algorithm};
 use crate::backends::{self, Isa, NETWORKS};
-use crate::log::Level;
+use crate::environment::is_off;
+use crate::log::{self, Level};
+use crate::quantity::{parse_duration, parse_size};
 use crate::trace;
-use crate::words::{pretty_duration, pretty_size};
+use crate::words::{pretty_duration, pretty_size, quoted};
 
 pub(crate) struct Setting {
     pub name: &'static str,
@@ -47,17 +46,12 @@ pub(super) fn all() -> impl Iterator<Item = &'static Setting> {
     SETTINGS.iter().chain(backends::SETTINGS)
 }
 
-pub(super) static SETTINGS: &[Setting] = &[
+static SETTINGS: &[Setting] = &[
     Setting {
         name: LOG,
         meaning: "what is logged to standard error",
         accepts: || choices("off", Level::ALL.map(Level::name)),
-        parse: |settings, text| {
-            let text = if text == "warning" { "warn" } else { text };
-            settings.log =
-                if is_off(text) { None } else { Some(*Level::ALL.iter().find(|l| l.name() == text)?) };
-            Some(())
-        },
+        parse: |settings, text| log::parse_level(text).map(|level| settings.log = level),
         show: |settings| settings.log.map_or("off", Level::name).into(),
     },
     Setting {
@@ -275,10 +269,6 @@ pub(crate) fn parse_switch(text: &str) -> Option<bool> {
 
 pub(crate) fn show_switch(is_on: bool) -> String {
     if is_on { "on" } else { "off" }.into()
-}
-
-pub(super) fn is_off(text: &str) -> bool {
-    matches!(text, "off" | "none" | "never" | "no" | "false" | "inf" | "infinite" | "0")
 }
 
 fn choices(first: &'static str, rest: impl IntoIterator<Item = &'static str>) -> String {

@@ -12,7 +12,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 use crate::Settings;
 use crate::algorithms::TEAM;
 use crate::backends::{Allowance, HAS_HELPERS};
-use crate::settings::variable;
+use crate::environment::variable;
 
 const WORDS: usize = CpuSet::MAX_CPU / 64;
 

@@ -11,10 +11,9 @@ use oxccl_backend::{Error, Result, error};
 use oxccl_shm::Mapping;
 
 use super::format::{EXTENSION, Event, Header, MAGIC, NUMBER_BITS, Record, VERSION};
-use crate::Settings;
 use crate::backends::CAN_TRACE;
 use crate::log::{Level, log};
-use crate::settings::quoted;
+use crate::words::quoted;
 
 /// In records: more than a short call writes.
 const LOOKAHEAD: usize = 16;
@@ -27,15 +26,14 @@ pub(crate) struct Recorder {
 }
 
 impl Recorder {
-    /// `None` if tracing is off. A job is not failed for want of its trace: that is only logged.
+    /// A file of `bytes` in `folder`. A job is not failed for want of its trace: that is only logged.
     #[cold]
-    pub fn open(settings: &Settings, communicator: u64, rank: usize, size: usize) -> Option<Self> {
-        let folder = settings.trace.as_deref()?;
+    pub fn open(folder: &str, bytes: usize, communicator: u64, rank: usize, size: usize) -> Option<Self> {
         let mut header = Header { magic: MAGIC, version: VERSION, communicator, ..Header::zeroed() };
         (header.process, header.rank, header.size) = (process::id(), rank as u32, size as u32);
         let complain =
             |error: &_| log!(Level::Error, "rank {rank} writes no trace to {}: {error}", quoted(folder));
-        Self::create(Path::new(folder), settings.trace_size, header).inspect_err(complain).ok()
+        Self::create(Path::new(folder), bytes, header).inspect_err(complain).ok()
     }
 
     fn create(folder: &Path, bytes: usize, mut header: Header) -> Result<Self> {

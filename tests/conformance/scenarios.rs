@@ -225,7 +225,7 @@ pub fn large_buffers_with_default_settings(setup: &Setup) {
             let (comm, mut rng) = (rank.join(), seeded(("large", size)));
             let settings = comm.settings().describe();
             let chunk = &settings.iter().find(|setting| setting.name == "OXCCL_CHUNK").unwrap().value;
-            let chunk = oxccl::settings::parse_size(&chunk.to_lowercase()).unwrap();
+            let chunk = oxccl::internal::parse_size(&chunk.to_lowercase()).unwrap();
             let mut cases = every_shape(size, &[chunk, chunk + 8, 4 * chunk + chunk / 3], &mut rng);
             // An output that is written past the cache.
             let bytes = oxccl_cpu::last_level_cache_bytes().unwrap_or(32 << 20) / size;

@@ -3,8 +3,8 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use oxccl::log::{self, Level};
-use oxccl::{Error, Result, Settings, settings};
+use oxccl::internal::log::{self, Level};
+use oxccl::{Error, Result, Settings, internal};
 
 use crate::status::NCCL_VERSION;
 
@@ -56,7 +56,7 @@ fn introduce() {
 }
 
 pub fn variable(name: &str) -> Option<String> {
-    settings::variable(name).map(|value| settings::tidy(&value).into())
+    internal::variable(name).map(|value| internal::tidy(&value).into())
 }
 
 /// The interface filter reads NCCL's syntax as it is.

@@ -19,7 +19,8 @@ pub fn interruptibly<T: Send + 'static>(
     abort: impl Fn(),
 ) -> PyResult<T> {
     let (finishing, mut finished) = mpsc::channel();
-    let worker = oxccl::spawn("oxccl-wait", Box::new(move || _ = finishing.send(work()))).map_err(raise)?;
+    let worker =
+        oxccl::internal::spawn("oxccl-wait", Box::new(move || _ = finishing.send(work()))).map_err(raise)?;
     loop {
         let finished = &mut finished;
         match py.detach(move || finished.recv_timeout(INTERVAL)) {

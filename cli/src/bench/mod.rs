@@ -23,7 +23,7 @@ use std::{env, fs, io, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use oxccl::backend::MemoryKind;
-use oxccl::{Communicator, DeviceBuffer, Launcher, Op};
+use oxccl::{Communicator, DeviceBuffer, Launcher, Op, internal};
 
 use crate::launch::{AS_RANK, Job};
 use crate::{cores, say};
@@ -194,7 +194,10 @@ fn survey(comm: &Communicator, options: &Options) -> Result<(Setup, bool)> {
         method: if options.per_call() { "per-call" } else { "back-to-back" },
         late_us: options.late.map(|late| late.as_nanos() as f64 / 1e3),
         round_trip_us: None,
-        backends: oxccl::backends(comm.settings()).into_iter().map(|each| (each.name, each.detail)).collect(),
+        backends: internal::backends(comm.settings())
+            .into_iter()
+            .map(|each| (each.name, each.detail))
+            .collect(),
         settings: comm.settings().describe().into_iter().map(|each| (each.name, each.value)).collect(),
     };
     Ok((setup, pinned && BTreeSet::from_iter(cpus).len() == comm.size()))

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::Args;
 use oxccl::backend::Fold;
-use oxccl::{DataType, settings};
+use oxccl::{DataType, internal};
 
 use super::collective::Collective;
 use crate::launch::parse_ranks;
@@ -135,7 +135,7 @@ fn device(text: &str) -> Result<DeviceChoice, String> {
 }
 
 fn size(text: &str) -> Result<usize, &'static str> {
-    settings::parse_size(text).ok_or("it must be a size such as 8, 4K, 64M or 1.5 GiB")
+    internal::parse_size(text).ok_or("it must be a size such as 8, 4K, 64M or 1.5 GiB")
 }
 
 fn sizes(text: &str) -> Result<Vec<usize>, &'static str> {
@@ -151,7 +151,7 @@ fn factor(text: &str) -> Result<usize, &'static str> {
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
-    settings::parse_duration(text).ok_or("it must be a duration such as 200ms or 2s")
+    internal::parse_duration(text).ok_or("it must be a duration such as 200ms or 2s")
 }
 
 fn roots(text: &str) -> Result<Roots, &'static str> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::thread;
 
 use anyhow::Result;
-use oxccl::Communicator;
+use oxccl::{Communicator, internal};
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
@@ -33,7 +33,7 @@ impl Facts {
         let mut facts = Self { name, ranks, topics: Vec::new(), shortfalls: Vec::new() };
         facts.add_common("version", crate::info::version());
         facts.add_common("kernel", system.release().to_string_lossy().into_owned());
-        let backends = oxccl::backends(comm.settings());
+        let backends = internal::backends(comm.settings());
         facts.add_common(
             "processor",
             backends.into_iter().find(|each| each.name == "cpu").map(|cpu| cpu.detail).unwrap_or_default(),
@@ -41,8 +41,8 @@ impl Facts {
         let cpus = thread::available_parallelism().map_or(1, usize::from);
         facts.add("CPUs", format!("{cpus} for rank {}", comm.rank()), None);
         facts.add("transport", comm.transport().unwrap_or("shared memory").into(), None);
-        facts.add("interfaces", list(oxccl::interfaces()), None);
-        facts.add_common("libfabric", list(oxccl::fabric_providers()));
+        facts.add("interfaces", list(internal::interfaces()), None);
+        facts.add_common("libfabric", list(internal::fabric_providers()));
         for backend in oxccl::device_backends() {
             let names = |devices: Vec<_>| {
                 devices

@@ -16,7 +16,7 @@ use std::process::{Command, ExitCode, Stdio};
 use std::{env, io};
 
 use anyhow::{Context, Result};
-use oxccl::{MAX_RANKS_PER_HOST, Settings, UniqueId, settings};
+use oxccl::{MAX_RANKS_PER_HOST, Settings, UniqueId, internal, settings};
 use rustix::process::{self, Pid, Signal};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
@@ -61,7 +61,7 @@ impl Job<'_> {
                 .env(settings::ID, &id)
                 .env(settings::RANK, rank.to_string())
                 .env(settings::SIZE, self.ranks.to_string())
-                .env(settings::CHECKED, &checked)
+                .env(internal::CHECKED, &checked)
                 .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() })
                 .process_group(0);
             // SAFETY: `apply` only makes system calls.
@@ -121,7 +121,7 @@ impl Setup {
     }
 }
 
-/// The value of [`settings::CHECKED`] for a process that inherits this one's variables.
+/// The value of [`internal::CHECKED`] for a process that inherits this one's variables.
 fn setting_names() -> OsString {
     let is_ours = |name: &OsString| name.as_encoded_bytes().to_ascii_uppercase().starts_with(b"OXCCL_");
     env::vars_os().map(|(name, _)| name).filter(is_ours).collect::<Vec<_>>().join(OsStr::new(","))

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 
-use oxccl::log::{self, Level};
+use oxccl::internal::log::{self, Level};
 use oxccl_c_shared::boundary::{boundary, remember};
 
 #[unsafe(no_mangle)]

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::ffi::c_char;
 use std::panic::{self, AssertUnwindSafe};
 
-use oxccl::log::{self, Level};
+use oxccl::internal::log::{self, Level};
 use oxccl::{Error, ErrorKind, Result};
 
 use crate::comm::COMMS;

@@ -20,7 +20,7 @@ impl Helper {
         let started = Arc::<Mutex<Started>>::default();
         let theirs = Arc::clone(&started);
         let body = move || *theirs.lock().expect("it is locked here first") = work();
-        Ok(Self { thread: Some(oxccl::spawn("oxccl-group", Box::new(body))?), started })
+        Ok(Self { thread: Some(oxccl::internal::spawn("oxccl-group", Box::new(body))?), started })
     }
 
     pub fn join(mut self) -> Started {

@@ -5,7 +5,7 @@ use std::time::Duration;
 /// Reads a number of bytes, such as `4096`, `4M`, `4 MiB` or `1.5 gb`. All units are powers of 1024.
 ///
 /// ```
-/// assert_eq!(oxccl::settings::parse_size(" 4 MiB"), Some(4 << 20));
+/// assert_eq!(oxccl::internal::parse_size(" 4 MiB"), Some(4 << 20));
 /// ```
 pub fn parse_size(text: &str) -> Option<usize> {
     let scale = |unit: &str| {
@@ -26,7 +26,7 @@ pub fn parse_size(text: &str) -> Option<usize> {
 /// Reads a duration, such as `30` (seconds), `30s`, `500 ms`, `1.5h` or `1m30s`.
 ///
 /// ```
-/// assert_eq!(oxccl::settings::parse_duration("2 min"), Some(std::time::Duration::from_secs(120)));
+/// assert_eq!(oxccl::internal::parse_duration("2 min"), Some(std::time::Duration::from_secs(120)));
 /// ```
 pub fn parse_duration(text: &str) -> Option<Duration> {
     const SECOND: u64 = 1_000_000_000;

@@ -11,7 +11,7 @@ set_version() {
     local version=$1.$2.$3
     sed -i "/^\[workspace\.package\]/,/^\[/s/^version = .*/version = \"$version\"/" Cargo.toml
     find . \( -name target -o -name vendor -o -name '.?*' \) -prune -o -name Cargo.toml -exec \
-        sed -Ei "/^oxccl[a-z0-9-]* = .*path = /s/version = \"[^\"]*\"/version = \"$version\"/" {} +
+        sed -Ei "/^oxccl[a-z0-9-]* = .*path = /s/version = \"[^\"]*\"/version = \"=$version\"/" {} +
     sed -Ei -e "s/^(#define OXCCL_MAJOR) .*/\1 $1/; s/^(#define OXCCL_MINOR) .*/\1 $2/" \
         -e "s/^(#define OXCCL_PATCH) .*/\1 $3/; s/^(#define OXCCL_VERSION_STRING) .*/\1 \"$version\"/" \
         bindings/c/include/oxccl.h

@@ -64,6 +64,7 @@ impl<B> fmt::Debug for Request<B> {
 }
 
 /// A [`Request`] that failed. `?` turns it into its error.
+#[non_exhaustive]
 pub struct Failed<B> {
     /// Why.
     pub error: Error,

@@ -39,6 +39,7 @@ pub enum ErrorKind {
 
 impl ErrorKind {
     /// The kind whose discriminant another rank sent.
+    #[doc(hidden)]
     pub fn from_code(code: u8) -> Self {
         use ErrorKind::*;
         [InvalidArgument, InvalidUsage, Mismatch, RankLost, Timeout, Aborted, OutOfMemory, System, Device]

@@ -77,7 +77,7 @@ impl Device {
         Self { gpu: Arc::new(Gpu::new(driver.clone())), driver }
     }
 
-    /// A twin with the same memory, which leaves to the host the arithmetic that `limit` lacks.
+    /// For tests: a twin with the same memory, which leaves to the host the arithmetic that `limit` lacks.
     #[doc(hidden)]
     pub fn limited(&self, limit: Arithmetic) -> Self {
         Self { gpu: Arc::new(Gpu::limited(self.driver.clone(), limit)), driver: self.driver.clone() }
@@ -103,7 +103,8 @@ impl Device {
         self.driver.properties.usm.is_some()
     }
 
-    /// Whether its kernels are loaded from SPIR-V, and not from source.
+    /// For tests: whether its kernels are loaded from SPIR-V, and not from source.
+    #[doc(hidden)]
     pub fn takes_spirv(&self) -> bool {
         self.driver.properties.takes_spirv
     }

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::sync::Barrier;
 
-use super::super::handshake::{Hello, WIRE_VERSION};
+use super::super::handshake::{Hello, RELEASE, release_name};
 use super::*;
 use crate::wire::Purpose;
 
@@ -29,17 +29,19 @@ fn a_misfit_is_named_on_all_who_came() {
 }
 
 #[test]
-fn another_wire_version_is_named() {
+fn another_release_is_named() {
+    assert_eq!(release_name(RELEASE), crate::VERSION);
     let port = free_port();
     let id = over_loopback(port, 0, "");
-    let words = format!("rank 1 speaks wire version {}, but rank 0 speaks {WIRE_VERSION}", WIRE_VERSION + 1);
+    let words = format!("rank 1 runs oxccl 300.2.1, but rank 0 runs {}", crate::VERSION);
     thread::scope(|scope| {
         let hub = scope.spawn(|| meet(&id, 0, 2, PATIENT));
         thread::sleep(SETTLE);
         let mut stream = TcpStream::connect((LOOPBACK, port)).unwrap();
         let mut challenge = [0; 21];
         stream.read_exact(&mut challenge).unwrap();
-        let hello = Hello { version: WIRE_VERSION + 1, rank: 1, size: 2, name: 0, callee: 0, nonce: [7; 16] };
+        let hello =
+            Hello { release: 300 << 32 | 2 << 16 | 1, rank: 1, size: 2, name: 0, callee: 0, nonce: [7; 16] };
         let proof = hello.proof(id.secret, Purpose::Caller, &challenge[5..]).bytes();
         stream
             .write_all(&[&[1, 88, 0, 0, 0], bytemuck::bytes_of(&hello), &proof, &[1, 0, 0, 0, 0]].concat())

@@ -9,9 +9,24 @@ use oxccl_backend::transport::Key;
 
 use crate::wire::{Proof, Purpose};
 
-/// Covers the frames, the cards and the layout of the segment. The handshake itself never changes, so
-/// that any two versions can tell that they differ.
-pub(super) const WIRE_VERSION: u64 = 1;
+/// This release's three numbers, in 16 bits each. All ranks must have the same: any release may change the
+/// frames, the segment's layout or a choice of algorithm. The handshake itself never changes, so that any two
+/// can tell that they differ.
+pub(super) const RELEASE: u64 = number(env!("CARGO_PKG_VERSION_MAJOR")) << 32
+    | number(env!("CARGO_PKG_VERSION_MINOR")) << 16
+    | number(env!("CARGO_PKG_VERSION_PATCH"));
+
+const fn number(digits: &str) -> u64 {
+    match u16::from_str_radix(digits, 10) {
+        Ok(number) => number as u64,
+        Err(_) => panic!("a number of the version does not fit 16 bits"),
+    }
+}
+
+/// A [`RELEASE`], as in `1.2.3`.
+pub(super) fn release_name(release: u64) -> String {
+    format!("{}.{}.{}", release >> 32, release >> 16 & 0xffff, release & 0xffff)
+}
 
 /// The [`Hello::callee`] that is no rank.
 pub(super) const PORTER: u64 = u64::MAX;
@@ -21,7 +36,7 @@ pub(super) type Nonce = [u8; 16];
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Hello {
-    pub version: u64,
+    pub release: u64,
     pub rank: u64,
     pub size: u64,
     /// The id's, by which a porter finds the secret.

@@ -8,7 +8,7 @@ use oxccl_backend::{Error, Result, error};
 use oxccl_tcp::net::Socket;
 
 use super::door::{Door, Visitor};
-use super::handshake::{Hello, WIRE_VERSION};
+use super::handshake::{Hello, RELEASE, release_name};
 use super::link::{Tag, Watch};
 use super::porter::Registration;
 use super::tree::{self, GRACE, Peer, Side, Tree, Welcome};
@@ -134,10 +134,15 @@ impl<'a> Hub<'a> {
         Ok(())
     }
 
-    fn check(&self, Hello { version, rank, size, .. }: Hello, reach: &[u8]) -> Result<usize> {
+    fn check(&self, Hello { release, rank, size, .. }: Hello, reach: &[u8]) -> Result<usize> {
         let own_size = self.meeting.size;
-        Err(if version != WIRE_VERSION {
-            error!(Mismatch, "rank {rank} speaks wire version {version}, but rank 0 speaks {WIRE_VERSION}")
+        Err(if release != RELEASE {
+            error!(
+                Mismatch,
+                "rank {rank} runs oxccl {}, but rank 0 runs {}",
+                release_name(release),
+                crate::VERSION
+            )
         } else if size != own_size as u64 {
             error!(Mismatch, "rank {rank} says that there are {size} ranks, but rank 0 says {own_size}")
         } else if rank >= size || Reach::from_bytes(reach).is_none() {

@@ -9,7 +9,7 @@ use oxccl_backend::{Error, Result, error};
 use oxccl_tcp::net;
 use rustix::io::Errno;
 
-use super::handshake::{Hello, PORTER, WIRE_VERSION};
+use super::handshake::{Hello, PORTER, RELEASE};
 use super::link::{Frame, Link, Tag, Watch};
 use super::{Meeting, network};
 use crate::deadline::Deadline;
@@ -92,7 +92,7 @@ impl Search {
     pub fn new(meeting: Meeting<'_>, callee: u64, socket_name: String, request: Vec<u8>) -> Self {
         let Meeting { id, rank, size, .. } = meeting;
         let (rank, size) = (rank as u64, size as u64);
-        let hello = Hello { version: WIRE_VERSION, rank, size, name: id.name, callee, nonce: [0; 16] };
+        let hello = Hello { release: RELEASE, rank, size, name: id.name, callee, nonce: [0; 16] };
         let (routes, skipped, age) = (Vec::new(), Vec::new(), Deadline::after(Duration::MAX));
         let mut search = Self { secret: id.secret, hello, request, routes, skipped, age };
         search.add(Target::Unix(socket_name), callee != PORTER);

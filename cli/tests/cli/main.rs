@@ -1,6 +1,7 @@
 //! Tests of the real `oxccl` binary.
 
 mod bench;
+mod bench_format;
 mod completions;
 mod doctor;
 mod info;

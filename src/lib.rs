@@ -38,8 +38,8 @@
 //!
 //! # Stability
 //!
-//! What these pages show follows semantic versioning, except `backend::transport`. Hidden items are for
-//! oxccl's own bindings and command, and may change in any release.
+//! Later releases keep what these pages show, except `backend::transport`. Hidden items are for oxccl's own
+//! bindings and command, and may change in any release. The manual's `stability.md` has the whole promise.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("oxccl runs on 64-bit Linux only");

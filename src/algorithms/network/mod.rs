@@ -8,6 +8,7 @@
 //! Two ranks post the transfers between them in the same order, and a send may wait for its receive.
 
 mod bruck;
+mod butterfly;
 mod chunk;
 mod circulant;
 mod cost;
@@ -33,6 +34,7 @@ pub(super) static ALGORITHMS: &[&dyn Algorithm] = &[
     &Pipelined(tree::Tree::RING),
     &Pipelined(direct::Direct::FLAT),
     &Pipelined(direct::Direct::HIERARCHICAL),
+    &Pipelined(butterfly::Butterfly),
     &Pipelined(circulant::Circulant),
     &Pipelined(bruck::Bruck),
     &Pipelined(relay::Relay),

@@ -47,6 +47,20 @@ impl Branching {
         weight
     }
 
+    /// When the last node has a message, if each takes `send` to post and `hop` to arrive.
+    fn delay(self, nodes: usize, send: usize, hop: usize) -> usize {
+        let (Self::Nomial(k), 2..) = (self, nodes) else {
+            let (_, depth, sends) = self.measure(nodes);
+            return depth * hop + sends * send;
+        };
+        // The root's first children have whole trees of these levels, as it then has itself. The last may not.
+        let levels = (nodes - 1).ilog(k);
+        let (whole, stride) = (levels as usize * ((k - 1) * send + hop), k.pow(levels));
+        let (children, rest) = ((nodes - 1) / stride, (nodes - 1) % stride + 1);
+        let before_last = if children > 1 { (children - 1) * send + hop + whole } else { 0 };
+        before_last.max(children * send + whole.max(hop + self.delay(rest, send, hop)))
+    }
+
     /// The most children of any node, the longest path, and the most sends before a node is reached.
     pub fn measure(self, nodes: usize) -> (usize, usize, usize) {
         let mut fan = 0;
@@ -66,8 +80,10 @@ pub(super) struct Tree {
 }
 
 impl Tree {
-    pub const BRANCHING: Self =
-        Self { name: "tree", variants: &[Branching::Nomial(2), Branching::Nomial(4), Branching::Ary(2)] };
+    pub const BRANCHING: Self = Self {
+        name: "tree",
+        variants: &[Branching::Nomial(2), Branching::Nomial(3), Branching::Nomial(4), Branching::Ary(2)],
+    };
     pub const RING: Self = Self { name: "ring", variants: &[Branching::Ary(1)] };
 
     fn shape_with(
@@ -88,7 +104,7 @@ impl Tree {
         let bytes = task.grown(piece, wide);
         let fold = if task.kind.folds() { cost::memory(bytes) } else { 0 };
         let (outside, inside) = (MESSAGE + bytes + fold, LOCAL_MESSAGE + cost::local(bytes) + fold);
-        let first = depth * HOP + sends * outside + local_sends * inside;
+        let first = self.variants[variant].delay(topology.hosts.count(), outside, HOP) + local_sends * inside;
         // A rank that passes a piece on has to take it in too.
         let taking_in = if depth > 1 { MESSAGE / 2 } else { 0 };
         let rest = (chunks - 1).saturating_mul(fan * outside + local_fan * inside + taking_in);

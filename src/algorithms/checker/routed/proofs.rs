@@ -52,8 +52,10 @@ fn prove_at_some_count(subject: &Case, rng: &mut Rng) {
 
 #[test]
 fn no_algorithm_and_no_kind_is_left_out() {
-    let subjects = |kind| Case::across(kind, &[0, 0, 1], Layout::MIN_SLOT, false).with_each_algorithm();
-    assert!(kinds().all(|kind| !subjects(kind).is_empty()));
+    let on =
+        |labels: &[usize], kind| Case::across(kind, labels, Layout::MIN_SLOT, false).with_each_algorithm();
+    assert!(kinds().all(|kind| !on(&[0, 0, 1], kind).is_empty()));
+    let subjects = |kind| [on(&[0, 0, 1], kind), on(&[0, 1, 2, 3], kind)].concat();
     let names: Vec<_> = kinds().flat_map(subjects).filter_map(|case| Some(case.forced?.name())).collect();
     for algorithm in network::ALGORITHMS {
         assert!(names.contains(&algorithm.name()), "{}", algorithm.name());

@@ -83,6 +83,13 @@ def mean(ratios: list[Ratio]) -> float:
     return geometric_mean(ratio.value for ratio in ratios)
 
 
+def ceiling(ratios: list[Ratio]) -> float | None:
+    """The mean of a library that reached the machine's limit in every cell, if all have one."""
+    limits = [(ratio.theirs.time_us, ratio.ours.limit_us) for ratio in ratios]
+    known = [time / limit for time, limit in limits if limit]
+    return geometric_mean(known) if len(known) == len(ratios) else None
+
+
 def load(files: list[Path]) -> Results:
     """Several files count as more cells, or more rounds, of one comparison."""
     merged, *others = map(load_one, files)

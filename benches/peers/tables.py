@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from results import MODES, Ratio, Results, mean, pretty_size
+from results import MODES, Ratio, Results, ceiling, mean, pretty_size
 
 
 def report(results: Results) -> str:
@@ -13,7 +13,7 @@ def report(results: Results) -> str:
         parts.append(grid(ratios, lambda ratio: f"{digits(ratio.ours.time_us)} ({ratio.value:.2f})"))
         if any(ratio.ours.limit_us for ratio in ratios):
             parts += ["The share of the machine's limit that this reaches", grid(ratios, share)]
-    summary = [["", "Ranks", "Mean", "Worst", "Worst cell", "Against"]]
+    summary = [["", "Ranks", "Mean", "Ceiling", "Worst", "Worst cell", "Against"]]
     for (mode, ranks), ratios in groups.items():
         worst = min(ratios, key=lambda ratio: ratio.value)
         where = f"{worst.ours.cell.collective}, {pretty_size(worst.ours.cell.size)}"
@@ -22,6 +22,7 @@ def report(results: Results) -> str:
                 MODES[mode],
                 str(ranks),
                 f"{mean(ratios):.2f}",
+                f"{most:.2f}" if (most := ceiling(ratios)) else "",
                 f"{worst.value:.2f}",
                 where,
                 worst.theirs.library,

@@ -26,8 +26,8 @@ def rows_of(report):
 
 
 def stored(name, figures, machine="A <b> & c", format=1):
-    fields = ["mode", "size", "library", "time_us"]
-    rows = [dict(zip(fields, each), ranks=2, collective="reduce", limit_us=None) for each in figures]
+    fields = ["mode", "size", "library", "time_us", "limit_us"]
+    rows = [dict(zip(fields, [*each, None]), ranks=2, collective="reduce") for each in figures]
     (FOLDER / name).write_text(json.dumps({"format": format, "setup": {"machine": machine}, "figures": rows}))
     return FOLDER / name
 
@@ -43,12 +43,12 @@ def every_library_was_timed_in_every_cell():
 
 def ratios_are_against_the_fastest_peer_at_its_best():
     peers = [("plain", 8, "Open MPI", 8), ("plain", 8, "oneCCL", 9), ("plain", 1024, "oneCCL", 5)]
-    ours = [("plain", 8, "oxccl", 1), ("plain", 1024, "oxccl", 20), ("windows", 8, "oxccl", 2)]
+    ours = [("plain", 8, "oxccl", 1), ("plain", 1024, "oxccl", 20), ("windows", 8, "oxccl", 2, 0.5)]
     files = [stored("first", peers + ours), stored("second", [("plain", 1024, "oxccl", 10)])]
     summary = rows_of(compare("report", *files, "--plot", FOLDER / "plot.svg").stdout)[-2:]
     assert summary == [
-        ["Plain buffers", "2", "2.00", "0.50", "reduce, 1 KiB", "oneCCL"],
-        ["Windows", "2", "4.00", "4.00", "reduce, 8 B", "Open MPI"],
+        ["Plain buffers", "2", "2.00", "", "0.50", "reduce, 1 KiB", "oneCCL"],
+        ["Windows", "2", "4.00", "16.00", "4.00", "reduce, 8 B", "Open MPI"],
     ], summary
     words = "".join(ElementTree.parse(FOLDER / "plot.svg").getroot().itertext())
     assert all(each in words for each in ["mean 2.00×", "mean 4.00×", "A <b> & c"]), words

@@ -1,14 +1,15 @@
 //! The least time that a collective can take on this machine.
 //!
-//! News must cross once from core to core. Then the busiest rank's core must fetch every byte that the rank
-//! receives, once, from where it lies. Staging, flags and checks are taken to be free.
+//! Each receiver must hear that its senders have started. Then the busiest rank's core must fetch every byte that
+//! the rank receives, once, from where it lies. Staging, all other flags and checks are taken to be free.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 
 use anyhow::Result;
 use serde::Serialize;
 
 use super::collective::Collective::*;
+use super::news::News;
 use super::plan::Case;
 use super::probe::{LINE, Probe, Prober};
 use super::trial::Placement;
@@ -24,6 +25,7 @@ pub struct Limits<'a> {
     prober: Prober<'a>,
     ranks: usize,
     pub round_trip: f64,
+    hearing: BTreeMap<News, f64>,
     /// The seconds of each probe, at each size so far.
     known: BTreeMap<(usize, Probe), f64>,
 }
@@ -32,12 +34,16 @@ impl<'a> Limits<'a> {
     /// # Safety
     /// Every rank's area on the prober's board holds the largest case.
     pub unsafe fn new(prober: Prober<'a>, ranks: usize) -> Result<Self> {
-        Ok(Self { round_trip: prober.round_trip()?, prober, ranks, known: BTreeMap::new() })
+        let round_trip = prober.round_trip()?;
+        Ok(Self { prober, ranks, round_trip, hearing: BTreeMap::new(), known: BTreeMap::new() })
     }
 
     /// In seconds. It is a collective, which may overwrite `scratch`.
     pub fn least(&mut self, case: &Case, placement: Placement, scratch: &mut [u8]) -> Result<f64> {
-        let mut least = self.round_trip / 2.0;
+        let mut least = match self.hearing.entry(news(case)) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(new) => *new.insert(self.prober.spread(news(case))?),
+        };
         for (probe, bytes) in work(case, self.ranks, placement).into_iter().filter(|&(_, bytes)| bytes > LINE)
         {
             // The first line can come with the news. This also takes out the cost of reading the clock.
@@ -65,6 +71,15 @@ impl<'a> Limits<'a> {
             self.known.insert(key, unsafe { self.prober.time(probe, scratch) }?);
         }
         Ok(self.known[&key])
+    }
+}
+
+fn news(case: &Case) -> News {
+    match case.collective {
+        AllReduce | ReduceScatter | AllGather | AllToAll | Barrier => News::FromAll,
+        Reduce | Gather => News::ToRoot,
+        Broadcast | Scatter => News::FromRoot,
+        SendRecv => News::FromNext,
     }
 }
 

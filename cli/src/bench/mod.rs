@@ -8,6 +8,7 @@ mod json;
 mod limits;
 mod measure;
 mod memory;
+mod news;
 mod options;
 mod pattern;
 mod plan;

@@ -12,6 +12,7 @@ use oxccl_cpu::Cpu;
 
 use super::board::Board;
 use super::memory::PAGE;
+use super::news::News;
 use super::sampler::{self, Budget, Sampler};
 use super::trial::repeat;
 
@@ -61,9 +62,7 @@ impl<'a> Prober<'a> {
         let (rank, mut longest) = (self.sampler.comm.rank(), 0.0);
         for partner in 1..self.sampler.comm.size() {
             let (_, seconds) = self.sampler.median(self.budget, |sample| {
-                // How far a line travels depends on its address.
-                let index = sampler::WORDS_IN_USE + sample as usize % (Board::WORDS - sampler::WORDS_IN_USE);
-                let ball = self.board.word(partner, index);
+                let ball = self.board.word(partner, sampler::spare_word(sample));
                 let first = ball.load(Relaxed) + u64::from(rank == partner);
                 let start = self.sampler.start()?;
                 if rank == 0 || rank == partner {
@@ -77,6 +76,11 @@ impl<'a> Prober<'a> {
             longest = f64::max(longest, seconds / TRIPS_A_SAMPLE as f64);
         }
         Ok(longest)
+    }
+
+    /// The seconds that the slowest core takes to hear `news`.
+    pub fn spread(&self, news: News) -> Result<f64> {
+        news.time(self.sampler, self.board, self.budget)
     }
 
     /// The seconds that the slowest core takes for buffers as long as `destination`.

@@ -11,12 +11,17 @@ use super::board::Board;
 /// Rank 0's first words on the board.
 const ARRIVALS: usize = 0;
 const GATE: usize = 1;
-pub const WORDS_IN_USE: usize = 2;
+const WORDS_IN_USE: usize = 2;
 
 /// Added to an arrival by a rank that has had enough.
 const OBJECTION: u64 = 1 << 32;
 
 const MAX_TIMED_SAMPLES: u64 = 100_000;
+
+/// A word of the board for a sample's own use. They take turns, since how far a line travels depends on its address.
+pub fn spare_word(sample: u64) -> usize {
+    WORDS_IN_USE + sample as usize % (Board::WORDS - WORDS_IN_USE)
+}
 
 #[derive(Clone, Copy)]
 pub struct Budget {

@@ -142,12 +142,15 @@ fn limits_are_shown_where_each_rank_has_a_core_of_one_host() {
     let finished = oxccl("bench all -n 2 -s 8,1M --time 1ms -w 0 --out-of-place --json -");
     let table = finished.stderr.clone();
     let document: Value = serde_json::from_str(&finished.succeeds()).unwrap();
-    let hop = document["round_trip_us"].as_f64().unwrap() / 2.0;
-    assert!(hop > 0.0 && table.contains("# a cache line's round trip: "));
+    assert!(document["round_trip_us"].as_f64().unwrap() > 0.0);
+    assert!(table.contains("# a cache line's round trip: "));
+    let mut bare_flags = 0.0;
     for (row, columns) in results(&document).iter().zip(rows(&table)) {
         let figure = |name: &str| row["out_of_place"][name].as_f64().unwrap();
         let (is_long, share) = (row["bytes"] == 1 << 20, figure("share_of_limit"));
-        assert!(figure("limit_us") > 0.999 * hop && (is_long || figure("limit_us") < 1.001 * hop), "{row}");
+        // A collective's short row comes just before its long one.
+        bare_flags = if is_long { bare_flags } else { figure("limit_us") };
+        assert!(0.0 < bare_flags && bare_flags <= figure("limit_us"), "{row}");
         assert!((share * figure("time_us") / figure("limit_us") - 1.0).abs() < 1e-9, "{row}");
         assert!(["own_gb_per_s", "peer_gb_per_s"].iter().all(|name| row["copies"][name].is_f64() == is_long));
         assert!((columns[16].parse::<f64>().unwrap() - 100.0 * share).abs() <= 0.51, "{columns:?}");

@@ -51,6 +51,8 @@ impl Partial {
 }
 
 /// A change between elements and their [`Partial`]s, where that calls for one.
+///
+/// Like a [`Reduction`](crate::Reduction), it will gain no field, and [`Direction`] no variant.
 #[derive(Clone, Copy, Debug)]
 pub struct Conversion {
     /// The type of the elements.

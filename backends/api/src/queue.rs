@@ -54,6 +54,8 @@ pub enum Reuse {
 }
 
 /// One element-wise fold of many sources.
+///
+/// It will gain no field, which a backend could overlook. A new ability comes as a new method of [`Queue`].
 #[derive(Clone, Copy, Debug)]
 pub struct Reduction<'a> {
     /// The type of the sources, the scales and the destination.

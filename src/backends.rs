@@ -11,7 +11,7 @@ use std::sync::Arc;
 use oxccl_backend::transport::Endpoint;
 use oxccl_backend::{Device, Result, error};
 
-pub(crate) use oxccl_cpu::{Allowance, Cpu as Host, Isa, last_level_cache_bytes, work_alone};
+pub(crate) use oxccl_cpu::{Allowance, Caches, Cpu as Host, Isa, work_alone};
 
 #[cfg(feature = "cuda")]
 pub use oxccl_cuda as cuda;

@@ -75,16 +75,28 @@ impl Driver {
     /// # Safety
     /// What the call borrows stays in place until this returns.
     #[inline(always)]
-    pub unsafe fn run(&self, call: Call) -> Result<()> {
+    pub unsafe fn run(&self, call: &Call) -> Result<()> {
+        let mut hold = self.engine.try_lock().ok();
+        if let Some(engine) = &mut hold {
+            self.collect_mail(engine);
+            if engine.sprint(call) {
+                self.leave(hold);
+                return Ok(());
+            }
+        }
+        // SAFETY: by this function's own condition.
+        unsafe { self.run_as_job(call, hold) }
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run).
+    #[inline(never)]
+    unsafe fn run_as_job<'a>(&'a self, call: &Call, mut hold: Hold<'a>) -> Result<()> {
         let completion = Completion::default();
         // SAFETY: `drive` does not unwind, and returns only when the completion is done.
-        let job = unsafe { Job::new(call, &completion) };
-        let mut hold = self.engine.try_lock().ok();
+        let job = unsafe { Job::new(*call, &completion) };
         match &mut hold {
-            Some(engine) => {
-                self.collect_mail(engine);
-                engine.submit(job);
-            }
+            Some(engine) => engine.submit(job),
             None => self.post(job),
         }
         self.drive(hold, Poller::Caller, |_| completion.is_done());

@@ -99,7 +99,7 @@ impl fmt::Debug for Window {
 }
 
 impl Communicator {
-    /// Registers part of a [`SharedBuffer`](crate::SharedBuffer), so that peers read any input that lies
+    /// Registers part of a [`SharedBuffer`](crate::SharedBuffer), so that peers can read inputs that lie
     /// in it with no copy. This is a collective. Ranks may give different sizes, and one that gives
     /// ordinary memory, or none, has its inputs copied as before.
     ///

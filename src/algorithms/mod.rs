@@ -14,6 +14,7 @@ mod network;
 mod one_shot;
 #[cfg(test)]
 mod pairing;
+mod parts;
 #[cfg(test)]
 mod simulator;
 mod step;
@@ -24,11 +25,11 @@ mod two_shot;
 
 pub(crate) use delegate::{AGENT, SEIZURE};
 pub(crate) use step::{Place, Step, Steps};
-pub(crate) use swap::Swap;
-pub(crate) use task::{Blocks, Kind, Route, TEAM, Task};
+pub(crate) use swap::{Swap, Turns};
+pub(crate) use task::{Blocks, Kind, Machine, Route, TEAM, Task};
 pub(crate) use topology::{Hosts, Topology};
 
-use oxccl_shm::Tier;
+use oxccl_shm::{Layout, Tier};
 
 /// The selector's choices on one host. Between equal costs the earlier wins.
 static ALGORITHMS: &[&dyn Algorithm] =
@@ -62,12 +63,26 @@ pub(crate) struct Plan {
     pub rounds: usize,
     /// The most bytes of one block in one message.
     pub piece: usize,
+    /// From one rank's part of a message to the next.
+    pub stride: usize,
     pub tier: Tier,
     /// Whether peers read this rank's input where it lies.
     pub lends: bool,
     pub swap: Swap,
+    /// How many of the first messages carry the parts that are swapped.
+    pub swapped_messages: usize,
+    /// Even what all receivers get lies in their own parts, so that no line has two readers.
+    pub fans_out: bool,
     /// Across hosts.
     pub shape: network::Shape,
+}
+
+impl Plan {
+    /// Whether the call is one message that fits a cell. A route with no payloads has a short tier at any length.
+    #[inline(always)]
+    pub fn is_short(&self) -> bool {
+        self.rounds == 1 && matches!(self.tier, Tier::Line | Tier::Cell) && self.piece <= Layout::CELL
+    }
 }
 
 /// The forced algorithm if it can do the task, or else the cheapest.

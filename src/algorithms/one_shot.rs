@@ -5,14 +5,18 @@
 
 use std::ops::Range;
 
-use super::{Algorithm, Kind, LINE, Place, Plan, Route, Step, Steps, Swap, Task, piece_of};
+use super::{Algorithm, Kind, LINE, Place, Plan, Route, Step, Steps, Swap, Task, parts, piece_of};
 
 pub(super) struct OneShot;
 
 /// Where the root only sends or only receives, both ends work at once if a block has this many pieces.
 const PIPELINE_PIECES: usize = 4;
 /// Below this, a piece costs more to announce than the overlap saves.
-const MIN_PIPELINE_PIECE: usize = 4 << 10;
+const MIN_PIPELINE_PIECE: usize = 16 << 10;
+
+/// The blocks of an all-gather from which it pays to write a copy for each reader, and for how many ranks.
+const MIN_FANNED_BLOCK: usize = 8 << 10;
+const FANNING_RANKS: Range<usize> = 3..9;
 
 /// Short enough that other tracks, and a look at the peers, are not put off for long.
 const LENT_PIECE: usize = 1 << 20;
@@ -25,7 +29,7 @@ impl Algorithm for OneShot {
     fn cost(&self, task: &Task) -> Option<usize> {
         let blocks_moved = task.size - usize::from(task.kind.has_root());
         // Every rank folds everything, which between two ranks decides it only for long buffers.
-        let folding = if task.kind == Kind::AllReduce { task.longest / 128 * (task.size - 1) } else { 0 };
+        let folding = if task.kind == Kind::AllReduce { task.longest / 24 * (task.size - 1) } else { 0 };
         // With no message to hold it, a rank in place would overwrite what its peers are still reading.
         let clobbers = task.route == Route::Mapped && task.kind == Kind::AllReduce && task.any_in_place;
         (task.kind.is_collective() && !clobbers)
@@ -42,8 +46,10 @@ impl Algorithm for OneShot {
                 ..Plan::default()
             };
         }
-        let blocks = if task.kind.deals() { task.size } else { 1 };
-        let swaps = !task.kind.has_root() && (task.kind.deals() || task.size == 2);
+        let fans_out = fans_out(task);
+        let deals = task.kind.deals() || fans_out;
+        let blocks = if deals { task.size } else { 1 };
+        let swaps = !task.kind.has_root() && (deals || task.size == 2);
         let (piece, rounds) = if task.longest <= LINE {
             (task.longest, 1)
         } else {
@@ -54,16 +60,27 @@ impl Algorithm for OneShot {
             let piece = piece.next_multiple_of(LINE).min(task.slot(swaps) / blocks / LINE * LINE);
             (piece, task.longest.div_ceil(piece))
         };
-        // In these, a rank would overwrite what its peers are still reading.
-        let overwrites_input = task.in_place && matches!(task.kind, Kind::AllReduce | Kind::AllToAll);
-        let lends = task.may_lend && has_readers(task) && !overwrites_input;
-        let swap = match (swaps, task.kind.deals()) {
+        // In place, a rank would overwrite what its peers are still reading. And in any all-reduce, they would
+        // take from its cache what it has yet to fold.
+        let needs_input = task.kind == Kind::AllReduce || task.kind == Kind::AllToAll && task.in_place;
+        let lends = task.may_lend && has_readers(task) && !needs_input;
+        let (stride, tier) = parts::lay_out(task, blocks, piece);
+        let swap = match (swaps, deals) {
             (false, _) => Swap::Never,
             (true, false) => Swap::Whole,
-            (true, true) => Swap::Parts(piece),
+            (true, true) => Swap::Parts(stride),
         };
-        let tier = task.capacity.tier(piece * blocks);
-        Plan { rounds, piece, tier, lends, swap: swap.in_tier(tier), ..Plan::default() }
+        Plan {
+            rounds,
+            piece,
+            stride,
+            tier,
+            lends,
+            swap: swap.in_tier(tier),
+            swapped_messages: rounds,
+            fans_out,
+            ..Plan::default()
+        }
     }
 
     fn round(&self, task: &Task, plan: &Plan, round: usize, steps: &mut Steps) {
@@ -95,6 +112,16 @@ impl Algorithm for OneShot {
     }
 }
 
+/// Whether an all-gather writes a copy for each reader. It then has no line to take back from several, which costs
+/// most where cores lie far apart. Ranks that lend would only be slowed by the shorter pieces.
+fn fans_out(task: &Task) -> bool {
+    let gains = task.machine.has_far_caches && task.gains_by_swaps() && !task.has_windows;
+    gains
+        && task.kind == Kind::AllGather
+        && task.longest >= MIN_FANNED_BLOCK
+        && FANNING_RANKS.contains(&task.size)
+}
+
 /// Whether another rank reads this one's input.
 fn has_readers(task: &Task) -> bool {
     task.sends() && task.receivers() != (task.rank..task.rank + 1)
@@ -102,32 +129,46 @@ fn has_readers(task: &Task) -> bool {
 
 /// Where a sender's message holds the piece for `receiver`.
 fn offset_for(task: &Task, plan: &Plan, receiver: usize) -> usize {
-    if task.kind.deals() { receiver * plan.piece } else { 0 }
+    if task.kind.deals() || plan.fans_out { receiver * plan.stride } else { 0 }
 }
 
 fn stage(task: &Task, plan: &Plan, message: usize, steps: &mut Steps) {
-    let mut stage_for = |receiver| {
-        let (origin, block) = task.sent.of(receiver);
+    let mut stage_for = |receivers: Range<usize>| {
+        let (origin, block) = task.sent.of(receivers.start);
         let (skip, bytes) = piece_of(block, plan.piece, message);
-        let to = Place::Message { rank: task.rank, message, offset: offset_for(task, plan, receiver) };
-        steps.copy(Place::Input(origin + skip), to, bytes);
+        let to = Place::Message { rank: task.rank, message, offset: offset_for(task, plan, receivers.start) };
+        steps.copy(Place::Input(origin + skip), to, bytes * receivers.len());
     };
-    if task.kind.deals() {
-        (0..task.size).filter(|&receiver| receiver != task.rank).for_each(stage_for);
+    if task.kind.deals() && plan.is_short() && !task.uneven && plan.stride == task.longest {
+        // The blocks lie as they do in the input.
+        [0..task.rank, task.rank + 1..task.size].into_iter().for_each(stage_for);
+    } else if task.kind.deals() || plan.fans_out {
+        (0..task.size)
+            .filter(|&receiver| receiver != task.rank)
+            .for_each(|receiver| stage_for(receiver..receiver + 1));
     } else {
-        stage_for(0);
+        stage_for(0..1);
     }
 }
 
 fn take(task: &Task, plan: &Plan, message: usize, steps: &mut Steps) {
     let only_sends = task.kind.only_root_sends() && task.sends() || !task.receives();
     if !only_sends {
-        steps.wait(task.senders(), message);
+        // A receiver must hear from all ranks. If that is all there is to wait for, their flags can come together.
+        let hears_all_at_once = plan.is_short() || !task.kind.only_root_sends();
+        steps.wait(if hears_all_at_once { 0..task.size } else { task.senders() }, message);
         let offset = offset_for(task, plan, task.rank);
         if task.kind.folds() {
             let (skip, bytes) = piece_of(task.received.longest(), plan.piece, message);
             let origin = task.origin(task.rank) + skip;
             steps.push(Step::Reduce { message, offset, origin, to: Place::Output(skip), bytes });
+        } else if task.kind.collects() && plan.is_short() && !task.uneven {
+            steps.push(Step::Collect {
+                message,
+                offset,
+                origin: task.origin(task.rank),
+                bytes: task.longest,
+            });
         } else {
             // Each rank starts after itself, so that they do not all read the same sender at once.
             let Range { start, end } = task.senders();
@@ -138,7 +179,7 @@ fn take(task: &Task, plan: &Plan, message: usize, steps: &mut Steps) {
                 steps.copy(from, Place::Output(destination + skip), bytes);
             }
         }
-        if message == 0 && task.kind.only_root_sends() {
+        if message == 0 && !hears_all_at_once {
             steps.wait(0..task.size, 0);
         }
         steps.push(Step::Confirm);

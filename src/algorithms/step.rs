@@ -68,6 +68,13 @@ pub(crate) enum Step {
         to: Place,
         bytes: usize,
     },
+    /// Copies every other rank's [`Place::Offer`], which is its whole block, to that block of the output.
+    Collect {
+        message: usize,
+        offset: usize,
+        origin: usize,
+        bytes: usize,
+    },
     /// Publishes this rank's message.
     Signal(usize),
     /// Waits for the message of each of `ranks`. In a collective that leaves out this rank.
@@ -153,8 +160,9 @@ impl Steps {
     /// Work on no bytes is left out.
     #[inline]
     pub fn push(&mut self, step: Step) {
-        use Step::{Copy, Fold, Narrow, Reduce, Widen};
+        use Step::{Collect, Copy, Fold, Narrow, Reduce, Widen};
         let (Copy { bytes: 0, .. }
+        | Collect { bytes: 0, .. }
         | Reduce { bytes: 0, .. }
         | Fold { bytes: 0, .. }
         | Widen { bytes: 0, .. }

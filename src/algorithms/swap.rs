@@ -1,9 +1,11 @@
-//! Where two ranks send each other as much, they swap places on every lap of their slots.
+//! Where two ranks send each other as much, they swap places each time that they come back to a slot.
 //!
 //! A cache line that a rank has read is then in its cache, and so is the cheapest for it to write next. Its
 //! writer would have to fetch it back first, which takes as long again as the reading.
 
 use oxccl_shm::Tier;
+
+const SLOTS: u64 = Tier::Slot.depth();
 
 /// How a plan's messages divide into parts that have one reader each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -23,14 +25,54 @@ impl Swap {
         if tier == Tier::Slot { self } else { Self::Never }
     }
 
-    /// In whose slot, and where, `offset` of the message of `writer` lies, given the channel's number for it.
+    /// In whose slot, and where, `offset` of a message of `writer` lies.
     #[inline(always)]
-    pub fn locate(self, writer: usize, offset: usize, number: u64) -> (usize, usize) {
+    pub fn locate(self, writer: usize, offset: usize, is_swapped: bool) -> (usize, usize) {
         match self {
-            _ if (number / Tier::Slot.depth()).is_multiple_of(2) => (writer, offset),
+            _ if !is_swapped => (writer, offset),
             Self::Never => (writer, offset),
             Self::Whole => (writer ^ 1, offset),
             Self::Parts(bytes) => (offset / bytes, writer * bytes + offset % bytes),
+        }
+    }
+}
+
+/// A bit for each slot, set if its places are swapped. All ranks keep the same.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Turns(u8);
+
+impl Turns {
+    /// For `message` of a plan whose first has the channel's number `base`.
+    #[inline(always)]
+    pub fn is_swapped(self, base: u64, message: usize) -> bool {
+        let (slot, earlier_uses) = ((base + message as u64) % SLOTS, message as u64 / SLOTS);
+        ((u64::from(self.0) >> slot) ^ earlier_uses) & 1 == 1
+    }
+
+    /// Takes note of a plan's first `messages`, whose parts have changed hands. No other message counts, or a
+    /// rank would come back to the lines that it has written, and not to those that it has read.
+    #[inline(always)]
+    pub fn pass(&mut self, base: u64, messages: usize) {
+        (0..messages as u64 % (2 * SLOTS)).for_each(|message| self.0 ^= 1 << ((base + message) % SLOTS));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Ranks would agree on any rule, so only this shows that it is the one that saves time.
+    #[test]
+    fn each_use_of_a_slot_is_the_other_way_round() {
+        let (mut turns, mut base, mut last) = (Turns::default(), 0, [true; SLOTS as usize]);
+        for (used, rounds) in [(1, 1), (2, 3), (0, 5), (4, 5), (11, 12), (8, 8), (3, 4), (21, 21)] {
+            for message in 0..used {
+                let slot = &mut last[((base + message as u64) % SLOTS) as usize];
+                *slot = !*slot;
+                assert_eq!(turns.is_swapped(base, message), *slot, "message {message} after {base}");
+            }
+            turns.pass(base, used);
+            base += rounds;
         }
     }
 }

@@ -154,6 +154,15 @@ impl Route {
     }
 }
 
+/// What is true of every rank of a communicator on one host.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Machine {
+    /// It has at least a [`TEAM`] of threads.
+    pub has_teams: bool,
+    /// Its cores lie far apart. To take back a line that several have read, a writer then has to ask them all.
+    pub has_far_caches: bool,
+}
+
 /// One rank's view of a call.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Task {
@@ -178,8 +187,9 @@ pub(crate) struct Task {
     /// Some rank is in place. It is known if the route is not [`Route::Staged`].
     pub any_in_place: bool,
     pub capacity: Capacity,
-    /// Every rank has at least a [`TEAM`] of threads.
-    pub has_teams: bool,
+    pub machine: Machine,
+    /// The ranks have registered a window, and so are likely to lend.
+    pub has_windows: bool,
     /// If the ranks are on several hosts.
     pub topology: Option<Arc<Topology>>,
     /// The blocks may differ in length.
@@ -189,12 +199,22 @@ pub(crate) struct Task {
 }
 
 impl Task {
-    /// Whether it is worth asking if all ranks can lend, by any means. The kernel's copy is slow to start,
-    /// and ranks that read the same pages wait for each other's locks. So it pays only in an all-to-all,
-    /// and only once staging would spill out of a core's own cache.
+    /// Whether it is worth asking if all ranks can lend, by any means. The kernel's copy is slow to start, so
+    /// it pays only once staging would spill out of a core's own cache. Ranks that read the same pages also wait
+    /// for each other's locks, which only the long blocks of an all-gather bear.
     #[inline(always)]
     pub fn may_gain(kind: Kind, size: usize, block: usize) -> bool {
-        kind == Kind::AllToAll && size > 1 && block >= 16 << 10 && block.saturating_mul(size) >= 1 << 20
+        let min_block = match kind {
+            Kind::AllToAll => 16 << 10,
+            Kind::AllGather => 256 << 10,
+            _ => return false,
+        };
+        size > 1 && block >= min_block && block.saturating_mul(size) >= 1 << 20
+    }
+
+    /// Whether a long message is short enough to stay in its reader's cache, so that a [swap](super::Swap) pays.
+    pub fn gains_by_swaps(&self) -> bool {
+        self.route == Route::Staged && !self.machine.has_teams
     }
 
     pub fn gains_if_all_lend(&self) -> bool {
@@ -217,8 +237,10 @@ impl Task {
     pub fn slot(&self, swaps: bool) -> usize {
         match self.route {
             Route::Bulk => self.capacity.bulk(),
-            _ if self.has_teams && TEAM * self.capacity.slot <= Layout::MAX_SLOT => TEAM * self.capacity.slot,
-            _ if swaps && !self.has_teams => (self.capacity.slot / 2).max(Layout::MIN_SLOT),
+            _ if self.machine.has_teams && TEAM * self.capacity.slot <= Layout::MAX_SLOT => {
+                TEAM * self.capacity.slot
+            }
+            _ if swaps && !self.machine.has_teams => (self.capacity.slot / 2).max(Layout::MIN_SLOT),
             _ => self.capacity.slot,
         }
     }

@@ -1,12 +1,13 @@
 //! All-reduce and reduce in two hops: owners each fold one slice, and receivers collect the results.
 //!
-//! The buffer goes in chunks, with a slice for each owner. Message `k` carries the sender's input for
-//! the others' slices of chunk `k`, and, in the gap that its own slice leaves, its result for chunk
-//! `k - 1`. So a chunk costs one exchange of flags, not two.
+//! The buffer goes in chunks, with a slice for each owner. Message `k` has a part for each rank, with the
+//! sender's input for that rank's slice of chunk `k`. It also carries the sender's result for chunk `k - 1`,
+//! so a chunk costs one exchange of flags, not two. A result lies in the sender's own part or, if it has one
+//! reader and a swap pays, in that reader's.
 //!
 //! Where all buffers are mapped there is one chunk, and results are read from the owners' outputs.
 
-use super::{Algorithm, Kind, LINE, Place, Plan, Route, Step, Steps, Swap, Task, piece_of, sync_cost};
+use super::{Algorithm, Kind, LINE, Place, Plan, Route, Step, Steps, Swap, Task, parts, piece_of, sync_cost};
 
 pub(super) struct TwoShot;
 
@@ -38,10 +39,7 @@ impl Owners {
 
 /// One owner's part of one chunk.
 struct Slice {
-    /// In the input and the output.
     origin: usize,
-    /// In a message.
-    offset: usize,
     bytes: usize,
 }
 
@@ -51,20 +49,19 @@ struct Chunk<'a> {
     bytes: usize,
     /// A short last chunk is divided evenly too.
     slice_bytes: usize,
-    piece: usize,
 }
 
 impl<'a> Chunk<'a> {
     fn new(task: &Task, plan: &Plan, owners: &'a Owners, index: usize) -> Self {
         let (start, bytes) = piece_of(task.longest, plan.piece * owners.count, index);
         let slice_bytes = bytes.div_ceil(owners.count).next_multiple_of(LINE);
-        Self { owners, start, bytes, slice_bytes, piece: plan.piece }
+        Self { owners, start, bytes, slice_bytes }
     }
 
     fn slice(&self, rank: usize) -> Option<Slice> {
         let index = self.owners.slice_of(rank)?;
         let (skip, bytes) = piece_of(self.bytes, self.slice_bytes, index);
-        Some(Slice { origin: self.start + skip, offset: index * self.piece, bytes })
+        Some(Slice { origin: self.start + skip, bytes })
     }
 
     /// The slices of the other ranks, starting after this one so that they are not all read in step.
@@ -85,8 +82,7 @@ impl Algorithm for TwoShot {
             _ if task.route == Route::Mapped => None,
             _ if task.size == 1 || task.longest == 0 => None,
             Kind::AllReduce => Some(3 * task.longest - 2 * task.longest / task.size + sync_cost(task.size)),
-            // In one hop, only the root would wait, and once.
-            Kind::Reduce => Some(2 * task.longest + 3 * sync_cost(task.size)),
+            Kind::Reduce => Some(2 * task.longest + sync_cost(task.size)),
             _ => None,
         }
     }
@@ -99,13 +95,24 @@ impl Algorithm for TwoShot {
         // The root of a reduce only collects, which it can do while the owners fold the next chunk.
         let chunks =
             if task.kind == Kind::Reduce { (task.longest / MIN_REDUCE_CHUNK).clamp(1, 8) } else { 1 };
-        let piece = task.longest.div_ceil(chunks * owners).next_multiple_of(LINE);
-        let swaps = task.kind == Kind::AllReduce;
-        let piece = piece.min(task.slot(swaps) / owners / LINE * LINE);
+        let fans_out = task.gains_by_swaps() && (task.kind == Kind::Reduce || task.size == 2);
+        let pieces_a_part = 1 + usize::from(result_follows_slice(task, fans_out));
+        let room = task.slot(true) / (task.size * pieces_a_part) / LINE * LINE;
+        let piece = task.longest.div_ceil(chunks * owners).next_multiple_of(LINE).min(room);
         let chunks = task.longest.div_ceil(piece * owners);
-        let tier = task.capacity.tier(piece * owners);
-        let swap = if swaps { Swap::Parts(piece).in_tier(tier) } else { Swap::Never };
-        Plan { rounds: chunks + 1, piece, tier, lends: task.may_lend, swap, ..Plan::default() }
+        let (stride, tier) = parts::lay_out(task, task.size, piece * pieces_a_part);
+        let (swap, lends) = (Swap::Parts(stride).in_tier(tier), task.may_lend);
+        Plan {
+            rounds: chunks + 1,
+            piece,
+            stride,
+            tier,
+            lends,
+            swap,
+            swapped_messages: chunks,
+            fans_out,
+            ..Plan::default()
+        }
     }
 
     fn round(&self, task: &Task, plan: &Plan, round: usize, steps: &mut Steps) {
@@ -114,13 +121,13 @@ impl Algorithm for TwoShot {
         if task.route == Route::Mapped {
             return mapped_round(task, &chunk(0), round, steps);
         }
-        let own = |offset| Place::Message { rank: task.rank, message: round, offset };
         let is_last = round + 1 == plan.rounds;
 
         steps.push(Step::Claim(round));
         if !is_last && !plan.lends {
-            for (_, slice) in chunk(round).others(task) {
-                steps.copy(Place::Input(slice.origin), own(slice.offset), slice.bytes);
+            for (owner, slice) in chunk(round).others(task) {
+                let part = Place::Message { rank: task.rank, message: round, offset: owner * plan.stride };
+                steps.copy(Place::Input(slice.origin), part, slice.bytes);
             }
         }
         let Some(previous) = round.checked_sub(1) else {
@@ -128,24 +135,25 @@ impl Algorithm for TwoShot {
         };
 
         steps.wait(0..task.size, previous);
-        let folded = chunk(previous).slice(task.rank);
-        if let Some(Slice { origin, offset, bytes }) = folded {
-            steps.push(Step::Reduce { message: previous, offset, origin, to: own(offset), bytes });
+        if let Some(Slice { origin, bytes }) = chunk(previous).slice(task.rank) {
+            let (offset, to) = (task.rank * plan.stride, result(task, plan, task.rank, round));
+            steps.push(Step::Reduce { message: previous, offset, origin, to, bytes });
+            // Now, since its readers will take it from this core's cache.
+            if task.receives() {
+                steps.copy(to, Place::Output(origin), bytes);
+            }
             steps.push(Step::Confirm);
         }
         steps.push(Step::Signal(round));
 
         let collect = |message: usize, steps: &mut Steps| {
             if task.receives() && message > 0 {
-                for (rank, Slice { origin, offset, bytes }) in chunk(message - 1).others(task) {
-                    steps.copy(Place::Message { rank, message, offset }, Place::Output(origin), bytes);
+                for (owner, Slice { origin, bytes }) in chunk(message - 1).others(task) {
+                    steps.copy(result(task, plan, owner, message), Place::Output(origin), bytes);
                 }
             }
             steps.push(Step::Release(message));
         };
-        if let Some(slice) = folded.filter(|_| task.receives()) {
-            steps.copy(own(slice.offset), Place::Output(slice.origin), slice.bytes);
-        }
         collect(previous, steps);
         if is_last {
             // An owner's last message also says that it has finished with lent inputs.
@@ -155,6 +163,23 @@ impl Algorithm for TwoShot {
             collect(round, steps);
         }
     }
+}
+
+/// Whether a result goes to a rank that is an owner too, and so shares a part with its slice.
+fn result_follows_slice(task: &Task, fans_out: bool) -> bool {
+    fans_out && task.kind == Kind::AllReduce
+}
+
+/// Where a message of `owner` holds its result.
+fn result(task: &Task, plan: &Plan, owner: usize, message: usize) -> Place {
+    let offset = if result_follows_slice(task, plan.fans_out) {
+        (owner ^ 1) * plan.stride + plan.piece
+    } else if plan.fans_out {
+        task.peer * plan.stride
+    } else {
+        owner * plan.stride
+    };
+    Place::Message { rank: owner, message, offset }
 }
 
 /// Message 0 says that the input is ready, and message 1 that the sender's slice of its output is.

@@ -1,6 +1,7 @@
 //! A call that has been checked. Everything below the communicator trusts it.
 
 mod channel;
+mod flaw;
 mod signature;
 mod validate;
 
@@ -12,6 +13,7 @@ use crate::algorithms::{Blocks, Kind, Route, Task};
 use crate::buffer::Span;
 
 pub(crate) use channel::Channel;
+pub(crate) use flaw::Flaw;
 pub(crate) use signature::{Purpose, Signature, mix};
 
 /// Borrows the caller's buffers, counts and device without a lifetime: whoever hands it to the engine

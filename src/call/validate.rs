@@ -4,13 +4,11 @@ use std::ptr::NonNull;
 
 use oxccl_backend::{DataType, Device, Error, Fold, Result, error};
 
+use super::flaw::{Checked, Flaw, MAX_BYTES, Side};
 use super::{Call, Purpose};
 use crate::algorithms::Kind;
 use crate::buffer::{Description, Extent, Span};
 use crate::{Op, Operation};
-
-/// More than any machine addresses. It leaves room to add and pack lengths without overflow.
-const MAX_BYTES: usize = 1 << 55;
 
 /// What an operation needs of one of this rank's buffers.
 #[derive(Clone, Copy)]
@@ -94,26 +92,33 @@ impl<'a> Need<'a> {
 
 impl Call {
     /// Checks what `rank` of `size` asks for.
-    #[inline(always)]
+    #[inline(never)]
     pub fn new(operation: Operation<'_>, buffers: Description, rank: usize, size: usize) -> Result<Self> {
-        let parts = Parts::of(operation);
-        let (kind, uneven) = (parts.kind, parts.counts.is_some());
-        check(parts, buffers, rank, size).map_err(|cause| name_call(kind, uneven, &cause))
+        Self::check(operation, buffers, rank, size).map_err(|flaw| flaw.explain(operation, rank, size))
+    }
+
+    /// The same, for a caller to inline. If it names its operation, few of the checks are left.
+    #[inline(always)]
+    pub fn check(operation: Operation<'_>, buffers: Description, rank: usize, size: usize) -> Checked<Self> {
+        check(Parts::of(operation), buffers, rank, size)
     }
 }
 
-#[cold]
-fn name_call(kind: Kind, uneven: bool, cause: &Error) -> Error {
-    error!(InvalidArgument, "{}{}: {cause}", kind.name(), if uneven { "_v" } else { "" })
+impl Flaw {
+    #[cold]
+    #[inline(never)]
+    pub fn explain(self, operation: Operation<'_>, rank: usize, size: usize) -> Error {
+        let Parts { kind, counts, .. } = Parts::of(operation);
+        let (suffix, cause) = (if counts.is_some() { "_v" } else { "" }, self.describe(kind, rank, size));
+        error!(InvalidArgument, "{}{suffix}: {cause}", kind.name())
+    }
 }
 
 #[inline(always)]
-fn check(parts: Parts<'_>, buffers: Description, rank: usize, size: usize) -> Result<Call> {
+fn check(parts: Parts<'_>, buffers: Description, rank: usize, size: usize) -> Checked<Call> {
     let Parts { kind, op, peer, .. } = parts;
     if peer >= size {
-        let role = if kind.has_root() { "root" } else { "peer" };
-        // A negative rank from C should read as one.
-        return Err(error!(InvalidArgument, "{role} {} is not among the {size} ranks", peer as isize));
+        return Err(Flaw::NoSuchRank(peer));
     }
     let (input_need, mut output_need) = parts.needs(rank);
     if kind == Kind::Broadcast && rank == peer && lacks_output(&buffers) {
@@ -128,7 +133,7 @@ fn check(parts: Parts<'_>, buffers: Description, rank: usize, size: usize) -> Re
     let (input_elements, before_own_input) = input_need.elements(count, rank, size);
     let (output_elements, before_own_output) = output_need.elements(count, rank, size);
     if input_elements.max(output_elements).saturating_mul(width) > MAX_BYTES {
-        return Err(error!(InvalidArgument, "the count is over the limit of 2^55 bytes in a buffer"));
+        return Err(Flaw::TooLong);
     }
     let mut input = Span { address: buffers.input.address, bytes: input_elements * width };
     let mut output = Span { address: buffers.output.address, bytes: output_elements * width };
@@ -136,30 +141,27 @@ fn check(parts: Parts<'_>, buffers: Description, rank: usize, size: usize) -> Re
     match buffers.extent {
         Extent::Counted(_) => {}
         Extent::Apart => {
-            check_length("input", input_need, buffers.input.bytes, input.bytes, width)?;
-            check_length("output", output_need, buffers.output.bytes, output.bytes, width)?;
+            check_length(Side::Input, input_need, buffers.input.bytes, input.bytes, width)?;
+            check_length(Side::Output, output_need, buffers.output.bytes, output.bytes, width)?;
         }
         Extent::InPlace => {
             let need = if kind == Kind::Barrier { Need::Nothing } else { Need::Block };
-            check_length("buffer", need, buffers.input.bytes, input.bytes.max(output.bytes), width)?;
+            check_length(Side::Both, need, buffers.input.bytes, input.bytes.max(output.bytes), width)?;
             if kind != Kind::AllToAll {
                 input.address = input.address.wrapping_add(own_output);
                 output.address = output.address.wrapping_add(own_input);
             }
         }
     }
-    check_address("input", input)?;
-    check_address("output", output)?;
+    check_address(Side::Input, input)?;
+    check_address(Side::Output, output)?;
 
     let overlap = overlap(input, output);
     let own_blocks_meet = input.address.addr() + own_input == output.address.addr() + own_output;
     if overlap
         && !(own_blocks_meet && (kind != Kind::AllToAll || input_need.counts() == output_need.counts()))
     {
-        return Err(error!(
-            InvalidArgument,
-            "the input and the output overlap, but not as an in-place call's do"
-        ));
+        return Err(Flaw::Overlap);
     }
     let device = match buffers.devices {
         [None, None] => None,
@@ -192,11 +194,11 @@ fn check(parts: Parts<'_>, buffers: Description, rank: usize, size: usize) -> Re
 fn choose_device(
     devices: [Option<NonNull<dyn Device>>; 2],
     memory: [Span; 3],
-) -> Result<Option<NonNull<dyn Device>>> {
+) -> Checked<Option<NonNull<dyn Device>>> {
     // SAFETY: the buffers keep their devices.
     let [of_input, of_output] = devices.map(|device| device.map(|device| unsafe { device.as_ref() }));
     if of_input.zip(of_output).is_some_and(|(first, second)| first.identity() != second.identity()) {
-        return Err(error!(InvalidArgument, "the input and the output are on different devices"));
+        return Err(Flaw::TwoDevices);
     }
     let is_needed = |device: &&dyn Device| {
         memory.iter().any(|span| span.bytes > 0 && !device.is_host_memory(span.address))
@@ -210,27 +212,24 @@ fn lacks_output(buffers: &Description) -> bool {
 }
 
 #[inline(always)]
-fn element_type(buffers: &Description, input: Need<'_>, output: Need<'_>) -> Result<DataType> {
+fn element_type(buffers: &Description, input: Need<'_>, output: Need<'_>) -> Checked<DataType> {
     let Description { input_type, output_type, .. } = *buffers;
     match (input, output) {
         (Need::Nothing, Need::Nothing) => Ok(DataType::U8),
         (Need::Nothing, _) => Ok(output_type),
         (_, Need::Nothing) => Ok(input_type),
         _ if input_type == output_type => Ok(input_type),
-        _ => Err(error!(InvalidArgument, "the input holds {input_type}, but the output holds {output_type}")),
+        _ => Err(Flaw::TwoTypes { input: input_type, output: output_type }),
     }
 }
 
 #[inline(always)]
-fn fold_and_scale(op: Op, data_type: DataType) -> Result<(Fold, u64)> {
+fn fold_and_scale(op: Op, data_type: DataType) -> Checked<(Fold, u64)> {
     match (op, op.fold()) {
         (Op::PreMulSum(scalar), fold) if scalar.data_type == data_type => Ok((fold, scalar.bits)),
-        (Op::PreMulSum(scalar), _) => Err(error!(
-            InvalidArgument,
-            "the scalar is {}, but the buffers hold {data_type}", scalar.data_type
-        )),
+        (Op::PreMulSum(scalar), _) => Err(Flaw::ScalarType { scalar: scalar.data_type, buffers: data_type }),
         (_, fold) if fold.supports(data_type) => Ok((fold, 0)),
-        (_, fold) => Err(error!(InvalidArgument, "op {fold} is for integers, not {data_type}")),
+        (_, fold) => Err(Flaw::NotIntegers(fold, data_type)),
     }
 }
 
@@ -243,27 +242,26 @@ fn block_count(
     output: Need<'_>,
     rank: usize,
     size: usize,
-) -> Result<usize> {
+) -> Checked<usize> {
     let elements = |span: Span| match span.bytes % data_type.size() {
         0 => Ok(span.bytes / data_type.size()),
-        _ => Err(error!(InvalidArgument, "{} bytes are not a whole number of {data_type}", span.bytes)),
+        _ => Err(Flaw::PartOfElement(span.bytes, data_type)),
     };
     let divided = |span| match elements(span)? {
         total if total % size == 0 => Ok(total / size),
-        total => Err(error!(InvalidArgument, "{total} elements do not divide among {size} ranks")),
+        total => Err(Flaw::Indivisible(total)),
     };
     for need in [input, output] {
         if let Need::Uneven(counts) = need
             && counts.len() != size
         {
-            return Err(error!(InvalidArgument, "there are {} counts for {size} ranks", counts.len()));
+            return Err(Flaw::NumberOfCounts(counts.len()));
         }
     }
     match (input, output, buffers.extent) {
         (Need::Nothing, Need::Nothing, _) => Ok(0),
         (Need::Uneven(sent), Need::Uneven(received), _) if sent[rank] != received[rank] => {
-            let (sent, received) = (sent[rank], received[rank]);
-            Err(error!(InvalidArgument, "rank {rank} sends itself {sent} elements, but expects {received}"))
+            Err(Flaw::OwnBlock { sent: sent[rank], received: received[rank] })
         }
         (Need::Uneven(counts), ..) | (_, Need::Uneven(counts), _) => Ok(counts[rank]),
         (.., Extent::Counted(count)) => Ok(count),
@@ -275,24 +273,17 @@ fn block_count(
 }
 
 #[inline(always)]
-fn check_length(name: &str, need: Need<'_>, bytes: usize, needed: usize, width: usize) -> Result<()> {
-    if bytes == needed || matches!(need, Need::Nothing) {
-        return Ok(());
-    }
-    Err(match bytes % width {
-        0 => {
-            error!(InvalidArgument, "the {name} has {} elements, but needs {}", bytes / width, needed / width)
-        }
-        _ => error!(InvalidArgument, "the {name} has {bytes} bytes, but needs {needed}"),
-    })
+fn check_length(side: Side, need: Need<'_>, bytes: usize, needed: usize, width: usize) -> Checked<()> {
+    let fits = bytes == needed || matches!(need, Need::Nothing);
+    if fits { Ok(()) } else { Err(Flaw::Length { side, bytes, needed, width: width as u8 }) }
 }
 
 #[inline(always)]
-fn check_address(name: &str, span: Span) -> Result<()> {
+fn check_address(side: Side, span: Span) -> Checked<()> {
     if span.bytes > 0 && span.address.is_null() {
-        Err(error!(InvalidArgument, "the {name} is a null pointer"))
+        Err(Flaw::Null(side))
     } else if span.address.addr().checked_add(span.bytes).is_none() {
-        Err(error!(InvalidArgument, "the {name} runs past the end of the address space"))
+        Err(Flaw::Wraps(side))
     } else {
         Ok(())
     }

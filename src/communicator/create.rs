@@ -9,7 +9,7 @@ use oxccl_shm::Lanes;
 use oxccl_shm::process::Generation;
 
 use super::Member;
-use crate::backends::{Host, last_level_cache_bytes};
+use crate::backends::{Caches, Host};
 use crate::deadline::Deadline;
 use crate::driver::{Background, Driver};
 use crate::engine::{Context, Devices, Engine, Loans, Router};
@@ -18,9 +18,6 @@ use crate::log::{Level, log};
 use crate::startup::{self, Abort, Group, Rendezvous, Seat};
 use crate::trace::Recorder;
 use crate::{Communicator, MAX_RANKS, MAX_RANKS_PER_HOST, Settings, UniqueId};
-
-/// A larger cache is shared with other cores or tenants, and little faster than memory.
-const USEFUL_CACHE: usize = 32 << 20;
 
 impl Communicator {
     /// Joins the job that a [`Launcher`](crate::Launcher) has started: `oxccl run`, `mpirun`, `srun`,
@@ -84,7 +81,7 @@ impl Communicator {
             network,
             crowded,
             allowance,
-            has_teams,
+            machine,
             processes,
         } = group;
         let host = Host::new(settings.isa).with_threads(allowance);
@@ -109,9 +106,7 @@ impl Communicator {
             transport = Some(network.description);
             (control, own_ip) = (Some(Arc::new(network.control)), Some(network.own_ip));
         }
-        // The inputs need as much room as the outputs.
-        let cache_share =
-            last_level_cache_bytes().unwrap_or(USEFUL_CACHE).min(USEFUL_CACHE) / (2 * segment.ranks());
+        let cache_share = Caches::detect().share(segment.ranks());
         let spin = if crowded { Duration::ZERO } else { settings.spin };
         let (forced, loans) = (settings.algorithm, Loans::new(processes));
         let context = Context {
@@ -122,7 +117,7 @@ impl Communicator {
             host,
             forced,
             cache_share,
-            has_teams,
+            machine,
             loans,
             devices: Devices::new(Arc::clone(&keeper), settings),
             spins: !spin.is_zero(),

@@ -18,8 +18,7 @@ use oxccl_shm::process::Generation;
 use oxccl_shm::{Absence, Attendance, Keeper};
 
 use crate::algorithms;
-use crate::buffer::Description;
-use crate::call::{Call, Channel, Purpose};
+use crate::call::{Call, Channel, Flaw, Purpose};
 use crate::control;
 use crate::driver::{Background, Driver};
 use crate::engine::Job;
@@ -101,9 +100,13 @@ impl Communicator {
     }
 
     /// Makes any call, and waits for it. The named methods are short for this.
-    #[inline]
-    pub fn run(&self, operation: Operation<'_>, buffers: impl Buffers) -> Result<()> {
-        self.run_for(Purpose::User, operation, buffers)
+    #[inline(always)]
+    pub fn run(&self, operation: Operation<'_>, mut buffers: impl Buffers) -> Result<()> {
+        match Call::check(operation, buffers.describe(), self.rank, self.size) {
+            // SAFETY: the buffers and the counts are borrowed until it returns.
+            Ok(call) => unsafe { self.run_checked(&call) },
+            Err(flaw) => Err(self.reject(operation, flaw)),
+        }
     }
 
     /// Tells the communicator of a call that a binding has refused, so that this rank's next call does
@@ -192,32 +195,30 @@ impl Communicator {
         }
     }
 
-    #[inline]
+    /// Makes a collective of the library's own.
     pub(crate) fn run_for(
         &self,
         purpose: Purpose,
         operation: Operation<'_>,
         mut buffers: impl Buffers,
     ) -> Result<()> {
+        let call = Call::new(operation, buffers.describe(), self.rank, self.size)?;
         // SAFETY: the buffers and the counts are borrowed until it returns.
-        unsafe { self.run_described(purpose, operation, &buffers.describe()) }
+        unsafe { self.run_checked(&Call { purpose, ..call }) }
     }
 
-    /// The part that is not generic.
-    ///
     /// # Safety
-    /// What `buffers` describes stays in place until this returns.
-    unsafe fn run_described(
-        &self,
-        purpose: Purpose,
-        operation: Operation<'_>,
-        buffers: &Description,
-    ) -> Result<()> {
-        let driver = self.driver()?;
-        let call =
-            Call::new(operation, *buffers, self.rank, self.size).inspect_err(|_| self.refuse(operation))?;
+    /// What `call` borrows stays in place until this returns.
+    #[inline(never)]
+    unsafe fn run_checked(&self, call: &Call) -> Result<()> {
         // SAFETY: by this function's own condition.
-        unsafe { driver.run(Call { purpose, ..call }) }
+        unsafe { self.driver()?.run(call) }
+    }
+
+    #[cold]
+    fn reject(&self, operation: Operation<'_>, flaw: Flaw) -> Error {
+        self.refuse(operation);
+        self.driver().err().unwrap_or_else(|| flaw.explain(operation, self.rank, self.size))
     }
 
     /// Every rank's `value`, in rank order.
@@ -231,7 +232,7 @@ impl Communicator {
         Channel::of_refused(operation, self.size).map(Job::refused)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn driver(&self) -> Result<&Arc<Driver>> {
         if self.generation.is_current() {
             Ok(&self.member.driver)

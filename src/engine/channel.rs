@@ -5,7 +5,7 @@ use std::ops::Range;
 use oxccl_shm::{Ring, Segment};
 
 use super::Context;
-use crate::algorithms::Task;
+use crate::algorithms::{Machine, Task};
 use crate::call::Channel;
 
 impl Channel {
@@ -24,8 +24,8 @@ impl Channel {
             (&context.segment, context.router.as_ref().map(|router| router.topology.clone()));
         let capacity =
             if self == Self::Collective { segment.layout().outbox() } else { segment.layout().lane() };
-        let has_teams = context.has_teams && self == Self::Collective;
-        Task { rank: context.rank, size: context.size, capacity, has_teams, topology, ..Task::default() }
+        let machine = if self == Self::Collective { context.machine } else { Machine::default() };
+        Task { rank: context.rank, size: context.size, capacity, machine, topology, ..Task::default() }
     }
 
     /// The ring with the messages and the release counter of `rank`. A lane has both ends in one.

@@ -27,7 +27,7 @@ pub(super) const LISTING: u64 = 3;
 /// A smaller input is copied in less time than it takes to hear that the readers have finished.
 const MIN_LOAN: usize = 4096;
 
-/// The kernel writes through the cache, so a larger input is better staged and streamed.
+/// The kernel writes through the cache, so a larger buffer is better staged and streamed.
 const MAX_REMOTE_LOAN: usize = 8 << 20;
 
 #[derive(Default)]
@@ -109,7 +109,10 @@ impl Loans {
     /// Like [`offer`](Self::offer), also outside windows. Such a loan can be copied, but not folded.
     pub(super) fn offer_anywhere(&self, call: &Call) -> u64 {
         match self.offer(call) {
-            0 if self.reach_anywhere() && call.device.is_none() && call.input.bytes <= MAX_REMOTE_LOAN => {
+            0 if self.reach_anywhere()
+                && call.device.is_none()
+                && call.input.bytes.max(call.output.bytes) <= MAX_REMOTE_LOAN =>
+            {
                 REMOTE | call.input.address.expose_provenance() as u64
             }
             loan => loan,

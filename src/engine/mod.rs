@@ -31,9 +31,9 @@ use std::time::Duration;
 use oxccl_backend::{Error, Result, error};
 use oxccl_shm::Segment;
 
-use crate::algorithms::Algorithm;
+use crate::algorithms::{Algorithm, Machine};
 use crate::backends::{CAN_TRACE, Host};
-use crate::call::Channel;
+use crate::call::{Call, Channel};
 use crate::trace::{Event, Recorder};
 use health::Clock;
 use track::Track;
@@ -57,10 +57,9 @@ pub(crate) struct Context {
     pub router: Option<Router>,
     pub host: Host,
     pub forced: Option<&'static dyn Algorithm>,
-    /// An output of this many bytes will not stay in the cache.
+    /// The output of a call whose buffers have this many bytes will not stay in the cache.
     pub cache_share: usize,
-    /// Every rank has several threads.
-    pub has_teams: bool,
+    pub machine: Machine,
     pub loans: Loans,
     pub devices: Devices,
     /// Each rank has a core, and so waits may spin.
@@ -135,6 +134,21 @@ impl Engine {
         lane.push(job);
     }
 
+    /// Makes a call on the spot, if it is plain and its peers are ready: a job would take as long again as a
+    /// short call. If this returns false, the next job to be submitted must be that call, which then goes on.
+    #[inline(always)]
+    pub fn sprint(&mut self, call: &Call) -> bool {
+        if self.failed || !self.lanes_are_idle() || !self.collectives.can_sprint(call, &self.context) {
+            return false;
+        }
+        self.may_have_signalled = true;
+        self.guard(
+            #[inline(always)]
+            |engine| engine.collectives.sprint(call, &mut engine.context),
+        )
+        .unwrap_or(false)
+    }
+
     /// How long a track may stand still.
     pub fn timeout(&mut self) -> &mut Duration {
         &mut self.clock.timeout
@@ -152,15 +166,26 @@ impl Engine {
     /// Advances each track by at most a round. After an error, it hands the jobs back as failed.
     #[inline(always)]
     pub fn poll(&mut self) -> Progress {
-        if !self.failed {
-            // A panic must not unwind past jobs that point into their callers' stacks.
-            match panic::catch_unwind(AssertUnwindSafe(|| self.advance())) {
-                Ok(Ok(progress)) => return progress,
-                Ok(Err(error)) => self.fail(&error),
-                Err(_) => self.fail(&error!(Internal, "rank {} panicked", self.context.rank)),
-            }
+        if !self.failed
+            && let Some(progress) = self.guard(Self::advance)
+        {
+            return progress;
         }
         self.each_busy_track(&mut |track, context| Ok(track.abandon(context))).unwrap_or(Progress::Blocked)
+    }
+
+    /// Fails the engine if `work` fails. A panic must not unwind past jobs that point into their callers' stacks.
+    #[inline(always)]
+    fn guard<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
+        match panic::catch_unwind(AssertUnwindSafe(
+            #[inline(always)]
+            || work(self),
+        )) {
+            Ok(Ok(outcome)) => return Some(outcome),
+            Ok(Err(error)) => self.fail(&error),
+            Err(_) => self.fail(&error!(Internal, "rank {} panicked", self.context.rank)),
+        }
+        None
     }
 
     #[inline(always)]

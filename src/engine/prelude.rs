@@ -67,7 +67,8 @@ impl Prelude {
     pub fn begin_survey(&mut self, scene: Scene<'_>) {
         let Scene { call, ref context, .. } = scene;
         call.describe(&mut scene.program.task);
-        let loan = if call.in_place { 0 } else { context.loans.offer_anywhere(call) };
+        let overwrites_input = call.in_place && call.kind == Kind::AllToAll;
+        let loan = if overwrites_input { 0 } else { context.loans.offer_anywhere(call) };
         let survey = self.survey.ask(call, &scene.program.task, loan, &context.devices.sharing);
         self.begin(Stage::Survey, survey, scene);
     }

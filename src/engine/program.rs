@@ -25,6 +25,8 @@ pub(super) struct Program {
     pub task: Task,
     algorithm: &'static dyn Algorithm,
     pub plan: Plan,
+    /// Of the output.
+    reuse: Reuse,
     pub steps: Steps,
     next_round: usize,
     pub next_step: usize,
@@ -38,7 +40,17 @@ impl Program {
     pub fn new(channel: Channel, context: &Context) -> Self {
         let task = channel.blank_task(context);
         let (algorithm, plan, steps) = (algorithms::select(&task, None), Plan::default(), Steps::default());
-        Self { task, algorithm, plan, steps, next_round: 0, next_step: 0, unspent_messages: 0, recipe: None }
+        Self {
+            task,
+            algorithm,
+            plan,
+            reuse: Reuse::Soon,
+            steps,
+            next_round: 0,
+            next_step: 0,
+            unspent_messages: 0,
+            recipe: None,
+        }
     }
 
     /// Starts on `call`, with the steps of the last call if they are the same.
@@ -53,11 +65,28 @@ impl Program {
         };
         if self.recipe == Some(recipe) {
             self.next_step = 0;
-            return self.begin(call, loan, executor, context);
+            return self.begin(call, loan, executor);
         }
+        self.load_new(call, recipe, loan, executor, context);
+    }
+
+    #[inline(never)]
+    fn load_new(
+        &mut self,
+        call: &Call,
+        recipe: Recipe,
+        loan: u64,
+        executor: &mut Executor,
+        context: &Context,
+    ) {
         call.describe(&mut self.task);
         self.load_task(call, loan, executor, context);
         self.recipe = (self.is_written() && !call.uneven).then_some(recipe);
+    }
+
+    /// All ranks call this at the same collective.
+    pub fn expect_windows(&mut self) {
+        (self.task.has_windows, self.recipe) = (true, None);
     }
 
     /// Starts on `call`, which `task` already describes.
@@ -66,20 +95,16 @@ impl Program {
         self.task.may_lend = loan != 0;
         self.algorithm = algorithms::select(&self.task, context.forced);
         (self.plan, self.next_round, self.recipe) = (self.algorithm.plan(&self.task), 0, None);
+        self.reuse = output_reuse(call, &self.plan, context);
         self.write_on(call);
-        self.begin(call, loan, executor, context);
+        self.begin(call, loan, executor);
     }
 
     #[inline(always)]
-    fn begin(&mut self, call: &Call, loan: u64, executor: &mut Executor, context: &Context) {
+    fn begin(&mut self, call: &Call, loan: u64, executor: &mut Executor) {
         self.unspent_messages = self.plan.rounds;
-        // Between two ranks, the lines to write were just read, and to stream would only evict them first.
-        let is_cached =
-            context.size == 2 && call.in_place && call.kind == Kind::AllReduce && !self.plan.lends;
-        let streams = call.output.bytes >= context.cache_share && !is_cached;
-        let reuse = if streams { Reuse::Late } else { Reuse::Soon };
         let unlent = if call.device.is_some() { ON_DEVICE } else { 0 };
-        executor.begin(call, &self.plan, reuse, if self.plan.lends { loan } else { unlent });
+        executor.begin(call, &self.plan, self.reuse, if self.plan.lends { loan } else { unlent });
     }
 
     /// Replaces the steps with those of the next round, or of several short ones.
@@ -111,4 +136,12 @@ impl Program {
     pub fn has_run_out(&self) -> bool {
         self.next_step == self.steps.all.len()
     }
+}
+
+fn output_reuse(call: &Call, plan: &Plan, context: &Context) -> Reuse {
+    let (input, output) = (call.input.bytes, call.output.bytes);
+    let touched = if call.in_place { input.max(output) } else { input + output };
+    // Between two ranks, the lines to write were just read, and to stream would only evict them first.
+    let is_cached = context.size == 2 && call.in_place && call.kind == Kind::AllReduce && !plan.lends;
+    if touched >= context.cache_share && !is_cached { Reuse::Late } else { Reuse::Soon }
 }

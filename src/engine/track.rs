@@ -17,7 +17,7 @@ use super::vigil::Vigil;
 use super::{Channel, Context, Job, Progress};
 use crate::algorithms::{Kind, Route, Task};
 use crate::backends::CAN_TRACE;
-use crate::call::{Call, Signature};
+use crate::call::{Call, Purpose, Signature};
 use crate::log::{Level, log};
 use crate::trace::Event;
 
@@ -27,11 +27,11 @@ const CALLS_BETWEEN_COMPARISONS: u64 = Journal::DEPTH / 2;
 pub(super) struct Track {
     pub executor: Executor,
     pub stall: Stall,
-    /// How many jobs have started, refused ones included.
+    /// How many calls have started, refused ones included.
     pub calls: u64,
     unchecked_calls: u64,
     jobs: VecDeque<Job>,
-    /// The first job has its number and its program.
+    /// The first job, or a sprint, has its number and its program.
     has_started: bool,
     program: Program,
     prelude: Prelude,
@@ -76,6 +76,31 @@ impl Track {
             self.stall.end(&context.segment);
         }
         Ok(progress)
+    }
+
+    /// Whether `call` is next, and has no need of a stream, a device, a transport, a trace or a prelude.
+    #[inline(always)]
+    pub fn can_sprint(&self, call: &Call, context: &Context) -> bool {
+        let is_plain = call.kind.is_collective() && call.device.is_none() && !call.scale_is_address;
+        let is_alone =
+            self.is_idle() && context.router.is_none() && !(CAN_TRACE && context.recorder.is_some());
+        is_plain && is_alone && !self.needs_survey(call, context)
+    }
+
+    /// Starts `call` before it has a job, and goes as far as it can. Returns whether it has finished.
+    #[inline(always)]
+    pub fn sprint(&mut self, call: &Call, context: &mut Context) -> Result<bool> {
+        let signature = self.open(Channel::Collective, Some(call), context)?;
+        self.program.load(call, signature, &mut self.executor, context);
+        let program = &mut self.program;
+        program.next_step = self.executor.run(&program.steps.all, &program.steps.operands, call, context)?;
+        self.count_unchecked(call, context)?;
+        if !self.program.has_run_out() || !self.program.is_written() {
+            return Ok(false);
+        }
+        self.executor.end(mem::take(&mut self.program.unspent_messages));
+        self.close(Channel::Collective, context);
+        Ok(true)
     }
 
     fn advance(&mut self, context: &mut Context) -> Result<Progress> {
@@ -137,23 +162,15 @@ impl Track {
     /// Numbers the first job and, unless it was refused, plans it.
     #[inline(always)]
     fn start(&mut self, context: &mut Context) -> Result<()> {
-        context.segment.check()?;
+        let (channel, call) = (self.executor.channel, self.jobs[0].call().copied());
+        let signature = self.open(channel, call.as_ref(), context)?;
         if let (Some(router), None) = (&mut context.router, &self.executor.transfers) {
-            self.executor.transfers =
-                Some(Box::new(Transfers::new(self.executor.channel, context.size, router)?));
+            self.executor.transfers = Some(Box::new(Transfers::new(channel, context.size, router)?));
         }
-        self.has_started = true;
-        self.calls += 1;
-        let job = &self.jobs[0];
-        let signature = match job.call() {
-            Some(call) => Signature::of(call),
-            None => Signature::REFUSED,
-        };
-        self.executor.stamp = self.announce(job.call(), signature, context);
         let [_, shape, count] = signature.entry(0);
-        context.record(Event::Start, self.executor.channel, self.calls, [shape, count]);
-        let Some(call) = job.call() else { return Ok(()) };
-        self.admission.begin(job);
+        context.record(Event::Start, channel, self.calls, [shape, count]);
+        let Some(call) = &call else { return Ok(()) };
+        self.admission.begin(&self.jobs[0]);
 
         if self.needs_survey(call, context) {
             let (prelude, scene) = self.scene(context);
@@ -166,6 +183,33 @@ impl Track {
             return Ok(());
         }
         self.program.load(call, signature, &mut self.executor, context);
+        self.count_unchecked(call, context)
+    }
+
+    /// Gives the next call, which is `None` if it was refused, its number.
+    #[inline(always)]
+    fn open(&mut self, channel: Channel, call: Option<&Call>, context: &Context) -> Result<Signature> {
+        context.segment.check()?;
+        self.has_started = true;
+        self.calls += 1;
+        let signature = if let Some(call) = call { Signature::of(call) } else { Signature::REFUSED };
+        self.executor.stamp = self.announce(channel, call, signature, context);
+        if call.is_some_and(|call| call.purpose == Purpose::RegisterWindow) {
+            self.program.expect_windows();
+        }
+        Ok(signature)
+    }
+
+    #[inline(always)]
+    fn close(&mut self, channel: Channel, context: &Context) {
+        self.has_started = false;
+        if channel == Channel::Collective {
+            context.segment.journal(context.segment.rank()).finish(self.calls);
+        }
+    }
+
+    #[inline(always)]
+    fn count_unchecked(&mut self, call: &Call, context: &Context) -> Result<()> {
         self.unchecked_calls = if call.kind.has_root() { self.unchecked_calls + 1 } else { 0 };
         if self.unchecked_calls == CALLS_BETWEEN_COMPARISONS {
             self.unchecked_calls = 0;
@@ -178,8 +222,9 @@ impl Track {
     /// the cost, and in every call once they have all met one.
     #[inline(always)]
     fn needs_survey(&self, call: &Call, context: &Context) -> bool {
-        let block = call.count * call.data_type.size();
-        let is_long = block >= self.program.task.capacity.bulk() && !call.uneven;
+        // The count of an uneven call is this rank's alone.
+        let block = if call.uneven { 0 } else { call.count * call.data_type.size() };
+        let is_long = block >= self.program.task.capacity.bulk();
         let looks_for_devices = (is_long || self.executor.mailboxes.has_met_device)
             && context.router.is_none()
             && call.kind.is_collective()
@@ -234,8 +279,14 @@ impl Track {
 
     /// Leaves word of the call for the peers, and decides what this rank's messages will say of it.
     #[inline(always)]
-    fn announce(&self, call: Option<&Call>, signature: Signature, context: &Context) -> Stamp {
-        let (segment, channel) = (&*context.segment, self.executor.channel);
+    fn announce(
+        &self,
+        channel: Channel,
+        call: Option<&Call>,
+        signature: Signature,
+        context: &Context,
+    ) -> Stamp {
+        let segment = &*context.segment;
         match (channel, call) {
             (Channel::Collective, _) => {
                 // The digest of all the collectives so far.
@@ -259,11 +310,8 @@ impl Track {
 
     #[inline(always)]
     fn finish(&mut self, context: &mut Context) -> Progress {
-        self.has_started = false;
         context.record(Event::Success, self.executor.channel, self.calls, [0; 2]);
-        if self.executor.channel == Channel::Collective {
-            context.segment.journal(context.segment.rank()).finish(self.calls);
-        }
+        self.close(self.executor.channel, context);
         if let Some(job) = self.jobs.pop_front() {
             if job.call().is_some_and(|call| call.device.is_some()) {
                 self.clear_up_after_device(context);

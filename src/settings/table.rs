@@ -165,7 +165,7 @@ static SETTINGS: &[Setting] = &[
     switch!(
         "OXCCL_KERNEL_COPY",
         kernel_copy,
-        "whether a large all-to-all reads peers' buffers with process_vm_readv, where that is allowed"
+        "whether a large all-to-all or all-gather reads peers' buffers with process_vm_readv, where that is allowed"
     ),
     switch!(
         "OXCCL_DEVICE_MAPPING",

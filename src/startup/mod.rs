@@ -20,8 +20,8 @@ use oxccl_backend::transport::Key;
 use oxccl_backend::{Error, ErrorKind, Result, error};
 use oxccl_shm::{Attendance, Keeper, Layout, Offer, Process, Segment, Ticket};
 
-use crate::algorithms::Hosts;
-use crate::backends::Allowance;
+use crate::algorithms::{Hosts, Machine};
+use crate::backends::{Allowance, Caches};
 use crate::deadline::Deadline;
 use crate::log::{Level, log};
 use crate::{MAX_RANKS_PER_HOST, Settings};
@@ -67,8 +67,8 @@ pub(crate) struct Group {
     /// The ranks that run on this kernel are more than its cores.
     pub crowded: bool,
     pub allowance: Allowance,
-    /// There is one host, and every rank has several threads.
-    pub has_teams: bool,
+    /// It says nothing unless there is one host.
+    pub machine: Machine,
     /// By rank, if there is one host on which every rank can read every other's memory. Else empty.
     pub processes: Vec<Process>,
 }
@@ -86,8 +86,9 @@ struct Verdict {
     outcome: u8,
     reads_peers: u8,
     has_team: u8,
+    has_far_caches: u8,
     kind: u8,
-    message: Text<252>,
+    message: Text<251>,
 }
 
 const JOINED: u8 = 0;
@@ -156,11 +157,15 @@ pub(crate) fn form(
         let mut processes: Vec<_> = cards.iter().map(|card| card.process).collect();
         let reads_peers = matches!(outcome, Ok((_, None))) && can_read(&processes, settings);
         let has_team = (matches!(outcome, Ok((_, None))) && cores::has_team(&allowance)).into();
+        let has_far_caches = (matches!(outcome, Ok((_, None))) && Caches::detect().are_far()).into();
         let verdicts = all_gather(
             exchange,
-            Verdict { reads_peers: reads_peers.into(), has_team, ..Verdict::of(&outcome) },
+            Verdict { reads_peers: reads_peers.into(), has_team, has_far_caches, ..Verdict::of(&outcome) },
         )?;
-        let has_teams = verdicts.iter().all(|verdict| verdict.has_team != 0);
+        let machine = Machine {
+            has_teams: verdicts.iter().all(|verdict| verdict.has_team != 0),
+            has_far_caches: verdicts.iter().all(|verdict| verdict.has_far_caches != 0),
+        };
         processes.retain(|_| verdicts.iter().all(|verdict| verdict.reads_peers != 0));
         if let Some(rank) = verdicts.iter().position(|verdict| verdict.outcome == FAILED) {
             let Verdict { kind, message, .. } = verdicts[rank];
@@ -173,17 +178,7 @@ pub(crate) fn form(
             Ok((seat, network)) if verdicts.iter().all(|verdict| verdict.outcome == JOINED) => {
                 // The ticket's offer ends here, so its secret is worth nothing more.
                 let [.., name]: [u64; 3] = bytemuck::cast(cards[0].ticket);
-                return Ok(Group {
-                    name,
-                    rank,
-                    size,
-                    seat,
-                    network,
-                    crowded,
-                    allowance,
-                    has_teams,
-                    processes,
-                });
+                return Ok(Group { name, rank, size, seat, network, crowded, allowance, machine, processes });
             }
             Err(Setback::CutOff(cause)) => {
                 log!(Level::Info, "rank {rank} will use the network on its own host: {cause}")
@@ -207,8 +202,10 @@ pub(crate) fn form_local(size: usize, settings: &Settings) -> Result<Vec<Group>>
     let name = oxccl_shm::random()?;
     let join = |rank| {
         let seat = take_seat(&keeper, &file, layout, rank)?;
-        let (has_teams, processes) = (cores::has_team(&allowance), processes.clone());
-        Ok(Group { name, rank, size, seat, network: None, crowded, allowance, has_teams, processes })
+        let machine =
+            Machine { has_teams: cores::has_team(&allowance), has_far_caches: Caches::detect().are_far() };
+        let processes = processes.clone();
+        Ok(Group { name, rank, size, seat, network: None, crowded, allowance, machine, processes })
     };
     (0..size).map(join).collect()
 }

@@ -46,6 +46,18 @@ fn all_gather_in_place_starts_from_the_ranks_own_block() {
     in_place(ROWS, [&[10, 200, 300]; 3], |comm, data| comm.all_gather_v(data, &[0, 1, 2]));
 }
 
+/// The blocks lie on both sides of every length at which ranks change their route.
+#[test]
+fn all_gather_of_one_long_block_and_short_ones() {
+    let counts = [1 << 20, 0, 1];
+    on_ranks::<3>(|comm| {
+        let mut data = vec![comm.rank() as u32 + 1; counts.iter().sum()];
+        comm.all_gather_v(&mut data, &counts)?;
+        assert!(data[..counts[0]].iter().all(|&element| element == 1) && data[counts[0]] == 3);
+        Ok(())
+    });
+}
+
 #[test]
 fn broadcast_in_place() {
     in_place(ROWS, [ROWS[2]; 3], |comm, data| comm.broadcast(data, 2));

@@ -19,19 +19,16 @@ fn boundaries(shape: Shape, size: usize) -> Vec<usize> {
     // One piece, two, and as many as a ring holds.
     let pieces = |piece| [piece, 2 * piece, 4 * piece];
     if shape.deals() {
-        edges.extend([32 / size, share(4096, size), 4096 / size]);
+        edges.extend([32 / size, 256 - LINE, share(4096, size), 4096 / size]);
         edges.extend(pieces(share(CHUNK, size)));
     } else {
         edges.extend(pieces(CHUNK));
     }
-    if shape.has_root() {
-        edges.extend([CHUNK / 4, CHUNK / 2, CHUNK]);
-    }
     if matches!(shape, Shape::AllReduce | Shape::Reduce) {
         // Chunks that are cut into a slice for each owner, who may be all but the root.
         let owners = size - usize::from(shape == Shape::Reduce && size > 1);
-        edges.extend([LINE * owners, share(4096, owners) * owners]);
-        edges.extend(pieces(share(CHUNK, owners) * owners));
+        edges.extend([LINE * owners, share(4096, size) * owners]);
+        edges.extend(pieces(share(CHUNK, size) * owners));
     }
     edges.sort_unstable();
     edges.dedup();

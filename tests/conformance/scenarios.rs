@@ -228,7 +228,7 @@ pub fn large_buffers_with_default_settings(setup: &Setup) {
             let chunk = oxccl::internal::parse_size(&chunk.to_lowercase()).unwrap();
             let mut cases = every_shape(size, &[chunk, chunk + 8, 4 * chunk + chunk / 3], &mut rng);
             // An output that is written past the cache.
-            let bytes = oxccl_cpu::last_level_cache_bytes().unwrap_or(32 << 20) / size;
+            let bytes = oxccl_cpu::Caches::detect().share(size);
             let streamed =
                 [(Shape::AllReduce, bytes), (Shape::ReduceScatter, bytes), (Shape::AllGather, bytes / size)];
             let streamed = streamed.into_iter().filter(|_| size == 2);

@@ -20,6 +20,6 @@ mod sweep;
 mod threads;
 
 pub use allowance::{Allowance, Spawn, work_alone};
-pub use cache::last_level_cache_bytes;
+pub use cache::Caches;
 pub use isa::Isa;
 pub use queue::Cpu;

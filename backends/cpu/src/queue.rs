@@ -8,10 +8,13 @@ use oxccl_backend::{Conversion, DataType, Direction, Fold, Mark, Partial, Queue,
 use crate::float_mode::DefaultFloatMode;
 use crate::sweep::Span;
 use crate::threads::Threads;
-use crate::{Allowance, Isa, cache, convert, kernel, simd};
+use crate::{Allowance, Caches, Isa, cache, convert, kernel, simd};
 
 /// Below this, the fence after streaming stores costs more than they save.
 const MIN_STREAMED_BYTES: usize = 1024;
+
+/// The narrowest register beyond the portable one.
+const MIN_WIDE_BYTES: usize = 32;
 
 /// One core reads less than this in a few microseconds, of which threads would save little.
 const MIN_SPREAD_BYTES: usize = 64 << 10;
@@ -23,6 +26,7 @@ const MIN_SPREAD_BYTES: usize = 64 << 10;
 pub struct Cpu {
     /// Never above [`Isa::detect`].
     isa: Isa,
+    caches: Caches,
     threads: Option<Box<Threads>>,
 }
 
@@ -36,7 +40,12 @@ impl Cpu {
     /// A queue that uses the best instruction set here that is not above `limit`.
     pub fn new(limit: Option<Isa>) -> Self {
         let best = Isa::detect();
-        Self { isa: limit.map_or(best, |limit| limit.min(best)), threads: None }
+        Self { isa: limit.map_or(best, |limit| limit.min(best)), caches: Caches::detect(), threads: None }
+    }
+
+    /// Moves data as suits `caches`, and not this machine's. No result changes.
+    pub fn with_caches(self, caches: Caches) -> Self {
+        Self { caches, ..self }
     }
 
     /// Lets long copies and reductions use more threads than the caller's, if the `rayon` feature is on.
@@ -57,6 +66,8 @@ impl Cpu {
         // SAFETY: the processor has `self.isa`, and the caller vouches for the buffers.
         unsafe {
             match self.isa {
+                // The wider sets would only pass it on.
+                _ if span.bytes() < MIN_WIDE_BYTES => kernel::dispatch::<simd::Portable>(reduction, span),
                 #[cfg(target_arch = "x86_64")]
                 Isa::Avx512 => kernel::dispatch::<simd::Avx512>(reduction, span),
                 #[cfg(target_arch = "x86_64")]
@@ -74,7 +85,11 @@ impl Cpu {
         // Elements that straddle the lines leave no place to split.
         let stream = start.is_multiple_of(reduction.data_type.size());
         let spans: &[Span] = if stream {
-            &[Span::cached(bytes.start..start), Span::streamed(start..end), Span::cached(end..bytes.end)]
+            &[
+                Span::cached(bytes.start..start),
+                Span::streamed(start..end).woven(self.caches.are_far()),
+                Span::cached(end..bytes.end),
+            ]
         } else {
             &[Span::cached(bytes)]
         };
@@ -111,7 +126,7 @@ impl Cpu {
             if should_stream(reduction.reuse, bytes.end - bytes.start) {
                 self.reduce_streaming(reduction, bytes);
             } else {
-                self.reduce_span(reduction, Span::cached(bytes));
+                self.reduce_span(reduction, Span::cached(bytes).woven(self.caches.are_far()));
             }
         }
     }

@@ -15,7 +15,13 @@ use crate::simd::{self, ShortAccess, Simd};
 /// The vectors of each source that are read together, so that their cache misses overlap.
 const BLOCK: usize = 4;
 
-/// How far ahead the sources of a streamed span are fetched. They are likely to be in DRAM.
+/// The processor's prefetcher follows each page by itself, and only so far ahead. So a woven span is read
+/// from several pages in turn, which keeps more lines under way.
+const STRAND: usize = 4096;
+const STRANDS: usize = 4;
+const WEAVE: usize = STRANDS * STRAND;
+
+/// How far ahead, in each page, the sources of a streamed span are fetched. They are likely to be in DRAM.
 const PREFETCH_BYTES: usize = 1024;
 
 /// An array with `$value` for each vector of a block. A loop or a closure would leave it to the compiler
@@ -38,19 +44,26 @@ pub struct Span {
     start: usize,
     end: usize,
     stream: bool,
+    is_woven: bool,
 }
 
 impl Span {
     /// Whole elements, to be written as usual.
     #[inline]
     pub fn cached(bytes: Range<usize>) -> Self {
-        Self { start: bytes.start, end: bytes.end, stream: false }
+        Self { start: bytes.start, end: bytes.end, stream: false, is_woven: false }
     }
 
     /// Whole elements that are also whole cache lines of the destination, to be written past the cache.
     #[inline]
     pub fn streamed(bytes: Range<usize>) -> Self {
-        Self { start: bytes.start, end: bytes.end, stream: true }
+        Self { start: bytes.start, end: bytes.end, stream: true, is_woven: false }
+    }
+
+    /// The same bytes, to be taken from several pages in turn or not.
+    #[inline]
+    pub fn woven(self, is_woven: bool) -> Self {
+        Self { is_woven, ..self }
     }
 
     #[inline]
@@ -99,10 +112,15 @@ pub unsafe fn long<S: Simd, K: Kernel>(simd: S, reduction: &Reduction<'_>, span:
     // SAFETY: the caller promises both. Saying so saves every kernel the checks.
     unsafe { hint::assert_unchecked(!reduction.sources.is_empty() && span.start < span.end) };
     let kernel = K::new(reduction);
+    // What is left over must be nothing, or at least a vector.
+    let spare = if span.bytes().is_multiple_of(WEAVE) { 0 } else { S::BYTES };
+    let woven = if span.is_woven { (span.bytes() - spare) / WEAVE * WEAVE } else { 0 };
+    let ahead = if woven > 0 { STRANDS * PREFETCH_BYTES } else { PREFETCH_BYTES };
+    let place = |turn: usize| span.start + weave(turn - span.start, BLOCK * S::BYTES, woven);
     let mut start = span.start;
     while start < span.end {
-        let mut end = start + BLOCK * S::BYTES;
-        let mut offsets = each_vector!(|vector| start + vector * S::BYTES);
+        let (mut end, first) = (start + BLOCK * S::BYTES, place(start));
+        let mut offsets = each_vector!(|vector| first + vector * S::BYTES);
         if end > span.end - S::BYTES {
             hint::cold_path();
             // A block stops early rather than leave less than a vector behind.
@@ -110,13 +128,20 @@ pub unsafe fn long<S: Simd, K: Kernel>(simd: S, reduction: &Reduction<'_>, span:
             offsets = each_vector!(|vector| offsets[vector].min(end - S::BYTES));
         }
         // Never beyond the span, where another core may be writing.
-        if span.stream && end + PREFETCH_BYTES <= span.end {
-            prefetch_block::<S>(reduction.sources, start + PREFETCH_BYTES);
+        if span.stream && end + ahead <= span.end {
+            prefetch_block::<S>(reduction.sources, place(start + ahead));
         }
         // SAFETY: every vector lies within the span, and is aligned if the span is whole cache lines.
         unsafe { block(simd, &kernel, reduction, offsets, span.stream) };
         start = end;
     }
+}
+
+/// Where the block lies whose turn comes after `done` bytes, if the first `woven` are taken in strands.
+#[inline(always)]
+fn weave(done: usize, block: usize, woven: usize) -> usize {
+    let turn = done % WEAVE / block;
+    if done < woven { done - done % WEAVE + turn % STRANDS * STRAND + turn / STRANDS * block } else { done }
 }
 
 #[inline(always)]

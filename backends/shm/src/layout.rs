@@ -23,6 +23,8 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// The payload of a collective's cell.
+    pub const CELL: usize = 4096;
     /// The smallest slot: a cache line for each of [`MAX_RANKS`].
     pub const MIN_SLOT: usize = 64 * MAX_RANKS;
     /// The largest slot that keeps a rank's share of the segment under 16 MiB.
@@ -31,7 +33,7 @@ impl Layout {
     /// A segment for `ranks`, whose outboxes have slots of about `slot` bytes.
     pub fn new(ranks: usize, slot: usize) -> Self {
         assert!((1..=MAX_RANKS).contains(&ranks) && (Self::MIN_SLOT..=Self::MAX_SLOT).contains(&slot));
-        let outbox = Capacity { cell: 4096, slot: slot / 64 * 64 };
+        let outbox = Capacity { cell: Self::CELL, slot: slot / 64 * 64 };
         // A rank's lanes divide one budget, however many peers it has.
         let lane = Capacity { cell: 192, slot: ((1 << 20) / ranks.next_power_of_two()).min(slot / 256 * 64) };
         // An outbox has pages of its own, so that they can lie on its rank's NUMA node.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use oxccl_backend::DataType;
 use oxccl_shm::Layout;
 
-use crate::algorithms::{Algorithm, Kind, Route, Topology};
+use crate::algorithms::{Algorithm, Kind, Machine, Route, Topology};
 use crate::buffer::{Description, Extent, Span};
 use crate::call::Call;
 use crate::{Op, Operation};
@@ -44,7 +44,8 @@ pub struct Case {
     /// What a survey would find, if the call can take it.
     pub route: Route,
     pub slot: usize,
-    pub has_teams: bool,
+    pub machine: Machine,
+    pub has_windows: bool,
     /// If the ranks are on several hosts.
     pub topology: Option<Arc<Topology>>,
     pub forced: Option<&'static dyn Algorithm>,
@@ -69,7 +70,8 @@ impl Case {
             lenders: vec![false; size],
             route: Route::Staged,
             slot: Layout::MIN_SLOT,
-            has_teams: false,
+            machine: Machine::default(),
+            has_windows: false,
             topology: None,
             forced: None,
         }

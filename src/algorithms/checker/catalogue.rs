@@ -60,12 +60,12 @@ impl Case {
         Self { counts: Counts::Equal(count), ..self.clone() }
     }
 
-    /// In rising order: 0, 1, and the counts on both sides of each change of algorithm, tier or number
+    /// In rising order: 0, 1, and the counts on both sides of each change of algorithm, layout or number
     /// of rounds, until there are `max_rounds`.
     pub fn borders(&self, max_rounds: usize) -> Vec<usize> {
         let shape = |count| {
             let (name, plan) = preview(&self.with_count(count));
-            (plan.rounds, plan.tier, name)
+            (plan.rounds, plan.tier, name, plan.fans_out, plan.stride > 2 * plan.piece)
         };
         let (mut borders, mut low) = (vec![0, 1], 0);
         while let current = shape(low)

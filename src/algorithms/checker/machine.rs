@@ -11,7 +11,7 @@ use super::flags::Flags;
 use super::memory::{Address, Area, Memory};
 use super::order::{Actor, Clock};
 use super::script::Script;
-use crate::algorithms::{Kind, Place, Route, Step, Swap};
+use crate::algorithms::{Kind, Place, Plan, Route, Step, Swap, Turns};
 
 /// One channel. It lasts from call to call, so each is checked against what earlier ones left behind.
 pub struct Machine {
@@ -21,6 +21,7 @@ pub struct Machine {
     flags: Vec<Flags>,
     /// The channel's number for the current call's message 0.
     base: u64,
+    turns: Turns,
 }
 
 impl Machine {
@@ -30,11 +31,15 @@ impl Machine {
             clocks: (0..actors).map(|actor| Clock::new(actor, actors)).collect(),
             flags: (0..actors).map(|_| Flags::default()).collect(),
             base: 0,
+            turns: Turns::default(),
         }
     }
 
-    pub fn end_call(&mut self, messages: usize) {
-        self.base += messages as u64;
+    pub fn end_call(&mut self, plan: &Plan) {
+        if plan.swap != Swap::Never {
+            self.turns.pass(self.base, plan.swapped_messages);
+        }
+        self.base += plan.rounds as u64;
     }
 }
 
@@ -70,6 +75,15 @@ impl<'a> Turn<'a> {
                     false => Place::Offer { rank, message, offset, origin },
                 };
                 self.reduce((0..task.size).map(source), to, bytes)?;
+            }
+            Step::Collect { message, offset, origin, bytes } => {
+                for rank in self.others() {
+                    self.copy(
+                        Place::Offer { rank, message, offset, origin },
+                        Place::Output(rank * bytes),
+                        bytes,
+                    )?;
+                }
             }
             Step::Signal(message) => self.signal(message)?,
             Step::Seize(message) => {
@@ -282,7 +296,8 @@ impl<'a> Turn<'a> {
             if let Swap::Parts(part) = swap {
                 require!(offset % part + bytes <= part, OutOfBounds, "{place:?} spans two parts");
             }
-            let (owner, offset) = swap.locate(owner, offset, number);
+            let (owner, offset) =
+                swap.locate(owner, offset, self.machine.turns.is_swapped(self.machine.base, message));
             Ok((
                 Address { owner, area: Area::payload(tier, number), offset: 0 },
                 room(capacity, tier),

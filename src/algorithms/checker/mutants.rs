@@ -218,7 +218,7 @@ fn no_copy_or_reduction_of_any_algorithm_can_be_dropped() {
         let case = [subject.with_count(*subject.borders(3).last().unwrap())];
         for (actor, script) in super::script::write(&case[0], 0).unwrap().iter().enumerate() {
             for (index, step) in script.steps.iter().enumerate() {
-                if matches!(step, Step::Copy { .. } | Step::Reduce { .. }) {
+                if matches!(step, Step::Copy { .. } | Step::Collect { .. } | Step::Reduce { .. }) {
                     breaks(Rule::WrongContent, &case, actor, |script| _ = script.steps.remove(index));
                 }
             }

@@ -6,7 +6,8 @@ use oxccl_shm::{Layout, Tier};
 use super::case::Case;
 use super::catalogue::{self, Ranks, SLOTS};
 use super::scheduler::check;
-use crate::algorithms::{ALGORITHMS, Kind, Route};
+use super::script::preview;
+use crate::algorithms::{ALGORITHMS, Kind, Machine, Route};
 
 /// Checks `cases` as consecutive calls, mixed so that each follows calls of other kinds and sizes.
 fn prove(mut cases: Vec<Case>, rng: &mut Rng) {
@@ -59,8 +60,9 @@ fn every_route_on_1_to_5_and_17_ranks() {
             let mut cases = Vec::new();
             for subject in &subjects {
                 for route in [Route::Staged, Route::Bulk, Route::Lent, Route::Mapped, Route::Delegated] {
-                    let subject =
-                        Case { route, root: rng.usize(..size), has_teams: rng.bool(), ..subject.clone() };
+                    let machine = Machine { has_teams: rng.bool(), has_far_caches: rng.bool() };
+                    let (root, has_windows) = (rng.usize(..size), rng.bool());
+                    let subject = Case { route, root, machine, has_windows, ..subject.clone() };
                     let counts = [subject.borders(catalogue::LONG), vec![17, 1000, 300_001]].concat();
                     for (count, in_place) in
                         counts.into_iter().flat_map(|count| Ranks::EACH.map(|ranks| (count, ranks)))
@@ -73,6 +75,21 @@ fn every_route_on_1_to_5_and_17_ranks() {
             }
             prove(cases, rng);
         }
+    }
+}
+
+#[test]
+fn all_gathers_that_fan_out_between_other_calls() {
+    for (size, slot) in (3..=8).flat_map(|size| SLOTS.map(|slot| (size, slot))) {
+        prove_collectives(size, slot, |subject, rng| {
+            let machine = Machine { has_far_caches: true, ..Machine::default() };
+            let subject = Case { machine, ..subject.clone() };
+            if subject.kind != Kind::AllGather || subject.route != Route::Staged {
+                return catalogue::sample(&subject, rng);
+            }
+            assert!(preview(&subject.with_count(8192)).1.fans_out);
+            catalogue::every_variant(&subject, rng)
+        });
     }
 }
 

@@ -48,7 +48,7 @@ fn run(machine: &mut Machine, scripts: &[Script]) -> Verdict {
         require!(moved, Deadlock, "these actors wait for ever: {:?}", waits.collect::<Vec<_>>());
         running = blocked;
     }
-    machine.end_call(scripts[0].plan.rounds);
+    machine.end_call(&scripts[0].plan);
     Ok(())
 }
 

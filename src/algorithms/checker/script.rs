@@ -117,7 +117,9 @@ impl Part {
         case.with_call((rank, kind), |call| {
             let may_lend = case.lenders[rank] && call.input.bytes > 0;
             let mut task = Task { rank, size: case.size, capacity, may_lend, ..Task::default() };
-            task.has_teams = case.has_teams && kind.is_collective();
+            if kind.is_collective() {
+                (task.machine, task.has_windows) = (case.machine, case.has_windows);
+            }
             task.topology = case.topology.clone();
             call.describe(&mut task);
             task.any_in_place = case.placements.contains(&Placement::InPlace);
@@ -131,7 +133,7 @@ fn take_route(case: &Case, task: &mut Task) {
     let can_take = match case.route {
         Route::Staged => true,
         Route::Bulk => task.kind.is_collective(),
-        Route::Lent => task.gains_if_all_lend() && !task.any_in_place,
+        Route::Lent => task.gains_if_all_lend() && !(task.kind == Kind::AllToAll && task.any_in_place),
         Route::Mapped => task.can_be_mapped(),
         Route::Delegated => task.can_be_delegated(),
     };

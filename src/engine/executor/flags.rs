@@ -1,14 +1,15 @@
 //! One channel's messages on one host: raising their flags, and waiting for those of peers.
 
-use std::hint;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
+use std::{hint, mem};
 
 use oxccl_backend::{Fold, Result};
 use oxccl_shm::{Ring, Segment, Stamp, Tier, prefetch_for_writing};
 
-use crate::algorithms::{LINE, Plan, Swap};
+use super::patience::Patience;
+use crate::algorithms::{LINE, Plan, Swap, Turns};
 use crate::call::Call;
 use crate::engine::loans::{AS_LISTED, LISTING, Lent, ON_DEVICE};
 use crate::engine::{Channel, Context, health};
@@ -18,6 +19,9 @@ const EAGER_LOOKS: u32 = 64;
 
 /// Beyond this, the processor's own prefetcher has time to start.
 const MAX_PREPARED_BYTES: usize = 16 << 10;
+
+/// About what a receiver has still to read when its sender has finished.
+const MAX_RECLAIMED_BYTES: usize = 64 << 10;
 
 struct Peer {
     ring: Ring<'static>,
@@ -43,6 +47,13 @@ pub(in crate::engine) struct Mailboxes {
     base: u64,
     tier: Tier,
     swap: Swap,
+    swapped_messages: usize,
+    turns: Turns,
+    patience: Patience,
+    /// The next wait is the first of a short call.
+    holds_back: bool,
+    /// The plan is one message that fits a cell.
+    is_short: bool,
     /// Every reader is known to have released this many messages.
     credit: u64,
     /// Some peer lends its input in this call.
@@ -83,6 +94,11 @@ impl Mailboxes {
             base: 0,
             tier: Tier::Line,
             swap: Swap::Never,
+            swapped_messages: 0,
+            turns: Turns::default(),
+            patience: Patience::new(ranks.len()),
+            holds_back: false,
+            is_short: false,
             credit: 0,
             borrows: false,
             awaited: None,
@@ -95,26 +111,60 @@ impl Mailboxes {
 
     #[inline(always)]
     pub fn begin(&mut self, call: &Call, plan: &Plan) {
-        (self.tier, self.swap) = (plan.tier, plan.swap);
+        (self.tier, self.swap, self.is_short) = (plan.tier, plan.swap, plan.is_short());
         (self.borrows, self.all_hear_all) = (false, !call.kind.has_root());
+        self.swapped_messages = plan.swapped_messages;
+        // A lone receiver's look holds up no other reader.
+        let has_rivals = self.all_hear_all || call.kind.only_root_sends() && self.peers.len() > 2;
+        self.holds_back = self.is_short && has_rivals && self.channel == Channel::Collective;
         self.needs_notes = call.fold == Fold::PreMulSum || self.index_mask == 0;
         self.has_met_device |= self.all_hear_all & call.device.is_some();
     }
 
-    /// Peers still share the lines of the next cell. Taking them back now, while nobody waits for this
+    /// Peers still share the lines of the next message. Taking them back now, while nobody waits for this
     /// rank, saves the next call a round trip. It is likely to write as much as this one has.
     #[inline(always)]
     pub fn end(&mut self, messages: usize, staged: usize) {
+        if self.swaps() && messages > 0 {
+            self.turns.pass(self.base, self.swapped_messages);
+        }
         self.base += messages as u64;
         if !matches!(self.channel, Channel::From(_)) {
             self.own.prepare_to_write(self.base, if self.tier == Tier::Cell { staged } else { 0 });
         }
+        if self.tier == Tier::Slot && !self.all_hear_all && !self.swaps() && staged > 0 {
+            self.reclaim_slot(staged.min(MAX_RECLAIMED_BYTES));
+        }
+    }
+
+    /// Takes back the start of the next slot. That is slow, and so is for a rank that has only sent: its receivers are
+    /// still reading.
+    #[inline(never)]
+    fn reclaim_slot(&mut self, bytes: usize) {
+        let needed = Tier::Slot.credit_for(self.base);
+        if self.credit >= needed || self.renew_credit() >= needed {
+            prefetch_lines(self.own.payload(self.base, Tier::Slot), bytes);
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_short(&self) -> bool {
+        self.is_short
+    }
+
+    #[inline(always)]
+    pub fn swaps(&self) -> bool {
+        self.swap != Swap::Never
     }
 
     #[inline(always)]
     pub fn payload(&self, rank: usize, message: usize, offset: usize) -> *mut u8 {
         let number = self.base + message as u64;
-        let (holder, offset) = self.swap.locate(rank, offset, number);
+        let (holder, offset) = if self.swaps() {
+            self.swap.locate(rank, offset, self.turns.is_swapped(self.base, message))
+        } else {
+            (rank, offset)
+        };
         self.peers[holder & self.index_mask].ring.payload(number, self.tier).wrapping_add(offset)
     }
 
@@ -122,7 +172,7 @@ impl Mailboxes {
     #[inline(always)]
     pub fn prepare_to_write(&self, part: *mut u8, bytes: usize) {
         if self.tier == Tier::Slot && bytes <= MAX_PREPARED_BYTES {
-            (0..bytes).step_by(LINE).for_each(|offset| prefetch_for_writing(part.wrapping_add(offset)));
+            prefetch_lines(part, bytes);
         }
     }
 
@@ -236,17 +286,18 @@ impl Mailboxes {
     }
 
     fn await_credit(&mut self, needed: u64, context: &Context) -> bool {
-        let all = 0..self.peers.len();
-        if !self.await_each(all.clone(), context, |ring| ring.released().get() >= needed) {
-            return false;
-        }
+        self.await_each(0..self.peers.len(), context, |ring| ring.released().get() >= needed)
+            && self.renew_credit() >= needed
+    }
+
+    fn renew_credit(&mut self) -> u64 {
         self.credit = u64::MAX;
-        for index in all {
+        for (index, peer) in self.peers.iter().enumerate() {
             if index != self.own_index {
-                self.credit = self.credit.min(self.peers[index].ring.released().get());
+                self.credit = self.credit.min(peer.ring.released().get());
             }
         }
-        true
+        self.credit
     }
 
     #[inline(always)]
@@ -259,7 +310,15 @@ impl Mailboxes {
     ) -> Result<bool> {
         let (indices, number) =
             (ranks.start - self.first_rank..ranks.end - self.first_rank, self.base + message as u64);
-        if !self.await_each(indices.clone(), context, |ring| ring.header(number).holds(number)) {
+        let holds_back = mem::take(&mut self.holds_back) && context.spins;
+        if holds_back {
+            self.patience.hold_back();
+        }
+        let misses = self.count_misses(indices.clone(), context, |ring| ring.header(number).holds(number));
+        if holds_back {
+            self.patience.learn(misses.unwrap_or(EAGER_LOOKS));
+        }
+        if misses.is_none() {
             return Ok(false);
         }
         if message > 0 {
@@ -317,10 +376,21 @@ impl Mailboxes {
         context: &Context,
         is_ready: impl Fn(Ring<'_>) -> bool,
     ) -> bool {
+        self.count_misses(indices, context, is_ready).is_some()
+    }
+
+    /// How many looks were in vain before all were ready, or `None` if some still are not.
+    #[inline(always)]
+    fn count_misses(
+        &mut self,
+        indices: Range<usize>,
+        context: &Context,
+        is_ready: impl Fn(Ring<'_>) -> bool,
+    ) -> Option<u32> {
         let peers = &self.peers[indices.clone()];
         let own = self.own_index.wrapping_sub(indices.start);
-        let mut looks =
-            if self.awaited.is_none() && context.spins && self.index_mask != 0 { EAGER_LOOKS } else { 0 };
+        let is_eager = self.awaited.is_none() && context.spins && self.index_mask != 0;
+        let mut misses = if is_eager { 0 } else { EAGER_LOOKS };
         loop {
             // Every flag is read, not just up to the first that is missing, so that the cache misses overlap.
             let (mut missing, mut index) = (usize::MAX, 0);
@@ -332,23 +402,28 @@ impl Mailboxes {
             }
             let Some(peer) = peers.get(missing) else {
                 self.awaited = None;
-                return true;
+                return Some(misses);
             };
-            if looks > 0 {
-                looks -= 1;
+            if misses < EAGER_LOOKS {
+                misses += 1;
                 hint::spin_loop();
                 continue;
             }
             let rank = self.first_rank + indices.start + missing;
             self.awaited = Some(rank);
             if !context.drowsy {
-                return false;
+                return None;
             }
             // Asks for a wake-up call, and closes the gap in which the peer may have signalled.
             self.segment.watch(rank);
             if !is_ready(peer.ring) {
-                return false;
+                return None;
             }
         }
     }
+}
+
+#[inline(always)]
+fn prefetch_lines(start: *mut u8, bytes: usize) {
+    (0..bytes).step_by(LINE).for_each(|offset| prefetch_for_writing(start.wrapping_add(offset)));
 }

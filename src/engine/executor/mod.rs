@@ -4,6 +4,7 @@
 
 mod delegated;
 mod flags;
+mod patience;
 mod routed;
 mod traced;
 
@@ -110,12 +111,13 @@ impl Executor {
                     self.sources[context.rank] = call.input.address.wrapping_add(origin);
                     self.reduce(to, bytes, call, context).map(|()| true)?
                 }
-                Step::Signal(_) | Step::Release(_) | Step::Confirm => match call.device() {
-                    None => self.raise(step).map(|()| true)?,
-                    Some(device) => {
-                        self.defer(Deferred::Flag(step.clone()), device, context).map(|()| true)?
-                    }
-                },
+                Step::Collect { message, offset, origin, bytes } => {
+                    self.mailboxes.find_offers(message, offset, origin, &mut self.sources);
+                    self.collect(bytes, call, context).map(|()| true)?
+                }
+                Step::Signal(_) | Step::Release(_) | Step::Confirm if call.device.is_none() => {
+                    self.raise(step).map(|()| true)?
+                }
                 _ => self.run_rare(step, operands, call, context)?,
             };
             if !is_done {
@@ -136,6 +138,9 @@ impl Executor {
         context: &mut Context,
     ) -> Result<bool> {
         match *step {
+            Step::Signal(_) | Step::Release(_) | Step::Confirm if let Some(device) = call.device() => {
+                self.defer(Deferred::Flag(step.clone()), device, context)?
+            }
             Step::Seize(message) => self.mailboxes.seize(message, self.stamp)?,
             Step::Deliver { ref senders, origin, ref receivers, offset, bytes } => {
                 self.deliver((senders, origin), (receivers, offset), bytes, call, context)?
@@ -156,29 +161,64 @@ impl Executor {
 
     #[inline(always)]
     fn copy(&mut self, from: &Place, to: &Place, bytes: usize, call: &Call, context: &Context) -> Result<()> {
-        let (destination, reuse) = (self.address(to, call), self.reuse_of(to));
-        match (*from, *to) {
-            (_, Place::Message { offset, .. }) => {
-                self.staged = offset + bytes;
-                self.mailboxes.prepare_to_write(destination, bytes);
-            }
-            (Place::Offer { rank, origin, .. }, _) if let Lent::Remote(start) = self.mailboxes.lent(rank) => {
-                // SAFETY: the algorithms keep within the output, and only calls on the host borrow so.
-                return unsafe {
-                    context.loans.read(&context.segment, rank, start + origin, destination, bytes)
-                };
-            }
-            _ => {}
+        let (source, destination) = (self.address(from, call), self.address(to, call));
+        if let Place::Message { offset, .. } = *to {
+            self.staged = offset + bytes;
         }
-        let source = self.address(from, call);
-        // SAFETY: the algorithms keep within the buffers and the messages that they have claimed or
-        // awaited, and the job is not finished until the queue is.
+        if call.device.is_none() && self.mailboxes.is_short() {
+            // SAFETY: the algorithms keep within the buffers and the messages that they have claimed or awaited.
+            // No short call borrows through the kernel, so the source is mapped here.
+            unsafe { source.copy_to_nonoverlapping(destination, bytes) };
+            return Ok(());
+        }
+        self.copy_long((from, source), (to, destination), bytes, call, context)
+    }
+
+    #[inline(never)]
+    fn copy_long(
+        &self,
+        (from, source): (&Place, *const u8),
+        (to, destination): (&Place, *mut u8),
+        bytes: usize,
+        call: &Call,
+        context: &Context,
+    ) -> Result<()> {
+        let reuse = self.reuse_of(to);
+        if let Place::Message { .. } = to {
+            self.mailboxes.prepare_to_write(destination, bytes);
+        }
+        // SAFETY: as for a short copy, and the job is not finished until the queue is. Only calls on the host borrow
+        // through the kernel.
         unsafe {
-            match call.device() {
-                None => context.host.copy(source, destination, bytes, reuse),
-                Some(device) => device.copy(source, destination, bytes, reuse),
+            match (call.device(), *from) {
+                (Some(device), _) => device.copy(source, destination, bytes, reuse),
+                (_, Place::Offer { rank, origin, .. })
+                    if let Lent::Remote(start) = self.mailboxes.lent(rank) =>
+                {
+                    context.loans.read(&context.segment, rank, start + origin, destination, bytes)
+                }
+                _ => context.host.copy(source, destination, bytes, reuse),
             }
         }
+    }
+
+    /// Copies each peer's source to its block of the output.
+    #[inline(always)]
+    fn collect(&self, bytes: usize, call: &Call, context: &Context) -> Result<()> {
+        let mut rank = context.rank;
+        for _ in 1..self.sources.len() {
+            // Each rank starts after itself, so that they do not all read the same sender at once.
+            rank = if rank + 1 == self.sources.len() { 0 } else { rank + 1 };
+            let (source, destination) = (self.sources[rank], call.output.address.wrapping_add(rank * bytes));
+            // SAFETY: as for a short copy, since only short calls have this step.
+            unsafe {
+                match call.device() {
+                    None => source.copy_to_nonoverlapping(destination, bytes),
+                    Some(device) => device.copy(source, destination, bytes, Reuse::Soon)?,
+                }
+            }
+        }
+        Ok(())
     }
 
     #[inline(always)]

@@ -20,7 +20,7 @@ impl Executor {
     ) -> Result<usize> {
         let mut done = 0;
         while done < steps.len() {
-            let (length, summary) = next_stretch(&steps[done..], self.was_blocked);
+            let (length, summary) = next_stretch(&steps[done..], self.was_blocked, context.size);
             let ran = self.run(&steps[done..done + length], operands, call, context)?;
             done += ran;
             let was_blocked = std::mem::replace(&mut self.was_blocked, ran < length);
@@ -41,11 +41,11 @@ type Summary = (Event, usize, usize);
 
 /// How many steps share the next record, since reading the clock costs more than a short step. Those that
 /// take no time go with the next that does, and copies in a row go together.
-fn next_stretch(steps: &[Step], was_blocked: bool) -> (usize, Option<Summary>) {
-    let Some(last) = steps.iter().position(|step| was_blocked || describe(step).is_some()) else {
+fn next_stretch(steps: &[Step], was_blocked: bool, ranks: usize) -> (usize, Option<Summary>) {
+    let Some(last) = steps.iter().position(|step| was_blocked || describe(step, ranks).is_some()) else {
         return (steps.len(), None);
     };
-    let (mut length, mut summary) = (last + 1, describe(&steps[last]));
+    let (mut length, mut summary) = (last + 1, describe(&steps[last], ranks));
     while let (Some((Event::Copy, total, _)), Some(Step::Copy { bytes, .. })) =
         (&mut summary, steps.get(length))
     {
@@ -54,12 +54,13 @@ fn next_stretch(steps: &[Step], was_blocked: bool) -> (usize, Option<Summary>) {
     (length, summary)
 }
 
-fn describe(step: &Step) -> Option<Summary> {
+fn describe(step: &Step, ranks: usize) -> Option<Summary> {
     Some(match *step {
         Step::Wait { .. } => (Event::Wait, 0, 0),
         Step::Drain(_) => (Event::AwaitReaders, 0, 0),
         Step::Await(_) => (Event::AwaitTransfers, 0, 0),
         Step::Copy { bytes, .. } => (Event::Copy, bytes, 0),
+        Step::Collect { bytes, .. } => (Event::Copy, bytes * (ranks - 1), 0),
         Step::Deliver { ref senders, bytes, .. } if senders.len() == 1 => (Event::Copy, bytes, 0),
         Step::Deliver { bytes, .. } | Step::Reduce { bytes, .. } | Step::Fold { bytes, .. } => {
             (Event::Reduce, bytes, 0)

@@ -1,6 +1,6 @@
 //! The baseline of x86-64.
 
-use std::arch::x86_64::{__m128i, _MM_HINT_T0, _mm_prefetch, _mm_sfence, _mm_stream_si128};
+use std::arch::x86_64::{__m128i, _MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm_stream_si128};
 
 use crate::lanes::{Lanes, round_off};
 
@@ -24,7 +24,7 @@ pub fn finish_streaming() {
 #[inline(always)]
 pub fn prefetch(address: *const u8) {
     // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
 }
 
 // The conversions are too large to repeat in every kernel.

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::LazyLock;
 
 use oxccl_backend::{Conversion, DataType, Direction, Fold, Partial, Queue, Reduction, Reuse};
-use oxccl_cpu::{Cpu, Isa};
+use oxccl_cpu::{Caches, Cpu, Isa};
 
 use crate::guarded::{Guarded, Place};
 use crate::reference;
@@ -15,7 +15,9 @@ pub static CPUS: LazyLock<Vec<Cpu>> = LazyLock::new(|| {
     let isas: Vec<_> = Isa::ALL.iter().copied().filter(|&isa| isa <= Isa::detect()).collect();
     #[expect(clippy::explicit_write, reason = "the harness hides `eprintln!` when tests pass")]
     writeln!(io::stderr(), "instruction sets under test: {isas:?}").unwrap();
-    isas.into_iter().map(|isa| Cpu::new(Some(isa))).collect()
+    // Long buffers are then taken from several pages in turn, and what is left over as on any machine.
+    let far = Caches { own: 2 << 20, last: 100 << 20 };
+    isas.into_iter().map(|isa| Cpu::new(Some(isa)).with_caches(far)).collect()
 });
 
 /// Every type, with every fold that it supports.

@@ -3,7 +3,7 @@
 use oxccl_backend::DataType::{self, *};
 use oxccl_backend::Fold::{self, *};
 use oxccl_backend::Queue;
-use oxccl_cpu::{Cpu, Isa, last_level_cache_bytes};
+use oxccl_cpu::{Caches, Cpu, Isa};
 
 use crate::case::Case;
 use crate::reference::{float_bits, mask};
@@ -161,5 +161,13 @@ fn work_is_never_left_pending() {
 
 #[test]
 fn the_cache_size_is_in_bytes() {
-    assert!(last_level_cache_bytes().is_none_or(|bytes| (16 << 10..4 << 30).contains(&bytes)));
+    let Caches { own, last } = Caches::detect();
+    assert!(16 << 10 <= own && own <= last && last < 4 << 30);
+}
+
+#[test]
+fn a_rank_s_share_is_of_the_caches_that_are_near() {
+    let (chiplet, mesh) = (Caches { own: 1 << 20, last: 96 << 20 }, Caches { own: 2 << 20, last: 105 << 20 });
+    assert_eq!([2, 16].map(|ranks| chiplet.share(ranks)), [16 << 20, 2 << 20]);
+    assert_eq!([2, 16].map(|ranks| mesh.share(ranks)), [4 << 20, 2 << 20]);
 }

@@ -29,7 +29,9 @@ fn reuse() -> impl Strategy<Value = Reuse> {
 }
 
 fn bytes() -> impl Strategy<Value = usize> {
-    prop_oneof![0..80_usize, 0..700_usize, 4000..5000_usize]
+    let around_pages =
+        (1..3_usize, 0..140_usize).prop_map(|(groups, rest)| (groups << 14) + rest.saturating_sub(10));
+    prop_oneof![10 => 0..80_usize, 10 => 0..700_usize, 9 => 4000..5000_usize, 1 => around_pages]
 }
 
 proptest! {

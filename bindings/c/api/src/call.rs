@@ -60,18 +60,25 @@ impl Call {
         Self { counts: [first, second], ..self }
     }
 
-    /// The whole body of the exported `function`. Inlined, each keeps only the checks that it needs.
+    /// The whole body of the exported `function`. Each has its own `shape`, and so its own copy, which keeps only
+    /// the checks that it needs.
     ///
     /// # Safety
     /// The buffers are as [`RawBuffers::new`] needs, each array has a count for each rank, and the
     /// stream is null or as [`stream::decode`] needs.
     #[inline(always)]
-    pub unsafe fn make(self, function: &str, comm: Handle, stream: *mut c_void, shape: Shape) -> Status {
+    pub unsafe fn make(
+        self,
+        function: &str,
+        comm: Handle,
+        stream: *mut c_void,
+        shape: impl Fn() -> Shape,
+    ) -> Status {
         boundary(
             function,
             #[inline(always)]
             || {
-                let comm = COMMS.get(comm)?;
+                let (comm, shape) = (COMMS.get(comm)?, shape());
                 if !stream.is_null() || group::is_open() {
                     // SAFETY: by this function's own condition.
                     return unsafe { self.make_later(comm, stream, shape) };

@@ -16,9 +16,9 @@ macro_rules! calls {
     ($(fn $name:ident($($parameter:ident: $type:ty),*) { $call:expr, $shape:expr })+) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($parameter: $type,)* comm: Handle, stream: *mut c_void) -> Status {
-            let (call, shape): (Call, Shape) = ($call, $shape);
+            let call: Call = $call;
             // SAFETY: the header asks this of the caller.
-            unsafe { call.make(stringify!($name), comm, stream, shape) }
+            unsafe { call.make(stringify!($name), comm, stream, || -> Shape { $shape }) }
         }
     )+};
 }

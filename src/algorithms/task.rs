@@ -209,7 +209,7 @@ impl Task {
             Kind::AllGather => 256 << 10,
             _ => return false,
         };
-        size > 1 && block >= min_block && block.saturating_mul(size) >= 1 << 20
+        size > 1 && block >= min_block && block.saturating_mul(size) >= 640 << 10
     }
 
     /// Whether a long message is short enough to stay in its reader's cache, so that a [swap](super::Swap) pays.

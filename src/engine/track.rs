@@ -229,9 +229,9 @@ impl Track {
             && context.router.is_none()
             && call.kind.is_collective()
             && call.kind != Kind::Barrier;
-        call.needs_survey()
-            || looks_for_devices
-            || context.loans.reach_anywhere() && Task::may_gain(call.kind, context.size, block)
+        let looks_for_loans = Task::may_gain(call.kind, context.size, block)
+            && (context.loans.reach_anywhere() || self.program.task.has_windows && context.router.is_none());
+        call.needs_survey() || looks_for_devices || looks_for_loans
     }
 
     fn should_propose(&self, call: &Call, context: &Context) -> bool {

@@ -24,8 +24,20 @@ pub(crate) struct Setting {
     pub show: fn(&Settings) -> String,
 }
 
-/// A setting that is on or off, and is kept in `field`.
+/// A setting that is on or off, and is kept in `field`. If it may also be `auto`, that is `None`.
 macro_rules! switch {
+    ($name:expr, auto or $field:ident, $meaning:literal) => {
+        Setting {
+            name: $name,
+            meaning: $meaning,
+            accepts: || "auto, on or off".into(),
+            parse: |settings, text| {
+                settings.$field = if text == "auto" { None } else { Some(parse_switch(text)?) };
+                Some(())
+            },
+            show: |settings| settings.$field.map_or("auto".into(), show_switch),
+        }
+    };
     ($name:expr, $($field:ident).+, $meaning:literal) => {
         Setting {
             name: $name,
@@ -164,7 +176,7 @@ static SETTINGS: &[Setting] = &[
     },
     switch!(
         "OXCCL_KERNEL_COPY",
-        kernel_copy,
+        auto or kernel_copy,
         "whether a large all-to-all or all-gather reads peers' buffers with process_vm_readv, where that is allowed"
     ),
     switch!(
@@ -172,16 +184,7 @@ static SETTINGS: &[Setting] = &[
         device_mapping,
         "whether ranks of a host read each other's device memory where it lies"
     ),
-    Setting {
-        name: "OXCCL_DEVICE_SHARING",
-        meaning: "whether this rank takes turns with others on its GPU",
-        accepts: || "auto, on or off".into(),
-        parse: |settings, text| {
-            settings.device_sharing = if text == "auto" { None } else { Some(parse_switch(text)?) };
-            Some(())
-        },
-        show: |settings| settings.device_sharing.map_or("auto".into(), show_switch),
-    },
+    switch!("OXCCL_DEVICE_SHARING", auto or device_sharing, "whether this rank takes turns with others on its GPU"),
     Setting {
         name: TRANSPORT,
         meaning: "the network between hosts; one that is named carries all traffic; the same on all ranks",

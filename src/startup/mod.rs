@@ -211,7 +211,9 @@ pub(crate) fn form_local(size: usize, settings: &Settings) -> Result<Vec<Group>>
 }
 
 fn can_read(processes: &[Process], settings: &Settings) -> bool {
-    settings.kernel_copy && processes.iter().all(Process::is_readable)
+    // Where cores lie close together, two copies through their caches are faster than the kernel's one.
+    let is_wanted = settings.kernel_copy.unwrap_or_else(|| Caches::detect().are_far());
+    is_wanted && processes.iter().all(Process::is_readable)
 }
 
 /// A host's segment, from its first rank.

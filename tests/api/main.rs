@@ -23,6 +23,7 @@ const PATIENCE: Duration = Duration::from_secs(20);
 fn patient_settings() -> Settings {
     let mut settings = Settings::default();
     settings.set("OXCCL_TIMEOUT", &PATIENCE.as_secs().to_string()).unwrap();
+    settings.set("OXCCL_KERNEL_COPY", "on").unwrap();
     settings
 }
 

@@ -127,6 +127,7 @@ impl Script {
             true => Job::on_hosts(Hosts::plan(self.layout.iter().max().unwrap() + 1), &self.layout),
             false => Job::new(self.size()),
         };
+        job = job.env("OXCCL_KERNEL_COPY", "on");
         for (rank, host) in self.layout.iter().enumerate() {
             let variables = match self.set_up {
                 SetUp::Shm => vec![],

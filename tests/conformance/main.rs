@@ -34,10 +34,10 @@ use memory::{Side, host, late, late_and_mappable, late_on_one_chip, window};
 use setup::{Setup, Variables};
 
 scenarios::for_each_setup! {
-    on_host: Setup::new(|_, _| host),
+    on_host: Setup::new(|_, _| host).env(with_kernel_copy),
     with_teams: Setup::new(|_, _| host).only_at(&[2]).env(|_| vec![("OMP_NUM_THREADS", "4".into()), ("OMP_PROC_BIND", "close".into())]),
     in_windows: Setup::new(|_, _| window),
-    in_windows_on_some_ranks: Setup::new(|rank, _| [window, host][rank % 2]),
+    in_windows_on_some_ranks: Setup::new(|rank, _| [window, host][rank % 2]).env(with_kernel_copy),
     with_inputs_in_windows: Setup::new(|_, side| if side == Side::Input { window } else { host }),
     on_a_late_device: Setup::new(|_, _| late),
     on_a_late_device_that_peers_map: Setup::new(|_, _| late_and_mappable),
@@ -69,6 +69,11 @@ fn uneven_hosts(rank: usize) -> Variables {
 
 fn on_host_number(number: usize) -> Variables {
     vec![("OXCCL_HOST_ID", format!("host {number}"))]
+}
+
+/// By default, only some machines would use it.
+fn with_kernel_copy(_: usize) -> Variables {
+    vec![("OXCCL_KERNEL_COPY", "on".into())]
 }
 
 fn reproducibly() -> Variables {

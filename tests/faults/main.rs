@@ -79,7 +79,7 @@ fn for_each_set_up(size: usize, test: impl Fn(Job)) {
         SET_UP.set(name);
         println!("{size} ranks over {name}");
         let variables = (0..size).flat_map(|rank| set_up(rank).into_iter().map(move |pair| (rank, pair)));
-        let job = Job::new(size).env("OXCCL_TIMEOUT", "30s");
+        let job = Job::new(size).env("OXCCL_TIMEOUT", "30s").env("OXCCL_KERNEL_COPY", "on");
         test(variables.fold(job, |job, (rank, (name, value))| job.rank_env(rank, name, value)));
     }
 }

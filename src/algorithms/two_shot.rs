@@ -93,12 +93,14 @@ impl Algorithm for TwoShot {
             return Plan { rounds: 2, piece: task.longest.div_ceil(owners), lends: true, ..Plan::default() };
         }
         // The root of a reduce only collects, which it can do while the owners fold the next chunk.
-        let chunks =
+        let min_chunks =
             if task.kind == Kind::Reduce { (task.longest / MIN_REDUCE_CHUNK).clamp(1, 8) } else { 1 };
         let fans_out = task.gains_by_swaps() && (task.kind == Kind::Reduce || task.size == 2);
         let pieces_a_part = 1 + usize::from(result_follows_slice(task, fans_out));
         let room = task.slot(true) / (task.size * pieces_a_part) / LINE * LINE;
-        let piece = task.longest.div_ceil(chunks * owners).next_multiple_of(LINE).min(room);
+        // Equal chunks, since a short last one would leave its round nothing to overlap with.
+        let chunks = min_chunks.max(task.longest.div_ceil(room * owners));
+        let piece = task.longest.div_ceil(chunks * owners).next_multiple_of(LINE);
         let chunks = task.longest.div_ceil(piece * owners);
         let (stride, tier) = parts::lay_out(task, task.size, piece * pieces_a_part);
         let (swap, lends) = (Swap::Parts(stride).in_tier(tier), task.may_lend);

@@ -21,7 +21,7 @@ pub struct Board<'a> {
     starts: Vec<*mut u8>,
     _window: Window,
     _buffer: SharedBuffer<u8>,
-    _beside: Option<Communicator>,
+    _local: Communicator,
 }
 
 impl<'a> Board<'a> {
@@ -29,14 +29,11 @@ impl<'a> Board<'a> {
 
     /// A collective. The ranks share a kernel, but there is no board if they cannot share memory.
     pub fn new(comm: &'a Communicator, area_bytes: usize) -> Result<Option<Self>> {
-        let mut beside = None;
-        if comm.transport().is_some() {
-            let mut settings = comm.settings().clone();
-            settings.set("OXCCL_TRANSPORT", "auto")?;
-            settings.set("OXCCL_TRACE", "off")?;
-            beside = comm.split_with(Some(0), 0, &settings)?;
-        }
-        let local = beside.as_ref().unwrap_or(comm);
+        // A window on the communicator that is timed would change how it treats ordinary buffers.
+        let mut settings = comm.settings().clone();
+        settings.set("OXCCL_TRANSPORT", "auto")?;
+        settings.set("OXCCL_TRACE", "off")?;
+        let local = comm.split_with(Some(0), 0, &settings)?.context("a split has left this rank out")?;
         if local.transport().is_some() {
             return Ok(None);
         }
@@ -44,7 +41,7 @@ impl<'a> Board<'a> {
         let window = local.register_raw(buffer.as_raw(), PAGE + area_bytes)?;
         let start = |rank| window.peer_pointer(rank, 0)?.context("a rank of this host cannot be mapped");
         let starts = (0..comm.size()).map(start).collect::<Result<_>>()?;
-        Ok(Some(Self { comm, starts, _window: window, _buffer: buffer, _beside: beside }))
+        Ok(Some(Self { comm, starts, _window: window, _buffer: buffer, _local: local }))
     }
 
     pub fn word(&self, rank: usize, index: usize) -> &AtomicU64 {

@@ -24,7 +24,6 @@ pub struct Copies {
 pub struct Limits<'a> {
     prober: Prober<'a>,
     ranks: usize,
-    pub round_trip: f64,
     hearing: BTreeMap<News, f64>,
     /// The seconds of each probe, at each size so far.
     known: BTreeMap<(usize, Probe), f64>,
@@ -33,9 +32,8 @@ pub struct Limits<'a> {
 impl<'a> Limits<'a> {
     /// # Safety
     /// Every rank's area on the prober's board holds the largest case.
-    pub unsafe fn new(prober: Prober<'a>, ranks: usize) -> Result<Self> {
-        let round_trip = prober.round_trip()?;
-        Ok(Self { prober, ranks, round_trip, hearing: BTreeMap::new(), known: BTreeMap::new() })
+    pub unsafe fn new(prober: Prober<'a>, ranks: usize) -> Self {
+        Self { prober, ranks, hearing: BTreeMap::new(), known: BTreeMap::new() }
     }
 
     /// In seconds. It is a collective, which may overwrite `scratch`.

@@ -109,9 +109,9 @@ fn be_rank(comm: &Communicator, options: &Options) -> Result<ExitCode> {
     let board = if needs_board { Board::new(comm, if has_limits { bytes / 2 } else { 0 })? } else { None };
     let sampler = Sampler { comm, board: board.as_ref() };
     let prober = Prober::new(sampler, options.time.min(PROBE_TIME)).filter(|_| has_limits);
+    setup.round_trip_us = prober.as_ref().map(Prober::round_trip).transpose()?.map(|seconds| seconds * 1e6);
     // SAFETY: half of a footprint holds its case.
-    let limits = prober.map(|prober| unsafe { Limits::new(prober, comm.size()) }).transpose()?;
-    setup.round_trip_us = limits.as_ref().map(|limits| limits.round_trip * 1e6);
+    let limits = prober.map(|prober| unsafe { Limits::new(prober, comm.size()) });
     let meter = Meter::new(sampler, limits, options, memory.bytes(), twin.as_mut());
     measure_all(comm, meter, &cases, &setup, json)
 }

@@ -10,7 +10,7 @@ use super::board::Board;
 use super::sampler::{self, Budget, Sampler};
 
 /// To look at a flag too early delays its writer. So these pauses are tried, in spins for every two ranks.
-const PAUSES: [usize; 4] = [0, 1, 2, 3];
+const PAUSES: [usize; 5] = [0, 1, 2, 3, 6];
 
 /// Who must hear from whom. The root is rank 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -24,7 +24,7 @@ pub fn tidy(value: &str) -> &str {
 
 /// Takes tidy text, in lower case.
 pub(crate) fn is_off(text: &str) -> bool {
-    matches!(text, "off" | "none" | "never" | "no" | "false" | "inf" | "infinite" | "0")
+    matches!(text, "off" | "none" | "never" | "no" | "false" | "0")
 }
 
 pub(crate) fn refuse(name: &str, value: &str, accepts: &str) -> Error {

@@ -257,7 +257,7 @@ fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
 
 /// `Some(None)` for no limit.
 fn parse_limit(text: &str) -> Option<Option<Duration>> {
-    if is_off(text) {
+    if is_off(text) || matches!(text, "inf" | "infinite") {
         Some(None)
     } else {
         parse_duration(text).map(|limit| (!limit.is_zero()).then_some(limit))

@@ -54,6 +54,13 @@ fn a_bad_value_names_the_variable_and_what_it_accepts() {
 }
 
 #[test]
+fn infinity_means_off_only_for_a_limit() {
+    for name in ["OXCCL_SPIN", "OXCCL_THREADS", "OXCCL_KERNEL_COPY"] {
+        assert!(Settings::default().set(name, "inf").is_err(), "{name}");
+    }
+}
+
+#[test]
 fn a_bad_value_is_quoted_short_and_on_one_line() {
     let error = Settings::default().set("OXCCL_CHUNK", &"é\n\x1b[2J".repeat(1000)).unwrap_err();
     assert!(error.message().len() < 300 && !error.message().contains(char::is_control), "{error}");

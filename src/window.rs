@@ -189,7 +189,12 @@ impl Communicator {
             }
         }
         // No rank lends from the window, or withdraws its offer, before all have mapped it.
-        self.run_for(Purpose::RegisterWindow, Operation::Barrier, ())?;
+        let can_lend = parts.iter().any(|part| part.is_shared != 0);
+        self.run_for(
+            if can_lend { Purpose::OpenLoans } else { Purpose::RegisterWindow },
+            Operation::Barrier,
+            (),
+        )?;
         let lendable = address.addr()..address.addr() + if allocation.is_some() { bytes } else { 0 };
         driver.with_engine(|engine| engine.context.loans.open(number, lendable));
         Ok(Window {

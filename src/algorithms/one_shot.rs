@@ -1,6 +1,6 @@
 //! Every sender offers its input, and every receiver takes its part from each: one hop, for any collective.
 //!
-//! Long blocks go in pieces. A rank offers piece `k` before it takes piece `k - 1`, so that a peer that
+//! Long blocks go in equal pieces. A rank offers piece `k` before it takes piece `k - 1`, so that a peer that
 //! is a little late delays nobody.
 
 use std::ops::Range;
@@ -58,6 +58,7 @@ impl Algorithm for OneShot {
                 piece = piece.min((piece / PIPELINE_PIECES).max(MIN_PIPELINE_PIECE));
             }
             let piece = piece.next_multiple_of(LINE).min(task.slot(swaps) / blocks / LINE * LINE);
+            let piece = task.longest.div_ceil(task.longest.div_ceil(piece)).next_multiple_of(LINE);
             (piece, task.longest.div_ceil(piece))
         };
         // In place, a rank would overwrite what its peers are still reading. And in any all-reduce, they would

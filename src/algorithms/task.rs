@@ -188,7 +188,7 @@ pub(crate) struct Task {
     pub any_in_place: bool,
     pub capacity: Capacity,
     pub machine: Machine,
-    /// The ranks have registered a window, and so are likely to lend.
+    /// The ranks have registered a window in shared memory at some time, and so are likely to lend.
     pub has_windows: bool,
     /// If the ranks are on several hosts.
     pub topology: Option<Arc<Topology>>,

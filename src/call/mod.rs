@@ -80,7 +80,7 @@ impl Call {
 
     /// Whether ranks know only their own counts, and must tell each other before they can plan.
     #[inline]
-    pub fn needs_survey(&self) -> bool {
+    pub fn has_private_counts(&self) -> bool {
         self.uneven && matches!(self.kind, Kind::Gather | Kind::Scatter | Kind::AllToAll)
     }
 

@@ -15,6 +15,8 @@ pub(crate) enum Purpose {
     User = 1,
     Split,
     RegisterWindow,
+    /// The last step in registering a window from which some rank can lend.
+    OpenLoans,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,7 +38,7 @@ impl Signature {
         let shape = [purpose, kind, call.uneven.into(), data_type, call.fold as u8, low, high, 0];
         let count = match call.counts() {
             _ if !call.uneven => call.count as u64,
-            _ if call.needs_survey() => 0,
+            _ if call.has_private_counts() => 0,
             (sent, received) => {
                 sent.iter().chain(received).fold(0, |digest, &count| mix(digest, count as u64))
             }
@@ -90,7 +92,9 @@ impl fmt::Display for Signature {
         let known = (self.kind(), DataType::ALL.get(data_type as usize), Fold::ALL.get(fold as usize));
         let (kind, data_type, fold) = match known {
             _ if purpose == Purpose::Split as u8 => return f.write_str("split"),
-            _ if purpose == Purpose::RegisterWindow as u8 => return f.write_str("register_window"),
+            _ if purpose == Purpose::RegisterWindow as u8 || purpose == Purpose::OpenLoans as u8 => {
+                return f.write_str("register_window");
+            }
             (Some(kind), Some(data_type), Some(fold)) if purpose == Purpose::User as u8 => {
                 (kind, data_type, fold)
             }

@@ -138,7 +138,7 @@ impl Communicator {
         let call = Call::new(operation, buffers.describe(), self.rank, self.size)?;
         let mut task = self.driver()?.with_engine(|engine| Channel::of(&call).blank_task(&engine.context));
         call.describe(&mut task);
-        Ok((!call.needs_survey()).then(|| algorithms::select(&task, self.settings().algorithm).name()))
+        Ok((!call.has_private_counts()).then(|| algorithms::select(&task, self.settings().algorithm).name()))
     }
 
     /// Waits until no call is pending, whichever thread has started it.
@@ -183,6 +183,7 @@ impl Communicator {
     }
 
     /// Like [`status`](Self::status), but a peer's death counts only once a call has met it.
+    #[doc(hidden)]
     pub fn status_of_calls(&self) -> Result<()> {
         self.driver()?.segment.check()
     }

@@ -136,6 +136,12 @@ impl Program {
     pub fn has_run_out(&self) -> bool {
         self.next_step == self.steps.all.len()
     }
+
+    /// Whether the last step of the last round has run.
+    #[inline(always)]
+    pub fn is_over(&self) -> bool {
+        self.has_run_out() && self.is_written()
+    }
 }
 
 fn output_reuse(call: &Call, plan: &Plan, context: &Context) -> Reuse {

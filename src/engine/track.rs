@@ -95,7 +95,7 @@ impl Track {
         let program = &mut self.program;
         program.next_step = self.executor.run(&program.steps.all, &program.steps.operands, call, context)?;
         self.count_unchecked(call, context)?;
-        if !self.program.has_run_out() || !self.program.is_written() {
+        if !self.program.is_over() {
             return Ok(false);
         }
         self.executor.end(mem::take(&mut self.program.unspent_messages));
@@ -133,7 +133,7 @@ impl Track {
         program.next_step += done;
         moved |= done > 0;
 
-        if self.executor.has_deferred() || !program.has_run_out() || !program.is_written() {
+        if self.executor.has_deferred() || !program.is_over() {
             return Ok(self.pause(moved, context));
         }
         self.executor.end(mem::take(&mut program.unspent_messages));
@@ -194,7 +194,7 @@ impl Track {
         self.calls += 1;
         let signature = if let Some(call) = call { Signature::of(call) } else { Signature::REFUSED };
         self.executor.stamp = self.announce(channel, call, signature, context);
-        if call.is_some_and(|call| call.purpose == Purpose::RegisterWindow) {
+        if call.is_some_and(|call| call.purpose == Purpose::OpenLoans) {
             self.program.expect_windows();
         }
         Ok(signature)
@@ -218,20 +218,19 @@ impl Track {
         Ok(())
     }
 
-    /// It reads only what all ranks share. So they look for devices in a call that is long enough to bear
-    /// the cost, and in every call once they have all met one.
+    /// It reads only what all ranks share. So they look for devices in a call that is long enough to bear the
+    /// cost, and in every call once they have all met one. They look for loans where all might give one.
     #[inline(always)]
     fn needs_survey(&self, call: &Call, context: &Context) -> bool {
+        let task = &self.program.task;
         // The count of an uneven call is this rank's alone.
         let block = if call.uneven { 0 } else { call.count * call.data_type.size() };
-        let is_long = block >= self.program.task.capacity.bulk();
-        let looks_for_devices = (is_long || self.executor.mailboxes.has_met_device)
-            && context.router.is_none()
+        let looks_for_devices = (block >= task.capacity.bulk() || self.executor.mailboxes.has_met_device)
             && call.kind.is_collective()
             && call.kind != Kind::Barrier;
         let looks_for_loans = Task::may_gain(call.kind, context.size, block)
-            && (context.loans.reach_anywhere() || self.program.task.has_windows && context.router.is_none());
-        call.needs_survey() || looks_for_devices || looks_for_loans
+            && (context.loans.reach_anywhere() || task.has_windows);
+        call.has_private_counts() || (looks_for_devices || looks_for_loans) && context.router.is_none()
     }
 
     fn should_propose(&self, call: &Call, context: &Context) -> bool {

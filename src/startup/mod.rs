@@ -155,9 +155,10 @@ pub(crate) fn form(
         };
 
         let mut processes: Vec<_> = cards.iter().map(|card| card.process).collect();
-        let reads_peers = matches!(outcome, Ok((_, None))) && can_read(&processes, settings);
-        let has_team = (matches!(outcome, Ok((_, None))) && cores::has_team(&allowance)).into();
-        let has_far_caches = (matches!(outcome, Ok((_, None))) && Caches::detect().are_far()).into();
+        let is_one_host = matches!(outcome, Ok((_, None)));
+        let reads_peers = is_one_host && can_read(&processes, settings);
+        let has_team = (is_one_host && cores::has_team(&allowance)).into();
+        let has_far_caches = (is_one_host && Caches::detect().are_far()).into();
         let verdicts = all_gather(
             exchange,
             Verdict { reads_peers: reads_peers.into(), has_team, has_far_caches, ..Verdict::of(&outcome) },

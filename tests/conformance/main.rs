@@ -34,11 +34,12 @@ use memory::{Side, host, late, late_and_mappable, late_on_one_chip, window};
 use setup::{Setup, Variables};
 
 scenarios::for_each_setup! {
-    on_host: Setup::new(|_, _| host).env(with_kernel_copy),
+    on_host: Setup::new(|_, _| host).env(|_| kernel_copy("on")),
     with_teams: Setup::new(|_, _| host).only_at(&[2]).env(|_| vec![("OMP_NUM_THREADS", "4".into()), ("OMP_PROC_BIND", "close".into())]),
-    in_windows: Setup::new(|_, _| window),
-    in_windows_on_some_ranks: Setup::new(|rank, _| [window, host][rank % 2]).env(with_kernel_copy),
+    in_windows: Setup::new(|_, _| window).env(|_| kernel_copy("off")),
+    in_windows_on_some_ranks: Setup::new(|rank, _| [window, host][rank % 2]).env(|_| kernel_copy("on")),
     with_inputs_in_windows: Setup::new(|_, side| if side == Side::Input { window } else { host }),
+    in_some_windows_without_the_kernel: Setup::new(|rank, _| [window, host][rank % 2]).only_at(&[3]).env(|_| kernel_copy("off")),
     on_a_late_device: Setup::new(|_, _| late),
     on_a_late_device_that_peers_map: Setup::new(|_, _| late_and_mappable),
     on_one_late_chip: Setup::new(|_, _| late_on_one_chip).only_at(&[2, 4]),
@@ -71,9 +72,9 @@ fn on_host_number(number: usize) -> Variables {
     vec![("OXCCL_HOST_ID", format!("host {number}"))]
 }
 
-/// By default, only some machines would use it.
-fn with_kernel_copy(_: usize) -> Variables {
-    vec![("OXCCL_KERNEL_COPY", "on".into())]
+/// The default depends on the machine.
+fn kernel_copy(switch: &str) -> Variables {
+    vec![("OXCCL_KERNEL_COPY", switch.into())]
 }
 
 fn reproducibly() -> Variables {

@@ -25,8 +25,9 @@ mod stream;
 mod watch;
 mod worker;
 
-pub use call::is_loaded;
-pub use device::{Device, devices, is_pageable};
+pub use device::{Device, devices};
 pub use stream::Stream;
+#[doc(hidden)]
+pub use {call::is_loaded, device::is_pageable};
 
 use cudarc::driver::sys;

@@ -49,7 +49,7 @@ impl Script {
 /// The script of every actor, if they agree.
 pub fn write(case: &Case, call: usize) -> Verdict<Vec<Script>> {
     let mut parts: Vec<_> = case.actors().into_iter().map(|actor| Part::of(case, actor)).collect();
-    if case.with_call(case.actors()[0], |call| call.needs_survey()) {
+    if case.with_call(case.actors()[0], |call| call.has_private_counts()) {
         conclude_survey(&mut parts);
     }
     parts.iter_mut().for_each(|part| take_route(case, &mut part.task));

@@ -1,8 +1,9 @@
 //! One channel's messages on one host: raising their flags, and waiting for those of peers.
 
+mod devices;
+
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{Ordering, fence};
 use std::{hint, mem};
 
 use oxccl_backend::{Fold, Result};
@@ -116,8 +117,8 @@ impl Mailboxes {
         self.swapped_messages = plan.swapped_messages;
         // A lone receiver's look holds up no other reader.
         let has_rivals = self.all_hear_all || call.kind.only_root_sends() && self.peers.len() > 2;
-        self.holds_back = self.is_short && has_rivals && self.channel == Channel::Collective;
-        self.needs_notes = call.fold == Fold::PreMulSum || self.index_mask == 0;
+        self.holds_back = self.is_short && has_rivals && !self.is_lane();
+        self.needs_notes = call.fold == Fold::PreMulSum || self.is_lane();
         self.has_met_device |= self.all_hear_all & call.device.is_some();
     }
 
@@ -153,7 +154,12 @@ impl Mailboxes {
     }
 
     #[inline(always)]
-    pub fn swaps(&self) -> bool {
+    fn is_lane(&self) -> bool {
+        self.index_mask == 0
+    }
+
+    #[inline(always)]
+    fn swaps(&self) -> bool {
         self.swap != Swap::Never
     }
 
@@ -188,61 +194,6 @@ impl Mailboxes {
         self.own.released().set(messages);
     }
 
-    pub fn note_mapping(&mut self, rank: usize, addresses: [*mut u8; 2]) {
-        self.mappings.resize(self.peers.len(), addresses);
-        self.mappings[rank & self.index_mask] = addresses;
-    }
-
-    /// The input and the output of a peer. One that it does not have is null.
-    pub fn mapping_of(&self, rank: usize) -> [*mut u8; 2] {
-        self.mappings[rank]
-    }
-
-    /// Either this sees the error, or whoever has seen the error sees the message.
-    pub fn seize(&self, message: usize, stamp: Stamp) -> Result<()> {
-        self.signal(message, stamp);
-        fence(Ordering::SeqCst);
-        self.segment.check()
-    }
-
-    /// After an error: whether `rank` has [seized](Self::seize) the buffers with `message`.
-    pub fn has_seized(&self, rank: usize, message: usize) -> bool {
-        fence(Ordering::SeqCst);
-        let number = self.base + message as u64;
-        self.peers[rank].ring.header(number).holds(number)
-    }
-
-    /// Answers the listing that opened call number `call` of this lane.
-    pub fn give_verdict(&self, call: u64, verdict: u8) {
-        self.own.verdict().set(call << 8 | u64::from(verdict));
-        self.segment.wake_watchers();
-    }
-
-    pub fn await_verdict(&mut self, call: u64, context: &Context) -> Option<u8> {
-        let has_come = self.await_each(0..1, context, |ring| ring.verdict().get() >> 8 == call);
-        has_come.then(|| self.own.verdict().get() as u8)
-    }
-
-    /// After an error: tells lenders that this rank reads no more.
-    pub fn give_up(&self) {
-        if !matches!(self.channel, Channel::To(_)) {
-            self.own.has_given_up().set(1);
-        }
-    }
-
-    /// Whether a peer, by its index, may still use what this rank has lent in a plan of `messages`.
-    pub fn may_still_use(&self, index: usize, messages: usize) -> bool {
-        self.is_unfinished(index, messages) && self.segment.absence(self.first_rank + index).is_none()
-    }
-
-    /// Likewise, even if the peer has gone.
-    pub fn is_unfinished(&self, index: usize, messages: usize) -> bool {
-        let ring = self.peers[index].ring;
-        index != self.own_index
-            && ring.released().get() < self.base + messages as u64
-            && ring.has_given_up().get() == 0
-    }
-
     /// Where each rank's [`Place::Offer`](crate::algorithms::Place::Offer) lies.
     #[inline(always)]
     pub fn find_offers(&self, message: usize, offset: usize, origin: usize, addresses: &mut [*const u8]) {
@@ -250,7 +201,7 @@ impl Mailboxes {
         for (rank, (address, peer)) in addresses.iter_mut().zip(&self.peers).enumerate() {
             *address = match peer.lent {
                 Lent::Mapped(start) if self.borrows => start.wrapping_add(origin),
-                _ if self.swap != Swap::Never => self.payload(rank, message, offset),
+                _ if self.swaps() => self.payload(rank, message, offset),
                 _ => peer.ring.start().wrapping_add(in_ring),
             };
         }
@@ -324,7 +275,7 @@ impl Mailboxes {
         if message > 0 {
             return Ok(true);
         }
-        if indices.len() == self.peers.len() && self.channel == Channel::Collective {
+        if indices.len() == self.peers.len() && !self.is_lane() {
             // A rank opens a call only after it has released everything before it.
             self.credit = self.credit.max(number);
         }
@@ -345,7 +296,7 @@ impl Mailboxes {
     #[inline(never)]
     fn read_stamps(&mut self, indices: Range<usize>, ours: &Stamp, context: &Context) -> Result<()> {
         // On a lane the note is the count and the type. In a collective it is the rank's own scalar.
-        let shared_note = !self.index_mask as u64;
+        let shared_note = if self.is_lane() { u64::MAX } else { 0 };
         for index in indices {
             let (rank, peer) = (self.first_rank + index, &mut self.peers[index]);
             let stamp = if index == self.own_index {
@@ -389,7 +340,7 @@ impl Mailboxes {
     ) -> Option<u32> {
         let peers = &self.peers[indices.clone()];
         let own = self.own_index.wrapping_sub(indices.start);
-        let is_eager = self.awaited.is_none() && context.spins && self.index_mask != 0;
+        let is_eager = self.awaited.is_none() && context.spins && !self.is_lane();
         let mut misses = if is_eager { 0 } else { EAGER_LOOKS };
         loop {
             // Every flag is read, not just up to the first that is missing, so that the cache misses overlap.

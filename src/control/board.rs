@@ -284,8 +284,13 @@ impl Board {
     }
 
     fn tell_all(&mut self, message: &Message) {
-        let may_hear =
-            |link: &&mut Link| link.role != Role::Stranger || matches!(message, Message::Goodbye(_));
+        let may_hear = |link: &&mut Link| match *message {
+            Message::Goodbye(_) => true,
+            _ if link.role == Role::Stranger => false,
+            // Its links close one by one. One with unread bytes is reset, and so shows no abstention.
+            Message::Died(rank) => rank != link.peer,
+            _ => true,
+        };
         self.links.iter_mut().filter(may_hear).for_each(|link| link.send(message));
     }
 
@@ -353,7 +358,32 @@ impl Board {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Read;
+    use std::net::{Ipv4Addr, TcpListener, TcpStream};
+
+    use oxccl_shm::Layout;
+
     use super::*;
+
+    #[test]
+    fn a_death_is_told_to_all_but_the_dead() {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let (address, layout) = (listener.local_addr().unwrap(), Layout::new(1, Layout::MIN_SLOT));
+        let segment = Segment::open(layout.create_file().unwrap(), layout, 0).unwrap();
+        let directory =
+            Directory { rank: 2, addresses: vec![address; 3], key: [0; 16], host_timeout: Duration::MAX };
+        let mut board = Board::new(directory, Arc::new(segment));
+        let far_ends = [0, 1].map(|peer| {
+            let socket = Socket::adopt(TcpStream::connect(address).unwrap()).unwrap();
+            board.links.push(Link::new(socket, Role::Standing, peer));
+            listener.accept().unwrap().0
+        });
+        board.hear(1, Message::Died(0));
+        drop(board);
+        let mut told = [vec![], vec![]];
+        far_ends.into_iter().zip(&mut told).for_each(|(mut end, told)| _ = end.read_to_end(told).unwrap());
+        assert_eq!(told, [vec![], Message::Died(0).encode()]);
+    }
 
     #[test]
     fn no_single_loss_divides_the_rest_and_no_rank_has_many_links() {

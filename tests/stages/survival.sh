@@ -8,7 +8,8 @@ stage_chaos() {
     need_system ip iproute2
     # The system's libfabric takes several times as long to start.
     need_libfabric_2 "$TOOLS/libfabric"
-    program=$(cargo test --locked --no-run --test chaos 2>&1 | tee /dev/stderr | sed -n 's/.*Executable.*(\(.*\))/\1/p')
+    program=$(cargo test --locked --no-run --test chaos --message-format json-render-diagnostics |
+        sed -nE 's/.*"name":"chaos".*"executable":"([^"]+)".*/\1/p')
     rm -rf "$logs" && mkdir -p "$logs"
     # A trial mostly waits, so many run at once.
     for ((lane = 0; lane < lanes; lane++)); do

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use oxccl_backend::transport::Endpoint;
 use oxccl_backend::{Device, Result, error};
+use oxccl_tcp::net::interfaces;
 
 pub(crate) use oxccl_cpu::{Allowance, Caches, Cpu as Host, Isa, work_alone};
 
@@ -23,6 +24,10 @@ pub use oxccl_opencl as opencl;
 use crate::Settings;
 use crate::settings::{Setting, switch};
 use crate::words::quoted;
+
+/// The backends that every build has: for the host's memory, and between the ranks of a host.
+const HOST_NAME: &str = "cpu";
+const LOCAL_TRANSPORT_NAME: &str = "shm";
 
 /// The transports between hosts. Unless one is named, those that are `automatic` are tried in order.
 pub(crate) static NETWORKS: &[Network] = &[
@@ -177,7 +182,8 @@ pub(crate) fn require_survival(settings: &Settings) -> Result<()> {
     }
 }
 
-fn ofi_providers() -> Result<Vec<String>> {
+/// It loads libfabric.
+fn fabric_providers() -> Result<Vec<String>> {
     #[cfg(feature = "ofi")]
     return oxccl_ofi::providers();
     #[cfg(not(feature = "ofi"))]

@@ -1,26 +1,28 @@
 //! What this build and this host have, in words, for `oxccl info` and `oxccl doctor`.
+//!
+//! It is apart from the list of backends because all that is `pub` there is in the crate's API.
 
 use oxccl_backend::Result;
 
-use super::{HAS_HELPERS, Host, Isa, NETWORKS, ofi_providers};
+use super::{HAS_HELPERS, HOST_NAME, Host, Isa, LOCAL_TRANSPORT_NAME, NETWORKS};
 use crate::Settings;
 
 const ABOUT_THREADS: &str = if HAS_HELPERS { "threads for long calls" } else { "one thread a rank" };
 
 /// This host's network interfaces, each with an address.
 pub fn interfaces() -> Result<Vec<String>> {
-    Ok(oxccl_tcp::net::interfaces()?.iter().map(ToString::to_string).collect())
+    Ok(super::interfaces()?.iter().map(ToString::to_string).collect())
 }
 
-/// The providers of libfabric that could serve on this host. It loads that library.
+/// The providers that could serve a fabric on this host. It loads their library.
 pub fn fabric_providers() -> Result<Vec<String>> {
-    ofi_providers()
+    super::fabric_providers()
 }
 
 /// One line of what [`backends`] reports.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BackendInfo {
-    /// Such as `cpu`.
+    /// As `oxccl info` shows it.
     pub name: &'static str,
     /// `compute` or `transport`.
     pub role: &'static str,
@@ -36,11 +38,11 @@ pub fn backends(settings: &Settings) -> Vec<BackendInfo> {
     let transport = |name, detail| BackendInfo { name, role: "transport", detail };
     let mut all = vec![
         BackendInfo {
-            name: "cpu",
+            name: HOST_NAME,
             role: "compute",
             detail: format!("instruction set {used}{limited}, {ABOUT_THREADS}"),
         },
-        transport("shm", format!("up to {} ranks a host", crate::MAX_RANKS_PER_HOST)),
+        transport(LOCAL_TRANSPORT_NAME, format!("up to {} ranks a host", crate::MAX_RANKS_PER_HOST)),
     ];
     all.extend(NETWORKS.iter().map(|network| transport(network.name, network.about.into())));
     all

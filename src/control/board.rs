@@ -18,7 +18,7 @@ use crate::election::Fate;
 use crate::words::pretty_duration;
 
 /// Past this many connections that have proved nothing, the oldest is dropped.
-const MAX_STRANGERS: usize = 64;
+pub(super) const MAX_STRANGERS: usize = 64;
 
 /// A link made to ask is closed once it has not been used for this long.
 const ASKING_LINGERS: Duration = Duration::from_secs(5);
@@ -142,6 +142,8 @@ impl Board {
         // A caller that has gone by now may still have left a message.
         let _ = self.tune(&socket);
         self.notices.tell(self.links.push_mut(Link::new(socket, Role::Stranger, 0)));
+        // If its hello has come, later callers must not push it out.
+        self.attend_to(self.links.len() - 1);
         Ok(true)
     }
 
@@ -273,14 +275,6 @@ impl Board {
     pub fn announce(&mut self, absence: Absence) {
         self.farewell = Some(absence);
         self.tell_all(&Message::Goodbye(absence));
-    }
-
-    /// A neighbour that has not been accepted yet must not take the end of its link for a death.
-    pub fn close(&mut self, listener: &Socket) {
-        self.announce(Absence::Left);
-        while let Ok(Some(socket)) = net::accept(listener) {
-            Link::new(socket, Role::Stranger, 0).send(&Message::Goodbye(Absence::Left));
-        }
     }
 
     fn tell_all(&mut self, message: &Message) {

@@ -12,6 +12,8 @@ pub mod fuzz;
 mod link;
 mod message;
 mod notices;
+#[cfg(test)]
+mod tests;
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -68,23 +70,43 @@ impl Control {
         segment: Arc<Segment>,
         keep_waiting: &dyn Fn(usize) -> Result<()>,
     ) -> Result<Running> {
+        let control = Arc::new(Self::new(listener, directory, segment)?);
+        lock(&control.board).link_neighbours(keep_waiting)?;
+        let (serving, exiting) = (Arc::clone(&control), Arc::clone(&control));
+        let thread = Some(spawn("oxccl-control", Box::new(move || serving.serve()))?);
+        let _exit = ExitHook::new(Arc::new(move || exiting.say_goodbye(Absence::Exited)));
+        Ok(Running { control, thread, _exit })
+    }
+
+    fn new(listener: Socket, directory: Directory, segment: Arc<Segment>) -> Result<Self> {
         let doorbell = Doorbell::new()?;
         let alarm = epoll::create(epoll::CreateFlags::CLOEXEC)
             .map_err(|cause| Error::system("create an epoll set", cause))?;
-        let mut board = Board::new(directory, Arc::clone(&segment));
-        board.link_neighbours(keep_waiting)?;
-        let control = Arc::new(Self { board: Mutex::new(board), segment, listener, doorbell, alarm });
-        let (serving, exiting) = (Arc::clone(&control), Arc::clone(&control));
-        let thread = Some(spawn("oxccl-control", Box::new(move || serving.serve()))?);
-        let _exit = ExitHook::new(Arc::new(move || lock(&exiting.board).announce(Absence::Exited)));
-        Ok(Running { control, thread, _exit })
+        let board = Mutex::new(Board::new(directory, Arc::clone(&segment)));
+        Ok(Self { board, segment, listener, doorbell, alarm })
     }
 
     /// Tells the neighbours of the segment's poison now, since this process may be about to end.
     pub fn spread(&self) {
         if let Err(error) = self.segment.check() {
-            lock(&self.board).spread(&error);
+            let mut board = lock(&self.board);
+            board.spread(&error);
+            self.catch_up(&mut board);
         }
+    }
+
+    fn say_goodbye(&self, absence: Absence) {
+        let mut board = lock(&self.board);
+        self.catch_up(&mut board);
+        board.announce(absence);
+    }
+
+    /// Does at once what the thread has not got to. On a busy host it may not even have admitted the
+    /// neighbours, which would then never hear this rank's last words.
+    fn catch_up(&self, board: &mut Board) {
+        while board.accept(&self.listener).is_ok_and(|has_accepted| has_accepted) {}
+        (0..board.links.len()).rev().for_each(|index| board.attend_to(index));
+        self.doorbell.ring();
     }
 
     /// The first rank that is known to have died.
@@ -118,7 +140,11 @@ impl Control {
         if board.reach(wanted)? {
             self.doorbell.ring();
         }
-        board.collect(&self.listener, take);
+        // A rank that was stopped must read what the others left for it before it finds them gone.
+        while board.notices.take_new_loss() {
+            self.catch_up(&mut board);
+        }
+        board.notices.collect(take);
         Ok(())
     }
 
@@ -171,7 +197,7 @@ impl Control {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        lock(&self.control.board).close(&self.control.listener);
+        self.control.say_goodbye(Absence::Left);
         self.control.doorbell.ring();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();

@@ -8,7 +8,6 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use oxccl_backend::{Error, Result};
-use oxccl_tcp::net::Socket;
 use rustix::io::Errno;
 
 use super::board::Board;
@@ -78,6 +77,18 @@ impl Notices {
             _ => {}
         }
     }
+
+    /// Whether a rank has been found gone since this was last asked.
+    pub fn take_new_loss(&mut self) -> bool {
+        std::mem::take(&mut self.has_new_loss)
+    }
+
+    /// Hands over each rank's notice, which is empty unless it is new, and its fate.
+    pub fn collect(&mut self, take: &mut dyn FnMut(usize, &[u8], Fate)) {
+        for (rank, peer) in self.peers.iter_mut().enumerate() {
+            take(rank, &std::mem::take(&mut peer.unread), peer.fate);
+        }
+    }
 }
 
 impl Board {
@@ -111,18 +122,6 @@ impl Board {
             }
         }
         Ok(self.links.len() > links)
-    }
-
-    /// Hands over each rank's notice, which is empty unless it is new, and its fate.
-    pub fn collect(&mut self, listener: &Socket, take: &mut dyn FnMut(usize, &[u8], Fate)) {
-        // A rank that was stopped must read what the others left for it before it finds them gone.
-        while std::mem::take(&mut self.notices.has_new_loss) {
-            while self.accept(listener).is_ok_and(|has_accepted| has_accepted) {}
-            (0..self.links.len()).rev().for_each(|index| self.attend_to(index));
-        }
-        for (rank, peer) in self.notices.peers.iter_mut().enumerate() {
-            take(rank, &std::mem::take(&mut peer.unread), peer.fate);
-        }
     }
 
     /// Lets the links that were made for the election close in a while.

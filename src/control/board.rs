@@ -141,9 +141,19 @@ impl Board {
         }
         // A caller that has gone by now may still have left a message.
         let _ = self.tune(&socket);
+        let index = self.links.len();
         self.notices.tell(self.links.push_mut(Link::new(socket, Role::Stranger, 0)));
         // If its hello has come, later callers must not push it out.
-        self.attend_to(self.links.len() - 1);
+        self.attend_to(index);
+        if let (Some(absence), Some(link)) = (self.farewell, self.links.get_mut(index)) {
+            if link.role == Role::Stranger {
+                link.send(&Message::Goodbye(absence));
+            }
+            // The next caller may need its descriptor.
+            if absence == Absence::Left {
+                self.links.pop();
+            }
+        }
         Ok(true)
     }
 
@@ -165,7 +175,11 @@ impl Board {
         }
     }
 
-    pub fn attend_to(&mut self, index: usize) {
+    pub fn attend_to_all(&mut self) {
+        (0..self.links.len()).rev().for_each(|index| self.attend_to(index));
+    }
+
+    fn attend_to(&mut self, index: usize) {
         self.links[index].flush();
         let end = loop {
             match self.links[index].receive() {
@@ -272,7 +286,12 @@ impl Board {
         }
     }
 
+    /// Says goodbye, after the failure if there is one: whoever met it may not have told anybody yet.
     pub fn announce(&mut self, absence: Absence) {
+        if let Err(error) = self.segment.check() {
+            self.spread(&error);
+        }
+        self.attend_to_all();
         self.farewell = Some(absence);
         self.tell_all(&Message::Goodbye(absence));
     }

@@ -25,7 +25,7 @@ use oxccl_backend::transport::Key;
 use oxccl_backend::{Error, Result, error};
 use oxccl_shm::process::{ExitHook, lock, spawn};
 use oxccl_shm::{Absence, Doorbell, Segment};
-use oxccl_tcp::net::Socket;
+use oxccl_tcp::net::{MAX_BACKLOG, Socket};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -95,17 +95,23 @@ impl Control {
         }
     }
 
+    /// A neighbour, accepted or not, must not take the end of its link for a death.
     fn say_goodbye(&self, absence: Absence) {
         let mut board = lock(&self.board);
-        self.catch_up(&mut board);
         board.announce(absence);
+        self.catch_up(&mut board);
     }
 
     /// Does at once what the thread has not got to. On a busy host it may not even have admitted the
     /// neighbours, which would then never hear this rank's last words.
     fn catch_up(&self, board: &mut Board) {
-        while board.accept(&self.listener).is_ok_and(|has_accepted| has_accepted) {}
-        (0..board.links.len()).rev().for_each(|index| board.attend_to(index));
+        // That reaches all who have called by now, and ends even if others keep calling.
+        for _ in 0..=MAX_BACKLOG {
+            if !board.accept(&self.listener).unwrap_or(false) {
+                break;
+            }
+        }
+        board.attend_to_all();
         self.doorbell.ring();
     }
 
@@ -198,7 +204,6 @@ impl Control {
 impl Drop for Running {
     fn drop(&mut self) {
         self.control.say_goodbye(Absence::Left);
-        self.control.doorbell.ring();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }

@@ -35,9 +35,7 @@ impl Unattended {
     fn call(&self, key: Option<Key>) -> TcpStream {
         let mut caller = TcpStream::connect(self.address).unwrap();
         caller.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
-        if let Some(key) = key {
-            caller.write_all(&Message::Hello(Hello::new(&key, 1, 0, true)).encode()).unwrap();
-        }
+        key.into_iter().for_each(|key| greet(&mut caller, key));
         caller
     }
 
@@ -47,6 +45,10 @@ impl Unattended {
         self.control.segment.poison(&cause());
         last_act(&self.control);
     }
+}
+
+fn greet(caller: &mut TcpStream, key: Key) {
+    caller.write_all(&Message::Hello(Hello::new(&key, 1, 0, true)).encode()).unwrap();
 }
 
 fn cause() -> Error {
@@ -72,9 +74,15 @@ fn a_neighbour_hears_of_a_failure() {
 fn a_neighbour_hears_the_cause_before_the_goodbye() {
     for absence in [Absence::Left, Absence::Exited] {
         let rank = Unattended::new();
-        let neighbour = rank.call(Some(KEY));
+        let admitted = rank.call(Some(KEY));
+        let mut accepted = rank.call(None);
+        rank.control.catch_up(&mut lock(&rank.control.board));
+        greet(&mut accepted, KEY);
+        let waiting = rank.call(Some(KEY));
         rank.fail_and_end(|control| control.say_goodbye(absence));
-        assert_hears(neighbour, &[Message::Failure(cause()), Message::Goodbye(absence)]);
+        for neighbour in [admitted, accepted, waiting] {
+            assert_hears(neighbour, &[Message::Failure(cause()), Message::Goodbye(absence)]);
+        }
     }
 }
 
@@ -97,4 +105,12 @@ fn a_crowd_of_later_callers_does_not_push_a_neighbour_out() {
     let _crowd: Vec<_> = (0..=board::MAX_STRANGERS).map(|_| rank.call(None)).collect();
     rank.fail_and_end(Control::spread);
     assert_hears(neighbour, &[Message::Failure(cause())]);
+}
+
+#[test]
+fn every_caller_of_a_crowd_hears_the_goodbye() {
+    let rank = Unattended::new();
+    let crowd: Vec<_> = (0..board::MAX_STRANGERS + 2).map(|_| rank.call(None)).collect();
+    rank.fail_and_end(|control| control.say_goodbye(Absence::Left));
+    crowd.into_iter().for_each(|caller| assert_hears(caller, &[Message::Goodbye(Absence::Left)]));
 }

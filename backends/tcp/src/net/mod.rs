@@ -9,4 +9,4 @@ mod socket;
 pub use address::WireAddress;
 pub use filter::InterfaceFilter;
 pub use interface::{Interface, interfaces};
-pub use socket::{Socket, accept, dial, keep_alive, listen};
+pub use socket::{MAX_BACKLOG, Socket, accept, dial, keep_alive, listen};

@@ -15,6 +15,9 @@ use super::fork;
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 
+/// The most callers that wait at a listener. The kernel lowers it to its own limit.
+pub const MAX_BACKLOG: u16 = u16::MAX;
+
 /// A non-blocking descriptor that neither `exec` nor `fork` keeps open.
 ///
 /// In a forked child it is an unconnected socket, on which every transfer fails.
@@ -136,8 +139,7 @@ fn listen_at(address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
     // The last job's connections linger on its ports for a minute.
     sockopt::set_socket_reuseaddr(&socket, address.port() != 0)?;
     net::bind(&socket, &address)?;
-    // The kernel lowers this to its own limit.
-    net::listen(&socket, i32::MAX)?;
+    net::listen(&socket, MAX_BACKLOG.into())?;
     let address = socket.local_address()?;
     Ok((socket, address))
 }

@@ -1,6 +1,7 @@
 //! A queue with memory of its own.
 
-use crate::{DeviceMemory, Queue, Reduction, Result};
+use crate::gpu::Gpu;
+use crate::{DeviceMemory, Queue};
 
 /// A GPU, or anything else whose memory the host cannot simply read.
 ///
@@ -15,12 +16,8 @@ pub unsafe trait Device: Queue + DeviceMemory {
     /// are, the CPU does the call.
     fn is_host_memory(&self, address: *const u8) -> bool;
 
-    /// Like [`reduce`](Queue::reduce), and each of `mirrors` gets the result too.
-    ///
-    /// # Safety
-    /// Each mirror is as a destination must be, and overlaps no other.
-    unsafe fn reduce_to_many(&self, reduction: &Reduction<'_>, mirrors: &[*mut u8]) -> Result<()> {
-        // SAFETY: the contract is the caller's.
-        unsafe { self.reduce(reduction).and_then(|()| reduction.copy_result(self, mirrors)) }
+    /// The same device, if it runs the library's kernels.
+    fn gpu(&self) -> Option<&dyn Gpu> {
+        None
     }
 }

@@ -3,6 +3,7 @@
 mod data;
 mod device;
 mod error;
+pub mod gpu;
 mod memory;
 mod partial;
 mod queue;
@@ -15,4 +16,4 @@ pub use error::{Error, ErrorKind, Result};
 pub use memory::{Allocation, DeviceMemory, Export, Identity, MemoryKind, Region, chip_of};
 pub use partial::{Conversion, Direction, Partial};
 pub use queue::{Mark, Queue, Reduction, Reuse};
-pub use stream::{Hold, Marker, Neighbours, Stream};
+pub use stream::{Hold, Marker, Stream};

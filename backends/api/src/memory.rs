@@ -24,8 +24,8 @@ pub unsafe trait DeviceMemory: Send + Sync {
     /// New memory, with any contents, aligned to at least 128 bytes.
     fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Region>;
 
-    /// A number for the hardware, the same in every process, or 0 if it has none. Ranks with the same
-    /// number leave their work to one of them.
+    /// A number for the hardware, the same in every process, or 0 if it has none. It tells ranks that they
+    /// share a GPU.
     fn chip(&self) -> u64 {
         0
     }

@@ -73,15 +73,3 @@ pub struct Reduction<'a> {
     /// When the destination will be read again.
     pub reuse: Reuse,
 }
-
-impl Reduction<'_> {
-    /// Has `queue`, which has been given this reduction, copy the result to each of `mirrors`.
-    ///
-    /// # Safety
-    /// As for [`Queue::copy`].
-    pub unsafe fn copy_result(&self, queue: &(impl Queue + ?Sized), mirrors: &[*mut u8]) -> Result<()> {
-        let bytes = self.count * self.data_type.size();
-        // SAFETY: the contract is the caller's.
-        mirrors.iter().try_for_each(|&to| unsafe { queue.copy(self.destination, to, bytes, self.reuse) })
-    }
-}

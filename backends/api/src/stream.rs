@@ -3,24 +3,30 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use crate::{Device, Result};
+use crate::gpu::KernelQueue;
+use crate::{Device, Result, error};
 
 /// Such as a CUDA stream, a SYCL queue, an OpenCL command queue or a Level Zero immediate list.
 ///
+/// It implements one of two methods. With [`kernels`](Self::kernels), a call runs as kernels in the stream. With
+/// [`hold`](Self::hold), the stream waits while a host thread makes the call.
+///
 /// # Safety
 /// The application's work and the library's use the same buffers, and only a stream keeps them apart. A hold
-/// is behind all the work that the stream has, and later work waits for it unless it
-/// [says otherwise](Hold::stops_stream). [`wait_for`](Self::wait_for) returns true only if later work waits.
+/// is behind all the work that the stream has, and later work waits for it. [`wait_for`](Self::wait_for) returns
+/// true only if later work waits.
 pub unsafe trait Stream {
     /// The device that does the work of the calls in this stream.
     fn device(&self) -> Arc<dyn Device>;
 
-    /// Makes all later work in the stream wait until the result is dropped. It never blocks.
-    fn hold(&self) -> Result<Box<dyn Hold>>;
+    /// The same queue, if it runs the library's kernels.
+    fn kernels(&self) -> Option<&dyn KernelQueue> {
+        None
+    }
 
-    /// Like [`hold`](Self::hold), in the way that suits who else is on the chip.
-    fn hold_among(&self, _neighbours: Neighbours) -> Result<Box<dyn Hold>> {
-        self.hold()
+    /// Makes all later work in the stream wait until the result is dropped. It never blocks.
+    fn hold(&self) -> Result<Box<dyn Hold>> {
+        Err(error!(InvalidUsage, "a stream of {} cannot wait for the host", self.device().name()))
     }
 
     /// Marks the end of the work that the stream has now, if its kind can.
@@ -37,41 +43,13 @@ pub unsafe trait Stream {
 /// A backend's own event.
 pub type Marker = Box<dyn Any>;
 
-/// The other ranks of a call that are on the same chip. A stream treats an unknown kind as `Processes`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Neighbours {
-    /// There are none, so a kernel may wait on the chip without keeping a rank from it.
-    None,
-    /// As for `Processes`, but this rank may do the work of all.
-    Clients,
-    /// In other processes, which take turns on the chip.
-    Processes,
-    /// In this process, so that to stop one stream may be to stop theirs.
-    Threads,
-}
-
 /// A point at which a [`Stream`] stops. It may outlive the stream, and be dropped on any thread, even
 /// before the stream has got there. Dropping it never blocks.
 ///
 /// # Safety
-/// [`is_reached`](Self::is_reached) and [`stops_stream`](Self::stops_stream) are true only if what they
-/// state is, and a [`worker`](Self::worker) can use every address that the stream's device can.
+/// [`is_reached`](Self::is_reached) is true only if what it states is.
 pub unsafe trait Hold: Send + Sync {
     /// Whether all the work before it has finished, with its writes visible to the [`Device`] and to the
     /// host. It never blocks.
     fn is_reached(&self) -> Result<bool>;
-
-    /// False if it only marks the place, as it may among [`Neighbours::Threads`]. Its taker must then
-    /// wait, rather than give the stream more work.
-    fn stops_stream(&self) -> bool {
-        true
-    }
-
-    /// Once it is reached: the stream's device again, but working inside the stream until this is dropped.
-    /// It may keep the chip from its first work on, and so among [`Neighbours::Clients`] it is given only
-    /// what needs no other rank to run there.
-    fn worker(&self) -> Option<&(dyn Device + 'static)> {
-        None
-    }
 }

@@ -1,19 +1,10 @@
-//! What the GPU backends share.
+//! What the backends for CUDA and Level Zero share: one source of kernels, compiled for both.
 //!
-//! A backend implements [`Driver`] and [`Engines`], which are little more than its vendor's calls, and
-//! [`Gpu`] makes a [`Device`](oxccl_backend::Device) of them. Each copy, reduction or conversion is a job
-//! (`job`). It is cut into steps that the device or the host can do, through bounded bounce memory
-//! (`plan`), and the steps overlap wherever they touch different bytes (`schedule`).
+//! The core plans a call as an [`abi::Program`], and a backend launches the kernel that runs it.
 
-mod bounce;
-mod driver;
-mod gpu;
-mod job;
-mod kernels;
-mod plan;
-mod schedule;
-mod step;
+pub mod abi;
+mod host_arithmetic;
+mod image;
 
-pub use driver::{Argument, Arithmetic, Command, Driver, Engine, Engines, Event, Launch, Place};
-pub use gpu::Gpu;
-pub use kernels::Module;
+pub use host_arithmetic::{convert_on_host, reduce_on_host};
+pub use image::{KERNELS, ptx, spirv};

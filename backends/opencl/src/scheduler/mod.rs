@@ -1,0 +1,19 @@
+//! What the GPU backends share.
+//!
+//! A backend implements [`Driver`] and [`Engines`], which are little more than its vendor's calls, and
+//! [`Gpu`] makes a [`Device`](oxccl_backend::Device) of them. Each copy, reduction or conversion is a job
+//! (`job`). It is cut into steps that the device or the host can do, through bounded bounce memory
+//! (`plan`), and the steps overlap wherever they touch different bytes (`schedule`).
+
+mod bounce;
+mod driver;
+mod gpu;
+mod job;
+mod kernels;
+mod plan;
+mod schedule;
+mod step;
+
+pub use driver::{Argument, Arithmetic, Command, Driver, Engine, Engines, Event, Launch, Place};
+pub use gpu::Gpu;
+pub use kernels::Module;

@@ -76,7 +76,8 @@ class Communicator(Collectives[None]):
     def in_stream(self, stream: object) -> Collectives[Request]:
         """The same calls, in order with the work in a CUDA stream. They return at once.
 
-        `stream` is PyTorch's, CuPy's, anything with `__cuda_stream__`, or a `CUstream` as an integer.
+        `stream` is PyTorch's, CuPy's, anything with `__cuda_stream__`, or a `CUstream` as an integer. It may be
+        capturing a graph. A call that fails stops it until `abort`, `shrink` or `close`.
         """
         handle = _handle_of(stream)
         # The default argument keeps the stream alive.

@@ -1,17 +1,15 @@
 //! From Python's arguments to a call of the core.
 
 use std::ptr;
-use std::time::Duration;
 
 use oxccl::{Communicator, DataType, Op, Operation, RawBuffers};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
 use crate::array::Array;
-use crate::cuda::{self, Order};
+use crate::cuda::Stream;
 use crate::element::Element;
 use crate::error::invalid;
-use crate::request::Pending;
 
 const NOTHING: *mut [u8] = ptr::slice_from_raw_parts_mut(ptr::null_mut(), 0);
 
@@ -19,7 +17,6 @@ type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// A call as `oxccl._collectives` spells it.
 pub struct Arguments<'a, 'py> {
-    pub order: Order,
     pub name: &'a str,
     pub array: Option<Object<'a, 'py>>,
     pub out: Option<Object<'a, 'py>>,
@@ -30,20 +27,53 @@ pub struct Arguments<'a, 'py> {
     pub recv_counts: Option<Object<'a, 'py>>,
 }
 
-impl Arguments<'_, '_> {
-    /// Starts the call, and drives it without the GIL until it is done or `patience` has passed.
-    pub fn launch(&self, py: Python<'_>, comm: &Communicator, patience: Duration) -> PyResult<Pending> {
-        self.try_launch(py, comm, patience).inspect_err(|_| {
-            let peer = self.peer().unwrap_or(usize::MAX);
-            if let Ok(operation) = operation(self.name, Op::Sum, peer, None, None) {
-                comm.refuse(operation);
-            }
-        })
+/// A call whose arrays have been borrowed.
+pub struct Call<'a> {
+    name: &'a str,
+    op: Op,
+    peer: usize,
+    counts: [Option<Vec<usize>>; 2],
+    /// `None` in place.
+    output: Option<*mut [u8]>,
+    data_type: DataType,
+    /// The CUDA device that an array lies on.
+    pub device: Option<usize>,
+    pub arrays: [Option<Array>; 2],
+}
+
+impl Call<'_> {
+    pub fn operation(&self) -> Operation<'_> {
+        let [counts, recv_counts] = self.counts.each_ref().map(Option::as_deref);
+        operation(self.name, self.op, self.peer, counts, recv_counts)
+            .expect("`Arguments::read` has checked it")
     }
 
-    fn try_launch(&self, py: Python<'_>, comm: &Communicator, patience: Duration) -> PyResult<Pending> {
+    /// # Safety
+    /// The arrays' memory stays in place until the call has finished.
+    pub unsafe fn buffers(&self) -> RawBuffers {
+        let input = self.arrays[0].as_ref().map_or(NOTHING, |array| array.memory);
+        // SAFETY: by this function's own condition.
+        unsafe {
+            match self.output {
+                Some(output) => RawBuffers::sized(input, output, self.data_type),
+                None => RawBuffers::in_place(input, self.data_type),
+            }
+        }
+    }
+}
+
+impl<'a> Arguments<'a, '_> {
+    /// Tells the communicator that the call will not be made.
+    pub fn refuse(&self, comm: &Communicator) {
+        let peer = self.peer().unwrap_or(usize::MAX);
+        if let Ok(operation) = operation(self.name, Op::Sum, peer, None, None) {
+            comm.refuse(operation);
+        }
+    }
+
+    /// Checks the arguments. CUDA arrays are then ready for later work in `stream`.
+    pub fn read(&self, rank: usize, stream: Stream) -> PyResult<Call<'a>> {
         let peer = self.peer()?;
-        let stream = self.order.stream();
         let array = self.array.map(|array| Array::borrow(array, "the array", stream)).transpose()?;
         let out = self.out.map(|out| Array::borrow(out, "out", stream)).transpose()?;
         let element = match (&array, &out) {
@@ -61,46 +91,18 @@ impl Arguments<'_, '_> {
             }
         };
         let op = self.op.map_or(Ok(Op::Sum), |op| element.op(op))?;
-        let (counts, recv_counts) = (counts(self.counts, element)?, counts(self.recv_counts, element)?);
-        let operation = operation(self.name, op, peer, counts.as_deref(), recv_counts.as_deref())?;
+        let counts = [counts(self.counts, element)?, counts(self.recv_counts, element)?];
+        let operation = operation(self.name, op, peer, counts[0].as_deref(), counts[1].as_deref())?;
 
-        let (input, data_type) = (array.as_ref().map_or(NOTHING, |array| array.memory), element.data_type());
         let output = match (&array, &out) {
             (_, Some(out)) => out.check_writable("out").map(|()| Some(out.memory))?,
-            (Some(array), None) if !only_sends(operation, comm.rank()) => {
+            (Some(array), None) if !only_sends(operation, rank) => {
                 array.check_writable("the array").map(|()| None)?
             }
             _ => Some(NOTHING),
         };
-        // SAFETY: the arrays keep their memory in place, and `Pending` keeps them until the call is done.
-        let buffers = unsafe {
-            match output {
-                Some(output) => RawBuffers::sized(input, output, data_type),
-                None => RawBuffers::in_place(input, data_type),
-            }
-        };
-        let (device, mut latch) = (device_of(&array, &out)?, None);
-        let request = match self.order {
-            Order::Host => {
-                let device = device.map(|ordinal| cuda::when_ready(py, ordinal)).transpose()?;
-                let buffers = device.into_iter().fold(buffers, RawBuffers::on);
-                py.detach(|| comm.start_and_wait(operation, buffers, patience))
-            }
-            Order::In(stream) => {
-                // With the GIL, so that threads make their calls in the order of their turns.
-                let turn = stream.turn(device, comm)?;
-                let request = comm.start_in(&turn, operation, buffers);
-                // Among ranks that are threads on one GPU, this waits for the call.
-                py.detach(|| drop(turn));
-                request
-            }
-            Order::After(stream) => {
-                let (turn, own) = stream.passing_turn(device, comm)?;
-                latch = Some(own);
-                comm.start_in(&turn, operation, buffers)
-            }
-        };
-        Ok(Pending::new(request, [array, out], self.order, latch))
+        let (data_type, device) = (element.data_type(), device_of(&array, &out)?);
+        Ok(Call { name: self.name, op, peer, counts, output, data_type, device, arrays: [array, out] })
     }
 
     /// A negative rank wraps, and the core's error shows it as it was.

@@ -10,6 +10,7 @@ mod cuda;
 mod element;
 mod error;
 mod joining;
+mod launch;
 mod rank;
 mod request;
 mod signals;
@@ -21,6 +22,7 @@ use pyo3::prelude::*;
 #[pymodule(gil_used = true)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", oxccl::VERSION)?;
+    module.add_function(wrap_pyfunction!(cuda::new_stream, module)?)?;
     module.add_function(wrap_pyfunction!(joining::unique_id, module)?)?;
     module.add_class::<joining::StartUp>()?;
     module.add_class::<rank::Rank>()?;

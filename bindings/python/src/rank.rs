@@ -1,15 +1,17 @@
 //! The handle inside `oxccl.Communicator`, which documents these methods.
 
-use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use oxccl::{Communicator, Error, ErrorKind, Operation};
 use pyo3::prelude::*;
 
 use crate::call::Arguments;
-use crate::cuda::{Order, Stream};
+use crate::cuda::Stream;
 use crate::error::raise;
 use crate::joining::{Changes, changed, settings};
+use crate::launch::{Launcher, interrupt};
 use crate::request::{Request, seconds, sweep_orphans};
 use crate::signals::{INTERVAL, interruptibly, lock};
 use crate::window::Window;
@@ -19,28 +21,38 @@ const ORPHANS_SWEPT_BY_A_CALL: usize = 2;
 
 type Object<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
-/// Empty once it is closed.
 #[pyclass(frozen, module = "oxccl._native")]
-pub struct Rank(Mutex<Option<Communicator>>);
+pub struct Rank {
+    /// Empty once it is closed.
+    comm: Mutex<Option<Communicator>>,
+    /// The error that it was closed with.
+    last_error: OnceLock<Error>,
+    has_set_up_gpu: AtomicBool,
+}
 
 impl Rank {
     pub fn new(comm: Communicator) -> Self {
-        Self(Mutex::new(Some(comm)))
+        Self { comm: Mutex::new(Some(comm)), last_error: OnceLock::new(), has_set_up_gpu: false.into() }
     }
 
     fn comm(&self) -> PyResult<Communicator> {
-        let comm = lock(&self.0).clone();
+        let comm = lock(&self.comm).clone();
         comm.ok_or_else(|| raise(Error::new(ErrorKind::InvalidUsage, "the communicator is closed")))
     }
 
-    /// Does a collective that is not a single call. Ctrl-C aborts the communicator.
+    fn launcher<'py>(&self, py: Python<'py>) -> PyResult<Launcher<'_, 'py>> {
+        sweep_orphans(py, ORPHANS_SWEPT_BY_A_CALL);
+        Ok(Launcher { py, comm: self.comm()?, has_set_up_gpu: &self.has_set_up_gpu })
+    }
+
+    /// Does a collective that is not a single call. Ctrl-C fails the communicator.
     fn together<T: Send + 'static>(
         &self,
         py: Python<'_>,
         work: impl FnOnce(&Communicator) -> oxccl::Result<T> + Send + 'static,
     ) -> PyResult<T> {
         let (ours, theirs) = (self.comm()?, self.comm()?);
-        interruptibly(py, move || work(&theirs), || ours.abort())
+        interruptibly(py, move || work(&theirs), || interrupt(&ours))
     }
 }
 
@@ -70,19 +82,17 @@ impl Rank {
         counts: Object<'_, 'py>,
         recv_counts: Object<'_, 'py>,
     ) -> PyResult<()> {
-        sweep_orphans(py, ORPHANS_SWEPT_BY_A_CALL);
-        let comm = self.comm()?;
-        let pending = Arguments { order: Order::Host, name, array, out, op, peer, counts, recv_counts }
-            .launch(py, &comm, INTERVAL)?;
+        let launcher = self.launcher(py)?;
+        let pending =
+            launcher.start(&Arguments { name, array, out, op, peer, counts, recv_counts }, INTERVAL)?;
         // The caller gets its arrays back with the exception, so the call must end first.
-        let outcome = pending.wait(py, Duration::MAX).inspect_err(|_| comm.abort())?;
+        let outcome = pending.wait(py, Duration::MAX).inspect_err(|_| interrupt(&launcher.comm))?;
         outcome.expect("the wait has no timeout").map_err(raise)
     }
 
-    /// A call may take an [`Order`] in a CUDA stream.
     #[pyo3(signature = (
         name, array, out = None, op = None, peer = None, counts = None, recv_counts = None, /,
-        *, in_stream = None, after_stream = None
+        *, in_stream = None
     ))]
     #[allow(clippy::too_many_arguments, reason = "as for `run`")]
     fn start<'py>(
@@ -96,20 +106,56 @@ impl Rank {
         counts: Object<'_, 'py>,
         recv_counts: Object<'_, 'py>,
         in_stream: Option<usize>,
-        after_stream: Option<usize>,
     ) -> PyResult<Request> {
-        sweep_orphans(py, ORPHANS_SWEPT_BY_A_CALL);
-        let order = match (in_stream, after_stream) {
-            (Some(stream), _) => Order::In(Stream(stream)),
-            (None, Some(stream)) => Order::After(Stream(stream)),
-            (None, None) => Order::Host,
+        let launcher = self.launcher(py)?;
+        let arguments = Arguments { name, array, out, op, peer, counts, recv_counts };
+        let pending = match in_stream {
+            Some(stream) => launcher.start_in(Stream(stream), &[arguments])?.remove(0),
+            None => launcher.start(&arguments, Duration::ZERO)?,
         };
-        let arguments = Arguments { order, name, array, out, op, peer, counts, recv_counts };
-        let pending = arguments.launch(py, &self.comm()?, Duration::ZERO)?;
         match pending.outcome() {
-            Some(Err(error)) if error.kind() == ErrorKind::InvalidArgument => Err(raise(error)),
+            // Often only the stream is waited for, and it does not stop for a call that was never launched.
+            Some(Err(error)) if in_stream.is_some() || error.kind() == ErrorKind::InvalidArgument => {
+                Err(raise(error))
+            }
             _ => Ok(Request::new(pending)),
         }
+    }
+
+    /// Puts a call in a stream, with no request. The caller keeps its arrays in place until the stream has run it.
+    #[pyo3(signature = (
+        stream, name, array, out = None, op = None, peer = None, counts = None, recv_counts = None, /
+    ))]
+    #[allow(clippy::too_many_arguments, reason = "as for `run`")]
+    fn enqueue<'py>(
+        &self,
+        py: Python<'py>,
+        stream: usize,
+        name: &str,
+        array: Object<'_, 'py>,
+        out: Object<'_, 'py>,
+        op: Object<'_, 'py>,
+        peer: Object<'_, 'py>,
+        counts: Object<'_, 'py>,
+        recv_counts: Object<'_, 'py>,
+    ) -> PyResult<()> {
+        self.launcher(py)?
+            .enqueue(Stream(stream), &Arguments { name, array, out, op, peer, counts, recv_counts })
+    }
+
+    /// Starts sends and receives that run side by side in a stream. Each has its name, its array and its peer.
+    fn start_transfers<'py>(
+        &self,
+        py: Python<'py>,
+        stream: usize,
+        transfers: Vec<(String, Bound<'py, PyAny>, Bound<'py, PyAny>)>,
+    ) -> PyResult<Vec<Request>> {
+        let arguments = transfers.iter().map(|(name, array, peer)| {
+            let (array, peer) = (Some(array), Some(peer));
+            Arguments { name, array, out: None, op: None, peer, counts: None, recv_counts: None }
+        });
+        let pending = self.launcher(py)?.start_in(Stream(stream), &arguments.collect::<Vec<_>>())?;
+        Ok(pending.into_iter().map(Request::new).collect())
     }
 
     /// Keeps the place of a collective that Python code has refused.
@@ -130,7 +176,8 @@ impl Rank {
 
     fn shrink(&self, py: Python<'_>, patience: f64) -> PyResult<(Self, Vec<usize>)> {
         let patience = seconds(Some(patience))?;
-        let shrunk = self.together(py, move |comm| comm.shrink(patience))?;
+        let (ours, theirs) = (self.comm()?, self.comm()?);
+        let shrunk = interruptibly(py, move || theirs.shrink(patience), || ours.abort())?;
         Ok((Self::new(shrunk.comm), shrunk.former_ranks))
     }
 
@@ -156,14 +203,42 @@ impl Rank {
         self.comm()?.status().map_err(raise)
     }
 
-    fn abort(&self) {
-        let comm = lock(&self.0).clone();
-        comm.iter().for_each(Communicator::abort);
+    /// Raises the error that a call has met, also after `close`. A peer's death alone is none.
+    fn check_calls(&self) -> PyResult<()> {
+        let comm = lock(&self.comm).clone();
+        let error = comm.map_or_else(|| self.last_error.get().cloned(), |comm| comm.status_of_calls().err());
+        error.map_or(Ok(()), |error| Err(raise(error)))
+    }
+
+    fn is_idle(&self) -> bool {
+        let comm = lock(&self.comm).clone();
+        comm.is_none_or(|comm| comm.is_idle())
+    }
+
+    /// From now on a stopped stream ends the process unless `abort` or `close` follows, whoever knows the error.
+    fn require_abort(&self) -> PyResult<()> {
+        self.comm().map(|comm| oxccl::internal::require_abort(&comm))
+    }
+
+    /// Like `abort`, but the streams that have calls stay stopped.
+    fn fail(&self, message: &str) {
+        let comm = lock(&self.comm).clone();
+        comm.inspect(|comm| oxccl::internal::fail(comm, &Error::new(ErrorKind::Aborted, message)));
+    }
+
+    fn abort(&self, py: Python<'_>) {
+        let comm = lock(&self.comm).clone();
+        py.detach(|| comm.iter().for_each(Communicator::abort));
     }
 
     fn close(&self, py: Python<'_>) {
+        let Some(comm) = lock(&self.comm).take() else { return };
+        if let Err(error) = comm.status_of_calls() {
+            self.last_error.get_or_init(|| error);
+            // Requests keep the communicator alive, so to drop it may not let the stopped streams go on.
+            py.detach(|| comm.abort());
+        }
         sweep_orphans(py, usize::MAX);
-        let comm = lock(&self.0).take();
         py.detach(|| drop(comm));
     }
 }

@@ -8,26 +8,24 @@ use oxccl::{RawBuffers, Result};
 use pyo3::prelude::*;
 
 use crate::array::Array;
-use crate::cuda::{Latch, Order, Stream};
 use crate::error::{invalid, raise};
 use crate::signals::{INTERVAL, lock};
 
 /// In the order of dropping: the request waits for the engine to let go of the arrays.
 pub struct Pending {
     request: oxccl::Request<RawBuffers>,
-    arrays: Mutex<[Option<Array>; 2]>,
-    order: Order,
-    latch: Option<Latch>,
+    _arrays: [Option<Array>; 2],
+    is_in_stream: bool,
 }
 
 impl Pending {
-    pub fn new(
-        request: oxccl::Request<RawBuffers>,
-        arrays: [Option<Array>; 2],
-        order: Order,
-        latch: Option<Latch>,
-    ) -> Self {
-        Self { request, arrays: Mutex::new(arrays), order, latch }
+    pub fn new(request: oxccl::Request<RawBuffers>, arrays: [Option<Array>; 2], is_in_stream: bool) -> Self {
+        Self { request, _arrays: arrays, is_in_stream }
+    }
+
+    /// It does not ask for the error of a call in a stream: the library would take it that the program knows.
+    fn is_finished(&self) -> bool {
+        if self.is_in_stream { self.request.is_done() } else { self.outcome().is_some() }
     }
 
     /// The outcome, if it is known already.
@@ -39,10 +37,6 @@ impl Pending {
     pub fn wait(&self, py: Python<'_>, timeout: Duration) -> PyResult<Option<Result<()>>> {
         if let Some(outcome) = self.outcome() {
             return Ok(Some(outcome));
-        }
-        // Each `wait` of PyTorch's looks at a call in a stream, and must leave it to the library's thread.
-        if timeout.is_zero() && !matches!(self.order, Order::Host) {
-            return Ok(None);
         }
         let start = Instant::now();
         loop {
@@ -65,7 +59,7 @@ pub fn sweep_orphans(_attached: Python<'_>, limit: usize) {
     for _ in 0..limit.min(orphans) {
         // An array's release can run any Python code, so none is dropped under the lock.
         let Some(orphan) = lock(&ORPHANS).pop_front() else { return };
-        if orphan.outcome().is_none() {
+        if !orphan.is_finished() {
             lock(&ORPHANS).push_back(orphan);
         }
     }
@@ -111,26 +105,11 @@ impl Request {
     fn done(&self, py: Python<'_>) -> PyResult<bool> {
         Ok(self.settle(py, Duration::ZERO)?.is_some())
     }
-
-    /// Makes a CUDA stream wait for a call that was started with `after_stream`.
-    fn _hold(&self, stream: usize) -> PyResult<()> {
-        let pending = lock(&self.pending).clone();
-        let latch = pending.as_ref().and_then(|pending| pending.latch.as_ref());
-        latch.map_or(Ok(()), |latch| latch.hold(Stream(stream)).map_err(raise))
-    }
-
-    /// For a caller that knows that its allocator hands them out again only after the call, in a stream.
-    fn _release_device_arrays(&self) {
-        let Some(pending) = lock(&self.pending).clone() else { return };
-        let on_device = |array: &mut Array| array.device.is_some();
-        // Not dropped under the lock, since a release can run any Python code.
-        let _released = lock(&pending.arrays).each_mut().map(|array| array.take_if(on_device));
-    }
 }
 
 impl Drop for Request {
     fn drop(&mut self) {
-        if let Some(orphan) = lock(&self.pending).take().filter(|pending| pending.outcome().is_none()) {
+        if let Some(orphan) = lock(&self.pending).take().filter(|pending| !pending.is_finished()) {
             lock(&ORPHANS).push_back(orphan);
         }
     }

@@ -1,9 +1,10 @@
 //! Waits that Ctrl-C can end.
 
-use std::panic;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+use std::{panic, thread};
 
 use pyo3::prelude::*;
 
@@ -31,6 +32,31 @@ pub fn interruptibly<T: Send + 'static>(
             }
         }
     }
+}
+
+/// Like [`interruptibly`], for `work` that borrows. So it also waits for that to end after `abort`.
+pub fn interruptibly_scoped(
+    py: Python<'_>,
+    work: &mut (dyn FnMut() + Send),
+    abort: impl Fn(),
+) -> PyResult<()> {
+    let caller = thread::current();
+    let is_done = AtomicBool::new(false);
+    thread::scope(|scope| {
+        let worker = thread::Builder::new().name("oxccl-wait".into()).spawn_scoped(scope, || {
+            work();
+            is_done.store(true, Ordering::Release);
+            caller.unpark();
+        })?;
+        let mut outcome = Ok(());
+        while !is_done.load(Ordering::Acquire) && !worker.is_finished() {
+            py.detach(|| thread::park_timeout(INTERVAL));
+            if outcome.is_ok() && !is_done.load(Ordering::Acquire) {
+                outcome = py.check_signals().inspect_err(|_| abort());
+            }
+        }
+        outcome
+    })
 }
 
 /// Locks a mutex whose contents stay sound even if a holder panicked.

@@ -257,7 +257,7 @@ def test_a_barrier_waits_for_the_gpu_unless_the_group_has_had_only_cpu_tensors()
         current_stream = mock.Mock()
         with mock.patch.multiple(torch.cuda, is_initialized=lambda: has_cuda, current_stream=current_stream):
             group.barrier().wait()
-        return current_stream().synchronize.called
+        return current_stream().record_event().query.called
 
     @in_group(2)
     def _(_rank):

@@ -1,5 +1,6 @@
 """What `torch.distributed` raises, and how a job starts again."""
 
+import logging
 import os
 import signal
 import time
@@ -87,6 +88,36 @@ def test_a_death_reaches_ddp():
             os.kill(os.getpid(), signal.SIGKILL)
         with pytest.raises(RuntimeError, match="rank 1 died"):
             loss.backward()
+
+
+def fail_unnoticed(rank):
+    """With no GPU, a collective on the CPU stands in for one that only a stream waits for."""
+    dist.barrier()
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    dist.group.WORLD._guard.note_gpu(torch.device("cuda", 0))
+    return dist.all_reduce(torch.ones(1), async_op=True)
+
+
+@pytest.mark.parametrize("is_news", [True, False])
+def test_destroying_a_group_raises_a_failure_on_a_gpu_if_that_is_news(is_news):
+    @in_group(2, exit_codes=[0, -signal.SIGKILL])
+    def _(rank):
+        work = fail_unnoticed(rank)
+        with pytest.raises(oxccl.RankLostError, match="rank 1 died"):
+            dist.destroy_process_group() if is_news else work.wait()
+        dist.destroy_process_group()
+
+
+def test_a_program_that_returns_after_a_failure_on_a_gpu_fails(capfd):
+    @in_group(2, exit_codes=[1, -signal.SIGKILL])
+    def _(rank):
+        fail_unnoticed(rank)
+        logging.getLogger("oxccl").addHandler(logging.StreamHandler())
+        # So that `in_group` does not destroy it.
+        dist.is_initialized = lambda: False
+
+    assert "ending the process: the process group has failed: rank 1 died" in capfd.readouterr().err
 
 
 def shorten_and_reduce():

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from functools import cache, partial
 from typing import Any
@@ -26,13 +26,15 @@ from .._communicator import Communicator, Setting, unique_id
 from .._errors import Error, InvalidArgumentError, InvalidUsageError, TimeoutError
 from .._native import Request
 from ._compiler import never_compiled
-from ._mailbox import Mailbox
+from ._failures import FailureGuard
+from ._mailbox import Mailbox, deferring, launch_deferred
 from ._meeting import share_ids
 from ._options import NO_TIME, OPS_BY_HASH, Options, seconds_of
 from ._plan import OneList, OneTensor, Plan, Tensors, only
 from ._sparse import sum_sparse
-from ._staging import is_plain
-from ._streams import CollectiveWork, Detour, StreamWork, new_side_stream, run_in_current_stream
+from ._staging import Staging, is_plain
+from ._streams import CollectiveWork, SideCall, StreamWork, current_handle, new_side_stream, poll_until
+from ._transfer_streams import CapturedTransfers, Direction, batch_continues
 from ._work import Finisher, Wait, Work
 
 _FINISHED = Work([])
@@ -60,16 +62,17 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(rank, size)
         self.communicator, for_mail = _connect(store, rank, size, timeout, settings)
         self._handle = self.communicator._handle
-        self._mailbox = Mailbox(for_mail, self.communicator.timeout)
+        self._mailbox = Mailbox(for_mail, _for_bytes(for_mail), self.communicator.timeout)
+        self._captured = CapturedTransfers(self._handle)
+        self._guard = FailureGuard(self._handle, self._mailbox)
         self._finisher = Finisher()
         self._side_stream = cache(new_side_stream)
-        self._last_gpu: torch.device | None = None
         self._has_met_cpu = False
         self._store, self._name, self._description = store, "", ""
         self._coalesced: list[Work] | None = None
         self._process = os.getpid()
         self._leave = weakref.finalize(
-            self, _leave, self._process, self.communicator, self._mailbox, self._finisher
+            self, _leave, self._process, self.communicator, self._mailbox, self._finisher, self._guard
         )
 
     # Collectives. Parameters have PyTorch's names, and the rest are options in any of their forms.
@@ -82,12 +85,21 @@ class ProcessGroup(dist.ProcessGroup):
             and not getattr(opts, "asyncOp", True)
             and opts.timeout <= NO_TIME
             and is_plain(tensor)
-            and tensor.is_cpu
             and not profiler._is_profiler_enabled
             and (op := OPS_BY_HASH.get(hash(opts.reduceOp)))
         ):
-            self._has_met_cpu = True
-            self._handle.run("all_reduce", to_dlpack(tensor), None, op)
+            try:
+                if tensor.is_cpu:
+                    self._has_met_cpu = True
+                    self._handle.run("all_reduce", to_dlpack(tensor), None, op)
+                else:
+                    self._guard.note_gpu(gpu := tensor.device)
+                    if deferring:
+                        launch_deferred()
+                    self._handle.enqueue(current_handle(gpu.index), "all_reduce", to_dlpack(tensor), None, op)
+            except Error as error:
+                self._guard.note_error(error)
+                raise
             return _FINISHED
         if getattr(tensor, "is_sparse", False):
             return self._sum_sparse(tensor, Options([opts, *args, *kwargs.values()]))
@@ -158,13 +170,15 @@ class ProcessGroup(dist.ProcessGroup):
     def barrier(self, *args: Any, **kwargs: Any) -> Work:
         # As with NCCL, no rank passes until each has done the work in its current stream. As with Gloo, a
         # group that has had only CPU tensors waits for no GPU.
-        if self._last_gpu is not None or (not self._has_met_cpu and torch.cuda.is_initialized()):
-            torch.cuda.current_stream(self._last_gpu).synchronize()
+        if self._guard.gpu is not None or (not self._has_met_cpu and torch.cuda.is_initialized()):
+            with self._reporting():
+                poll_until(torch.cuda.current_stream(self._guard.gpu).record_event().query, self._guard.check)
         return self._make(Plan.barrier, [], args, kwargs)
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """Every timeout names the late ranks, so this is a plain barrier."""
-        with self._timeout(None if timeout is None else max(timeout.total_seconds(), _SHORTEST_TIMEOUT)):
+        seconds = None if timeout is None else max(timeout.total_seconds(), _SHORTEST_TIMEOUT)
+        with self._reporting(), self._timeout(seconds):
             self.communicator.barrier()
 
     # Their names before PyTorch 2.13.
@@ -175,19 +189,21 @@ class ProcessGroup(dist.ProcessGroup):
     alltoall_base = all_to_all_single
 
     def send(self, tensors: OneTensor, dstRank: int, tag: int) -> Work:
-        return self._post("send", self._mailbox.send, tensors, dstRank, tag)
+        return self._post("send", tensors, dstRank, tag)
 
     def recv(self, tensors: OneTensor, srcRank: int, tag: int) -> Work:
-        return self._post("recv", self._mailbox.recv, tensors, srcRank, tag)
+        return self._post("recv", tensors, srcRank, tag)
 
     def recv_anysource(self, tensors: OneTensor, tag: int) -> Work:
-        return self._post("recv", self._mailbox.recv, tensors, None, tag)
+        return self._post("recv", tensors, None, tag)
 
     def _start_coalescing(self, device: torch.device) -> None:
         self._coalesced = []
 
     def _end_coalescing(self, device: torch.device) -> Work:
         works, self._coalesced = self._coalesced or [], None
+        self._mailbox.end_batch()
+        self._captured.end_batch()
         return StreamWork(lambda: [work.wait() for work in works], [], [work.poll for work in works])
 
     # The life of the group.
@@ -196,20 +212,19 @@ class ProcessGroup(dist.ProcessGroup):
         self.communicator.timeout = self._mailbox.timeout = seconds_of(timeout)
 
     def abort(self) -> None:
+        self._guard.release()
         self.communicator.abort()
         self._mailbox.abort()
         self._leave()
 
     def shutdown(self) -> None:
-        self._mailbox.flush()
-        try:
+        self._guard.before_destroy()
+        self._guard.release()
+        with contextlib.suppress(Error):
             self.communicator.flush()
-        except Error as error:
-            if self._last_gpu is not None and not isinstance(error, InvalidUsageError):
-                # No host has waited for the last calls on CUDA tensors, so it may be news.
-                logging.getLogger(NAME).error("the process group has failed: %s", error)
         # Leaving gives callbacks only a moment, and then aborts the peers' last calls too.
         self._finisher.stop(self.communicator.timeout)
+        self._captured.close()
         self._leave()
 
     # PyTorch would ask a backend in C++ for these.
@@ -250,16 +265,18 @@ class ProcessGroup(dist.ProcessGroup):
                 options = Options([*args, *kwargs.values()])
                 plan = Plan(self.communicator.rank, self.communicator.size, options)
                 write(plan, *operands)
-                gpu = plan.first.device if plan.first is not None and plan.first.is_cuda else None
-                detour = Detour(gpu) if gpu is not None and options.is_async else None
             except Exception:
                 self._handle.refuse()
                 raise
-            if plan.first is not None:
-                self._meet(plan.first)
-            if gpu is not None:
-                return self._enqueue(plan, gpu, detour)
-            return self._start(plan) if options.is_async else self._run(plan)
+            try:
+                if plan.first is not None:
+                    self._meet(plan.first)
+                    if plan.first.is_cuda:
+                        return self._enqueue(plan, plan.first.device)
+                return self._start(plan) if options.is_async else self._run(plan)
+            except Error as error:
+                self._guard.note_error(error)
+                raise
 
     def _run(self, plan: Plan) -> Work:
         with self._timeout(plan.options.timeout):
@@ -277,20 +294,34 @@ class ProcessGroup(dist.ProcessGroup):
             self._finisher.add(work)
         return self._note(work)
 
-    def _enqueue(self, plan: Plan, gpu: torch.device, detour: Detour | None) -> Work:
-        # The host has not waited for earlier calls, so this is where it hears of their failure.
-        self._handle.check()
+    def _enqueue(self, plan: Plan, gpu: torch.device) -> Work:
+        launch_deferred()
+        if not plan.options.is_async:
+            # Like a kernel, it need not keep its tensors: the allocator reuses them only later in the stream.
+            self._launch(plan, current_handle(gpu.index))
+            plan.finish()
+            return Work(plan.results)
+        call = SideCall(self._side_stream(gpu), gpu)
+        try:
+            waits = self._launch(plan, call.side.cuda_stream)
+        except BaseException:
+            # Some of the calls may have been launched, and a capture cannot end with a stream left out.
+            call.finish(plan.tensors, Staging())
+            call.join()
+            raise
+        call.finish(plan.tensors, plan)
+        return self._note(CollectiveWork(call, self._handle.check_calls, plan.results, waits))
+
+    def _launch(self, plan: Plan, stream: int) -> list[Wait]:
+        """Only calls with a timeout of their own have requests to wait for."""
         timeout = plan.options.timeout
-        if detour is None:
-            requests = run_in_current_stream(self._handle, plan.calls, plan, gpu)
-            work = Work(plan.results)
-        else:
-            detour.run(self._side_stream(gpu), self._handle, plan.calls, plan)
-            requests = detour.requests
-            work = self._note(CollectiveWork(detour, plan.results, self._waits_for(requests, timeout)))
-        if timeout is not None:
-            self._finisher.add(Work([], self._waits_for(requests, timeout)))
-        return work
+        if timeout is None:
+            for call in plan.calls:
+                self._handle.enqueue(stream, *call)
+            return []
+        waits = self._waits_for([self._handle.start(*call, in_stream=stream) for call in plan.calls], timeout)
+        self._finisher.add(Work([], waits))
+        return waits
 
     def _waits_for(self, requests: list[Request], timeout: float | None) -> list[Wait]:
         if timeout is None:
@@ -304,10 +335,20 @@ class ProcessGroup(dist.ProcessGroup):
             return True
         if left > seconds:
             return False
-        self.communicator.abort()
+        message = f"rank {self.communicator.rank} timed out after {timeout:g} s in a collective"
+        self._handle.fail(message)
         with contextlib.suppress(Error):
             request.wait()
-        raise TimeoutError(f"rank {self.communicator.rank} timed out after {timeout:g} s in a collective")
+        raise TimeoutError(message)
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        """The common calls spell this out, which costs them nothing."""
+        try:
+            yield
+        except Error as error:
+            self._guard.note_error(error)
+            raise
 
     def _timeout(self, seconds: float | None) -> contextlib.AbstractContextManager[object]:
         if seconds is None:
@@ -322,29 +363,36 @@ class ProcessGroup(dist.ProcessGroup):
             self._handle.refuse()
             raise InvalidArgumentError("sparse tensors can only be summed")
         self._meet(tensor)
-        with _profiled("sparse_all_reduce"), self._timeout(options.timeout):
+        with _profiled("sparse_all_reduce"), self._reporting(), self._timeout(options.timeout):
             sum_sparse(self.communicator, tensor)
         return Work([tensor])
 
-    def _post(
-        self, name: str, post: Callable[..., Work], tensors: OneTensor, peer: int | None, tag: int
-    ) -> Work:
+    def _post(self, direction: Direction, tensors: OneTensor, peer: Any, tag: int) -> Work:
         # The mailbox's lock may have been held at the fork.
         if os.getpid() != self._process:
             raise InvalidUsageError("a forked child cannot use its parent's process group")
-        with _profiled(name):
-            work = post(tensor := only(tensors), peer, tag)
-        self._meet(tensor)
-        return self._note(work)
+        self._meet(tensor := only(tensors))
+        may_batch = tensor.is_cuda or self._mailbox.is_in_batch()
+        has_more = may_batch and (self._coalesced is not None or batch_continues())
+        post = self._mailbox.send if direction == "send" else self._mailbox.recv
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            post = partial(self._captured.post, direction)
+        try:
+            with _profiled(direction):
+                return self._note(post(tensor, peer, tag, has_more))
+        except Error as error:
+            self._guard.note_error(error)
+            raise
 
     def _meet(self, tensor: Tensor) -> None:
-        """Tells `barrier` what the group is used for."""
+        """Tells `barrier` and the guard what the group is used for."""
         if tensor.is_cuda:
-            self._last_gpu = tensor.device
+            self._guard.note_gpu(tensor.device)
         else:
             self._has_met_cpu = True
 
     def _note(self, work: Work) -> Work:
+        work.on_error = self._guard.note_error
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work
@@ -366,10 +414,21 @@ def _connect(
     return [Communicator.join(id, rank, size, **settings) for id in ids]
 
 
-def _leave(process: int, comm: Communicator, mailbox: Mailbox, finisher: Finisher) -> None:
+def _for_bytes(for_mail: Communicator) -> Communicator:
+    """The communicator for the bytes of the mailbox's messages: another one if any rank has a GPU."""
+    gpus = array("q", [torch.cuda.device_count()])
+    for_mail.all_reduce(gpus, "max")
+    return (for_mail.split(0) if gpus[0] else None) or for_mail
+
+
+def _leave(
+    process: int, comm: Communicator, mailbox: Mailbox, finisher: Finisher, guard: FailureGuard
+) -> None:
     """Also runs at exit, when a thread still inside PyTorch would crash the interpreter."""
     if os.getpid() != process:
         return
+    guard.before_exit()
+    guard.release()
     mailbox.close()
     if not finisher.stop(_PATIENCE_AT_EXIT):
         comm.abort()

@@ -3,23 +3,22 @@
 A message is a header and then its bytes. While a receive could match a peer, the mailbox listens for that
 peer's next header, and then takes the bytes straight into the tensor, or keeps them if no receive wants
 them yet. A listener cannot be withdrawn, and may never hear anything. So the mailbox has a communicator
-of its own, with no timeout, and times each wait itself.
-
-A receive into a CUDA tensor cannot be started when its header comes: by then the application may be inside the
-driver, waiting for a send and keeping other threads out. So one with tag 0 takes its peer's next message, as in
-NCCL, and checks the header afterwards. Any other goes through the host.
+of its own, with no timeout, and times each wait itself. If a rank has a GPU, the bytes have another one, so
+that no header waits for a kernel.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import math
 import threading
 import time
 from array import array
-from dataclasses import dataclass
+from collections import deque
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -38,100 +37,145 @@ from .._errors import (
 )
 from .._native import Request
 from ._staging import Staging, as_bytes
-from ._streams import Errand, StreamWork
+from ._streams import StreamWork
+from ._transfer_streams import Direction, TransferStreams
+from ._transfers import Transfer, buffered_bytes, claimants, kernels_of
 from ._work import Work
 
-_GOODBYE = -1
-"""In place of a length. It ends a listener, which would otherwise fail when its peer has left."""
+# In place of a length. A goodbye ends a listener, which would otherwise fail when its peer has left.
+_GOODBYE, _CLEAR_TO_SEND = -1, -2
 
 # In seconds: a new wait looks at the listeners often, and an old one leaves them to the watcher.
 _EAGER_FOR, _EAGER_PAUSE, _LAZY_PAUSE = 0.002, 0.00005, 0.05
 _WATCHER_PAUSES = (0.001, 0.01)
 _WATCHER_STAYS = 0.1
 
+_Item = TypeVar("_Item")
 
-@dataclass(eq=False)
-class _Transfer:
-    """A send, a receive, or a message that came before its receive."""
+deferring: set[Mailbox] = set()
+"""The mailboxes that have had a CUDA tensor since their last launch."""
 
-    verb: str
-    peer: int | None
-    tag: int
-    data: Tensor
-    staging: Staging | None = None
-    request: Request | None = None
-    """For the bytes. A receive has none until it is matched."""
-    error: Error | None = None
-    header: array[int] | None = None
-    """Of a receive that has not waited for it."""
 
-    def accepts(self, peer: int | None, tag: int) -> bool:
-        return self.peer in (peer, None) and self.tag == tag
+def launch_deferred() -> None:
+    """To be called before a stream is given a kernel that waits for a peer."""
+    for mailbox in deferring.copy():
+        mailbox.launch()
 
 
 class Mailbox:
-    def __init__(self, comm: Communicator, timeout: float | None) -> None:
+    def __init__(self, headers: Communicator, data: Communicator, timeout: float | None) -> None:
+        """The communicators may be the same."""
         self.timeout = timeout
-        self._comm = comm
-        comm.timeout = None
+        self._comm, self._data = headers, data
+        headers.timeout = data.timeout = None
+        self._streams = TransferStreams(data._handle)
+        self._buffered = buffered_bytes(data)
         self._lock = threading.Lock()
-        self._unmatched: list[_Transfer] = []
-        self._early: list[_Transfer] = []
+        self._unmatched: list[Transfer] = []
+        self._early: list[Transfer] = []
         self._listeners: dict[int, tuple[Request, array[int]]] = {}
         self._gone: set[int] = set()
-        # With the time of its start. No host need wait for one, so the watcher times it.
-        self._on_gpus: dict[_Transfer, float] = {}
+        # For each peer that has any.
+        self._unopened: dict[int, deque[array[int]]] = {}
+        self._claims: dict[int, deque[Transfer]] = {}
+        self._uncleared: dict[int, deque[Transfer]] = {}
+        # In the order in which their bytes travel.
+        self._deferred: list[Transfer] = []
+        self._is_launch_due = False
+        self._open_batch: object = None
+        # With the time of its launch. No host need wait for one, so the watcher times it.
+        self._launched: dict[Transfer, float] = {}
+        self._failure: Error | None = None
         self._watcher: threading.Thread | None = None
         self._last_posted = 0.0
 
-    def send(self, tensor: Tensor, peer: int, tag: int) -> Work:
+    def send(self, tensor: Tensor, peer: int, tag: int, has_more: bool = False) -> Work:
+        """With `has_more`, the next transfer is of the same batch."""
         self._check_peer("send", peer)
-        errand = self._errand_for(tensor)
-        send = _Transfer("send to", peer, tag, as_bytes(Staging().read(tensor)))
+        send = self._new_transfer("send", peer, tag, Staging().read(tensor))
         with self._lock:
-            self._comm.start.send(array("q", [tag, len(send.data)]), peer)
-            if errand is not None:
-                self._start_on_gpu("send", send, errand)
-                return StreamWork(errand.join, [tensor], [partial(self._wait, send)])
-            send.request = self._comm.start.send(to_dlpack(send.data), peer)
-        return Work([tensor], [partial(self._wait, send)])
+            if send.on_gpu is None:
+                send.header = self._send_header(peer, tag, len(send.data))
+                self._start_on_host(send)
+            else:
+                self._defer_send(send, peer)
+            self._end_post(send, has_more)
+        waits = [partial(self._wait, send)]
+        return (
+            Work([tensor], waits)
+            if send.on_gpu is None
+            else StreamWork(partial(self._join, send), [tensor], waits)
+        )
 
-    def recv(self, tensor: Tensor, peer: int | None, tag: int) -> Work:
+    def recv(self, tensor: Tensor, peer: int | None, tag: int, has_more: bool = False) -> Work:
         if peer is not None:
             self._check_peer("recv", peer)
-        errand, staging = self._errand_for(tensor), Staging()
-        recv = _Transfer("recv from", peer, tag, as_bytes(staging.write(tensor)), staging)
+        staging = Staging()
+        recv = self._new_transfer("recv", peer, tag, staging.write(tensor))
+        recv.staging, recv.is_in_order = staging, peer is not None and tag == 0
         with self._lock:
-            early = next((early for early in self._early if recv.accepts(early.peer, early.tag)), None)
-            if errand is not None and early is None and self._take_next_header(recv):
-                self._start_on_gpu("recv", recv, errand)
+            if early := next((early for early in self._early if recv.accepts(early.peer, early.tag)), None):
+                self._early.remove(early)
+                self._take_early(recv, early)
             else:
-                self._match(recv, early)
+                self._unmatched.append(recv)
+            self._end_post(recv, has_more)
         waits, source = [partial(self._wait, recv)], lambda: recv.peer or 0
-        if errand is not None and not staging.copies_back:
-            return StreamWork(errand.join, [tensor], waits, source=source)
-        finish = staging.finish if errand is None else partial(errand.finish, staging)
+        if recv.on_gpu is not None and not staging.copies_back:
+            return StreamWork(partial(self._join, recv), [tensor], waits, source=source)
+        if not tensor.is_cuda:
+            return Work([tensor], waits, staging.finish, source=source)
+        finish = partial(_finish_in, torch.cuda.current_stream(tensor.device), staging)
         return Work([tensor], waits, finish, source=source)
 
-    def flush(self) -> None:
-        """Waits for the transfers of CUDA tensors."""
-        for transfer in self._on_gpus.copy():
-            with contextlib.suppress(Error):
-                self._wait(transfer, math.inf)
+    def is_in_batch(self) -> bool:
+        return self._open_batch is not None
+
+    def end_batch(self) -> None:
+        with self._lock:
+            self._open_batch = None
+            self._advance()
+
+    def launch(self, waited_for: Transfer | None = None) -> None:
+        with self._lock:
+            self._open_batch = None
+            self._advance(waited_for, must_launch=True)
+            self._watch()
+
+    def check(self) -> None:
+        """Raises the failure of a transfer that a stream may have waited for."""
+        if self._failure is not None:
+            raise self._failure
+        if self._launched:
+            self._data._handle.check_calls()
+
+    def is_idle(self) -> bool:
+        """Whether every transfer of a CUDA tensor has finished, except receives that have no message."""
+        with self._lock:
+            self._launch_deferred()
+        self._check_launched()
+        return not self._launched
+
+    def require_abort(self) -> None:
+        self._data._handle.require_abort()
 
     def abort(self) -> None:
         self._comm.abort()
+        self._data.abort()
 
     def close(self) -> None:
         with self._lock:
-            self._fail_unmatched(InvalidUsageError("the process group was destroyed during a receive"))
+            self._fail_waiting(InvalidUsageError("the process group was destroyed during a transfer"))
             self._listeners.clear()
-            self._on_gpus.clear()
+            self._launched.clear()
+            self._streams.close()
             watcher, self._last_posted = self._watcher, 0
             # Between hosts, a send to a peer that has left would fail the others' transfers.
             for peer in self._others() if self._comm.is_on_one_host else []:
                 with contextlib.suppress(Error):
-                    self._comm.start.send(array("q", [0, _GOODBYE]), peer)
+                    self._send_header(peer, 0, _GOODBYE)
+        # First, since the watcher may be inside the driver behind a stream that only this lets go on.
+        self._data.close()
         if watcher is not None and watcher is not threading.current_thread():
             watcher.join()
         self._comm.close()
@@ -143,53 +187,28 @@ class Mailbox:
     def _others(self) -> list[int]:
         return [peer for peer in range(self._comm.size) if peer != self._comm.rank]
 
-    def _errand_for(self, tensor: Tensor) -> Errand | None:
-        if not tensor.is_cuda:
-            return None
-        # The host has not waited for earlier transfers, so this is where it hears of their failure.
-        self._comm.check()
-        return Errand(tensor.device)
+    def _new_transfer(self, direction: Direction, peer: int | None, tag: int, plain: Tensor) -> Transfer:
+        data = as_bytes(plain).view(_type_for(tag)) if tag else as_bytes(plain)
+        on_gpu = self._streams.prepare(direction, data)
+        if on_gpu is not None:
+            # The host has not waited for earlier transfers, so this is where it hears of their failure.
+            self.check()
+            self._comm._handle.check_calls()
+            self._data._handle.check_calls()
+        return Transfer(direction, peer, tag, data, on_gpu=on_gpu)
 
-    def _start_on_gpu(self, name: str, transfer: _Transfer, errand: Errand) -> None:
-        """The caller holds the lock."""
-        call = name, to_dlpack(transfer.data), None, None, transfer.peer
-        transfer.request = errand.run(self._comm._handle, call)
-        self._on_gpus[transfer] = time.monotonic()
-        self._watch()
+    # Waits. They take the lock.
 
-    def _take_next_header(self, recv: _Transfer) -> bool:
-        """Gives `recv` its peer's next message, unless another may want that. The caller holds the lock."""
-        peer = recv.peer
-        if peer is None or recv.tag != 0 or peer in self._gone or peer in self._listeners:
-            return False
-        recv.header = array("q", [0, 0])
-        self._comm.start.recv(recv.header, peer)
-        return True
+    def _join(self, transfer: Transfer) -> None:
+        assert transfer.on_gpu is not None
+        self.launch(transfer)
+        launch_deferred()
+        # Only a receive that must see its header has not been launched by now.
+        self._wait(transfer, math.inf, until_launched=True)
+        self._streams.join(transfer.on_gpu)
+        self._wait(transfer, 0)
 
-    def _check_header(self, transfer: _Transfer) -> None:
-        """After the bytes have come. The core has checked their length."""
-        if transfer.header is not None and (tag := transfer.header[0]) != 0:
-            self._comm.abort()
-            raise MismatchError(
-                f"ranks disagree: rank {transfer.peer} sent tag {tag} first, but a CUDA tensor of "
-                f"rank {self._comm.rank} took that message as tag 0: give each of them another tag"
-            )
-
-    def _match(self, recv: _Transfer, early: _Transfer | None) -> None:
-        """The caller holds the lock."""
-        assert recv.staging is not None
-        if recv.data.is_cuda:
-            on_gpu, recv.data = recv.data, torch.empty_like(recv.data, device="cpu")
-            recv.staging.copies_back.insert(0, (on_gpu, recv.data))
-        if early is not None:
-            self._early.remove(early)
-            self._claim(recv, early)
-        else:
-            self._unmatched.append(recv)
-            self._advance()
-            self._watch()
-
-    def _wait(self, transfer: _Transfer, seconds: float) -> bool:
+    def _wait(self, transfer: Transfer, seconds: float, until_launched: bool = False) -> bool:
         start = time.monotonic()
         while True:
             with self._lock:
@@ -197,13 +216,18 @@ class Mailbox:
                 if transfer.error is not None:
                     raise transfer.error
                 bytes_, listener = transfer.request, self._listeners.get(transfer.peer)  # type: ignore[arg-type]
-                others_listen = len(self._listeners) > (bytes_ is None)
+                if bytes_ is not None and until_launched:
+                    return True
+                header, needs_header = transfer.header, bytes_ is None or transfer.awaits_header
+                others_listen = len(self._listeners) > needs_header
             waited = time.monotonic() - start
             pause = _EAGER_PAUSE if others_listen and waited < _EAGER_FOR else _LAZY_PAUSE
             pause = max(min(pause, seconds - waited), 0)
-            if bytes_ is not None:
-                if bytes_.wait(pause):
-                    self._check_header(transfer)
+            if bytes_ is not None and needs_header:
+                # It raises their failure.
+                bytes_.wait(0)
+            if bytes_ is not None and not needs_header:
+                if (header is None or header.wait(pause)) and bytes_.wait(pause):
                     return True
             elif listener is not None:
                 with contextlib.suppress(Error):
@@ -215,105 +239,264 @@ class Mailbox:
             elif waited >= seconds:
                 return False
 
-    def _give_up(self, transfer: _Transfer) -> None:
-        """Only an abort takes a tensor back from the engine."""
+    def _give_up(self, transfer: Transfer) -> None:
+        """Only the end of the communicator takes a tensor back from the engine."""
         peer = "any rank" if transfer.peer is None else f"rank {transfer.peer}"
+        verb = "send to" if transfer.direction == "send" else "recv from"
+        error = TimeoutError(
+            f"rank {self._comm.rank} timed out after {self.timeout:g} s in {verb} {peer} with tag {transfer.tag}"
+        )
         with self._lock:
-            self._comm.abort()
             self._unmatched = [recv for recv in self._unmatched if recv is not transfer]
-            transfer.error = TimeoutError(
-                f"rank {self._comm.rank} timed out after {self.timeout:g} s "
-                f"in {transfer.verb} {peer} with tag {transfer.tag}"
-            )
+            self._fail(transfer, error)
         if transfer.request is not None:
             with contextlib.suppress(Error):
                 transfer.request.wait()
 
-    def _advance(self) -> None:
-        """Matches every header that has come. The caller holds the lock."""
+    # Matching. The caller holds the lock.
+
+    def _end_post(self, transfer: Transfer, has_more: bool) -> None:
+        if has_more and self._open_batch is None:
+            self._open_batch = object()
+        transfer.batch = self._open_batch
+        if not has_more:
+            self._open_batch = None
+        if transfer.on_gpu is not None:
+            deferring.add(self)
+        self._advance()
+        self._watch()
+
+    def _advance(self, waited_for: Transfer | None = None, must_launch: bool = False) -> None:
+        """Matches every header that has come, and launches what is due."""
         try:
-            while self._unmatched:
+            while self._unmatched or self._claims or self._uncleared:
+                wanted = next((peer for peer in self._unopened if self._wants_message(peer)), None)
+                if wanted is not None:
+                    self._open(wanted, *_pop(self._unopened, wanted))
+                    continue
                 self._listen()
                 heard = [peer for peer, (request, _) in self._listeners.items() if request.wait(0)]
                 if not heard:
-                    return
+                    break
                 for peer in heard:
-                    self._open(peer, *self._listeners.pop(peer)[1])
+                    self._hear(peer, self._listeners.pop(peer)[1])
         except Error as error:
-            self._fail_unmatched(error)
+            self._fail_waiting(error)
+            if self._launched:
+                self._fail(next(iter(self._launched)), error)
+        if must_launch or (self._is_launch_due and self._open_batch is None):
+            self._claim_messages(waited_for)
+            self._launch_deferred()
+            self._is_launch_due = False
+            deferring.discard(self)
+
+    def _wants_message(self, peer: int) -> bool:
+        return peer in self._claims or any(recv.peer in (peer, None) for recv in self._unmatched)
 
     def _listen(self) -> None:
+        wanted = self._claims.keys() | self._uncleared.keys()
         for recv in list(self._unmatched):
             peers = set(self._others() if recv.peer is None else [recv.peer]) - self._gone
             if not peers:
-                who = "every other rank" if recv.peer is None else f"rank {recv.peer}"
-                recv.error = RankLostError(f"{who} has left, but is needed for a recv with tag {recv.tag}")
+                recv.error = _left(recv)
                 self._unmatched.remove(recv)
-            for peer in peers - self._listeners.keys():
-                header = array("q", [0, 0])
-                self._listeners[peer] = self._comm.start.recv(header, peer), header
+            wanted |= peers
+        for peer in wanted & self._gone:
+            raise _left((self._claims.get(peer) or self._uncleared[peer])[0])
+        for peer in wanted - self._listeners.keys():
+            header = array("q", [0, 0, 0])
+            self._listeners[peer] = self._comm.start.recv(header, peer), header
 
-    def _open(self, peer: int, tag: int, length: int) -> None:
-        if length == _GOODBYE:
+    def _send_header(self, peer: int, tag: int, length: int, wants_clearance: bool = False) -> Request:
+        return self._comm.start.send(array("q", [tag, length, wants_clearance]), peer)
+
+    def _hear(self, peer: int, header: array[int]) -> None:
+        if header[1] == _GOODBYE:
             self._gone.add(peer)
+        elif header[1] == _CLEAR_TO_SEND:
+            send = _pop(self._uncleared, peer)
+            send.awaits_header = False
+            self._is_launch_due |= send.request is None
+        else:
+            self._unopened.setdefault(peer, deque()).append(header)
+
+    def _open(self, peer: int, tag: int, length: int, wants_clearance: int) -> None:
+        clearance = self._send_header(peer, 0, _CLEAR_TO_SEND) if wants_clearance else None
+        if peer in self._claims:
+            self._check_claim(_pop(self._claims, peer), tag, length, clearance)
             return
         recv = next((recv for recv in self._unmatched if recv.accepts(peer, tag)), None)
         if recv is not None and len(recv.data) == length:
-            recv.peer, recv.request = peer, self._comm.start.recv(to_dlpack(recv.data), peer)
+            recv.peer, recv.header = peer, clearance
+            if recv.on_gpu is None:
+                self._start_on_host(recv)
+            else:
+                self._deferred.append(recv)
+                self._is_launch_due = True
         else:
-            early = _Transfer("recv from", peer, tag, torch.empty(length, dtype=torch.uint8, device="cpu"))
-            early.request = self._comm.start.recv(to_dlpack(early.data), peer)
+            room = torch.empty(length, dtype=_type_for(tag), device="cpu")
+            self._start_on_host(early := Transfer("recv", peer, tag, room, header=clearance))
             if recv is None:
                 self._early.append(early)
                 return
-            self._claim(recv, early)
+            self._take_early(recv, early)
         self._unmatched.remove(recv)
 
-    def _claim(self, recv: _Transfer, early: _Transfer) -> None:
+    def _take_early(self, recv: Transfer, early: Transfer) -> None:
         assert recv.staging is not None
-        recv.peer, recv.request = early.peer, early.request
+        recv.peer, recv.request, recv.header = early.peer, early.request, early.header
         recv.staging.copies_back.insert(0, (recv.data, early.data))
         if len(recv.data) != len(early.data):
-            recv.error = MismatchError(
-                f"ranks disagree: rank {early.peer} sent {len(early.data)} bytes with tag {early.tag}, "
-                f"but rank {self._comm.rank} expects {len(recv.data)}"
-            )
+            recv.error = self._wrong_length(recv, len(early.data))
 
-    def _fail_unmatched(self, error: Error) -> None:
-        for recv in self._unmatched:
-            recv.error = error
-        self._unmatched.clear()
+    def _check_claim(self, recv: Transfer, tag: int, length: int, clearance: Request | None) -> None:
+        """The core finds these mismatches too, but cannot explain them."""
+        recv.awaits_header, recv.header = False, clearance
+        if tag != 0:
+            error = MismatchError(
+                f"ranks disagree: rank {recv.peer} sent tag {tag} first, but a CUDA tensor of "
+                f"rank {self._comm.rank} took that message as tag 0: give each of them another tag"
+            )
+            self._fail(recv, error)
+        elif length != len(recv.data):
+            self._fail(recv, self._wrong_length(recv, length))
+
+    def _wrong_length(self, recv: Transfer, length: int) -> MismatchError:
+        return MismatchError(
+            f"ranks disagree: rank {recv.peer} sent {length} bytes with tag {recv.tag}, "
+            f"but rank {self._comm.rank} expects {len(recv.data)}"
+        )
+
+    def _start_on_host(self, transfer: Transfer) -> None:
+        if any(map(transfer.shares_channel, self._deferred)):
+            self._launch_deferred()
+            self._is_launch_due = True
+        start = self._data.start.send if transfer.direction == "send" else self._data.start.recv
+        assert transfer.peer is not None
+        transfer.request = start(to_dlpack(transfer.data), transfer.peer)
+
+    def _fail(self, transfer: Transfer, error: Error) -> None:
+        """Ends the sends and receives of every rank. A stream that waits for one stays stopped."""
+        transfer.error = error
+        if transfer.on_gpu is not None and self._failure is None:
+            self._failure = error
+        for comm in self._comm, self._data:
+            comm._handle.fail(str(error))
+
+    def _fail_waiting(self, error: Error) -> None:
+        """Fails the transfers that wait for a header."""
+        for transfer in itertools.chain(
+            self._unmatched, self._deferred, *self._claims.values(), *self._uncleared.values()
+        ):
+            transfer.error = error
+        if self._deferred:
+            self._fail(self._deferred[0], error)
+        for waiting in self._unmatched, self._deferred, self._claims, self._uncleared:
+            waiting.clear()
+        deferring.discard(self)
+
+    # Launching. The caller holds the lock.
+
+    def _defer_send(self, send: Transfer, peer: int) -> None:
+        self._deferred.append(send)
+        pending = itertools.chain(self._deferred, self._launched)
+        in_flight = sum(len(each.data) for each in pending if each.shares_channel(send))
+        send.awaits_header = in_flight > self._buffered
+        send.header = self._send_header(peer, send.tag, len(send.data), send.awaits_header)
+        if send.awaits_header:
+            self._uncleared.setdefault(peer, deque()).append(send)
+        else:
+            self._is_launch_due = True
+
+    def _claim_messages(self, waited_for: Transfer | None) -> None:
+        for recv in claimants(self._unmatched, self._deferred, waited_for, self._buffered):
+            assert recv.peer is not None
+            recv.awaits_header = True
+            self._claims.setdefault(recv.peer, deque()).append(recv)
+            self._deferred.append(recv)
+        self._unmatched = [recv for recv in self._unmatched if not recv.awaits_header]
+
+    def _launch_deferred(self) -> None:
+        deferred, self._deferred = self._deferred, []
+        incomplete = {self._open_batch, *(recv.batch for recv in self._unmatched)}
+        for transfers in kernels_of(deferred, incomplete, self._streams.has_one_queue):
+            self._launch(transfers)
+
+    def _launch(self, transfers: list[Transfer]) -> None:
+        parts = []
+        for transfer in transfers:
+            assert transfer.on_gpu is not None and transfer.peer is not None
+            transfer.on_gpu.peer = transfer.peer
+            parts.append(transfer.on_gpu)
+        try:
+            requests = self._streams.launch(parts)
+        except RuntimeError as cause:
+            for transfer in transfers:
+                self._fail(transfer, cause if isinstance(cause, Error) else Error(str(cause)))
+            return
+        for transfer, request in zip(transfers, requests, strict=True):
+            transfer.request, self._launched[transfer] = request, time.monotonic()
+
+    # The watcher.
+
+    def _is_busy(self) -> bool:
+        return bool(self._unmatched or self._deferred or self._launched)
 
     def _watch(self) -> None:
         """Sees to it that transfers are matched and timed while nobody waits. The caller holds the lock."""
         self._last_posted = time.monotonic()
-        if (self._unmatched or self._on_gpus) and self._watcher is None:
+        if self._is_busy() and self._watcher is None:
             self._watcher = threading.Thread(target=self._serve, name="oxccl-mailbox", daemon=True)
             self._watcher.start()
 
     def _serve(self) -> None:
-        is_recent = True
+        is_eager = True
         while True:
-            time.sleep(_WATCHER_PAUSES[not is_recent])
-            self._check_gpus()
+            time.sleep(_WATCHER_PAUSES[not is_eager])
+            self._check_launched()
             with self._lock:
                 self._advance()
                 is_recent = time.monotonic() - self._last_posted < _WATCHER_STAYS
-                if not (self._unmatched or self._on_gpus or is_recent):
+                is_eager = is_recent or bool(self._deferred)
+                if not (self._is_busy() or is_recent):
                     self._watcher = None
                     return
 
-    def _check_gpus(self) -> None:
+    def _check_launched(self) -> None:
         """Forgets the transfers that have finished, and logs those that fail, since nobody may ask."""
-        for transfer, start in self._on_gpus.copy().items():
-            assert transfer.request is not None
+        for transfer, start in self._launched.copy().items():
             try:
-                if not transfer.request.wait(0):
+                if not self._wait(transfer, 0):
                     if self.timeout is not None and time.monotonic() - start > self.timeout:
                         self._give_up(transfer)
                     continue
-                self._check_header(transfer)
             except Error as error:
-                logging.getLogger(NAME).error("%s", transfer.error or error)
+                logging.getLogger(NAME).error("%s", error)
+                with self._lock:
+                    self._fail(transfer, error)
             with self._lock:
-                self._on_gpus.pop(transfer, None)
+                self._launched.pop(transfer, None)
+
+
+def _type_for(tag: int) -> torch.dtype:
+    """The core compares types. So a receive that has claimed a message with a tag fails before its stream goes on."""
+    return torch.int8 if tag else torch.uint8
+
+
+def _pop(queues: dict[int, deque[_Item]], peer: int) -> _Item:
+    item = queues[peer].popleft()
+    if not queues[peer]:
+        del queues[peer]
+    return item
+
+
+def _left(transfer: Transfer) -> RankLostError:
+    who = "every other rank" if transfer.peer is None else f"rank {transfer.peer}"
+    return RankLostError(f"{who} has left, but is needed for a {transfer.direction} with tag {transfer.tag}")
+
+
+def _finish_in(stream: torch.cuda.Stream, staging: Staging) -> None:
+    """Puts the results in place after the host has waited, and waits for that too."""
+    with torch.cuda.stream(stream):
+        staging.finish()
+    stream.synchronize()

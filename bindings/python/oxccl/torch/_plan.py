@@ -26,6 +26,8 @@ class Plan(Staging):
         self.rank, self.size, self.options = rank, size, options
         self.calls: list[tuple[Any, ...]] = []
         self.results: list[Tensor] = []
+        self.tensors: list[Tensor] = []
+        """Those that the calls use."""
         self.first: Tensor | None = None
         """All the tensors are on its device."""
 
@@ -118,6 +120,7 @@ class Plan(Staging):
                 self.first = tensor
             elif tensor is not None and tensor.get_device() != self.first.get_device():
                 raise on_two_devices(self.first, tensor)
+        self.tensors += [tensor for tensor in (array, out) if tensor is not None]
         capsules = [None if tensor is None else to_dlpack(tensor) for tensor in (array, out)]
         op = self.options.op if "reduce" in name else None
         self.calls.append((name, *capsules, op, self.options.root, *counts))

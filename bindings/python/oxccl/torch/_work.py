@@ -29,6 +29,9 @@ _STUCK = 1.0
 class Work(dist.Work):
     """Done when all of `waits` are, and `finish` has put the results in place."""
 
+    on_error: Callable[[Exception], None] = staticmethod(lambda _: None)
+    """Called when the program is given the work's error."""
+
     def __init__(
         self,
         results: list[torch.Tensor],
@@ -52,6 +55,7 @@ class Work(dist.Work):
         if not self.settle(seconds):
             return False
         if self._error is not None:
+            self.on_error(self._error)
             raise self._error
         return True
 
@@ -74,6 +78,8 @@ class Work(dist.Work):
 
     def exception(self) -> Exception | None:
         self.settle(0)
+        if self._error is not None:
+            self.on_error(self._error)
         return self._error
 
     def result(self) -> list[torch.Tensor]:

@@ -1,0 +1,204 @@
+"""When the mailbox launches the transfers of CUDA tensors. There is no GPU: threads play its streams."""
+
+import threading
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import PATIENCE, eventually, in_group
+from torch.utils.dlpack import to_dlpack
+
+import oxccl
+from oxccl.torch import _mailbox, _transfer_streams
+
+SHORT, LONG = 3, (1 << 20) + 1
+LENGTHS = pytest.mark.parametrize("length", [SHORT, LONG], ids=["short", "long"])
+
+
+class Launched:
+    """The request of a transfer whose stream may not have got to it."""
+
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def wait(self, seconds=None):
+        try:
+            error = self.kernel.exception(seconds)
+        except TimeoutError:
+            return False
+        if error:
+            raise error
+        return True
+
+
+class Gpu:
+    """Stands in for `TransferStreams`, and takes every tensor for a CUDA tensor."""
+
+    has_one_queue = False
+
+    def __init__(self, handle):
+        self.handle, self.kernels, self.joined, self.last = handle, [], [], {}
+        self.queues = defaultdict(lambda: ThreadPoolExecutor(1))
+        self.driver = threading.Lock()
+
+    def prepare(self, direction, data):
+        return _transfer_streams.DeviceTransfer(direction, data, None)
+
+    def launch(self, transfers):
+        def run():
+            for kernel in before:
+                kernel.result()
+            calls = [(each.direction, to_dlpack(each.data), None, None, each.peer) for each in transfers]
+            for request in [self.handle.start(*call) for call in calls]:
+                request.wait()
+
+        channels = [(each.direction, each.peer) for each in transfers]
+        before = [self.last[channel] for channel in channels if channel in self.last]
+        with self.driver:
+            self.kernels.append(kernel := self.queues[self.has_one_queue or channels[0]].submit(run))
+        for channel, transfer in zip(channels, transfers, strict=True):
+            self.last[channel] = transfer.end = kernel
+        return [Launched(kernel) for _ in transfers]
+
+    def join(self, transfer):
+        self.joined.append(transfer.end)
+
+    def close(self):
+        pass
+
+    def synchronize_stream(self):
+        for kernel in self.joined:
+            kernel.result(PATIENCE / 4)
+
+    def load_kernel(self):
+        """As CUDA does at a kernel's first launch, it waits for the device and keeps other threads out."""
+        with self.driver:
+            for kernel in self.kernels:
+                kernel.result(PATIENCE / 4)
+
+
+@pytest.fixture(autouse=True)
+def with_a_gpu(monkeypatch):
+    monkeypatch.setattr(_mailbox, "TransferStreams", Gpu)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    # Only CUDA tensors are looked at for a batch.
+    monkeypatch.setattr(_mailbox.Mailbox, "is_in_batch", lambda _: True)
+
+
+def gpu():
+    return dist.group.WORLD._mailbox._streams
+
+
+def finish(*works):
+    assert all(work.wait() for work in works)
+    gpu().synchronize_stream()
+
+
+def leave():
+    """The group drains its mailbox only after real CUDA tensors."""
+    eventually(dist.group.WORLD._mailbox.is_idle)
+
+
+@LENGTHS
+@pytest.mark.parametrize("sends_first", [False, True])
+@pytest.mark.parametrize("has_one_queue", [False, True])
+def test_the_device_may_be_waited_for_between_the_halves_of_a_swap(
+    length, sends_first, has_one_queue, monkeypatch
+):
+    monkeypatch.setattr(Gpu, "has_one_queue", has_one_queue)
+
+    @in_group(3)
+    def _(rank):
+        for step in range(5):
+            sent, received = torch.full([length], rank + step + 1.0), torch.zeros(length)
+            halves = [(dist.irecv, received, (rank - 1) % 3), (dist.isend, sent, (rank + 1) % 3)]
+            works = []
+            for post, tensor, peer in halves[:: -1 if sends_first else 1]:
+                works.append(post(tensor, peer))
+                gpu().load_kernel()
+            finish(*works)
+            assert received.eq((rank - 1) % 3 + step + 1).all()
+            leave()
+
+
+@LENGTHS
+def test_a_batch_is_one_kernel(length):
+    @in_group(3)
+    def _(rank):
+        pairs = [(peer, part) for peer in range(3) if peer != rank for part in range(2)]
+        for step in range(5):
+            received = [torch.zeros(length) for _ in pairs]
+            ops = [
+                dist.P2POp(dist.isend, torch.full([length], rank + 10.0 * part), peer) for peer, part in pairs
+            ]
+            ops += [
+                dist.P2POp(dist.irecv, room, peer) for room, (peer, _) in zip(received, pairs, strict=True)
+            ]
+            finish(*dist.batch_isend_irecv(ops))
+            assert [room.unique().item() for room in received] == [peer + 10 * part for peer, part in pairs]
+            assert len(gpu().kernels) == step + 1
+        leave()
+
+
+@LENGTHS
+def test_transfers_go_on_while_nobody_waits(length):
+    @in_group(2)
+    def _(rank):
+        data = torch.full([length], rank + 1.0)
+        work = (dist.irecv if rank else dist.isend)(data, 1 - rank)
+        eventually(lambda: data.eq(1).all())
+        dist.barrier()
+        assert work.wait(timedelta(seconds=PATIENCE))
+        leave()
+
+
+def test_a_wait_returns_before_the_peer_has_called_and_holds_up_no_other_transfer():
+    @in_group(2)
+    def _(rank):
+        answer, parts = torch.full([SHORT], rank * 7.0), [torch.full([LONG], 1.0 - rank) for _ in range(2)]
+        if rank == 0:
+            work = dist.irecv(answer, 1)
+            dist.send(parts[0], 1)
+            dist.barrier()
+            gpu().load_kernel()
+            dist.send(parts[1], 1)
+            finish(work)
+        else:
+            dist.barrier()
+            for part in parts:
+                finish(dist.irecv(part, 0))
+            finish(dist.isend(answer, 0))
+        assert answer.eq(7).all() and all(part.eq(1).all() for part in parts)
+        leave()
+
+
+@LENGTHS
+def test_tags_and_any_rank(length):
+    @in_group(2)
+    def _(rank):
+        if rank == 0:
+            finish(*[dist.isend(torch.full([length], tag + 1.0), 1, tag=tag) for tag in (1, 2, 0)])
+        for tag, source in [(2, 0), (1, None), (0, 0)] if rank else []:
+            work = dist.irecv(received := torch.zeros(length), source, tag=tag)
+            finish(work)
+            assert received.eq(tag + 1).all() and work._source_rank() == 0
+        leave()
+
+
+def test_a_receive_that_claims_a_message_with_a_tag_fails_on_the_device():
+    @in_group(2)
+    def _(rank):
+        work = dist.irecv(torch.zeros(SHORT), 0) if rank else None
+        assert not work or work.wait()
+        dist.barrier()
+        if rank == 0:
+            dist.isend(torch.ones(SHORT), 1, tag=5)
+        else:
+            with pytest.raises(oxccl.Error, match="ranks disagree"):
+                gpu().synchronize_stream()
+            with pytest.raises(oxccl.MismatchError):
+                work.wait(timedelta(seconds=PATIENCE))
+        dist.barrier()

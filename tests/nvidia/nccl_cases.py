@@ -38,7 +38,7 @@ def run(cases):
         try:
             case()
         except Exception as error:  # noqa: BLE001
-            traceback.print_exc(limit=2)
+            traceback.print_exc(limit=-4)
             failures.append(error)
         outcome = "ok" if len(failures) == before else "FAILED"
         print(f"{outcome} {case.__name__} {time.monotonic() - start:.1f}s")

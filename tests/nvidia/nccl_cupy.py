@@ -115,23 +115,46 @@ def one_thread_drives_two_ranks():
         comm.destroy()
 
 
-def an_abort_lets_the_stream_go_on():
-    comm = join("abandoned")
+def a_graph_records_the_first_call():
+    comm = join("graphs")
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        for count in COUNTS:
+            array, both = cupy.empty(count, "f"), inputs(count)
+            stream.begin_capture()
+            add(comm, array, stream.ptr)
+            graph = stream.end_capture()
+            for step in range(1, 4):
+                array.set(both[RANK] * step)
+                graph.launch(stream)
+                add(comm, array, stream.ptr)
+                graph.launch(stream)
+                assert_array_equal(array.get(), 4 * step * both.sum(0))
+    del graph
+    comm.destroy()
 
-    def call_alone_and_abort():
-        array, stream = cupy.asarray(inputs(COUNTS[0])[0]), cupy.cuda.Stream(non_blocking=True)
-        cupy.cuda.Device().synchronize()
+
+def only_its_own_abort_lets_a_stream_go_on():
+    comm, array = join("abandoned"), cupy.asarray(inputs(COUNTS[0])[0])
+    stream = cupy.cuda.Stream(non_blocking=True)
+    # The first collective waits for the peer.
+    add(comm, array)
+    cupy.cuda.Device().synchronize()
+
+    def call_alone():
         for _ in range(2):
             add(comm, array, stream.ptr)
-        assert_array_equal(stream.done, False)
-        comm.abort()
-        stream.synchronize()
         return b""
 
-    from_rank_0("aborted", call_alone_and_abort)
-    if RANK == 1:
-        numpy.testing.assert_raises(nccl.NcclError, comm.check_async_error)
-        comm.destroy()
+    from_rank_0("called", call_alone)
+    if RANK == 0:
+        with numpy.testing.assert_raises(nccl.NcclError):
+            for _ in range(500):
+                comm.check_async_error()
+                time.sleep(0.01)
+        time.sleep(0.3)
+        assert_array_equal(stream.done, False, err_msg="the stream has gone on after a failure")
+    comm.abort()
+    stream.synchronize()
 
 
 def succeeding(file):
@@ -226,7 +249,11 @@ def each_call_of(group, count):
 
 if __name__ == "__main__":
     raw = [each_kind_of_stream, a_group_spans_streams_that_wait_for_each_other]
-    raw += [one_thread_drives_two_ranks, an_abort_lets_the_stream_go_on]
+    raw += [
+        one_thread_drives_two_ranks,
+        a_graph_records_the_first_call,
+        only_its_own_abort_lets_a_stream_go_on,
+    ]
     raw += [a_call_on_pageable_memory_blocks_despite_a_context]
     run(
         [a_cpu_rank_joins_a_gpu_rank, distributed, *raw, an_allocation_is_a_window, libccl_takes_a_stream_too]

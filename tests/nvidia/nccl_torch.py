@@ -5,11 +5,13 @@ The mode is `bound`, which gives the process group its device, so that subgroups
 
 import copy
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from nccl_cases import MEETING, PEER, RANK, noting, run
+from nccl_parity import check_dead_peer, check_graphs
 from torch.distributed.fsdp import fully_shard
 
 GPU = torch.device("cuda", 0)
@@ -177,17 +179,9 @@ def fsdp2():
     train_beside_one_process(distribute, lambda parameter: parameter.full_tensor())
 
 
-def capture_is_refused():
-    tensor, refusal = own(both := inputs(COUNTS[0])), ""
-    with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
-        tensor.add_(1)
-        try:
-            dist.all_reduce(tensor)
-        except RuntimeError as error:
-            refusal = str(error)
-    assert "ncclAllReduce" in refusal and "captur" in refusal, refusal
-    dist.all_reduce(tensor)
-    check(tensor, both.sum(0))
+def graphs():
+    """A bound group has its communicator already, so its first call can be in the capture."""
+    check_graphs(dist.new_group([0, 1]) if IS_BOUND else dist.group.WORLD, check)
 
 
 def finish():
@@ -197,4 +191,13 @@ def finish():
 
 if __name__ == "__main__":
     collectives = [all_reduce, stream_order, rooted, in_blocks, odd_things, point_to_point]
-    run([start, *collectives, subgroups, ddp, fsdp2, capture_is_refused, finish])
+    cases = [start, *collectives, subgroups, ddp, fsdp2, graphs, finish]
+    if not IS_BOUND:
+        # Each rank runs one such job meanwhile, since those mostly wait.
+        job = ThreadPoolExecutor().submit(check_dead_peer, "nccl", ["item", "replay"][RANK])
+
+        def dead_peer():
+            job.result()
+
+        cases.append(dead_peer)
+    run(cases)

@@ -7,5 +7,5 @@ mkdir -p "$1"
 folder=$(realpath "$1")
 cd "$(dirname "$0")/../.."
 PYO3_NO_PYTHON=1 cargo build --locked -p oxccl-python
-cp -r bindings/python/{oxccl,_oxccl_autoload.py} tests/nvidia/torch_backend.py "$folder"
+cp -r bindings/python/{oxccl,_oxccl_autoload.py} tests/nvidia/{torch_backend,nccl_parity}.py "$folder"
 strip -o "$folder/oxccl/_native.abi3.so" "${CARGO_TARGET_DIR:-target}/debug/liboxccl_native.so"

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -21,6 +22,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from nccl_parity import ENDINGS, check_dead_peer, check_graphs
 
 import oxccl.torch
 
@@ -126,14 +128,34 @@ def messages(rank, device, _store):
         same(received, values(0, elements, "cpu"))
 
 
+def swaps(rank, device, _store):
+    """Outside a batch, and with the first use of a kernel after each half."""
+    unused = iter(["sin", "cos", "tan", "sinh", "cosh", "atan", "exp2", "log1p"])
+    for elements in 1000, 4 << 20:
+        for order in 1, -1:
+            print(elements, "elements,", "send" if order == 1 else "receive", "first", flush=True)
+            sent, received = values(rank, elements, device), torch.zeros(elements, device=device)
+            works = []
+            for post, tensor in [(dist.isend, sent), (dist.irecv, received)][::order]:
+                works.append(post(tensor, 1 - rank))
+                getattr(torch.ones(3, device=device), next(unused))()
+            assert all(work.wait() for work in works)
+            same(received, values(1 - rank, elements, "cpu"))
+
+
+def transfers(rank, device, store):
+    swaps(rank, device, store)
+    messages(rank, device, store)
+
+
 def one_queue(rank, device, store):
     """All streams share one of the GPU's queues, so whatever stops one stops them all."""
-    messages(rank, device, store)
+    transfers(rank, device, store)
 
 
 def mixed(rank, device, store):
     collectives(rank, device if rank == 0 else "cpu", store)
-    messages(rank, device if rank == 0 else "cpu", store)
+    transfers(rank, device if rank == 0 else "cpu", store)
 
 
 def streams(rank, device, store):
@@ -191,38 +213,69 @@ def streams(rank, device, store):
 
     with pytest.raises(oxccl.InvalidArgumentError, match="on both"):
         dist.all_gather_into_tensor(torch.zeros(2 * size), tensor)
-    for async_op in False, True:
-        with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
-            tensor.add_(1)
-            with pytest.raises(oxccl.InvalidUsageError, match="graph"):
-                dist.all_reduce(tensor, async_op=async_op)
     dist.all_reduce(tensor)
     same(tensor, torch.full([size], 2.0))
 
 
+def graphs(rank, device, _store):
+    check_graphs(dist.new_group(), same)
+
+    print("a future, and a tensor that is not contiguous", flush=True)
+    tensor, graph = strided(torch.zeros(1000, device=device)), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work = dist.all_reduce(tensor, async_op=True)
+        doubled = work.get_future().wait()[0] * 2
+        with pytest.raises(oxccl.InvalidArgumentError, match="tag 0"):
+            dist.send(doubled, 1 - rank, tag=1)
+    tensor.copy_(values(rank, 1000, device))
+    graph.replay()
+    same(doubled, 2 * (values(0, 1000, "cpu") + values(1, 1000, "cpu")))
+
+
 def failures(rank, device, store):
-    tensor, impatient = torch.ones(1000, device=device), dist.new_group(timeout=timedelta(seconds=5))
-    dist.all_reduce(tensor)
-    dist.barrier()
-    impatient.set_timeout(timedelta(seconds=0.5))
+    """A program that is given the error can destroy the group, and go on."""
+
+    def stays_stopped_until_destroyed(group):
+        time.sleep(0.3)
+        assert not torch.cuda.current_stream().query(), "the stream has gone on after a failure"
+        dist.destroy_process_group(group)
+        torch.cuda.synchronize()
+
+    tensor, long = torch.ones(1000, device=device), torch.ones(1 << 22, device=device)
+    impatient, hurried, doomed = [dist.new_group() for _ in range(3)]
+    (dist.recv if rank else dist.send)(tensor, 1 - rank, impatient)
+    for group in hurried, doomed:
+        dist.all_reduce(tensor, group=group)
+    torch.cuda.synchronize()
     if rank == 1:
         store.wait(["called"])
         os._exit(0)
-    dist.send(torch.ones(1 << 22, device=device), 1, impatient)
-    torch.cuda.synchronize()
+
+    print("a send times out", flush=True)
+    impatient.set_timeout(timedelta(seconds=0.5))
+    (work := dist.isend(long, 1, impatient)).wait()
+    with pytest.raises(oxccl.Error, match="timed out .* send to rank 1"):
+        work.wait(timedelta(seconds=5))
     with pytest.raises(oxccl.Error):
         dist.send(tensor, 1, impatient)
+    stays_stopped_until_destroyed(impatient)
 
-    work = dist.all_reduce(tensor, async_op=True)
-    work.wait()
+    print("a collective's own timeout passes", flush=True)
+    (work := hurried.allreduce([tensor], dist.ReduceOp.SUM, timedelta(seconds=0.5))).wait()
+    with pytest.raises(oxccl.Error, match="timed out"):
+        work.wait(timedelta(seconds=5))
+    stays_stopped_until_destroyed(hurried)
+
+    print("the peer dies", flush=True)
+    (work := dist.all_reduce(tensor, group=doomed, async_op=True)).wait()
     store.set("called", "")
-    torch.cuda.synchronize()
     with pytest.raises(oxccl.RankLostError, match="rank 1"):
         work.wait(timedelta(seconds=5))
     with pytest.raises(RuntimeError, match="rank 1"):
         work.get_future().wait()
     with pytest.raises(oxccl.RankLostError, match="rank 1"):
-        dist.all_reduce(tensor)
+        dist.all_reduce(tensor, group=doomed)
+    stays_stopped_until_destroyed(doomed)
 
 
 def train(rank, device, distribute):
@@ -296,6 +349,15 @@ def arrays(rank, device, _store):
         with pytest.raises(oxccl.InvalidArgumentError, match="not contiguous"):
             comm.all_reduce(whole[:, 0])
 
+        print("CuPy captures a communicator's first call", flush=True)
+        fresh = comm.split(0)
+        stream.begin_capture()
+        assert fresh.in_stream(stream).all_reduce(array).done()
+        graph = stream.end_capture()
+        for step in 2, 4:
+            graph.launch(stream)
+            same(torch.from_numpy(array.get()), step * total)
+
 
 def times(rank, device, _store):
     for size in 1 << 10, 4 << 20, 64 << 20:
@@ -313,8 +375,8 @@ def times(rank, device, _store):
             )
 
 
-ANYWHERE = [fsdp, ddp, collectives, messages, mixed]
-PARTS = {part.__name__: part for part in [*ANYWHERE, streams, failures, arrays, one_queue, times]}
+ANYWHERE = [fsdp, ddp, collectives, transfers, mixed]
+PARTS = {part.__name__: part for part in [*ANYWHERE, streams, graphs, failures, arrays, one_queue, times]}
 
 
 def run_rank(name, device, rank, meeting):
@@ -328,7 +390,12 @@ def run_rank(name, device, rank, meeting):
     dist.init_process_group(
         "oxccl", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=PATIENCE / 2)
     )
-    PARTS[name](rank, device, store)
+    try:
+        PARTS[name](rank, device, store)
+    except BaseException:  # noqa: BLE001 - pytest's failures are no `Exception`.
+        traceback.print_exc()
+        # The peer hears of it at once.
+        os._exit(1)
     dist.destroy_process_group()
 
 
@@ -339,6 +406,7 @@ def run_part(name, device):
         path = Path(os.environ.get("OUT", folder), f"torch-{name}.log")
         command = [
             sys.executable,
+            "-u",
             __file__,
             name,
             "--device",
@@ -351,28 +419,44 @@ def run_part(name, device):
             ranks = [subprocess.Popen([*command, rank], stdout=log, stderr=log) for rank in "01"]
             codes = [rank.wait() for rank in ranks]
         lines = path.read_text(errors="replace").splitlines()
-    shown = lines[-30:] if any(codes) else [line for line in lines if line.startswith("time of")]
+    shown = lines[-60:] if any(codes) else [line for line in lines if line.startswith("time of")]
     verdict = f"FAILED with {codes}" if any(codes) else "ok"
     print("\n".join([f"{name}: {verdict}, in {time.monotonic() - start:.0f} s", *shown]), flush=True)
     return not any(codes)
 
 
+def run_ending(name):
+    """Says whether it has passed."""
+    start, verdict = time.monotonic(), "ok"
+    try:
+        check_dead_peer("oxccl", name)
+    except AssertionError as error:
+        verdict = f"FAILED: {error}"
+    print(f"dead peer, {name}, in {time.monotonic() - start:.0f} s: {verdict}", flush=True)
+    return verdict == "ok"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join([*PARTS, *ENDINGS]))
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--meeting", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.rank is not None:
         return run_rank(options.parts[0], options.device, options.rank, options.meeting)
-    names = options.parts or [
-        name for name, part in PARTS.items() if options.device != "cpu" or part in ANYWHERE
-    ]
-    with ThreadPoolExecutor(max(os.cpu_count() // 4, 1)) as pool:
-        passed = list(
-            pool.map(lambda name: run_part(name, options.device), [n for n in names if n != "times"])
-        )
+    everything = [part.__name__ for part in ANYWHERE] if options.device == "cpu" else [*PARTS, *ENDINGS]
+    names = options.parts or everything
+    # The jobs with a dead peer mostly sleep.
+    with (
+        ThreadPoolExecutor(len(ENDINGS)) as sleepers,
+        ThreadPoolExecutor(min(os.cpu_count() // 3, 5) or 1) as pool,
+    ):
+        jobs = [sleepers.submit(run_ending, name) for name in names if name in ENDINGS]
+        jobs += [
+            pool.submit(run_part, name, options.device) for name in names if name not in [*ENDINGS, "times"]
+        ]
+    passed = [job.result() for job in jobs]
     # Alone on the GPU.
     passed += [run_part(name, options.device) for name in names if name == "times"]
     return int(not all(passed))

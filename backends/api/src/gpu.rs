@@ -50,7 +50,7 @@ pub struct Limits {
     pub blocks: usize,
     /// Whether up to that many blocks of a kernel are sure to run at once. If not, a kernel that waits has one.
     pub blocks_run_together: bool,
-    /// Whether `f32` has subnormals and correctly rounded division. If not, kernels use integer arithmetic.
+    /// Whether `f32` has subnormals. If not, kernels use integer arithmetic.
     pub has_exact_f32: bool,
     /// Whether processes that share the device take turns on it, and its queues can
     /// [wait without a kernel](KernelQueue::wait_for_zero).

@@ -1,5 +1,6 @@
 //! Where each ring lies in a segment.
 
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use oxccl_backend::Result;
@@ -29,6 +30,11 @@ impl Layout {
     pub const MIN_SLOT: usize = 64 * MAX_RANKS;
     /// The largest slot that keeps a rank's share of the segment under 16 MiB.
     pub const MAX_SLOT: usize = 2 << 20;
+
+    /// The most ranks for which the file has a device area.
+    pub const MAX_DEVICE_RANKS: usize = 16;
+    /// Each rank's share of the device area.
+    pub const DEVICE_BYTES: usize = 64 << 20;
 
     /// A segment for `ranks`, whose outboxes have slots of about `slot` bytes.
     pub fn new(ranks: usize, slot: usize) -> Self {
@@ -89,10 +95,19 @@ impl Layout {
         self.lanes_start + self.lanes_a_pair * self.ranks * self.ranks * self.lane_bytes
     }
 
-    /// A new, zeroed file of this shape.
+    /// The part of the file that is mapped only by ranks that meet a GPU. It follows the segment's last page.
+    pub(crate) fn device_area(&self) -> Option<Range<usize>> {
+        let start = self.bytes().next_multiple_of(rustix::param::page_size());
+        (!self.is_routed() && self.ranks <= Self::MAX_DEVICE_RANKS)
+            .then(|| start..start + self.ranks * Self::DEVICE_BYTES)
+    }
+
+    /// A new, zeroed file of this shape. It has no device area if a `ulimit -f` forbids that.
     pub fn create_file(&self) -> Result<OwnedFd> {
         let file = create_file(c"oxccl-segment")?;
-        grow_file(&file, self.bytes() as u64)?;
+        if self.device_area().is_none_or(|area| grow_file(&file, area.end as u64).is_err()) {
+            grow_file(&file, self.bytes() as u64)?;
+        }
         Ok(file)
     }
 }

@@ -40,7 +40,7 @@ pub use notice::Notice;
 pub use remote::Process;
 pub use ring::{Capacity, Ring, Tier, prefetch_for_writing};
 pub use seat::Absence;
-pub use segment::Segment;
+pub use segment::{DeviceWords, Segment};
 
 /// The most ranks that share a segment.
 pub const MAX_RANKS: usize = 256;

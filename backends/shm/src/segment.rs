@@ -2,6 +2,7 @@
 
 use std::os::fd::AsFd;
 use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use oxccl_backend::transport::Stream;
@@ -24,11 +25,14 @@ struct Desk {
     blame: Counter,
     /// The name of its process's keeper.
     keeper: Counter,
-    /// The chip of its last stream.
-    chip: Counter,
     report: Report,
     notice: Notice,
+    device_words: DeviceWords,
 }
+
+/// What a rank tells the others about its use of a GPU. The transport gives the words no meaning.
+#[repr(C, align(128))]
+pub struct DeviceWords(pub [AtomicU64; 160]);
 
 pub(crate) const fn desk_start(rank: usize) -> usize {
     size_of::<Poison>() + rank * size_of::<Desk>()
@@ -40,6 +44,7 @@ pub struct Segment {
     layout: Layout,
     rank: usize,
     own_desk: usize,
+    has_device_area: bool,
     /// Lets one thread at a time write this rank's report.
     reporting: Mutex<()>,
 }
@@ -48,9 +53,11 @@ impl Segment {
     /// Maps, as `rank`, a file from [`Layout::create_file`].
     pub fn open(file: impl AsFd, layout: Layout, rank: usize) -> Result<Self> {
         assert!(rank < layout.ranks());
-        let mapping = Mapping::new(file, 0, layout.bytes())?;
+        let mapping = Mapping::new(&file, 0, layout.bytes())?;
+        let file_bytes = rustix::fs::fstat(&file).map_or(0, |status| status.st_size as usize);
+        let has_device_area = layout.device_area().is_some_and(|area| area.end <= file_bytes);
         mapping.exclude_from_core_dumps();
-        let segment = Self { mapping, layout, rank, own_desk: desk_start(rank), reporting: Mutex::new(()) };
+        let segment = Self { mapping, layout, rank, own_desk: desk_start(rank), has_device_area, reporting: Mutex::new(()) };
         // A routed segment has no use for its outboxes.
         if !layout.is_routed() {
             segment.outbox(rank).touch_cells();
@@ -144,17 +151,22 @@ impl Segment {
         self.desk(rank).keeper.get() == self.own_desk().keeper.get()
     }
 
-    /// What `rank` last gave to [`set_chip`](Self::set_chip), or 0.
-    pub fn chip(&self, rank: usize) -> u64 {
-        self.desk(rank).chip.get()
+    /// What `rank` says about its GPU.
+    #[inline(always)]
+    pub fn device_words(&self, rank: usize) -> &DeviceWords {
+        &self.desk(rank).device_words
     }
 
-    /// Says which device this rank uses.
-    pub fn set_chip(&self, chip: u64) {
-        // A store would take the line from those who read it.
-        if self.own_desk().chip.get() != chip {
-            self.own_desk().chip.set(chip);
-        }
+    /// Whether [`map_device_area`](Self::map_device_area) can work. It is the same for all ranks.
+    pub fn has_device_area(&self) -> bool {
+        self.has_device_area
+    }
+
+    /// A new mapping of whole pages of the device area, which has [`Layout::DEVICE_BYTES`] for each rank.
+    pub fn map_device_area(&self, offset: usize, bytes: usize) -> Result<Mapping> {
+        let area = self.layout.device_area().filter(|_| self.has_device_area).expect("there is a device area");
+        assert!(offset + bytes <= area.len());
+        self.mapping.map_again(area.start + offset, bytes)
     }
 
     /// Why `rank` is gone, if it is.

@@ -1,0 +1,103 @@
+// The structures of src/abi.rs, which explains them.
+
+enum { MAX_RANKS = 16, SLOTS = 16, PIECE_SLOTS = 4, RING_SLOTS = 19, CHANNELS = 33, ITEM_BYTES = 16 };
+enum { SHORT_BUFFERS = 4, TABLE_WORDS = 34, PROGRAM_WORDS = 28, INLINE_WORDS = 92, MAX_SERVING_BLOCKS = 16 };
+enum { SCATTER, GATHER, COMBINE };
+enum { GREETS = 1, HEARS = 2, ALL = 4, DIRECT = 8, WHOLE = 16, REDUCES = 32 };
+enum { SHORT = 1, SENT_TABLE = 2, RECEIVED_TABLE = 4, WINDOW_TABLE = 8, SCALE_IS_ADDRESS = 16 };
+enum { RUN, WAIT, ARM, ENTER };
+
+// The blocks of a kernel are never this many steps apart, since a ring would fill first.
+enum { ARRIVALS = 64 };
+
+typedef struct {
+    ushort from, to;
+    uchar action, flags;
+    ushort lag;
+} Step;
+
+typedef struct {
+    ulong signature, description[2], input, output, scale;
+    ulong bytes, sent_stride, received_stride, limit, ring, slot, offer[3], ticket;
+    uint length, next;
+    ushort flags;
+    uchar type, fold, channel, prologue;
+    ushort looped, greeted, heard, to_pinned, from_pinned, from_device, woken;
+    uint host_calls;
+    Step steps[8];
+} Program;
+
+typedef struct {
+    uchar rank, size, holds_queue, emulates_f32, mode, channels;
+    ushort teams;
+} Context;
+
+typedef struct {
+    Context context;
+    Program program;
+} ShortArguments;
+
+typedef struct {
+    Context context;
+    uint first_step, end_step;
+    ulong words, inline_words, inlined[INLINE_WORDS];
+} GeneralArguments;
+
+typedef struct {
+    ulong tag, number, signature, note, scale, offer[3];
+} Header;
+
+typedef struct {
+    Header headers[SLOTS];
+    ulong credit, padding[15];
+} Edge;
+
+typedef struct {
+    ulong calls, slots[2 * MAX_RANKS];
+    // Twice the number of programs that all blocks have ended, plus 1 if the last of them failed.
+    ulong verdict;
+    // Whether the current program's direct step has moved the data, and how many blocks have ended the program.
+    uint was_direct, ended;
+    // By step: how many blocks have finished it.
+    uint arrivals[ARRIVALS];
+} ChannelState;
+
+typedef struct {
+    ulong failed;
+    ChannelState channels[CHANNELS];
+} State;
+
+typedef struct {
+    ulong wanted;
+    uint closed, differs;
+    ulong notes[2];
+} Gate;
+
+typedef struct {
+    ulong finished, entered;
+    uint stopped, host_calls;
+    ulong call, step, signature, description[2];
+} Report;
+
+typedef struct __attribute__((aligned(128))) {
+    uint aborted, released;
+    ulong is_direct;
+    Report reports[CHANNELS];
+    Gate gates[2][2 * MAX_RANKS];
+} Control;
+
+typedef struct __attribute__((aligned(128))) {
+    ulong runs, posted, is_closed, command[3], finished[MAX_SERVING_BLOCKS];
+} Mailbox;
+
+_Static_assert(sizeof(Program) == 224, "as in abi.rs");
+_Static_assert(sizeof(GeneralArguments) == 768, "as in abi.rs");
+_Static_assert(sizeof(Edge) == 1152, "as in abi.rs");
+_Static_assert(sizeof(State) == 17696, "as in abi.rs");
+_Static_assert(sizeof(Control) == 4224, "as in abi.rs");
+_Static_assert(sizeof(Mailbox) == 256, "as in abi.rs");
+
+INLINE ulong mix_digest(ulong digest, ulong value) {
+    const ulong product = ((digest ^ value) + 1) * 0x9e3779b97f4a7c15;
+    return product ^ product >> 32;
+}

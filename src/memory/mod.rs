@@ -1,0 +1,35 @@
+//! The memory that ranks share: buffers for windows, and the scratch memory of GPUs.
+
+mod device_windows;
+mod handle;
+mod pinned_pool;
+mod scratch;
+mod shared_buffer;
+
+use std::thread;
+
+use oxccl_backend::{Device, Result, Reuse};
+
+pub(crate) use device_windows::{DeviceViews, DeviceWindows};
+pub(crate) use handle::{Handle, PeerMemory};
+pub(crate) use pinned_pool::{PinnedBlock, PinnedPool};
+pub(crate) use scratch::{Controls, Pointers, Scratch};
+pub use shared_buffer::SharedBuffer;
+
+/// Has `device` copy, and waits for that, even if it fails.
+///
+/// # Safety
+/// Both ranges are valid until this returns, and do not overlap.
+pub(crate) unsafe fn copy_and_wait(device: &dyn Device, source: *const u8, destination: *mut u8, bytes: usize) -> Result<()> {
+    if bytes == 0 {
+        return Ok(());
+    }
+    // SAFETY: by this function's own condition.
+    let outcome = unsafe { device.copy(source, destination, bytes, Reuse::Soon) };
+    if let Some(mark) = device.mark()? {
+        while !device.has_reached(mark)? {
+            thread::yield_now();
+        }
+    }
+    outcome
+}

@@ -5,7 +5,7 @@
 
 use std::mem;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering, fence};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -15,6 +15,7 @@ use oxccl_shm::process::{lock, spawn};
 
 use crate::call::Call;
 use crate::engine::{Completion, Engine, Job, Progress, TICK};
+use crate::unwind;
 
 /// Polls without a system call, which cover a peer that is at most some microseconds behind.
 const BUSY_POLLS: u32 = 512;
@@ -76,7 +77,7 @@ impl Driver {
     /// What the call borrows stays in place until this returns.
     #[inline(always)]
     pub unsafe fn run(&self, call: &Call) -> Result<()> {
-        let mut hold = self.engine.try_lock().ok();
+        let mut hold = self.try_hold();
         if let Some(engine) = &mut hold {
             self.collect_mail(engine);
             if engine.sprint(call) {
@@ -128,7 +129,7 @@ impl Driver {
 
     /// Polls once, unless another thread is polling. Returns whether the engine is known to be idle.
     pub fn nudge(&self) -> bool {
-        let Ok(mut engine) = self.engine.try_lock() else { return false };
+        let Some(mut engine) = self.try_hold() else { return false };
         self.turn(&mut engine);
         let is_idle = self.is_idle(&engine);
         self.leave(Some(engine));
@@ -152,6 +153,16 @@ impl Driver {
         let result = change(&mut engine);
         self.leave(Some(engine));
         result
+    }
+
+    /// A change that panicked has moved no job, so a poisoned lock must not keep waiters from the engine.
+    #[inline(always)]
+    fn try_hold(&self) -> Hold<'_> {
+        match self.engine.try_lock() {
+            Ok(engine) => Some(engine),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
     }
 
     #[inline(always)]
@@ -192,14 +203,28 @@ impl Driver {
         engine.is_idle() && !self.has_mail.load(Ordering::Acquire)
     }
 
-    /// Polls until `is_done`: busily at first, then yielding the core, and at last with sleeps.
+    /// Polls until `is_done`. It never unwinds: the engine catches the application's panics.
     #[inline(always)]
-    fn drive<'a>(&'a self, mut hold: Hold<'a>, poller: Poller, is_done: impl Fn(Option<&Engine>) -> bool) {
+    fn drive<'a>(&'a self, hold: Hold<'a>, poller: Poller, is_done: impl Fn(Option<&Engine>) -> bool) {
+        unwind::forbid(
+            #[inline(always)]
+            || self.poll_until(hold, poller, is_done),
+        );
+    }
+
+    /// Busily at first, then yielding the core, and at last with sleeps.
+    #[inline(always)]
+    fn poll_until<'a>(
+        &'a self,
+        mut hold: Hold<'a>,
+        poller: Poller,
+        is_done: impl Fn(Option<&Engine>) -> bool,
+    ) {
         let spin = if poller == Poller::Caller { self.spin } else { self.background_spin() };
         let (mut idle_polls, mut yielding_since, mut is_counted) = (0, None, false);
         loop {
             if hold.is_none() {
-                hold = self.engine.try_lock().ok();
+                hold = self.try_hold();
             }
             let progress = hold.as_mut().map_or(Progress::Blocked, |engine| self.turn(engine));
             if is_done(hold.as_deref()) {
@@ -242,7 +267,7 @@ impl Driver {
         fence(Ordering::SeqCst);
         let ticket = self.segment.bell().ticket();
         // If another thread holds the engine, it rings when it finishes a job or leaves.
-        let mut hold = self.engine.try_lock().ok();
+        let mut hold = self.try_hold();
         let progress = hold.as_mut().map_or(Progress::Blocked, |engine| {
             engine.context.drowsy = true;
             let progress = self.turn(engine);

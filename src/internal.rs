@@ -1,6 +1,6 @@
 //! For oxccl's own bindings and command, which pin its exact version. Any of this may change in any release.
 
-pub use oxccl_shm::process::spawn;
+pub use oxccl_shm::process::{PerProcess, lock, spawn};
 
 pub use crate::backends::inventory::{BackendInfo, backends, fabric_providers, interfaces};
 pub use crate::environment::{CHECKED, tidy, variable};

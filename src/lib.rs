@@ -72,6 +72,7 @@ pub mod settings;
 mod startup;
 pub mod trace;
 mod turn;
+mod unwind;
 mod window;
 mod wire;
 mod words;

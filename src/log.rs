@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use tracing::subscriber::NoSubscriber;
 
 use crate::environment::{is_off, tidy, variable};
+use crate::unwind;
 
 pub(crate) const VARIABLE: &str = "OXCCL_LOG";
 /// Read in the absence of ours.
@@ -59,16 +60,25 @@ pub fn set_level(level: Option<Level>) {
     THRESHOLD.store(level.map_or(0, |level| level as u8), Ordering::Relaxed);
 }
 
-/// Logs as the library does.
+/// Returns whether there is a subscriber.
+fn tell_subscriber(level: Level, message: fmt::Arguments<'_>) -> bool {
+    if tracing::dispatcher::get_default(|current| current.is::<NoSubscriber>()) {
+        return false;
+    }
+    match level {
+        Level::Error => tracing::error!(target: "oxccl", "{message}"),
+        Level::Warn => tracing::warn!(target: "oxccl", "{message}"),
+        Level::Info => tracing::info!(target: "oxccl", "{message}"),
+        Level::Debug => tracing::debug!(target: "oxccl", "{message}"),
+        Level::Trace => tracing::trace!(target: "oxccl", "{message}"),
+    }
+    true
+}
+
+/// Logs as the library does. If the subscriber panics, the message goes to standard error, and this returns.
 pub fn emit(level: Level, message: fmt::Arguments<'_>) {
-    if !tracing::dispatcher::get_default(|current| current.is::<NoSubscriber>()) {
-        return match level {
-            Level::Error => tracing::error!(target: "oxccl", "{message}"),
-            Level::Warn => tracing::warn!(target: "oxccl", "{message}"),
-            Level::Info => tracing::info!(target: "oxccl", "{message}"),
-            Level::Debug => tracing::debug!(target: "oxccl", "{message}"),
-            Level::Trace => tracing::trace!(target: "oxccl", "{message}"),
-        };
+    if unwind::catch(|| tell_subscriber(level, message)) == Some(true) {
+        return;
     }
     if THRESHOLD.load(Ordering::Relaxed) == UNREAD {
         reload();

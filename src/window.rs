@@ -5,23 +5,25 @@ use std::sync::{Arc, Weak};
 
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::{Device, Result, error};
-use oxccl_shm::process::Generation;
-use oxccl_shm::{Allocation, Mapping, Ticket};
+use oxccl_shm::process::{Generation, lock};
+use oxccl_shm::{Allocation, Extent, Ticket, View};
 
 use crate::buffer::Span;
 use crate::call::Purpose;
 use crate::driver::Driver;
-use crate::engine::{Borrowed, Listing, Loans, Views, fetch_from};
+use crate::engine::{Borrowed, Listing, Views, WindowNumber, fetch_from};
 use crate::log::{Level, log};
-use crate::{Communicator, Element, Op, Operation};
+use crate::{Communicator, Element, Operation, unwind};
 
 /// One rank's part of a window, as it tells the others.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 struct Part {
     ticket: Ticket,
-    offset: u64,
+    extent: Extent,
     bytes: u64,
+    /// How many earlier windows the rank is now done with.
+    closed: u64,
     /// Both are 0 for ordinary memory, which peers cannot map.
     is_shared: u32,
     is_on_device: u32,
@@ -31,7 +33,7 @@ struct Part {
 pub struct Window {
     driver: Weak<Driver>,
     generation: Generation,
-    number: usize,
+    number: WindowNumber,
     rank: usize,
     address: *mut u8,
     sizes: Vec<usize>,
@@ -68,7 +70,7 @@ impl Window {
             Some(self.address)
         } else {
             let on_device = || Some(self.on_devices.get(rank)?.as_ref()?.address);
-            self.views[rank].as_ref().map(Mapping::address).or_else(on_device)
+            self.views[rank].as_ref().map(View::address).or_else(on_device)
         };
         Ok(start.map(|start| start.wrapping_add(offset)))
     }
@@ -87,7 +89,7 @@ impl Window {
 impl Drop for Window {
     fn drop(&mut self) {
         if let Some(driver) = self.driver.upgrade().filter(|_| self.generation.is_current()) {
-            driver.with_engine(|engine| engine.context.loans.close(self.number));
+            driver.with_engine(|engine| engine.context.loans.windows.close(self.number));
         }
     }
 }
@@ -128,20 +130,25 @@ impl Communicator {
     /// map a device's buffers anyway.
     pub fn register_on(&self, device: Option<&dyn Device>, address: *mut u8, bytes: usize) -> Result<Window> {
         let driver = self.driver()?;
+        // Ranks number a window alike only if the steps of two registrations do not interleave.
+        let _one_at_a_time = lock(self.registering());
+        let outcome = unwind::catch(|| self.open_window(driver, device, Span { address, bytes }));
         // A rank that cannot go on must not leave the others waiting.
-        self.open_window(driver, device, Span { address, bytes }).inspect_err(|error| self.poison(error))
+        outcome
+            .unwrap_or_else(|| Err(error!(Internal, "rank {} panicked", self.rank())))
+            .inspect_err(|error| self.poison(error))
     }
 
     fn open_window(&self, driver: &Arc<Driver>, device: Option<&dyn Device>, buffer: Span) -> Result<Window> {
         let Span { address, bytes } = buffer;
-        let number = self.free_window_number(driver)?;
-        let mut own = Part { bytes: bytes as u64, ..Part::default() };
+        let closed = driver.with_engine(|engine| engine.take_closed_windows());
+        let mut own = Part { bytes: bytes as u64, closed: closed.len() as u64, ..Part::default() };
         let (mut allocation, mut _offer) = (None, None);
         match Allocation::containing(address, bytes) {
             _ if bytes == 0 => {}
-            Some((containing, offset)) => {
+            Some((containing, extent)) => {
                 let offer = self.keeper().offer(Arc::clone(containing.file()))?;
-                own = Part { ticket: offer.ticket(), offset, is_shared: 1, ..own };
+                own = Part { ticket: offer.ticket(), extent, is_shared: 1, ..own };
                 (allocation, _offer) = (Some(containing), Some(offer));
             }
             None if device.is_some_and(|device| !device.is_host_memory(address)) => own.is_on_device = 1,
@@ -152,6 +159,7 @@ impl Communicator {
             ),
         }
         let parts = self.all_gather_values(Purpose::RegisterWindow, own)?;
+        let released = self.all_gather_closed(&closed, &parts)?;
 
         let neighbours: Vec<_> = driver.with_engine(|engine| match &engine.context.router {
             Some(router) => router.neighbours().into(),
@@ -161,11 +169,15 @@ impl Communicator {
             let Some(seat) = neighbours.binary_search(&rank).ok().filter(|_| part.is_shared != 0) else {
                 return Ok(None);
             };
-            let file = fetch_from(part.ticket, (rank, seat), &driver.segment, self.settings().timeout)?;
-            Mapping::new(file, part.offset, part.bytes as usize).map(Some)
+            let fetch = || fetch_from(part.ticket, (rank, seat), &driver.segment, self.settings().timeout);
+            View::new(part.extent, &fetch).map(Some)
         };
         let views: Views = parts.iter().enumerate().map(map).collect::<Result<Vec<_>>>()?.into();
-        driver.with_engine(|engine| engine.context.loans.install(number, Arc::clone(&views)));
+        let number = driver.with_engine(|engine| {
+            let windows = &mut engine.context.loans.windows;
+            released.iter().for_each(|&number| windows.release(number));
+            windows.install(Arc::clone(&views), self.size())
+        })?;
         let (mut on_devices, mut _listed) = (Vec::new(), None);
         if parts.iter().any(|part| part.is_on_device != 0) {
             let device = device.filter(|_| self.settings().device_mapping);
@@ -196,7 +208,7 @@ impl Communicator {
             (),
         )?;
         let lendable = address.addr()..address.addr() + if allocation.is_some() { bytes } else { 0 };
-        driver.with_engine(|engine| engine.context.loans.open(number, lendable));
+        driver.with_engine(|engine| engine.context.loans.windows.open(number, lendable));
         Ok(Window {
             driver: Arc::downgrade(driver),
             generation: Generation::current(),
@@ -211,21 +223,17 @@ impl Communicator {
         })
     }
 
-    /// Unmaps the windows that every rank has dropped, and agrees on a number for the next.
-    fn free_window_number(&self, driver: &Driver) -> Result<usize> {
-        let mut in_use: Vec<u8> = driver.with_engine(|engine| {
-            // A send in flight may still be lending from a window that has been dropped.
-            let may_be_lending = !engine.lanes_are_idle();
-            engine.context.loans.open_windows().map(|is_open| u8::from(is_open || may_be_lending)).collect()
-        });
-        self.run_for(Purpose::RegisterWindow, Operation::AllReduce { op: Op::Or }, &mut in_use)?;
-        let mut free = (0..in_use.len()).filter(|&number| in_use[number] == 0);
-        driver.with_engine(|engine| free.clone().for_each(|number| engine.context.loans.forget(number)));
-        match free.next().unwrap_or(in_use.len()) {
-            Loans::MAX_WINDOWS => {
-                Err(error!(InvalidUsage, "a communicator can have {} windows", Loans::MAX_WINDOWS))
-            }
-            number => Ok(number),
+    /// The windows that each rank is now done with, in rank order.
+    fn all_gather_closed(&self, own: &[WindowNumber], parts: &[Part]) -> Result<Vec<WindowNumber>> {
+        let counts: Vec<_> = parts.iter().map(|part| part.closed as usize).collect();
+        let mut all = vec![0; counts.iter().sum()];
+        if !all.is_empty() {
+            self.run_for(
+                Purpose::RegisterWindow,
+                Operation::AllGatherV { counts: &counts },
+                (own, &mut all),
+            )?;
         }
+        Ok(all)
     }
 }

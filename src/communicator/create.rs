@@ -143,6 +143,7 @@ impl Communicator {
             own_ip,
             transport,
             lineage: Default::default(),
+            registering: Default::default(),
         };
         Self { member: ManuallyDrop::new(Arc::new(member)), generation: Generation::current(), rank, size }
     }

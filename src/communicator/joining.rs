@@ -1,9 +1,9 @@
 //! A start-up that runs in the background.
 
-use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
-use std::{mem, panic};
+use std::{fmt, mem};
 
 use oxccl_backend::{Result, error};
 use oxccl_shm::process::{Generation, lock, spawn};
@@ -11,7 +11,7 @@ use oxccl_shm::process::{Generation, lock, spawn};
 use super::create::check_place;
 use crate::launch::Launch;
 use crate::startup::Abort;
-use crate::{Communicator, Settings, UniqueId};
+use crate::{Communicator, Settings, UniqueId, unwind};
 
 /// How long an aborted start-up has to tell its peers and close what it has opened. It takes longer only
 /// inside a launcher's or MPI's own barrier, and is then left to end by itself.
@@ -35,13 +35,15 @@ pub struct Joining {
 }
 
 struct Shared {
-    abort: Arc<Abort>,
+    /// It changes only under the lock.
+    is_aborted: AtomicBool,
     state: Mutex<State>,
     changed: Condvar,
 }
 
 enum State {
-    Running,
+    /// Only for so long, since an abort has a descriptor.
+    Running(Arc<Abort>),
     Ended(Result<Communicator>),
     Taken,
 }
@@ -67,13 +69,14 @@ impl Communicator {
 
 impl Joining {
     pub(super) fn start(work: Work) -> Result<Self> {
-        let (abort, state) = (Arc::new(Abort::new()?), Mutex::new(State::Running));
-        let shared = Arc::new(Shared { abort, state, changed: Condvar::new() });
+        let abort = Arc::new(Abort::new()?);
+        let state = Mutex::new(State::Running(Arc::clone(&abort)));
+        let shared = Arc::new(Shared { is_aborted: AtomicBool::new(false), state, changed: Condvar::new() });
         let theirs = Arc::clone(&shared);
         let body = move || {
-            let outcome = panic::catch_unwind(panic::AssertUnwindSafe(|| work(&theirs.abort)));
+            let outcome = unwind::catch(move || work(&abort));
             let mut state = lock(&theirs.state);
-            *state = State::Ended(outcome.unwrap_or_else(|_| Err(error!(Internal, "the start-up panicked"))));
+            *state = State::Ended(outcome.unwrap_or_else(|| Err(error!(Internal, "the start-up panicked"))));
             theirs.undo_if_aborted(&mut state);
         };
         spawn("oxccl-join", Box::new(body))?;
@@ -82,19 +85,20 @@ impl Joining {
 
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_done(&self) -> bool {
-        self.state().map_or(true, |state| !matches!(*state, State::Running))
+        self.state().map_or(true, |state| !matches!(*state, State::Running(_)))
     }
 
     /// Waits for the other ranks, and gives the outcome. It gives it only once.
     pub fn wait(&self) -> Result<Communicator> {
-        let is_running = |state: &mut State| matches!(state, State::Running);
-        let Shared { abort, changed, .. } = &*self.shared;
-        let state = changed.wait_while(self.state()?, |state| is_running(state) && !abort.is_raised());
+        let is_running = |state: &mut State| matches!(state, State::Running(_));
+        let Shared { is_aborted, changed, .. } = &*self.shared;
+        let state = changed
+            .wait_while(self.state()?, |state| is_running(state) && !is_aborted.load(Ordering::Relaxed));
         let state = state.unwrap_or_else(PoisonError::into_inner);
         let waited = changed.wait_timeout_while(state, WINDING_DOWN, is_running);
         match mem::replace(&mut *waited.unwrap_or_else(PoisonError::into_inner).0, State::Taken) {
             State::Ended(outcome) => outcome,
-            State::Running => Err(error!(Aborted, "the start-up was aborted")),
+            State::Running(_) => Err(error!(Aborted, "the start-up was aborted")),
             State::Taken => Err(error!(InvalidUsage, "this start-up has been waited for already")),
         }
     }
@@ -103,7 +107,10 @@ impl Joining {
     /// thread, and does nothing once [`wait`](Self::wait) has returned.
     pub fn abort(&self) {
         if let Ok(mut state) = self.state() {
-            self.shared.abort.raise();
+            self.shared.is_aborted.store(true, Ordering::Relaxed);
+            if let State::Running(abort) = &*state {
+                abort.raise();
+            }
             self.shared.undo_if_aborted(&mut state);
         }
     }
@@ -120,8 +127,9 @@ impl Shared {
     /// Peers that have their communicator already get the error from it.
     fn undo_if_aborted(&self, state: &mut State) {
         if let State::Ended(Ok(comm)) = state
-            && let Err(error) = self.abort.check(comm.rank())
+            && self.is_aborted.load(Ordering::Relaxed)
         {
+            let error = Abort::error(comm.rank());
             comm.poison(&error);
             *state = State::Ended(Err(error));
         }

@@ -9,7 +9,7 @@ mod split;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytemuck::Pod;
@@ -59,6 +59,7 @@ struct Member {
     own_ip: Option<IpAddr>,
     transport: Option<String>,
     lineage: shrink::Lineage,
+    registering: Mutex<()>,
 }
 
 impl Communicator {
@@ -252,6 +253,11 @@ impl Communicator {
 
     pub(crate) fn keeper(&self) -> &Keeper {
         &self.member.keeper
+    }
+
+    /// Held while a window is being registered.
+    pub(crate) fn registering(&self) -> &Mutex<()> {
+        &self.member.registering
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {

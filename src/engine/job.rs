@@ -8,6 +8,7 @@ use oxccl_backend::{Hold, Neighbours};
 
 use super::{Channel, Place};
 use crate::call::Call;
+use crate::unwind;
 
 const PENDING: u8 = 0;
 const SUCCEEDED: u8 = 1;
@@ -103,12 +104,20 @@ impl Job {
     #[inline(always)]
     pub(super) fn complete(self, succeeded: bool) {
         // The stream is let go first: whoever sees the completion may destroy it.
-        let _cargo = if let Some(escort) = self.escort { escort.cargo } else { None };
+        // Its destructor and the cargo's may be the application's, and a panic must not lose the completion.
+        let cargo = self.escort.and_then(|escort| {
+            let Escort { turn, cargo } = *escort;
+            unwind::catch(|| drop(turn));
+            cargo
+        });
         if let Some((_, completion)) = self.work {
             // SAFETY: it stays in place until this very store, after which it is not touched.
             unsafe { completion.as_ref() }
                 .0
                 .store(if succeeded { SUCCEEDED } else { FAILED }, Ordering::Release);
+        }
+        if cargo.is_some() {
+            unwind::catch(|| drop(cargo));
         }
     }
 }

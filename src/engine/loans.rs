@@ -1,15 +1,10 @@
 //! Whose input can be read where it lies: in a window, or anywhere if the kernel will copy it.
 
-use std::ops::Range;
-use std::sync::Arc;
-
 use oxccl_backend::{Result, error};
-use oxccl_shm::{Mapping, Process, Segment};
+use oxccl_shm::{Process, Segment};
 
+use super::windows::{Number, Windows};
 use crate::call::Call;
-
-/// Each rank's part of a window, as this rank sees it. `None` where that part is not shared memory.
-pub(crate) type Views = Arc<[Option<Mapping>]>;
 
 /// A loan is the window's number, plus one, above the offset in it. 0 is no loan.
 const OFFSET_BITS: u32 = 48;
@@ -30,13 +25,6 @@ const MIN_LOAN: usize = 4096;
 /// The kernel writes through the cache, so a larger buffer is better staged and streamed.
 const MAX_REMOTE_LOAN: usize = 8 << 20;
 
-#[derive(Default)]
-struct Window {
-    views: Option<Views>,
-    /// This rank's addresses, for as long as it has the window open.
-    own: Option<Range<usize>>,
-}
-
 /// Where a peer's input is.
 #[derive(Clone, Copy)]
 pub(super) enum Lent {
@@ -47,42 +35,19 @@ pub(super) enum Lent {
 }
 
 pub(crate) struct Loans {
-    /// A window has the same number on every rank.
-    windows: Vec<Window>,
+    pub windows: Windows,
     /// By rank, if every rank can read every other's memory. Else empty.
     processes: Vec<Process>,
 }
 
 impl Loans {
-    pub const MAX_WINDOWS: usize = (1 << (63 - OFFSET_BITS)) - 1;
-
     pub fn new(processes: Vec<Process>) -> Self {
-        Self { windows: Vec::new(), processes }
+        Self { windows: Windows::default(), processes }
     }
 
-    /// For each number, whether this rank has that window open.
-    pub fn open_windows(&self) -> impl Iterator<Item = bool> {
-        self.windows.iter().map(|window| window.own.is_some())
-    }
-
-    /// Unmaps a window that no rank has open.
-    pub fn forget(&mut self, number: usize) {
-        self.windows[number].views = None;
-    }
-
-    /// From now on, peers may lend from this window.
-    pub fn install(&mut self, number: usize, views: Views) {
-        self.windows.resize_with(self.windows.len().max(number + 1), Window::default);
-        self.windows[number].views = Some(views);
-    }
-
-    /// From now on, this rank may lend from these addresses.
-    pub fn open(&mut self, number: usize, addresses: Range<usize>) {
-        self.windows[number].own = Some(addresses);
-    }
-
-    pub fn close(&mut self, number: usize) {
-        self.windows[number].own = None;
+    /// The window that a loan names, if any.
+    pub(super) fn window_of(loan: u64) -> Option<Number> {
+        ((loan >> OFFSET_BITS) as Number).checked_sub(1).filter(|_| loan & REMOTE == 0)
     }
 
     /// The loan that tells peers in which window the input lies, or 0 if it is to be copied.
@@ -92,12 +57,9 @@ impl Loans {
     }
 
     fn find_window(&self, call: &Call) -> u64 {
-        let (start, bytes) = (call.input.address.addr(), call.input.bytes);
-        let loan = |(number, window): (usize, &Window)| {
-            let own = window.own.as_ref().filter(|own| own.start <= start && start + bytes <= own.end)?;
-            Some((number as u64 + 1) << OFFSET_BITS | (start - own.start) as u64)
-        };
-        self.windows.iter().enumerate().find_map(loan).unwrap_or(0)
+        let start = call.input.address.addr();
+        let found = self.windows.find(start..start + call.input.bytes);
+        found.map_or(0, |(number, offset)| (u64::from(number) + 1) << OFFSET_BITS | offset as u64)
     }
 
     /// Whether any host memory can be lent. All ranks agree on it.
@@ -123,9 +85,8 @@ impl Loans {
         if loan & REMOTE != 0 {
             return Ok(Lent::Remote((loan & !REMOTE) as usize));
         }
-        let (number, offset) = ((loan >> OFFSET_BITS) as usize, (loan & ((1 << OFFSET_BITS) - 1)) as usize);
-        let view =
-            self.windows.get(number.wrapping_sub(1)).and_then(|window| window.views.as_ref()?[rank].as_ref());
+        let offset = (loan & ((1 << OFFSET_BITS) - 1)) as usize;
+        let view = Self::window_of(loan).and_then(|number| self.windows.view(number, rank));
         match view.filter(|view| offset < view.bytes()) {
             Some(view) => Ok(Lent::Mapped(view.address().wrapping_add(offset))),
             None => Err(error!(Internal, "rank {rank} lent memory that is in no window")),

@@ -20,10 +20,10 @@ mod survey;
 mod track;
 mod transfers;
 mod vigil;
+mod windows;
 #[cfg(test)]
 mod wrap_around;
 
-use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
@@ -35,6 +35,7 @@ use crate::algorithms::{Algorithm, Machine};
 use crate::backends::{CAN_TRACE, Host};
 use crate::call::{Call, Channel};
 use crate::trace::{Event, Recorder};
+use crate::unwind;
 use health::Clock;
 use track::Track;
 use transfers::Transfers;
@@ -43,9 +44,10 @@ pub(crate) use devices::{Borrowed, Devices, Listing};
 pub(crate) use fetch::fetch_from;
 pub(crate) use health::TICK;
 pub(crate) use job::{Completion, Job};
-pub(crate) use loans::{Loans, Views};
+pub(crate) use loans::Loans;
 pub(crate) use place::Place;
 pub(crate) use router::Router;
+pub(crate) use windows::{Number as WindowNumber, Views};
 
 /// What all tracks share.
 pub(crate) struct Context {
@@ -163,6 +165,14 @@ impl Engine {
         self.busy_lanes.is_empty()
     }
 
+    /// The windows that this rank has closed, and from which no send is lending. A collective that is lending
+    /// ends before the one that tells the peers of these.
+    pub fn take_closed_windows(&mut self) -> Vec<WindowNumber> {
+        let lanes = self.busy_lanes.iter().filter_map(|&index| self.lanes[index].as_ref());
+        let in_use: Vec<_> = lanes.filter_map(|lane| Loans::window_of(lane.executor.stamp.loan)).collect();
+        self.context.loans.windows.take_closed(&in_use)
+    }
+
     /// Advances each track by at most a round. After an error, it hands the jobs back as failed.
     #[inline(always)]
     pub fn poll(&mut self) -> Progress {
@@ -177,13 +187,13 @@ impl Engine {
     /// Fails the engine if `work` fails. A panic must not unwind past jobs that point into their callers' stacks.
     #[inline(always)]
     fn guard<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
-        match panic::catch_unwind(AssertUnwindSafe(
+        match unwind::catch(
             #[inline(always)]
             || work(self),
-        )) {
-            Ok(Ok(outcome)) => return Some(outcome),
-            Ok(Err(error)) => self.fail(&error),
-            Err(_) => self.fail(&error!(Internal, "rank {} panicked", self.context.rank)),
+        ) {
+            Some(Ok(outcome)) => return Some(outcome),
+            Some(Err(error)) => self.fail(&error),
+            None => self.fail(&error!(Internal, "rank {} panicked", self.context.rank)),
         }
         None
     }

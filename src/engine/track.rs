@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::mem;
-use std::panic::{self, AssertUnwindSafe};
 
 use oxccl_backend::{Mark, Result};
 use oxccl_shm::{Journal, Stamp};
@@ -339,7 +338,7 @@ impl Track {
                 self.abandoned_at.map_or(Ok(false), |mark| Ok(!device.has_reached(mark)?))
             };
             // A device that has failed has also stopped.
-            if let Ok(Ok(true)) = panic::catch_unwind(AssertUnwindSafe(is_busy)) {
+            if let Some(Ok(true)) = crate::unwind::catch(is_busy) {
                 return Progress::Unheralded;
             }
             let (mailboxes, plan) = (&self.executor.mailboxes, self.program.plan);

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use oxccl_backend::{Result, error};
+use oxccl_backend::{Error, Result, error};
 use oxccl_shm::Doorbell;
 
 /// Its descriptor is readable once it has been raised.
@@ -28,7 +28,11 @@ impl Abort {
 
     /// Fails if `rank`, whose start-up this is, has been told to end it.
     pub fn check(&self, rank: usize) -> Result<()> {
-        if self.is_raised() { Err(error!(Aborted, "rank {rank} aborted the start-up")) } else { Ok(()) }
+        if self.is_raised() { Err(Self::error(rank)) } else { Ok(()) }
+    }
+
+    pub fn error(rank: usize) -> Error {
+        error!(Aborted, "rank {rank} aborted the start-up")
     }
 }
 

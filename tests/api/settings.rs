@@ -54,6 +54,23 @@ fn a_bad_value_names_the_variable_and_what_it_accepts() {
 }
 
 #[test]
+fn each_range_ends_where_the_manual_says() {
+    let long = |bytes| "a".repeat(bytes);
+    for (name, accepted, refused) in [
+        ("OXCCL_TRACE_SIZE", ["4K", "1G"], ["4095", "1073741825"]),
+        ("OXCCL_CHUNK", ["16K", "2M"], ["16383", "2097153"]),
+        ("OXCCL_THREADS", ["1", "255"], ["-1", "256"]),
+        ("OXCCL_HOST_TIMEOUT", ["2s", "24h"], ["1999ms", "86401s"]),
+        ("OXCCL_HOST_ID", ["a", &long(4096)], [&long(4097), &long(100_000)]),
+    ] {
+        accepted.iter().for_each(|value| Settings::default().set(name, value).unwrap());
+        for value in refused {
+            assert!(Settings::default().set(name, value).is_err(), "{name}={value}");
+        }
+    }
+}
+
+#[test]
 fn infinity_means_off_only_for_a_limit() {
     for name in ["OXCCL_SPIN", "OXCCL_THREADS", "OXCCL_KERNEL_COPY"] {
         assert!(Settings::default().set(name, "inf").is_err(), "{name}");

@@ -1,33 +1,77 @@
 //! Memory for the application that other ranks can map.
 //!
-//! A process's allocations are ranges of one sparse file, so that they cost one descriptor together.
+//! Allocations are ranges of arenas, which are sparse files. Each new arena adds half to the heap, so a
+//! process has a few dozen at most. That bounds its descriptors, and its mappings and those of its peers, of
+//! which Linux allows 65,530.
 
+use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, Weak};
 
 use oxccl_backend::{Result, error};
 use rustix::fs::{FallocateFlags, fallocate};
 
-use crate::Mapping;
 use crate::mapping::{create_file, grow_file};
-use crate::process::{Generation, PerProcess, lock};
+use crate::process::{Forks, Generation, PerProcess, lock};
+use crate::ranges::FreeRanges;
+use crate::{Extent, Mapping, random};
 
-#[derive(Default)]
-struct Heap {
-    file: Weak<OwnedFd>,
-    /// Ranges are never used twice, so a stale mapping in a peer shows nothing new.
-    end: u64,
-    live: Vec<Weak<Allocation>>,
+const MIN_ARENA: usize = 4 << 20;
+
+/// An arena goes with its last allocation.
+static ARENAS: PerProcess<Mutex<Vec<Weak<Arena>>>> = PerProcess::new();
+
+struct Arena {
+    id: u64,
+    file: Arc<OwnedFd>,
+    mapping: Mapping,
+    space: Mutex<Space>,
 }
 
-static HEAP: PerProcess<Mutex<Heap>> = PerProcess::new();
+#[derive(Default)]
+struct Space {
+    /// These have no pages, and so read as zeros.
+    free: FreeRanges,
+    /// By offset.
+    live: BTreeMap<usize, Weak<Allocation>>,
+}
+
+impl Arena {
+    /// One of `wanted` bytes, or as few as `needed` if a limit of the process forbids that.
+    fn new(needed: usize, wanted: usize) -> Result<Arc<Self>> {
+        let (file, mut bytes) = (create_file(c"oxccl-heap")?, whole_pages(wanted).max(needed));
+        let mapping = loop {
+            match grow_file(&file, bytes as u64).and_then(|()| Mapping::new(&file, 0, bytes)) {
+                Err(_) if bytes > needed => bytes = whole_pages(bytes / 2).max(needed),
+                outcome => break outcome?,
+            }
+        };
+        let mut space = Space::default();
+        space.free.give(0, bytes);
+        Ok(Arc::new(Self { id: random()?, file: Arc::new(file), mapping, space: Mutex::new(space) }))
+    }
+
+    fn allocate(self: Arc<Self>, bytes: usize) -> Option<Arc<Allocation>> {
+        let mut space = lock(&self.space);
+        let (offset, arena) = (space.free.take(bytes)?, Arc::clone(&self));
+        let (generation, forks) = (Generation::current(), Forks::so_far());
+        let allocation = Arc::new(Allocation { arena, offset, bytes, generation, forks });
+        space.live.insert(offset, Arc::downgrade(&allocation));
+        Some(allocation)
+    }
+}
+
+fn whole_pages(bytes: usize) -> usize {
+    bytes.max(1).next_multiple_of(rustix::param::page_size())
+}
 
 /// Zeroed, page-aligned memory in a file that can be handed to other processes.
 pub struct Allocation {
-    file: Arc<OwnedFd>,
-    offset: u64,
-    mapping: Mapping,
+    arena: Arc<Arena>,
+    offset: usize,
+    bytes: usize,
     generation: Generation,
+    forks: Forks,
 }
 
 impl Allocation {
@@ -39,50 +83,57 @@ impl Allocation {
         if bytes > memory {
             return Err(error!(OutOfMemory, "cannot allocate {bytes} bytes on a machine that has {memory}"));
         }
-        let bytes = bytes.max(1).next_multiple_of(rustix::param::page_size());
+        let (bytes, mut heap_bytes) = (whole_pages(bytes), 0);
 
-        let mut heap = lock(HEAP.get());
-        let (file, offset) = match heap.file.upgrade() {
-            Some(file) => (file, heap.end),
-            None => (Arc::new(create_file(c"oxccl-heap")?), 0),
-        };
-        let end = offset + bytes as u64;
-        grow_file(&file, end)?;
-        let mapping = Mapping::new(&file, offset, bytes)?;
-        (heap.file, heap.end) = (Arc::downgrade(&file), end);
-        let allocation = Arc::new(Self { file, offset, mapping, generation: Generation::current() });
-        heap.live.retain(|known| known.strong_count() > 0);
-        heap.live.push(Arc::downgrade(&allocation));
-        Ok(allocation)
+        let mut arenas = lock(ARENAS.get());
+        for arena in arenas.iter().filter_map(Weak::upgrade) {
+            heap_bytes += arena.mapping.bytes();
+            if let Some(allocation) = arena.allocate(bytes) {
+                return Ok(allocation);
+            }
+        }
+        let arena = Arena::new(bytes, MIN_ARENA.max(heap_bytes / 2))?;
+        arenas.retain(|known| known.strong_count() > 0);
+        arenas.push(Arc::downgrade(&arena));
+        Ok(arena.allocate(bytes).expect("a new arena has room"))
     }
 
-    /// The allocation that holds all of the range, with the range's offset in the file.
-    pub fn containing(address: *const u8, bytes: usize) -> Option<(Arc<Self>, u64)> {
-        lock(HEAP.get()).live.iter().filter_map(Weak::upgrade).find_map(|allocation| {
-            let start = address.addr().checked_sub(allocation.address().addr())?;
-            let offset = allocation.offset + start as u64;
-            (start.checked_add(bytes)? <= allocation.mapping.bytes()).then_some((allocation, offset))
-        })
+    /// The allocation that holds all of the range, and what a peer needs to map the range.
+    pub fn containing(address: *const u8, bytes: usize) -> Option<(Arc<Self>, Extent)> {
+        let (arena, offset) = lock(ARENAS.get()).iter().filter_map(Weak::upgrade).find_map(|arena| {
+            let offset = address.addr().checked_sub(arena.mapping.address().addr())?;
+            (offset < arena.mapping.bytes()).then_some((arena, offset))
+        })?;
+        let allocation = lock(&arena.space).live.range(..=offset).next_back()?.1.upgrade()?;
+        let extent = Extent { arena: arena.id, arena_bytes: arena.mapping.bytes(), offset, bytes };
+        (offset.checked_add(bytes)? <= allocation.offset + allocation.bytes).then_some((allocation, extent))
     }
 
     /// The first byte.
     pub fn address(&self) -> *mut u8 {
-        self.mapping.address()
+        self.arena.mapping.address().wrapping_add(self.offset)
     }
 
     /// The file behind the memory.
     pub fn file(&self) -> &Arc<OwnedFd> {
-        &self.file
+        &self.arena.file
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
         // A forked child shares these pages, and must not take them from its parent.
-        if self.generation.is_current() {
-            let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            // If this fails, the pages go when the file does.
-            let _ = fallocate(&self.file, hole, self.offset, self.mapping.bytes() as u64);
+        if !self.generation.is_current() {
+            return;
+        }
+        let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        // If this fails, the pages go when the arena does.
+        let is_zeroed = fallocate(self.file(), hole, self.offset as u64, self.bytes as u64).is_ok();
+        let mut space = lock(&self.arena.space);
+        space.live.remove(&self.offset);
+        // A child that was forked meanwhile still has the range, and may write it.
+        if is_zeroed && self.forks == Forks::so_far() {
+            space.free.give(self.offset, self.bytes);
         }
     }
 }

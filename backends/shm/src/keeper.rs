@@ -1,5 +1,6 @@
-//! The one sleeping thread of a process. It holds the process's seats, since a caller's thread may end
+//! The sleeping thread of a process. It holds the process's seats, since a caller's thread may end
 //! before its communicator does, and it hands out descriptors while the ranks are busy elsewhere.
+//! Each further 2,048 seats take another thread.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
@@ -22,6 +23,8 @@ pub struct Keeper {
     office: Arc<Office>,
     thread: Option<JoinHandle<()>>,
     _exit: ExitHook,
+    /// The threads that hold the seats for which this one has no room.
+    overflow: Mutex<Vec<Weak<Keeper>>>,
 }
 
 struct Office {
@@ -49,6 +52,12 @@ impl Keeper {
         if let Some(keeper) = known.upgrade() {
             return Ok(keeper);
         }
+        let keeper = Self::start()?;
+        *known = Arc::downgrade(&keeper);
+        Ok(keeper)
+    }
+
+    fn start() -> Result<Arc<Self>> {
         let (socket, socket_name) = courier::open()?;
         let doorbell = Doorbell::new()?;
         let (books, errands_done) = Default::default();
@@ -57,25 +66,30 @@ impl Keeper {
         let thread = Some(spawn("oxccl-keeper", Box::new(move || serving.serve()))?);
         let announce =
             move || lock(&exiting.books).seated.iter().for_each(|segment| segment.seat().announce_exit());
-        let keeper = Arc::new(Self { office, thread, _exit: ExitHook::new(Arc::new(announce)) });
-        *known = Arc::downgrade(&keeper);
-        Ok(keeper)
+        let _exit = ExitHook::new(Arc::new(announce));
+        Ok(Arc::new(Self { office, thread, _exit, overflow: Mutex::default() }))
     }
 
     /// Shows the segment's rank as present, until the result is dropped or the process ends.
     /// It fails if the rank has attended before.
     pub fn attend(self: &Arc<Self>, segment: &Arc<Segment>) -> Result<Attendance> {
-        let mut books = lock(&self.office.books);
-        if books.seated.len() + books.arriving.len() >= MAX_SEATS {
-            return Err(error!(InvalidUsage, "a process can have at most {MAX_SEATS} communicators"));
-        }
+        // Held until the seat is counted, so that no other thread takes the room.
+        let mut overflow = lock(&self.overflow);
+        overflow.retain(|keeper| keeper.strong_count() > 0);
+        let has_room = |keeper: &Arc<Self>| lock(&keeper.office.books).seated.len() < MAX_SEATS;
+        let others = overflow.iter().filter_map(Weak::upgrade);
+        let keeper = match [Arc::clone(self)].into_iter().chain(others).find(has_room) {
+            Some(keeper) => keeper,
+            None => Self::start().inspect(|keeper| overflow.push(Arc::downgrade(keeper)))?,
+        };
         if !segment.seat().reserve() {
             return Err(error!(InvalidUsage, "seat {} of the segment is taken", segment.rank()));
         }
         segment.set_keeper(self.name());
+        let mut books = lock(&keeper.office.books);
         books.arriving.push(Arc::clone(segment));
-        self.office.await_errands(books);
-        Ok(Attendance { keeper: Arc::clone(self), segment: Arc::clone(segment) })
+        keeper.office.await_errands(books);
+        Ok(Attendance { keeper, segment: Arc::clone(segment) })
     }
 
     /// Whether peers will notice if this process dies. Known after the first [`attend`](Self::attend).

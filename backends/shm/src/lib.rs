@@ -20,11 +20,13 @@ mod models;
 mod notice;
 mod poison;
 pub mod process;
+mod ranges;
 mod remote;
 mod ring;
 mod seat;
 mod segment;
 mod sync;
+mod view;
 
 pub use bell::Bell;
 pub use courier::{Ticket, fetch};
@@ -41,6 +43,7 @@ pub use remote::Process;
 pub use ring::{Capacity, Ring, Tier, prefetch_for_writing};
 pub use seat::Absence;
 pub use segment::Segment;
+pub use view::{Extent, View};
 
 /// The most ranks that share a segment.
 pub const MAX_RANKS: usize = 256;

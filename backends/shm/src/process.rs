@@ -9,6 +9,7 @@ use std::thread::{self, JoinHandle};
 use oxccl_backend::{Error, Result};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
+static FORKS_IN_PARENT: AtomicU32 = AtomicU32::new(0);
 
 /// Tells a process from its forked children, without a system call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,11 +21,14 @@ impl Generation {
         extern "C" fn in_child() {
             FORKS.fetch_add(1, Ordering::Relaxed);
         }
+        extern "C" fn in_parent() {
+            FORKS_IN_PARENT.fetch_add(1, Ordering::SeqCst);
+        }
         // Not a `Once`, which a fork could copy half-way. To register twice does no harm.
         static REGISTERED: AtomicBool = AtomicBool::new(false);
         if !REGISTERED.load(Ordering::Acquire) {
-            // SAFETY: the handler only touches an atomic, which is safe after a fork.
-            unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+            // SAFETY: the handlers only touch atomics, which is safe after a fork.
+            unsafe { libc::pthread_atfork(Some(in_parent), Some(in_parent), Some(in_child)) };
             REGISTERED.store(true, Ordering::Release);
         }
         Self(FORKS.load(Ordering::Relaxed))
@@ -34,6 +38,16 @@ impl Generation {
     #[inline]
     pub fn is_current(self) -> bool {
         self.0 == FORKS.load(Ordering::Relaxed)
+    }
+}
+
+/// Changes in the parent both before and after each fork, once a [`Generation`] has been taken.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Forks(u32);
+
+impl Forks {
+    pub fn so_far() -> Self {
+        Self(FORKS_IN_PARENT.load(Ordering::SeqCst))
     }
 }
 
@@ -87,7 +101,12 @@ impl ExitHook {
             unsafe { libc::atexit(at_exit) };
         }
         let mut hooks = lock(EXIT_HOOKS.get());
-        hooks.retain(|known| known.strong_count() > 0);
+        // Pruned only when full, and then given room for as many again, so that the cost is amortised.
+        if hooks.len() == hooks.capacity() {
+            hooks.retain(|known| known.strong_count() > 0);
+            let live = hooks.len();
+            hooks.reserve(live);
+        }
         hooks.push(Arc::downgrade(&hook));
         Self { _hook: hook }
     }

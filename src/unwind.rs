@@ -1,0 +1,34 @@
+//! Panics in the application's code: a `tracing` subscriber, a device, a stream, or a destructor of theirs.
+//!
+//! None may unwind through the engine, whose jobs point into buffers that their callers would then free.
+
+use std::any::Any;
+use std::panic::{self, AssertUnwindSafe};
+use std::{mem, process};
+
+/// The result of `work`, or `None` if it panicked. The panic hook has reported that.
+#[inline(always)]
+pub(crate) fn catch<T>(work: impl FnOnce() -> T) -> Option<T> {
+    panic::catch_unwind(AssertUnwindSafe(work)).map_err(discard).ok()
+}
+
+/// The payload's destructor is the application's code too.
+#[cold]
+fn discard(payload: Box<dyn Any + Send>) {
+    mem::forget(panic::catch_unwind(AssertUnwindSafe(|| drop(payload))));
+}
+
+/// Ends the process if `work` panics: for a bug of ours, where to unwind would free buffers that are in use.
+#[inline(always)]
+pub(crate) fn forbid<T>(work: impl FnOnce() -> T) -> T {
+    struct Abort;
+    impl Drop for Abort {
+        fn drop(&mut self) {
+            process::abort();
+        }
+    }
+    let abort = Abort;
+    let result = work();
+    mem::forget(abort);
+    result
+}

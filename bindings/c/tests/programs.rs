@@ -11,11 +11,12 @@ use harness::{Program, header};
 const NAME: &str = "ccl";
 
 programs! {
-    silent: abi, collectives, extensions, groups, threads, unloading;
+    silent: abi, collectives, extensions, groups, scaling, threads, unloading;
     logging:
         memory: "error: onecclMemFree: ",
         refusals: "error: onecclAllReduce: 99 is not a data type\n",
         failures: "error: onecclAllReduce: rank 1 ",
+        limits: "a process is limited to 65536 live requests",
         survival: "error: oxcclCommShrink: no quorum",
         lifetime: "a forked child cannot use its parent's communicator"
 }

@@ -18,6 +18,7 @@ programs! {
         starting: "error: ncclCommInitRankConfig: config.blocking is 2, but must be 0 or 1\n",
         subsets: "now only NCCL_SHRINK_ABORT works\n",
         ending: "error: ncclCommGetAsyncError: rank 2 died\n",
+        limits: "a process is limited to 8192 live communicators",
         memory: "error: ncclMemFree: ",
         refusals: "error: ncclDevCommCreate: oxccl does not support NCCL's device API\n"
 }

@@ -35,8 +35,8 @@ pub fn publish(started: Started) -> Result<Handle> {
 extern "C" fn oxcclRequestTest(request: Handle, done: Out<c_int>) -> Status {
     boundary("oxcclRequestTest", || {
         let (request, place) = (REQUESTS.get(request)?, done.named("done")?);
-        let started = request.lock();
-        place.set(started.as_ref().is_some_and(Started::is_done).into());
+        let mut started = request.lock();
+        place.set(started.as_mut().is_some_and(Started::is_done).into());
         Ok(())
     })
 }

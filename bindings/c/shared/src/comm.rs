@@ -6,6 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use oxccl::backend::error;
 use oxccl::{Communicator, Result};
 
+use crate::index::Index;
 use crate::table::{Handle, Object, Ref, Table};
 use crate::{memory, op};
 
@@ -52,11 +53,15 @@ impl<T: Object> Object for Owned<T> {
     const TAG: u64 = T::TAG;
 }
 
+/// The handles of all that is [`Owned`], by the owner's.
+static OWNED: Index = Index::new();
+
 impl<T: Object> Table<Owned<T>> {
     pub fn insert_for(&'static self, comm: &Ref<Comm>, value: T) -> Result<Handle> {
         let handle = self.insert(Owned { owner: comm.handle(), value })?;
+        OWNED.add(comm.handle().0 as usize, handle);
         // It may have been destroyed meanwhile, by another thread or inside a group.
-        COMMS.get(comm.handle()).map(|_| handle).inspect_err(|_| self.release(comm))
+        COMMS.get(comm.handle()).map(|_| handle).inspect_err(|_| release_owned(comm))
     }
 
     pub fn get_for(&'static self, comm: &Ref<Comm>, handle: Handle) -> Result<Ref<Owned<T>>> {
@@ -66,8 +71,19 @@ impl<T: Object> Table<Owned<T>> {
         }
     }
 
-    fn release(&'static self, comm: &Ref<Comm>) {
-        self.iter().filter(|object| object.owner == comm.handle()).for_each(|object| _ = object.close());
+    pub fn close_for(&'static self, comm: &Ref<Comm>, handle: Handle) -> Result<()> {
+        let object = self.get_for(comm, handle)?;
+        OWNED.remove(comm.handle().0 as usize, handle);
+        object.close()
+    }
+}
+
+fn release_owned(comm: &Ref<Comm>) {
+    while let Some(handle) = OWNED.pop(comm.handle().0 as usize) {
+        // Its tag lets only one of the tables have it.
+        let _ = memory::WINDOWS.try_get(handle).map(|window| window.close());
+        let _ = memory::REGISTRATIONS.try_get(handle).map(|registration| registration.close());
+        let _ = op::SCALARS.try_get(handle).map(|scalar| scalar.close());
     }
 }
 
@@ -76,8 +92,6 @@ pub fn destroy(comm: Handle, last_act: fn(&Ref<Comm>)) -> Result<()> {
     // First, so that a call that `last_act` wakes finds the handle gone, whatever the timing.
     comm.close()?;
     last_act(&comm);
-    memory::WINDOWS.release(&comm);
-    memory::REGISTRATIONS.release(&comm);
-    op::SCALARS.release(&comm);
+    release_owned(&comm);
     Ok(())
 }

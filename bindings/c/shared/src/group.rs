@@ -1,6 +1,7 @@
 //! Groups: a thread's calls, held back so that they start together.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::mem::{self, ManuallyDrop};
 
 use oxccl::backend::error;
@@ -200,11 +201,17 @@ fn start(steps: Vec<Step>, streams: Streams) -> Started {
             .map(|(comm, named)| (&comm.core, named))
             .collect::<Vec<_>>(),
     );
+    // Each communicator's handle, and its index in `lanes`.
+    let mut known = BTreeSet::<(usize, usize)>::new();
     for step in steps {
         let step = give_turn(step, &mut turns);
-        match lanes.iter_mut().find(|lane| step.comm().is_some() && lane[0].comm() == step.comm()) {
-            Some(lane) => lane.push(step),
-            None => lanes.push(vec![step]),
+        let comm = step.comm().map(|comm| comm.0 as usize);
+        match comm.and_then(|comm| known.range((comm, 0)..).next().filter(|found| found.0 == comm)) {
+            Some(&(_, index)) => lanes[index].push(step),
+            None => {
+                known.extend(comm.map(|comm| (comm, lanes.len())));
+                lanes.push(vec![step]);
+            }
         }
     }
     let (mut started, mut helpers) = (Started::default(), Vec::new());

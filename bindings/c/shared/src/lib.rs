@@ -13,6 +13,7 @@ pub mod comm;
 pub mod cuda;
 pub mod group;
 mod helper;
+mod index;
 pub mod memory;
 pub mod op;
 pub mod started;

@@ -10,6 +10,7 @@ use oxccl::{Result, SharedBuffer, Window};
 use crate::abi::Out;
 use crate::comm::{COMMS, Owned};
 use crate::group;
+use crate::index::Index;
 use crate::table::{Handle, Object, Table};
 
 /// Where memory lies: on a device, or with `None` on the host.
@@ -35,6 +36,7 @@ impl Object for Box<Window> {
 }
 
 static ALLOCATIONS: Table<Region> = Table::new();
+static ALLOCATIONS_BY_ADDRESS: Index = Index::new();
 pub(crate) static REGISTRATIONS: Table<Owned<Registration>> = Table::new();
 pub(crate) static WINDOWS: Table<Owned<Box<Window>>> = Table::new();
 
@@ -47,14 +49,19 @@ pub fn allocate(home: Home, bytes: usize) -> Result<*mut u8> {
         }
     };
     let address = region.address();
-    ALLOCATIONS.insert(region).map(|_| address)
+    ALLOCATIONS_BY_ADDRESS.add(address.addr(), ALLOCATIONS.insert(region)?);
+    Ok(address)
 }
 
 /// `allocator` is the API's name for [`allocate`].
 pub fn free(address: *mut u8, allocator: &str) -> Result<()> {
-    match ALLOCATIONS.iter().find(|buffer| buffer.address() == address) {
+    if address.is_null() {
+        return Ok(());
+    }
+    let indexed = ALLOCATIONS_BY_ADDRESS.pop(address.addr()).and_then(|handle| ALLOCATIONS.try_get(handle));
+    // A forked child's index lacks what it has inherited.
+    match indexed.or_else(|| ALLOCATIONS.iter().find(|buffer| buffer.address() == address)) {
         Some(buffer) => buffer.close(),
-        None if address.is_null() => Ok(()),
         None => Err(error!(InvalidArgument, "{address:p} is not a live allocation from {allocator}")),
     }
 }
@@ -74,7 +81,7 @@ pub fn register(comm: Handle, address: *mut u8, bytes: usize, made: Out<Handle>)
 }
 
 pub fn deregister(comm: Handle, registration: Handle) -> Result<()> {
-    REGISTRATIONS.get_for(&COMMS.get(comm)?, registration)?.close()
+    REGISTRATIONS.close_for(&COMMS.get(comm)?, registration)
 }
 
 pub fn check_flags(flags: c_int, known: c_int) -> Result<()> {
@@ -103,7 +110,7 @@ pub fn open_window(
 }
 
 pub fn close_window(comm: Handle, window: Handle) -> Result<()> {
-    WINDOWS.get_for(&COMMS.get(comm)?, window)?.close()
+    WINDOWS.close_for(&COMMS.get(comm)?, window)
 }
 
 pub enum Whose {

@@ -69,5 +69,5 @@ pub unsafe fn create(
 }
 
 pub fn destroy(code: c_int, comm: &Ref<Comm>) -> Result<()> {
-    created(code, comm)?.close()
+    SCALARS.close_for(comm, created(code, comm)?.handle())
 }

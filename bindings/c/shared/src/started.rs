@@ -8,6 +8,8 @@ use oxccl::{Error, RawBuffers, Request, Result};
 #[derive(Default)]
 pub struct Started {
     calls: Vec<Request<RawBuffers>>,
+    /// How many of the first calls are known to be done.
+    done: usize,
     first_error: Option<Error>,
 }
 
@@ -35,7 +37,8 @@ impl Started {
     }
 
     /// Whether [`wait`](Self::wait) would return at once.
-    pub fn is_done(&self) -> bool {
-        self.calls.iter().all(Request::is_done)
+    pub fn is_done(&mut self) -> bool {
+        self.done += self.calls[self.done..].iter().take_while(|call| call.is_done()).count();
+        self.done == self.calls.len()
     }
 }

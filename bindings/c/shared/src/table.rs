@@ -8,7 +8,7 @@ use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::ops::Deref;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
 use oxccl::Result;
 use oxccl::backend::error;
@@ -20,15 +20,19 @@ pub struct Handle(pub u64);
 
 impl Handle {
     pub const NULL: Self = Self(0);
+
+    #[inline]
+    fn index(self) -> usize {
+        self.0 as usize % (1 << INDEX_BITS)
+    }
 }
 
 const INDEX_BITS: u32 = 16;
 
-// A slot's state is its generation in the high half, these flags, and a count of references.
+// A slot's state is its generation in the high half, this flag, and a count of references.
 const GENERATION_SHIFT: u32 = 32;
 const OPEN: u64 = 1 << 31;
-const OCCUPIED: u64 = 1 << 30;
-const REFERENCES: u64 = OCCUPIED - 1;
+const REFERENCES: u64 = OPEN - 1;
 
 /// What can be kept in a [`Table`].
 pub trait Object: Send + Sync + 'static {
@@ -40,6 +44,8 @@ pub trait Object: Send + Sync + 'static {
 
 struct Slot<T> {
     state: AtomicU64,
+    /// While it is vacant: the rest of the [`FreeList`].
+    next: AtomicU32,
     value: UnsafeCell<MaybeUninit<T>>,
 }
 
@@ -47,34 +53,60 @@ struct Slot<T> {
 // references, and dropped by whoever gives up the last of them.
 unsafe impl<T: Send + Sync> Sync for Slot<T> {}
 
+/// A stack of the slots that have been vacated. The low half is the top one's index plus one, or 0. The high
+/// half counts changes, so that a slot that was taken and given back meanwhile is not mistaken for no change.
+struct FreeList(AtomicU64);
+
+impl FreeList {
+    fn push(&self, index: usize, next: &AtomicU32) {
+        self.0.update(Release, Relaxed, |list| {
+            next.store(list as u32, Relaxed);
+            Self::changed(list, index as u32 + 1)
+        });
+    }
+
+    fn pop<T>(&self, slots: &[Slot<T>]) -> Option<usize> {
+        let top = |list: u64| (list as u32 as usize).checked_sub(1);
+        let rest = |list| Some(Self::changed(list, slots[top(list)?].next.load(Relaxed)));
+        top(self.0.try_update(Acquire, Acquire, rest).ok()?)
+    }
+
+    fn changed(list: u64, top: u32) -> u64 {
+        ((list >> u32::BITS) + 1) << u32::BITS | u64::from(top)
+    }
+}
+
 /// Room for `N` objects. As a static, it costs memory only for the slots that have been used.
 pub struct Table<T, const N: usize = { 1 << INDEX_BITS }> {
     slots: [Slot<T>; N],
     ever_used: AtomicUsize,
+    free: FreeList,
 }
 
 impl<T: Object, const N: usize> Table<T, N> {
     #[expect(clippy::new_without_default, reason = "it is too large to be anything but a static")]
     pub const fn new() -> Self {
         assert!(N <= 1 << INDEX_BITS && T::TAG.trailing_zeros() <= INDEX_BITS + u32::BITS);
-        let slots =
-            [const { Slot { state: AtomicU64::new(0), value: UnsafeCell::new(MaybeUninit::uninit()) } }; N];
-        Self { slots, ever_used: AtomicUsize::new(0) }
+        let slots = [const {
+            let value = UnsafeCell::new(MaybeUninit::uninit());
+            Slot { state: AtomicU64::new(0), next: AtomicU32::new(0), value }
+        }; N];
+        Self { slots, ever_used: AtomicUsize::new(0), free: FreeList(AtomicU64::new(0)) }
     }
 
     pub fn insert(&self, value: T) -> Result<Handle> {
         let generations = 1 << (T::TAG.trailing_zeros() - INDEX_BITS);
-        let claim = |state| (state & OCCUPIED == 0).then_some(state | OCCUPIED);
-        for (index, slot) in self.slots.iter().enumerate() {
-            let Ok(vacant) = slot.state.try_update(Acquire, Relaxed, claim) else { continue };
-            let generation = ((vacant >> GENERATION_SHIFT) + 1) % generations;
-            // SAFETY: this thread has claimed the slot, which is not open yet.
-            unsafe { (*slot.value.get()).write(value) };
-            self.ever_used.fetch_max(index + 1, Relaxed);
-            slot.state.store(generation << GENERATION_SHIFT | OPEN | OCCUPIED, Release);
-            return Ok(Self::handle(generation, index));
-        }
-        Err(error!(InvalidUsage, "a process is limited to {N} live {}s", T::NAME))
+        let unused =
+            || self.ever_used.try_update(Relaxed, Relaxed, |used| (used < N).then_some(used + 1)).ok();
+        let Some(index) = self.free.pop(&self.slots).or_else(unused) else {
+            return Err(error!(InvalidUsage, "a process is limited to {N} live {}s", T::NAME));
+        };
+        let slot = &self.slots[index];
+        let generation = ((slot.state.load(Relaxed) >> GENERATION_SHIFT) + 1) % generations;
+        // SAFETY: this thread has claimed the slot, which is not open yet.
+        unsafe { (*slot.value.get()).write(value) };
+        slot.state.store(generation << GENERATION_SHIFT | OPEN, Release);
+        Ok(Self::handle(generation, index))
     }
 
     /// Inserts all of them, or none.
@@ -96,14 +128,14 @@ impl<T: Object, const N: usize> Table<T, N> {
 
     #[inline]
     pub fn try_get(&'static self, handle: Handle) -> Option<Ref<T>> {
-        let slot = self.slots.get(handle.0 as usize % (1 << INDEX_BITS))?;
+        let slot = self.slots.get(handle.index())?;
         let generation = (handle.0 ^ T::TAG) >> INDEX_BITS;
         let enter = |state| (state >> GENERATION_SHIFT == generation && state & OPEN != 0).then(|| state + 1);
         slot.state.try_update(Acquire, Relaxed, enter).ok()?;
-        Some(Ref { slot, handle })
+        Some(Ref { slot, free: &self.free, handle })
     }
 
-    /// Every object whose handle is valid.
+    /// Every object whose handle is valid. It takes as long as the most that there have ever been.
     pub fn iter(&'static self) -> impl Iterator<Item = Ref<T>> {
         (0..self.ever_used.load(Relaxed)).filter_map(|index| {
             self.try_get(Self::handle(self.slots[index].state.load(Relaxed) >> GENERATION_SHIFT, index))
@@ -126,6 +158,7 @@ fn invalid(name: &str, handle: Handle) -> oxccl::Error {
 /// Keeps an object alive, even if another thread closes its handle.
 pub struct Ref<T: Object> {
     slot: &'static Slot<T>,
+    free: &'static FreeList,
     handle: Handle,
 }
 
@@ -151,7 +184,7 @@ impl<T: Object> Ref<T> {
     fn vacate(&mut self) {
         // SAFETY: the slot is closed, and this was its last reference.
         let value = unsafe { (*self.slot.value.get()).assume_init_read() };
-        self.slot.state.fetch_and(!OCCUPIED, Release);
+        self.free.push(self.handle.index(), &self.slot.next);
         drop(value);
     }
 }

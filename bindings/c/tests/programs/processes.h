@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -29,6 +30,13 @@ static inline pid_t spawn(void) {
         bound_in_time();
     }
     return child;
+}
+
+static inline void set_limit(int resource, rlim_t value) {
+    struct rlimit limit;
+    CHECK(!getrlimit(resource, &limit));
+    limit.rlim_cur = value < limit.rlim_max ? value : limit.rlim_max;
+    CHECK(!setrlimit(resource, &limit));
 }
 
 static inline void reap(int children) {

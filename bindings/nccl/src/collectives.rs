@@ -8,8 +8,8 @@ use oxccl::backend::error;
 use oxccl::{DataType, Op, RawBuffers, Result};
 use oxccl_c_shared::abi::{DATA_TYPES, Out};
 use oxccl_c_shared::call::{self, Arguments, Shape};
-use oxccl_c_shared::op;
 use oxccl_c_shared::table::Handle;
+use oxccl_c_shared::{group, op};
 
 use crate::config::Config;
 use crate::forwarding;
@@ -64,11 +64,10 @@ impl Call {
         let decoded = config.check_for_call().and_then(|()| {
             let data_type = data_type(self.data_type, self.op.is_some())?;
             let op = self.op.map_or(Ok(Op::Sum), |code| op::decode(code, &comm))?;
-            let bytes = count.saturating_mul(data_type.size());
-            match call::bare(shape, rank) {
-                Send { .. } => forwarding::check_send(input, bytes)?,
-                Recv { .. } => forwarding::note_receive(output, bytes),
-                _ => {}
+            if group::is_open() {
+                let (buffers, block) =
+                    ([input.addr(), output.addr()], count.saturating_mul(data_type.size()));
+                forwarding::admit(&comm, call::bare(shape, rank), buffers, block)?;
             }
             // SAFETY: by this function's own condition.
             let buffers = unsafe { RawBuffers::new(input, output, count, data_type) };

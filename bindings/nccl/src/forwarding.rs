@@ -1,61 +1,100 @@
-//! Finds a send that reads what an earlier receive of its group writes. The two run side by side, so it would
-//! carry stale bytes. To order them instead could stop a peer that needs the send first.
+//! Finds a call that reads what an earlier call of its group writes, where the two run side by side, so that it
+//! would carry stale bytes. To order them instead could stop a peer that needs the later one first.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::ops::Range;
 
+use oxccl::Operation::{self, *};
 use oxccl::Result;
 use oxccl::backend::error;
+use oxccl_c_shared::comm::Comm;
 use oxccl_c_shared::group;
+use oxccl_c_shared::table::{Handle, Ref};
+
+/// The communicator whose later collectives come after a call. `None` for a send or a receive.
+type Order = Option<Handle>;
+
+/// What the open group's calls write: by start, the end and the order. No two overlap.
+#[derive(Default)]
+struct Written(BTreeMap<usize, (usize, Order)>);
 
 thread_local! {
-    /// What the open group's receives write, in order and apart. Calls from `atexit` handlers may find it gone.
-    static WRITTEN: RefCell<Vec<Range<usize>>> = const { RefCell::new(Vec::new()) };
+    /// Calls from `atexit` handlers may find it gone.
+    static WRITTEN: RefCell<Written> = const { RefCell::new(Written(BTreeMap::new())) };
 }
 
 /// Comes before a group opens.
 pub fn forget_last_group() {
     if !group::is_open() {
-        let _ = WRITTEN.try_with(|written| written.borrow_mut().clear());
+        let _ = WRITTEN.try_with(RefCell::take);
     }
 }
 
-pub fn note_receive(address: *const u8, bytes: usize) {
-    with_overlap(address, bytes, |written, mut new, overlap| {
-        if !overlap.is_empty() {
-            new = new.start.min(written[overlap.start].start)..new.end.max(written[overlap.end - 1].end);
-            written.drain(overlap.clone());
-        }
-        written.insert(overlap.start, new);
-    });
-}
-
-pub fn check_send(address: *const u8, bytes: usize) -> Result<()> {
-    if with_overlap(address, bytes, |_, _, overlap| !overlap.is_empty()) == Some(true) {
-        return Err(error!(
-            InvalidUsage,
-            "the send reads the buffer of a receive of its group, and would not wait for it: end the group \
-             between them"
-        ));
-    }
-    Ok(())
-}
-
-/// In a group, calls `act` with all that is written, a buffer's addresses, and the indices that overlap them.
-fn with_overlap<T>(
-    address: *const u8,
-    bytes: usize,
-    act: impl FnOnce(&mut Vec<Range<usize>>, Range<usize>, Range<usize>) -> T,
-) -> Option<T> {
-    let buffer = address.addr()..address.addr().saturating_add(bytes);
-    if buffer.is_empty() || !group::is_open() {
-        return None;
-    }
-    let look = |written: &RefCell<Vec<Range<usize>>>| {
+/// Refuses a call of the open group that would read stale bytes, and else notes what it writes.
+pub fn admit(comm: &Ref<Comm>, operation: Operation<'_>, buffers: [usize; 2], block: usize) -> Result<()> {
+    let order = (!matches!(operation, Send { .. } | Recv { .. })).then_some(comm.handle());
+    let (read, writes) = accesses(operation, (comm.core.rank(), comm.core.size()), buffers, block);
+    let admit = |written: &RefCell<Written>| {
         let mut written = written.borrow_mut();
-        let first = written.partition_point(|range| range.end <= buffer.start);
-        let overlap = first..written.partition_point(|range| range.start < buffer.end);
-        act(&mut written, buffer, overlap)
+        let Some((_, writer)) = written.overlapping(read).find(|(_, it)| it.is_none() || *it != order) else {
+            writes.into_iter().for_each(|range| written.add(range, order));
+            return Ok(());
+        };
+        let reader = if order.is_some() { "collective" } else { "send" };
+        let writer = if writer.is_some() { "collective" } else { "receive" };
+        Err(error!(
+            InvalidUsage,
+            "the {reader} reads the buffer of a {writer} of its group, and would not wait for it: end the \
+             group between them"
+        ))
     };
-    WRITTEN.try_with(look).ok()
+    WRITTEN.try_with(admit).unwrap_or(Ok(()))
+}
+
+/// The addresses that a call reads, and those that it changes: a block that is only copied onto itself is not.
+fn accesses(
+    operation: Operation<'_>,
+    (rank, size): (usize, usize),
+    [input, output]: [usize; 2],
+    block: usize,
+) -> (Range<usize>, [Range<usize>; 2]) {
+    let only_at = |root, blocks| if root == rank { blocks } else { 0 };
+    // In blocks: the two lengths, and where the rank copies its own from and to.
+    let (read, written, own) = match operation {
+        Send { .. } => (1, 0, None),
+        Recv { .. } => (0, 1, None),
+        Reduce { root, .. } => (1, only_at(root, 1), None),
+        ReduceScatter { .. } => (size, 1, None),
+        AllGather => (1, size, Some((0, rank))),
+        Broadcast { root } => (only_at(root, 1), 1, (root == rank).then_some((0, 0))),
+        Gather { root } => (1, only_at(root, size), (root == rank).then_some((0, rank))),
+        Scatter { root } => (only_at(root, size), 1, (root == rank).then_some((rank, 0))),
+        AllToAll => (size, size, Some((rank, rank))),
+        _ => (1, 1, None),
+    };
+    let at = |start: usize, blocks: usize| start.saturating_add(block.saturating_mul(blocks));
+    let (kept, after) = match own {
+        Some((from, to)) if at(input, from) == at(output, to) => (to, to + 1),
+        _ => (written, written),
+    };
+    (input..at(input, read), [output..at(output, kept), at(output, after)..at(output, written)])
+}
+
+impl Written {
+    fn overlapping(&self, range: Range<usize>) -> impl Iterator<Item = (Range<usize>, Order)> {
+        let before = self.0.range(..range.end).rev().map(|(&start, &(end, order))| (start..end, order));
+        before.take_while(move |(found, _)| !range.is_empty() && found.end > range.start)
+    }
+
+    fn add(&mut self, mut range: Range<usize>, mut order: Order) {
+        while let Some((found, theirs)) = { self.overlapping(range.clone()).next() } {
+            self.0.remove(&found.start);
+            range = range.start.min(found.start)..range.end.max(found.end);
+            order = order.filter(|_| theirs == order);
+        }
+        if !range.is_empty() {
+            self.0.insert(range.start, (range.end, order));
+        }
+    }
 }

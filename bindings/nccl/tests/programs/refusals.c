@@ -68,7 +68,34 @@ static void forwarding(ncclComm_t comm, int rank) {
     CHECK(ncclGroupEnd() != ncclSuccess);
 }
 
+#define STALE(call, what) FAILS(call, ncclInvalidUsage, what " of its group, and would not wait")
+
+/* Both ranks make the same calls, so the communicators stay usable. */
+static void collectives_and_messages(ncclComm_t comm, int rank) {
+    int data[4] = {1, 1, 1, 1}, got, peer = 1 - rank;
+    ncclComm_t other;
+    OK(ncclCommSplit(comm, 0, rank, &other, NULL));
+    /* A communicator's collectives are in order, and a gather in place leaves the rank's own block alone. */
+    OK(ncclGroupStart());
+    EACH(twice, 2) OK(ncclAllReduce(data + 2, data + 2, 1, ncclInt, ncclSum, comm, NULL));
+    OK(ncclAllGather(data + rank, data, 1, ncclInt, comm, NULL));
+    OK(ncclSend(data + rank, 1, ncclInt, peer, comm, NULL));
+    OK(ncclRecv(&got, 1, ncclInt, peer, comm, NULL));
+    OK(ncclGroupEnd());
+    CHECK(data[2] == 4 && got == 1);
+
+    OK(ncclGroupStart());
+    OK(ncclAllGather(data + rank, data, 1, ncclInt, comm, NULL));
+    OK(ncclSend(data + 3, 1, ncclInt, peer, comm, NULL));
+    OK(ncclRecv(data + 2, 1, ncclInt, peer, comm, NULL));
+    STALE(ncclSend(data + peer, 1, ncclInt, peer, comm, NULL), "send reads the buffer of a collective");
+    STALE(ncclAllReduce(data, data, 2, ncclInt, ncclSum, other, NULL), "reads the buffer of a collective");
+    STALE(ncclReduceScatter(data + 1, &got, 1, ncclInt, ncclSum, comm, NULL), "the buffer of a receive");
+    CHECK(ncclGroupEnd() == ncclInvalidUsage && total(1, comm) == 2 && total(1, other) == 2);
+}
+
 int main(void) {
+    on_ranks(2, collectives_and_messages);
     on_ranks(2, forwarding);
     on_ranks(2, body);
     EACH(code, ncclNumResults) CHECK(strcmp(ncclGetErrorString(code), ncclGetErrorString(ncclNumResults)));

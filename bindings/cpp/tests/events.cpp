@@ -62,6 +62,60 @@ TEST(an_input_is_copied_only_after_its_dependencies) {
     });
 }
 
+TEST(an_input_is_copied_only_after_the_earlier_collectives_that_write_it) {
+    const sizes ones = {1, 1};
+    const std::function<ccl::event(const int*, int*, const ccl::communicator&)> writers[] = {
+        [](const int* in, int* out, const ccl::communicator& comm) {
+            return ccl::allreduce(in, out, 2, reduction::min, comm);
+        },
+        [](const int* in, int* out, const ccl::communicator& comm) {
+            return ccl::reduce(in, out, 2, reduction::min, 1, comm);
+        },
+        [](const int* in, int* out, const ccl::communicator& comm) {
+            return ccl::reduce_scatter(in, out, 2, reduction::min, comm);
+        },
+        [](const int* in, int* out, const ccl::communicator& comm) { return ccl::broadcast(in, out, 2, 0, comm); },
+        [](const int* in, int* out, const ccl::communicator& comm) { return ccl::allgather(in, out, 1, comm); },
+        [](const int* in, int* out, const ccl::communicator& comm) { return ccl::alltoall(in, out, 1, comm); },
+        [&](const int* in, int* out, const ccl::communicator& comm) { return ccl::allgatherv(in, 1, out, ones, comm); },
+        [&](const int* in, int* out, const ccl::communicator& comm) {
+            return ccl::allgatherv(in, 1, std::vector<int*>{out, out + 1}, ones, comm);
+        },
+        [&](const int* in, int* out, const ccl::communicator& comm) { return ccl::alltoallv(in, ones, out, ones, comm); },
+    };
+    on_ranks(2, [&](const ccl::communicator& comm, int rank) {
+        for (const auto& write : writers) {
+            // Only the last element that it writes is in the later call's input.
+            const int sevens[] = {7, 7, 7, 7};
+            int values[] = {0, 0, 0};
+            if (rank == 0) nap();
+            const auto kept = write(sevens, values, comm);
+            const sizes sent = {std::size_t(rank), 0}, received = {0, std::size_t(1 - rank)};
+            int got = 0;
+            ccl::alltoallv(values + 1, sent, rank ? values + 1 : &got, received, comm).wait();
+            CHECK(rank == 1 || got == 7);
+        }
+    });
+}
+
+TEST(a_copy_waits_for_no_other_collective_and_is_refused_if_it_cannot_wait) {
+    const auto comms = two_ranks();
+    int others[] = {1, 2}, values[2][2] = {{1, 10}, {2, 20}};
+    std::vector<ccl::event> kept;
+    for (std::size_t rank : {1u, 0u}) {
+        kept.push_back(ccl::allreduce(others + rank, others + rank, 1, reduction::sum, comms[rank]));
+        kept.push_back(ccl::reduce_scatter(values[rank], values[rank], 1, reduction::sum, comms[rank]));
+    }
+    kept.clear();
+    CHECK(values[0][0] == 3 && values[1][0] == 30);
+
+    ccl::group_start();
+    for (std::size_t rank : {1u, 0u}) ccl::allreduce(values[rank], values[rank], 2, reduction::sum, comms[rank]);
+    CHECK_THROWS(ccl::invalid_argument, "end the group between them",
+                 ccl::reduce_scatter(values[1], values[1], 1, reduction::sum, comms[1]));
+    CHECK_THROWS(ccl::exception, "end the group between them", ccl::group_end());
+}
+
 TEST(a_chain_of_collectives_does_not_hold_its_caller) {
     const auto comms = two_ranks();
     std::vector<ints> values(2, ints(1 << 18, 1));

@@ -21,6 +21,10 @@ bool has_one_for_each_rank(const vector_class<T>& values, const communicator& co
     return values.size() == static_cast<std::size_t>(comm.size());
 }
 
+inline std::size_t total(const counts& elements) {
+    return std::accumulate(elements.begin(), elements.end(), std::size_t(0));
+}
+
 // The bytes in the first `blocks` blocks.
 inline std::size_t bytes_in(const counts& elements, int blocks, datatype dtype) {
     return std::accumulate(elements.begin(), elements.begin() + blocks, std::size_t(0)) *
@@ -40,6 +44,7 @@ inline void check_gathered(const call& gather, std::size_t send_count, const cou
 inline event allreduce(const void* send_buf, void* recv_buf, std::size_t count, datatype dtype,
                        reduction rtype, OXCCL_CALL_PARAMETERS(allreduce_attr)) {
     return detail::call(OXCCL_CALL_ARGUMENTS)
+        .writes(recv_buf, count, dtype)
         .start(onecclAllReduce, send_buf, recv_buf, count, detail::to_c(dtype), detail::to_c(rtype));
 }
 
@@ -59,6 +64,7 @@ event allreduce(const T* send_buf, T* recv_buf, std::size_t count, reduction rty
 inline event reduce(const void* send_buf, void* recv_buf, std::size_t count, datatype dtype, reduction rtype,
                     int root, OXCCL_CALL_PARAMETERS(reduce_attr)) {
     return detail::call(OXCCL_CALL_ARGUMENTS)
+        .writes(recv_buf, comm.rank() == root ? count : 0, dtype)
         .start(onecclReduce, send_buf, recv_buf, count, detail::to_c(dtype), detail::to_c(rtype), root);
 }
 
@@ -76,6 +82,7 @@ inline event reduce_scatter(const void* send_buf, void* recv_buf, std::size_t re
         send_buf = call.copy_of(
             send_buf, recv_count * static_cast<std::size_t>(comm.size()) * get_datatype_size(dtype));
     }
+    call.writes(recv_buf, recv_count, dtype);
     return call.start(onecclReduceScatter, send_buf, recv_buf, recv_count, detail::to_c(dtype),
                       detail::to_c(rtype));
 }
@@ -91,6 +98,7 @@ event reduce_scatter(const T* send_buf, T* recv_buf, std::size_t recv_count, red
 inline event broadcast(const void* send_buf, void* recv_buf, std::size_t count, datatype dtype, int root,
                        OXCCL_CALL_PARAMETERS(broadcast_attr)) {
     return detail::call(OXCCL_CALL_ARGUMENTS)
+        .writes(recv_buf, send_buf == recv_buf && comm.rank() == root ? 0 : count, dtype)
         .start(onecclBroadcast, send_buf, recv_buf, count, detail::to_c(dtype), root);
 }
 
@@ -114,6 +122,7 @@ event broadcast(T* buf, std::size_t count, int root, OXCCL_CALL_PARAMETERS(broad
 inline event allgather(const void* send_buf, void* recv_buf, std::size_t send_count, datatype dtype,
                        OXCCL_CALL_PARAMETERS(allgather_attr)) {
     return detail::call(OXCCL_CALL_ARGUMENTS)
+        .writes(recv_buf, send_count * static_cast<std::size_t>(comm.size()), dtype)
         .start(onecclAllGather, send_buf, recv_buf, send_count, detail::to_c(dtype));
 }
 
@@ -132,6 +141,7 @@ inline event allgatherv(const void* send_buf, std::size_t send_count, void* recv
     if (send_buf && send_buf == recv_buf) {
         send_buf = static_cast<const char*>(recv_buf) + detail::bytes_in(recv_counts, comm.rank(), dtype);
     }
+    call.writes(recv_buf, detail::total(recv_counts), dtype);
     return call.start(oxcclAllGatherV, send_buf, recv_buf, recv_counts.data(), detail::to_c(dtype));
 }
 
@@ -149,6 +159,7 @@ inline event allgatherv(const void* send_buf, std::size_t send_count, const vect
     detail::call call(OXCCL_CALL_ARGUMENTS);
     detail::check_gathered(call, send_count, recv_counts, comm);
     call.require(detail::has_one_for_each_rank(recv_bufs, comm), "allgatherv needs a buffer for each rank");
+    for (std::size_t i = 0; i < recv_bufs.size(); ++i) call.writes(recv_bufs[i], recv_counts[i], dtype);
     return call.start([&](onecclComm_t handle, void* queue) -> onecclResult_t {
         onecclResult_t result = onecclSuccess;
         for (std::size_t root = 0; root < recv_bufs.size() && result == onecclSuccess; ++root) {
@@ -170,6 +181,7 @@ event allgatherv(const T* send_buf, std::size_t send_count, const vector_class<T
 inline event alltoall(const void* send_buf, void* recv_buf, std::size_t count, datatype dtype,
                       OXCCL_CALL_PARAMETERS(alltoall_attr)) {
     return detail::call(OXCCL_CALL_ARGUMENTS)
+        .writes(recv_buf, count * static_cast<std::size_t>(comm.size()), dtype)
         .start(onecclAllToAll, send_buf, recv_buf, count, detail::to_c(dtype));
 }
 
@@ -188,6 +200,7 @@ inline event alltoallv(const void* send_buf, const detail::counts& send_counts, 
     if (send_buf == recv_buf && send_counts != recv_counts) {
         send_buf = call.copy_of(send_buf, detail::bytes_in(send_counts, comm.size(), dtype));
     }
+    call.writes(recv_buf, detail::total(recv_counts), dtype);
     return call.start(onecclAllToAllV, send_buf, send_counts.data(), recv_buf, recv_counts.data(),
                       detail::to_c(dtype));
 }

@@ -5,6 +5,7 @@
 
 #include "aliases.hpp"
 #include "detail/meeting.hpp"
+#include "detail/outputs.hpp"
 #include "device.hpp"
 
 OXCCL_BEGIN_NAMESPACE
@@ -50,6 +51,7 @@ private:
     }
 
     detail::shared_comm comm_;
+    std::shared_ptr<detail::outputs> outputs_ = std::make_shared<detail::outputs>();
     device device_;
     context context_;
 };

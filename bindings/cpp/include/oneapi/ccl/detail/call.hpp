@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "../communicator.hpp"
+#include "../datatype.hpp"
 #include "../group.hpp"
 #include "../operation_attributes.hpp"
 
@@ -60,11 +61,18 @@ public:
             copy_ = queue_->copy(input, bytes);
         } else {
             for (const event* earlier : left_to_the_library_) earlier->wait();
+            await_writers_of(input, bytes);
             copy_.reset(std::malloc(bytes), std::free);
             if (!copy_) throw host_bad_alloc("cannot allocate " + std::to_string(bytes) + " bytes");
             std::memcpy(copy_.get(), input, bytes);
         }
         return copy_.get();
+    }
+
+    // Notes a part of the output, for a later call that has to copy it.
+    call& writes(const void* buffer, std::size_t count, datatype dtype) {
+        if (sequence_) outputs_.push_back({buffer, count, dtype});
+        return *this;
     }
 
     // Throws, and lets the library know, so that peers get an error and not this rank's next collective.
@@ -87,6 +95,12 @@ public:
     }
 
 private:
+    struct output {
+        const void* buffer;
+        std::size_t count;
+        datatype dtype;
+    };
+
     template <class T>
     static const T* only(const T* a, const T* b, const T* c) {
         if ((a && (b || c)) || (b && c)) {
@@ -106,9 +120,25 @@ private:
         }
     }
 
+    void await_writers_of(const void* input, std::size_t bytes) const {
+        for (const auto& writer : comm_.outputs_->writers_of(input, bytes)) {
+            require(!writer->is_held_back(),
+                    "the call must copy its input, which an earlier collective of its group writes: end the "
+                    "group between them");
+            try {
+                writer->wait();
+            } catch (const exception&) {
+                // That is for its own event to throw. If it ended the communicator, this call fails too.
+            }
+        }
+    }
+
     event track(group& calls) {
         std::shared_ptr<pending> work = calls.add(comm_.comm_, queue_, blocks_);
         if (copy_) work->keep(std::move(copy_));
+        for (const output& part : outputs_) {
+            comm_.outputs_->add(part.buffer, part.count * get_datatype_size(part.dtype), work);
+        }
         event end(std::move(work));
         end.sequence_ = sequence_;
         return end;
@@ -120,6 +150,7 @@ private:
     std::shared_ptr<queue> queue_;
     // Dependencies that the order of collectives sees to. A copy on the host is not in that order.
     std::vector<const event*> left_to_the_library_;
+    std::vector<output> outputs_;
     std::shared_ptr<void> copy_;
     bool blocks_;
 };

@@ -30,6 +30,11 @@ public:
         return true;
     }
 
+    bool is_held_back() {
+        std::lock_guard<std::mutex> lock(mutex_);
+        return stage_ == stage::held_back;
+    }
+
     // Keeps memory that the work reads, until it is done.
     void keep(std::shared_ptr<void> memory) { kept_.push_back(std::move(memory)); }
 

@@ -138,6 +138,15 @@ fn buffers_that_touch_and_null_pointers_to_nothing_are_accepted() {
 }
 
 #[test]
+fn the_last_rank_of_the_largest_communicator_waits_for_its_peers() {
+    let mut settings = oxccl::Settings::default();
+    settings.set("OXCCL_TIMEOUT", "100ms").unwrap();
+    let error =
+        Communicator::join_with(&oxccl::UniqueId::local().unwrap(), 16_383, 16_384, &settings).unwrap_err();
+    assert_eq!(error.kind(), oxccl::ErrorKind::Timeout, "{error}");
+}
+
+#[test]
 fn a_size_or_rank_out_of_range() {
     let id = oxccl::UniqueId::new().unwrap();
     assert_refused(Communicator::local(0), "a host has 1 to 256 ranks, not 0");

@@ -1,8 +1,8 @@
 //! Shared buffers and windows give back what they took.
 
-use std::fs;
+use std::{fs, ptr};
 
-use oxccl::{Communicator, Input, Op, Operation, SharedBuffer};
+use oxccl::{Communicator, DataType, Input, Op, Operation, RawBuffers, SharedBuffer};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::process::{HEAP, assert_succeeds, descriptors, fork, mappings};
@@ -59,7 +59,7 @@ fn closed_windows_are_unmapped_while_a_send_and_a_receive_are_pending() {
 }
 
 #[test]
-fn a_window_that_one_rank_keeps_is_still_read_in_place_among_others_that_come_and_go() {
+fn ranks_number_windows_alike_although_they_close_them_at_different_times() {
     Job::new(3).run(|rank| {
         let (comm, mut kept) = (rank.join(), Vec::new());
         for round in 0..60 {
@@ -74,6 +74,32 @@ fn a_window_that_one_rank_keeps_is_still_read_in_place_among_others_that_come_an
                 assert!(buffer.iter().all(|&sum| sum as usize == 3 * index + 3), "window {index}");
             }
         }
+    });
+}
+
+#[test]
+fn an_input_in_one_of_many_windows_is_read_in_place() {
+    Job::new(2).run(|rank| {
+        let (comm, buffer) = (rank.join(), SharedBuffer::<u32>::new(LARGE).unwrap());
+        let _whole = comm.register(&buffer).unwrap();
+        let _parts: Vec<_> = buffer.chunks(LARGE / 500).map(|part| comm.register(part).unwrap()).collect();
+        let (mut received, input) = (vec![0u32; LARGE / 2], buffer.as_raw().wrapping_add(LARGE / 2));
+        if rank.index == 1 {
+            comm.barrier().unwrap();
+            rank.wait_for("written");
+            comm.recv(&mut received, 0).unwrap();
+            return assert_eq!(received[0], 7, "the send had copied its start");
+        }
+        // SAFETY: the send is waited for, and its receiver starts only after the write.
+        let send = unsafe {
+            let buffers = RawBuffers::new(input.cast(), ptr::null_mut(), LARGE / 2, DataType::U32);
+            let send = comm.start(Operation::Send { to: 1 }, buffers);
+            comm.barrier().unwrap();
+            input.write_volatile(7);
+            send
+        };
+        rank.signal("written");
+        send.wait().map_err(oxccl::Error::from).unwrap();
     });
 }
 

@@ -74,14 +74,22 @@ TEST(an_input_is_copied_only_after_the_earlier_collectives_that_write_it) {
         [](const int* in, int* out, const ccl::communicator& comm) {
             return ccl::reduce_scatter(in, out, 2, reduction::min, comm);
         },
-        [](const int* in, int* out, const ccl::communicator& comm) { return ccl::broadcast(in, out, 2, 0, comm); },
-        [](const int* in, int* out, const ccl::communicator& comm) { return ccl::allgather(in, out, 1, comm); },
+        [](const int* in, int* out, const ccl::communicator& comm) {
+            return ccl::broadcast(in, out, 2, 0, comm);
+        },
+        [](const int* in, int* out, const ccl::communicator& comm) {
+            return ccl::allgather(in, out, 1, comm);
+        },
         [](const int* in, int* out, const ccl::communicator& comm) { return ccl::alltoall(in, out, 1, comm); },
-        [&](const int* in, int* out, const ccl::communicator& comm) { return ccl::allgatherv(in, 1, out, ones, comm); },
+        [&](const int* in, int* out, const ccl::communicator& comm) {
+            return ccl::allgatherv(in, 1, out, ones, comm);
+        },
         [&](const int* in, int* out, const ccl::communicator& comm) {
             return ccl::allgatherv(in, 1, std::vector<int*>{out, out + 1}, ones, comm);
         },
-        [&](const int* in, int* out, const ccl::communicator& comm) { return ccl::alltoallv(in, ones, out, ones, comm); },
+        [&](const int* in, int* out, const ccl::communicator& comm) {
+            return ccl::alltoallv(in, ones, out, ones, comm);
+        },
     };
     on_ranks(2, [&](const ccl::communicator& comm, int rank) {
         for (const auto& write : writers) {
@@ -110,7 +118,9 @@ TEST(a_copy_waits_for_no_other_collective_and_is_refused_if_it_cannot_wait) {
     CHECK(values[0][0] == 3 && values[1][0] == 30);
 
     ccl::group_start();
-    for (std::size_t rank : {1u, 0u}) ccl::allreduce(values[rank], values[rank], 2, reduction::sum, comms[rank]);
+    for (std::size_t rank : {1u, 0u}) {
+        ccl::allreduce(values[rank], values[rank], 2, reduction::sum, comms[rank]);
+    }
     CHECK_THROWS(ccl::invalid_argument, "end the group between them",
                  ccl::reduce_scatter(values[1], values[1], 1, reduction::sum, comms[1]));
     CHECK_THROWS(ccl::exception, "end the group between them", ccl::group_end());

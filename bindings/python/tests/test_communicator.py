@@ -3,7 +3,9 @@
 import os
 import signal
 import threading
+import weakref
 from datetime import timedelta
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -181,3 +183,23 @@ def test_many_threads_wait_for_one_request():
             assert request.wait()
             other.join()
             assert seen == [True] and (data == 2).all()
+
+
+def test_dropped_windows_and_requests_leave_nothing_while_a_receive_is_pending():
+    def mappings():
+        return Path("/proc/self/maps").read_text().count("oxccl-heap")
+
+    comm = oxccl.Communicator.local(1, timeout=PATIENCE)[0]
+    pending, before = comm.start.recv(np.zeros(1), 0), mappings()
+    arrays = []
+    for _ in range(200):
+        array = comm.zeros(8 << 20, "uint8")
+        arrays.append(weakref.ref(array))
+        comm.start.all_reduce(array[:10])
+        comm.barrier()
+    del array
+    comm.barrier()
+    comm.window(1)
+    assert mappings() <= before + 1 and not any(array() is not None for array in arrays)
+    comm.send(np.zeros(1), 0)
+    assert pending.wait()

@@ -4,7 +4,7 @@
 
 #include "check.h"
 
-/* A scan of so many objects would cost over 20 times as much, which is far outside the noise. */
+/* A scan of so many objects costs 9 to 500 times as much, which is far outside the noise. */
 enum { HELD = 30000, CALLS = 100, TRIALS = 15, ALLOWED_RATIO = 6, BYTES = 4096 };
 
 static onecclComm_t comm;

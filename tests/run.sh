@@ -62,7 +62,7 @@ main() {
     for stage; do
         declare -F "stage_$stage" >/dev/null || die "there is no stage '$stage'; there are: ${STAGES[*]} ${SIDE_STAGES[*]}"
     done
-    command -v cargo >/dev/null || die "cargo is not on the PATH: install Rust"
+    type -P cargo >/dev/null || die "cargo is not on the PATH: install Rust"
     mkdir -p "$TOOLS" "$TARGET"
     if (($# > 0)); then run_stages "$@"; else run_both_lanes; fi
 }

@@ -15,6 +15,23 @@ missing() {
     exit "$SKIPPED"
 }
 
+# Cargo, except that `cargo test` fails if its filters, or `--ignored`, leave no test to run.
+cargo() {
+    local log status=0
+    if [[ $1 != test || " $* " == *" --no-run "* ]]; then
+        command cargo "$@"
+        return
+    fi
+    log=$(mktemp)
+    command cargo "$@" | tee "$log" || status=$?
+    if ((status == 0)) && ! grep -q '^test result: ok\. [1-9]' "$log"; then
+        echo "tests/run.sh: no test ran in: cargo $*" >&2
+        status=1
+    fi
+    rm "$log"
+    return "$status"
+}
+
 # Only root installs system packages: a test script should not ask for a password.
 apt_install() {
     ((EUID == 0)) && command -v apt-get >/dev/null && apt-get update -qq &&

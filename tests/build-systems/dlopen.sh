@@ -61,6 +61,7 @@ case_dlopen_says_what_is_absent() {
 
 case_dlopen_serves_cpp() {
     c++ -std=c++11 "${STRICT[@]}" -DOXCCL_DLOPEN -I"$PREFIX/include" "$HERE/consumer/one_rank.cpp" -ldl
-    [[ $(LD_LIBRARY_PATH=$PREFIX/lib timeout 120 ./a.out) == 42 ]]
+    LD_LIBRARY_PATH=$PREFIX/lib timeout 120 ./a.out >output
+    [[ $(<output) == 42 ]]
     ABSENT=1 refuses "caught: cannot open oneCCL's library" ./a.out
 }

@@ -32,7 +32,7 @@ case_parts_and_stripping_are_optional() {
         fail "a part was not left out"
     cmp "$BUILT/libccl.so" small/lib/libccl.so.2
     has "$(readelf --sections small/lib/libccl.so.2)" .symtab
-    lacks "$(readelf --sections "$PREFIX/lib/libccl.so.2" "$PREFIX/bin/oxccl")" .symtab
+    omits .symtab readelf --sections "$PREFIX/lib/libccl.so.2" "$PREFIX/bin/oxccl"
     refuses "small/lib/libccl.a is missing" configure -DoneCCL_ROOT="$PWD/small" -DoneCCL_USE_STATIC_LIBS=ON
 }
 
@@ -57,7 +57,7 @@ case_another_architecture_gets_its_own_tools() {
     "$cross-linux-gnu-ar" rcs built/libccl.a library.o
     "$ROOT/install/install.sh" prefix --from built --target "$cross-unknown-linux-gnu" --without cli
     [[ $("$cross-linux-gnu-nm" -gj --defined-only prefix/lib/libccl.a) == onecclStandIn ]]
-    lacks "$(readelf --sections prefix/lib/libccl.so.2)" .symtab
+    omits .symtab readelf --sections prefix/lib/libccl.so.2
 }
 
 case_the_archive_links_beside_other_rust_code() {

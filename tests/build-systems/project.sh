@@ -13,7 +13,7 @@ case_cmake_builds_tests_and_installs() {
     DESTDIR=$PWD/dest make -C "my build" -j2 install
     [[ -f dest/opt/ccl/lib64/oxccl/libnccl.so.2 && -f dest/opt/ccl/lib64/oxccl/libnccl-net.so ]]
     [[ -f dest/opt/ccl/lib64/libccl.a && ! -e dest/opt/ccl/include/ccl.hpp && $(ls dest) == opt ]]
-    lacks "$(cmake --build "my build")" "Building oxccl"
+    omits "Building oxccl" cmake --build "my build"
     has "$(ctest --test-dir "my build" --show-only --label-regex long)" oxccl.cargo
 
     project -DOXCCL_CLI=ON -DOXCCL_CPP=ON -DOXCCL_FROM="$BUILT" -DCMAKE_INSTALL_LIBDIR=lib

@@ -16,6 +16,13 @@ lacks() {
     [[ $1 != *"$2"* ]] || fail "did not expect '$2' in: $1"
 }
 
+# omits PART COMMAND...: unlike `lacks "$(COMMAND)"`, it also fails if the command does.
+omits() {
+    local output
+    output=$("${@:2}") || fail "'${*:2}' failed: $output"
+    lacks "$output" "$1"
+}
+
 # refuses MESSAGE COMMAND...: CMake wraps its messages, so any run of blanks matches a space.
 refuses() {
     local output
@@ -37,8 +44,9 @@ configure() {
 
 # runs PROGRAM MODE: it gets the right sum on two ranks, and is linked as `shared`, `static` or `dlopen`.
 runs() {
-    local mode=dlopen
-    [[ $(timeout 120 "$1" | sort | paste -sd ,) == "rank 0 has 42,rank 1 has 42" ]] || fail "$1 went wrong"
+    local mode=dlopen output
+    output=$(timeout 120 "$1" | sort | paste -sd ,) || fail "$1 failed"
+    [[ $output == "rank 0 has 42,rank 1 has 42" ]] || fail "$1 went wrong"
     [[ $(readelf --dynamic "$1") != *"[libccl.so.2]"* ]] || mode=shared
     ! grep -q ' [Tt] onecclAllReduce$' <(nm --defined-only "$1") || mode=static
     [[ $mode == "$2" ]] || fail "$1 is linked as $mode, and not as $2"

@@ -43,7 +43,7 @@ run() {
         END { print "The slowest aligned sum has " worst "% of the bandwidth of a copy."; exit worst < 80 }' \
         bandwidth.txt
     awk -v bytes="$BYTES" '$1 == bytes { ours = $10 } $1 == "Gloo" { gloo = $3 }
-        END { print "The all-reduce is " gloo / ours " times as fast as Gloo."; exit gloo < 3 * ours }' \
+        END { print "The all-reduce is " gloo / ours " times as fast as Gloo."; exit !ours || gloo < 3 * ours }' \
         oxccl.txt gloo.txt
 }
 

@@ -46,7 +46,7 @@ check_c_programs() {
         timeout 120 ./as-c++
         timeout 120 "$prefix/bin/oxccl" run -n 3 -- ./as-c
         [[ $source != */survive.c ]] ||
-            contains "$(timeout 120 "$prefix/bin/oxccl" run -n 3 --keep-going -- ./as-c 0)" "rank 1 of 2 has finished"
+            prints "rank 1 of 2 has finished" timeout 120 "$prefix/bin/oxccl" run -n 3 --keep-going -- ./as-c 0
     done
 }
 
@@ -66,9 +66,9 @@ check_nccl() {
 check_panics() {
     local addresses
     cc -I"$prefix/include" "$ROOT/tests/release/panic.c" -o static "$prefix/lib/libccl.a" -lpthread -ldl -lm
-    contains "$(timeout 120 ./static 2>/dev/null)" 'a bug in oxccl'
+    prints 'a bug in oxccl' timeout 120 ./static
     cc -I"$prefix/include" "$ROOT/tests/release/panic.c" -o shared "${link[@]}"
-    contains "$(RUST_BACKTRACE=1 timeout 120 ./shared 2>backtrace)" 'a bug in oxccl'
+    prints 'a bug in oxccl' bash -c 'RUST_BACKTRACE=1 exec timeout 120 ./shared 2>backtrace'
     mapfile -t addresses < <(sed -n 's/.*libccl.so.2(+\(0x[0-9a-f]*\)).*/\1/p' backtrace)
     contains "$(addr2line --inlines --exe "$prefix/lib/libccl.so.2.0" "${addresses[@]}" </dev/null)" \
         '^/oxccl/src/.*\.rs:[1-9]'
@@ -83,7 +83,7 @@ check_oldest_glibc() {
         -o for-old "${link[@]}" -Wl,--allow-shlib-undefined
     contains "$("${old[@]}" --list ./for-old)" "libc.so.6 => $sysroot/"
     timeout 120 "$prefix/bin/oxccl" run -n 2 -- "${old[@]}" ./for-old
-    contains "$("${old[@]}" "$prefix/bin/oxccl" info)" "^oxccl $version"
+    prints "^oxccl $version" "${old[@]}" "$prefix/bin/oxccl" info
 }
 
 old_libgcc=${1:?usage: archives.sh FOLDER-OF-A-LIBGCC-FOR-OLD-GLIBC}

@@ -23,6 +23,13 @@ contains() {
     grep -qE -- "$2" <<<"$1" || fail "expected '$2' in:"$'\n'"$1"
 }
 
+# prints PATTERN COMMAND...: unlike `contains "$(COMMAND)"`, it also fails if the command does.
+prints() {
+    local said
+    said=$("${@:2}") || fail "this failed with status $?: ${*:2}"$'\n'"$said"
+    contains "$said" "$1"
+}
+
 # refuses PATTERN COMMAND...
 refuses() {
     local said
@@ -42,5 +49,5 @@ commit_copy() {
 
 # benchmarks OXCCL...: that command times, and checks, an all-reduce between two ranks.
 benchmarks() {
-    contains "$(timeout 300 "$@" bench -n 2 --maxbytes 64K --stepfactor 8192 --iters 3)" '^ +65536 +16384 +f32'
+    prints '^ +65536 +16384 +f32' timeout 300 "$@" bench -n 2 --maxbytes 64K --stepfactor 8192 --iters 3
 }

@@ -16,10 +16,7 @@ stage_hosts() {
 
 stage_loom() {
     # A folder of its own, or the flag would rebuild everything twice a run.
-    mkdir -p "$TARGET/loom"
-    RUSTFLAGS="--cfg loom" cargo test --locked --target-dir "$TARGET/loom" -p oxccl-shm --lib |
-        tee "$TARGET/loom/log"
-    grep -q '^test result: ok\. [1-9]' "$TARGET/loom/log" || die "no loom model ran"
+    RUSTFLAGS="--cfg loom" cargo test --locked --target-dir "$TARGET/loom" -p oxccl-shm --lib
 }
 
 stage_examples() {

@@ -17,14 +17,10 @@ stage_python() {
     local all typed
     mapfile -d '' all < <(sources -name '*.py' -o -name '*.pyi')
     mapfile -d '' typed < <(sources -name '*.py' ! -path '*/tests/*' ! -name 'test_*' ! -name conftest.py)
-    if ((${#all[@]} == 0)); then
-        echo "There are no Python files."
-        return
-    fi
     need_pypi ruff mypy
     ruff check --cache-dir "$TOOLS/cache/ruff" "${all[@]}"
     ruff format --cache-dir "$TOOLS/cache/ruff" --check "${all[@]}"
-    ((${#typed[@]} == 0)) || mypy --cache-dir "$TOOLS/cache/mypy" "${typed[@]}"
+    mypy --cache-dir "$TOOLS/cache/mypy" "${typed[@]}"
 }
 
 stage_clippy() {

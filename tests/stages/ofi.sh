@@ -3,6 +3,7 @@
 
 stage_ofi() {
     local new=$TOOLS/libfabric provider
+    grep -qs ' lo$' /proc/net/if_inet6 || missing "IPv6 on the loopback interface"
     need_libfabric
     need_libfabric_2 "$new"
     build_strict_libfabric
@@ -31,7 +32,9 @@ test_ofi() (
     export FI_PROVIDER=$1 LD_LIBRARY_PATH=$2 TEST_OFI_EXPECT=$3
     # With its default buffer, the sockets provider can deadlock: see docs/libfabric.md.
     export FI_SOCKETS_MAX_BUF_SZ=4194304
-    timeout 900 cargo test --locked --quiet --test ofi -- --ignored
+    timeout 900 cargo test --locked --quiet --test ofi -- --ignored --skip ipv6
+    # That provider has no IP addresses.
+    [[ $1 == shm ]] || cargo test --locked --quiet --test ofi -- --ignored ipv6
     cargo test --locked --quiet --test conformance -- --ignored over_ofi::
 )
 

@@ -4,6 +4,7 @@
 stage_threads() {
     local folder=$TARGET/threads cpus build
     need_two_cpus
+    cargo test --locked --test cli -- --ignored on_two_cpus
     cargo build --locked -p oxccl-c
     mkdir -p "$folder"
     ln -sf ../debug/libccl.so "$folder/libccl.so.2"

@@ -135,10 +135,8 @@ fn a_late_rank_holds_each_call_up_but_is_not_counted() {
 }
 
 #[test]
-fn limits_are_shown_where_each_rank_has_a_core_of_one_host() {
-    if std::thread::available_parallelism().unwrap().get() < 2 {
-        return;
-    }
+#[ignore = "needs two CPUs"]
+fn limits_are_shown_for_two_ranks_on_two_cpus() {
     let finished = oxccl("bench all -n 2 -s 8,1M --time 1ms -w 0 --out-of-place --json -");
     let table = finished.stderr.clone();
     let document: Value = serde_json::from_str(&finished.succeeds()).unwrap();
@@ -204,13 +202,13 @@ fn without_n_it_joins_the_launcher_or_starts_ranks() {
 }
 
 #[test]
-fn ranks_are_pinned_if_each_can_have_a_cpu() {
+#[ignore = "needs two CPUs"]
+fn two_ranks_are_pinned_on_two_cpus() {
     let cpus = std::thread::available_parallelism().unwrap().get();
     let pinned = |flags: &str| document(&format!("{flags} -e 8 {QUICK}"))["pinned"] == true;
-    assert!(pinned("-n 1"));
-    if (2..oxccl::MAX_RANKS).contains(&cpus) {
-        assert!(pinned("-n 2") && !pinned("-n 2 --no-pin") && !pinned(&format!("-n {}", cpus + 1)));
-    }
+    assert!(pinned("-n 1") && pinned("-n 2") && !pinned("-n 2 --no-pin"));
+    // One more would be more ranks than a host can have.
+    assert!(cpus >= oxccl::MAX_RANKS_PER_HOST || !pinned(&format!("-n {}", cpus + 1)));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Choosing a provider, and saying why there is none.
 
-use std::net::{Ipv4Addr, Ipv6Addr, TcpListener};
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::{env, fs};
 
 use oxccl_backend::transport::Endpoint;
@@ -71,11 +71,8 @@ fn sockets_listen_on_the_given_address() {
 }
 
 #[test]
-#[ignore = "needs libfabric"]
+#[ignore = "needs IPv6, and a provider of libfabric's that uses it"]
 fn ipv6_works_but_does_not_mix_with_ipv4() {
-    if provider() == "shm" || TcpListener::bind((Ipv6Addr::LOCALHOST, 0)).is_err() {
-        return eprintln!("skipped: no IPv6 here");
-    }
     let options = Options { address: Ipv6Addr::LOCALHOST.into(), ..options() };
     let open_ipv6 = || -> Box<dyn Endpoint> { Box::new(OfiEndpoint::open(&options).unwrap()) };
     cases::a_receive_takes_a_shorter_message(&open_ipv6);

@@ -310,10 +310,11 @@ impl Track {
     fn finish(&mut self, context: &mut Context) -> Progress {
         context.record(Event::Success, self.executor.channel, self.calls, [0; 2]);
         self.close(self.executor.channel, context);
+        // While the job is still queued: if the device's code panics, the job must be failed, not lost.
+        if self.jobs.front().and_then(Job::call).is_some_and(|call| call.device.is_some()) {
+            self.clear_up_after_device(context);
+        }
         if let Some(job) = self.jobs.pop_front() {
-            if job.call().is_some_and(|call| call.device.is_some()) {
-                self.clear_up_after_device(context);
-            }
             job.complete(true);
         }
         Progress::Finished

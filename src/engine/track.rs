@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::mem;
-use std::panic::{self, AssertUnwindSafe};
 
 use oxccl_backend::{Mark, Result};
 use oxccl_shm::{Journal, Stamp};
@@ -311,10 +310,11 @@ impl Track {
     fn finish(&mut self, context: &mut Context) -> Progress {
         context.record(Event::Success, self.executor.channel, self.calls, [0; 2]);
         self.close(self.executor.channel, context);
+        // While the job is still queued: if the device's code panics, the job must be failed, not lost.
+        if self.jobs.front().and_then(Job::call).is_some_and(|call| call.device.is_some()) {
+            self.clear_up_after_device(context);
+        }
         if let Some(job) = self.jobs.pop_front() {
-            if job.call().is_some_and(|call| call.device.is_some()) {
-                self.clear_up_after_device(context);
-            }
             job.complete(true);
         }
         Progress::Finished
@@ -339,7 +339,7 @@ impl Track {
                 self.abandoned_at.map_or(Ok(false), |mark| Ok(!device.has_reached(mark)?))
             };
             // A device that has failed has also stopped.
-            if let Ok(Ok(true)) = panic::catch_unwind(AssertUnwindSafe(is_busy)) {
+            if let Some(Ok(true)) = crate::unwind::catch(is_busy) {
                 return Progress::Unheralded;
             }
             let (mailboxes, plan) = (&self.executor.mailboxes, self.program.plan);

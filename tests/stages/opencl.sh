@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The GPU kernels and the OpenCL backend, on two runtimes for CPUs.
+# The OpenCL backend and its kernels, on two runtimes for CPUs.
 
 stage_opencl() {
     local work=$TARGET/opencl module
@@ -7,10 +7,10 @@ stage_opencl() {
     need_sycl
     mkdir -p "$work"
 
-    backends/gpu/kernels/build.sh "$work"
+    backends/opencl/kernels/build.sh "$work"
     for module in "$work"/*.spv; do
-        cmp "$module" "backends/gpu/kernels/${module##*/}" ||
-            die "the SPIR-V does not match its source: run backends/gpu/kernels/build.sh"
+        cmp "$module" "backends/opencl/kernels/${module##*/}" ||
+            die "the SPIR-V does not match its source: run backends/opencl/kernels/build.sh"
     done
 
     cargo build --locked

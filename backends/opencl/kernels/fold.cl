@@ -3,7 +3,6 @@
 // A kernel folds up to eight sources. A longer fold is a chain of launches that pass partials along, and
 // a conversion is one link of such a chain. A work-item takes 16 bytes of each source, at any alignment.
 // With F64 defined, only the kernel for doubles is compiled: some chips refuse a module that has one.
-// A file that includes this one gets all of them, and defines the macros up to FINISH in its own way.
 
 #pragma OPENCL FP_CONTRACT OFF
 
@@ -12,8 +11,6 @@ enum { I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32 };
 enum { SUM, PRODUCT, MIN, MAX, AVERAGE, PRE_MUL_SUM, AND, OR, XOR };
 
 typedef global const uchar *Source;
-
-#ifndef INCLUDED
 
 // `bytes` is the length of a buffer of elements. With `resumes` the first source holds partials, and
 // with `suspends` the destination gets partials. The result is divided by `divisor`.
@@ -30,8 +27,6 @@ typedef global const uchar *Source;
     PICK(i, scales.s0, scales.s1, scales.s2, scales.s3, scales.s4, scales.s5, scales.s6, scales.s7)
 #define ITEM get_global_id(0)
 #define FINISH(bits) store(destination + offset, length, bits)
-
-#endif
 
 // Declares which bytes of the elements this work-item takes.
 #define TAKE_SHARE(most) \
@@ -90,12 +85,10 @@ static void store(global uchar *to, uint length, uint4 bits) {
         FINISH(as_uint4(bits)); \
     }
 
-#if defined F64 || defined INCLUDED
+#ifdef F64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 FLOAT_KERNEL(fold_f64, double, ulong, 2, 0x7ff8000000000000)
-#endif
-
-#ifndef F64
+#else
 
 FLOAT_KERNEL(fold_f32, float, uint, 4, 0x7fc00000)
 

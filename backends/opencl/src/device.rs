@@ -3,11 +3,11 @@
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use crate::scheduler::{Arithmetic, Gpu};
 use opencl3::device::{CL_DEVICE_TYPE_ALL, get_device_ids};
 use opencl3::error_codes::CL_PLATFORM_NOT_FOUND_KHR;
 use opencl3::platform::platform::get_platform_ids;
 use oxccl_backend::{Result, error};
-use oxccl_gpu::{Arithmetic, Gpu};
 
 use crate::driver::OpenCl;
 use crate::handle::Named;

@@ -3,11 +3,11 @@
 use std::ptr;
 use std::sync::{Arc, OnceLock};
 
+use crate::scheduler::{Arithmetic, Driver, Engines, Module, Place};
 use opencl3::context::context::{create_context, release_context, retain_context};
 use opencl3::device::{release_device, retain_device};
 use opencl3::types::{cl_context, cl_device_id};
 use oxccl_backend::{DeviceMemory, Identity, MemoryKind, Region, Result};
-use oxccl_gpu::{Arithmetic, Driver, Engines, Module, Place};
 
 use crate::engines::Queues;
 use crate::handle::{Handle, Named};

@@ -3,6 +3,7 @@
 use std::ffi::CString;
 use std::ptr;
 
+use crate::scheduler::{Argument, Command, Engine, Engines, Event, Launch, Module};
 use opencl3::command_queue::{CL_NON_BLOCKING, enqueue_nd_range_kernel, enqueue_svm_mem_cpy, finish, flush};
 use opencl3::event::release_event;
 use opencl3::kernel::{
@@ -15,7 +16,6 @@ use opencl3::program::{
 };
 use opencl3::types::{cl_event, cl_uint};
 use oxccl_backend::{Result, error};
-use oxccl_gpu::{Argument, Command, Engine, Engines, Event, Launch, Module};
 
 use crate::handle::{Handle, Named, is_complete, text_of, value_of};
 use crate::memory::Memory;

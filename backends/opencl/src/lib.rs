@@ -8,10 +8,13 @@ mod engines;
 mod handle;
 mod memory;
 mod properties;
+// Public only for the tests, which run it on a simulated driver.
+#[doc(hidden)]
+pub mod scheduler;
 mod stream;
 mod usm;
 
 pub use device::{Device, devices};
 #[doc(hidden)]
-pub use oxccl_gpu::Arithmetic;
+pub use scheduler::Arithmetic;
 pub use stream::{HostEvent, Stream};

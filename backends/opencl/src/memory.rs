@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use crate::scheduler::Place;
 use opencl3::command_queue::{CL_BLOCKING, enqueue_map_buffer, enqueue_unmap_mem_object};
 use opencl3::error_codes::{CL_INVALID_BUFFER_SIZE, CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_RESOURCES};
 use opencl3::event::{release_event, wait_for_events};
@@ -13,7 +14,6 @@ use opencl3::memory::{
 };
 use opencl3::types::{cl_context, cl_device_id, cl_mem_flags, cl_uint};
 use oxccl_backend::{MemoryKind, Region, Result, error};
-use oxccl_gpu::Place;
 
 use crate::handle::{Handle, Named, Status};
 use crate::properties::Properties;

@@ -2,6 +2,7 @@
 
 use std::ptr;
 
+use crate::scheduler::Arithmetic;
 use opencl3::device::{
     CL_DEVICE_DOUBLE_FP_CONFIG, CL_DEVICE_EXTENSIONS, CL_DEVICE_IL_VERSION, CL_DEVICE_NAME,
     CL_DEVICE_PLATFORM, CL_DEVICE_SINGLE_FP_CONFIG, CL_DEVICE_SVM_CAPABILITIES,
@@ -11,7 +12,6 @@ use opencl3::device::{
 };
 use opencl3::types::cl_device_id;
 use oxccl_backend::{Result, error};
-use oxccl_gpu::Arithmetic;
 
 use crate::handle::{text_of, value_of};
 use crate::usm::Usm;

@@ -5,12 +5,12 @@
 use std::ffi::{CStr, c_void};
 use std::{mem, ptr};
 
+use crate::scheduler::Place;
 use opencl3::command_queue::CL_NON_BLOCKING;
 use opencl3::types::{
     cl_bool, cl_command_queue, cl_context, cl_device_id, cl_event, cl_int, cl_kernel, cl_platform_id, cl_uint,
 };
 use oxccl_backend::MemoryKind;
-use oxccl_gpu::Place;
 
 use crate::handle::Status;
 

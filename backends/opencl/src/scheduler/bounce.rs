@@ -2,7 +2,7 @@
 
 use oxccl_backend::{MemoryKind, Region, Result};
 
-use crate::Driver;
+use super::Driver;
 
 /// Every slot starts at a multiple of this.
 const ALIGNMENT: usize = 128;
@@ -17,7 +17,7 @@ pub struct Bounce {
 
 impl Bounce {
     pub fn new(driver: &dyn Driver, kind: MemoryKind, bytes: usize) -> Result<Self> {
-        Ok(Self { region: driver.allocate_own(kind, bytes)?, bytes, next: 0 })
+        Ok(Self { region: driver.allocate(kind, bytes)?, bytes, next: 0 })
     }
 
     /// Makes room for `slots` of one length, and returns how many of the `wanted` bytes each holds.

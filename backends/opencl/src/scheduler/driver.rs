@@ -1,6 +1,6 @@
-//! What a vendor's driver must do.
+//! What the scheduler needs of OpenCL. The tests simulate it.
 
-use oxccl_backend::{DeviceMemory, MemoryKind, Region, Result};
+use oxccl_backend::{DeviceMemory, Result};
 
 /// One device in one context.
 ///
@@ -10,27 +10,10 @@ pub unsafe trait Driver: DeviceMemory {
     /// What its kernels compute exactly. The host does the rest.
     fn arithmetic(&self) -> Arithmetic;
 
-    /// Where the byte at `address` lies. Imported memory counts too.
+    /// Where the byte at `address` lies.
     fn place_of(&self, address: *const u8) -> Place;
 
-    /// Like [`allocate`](DeviceMemory::allocate), for memory that only the engines use. It may be freed while a
-    /// stream is held.
-    fn allocate_own(&self, kind: MemoryKind, bytes: usize) -> Result<Region> {
-        self.allocate(kind, bytes)
-    }
-
-    /// How many [`Launch::mirrors`] its kernels take, up to [`Launch::MAX_MIRRORS`].
-    fn max_mirrors(&self) -> usize {
-        0
-    }
-
-    /// Whether its copies can be held up by the application. If so, kernels do all that they can reach, and
-    /// ordinary host memory goes through a pinned bounce.
-    fn avoids_copies(&self) -> bool {
-        false
-    }
-
-    /// Makes queues of the library's own, and loads the kernels of [`Module::all`](crate::Module::all) for
+    /// Makes queues of the library's own, and loads the kernels of [`Module::all`](super::Module::all) for
     /// `arithmetic`, with correctly rounded division if [`arithmetic`](Self::arithmetic) claims it.
     fn start(&self, arithmetic: Arithmetic) -> Result<Box<dyn Engines>>;
 }
@@ -108,21 +91,14 @@ pub enum Command<'a> {
 /// A kernel over one dimension.
 #[derive(Clone, Copy, Debug)]
 pub struct Launch<'a> {
-    /// Its index among the [`kernels`](crate::Module::kernels) of all the modules, in their order.
+    /// Its index among the [`kernels`](super::Module::kernels) of all the modules, in their order.
     pub kernel: usize,
     /// All of its arguments, in order.
     pub arguments: &'a [Argument<'a>],
-    /// Device memory that gets what the destination gets.
-    pub mirrors: &'a [*mut u8],
     /// How many groups, at least one.
     pub groups: usize,
     /// The work-items in each. It is the same in every launch.
     pub group_size: usize,
-}
-
-impl Launch<'_> {
-    /// The most that any driver is given.
-    pub const MAX_MIRRORS: usize = 7;
 }
 
 /// An argument of a kernel.
@@ -137,7 +113,7 @@ pub enum Argument<'a> {
 /// Who can reach some memory. Copies reach all of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
-    /// Kernels: device, shared or imported memory.
+    /// Kernels: device or shared memory.
     Device,
     /// Kernels and the host.
     Pinned,

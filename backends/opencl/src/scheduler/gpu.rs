@@ -4,14 +4,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, TryLockError};
 
 use oxccl_backend::{
-    Allocation, Conversion, Device, DeviceMemory, Error, Export, Identity, Mark, MemoryKind, Queue,
-    Reduction, Region, Result, Reuse, error,
+    Conversion, Device, DeviceMemory, Error, Identity, Mark, MemoryKind, Queue, Reduction, Region, Result,
+    Reuse, error,
 };
 
-use crate::job::{Job, Mirrors, Operand};
-use crate::kernels;
-use crate::schedule::Scheduler;
-use crate::{Arithmetic, Driver, Place};
+use super::job::{Job, Operand};
+use super::schedule::Scheduler;
+use super::{Arithmetic, Driver};
 
 /// A [`Device`] on any [`Driver`]. Work that it could not start at once moves on when a mark is polled.
 ///
@@ -106,8 +105,16 @@ unsafe impl Queue for Gpu {
     }
 
     unsafe fn reduce(&self, reduction: &Reduction<'_>) -> Result<()> {
-        // SAFETY: the contract is the caller's.
-        unsafe { self.reduce_to_many(reduction, &[]) }
+        let sources = reduction.sources.len();
+        if !(1..=Job::MAX_SOURCES).contains(&sources) {
+            return Err(error!(
+                Internal,
+                "a device reduces 1 to {} sources, not {sources}",
+                Job::MAX_SOURCES
+            ));
+        }
+        // SAFETY: the caller vouches for the buffers.
+        unsafe { self.give(reduction.count, &|list| Job::reduce(&*self.driver, reduction, list)) }
     }
 
     unsafe fn convert(&self, conversion: &Conversion) -> Result<()> {
@@ -132,7 +139,6 @@ unsafe impl Queue for Gpu {
 }
 
 // SAFETY: it is the driver's memory.
-#[deny(clippy::missing_trait_methods, reason = "a default would hide the driver's own")]
 unsafe impl DeviceMemory for Gpu {
     fn name(&self) -> &str {
         self.driver.name()
@@ -154,41 +160,11 @@ unsafe impl DeviceMemory for Gpu {
         // SAFETY: the contract is the caller's.
         unsafe { self.driver.pin(address, bytes) }
     }
-
-    fn locate(&self, address: *const u8, bytes: usize) -> Option<Allocation> {
-        self.driver.locate(address, bytes)
-    }
-
-    unsafe fn export(&self, allocation: Allocation) -> Result<Export> {
-        // SAFETY: the contract is the caller's.
-        unsafe { self.driver.export(allocation) }
-    }
-
-    unsafe fn import(&self, export: Export) -> Result<Region> {
-        // SAFETY: the contract is the caller's.
-        unsafe { self.driver.import(export) }
-    }
 }
 
 // SAFETY: the driver promises that the host can reach those places.
 unsafe impl Device for Gpu {
     fn is_host_memory(&self, address: *const u8) -> bool {
         self.driver.place_of(address).is_on_host()
-    }
-
-    unsafe fn reduce_to_many(&self, reduction: &Reduction<'_>, mirrors: &[*mut u8]) -> Result<()> {
-        let sources = reduction.sources.len();
-        if !(1..=Job::MAX_SOURCES).contains(&sources) {
-            return Err(error!(Internal, "a device folds 1 to {} sources, not {sources}", Job::MAX_SOURCES));
-        }
-        let is_on_device = |&&address: &&*mut u8| self.driver.place_of(address) == Place::Device;
-        let candidates = mirrors.iter().take(self.driver.max_mirrors()).take_while(is_on_device).count();
-        let can_fuse = candidates > 0
-            && is_on_device(&&reduction.destination)
-            && kernels::are_exact(self.arithmetic, reduction.data_type, reduction.fold);
-        let (fused, copied) = mirrors.split_at(if can_fuse { candidates } else { 0 });
-        let job = |list| Job { mirrors: Mirrors::new(fused), ..Job::reduce(&*self.driver, reduction, list) };
-        // SAFETY: the caller vouches for the buffers.
-        unsafe { self.give(reduction.count, &job).and_then(|()| reduction.copy_result(self, copied)) }
     }
 }

@@ -2,7 +2,7 @@
 
 use oxccl_backend::{Conversion, DataType, Direction, Fold, Partial, Reduction};
 
-use crate::{Driver, Launch, Place};
+use super::{Driver, Place};
 
 /// A buffer of a job.
 #[derive(Clone, Copy, Debug)]
@@ -17,25 +17,6 @@ pub struct Operand {
 impl Operand {
     fn new(driver: &dyn Driver, address: *const u8, growth: usize, scale: u64) -> Self {
         Self { address: address.cast_mut(), place: driver.place_of(address), growth, scale }
-    }
-}
-
-/// Further destinations of a fold, which kernels reach.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Mirrors {
-    addresses: [*mut u8; Launch::MAX_MIRRORS],
-    count: usize,
-}
-
-impl Mirrors {
-    pub fn new(addresses: &[*mut u8]) -> Self {
-        let mut mirrors = Self { count: addresses.len(), ..Self::default() };
-        mirrors.addresses[..addresses.len()].copy_from_slice(addresses);
-        mirrors
-    }
-
-    pub fn addresses(&self) -> &[*mut u8] {
-        &self.addresses[..self.count]
     }
 }
 
@@ -54,7 +35,6 @@ pub struct Job {
     pub fold: Fold,
     pub sources: Vec<Operand>,
     pub destination: Operand,
-    pub mirrors: Mirrors,
     pub count: usize,
 }
 
@@ -104,7 +84,7 @@ impl Job {
         destination: Operand,
         count: usize,
     ) -> Self {
-        Self { task, data_type, fold, sources, destination, mirrors: Mirrors::default(), count }
+        Self { task, data_type, fold, sources, destination, count }
     }
 
     pub fn operands(&self) -> impl Iterator<Item = &Operand> {
@@ -121,7 +101,6 @@ impl Job {
         for operand in self.sources.iter_mut().chain([&mut self.destination]) {
             operand.address = operand.address.wrapping_add(bytes * operand.growth);
         }
-        self.mirrors.addresses = self.mirrors.addresses.map(|address| address.wrapping_add(bytes));
         self.count -= bytes / self.data_type.size();
     }
 }

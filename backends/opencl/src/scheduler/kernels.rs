@@ -5,8 +5,7 @@ use std::ffi::CStr;
 use bytemuck::bytes_of;
 use oxccl_backend::{DataType, Fold};
 
-use crate::job::Mirrors;
-use crate::{Argument, Arithmetic, Launch};
+use super::{Argument, Arithmetic, Launch};
 
 /// Kernels that are compiled together, in each form that a driver may want.
 #[derive(Clone, Copy, Debug)]
@@ -24,9 +23,9 @@ pub struct Module {
 #[repr(C, align(4))]
 struct Words<T: ?Sized>(T);
 
-static SOURCE: &str = include_str!("../kernels/fold.cl");
-static SPIRV: &Words<[u8]> = &Words(*include_bytes!("../kernels/fold.spv"));
-static SPIRV_F64: &Words<[u8]> = &Words(*include_bytes!("../kernels/fold_f64.spv"));
+static SOURCE: &str = include_str!("../../kernels/fold.cl");
+static SPIRV: &Words<[u8]> = &Words(*include_bytes!("../../kernels/fold.spv"));
+static SPIRV_F64: &Words<[u8]> = &Words(*include_bytes!("../../kernels/fold_f64.spv"));
 
 static MODULES: [Module; 2] = [
     Module {
@@ -82,7 +81,6 @@ pub struct Pass {
     pub scales: [u64; Self::MAX_SOURCES],
     pub source_count: usize,
     pub destination: *mut u8,
-    pub mirrors: Mirrors,
     pub count: usize,
     pub divisor: usize,
     /// The first source holds partials.
@@ -129,12 +127,6 @@ impl Pass {
         for (argument, scalar) in arguments[Self::MAX_SOURCES + 2..].iter_mut().zip(&scalars) {
             *argument = Argument::Value(bytes_of(scalar));
         }
-        submit(Launch {
-            kernel,
-            arguments: &arguments,
-            mirrors: self.mirrors.addresses(),
-            groups: items.div_ceil(group_size),
-            group_size,
-        })
+        submit(Launch { kernel, arguments: &arguments, groups: items.div_ceil(group_size), group_size })
     }
 }

@@ -1,7 +1,7 @@
-//! What the GPU backends share.
+//! Runs copies, reductions and conversions on the library's own queues.
 //!
-//! A backend implements [`Driver`] and [`Engines`], which are little more than its vendor's calls, and
-//! [`Gpu`] makes a [`Device`](oxccl_backend::Device) of them. Each copy, reduction or conversion is a job
+//! [`Driver`] and [`Engines`] are little more than OpenCL's calls, and [`Gpu`] makes a
+//! [`Device`](oxccl_backend::Device) of them. Each copy, reduction or conversion is a job
 //! (`job`). It is cut into steps that the device or the host can do, through bounded bounce memory
 //! (`plan`), and the steps overlap wherever they touch different bytes (`schedule`).
 

@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 
 use oxccl_backend::{Conversion, Direction, Fold, MemoryKind, Partial, Result};
 
-use crate::bounce::Bounce;
-use crate::job::{Job, Mirrors, Operand, Task};
-use crate::kernels::{self, Pass, VECTOR_BYTES};
-use crate::step::{HostReduction, HostStep, Step, Transfer};
-use crate::{Arithmetic, Driver, Place};
+use super::bounce::Bounce;
+use super::job::{Job, Operand, Task};
+use super::kernels::{self, Pass, VECTOR_BYTES};
+use super::step::{HostReduction, HostStep, Step, Transfer};
+use super::{Arithmetic, Driver, Place};
 
 /// Half of it holds a piece of 4 MiB for each of three sources and a destination.
 const DEVICE_BOUNCE_BYTES: usize = 32 << 20;
@@ -25,9 +25,8 @@ const WORTH_ALIGNING_BYTES: usize = 2 << 20;
 
 pub struct Planner {
     arithmetic: Arithmetic,
-    avoids_copies: bool,
     on_device: Bounce,
-    /// Only for a device that leaves some arithmetic to the host, or avoids copies.
+    /// Only for a device that leaves some arithmetic to the host.
     on_host: Option<Bounce>,
     /// Where the sources of the piece in hand lie.
     sources: Vec<*const u8>,
@@ -35,36 +34,26 @@ pub struct Planner {
 
 impl Planner {
     pub fn new(driver: &dyn Driver, arithmetic: Arithmetic) -> Result<Self> {
-        let avoids_copies = driver.avoids_copies();
-        // Its kernels then read the host's bounce, and the device's is left with rare work.
-        let device_bytes = if avoids_copies { HOST_BOUNCE_BYTES } else { DEVICE_BOUNCE_BYTES };
-        let on_device = Bounce::new(driver, MemoryKind::Device, device_bytes)?;
-        let on_host = if arithmetic == Arithmetic::EXACT && !avoids_copies {
+        let on_device = Bounce::new(driver, MemoryKind::Device, DEVICE_BOUNCE_BYTES)?;
+        let on_host = if arithmetic == Arithmetic::EXACT {
             None
         } else {
             Some(Bounce::new(driver, MemoryKind::Host, HOST_BOUNCE_BYTES)?)
         };
-        Ok(Self { arithmetic, avoids_copies, on_device, on_host, sources: Vec::new() })
+        Ok(Self { arithmetic, on_device, on_host, sources: Vec::new() })
     }
 
     /// Takes the next piece off `job`, and appends its steps.
     pub fn plan(&mut self, job: &mut Job, steps: &mut VecDeque<Step>) {
-        // A copy is also a sum of one source of bytes.
-        let suits_kernels = || {
-            job.operands().all(|operand| operand.place != Place::Elsewhere)
-                && job.operands().any(|operand| operand.place == Place::Device)
-        };
-        let is_copied = job.task == Task::Copy && !(self.avoids_copies && suits_kernels());
-        let bytes = if is_copied { plan_copy(job, steps) } else { self.plan_fold(job, steps) };
+        let bytes = if job.task == Task::Copy { plan_copy(job, steps) } else { self.plan_fold(job, steps) };
         job.skip(bytes);
     }
 
     fn plan_fold(&mut self, job: &Job, steps: &mut VecDeque<Step>) -> usize {
         let is_exact = kernels::are_exact(self.arithmetic, job.data_type, job.fold);
         let uses_host = !is_exact || job.operands().all(|operand| operand.place.is_on_host());
-        let is_pageable = job.operands().any(|operand| operand.place == Place::Host);
         let (bounce, bounce_place) = match &mut self.on_host {
-            Some(on_host) if uses_host || self.avoids_copies && is_pageable => (on_host, Place::Pinned),
+            Some(on_host) if uses_host => (on_host, Place::Pinned),
             _ => (&mut self.on_device, Place::Device),
         };
         let is_reached = if uses_host { Place::is_on_host } else { Place::kernels_reach };
@@ -190,7 +179,6 @@ impl Piece<'_> {
             scales: [0; _],
             source_count: 0,
             destination: partials,
-            mirrors: Mirrors::default(),
             count: bytes / job.data_type.size(),
             divisor: 1,
             resumes,
@@ -206,6 +194,6 @@ impl Piece<'_> {
             pass.source_count += 1;
         }
         let divisor = if job.fold == Fold::Average { ranks } else { 1 };
-        steps.push_back(Step::Launch(Pass { destination, mirrors: job.mirrors, divisor, suspends, ..pass }));
+        steps.push_back(Step::Launch(Pass { destination, divisor, suspends, ..pass }));
     }
 }

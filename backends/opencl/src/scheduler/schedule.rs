@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use oxccl_backend::Result;
 use oxccl_cpu::Cpu;
 
-use crate::job::{Job, Operand};
-use crate::plan::Planner;
-use crate::step::{Footprint, Step, Transfer};
-use crate::{Arithmetic, Command, Driver, Engine, Engines, Event};
+use super::job::{Job, Operand};
+use super::plan::Planner;
+use super::step::{Footprint, Step, Transfer};
+use super::{Arithmetic, Command, Driver, Engine, Engines, Event};
 
 /// The most commands under way. A finished one is kept for as many again, which may have waited for it.
 const WINDOW: usize = Event::MAX_LIVE / 2;

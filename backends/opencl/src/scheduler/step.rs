@@ -5,8 +5,8 @@ use std::ops::Range;
 use oxccl_backend::{Conversion, DataType, Fold, Partial, Queue, Reduction, Result, Reuse};
 use oxccl_cpu::Cpu;
 
-use crate::kernels::Pass;
-use crate::{Engine, Place};
+use super::kernels::Pass;
+use super::{Engine, Place};
 
 pub enum Step {
     Transfer { transfer: Transfer, from: Place, to: Place },
@@ -119,10 +119,7 @@ impl Footprint {
                 let bytes = pass.count * pass.data_type.size();
                 let growth = Partial::of(pass.data_type, pass.fold).growth;
                 let length = |holds_partials| if holds_partials { bytes * growth } else { bytes };
-                // With mirrors, it counts as writing everything.
-                let is_mirrored = !pass.mirrors.addresses().is_empty();
-                let write =
-                    if is_mirrored { 0..usize::MAX } else { range(pass.destination, length(pass.suspends)) };
+                let write = range(pass.destination, length(pass.suspends));
                 let mut footprint = Self::new(&pass.sources[..pass.source_count], bytes, write);
                 footprint.reads[0] = range(pass.sources[0], length(pass.resumes));
                 footprint

@@ -1,6 +1,5 @@
 //! The backend on the first OpenCL device: `cargo test -p oxccl-opencl -- --ignored`.
 
-#[path = "../../../gpu/tests/contract/mod.rs"]
 mod contract;
 mod streams;
 

@@ -1,6 +1,7 @@
-//! The scheduling of work, on a simulated driver. The backends' tests run the real kernels.
+//! The scheduling of work, on a simulated driver. `tests/opencl` runs the real kernels.
 
-#[path = "../contract/mod.rs"]
+#[expect(dead_code, reason = "the rest needs the real kernels")]
+#[path = "../opencl/contract/mod.rs"]
 mod contract;
 mod simulated;
 
@@ -8,7 +9,7 @@ use std::sync::Arc;
 use std::{slice, thread};
 
 use oxccl_backend::{DataType, DeviceMemory, Fold, MemoryKind, Queue, Reduction, Region, Result, Reuse};
-use oxccl_gpu::{Engine, Gpu};
+use oxccl_opencl::scheduler::{Engine, Gpu};
 use simulated::Simulated;
 
 const PIECE: usize = 256;
@@ -47,7 +48,6 @@ fn regions(gpu: &Gpu, pieces: usize) -> [Region; 2] {
 fn work_seems_to_run_in_order() {
     for seed in 0..12 {
         let (driver, gpu) = gpu(seed);
-        driver.state().avoids_copies = seed % 3 == 0;
         contract::work_seems_to_run_in_order(&gpu, seed);
         drop(gpu);
         assert_eq!(driver.state().live_events, []);

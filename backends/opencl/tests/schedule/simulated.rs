@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use fastrand::Rng;
 use oxccl_backend::{DataType, DeviceMemory, Fold, Identity, MemoryKind, Region, Result, error};
-use oxccl_gpu::{Argument, Arithmetic, Command, Driver, Engine, Engines, Event, Module, Place};
+use oxccl_opencl::scheduler::{Argument, Arithmetic, Command, Driver, Engine, Engines, Event, Module, Place};
 
 /// The sum of some sources. A copy has one.
 pub struct Work {
@@ -28,7 +28,6 @@ pub struct State {
     /// Nothing runs until it is drained.
     pub is_stalled: bool,
     pub has_failed: bool,
-    pub avoids_copies: bool,
     pub allocated_bytes: usize,
     pub live_events: Vec<Event>,
     submitted: usize,
@@ -113,10 +112,6 @@ unsafe impl Driver for Simulated {
         Arithmetic::NONE
     }
 
-    fn avoids_copies(&self) -> bool {
-        self.state().avoids_copies
-    }
-
     fn place_of(&self, address: *const u8) -> Place {
         let state = self.state();
         state
@@ -139,11 +134,6 @@ unsafe impl Engines for Simulated {
     }
 
     unsafe fn submit(&mut self, engine: Engine, command: Command<'_>, after: &[Event]) -> Result<Event> {
-        if let (Command::Copy { source, destination, .. }, true) = (command, self.avoids_copies()) {
-            // What is left is the way to the host for floats, which this device cannot add.
-            let ends = [self.place_of(source), self.place_of(destination)];
-            assert!(ends.contains(&Place::Elsewhere) || ends.contains(&Place::Pinned), "{ends:?}");
-        }
         let (sources, destination, bytes) = match command {
             Command::Copy { source, destination, bytes }
                 if self.place_of(source) != Place::Device && self.place_of(destination) != Place::Device =>

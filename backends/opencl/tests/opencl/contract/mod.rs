@@ -1,6 +1,4 @@
-//! What every [`Device`] must do, checked against the CPU backend. A backend's tests include this module.
-
-#![allow(dead_code, reason = "each backend's tests use a part")]
+//! What a [`Device`] must do, checked against the CPU backend.
 
 mod twin;
 mod values;
@@ -10,8 +8,8 @@ use std::ptr;
 use fastrand::Rng;
 use oxccl_backend::{Conversion, DataType, Device, Direction, Fold, MemoryKind, Partial, Reduction, Reuse};
 
-#[allow(unused_imports, reason = "each backend's tests use a part")]
-pub use twin::{Twins, around_each_run, wait};
+use twin::Twins;
+pub use twin::wait;
 use values::Values;
 
 /// Where a buffer lies. `None` is ordinary memory, of which the device knows nothing.
@@ -103,38 +101,6 @@ pub fn every_half_is_exact(device: &dyn Device) {
                 case.check_with(device, &mut rng, &contents[..sources], &[0x3c01, 0xbf81, 0x3555]);
             }
         }
-    }
-}
-
-/// More mirrors than any kernel takes, in any memory, and some of them sources.
-pub fn mirrors_get_the_result_too(device: &dyn Device) {
-    let mut rng = Rng::with_seed(6);
-    for (data_type, fold) in operations() {
-        let (homes, count) = (*rng.choice(&[ON_DEVICE, ON_DEVICE, ANYWHERE]).unwrap(), rng.usize(1..40_000));
-        let (sources, outputs, bytes) = (rng.usize(1..11), rng.usize(2..11), count * data_type.size());
-        let mut twins = Twins::new(device, homes, sources + outputs, bytes);
-        let (mut values, is_aligned) = (Values::new(data_type, count, rng.fork()), rng.bool());
-        let buffers: Vec<_> =
-            (0..sources + outputs).map(|_| twins.place(&mut rng, bytes, is_aligned)).collect();
-        buffers[..sources].iter().for_each(|&source| twins.fill(source, &values.buffer()));
-        let (scales, first) = (&vec![values.scale(); sources], rng.usize(..=sources));
-        twins.run_on_device(
-            &format!("{data_type} {fold} of {sources} to {outputs}"),
-            |queue, device, address| {
-                let all: Vec<_> = buffers.iter().map(|&buffer| address(buffer)).collect();
-                let sources = &all[..sources].iter().map(|source| source.cast_const()).collect::<Vec<_>>();
-                let (destination, mirrors, reuse) =
-                    (all[first], &all[first + 1..first + outputs], Reuse::Soon);
-                let reduction = Reduction { data_type, fold, sources, scales, destination, count, reuse };
-                // SAFETY: every buffer has `count` elements, and outlives the work.
-                unsafe {
-                    match device {
-                        Some(device) => device.reduce_to_many(&reduction, mirrors),
-                        None => queue.reduce(&reduction).and_then(|()| reduction.copy_result(queue, mirrors)),
-                    }
-                }
-            },
-        );
     }
 }
 

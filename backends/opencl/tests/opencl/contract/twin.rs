@@ -1,6 +1,5 @@
 //! The same buffers twice: for the device, and for the CPU.
 
-use std::cell::RefCell;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -13,18 +12,6 @@ use super::Home;
 /// The room around each buffer, in which a stray write shows.
 const MARGIN: usize = 64;
 const UNTOUCHED: u8 = 0xa5;
-
-/// Is given a piece of work, and must call it with a twin of the device that has the memory.
-pub type Around = Box<dyn Fn(&mut dyn FnMut(&dyn Device))>;
-
-thread_local! {
-    static AROUND: RefCell<Option<Around>> = const { RefCell::new(None) };
-}
-
-/// For a device that takes work only for a while. It lasts until the test ends.
-pub fn around_each_run(around: Around) {
-    AROUND.set(Some(around));
-}
 
 /// Waits for all the work that `queue` has been given.
 pub fn wait(queue: &dyn Queue) {
@@ -80,38 +67,23 @@ impl<'a> Twins<'a> {
     }
 
     /// Gives `work` to both, and compares every byte. It gets a queue, and the addresses of the buffers.
-    pub fn run(self, what: &str, work: impl Fn(&dyn Queue, &dyn Fn(Buffer) -> *mut u8) -> Result<()>) {
-        self.run_on_device(what, |queue, _, address| work(queue, address));
-    }
-
-    /// Likewise, and `work` is told when the queue is the device.
-    pub fn run_on_device(
-        mut self,
-        what: &str,
-        work: impl Fn(&dyn Queue, Option<&dyn Device>, &dyn Fn(Buffer) -> *mut u8) -> Result<()>,
-    ) {
+    pub fn run(mut self, what: &str, work: impl Fn(&dyn Queue, &dyn Fn(Buffer) -> *mut u8) -> Result<()>) {
         let mut results: Vec<_> = self.arenas.iter().map(|arena| arena.model.clone()).collect();
-        let mut run = |device: &dyn Device| {
-            // SAFETY: a region is at least as long as its model, and both outlive the wait below.
-            let copy = |from, to, bytes| unsafe { device.copy(from, to, bytes, Reuse::Soon) }.unwrap();
-            for (arena, result) in self.arenas.iter().zip(&results) {
-                copy(result.as_ptr(), arena.region.address(), result.len());
-            }
-            let address =
-                |buffer: Buffer| self.arenas[buffer.arena].region.address().wrapping_add(buffer.offset);
-            work(device, Some(device), &address).unwrap();
-            for (arena, result) in self.arenas.iter().zip(&mut results) {
-                copy(arena.region.address(), result.as_mut_ptr(), result.len());
-            }
-            wait(device);
-        };
-        AROUND.with_borrow(|around| match around {
-            Some(around) => around(&mut run),
-            None => run(self.device),
-        });
+        let device = self.device;
+        // SAFETY: a region is at least as long as its model, and both outlive the wait below.
+        let copy = |from, to, bytes| unsafe { device.copy(from, to, bytes, Reuse::Soon) }.unwrap();
+        for (arena, result) in self.arenas.iter().zip(&results) {
+            copy(result.as_ptr(), arena.region.address(), result.len());
+        }
+        let address = |buffer: Buffer| self.arenas[buffer.arena].region.address().wrapping_add(buffer.offset);
+        work(device, &address).unwrap();
+        for (arena, result) in self.arenas.iter().zip(&mut results) {
+            copy(arena.region.address(), result.as_mut_ptr(), result.len());
+        }
+        wait(device);
 
         let models: Vec<_> = self.arenas.iter_mut().map(|arena| arena.model.as_mut_ptr()).collect();
-        work(&Cpu::new(None), None, &|buffer| models[buffer.arena].wrapping_add(buffer.offset)).unwrap();
+        work(&Cpu::new(None), &|buffer| models[buffer.arena].wrapping_add(buffer.offset)).unwrap();
         for (Arena { model, .. }, result) in self.arenas.iter().zip(&results) {
             if model != result {
                 let wrong = model.iter().zip(result).position(|(right, actual)| right != actual).unwrap();

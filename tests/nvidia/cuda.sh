@@ -1,96 +1,195 @@
 #!/usr/bin/env bash
 # Tests and times everything for NVIDIA's GPUs, in two steps so that the GPU's machine needs no Rust:
 #
-#   tests/nvidia/cuda.sh build FOLDER   puts the programs, and these scripts, in FOLDER
-#   FOLDER/cuda.sh run [PART...]        needs nvcc, NCCL with its header, PyTorch and CuPy
+#   tests/nvidia/cuda.sh build FOLDER [PART...]   puts the programs for those parts, and these scripts, in FOLDER
+#   FOLDER/cuda.sh run [PART...]                  needs nvcc, MPS, PyTorch and CuPy
 #
-# Logs go to $OUT, or else to FOLDER/logs. It fails if a test does, or if an all-reduce between two processes
-# takes 60 us at 1 KiB, or has less than 70% of a copy's bandwidth at 1 GiB.
+# With no PART, it takes all. Logs go to $OUT, or else to FOLDER/logs. A run also reads:
+#
+#   NVIDIA_NCCL   NVIDIA's libnccl.so.2, from 2.30 on. The timings then have ratios, and fail if one is below 1.
+#   NCCL_TESTS    a folder with the programs of NVIDIA/nccl-tests, built with MPI=1. It adds the part nccl_tests.
+#   ONLY          runs only the tests whose names contain this, in the parts that run the conformance suite
+#   COMPARE       more arguments for compare.py, such as "-n 2 -o all_reduce"
 set -euo pipefail
 
-readonly PARTS=(timing backend bench nccl package plugin conformance apart)
-readonly SIZES=(1024 $((4 << 20)) $((64 << 20)) $((1 << 30)))
+# Each part, and the seconds after which it is ended.
+readonly PARTS=(
+    backend:40 threads:100 mps:80 turns:80 pinned:60 mixed:60 hosts:60 memory:60 application:60
+    timing_threads:70 timing_mps:70 timing_turns:30 nccl:120 package:120 plugin:60 nccl_tests:90
+)
+# No part runs beyond this many seconds from the start.
+readonly SECONDS_IN_ALL=570
+
+readonly NCCL_TESTS_PROGRAMS=(all_reduce all_gather broadcast reduce reduce_scatter alltoall gather scatter sendrecv hypercube)
+
+# The seconds that PART may take. It fails if there is no such part.
+limit_of() {
+    local entry
+    for entry in "${PARTS[@]}"; do
+        [[ ${entry%:*} != "$1" ]] || { echo "${entry#*:}" && return; }
+    done
+    echo "there is no part '$1'; there are: ${PARTS[*]%:*}" >&2
+    return 2
+}
 
 build() {
-    local folder name path
+    local folder name path part steps=()
     mkdir -p "$1"
     folder=$(realpath "$1")
+    shift
     cd "$(dirname "$0")/../.."
-    cargo test --locked --no-run --test cuda --test conformance --message-format json-render-diagnostics |
-        sed -nE 's/.*"name":"(cuda|conformance)".*"executable":"([^"]+)".*/\1 \2/p' |
-        while read -r name path; do strip -o "$folder/$name" "$path"; done
-    cargo build --locked --bin oxccl
-    strip -o "$folder/oxccl" "${CARGO_TARGET_DIR:-target}/debug/oxccl"
-    tests/nvidia/nccl.sh build "$folder/nccl"
-    tests/nvidia/plugin.sh build "$folder/plugin"
-    tests/nvidia/package.sh "$folder/package"
-    cp tests/nvidia/{cuda.sh,timing.cu,gloo.py} "$folder"
+    (($# > 0)) || set -- "${PARTS[@]%:*}"
+    for part; do
+        limit_of "$part" >/dev/null
+        case $part in
+        nccl* | timing_*) steps+=(nccl) ;;
+        package | plugin) steps+=("$part") ;;
+        *) steps+=(tests) ;;
+        esac
+    done
+    if [[ ${steps[*]} == *tests* ]]; then
+        cargo test --locked --no-run --test cuda --test conformance --message-format json-render-diagnostics |
+            sed -nE 's/.*"name":"(cuda|conformance)".*"executable":"([^"]+)".*/\1 \2/p' |
+            while read -r name path; do strip -o "$folder/$name" "$path"; done
+        cargo build --locked --bin oxccl
+        strip -o "$folder/oxccl" "${CARGO_TARGET_DIR:-target}/debug/oxccl"
+    fi
+    [[ ${steps[*]} != *nccl* ]] || tests/nvidia/nccl.sh build "$folder/nccl"
+    [[ ${steps[*]} != *plugin* ]] || tests/nvidia/plugin.sh build "$folder/plugin"
+    [[ ${steps[*]} != *package* ]] || tests/nvidia/package.sh "$folder/package"
+    cp tests/nvidia/{cuda.sh,bench.cu,compare.py} bindings/nccl/include/nccl.h "$folder"
 }
 
+# Until this part ends, the kernels of its processes run side by side. The daemon is private, and changes no
+# setting of the GPU.
+start_mps() {
+    CUDA_MPS_PIPE_DIRECTORY=$(mktemp -d)
+    export CUDA_MPS_PIPE_DIRECTORY CUDA_MPS_LOG_DIRECTORY=$CUDA_MPS_PIPE_DIRECTORY
+    # Not in this part's process group, so that the daemon outlives its clients when time runs out.
+    setsid --wait nvidia-cuda-mps-control -d
+    trap stop_mps EXIT
+}
+
+stop_mps() {
+    local status=$?
+    # Without a server, the processes took turns.
+    [[ $(timeout 5 nvidia-cuda-mps-control <<<get_server_list) == [0-9]* ]] || { echo "no process has used MPS" && status=1; }
+    timeout 10 nvidia-cuda-mps-control <<<"quit -t 3" || status=1
+    ((status == 0)) || tail -n 5 "$CUDA_MPS_LOG_DIRECTORY"/*.log || true
+    rm -rf "$CUDA_MPS_PIPE_DIRECTORY"
+    exit "$status"
+}
+
+# suite TESTS-AT-ONCE PREFIX...: the conformance suite's tests that start with cuda::PREFIX.
+suite() {
+    local prefix tests=()
+    for prefix in "${@:2}"; do
+        mapfile -t -O "${#tests[@]}" tests < <(./conformance --ignored --list | sed -n "s/^\(cuda::$prefix.*\): test$/\1/p")
+        [[ ${tests[*]: -1} == "cuda::$prefix"* ]] || { echo "no test starts with cuda::$prefix" && return 1; }
+    done
+    mapfile -t tests < <(printf '%s\n' "${tests[@]}" | grep -F -- "${ONLY:-}")
+    # A failure's output is shown at once, since the part's time may run out before the end.
+    ((${#tests[@]} == 0)) || ./conformance --ignored --nocapture --test-threads "$1" --exact "${tests[@]}"
+}
+
+# It comes first, so that the driver's cache has the kernels for all that follow.
 part_backend() {
     ./cuda --include-ignored --quiet
-    ./conformance --ignored --quiet --test-threads 8 cuda::pending
-}
-
-part_bench() {
     ./oxccl info | grep -i cuda
     ./oxccl bench all -n 3 --device cuda -s 1K,4M --iters 5 | grep -v '^#'
 }
 
-part_conformance() {
-    ./conformance --ignored --test-threads 8 cuda:: --skip cuda::pending --skip cuda::as_if_apart
+# Without MPS, a process whose kernels wait slows every other.
+part_threads() { suite 2 as_threads; }
+part_turns() { suite 4 as_processes::; }
+
+part_mps() { start_mps && suite 3 as_processes:: with_device_synchronise; }
+part_pinned() { start_mps && suite 3 on_pinned_memory; }
+part_mixed() { start_mps && suite 3 with_cpu_ranks; }
+part_hosts() { start_mps && suite 3 on_uneven_hosts across_hosts; }
+part_memory() { start_mps && suite 3 in_every_kind_of_memory in_windows; }
+
+# Not under MPS, where a kernel's fault ends every process. The last tests count the GPU's free memory.
+part_application() {
+    local failed=0
+    suite 4 pending:: || failed=1
+    suite 1 freeing:: || failed=1
+    return "$failed"
 }
 
-# Its kernels wait on the GPU, which would slow every other test.
-part_apart() {
-    ./conformance --ignored --test-threads 1 cuda::as_if_apart
+# compare MODE ARGUMENT...
+compare() {
+    local more
+    read -ra more <<<"${COMPARE:-}"
+    [[ bench -nt bench.cu ]] || nvcc -O2 -arch=native -o bench bench.cu -ldl
+    python3 -u compare.py ./bench "$1" "$PWD/nccl/libnccl.so.2" "${@:2}" "${more[@]}"
 }
 
-part_nccl() { OUT=$logs nccl/nccl.sh nccl; }
-part_package() { OUT=$logs python3 package/torch_backend.py; }
-part_plugin() { OUT=$logs plugin/plugin.sh plugin; }
+part_timing_threads() { compare threads ${NVIDIA_NCCL:+"$NVIDIA_NCCL"} --worst 1; }
+part_timing_mps() { start_mps && compare processes ${NVIDIA_NCCL:+"$NVIDIA_NCCL"} --worst 1; }
+# NVIDIA's library takes milliseconds a call here.
+part_timing_turns() { compare processes -n 2 -o all_reduce; }
 
-part_timing() {
-    export NCCL_SOCKET_IFNAME=lo GLOO_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 NCCL_NET_PLUGIN=none
-    nvcc -O2 -arch=native -o timing timing.cu -lnccl
-    echo "library bytes alone with-a-producer copy (microseconds)"
-    LD_LIBRARY_PATH=$PWD/nccl ./timing "${SIZES[@]}" | sed 's/^/oxccl /' | tee oxccl.txt
-    ./timing "${SIZES[@]}" | sed 's/^/NCCL /'
-    python3 -m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 gloo.py "${SIZES[@]}"
-    awk '$2 == 1024 { short = $3 } $2 == 2 ^ 30 { share = 100 * $5 / $3 }
-        END { printf "1 KiB takes %s us, and 1 GiB has %d%% of the bandwidth of a copy.\n", short, share
-              exit !(short && short < 60 && share >= 70) }' oxccl.txt
+part_nccl() { nccl/nccl.sh nccl; }
+part_package() { python3 package/torch_backend.py; }
+part_plugin() { plugin/plugin.sh plugin; }
+
+# Each program checks its results, and says at its end how many were wrong.
+part_nccl_tests() {
+    local name program log failed=0
+    start_mps
+    for name in "${NCCL_TESTS_PROGRAMS[@]}"; do
+        program=$(find "${NCCL_TESTS:?must name a folder}/" -name "${name}_perf" -type f -print -quit)
+        [[ -n $program ]] || { echo "$NCCL_TESTS has no ${name}_perf: build nccl-tests with MPI=1" && return 1; }
+        log=$OUT/nccl-tests-$name.log
+        if timeout -k 2 30 mpirun --allow-run-as-root --oversubscribe --bind-to none -n 4 --mca btl self,vader \
+            env NCCL_TESTS_DEVICE=0 NCCL_DEBUG=VERSION NCCL_SOCKET_IFNAME=lo "LD_PRELOAD=$PWD/nccl/libnccl.so.2" \
+            "$program" -b 256 -e 64M -f 8 -n 5 -w 1 -G 2 &>"$log" </dev/null &&
+            grep -q 'NCCL version .* on oxccl' "$log" && grep -q 'Out of bounds values *: 0 OK' "$log"; then
+            echo "$name: $(grep -o 'Avg bus bandwidth.*' "$log")"
+        else
+            echo "$name: FAILED" && tail -n 8 "$log" && failed=1
+        fi
+    done
+    return "$failed"
 }
 
 run() {
-    local part started status failed=0
+    local part limit started status results=() failed=0
+    OUT=$(realpath -m "${OUT:-$(dirname "$0")/logs}")
+    export OUT ${NVIDIA_NCCL:+"NVIDIA_NCCL=$(realpath -e "$NVIDIA_NCCL")"} ${NCCL_TESTS:+"NCCL_TESTS=$(realpath -e "$NCCL_TESTS")"}
     cd "$(dirname "$0")"
-    logs=$(realpath -m "${OUT:-logs}")
-    mkdir -p "$logs"
+    mkdir -p "$OUT"
+    if (($# == 0)); then
+        set -- "${PARTS[@]%:*}"
+        [[ -n ${NCCL_TESTS:-} ]] || { set -- "${@:1:$#-1}" && results+=("nccl_tests: not run, for want of NCCL_TESTS"); }
+    fi
+    for part; do limit_of "$part" >/dev/null; done
     nvidia-smi --query-gpu name,driver_version --format csv,noheader
-    (($# > 0)) || set -- "${PARTS[@]}"
     for part; do
-        [[ " ${PARTS[*]} " == *" $part "* ]] || { echo "there is no part '$part'; there are: ${PARTS[*]}" >&2 && exit 2; }
+        started=$SECONDS status=0 limit=$(limit_of "$part")
+        limit=$((limit < SECONDS_IN_ALL - started ? limit : SECONDS_IN_ALL - started))
+        if ((limit <= 0)); then
+            results+=("$part: not run, for want of time") failed=1
+            continue
+        fi
+        timeout -k 20 "$limit" ./cuda.sh part "$part" &>"$OUT/$part.log" </dev/null || status=$?
+        grep -v '\.\.\. ok$\|^$' "$OUT/$part.log" | tail -n 12 | cut -c -200 || true
+        case $status in
+        0) status=ok ;;
+        124 | 137) status="TIMED OUT" failed=1 ;;
+        *) status=FAILED failed=1 ;;
+        esac
+        results+=("$part: $status, $((SECONDS - started)) s")
+        echo "== ${results[-1]}"
     done
-    for part; do
-        started=$SECONDS
-        # Not `part || ...`, which would turn off -e inside the part.
-        set +e
-        (
-            set -e
-            "part_$part"
-        ) &>"$logs/$part.log"
-        status=$?
-        set -e
-        grep -v '\.\.\. ok$\|^$' "$logs/$part.log" | tail -n 40 || true
-        if ((status == 0)); then status=ok; else status=FAILED failed=1; fi
-        echo "== $part: $status, $((SECONDS - started)) s"
-    done
+    printf '%s\n' "" "${results[@]}" "In all: $SECONDS s. The logs are in $OUT."
     exit "$failed"
 }
 
 case "${1:-} $#" in
-"build 2") build "$2" ;;
+"build "[2-9] | "build "??) build "${@:2}" ;;
 "run "*) run "${@:2}" ;;
-*) echo "usage: $0 build FOLDER | run [PART...]" >&2 && exit 2 ;;
+"part 2") "part_$2" ;;
+*) echo "usage: $0 build FOLDER [PART...] | run [PART...]" >&2 && exit 2 ;;
 esac

@@ -1,4 +1,4 @@
-"""Times Gloo's all-reduce of CUDA tensors as timing.cu times NCCL's API.
+"""Times Gloo's all-reduce of CUDA tensors, for opencl.sh.
 
 torchrun --nproc-per-node 2 gloo.py BYTES...
 

@@ -8,6 +8,10 @@ use oxccl::{Buffers, Communicator, Operation, RawBuffers, Result, Untyped};
 
 use crate::memory::{Arena, Buffer, Side};
 use crate::model::Role;
+use crate::user_stream::{Copy, UserStream};
+
+/// What a buffer holds while its contents are withheld.
+const RUBBISH: u8 = 0xdd;
 
 pub struct Call<'a> {
     pub role: Role<'a>,
@@ -20,8 +24,15 @@ pub struct Call<'a> {
 
 struct Expectation<'a> {
     name: &'static str,
+    side: Side,
     buffer: Buffer<'a>,
     contents: Vec<u8>,
+}
+
+/// A second place for each buffer of a call.
+pub struct Spares<'a> {
+    copies: Vec<Copy>,
+    expectations: Vec<Expectation<'a>>,
 }
 
 impl<'a> Call<'a> {
@@ -36,7 +47,7 @@ impl<'a> Call<'a> {
         let mut place = |name, side: Side, before: &[u8], contents| {
             let buffer = arenas[side as usize].place(room, before, &mut rng);
             let address = buffer.address();
-            expectations.push(Expectation { name, buffer, contents });
+            expectations.push(Expectation { name, side, buffer, contents });
             address
         };
 
@@ -73,8 +84,36 @@ impl<'a> Call<'a> {
     /// Fills the buffers with rubbish, and returns what puts their contents back.
     pub fn withhold(&self) -> impl FnOnce() {
         let buffers = self.expectations.iter().map(|expectation| &expectation.buffer);
-        let withheld: Vec<_> = buffers.map(|buffer| (buffer, buffer.swap(&vec![0xdd; buffer.len]))).collect();
+        let withheld: Vec<_> =
+            buffers.map(|buffer| (buffer, buffer.swap(&vec![RUBBISH; buffer.len]))).collect();
         move || withheld.iter().for_each(|(buffer, contents)| _ = buffer.swap(contents))
+    }
+
+    /// Moves the contents of the buffers to the `spare` room, from which the stream's next work brings them back.
+    pub fn feed_from(&self, stream: &dyn UserStream, arenas: &'a [Arena; 2], spare: usize) -> Spares<'a> {
+        let mut rng = self.role.case.rng(("spare", self.role.rank));
+        let (mut copies, mut expectations) = (Vec::new(), Vec::new());
+        for &Expectation { side, ref buffer, ref contents, .. } in &self.expectations {
+            let twin = arenas[side as usize].place(spare, &buffer.swap(&vec![RUBBISH; buffer.len]), &mut rng);
+            copies.extend((twin.len > 0).then_some((
+                twin.address().cast_const(),
+                buffer.address(),
+                twin.len,
+            )));
+            let name = "copy that later work in the stream has made";
+            expectations.push(Expectation { name, side, buffer: twin, contents: contents.clone() });
+        }
+        // SAFETY: the rooms differ, and the runner waits for the stream before it uses them again.
+        unsafe { stream.copy(&copies) };
+        Spares { copies, expectations }
+    }
+
+    /// Makes the stream's next work copy the buffers to their spares, which are then checked too.
+    pub fn drain_to(&mut self, stream: &dyn UserStream, spares: Spares<'a>) {
+        let back = |&(from, to, bytes): &Copy| (to.cast_const(), from.cast_mut(), bytes);
+        // SAFETY: as when they were fed.
+        unsafe { stream.copy(&spares.copies.iter().map(back).collect::<Vec<_>>()) };
+        self.expectations.extend(spares.expectations);
     }
 
     /// Blocks. On the host, half of the calls take the other way in: slices, and the named methods.
@@ -101,7 +140,7 @@ impl<'a> Call<'a> {
     pub fn check(self, outcome: Result<()>) {
         let Role { rank, case, .. } = self.role;
         outcome.unwrap_or_else(|error| panic!("rank {rank}, {case:?}: {error:?}"));
-        for Expectation { name, buffer, contents: expected } in self.expectations {
+        for Expectation { name, buffer, contents: expected, .. } in self.expectations {
             let address = buffer.address();
             let actual = buffer
                 .reclaim()

@@ -1,6 +1,7 @@
 //! What every backend and transport must do. To put one to the test, add a line to the list below.
 //!
-//! A [`Setup`] says where the ranks and their buffers are. Each of the [`scenarios`] lists cases for it.
+//! A [`Setup`] says where the ranks and their buffers are. [`suites`] says which tests it runs, and each of
+//! the [`scenarios`] lists cases for it.
 //! The [`model`] works out what each rank gives and must get, and the [`runner`] makes the calls.
 
 #[path = "../../backends/cpu/tests/cpu/reference.rs"]
@@ -8,17 +9,23 @@ mod reference;
 #[path = "../support/mod.rs"]
 mod support;
 
+#[macro_use]
+mod suites;
+
 mod call;
+mod caller;
 mod case;
 mod counts;
 #[cfg(feature = "cuda")]
 mod cuda;
-mod delegation;
+mod failures;
 mod harness;
+mod host_ordered;
+#[cfg(any(feature = "cuda", feature = "level-zero"))]
+mod kernels;
 #[cfg(feature = "level-zero")]
 mod level_zero;
 mod limits;
-mod mapping;
 mod memory;
 mod model;
 #[cfg(feature = "opencl")]
@@ -27,40 +34,42 @@ mod queue_faults;
 mod runner;
 mod scenarios;
 mod setup;
+mod staging;
 mod streams;
+mod user_stream;
 mod values;
 
-use memory::{Side, host, late, late_and_mappable, late_on_one_chip, window};
+use memory::{Side, host, late, late_window, window};
 use setup::{Setup, Variables};
 
-scenarios::for_each_setup! {
-    on_host: Setup::new(|_, _| host).env(|_| kernel_copy("on")),
-    with_teams: Setup::new(|_, _| host).only_at(&[2]).env(|_| vec![("OMP_NUM_THREADS", "4".into()), ("OMP_PROC_BIND", "close".into())]),
-    in_windows: Setup::new(|_, _| window).env(|_| kernel_copy("off")),
-    in_windows_on_some_ranks: Setup::new(|rank, _| [window, host][rank % 2]).env(|_| kernel_copy("on")),
-    with_inputs_in_windows: Setup::new(|_, side| if side == Side::Input { window } else { host }),
-    in_some_windows_without_the_kernel: Setup::new(|rank, _| [window, host][rank % 2]).only_at(&[3]).env(|_| kernel_copy("off")),
-    on_a_late_device: Setup::new(|_, _| late),
-    on_a_late_device_that_peers_map: Setup::new(|_, _| late_and_mappable),
-    on_one_late_chip: Setup::new(|_, _| late_on_one_chip).only_at(&[2, 4]),
-    as_threads_on_one_late_chip: Setup::new(|_, _| late_on_one_chip).only_at(&[3]).as_threads(),
-    on_a_late_device_and_the_host: Setup::new(|rank, side| match (rank % 3, side) {
+for_each_setup! {
+    on_host [all]: Setup::new(|_, _| host).env(|_| kernel_copy("on")),
+    with_teams [all]: Setup::new(|_, _| host).only_at(&[2]).env(|_| vec![("OMP_NUM_THREADS", "4".into()), ("OMP_PROC_BIND", "close".into())]),
+    in_windows [all]: Setup::new(|_, _| window).env(|_| kernel_copy("off")),
+    in_windows_on_some_ranks [all]: Setup::new(|rank, _| [window, host][rank % 2]).env(|_| kernel_copy("on")),
+    with_inputs_in_windows [all]: Setup::new(|_, side| if side == Side::Input { window } else { host }),
+    in_some_windows_without_the_kernel [all]: Setup::new(|rank, _| [window, host][rank % 2]).only_at(&[3]).env(|_| kernel_copy("off")),
+    on_a_late_device [all, streams, failures, deaths]: Setup::new(|_, _| late),
+    as_threads_on_late_devices [results, streams]: Setup::new(|_, _| late).only_at(&[3]).as_threads(),
+    in_windows_on_a_late_device [results]: Setup::new(|_, _| late_window).only_at(&[3]),
+    on_late_devices_over_tcp [streams, failures]: Setup::new(|_, _| late).env(|_| vec![("OXCCL_TRANSPORT", "tcp".into())]).in_any_order(),
+    on_a_late_device_and_the_host [all]: Setup::new(|rank, side| match (rank % 3, side) {
         (0, _) | (2, Side::Output) => late,
         (1, Side::Input) => window,
         _ => host,
     }),
-    over_tcp: Setup::new(|_, _| host).env(|_| vec![("OXCCL_TRANSPORT", "tcp".into())]).in_any_order(),
+    over_tcp [all]: Setup::new(|_, _| host).env(|_| vec![("OXCCL_TRANSPORT", "tcp".into())]).in_any_order(),
     #[ignore = "needs libfabric"]
-    over_ofi: Setup::new(|_, _| host).env(|_| support::over_libfabric()).in_any_order(),
-    on_uneven_hosts: Setup::new(|rank, _| [window, host][rank % 2]).env(uneven_hosts).in_any_order(),
-    on_two_hosts: Setup::new(|_, _| host).env(|rank| on_host_number(rank % 2)).in_any_order(),
-    on_uneven_hosts_reproducibly: Setup::new(|_, _| host).env(|rank| [uneven_hosts(rank), reproducibly()].concat()),
-    on_uneven_hosts_with_late_devices: Setup::new(|rank, _| [late, host][rank % 2]).env(uneven_hosts).in_any_order(),
+    over_ofi [all]: Setup::new(|_, _| host).env(|_| support::over_libfabric()).in_any_order(),
+    on_uneven_hosts [all]: Setup::new(|rank, _| [window, host][rank % 2]).env(uneven_hosts).in_any_order(),
+    on_two_hosts [all]: Setup::new(|_, _| host).env(|rank| on_host_number(rank % 2)).in_any_order(),
+    on_uneven_hosts_reproducibly [all]: Setup::new(|_, _| host).env(|rank| [uneven_hosts(rank), reproducibly()].concat()),
+    on_uneven_hosts_with_late_devices [all]: Setup::new(|rank, _| [late, host][rank % 2]).env(uneven_hosts).in_any_order(),
 }
 
 #[cfg(feature = "mpi")]
-scenarios::for_each_setup! {
-    over_mpi: Setup::new(|_, _| host).with_mpi().env(|_| vec![("OXCCL_TRANSPORT", "mpi".into())]).in_any_order(),
+for_each_setup! {
+    over_mpi [all]: Setup::new(|_, _| host).with_mpi().env(|_| vec![("OXCCL_TRANSPORT", "mpi".into())]).in_any_order(),
 }
 
 /// Hosts of 1, 2, 3 and 4 ranks occur, and their ranks are not in runs.
@@ -75,6 +84,12 @@ fn on_host_number(number: usize) -> Variables {
 /// The default depends on the machine.
 fn kernel_copy(switch: &str) -> Variables {
     vec![("OXCCL_KERNEL_COPY", switch.into())]
+}
+
+/// Kernels then reach their peers through the host's memory.
+#[cfg(any(feature = "cuda", feature = "level-zero"))]
+fn without_mapping() -> Variables {
+    vec![("OXCCL_DEVICE_MAPPING", "off".into())]
 }
 
 fn reproducibly() -> Variables {

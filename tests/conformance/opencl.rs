@@ -5,26 +5,30 @@ use std::sync::LazyLock;
 use oxccl::backend::MemoryKind;
 use oxccl::opencl::{Arithmetic, Device, Stream};
 
-use crate::memory::{Allocator, Memory, Side, host, on_device};
+use crate::memory::{Allocator, Memory, OnDevice, Side, host};
 use crate::setup::Setup;
-use crate::{scenarios, uneven_hosts};
+use crate::uneven_hosts;
+use crate::user_stream::HostOrdered;
 
-scenarios::for_each_setup! {
+for_each_setup! {
     #[ignore = "needs an OpenCL device"]
-    in_device_memory: Setup::new(|_, _| device).only_at(&[2, 3]),
+    in_device_memory [all]: Setup::new(|_, _| device).only_at(&[2, 3]),
     #[ignore = "needs an OpenCL device"]
-    in_mixed_memory: Setup::new(mixed).only_at(&[3, 4]),
+    in_mixed_memory [all]: Setup::new(mixed).only_at(&[3, 4]),
     #[ignore = "needs an OpenCL device"]
-    on_uneven_hosts: Setup::new(|_, _| device).only_at(&[3]).env(uneven_hosts).in_any_order(),
+    on_uneven_hosts [all]: Setup::new(|_, _| device).only_at(&[3]).env(uneven_hosts).in_any_order(),
     #[ignore = "needs an OpenCL device"]
-    with_floats_on_the_host: Setup::new(|_, _| without_floats).only_at(&[3]),
+    with_floats_on_the_host [all]: Setup::new(|_, _| without_floats).only_at(&[3]),
+    #[ignore = "needs an OpenCL device"]
+    in_order [streams, failures, deaths]: Setup::new(|_, _| device),
 }
 
 static DEVICE: LazyLock<Device> = LazyLock::new(|| Device::all().unwrap().remove(0));
 static WITHOUT_FLOATS: LazyLock<Device> = LazyLock::new(|| DEVICE.limited(Arithmetic::NONE));
 
 fn allocate(kind: MemoryKind, bytes: usize) -> Box<dyn Memory> {
-    on_device(&DEVICE.shared(), |_| Box::new(Stream::new(&DEVICE).unwrap()), kind, bytes)
+    let open = |_: &_| Box::new(HostOrdered::new(Stream::new(&DEVICE).unwrap())) as _;
+    Box::new(OnDevice::new(&DEVICE.shared(), open, kind, bytes))
 }
 
 fn device(bytes: usize) -> Box<dyn Memory> {
@@ -32,8 +36,8 @@ fn device(bytes: usize) -> Box<dyn Memory> {
 }
 
 fn without_floats(bytes: usize) -> Box<dyn Memory> {
-    let open = |_: &_| Box::new(Stream::new(&WITHOUT_FLOATS).unwrap()) as _;
-    on_device(&WITHOUT_FLOATS.shared(), open, MemoryKind::Device, bytes)
+    let open = |_: &_| Box::new(HostOrdered::new(Stream::new(&WITHOUT_FLOATS).unwrap())) as _;
+    Box::new(OnDevice::new(&WITHOUT_FLOATS.shared(), open, MemoryKind::Device, bytes))
 }
 
 fn mixed(rank: usize, side: Side) -> Allocator {

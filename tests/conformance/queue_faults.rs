@@ -30,7 +30,9 @@ fn call(
     let buffers = unsafe { RawBuffers::new(address, address, BYTES, DataType::U8) }.on(device);
     match mode {
         Mode::Blocking => comm.run(operation, buffers),
-        Mode::NonBlocking(_) => comm.start(operation, buffers).wait().map(drop).map_err(Error::from),
+        Mode::OneByOne | Mode::NonBlocking(_) => {
+            comm.start(operation, buffers).wait().map(drop).map_err(Error::from)
+        }
         Mode::Batched(_) => {
             let mut batch = Batch::new();
             batch.add(comm, operation, buffers)?;

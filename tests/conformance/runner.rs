@@ -3,14 +3,14 @@
 use std::thread;
 use std::time::Duration;
 
-use oxccl::backend::Stream as DeviceStream;
-use oxccl::{Batch, Communicator, Error, Turn};
+use oxccl::{Batch, Communicator, Error, Result, Turn};
 
 use crate::call::Call;
 use crate::case::{Case, seeded};
 use crate::memory::{Arena, Side};
 use crate::model::{Role, Stream};
 use crate::setup::Setup;
+use crate::user_stream::UserStream;
 
 /// The cases in flight at a time: more than a ring has places.
 pub const IN_FLIGHT: usize = 24;
@@ -18,6 +18,9 @@ pub const IN_FLIGHT: usize = 24;
 #[derive(Clone, Copy, Debug, Hash)]
 pub enum Mode {
     Blocking,
+    /// Each call goes in the stream by itself. A rank that has no stream blocks.
+    OneByOne,
+    /// The calls are one group in the stream. A rank that has no stream starts them all.
     NonBlocking(Order),
     Batched(Order),
 }
@@ -34,52 +37,95 @@ pub enum Order {
 impl Mode {
     pub const ALL: [Self; 3] =
         [Self::Blocking, Self::NonBlocking(Order::Scrambled), Self::Batched(Order::Scrambled)];
+    pub const WITH_A_STREAM: [Self; 5] =
+        [Self::OneByOne, Self::ALL[1], Self::ALL[0], Self::OneByOne, Self::ALL[2]];
 }
 
 pub struct Runner<'a> {
     comm: &'a Communicator,
     setup: &'a Setup,
     /// The calls that do not block go in it.
-    stream: Option<Box<dyn DeviceStream>>,
+    stream: Option<Box<dyn UserStream>>,
     arenas: [Arena; 2],
+    /// The room after those of the cases. Only a rank with a stream touches it.
+    spare: usize,
 }
 
 impl<'a> Runner<'a> {
     /// With room for any of `cases`, and for `in_flight` of them at a time. This is a collective.
     pub fn new(comm: &'a Communicator, setup: &'a Setup, cases: &[Case], in_flight: usize) -> Self {
         let longest = cases.iter().map(Case::room).max().expect("there are cases");
-        let arena = |side| Arena::new(comm, (setup.memory)(comm.rank(), side), in_flight, longest);
+        let arena = |side| Arena::new(comm, (setup.memory)(comm.rank(), side), in_flight + 1, longest);
         let arenas = [Side::Input, Side::Output].map(arena);
-        Self { comm, setup, stream: arenas.iter().find_map(|arena| arena.memory.stream()), arenas }
+        Self {
+            comm,
+            setup,
+            stream: arenas.iter().find_map(|arena| arena.memory.stream()),
+            arenas,
+            spare: in_flight,
+        }
     }
 
     /// Runs the cases in groups. Each rank picks a mode for each group, with no regard to its peers'.
     pub fn run_all(comm: &Communicator, setup: &Setup, cases: &[Case]) {
         let runner = Runner::new(comm, setup, cases, IN_FLIGHT);
+        let modes: &[_] = if runner.stream.is_some() { &Mode::WITH_A_STREAM } else { &Mode::ALL };
         for (index, group) in cases.chunks(IN_FLIGHT).enumerate() {
             // In every other group they all pick the same, as they do in most programs.
             let mut rng = seeded((group[0].seed, comm.rank()));
             let mode = if index % 2 == 0 { index / 2 } else { rng.usize(..) };
-            runner.run(group, Mode::ALL[mode % Mode::ALL.len()], Duration::ZERO);
+            runner.run(group, modes[mode % modes.len()], Duration::ZERO);
         }
     }
 
     /// Lays all the buffers out, waits for `delay`, makes the calls, and checks each as it returns.
     pub fn run(&self, cases: &[Case], mode: Mode, delay: Duration) {
-        let calls_of = |(room, case)| {
-            let roles = Role::all(case, self.comm.rank(), self.setup.floats);
-            roles.into_iter().map(|role| Call::new(role, &self.arenas, room)).collect::<Vec<_>>()
-        };
-        let calls: Vec<_> = cases.iter().enumerate().map(calls_of).collect();
+        let calls = self.lay_out(cases, 0);
         thread::sleep(delay);
-        match mode {
-            Mode::Blocking => calls.into_iter().for_each(|calls| self.block(calls)),
-            Mode::NonBlocking(order) => match &self.stream {
-                Some(stream) => self.enqueue(&**stream, order.arrange(calls)),
-                None => self.start(order.arrange(calls)),
-            },
-            Mode::Batched(order) => self.batch(order.arrange(calls)),
+        match (mode, self.stream.as_deref()) {
+            (Mode::OneByOne, Some(stream)) => self.enqueue(stream, calls),
+            (Mode::Blocking | Mode::OneByOne, _) => calls.into_iter().for_each(|calls| self.block(calls)),
+            (Mode::NonBlocking(order), Some(stream)) => self.enqueue(stream, vec![order.arrange(calls)]),
+            (Mode::NonBlocking(order), None) => self.start(order.arrange(calls)),
+            (Mode::Batched(order), _) => self.batch(order.arrange(calls)),
         }
+    }
+
+    /// Makes the calls of `cases` three times, with those of `between` before the last. Only then do the
+    /// buffers hold the right inputs. A rank that `records` replays a graph of them, if its stream can.
+    pub fn repeat(&self, cases: &[Case], is_grouped: bool, records: bool, between: &[Case]) {
+        let mut groups = self.lay_out(cases, between.len());
+        if is_grouped {
+            groups = vec![Order::Scrambled.arrange(groups)];
+        }
+        let stream = self.stream.as_deref();
+        let make_calls = || groups.iter().for_each(|group| self.make_unchecked(group));
+        let graph = stream.filter(|_| records).and_then(|stream| stream.record(&mut || make_calls()));
+        let make_calls = || graph.as_ref().map_or_else(make_calls, |replay| replay());
+        let finish = || stream.map_or(Ok(()), |stream| stream.finish(self.comm));
+
+        let restorers: Vec<_> = groups.iter().flatten().map(Call::withhold).collect();
+        let others = self.lay_out(between, 0);
+        make_calls();
+        make_calls();
+        others.iter().for_each(|group| self.make_unchecked(group));
+        let outcome = finish();
+        others.into_iter().flatten().for_each(|call| call.check(outcome.clone()));
+        restorers.into_iter().for_each(|restore| restore());
+        make_calls();
+        let outcome = finish();
+        drop(graph);
+        groups.into_iter().flatten().for_each(|call| call.check(outcome.clone()));
+    }
+
+    /// This rank's calls for each case, in the rooms from `first_room` on.
+    fn lay_out<'b>(&'b self, cases: &'b [Case], first_room: usize) -> Vec<Vec<Call<'b>>> {
+        assert!(first_room + cases.len() <= self.spare);
+        let calls_of = |(case, room)| {
+            let roles = Role::all(case, self.comm.rank(), self.setup.floats);
+            roles.into_iter().map(|role| Call::new(role, &self.arenas, room)).collect()
+        };
+        cases.iter().zip(first_room..).map(calls_of).collect()
     }
 
     /// A rank that sends to itself cannot block in the send.
@@ -103,30 +149,53 @@ impl<'a> Runner<'a> {
         }
     }
 
-    /// The inputs come from work that is still in the stream, and nothing but the stream is waited for.
-    fn enqueue(&self, stream: &dyn DeviceStream, calls: Vec<Call<'_>>) {
-        let restorers: Vec<_> = calls.iter().map(Call::withhold).collect();
-        let (earlier_work, turn) = (stream.hold().unwrap(), Turn::take(stream, &[self.comm]).unwrap());
-        for call in &calls {
-            self.comm.enqueue(&turn, call.role.operation(), call.buffers()).unwrap();
+    /// One call's buffers come from work that is still in the stream, and later work reads them. Nothing but the
+    /// stream is waited for.
+    fn enqueue<'b>(&'b self, stream: &dyn UserStream, mut groups: Vec<Vec<Call<'b>>>) {
+        groups.retain(|group| !group.is_empty());
+        let Some(first) = groups.first() else { return };
+        let mut rng = first[0].role.case.rng(("fed", self.comm.rank()));
+        let fed_group = rng.usize(..groups.len());
+        let fed_call = rng.usize(..groups[fed_group].len());
+        for (index, group) in groups.iter_mut().enumerate() {
+            let spares =
+                (index == fed_group).then(|| group[fed_call].feed_from(stream, &self.arenas, self.spare));
+            self.make_unchecked(group);
+            spares.into_iter().for_each(|spares| group[fed_call].drain_to(stream, spares));
         }
-        thread::sleep(Duration::from_micros(300));
-        restorers.into_iter().for_each(|restore| restore());
-        drop(earlier_work);
-        drop(turn);
         self.arenas[0].memory.synchronise();
-        pass(stream);
-        let outcome = self.comm.status();
-        calls.into_iter().for_each(|call| call.check(outcome.clone()));
+        let outcome = stream.finish(self.comm);
+        groups.into_iter().flatten().for_each(|call| call.check(outcome.clone()));
+    }
+
+    /// Makes the calls side by side: in the stream, or else as a batch.
+    fn make_unchecked(&self, calls: &[Call<'_>]) {
+        let outcome = match (self.stream.as_deref().map(UserStream::stream), calls) {
+            (_, []) => Ok(()),
+            (None, _) => self.run_batch(calls),
+            (Some(stream), [call]) => self.comm.enqueue_in(stream, call.role.operation(), call.buffers()),
+            (Some(stream), _) => Turn::take(stream, &[self.comm]).and_then(|turn| {
+                calls
+                    .iter()
+                    .try_for_each(|call| self.comm.enqueue(&turn, call.role.operation(), call.buffers()))
+            }),
+        };
+        outcome.unwrap_or_else(|error| {
+            // Or the arenas could not be freed.
+            self.comm.abort();
+            panic!("rank {}, a group that starts with {:?}: {error:?}", self.comm.rank(), calls[0].role.case)
+        });
     }
 
     fn batch(&self, calls: Vec<Call<'_>>) {
-        let mut batch = Batch::new();
-        for call in &calls {
-            batch.add(self.comm, call.role.operation(), call.buffers()).unwrap();
-        }
-        let outcome = batch.run();
+        let outcome = self.run_batch(&calls);
         calls.into_iter().for_each(|call| call.check(outcome.clone()));
+    }
+
+    fn run_batch(&self, calls: &[Call<'_>]) -> Result<()> {
+        let mut batch = Batch::new();
+        calls.iter().try_for_each(|call| batch.add(self.comm, call.role.operation(), call.buffers()))?;
+        batch.run()
     }
 }
 
@@ -143,14 +212,6 @@ impl Order {
             _ => 2,
         });
         calls
-    }
-}
-
-/// Waits until the stream has done all its work.
-pub fn pass(stream: &dyn DeviceStream) {
-    let end = stream.hold().unwrap();
-    while !end.is_reached().unwrap() {
-        thread::sleep(Duration::from_micros(100));
     }
 }
 

@@ -1,4 +1,4 @@
-//! The tests that every set-up runs.
+//! The tests of what calls give, which every set-up runs.
 //!
 //! The full product of all dimensions would take days. Each scenario covers a few in full, and draws
 //! the others from a fixed seed.
@@ -18,44 +18,10 @@ use crate::setup::{Setup, choices};
 use crate::support::Job;
 use crate::values::Floats;
 
-/// Makes a module for each set-up, with a test for each scenario.
-macro_rules! for_each_setup {
-    ($($(#[$mark:meta])? $name:ident: $setup:expr,)+) => {$(
-        mod $name {
-            use super::*;
-            scenarios::for_each_setup!(@tests [$(#[$mark])?] $setup;
-                counts_around_every_boundary,
-                every_algorithm,
-                every_type_and_op_on_every_instruction_set,
-                every_root_in_and_out_of_place,
-                sends_and_receives_in_any_order,
-                a_late_rank_is_not_overrun,
-                a_barrier_waits_for_every_rank,
-                large_buffers_with_default_settings,
-                split_communicators,
-                ranks_as_threads,
-                the_same_bits_on_every_rank_and_in_every_run
-            );
-        }
-    )+};
-    (@tests $marks:tt $setup:expr; $($scenario:ident),+) => {$(
-        scenarios::for_each_setup!(@test $marks $setup; $scenario);
-    )+};
-    (@test [$($mark:tt)*] $setup:expr; $scenario:ident) => {
-        #[test]
-        $($mark)*
-        fn $scenario() {
-            scenarios::$scenario(&$setup);
-        }
-    };
-}
-
-pub(crate) use for_each_setup;
-
 /// Long enough for the others to get as far as they can, and to fall asleep.
 const HEAD_START: Duration = Duration::from_millis(3);
 
-fn job(setup: &Setup, size: usize) -> Job {
+pub fn job(setup: &Setup, size: usize) -> Job {
     setup.job(size).env("OXCCL_CHUNK", CHUNK.to_string())
 }
 

@@ -1,5 +1,6 @@
 //! Where the ranks and their buffers are.
 
+use std::panic;
 use std::time::Duration;
 
 use oxccl::Settings;
@@ -21,7 +22,10 @@ pub struct Setup {
     pub folds_on_the_host: bool,
     /// Communicators that one process uses side by side may have their calls in any order.
     pub has_independent_streams: bool,
+    /// Its calls move data by the kernels' protocols.
+    pub runs_kernels: bool,
     as_threads: bool,
+    timeout: Duration,
     env: fn(usize) -> Variables,
     new_job: fn(usize) -> Job,
 }
@@ -34,7 +38,9 @@ impl Setup {
             sizes: &[1, 2, 3, 5, 8],
             folds_on_the_host: true,
             has_independent_streams: true,
+            runs_kernels: false,
             as_threads: false,
+            timeout: Duration::from_secs(60),
             env: |_| Vec::new(),
             new_job: Job::new,
         }
@@ -43,6 +49,11 @@ impl Setup {
     /// At fewer sizes, and with one instruction set: as for a device, on which every process is slow to start.
     pub fn only_at(self, sizes: &'static [usize]) -> Self {
         Self { sizes, folds_on_the_host: false, ..self }
+    }
+
+    /// The same in all but its memory.
+    pub fn in_memory(self, memory: fn(usize, Side) -> Allocator) -> Self {
+        Self { memory, ..self }
     }
 
     /// The numbers of ranks that most scenarios try: its own, or those in `TEST_SIZES`.
@@ -67,8 +78,29 @@ impl Setup {
         Self { has_independent_streams: false, ..self }
     }
 
+    /// For a device on which calls run as kernels.
+    #[allow(dead_code, reason = "a build may have no backend for devices")]
+    pub fn on_kernels(self) -> Self {
+        Self { runs_kernels: true, ..self }
+    }
+
+    /// For a device that is never slow.
+    #[allow(dead_code, reason = "a build may have no backend for devices")]
+    pub fn timing_out_after(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
     /// Runs `body` in every rank of `job`.
     pub fn run(&self, job: Job, body: impl Fn(&Rank) + Sync) {
+        let body = |rank: &Rank| {
+            // To unwind would free memory, which may wait for a call, and would leave other threads waiting.
+            panic::set_hook(Box::new(|panic| {
+                eprintln!("{panic}");
+                // SAFETY: it only ends the process.
+                unsafe { libc::_exit(101) }
+            }));
+            body(rank);
+        };
         if self.as_threads { job.run_as_threads(body) } else { job.run(body) }
     }
 
@@ -85,7 +117,8 @@ impl Setup {
 
     /// A hang ends in the library's own time-out, which says who waits for whom.
     pub fn job(&self, size: usize) -> Job {
-        let mut job = (self.new_job)(size).env("OXCCL_TIMEOUT", "60s").deadline(Duration::from_secs(240));
+        let timeout = format!("{}s", self.timeout.as_secs());
+        let mut job = (self.new_job)(size).env("OXCCL_TIMEOUT", timeout).deadline(4 * self.timeout);
         for rank in 0..size {
             job = (self.env)(rank).iter().fold(job, |job, (name, value)| job.rank_env(rank, name, value));
         }

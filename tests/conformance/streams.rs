@@ -1,160 +1,210 @@
-//! What a call in a stream promises, beyond the order that every set-up checks.
+//! What a call in any stream promises, beyond the order that every set-up checks.
 
-use std::sync::Arc;
+use std::time::Duration;
 
-use oxccl::backend::{Hold, Stream};
-use oxccl::{Communicator, DataType, DeviceBuffer, ErrorKind, Op, Operation, RawBuffers, Scalar, Turn};
+use oxccl::{DataType, DeviceBuffer, Op, Operation, Scalar, Turn};
 
-use crate::mapping::open;
-use crate::memory::{LateStream, Sharing};
-use crate::runner::pass;
-use crate::support::Job;
+use crate::caller::{Caller, LONG, SUM, Wait};
+use crate::case::{Shape, seeded};
+use crate::counts::{TIERS, every_shape};
+use crate::memory::host;
+use crate::runner::{IN_FLIGHT, Mode, Runner};
+use crate::scenarios::job;
+use crate::setup::Setup;
+use crate::user_stream::A_WHILE;
 
-fn set_up(values: &[f32]) -> (LateStream, DeviceBuffer<f32>) {
-    let (_, device) = open(Sharing::Full);
-    (LateStream::new(Arc::clone(&device)), DeviceBuffer::from_slice(&device, values).unwrap())
+pub fn a_warm_call_returns_before_its_peer_has_come(setup: &Setup) {
+    setup.run(setup.job(2), |rank| {
+        let caller = Caller::new(setup, rank, LONG);
+        let comm = caller.join_and_warm_up(rank);
+        for wait in Wait::ALL {
+            if rank.index == 0 {
+                wait.enqueue(&caller, &comm).unwrap();
+                caller.assert_waits(wait.call());
+            }
+            rank.meet();
+            if rank.index == 1 {
+                wait.answer(&caller, &comm).unwrap();
+            }
+            caller.stream.finish(&comm).unwrap();
+        }
+        // So do many, each of which needs the one before.
+        caller.write(0, &[1]);
+        for turn in 0..2 {
+            (0..20).filter(|_| turn == rank.index).for_each(|_| caller.enqueue(&comm, SUM, 1).unwrap());
+            rank.meet();
+        }
+        caller.stream.finish(&comm).unwrap();
+        assert_eq!(caller.read(0, 1), [1 << 20]);
+    });
 }
 
-/// Returns a hold that is reached when the call has finished.
-fn enqueue(comm: &Communicator, stream: &LateStream, buffer: &DeviceBuffer<f32>, op: Op) -> Box<dyn Hold> {
-    let address = buffer.as_raw().cast();
-    // SAFETY: every test keeps the buffer until the stream has passed the call.
-    let buffers = unsafe { RawBuffers::new(address, address, buffer.len(), DataType::F32) };
-    comm.enqueue(&Turn::take(stream, &[comm]).unwrap(), Operation::AllReduce { op }, buffers).unwrap();
-    stream.hold().unwrap()
-}
-
-#[test]
-fn a_call_returns_before_its_peer_has_come_and_outlasts_the_communicator() {
-    Job::new(2).run(|rank| {
-        let (comm, (stream, buffer)) = (rank.join(), set_up(&[1.0; 100]));
+pub fn a_call_outlasts_its_communicator(setup: &Setup) {
+    setup.run(setup.job(2), |rank| {
+        let caller = Caller::new(setup, rank, 400);
+        let comm = caller.join_and_warm_up(rank);
+        caller.write(0, &[1; 100]);
         if rank.index == 1 {
             rank.wait_for("enqueued");
+            std::thread::sleep(A_WHILE);
         }
-        let after = enqueue(&comm, &stream, &buffer, Op::Sum);
-        if rank.index == 0 {
-            assert!(!after.is_reached().unwrap());
-            rank.signal("enqueued");
-        }
+        caller.enqueue(&comm, SUM, 100).unwrap();
+        rank.signal("enqueued");
         drop(comm);
-        assert!(after.is_reached().unwrap());
-        assert_eq!(buffer.to_vec().unwrap(), [2.0; 100]);
+        caller.assert_goes_on("after the drop");
+        assert_eq!(caller.read(0, 100), [2; 100]);
     });
 }
 
-#[test]
-fn a_failure_lets_the_stream_go_on_and_is_logged() {
-    Job::new(2).supervise(
-        |rank| {
-            let (comm, (stream, buffer)) = (rank.join(), set_up(&[1.0; 100]));
-            if rank.index == 1 {
-                rank.hang();
-            }
-            drop(enqueue(&comm, &stream, &buffer, Op::Sum));
-            drop(enqueue(&comm, &stream, &buffer, Op::Max));
-            rank.signal("enqueued");
-            pass(&stream);
-            assert_eq!(comm.status().unwrap_err().kind(), ErrorKind::RankLost);
-            // SAFETY: there are no elements.
-            let nothing = unsafe { RawBuffers::new(std::ptr::null(), std::ptr::null_mut(), 0, DataType::U8) };
-            let refusal = comm.enqueue(&Turn::take(&stream, &[&comm]).unwrap(), Operation::Barrier, nothing);
-            assert_eq!(refusal.unwrap_err().kind(), ErrorKind::RankLost);
-            pass(&stream);
-        },
-        |job| {
-            job.wait_for("enqueued");
-            job.kill(1);
-            assert!(job.wait(0).success(), "{}", job.output(0));
-            assert!(
-                job.output(0).contains("a call in a stream has failed: rank 1 died"),
-                "{}",
-                job.output(0)
-            );
-        },
-    );
-}
+pub fn a_request_finishes_with_its_call(setup: &Setup) {
+    setup.run(setup.job(2), |rank| {
+        let caller = Caller::new(setup, rank, 8);
+        let stream = caller.stream.stream();
+        let buffer = DeviceBuffer::from_slice(&stream.device(), &[1u32; 1000]).unwrap();
+        let comm = caller.join_and_warm_up(rank);
+        if rank.index == 1 {
+            rank.wait_for("polled");
+        }
+        let request = comm.start_in(&Turn::take(stream, &[&comm]).unwrap(), SUM, buffer);
+        if rank.index == 0 {
+            assert!(request.wait_timeout(A_WHILE).is_none() && !request.is_done() && !comm.is_idle());
+            rank.signal("polled");
+        }
+        let buffer = request.wait().unwrap();
+        assert_eq!(buffer.to_vec().unwrap(), [2; 1000]);
 
-#[test]
-fn a_stream_that_never_gets_there_is_named_in_the_timeout() {
-    Job::new(1).env("OXCCL_TIMEOUT", "300ms").run(|rank| {
-        let (comm, (stream, buffer)) = (rank.join(), set_up(&[1.0]));
-        let _endless_kernel = stream.hold().unwrap();
-        let request = comm.start_in(
-            &Turn::take(&stream, &[&comm]).unwrap(),
-            Operation::AllReduce { op: Op::Sum },
-            buffer,
-        );
-        let error = request.wait().unwrap_err().error;
-        assert!(error.message().ends_with("waiting for the work before it in its stream"), "{error}");
+        // To wait for a request does not need its turn to be dropped.
+        let turn = Turn::take(stream, &[&comm]).unwrap();
+        let buffer = comm.start_in(&turn, SUM, buffer).wait().unwrap();
+        drop(turn);
+        assert_eq!(buffer.to_vec().unwrap(), [4; 1000]);
+
+        caller.write(0, &[3]);
+        caller.enqueue(&comm, SUM, 1).and_then(|()| comm.flush()).unwrap();
+        assert!(comm.is_idle());
+        assert_eq!(caller.read(0, 1), [6]);
+        caller.assert_goes_on("after a flush");
+        rank.meet();
     });
 }
 
-#[test]
-fn a_scalar_on_the_device_is_read_when_the_turn_comes() {
-    for transport in ["auto", "tcp"] {
-        Job::new(2).env("OXCCL_TRANSPORT", transport).run(|rank| {
-            let (comm, (stream, mut buffer)) = (rank.join(), set_up(&[0.0; 100]));
-            let mut scalar = DeviceBuffer::from_slice(&stream.device(), &[0f32]).unwrap();
-            // SAFETY: it outlives the calls.
-            let op = Op::PreMulSum(unsafe { Scalar::at(DataType::F32, scalar.as_raw().cast()) });
-            for round in [1.0, 2.0] {
-                buffer.write(0, &[3.0; 100]).unwrap();
-                let kernel = stream.hold().unwrap();
-                drop(enqueue(&comm, &stream, &buffer, op));
-                scalar.write(0, &[round * (1.0 + 9.0 * rank.index as f32)]).unwrap();
-                drop(kernel);
-                pass(&stream);
-                assert_eq!(buffer.to_vec().unwrap(), [round * 33.0; 100]);
+/// On rank 0, slow work delays every other call, so that the next would overtake it. Rank 1 has one stream.
+pub fn calls_in_two_streams_keep_their_order(setup: &Setup) {
+    const CALLS: usize = 12;
+    const COUNT: usize = 100_000;
+    setup.run(setup.job(2), |rank| {
+        let caller = Caller::new(setup, rank, 4 * CALLS * COUNT);
+        let other = caller.memory.stream().unwrap();
+        let comm = caller.join_and_warm_up(rank);
+        let streams = [&caller.stream, if rank.index == 0 { &other } else { &caller.stream }];
+        let transfer = [Operation::Send { to: 1 }, Operation::Recv { from: 0 }][rank.index];
+        for (operation, factor) in [(SUM, 3), (transfer, 1)] {
+            let values = |call: usize, factor| vec![(factor * (1 + call)) as u32; [1, COUNT][call / 2 % 2]];
+            (0..CALLS).for_each(|call| caller.write(call * COUNT, &values(call, 1 + rank.index)));
+            for (call, stream) in (0..CALLS).zip(streams.into_iter().cycle()) {
+                if call % 2 == 0 {
+                    // SAFETY: it touches no memory.
+                    unsafe { stream.copy(&[]) };
+                }
+                let buffers = caller.buffers(call * COUNT, values(call, 1).len());
+                comm.enqueue_in(stream.stream(), operation, buffers).unwrap();
             }
-        });
-    }
-}
-
-#[test]
-fn a_forked_child_releases_neither_a_turn_nor_memory() {
-    Job::new(1).run(|_| {
-        let (stream, buffer) = set_up(&[1.0]);
-        let (turn, after) = (Turn::take(&stream, &[]).unwrap(), stream.hold().unwrap());
-        let (device, address) = (stream.device(), buffer.as_raw());
-        // SAFETY: no other thread holds a lock, and the child only drops, looks and exits.
-        unsafe {
-            if libc::fork() == 0 {
-                drop((turn, buffer));
-                libc::_exit((after.is_reached().unwrap() || device.is_host_memory(address.cast())).into());
+            streams.iter().for_each(|stream| stream.finish(&comm).unwrap());
+            for expected in (0..CALLS).map(|call| (call, values(call, factor))) {
+                assert!(
+                    caller.read(expected.0 * COUNT, expected.1.len()) == expected.1,
+                    "{operation:?} {}",
+                    expected.0
+                );
             }
-            let mut status = -1;
-            libc::wait(&mut status);
-            assert_eq!(status, 0);
         }
     });
 }
 
-#[test]
-fn a_trace_has_a_rank_arrive_when_its_turn_comes() {
-    let (folder, mut settings) = (tempfile::tempdir().unwrap(), oxccl::Settings::default());
-    settings.set("OXCCL_TRACE", folder.path().to_str().unwrap()).unwrap();
-    let (comm, (stream, buffer)) =
-        (Communicator::local_with(1, &settings).unwrap().remove(0), set_up(&[1.0]));
-    let path = std::fs::read_dir(folder.path()).unwrap().next().unwrap().unwrap().path();
-    let calls = || oxccl::trace::Recording::parse(&std::fs::read(&path).unwrap()).unwrap().calls;
-    let kernel = stream.hold().unwrap();
-    drop(enqueue(&comm, &stream, &buffer, Op::Sum));
-    while calls().is_empty() {}
-    std::thread::sleep(std::time::Duration::from_millis(20));
-    drop(kernel);
-    pass(&stream);
-    assert!(calls()[0].arrival - calls()[0].start >= 20_000_000);
+/// The ranks come to their devices one after another, and then go back and forth, each as it likes.
+pub fn calls_on_the_host_mix_with_calls_in_streams(setup: &Setup) {
+    let on_host = setup.in_memory(|_, _| host);
+    setup.run(job(setup, 3), |rank| {
+        let (comm, mut rng) = (rank.join(), seeded("mixing"));
+        let cases = [(); 3].map(|()| every_shape(3, &TIERS, &mut rng)).concat();
+        let runners = [&on_host, setup].map(|setup| Runner::new(&comm, setup, &cases, IN_FLIGHT));
+        let mut own = seeded(("mixing", rank.index));
+        for (round, cases) in cases.chunks(Shape::ALL.len()).enumerate() {
+            let is_on_device = if round < 4 { rank.index < round } else { own.bool() };
+            let mode = own.choice(Mode::WITH_A_STREAM).unwrap();
+            runners[usize::from(is_on_device)].run(cases, mode, Duration::ZERO);
+        }
+    });
 }
 
-#[test]
-fn an_invalid_argument_is_refused_at_once_and_holds_nothing_up() {
-    let (comm, (stream, buffer)) = (Communicator::local(1).unwrap().remove(0), set_up(&[1.0]));
-    // SAFETY: the call is refused.
-    let buffers =
-        unsafe { RawBuffers::new(buffer.as_raw().cast(), buffer.as_raw().cast(), 1, DataType::F32) };
-    let refusal =
-        comm.enqueue(&Turn::take(&stream, &[&comm]).unwrap(), Operation::Broadcast { root: 1 }, buffers);
-    assert_eq!(refusal.unwrap_err().message(), "broadcast: root 1 is not among the 1 ranks");
-    assert!(stream.hold().unwrap().is_reached().unwrap());
-    comm.barrier().unwrap();
+pub fn a_root_on_the_host_may_have_run_ahead_of_the_first_call_in_a_stream(setup: &Setup) {
+    const AHEAD: usize = 3;
+    setup.run(setup.job(3), |rank| {
+        let caller = Caller::new(setup, rank, 8 * AHEAD);
+        let (comm, broadcast) = (rank.join(), Operation::Broadcast { root: 0 });
+        let expected: Vec<_> = (0..2 * AHEAD as u32).map(|index| 10 + index).collect();
+        if rank.index == 0 {
+            expected[..AHEAD].iter().for_each(|&value| comm.broadcast([value], 0).unwrap());
+            expected[AHEAD..].iter().for_each(|&value| comm.send([value], 1).unwrap());
+        }
+        // Its next call has started too, and has not finished.
+        let request = (rank.index == 0).then(|| comm.start(SUM, vec![1u32]));
+        rank.meet();
+        match rank.index {
+            0 => assert_eq!(request.unwrap().wait().unwrap(), [6]),
+            1 => {
+                for (index, operation) in [[broadcast; AHEAD], [Operation::Recv { from: 0 }; AHEAD]]
+                    .concat()
+                    .into_iter()
+                    .enumerate()
+                {
+                    comm.enqueue_in(caller.stream.stream(), operation, caller.buffers(index, 1)).unwrap();
+                }
+                caller.stream.finish(&comm).unwrap();
+                assert_eq!(caller.read(0, 2 * AHEAD), expected);
+                caller.assert_works(&comm);
+            }
+            _ => {
+                let mut values = [0u32; AHEAD];
+                values.chunks_mut(1).for_each(|value| comm.broadcast(value, 0).unwrap());
+                assert_eq!(values, expected[..AHEAD]);
+                caller.assert_works(&comm);
+            }
+        }
+        caller.assert_works(&comm);
+    });
+}
+
+pub fn a_scalar_on_the_device_is_read_in_the_stream_s_order(setup: &Setup) {
+    const COUNT: usize = 100_000;
+    setup.run(setup.job(2), |rank| {
+        let caller = Caller::new(setup, rank, 4 * COUNT + 8);
+        let comm = rank.join();
+        let [scalar, source] = [0, 4].map(|offset| caller.memory.address().wrapping_add(4 * COUNT + offset));
+        // SAFETY: it outlives the calls.
+        let op = Op::PreMulSum(unsafe { Scalar::at(DataType::U32, scalar) });
+        for (round, count) in [(1, 100), (2, 100), (3, COUNT)] {
+            caller.write(0, &vec![3; count]);
+            caller.write(COUNT, &[0, round * (1 + 9 * rank.index as u32)]);
+            // SAFETY: the words differ, and the stream is waited for.
+            unsafe { caller.stream.copy(&[(source, scalar, 4)]) };
+            caller.enqueue(&comm, Operation::AllReduce { op }, count).unwrap();
+            caller.stream.finish(&comm).unwrap();
+            assert!(caller.read(0, count) == vec![round * 33; count], "round {round}");
+        }
+    });
+}
+
+pub fn an_invalid_argument_is_refused_at_once_and_holds_nothing_up(setup: &Setup) {
+    setup.run(setup.job(2), |rank| {
+        let caller = Caller::new(setup, rank, 8);
+        let comm = rank.join();
+        // Before the first call in a stream, and after it.
+        for _ in 0..2 {
+            let refusal = caller.enqueue(&comm, Operation::Broadcast { root: 2 }, 1).unwrap_err();
+            assert_eq!(refusal.message(), "broadcast: root 2 is not among the 2 ranks");
+            caller.assert_goes_on("a refused call");
+            caller.assert_works(&comm);
+        }
+    });
 }

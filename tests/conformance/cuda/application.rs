@@ -8,20 +8,32 @@
 use std::ffi::{CStr, c_void};
 use std::mem::{MaybeUninit, zeroed};
 use std::ptr::null_mut;
+use std::sync::LazyLock;
+use std::time::Duration;
 
+pub use cudarc::driver::sys::CUstreamCaptureMode as Capture;
 use cudarc::driver::sys::*;
 use oxccl::cuda::Stream;
+
+use crate::user_stream::Copy;
 
 /// The least that virtual memory is mapped in.
 pub const PAGE: usize = 2 << 20;
 
-/// `set` writes its second argument to one word.
-const KERNEL: &CStr = c".version 6.3
+/// `set` writes its second argument to one word, and `pause` takes that many nanoseconds.
+const KERNELS: &CStr = c".version 6.3
 .target sm_70
 .address_size 64
 .visible .entry set(.param .u64 place, .param .u32 value) {
     .reg .b64 a; .reg .b32 v;
     ld.param.u64 a, [place]; ld.param.u32 v, [value]; st.global.u32 [a], v;
+    ret;
+}
+.visible .entry pause(.param .u64 unused, .param .u32 nanoseconds) {
+    .reg .b64 now, end; .reg .pred is_early;
+    ld.param.u32 end, [nanoseconds]; mov.u64 now, %globaltimer; add.u64 end, end, now;
+again:
+    mov.u64 now, %globaltimer; setp.lt.u64 is_early, now, end; @is_early bra again;
     ret;
 }";
 
@@ -32,8 +44,11 @@ fn get<T>(call: impl FnOnce(*mut T) -> CUresult) -> T {
 }
 
 fn enter() {
-    super::gpu();
-    unsafe { cuCtxSetCurrent(get(|context| cuDevicePrimaryCtxRetain(context, 0))) }.result().unwrap();
+    static CONTEXT: LazyLock<usize> = LazyLock::new(|| {
+        super::gpu();
+        get(|context| unsafe { cuDevicePrimaryCtxRetain(context, 0) }) as usize
+    });
+    unsafe { cuCtxSetCurrent(*CONTEXT as _) }.result().unwrap();
 }
 
 pub fn synchronise() {
@@ -41,14 +56,31 @@ pub fn synchronise() {
     unsafe { cuCtxSynchronize() }.result().unwrap();
 }
 
-pub fn from_pool(bytes: usize) -> *mut u8 {
+pub fn free_bytes() -> usize {
     enter();
-    let (stream, address);
-    unsafe {
-        stream = get(|stream| cuStreamCreate(stream, CUstream_flags::CU_STREAM_NON_BLOCKING as u32));
-        address = get(|address| cuMemAllocAsync(address, bytes, stream));
-        cuStreamSynchronize(stream).result().unwrap();
-    }
+    get(|free| unsafe { cuMemGetInfo_v2(free, &mut 0) })
+}
+
+pub fn new_stream() -> usize {
+    enter();
+    get(|stream| unsafe { cuStreamCreate(stream, CUstream_flags::CU_STREAM_NON_BLOCKING as u32) }) as usize
+}
+
+pub fn is_idle(stream: &Stream) -> bool {
+    enter();
+    let status = unsafe { cuStreamQuery(stream.raw().cast()) };
+    status != CUresult::CUDA_ERROR_NOT_READY && status.result().map(|()| true).unwrap()
+}
+
+pub fn copy(stream: &Stream, (from, to, bytes): Copy) {
+    enter();
+    unsafe { cuMemcpyAsync(to as u64, from as u64, bytes, stream.raw().cast()) }.result().unwrap();
+}
+
+pub fn from_pool(bytes: usize) -> *mut u8 {
+    let stream = new_stream() as CUstream;
+    let address = get(|address| unsafe { cuMemAllocAsync(address, bytes, stream) });
+    unsafe { cuStreamSynchronize(stream) }.result().unwrap();
     address as _
 }
 
@@ -77,24 +109,42 @@ pub fn virtual_memory(pages_a_piece: usize, pieces: usize, is_exportable: bool) 
 }
 
 #[derive(Clone, Copy)]
-pub struct Kernel(CUfunction);
+pub struct Kernels {
+    set: usize,
+    pause: usize,
+}
 
-impl Kernel {
+impl Kernels {
+    /// It may wait for the kernels that are running.
     pub fn load() -> Self {
         enter();
-        unsafe {
-            let module = get(|module| cuModuleLoadData(module, KERNEL.as_ptr().cast()));
-            Self(get(|kernel| cuModuleGetFunction(kernel, module, c"set".as_ptr())))
-        }
+        let module = get(|module| unsafe { cuModuleLoadData(module, KERNELS.as_ptr().cast()) });
+        let find = |name: &CStr| get(|kernel| unsafe { cuModuleGetFunction(kernel, module, name.as_ptr()) });
+        Self { set: find(c"set") as usize, pause: find(c"pause") as usize }
     }
 
-    pub fn set(self, stream: &Stream, mut place: *mut u8, mut value: u32) {
-        let mut arguments = [(&raw mut place).cast::<c_void>(), (&raw mut value).cast()];
-        let (stream, arguments) = (stream.raw().cast(), arguments.as_mut_ptr());
-        unsafe { cuLaunchKernel(self.0, 1, 1, 1, 1, 1, 1, 0, stream, arguments, null_mut()) }
-            .result()
-            .unwrap();
+    /// Those that the process has loaded once.
+    pub fn loaded() -> Self {
+        static LOADED: LazyLock<Kernels> = LazyLock::new(Kernels::load);
+        *LOADED
     }
+
+    pub fn set(self, stream: &Stream, place: *mut u8, value: u32) {
+        launch(self.set, stream, place, value);
+    }
+
+    pub fn pause(self, stream: &Stream, time: Duration) {
+        launch(self.pause, stream, null_mut(), time.as_nanos() as u32);
+    }
+}
+
+fn launch(kernel: usize, stream: &Stream, mut address: *mut u8, mut number: u32) {
+    enter();
+    let mut arguments = [(&raw mut address).cast::<c_void>(), (&raw mut number).cast()];
+    let (stream, arguments) = (stream.raw().cast(), arguments.as_mut_ptr());
+    unsafe { cuLaunchKernel(kernel as _, 1, 1, 1, 1, 1, 1, 0, stream, arguments, null_mut()) }
+        .result()
+        .unwrap();
 }
 
 /// Waits for the stream, as a copy to ordinary memory does.
@@ -103,15 +153,32 @@ pub fn fetch(stream: &Stream, place: *mut u8) -> u32 {
     get(|value: *mut u32| unsafe { cuMemcpyDtoHAsync_v2(value.cast(), place as u64, 4, stream.raw().cast()) })
 }
 
-/// Captures what `body` gives the stream, and fails if that has ruined the graph.
-pub fn capture(stream: &Stream, body: impl FnOnce()) {
-    enter();
-    let stream = stream.raw().cast();
-    unsafe { cuStreamBeginCapture_v2(stream, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL) }
-        .result()
-        .unwrap();
-    body();
-    get(|graph| unsafe { cuStreamEndCapture(stream, graph) });
+pub struct Graph(CUgraphExec);
+
+impl Graph {
+    /// Of what `body` gives the stream. It fails if that has ruined the capture.
+    pub fn capture(stream: &Stream, mode: Capture, body: impl FnOnce()) -> Self {
+        enter();
+        let stream = stream.raw().cast();
+        unsafe { cuStreamBeginCapture_v2(stream, mode) }.result().unwrap();
+        body();
+        let graph = get(|graph| unsafe { cuStreamEndCapture(stream, graph) });
+        let replayable = get(|replayable| unsafe { cuGraphInstantiateWithFlags(replayable, graph, 0) });
+        // As PyTorch does, so nothing that a call needs may go with it.
+        unsafe { cuGraphDestroy(graph) }.result().unwrap();
+        Self(replayable)
+    }
+
+    pub fn replay(&self, stream: &Stream) {
+        enter();
+        unsafe { cuGraphLaunch(self.0, stream.raw().cast()) }.result().unwrap();
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        unsafe { cuGraphExecDestroy(self.0) }.result().unwrap();
+    }
 }
 
 pub fn ipc_handle(address: *mut u8) -> [u8; 64] {

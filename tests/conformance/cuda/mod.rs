@@ -1,47 +1,64 @@
-//! The set-ups on the first NVIDIA GPU.
+//! The set-ups on the first NVIDIA GPU. Ranks that are processes take turns on it, unless they run under MPS.
+//! `tests/nvidia/cuda.sh` knows which set-up suits which.
 
 mod application;
+mod freeing;
 mod pending;
+mod stream;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use oxccl::backend::{self, MemoryKind, Reuse};
-use oxccl::cuda::{Device, Stream};
+use oxccl::cuda::Device;
 
 use crate::memory::{Allocator, Memory, Side, host};
 use crate::setup::{Setup, Variables};
-use crate::{scenarios, uneven_hosts};
+use crate::user_stream::UserStream;
+use crate::{kernels, on_host_number, uneven_hosts, without_mapping};
 
-const SIZES: &[usize] = &[2, 3, 4];
-
-scenarios::for_each_setup! {
+for_each_setup! {
     #[ignore = "needs an NVIDIA GPU"]
-    as_processes: Setup::new(|_, _| plain).only_at(SIZES),
+    as_threads [kernels, streams, buffering, failures]: threads().only_at(&[2, 3, 8]),
     #[ignore = "needs an NVIDIA GPU"]
-    as_threads: Setup::new(|_, _| plain).only_at(SIZES).as_threads(),
+    as_threads_on_one_connection [results]: threads().only_at(&[3]).env(|_| connections("1")),
     #[ignore = "needs an NVIDIA GPU"]
-    with_cpu_ranks: Setup::new(|rank, _| [plain, host, host][rank % 3]).only_at(SIZES),
+    as_processes [kernels, streams, buffering, failures, deaths]: on_gpu(|_, _| plain).only_at(&[2, 3]),
     #[ignore = "needs an NVIDIA GPU"]
-    on_one_connection: Setup::new(|_, _| plain).only_at(SIZES).env(one_connection).with_dependent_streams(),
+    with_device_synchronise [results]: on_gpu(|_, _| synchronised).only_at(&[4]).env(|_| connections("1")),
     #[ignore = "needs an NVIDIA GPU"]
-    as_threads_on_one_connection: Setup::new(|_, _| plain).only_at(&[3]).env(one_connection).as_threads(),
+    on_pinned_memory [kernels, buffering, failures]: on_gpu(|_, _| plain).only_at(&[3]).env(|_| without_mapping()),
     #[ignore = "needs an NVIDIA GPU"]
-    with_device_synchronise: Setup::new(|_, _| synchronised).only_at(SIZES).with_dependent_streams(),
+    with_cpu_ranks [kernels]: on_gpu(|rank, _| [plain, host, host, plain][rank % 4]).only_at(&[2, 4]),
     #[ignore = "needs an NVIDIA GPU"]
-    in_every_kind_of_memory: Setup::new(mixed).only_at(&[4]).env(|_| shared("on")),
+    in_every_kind_of_memory [kernels]: on_gpu(mixed).only_at(&[4]),
     #[ignore = "needs an NVIDIA GPU"]
-    on_uneven_hosts: Setup::new(|_, _| plain).only_at(&[3]).env(|rank| [uneven_hosts(rank), shared("on")].concat()).in_any_order(),
-    // Each rank then does as it would on a GPU of its own.
+    in_windows [kernels]: on_gpu(|_, _| registered).only_at(&[3]),
     #[ignore = "needs an NVIDIA GPU"]
-    as_if_apart: Setup::new(|_, _| synchronised).only_at(&[2]).env(|rank| [one_connection(rank), shared("off")].concat()).with_dependent_streams(),
+    on_uneven_hosts [kernels]: on_gpu(|_, _| plain).only_at(&[3]).env(uneven_hosts).in_any_order(),
+    #[ignore = "needs an NVIDIA GPU"]
+    across_hosts [streams, failures, deaths]: on_gpu(|_, _| plain).env(on_host_number).in_any_order(),
 }
 
-fn one_connection(_: usize) -> Variables {
-    vec![("CUDA_DEVICE_MAX_CONNECTIONS", "1".into())]
+/// Any two streams of a process may share a hardware queue.
+fn on_gpu(memory: fn(usize, Side) -> Allocator) -> Setup {
+    Setup::new(memory).on_kernels().with_dependent_streams().timing_out_after(Duration::from_secs(15))
 }
 
-fn shared(value: &str) -> Variables {
-    vec![("OXCCL_DEVICE_SHARING", value.into())]
+/// Loading a kernel lazily would wait for the other ranks' kernels.
+fn threads() -> Setup {
+    let eagerly = |_| [connections("32"), vec![("CUDA_MODULE_LOADING", "EAGER".into())]].concat();
+    on_gpu(|_, _| plain).env(eagerly).as_threads()
+}
+
+fn connections(count: &str) -> Variables {
+    vec![("CUDA_DEVICE_MAX_CONNECTIONS", count.into())]
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn as_threads_the_most_ranks_that_run_programs_and_one_more() {
+    kernels::the_most_ranks_that_run_programs_and_one_more(&threads());
 }
 
 fn gpu() -> Device {
@@ -56,6 +73,10 @@ fn synchronised(bytes: usize) -> Box<dyn Memory> {
     Box::new(OnGpu { synchronises: true, ..OnGpu::of_kind(MemoryKind::Device, bytes) })
 }
 
+fn registered(bytes: usize) -> Box<dyn Memory> {
+    Box::new(OnGpu { is_window: true, ..OnGpu::of_kind(MemoryKind::Device, bytes) })
+}
+
 fn mixed(rank: usize, side: Side) -> Allocator {
     match (rank % 4, side) {
         (0, Side::Input) | (2, Side::Output) => plain,
@@ -64,7 +85,7 @@ fn mixed(rank: usize, side: Side) -> Allocator {
         (1, Side::Output) => |bytes| Box::new(OnGpu::of_kind(MemoryKind::Host, bytes)),
         (2, Side::Input) => host,
         _ => |bytes| {
-            Box::new(OnGpu::at(application::virtual_memory(bytes.div_ceil(application::PAGE), 1, true)))
+            Box::new(OnGpu::at(application::virtual_memory(1, bytes.div_ceil(application::PAGE), false)))
         },
     }
 }
@@ -74,11 +95,14 @@ struct OnGpu {
     address: *mut u8,
     device: Arc<dyn backend::Device>,
     synchronises: bool,
+    is_window: bool,
 }
 
 impl OnGpu {
     fn at(address: *mut u8) -> Self {
-        Self { address, device: gpu().shared(), synchronises: false }
+        // Before any call, since to load them may wait for one.
+        application::Kernels::loaded();
+        Self { address, device: gpu().shared(), synchronises: false, is_window: false }
     }
 
     fn of_kind(kind: MemoryKind, bytes: usize) -> Self {
@@ -117,8 +141,12 @@ impl Memory for OnGpu {
         Some(Arc::clone(&self.device))
     }
 
-    fn stream(&self) -> Option<Box<dyn backend::Stream>> {
-        Some(Box::new(Stream::new(&gpu()).unwrap()))
+    fn stream(&self) -> Option<Box<dyn UserStream>> {
+        Some(Box::new(stream::OwnStream::new()))
+    }
+
+    fn is_window(&self) -> bool {
+        self.is_window
     }
 
     fn synchronise(&self) {

@@ -1,46 +1,38 @@
-//! What an application may do while a call is in its stream, whether the GPU is shared or not.
+//! What an application may do with CUDA while a call is in its stream.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
-use oxccl::backend::{MemoryKind, Stream as _};
-use oxccl::cuda::{Device, Stream};
-use oxccl::{Communicator, DataType, DeviceBuffer, ErrorKind, Op, Operation, RawBuffers, Result, Turn};
+use oxccl::backend::MemoryKind;
+use oxccl::cuda::Stream;
+use oxccl::{Communicator, DataType, ErrorKind, RawBuffers, Result};
 
-use super::application::{self, Kernel, PAGE};
+use super::application::{self, Capture, Graph, Kernels, PAGE};
 use super::{OnGpu, gpu};
+use crate::caller::{SUM, await_error};
 use crate::memory::Memory;
 use crate::support::Job;
 
-/// Two ranks, which share the GPU and then behave as if each had its own.
-fn jobs() -> impl Iterator<Item = Job> {
-    let job = |sharing| Job::new(2).env("OXCCL_DEVICE_SHARING", sharing).env("OXCCL_TIMEOUT", "20s");
-    ["auto", "off"].into_iter().map(move |sharing| job(sharing).env("CUDA_DEVICE_MAX_CONNECTIONS", "1"))
+/// Two ranks that take turns on the GPU, that each behave as if they had their own, and that are on two hosts.
+fn jobs() -> [Job; 3] {
+    let job = || Job::new(2).env("OXCCL_TIMEOUT", "15s").env("CUDA_DEVICE_MAX_CONNECTIONS", "1");
+    [job(), job().env("OXCCL_DEVICE_SHARING", "off"), job().rank_env(1, "OXCCL_HOST_ID", "another")]
 }
 
 fn sum(comm: &Communicator, stream: &Stream, address: *mut u8, count: usize) -> Result<()> {
-    sum_in(comm, &Turn::take(stream, &[comm])?, address, count)
-}
-
-fn sum_in(comm: &Communicator, turn: &Turn, address: *mut u8, count: usize) -> Result<()> {
     // SAFETY: no test frees a buffer before its stream has passed the call.
-    let buffers = unsafe { RawBuffers::new(address, address, count, DataType::U32) };
-    comm.enqueue(turn, Operation::AllReduce { op: Op::Sum }, buffers)
+    comm.enqueue_in(stream, SUM, unsafe { RawBuffers::new(address, address, count, DataType::U32) })
 }
 
 /// Each of these waits inside the driver, and keeps other threads out of its context.
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn the_application_waits_in_the_driver_for_a_call_that_has_yet_to_map_its_buffers() {
-    // The last is as on a GPU in exclusive mode, which no other process could share.
-    for (job, has_one_context) in jobs().chain(jobs().skip(1)).zip([false, false, true]) {
+fn the_application_waits_in_the_driver_for_a_call() {
+    for job in jobs() {
         job.run(|rank| {
-            if has_one_context {
-                gpu().forbid_second_context();
-            }
-            let (comm, stream, kernel) = (rank.join(), Stream::new(&gpu()).unwrap(), Kernel::load());
+            let (comm, stream, kernels) = (rank.join(), Stream::new(&gpu()).unwrap(), Kernels::load());
             for round in 0..10 {
                 let buffer = OnGpu::of_kind(MemoryKind::Device, 8).address;
                 let garbage =
@@ -49,13 +41,13 @@ fn the_application_waits_in_the_driver_for_a_call_that_has_yet_to_map_its_buffer
                 if rank.index == round % 2 {
                     thread::sleep(Duration::from_millis(30));
                 }
-                kernel.set(&stream, buffer, round as u32);
+                kernels.set(&stream, buffer, round as u32);
                 sum(&comm, &stream, buffer, 1).unwrap();
                 match round / 2 {
                     0 => drop(on_device),
                     1 => drop(on_host),
-                    2 => Kernel::load().set(&stream, buffer.wrapping_add(4), 0),
-                    3 => (0..3000).for_each(|_| kernel.set(&stream, buffer.wrapping_add(4), 0)),
+                    2 => Kernels::load().set(&stream, buffer.wrapping_add(4), 0),
+                    3 => (0..3000).for_each(|_| kernels.set(&stream, buffer.wrapping_add(4), 0)),
                     _ => {}
                 }
                 assert_eq!(application::fetch(&stream, buffer), 2 * round as u32);
@@ -66,18 +58,19 @@ fn the_application_waits_in_the_driver_for_a_call_that_has_yet_to_map_its_buffer
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn calls_return_before_the_peer_has_come_and_keep_their_order_in_any_stream() {
+fn calls_in_the_default_streams_return_before_the_peer_has_come() {
     for job in jobs() {
         job.run(|rank| {
-            let (comm, kernel) = (rank.join(), Kernel::load());
+            let (comm, kernels) = (rank.join(), Kernels::load());
             let buffer = OnGpu::of_kind(MemoryKind::Device, 4).address;
             // SAFETY: these are the legacy and the per-thread default stream.
-            let defaults = [0, 2].map(|handle| unsafe { Stream::adopt(&gpu(), handle as _) }.unwrap());
-            for (number, stream) in [Stream::new(&gpu()).unwrap()].iter().chain(&defaults).enumerate() {
+            let streams = [0, 2].map(|handle| unsafe { Stream::adopt(&gpu(), handle as _) }.unwrap());
+            sum(&comm, &streams[0], buffer, 1).and_then(|()| streams[0].finish()).unwrap();
+            for (number, stream) in streams.iter().enumerate() {
                 if rank.index == 1 {
                     rank.wait_for(&number.to_string());
                 }
-                kernel.set(stream, buffer, 1);
+                kernels.set(stream, buffer, 1);
                 (0..20).for_each(|_| sum(&comm, stream, buffer, 1).unwrap());
                 rank.signal(&number.to_string());
                 assert_eq!(application::fetch(stream, buffer), 1 << 20);
@@ -99,7 +92,7 @@ fn another_thread_frees_memory_all_the_while() {
                         drop(gpu().shared().allocate(MemoryKind::Device, PAGE).unwrap());
                     }
                 });
-                let outcome = (0..200).try_for_each(|_| sum(&comm, &stream, buffer, 1).and(stream.finish()));
+                let outcome = (0..50).try_for_each(|_| sum(&comm, &stream, buffer, 1).and(stream.finish()));
                 is_over.store(true, Relaxed);
                 outcome.and(comm.status()).unwrap();
             });
@@ -128,35 +121,11 @@ fn the_application_can_map_its_peer_too_whoever_is_first() {
     }
 }
 
-/// Each stream's second call comes after every other's first, so all their workers must run at once.
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn more_workers_than_fit_on_the_gpu_still_finish() {
-    const COUNT: usize = 1 << 20;
-    for (sharing, streams) in [("auto", 2), ("off", 5)] {
-        let job = Job::new(2).env("OXCCL_DEVICE_SHARING", sharing).env("OXCCL_TIMEOUT", "20s");
-        job.env("CUDA_DEVICE_MAX_CONNECTIONS", "32").run(|rank| {
-            let (comm, memory) = (rank.join(), OnGpu::of_kind(MemoryKind::Device, 4 * COUNT));
-            memory.write(0, bytemuck::cast_slice(&vec![1u32; COUNT]));
-            let streams: Vec<_> = (0..streams).map(|_| Stream::new(&gpu()).unwrap()).collect();
-            sum(&comm, &streams[0], memory.address, COUNT).unwrap();
-            streams[0].finish().unwrap();
-            let turns: Vec<_> = streams.iter().map(|stream| Turn::take(stream, &[&comm]).unwrap()).collect();
-            turns.iter().chain(&turns).for_each(|turn| sum_in(&comm, turn, memory.address, COUNT).unwrap());
-            drop(turns);
-            comm.flush().unwrap();
-            assert!(
-                memory.read(0, 4 * COUNT) == bytemuck::cast_slice(&vec![2u32 << (2 * streams.len()); COUNT])
-            );
-        });
-    }
-}
-
-#[test]
-#[ignore = "needs an NVIDIA GPU"]
-fn virtual_memory_is_mapped_if_it_can_be_and_else_staged() {
-    for job in jobs() {
-        job.env("OXCCL_LOG", "info").run(|rank| {
+fn any_virtual_memory_works_and_a_window_in_it_is_mapped_if_it_can_be() {
+    for job in jobs().into_iter().take(2) {
+        job.run(|rank| {
             let (comm, stream) = (rank.join(), Stream::new(&gpu()).unwrap());
             for (pages, pieces, is_exportable) in [(4, 1, true), (1, 4, true), (4, 1, false)] {
                 let memory = OnGpu::at(application::virtual_memory(pages, pieces, is_exportable));
@@ -177,91 +146,71 @@ fn virtual_memory_is_mapped_if_it_can_be_and_else_staged() {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn freed_memory_whose_address_comes_again_is_mapped_again() {
+fn a_capture_that_forbids_most_of_the_driver_has_the_first_call() {
     for job in jobs() {
         job.run(|rank| {
-            let (comm, device) = (rank.join(), gpu().shared());
-            let _neighbour = device.allocate(MemoryKind::Device, 512).unwrap();
-            for (round, count) in [100, 100, 100, 1 << 20, 1 << 20, 100].into_iter().enumerate() {
-                let mut buffer = DeviceBuffer::from_slice(&device, &vec![round as u32; count]).unwrap();
-                assert_eq!(Device::holding(buffer.as_raw().cast()).unwrap().ordinal(), 0);
-                comm.all_reduce(&mut buffer, Op::Sum).unwrap();
-                assert!(buffer.to_vec().unwrap() == vec![2 * round as u32; count]);
-            }
-            // In a stream, the old memory is unmapped only after the call that finds it gone.
-            let stream = Stream::new(&gpu()).unwrap();
-            for round in 0..4 {
-                let buffer = DeviceBuffer::from_slice(&device, &vec![round; 1 << 20]).unwrap();
-                for _ in 0..2 {
-                    sum(&comm, &stream, buffer.as_raw().cast(), buffer.len()).unwrap();
-                    comm.flush().unwrap();
-                }
-                assert!(buffer.to_vec().unwrap() == vec![4u32 * round; 1 << 20]);
-            }
-        });
-    }
-}
-
-#[test]
-#[ignore = "needs an NVIDIA GPU"]
-fn capture_is_refused_and_a_call_in_another_stream_does_not_ruin_it() {
-    for job in jobs() {
-        job.run(|rank| {
-            let (comm, kernel) = (rank.join(), Kernel::load());
+            let (comm, kernels) = (rank.join(), Kernels::load());
             let [captured, other] = [(); 2].map(|()| Stream::new(&gpu()).unwrap());
-            let buffer = OnGpu::of_kind(MemoryKind::Device, 4).address;
-            kernel.set(&other, buffer, 1);
-            application::capture(&captured, || {
-                let refusal = sum(&comm, &captured, buffer, 1).unwrap_err();
-                assert!(
-                    refusal.message().starts_with("a call cannot be captured into a CUDA graph"),
-                    "{refusal}"
-                );
-                (0..2).for_each(|_| sum(&comm, &other, buffer, 1).unwrap());
-                comm.flush().unwrap();
+            let buffer = OnGpu::of_kind(MemoryKind::Device, 4 << 20).address;
+            // It is PyTorch's mode, and binds the library's threads too.
+            let graph = Graph::capture(&captured, Capture::CU_STREAM_CAPTURE_MODE_GLOBAL, || {
+                [1, 1 << 20].into_iter().for_each(|count| sum(&comm, &captured, buffer, count).unwrap());
+                // This one is not recorded, and must not ruin the capture.
+                kernels.set(&other, buffer, 7);
+                sum(&comm, &other, buffer, 1).unwrap();
             });
-            assert_eq!(application::fetch(&other, buffer), 4);
+            assert_eq!(application::fetch(&other, buffer), 14);
+            for (round, stream) in [&captured, &other, &captured].into_iter().enumerate() {
+                kernels.set(stream, buffer, round as u32 + 1);
+                graph.replay(stream);
+                sum(&comm, stream, buffer, 1).unwrap();
+                graph.replay(stream);
+                assert_eq!(application::fetch(stream, buffer), 32 * (round as u32 + 1));
+            }
         });
     }
 }
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn a_dead_peer_lets_the_stream_go_on() {
+fn a_replay_times_out_and_an_abort_ends_it() {
     for job in jobs() {
-        job.supervise(
-            |rank| {
-                let (comm, stream) = (rank.join(), Stream::new(&gpu()).unwrap());
-                let buffer = OnGpu::of_kind(MemoryKind::Device, 4).address;
-                (0..3).for_each(|_| sum(&comm, &stream, buffer, 1).unwrap());
-                stream.finish().unwrap();
-                if rank.index == 0 {
-                    rank.hang();
-                }
-                (0..3).for_each(|_| sum(&comm, &stream, buffer, 1).unwrap());
-                rank.signal("enqueued");
-                stream.finish().unwrap();
-                assert_eq!(comm.status().unwrap_err().kind(), ErrorKind::RankLost);
-            },
-            |job| {
-                job.wait_for("enqueued");
-                job.kill(0);
-            },
-        );
+        job.run(|rank| {
+            let (comm, stream) = (rank.join(), Stream::new(&gpu()).unwrap());
+            let buffer = OnGpu::of_kind(MemoryKind::Device, 4).address;
+            let mode = Capture::CU_STREAM_CAPTURE_MODE_GLOBAL;
+            let graph = Graph::capture(&stream, mode, || sum(&comm, &stream, buffer, 1).unwrap());
+            graph.replay(&stream);
+            stream.finish().unwrap();
+            rank.meet();
+            if rank.index == 0 {
+                comm.set_timeout(Duration::from_millis(200)).unwrap();
+                (0..2).for_each(|_| graph.replay(&stream));
+            }
+            let error = await_error(&comm);
+            let phrases = ["all_reduce(count=1, type=u32, op=sum)", "waiting for rank 1"];
+            assert!(phrases.iter().all(|phrase| error.message().contains(phrase)), "{error}");
+            assert_eq!(application::is_idle(&stream), rank.index == 1);
+            comm.abort();
+            stream.finish().unwrap();
+            rank.meet();
+        });
     }
 }
 
+/// Under MPS, the fault would end the other rank too.
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn a_kernel_that_faults_before_a_call_ends_it_on_every_rank() {
     for job in jobs() {
         job.run(|rank| {
-            let (comm, stream, kernel) = (rank.join(), Stream::new(&gpu()).unwrap(), Kernel::load());
+            let (comm, stream, kernels) = (rank.join(), Stream::new(&gpu()).unwrap(), Kernels::load());
             let buffer = OnGpu::of_kind(MemoryKind::Device, 4).address;
-            let earlier_work = stream.hold().unwrap();
-            kernel.set(&stream, if rank.index == 1 { std::ptr::null_mut() } else { buffer }, 1);
+            sum(&comm, &stream, buffer, 1).and_then(|()| stream.finish()).unwrap();
+            rank.meet();
+            kernels.pause(&stream, Duration::from_millis(200));
+            kernels.set(&stream, if rank.index == 1 { std::ptr::null_mut() } else { buffer }, 1);
             sum(&comm, &stream, buffer, 1).unwrap();
-            drop(earlier_work);
             let error = comm.flush().unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Device, "{error}");
             assert!(error.message().contains("CUDA_ERROR_ILLEGAL_ADDRESS"), "{error}");

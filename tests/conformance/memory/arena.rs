@@ -29,7 +29,9 @@ impl Arena {
         (0..=rooms).for_each(|index| memory.guard(lead + index * stride));
         let (start, registered) = (lead + WINDOW_START, bytes - lead - WINDOW_START);
         let registered = if memory.is_window() { registered } else { 0 };
-        let window = comm.register_raw(memory.address().wrapping_add(start), registered).unwrap();
+        let device = memory.device().filter(|_| memory.is_window());
+        let window =
+            comm.register_on(device.as_deref(), memory.address().wrapping_add(start), registered).unwrap();
         Self { _window: window, memory, room }
     }
 
@@ -39,9 +41,8 @@ impl Arena {
         let before = if rng.bool() { gap } else { self.room - len - gap };
         let start = 2 * pages::size() + room * (pages::size() + self.room) + before;
         let canaries = [before, self.room - before - len].map(|space| &CANARY[..space.min(CANARY.len())]);
-        self.memory.write(start - canaries[0].len(), canaries[0]);
-        self.memory.write(start, contents);
-        self.memory.write(start + len, canaries[1]);
+        // Each access to a device's memory is slow, so there are few.
+        self.memory.write(start - canaries[0].len(), &[canaries[0], contents, canaries[1]].concat());
         Buffer { memory: &*self.memory, start, len, canaries }
     }
 
@@ -73,11 +74,12 @@ impl Buffer<'_> {
     /// The contents, or `None` if a canary is dead. It overwrites them at once, as an owner may, so
     /// that a peer or a device that is still reading them goes wrong.
     pub fn reclaim(self) -> Option<Vec<u8>> {
-        let contents = self.memory.read(self.start, self.len);
-        self.memory.write(self.start, &vec![0xee; self.len]);
         let [before, after] = self.canaries;
-        let is_intact = |at, canary: &[u8]| self.memory.read(at, canary.len()) == canary;
-        (is_intact(self.start - before.len(), before) && is_intact(self.start + self.len, after))
-            .then_some(contents)
+        let mut contents = self.memory.read(self.start - before.len(), before.len() + self.len + after.len());
+        self.memory.write(self.start, &vec![0xee; self.len]);
+        let is_intact = contents.starts_with(before) && contents.ends_with(after);
+        contents.truncate(before.len() + self.len);
+        contents.drain(..before.len());
+        is_intact.then_some(contents)
     }
 }

@@ -8,14 +8,15 @@ use std::sync::{Arc, LazyLock, Mutex, RwLock};
 
 use oxccl::Result;
 use oxccl::backend::{
-    Allocation, Conversion, Device, DeviceMemory, Export, Hold, Identity, Mark, MemoryKind, Neighbours,
-    Queue, Reduction, Region, Reuse, Stream, error,
+    Allocation, Conversion, Device, DeviceMemory, Export, Hold, Identity, Mark, MemoryKind, Queue, Reduction,
+    Region, Reuse, Stream,
 };
 use oxccl_shm::Mapping;
 use rustix::fs::{self, MemfdFlags};
 
 use super::{LateQueue, Memory, Pages, pages};
 use crate::case::seeded;
+use crate::user_stream::{HostOrdered, UserStream};
 
 /// Device memory: addresses that fault, and the file that holds their bytes.
 struct Placed {
@@ -56,7 +57,6 @@ fn place(file: OwnedFd, id: Option<u64>, on_release: impl FnOnce() + Send + Sync
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sharing {
     None,
-    ExportsOnly,
     Full,
 }
 
@@ -65,46 +65,30 @@ pub struct Tally {
     pub imports: AtomicUsize,
     pub open_imports: AtomicUsize,
     pub pinned_bytes: AtomicUsize,
-    /// Copied or folded from host memory.
-    pub uploads: AtomicUsize,
 }
 
 pub struct LateDevice {
     pub queue: LateQueue,
     pub tally: Arc<Tally>,
     pub identity: Identity,
-    pub chip: u64,
     pub sharing: Sharing,
 }
 
 impl LateDevice {
     pub fn new(sharing: Sharing) -> Self {
         let identity = Identity::new(*b"late\0\0\0\0", 0);
-        Self {
-            queue: LateQueue::new(seeded(std::process::id())),
-            tally: Arc::default(),
-            identity,
-            chip: 0,
-            sharing,
-        }
-    }
-
-    fn count_uploads(&self, sources: &[*const u8]) {
-        let uploads = sources.iter().filter(|&&source| self.is_host_memory(source)).count();
-        self.tally.uploads.fetch_add(uploads, Ordering::Relaxed);
+        Self { queue: LateQueue::new(seeded(std::process::id())), tally: Arc::default(), identity, sharing }
     }
 }
 
 // SAFETY: the queue inside promises the same.
 unsafe impl Queue for LateDevice {
     unsafe fn copy(&self, source: *const u8, destination: *mut u8, bytes: usize, reuse: Reuse) -> Result<()> {
-        self.count_uploads(&[source]);
         // SAFETY: the conditions are the same.
         unsafe { self.queue.copy(source, destination, bytes, reuse) }
     }
 
     unsafe fn reduce(&self, reduction: &Reduction<'_>) -> Result<()> {
-        self.count_uploads(reduction.sources);
         // SAFETY: the conditions are the same.
         unsafe { self.queue.reduce(reduction) }
     }
@@ -140,10 +124,6 @@ unsafe impl DeviceMemory for LateDevice {
         Ok(place(file, Some(IDS.fetch_add(1, Ordering::Relaxed)), || ()))
     }
 
-    fn chip(&self) -> u64 {
-        self.chip
-    }
-
     unsafe fn pin(&self, address: *mut u8, bytes: usize) -> Option<Region> {
         assert!(address.addr().is_multiple_of(pages::size()) && bytes.is_multiple_of(pages::size()));
         let tally = Arc::clone(&self.tally);
@@ -170,9 +150,6 @@ unsafe impl DeviceMemory for LateDevice {
         assert_eq!(export.handle, [7; Export::HANDLE_BYTES]);
         let tally = Arc::clone(&self.tally);
         tally.imports.fetch_add(1, Ordering::Relaxed);
-        if self.sharing != Sharing::Full {
-            return Err(error!(Device, "there is no way to that device"));
-        }
         tally.open_imports.fetch_add(1, Ordering::Relaxed);
         Ok(place(export.file.unwrap(), None, move || _ = tally.open_imports.fetch_sub(1, Ordering::Relaxed)))
     }
@@ -211,27 +188,6 @@ unsafe impl Stream for LateStream {
         self.holds.lock().unwrap().insert(number);
         Ok(Box::new(LateHold(Arc::clone(&self.holds), number)))
     }
-
-    fn hold_among(&self, neighbours: Neighbours) -> Result<Box<dyn Hold>> {
-        if neighbours != Neighbours::Threads || self.device.chip() == 0 {
-            return self.hold();
-        }
-        Ok(Box::new(LateMark(Arc::clone(&self.holds), self.taken.fetch_add(1, Ordering::Relaxed))))
-    }
-}
-
-/// A place at which the stream does not stop.
-struct LateMark(Arc<Mutex<BTreeSet<u64>>>, u64);
-
-// SAFETY: it is reached only when every earlier hold has gone.
-unsafe impl Hold for LateMark {
-    fn is_reached(&self) -> Result<bool> {
-        Ok(self.0.lock().unwrap().first().is_none_or(|&first| first > self.1))
-    }
-
-    fn stops_stream(&self) -> bool {
-        false
-    }
 }
 
 // SAFETY: it is reached only when every earlier hold has gone.
@@ -247,22 +203,15 @@ impl Drop for LateHold {
     }
 }
 
-/// Memory that only the threads of one process can share.
+/// Memory that peers cannot map.
 pub fn late(bytes: usize) -> Box<dyn Memory> {
-    LateMemory::on(Arc::new(LateDevice::new(Sharing::None)), bytes)
+    LateMemory::on(Arc::new(LateDevice::new(Sharing::None)), bytes, false)
 }
 
-/// Memory that processes can share, on one device for all threads.
-pub fn late_and_mappable(bytes: usize) -> Box<dyn Memory> {
+/// Memory that is registered, and that peers map.
+pub fn late_window(bytes: usize) -> Box<dyn Memory> {
     static DEVICE: LazyLock<Arc<LateDevice>> = LazyLock::new(|| Arc::new(LateDevice::new(Sharing::Full)));
-    LateMemory::on(DEVICE.clone(), bytes)
-}
-
-/// Likewise, where all ranks say that they are on one chip.
-pub fn late_on_one_chip(bytes: usize) -> Box<dyn Memory> {
-    static DEVICE: LazyLock<Arc<LateDevice>> =
-        LazyLock::new(|| Arc::new(LateDevice { chip: 1, ..LateDevice::new(Sharing::Full) }));
-    LateMemory::on(DEVICE.clone(), bytes)
+    LateMemory::on(DEVICE.clone(), bytes, true)
 }
 
 /// The tests reach its bytes by the back door, which is quick.
@@ -270,12 +219,13 @@ struct LateMemory {
     region: Region,
     contents: *mut u8,
     device: Arc<dyn Device>,
+    is_window: bool,
 }
 
 impl LateMemory {
-    fn on(device: Arc<dyn Device>, bytes: usize) -> Box<dyn Memory> {
+    fn on(device: Arc<dyn Device>, bytes: usize, is_window: bool) -> Box<dyn Memory> {
         let region = device.allocate(MemoryKind::Device, bytes).unwrap();
-        Box::new(Self { contents: resolve(region.address()) as *mut u8, region, device })
+        Box::new(Self { contents: resolve(region.address()) as *mut u8, region, device, is_window })
     }
 }
 
@@ -292,7 +242,11 @@ impl Memory for LateMemory {
         Some(Arc::clone(&self.device))
     }
 
-    fn stream(&self) -> Option<Box<dyn Stream>> {
-        Some(Box::new(LateStream::new(Arc::clone(&self.device))))
+    fn stream(&self) -> Option<Box<dyn UserStream>> {
+        Some(Box::new(HostOrdered::new(LateStream::new(Arc::clone(&self.device)))))
+    }
+
+    fn is_window(&self) -> bool {
+        self.is_window
     }
 }

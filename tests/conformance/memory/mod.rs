@@ -10,13 +10,15 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 use oxccl::SharedBuffer;
-use oxccl::backend::{Device, Stream};
+use oxccl::backend::Device;
+
+use crate::user_stream::UserStream;
 
 pub use arena::{Arena, Buffer};
-pub use late::{LateDevice, LateStream, Sharing, late, late_and_mappable, late_on_one_chip};
-pub use late_queue::LateQueue;
+pub use late::{LateDevice, LateStream, Sharing, late, late_window};
+use late_queue::LateQueue;
 #[allow(unused_imports, reason = "a build may have no backend for devices")]
-pub use on_device::on_device;
+pub use on_device::OnDevice;
 pub use pages::Pages;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -60,7 +62,7 @@ pub trait Memory {
     }
 
     /// A new stream on that device.
-    fn stream(&self) -> Option<Box<dyn Stream>> {
+    fn stream(&self) -> Option<Box<dyn UserStream>> {
         None
     }
 

@@ -4,27 +4,29 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use oxccl::DeviceBuffer;
-use oxccl::backend::{Device, MemoryKind, Stream};
+use oxccl::backend::{Device, MemoryKind};
 
 use super::Memory;
+use crate::user_stream::UserStream;
 
 /// Opens a stream on a device.
-pub type OpenStream = fn(&Arc<dyn Device>) -> Box<dyn Stream>;
+pub type OpenStream = fn(&Arc<dyn Device>) -> Box<dyn UserStream>;
 
-/// With its first two arguments given, an [`Allocator`](super::Allocator).
-#[allow(dead_code, reason = "a build may have no backend for devices")]
-pub fn on_device(
-    device: &Arc<dyn Device>,
-    open: OpenStream,
-    kind: MemoryKind,
-    bytes: usize,
-) -> Box<dyn Memory> {
-    Box::new(OnDevice { buffer: RefCell::new(DeviceBuffer::new(device, kind, bytes).unwrap()), open })
-}
-
-struct OnDevice {
+pub struct OnDevice {
     buffer: RefCell<DeviceBuffer<u8>>,
     open: OpenStream,
+    is_window: bool,
+}
+
+#[allow(dead_code, reason = "a build may have no backend for devices")]
+impl OnDevice {
+    pub fn new(device: &Arc<dyn Device>, open: OpenStream, kind: MemoryKind, bytes: usize) -> Self {
+        Self { buffer: RefCell::new(DeviceBuffer::new(device, kind, bytes).unwrap()), open, is_window: false }
+    }
+
+    pub fn registered(self) -> Self {
+        Self { is_window: true, ..self }
+    }
 }
 
 impl Memory for OnDevice {
@@ -48,7 +50,11 @@ impl Memory for OnDevice {
         Some(Arc::clone(self.buffer.borrow().device()))
     }
 
-    fn stream(&self) -> Option<Box<dyn Stream>> {
+    fn stream(&self) -> Option<Box<dyn UserStream>> {
         Some((self.open)(self.buffer.borrow().device()))
+    }
+
+    fn is_window(&self) -> bool {
+        self.is_window
     }
 }

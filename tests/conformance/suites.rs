@@ -1,0 +1,86 @@
+//! Which tests a set-up runs.
+
+/// Makes a module for each set-up, with the tests of the suites in its brackets.
+macro_rules! for_each_setup {
+    ($($(#[$mark:meta])? $name:ident $suites:tt: $setup:expr,)+) => {$(
+        mod $name {
+            use super::*;
+            for_each_setup!(@suites [$(#[$mark])?] $setup; $suites);
+        }
+    )+};
+    (@suites $marks:tt $setup:expr; [$($suite:ident),+]) => {$(
+        for_each_setup!(@$suite $marks $setup);
+    )+};
+    // What any call must give.
+    (@results $marks:tt $setup:expr) => {
+        for_each_setup!(@tests $marks $setup; scenarios:
+            counts_around_every_boundary,
+            every_type_and_op_on_every_instruction_set,
+            every_root_in_and_out_of_place,
+            sends_and_receives_in_any_order,
+            a_late_rank_is_not_overrun,
+            large_buffers_with_default_settings,
+            split_communicators,
+            the_same_bits_on_every_rank_and_in_every_run
+        );
+    };
+    // And where the host's algorithms make the calls.
+    (@all $marks:tt $setup:expr) => {
+        for_each_setup!(@results $marks $setup);
+        for_each_setup!(@tests $marks $setup; scenarios:
+            every_algorithm,
+            a_barrier_waits_for_every_rank,
+            ranks_as_threads
+        );
+    };
+    (@kernels $marks:tt $setup:expr) => {
+        for_each_setup!(@results $marks $setup);
+        for_each_setup!(@tests $marks $setup; kernels:
+            replays_of_graphs_mix_with_direct_calls,
+            counters_wrap
+        );
+    };
+    // For where a call does not keep its thread waiting.
+    (@streams $marks:tt $setup:expr) => {
+        for_each_setup!(@tests $marks $setup; streams:
+            a_warm_call_returns_before_its_peer_has_come,
+            a_call_outlasts_its_communicator,
+            a_request_finishes_with_its_call,
+            calls_in_two_streams_keep_their_order,
+            calls_on_the_host_mix_with_calls_in_streams,
+            a_root_on_the_host_may_have_run_ahead_of_the_first_call_in_a_stream,
+            a_scalar_on_the_device_is_read_in_the_stream_s_order,
+            an_invalid_argument_is_refused_at_once_and_holds_nothing_up
+        );
+    };
+    // For kernels on one host.
+    (@buffering $marks:tt $setup:expr) => {
+        for_each_setup!(@tests $marks $setup; kernels: sends_of_4_mib_complete_without_their_receivers);
+    };
+    (@failures $marks:tt $setup:expr) => {
+        for_each_setup!(@tests $marks $setup; failures:
+            disagreements_are_named,
+            a_timeout_is_named,
+            an_abort_ends_every_wait,
+            a_failed_call_stops_its_stream_until_an_abort_a_shrink_or_a_drop,
+            one_setting_lets_the_stream_go_on
+        );
+    };
+    // For ranks that are processes.
+    (@deaths $marks:tt $setup:expr) => {
+        for_each_setup!(@tests $marks $setup; failures:
+            a_death_is_named,
+            a_process_that_never_asks_for_the_error_is_ended
+        );
+    };
+    (@tests $marks:tt $setup:expr; $module:ident: $($test:ident),+) => {$(
+        for_each_setup!(@test $marks $setup; $module $test);
+    )+};
+    (@test [$($mark:tt)*] $setup:expr; $module:ident $test:ident) => {
+        #[test]
+        $($mark)*
+        fn $test() {
+            crate::$module::$test(&$setup);
+        }
+    };
+}

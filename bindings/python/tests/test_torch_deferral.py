@@ -125,6 +125,33 @@ def test_the_device_may_be_waited_for_between_the_halves_of_a_swap(
 
 
 @LENGTHS
+def test_the_device_may_be_waited_for_between_sends_whose_receives_came_first(length):
+    @in_group(2)
+    def _(rank):
+        received = [torch.zeros(length) for _ in range(3)]
+        works = [dist.irecv(room, 1 - rank) for room in received]
+        for part in range(3):
+            works.append(dist.isend(torch.full([length], part + 1.0), 1 - rank))
+            eventually(lambda part=part: received[part].eq(part + 1).all())
+            gpu().load_kernel()
+        finish(*works)
+        leave()
+
+
+def test_only_the_first_short_send_is_launched_without_its_receiver():
+    @in_group(2)
+    def _(rank):
+        works = [dist.isend(torch.full([SHORT], part + 1.0), 1 - rank) for part in range(40)]
+        assert len(gpu().kernels) == 1
+        gpu().load_kernel()
+        dist.barrier()
+        received = torch.zeros(40, SHORT)
+        finish(*works, *[dist.irecv(room, 1 - rank) for room in received])
+        assert received[:, 0].tolist() == list(range(1, 41))
+        leave()
+
+
+@LENGTHS
 def test_a_batch_is_one_kernel(length):
     @in_group(3)
     def _(rank):

@@ -209,6 +209,8 @@ class Mailbox:
         self._wait(transfer, 0)
 
     def _wait(self, transfer: Transfer, seconds: float, until_launched: bool = False) -> bool:
+        if seconds > 0 and transfer.request is None and transfer.direction == "send":
+            self.launch(transfer)
         start = time.monotonic()
         while True:
             with self._lock:
@@ -218,7 +220,8 @@ class Mailbox:
                 bytes_, listener = transfer.request, self._listeners.get(transfer.peer)  # type: ignore[arg-type]
                 if bytes_ is not None and until_launched:
                     return True
-                header, needs_header = transfer.header, bytes_ is None or transfer.awaits_header
+                is_unchecked = transfer.awaits_header and transfer.direction == "recv"
+                header, needs_header = transfer.header, bytes_ is None or is_unchecked
                 others_listen = len(self._listeners) > needs_header
             waited = time.monotonic() - start
             pause = _EAGER_PAUSE if others_listen and waited < _EAGER_FOR else _LAZY_PAUSE
@@ -285,15 +288,20 @@ class Mailbox:
             if self._launched:
                 self._fail(next(iter(self._launched)), error)
         if must_launch or (self._is_launch_due and self._open_batch is None):
-            self._claim_messages(waited_for)
+            self._claim_messages(waited_for, must_launch)
             self._launch_deferred()
             self._is_launch_due = False
-            deferring.discard(self)
+            if must_launch or not self._unmatched:
+                deferring.discard(self)
 
     def _wants_message(self, peer: int) -> bool:
         return peer in self._claims or any(recv.peer in (peer, None) for recv in self._unmatched)
 
     def _listen(self) -> None:
+        for peer in self._uncleared.keys() & self._gone:
+            # The core decides whether such a send fails.
+            for send in self._uncleared.pop(peer):
+                self._clear(send)
         wanted = self._claims.keys() | self._uncleared.keys()
         for recv in list(self._unmatched):
             peers = set(self._others() if recv.peer is None else [recv.peer]) - self._gone
@@ -302,7 +310,7 @@ class Mailbox:
                 self._unmatched.remove(recv)
             wanted |= peers
         for peer in wanted & self._gone:
-            raise _left((self._claims.get(peer) or self._uncleared[peer])[0])
+            raise _left(self._claims[peer][0])
         for peer in wanted - self._listeners.keys():
             header = array("q", [0, 0, 0])
             self._listeners[peer] = self._comm.start.recv(header, peer), header
@@ -314,9 +322,7 @@ class Mailbox:
         if header[1] == _GOODBYE:
             self._gone.add(peer)
         elif header[1] == _CLEAR_TO_SEND:
-            send = _pop(self._uncleared, peer)
-            send.awaits_header = False
-            self._is_launch_due |= send.request is None
+            self._clear(_pop(self._uncleared, peer))
         else:
             self._unopened.setdefault(peer, deque()).append(header)
 
@@ -398,18 +404,20 @@ class Mailbox:
     # Launching. The caller holds the lock.
 
     def _defer_send(self, send: Transfer, peer: int) -> None:
+        self._is_launch_due |= len(send.data) <= self._buffered and peer not in self._uncleared
+        send.header = self._send_header(peer, send.tag, len(send.data), wants_clearance=True)
+        send.awaits_header = True
+        self._uncleared.setdefault(peer, deque()).append(send)
         self._deferred.append(send)
-        pending = itertools.chain(self._deferred, self._launched)
-        in_flight = sum(len(each.data) for each in pending if each.shares_channel(send))
-        send.awaits_header = in_flight > self._buffered
-        send.header = self._send_header(peer, send.tag, len(send.data), send.awaits_header)
-        if send.awaits_header:
-            self._uncleared.setdefault(peer, deque()).append(send)
-        else:
-            self._is_launch_due = True
 
-    def _claim_messages(self, waited_for: Transfer | None) -> None:
-        for recv in claimants(self._unmatched, self._deferred, waited_for, self._buffered):
+    def _clear(self, send: Transfer) -> None:
+        send.awaits_header = False
+        self._is_launch_due |= send.request is None
+
+    def _claim_messages(self, waited_for: Transfer | None, must_launch: bool) -> None:
+        # Kernels that are merely due end soon, and so the watcher can still launch a receive when its header comes.
+        buffered = self._buffered if must_launch or self._streams.has_one_queue else math.inf
+        for recv in claimants(self._unmatched, self._deferred, waited_for, buffered):
             assert recv.peer is not None
             recv.awaits_header = True
             self._claims.setdefault(recv.peer, deque()).append(recv)
@@ -466,7 +474,8 @@ class Mailbox:
         """Forgets the transfers that have finished, and logs those that fail, since nobody may ask."""
         for transfer, start in self._launched.copy().items():
             try:
-                if not self._wait(transfer, 0):
+                # A sender stays for its clearance, which could not be sent to a rank that has left.
+                if not self._wait(transfer, 0) or transfer.awaits_header:
                     if self.timeout is not None and time.monotonic() - start > self.timeout:
                         self._give_up(transfer)
                     continue

@@ -1,12 +1,12 @@
 """A send or a receive, and which of those on CUDA tensors are launched together.
 
 A kernel that waits for its peer blocks whatever waits for the whole device, as `cudaFree` and the first launch of
-any kernel do. So a transfer is deferred until it is waited for, or can finish: a receive once its header has come,
-and a long send once the receiver has cleared it.
+any kernel do. So a transfer is deferred until it can finish: a receive once its header has come, and a send once
+the receiver has cleared it, or at once if it fits the core's empty buffer.
 
-A thread that is blocked so also keeps other threads from launching. So with any kernel that may wait, every transfer
-that a peer may wait for is launched too. For that, and so that its `wait` need not block, a receive with tag 0 can
-claim its peer's next message before the header has come, as in NCCL.
+A thread that is blocked so also keeps other threads from launching. So all deferred sends are launched together with
+any transfer. And when a stream has to wait for a peer, so are the receives that a peer may wait for. For that, and so
+that its `wait` need not block, a receive with tag 0 can claim its peer's next message without the header, as in NCCL.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ def buffered_bytes(comm: Communicator) -> int:
 
 
 def claimants(
-    unmatched: list[Transfer], deferred: list[Transfer], waited_for: Transfer | None, buffered: int
+    unmatched: list[Transfer], deferred: list[Transfer], waited_for: Transfer | None, buffered: float
 ) -> list[Transfer]:
     """The receives to launch with `deferred`, without their headers: those that a stream or a peer may wait for."""
     batches = {each.batch for each in [*deferred, waited_for] if each is not None} - {None}

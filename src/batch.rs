@@ -46,7 +46,7 @@ impl<'a> Batch<'a> {
         operation: Operation<'_>,
         buffers: impl Buffers + 'a,
     ) -> Result<()> {
-        let flight = Flight::<dyn Buffers>::new(comm, None, operation, Cargo::new(buffers));
+        let flight = Flight::<dyn Buffers>::new(comm, operation, Cargo::new(buffers));
         let outcome = flight.refusal.clone().map_or(Ok(()), Err);
         self.0.push(flight);
         outcome

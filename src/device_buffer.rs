@@ -2,12 +2,13 @@
 
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::{fmt, mem, thread};
+use std::{fmt, mem};
 
-use oxccl_backend::{DataType, Device, MemoryKind, Region, Result, Reuse, error};
+use oxccl_backend::{DataType, Device, MemoryKind, Region, Result, error};
 use oxccl_shm::process::Generation;
 
 use crate::buffer::Span;
+use crate::memory::copy_and_wait;
 use crate::{Buffer, BufferMut, Element};
 
 /// Elements in a device's memory. Calls take it as they take a slice, and it can be paired with one.
@@ -100,19 +101,8 @@ impl<T: Element> DeviceBuffer<T> {
     /// # Safety
     /// Both ranges are valid until this returns.
     unsafe fn copy(&self, source: *const T, destination: *mut T, count: usize) -> Result<()> {
-        if count == 0 {
-            return Ok(());
-        }
-        // SAFETY: by this function's own condition. Even a copy that fails is waited for.
-        let outcome = unsafe {
-            self.device.copy(source.cast(), destination.cast(), count * size_of::<T>(), Reuse::Soon)
-        };
-        if let Some(mark) = self.device.mark()? {
-            while !self.device.has_reached(mark)? {
-                thread::yield_now();
-            }
-        }
-        outcome
+        // SAFETY: by this function's own condition.
+        unsafe { copy_and_wait(&*self.device, source.cast(), destination.cast(), count * size_of::<T>()) }
     }
 }
 

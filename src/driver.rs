@@ -15,6 +15,7 @@ use oxccl_shm::process::{lock, spawn};
 
 use crate::call::Call;
 use crate::engine::{Completion, Engine, Job, Progress, TICK};
+use crate::runtime::GpuRuntime;
 use crate::unwind;
 
 /// Polls without a system call, which cover a peer that is at most some microseconds behind.
@@ -33,6 +34,8 @@ const NAP_DIVISOR: u32 = 64;
 
 pub(crate) struct Driver {
     pub segment: Arc<Segment>,
+    pub gpu: Arc<GpuRuntime>,
+    pub is_traced: bool,
     engine: Mutex<Engine>,
     /// Jobs from threads that must not wait for the engine's lock.
     inbox: Mutex<Vec<Job>>,
@@ -59,6 +62,8 @@ impl Driver {
     pub fn new(engine: Engine, spin: Duration) -> Self {
         Self {
             segment: Arc::clone(&engine.context.segment),
+            gpu: Arc::clone(&engine.context.gpu),
+            is_traced: engine.context.recorder.is_some(),
             waiting_callers: Arc::clone(&engine.context.waiting_callers),
             engine: Mutex::new(engine),
             inbox: Mutex::default(),
@@ -139,12 +144,21 @@ impl Driver {
     /// Waits until no job is left.
     pub fn flush(&self) -> Result<()> {
         self.drain(Poller::Caller);
+        self.gpu.wait_for_kernels();
         self.segment.check()
     }
 
     /// Whether no job is left. It waits for the engine's lock, but for no peer.
     pub fn has_no_job(&self) -> bool {
-        self.with_engine(|engine| self.is_idle(engine))
+        self.with_engine(|engine| self.is_idle(engine)) && (self.gpu.is_idle() || self.segment.check().is_err())
+    }
+
+    /// The engine, once it has every job that has been posted.
+    pub fn with_all_jobs<T>(&self, look: impl FnOnce(&mut Engine) -> T) -> T {
+        self.with_engine(|engine| {
+            self.collect_mail(engine);
+            look(engine)
+        })
     }
 
     /// The engine, for a change that moves no job.
@@ -167,7 +181,12 @@ impl Driver {
 
     #[inline(always)]
     fn outcome(&self, completion: &Completion) -> Result<()> {
-        if completion.succeeded() { Ok(()) } else { self.segment.check() }
+        if completion.succeeded() { Ok(()) } else { self.report() }
+    }
+
+    /// The communicator's error, for the application.
+    pub fn report(&self) -> Result<()> {
+        self.segment.check().inspect_err(|_| self.gpu.failure.note_asked())
     }
 
     /// From now on, the background thread stays awake through short waits and between calls, unless the
@@ -358,11 +377,11 @@ impl Background {
         *running = Some((spawn("oxccl-progress", Box::new(body))?, Arc::clone(driver)));
         Ok(())
     }
-}
 
-impl Drop for Background {
-    fn drop(&mut self) {
-        if let Some((thread, driver)) = lock(&self.0).take() {
+    /// Waits until no job is left, and ends the thread.
+    pub fn close(&self) {
+        let running = lock(&self.0).take();
+        if let Some((thread, driver)) = running {
             driver.closing.store(true, Ordering::Release);
             thread.thread().unpark();
             let _ = thread.join();

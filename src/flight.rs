@@ -2,12 +2,14 @@
 
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
+use std::sync::Weak;
 
 use oxccl_backend::{Error, Result};
 
 use crate::call::Call;
 use crate::engine::{Completion, Job};
-use crate::{Buffers, Communicator, Operation, RawBuffers, Turn};
+use crate::turn::Group;
+use crate::{Buffers, Communicator, Operation, Turn};
 
 /// All that a job points into.
 pub(crate) struct Cargo<B: ?Sized> {
@@ -30,6 +32,8 @@ pub(crate) struct Flight<B: ?Sized> {
     /// Until the launch. A refused call may have none.
     job: Option<Job>,
     pub refusal: Option<Error>,
+    /// The turn that has the job, and may not have launched it.
+    turn: Weak<Group>,
 }
 
 // SAFETY: it owns its cargo as a box would, and all else in it is `Send`.
@@ -40,32 +44,25 @@ unsafe impl<B: ?Sized> Sync for Flight<B> {}
 impl<B: Buffers + ?Sized> Flight<B> {
     pub fn new(
         comm: &Communicator,
-        turn: Option<&Turn>,
         operation: Operation<'_>,
         cargo: Box<Cargo<B>>,
     ) -> Self {
         let mut pointer = NonNull::from(Box::leak(cargo));
         // SAFETY: it came from a box, and nothing else points to it yet.
         let cargo = unsafe { pointer.as_mut() };
-        let mut buffers = cargo.buffers.describe();
-        // The job keeps the place, and so its device.
-        let place = turn.map(Turn::place);
-        if let (Some(place), [None, None]) = (place, buffers.devices) {
-            buffers.devices[1] = Some(NonNull::from(&*place.device));
-        }
+        let buffers = cargo.buffers.describe();
         let (job, refusal) = match Call::new(operation, buffers, comm.rank(), comm.size()) {
             Ok(call) => {
                 let (sent, received) = call.counts();
                 cargo.counts = [sent.to_vec(), received.to_vec()];
                 let call =
                     Call { sent_counts: &cargo.counts[0][..], received_counts: &cargo.counts[1][..], ..call };
-                // SAFETY: the cargo is freed only after `wait`, or by the job itself.
-                let job = unsafe { Job::new(call, &cargo.completion) };
-                (Some(place.cloned().into_iter().fold(job, Job::in_turn)), None)
+                // SAFETY: the cargo is freed only after `wait`.
+                (Some(unsafe { Job::new(call, &cargo.completion) }), None)
             }
             Err(error) => (comm.refusal(operation), Some(error)),
         };
-        Self { comm: comm.clone(), cargo: pointer, job, refusal }
+        Self { comm: comm.clone(), cargo: pointer, job, refusal, turn: Weak::new() }
     }
 }
 
@@ -81,17 +78,34 @@ impl<B: ?Sized> Flight<B> {
             cargo: Box::leak(cargo).into(),
             job: comm.refusal(operation),
             refusal: Some(error),
+            turn: Weak::new(),
         }
     }
 
     /// Gives the job its place in the communicator's order.
     pub fn launch(&mut self) {
-        if let Some(job) = self.job.take() {
-            match self.comm.driver() {
-                Ok(driver) => driver.post(job),
-                Err(error) => self.refusal = Some(error),
-            }
+        if let Some(Err(error)) = self.job.take().map(|job| self.comm.post(job)) {
+            self.refusal = Some(error);
         }
+    }
+
+    /// Gives the job to `turn`, unless the call is refused.
+    pub fn launch_in(&mut self, turn: &Turn) {
+        let check = |call| self.comm.driver().and_then(|_| turn.check(call));
+        match self.job.as_ref().and_then(Job::call).map(check) {
+            Some(Ok(())) => self.turn = turn.add(&self.comm, self.job.take().expect("it has a call")),
+            Some(Err(error)) => {
+                (self.job, self.refusal) = (self.job.take().map(Job::into_refused), Some(error));
+                self.launch();
+            }
+            None => self.launch(),
+        }
+    }
+
+    /// Sees to it that the job has reached the engine.
+    pub fn flush_turn(&self) {
+        // The job gets any error.
+        let _ = self.turn.upgrade().map(|turn| turn.launch());
     }
 
     pub fn completion(&self) -> &Completion {
@@ -104,7 +118,11 @@ impl<B: ?Sized> Flight<B> {
         match (&self.refusal, &self.job) {
             (Some(refusal), _) => Err(refusal.clone()),
             (None, Some(_)) => Ok(()),
-            (None, None) => self.comm.driver()?.wait(self.completion()),
+            (None, None) => {
+                let driver = self.comm.driver()?;
+                self.flush_turn();
+                driver.wait(self.completion())
+            }
         }
     }
 }
@@ -112,49 +130,12 @@ impl<B: ?Sized> Flight<B> {
 impl<B> Flight<B> {
     /// Waits, and takes the buffers back.
     pub fn land(self) -> (Result<()>, B) {
-        (self.wait(), self.unload().into_buffers())
-    }
-
-    /// Gives up the cargo without waiting. The job has been taken.
-    fn unload(self) -> Unloaded<B> {
-        let this = ManuallyDrop::new(self);
-        // SAFETY: `this` is never used or dropped again.
-        drop(unsafe { ((&raw const this.comm).read(), (&raw const this.refusal).read()) });
-        Unloaded(this.cargo)
-    }
-}
-
-impl Flight<RawBuffers> {
-    /// Launches a call that has a turn, and leaves the cargo to its job.
-    pub fn abandon(mut self) -> Result<()> {
-        let (None, Ok(driver)) = (&self.refusal, self.comm.driver().cloned()) else {
-            self.launch();
-            return self.wait();
-        };
-        let mut job = self.job.take().expect("a call that was not refused has a job");
-        job.entrust(Box::new(self.unload()));
-        driver.post(job);
-        Ok(())
-    }
-}
-
-/// A cargo that is freed with this, and that a job may be using until then.
-struct Unloaded<B>(NonNull<Cargo<B>>);
-
-// SAFETY: it owns the cargo as a box would.
-unsafe impl<B: Send> Send for Unloaded<B> {}
-
-impl<B> Unloaded<B> {
-    fn into_buffers(self) -> B {
-        // SAFETY: it came from a box, and is not freed again.
-        unsafe { Box::from_raw(ManuallyDrop::new(self).0.as_ptr()) }.buffers
-    }
-}
-
-impl<B> Drop for Unloaded<B> {
-    fn drop(&mut self) {
-        // SAFETY: it came from a box, and whoever drops this knows that the engine has finished with it.
-        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+        let (outcome, this) = (self.wait(), ManuallyDrop::new(self));
+        // SAFETY: `this` is never used or dropped again. The cargo came from a box, and the engine has finished with it.
+        unsafe {
+            drop(((&raw const this.comm).read(), (&raw const this.refusal).read(), (&raw const this.turn).read()));
+            (outcome, Box::from_raw(this.cargo.as_ptr()).buffers)
+        }
     }
 }
 

@@ -5,6 +5,26 @@ pub use oxccl_shm::process::{PerProcess, lock, spawn};
 pub use crate::backends::inventory::{BackendInfo, backends, fabric_providers, interfaces};
 pub use crate::environment::{CHECKED, tidy, variable};
 pub use crate::quantity::{parse_duration, parse_size};
+use crate::{Communicator, Error};
+
+/// Ends the communicator on every rank, as a timeout does. Unlike an abort, it lets no stream go on.
+pub fn fail(comm: &Communicator, error: &Error) {
+    comm.poison(error);
+}
+
+/// From now on, a stream that a failed call has stopped ends the process unless the communicator is aborted, shrunk
+/// or dropped in time. It is for a binding whose own threads ask for errors.
+pub fn require_abort(comm: &Communicator) {
+    comm.driver().iter().for_each(|driver| driver.gpu.failure.require_abort());
+}
+
+/// For tests: starts the counters of the rank's programs at `count`. Every rank calls it before any uses a GPU.
+pub fn skip_device_counters(comm: &Communicator, count: u64) {
+    let gpu = &comm.driver().expect("the communicator is this process's").gpu;
+    if gpu.peers.is_some() {
+        gpu.scratch().start_counters_at(count).expect("the inbox can be mapped");
+    }
+}
 
 /// The library's log.
 pub mod log {

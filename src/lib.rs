@@ -58,6 +58,7 @@ mod election;
 mod element;
 mod engine;
 mod environment;
+mod exec;
 mod flight;
 mod id;
 #[doc(hidden)]
@@ -66,8 +67,10 @@ mod launch;
 mod log;
 mod memory;
 mod operation;
+mod plan;
 mod quantity;
 mod request;
+mod runtime;
 pub mod settings;
 mod startup;
 pub mod trace;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use oxccl_backend::{Error, Result};
 
 use crate::flight::{Cargo, Flight};
-use crate::{Buffers, Communicator, Operation};
+use crate::{Buffers, Communicator, Operation, Turn};
 
 /// A call from [`Communicator::start`], which owns its buffers until it has finished.
 ///
@@ -21,11 +21,20 @@ impl<B> Request<B> {
         Self(flight)
     }
 
+    pub(crate) fn in_turn(mut flight: Flight<B>, turn: &Turn) -> Self {
+        flight.launch_in(turn);
+        if flight.refusal.is_some() {
+            flight.comm.drive_in_background();
+        }
+        Self(flight)
+    }
+
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_done(&self) -> bool {
         let Self(flight) = self;
         let (None, Ok(driver)) = (&flight.refusal, flight.comm.driver()) else { return true };
         if !flight.completion().is_done() {
+            flight.flush_turn();
             driver.nudge();
         }
         flight.completion().is_done()
@@ -35,7 +44,9 @@ impl<B> Request<B> {
     /// goes on.
     pub fn wait_timeout(&self, timeout: Duration) -> Option<Result<()>> {
         self.outcome().or_else(|| {
-            self.0.comm.driver().ok()?.wait_timeout(self.0.completion(), timeout);
+            let driver = self.0.comm.driver().ok()?;
+            self.0.flush_turn();
+            driver.wait_timeout(self.0.completion(), timeout);
             self.outcome()
         })
     }
@@ -107,7 +118,7 @@ impl Communicator {
     /// # Ok::<(), oxccl::Error>(())
     /// ```
     pub fn start<B: Buffers + Send + 'static>(&self, operation: Operation<'_>, buffers: B) -> Request<B> {
-        Request::launch(Flight::new(self, None, operation, Cargo::new(buffers)))
+        Request::launch(Flight::new(self, operation, Cargo::new(buffers)))
     }
 
     /// Like [`start`](Self::start) and then [`Request::wait_timeout`], but a call that finishes in
@@ -118,7 +129,7 @@ impl Communicator {
         buffers: B,
         timeout: Duration,
     ) -> Request<B> {
-        let mut flight = Flight::new(self, None, operation, Cargo::new(buffers));
+        let mut flight = Flight::new(self, operation, Cargo::new(buffers));
         flight.launch();
         let request = Request(flight);
         if request.0.refusal.is_some() || request.wait_timeout(timeout).is_none() {

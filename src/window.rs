@@ -11,8 +11,10 @@ use oxccl_shm::{Allocation, Extent, Ticket, View};
 use crate::buffer::Span;
 use crate::call::Purpose;
 use crate::driver::Driver;
-use crate::engine::{Borrowed, Listing, Views, WindowNumber, fetch_from};
+use crate::engine::{Views, WindowNumber, fetch_from};
 use crate::log::{Level, log};
+use crate::memory::{DeviceViews, Handle};
+use crate::runtime::GpuRuntime;
 use crate::{Communicator, Element, Operation, unwind};
 
 /// One rank's part of a window, as it tells the others.
@@ -39,8 +41,8 @@ pub struct Window {
     sizes: Vec<usize>,
     neighbours: Vec<usize>,
     views: Views,
-    /// By rank, if any part is on a device.
-    on_devices: Vec<Option<Borrowed>>,
+    /// If any part is on a device: the parts by rank, and the window's key among such windows.
+    on_devices: Option<(DeviceViews, (usize, u32))>,
     /// Keeps the addresses from being used for other memory.
     _allocation: Option<Arc<Allocation>>,
 }
@@ -69,7 +71,7 @@ impl Window {
         let start = if rank == self.rank {
             Some(self.address)
         } else {
-            let on_device = || Some(self.on_devices.get(rank)?.as_ref()?.address);
+            let on_device = || Some(self.on_devices.as_ref()?.0[rank].as_ref()?.address);
             self.views[rank].as_ref().map(View::address).or_else(on_device)
         };
         Ok(start.map(|start| start.wrapping_add(offset)))
@@ -90,6 +92,10 @@ impl Drop for Window {
     fn drop(&mut self) {
         if let Some(driver) = self.driver.upgrade().filter(|_| self.generation.is_current()) {
             driver.with_engine(|engine| engine.context.loans.windows.close(self.number));
+            self.on_devices.iter().for_each(|&(_, key)| lock(&driver.gpu.windows).close(key));
+        }
+        if let Some((views, _)) = self.on_devices.take().filter(|_| self.generation.is_current()) {
+            GpuRuntime::retire_views(views);
         }
     }
 }
@@ -126,8 +132,9 @@ impl Communicator {
     }
 
     /// Like [`register_raw`](Self::register_raw), for memory that may be on `device`, which can then use
-    /// the [pointers](Window::peer_pointer) to the others' device memory. Calls gain nothing from that: they
-    /// map a device's buffers anyway.
+    /// the [pointers](Window::peer_pointer) to the others' device memory. If every rank's buffers of a long
+    /// collective lie in such windows, its kernels use them in place. Free the memory only once every rank has dropped
+    /// its window.
     pub fn register_on(&self, device: Option<&dyn Device>, address: *mut u8, bytes: usize) -> Result<Window> {
         let driver = self.driver()?;
         // Ranks number a window alike only if the steps of two registrations do not interleave.
@@ -178,27 +185,19 @@ impl Communicator {
             released.iter().for_each(|&number| windows.release(number));
             windows.install(Arc::clone(&views), self.size())
         })?;
-        let (mut on_devices, mut _listed) = (Vec::new(), None);
+        let (mut device_views, mut _device_offer) = (None, None);
         if parts.iter().any(|part| part.is_on_device != 0) {
-            let device = device.filter(|_| self.settings().device_mapping);
-            let list =
-                |device| driver.with_engine(|engine| engine.context.devices.sharing.list(device, buffer));
-            _listed = device.filter(|_| own.is_on_device != 0).map(list);
-            let own = _listed.as_ref().map_or(Listing::zeroed(), |listed| listed.listing);
-            for (rank, listing) in self.all_gather_values(Purpose::RegisterWindow, own)?.iter().enumerate() {
-                on_devices.push(match (device, neighbours.binary_search(&rank)) {
-                    (Some(device), Ok(seat)) if !listing.is_empty() => driver.with_engine(|engine| {
-                        engine.context.devices.sharing.borrow(
-                            device,
-                            listing,
-                            (rank, seat),
-                            &driver.segment,
-                            self.settings().timeout,
-                        )
-                    })?,
-                    _ => None,
-                });
+            let (device, mut handle) = (device.filter(|_| self.settings().device_mapping), Handle::zeroed());
+            if let Some(device) = device.filter(|_| own.is_on_device != 0) {
+                (handle, _device_offer) = Handle::export(device, self.keeper(), address, bytes);
             }
+            let map = |(rank, theirs): (usize, &Handle)| {
+                let (device, index) = (device?, neighbours.binary_search(&rank).ok()?);
+                let import = || theirs.import(device, (rank, index), &driver.segment, self.settings().timeout);
+                theirs.borrow(&Handle::empty(device, self.keeper())).or_else(import)
+            };
+            let handles = self.all_gather_values(Purpose::RegisterWindow, handle)?;
+            device_views = Some(handles.iter().enumerate().map(map).collect::<DeviceViews>());
         }
         // No rank lends from the window, or withdraws its offer, before all have mapped it.
         let can_lend = parts.iter().any(|part| part.is_shared != 0);
@@ -209,6 +208,10 @@ impl Communicator {
         )?;
         let lendable = address.addr()..address.addr() + if allocation.is_some() { bytes } else { 0 };
         driver.with_engine(|engine| engine.context.loans.windows.open(number, lendable));
+        let on_devices = device_views.map(|views| {
+            let key = lock(&driver.gpu.windows).open(buffer, &views);
+            (views, key)
+        });
         Ok(Window {
             driver: Arc::downgrade(driver),
             generation: Generation::current(),

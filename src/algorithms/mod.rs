@@ -23,6 +23,7 @@ mod task;
 mod topology;
 mod two_shot;
 
+#[cfg(test)]
 pub(crate) use delegate::{AGENT, SEIZURE};
 pub(crate) use step::{Place, Step, Steps};
 pub(crate) use swap::{Swap, Turns};

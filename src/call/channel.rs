@@ -22,6 +22,33 @@ impl Channel {
         }
     }
 
+    /// From 0, for the collectives, to twice the number of ranks.
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        match self {
+            Self::Collective => 0,
+            Self::To(peer) => 1 + 2 * peer,
+            Self::From(peer) => 2 + 2 * peer,
+        }
+    }
+
+    pub fn from_index(index: usize) -> Self {
+        match index {
+            0 => Self::Collective,
+            _ if index % 2 == 1 => Self::To(index / 2),
+            _ => Self::From(index / 2 - 1),
+        }
+    }
+
+    /// The other end's channel, for this one of `rank`.
+    pub fn counterpart(self, rank: usize) -> Self {
+        match self {
+            Self::Collective => Self::Collective,
+            Self::To(_) => Self::From(rank),
+            Self::From(_) => Self::To(rank),
+        }
+    }
+
     /// Where a refused operation would have run. There is no such place if its peer does not exist.
     pub fn of_refused(operation: Operation<'_>, size: usize) -> Option<Self> {
         match operation {

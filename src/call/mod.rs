@@ -14,7 +14,7 @@ use crate::buffer::Span;
 
 pub(crate) use channel::Channel;
 pub(crate) use flaw::Flaw;
-pub(crate) use signature::{Purpose, Signature, mix};
+pub(crate) use signature::{Purpose, Signature};
 
 /// Borrows the caller's buffers, counts and device without a lifetime: whoever hands it to the engine
 /// keeps them until it has finished.
@@ -58,6 +58,14 @@ impl Call {
     pub fn device(&self) -> Option<&dyn Device> {
         // SAFETY: the maker of the call keeps it.
         self.device.map(|device| unsafe { device.as_ref() })
+    }
+
+    /// The memory that the call uses: its buffers, once if they start together, and its scalar.
+    pub fn spans(&self) -> impl Iterator<Item = Span> + use<> {
+        let address = std::ptr::with_exposed_provenance_mut(self.scale as usize);
+        let is_repeated = self.input.address == self.output.address && self.output.bytes > 0;
+        let spans = [self.input, self.output, Span { address, bytes: self.scale_is_address.into() }];
+        spans.into_iter().skip(is_repeated.into()).filter(|span| span.bytes > 0)
     }
 
     /// An exchange of blocks of `count` bytes on the host, which the library makes before this call.

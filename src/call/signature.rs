@@ -3,6 +3,7 @@
 use std::fmt;
 
 use oxccl_backend::{DataType, Fold};
+use oxccl_gpu::abi::mix;
 use oxccl_shm::Entry;
 
 use super::Call;
@@ -69,6 +70,12 @@ impl Signature {
             && self.kind().is_some_and(|kind| kind.is_collective() && !kind.has_root())
     }
 
+    /// The name of its kind, if each rank knows only its own counts.
+    pub fn name_if_counts_are_private(self) -> Option<&'static str> {
+        let [_, _, uneven, ..] = self.shape.to_le_bytes();
+        self.kind().filter(|_| uneven != 0 && self.count == 0).map(Kind::name)
+    }
+
     fn kind(self) -> Option<Kind> {
         Kind::from_code(self.shape.to_le_bytes()[1])
     }
@@ -77,13 +84,6 @@ impl Signature {
     pub fn from_entry([history, shape, count]: Entry) -> (u64, Self) {
         (history, Self { shape, count })
     }
-}
-
-/// One-to-one in each argument, so histories that differ in one call never meet again.
-#[inline(always)]
-pub(crate) fn mix(digest: u64, value: u64) -> u64 {
-    let product = (digest ^ value).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    product ^ (product >> 32)
 }
 
 impl fmt::Display for Signature {

@@ -15,6 +15,7 @@ use crate::driver::{Background, Driver};
 use crate::engine::{Context, Devices, Engine, Loans, Router};
 use crate::launch::Launch;
 use crate::log::{Level, log};
+use crate::runtime::GpuRuntime;
 use crate::startup::{self, Abort, Group, Rendezvous, Seat};
 use crate::trace::Recorder;
 use crate::{Communicator, MAX_RANKS, MAX_RANKS_PER_HOST, Settings, UniqueId};
@@ -109,6 +110,8 @@ impl Communicator {
         let cache_share = Caches::detect().share(segment.ranks());
         let spin = if crowded { Duration::ZERO } else { settings.spin };
         let (forced, loans) = (settings.algorithm, Loans::new(processes));
+        let spreader = control.as_ref().map(|running: &Arc<crate::control::Running>| Arc::clone(&running.control));
+        let gpu = Arc::new(GpuRuntime::new((rank, size, name), &segment, &keeper, spreader, settings));
         let context = Context {
             rank,
             size,
@@ -119,7 +122,9 @@ impl Communicator {
             cache_share,
             machine,
             loans,
-            devices: Devices::new(Arc::clone(&keeper), settings),
+            devices: Devices::default(),
+            peers: gpu.peers.clone(),
+            gpu,
             spins: !spin.is_zero(),
             drowsy: false,
             waiting_callers: Arc::default(),
@@ -131,7 +136,8 @@ impl Communicator {
         };
         let engine = Engine::new(context, settings.timeout);
         let driver = Arc::new(Driver::new(engine, spin));
-        let (background, settings) = (Background::default(), settings.clone());
+        let (background, settings) = (Arc::<Background>::default(), settings.clone());
+        driver.gpu.set_engine(&driver, &background);
         let member = Member {
             background,
             control,

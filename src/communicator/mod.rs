@@ -5,6 +5,7 @@ mod create;
 mod joining;
 mod shrink;
 mod split;
+mod submit;
 
 use std::fmt;
 use std::mem::ManuallyDrop;
@@ -21,7 +22,7 @@ use crate::algorithms;
 use crate::call::{Call, Channel, Flaw, Purpose};
 use crate::control;
 use crate::driver::{Background, Driver};
-use crate::engine::Job;
+use crate::engine::{Completion, Job};
 use crate::{Buffers, Operation, Settings};
 
 pub use joining::Joining;
@@ -46,7 +47,7 @@ pub struct Communicator {
 
 /// In the order of dropping.
 struct Member {
-    background: Background,
+    background: Arc<Background>,
     /// If there are several hosts.
     control: Option<Arc<control::Running>>,
     _attendance: Attendance,
@@ -60,6 +61,18 @@ struct Member {
     transport: Option<String>,
     lineage: shrink::Lineage,
     registering: Mutex<()>,
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        let gpu = &self.driver.gpu;
+        gpu.finish();
+        self.background.close();
+        gpu.close();
+        // The watchdog may have started it again, for a replay.
+        self.background.close();
+        gpu.retire();
+    }
 }
 
 impl Communicator {
@@ -92,7 +105,10 @@ impl Communicator {
 
     /// Changes the [`timeout`](Self::timeout), for pending calls too. `Duration::MAX` turns it off.
     pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
-        self.driver().map(|driver| driver.with_engine(|engine| *engine.timeout() = timeout))
+        let driver = self.driver()?;
+        driver.gpu.set_timeout(timeout);
+        driver.with_engine(|engine| *engine.timeout() = timeout);
+        Ok(())
     }
 
     /// How this rank reaches other hosts, in words. `None` if there are none.
@@ -144,7 +160,8 @@ impl Communicator {
 
     /// Waits until no call is pending, whichever thread has started it.
     pub fn flush(&self) -> Result<()> {
-        self.driver()?.flush()
+        let driver = self.driver()?;
+        driver.flush().and(driver.report())
     }
 
     /// Whether [`flush`](Self::flush) would return at once.
@@ -165,22 +182,25 @@ impl Communicator {
     }
 
     /// Fails the pending and later calls of every rank. It can be called from any thread, and needs
-    /// no peer. It also ends this rank's [`shrink`](Self::shrink), if that is under way.
+    /// no peer. It also ends this rank's [`shrink`](Self::shrink), if that is under way, and lets the streams of
+    /// failed calls go on.
     pub fn abort(&self) {
         self.member.lineage.abort();
         self.poison(&error!(Aborted, "rank {} aborted the communicator", self.rank));
+        self.let_streams_go();
     }
 
     /// The error that has ended the communicator, or the death of a peer that no call has met yet.
     /// It never waits.
     pub fn status(&self) -> Result<()> {
-        let segment = &self.driver()?.segment;
-        segment.check()?;
+        let driver = self.driver()?;
+        let segment = &driver.segment;
+        driver.report()?;
         let dead = match &self.member.control {
             Some(running) => running.control.dead(),
             None => (0..self.size).find(|&rank| segment.absence(rank) == Some(Absence::Died)),
         };
-        dead.map_or(Ok(()), |rank| Err(error!(RankLost, "rank {rank} died")))
+        dead.inspect(|_| driver.gpu.failure.note_asked()).map_or(Ok(()), |rank| Err(error!(RankLost, "rank {rank} died")))
     }
 
     /// Like [`status`](Self::status), but a peer's death counts only once a call has met it.
@@ -192,9 +212,18 @@ impl Communicator {
     /// Ends the communicator on every rank.
     pub(crate) fn poison(&self, error: &Error) {
         if let Ok(driver) = self.driver() {
-            driver.segment.poison(error);
-            self.member.control.iter().for_each(|running| running.control.spread());
+            driver.gpu.poison(error);
         }
+    }
+
+    /// The application has dealt with the error.
+    pub(crate) fn let_streams_go(&self) {
+        self.driver().iter().for_each(|driver| driver.gpu.let_streams_go());
+    }
+
+    /// The same on every rank, and different for each communicator.
+    pub(crate) fn name(&self) -> u64 {
+        self.member.driver.gpu.name
     }
 
     /// Makes a collective of the library's own.
@@ -214,7 +243,17 @@ impl Communicator {
     #[inline(never)]
     unsafe fn run_checked(&self, call: &Call) -> Result<()> {
         // SAFETY: by this function's own condition.
-        unsafe { self.driver()?.run(call) }
+        unsafe { if call.device.is_none() { self.driver()?.run(call) } else { self.run_on_device(call) } }
+    }
+
+    /// # Safety
+    /// As for [`run_checked`](Self::run_checked).
+    #[cold]
+    unsafe fn run_on_device(&self, call: &Call) -> Result<()> {
+        let completion = Completion::default();
+        // SAFETY: `post` has queued the job unless it fails, and neither it nor `wait` unwinds after that.
+        self.post(unsafe { Job::new(*call, &completion) })?;
+        self.driver()?.wait(&completion)
     }
 
     #[cold]

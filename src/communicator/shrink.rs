@@ -107,6 +107,7 @@ impl Communicator {
         self.poison(
             &reason.unwrap_or_else(|| error!(Aborted, "rank {} is shrinking the communicator", self.rank)),
         );
+        self.let_streams_go();
 
         let mut election = Election::new(self.rank, self.size, patience);
         absent.iter().for_each(|&rank| election.learn(rank, Fate::GoneAndHeard));

@@ -2,10 +2,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use oxccl_backend::{Mark, Neighbours, Result, Reuse};
+use oxccl_backend::{Mark, Result, Reuse};
 
 use super::Job;
-use crate::algorithms::Route;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Stage {
@@ -43,12 +42,9 @@ impl Admission {
 
     /// Returns whether the job may go on. If so, its scale is a value.
     #[cold]
-    pub fn poll(&mut self, job: &mut Job, route: Route) -> Result<bool> {
+    pub fn poll(&mut self, job: &mut Job) -> Result<bool> {
         if self.awaits_turn() && !job.hold().map_or(Ok(true), |hold| hold.is_reached())? {
             return Ok(false);
-        }
-        if self.awaits_turn() {
-            job.hire_worker(Neighbours::None);
         }
         if let Some(call) = job.call_mut().filter(|call| call.scale_is_address) {
             if self.awaits_turn() {
@@ -75,10 +71,6 @@ impl Admission {
                 return Ok(false);
             }
             (call.scale, call.scale_is_address) = (self.scalar.load(Ordering::Acquire), false);
-        }
-        // Not before the scalar has been fetched: the worker would keep the chip from ranks that are not ready.
-        if route == Route::Delegated {
-            job.hire_worker(Neighbours::Clients);
         }
         self.stage = Stage::Admitted;
         Ok(true)

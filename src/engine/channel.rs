@@ -11,11 +11,7 @@ use crate::call::Channel;
 impl Channel {
     #[inline(always)]
     pub(super) fn lane_index(self) -> Option<usize> {
-        match self {
-            Self::Collective => None,
-            Self::To(peer) => Some(2 * peer),
-            Self::From(peer) => Some(2 * peer + 1),
-        }
+        self.index().checked_sub(1)
     }
 
     /// What all of this rank's tasks on this channel have in common.

@@ -4,9 +4,9 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use oxccl_backend::{Hold, Neighbours};
+use oxccl_backend::Hold;
 
-use super::{Channel, Place};
+use super::{Channel, Place, PlaceKind};
 use crate::call::Call;
 use crate::unwind;
 
@@ -36,14 +36,21 @@ pub(crate) struct Job {
     /// `None` for a refused call. It keeps its place in the order, so that the caller's next call
     /// cannot pair with the peers' last.
     pub(super) work: Option<(Call, NonNull<Completion>)>,
-    escort: Option<Box<Escort>>,
+    /// The channel's last ticket, and its refused calls, when the job was queued.
+    pub(super) after: u64,
+    pub(super) refusals: u64,
+    extras: Option<Box<Extras>>,
 }
 
-/// What a job in a stream owns.
-struct Escort {
-    turn: Arc<Place>,
+/// What only some jobs have.
+#[derive(Default)]
+struct Extras {
+    place: Option<Arc<Place>>,
     /// If nobody waits for the job: all that it borrows.
-    cargo: Option<Box<dyn Send>>,
+    owned: Option<Box<dyn Send>>,
+    /// If kernels make the call, and the job only waits for them.
+    ticket: Option<u64>,
+    is_replay: bool,
 }
 
 // SAFETY: a call is `Send`, and a completion is an atomic.
@@ -54,46 +61,100 @@ impl Job {
     /// `completion`, and all that `call` borrows, stay in place until the completion is done.
     #[inline(always)]
     pub unsafe fn new(call: Call, completion: &Completion) -> Self {
-        Self { channel: Channel::of(&call), work: Some((call, completion.into())), escort: None }
+        Self { channel: Channel::of(&call), work: Some((call, completion.into())), after: 0, refusals: 0, extras: None }
     }
 
-    /// Makes it wait for `turn`, and keeps the turn until it has finished.
-    pub fn in_turn(self, turn: Arc<Place>) -> Self {
-        Self { escort: Some(Box::new(Escort { turn, cargo: None })), ..self }
+    /// A job that nobody waits for. It copies the call's counts, and drops `owner` when it has finished.
+    ///
+    /// # Safety
+    /// The call's buffers and its device are valid until then.
+    pub unsafe fn unattended(call: Call, owner: impl Send + 'static) -> Self {
+        let (sent, received) = call.counts();
+        let owned = Arc::new((Completion::default(), sent.to_vec(), received.to_vec()));
+        let call = Call { sent_counts: &owned.1[..], received_counts: &owned.2[..], ..call };
+        // SAFETY: the job keeps the completion and the counts, and the rest is this function's own condition.
+        let mut job = unsafe { Self::new(call, &owned.0) };
+        job.extras().owned = Some(Box::new((owned, owner)));
+        job
     }
 
-    /// Makes a job that has a turn drop `cargo` when it has finished.
-    pub fn entrust(&mut self, cargo: Box<dyn Send>) {
-        self.escort.as_mut().expect("it has a turn").cargo = Some(cargo);
+    pub fn refused(channel: Channel) -> Self {
+        Self { channel, work: None, after: 0, refusals: 0, extras: None }
+    }
+
+    pub fn into_refused(self) -> Self {
+        Self::refused(self.channel)
+    }
+
+    fn extras(&mut self) -> &mut Extras {
+        self.extras.get_or_insert_default()
+    }
+
+    /// Makes it wait until the stream has reached `place`, and keeps the place until it has finished.
+    pub fn in_place(mut self, place: &Arc<Place>) -> Self {
+        // Only the serving kernel may touch the device's memory while the stream waits.
+        if let Some(call) = self.call_mut().filter(|call| call.device.is_none() || place.kind == PlaceKind::Proxy) {
+            let is_on_device = call.spans().any(|span| !place.device.is_host_memory(span.address));
+            call.device = is_on_device.then(|| NonNull::from(&*place.device));
+        }
+        self.extras().place = Some(Arc::clone(place));
+        self
+    }
+
+    /// Makes it only wait for the kernels of `ticket`.
+    pub fn observing(mut self, ticket: u64) -> Self {
+        self.extras().ticket = Some(ticket);
+        self
+    }
+
+    /// Makes it go before the jobs that wait for their streams, which are behind it there.
+    pub fn replayed(mut self) -> Self {
+        self.extras().is_replay = true;
+        self
+    }
+
+    #[inline(always)]
+    pub(super) fn is_plain(&self) -> bool {
+        self.extras.is_none()
     }
 
     /// Whether no caller will hear how it went.
-    pub(super) fn is_unattended(&self) -> bool {
-        self.escort.as_ref().is_some_and(|escort| escort.cargo.is_some())
+    pub fn is_unattended(&self) -> bool {
+        self.extras.as_ref().is_some_and(|extras| extras.owned.is_some())
+    }
+
+    pub(super) fn is_replay(&self) -> bool {
+        self.extras.as_ref().is_some_and(|extras| extras.is_replay)
+    }
+
+    #[inline(always)]
+    pub(super) fn ticket(&self) -> Option<u64> {
+        self.extras.as_ref()?.ticket
+    }
+
+    #[inline(always)]
+    pub(super) fn place(&self) -> Option<&Arc<Place>> {
+        self.extras.as_ref()?.place.as_ref()
     }
 
     #[inline(always)]
     pub(super) fn hold(&self) -> Option<&dyn Hold> {
-        self.escort.as_ref().map(|escort| &*escort.turn.hold)
+        self.place().map(|place| &*place.hold)
     }
 
-    /// Once its turn has come: has the call done inside its stream, if that was held among `neighbours`.
-    pub(super) fn hire_worker(&mut self, neighbours: Neighbours) {
-        let (Some((call, _)), Some(escort)) = (&mut self.work, &self.escort) else { return };
-        if escort.turn.neighbours == neighbours
-            && call.device().is_some_and(|device| device.identity() == escort.turn.device.identity())
-            && let Some(worker) = escort.turn.hold.worker()
-        {
-            call.device = Some(worker.into());
+    /// Lets the stream go on. The job then sends `data`, a copy of its input, which `owner` keeps.
+    pub(super) fn leave_stream(&mut self, data: *mut u8, owner: impl Send + 'static) {
+        if let Some(call) = self.call_mut() {
+            (call.input.address, call.device) = (data, None);
         }
-    }
-
-    pub fn refused(channel: Channel) -> Self {
-        Self { channel, work: None, escort: None }
+        let extras = self.extras();
+        let owned = extras.owned.take();
+        extras.owned = Some(Box::new((owned, owner)));
+        extras.place = None;
     }
 
     #[inline(always)]
-    pub(super) fn call(&self) -> Option<&Call> {
+    pub fn call(&self) -> Option<&Call> {
         self.work.as_ref().map(|(call, _)| call)
     }
 
@@ -102,13 +163,13 @@ impl Job {
     }
 
     #[inline(always)]
-    pub(super) fn complete(self, succeeded: bool) {
+    pub fn complete(self, succeeded: bool) {
         // The stream is let go first: whoever sees the completion may destroy it.
-        // Its destructor and the cargo's may be the application's, and a panic must not lose the completion.
-        let cargo = self.escort.and_then(|escort| {
-            let Escort { turn, cargo } = *escort;
-            unwind::catch(|| drop(turn));
-            cargo
+        // Its destructor and the owner's may be the application's, and a panic must not lose the completion.
+        let owned = self.extras.and_then(|extras| {
+            let Extras { place, owned, .. } = *extras;
+            unwind::catch(|| drop(place));
+            owned
         });
         if let Some((_, completion)) = self.work {
             // SAFETY: it stays in place until this very store, after which it is not touched.
@@ -116,8 +177,8 @@ impl Job {
                 .0
                 .store(if succeeded { SUCCEEDED } else { FAILED }, Ordering::Release);
         }
-        if cargo.is_some() {
-            unwind::catch(|| drop(cargo));
+        if owned.is_some() {
+            unwind::catch(|| drop(owned));
         }
     }
 }

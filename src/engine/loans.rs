@@ -12,13 +12,6 @@ const OFFSET_BITS: u32 = 48;
 /// Or it is an address in the lender, with this bit set.
 const REMOTE: u64 = 1 << 63;
 
-/// Or it is one of these, which have no window. The input is on a device, and is not lent.
-pub(super) const ON_DEVICE: u64 = 1;
-/// The input is where the call's prelude has mapped it.
-pub(super) const AS_LISTED: u64 = 2;
-/// The message is a lane's listing, and the call's own come after it.
-pub(super) const LISTING: u64 = 3;
-
 /// A smaller input is copied in less time than it takes to hear that the readers have finished.
 const MIN_LOAN: usize = 4096;
 

@@ -12,14 +12,12 @@ mod health;
 mod job;
 mod loans;
 mod place;
-mod prelude;
 mod program;
 mod router;
 mod slow_links;
 mod survey;
 mod track;
 mod transfers;
-mod vigil;
 mod windows;
 #[cfg(test)]
 mod wrap_around;
@@ -34,19 +32,21 @@ use oxccl_shm::Segment;
 use crate::algorithms::{Algorithm, Machine};
 use crate::backends::{CAN_TRACE, Host};
 use crate::call::{Call, Channel};
+use crate::runtime::{GpuRuntime, Peers};
 use crate::trace::{Event, Recorder};
 use crate::unwind;
 use health::Clock;
 use track::Track;
 use transfers::Transfers;
 
-pub(crate) use devices::{Borrowed, Devices, Listing};
+pub(crate) use devices::Devices;
 pub(crate) use fetch::fetch_from;
 pub(crate) use health::TICK;
 pub(crate) use job::{Completion, Job};
 pub(crate) use loans::Loans;
-pub(crate) use place::Place;
+pub(crate) use place::{Place, PlaceKind};
 pub(crate) use router::Router;
+pub(crate) use track::Predecessors;
 pub(crate) use windows::{Number as WindowNumber, Views};
 
 /// What all tracks share.
@@ -64,6 +64,9 @@ pub(crate) struct Context {
     pub machine: Machine,
     pub loans: Loans,
     pub devices: Devices,
+    pub gpu: Arc<GpuRuntime>,
+    /// The runtime's, one step nearer.
+    pub peers: Option<Peers>,
     /// Each rank has a core, and so waits may spin.
     pub spins: bool,
     /// The poller is about to sleep, so whoever it waits for must wake it.
@@ -79,7 +82,7 @@ impl Context {
     #[inline(always)]
     fn record(&mut self, event: Event, channel: Channel, number: u64, details: [u64; 2]) {
         if CAN_TRACE && let Some(recorder) = &mut self.recorder {
-            recorder.record(event, channel.lane_index().map_or(0, |index| index + 1), number, details);
+            recorder.record(event, channel.index(), number, details);
         }
     }
 }
@@ -127,13 +130,29 @@ impl Engine {
     #[inline(always)]
     pub fn submit(&mut self, job: Job) {
         let Some(index) = job.channel.lane_index() else {
-            return self.collectives.push(job);
+            return self.collectives.push(job, &self.context);
         };
         let lane = self.lanes[index].get_or_insert_with(|| Box::new(Track::new(job.channel, &self.context)));
         if lane.is_idle() {
             self.busy_lanes.push(index);
         }
-        lane.push(job);
+        lane.push(job, &self.context);
+    }
+
+    fn track(&mut self, channel: Channel) -> (&mut Track, &Context) {
+        let Some(index) = channel.lane_index() else { return (&mut self.collectives, &self.context) };
+        (self.lanes[index].get_or_insert_with(|| Box::new(Track::new(channel, &self.context))), &self.context)
+    }
+
+    /// The number that the next call on `channel` would have in the host's protocol.
+    pub fn next_number(&mut self, channel: Channel) -> u64 {
+        self.track(channel).0.next_number()
+    }
+
+    /// Notes that kernels are about to make calls on `channel`, with `ticket` unless they are being recorded.
+    pub fn note_launch(&mut self, channel: Channel, ticket: Option<u64>) -> Predecessors {
+        let (track, context) = self.track(channel);
+        track.note_launch(ticket, context)
     }
 
     /// Makes a call on the spot, if it is plain and its peers are ready: a job would take as long again as a
@@ -248,6 +267,7 @@ impl Engine {
             router.control.spread();
             router.abandon();
         }
+        self.context.gpu.abort_kernels();
         health::log_last_calls(&self.context);
     }
 

@@ -1,32 +1,40 @@
-//! A place in an application's stream, which a turn and its jobs share. The stream goes on when it is dropped.
+//! A place in an application's stream, at which a host thread makes calls. The stream goes on when it is dropped.
 
 use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use oxccl_backend::{Device, Hold, Neighbours};
+use oxccl_backend::{Device, Hold};
 
-/// A thread that waits for its turn's calls sleeps after this long.
+/// A thread that waits for its place's calls sleeps after this long.
 const SPIN: Duration = Duration::from_micros(200);
+
+/// What keeps later work from running before the calls have.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum PlaceKind {
+    /// The stream waits for an event of the host's.
+    Held,
+    /// A kernel in the stream serves the calls' copies.
+    Proxy,
+    /// The calling thread waits.
+    Blocking,
+}
 
 pub(crate) struct Place {
     pub hold: Box<dyn Hold>,
     pub device: Arc<dyn Device>,
-    pub neighbours: Neighbours,
+    pub kind: PlaceKind,
     waiter: OnceLock<Thread>,
 }
 
 impl Place {
-    pub fn new(hold: Box<dyn Hold>, device: Arc<dyn Device>, neighbours: Neighbours) -> Self {
-        Self { hold, device, neighbours, waiter: OnceLock::new() }
+    pub fn new(hold: Box<dyn Hold>, device: Arc<dyn Device>, kind: PlaceKind) -> Self {
+        Self { hold, device, kind, waiter: OnceLock::new() }
     }
 
-    /// Gives up the application's share. If the stream does not wait for the jobs, this does.
-    pub fn leave(self: Arc<Self>) {
-        if self.hold.stops_stream() {
-            return;
-        }
+    /// Gives up the application's share, and waits until the jobs have given up theirs.
+    pub fn wait(self: Arc<Self>) {
         self.waiter.get_or_init(thread::current);
         let (jobs, start) = (Arc::downgrade(&self), Instant::now());
         drop(self);

@@ -3,7 +3,6 @@
 use oxccl_backend::Reuse;
 
 use super::executor::Executor;
-use super::loans::ON_DEVICE;
 use super::{Channel, Context};
 use crate::algorithms::{self, Algorithm, Kind, Plan, Step, Steps, Task};
 use crate::call::{Call, Signature};
@@ -103,8 +102,7 @@ impl Program {
     #[inline(always)]
     fn begin(&mut self, call: &Call, loan: u64, executor: &mut Executor) {
         self.unspent_messages = self.plan.rounds;
-        let unlent = if call.device.is_some() { ON_DEVICE } else { 0 };
-        executor.begin(call, &self.plan, self.reuse, if self.plan.lends { loan } else { unlent });
+        executor.begin(call, &self.plan, self.reuse, if self.plan.lends { loan } else { 0 });
     }
 
     /// Replaces the steps with those of the next round, or of several short ones.

@@ -1,12 +1,14 @@
 //! The small all-to-all in which ranks tell each other what they need to know before they can plan: their
-//! own counts, and where their buffers lie.
+//! own counts, and whether their inputs can be read in place.
 
 use oxccl_backend::{Result, error};
 
-use super::devices::Sharing;
+use super::Context;
+use super::executor::Executor;
+use super::program::Program;
 use crate::algorithms::{Kind, Route, Task};
 use crate::buffer::Span;
-use crate::call::Call;
+use crate::call::{Call, Signature};
 
 /// What a rank tells one other. Lengths are in bytes.
 #[derive(Clone, Copy, Default)]
@@ -17,50 +19,52 @@ struct Answer {
     block: usize,
     /// The longest block that this rank knows of.
     longest: usize,
-    facts: usize,
-    /// If it is on a device, and would leave its work to a rank on the same.
-    chip: u64,
+    /// 1 if its input is in host memory that the others can read.
+    can_lend: usize,
 }
-
-/// The input is in host memory that the others can read.
-const CAN_LEND: usize = 1;
-const IS_ON_DEVICE: usize = 2;
-/// And it is willing to map and be mapped.
-const CAN_SHARE: usize = 4;
-const IS_IN_PLACE: usize = 8;
 
 #[derive(Default)]
 pub(super) struct Survey {
+    /// While the all-to-all is under way: its call, which borrows the answers.
+    pub call: Option<Call>,
     told: Vec<Answer>,
     heard: Vec<Answer>,
     /// What this rank has said that it can lend. That holds even if the window is dropped meanwhile.
-    pub loan: u64,
+    loan: u64,
 }
 
 impl Survey {
-    /// Makes the all-to-all for `call`, which `task` describes. It borrows the answers.
-    pub fn ask(&mut self, call: &Call, task: &Task, loan: u64, sharing: &Sharing) -> Call {
-        self.loan = loan;
-        let fact = |fact, is_so| if is_so { fact } else { 0 };
-        let is_on_device = call.device().is_some();
-        let facts = fact(CAN_LEND, loan != 0)
-            | fact(IS_ON_DEVICE, is_on_device)
-            | fact(CAN_SHARE, is_on_device && sharing.is_allowed())
-            | fact(IS_IN_PLACE, call.in_place);
-        let chip = call.device().filter(|_| sharing.delegates()).map_or(0, |device| device.chip());
+    /// Loads the all-to-all that comes before `call`.
+    #[cold]
+    pub fn begin(&mut self, call: &Call, program: &mut Program, executor: &mut Executor, context: &Context) {
+        call.describe(&mut program.task);
+        let overwrites_input = call.in_place && call.kind == Kind::AllToAll;
+        self.loan = if overwrites_input { 0 } else { context.loans.offer_anywhere(call) };
+        let (task, can_lend) = (&program.task, usize::from(self.loan != 0));
         self.told.clear();
         self.told.extend((0..task.size).map(|receiver| {
             let (origin, block) = task.sent.of(receiver);
-            Answer { origin, block, longest: task.longest, facts, chip }
+            Answer { origin, block, longest: task.longest, can_lend }
         }));
         self.heard.resize(task.size, Answer::default());
         let (told, heard) = (Span::of(&self.told[..]), Span::of(&raw mut self.heard[..]));
-        call.preliminary(Kind::AllToAll, size_of::<Answer>(), told, heard)
+        let survey = self.call.insert(call.preliminary(Kind::AllToAll, size_of::<Answer>(), told, heard));
+        program.load(survey, Signature::of(survey), executor, context);
     }
 
-    /// Completes `task`, which describes `call`, with what was heard. Its route is a mapped one if
-    /// that is worth trying.
-    pub fn conclude(&self, call: &Call, task: &mut Task) -> Result<()> {
+    /// After the all-to-all: loads the program of `call`.
+    #[cold]
+    pub fn end(&mut self, call: &Call, program: &mut Program, executor: &mut Executor, context: &Context) -> Result<()> {
+        call.describe(&mut program.task);
+        self.conclude(call, &mut program.task)?;
+        let loan = if program.task.route == Route::Lent { self.loan } else { context.loans.offer(call) };
+        self.call = None;
+        program.load_task(call, loan, executor, context);
+        Ok(())
+    }
+
+    /// Completes `task`, which describes `call`, with what was heard.
+    fn conclude(&self, call: &Call, task: &mut Task) -> Result<()> {
         for sender in task.senders().filter(|_| task.receives()) {
             let width = call.data_type.size();
             let (sent, expected) = (self.heard[sender].block / width, task.received.of(sender).1 / width);
@@ -75,19 +79,8 @@ impl Survey {
         }
         task.origins.extend(self.heard.iter().map(|answer| answer.origin));
         task.longest = self.heard.iter().map(|answer| answer.longest).max().unwrap_or(0);
-        let all = self.heard.iter().fold(!0, |all, answer| all & answer.facts);
-        let any = self.heard.iter().fold(0, |any, answer| any | answer.facts);
-        task.any_in_place = any & IS_IN_PLACE != 0;
-        let on_one_chip =
-            self.heard.iter().all(|answer| answer.chip != 0 && answer.chip == self.heard[0].chip);
-        task.route = match () {
-            _ if task.topology.is_some() => Route::Staged,
-            _ if all & CAN_SHARE != 0 && on_one_chip && task.can_be_delegated() => Route::Delegated,
-            _ if all & CAN_SHARE != 0 && task.can_be_mapped() => Route::Mapped,
-            _ if any & IS_ON_DEVICE != 0 => Route::Bulk,
-            _ if all & CAN_LEND != 0 && task.gains_if_all_lend() => Route::Lent,
-            _ => Route::Staged,
-        };
+        let can_all_lend = task.topology.is_none() && self.heard.iter().all(|answer| answer.can_lend == 1);
+        task.route = if can_all_lend && task.gains_if_all_lend() { Route::Lent } else { Route::Staged };
         Ok(())
     }
 }

@@ -2,12 +2,12 @@
 
 use oxccl_backend::transport::{Completion, Fault, Posted, Stream, TAG_MASK, Transfer};
 use oxccl_backend::{Device, Result};
+use oxccl_gpu::abi::mix;
 
 use super::Channel;
 use super::devices::{Block, Bounces, Devices};
 use super::router::Router;
 use crate::algorithms::{self, Topology};
-use crate::call::mix;
 
 /// In place of the peer of a transfer that has finished.
 const SETTLED: usize = usize::MAX;

@@ -24,8 +24,6 @@ pub(crate) struct DeviceWindows {
     open: BTreeMap<(usize, u32), DeviceWindow>,
     /// How many have been registered.
     count: u32,
-    /// The mappings of windows that have been closed, which kernels may still be using.
-    pub closed: Vec<DeviceViews>,
 }
 
 impl DeviceWindows {
@@ -44,7 +42,7 @@ impl DeviceWindows {
     }
 
     pub fn close(&mut self, key: (usize, u32)) {
-        self.closed.extend(self.open.remove(&key).map(|window| window.views));
+        self.open.remove(&key);
     }
 
     /// Offers the call's buffers to its direct step, if they lie in windows. A rank that has only one buffer offers

@@ -94,11 +94,6 @@ impl Scratch {
         Self { segment, peers, layout, pinned: Default::default(), host_state: None, on_device: None, origin: 0 }
     }
 
-    /// The GPU that has the state and, if `maps` was set, an inbox.
-    pub fn device(&self) -> Option<&Arc<dyn Device>> {
-        self.on_device.as_ref().map(|on_device| &on_device.device)
-    }
-
     /// Moves the state to a GPU, and returns the handle of its inbox. No program may be storing its counters.
     pub fn attach(&mut self, device: &Arc<dyn Device>, controls: &Controls, keeper: &Keeper, maps: bool) -> Result<Handle> {
         let mut controls = HostPages { pin: None, mapping: Arc::clone(&controls.0) };
@@ -149,7 +144,7 @@ impl Scratch {
     }
 
     /// Chooses the inboxes that `program` writes and reads, and fills in their `pointers`: for kernels, or else for
-    /// the host, which reaches the first half and the state through the [device](Self::device).
+    /// the host, which reaches the first half and the state through its GPU.
     pub fn route(&mut self, program: &mut Program, for_kernels: bool, pointers: &mut Pointers) -> Result<()> {
         let (rank, channel) = (self.segment.rank(), Channel::from_index(program.channel.into()));
         let (peers, bytes) = match channel {
@@ -210,6 +205,11 @@ impl Scratch {
             state
         };
         &raw mut **self.host_state.get_or_insert_with(new)
+    }
+
+    /// Once no program can run any more.
+    pub fn free(&mut self) {
+        (self.pinned, self.on_device) = Default::default();
     }
 
     /// For tests of counters that wrap. It comes before any other use.

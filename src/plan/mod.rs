@@ -8,4 +8,4 @@ mod inbox;
 mod program;
 
 pub(crate) use inbox::InboxLayout;
-pub(crate) use program::{Links, Plan, Planner, Position, ranks_in};
+pub(crate) use program::{Links, Message, Plan, Planner, Position, ranks_in};

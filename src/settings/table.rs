@@ -182,9 +182,19 @@ static SETTINGS: &[Setting] = &[
     switch!(
         "OXCCL_DEVICE_MAPPING",
         device_mapping,
-        "whether ranks of a host read each other's device memory where it lies"
+        "whether ranks of a host map each other's device memory"
     ),
     switch!("OXCCL_DEVICE_SHARING", auto or device_sharing, "whether this rank takes turns with others on its GPU"),
+    Setting {
+        name: "OXCCL_ON_STREAM_ERROR",
+        meaning: "whether a call that fails in a GPU's stream stops the later work in that stream",
+        accepts: || "stop or continue".into(),
+        parse: |settings, text| {
+            settings.stops_streams = ["continue", "stop"].iter().position(|&word| word == text)? == 1;
+            Some(())
+        },
+        show: |settings| if settings.stops_streams { "stop" } else { "continue" }.into(),
+    },
     Setting {
         name: TRANSPORT,
         meaning: "the network between hosts; one that is named carries all traffic; the same on all ranks",

@@ -8,7 +8,7 @@ use std::{mem, ptr};
 
 use oxccl_backend::{Error, ErrorKind, Result, error};
 
-use crate::sys::{self, CUcontext, CUdevice, CUresult, CUstream, CUstreamCaptureMode};
+use crate::sys::{self, CUdevice, CUfunction, CUresult, CUstream, CUstreamCaptureMode};
 
 /// Calls a function of the driver, which has been [opened](open).
 macro_rules! call {
@@ -29,13 +29,21 @@ const LIBRARY: &CStr = c"libcuda.so.1";
 const OLDEST_VERSION: c_int = 12_000;
 
 /// What `cudarc` declares only for some versions of the toolkit, of which the application may pick any.
+#[repr(C)]
 pub struct Extras {
-    pub create_context: CreateContext,
-    pub stream_id: StreamId,
+    pub device_attribute: unsafe extern "C" fn(*mut c_int, c_int, CUdevice) -> CUresult,
+    pub stream_id: unsafe extern "C" fn(CUstream, *mut u64) -> CUresult,
+    pub load_library: LoadLibrary,
+    pub library_kernel: unsafe extern "C" fn(*mut CUfunction, Opaque, *const c_char) -> CUresult,
+    pub kernel_function: unsafe extern "C" fn(*mut CUfunction, Opaque) -> CUresult,
 }
 
-type CreateContext = unsafe extern "C" fn(*mut CUcontext, u32, CUdevice) -> CUresult;
-type StreamId = unsafe extern "C" fn(CUstream, *mut u64) -> CUresult;
+/// The names of the extras, in their order.
+const EXTRAS: [&CStr; 5] =
+    [c"cuDeviceGetAttribute", c"cuStreamGetId", c"cuLibraryLoadData", c"cuLibraryGetKernel", c"cuKernelGetFunction"];
+
+type Opaque = *mut c_void;
+type LoadLibrary = unsafe extern "C" fn(*mut Opaque, *const u8, Opaque, Opaque, u32, Opaque, Opaque, u32) -> CUresult;
 
 /// Loads and initialises the driver. `cudarc` would panic if it, or a function, were missing.
 pub fn open() -> Result<&'static Extras> {
@@ -52,9 +60,8 @@ pub fn open() -> Result<&'static Extras> {
             ));
         }
         let version = get!(cuDriverGetVersion())?;
-        let [create_context, stream_id] =
-            [c"cuCtxCreate_v2", c"cuStreamGetId"].map(|name| libc::dlsym(library, name.as_ptr()));
-        if version < OLDEST_VERSION || create_context.is_null() || stream_id.is_null() {
+        let extras = EXTRAS.map(|name| libc::dlsym(library, name.as_ptr()));
+        if version < OLDEST_VERSION || extras.contains(&ptr::null_mut()) {
             let (major, minor) = (version / 1000, version % 1000 / 10);
             return Err(error!(
                 Device,
@@ -62,10 +69,7 @@ pub fn open() -> Result<&'static Extras> {
             ));
         }
         call!(cuInit(0))?;
-        Ok(Extras {
-            create_context: mem::transmute::<*mut c_void, CreateContext>(create_context),
-            stream_id: mem::transmute::<*mut c_void, StreamId>(stream_id),
-        })
+        Ok(mem::transmute::<[Opaque; EXTRAS.len()], Extras>(extras))
     });
     opened.as_ref().map_err(Clone::clone)
 }
@@ -135,11 +139,6 @@ pub unsafe fn text(string: *const c_char) -> String {
     unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
 }
 
-/// Starts a thread that takes none of the application's signals. Returns whether it could.
-pub fn spawn(body: Box<dyn FnOnce() + Send>) -> bool {
-    oxccl_shm::process::spawn("oxccl-cuda", body).is_ok()
-}
-
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -174,6 +173,13 @@ impl Context {
             sys::cuThreadExchangeStreamCaptureMode(&mut mode);
         }
         Ok(Entered { mode, on_this_thread: PhantomData })
+    }
+
+    /// Like [`enter`](Self::enter), but cheaper, for calls that a capture allows.
+    pub fn make_current(self) -> Result<Option<Entered>> {
+        // SAFETY: the driver is open.
+        let is_current = unsafe { get!(cuCtxGetCurrent()) }? == self.0;
+        (!is_current).then(|| self.enter()).transpose()
     }
 
     /// What a [`Region`](oxccl_backend::Region) does when it is dropped. At exit the driver may have gone.

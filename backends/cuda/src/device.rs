@@ -1,15 +1,13 @@
 //! The GPUs of the machine.
 
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
 use oxccl_backend::{Result, error};
-use oxccl_gpu::Gpu;
 
 use crate::call::{is_loaded, open};
 use crate::chip::Chip;
 use crate::driver::Cuda;
-use crate::memory::{Facts, Kind};
+use crate::memory::Kind;
 
 /// [`Device::all`], as the core takes them.
 pub fn devices() -> Result<Vec<Arc<dyn oxccl_backend::Device>>> {
@@ -18,14 +16,14 @@ pub fn devices() -> Result<Vec<Arc<dyn oxccl_backend::Device>>> {
 
 /// Whether `address` is in host memory that CUDA neither manages nor has pinned. It never loads the driver.
 pub fn is_pageable(address: *const u8) -> bool {
-    !is_loaded() || Facts::of(address).kind() == Kind::Pageable
+    !is_loaded() || Kind::of(address) == Kind::Pageable
 }
 
 /// A GPU, with the memory of its primary context, which is the one that CUDA's runtime uses. Clones share it.
 #[derive(Clone)]
 pub struct Device {
     pub(crate) chip: &'static Chip,
-    pub(crate) gpu: Arc<Gpu>,
+    pub(crate) shared: Arc<dyn oxccl_backend::Device>,
 }
 
 fn listed() -> Result<&'static [Device]> {
@@ -34,7 +32,7 @@ fn listed() -> Result<&'static [Device]> {
         open()?;
         let new = |ordinal| {
             let chip = &*Box::leak(Box::new(Chip::new(ordinal)?));
-            Ok(Device { chip, gpu: Arc::new(Gpu::new(Arc::new(Cuda { chip, courier: None }))) })
+            Ok(Device { chip, shared: Arc::new(Cuda(chip)) })
         };
         // SAFETY: the driver is open.
         (0..unsafe { get!(cuDeviceGetCount()) }? as usize).map(new).collect()
@@ -67,7 +65,7 @@ impl Device {
     /// The one whose memory is at `address`, unless that is the host's. It never loads the driver.
     pub fn holding(address: *const u8) -> Option<Self> {
         let all = is_loaded().then(listed)?.ok()?;
-        match Facts::of(address).kind() {
+        match Kind::of(address) {
             Kind::Device(ordinal) | Kind::Managed(ordinal) => all.get(ordinal).cloned(),
             Kind::Pinned | Kind::Pageable | Kind::Unknown => None,
         }
@@ -78,14 +76,13 @@ impl Device {
         self.chip.ordinal
     }
 
-    /// For tests: does as on a GPU that allows only one context. It must come before any other use.
-    #[doc(hidden)]
-    pub fn forbid_second_context(&self) {
-        self.chip.allows_one_context.store(true, Ordering::Relaxed);
+    /// The same, without counting a reference that all threads share.
+    pub(crate) fn listed(&self) -> &'static Self {
+        &listed().expect("this device was listed")[self.ordinal()]
     }
 
     /// The device as the core takes it.
     pub fn shared(&self) -> Arc<dyn oxccl_backend::Device> {
-        self.gpu.clone()
+        Arc::clone(&self.shared)
     }
 }

@@ -1,7 +1,4 @@
 //! Mapping the memory of other ranks: CUDA's IPC for `cudaMalloc`, and files for virtual memory.
-//!
-//! Only one context of a process may open another process's IPC handles, so that is the primary one, in which the
-//! application opens its own. Neither to get a handle nor to open one waits for the context.
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -10,10 +7,12 @@ use std::{process, ptr};
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::{Allocation, Error, Export, Region, Result, error};
 
-use crate::call::{Context, address_of, lock, number_of};
+use crate::call::{Context, address_of, number_of};
 use crate::chip::Chip;
 use crate::memory::{AS_FILE, Facts, Kind};
-use crate::sys;
+use crate::{Device, sys};
+
+const ON_DEVICE: u32 = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as u32;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -31,23 +30,21 @@ pub fn locate(chip: &Chip, address: *const u8, bytes: usize) -> Option<Allocatio
     let facts = Facts::of(address);
     let whole = facts.plain().or(facts.exportable_mapping())?;
     let is_inside = number_of(address) + bytes as u64 <= whole.end;
-    (facts.kind() == Kind::Device(chip.ordinal) && is_inside)
+    (Kind::of(address) == Kind::Device(chip.ordinal) && is_inside)
         .then(|| Allocation::new(facts.id, address_of(whole.start)))
 }
 
-pub fn export(chip: &'static Chip, Allocation { id, start, .. }: Allocation) -> Result<Export> {
-    let (facts, sites) = (Facts::of(start), chip.sites()?);
+pub fn export(chip: &Chip, Allocation { id, start, .. }: Allocation) -> Result<Export> {
+    let (facts, _entered) = (Facts::of(start), chip.primary()?.enter()?);
     let (process, address) = (process::id().into(), number_of(start));
     let (mut handle, mut file) = ([0; 64], None);
     let whole = match (facts.plain(), facts.exportable_mapping()) {
         (Some(whole), _) => {
-            let _entered = sites.primary.context.enter()?;
             // SAFETY: the driver checks the address.
             handle = bytemuck::cast(unsafe { get!(cuIpcGetMemHandle(address)) }?.reserved);
             whole
         }
         (_, Some(whole)) => {
-            let _entered = sites.own.context.enter()?;
             file = Some(export_mapping(start)?);
             whole
         }
@@ -75,34 +72,41 @@ fn export_mapping(start: *mut u8) -> Result<OwnedFd> {
     }
 }
 
-pub fn import(chip: &'static Chip, Export { handle, file, .. }: Export) -> Result<Region> {
-    let (ticket, sites): (Ticket, _) = (bytemuck::cast(handle), chip.sites()?);
-    let (has_leftovers, is_in_own_context) = (chip.gates.tidy(), file.is_some() && sites.are_apart());
-    let region = match file {
-        Some(file) => map_file(chip, sites.own.context, &file, ticket.bytes as usize)?,
-        None if is_from_peer(chip, &ticket) => return Ok(Region::new(address_of(ticket.address), || ())),
-        // The driver may refuse new memory while the old at its address is mapped, which will pass.
-        None => open_handle(sites.primary.context, ticket.handle)
-            .map_err(|cause| if has_leftovers { error!(OutOfMemory, "{cause}") } else { cause })?,
-    };
-    let (address, start) = (region.address(), number_of(region.address()));
-    lock(&chip.imports).push(start..start + ticket.bytes);
-    Ok(Region::new(address, move || {
-        let mut imports = lock(&chip.imports);
-        // Several communicators may have opened the same.
-        if let Some(index) = imports.iter().position(|range| range.start == start) {
-            imports.swap_remove(index);
+pub fn import(chip: &Chip, Export { handle, file, .. }: Export) -> Result<Region> {
+    let (ticket, context): (Ticket, _) = (bytemuck::cast(handle), chip.primary()?);
+    let address = address_of(ticket.address);
+    match file {
+        Some(file) => {
+            let (_entered, descriptor) = (context.enter()?, ptr::without_provenance_mut::<c_void>(file.as_raw_fd() as usize));
+            // SAFETY: the driver checks the descriptor.
+            map(chip, unsafe { get!(cuMemImportFromShareableHandle(descriptor, AS_FILE)) }?, ticket.bytes as usize)
         }
-        drop(imports);
-        if is_in_own_context { drop(region) } else { chip.gates.drop_when_all_are_open(region) }
-    }))
+        None if (ticket.process, ticket.id) == (process::id().into(), Facts::of(address).id) && is_on_peer(chip, address) => {
+            Ok(Region::new(address, || ()))
+        }
+        None => open_handle(context, ticket.handle),
+    }
 }
 
-/// Whether it is memory of this process, on another GPU that this one reaches.
-fn is_from_peer(chip: &Chip, ticket: &Ticket) -> bool {
-    let facts = Facts::of(address_of(ticket.address));
-    (ticket.process, ticket.id) == (process::id().into(), facts.id)
-        && matches!(facts.kind(), Kind::Device(ordinal) if chip.has_peer(ordinal))
+/// Whether it is a plain allocation of this process, on another GPU that this one reaches.
+pub fn is_on_peer(chip: &Chip, address: *const u8) -> bool {
+    Facts::of(address).plain().is_some() && Device::holding(address).is_some_and(|peer| chip.reaches(peer.chip))
+}
+
+/// Virtual memory, which stays for as long as any process has it mapped.
+pub fn allocate_shareable(chip: &Chip, bytes: usize) -> Result<Region> {
+    // A `CUmemAllocationProp`, whose fields have other names in other toolkits.
+    #[repr(C, align(8))]
+    struct Properties([u32; 8]);
+    let pinned = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as u32;
+    let properties = Properties([pinned, AS_FILE.0, ON_DEVICE, chip.ordinal as u32, 0, 0, 0, 0]);
+    let (_entered, properties) = (chip.primary()?.enter()?, (&raw const properties).cast());
+    let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+    // SAFETY: the properties are whole, and a context is current.
+    unsafe {
+        let bytes = bytes.next_multiple_of(get!(cuMemGetAllocationGranularity(properties, minimum))?);
+        map(chip, get!(cuMemCreate(bytes, properties, 0))?, bytes)
+    }
 }
 
 fn open_handle(context: Context, handle: [u8; 64]) -> Result<Region> {
@@ -116,26 +120,24 @@ fn open_handle(context: Context, handle: [u8; 64]) -> Result<Region> {
     }
 }
 
-fn map_file(chip: &Chip, context: Context, file: &OwnedFd, bytes: usize) -> Result<Region> {
-    let _entered = context.enter()?;
+/// Takes over the handle. The primary context is current.
+fn map(chip: &Chip, memory: sys::CUmemGenericAllocationHandle, bytes: usize) -> Result<Region> {
     // A `CUmemAccessDesc`, whose fields have other names in other toolkits.
-    let access = [
-        sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as u32,
-        chip.ordinal as u32,
-        sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE as u32,
-    ];
-    let descriptor = ptr::without_provenance_mut::<c_void>(file.as_raw_fd() as usize);
+    let access = [ON_DEVICE, chip.ordinal as u32, sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE as u32];
     // SAFETY: the addresses are new. The mapping keeps the memory, and the region undoes what has been done.
     unsafe {
-        let start = get!(cuMemAddressReserve(bytes, 0, 0, 0))?;
-        let undo = move || {
-            sys::cuMemUnmap(start, bytes);
-            sys::cuMemAddressFree(start, bytes)
+        let map = || {
+            let (context, start) = (chip.primary()?, get!(cuMemAddressReserve(bytes, 0, 0, 0))?);
+            let undo = move || {
+                sys::cuMemUnmap(start, bytes);
+                sys::cuMemAddressFree(start, bytes)
+            };
+            let region = Region::new(address_of(start), context.later(undo));
+            call!(cuMemMap(start, bytes, 0, memory, 0))?;
+            call!(cuMemSetAccess(start, bytes, access.as_ptr().cast(), 1)).map(|()| region)
         };
-        let region = Region::new(address_of(start), context.later(undo));
-        let memory = get!(cuMemImportFromShareableHandle(descriptor, AS_FILE))?;
-        let mapped = call!(cuMemMap(start, bytes, 0, memory, 0));
+        let region = map();
         sys::cuMemRelease(memory);
-        mapped.and_then(|()| call!(cuMemSetAccess(start, bytes, access.as_ptr().cast(), 1))).map(|()| region)
+        region
     }
 }

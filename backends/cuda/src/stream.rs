@@ -1,55 +1,78 @@
-//! An application's stream, and how a call takes its place in it.
+//! An application's stream, and the launches in it.
 
 use std::ffi::c_void;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
+use std::{env, ptr};
 
-use oxccl_backend::{Hold, Marker, Neighbours, Result, error};
+use oxccl_backend::gpu::{KernelQueue, Launch, QueueState};
+use oxccl_backend::{Marker, Result, error};
 
 use crate::Device;
-use crate::call::{Context, Handle};
+use crate::call::{Context, Handle, check, number_of, open};
 use crate::chip::new_stream;
-use crate::gate::{Gate, Until};
-use crate::sys::{self, CUstreamCaptureStatus};
-use crate::watch::Wait;
-use crate::worker::{Role, Worker};
+use crate::driver::THREADS;
+use crate::sys::{self, CUresult, CUstreamCaptureStatus};
 
 /// Null, `CU_STREAM_LEGACY` and `CU_STREAM_PER_THREAD` name streams of the current context.
+const LEGACY_STREAM: usize = 1;
 const LAST_DEFAULT_STREAM: usize = 2;
+
+/// More than the pointers and the structure of any kernel.
+const MAX_ARGUMENT_WORDS: usize = 160;
+
+/// All streams then feed one hardware queue.
+static HAS_ONE_CONNECTION: LazyLock<bool> =
+    LazyLock::new(|| env::var("CUDA_DEVICE_MAX_CONNECTIONS").is_ok_and(|value| value.trim() == "1"));
 
 /// A `CUstream`, which is the same as a `cudaStream_t`.
 pub struct Stream {
     handle: Handle<sys::CUstream_st>,
     context: Context,
-    device: Device,
-    is_owned: bool,
+    device: &'static Device,
+    owner: Option<Arc<Owner>>,
+}
+
+/// Destroys a stream that the library has made.
+struct Owner(Handle<sys::CUstream_st>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        // SAFETY: it is ours, and the driver keeps it until its work has finished.
+        unsafe { sys::cuStreamDestroy_v2(self.0.0) };
+    }
 }
 
 impl Stream {
     /// A new stream on `device`, which does not wait for the default stream.
     pub fn new(device: &Device) -> Result<Self> {
         let context = device.chip.primary()?;
-        let _entered = context.enter()?;
-        Ok(Self { handle: new_stream()?, context, device: device.clone(), is_owned: true })
+        let handle = context.enter().and_then(|_entered| new_stream())?;
+        Ok(Self { handle, context, device: device.listed(), owner: Some(Arc::new(Owner(handle))) })
     }
 
     /// An application's stream on `device`. Null is the legacy default stream.
     ///
     /// # Safety
-    /// The stream is alive whenever the result is used. Turns that have been taken may outlive it.
+    /// The stream is alive whenever the result is used, and until the turns that are taken in it have been dropped.
     pub unsafe fn adopt(device: &Device, stream: *mut c_void) -> Result<Self> {
-        let is_current =
-            || Device::current().map(|current| current.is_some_and(|it| it.ordinal() == device.ordinal()));
-        let context = if stream.addr() <= LAST_DEFAULT_STREAM && !is_current()? {
-            device.chip.primary()?
-        } else {
-            // SAFETY: the caller vouches for the stream.
-            Handle(unsafe { context_of(stream.cast()) }?)
-        };
-        let _entered = context.enter()?;
-        if !is_current()? {
-            return Err(error!(InvalidArgument, "the stream is not on CUDA device {}", device.ordinal()));
+        let (primary, is_default) = (device.chip.primary()?, stream.addr() <= LAST_DEFAULT_STREAM);
+        let mut context = Handle(ptr::null_mut());
+        // SAFETY: the caller vouches for the stream.
+        unsafe {
+            match is_default {
+                true => call!(cuCtxGetCurrent(&mut context.0))?,
+                false => call!(cuStreamGetCtx(stream.cast(), &mut context.0))?,
+            }
         }
-        Ok(Self { handle: Handle(stream.cast()), context, device: device.clone(), is_owned: false })
+        // SAFETY: the context is current while it is asked.
+        let device_of = |context: Context| context.enter().and_then(|_entered| unsafe { get!(cuCtxGetDevice()) });
+        if context.0 != primary.0 && (context.0.is_null() || device_of(context)? != device.chip.handle) {
+            if !is_default {
+                return Err(error!(InvalidArgument, "the stream is not on CUDA device {}", device.ordinal()));
+            }
+            context = primary;
+        }
+        Ok(Self { handle: Handle(stream.cast()), context, device: device.listed(), owner: None })
     }
 
     /// Its `CUstream`.
@@ -64,81 +87,31 @@ impl Stream {
         unsafe { call!(cuStreamSynchronize(self.handle.0)) }
     }
 
-    /// # Safety
-    /// Its context is current.
-    unsafe fn refuse_capture(&self) -> Result<()> {
-        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        // SAFETY: the stream is alive.
-        unsafe { call!(cuStreamIsCapturing(self.handle.0, &mut status)) }?;
-        if status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
-            return Err(error!(
-                InvalidUsage,
-                "a call cannot be captured into a CUDA graph, since the host takes part in each: make it \
-                 outside the capture"
-            ));
-        }
-        Ok(())
-    }
-}
-
-/// # Safety
-/// The stream is alive.
-unsafe fn context_of(stream: sys::CUstream) -> Result<sys::CUcontext> {
-    let mut context = std::ptr::null_mut();
-    // SAFETY: the contract is the caller's.
-    unsafe { call!(cuStreamGetCtx(stream, &mut context)) }.map(|()| context)
-}
-
-impl Drop for Stream {
-    fn drop(&mut self) {
-        if self.is_owned {
-            // SAFETY: it is ours, and the driver keeps it until its work has finished.
-            unsafe { sys::cuStreamDestroy_v2(self.handle.0) };
+    /// Whether [`finish`](Self::finish) would return at once.
+    pub fn is_done(&self) -> Result<bool> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the stream is alive, and of this context.
+        match unsafe { sys::cuStreamQuery(self.handle.0) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            result => check(result, "cuStreamQuery").map(|()| true),
         }
     }
 }
 
-// SAFETY: the gate and the events are put in the stream itself, which runs in order.
+// SAFETY: kernels and events are put in the stream itself, which runs in order.
 unsafe impl oxccl_backend::Stream for Stream {
     fn device(&self) -> Arc<dyn oxccl_backend::Device> {
         self.device.shared()
     }
 
-    fn hold(&self) -> Result<Box<dyn Hold>> {
-        self.hold_among(Neighbours::Processes)
-    }
-
-    fn hold_among(&self, neighbours: Neighbours) -> Result<Box<dyn Hold>> {
-        let (chip, stream, _entered) = (self.device.chip, self.handle.0, self.context.enter()?);
-        let stops_stream = neighbours != Neighbours::Threads;
-        // SAFETY: the stream is alive, and its context is current.
-        unsafe {
-            self.refuse_capture()?;
-            let gate = Gate::close(chip)?;
-            let is_primary = self.context.0 == chip.primary()?.0;
-            let worker = match neighbours {
-                Neighbours::None if is_primary => chip.workers.launch(stream, &gate, Role::Alone).map(Some),
-                Neighbours::Clients if is_primary => {
-                    chip.workers.launch(stream, &gate, Role::Agent).map(Some)
-                }
-                Neighbours::Threads => gate.put_in(stream, Until::Nothing).map(|()| None),
-                _ => gate.put_in(stream, Until::Released).map(|()| None),
-            };
-            match worker {
-                Ok(worker) => Ok(Box::new(Stop { gate, wait: Wait::default(), worker, stops_stream })),
-                Err(error) => {
-                    gate.retire();
-                    Err(error)
-                }
-            }
-        }
+    fn kernels(&self) -> Option<&dyn KernelQueue> {
+        Some(self)
     }
 
     fn record(&self) -> Result<Option<Marker>> {
         let _entered = self.context.enter()?;
         // SAFETY: the stream is alive, and its context is current.
         unsafe {
-            self.refuse_capture()?;
             let event = Event(get!(cuEventCreate(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?);
             call!(cuEventRecord(event.0, self.handle.0)).map(|()| Some(Box::new(event) as _))
         }
@@ -148,8 +121,56 @@ unsafe impl oxccl_backend::Stream for Stream {
         let Some(Event(event)) = marker.downcast_ref() else { return Ok(false) };
         let _entered = self.context.enter()?;
         // SAFETY: the stream and the event are alive, and the stream's context is current.
-        unsafe { self.refuse_capture().and_then(|()| call!(cuStreamWaitEvent(self.handle.0, *event, 0))) }?;
-        Ok(true)
+        unsafe { call!(cuStreamWaitEvent(self.handle.0, *event, 0)) }.map(|()| true)
+    }
+}
+
+// SAFETY: a stream runs in order.
+unsafe impl KernelQueue for Stream {
+    fn device(&self) -> &Arc<dyn oxccl_backend::Device> {
+        &self.device.shared
+    }
+
+    fn retain(&self) -> Arc<dyn KernelQueue> {
+        Arc::new(Self { owner: self.owner.clone(), ..*self })
+    }
+
+    fn state(&self) -> Result<QueueState> {
+        let _current = self.context.make_current()?;
+        let (mut status, mut id) = (CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, u64::MAX);
+        // SAFETY: the stream is alive, and its context is current.
+        unsafe { call!(cuStreamIsCapturing(self.handle.0, &mut status)) }?;
+        let is_recording = status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        if !is_recording {
+            // SAFETY: as above.
+            check(unsafe { (open()?.stream_id)(self.handle.0, &mut id) }, "cuStreamGetId")?;
+        }
+        let is_shared = self.handle.0.addr() <= LEGACY_STREAM || *HAS_ONE_CONNECTION;
+        Ok(QueueState { id: id.wrapping_add(1), is_recording, is_shared })
+    }
+
+    unsafe fn launch(&self, &Launch { kernel, blocks, pointers, structure }: &Launch<'_>) -> Result<()> {
+        let mut words = [0; MAX_ARGUMENT_WORDS];
+        words.iter_mut().zip(pointers).for_each(|(word, &pointer)| *word = number_of(pointer));
+        words[pointers.len()..][..structure.len()].copy_from_slice(structure);
+        let mut bytes = (pointers.len() + structure.len()) * size_of::<u64>();
+        // `CU_LAUNCH_PARAM_BUFFER_POINTER`, `CU_LAUNCH_PARAM_BUFFER_SIZE` and `CU_LAUNCH_PARAM_END`.
+        let key = ptr::without_provenance_mut::<c_void>;
+        let mut extra = [key(1), words.as_mut_ptr().cast(), key(2), (&raw mut bytes).cast(), key(0)];
+        let (function, _current) = (self.device.chip.kernels(self.context)?[kernel as usize], self.context.make_current()?);
+        let (blocks, threads, none) = (blocks as u32, THREADS as u32, ptr::null_mut());
+        // SAFETY: the stream is alive, its context is current, and the caller vouches for the arguments.
+        unsafe { call!(cuLaunchKernel(function.0, blocks, 1, 1, threads, 1, 1, 0, self.handle.0, none, extra.as_mut_ptr())) }
+    }
+
+    unsafe fn wait_for_zero(&self, word: *const u32) -> Result<()> {
+        let (_current, equal) = (self.context.make_current()?, sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_EQ as u32);
+        // SAFETY: the stream is alive, its context is current, and the caller vouches for the word.
+        unsafe { call!(cuStreamWaitValue32_v2(self.handle.0, number_of(word), 0, equal)) }
+    }
+
+    fn finish(&self) -> Result<()> {
+        Self::finish(self)
     }
 }
 
@@ -159,27 +180,5 @@ impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: it is ours, and the driver keeps it for those who wait.
         unsafe { sys::cuEventDestroy_v2(self.0) };
-    }
-}
-
-struct Stop {
-    gate: Gate,
-    wait: Wait,
-    worker: Option<Worker>,
-    stops_stream: bool,
-}
-
-// SAFETY: the stream itself signals its arrival at the gate, and the worker runs in the primary context.
-unsafe impl Hold for Stop {
-    fn is_reached(&self) -> Result<bool> {
-        self.wait.note(self.gate.has_arrived(), self.gate.chip)
-    }
-
-    fn stops_stream(&self) -> bool {
-        self.stops_stream
-    }
-
-    fn worker(&self) -> Option<&(dyn oxccl_backend::Device + 'static)> {
-        self.worker.as_ref().map(|worker| worker.at(&self.gate) as _)
     }
 }

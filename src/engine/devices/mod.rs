@@ -1,20 +1,16 @@
-//! What a rank keeps from one call on a device to the next.
+//! The pinned memory through which the host's protocol reaches a device.
 
 mod pinned;
-mod sharing;
 
 use std::sync::Arc;
 
 use oxccl_backend::{Device, Region};
-use oxccl_shm::{Keeper, Segment};
-
-use crate::Settings;
+use oxccl_shm::Segment;
 
 pub(super) use pinned::{Block, Bounces};
-pub(crate) use sharing::{Borrowed, Listed, Listing, Sharing};
 
+#[derive(Default)]
 pub(crate) struct Devices {
-    pub sharing: Sharing,
     /// Pinned memory that no track is using.
     pub(super) spare_blocks: Vec<Block>,
     /// Once a device has been asked to pin the segment. The pin is dropped first.
@@ -22,10 +18,6 @@ pub(crate) struct Devices {
 }
 
 impl Devices {
-    pub fn new(keeper: Arc<Keeper>, settings: &Settings) -> Self {
-        Self { sharing: Sharing::new(keeper, settings), spare_blocks: Vec::new(), pinned_segment: None }
-    }
-
     /// Before data is first staged: pinning makes all the segment's pages take memory.
     #[cold]
     pub(super) fn pin_segment(&mut self, device: &dyn Device, segment: &Arc<Segment>) {

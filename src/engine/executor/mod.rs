@@ -2,7 +2,6 @@
 //!
 //! The library is built for size, so what lies on the way of a small call is inlined by hand.
 
-mod delegated;
 mod flags;
 mod patience;
 mod routed;
@@ -20,7 +19,7 @@ use super::transfers::{Order, Transfers};
 use super::{Channel, Context};
 use crate::algorithms::{Place, Plan, Step};
 use crate::call::Call;
-pub(super) use flags::Mailboxes;
+use flags::Mailboxes;
 
 /// What the last transfer or wait across hosts was for.
 #[derive(Clone, Copy)]
@@ -52,7 +51,6 @@ pub(super) struct Executor {
     /// While tracing: the next step has had to wait.
     was_blocked: bool,
     sources: Vec<*const u8>,
-    destinations: Vec<*mut u8>,
 }
 
 // SAFETY: the pointers are to shared mappings and to a call's buffers, which any thread may use.
@@ -71,7 +69,6 @@ impl Executor {
             deferred: VecDeque::new(),
             was_blocked: false,
             sources: vec![ptr::null(); channel.ranks(segment).len()],
-            destinations: Vec::new(),
         }
     }
 
@@ -140,10 +137,6 @@ impl Executor {
         match *step {
             Step::Signal(_) | Step::Release(_) | Step::Confirm if let Some(device) = call.device() => {
                 self.defer(Deferred::Flag(step.clone()), device, context)?
-            }
-            Step::Seize(message) => self.mailboxes.seize(message, self.stamp)?,
-            Step::Deliver { ref senders, origin, ref receivers, offset, bytes } => {
-                self.deliver((senders, origin), (receivers, offset), bytes, call, context)?
             }
             _ => return self.run_routed(step, operands, call, context),
         }
@@ -298,7 +291,7 @@ impl Executor {
             Place::Offer { rank, origin, .. } if let Lent::Mapped(start) = self.mailboxes.lent(rank) => {
                 start.wrapping_add(origin)
             }
-            Place::Result { rank, offset } => self.mailboxes.mapping_of(rank)[1].wrapping_add(offset),
+            Place::Result { .. } => unreachable!("no route maps outputs"),
             Place::Message { rank, message, offset } | Place::Offer { rank, message, offset, .. } => {
                 self.mailboxes.payload(rank, message, offset)
             }

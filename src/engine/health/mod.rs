@@ -90,6 +90,9 @@ impl Stall {
 /// Fails if the track's first job can never finish, or has waited too long.
 #[cold]
 pub(super) fn examine(track: &mut Track, context: &mut Context, tick: Tick) -> Result<Progress> {
+    if track.is_watched() {
+        return Ok(Progress::Blocked);
+    }
     let before = track.stall.0;
     let stalled = before.map_or(Duration::ZERO, |stalled| stalled + tick.length);
     track.stall.0 = Some(stalled);
@@ -120,6 +123,9 @@ pub(super) fn examine(track: &mut Track, context: &mut Context, tick: Tick) -> R
         (peer, _) => peer.map_or(Blame::Nothing, Blame::Rank),
     };
     publish(track, context, blame);
+    if blame == Blame::Stream {
+        context.gpu.check_device()?;
+    }
 
     let (rank, warn_after) = (context.rank, warning_time(context.warn_after, tick.timeout));
     if stalled >= tick.timeout {

@@ -1,7 +1,7 @@
 //! The way of a collective, a send or a receive to the core: now, in a stream, or in a group.
 
 use oxccl::backend::Stream;
-use oxccl::{Op, Operation, RawBuffers, Result, Turn};
+use oxccl::{Op, Operation, RawBuffers, Result};
 
 use crate::comm::Comm;
 use crate::group;
@@ -21,9 +21,9 @@ pub type Shape = for<'a> fn(Arguments<'a>) -> Operation<'a>;
 
 /// A stream that stays valid, whatever becomes of the pointer that named it.
 pub struct Named {
-    /// The same for all pointers and handles to one queue: a group must hold each queue only once.
+    /// The same for all pointers and handles to one queue: a group takes one turn in each queue.
     pub identity: usize,
-    pub stream: Box<dyn Stream + Send>,
+    pub stream: Box<dyn Stream + Send + Sync>,
 }
 
 /// Makes a call, or refuses it. One that has neither a stream nor an open group blocks.
@@ -50,16 +50,9 @@ pub fn submit(
         }
         Ok((arguments, buffers, None)) => return comm.core.run(shape(arguments), buffers),
         Ok((arguments, buffers, Some(named))) => {
-            let order = comm.keep_order();
-            match Turn::take(&*named.stream, &[&comm.core]) {
-                Ok(turn) => {
-                    let outcome = comm.core.enqueue(&turn, shape(arguments), buffers);
-                    // To drop the turn may be to wait for the call, and so for another thread's.
-                    drop(order);
-                    return outcome;
-                }
-                Err(error) => error,
-            }
+            // Kernels take their place in the stream and in the communicator's order in one step.
+            let _order = named.stream.kernels().is_none().then(|| comm.keep_order());
+            return comm.core.enqueue_in(&*named.stream, shape(arguments), buffers);
         }
         Err(error) => error,
     };

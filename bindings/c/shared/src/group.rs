@@ -193,7 +193,7 @@ fn start(steps: Vec<Step>, streams: Streams) -> Started {
             in_streams.insert(index, comm);
         }
     }
-    let _orders: Vec<_> = in_streams.iter().map(|comm| comm.keep_order()).collect();
+    let orders: Vec<_> = in_streams.iter().map(|comm| comm.keep_order()).collect();
     turns.take(
         &steps
             .iter()
@@ -232,9 +232,11 @@ fn start(steps: Vec<Step>, streams: Streams) -> Started {
     }
     for helper in helpers {
         // Set-up may wait for a device, which a turn would keep from going on.
-        turns.release();
+        started.note(turns.release());
         started.merge(helper.join());
     }
+    drop(orders);
+    started.note(turns.release());
     started.note(turns.join());
     started
 }

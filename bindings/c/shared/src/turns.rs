@@ -19,23 +19,28 @@ pub struct Turns {
 }
 
 impl Turns {
-    /// Gives all the calls of a stream one turn, so that none waits for another. The streams of one device
-    /// share the first one's, if they can wait for each other: to hold one may be to stop the next.
+    /// Gives all the calls of a stream one turn, so that none waits for another. Streams of one device share the first
+    /// one's, if they can wait for each other: the calls of a rank must run side by side, and a stream that waits for
+    /// the host may stop the next. But ranks that are on one GPU each need a stream for their kernels.
     pub fn take(&mut self, calls: &[(&Communicator, &Named)]) {
-        let mut held = Vec::<&Named>::new();
-        for &(_, named) in calls {
+        let mut held = Vec::<(&Communicator, &Named)>::new();
+        for &(comm, named) in calls {
             if self.leader_of(named).is_none() {
-                let shares_device =
-                    |it: &&Named| it.stream.device().identity() == named.stream.device().identity();
-                let first = held.iter().copied().find(shares_device);
+                let can_lead = |&(other, first): &(&Communicator, &Named)| {
+                    first.stream.device().identity() == named.stream.device().identity()
+                        && (ptr::eq(other, comm) || named.stream.kernels().is_none())
+                };
+                let first = held.iter().copied().find(can_lead).map(|(_, first)| first);
                 let leader = first.filter(|first| follow(first, named) == Ok(true)).unwrap_or_else(|| {
-                    held.push(named);
+                    held.push((comm, named));
                     named
                 });
                 self.leaders.push((named.identity, leader.identity));
             }
         }
-        for leader in held {
+        // Whether a rank's kernels can wait depends on where the other ranks of this thread are. A turn repeats any error.
+        calls.iter().for_each(|(comm, named)| _ = comm.prepare(&*named.stream));
+        for (_, leader) in held {
             let sharers = calls.iter().filter(|(_, named)| self.leader_of(named) == Some(leader.identity));
             let mut comms: Vec<_> = sharers.map(|&(comm, _)| comm).collect();
             comms.dedup_by(|one, other| ptr::eq(*one, *other));
@@ -50,12 +55,14 @@ impl Turns {
         self.turns.iter().find(|(held, _)| Some(*held) == leader).expect("every stream has a turn").1.clone()
     }
 
-    /// Once every call has its turn. It may wait for the calls.
-    pub fn release(&mut self) {
-        self.turns.clear();
+    /// Once every call has its turn: launches them all, and then waits for those that its thread must wait for.
+    pub fn release(&mut self) -> Result<()> {
+        let turns: Vec<_> = self.turns.drain(..).filter_map(|(_, turn)| turn.ok()).collect();
+        let launched = turns.iter().map(Turn::launch).fold(Ok(()), Result::and);
+        turns.into_iter().map(Turn::end).fold(launched, Result::and)
     }
 
-    /// Once the calls have started: makes the streams that were not held wait for those that were.
+    /// Once the calls have been launched: makes the streams that were not held wait for those that were.
     pub fn join(&self) -> Result<()> {
         let find = |identity| self.streams.iter().find(|named| named.identity == identity);
         let pairs = self.leaders.iter().filter(|(own, leader)| own != leader);

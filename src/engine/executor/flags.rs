@@ -1,7 +1,5 @@
 //! One channel's messages on one host: raising their flags, and waiting for those of peers.
 
-mod devices;
-
 use std::ops::Range;
 use std::sync::Arc;
 use std::{hint, mem};
@@ -12,7 +10,7 @@ use oxccl_shm::{Ring, Segment, Stamp, Tier, prefetch_for_writing};
 use super::patience::Patience;
 use crate::algorithms::{LINE, Plan, Swap, Turns};
 use crate::call::Call;
-use crate::engine::loans::{AS_LISTED, LISTING, Lent, ON_DEVICE};
+use crate::engine::loans::Lent;
 use crate::engine::{Channel, Context, health};
 
 /// A wait that has just begun looks this often, some microseconds in all, before the engine moves on.
@@ -61,14 +59,8 @@ pub(in crate::engine) struct Mailboxes {
     borrows: bool,
     /// The rank that the last wait was for, while that wait lasts.
     pub awaited: Option<usize>,
-    /// By rank: its input and its output, as the last prelude mapped them.
-    mappings: Vec<[*mut u8; 2]>,
     /// Every rank reads every other's message 0 in this call.
     all_hear_all: bool,
-    /// Every rank knows that some rank has made a collective on a device.
-    pub has_met_device: bool,
-    /// The sender on this lane has opened with a listing, which the current plan does not expect.
-    pub is_proposed_to: bool,
 }
 
 impl Mailboxes {
@@ -103,10 +95,7 @@ impl Mailboxes {
             credit: 0,
             borrows: false,
             awaited: None,
-            mappings: Vec::new(),
             all_hear_all: false,
-            has_met_device: false,
-            is_proposed_to: false,
         }
     }
 
@@ -119,7 +108,6 @@ impl Mailboxes {
         let has_rivals = self.all_hear_all || call.kind.only_root_sends() && self.peers.len() > 2;
         self.holds_back = self.is_short && has_rivals && !self.is_lane();
         self.needs_notes = call.fold == Fold::PreMulSum || self.is_lane();
-        self.has_met_device |= self.all_hear_all & call.device.is_some();
     }
 
     /// Peers still share the lines of the next message. Taking them back now, while nobody waits for this
@@ -290,7 +278,7 @@ impl Mailboxes {
         if unusual != 0 || self.needs_notes {
             self.read_stamps(indices, ours, context)?;
         }
-        Ok(!self.is_proposed_to)
+        Ok(true)
     }
 
     #[inline(never)]
@@ -308,12 +296,8 @@ impl Mailboxes {
                 return Err(health::mismatch(context, self.channel, rank, *ours, stamp));
             }
             (peer.lent, self.notes[index]) = (Lent::No, stamp.note);
-            match stamp.loan {
-                0 => {}
-                ON_DEVICE => self.has_met_device |= self.all_hear_all,
-                LISTING => self.is_proposed_to = ours.loan != LISTING,
-                AS_LISTED => (peer.lent, self.borrows) = (Lent::Mapped(self.mappings[index][0]), true),
-                loan => (peer.lent, self.borrows) = (context.loans.resolve(rank, loan)?, true),
+            if stamp.loan != 0 {
+                (peer.lent, self.borrows) = (context.loans.resolve(rank, stamp.loan)?, true);
             }
         }
         Ok(())

@@ -1,5 +1,7 @@
 //! One channel's jobs, each taken from its number through its rounds to its completion.
 
+mod gpu;
+
 use std::collections::VecDeque;
 use std::mem;
 
@@ -9,16 +11,17 @@ use oxccl_shm::{Journal, Stamp};
 use super::admission::Admission;
 use super::executor::Executor;
 use super::health::{self, Blame, Stall};
-use super::prelude::{Prelude, Scene};
 use super::program::Program;
+use super::survey::Survey;
 use super::transfers::Transfers;
-use super::vigil::Vigil;
-use super::{Channel, Context, Job, Progress};
-use crate::algorithms::{Kind, Route, Task};
+use super::{Channel, Context, Job, PlaceKind, Progress};
+use crate::algorithms::Task;
 use crate::backends::CAN_TRACE;
 use crate::call::{Call, Purpose, Signature};
-use crate::log::{Level, log};
 use crate::trace::Event;
+use gpu::GpuOrder;
+
+pub(crate) use gpu::Predecessors;
 
 /// A rank that only ever sends sees no peer's header, so it looks at their journals this often.
 const CALLS_BETWEEN_COMPARISONS: u64 = Journal::DEPTH / 2;
@@ -33,11 +36,11 @@ pub(super) struct Track {
     /// The first job, or a sprint, has its number and its program.
     has_started: bool,
     program: Program,
-    prelude: Prelude,
+    survey: Survey,
     admission: Admission,
     /// After an error: the end of the work that the device still has.
     abandoned_at: Option<Mark>,
-    vigil: Vigil,
+    order: GpuOrder,
 }
 
 impl Track {
@@ -50,16 +53,11 @@ impl Track {
             jobs: VecDeque::new(),
             has_started: false,
             program: Program::new(channel, context),
-            prelude: Prelude::default(),
+            survey: Survey::default(),
             admission: Admission::default(),
             abandoned_at: None,
-            vigil: Vigil::default(),
+            order: GpuOrder::default(),
         }
-    }
-
-    #[inline(always)]
-    pub fn push(&mut self, job: Job) {
-        self.jobs.push_back(job);
     }
 
     #[inline(always)]
@@ -77,13 +75,13 @@ impl Track {
         Ok(progress)
     }
 
-    /// Whether `call` is next, and has no need of a stream, a device, a transport, a trace or a prelude.
+    /// Whether `call` is next, and has no need of a stream, a device, a transport, a trace or a survey.
     #[inline(always)]
     pub fn can_sprint(&self, call: &Call, context: &Context) -> bool {
         let is_plain = call.kind.is_collective() && call.device.is_none() && !call.scale_is_address;
         let is_alone =
             self.is_idle() && context.router.is_none() && !(CAN_TRACE && context.recorder.is_some());
-        is_plain && is_alone && !self.needs_survey(call, context)
+        is_plain && is_alone && !self.needs_survey(call, context) && self.claim(call.purpose, context)
     }
 
     /// Starts `call` before it has a job, and goes as far as it can. Returns whether it has finished.
@@ -105,9 +103,14 @@ impl Track {
     fn advance(&mut self, context: &mut Context) -> Result<Progress> {
         let mut moved = !self.has_started;
         if moved {
+            if !self.is_ready_for_host(context)
+                && let Some(progress) = self.advance_beside_gpu(context)?
+            {
+                return Ok(progress);
+            }
             self.start(context)?;
         }
-        if self.admission.is_pending() && self.prelude.call.is_none() {
+        if self.admission.is_pending() && self.survey.call.is_none() {
             if !self.admit(context)? {
                 return Ok(if moved { Progress::Moved } else { Progress::Unheralded });
             }
@@ -116,7 +119,7 @@ impl Track {
         let Some(own_call) = self.jobs.front().and_then(Job::call) else {
             return Ok(self.finish(context));
         };
-        let (call, program) = (self.prelude.call.as_ref().unwrap_or(own_call), &mut self.program);
+        let (call, program) = (self.survey.call.as_ref().unwrap_or(own_call), &mut self.program);
         if let Some(device) = call.device() {
             moved |= self.executor.catch_up(device, context)?;
         }
@@ -126,31 +129,26 @@ impl Track {
         }
         let (steps, operands) = (&program.steps.all[program.next_step..], &program.steps.operands);
         let done = match context.recorder {
-            Some(_) if CAN_TRACE => self.executor.run_traced(steps, operands, (call, self.calls), context)?,
+            Some(_) if CAN_TRACE => self.executor.run_traced(steps, operands, (call, self.calls + self.order.other_calls), context)?,
             _ => self.executor.run(steps, operands, call, context)?,
         };
         program.next_step += done;
         moved |= done > 0;
 
         if self.executor.has_deferred() || !program.is_over() {
-            return Ok(self.pause(moved, context));
+            return Ok(self.pause(moved));
         }
         self.executor.end(mem::take(&mut program.unspent_messages));
-        if self.prelude.call.is_none() {
+        if self.survey.call.is_none() {
             return Ok(self.finish(context));
         }
-        let (prelude, scene) = self.scene(context);
-        Ok(if prelude.go_on(scene)? || moved { Progress::Moved } else { Progress::Blocked })
+        self.survey.end(own_call, program, &mut self.executor, context)?;
+        Ok(Progress::Moved)
     }
 
     /// What to report of a program that has to wait.
     #[inline(always)]
-    fn pause(&mut self, moved: bool, context: &mut Context) -> Progress {
-        if mem::take(&mut self.executor.mailboxes.is_proposed_to) {
-            let (prelude, scene) = self.scene(context);
-            prelude.begin_proposal(scene);
-            return Progress::Moved;
-        }
+    fn pause(&self, moved: bool) -> Progress {
         match self.executor.awaits_device() {
             _ if moved => Progress::Moved,
             true => Progress::Unheralded,
@@ -167,18 +165,12 @@ impl Track {
             self.executor.transfers = Some(Box::new(Transfers::new(channel, context.size, router)?));
         }
         let [_, shape, count] = signature.entry(0);
-        context.record(Event::Start, channel, self.calls, [shape, count]);
+        context.record(Event::Start, channel, self.trace_number(), [shape, count]);
         let Some(call) = &call else { return Ok(()) };
         self.admission.begin(&self.jobs[0]);
 
         if self.needs_survey(call, context) {
-            let (prelude, scene) = self.scene(context);
-            prelude.begin_survey(scene);
-            return Ok(());
-        }
-        if call.device.is_some() && self.should_propose(call, context) {
-            let (prelude, scene) = self.scene(context);
-            prelude.begin_proposal(scene);
+            self.survey.begin(call, &mut self.program, &mut self.executor, context);
             return Ok(());
         }
         self.program.load(call, signature, &mut self.executor, context);
@@ -217,31 +209,19 @@ impl Track {
         Ok(())
     }
 
-    /// It reads only what all ranks share. So they look for devices in a call that is long enough to bear the
-    /// cost, and in every call once they have all met one. They look for loans where all might give one.
+    /// It reads only what all ranks share. They look for loans where all might give one.
     #[inline(always)]
     fn needs_survey(&self, call: &Call, context: &Context) -> bool {
-        let task = &self.program.task;
         // The count of an uneven call is this rank's alone.
         let block = if call.uneven { 0 } else { call.count * call.data_type.size() };
-        let looks_for_devices = (block >= task.capacity.bulk() || self.executor.mailboxes.has_met_device)
-            && call.kind.is_collective()
-            && call.kind != Kind::Barrier;
         let looks_for_loans = Task::may_gain(call.kind, context.size, block)
-            && (context.loans.reach_anywhere() || task.has_windows);
-        call.has_private_counts() || (looks_for_devices || looks_for_loans) && context.router.is_none()
+            && (context.loans.reach_anywhere() || self.program.task.has_windows);
+        call.has_private_counts() || looks_for_loans && context.router.is_none()
     }
 
-    fn should_propose(&self, call: &Call, context: &Context) -> bool {
-        call.kind == Kind::Send
-            && context.router.is_none()
-            && context.devices.sharing.is_allowed()
-            && self.program.task.outlasts_lane(call.input.bytes)
-    }
-
-    fn scene<'a>(&'a mut self, context: &'a mut Context) -> (&'a mut Prelude, Scene<'a>) {
-        let call = self.jobs.front().and_then(Job::call).expect("the job has started");
-        (&mut self.prelude, Scene { call, program: &mut self.program, executor: &mut self.executor, context })
+    #[inline(always)]
+    fn trace_number(&self) -> u64 {
+        self.calls + self.order.other_calls
     }
 
     /// Returns whether the first job may touch its buffers. If so, it readies the host memory for that.
@@ -250,17 +230,15 @@ impl Track {
         let job = &mut self.jobs[0];
         if let Some(device) = job.call().and_then(Call::device) {
             // Pinning can wait for the device, so the less of the stream is held up, the better.
-            if !self.program.task.route.is_mapped() {
-                context.devices.pin_segment(device, &context.segment);
-            }
+            context.devices.pin_segment(device, &context.segment);
             self.executor.transfers.iter_mut().for_each(|transfers| transfers.pin_scratch(device));
         }
-        let is_admitted = self.admission.poll(job, self.program.task.route)?;
+        let is_admitted = self.admission.poll(job)?;
         if let (Channel::Collective, Some(call)) = (self.executor.channel, job.call()) {
             self.executor.stamp.note = call.scale;
         }
         if is_admitted && job.hold().is_some() {
-            context.record(Event::AwaitStream, self.executor.channel, self.calls, [0; 2]);
+            context.record(Event::AwaitStream, self.executor.channel, self.trace_number(), [0; 2]);
         }
         Ok(is_admitted)
     }
@@ -272,7 +250,7 @@ impl Track {
 
     /// What holds the first job up, if it is [`Progress::Unheralded`].
     pub fn local_obstacle(&self) -> Blame {
-        if self.admission.awaits_turn() { Blame::Stream } else { Blame::Device }
+        if self.admission.awaits_turn() || self.awaits_proxy() { Blame::Stream } else { Blame::Device }
     }
 
     /// Leaves word of the call for the peers, and decides what this rank's messages will say of it.
@@ -308,13 +286,13 @@ impl Track {
 
     #[inline(always)]
     fn finish(&mut self, context: &mut Context) -> Progress {
-        context.record(Event::Success, self.executor.channel, self.calls, [0; 2]);
+        context.record(Event::Success, self.executor.channel, self.trace_number(), [0; 2]);
         self.close(self.executor.channel, context);
         // While the job is still queued: if the device's code panics, the job must be failed, not lost.
         if self.jobs.front().and_then(Job::call).is_some_and(|call| call.device.is_some()) {
             self.clear_up_after_device(context);
         }
-        if let Some(job) = self.jobs.pop_front() {
+        if let Some(job) = self.pop(context) {
             job.complete(true);
         }
         Progress::Finished
@@ -322,7 +300,6 @@ impl Track {
 
     #[cold]
     fn clear_up_after_device(&mut self, context: &mut Context) {
-        self.prelude.end();
         if let Some(transfers) = &mut self.executor.transfers {
             transfers.give_back_bounces(&mut context.devices);
         }
@@ -331,7 +308,7 @@ impl Track {
     /// Fails every job, once the devices have let go of the buffers.
     #[cold]
     pub fn abandon(&mut self, context: &mut Context) -> Progress {
-        if self.has_started
+        if self.is_using_device()
             && let Some(device) = self.jobs.front().and_then(Job::call).and_then(Call::device)
         {
             let is_busy = || -> Result<bool> {
@@ -342,27 +319,20 @@ impl Track {
             if let Some(Ok(true)) = crate::unwind::catch(is_busy) {
                 return Progress::Unheralded;
             }
-            let (mailboxes, plan) = (&self.executor.mailboxes, self.program.plan);
-            if context.router.is_none() {
-                mailboxes.give_up();
-            }
-            // They are threads of this process, and in this call, so they will soon give up too.
-            let mut readers = self.prelude.unprotected_readers();
-            if plan.lends && readers.any(|index| mailboxes.may_still_use(index, plan.rounds)) {
-                return Progress::Unheralded;
-            }
-            let is_delegated = self.prelude.call.is_none() && self.program.task.route == Route::Delegated;
-            if is_delegated && self.vigil.goes_on(mailboxes, plan.rounds, context) {
-                return Progress::Unheralded;
-            }
+        }
+        if self.awaits_kernels(context) {
+            return Progress::Unheralded;
         }
         if let (true, Err(error)) = (self.jobs.iter().any(Job::is_unattended), context.segment.check()) {
-            log!(Level::Error, "rank {}: a call in a stream has failed: {error}", context.rank);
+            context.gpu.log_failure(&error);
         }
-        if mem::take(&mut self.has_started) {
-            context.record(Event::Failure, self.executor.channel, self.calls, [0; 2]);
+        if mem::take(&mut self.has_started) || self.has_begun_other() {
+            context.record(Event::Failure, self.executor.channel, self.trace_number(), [0; 2]);
         }
-        self.jobs.drain(..).for_each(|job| job.complete(false));
+        while let Some(job) = self.pop(context) {
+            job.place().filter(|place| place.kind != PlaceKind::Blocking).inspect(|place| context.gpu.failure.keep(place));
+            job.complete(false);
+        }
         Progress::Finished
     }
 }

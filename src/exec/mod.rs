@@ -1,0 +1,10 @@
+//! The executors of [programs](crate::plan): kernels in a queue, the CPU, and the proxy for what neither can do alone.
+
+mod host;
+mod kernels;
+mod location;
+mod proxy;
+
+pub(crate) use host::{HostRun, Reach};
+pub(crate) use kernels::Launcher;
+pub(crate) use proxy::Proxy;

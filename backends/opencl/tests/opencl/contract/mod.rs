@@ -1,4 +1,4 @@
-//! What a [`Device`] must do, checked against the CPU backend.
+//! What a [`Device`] must do, checked against the CPU backend. The other backends' tests include this module.
 
 mod twin;
 mod values;

@@ -3,6 +3,7 @@
 use fastrand::Rng;
 
 use crate::case::{Case, Shape};
+use crate::setup::Setup;
 
 /// The smallest `OXCCL_CHUNK`, so that small buffers go round the rings.
 pub const CHUNK: usize = 16 << 10;
@@ -10,7 +11,29 @@ pub const CHUNK: usize = 16 << 10;
 /// The bytes of a block that goes in a line, in a cell, in one piece, and round the ring.
 pub const TIERS: [usize; 4] = [8, 160, 5000, 5 * CHUNK + 8];
 
-/// The bytes in a block at which something changes.
+/// What a kernel can send with that `OXCCL_CHUNK` before its receiver has taken any.
+pub const TRANSFER_RING: usize = 8 * CHUNK;
+const COLLECTIVE_RING: usize = 32 * CHUNK;
+
+/// The bytes in a block at which something changes for kernels.
+fn kernels_boundaries(shape: Shape, size: usize) -> Vec<usize> {
+    // What a thread moves at a time.
+    let mut edges = vec![16];
+    if shape == Shape::Transfer {
+        // A slot, a piece and a ring.
+        edges.extend([16, 4, 1].map(|parts| TRANSFER_RING / parts));
+    } else {
+        // The short protocol's limits, a slot and a piece.
+        edges.extend([4096, CHUNK / 2, COLLECTIVE_RING / 16, COLLECTIVE_RING / 4]);
+    }
+    if matches!(shape, Shape::AllReduce | Shape::Reduce | Shape::Broadcast) && size > 2 {
+        // A line for each rank, and where a second hop begins.
+        edges.extend([128 * size, (512 << 10) / (size - 1)]);
+    }
+    edges
+}
+
+/// The same for the host's algorithms.
 fn boundaries(shape: Shape, size: usize) -> Vec<usize> {
     const LINE: usize = 64;
     let share = |bytes: usize, ranks: usize| bytes / ranks.max(1) / LINE * LINE;
@@ -36,11 +59,13 @@ fn boundaries(shape: Shape, size: usize) -> Vec<usize> {
 }
 
 /// Counts of 0 and 1, and each boundary with an element less and more.
-pub fn around_boundaries(size: usize, rng: &mut Rng) -> Vec<Case> {
+pub fn around_boundaries(setup: &Setup, size: usize, rng: &mut Rng) -> Vec<Case> {
     let mut cases = Vec::new();
     for shape in Shape::ALL {
         cases.extend([0, 1].map(|count| Case { count, ..Case::any(shape, size, rng) }));
-        for bytes in boundaries(shape, size).into_iter().filter(|_| shape != Shape::Barrier) {
+        let edges =
+            if setup.runs_kernels { kernels_boundaries(shape, size) } else { boundaries(shape, size) };
+        for bytes in edges.into_iter().filter(|_| shape != Shape::Barrier) {
             for step in [-1, 0, 1] {
                 let case = Case::any(shape, size, rng).of_bytes(bytes);
                 cases.push(Case { count: case.count.saturating_add_signed(step), ..case });
@@ -55,4 +80,27 @@ pub fn around_boundaries(size: usize, rng: &mut Rng) -> Vec<Case> {
 pub fn every_shape(size: usize, bytes: &[usize], rng: &mut Rng) -> Vec<Case> {
     let pairs = bytes.iter().flat_map(|&bytes| Shape::ALL.map(|shape| (shape, bytes)));
     pairs.map(|(shape, bytes)| Case::any(shape, size, rng).of_bytes(bytes)).collect()
+}
+
+/// Blocks that are longer than a ring, and buffers whose slices are.
+pub fn beyond_the_rings(size: usize, rng: &mut Rng) -> Vec<Case> {
+    let bytes = COLLECTIVE_RING + COLLECTIVE_RING / 3;
+    let sliced = [Shape::AllReduce, Shape::Reduce, Shape::Broadcast];
+    let sliced = sliced.map(|shape| Case::any(shape, size, rng).of_bytes(size * bytes));
+    [every_shape(size, &[bytes], rng), sliced.into()].concat()
+}
+
+/// For kernels with default settings, whose limits depend on the links: sizes at and between the powers of two.
+pub fn in_every_octave(size: usize, rng: &mut Rng) -> Vec<Case> {
+    let mut cases = Vec::new();
+    for power in (13..=20).map(|exponent| 1 << exponent) {
+        let any = rng.choice(Shape::ALL).unwrap();
+        for (shape, bytes) in [(Shape::AllReduce, power), (Shape::AllReduce, power + 8), (any, power / 2)] {
+            cases.push(Case::any(shape, size, rng).of_bytes(bytes));
+        }
+        for shape in [Shape::AllReduce, rng.choice(Shape::ALL).unwrap()] {
+            cases.push(Case::any(shape, size, rng).of_bytes(rng.usize(power / 2..power)));
+        }
+    }
+    cases
 }

@@ -80,9 +80,9 @@ pub fn disagreements_are_named(setup: &Setup) {
                 _ => caller.buffers_of(data_type, 0, count),
             };
             // It is refused if the other two have already disagreed.
-            let is_enqueued = comm.enqueue_in(caller.stream.stream(), operation, buffers).is_ok();
+            _ = comm.enqueue_in(caller.stream.stream(), operation, buffers);
             assert_names(&await_error(&comm), ErrorKind::Mismatch, phrases);
-            if is_enqueued && rank.index == 1 {
+            if rank.index == 1 {
                 caller.assert_waits(phrases[0]);
             }
             comm.abort();
@@ -175,6 +175,29 @@ pub fn a_failed_call_stops_its_stream_until_an_abort_a_shrink_or_a_drop(setup: &
             }
             caller.assert_goes_on(&what);
             shrunk.iter().for_each(|comm| caller.assert_works(comm));
+            rank.meet();
+        }
+    });
+}
+
+/// A caller that ignores the code must not use the output either.
+pub fn a_call_on_a_failed_communicator_stops_its_stream_too(setup: &Setup) {
+    setup.run(setup.job(2), |rank| {
+        let caller = Caller::new(setup, rank, 8);
+        for is_warm in [true, false] {
+            let comm = if is_warm { caller.join_and_warm_up(rank) } else { rank.join() };
+            rank.meet();
+            if rank.index == 0 {
+                await_error(&comm);
+                assert_names(
+                    &caller.enqueue(&comm, SUM, 1).unwrap_err(),
+                    ErrorKind::Aborted,
+                    &["rank 1 aborted"],
+                );
+                caller.assert_waits(if is_warm { "a later call" } else { "the first call" });
+            }
+            comm.abort();
+            caller.assert_goes_on("after an abort");
             rank.meet();
         }
     });

@@ -6,10 +6,33 @@ use oxccl::Operation;
 
 use crate::caller::Caller;
 use crate::case::{Case, Shape, seeded};
-use crate::counts::{TIERS, every_shape};
+use crate::counts::{CHUNK, TIERS, beyond_the_rings, every_shape, in_every_octave};
 use crate::runner::{IN_FLIGHT, Mode, Runner};
-use crate::scenarios::job;
+use crate::scenarios::{job, rejoin};
 use crate::setup::Setup;
+
+pub fn large_buffers(setup: &Setup) {
+    for size in setup.sizes() {
+        setup.run(setup.job(size), |rank| {
+            let (comm, mut rng) = (rank.join(), seeded(("large", size)));
+            let run_all = |comm, cases: Vec<Case>| {
+                let runner = Runner::new(comm, setup, &cases, 1);
+                for (case, mode) in cases.into_iter().zip(Mode::WITH_A_STREAM.into_iter().cycle()) {
+                    runner.run(&[case], mode, Duration::ZERO);
+                }
+            };
+            run_all(&comm, in_every_octave(size, &mut rng));
+            // More than the default rings hold, and enough for two hops where ranks take turns.
+            let longest = [(Shape::AllReduce, 36 << 20), (Shape::Transfer, 5 << 20)];
+            run_all(
+                &comm,
+                longest.map(|(shape, bytes)| Case::any(shape, size, &mut rng).of_bytes(bytes + 24)).into(),
+            );
+            let with_small_rings = rejoin(&comm, "OXCCL_CHUNK", &CHUNK.to_string());
+            run_all(&with_small_rings, beyond_the_rings(size, &mut rng));
+        });
+    }
+}
 
 /// The first graph has the communicator's first calls. Where a stream has no graphs, this only repeats calls.
 pub fn replays_of_graphs_mix_with_direct_calls(setup: &Setup) {
@@ -50,7 +73,6 @@ pub fn counters_wrap(setup: &Setup) {
     });
 }
 
-#[allow(dead_code, reason = "only a real GPU is quick enough")]
 pub fn the_most_ranks_that_run_programs_and_one_more(setup: &Setup) {
     for size in [16, 17] {
         setup.run(job(setup, size), |rank| {

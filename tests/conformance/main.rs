@@ -21,7 +21,7 @@ mod cuda;
 mod failures;
 mod harness;
 mod host_ordered;
-#[cfg(any(feature = "cuda", feature = "level-zero"))]
+#[allow(dead_code, reason = "a build may have no backend for devices")]
 mod kernels;
 #[cfg(feature = "level-zero")]
 mod level_zero;
@@ -51,7 +51,7 @@ for_each_setup! {
     in_some_windows_without_the_kernel [all]: Setup::new(|rank, _| [window, host][rank % 2]).only_at(&[3]).env(|_| kernel_copy("off")),
     on_a_late_device [all, streams, failures, deaths]: Setup::new(|_, _| late),
     as_threads_on_late_devices [results, streams]: Setup::new(|_, _| late).only_at(&[3]).as_threads(),
-    in_windows_on_a_late_device [results]: Setup::new(|_, _| late_window).only_at(&[3]),
+    in_windows_on_a_late_device [all]: Setup::new(|_, _| late_window).only_at(&[3]),
     on_late_devices_over_tcp [streams, failures]: Setup::new(|_, _| late).env(|_| vec![("OXCCL_TRANSPORT", "tcp".into())]).in_any_order(),
     on_a_late_device_and_the_host [all]: Setup::new(|rank, side| match (rank % 3, side) {
         (0, _) | (2, Side::Output) => late,

@@ -10,7 +10,7 @@ use oxccl::backend::Fold;
 use oxccl::{Communicator, DataType, Op, Operation, RawBuffers, UniqueId};
 
 use crate::case::{Case, InPlace, Shape, seeded, types_and_folds};
-use crate::counts::{CHUNK, TIERS, around_boundaries, every_shape};
+use crate::counts::{CHUNK, TIERS, TRANSFER_RING, around_boundaries, every_shape};
 use crate::memory::{Arena, Side};
 use crate::model::Role;
 use crate::runner::{IN_FLIGHT, Mode, Order, Runner, as_threads};
@@ -28,7 +28,7 @@ pub fn job(setup: &Setup, size: usize) -> Job {
 pub fn counts_around_every_boundary(setup: &Setup) {
     for size in setup.sizes() {
         setup.run(job(setup, size), |rank| {
-            Runner::run_all(&rank.join(), setup, &around_boundaries(size, &mut seeded(size)));
+            Runner::run_all(&rank.join(), setup, &around_boundaries(setup, size, &mut seeded(size)));
         });
     }
 }
@@ -40,7 +40,7 @@ pub fn every_algorithm(setup: &Setup) {
             for algorithm in choices("OXCCL_ALGO") {
                 let (comm, mut rng) =
                     (rejoin(&unforced, "OXCCL_ALGO", &algorithm), seeded((&algorithm, size)));
-                let mut cases = around_boundaries(size, &mut rng);
+                let mut cases = around_boundaries(setup, size, &mut rng);
                 // Where the selector makes the same choice, the scenario above has done the work.
                 cases.retain(|case| algorithm_for(case, &comm) != algorithm_for(case, &unforced));
                 for case in &cases {
@@ -54,7 +54,7 @@ pub fn every_algorithm(setup: &Setup) {
 }
 
 /// The same ranks, with one setting changed. It saves starting processes, and their devices.
-fn rejoin(comm: &Communicator, name: &str, value: &str) -> Communicator {
+pub fn rejoin(comm: &Communicator, name: &str, value: &str) -> Communicator {
     let mut settings = comm.settings().clone();
     settings.set(name, value).unwrap();
     Communicator::join_with(&share_an_id(comm), comm.rank(), comm.size(), &settings).unwrap()
@@ -97,6 +97,17 @@ pub fn every_type_and_op_on_every_instruction_set(setup: &Setup) {
                 add(&folds[1..], data_type, fold);
             }
             DataType::ALL.iter().for_each(|&data_type| add(&copies, data_type, Fold::Sum));
+            if setup.runs_kernels {
+                // Each kernel has its own reductions.
+                for (bytes, (data_type, fold)) in
+                    types_and_folds().into_iter().flat_map(|pair| [(333, pair), (CHUNK, pair)])
+                {
+                    cases.push(
+                        Case { data_type, fold, ..Case::any(Shape::AllReduce, size, &mut rng) }
+                            .of_bytes(bytes),
+                    );
+                }
+            }
             Runner::run_all(&rank.join(), setup, &cases);
         });
     }
@@ -132,12 +143,13 @@ pub fn sends_and_receives_in_any_order(setup: &Setup) {
     for size in setup.sizes() {
         setup.run(job(setup, size), |rank| {
             let (comm, mut rng) = (rank.join(), seeded(("transfers", size)));
+            let buffered = if setup.runs_kernels { TRANSFER_RING } else { CHUNK };
             for mode in
                 Order::ALL.into_iter().flat_map(|order| [Mode::Batched(order), Mode::NonBlocking(order)])
             {
                 let mut cases = vec![Case::any(Shape::AllReduce, size, &mut rng)];
                 for pair in 0..size * size {
-                    for bytes in [CHUNK + 5000, [0, 8, 160, 1000][rng.usize(..4)]] {
+                    for bytes in [buffered + 5000, [0, 8, 160, 1000][rng.usize(..4)]] {
                         let any = Case::any(Shape::Transfer, size, &mut rng);
                         cases.push(Case { root: pair / size, receiver: pair % size, ..any }.of_bytes(bytes));
                     }
@@ -154,7 +166,11 @@ pub fn a_late_rank_is_not_overrun(setup: &Setup) {
     setup.run(job(setup, 3), |rank| {
         let (comm, mut rng) = (rank.join(), seeded("overrun"));
         let runner = Runner::new(&comm, setup, &every_shape(3, &TIERS, &mut rng), IN_FLIGHT);
-        for shape in Shape::ALL.into_iter().filter(|shape| shape.has_root()) {
+        // Kernels wait for all ranks in every collective.
+        let may_run_ahead =
+            |shape: &Shape| if setup.runs_kernels { *shape == Shape::Transfer } else { shape.has_root() };
+        let mode = if setup.runs_kernels { Mode::OneByOne } else { Mode::Blocking };
+        for shape in Shape::ALL.into_iter().filter(may_run_ahead) {
             let (root, receiver) = if shape.only_root_sends() { (0, 1) } else { (1, 1) };
             let delay = if rank.index == receiver { HEAD_START } else { Duration::ZERO };
             for tiers in [&TIERS[..1], &TIERS[1..2], &TIERS[2..3], &TIERS] {
@@ -162,7 +178,7 @@ pub fn a_late_rank_is_not_overrun(setup: &Setup) {
                     let bytes = *rng.choice(tiers).unwrap();
                     Case { root, receiver, ..Case::any(shape, 3, &mut rng) }.of_bytes(bytes)
                 };
-                runner.run(&[(); IN_FLIGHT].map(&mut case), Mode::Blocking, delay);
+                runner.run(&[(); IN_FLIGHT].map(&mut case), mode, delay);
             }
         }
     });
@@ -254,7 +270,7 @@ pub fn split_communicators(setup: &Setup) {
 
 pub fn ranks_as_threads(setup: &Setup) {
     setup.run(job(setup, 1), |_| {
-        let cases = around_boundaries(3, &mut seeded("threads"));
+        let cases = around_boundaries(setup, 3, &mut seeded("threads"));
         as_threads(3, |comm| Runner::run_all(comm, setup, &cases));
     });
 }

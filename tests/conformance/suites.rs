@@ -19,7 +19,6 @@ macro_rules! for_each_setup {
             every_root_in_and_out_of_place,
             sends_and_receives_in_any_order,
             a_late_rank_is_not_overrun,
-            large_buffers_with_default_settings,
             split_communicators,
             the_same_bits_on_every_rank_and_in_every_run
         );
@@ -29,6 +28,7 @@ macro_rules! for_each_setup {
         for_each_setup!(@results $marks $setup);
         for_each_setup!(@tests $marks $setup; scenarios:
             every_algorithm,
+            large_buffers_with_default_settings,
             a_barrier_waits_for_every_rank,
             ranks_as_threads
         );
@@ -36,6 +36,7 @@ macro_rules! for_each_setup {
     (@kernels $marks:tt $setup:expr) => {
         for_each_setup!(@results $marks $setup);
         for_each_setup!(@tests $marks $setup; kernels:
+            large_buffers,
             replays_of_graphs_mix_with_direct_calls,
             counters_wrap
         );
@@ -63,6 +64,7 @@ macro_rules! for_each_setup {
             a_timeout_is_named,
             an_abort_ends_every_wait,
             a_failed_call_stops_its_stream_until_an_abort_a_shrink_or_a_drop,
+            a_call_on_a_failed_communicator_stops_its_stream_too,
             one_setting_lets_the_stream_go_on
         );
     };

@@ -14,8 +14,12 @@ cat /usr/include/level_zero/ze{,s,t}_ddi.h | grep -o '^ze[st]\?Get[A-Za-z]*ProcA
     sed 's/.*/__attribute__((weak)) int &(int version, void *table) { return 0; }/' |
     cc -c -fPIC -xc - -o "$folder/empty-tables.o"
 
+# See open_runtime in src/opencl.cpp.
+echo 'int __cxa_atexit(void) { return 0; }' |
+    cc -shared -fPIC -Wl,--no-as-needed "$runtime" "-Wl,-rpath,${runtime%/*}" -xc - -o "$folder/libno_atexit.so"
+
 # One unit compiles several times faster than each file alone.
 printf '#include "%s"\n' "$here"/src/*.cpp |
     c++ -std=c++17 -Og -g1 -Wall -Wextra -Werror -shared -fPIC -fvisibility=hidden -pthread -Wl,-z,nodelete \
-        "-DOPENCL_RUNTIME=\"$runtime\"" "-DCACHE_FOLDER=\"$folder/cache\"" \
+        "-DOPENCL_RUNTIME=\"$runtime\"" "-DFOLDER=\"$folder\"" \
         "$folder/empty-tables.o" -xc++ - -o "$driver"

@@ -9,6 +9,24 @@ namespace driver {
 
 constexpr ze_command_queue_flags_t QUEUE_IN_ORDER = 1 << 1;
 constexpr ze_command_list_flags_t LIST_IN_ORDER = 1 << 3;
+constexpr ze_host_mem_alloc_flags_t USE_HOST_POINTER = 1 << 30;
+
+constexpr auto DEVICE_IP_VERSION = ze_structure_type_t(0x1000f);
+struct DeviceIpVersion : ze_base_properties_t {
+    uint32_t version;
+};
+
+constexpr auto COUNTER_BASED_POOL = ze_structure_type_t(0x20014);
+struct CounterBasedPool : ze_base_desc_t {
+    static constexpr uint32_t IMMEDIATE = 1, NON_IMMEDIATE = 2;
+    uint32_t flags;
+};
+
+constexpr auto EXTERNAL_MAPPING = ze_structure_type_t(0x20037);
+struct ExternalMapping : ze_base_desc_t {
+    void *address;
+    uint64_t bytes;
+};
 
 constexpr ze_api_version_t api(int minor) { return ze_api_version_t(ZE_MAKE_VERSION(1, minor)); }
 

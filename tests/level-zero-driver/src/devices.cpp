@@ -1,5 +1,6 @@
 // The driver, its devices and their contexts.
-#include "memory.hpp"
+#include "host_memory.hpp"
+#include "ipc.hpp"
 
 namespace driver {
 
@@ -10,18 +11,39 @@ struct Driver : Object {
 static ze_driver_handle_t the_driver;
 static auto &devices = forever<std::vector<ze_device_handle_t>>();
 
+static std::shared_ptr<Device> new_device(unsigned card) {
+    auto device = std::make_shared<Device>();
+    device->card = card;
+    publish(device, &device->handle);
+    return device;
+}
+
+// Lists a card or its tiles, as Intel's driver does for each value of ZE_FLAT_DEVICE_HIERARCHY.
+static void add_card(unsigned card) {
+    const char *text = getenv("ZE_FLAT_DEVICE_HIERARCHY");
+    std::string hierarchy = text ? text : "";
+    auto whole = new_device(card);
+    bool lists_tiles = settings().tiles > 1 && hierarchy != "COMPOSITE";
+    for (unsigned index = 0; settings().tiles > 1 && index < settings().tiles; index++) {
+        auto tile = new_device(card);
+        tile->tile = index;
+        tile->root = hierarchy == "COMPOSITE" || hierarchy == "COMBINED" ? whole.get() : nullptr;
+        whole->tiles.push_back(tile->handle);
+        if (lists_tiles)
+            devices.push_back(tile->handle);
+    }
+    if (!lists_tiles)
+        devices.push_back(whole->handle);
+}
+
 static ze_result_t zeInit(ze_init_flags_t flags) {
     ENTER();
     if (flags != 0 && !(flags & ZE_INIT_FLAG_GPU_ONLY))
         return ZE_RESULT_ERROR_UNINITIALIZED;
     if (the_driver)
         return SUCCESS;
-    for (unsigned index = 0; index < settings().devices; index++) {
-        auto device = std::make_shared<Device>();
-        device->index = index;
-        publish(device, &device->handle);
-        devices.push_back(device->handle);
-    }
+    for (unsigned card = 0; card < settings().devices; card++)
+        add_card(card);
     return publish(std::make_shared<Driver>(), &the_driver);
 }
 
@@ -44,7 +66,11 @@ static ze_result_t zeDriverGetProperties(ze_driver_handle_t driver, ze_driver_pr
     ENTER();
     get<Driver>(driver);
     CHECK_TYPE(out, DRIVER_PROPERTIES);
-    cleared(out).driverVersion = 1;
+    // SYCL's legacy adapter uses in-order lists from 1.6.32149 on.
+    cleared(out).driverVersion = settings().version >= api(9) ? 0x0106'0000 + 35096 : 0x0103'0000 + 24595;
+    if (auto free = chained<ze_driver_memory_free_ext_properties_t>(
+            out->pNext, ZE_STRUCTURE_TYPE_DRIVER_MEMORY_FREE_EXT_PROPERTIES))
+        free->freePolicies = ZE_DRIVER_MEMORY_FREE_POLICY_EXT_FLAG_BLOCKING_FREE;
     return SUCCESS;
 }
 
@@ -57,10 +83,20 @@ static ze_result_t zeDriverGetIpcProperties(ze_driver_handle_t driver, ze_driver
 }
 
 static ze_result_t zeDriverGetExtensionProperties(ze_driver_handle_t driver, uint32_t *count,
-                                                  ze_driver_extension_properties_t *) {
+                                                  ze_driver_extension_properties_t *out) {
     ENTER();
     get<Driver>(driver);
-    *count = 0;
+    constexpr uint32_t VERSION = ZE_MAKE_VERSION(1, 0);
+    std::vector<ze_driver_extension_properties_t> all = {{ZE_MEMORY_FREE_POLICIES_EXT_NAME, VERSION},
+                                                         {ZE_GLOBAL_OFFSET_EXP_NAME, VERSION},
+                                                         {ZE_PCI_PROPERTIES_EXT_NAME, VERSION}};
+    if (settings().version >= api(9))
+        all.insert(all.end(), {{"ZE_extension_device_ip_version", VERSION},
+                               {"ZE_experimental_event_pool_counter_based", VERSION},
+                               {"ZE_experimental_immediate_command_list_append", VERSION}});
+    if (settings().external_mapping)
+        all.push_back({"ZE_extension_external_memmap_sysmem", VERSION});
+    std::copy_n(all.begin(), listed(count, out, all.size()), out);
     return SUCCESS;
 }
 
@@ -68,7 +104,9 @@ static ze_result_t zeDriverGetExtensionFunctionAddress(ze_driver_handle_t driver
                                                        void **function) {
     ENTER();
     get<Driver>(driver);
-    *function = settings().pinning ? pinning_function(name) : nullptr;
+    *function = pinning_function(name);
+    if (!*function)
+        *function = ipc_function(name);
     return *function ? SUCCESS : ZE_RESULT_ERROR_INVALID_ARGUMENT;
 }
 
@@ -79,17 +117,40 @@ static ze_result_t zeDeviceGet(ze_driver_handle_t driver, uint32_t *count, ze_de
     return SUCCESS;
 }
 
-// For sub-devices and caches.
-template <class T> static ze_result_t zeDeviceGetNone(ze_device_handle_t device, uint32_t *count, T *) {
+static ze_result_t zeDeviceGetSubDevices(ze_device_handle_t device, uint32_t *count,
+                                         ze_device_handle_t *out) {
+    ENTER();
+    auto &tiles = get<Device>(device)->tiles;
+    std::copy_n(tiles.begin(), listed(count, out, tiles.size()), out);
+    return SUCCESS;
+}
+
+static ze_result_t zeDeviceGetRootDevice(ze_device_handle_t device, ze_device_handle_t *out) {
+    ENTER();
+    const Device *root = get<Device>(device)->root;
+    *out = root ? root->handle : nullptr;
+    return SUCCESS;
+}
+
+static ze_result_t zeDeviceGetCacheProperties(ze_device_handle_t device, uint32_t *count,
+                                              ze_device_cache_properties_t *) {
     ENTER();
     get<Device>(device);
     *count = 0;
     return SUCCESS;
 }
 
-static ze_result_t zeDeviceGetProperties(ze_device_handle_t device, ze_device_properties_t *out) {
+static ze_result_t zeDevicePciGetPropertiesExt(ze_device_handle_t device, ze_pci_ext_properties_t *out) {
     ENTER();
-    unsigned index = get<Device>(device)->index;
+    CHECK_TYPE(out, PCI_EXT_PROPERTIES);
+    cleared(out).address.bus = get<Device>(device)->card + 1;
+    return SUCCESS;
+}
+
+static ze_result_t zeDeviceGetProperties(ze_device_handle_t handle, ze_device_properties_t *out) {
+    ENTER();
+    constexpr uint32_t INTEL = 0x8086, BATTLEMAGE = 0x0500'4000, PONTE_VECCHIO = 0x030f'0007;
+    auto device = get<Device>(handle);
     if (out->stype != ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2)
         CHECK_TYPE(out, DEVICE_PROPERTIES);
     cleared(out).type = ZE_DEVICE_TYPE_GPU;
@@ -99,7 +160,16 @@ static ze_result_t zeDeviceGetProperties(ze_device_handle_t device, ze_device_pr
     out->numThreadsPerEU = out->physicalEUSimdWidth = out->numEUsPerSubslice = 8;
     out->numSubslicesPerSlice = out->numSlices = out->timerResolution = 1;
     out->timestampValidBits = out->kernelTimestampValidBits = 32;
-    out->uuid.id[0] = index + 1;
+    out->vendorId = INTEL;
+    out->uuid.id[0] = device->card + 1;
+    out->uuid.id[ZE_MAX_DEVICE_UUID_SIZE - 1] = device->tile ? *device->tile + 1 : 0;
+    if (device->root) {
+        out->flags = ZE_DEVICE_PROPERTY_FLAG_SUBDEVICE;
+        out->subdeviceId = *device->tile;
+    }
+    // SYCL chooses its adapter, and between command queues and immediate lists, by this.
+    if (auto ip = chained<DeviceIpVersion>(out->pNext, DEVICE_IP_VERSION); ip && settings().version >= api(9))
+        ip->version = settings().tiles > 1 ? PONTE_VECCHIO : BATTLEMAGE;
     strcpy(out->name, "Level Zero test device");
     return SUCCESS;
 }
@@ -130,7 +200,7 @@ static ze_result_t zeDeviceGetModuleProperties(ze_device_handle_t device,
     out->flags = ZE_DEVICE_MODULE_FLAG_FP16 | (settings().f64 ? ZE_DEVICE_MODULE_FLAG_FP64 : 0);
     out->fp16flags = out->fp32flags = exact;
     out->fp64flags = settings().f64 ? exact : 0;
-    out->maxArgumentsSize = 2048;
+    out->maxArgumentsSize = MAX_ARGUMENTS;
     return SUCCESS;
 }
 
@@ -191,14 +261,14 @@ static ze_result_t zeDeviceGetP2PProperties(ze_device_handle_t device, ze_device
                                             ze_device_p2p_properties_t *out) {
     ENTER();
     CHECK_TYPE(out, DEVICE_P2P_PROPERTIES);
-    bool can = can_reach(*get<Device>(device), get<Device>(peer)->index);
+    bool can = can_reach(*get<Device>(device), get<Device>(peer)->card);
     out->flags = can ? ZE_DEVICE_P2P_PROPERTY_FLAG_ACCESS : 0;
     return SUCCESS;
 }
 
 static ze_result_t zeDeviceCanAccessPeer(ze_device_handle_t device, ze_device_handle_t peer, ze_bool_t *can) {
     ENTER();
-    *can = can_reach(*get<Device>(device), get<Device>(peer)->index);
+    *can = can_reach(*get<Device>(device), get<Device>(peer)->card);
     return SUCCESS;
 }
 
@@ -213,8 +283,11 @@ static ze_result_t zeContextCreateEx(ze_driver_handle_t driver, const ze_context
     ENTER();
     get<Driver>(driver);
     CHECK_TYPE(desc, CONTEXT_DESC);
-    std::for_each_n(members, count, get<Device>);
     auto made = std::make_shared<Context>();
+    for (uint32_t index = 0; index < count; index++) {
+        unsigned card = get<Device>(members[index])->card;
+        made->first_card = index == 0 ? card : std::min(made->first_card, card);
+    }
     publish(made, context);
     made->handle = *context;
     return SUCCESS;
@@ -252,19 +325,22 @@ TABLE(Driver, ze_driver_dditable_t) {
 
 TABLE(Device, ze_device_dditable_t) {
     table.pfnGet = zeDeviceGet;
-    table.pfnGetSubDevices = zeDeviceGetNone;
+    table.pfnGetSubDevices = zeDeviceGetSubDevices;
     table.pfnGetProperties = zeDeviceGetProperties;
     table.pfnGetComputeProperties = zeDeviceGetComputeProperties;
     table.pfnGetModuleProperties = zeDeviceGetModuleProperties;
     table.pfnGetCommandQueueGroupProperties = zeDeviceGetCommandQueueGroupProperties;
     table.pfnGetMemoryProperties = zeDeviceGetMemoryProperties;
     table.pfnGetMemoryAccessProperties = zeDeviceGetMemoryAccessProperties;
-    table.pfnGetCacheProperties = zeDeviceGetNone;
+    table.pfnGetCacheProperties = zeDeviceGetCacheProperties;
     table.pfnGetImageProperties = zeDeviceGetImageProperties;
     table.pfnGetExternalMemoryProperties = zeDeviceGetExternalMemoryProperties;
     table.pfnGetP2PProperties = zeDeviceGetP2PProperties;
     table.pfnCanAccessPeer = zeDeviceCanAccessPeer;
     table.pfnGetStatus = zeGetStatus<Device>;
+    table.pfnPciGetPropertiesExt = zeDevicePciGetPropertiesExt;
+    if (version >= api(7))
+        set_after(table.pfnPciGetPropertiesExt, 1, zeDeviceGetRootDevice);
 }
 
 TABLE(Context, ze_context_dditable_t) {

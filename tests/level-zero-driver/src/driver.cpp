@@ -51,6 +51,7 @@ static Settings read_settings() {
     Settings read;
     read.version = api(has("in-order") ? 9 : 3);
     read.devices = number("ZE_TEST_DRIVER_DEVICES", 1);
+    read.tiles = number("ZE_TEST_DRIVER_TILES", 1);
     read.engines = number("ZE_TEST_DRIVER_ENGINES", 1);
     read.import_log = getenv("ZE_TEST_DRIVER_IMPORT_LOG");
     read.dawdle_us = number("ZE_TEST_DRIVER_DAWDLE_US", 100);
@@ -60,7 +61,9 @@ static Settings read_settings() {
     read.denormals = has("denormals");
     read.copy_engine = has("copy-engine");
     read.pinning = has("pinning");
-    read.own_rings = has("own-rings");
+    read.host_pointers = has("host-pointers");
+    read.external_mapping = has("external-mapping") && read.version >= api(9);
+    read.shared_rings = has("shared-rings");
     read.peer_access = has("peer-access");
     REQUIRE(left.find_first_not_of(',') == left.npos, "ZE_TEST_DRIVER_WITHOUT has an unknown feature in %s",
             left.c_str());

@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -22,14 +23,15 @@
 namespace driver {
 
 constexpr ze_result_t SUCCESS = ZE_RESULT_SUCCESS;
-constexpr uint32_t MAX_GROUP_SIZE = 512, MAX_GROUP_COUNT = 65535, MAX_PATTERN = 16;
+constexpr uint32_t MAX_GROUP_SIZE = 512, MAX_GROUP_COUNT = 65535, MAX_PATTERN = 16, MAX_ARGUMENTS = 2048;
 constexpr uint64_t MAX_ALLOCATION = uint64_t(2) << 30;
 enum Group : uint32_t { COMPUTE, COPY };
 
 struct Settings {
     ze_api_version_t version;
-    unsigned devices, engines, dawdle_us, lose_after;
-    bool ipc, f64, denormals, copy_engine, pinning, peer_access, own_rings;
+    unsigned devices, tiles, engines, dawdle_us, lose_after;
+    bool ipc, f64, denormals, copy_engine;
+    bool pinning, host_pointers, external_mapping, peer_access, shared_rings;
     const char *import_log;
 };
 const Settings &settings();
@@ -52,7 +54,7 @@ class Call {
     const void *exclusive;
 };
 
-// The engines' thread never ends, so what it uses must outlive the destructors at exit.
+// The rings' threads never end, so what they use must outlive the destructors at exit.
 template <class T> T &forever() { return *new T; }
 
 // Notified whenever a command is added or finishes, and when an event is signalled.
@@ -72,12 +74,22 @@ struct Object {
 struct Context : Object {
     static constexpr auto NAME = "context";
     ze_context_handle_t handle;
+    // The lowest among its devices.
+    unsigned first_card = 0;
 };
 
 struct Device : Object {
     static constexpr auto NAME = "device";
-    unsigned index;
     ze_device_handle_t handle;
+    // The tiles of a card always reach each other's memory.
+    unsigned card;
+    // Of a tile: its place in the card, and the whole card unless the hierarchy is flat.
+    std::optional<unsigned> tile;
+    const Device *root = nullptr;
+    // Of a whole card that has several.
+    std::vector<ze_device_handle_t> tiles;
+
+    bool contains(const Device &other) const { return this == &other || this == other.root; }
 };
 
 // No handle is ever used twice, so that a stale one is always noticed.

@@ -2,13 +2,52 @@
 
 #include <unistd.h>
 
+#include <list>
 #include <thread>
+
+#include "spinning.hpp"
 
 namespace driver {
 
 using Clock = std::chrono::steady_clock;
 
-static auto &active_engines = forever<std::vector<std::shared_ptr<Engine>>>();
+struct Submitted : Command {
+    std::shared_ptr<Stream> stream;
+    uint64_t serial;
+    // Set when it starts.
+    std::optional<Clock::time_point> due;
+};
+
+struct Ring {
+    const Device *device;
+    uint32_t group, index;
+    bool is_low_priority;
+    unsigned streams = 0;
+    bool has_thread = false;
+    // In the order of submission.
+    std::list<Submitted> pending = {};
+};
+
+static auto &rings = forever<std::list<Ring>>();
+static uint64_t next_serial = 0;
+
+// A device has one ring of low priority, unless it spans tiles. High priority counts as normal.
+static Ring &ring_for(const Device &device, const ze_command_queue_desc_t &desc) {
+    bool is_low = desc.priority == ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_LOW && desc.ordinal == COMPUTE &&
+                  device.tiles.empty();
+    uint32_t index = is_low ? 0 : desc.index;
+    for (Ring &ring : rings)
+        if (ring.device == &device && ring.group == desc.ordinal && ring.index == index &&
+            ring.is_low_priority == is_low && (settings().shared_rings || ring.streams == 0))
+            return ring;
+    return rings.emplace_back(Ring{&device, desc.ordinal, index, is_low});
+}
+
+Stream::Stream(const Device &device, const ze_command_queue_desc_t &desc) : ring(ring_for(device, desc)) {
+    ring.streams++;
+}
+
+Stream::~Stream() { ring.streams--; }
 
 // From half of the setting to all of it, and now and then twenty times that.
 static Clock::duration dawdle() {
@@ -17,90 +56,85 @@ static Clock::duration dawdle() {
     return std::chrono::microseconds(most - rand_r(&seed) % (most / 2 + 1));
 }
 
-struct Choice {
-    std::shared_ptr<Engine> engine;
-    std::list<Command>::iterator command;
-};
-
-// As in Intel's driver, where a wait stops all the later commands of every queue on the same ring.
-static bool is_behind_another_queue(const Engine &engine, const Command &command) {
-    for (auto &other : active_engines)
-        if (other.get() != &engine && other->ring == engine.ring)
-            for (auto &earlier : other->pending)
-                if (!earlier.due && earlier.serial < command.serial)
-                    return true;
-    return false;
+// A ring of low priority gets no time while another ring of its engine has a command, even a wait.
+static bool is_starved(const Ring &ring) {
+    return ring.is_low_priority && std::any_of(rings.begin(), rings.end(), [&](const Ring &other) {
+               return !other.is_low_priority && !other.pending.empty() &&
+                      other.device->contains(*ring.device) && other.group == ring.group &&
+                      other.index == ring.index;
+           });
 }
 
-// Starts all that can start, and finds the one that is due first.
-static Choice choose() {
-    Choice first;
-    for (auto &engine : active_engines)
-        for (auto command = engine->pending.begin(); command != engine->pending.end(); ++command) {
-            if (!command->due) {
-                bool is_waiting = std::any_of(command->waits.begin(), command->waits.end(),
-                                              [](auto &event) { return !event->is_signalled; });
-                if (is_waiting || (command->follows_all && command != engine->pending.begin()))
-                    break;
-                if (!settings().own_rings && is_behind_another_queue(*engine, *command))
-                    break;
-                command->due = Clock::now() + dawdle();
-            }
-            if (!first.engine || command->due < first.command->due)
-                first = {engine, command};
-            if (command->precedes_all)
+// Starts all that can start, and finds the one that is due first. No command passes one of another stream.
+static std::list<Submitted>::iterator choose(Ring &ring) {
+    auto begin = ring.pending.begin(), end = ring.pending.end(), first = end;
+    if (is_starved(ring))
+        return end;
+    for (auto command = begin; command != end && command->stream == begin->stream; ++command) {
+        if (!command->due) {
+            bool is_waiting = std::any_of(command->waits.begin(), command->waits.end(),
+                                          [](auto &flag) { return !flag->is_signalled; });
+            if (is_waiting || (command->follows_all && command != begin))
                 break;
+            command->due = Clock::now() + (command->is_prompt ? Clock::duration::zero() : dawdle());
         }
+        if (first == end || command->due < first->due)
+            first = command;
+        if (command->precedes_all)
+            break;
+    }
     return first;
 }
 
-static void let_go(const Command &command) {
+static void let_go(const Submitted &command) {
     for (auto &object : command.uses)
         object->users--;
+    command.stream->unfinished--;
 }
 
-static void finish(const Choice &choice) {
-    Engine &engine = *choice.engine;
-    Command &command = *choice.command;
+static void finish(const Submitted &command) {
+    Stream &stream = *command.stream;
     for (auto &object : command.uses)
         if (auto allocation = dynamic_cast<Allocation *>(object.get()))
             allocation->check_end();
-    engine.has_unflushed_writes |= command.writes_to_host;
+    stream.has_unflushed_writes |= command.writes_to_host;
     if (command.signal) {
-        engine.has_unflushed_writes &= !command.signal->flushes_to_host;
+        stream.has_unflushed_writes &= !command.signal->flushes_to_host;
         command.signal->is_signalled = true;
-        command.signal->hides_writes = engine.has_unflushed_writes;
+        command.signal->hides_writes = stream.has_unflushed_writes;
     }
     if (command.reset)
         command.reset->is_signalled = false;
     let_go(command);
-    engine.pending.erase(choice.command);
-    if (engine.is_idle())
-        active_engines.erase(std::find(active_engines.begin(), active_engines.end(), choice.engine));
 }
 
 static void lose_devices() {
     is_lost = true;
-    for (auto &engine : std::exchange(active_engines, {}))
-        for (auto &command : std::exchange(engine->pending, {}))
+    stop_spinning_kernels();
+    for (Ring &ring : rings)
+        for (auto &command : std::exchange(ring.pending, {}))
             let_go(command);
 }
 
-static void run_engines() {
+static void run_ring(Ring &ring) {
+    static uint64_t finished = 0;
     Call call("a command", nullptr);
-    for (uint64_t finished = 0;;) {
-        Choice choice = choose();
-        if (!choice.engine) {
+    for (;;) {
+        auto command = choose(ring);
+        if (command == ring.pending.end()) {
             changed.wait(call.lock);
-        } else if (Clock::now() < *choice.command->due) {
-            changed.wait_until(call.lock, *choice.command->due);
+        } else if (auto due = *command->due; Clock::now() < due) {
+            changed.wait_until(call.lock, due);
         } else {
-            if (choice.command->work) {
+            if (auto work = std::move(command->work)) {
                 call.lock.unlock();
-                choice.command->work();
+                work();
                 call.lock.lock();
             }
-            finish(choice);
+            if (is_lost)
+                continue;
+            finish(*command);
+            ring.pending.erase(command);
             if (++finished == settings().lose_after)
                 lose_devices();
             changed.notify_all();
@@ -108,21 +142,30 @@ static void run_engines() {
     }
 }
 
-void submit(const std::shared_ptr<Engine> &engine, Command command) {
-    static std::once_flag once;
-    std::call_once(once, [] { std::thread(run_engines).detach(); });
+void submit(const std::shared_ptr<Stream> &stream, Command command) {
     if (is_lost)
         return;
     for (auto &object : command.uses) {
         REQUIRE(!object->is_destroyed, "a command refers to something that has been destroyed or freed");
         object->users++;
     }
-    if (engine->is_idle())
-        active_engines.push_back(engine);
-    static uint64_t submitted = 0;
-    command.serial = submitted++;
-    engine->pending.push_back(std::move(command));
+    if (command.is_counted)
+        command.signal->is_signalled = false;
+    Ring &ring = stream->ring;
+    stream->unfinished++;
+    ring.pending.push_back({std::move(command), stream, next_serial++, {}});
+    if (!std::exchange(ring.has_thread, true))
+        std::thread(run_ring, std::ref(ring)).detach();
     changed.notify_all();
+}
+
+void wait_for_engines(Call &call, const Device *device) {
+    call.wait(UINT64_MAX, [device, end = next_serial] {
+        return std::none_of(rings.begin(), rings.end(), [&](const Ring &ring) {
+            return (!device || ring.device->card == device->card) && !ring.pending.empty() &&
+                   ring.pending.front().serial < end;
+        });
+    });
 }
 
 } // namespace driver

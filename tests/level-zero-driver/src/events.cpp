@@ -1,13 +1,7 @@
 // Events and their pools.
-#include "engine.hpp"
+#include "events.hpp"
 
 namespace driver {
-
-struct EventPool : Object {
-    static constexpr auto NAME = "event pool";
-    bool is_host_visible;
-    std::vector<bool> is_taken;
-};
 
 static ze_result_t zeEventPoolCreate(ze_context_handle_t context, const ze_event_pool_desc_t *desc,
                                      uint32_t count, ze_device_handle_t *members,
@@ -18,6 +12,10 @@ static ze_result_t zeEventPoolCreate(ze_context_handle_t context, const ze_event
     std::for_each_n(members, count, get<Device>);
     auto pool = make_in<EventPool>(context);
     pool->is_host_visible = desc->flags & ZE_EVENT_POOL_FLAG_HOST_VISIBLE;
+    if (auto counter = chained<CounterBasedPool>(desc->pNext, COUNTER_BASED_POOL)) {
+        REQUIRE(settings().version >= api(9), "this version has no counter-based events");
+        pool->counter_flags = counter->flags ? counter->flags : CounterBasedPool::IMMEDIATE;
+    }
     pool->is_taken.resize(desc->count);
     return publish(pool, out);
 }
@@ -41,7 +39,9 @@ static ze_result_t zeEventCreate(ze_event_pool_handle_t handle, const ze_event_d
     event->context = pool->context;
     event->pool = pool;
     event->index = desc->index;
-    event->flushes_to_host = (desc->signal | desc->wait) & ZE_EVENT_SCOPE_FLAG_HOST;
+    event->flag->flushes_to_host = (desc->signal | desc->wait) & ZE_EVENT_SCOPE_FLAG_HOST;
+    // So a wait that is appended before the signal does not wait.
+    event->flag->is_signalled = event->is_counter_based();
     return publish(event, out);
 }
 
@@ -61,17 +61,19 @@ static std::shared_ptr<Event> visible_event(ze_event_handle_t handle) {
 static ze_result_t zeEventHostSignal(ze_event_handle_t handle) {
     ENTER();
     auto event = visible_event(handle);
-    event->is_signalled = true;
-    event->hides_writes = false;
+    if (event->is_counter_based())
+        return ZE_RESULT_ERROR_UNSUPPORTED_FEATURE;
+    event->flag->is_signalled = true;
+    event->flag->hides_writes = false;
     changed.notify_all();
     return SUCCESS;
 }
 
 static ze_result_t zeEventHostSynchronize(ze_event_handle_t handle, uint64_t timeout) {
     ENTER();
-    auto event = visible_event(handle);
-    ze_result_t result = call.wait(timeout, [&] { return event->is_signalled; });
-    REQUIRE(result != SUCCESS || !event->hides_writes,
+    auto flag = visible_event(handle)->flag;
+    ze_result_t result = call.wait(timeout, [&] { return flag->is_signalled; });
+    REQUIRE(result != SUCCESS || !flag->hides_writes,
             "the event follows writes to the host's memory, but does not have the host's scope");
     return result;
 }
@@ -85,8 +87,10 @@ static ze_result_t zeEventQueryStatus(ze_event_handle_t handle) {
 static ze_result_t zeEventHostReset(ze_event_handle_t handle) {
     ENTER();
     auto event = get<Event>(handle);
+    if (event->is_counter_based())
+        return ZE_RESULT_ERROR_UNSUPPORTED_FEATURE;
     REQUIRE(event->users == 0, "the reset races with a command that is still using this event");
-    event->is_signalled = false;
+    event->flag->is_signalled = false;
     return SUCCESS;
 }
 

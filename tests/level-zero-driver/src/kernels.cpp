@@ -23,7 +23,7 @@ struct Kernel : Object {
     std::string name;
     Signature signature;
     std::vector<std::optional<Argument>> arguments;
-    std::array<size_t, 3> group_size{};
+    std::array<size_t, 3> group_size{}, offset{};
     bool has_indirect_access = false;
 };
 
@@ -39,10 +39,20 @@ static const char *why_not_built(const std::optional<Outline> &outline) {
 }
 
 static std::string opencl_options(const char *flags) {
-    std::string options = settings().denormals ? "" : "-cl-denorms-are-zero";
+    // Without this version, the runtime turns atomic loads and stores into functions that it lacks.
+    std::string options = "-cl-std=CL2.0";
+    if (!settings().denormals)
+        options += " -cl-denorms-are-zero";
     if (flags && strstr(flags, "-fp32-correctly-rounded-divide-sqrt"))
         options += " -cl-fp32-correctly-rounded-divide-sqrt";
     return options;
+}
+
+static ze_result_t write_text(const std::string &text, size_t *bytes, char *out) {
+    if (out)
+        snprintf(out, *bytes, "%s", text.c_str());
+    *bytes = text.size() + 1;
+    return SUCCESS;
 }
 
 static ze_result_t zeModuleCreate(ze_context_handle_t context, ze_device_handle_t device,
@@ -100,11 +110,7 @@ static ze_result_t zeModuleBuildLogDestroy(ze_module_build_log_handle_t log) {
 
 static ze_result_t zeModuleBuildLogGetString(ze_module_build_log_handle_t log, size_t *bytes, char *out) {
     ENTER();
-    std::string &text = get<BuildLog>(log)->text;
-    if (out)
-        snprintf(out, *bytes, "%s", text.c_str());
-    *bytes = text.size() + 1;
-    return SUCCESS;
+    return write_text(get<BuildLog>(log)->text, bytes, out);
 }
 
 static ze_result_t zeKernelCreate(ze_module_handle_t handle, const ze_kernel_desc_t *desc,
@@ -139,6 +145,13 @@ static ze_result_t zeKernelSetGroupSize(ze_kernel_handle_t handle, uint32_t x, u
     REQUIRE(items > 0 && items <= MAX_GROUP_SIZE, "a group cannot be %u by %u by %u", x, y, z);
     REQUIRE((required[0] == 0 || required == std::array{x, y, z}), "the kernel requires another group size");
     kernel->group_size = {x, y, z};
+    return SUCCESS;
+}
+
+// SYCL calls this for each kernel of a graph.
+static ze_result_t zeKernelSetGlobalOffsetExp(ze_kernel_handle_t kernel, uint32_t x, uint32_t y, uint32_t z) {
+    ENTER_ALONE(kernel);
+    get<Kernel>(kernel)->offset = {x, y, z};
     return SUCCESS;
 }
 
@@ -190,8 +203,14 @@ static ze_result_t zeKernelGetProperties(ze_kernel_handle_t kernel, ze_kernel_pr
     return SUCCESS;
 }
 
+static ze_result_t zeKernelGetName(ze_kernel_handle_t kernel, size_t *bytes, char *out) {
+    ENTER();
+    return write_text(get<Kernel>(kernel)->name, bytes, out);
+}
+
 // Replaces each address in an argument with that of the bytes behind it.
-static void translate(Command &command, const Kernel &kernel, size_t index, std::string &bytes) {
+static void translate(Command &command, const Kernel &kernel, const Device &device, size_t index,
+                      std::string &bytes) {
     Parameter parameter = kernel.signature.parameters[index];
     bool is_pointer = parameter.kind == Parameter::POINTER;
     for (size_t offset = 0; offset + sizeof(void *) <= bytes.size(); offset += sizeof(void *)) {
@@ -199,9 +218,13 @@ static void translate(Command &command, const Kernel &kernel, size_t index, std:
         memcpy(&address, &bytes[offset], sizeof address);
         if (is_pointer ? !address : !(kernel.has_indirect_access && allocation_at(address)))
             continue;
-        Resolved found = resolve(*kernel.context, *kernel.module->device, address, 1);
+        Resolved found = resolve(*kernel.context, device, address, 1);
         REQUIRE(found.allocation, "argument %zu of %s is %p, which a device cannot reach", index,
                 kernel.name.c_str(), address);
+        // Intel's driver maps such memory at another address, and gives the kernel the host's.
+        REQUIRE(found.allocation->origin != Allocation::PINNED,
+                "argument %zu of %s is an imported pointer, which only copies can use", index,
+                kernel.name.c_str());
         REQUIRE(!is_pointer || parameter.bytes == 0 || uintptr_t(address) % parameter.bytes == 0,
                 "argument %zu of %s is not aligned to its %zu bytes", index, kernel.name.c_str(),
                 parameter.bytes);
@@ -214,7 +237,7 @@ static void translate(Command &command, const Kernel &kernel, size_t index, std:
 void prepare_launch(Command &command, ze_kernel_handle_t handle, const ze_group_count_t &groups,
                     const Context &context, const Device &device) {
     auto kernel = get<Kernel>(handle);
-    REQUIRE(kernel->context.get() == &context && kernel->module->device.get() == &device,
+    REQUIRE(kernel->context.get() == &context && kernel->module->device->contains(device),
             "the kernel is for another context or device");
     REQUIRE(kernel->group_size[0] > 0, "%s has no group size", kernel->name.c_str());
     std::array<size_t, 3> items{groups.groupCountX, groups.groupCountY, groups.groupCountZ};
@@ -223,13 +246,19 @@ void prepare_launch(Command &command, ze_kernel_handle_t handle, const ze_group_
         items[axis] *= kernel->group_size[axis];
     }
     std::vector<Argument> arguments;
+    size_t total = 0;
     for (size_t index = 0; index < kernel->arguments.size(); index++) {
         REQUIRE(kernel->arguments[index], "argument %zu of %s is not set", index, kernel->name.c_str());
-        translate(command, *kernel, index, arguments.emplace_back(*kernel->arguments[index]).bytes);
+        auto &[kind, bytes] = arguments.emplace_back(*kernel->arguments[index]);
+        if (kind != Parameter::LOCAL) {
+            translate(command, *kernel, device, index, bytes);
+            total += bytes.size();
+        }
     }
+    REQUIRE(total <= MAX_ARGUMENTS, "the arguments of %s have %zu bytes", kernel->name.c_str(), total);
     command.uses.push_back(kernel);
-    command.work = [=, group_size = kernel->group_size] {
-        kernel->module->program->run(kernel->name, arguments, items, group_size);
+    command.work = [=, offset = kernel->offset, group_size = kernel->group_size] {
+        kernel->module->program->run(kernel->name, arguments, offset, items, group_size);
     };
 }
 
@@ -253,6 +282,9 @@ TABLE(Kernel, ze_kernel_dditable_t) {
     table.pfnSetArgumentValue = zeKernelSetArgumentValue;
     table.pfnSetIndirectAccess = zeKernelSetIndirectAccess;
     table.pfnGetProperties = zeKernelGetProperties;
+    table.pfnGetName = zeKernelGetName;
 }
+
+TABLE(KernelExp, ze_kernel_exp_dditable_t) { table.pfnSetGlobalOffsetExp = zeKernelSetGlobalOffsetExp; }
 
 } // namespace driver

@@ -1,17 +1,18 @@
 // Command lists, command queues and fences.
+#include "events.hpp"
 #include "kernels.hpp"
 
 namespace driver {
 
 struct Lane : Object {
     std::shared_ptr<Device> device;
-    uint32_t group;
+    uint32_t group, index = 0;
     // Null in a list that is not immediate.
-    std::shared_ptr<Engine> engine;
+    std::shared_ptr<Stream> stream;
     bool is_synchronous = false;
 
     ze_result_t wait(Call &call, uint64_t timeout) const {
-        return call.wait(timeout, [&] { return engine->is_idle(); });
+        return call.wait(timeout, [&] { return stream->unfinished == 0; });
     }
 
     ze_result_t after_submitting(Call &call) const {
@@ -29,7 +30,7 @@ struct CommandList : Lane {
     std::vector<Command> recorded;
 };
 
-struct Fence : Flag {
+struct Fence : Object, Flag {
     static constexpr auto NAME = "fence";
     std::shared_ptr<CommandQueue> queue;
 };
@@ -45,14 +46,13 @@ static std::shared_ptr<T> make_lane(ze_context_handle_t context, ze_device_handl
 }
 
 template <class T>
-static std::shared_ptr<T> make_engine(ze_context_handle_t context, ze_device_handle_t device,
+static std::shared_ptr<T> make_streaming(ze_context_handle_t context, ze_device_handle_t device,
                                       const ze_command_queue_desc_t *desc) {
     CHECK_TYPE(desc, COMMAND_QUEUE_DESC);
     REQUIRE(desc->index < settings().engines, "the group has no queue %u", desc->index);
     auto lane = make_lane<T>(context, device, desc->ordinal);
-    lane->engine = std::make_shared<Engine>();
-    bool is_low = desc->priority == ZE_COMMAND_QUEUE_PRIORITY_PRIORITY_LOW && desc->ordinal == COMPUTE;
-    lane->engine->ring = {lane->device->index, desc->ordinal, desc->index, is_low};
+    lane->stream = std::make_shared<Stream>(*lane->device, *desc);
+    lane->index = desc->index;
     lane->is_synchronous = desc->mode == ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS;
     return lane;
 }
@@ -75,7 +75,7 @@ static ze_result_t zeCommandListCreateImmediate(ze_context_handle_t context, ze_
                                                 const ze_command_queue_desc_t *desc,
                                                 ze_command_list_handle_t *out) {
     ENTER();
-    auto list = make_engine<CommandList>(context, device, desc);
+    auto list = make_streaming<CommandList>(context, device, desc);
     list->is_in_order = in_order(desc->flags & QUEUE_IN_ORDER);
     return publish(list, out);
 }
@@ -89,7 +89,7 @@ static ze_result_t zeCommandListDestroy(ze_command_list_handle_t handle) {
 static ze_result_t zeCommandListClose(ze_command_list_handle_t handle) {
     ENTER_ALONE(handle);
     auto list = get<CommandList>(handle);
-    list->is_closed = !list->engine;
+    list->is_closed = !list->stream;
     return SUCCESS;
 }
 
@@ -105,13 +105,13 @@ static ze_result_t zeCommandListReset(ze_command_list_handle_t handle) {
 static ze_result_t zeCommandListHostSynchronize(ze_command_list_handle_t handle, uint64_t timeout) {
     ENTER();
     auto list = get<CommandList>(handle);
-    REQUIRE(list->engine, "the command list is not immediate");
+    REQUIRE(list->stream, "the command list is not immediate");
     return list->wait(call, timeout);
 }
 
 static ze_result_t zeCommandListIsImmediate(ze_command_list_handle_t handle, ze_bool_t *is_immediate) {
     ENTER();
-    *is_immediate = get<CommandList>(handle)->engine != nullptr;
+    *is_immediate = get<CommandList>(handle)->stream != nullptr;
     return SUCCESS;
 }
 
@@ -131,21 +131,29 @@ static ze_result_t zeCommandListGetContextHandle(ze_command_list_handle_t handle
 template <class T, class Handle> static ze_result_t zeGetMode(Handle handle, ze_command_queue_mode_t *mode) {
     ENTER();
     auto lane = get<T>(handle);
-    if (!lane->engine)
+    if (!lane->stream)
         return ZE_RESULT_ERROR_INVALID_ARGUMENT;
     *mode = lane->is_synchronous ? ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS : ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS;
     return SUCCESS;
 }
 
-static ze_result_t zeCommandQueueGetOrdinal(ze_command_queue_handle_t handle, uint32_t *ordinal) {
+template <class T, class Handle> static ze_result_t zeGetOrdinal(Handle handle, uint32_t *ordinal) {
     ENTER();
-    *ordinal = get<CommandQueue>(handle)->group;
+    *ordinal = get<T>(handle)->group;
     return SUCCESS;
+}
+
+template <class T, class Handle> static ze_result_t zeGetIndex(Handle handle, uint32_t *index) {
+    ENTER();
+    auto lane = get<T>(handle);
+    *index = lane->index;
+    return lane->stream ? SUCCESS : ZE_RESULT_ERROR_INVALID_ARGUMENT;
 }
 
 // A command on its way into a list.
 struct Draft : Command {
     std::shared_ptr<CommandList> list;
+    std::shared_ptr<Event> signalled;
 
     Draft(ze_command_list_handle_t handle, ze_event_handle_t done, uint32_t count, ze_event_handle_t *events)
         : list(get<CommandList>(handle)) {
@@ -153,16 +161,25 @@ struct Draft : Command {
         REQUIRE(events || count == 0, "the events to wait for are null");
         uses = {list, list->context};
         if (done)
-            signal = event(done);
+            signalled = event(done);
         for (uint32_t index = 0; index < count; index++)
-            waits.push_back(event(events[index]));
+            waits.push_back(event(events[index])->flag);
     }
 
     std::shared_ptr<Event> event(ze_event_handle_t handle) {
         auto found = get<Event>(handle);
         REQUIRE(found->context == list->context, "the event belongs to another context");
-        uses.push_back(found);
+        // A counter-based event may be used again, or destroyed, at once.
+        if (!found->is_counter_based())
+            uses.push_back(found);
         return found;
+    }
+
+    // A counter-based event needs an in-order list of the kind that its pool names.
+    bool can_signal() const {
+        uint32_t kind = list->stream ? CounterBasedPool::IMMEDIATE : CounterBasedPool::NON_IMMEDIATE;
+        return !signalled || !signalled->is_counter_based() ||
+               (list->is_in_order && signalled->pool->counter_flags & kind);
     }
 
     Resolved memory(const void *address, size_t bytes) {
@@ -179,13 +196,21 @@ struct Draft : Command {
     }
 
     ze_result_t append(Call &call) {
+        if (!can_signal())
+            return ZE_RESULT_ERROR_INVALID_ARGUMENT;
+        if (signalled) {
+            is_counted = signalled->is_counter_based();
+            if (is_counted)
+                signalled->flag = std::make_shared<Flag>(Flag{false, signalled->flag->flushes_to_host});
+            signal = signalled->flag;
+        }
         follows_all |= list->is_in_order;
         precedes_all |= list->is_in_order;
-        if (!list->engine) {
+        if (!list->stream) {
             list->recorded.push_back(*this);
             return SUCCESS;
         }
-        submit(list->engine, *this);
+        submit(list->stream, *this);
         return list->after_submitting(call);
     }
 };
@@ -217,7 +242,12 @@ static ze_result_t zeCommandListAppendSignalEvent(ze_command_list_handle_t list,
 static ze_result_t zeCommandListAppendEventReset(ze_command_list_handle_t list, ze_event_handle_t event) {
     ENTER_ALONE(list);
     Draft draft(list, nullptr, 0, nullptr);
-    draft.reset = draft.event(event);
+    auto found = draft.event(event);
+    if (found->is_counter_based())
+        return ZE_RESULT_ERROR_INVALID_ARGUMENT;
+    draft.reset = found->flag;
+    // The hardware resets an event as it reads the command, and SYCL's graphs rely on that.
+    draft.precedes_all = true;
     return draft.append(call);
 }
 
@@ -258,10 +288,49 @@ static ze_result_t zeCommandListAppendLaunchKernel(ze_command_list_handle_t list
     return draft.append(call);
 }
 
+// The commands of closed lists, to be submitted to `lane`.
+static std::vector<Command> commands_of(const std::shared_ptr<Lane> &lane, uint32_t count,
+                                        ze_command_list_handle_t *lists) {
+    REQUIRE(count > 0, "there are no lists");
+    std::vector<Command> commands;
+    for (uint32_t index = 0; index < count; index++) {
+        auto list = get<CommandList>(lists[index]);
+        REQUIRE(list->is_closed, "a command list is immediate, or is not closed");
+        REQUIRE(list->context == lane->context && list->device == lane->device && list->group == lane->group,
+                "a command list is for another context, device or queue group");
+        REQUIRE(list->users == 0 && std::count(lists, lists + index, lists[index]) == 0,
+                "the device is still using a command list");
+        for (const Command &command : list->recorded)
+            commands.emplace_back(command).uses.push_back(lane);
+    }
+    return commands;
+}
+
+// SYCL's v2 adapter replays graphs with this.
+static ze_result_t zeCommandListImmediateAppendCommandListsExp(ze_command_list_handle_t list,
+                                                               uint32_t list_count,
+                                                               ze_command_list_handle_t *lists,
+                                                               ze_event_handle_t done, uint32_t count,
+                                                               ze_event_handle_t *events) {
+    ENTER_ALONE(list);
+    Draft before(list, nullptr, count, events), after(list, done, 0, nullptr);
+    auto stream = before.list->stream;
+    REQUIRE(stream, "the command list is not immediate");
+    if (!after.can_signal())
+        return ZE_RESULT_ERROR_INVALID_ARGUMENT;
+    auto commands = commands_of(before.list, list_count, lists);
+    before.follows_all = before.list->is_in_order;
+    before.precedes_all = before.is_prompt = after.follows_all = true;
+    submit(stream, before);
+    for (Command &command : commands)
+        submit(stream, std::move(command));
+    return after.append(call);
+}
+
 static ze_result_t zeCommandQueueCreate(ze_context_handle_t context, ze_device_handle_t device,
                                         const ze_command_queue_desc_t *desc, ze_command_queue_handle_t *out) {
     ENTER();
-    auto queue = make_engine<CommandQueue>(context, device, desc);
+    auto queue = make_streaming<CommandQueue>(context, device, desc);
     REQUIRE(!(desc->flags & QUEUE_IN_ORDER), "only an immediate list can be in order");
     return publish(queue, out);
 }
@@ -276,27 +345,17 @@ static ze_result_t zeCommandQueueExecuteCommandLists(ze_command_queue_handle_t h
                                                      ze_fence_handle_t fence) {
     ENTER();
     auto queue = get<CommandQueue>(handle);
-    REQUIRE(count > 0, "there are no lists");
-    for (uint32_t index = 0; index < count; index++) {
-        auto list = get<CommandList>(lists[index]);
-        REQUIRE(list->is_closed, "a command list is immediate, or is not closed");
-        REQUIRE(list->context == queue->context && list->device == queue->device &&
-                    list->group == queue->group,
-                "a command list is for another context, device or queue group");
-        REQUIRE(list->users == 0, "the device is still using a command list");
-        for (Command command : list->recorded) {
-            command.uses.push_back(queue);
-            submit(queue->engine, std::move(command));
-        }
-    }
+    for (Command &command : commands_of(queue, count, lists))
+        submit(queue->stream, std::move(command));
     if (fence) {
         auto flag = get<Fence>(fence);
         REQUIRE(flag->queue == queue, "the fence belongs to another queue");
         Command last;
-        last.follows_all = true;
+        // SYCL's legacy adapter destroys a fence and its queue once it has seen the list's last event.
+        last.follows_all = last.is_prompt = true;
         last.signal = flag;
         last.uses = {flag, queue};
-        submit(queue->engine, last);
+        submit(queue->stream, last);
     }
     return queue->after_submitting(call);
 }
@@ -355,10 +414,17 @@ TABLE(CommandList, ze_command_list_dditable_t) {
     if (version >= api(9)) {
         set_after(last, 2, zeCommandListGetDeviceHandle);
         set_after(last, 3, zeCommandListGetContextHandle);
+        set_after(last, 4, zeGetOrdinal<CommandList, ze_command_list_handle_t>);
+        set_after(last, 5, zeGetIndex<CommandList, ze_command_list_handle_t>);
         set_after(last, 6, zeCommandListIsImmediate);
         if (room >= api(17))
             set_after(last, 16, zeGetMode<CommandList, ze_command_list_handle_t>);
     }
+}
+
+TABLE(CommandListExp, void *) {
+    if (version >= api(9))
+        set_after(table, 1, zeCommandListImmediateAppendCommandListsExp);
 }
 
 TABLE(CommandQueue, ze_command_queue_dditable_t) {
@@ -367,7 +433,8 @@ TABLE(CommandQueue, ze_command_queue_dditable_t) {
     table.pfnExecuteCommandLists = zeCommandQueueExecuteCommandLists;
     table.pfnSynchronize = zeCommandQueueSynchronize;
     if (version >= api(9)) {
-        set_after(table.pfnSynchronize, 1, zeCommandQueueGetOrdinal);
+        set_after(table.pfnSynchronize, 1, zeGetOrdinal<CommandQueue, ze_command_queue_handle_t>);
+        set_after(table.pfnSynchronize, 2, zeGetIndex<CommandQueue, ze_command_queue_handle_t>);
         if (room >= api(17))
             set_after(table.pfnSynchronize, 4, zeGetMode<CommandQueue, ze_command_queue_handle_t>);
     }

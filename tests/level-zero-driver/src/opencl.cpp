@@ -4,20 +4,44 @@
 #include <CL/cl.h>
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <link.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "driver.hpp"
+#include "spinning.hpp"
 
 // The runtime is opened directly, so that what the application does with OpenCL changes nothing here.
-#define CL(name) reinterpret_cast<decltype(&name)>(opencl_symbol(#name))
+#define CL(name)                                                                                             \
+    [] {                                                                                                     \
+        static auto entry = reinterpret_cast<decltype(&name)>(opencl_symbol(#name));                         \
+        return entry;                                                                                        \
+    }()
 #define CHECKED(name, ...) check_status(CL(name)(__VA_ARGS__), #name)
 
 namespace driver {
 
+// A process may exit with kernels running or queued, so the runtime must never shut down: its destructors
+// free what a launch needs, and its finalizer waits for every queue. So it is loaded through a library that
+// ignores __cxa_atexit, and its table of finalizers is emptied.
+static void *open_runtime() {
+    REQUIRE(dlopen(FOLDER "/libno_atexit.so", RTLD_LAZY | RTLD_DEEPBIND), "%s", dlerror());
+    void *library = dlopen(OPENCL_RUNTIME, RTLD_LAZY);
+    link_map *loaded;
+    REQUIRE(library && dlinfo(library, RTLD_DI_LINKMAP, &loaded) == 0, "cannot load OpenCL: %s", dlerror());
+    for (auto entry = loaded->l_ld; entry->d_tag != DT_NULL; entry++)
+        if (entry->d_tag == DT_FINI_ARRAYSZ) {
+            auto page = reinterpret_cast<void *>(uintptr_t(&entry->d_un) & -uintptr_t(getpagesize()));
+            REQUIRE(mprotect(page, 1, PROT_READ | PROT_WRITE) == 0, "mprotect failed: %m");
+            entry->d_un.d_val = 0;
+        }
+    return library;
+}
+
 static void *opencl_symbol(const char *name) {
-    static void *library = dlopen(OPENCL_RUNTIME, RTLD_LAZY);
-    void *symbol = library ? dlsym(library, name) : nullptr;
+    static void *library = open_runtime();
+    void *symbol = dlsym(library, name);
     REQUIRE(symbol, "cannot load %s: %s", name, dlerror());
     return symbol;
 }
@@ -29,7 +53,6 @@ static void check_status(cl_int status, const char *name) {
 struct Runtime {
     cl_device_id device;
     cl_context context;
-    cl_command_queue queue;
 
     Runtime() {
         cl_platform_id platform;
@@ -38,8 +61,6 @@ struct Runtime {
         CHECKED(clGetDeviceIDs, platform, CL_DEVICE_TYPE_CPU, 1, &device, nullptr);
         context = CL(clCreateContext)(nullptr, 1, &device, nullptr, nullptr, &status);
         check_status(status, "clCreateContext");
-        queue = CL(clCreateCommandQueueWithProperties)(context, device, nullptr, &status);
-        check_status(status, "clCreateCommandQueueWithProperties");
     }
 };
 
@@ -48,11 +69,25 @@ static const Runtime &runtime() {
     return once;
 }
 
+// Its kernels run on the calling thread, so one that spins takes no thread from the runtime's pool.
+static cl_command_queue queue_of_this_thread() {
+    constexpr cl_queue_properties THREAD_LOCAL_EXEC_ENABLE_INTEL = 1u << 31;
+    static thread_local cl_command_queue queue = nullptr;
+    if (!queue) {
+        cl_queue_properties properties[] = {CL_QUEUE_PROPERTIES, THREAD_LOCAL_EXEC_ENABLE_INTEL, 0};
+        cl_int status;
+        auto [device, context] = runtime();
+        queue = CL(clCreateCommandQueueWithProperties)(context, device, properties, &status);
+        check_status(status, "clCreateCommandQueueWithProperties");
+    }
+    return queue;
+}
+
 Program::Program(std::vector<uint32_t> words, std::string options)
     : words(std::move(words)), options(std::move(options)) {}
 
 Program::~Program() {
-    for (auto [name, kernel] : kernels)
+    for (auto [name, kernel] : idle_kernels)
         CL(clReleaseKernel)(kernel);
     if (program)
         CL(clReleaseProgram)(program);
@@ -60,9 +95,9 @@ Program::~Program() {
 
 // Compiling takes seconds and tests start many processes, so the first leaves a binary for the others.
 void Program::compile() {
-    auto [device, context, queue] = runtime();
+    auto [device, context] = runtime();
     std::string source(reinterpret_cast<const char *>(words.data()), words.size() * sizeof words[0]);
-    std::string path = CACHE_FOLDER "/" + std::to_string(std::hash<std::string>()(source + options));
+    std::string path = FOLDER "/cache/" + std::to_string(std::hash<std::string>()(source + options));
     int cache = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     REQUIRE(cache >= 0 && flock(cache, LOCK_EX) == 0, "cannot lock %s: %m", path.c_str());
 
@@ -94,16 +129,22 @@ void Program::compile() {
     close(cache);
 }
 
-void Program::run(const std::string &name, const std::vector<Argument> &arguments,
-                  std::array<size_t, 3> items, std::array<size_t, 3> group_size) {
+cl_kernel Program::take_kernel(const std::string &name) {
+    std::lock_guard guard(lock);
     if (!program)
         compile();
-    cl_kernel &kernel = kernels[name];
-    if (!kernel) {
-        cl_int status;
-        kernel = CL(clCreateKernel)(program, name.c_str(), &status);
-        check_status(status, "clCreateKernel");
-    }
+    if (auto idle = idle_kernels.extract(name))
+        return idle.mapped();
+    cl_int status;
+    cl_kernel kernel = CL(clCreateKernel)(program, name.c_str(), &status);
+    check_status(status, "clCreateKernel");
+    return kernel;
+}
+
+void Program::run(const std::string &name, const std::vector<Argument> &arguments,
+                  std::array<size_t, 3> offset, std::array<size_t, 3> items,
+                  std::array<size_t, 3> group_size) {
+    cl_kernel kernel = take_kernel(name);
     for (cl_uint index = 0; index < arguments.size(); index++) {
         auto &[kind, bytes] = arguments[index];
         if (kind == Parameter::POINTER) {
@@ -115,9 +156,17 @@ void Program::run(const std::string &name, const std::vector<Argument> &argument
                     kind == Parameter::LOCAL ? nullptr : bytes.data());
         }
     }
-    CHECKED(clEnqueueNDRangeKernel, runtime().queue, kernel, 3, nullptr, items.data(), group_size.data(), 0,
+    cl_command_queue queue = queue_of_this_thread();
+    // Only a kernel of one work-group can wait safely, so the others run at full speed.
+    std::optional<SharedCpu> sharing;
+    if (items == group_size)
+        sharing.emplace();
+    CHECKED(clEnqueueNDRangeKernel, queue, kernel, 3, offset.data(), items.data(), group_size.data(), 0,
             nullptr, nullptr);
-    CHECKED(clFinish, runtime().queue);
+    CHECKED(clFinish, queue);
+    sharing.reset();
+    std::lock_guard guard(lock);
+    idle_kernels.emplace(name, kernel);
 }
 
 } // namespace driver

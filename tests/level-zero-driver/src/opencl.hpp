@@ -1,6 +1,8 @@
 // Executes SPIR-V on an OpenCL runtime for CPUs, which can use any of the host's addresses.
 #pragma once
 
+#include <mutex>
+
 #include "spirv.hpp"
 
 struct _cl_program;
@@ -14,23 +16,25 @@ struct Argument {
     std::string bytes;
 };
 
-// It compiles when it first runs a kernel. Only the engines' thread may do that.
+// It compiles when it first runs a kernel. Several threads may run its kernels at once.
 class Program {
   public:
     Program(std::vector<uint32_t> words, std::string options);
     Program(const Program &) = delete;
     ~Program();
 
-    void run(const std::string &name, const std::vector<Argument> &arguments, std::array<size_t, 3> items,
-             std::array<size_t, 3> group_size);
+    void run(const std::string &name, const std::vector<Argument> &arguments, std::array<size_t, 3> offset,
+             std::array<size_t, 3> items, std::array<size_t, 3> group_size);
 
   private:
     void compile();
+    _cl_kernel *take_kernel(const std::string &name);
 
     std::vector<uint32_t> words;
     std::string options;
+    std::mutex lock;
     _cl_program *program = nullptr;
-    std::map<std::string, _cl_kernel *> kernels;
+    std::multimap<std::string, _cl_kernel *> idle_kernels;
 };
 
 } // namespace driver

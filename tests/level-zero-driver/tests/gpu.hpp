@@ -3,14 +3,12 @@
 
 #include <level_zero/ze_api.h>
 
-#include <cstdio>
-#include <cstdlib>
 #include <vector>
 
-#define CHECK(truth) ((truth) ? (void)0 : (fprintf(stderr, "line %d: not %s\n", __LINE__, #truth), exit(1)))
-#define OK(call) CHECK((call) == ZE_RESULT_SUCCESS)
+#include "check.hpp"
+#include "plan.h"
 
-constexpr uint32_t COMPUTE = 0, COPY = 1, IN_ORDER = 2;
+constexpr uint32_t COMPUTE = 0, COPY = 1, IN_ORDER = 2, LIST_IN_ORDER = 8;
 
 struct Gpu {
     ze_driver_handle_t driver;
@@ -18,6 +16,10 @@ struct Gpu {
     ze_context_handle_t context;
     ze_event_pool_handle_t pool;
     ze_module_handle_t module;
+    // For the lists and the event pools that are made next.
+    uint32_t engine = 0;
+    ze_command_queue_priority_t priority = ZE_COMMAND_QUEUE_PRIORITY_NORMAL;
+    const void *pool_extension = nullptr;
 
     Gpu() {
         uint32_t count = 1;
@@ -53,7 +55,8 @@ struct Gpu {
 
     ze_command_list_handle_t list(uint32_t flags = 0, uint32_t group = COMPUTE,
                                   ze_command_queue_mode_t mode = ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS) {
-        ze_command_queue_desc_t desc{ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC, nullptr, group, 0, flags, mode};
+        ze_command_queue_desc_t desc{
+            ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC, nullptr, group, engine, flags, mode, priority};
         ze_command_list_handle_t made;
         OK(zeCommandListCreateImmediate(context, device, &desc, &made));
         return made;
@@ -69,7 +72,7 @@ struct Gpu {
 
     ze_event_handle_t event(ze_event_scope_flags_t scope = ZE_EVENT_SCOPE_FLAG_HOST,
                             ze_event_pool_flags_t flags = ZE_EVENT_POOL_FLAG_HOST_VISIBLE) {
-        ze_event_pool_desc_t pool_desc{ZE_STRUCTURE_TYPE_EVENT_POOL_DESC, nullptr, flags, 1};
+        ze_event_pool_desc_t pool_desc{ZE_STRUCTURE_TYPE_EVENT_POOL_DESC, pool_extension, flags, 1};
         OK(zeEventPoolCreate(context, &pool_desc, 0, nullptr, &pool));
         return event_in_pool(scope);
     }
@@ -81,10 +84,18 @@ struct Gpu {
         return made;
     }
 
-    void finish(ze_command_list_handle_t list) {
+    // An event that follows all that is in the list.
+    ze_event_handle_t end_of(ze_command_list_handle_t list) {
         auto done = event();
         OK(zeCommandListAppendBarrier(list, done, 0, nullptr));
-        OK(zeEventHostSynchronize(done, UINT64_MAX));
+        return done;
+    }
+
+    void finish(ze_command_list_handle_t list) { OK(zeEventHostSynchronize(end_of(list), UINT64_MAX)); }
+
+    // It has not finished after hundreds of times as long as a command takes.
+    bool is_stuck(ze_command_list_handle_t list) {
+        return zeEventHostSynchronize(end_of(list), 50'000'000) == ZE_RESULT_NOT_READY;
     }
 
     static void copy(ze_command_list_handle_t list, void *to, const void *from, size_t bytes = sizeof(int),
@@ -92,8 +103,8 @@ struct Gpu {
         OK(zeCommandListAppendMemoryCopy(list, to, from, bytes, done, 0, nullptr));
     }
 
-    void copy_now(void *to, const void *from) {
-        copy(list(0, COPY, ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS), to, from);
+    void copy_now(void *to, const void *from, size_t bytes = sizeof(int)) {
+        copy(list(0, COPY, ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS), to, from, bytes);
     }
 
     ze_result_t load(const char *path) {
@@ -106,13 +117,17 @@ struct Gpu {
         return zeModuleCreate(context, device, &desc, &module, nullptr);
     }
 
-    ze_kernel_handle_t kernel() {
-        ze_kernel_desc_t desc{ZE_STRUCTURE_TYPE_KERNEL_DESC, nullptr, 0, "add"};
+    ze_kernel_handle_t kernel(const char *name = "add") {
+        ze_kernel_desc_t desc{ZE_STRUCTURE_TYPE_KERNEL_DESC, nullptr, 0, name};
         ze_kernel_handle_t made;
         OK(load("kernels.spv"));
         OK(zeKernelCreate(module, &desc, &made));
         OK(zeKernelSetGroupSize(made, 1, 1, 1));
         return made;
+    }
+
+    template <class T> static void set(ze_kernel_handle_t kernel, uint32_t index, const T &value) {
+        OK(zeKernelSetArgumentValue(kernel, index, sizeof value, &value));
     }
 
     static void launch(ze_command_list_handle_t list, ze_kernel_handle_t kernel, uint32_t count = 1) {
@@ -122,11 +137,39 @@ struct Gpu {
 
     ze_kernel_handle_t add(ze_command_list_handle_t list, void *sums, void *terms, uint32_t count = 1) {
         auto made = kernel();
-        int extra = 100;
-        OK(zeKernelSetArgumentValue(made, 0, sizeof sums, &sums));
-        OK(zeKernelSetArgumentValue(made, 1, sizeof terms, &terms));
-        OK(zeKernelSetArgumentValue(made, 2, sizeof extra, &extra));
+        set(made, 0, sums);
+        set(made, 1, terms);
+        set(made, 2, 100);
         launch(list, made, count);
         return made;
+    }
+
+    // Launches the kernel `relay`, as one work-group.
+    void relay(ze_command_list_handle_t list, void *turn, uint32_t rank, uint32_t ranks, uint32_t rounds) {
+        auto made = kernel("relay");
+        OK(zeKernelSetGroupSize(made, 64, 1, 1));
+        set(made, 0, turn);
+        set(made, 1, nullptr);
+        set(made, 2, plan_of(rank, ranks, rounds));
+        launch(list, made);
+    }
+
+    ze_command_list_handle_t regular_list(ze_command_list_flags_t flags = 0) {
+        ze_command_list_desc_t desc{ZE_STRUCTURE_TYPE_COMMAND_LIST_DESC, nullptr, COMPUTE, flags};
+        ze_command_list_handle_t made;
+        OK(zeCommandListCreate(context, device, &desc, &made));
+        return made;
+    }
+
+    ze_result_t free_blocking(void *address) {
+        ze_memory_free_ext_desc_t desc{ZE_STRUCTURE_TYPE_MEMORY_FREE_EXT_DESC, nullptr,
+                                       ZE_DRIVER_MEMORY_FREE_POLICY_EXT_FLAG_BLOCKING_FREE};
+        return zeMemFreeExt(context, &desc, address);
+    }
+
+    template <class... T> ze_result_t extension(const char *name, T... arguments) {
+        void *entry;
+        OK(zeDriverGetExtensionFunctionAddress(driver, name, &entry));
+        return reinterpret_cast<ze_result_t (*)(T...)>(entry)(arguments...);
     }
 };

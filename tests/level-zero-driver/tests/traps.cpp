@@ -1,35 +1,9 @@
-// Shows that the driver works, and that each of its traps springs. Each case runs in a process of its own.
-#include <dlfcn.h>
-#include <signal.h>
-#include <sys/resource.h>
-#include <sys/socket.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
-#include <cstring>
-#include <string>
+// Ordinary work, and mistakes with memory, kernels and handles.
 #include <thread>
 
-#include "gpu.hpp"
+#include "cases.hpp"
 
 namespace {
-
-constexpr const char *WORKS = "exit 0", *FAULTS = "signal 11", *DEFAULTS = "";
-
-struct Case {
-    const char *name, *settings;
-    // One of the above, or part of the message with which it aborts.
-    const char *outcome;
-    void (*body)(Gpu &);
-};
-std::vector<Case> cases;
-
-#define CASE(name, settings, outcome)                                                                        \
-    void name(Gpu &gpu);                                                                                     \
-    const bool name##_is_listed = (cases.push_back({#name, settings, outcome, name}), true);                 \
-    void name([[maybe_unused]] Gpu &gpu)
-
-int seven = 7, result;
 
 CASE(kernels_reach_each_kind_of_memory, DEFAULTS, WORKS) {
     for (auto type : {ZE_MEMORY_TYPE_DEVICE, ZE_MEMORY_TYPE_SHARED, ZE_MEMORY_TYPE_HOST}) {
@@ -44,15 +18,15 @@ CASE(kernels_reach_each_kind_of_memory, DEFAULTS, WORKS) {
     }
 }
 
-CASE(kernels_reach_pinned_memory, DEFAULTS, WORKS) {
-    alignas(4096) static int page[1024] = {1, 2};
-    void *pin;
-    OK(zeDriverGetExtensionFunctionAddress(gpu.driver, "zexDriverImportExternalPointer", &pin));
-    OK(reinterpret_cast<ze_result_t (*)(void *, void *, size_t)>(pin)(gpu.driver, page, sizeof page));
-    auto list = gpu.list();
-    gpu.add(list, page, page + 1);
+CASE(a_global_offset_moves_the_items, DEFAULTS, WORKS) {
+    int *values = gpu.memory(ZE_MEMORY_TYPE_HOST);
+    values[0] = values[1] = 1;
+    auto list = gpu.list(IN_ORDER);
+    auto kernel = gpu.add(list, values, values);
+    OK(zeKernelSetGlobalOffsetExp(kernel, 1, 0, 0));
+    gpu.launch(list, kernel);
     gpu.finish(list);
-    CHECK(page[0] == 103);
+    CHECK(values[0] == 102 && values[1] == 102);
 }
 
 CASE(addresses_come_back_with_new_ids, DEFAULTS, WORKS) {
@@ -92,26 +66,24 @@ CASE(commands_overtake_each_other, DEFAULTS, WORKS) { CHECK(overtakings(gpu, 0, 
 CASE(but_not_a_barrier, DEFAULTS, WORKS) { CHECK(overtakings(gpu, 0, true) == 0); }
 CASE(nor_in_an_in_order_list, DEFAULTS, WORKS) { CHECK(overtakings(gpu, IN_ORDER, false) == 0); }
 
-CASE(a_wait_blocks_its_own_list_alone, DEFAULTS, WORKS) {
-    auto gate = gpu.event();
-    auto list = gpu.blocked_list(gate);
-    gpu.copy(list, &result, &seven);
-    gpu.finish(gpu.list());
-    CHECK(result == 0);
-    OK(zeEventHostSignal(gate));
-    gpu.finish(list);
-    CHECK(result == 7);
+CASE(a_reset_is_not_overtaken, DEFAULTS, WORKS) {
+    auto event = gpu.event();
+    auto list = gpu.list();
+    for (int round = 0; round < 50; round++) {
+        OK(zeCommandListAppendEventReset(list, event));
+        OK(zeCommandListAppendSignalEvent(list, event));
+        gpu.finish(list);
+        OK(zeEventQueryStatus(event));
+    }
 }
 
 void execute(Gpu &gpu, bool is_closed) {
     ze_command_queue_desc_t queue_desc{ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC};
-    ze_command_list_desc_t list_desc{ZE_STRUCTURE_TYPE_COMMAND_LIST_DESC};
     ze_fence_desc_t fence_desc{ZE_STRUCTURE_TYPE_FENCE_DESC};
     ze_command_queue_handle_t queue;
-    ze_command_list_handle_t list;
+    auto list = gpu.regular_list();
     ze_fence_handle_t fence;
     OK(zeCommandQueueCreate(gpu.context, gpu.device, &queue_desc, &queue));
-    OK(zeCommandListCreate(gpu.context, gpu.device, &list_desc, &list));
     OK(zeFenceCreate(queue, &fence_desc, &fence));
     gpu.copy(list, &result, &seven);
     if (is_closed)
@@ -125,82 +97,9 @@ void execute(Gpu &gpu, bool is_closed) {
 CASE(a_queue_executes_lists, DEFAULTS, WORKS) { execute(gpu, true); }
 CASE(executing_an_open_list, DEFAULTS, "is not closed") { execute(gpu, false); }
 
-// The other end is a process that exports device memory, and checks that a 7 arrives in it.
-int exporter_socket;
-
-struct Letter {
-    ze_ipc_mem_handle_t handle;
-    iovec data{&handle, sizeof handle};
-    alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
-    msghdr message{nullptr, 0, &data, 1, control, sizeof control};
-
-    void *descriptor() { return CMSG_DATA(CMSG_FIRSTHDR(&message)); }
-};
-
-void be_exporter(int socket) {
-    Letter letter;
-    if (read(socket, &result, 1) != 1)
-        return;
-    Gpu gpu;
-    int *memory = gpu.memory();
-    OK(zeMemGetIpcHandle(gpu.context, memory, &letter.handle));
-    *CMSG_FIRSTHDR(&letter.message) = {CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
-    memcpy(letter.descriptor(), letter.handle.data, sizeof(int));
-    CHECK(sendmsg(socket, &letter.message, 0) > 0);
-    if (read(socket, &result, 1) == 1) {
-        gpu.copy_now(&result, memory + 1);
-        CHECK(write(socket, &result, sizeof result) > 0);
-    }
-}
-
-int *open_exported(Gpu &gpu, bool takes_descriptor) {
-    Letter letter;
-    void *memory;
-    CHECK(write(exporter_socket, "", 1) == 1 && recvmsg(exporter_socket, &letter.message, 0) > 0);
-    if (takes_descriptor)
-        memcpy(letter.handle.data, letter.descriptor(), sizeof(int));
-    else
-        close(*static_cast<int *>(letter.descriptor()));
-    OK(zeMemOpenIpcHandle(gpu.context, gpu.device, letter.handle, 0, &memory));
-    return static_cast<int *>(memory);
-}
-
-CASE(another_process_sees_writes, DEFAULTS, WORKS) {
-    int *memory = open_exported(gpu, true);
-    gpu.copy_now(memory + 1, &seven);
-    CHECK(write(exporter_socket, "", 1) == 1 && read(exporter_socket, &result, sizeof result) > 0);
-    CHECK(result == 7);
-    OK(zeMemCloseIpcHandle(gpu.context, memory));
-}
-
-CASE(a_handle_without_its_descriptor, DEFAULTS, "is not exported device memory") {
-    open_exported(gpu, false);
-}
-CASE(reading_opened_memory, DEFAULTS, FAULTS) { result = *open_exported(gpu, true); }
-CASE(freeing_opened_memory, DEFAULTS, "another function") {
-    zeMemFree(gpu.context, open_exported(gpu, true));
-}
-
-CASE(exporting_an_interior_pointer, DEFAULTS, "is not the start") {
-    ze_ipc_mem_handle_t handle;
-    zeMemGetIpcHandle(gpu.context, gpu.memory() + 1, &handle);
-}
-
-CASE(closing_the_drivers_descriptor, DEFAULTS, "is not exported device memory") {
-    ze_ipc_mem_handle_t handle;
-    int *memory = gpu.memory();
-    OK(zeMemGetIpcHandle(gpu.context, memory, &handle));
-    close(handle.data[0]);
-    zeMemFree(gpu.context, memory);
-}
-
 // Only a recent loader has these.
 CASE(later_entries_are_in_their_places, DEFAULTS, WORKS) {
-    auto later = [](const char *name, auto... arguments) {
-        auto entry = reinterpret_cast<ze_result_t (*)(decltype(arguments)...)>(dlsym(RTLD_DEFAULT, name));
-        OK(entry(arguments...));
-    };
-    if (!dlsym(RTLD_DEFAULT, "zeCommandListIsImmediate"))
+    if (!is_loader_recent())
         return;
     auto list = gpu.list();
     ze_ipc_mem_handle_t handle;
@@ -259,6 +158,13 @@ CASE(an_ordinary_pointer, DEFAULTS, "a device cannot reach") { gpu.add(gpu.list(
 CASE(an_unset_argument, DEFAULTS, "is not set") { gpu.launch(gpu.list(), gpu.kernel()); }
 CASE(a_short_argument, DEFAULTS, "has 4 bytes, not 2") {
     zeKernelSetArgumentValue(gpu.kernel(), 2, 2, &seven);
+}
+CASE(too_many_bytes_of_arguments, DEFAULTS, "have 2056 bytes") {
+    char values[2048] = {};
+    auto kernel = gpu.kernel("oversized");
+    gpu.set(kernel, 0, gpu.memory());
+    gpu.set(kernel, 1, values);
+    gpu.launch(gpu.list(), kernel);
 }
 CASE(too_large_a_group, DEFAULTS, "a group cannot be") { zeKernelSetGroupSize(gpu.kernel(), 1024, 1, 1); }
 CASE(too_many_groups, DEFAULTS, "65536 groups") { gpu.add(gpu.list(), gpu.memory(), gpu.memory(), 65536); }
@@ -353,55 +259,4 @@ CASE(two_threads_in_one_list, DEFAULTS, "two threads") {
     append();
 }
 
-[[noreturn]] void run_here(const Case &test) {
-    int sockets[2];
-    rlimit no_core{};
-    CHECK(setrlimit(RLIMIT_CORE, &no_core) == 0 && socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets) == 0);
-    for (char *setting = strtok(strdup(test.settings), " "); setting; setting = strtok(nullptr, " "))
-        putenv(setting);
-    bool is_exporter = fork() == 0;
-    alarm(120);
-    close(sockets[!is_exporter]);
-    exporter_socket = sockets[0];
-    if (is_exporter) {
-        be_exporter(sockets[1]);
-    } else {
-        Gpu gpu;
-        test.body(gpu);
-    }
-    exit(0);
-}
-
-bool passes(const Case &test) {
-    int errors[2], status;
-    CHECK(pipe(errors) == 0);
-    pid_t child = fork();
-    if (child == 0) {
-        dup2(errors[1], STDERR_FILENO);
-        run_here(test);
-    }
-    close(errors[1]);
-    std::string said;
-    for (char letter; read(errors[0], &letter, 1) == 1;)
-        said += letter;
-    close(errors[0]);
-    CHECK(waitpid(child, &status, 0) == child);
-    std::string end = WIFEXITED(status) ? "exit " + std::to_string(WEXITSTATUS(status))
-                                        : "signal " + std::to_string(WTERMSIG(status));
-    bool is_aborted = WIFSIGNALED(status) && WTERMSIG(status) == SIGABRT;
-    if (is_aborted ? said.find(test.outcome) != said.npos : end == test.outcome)
-        return true;
-    fprintf(stderr, "%s: expected \"%s\", but it ended with %s\n%s", test.name, test.outcome, end.c_str(),
-            said.c_str());
-    return false;
-}
-
 } // namespace
-
-int main() {
-    size_t passed = 0;
-    for (const Case &test : cases)
-        passed += passes(test);
-    printf("%zu of %zu cases passed\n", passed, cases.size());
-    return passed != cases.size();
-}

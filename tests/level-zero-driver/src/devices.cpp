@@ -1,4 +1,5 @@
 // The driver, its devices and their contexts.
+#include "engine.hpp"
 #include "host_memory.hpp"
 #include "ipc.hpp"
 
@@ -303,13 +304,20 @@ static ze_result_t zeContextDestroy(ze_context_handle_t context) {
     return destroy<Context>(context);
 }
 
-// Memory is always resident, so making it so and evicting it only check the range.
-static ze_result_t zeContextMakeMemoryResident(ze_context_handle_t context, ze_device_handle_t device,
+static ze_result_t zeContextMakeMemoryResident(ze_context_handle_t context, ze_device_handle_t handle,
                                                void *address, size_t bytes) {
     ENTER();
-    REQUIRE(resolve(*get<Context>(context), *get<Device>(device), address, bytes).allocation,
-            "%p is not in an allocation", address);
+    auto device = get<Device>(handle);
+    auto found = resolve(*get<Context>(context), *device, address, bytes).allocation;
+    REQUIRE(found && found->origin != Allocation::PINNED, "%p is not in an allocation", address);
+    make_resident(*found, device->card);
     return SUCCESS;
+}
+
+static ze_result_t zeDeviceSynchronize(ze_device_handle_t device) {
+    ENTER();
+    wait_for_engines(call, get<Device>(device).get());
+    return is_lost ? ZE_RESULT_ERROR_DEVICE_LOST : SUCCESS;
 }
 
 TABLE(Global, ze_global_dditable_t) { table.pfnInit = driver::zeInit; }
@@ -341,6 +349,8 @@ TABLE(Device, ze_device_dditable_t) {
     table.pfnPciGetPropertiesExt = zeDevicePciGetPropertiesExt;
     if (version >= api(7))
         set_after(table.pfnPciGetPropertiesExt, 1, zeDeviceGetRootDevice);
+    if (version >= api(9) && room >= api(14))
+        set_after(table.pfnPciGetPropertiesExt, 5, zeDeviceSynchronize);
 }
 
 TABLE(Context, ze_context_dditable_t) {
@@ -348,6 +358,7 @@ TABLE(Context, ze_context_dditable_t) {
     table.pfnCreateEx = zeContextCreateEx;
     table.pfnDestroy = zeContextDestroy;
     table.pfnGetStatus = zeGetStatus<Context>;
+    // Nothing is ever evicted.
     table.pfnMakeMemoryResident = table.pfnEvictMemory = zeContextMakeMemoryResident;
 }
 

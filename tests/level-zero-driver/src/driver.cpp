@@ -64,6 +64,7 @@ static Settings read_settings() {
     read.host_pointers = has("host-pointers");
     read.external_mapping = has("external-mapping") && read.version >= api(9);
     read.shared_rings = has("shared-rings");
+    read.closing_imports = has("closing-imports");
     read.peer_access = has("peer-access");
     REQUIRE(left.find_first_not_of(',') == left.npos, "ZE_TEST_DRIVER_WITHOUT has an unknown feature in %s",
             left.c_str());

@@ -31,7 +31,7 @@ struct Settings {
     ze_api_version_t version;
     unsigned devices, tiles, engines, dawdle_us, lose_after;
     bool ipc, f64, denormals, copy_engine;
-    bool pinning, host_pointers, external_mapping, peer_access, shared_rings;
+    bool pinning, host_pointers, external_mapping, peer_access, shared_rings, closing_imports;
     const char *import_log;
 };
 const Settings &settings();

@@ -1,6 +1,7 @@
 #include "kernels.hpp"
 
 #include "opencl.hpp"
+#include "page_table.hpp"
 
 namespace driver {
 
@@ -13,7 +14,10 @@ struct Module : Object {
     static constexpr auto NAME = "module";
     std::shared_ptr<Device> device;
     Outline outline;
-    std::optional<Program> program;
+    std::vector<uint32_t> words;
+    std::string options;
+    // By the indirect access of their kernels.
+    std::map<ze_kernel_indirect_access_flags_t, Program> programs;
     unsigned kernels = 0;
 };
 
@@ -24,7 +28,7 @@ struct Kernel : Object {
     Signature signature;
     std::vector<std::optional<Argument>> arguments;
     std::array<size_t, 3> group_size{}, offset{};
-    bool has_indirect_access = false;
+    ze_kernel_indirect_access_flags_t indirect_access = 0;
 };
 
 static const char *why_not_built(const std::optional<Outline> &outline) {
@@ -77,7 +81,8 @@ static ze_result_t zeModuleCreate(ze_context_handle_t context, ze_device_handle_
     if (failure)
         return ZE_RESULT_ERROR_MODULE_BUILD_FAILURE;
     module->outline = *outline;
-    module->program.emplace(std::move(words), opencl_options(desc->pBuildFlags));
+    module->words = std::move(words);
+    module->options = opencl_options(desc->pBuildFlags);
     return publish(module, out);
 }
 
@@ -186,7 +191,7 @@ static ze_result_t zeKernelSetArgumentValue(ze_kernel_handle_t handle, uint32_t 
 static ze_result_t zeKernelSetIndirectAccess(ze_kernel_handle_t kernel,
                                              ze_kernel_indirect_access_flags_t flags) {
     ENTER_ALONE(kernel);
-    get<Kernel>(kernel)->has_indirect_access = flags != 0;
+    get<Kernel>(kernel)->indirect_access = flags;
     return SUCCESS;
 }
 
@@ -208,7 +213,7 @@ static ze_result_t zeKernelGetName(ze_kernel_handle_t kernel, size_t *bytes, cha
     return write_text(get<Kernel>(kernel)->name, bytes, out);
 }
 
-// Replaces each address in an argument with that of the bytes behind it.
+// Replaces each pointer in an argument with that of the bytes behind it.
 static void translate(Command &command, const Kernel &kernel, const Device &device, size_t index,
                       std::string &bytes) {
     Parameter parameter = kernel.signature.parameters[index];
@@ -216,7 +221,7 @@ static void translate(Command &command, const Kernel &kernel, const Device &devi
     for (size_t offset = 0; offset + sizeof(void *) <= bytes.size(); offset += sizeof(void *)) {
         char *address;
         memcpy(&address, &bytes[offset], sizeof address);
-        if (is_pointer ? !address : !(kernel.has_indirect_access && allocation_at(address)))
+        if (is_pointer ? !address : !(kernel.indirect_access && allocation_at(address)))
             continue;
         Resolved found = resolve(*kernel.context, device, address, 1);
         REQUIRE(found.allocation, "argument %zu of %s is %p, which a device cannot reach", index,
@@ -250,15 +255,21 @@ void prepare_launch(Command &command, ze_kernel_handle_t handle, const ze_group_
     for (size_t index = 0; index < kernel->arguments.size(); index++) {
         REQUIRE(kernel->arguments[index], "argument %zu of %s is not set", index, kernel->name.c_str());
         auto &[kind, bytes] = arguments.emplace_back(*kernel->arguments[index]);
-        if (kind != Parameter::LOCAL) {
+        if (kind == Parameter::LOCAL)
+            continue;
+        if (kernel->signature.parameters[index].has_pointers)
             translate(command, *kernel, device, index, bytes);
-            total += bytes.size();
-        }
+        total += bytes.size();
     }
     REQUIRE(total <= MAX_ARGUMENTS, "the arguments of %s have %zu bytes", kernel->name.c_str(), total);
     command.uses.push_back(kernel);
-    command.work = [=, offset = kernel->offset, group_size = kernel->group_size] {
-        kernel->module->program->run(kernel->name, arguments, offset, items, group_size);
+    Module &module = *kernel->module;
+    auto access = kernel->indirect_access;
+    auto program =
+        module.programs.try_emplace(access, module.words, module.options, residency(device.card, access));
+    command.work = [=, program = &program.first->second, offset = kernel->offset,
+                    group_size = kernel->group_size] {
+        program->run(kernel->name, arguments, offset, items, group_size);
     };
 }
 

@@ -221,6 +221,7 @@ static ze_result_t zeCommandListAppendBarrier(ze_command_list_handle_t list, ze_
     Draft draft(list, done, count, events);
     // With events, it waits for those alone.
     draft.follows_all = count == 0;
+    draft.is_prompt = !done;
     draft.precedes_all = true;
     return draft.append(call);
 }

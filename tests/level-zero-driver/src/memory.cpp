@@ -8,6 +8,7 @@
 #include "engine.hpp"
 #include "host_memory.hpp"
 #include "ipc.hpp"
+#include "page_table.hpp"
 
 namespace driver {
 
@@ -19,7 +20,8 @@ static auto &allocations = forever<std::map<const char *, std::shared_ptr<Alloca
 static auto &vacancies = forever<std::vector<std::pair<char *, size_t>>>();
 
 static char *map(void *at, size_t bytes, int protection, int file = -1) {
-    int flags = (at ? MAP_FIXED : 0) | (file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE : MAP_SHARED);
+    int flags = (at ? MAP_FIXED : 0) | (file < 0 ? MAP_ANONYMOUS | MAP_NORESERVE : 0) |
+                (protection == PROT_NONE ? MAP_PRIVATE : MAP_SHARED);
     void *address = mmap(at, bytes, protection, flags, file, file < 0 ? 0 : PAGE);
     REQUIRE(address != MAP_FAILED, "mmap failed: %m");
     return static_cast<char *>(address);
@@ -96,14 +98,28 @@ void record(const std::shared_ptr<Allocation> &made) {
                 (next == allocations.end() || next->first >= made->address + made->bytes),
             "%p overlaps memory that the driver already has", made->address);
     allocations[made->address] = made;
+    for (unsigned card = 0; card < settings().devices && made->origin != Allocation::PINNED; card++)
+        if (card == (made->device ? made->device->card : made->only_card.value_or(card)))
+            make_resident(*made, card);
+}
+
+void make_resident(Allocation &allocation, unsigned card) {
+    auto type = allocation.type == ZE_MEMORY_TYPE_DEVICE ? ZE_KERNEL_INDIRECT_ACCESS_FLAG_DEVICE
+                : allocation.type == ZE_MEMORY_TYPE_HOST ? ZE_KERNEL_INDIRECT_ACCESS_FLAG_HOST
+                                                         : ZE_KERNEL_INDIRECT_ACCESS_FLAG_SHARED;
+    if (uint64_t bit = residency(card, type); !(allocation.residency & bit))
+        enter_pages(allocation, allocation.residency |= bit);
 }
 
 void *place(const std::shared_ptr<Allocation> &made, int file) {
     size_t length = whole_pages(made->bytes);
-    char *home = made->address = reserve(length);
-    if (made->type == ZE_MEMORY_TYPE_DEVICE)
-        home = map(nullptr, length + 2 * PAGE, PROT_NONE) + PAGE;
+    made->address = reserve(length);
+    char *home = map(nullptr, length + 2 * PAGE, PROT_NONE) + PAGE;
     made->contents = map(home, length, PROT_READ | PROT_WRITE, file);
+    // A second mapping of the same pages, for the host.
+    if (made->type != ZE_MEMORY_TYPE_DEVICE)
+        REQUIRE(mremap(home, 0, length, MREMAP_MAYMOVE | MREMAP_FIXED, made->address) != MAP_FAILED,
+                "mremap failed: %m");
     record(made);
     return made->address;
 }
@@ -139,8 +155,8 @@ static ze_result_t allocate_or_import(const std::shared_ptr<Allocation> &made, c
     if (!from)
         return allocate(made, alignment, address);
     ze_result_t result = import_file(made, from->fd, address);
-    // Intel's driver takes the descriptor here, though not in zeMemOpenIpcHandle.
-    if (result == SUCCESS)
+    // Since March 2026, Intel's driver takes the descriptor here, though not in zeMemOpenIpcHandle.
+    if (result == SUCCESS && settings().closing_imports)
         close(from->fd);
     return result;
 }
@@ -153,6 +169,8 @@ ze_result_t take_back(const Context *context, void *address, Allocation::Origin 
     REQUIRE(found->users == 0, "the device is still using the memory at %p", address);
     allocations.erase(found->address);
     found->is_destroyed = true;
+    if (found->residency && !is_lost)
+        enter_pages(*found, 0);
     if (found->is_adopted) {
         check_still_mapped(*found);
         return SUCCESS;
@@ -162,8 +180,7 @@ ze_result_t take_back(const Context *context, void *address, Allocation::Origin 
     // A kernel may still be running on it.
     if (is_lost)
         return SUCCESS;
-    if (found->contents != found->address)
-        munmap(found->contents - PAGE, whole_pages(found->bytes) + 2 * PAGE);
+    munmap(found->contents - PAGE, whole_pages(found->bytes) + 2 * PAGE);
     release(found->address, whole_pages(found->bytes));
     return SUCCESS;
 }
@@ -250,6 +267,7 @@ static ze_result_t zeMemGetAllocProperties(ze_context_handle_t context, const vo
                                                           ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_FD)) {
         if (found->file < 0)
             return ZE_RESULT_ERROR_UNSUPPORTED_FEATURE;
+        IpcLock lock(call);
         to->fd = export_file(*found);
     }
     return SUCCESS;

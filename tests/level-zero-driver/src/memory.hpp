@@ -21,6 +21,8 @@ struct Allocation : Object {
     bool is_adopted = false;
     // No other card has a mapping of it.
     std::optional<unsigned> only_card;
+    // As in the page table.
+    uint64_t residency = 0;
     uint64_t id;
     char *address = nullptr, *contents = nullptr;
     size_t bytes = 0;
@@ -54,6 +56,8 @@ std::shared_ptr<Allocation> describe(ze_context_handle_t context, ze_memory_type
 // Gives addresses to an allocation, maps `file` or new pages for it, and records it.
 void *place(const std::shared_ptr<Allocation> &made, int file);
 void record(const std::shared_ptr<Allocation> &made);
+// Lets the kernels of a card find it through the page table.
+void make_resident(Allocation &allocation, unsigned card);
 ze_result_t take_back(const Context *context, void *address, Allocation::Origin origin);
 
 } // namespace driver

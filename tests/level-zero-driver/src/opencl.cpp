@@ -9,7 +9,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "driver.hpp"
+#include "page_table.hpp"
 #include "spinning.hpp"
 
 // The runtime is opened directly, so that what the application does with OpenCL changes nothing here.
@@ -83,8 +83,8 @@ static cl_command_queue queue_of_this_thread() {
     return queue;
 }
 
-Program::Program(std::vector<uint32_t> words, std::string options)
-    : words(std::move(words)), options(std::move(options)) {}
+Program::Program(std::vector<uint32_t> words, std::string options, uint64_t residency)
+    : words(std::move(words)), options(std::move(options)), residency(residency) {}
 
 Program::~Program() {
     for (auto [name, kernel] : idle_kernels)
@@ -129,10 +129,28 @@ void Program::compile() {
     close(cache);
 }
 
+void Program::set_page_table() {
+    cl_int status;
+    cl_kernel kernel = CL(clCreateKernel)(program, SET_PAGE_TABLE, &status);
+    check_status(status, "clCreateKernel");
+    const uint64_t *table = page_table();
+    size_t one = 1;
+    CHECKED(clSetKernelArg, kernel, 0, sizeof table, &table);
+    CHECKED(clSetKernelArg, kernel, 1, sizeof residency, &residency);
+    CHECKED(clEnqueueNDRangeKernel, queue_of_this_thread(), kernel, 1, nullptr, &one, &one, 0, nullptr,
+            nullptr);
+    CHECKED(clFinish, queue_of_this_thread());
+    CHECKED(clReleaseKernel, kernel);
+}
+
 cl_kernel Program::take_kernel(const std::string &name) {
     std::lock_guard guard(lock);
-    if (!program)
+    if (!program) {
+        bool has_lookups = add_page_lookups(words);
         compile();
+        if (has_lookups)
+            set_page_table();
+    }
     if (auto idle = idle_kernels.extract(name))
         return idle.mapped();
     cl_int status;

@@ -19,7 +19,7 @@ struct Argument {
 // It compiles when it first runs a kernel. Several threads may run its kernels at once.
 class Program {
   public:
-    Program(std::vector<uint32_t> words, std::string options);
+    Program(std::vector<uint32_t> words, std::string options, uint64_t residency);
     Program(const Program &) = delete;
     ~Program();
 
@@ -28,10 +28,13 @@ class Program {
 
   private:
     void compile();
+    void set_page_table();
     _cl_kernel *take_kernel(const std::string &name);
 
     std::vector<uint32_t> words;
     std::string options;
+    // Which pages its kernels can find through the page table.
+    uint64_t residency;
     std::mutex lock;
     _cl_program *program = nullptr;
     std::multimap<std::string, _cl_kernel *> idle_kernels;

@@ -1,21 +1,11 @@
 #include "spirv.hpp"
 
+#include <algorithm>
+
 namespace driver {
 
 std::optional<Outline> outline_of(const std::vector<uint32_t> &words) {
-    constexpr uint32_t MAGIC = 0x07230203, HEADER_WORDS = 5;
-    constexpr uint32_t FLOAT64 = 10, LOCAL_SIZE = 17, WORKGROUP_CLASS = 4, FUNCTION_CLASS = 7;
-    enum Op {
-        ENTRY_POINT = 15,
-        EXECUTION_MODE = 16,
-        CAPABILITY = 17,
-        TYPE_INT = 21,
-        TYPE_FLOAT = 22,
-        TYPE_VECTOR = 23,
-        TYPE_POINTER = 32,
-        FUNCTION = 54,
-        FUNCTION_PARAMETER = 55,
-    };
+    constexpr uint32_t MAGIC = 0x07230203, FLOAT64 = 10, LOCAL_SIZE = 17;
     if (words.size() < HEADER_WORDS || words[0] != MAGIC)
         return {};
 
@@ -53,7 +43,13 @@ std::optional<Outline> outline_of(const std::vector<uint32_t> &words) {
             types[operands[0]] = {operands[1] == FUNCTION_CLASS    ? Parameter::VALUE
                                   : operands[1] == WORKGROUP_CLASS ? Parameter::LOCAL
                                                                    : Parameter::POINTER,
-                                  types[operands[2]].bytes};
+                                  types[operands[2]].bytes,
+                                  operands[1] != FUNCTION_CLASS || types[operands[2]].has_pointers};
+            break;
+        case TYPE_ARRAY:
+        case TYPE_STRUCT:
+            types[operands[0]].has_pointers = std::any_of(
+                operands + 1, operands + length - 1, [&](uint32_t part) { return types[part].has_pointers; });
             break;
         case FUNCTION:
             current = entries[operands[1]];

@@ -29,6 +29,12 @@ kernel void relay(global atomic_ulong *turn, global atomic_uint *absent, struct 
     }
 }
 
+// Adds 1 at the address that it finds in `addresses`, and at `own` by way of an integer.
+kernel void follow(global const ulong *addresses, global int *own) {
+    *(global int *)addresses[0] += 1;
+    *(global int *)((ulong)own + addresses[1]) += 1;
+}
+
 struct Oversized {
     char values[2048];
 };

@@ -29,6 +29,47 @@ CASE(a_global_offset_moves_the_items, DEFAULTS, WORKS) {
     CHECK(values[0] == 102 && values[1] == 102);
 }
 
+constexpr uint32_t HOST = 1, DEVICE = 2, SHARED = 4, ANY = 7;
+
+void follow(Gpu &gpu, int *address, ze_kernel_indirect_access_flags_t access) {
+    auto addresses = reinterpret_cast<int **>(gpu.memory(ZE_MEMORY_TYPE_HOST));
+    int *own = gpu.memory(ZE_MEMORY_TYPE_HOST);
+    addresses[0] = address, addresses[1] = nullptr, *own = 0;
+    gpu.copy_now(address, &seven);
+    auto kernel = gpu.kernel("follow");
+    auto list = gpu.list();
+    OK(zeKernelSetIndirectAccess(kernel, access));
+    gpu.set(kernel, 0, addresses);
+    gpu.set(kernel, 1, own);
+    gpu.launch(list, kernel);
+    gpu.finish(list);
+    gpu.copy_now(&result, address);
+    CHECK(result == 8 && *own == 1);
+}
+
+CASE(kernels_follow_addresses, DEFAULTS, WORKS) {
+    follow(gpu, gpu.memory(ZE_MEMORY_TYPE_DEVICE, 1 << 20) + 100'001, DEVICE);
+    follow(gpu, gpu.memory(ZE_MEMORY_TYPE_HOST) + 1, HOST);
+    follow(gpu, gpu.memory(ZE_MEMORY_TYPE_SHARED) + 1, SHARED);
+}
+
+CASE(following_without_indirect_access, DEFAULTS, FAULTS) { follow(gpu, gpu.memory(), HOST | SHARED); }
+CASE(following_to_the_host_without_it, DEFAULTS, FAULTS) {
+    follow(gpu, gpu.memory(ZE_MEMORY_TYPE_HOST), DEVICE | SHARED);
+}
+CASE(following_an_ordinary_address, DEFAULTS, FAULTS) { follow(gpu, new int, ANY); }
+
+void follow_to_a_peer(Gpu &gpu, bool is_resident) {
+    int *memory = gpu.memory();
+    gpu.device = gpu.devices[0];
+    if (is_resident)
+        OK(zeContextMakeMemoryResident(gpu.context, gpu.device, memory, sizeof *memory));
+    follow(gpu, memory, ANY);
+}
+
+CASE(following_to_a_resident_peer, "ZE_TEST_DRIVER_DEVICES=2", WORKS) { follow_to_a_peer(gpu, true); }
+CASE(following_to_another_peer, "ZE_TEST_DRIVER_DEVICES=2", FAULTS) { follow_to_a_peer(gpu, false); }
+
 CASE(addresses_come_back_with_new_ids, DEFAULTS, WORKS) {
     int *first = gpu.memory();
     uint64_t id = gpu.properties(first).id;

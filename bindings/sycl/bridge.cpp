@@ -29,27 +29,22 @@ struct Place {
     void *scratch;
 };
 
-// Two commands. The first completes after all earlier work, and the second waits for a native event.
+// Of a queue on OpenCL: two commands. The first completes after all earlier work, and the second waits for a
+// native event.
 struct Hold {
     sycl::event arrival, departure;
     std::atomic<bool> is_released{false};
-    // The native event, if it may not go until the queue has passed it.
-    void *gate = nullptr;
-    void (*free_gate)(void *) = nullptr;
-
-    ~Hold() {
-        arrival = departure = {};
-        if (gate)
-            free_gate(gate);
-    }
 };
 
-// The holds of one queue, oldest first. Letting go of an event can wait for a thread that is inside
-// queue::wait, which may be waiting for us. So only the next call on the same queue frees a hold.
+// What all the copies of one queue share.
 struct Line {
-    explicit Line(const sycl::queue &queue) : queue(queue) {}
+    Line(const sycl::queue &queue, uint64_t id) : queue(queue), id(id) {}
 
     sycl::ext::oneapi::weak_object<sycl::queue> queue;
+    // No other queue ever has it.
+    uint64_t id;
+    // The oldest first. Letting go of an event can wait for a thread that is inside queue::wait, which may be
+    // waiting for us. So only the next call on the same queue frees a hold.
     std::mutex lock;
     std::list<Hold> holds;
 };
@@ -65,6 +60,7 @@ struct Known {
     std::mutex lock;
     std::list<Place> places;
     std::list<Line> lines;
+    uint64_t last_id = 0;
 } &known = *new Known;
 
 thread_local char last_error[512];
@@ -136,7 +132,7 @@ Line &line_of(const sycl::queue &queue) {
         if (line->queue.expired() && !guarded([&] { free_passed_holds(*line); }) && line->holds.empty())
             ended.splice(ended.end(), known.lines, line);
     }
-    return known.lines.emplace_back(queue);
+    return known.lines.emplace_back(queue, ++known.last_id);
 }
 
 // The platform whose devices have indices: as in oneCCL, the first of Level Zero. Failing that, one of
@@ -164,12 +160,15 @@ sycl::context default_context(const sycl::platform &platform) {
 #endif
 }
 
-const char *device_at(uint32_t index, Native *native) {
+// With `is_optional`, it finds only a device of Level Zero, and takes any index.
+const char *device_at(uint32_t index, bool is_optional, Native *native) {
     return guarded([&] {
         auto platform = indexed_platform();
         if (!platform)
             return;
         std::vector<sycl::device> devices = platform->get_devices();
+        if (is_optional && (platform->get_backend() != LEVEL_ZERO || index >= devices.size()))
+            return;
         // Programs give their local rank, and all ranks share the CPU.
         if (index >= devices.size() && !devices.at(0).is_cpu())
             throw std::runtime_error("onecclSetDevice chose device " + std::to_string(index) +
@@ -198,31 +197,107 @@ const char *device_of(const void *address, Native *native) {
     });
 }
 
-const char *open_queue(const sycl::queue *queue, Queue **opened, const Line **identity, Native *native) {
+bool is_recording(const sycl::queue &queue) {
+    return queue.ext_oneapi_get_state() == sycl::ext::oneapi::experimental::queue_state::recording;
+}
+
+const char *open_queue(const sycl::queue *queue, Queue **opened, uint64_t *id, Native *native) {
     return guarded([&] {
-        if (queue->ext_oneapi_get_state() == sycl::ext::oneapi::experimental::queue_state::recording)
-            throw std::runtime_error("the queue is recording a graph, in which a call cannot be replayed");
+        if (queue->get_backend() == OPENCL && is_recording(*queue))
+            throw std::runtime_error("the queue is recording a graph, which takes calls only on Level Zero");
         const Place &place = place_of(queue->get_context(), queue->get_device());
         *native = place.native;
         *opened = new Queue{*queue, line_of(*queue), place.scratch};
-        *identity = &(*opened)->line;
+        *id = (*opened)->line.id;
     });
 }
 
 void close_queue(Queue *queue) { delete queue; }
 
-sycl::event event_over(void *gate, const sycl::context &context) {
-    if (context.get_backend() == OPENCL)
-        return sycl::make_event<OPENCL>({static_cast<cl_event>(gate)}, context);
-    return sycl::make_event<LEVEL_ZERO>(
-        {static_cast<ze_event_handle_t>(gate), sycl::ext::oneapi::level_zero::ownership::keep}, context);
+// Level Zero: a call is kernels in the queue. They go through SYCL, which alone knows of pending host tasks and
+// of graphs.
+
+const char *ask_recording(const Queue *opened, bool *answer) {
+    return guarded([&] { *answer = is_recording(opened->queue); });
 }
 
-// Peers are waiting for what the queue has, so a driver must not keep it for a fuller batch.
-void flush(sycl::queue &queue) {
-    if (queue.get_backend() == LEVEL_ZERO)
-        return queue.ext_oneapi_prod();
-    // On OpenCL that is a clFinish, which would wait for our earlier calls.
+// The result is never destroyed, and the module and the kernel stay the library's.
+const char *adopt_kernel(const Queue *opened, void *module, void *kernel, const sycl::kernel **made) {
+    return guarded([&] {
+        constexpr auto KEEP = sycl::ext::oneapi::level_zero::ownership::keep;
+        sycl::context context = opened->queue.get_context();
+        auto bundle = sycl::make_kernel_bundle<LEVEL_ZERO, sycl::bundle_state::executable>(
+            {static_cast<ze_module_handle_t>(module), KEEP}, context);
+        *made = new sycl::kernel(
+            sycl::make_kernel<LEVEL_ZERO>({bundle, static_cast<ze_kernel_handle_t>(kernel), KEEP}, context));
+    });
+}
+
+struct Launch {
+    const sycl::kernel *kernel;
+    size_t groups, group_size;
+    void *const *pointers;
+    size_t pointer_count;
+    const void *structure;
+    size_t structure_bytes;
+};
+
+// Peers are waiting for what the queue has, so the runtime must not keep it for a fuller batch.
+void flush_level_zero(sycl::queue &queue) {
+    if (!is_recording(queue))
+        queue.ext_oneapi_prod();
+}
+
+const char *launch(Queue *opened, const Launch *launch) {
+    return guarded([&] {
+        sycl::queue &queue = opened->queue;
+        bool is_in_order = queue.is_in_order();
+        if (!is_in_order)
+            queue.ext_oneapi_submit_barrier();
+        queue.submit([launch](sycl::handler &handler) {
+            int index = 0;
+            for (; size_t(index) < launch->pointer_count; index++)
+                handler.set_arg(index, launch->pointers[index]);
+            handler.set_arg(index, sycl::ext::oneapi::experimental::raw_kernel_arg(launch->structure,
+                                                                                   launch->structure_bytes));
+            handler.parallel_for(sycl::nd_range<1>(launch->groups * launch->group_size, launch->group_size),
+                                 *launch->kernel);
+        });
+        if (!is_in_order)
+            queue.ext_oneapi_submit_barrier();
+        flush_level_zero(queue);
+    });
+}
+
+const char *finish(Queue *opened) {
+    return guarded([&] { opened->queue.wait(); });
+}
+
+// In an in-order queue, any command does for a barrier, whose event DPC++ 2025.3 can release twice.
+const char *record(Queue *opened, sycl::event **made) {
+    return guarded([&] {
+        auto &[queue, line, scratch] = *opened;
+        sycl::event end = queue.is_in_order() ? queue.memset(scratch, 0, 1) : queue.ext_oneapi_submit_barrier();
+        flush_level_zero(queue);
+        *made = new sycl::event(end);
+    });
+}
+
+const char *wait_for(Queue *opened, const sycl::event *event) {
+    return guarded([&] {
+        // A barrier with a list of events blocks its caller while one of them is behind a host task.
+        opened->queue.memset(opened->scratch, 0, 1, *event);
+        if (!opened->queue.is_in_order())
+            opened->queue.ext_oneapi_submit_barrier();
+    });
+}
+
+void free_event(sycl::event *event) { delete event; }
+
+// OpenCL: the queue waits while a thread of the library makes the call.
+
+// SYCL's own flush is a clFinish, which would wait for our earlier calls.
+void flush_opencl(sycl::queue &queue) {
     using Call = cl_int (*)(cl_command_queue);
     static void *opencl = dlopen("libOpenCL.so.1", RTLD_LAZY);
     static auto start = reinterpret_cast<Call>(dlsym(opencl, "clFlush"));
@@ -234,25 +309,23 @@ void flush(sycl::queue &queue) {
     let_go(native);
 }
 
-// The commands go through SYCL, which alone knows of pending host tasks. A host task of our own would
-// block the one thread that the runtime has for them all.
+// A host task of our own would block the one thread that the runtime has for them all.
 const char *hold_queue(Queue *opened, void *gate, Hold **made) {
     return guarded([&] {
         auto &[queue, line, scratch] = *opened;
         std::lock_guard guard(line.lock);
         free_passed_holds(line);
         std::list<Hold> hold(1);
-        sycl::event opening = event_over(gate, queue.get_context());
+        sycl::event opening = sycl::make_event<OPENCL>({static_cast<cl_event>(gate)}, queue.get_context());
         // A barrier needs the lock of the runtime's scheduler, which another rank's thread may keep while it
         // waits for this call. In an in-order queue any command will do, and these need no such lock.
         bool is_in_order = queue.is_in_order();
         hold.front().arrival = is_in_order ? queue.memset(scratch, 0, 1) : queue.ext_oneapi_submit_barrier();
-        flush(queue);
-        // DPC++ 2025.3's Level Zero adapter can release the event of an empty command twice. Its OpenCL for
-        // CPUs fills with a kernel, and can hang if that is the last command of a queue that is destroyed.
-        size_t bytes = queue.get_backend() == LEVEL_ZERO ? 1 : 0;
+        flush_opencl(queue);
+        // Intel's OpenCL for CPUs fills with a kernel, and can hang if that is the last command of a queue
+        // that is destroyed. So this one is empty.
         hold.front().departure =
-            is_in_order ? queue.memset(scratch, 0, bytes, opening) : queue.ext_oneapi_submit_barrier({opening});
+            is_in_order ? queue.memset(scratch, 0, 0, opening) : queue.ext_oneapi_submit_barrier({opening});
         *made = &hold.front();
         line.holds.splice(line.holds.end(), hold);
     });
@@ -263,21 +336,24 @@ const char *is_reached(const Hold *hold, bool *answer) {
     return guarded([&] { *answer = is_complete(hold->arrival) && is_complete(hold->arrival); });
 }
 
-void release(Hold *hold, void *gate, void (*free_gate)(void *)) {
-    hold->gate = gate;
-    hold->free_gate = free_gate;
-    hold->is_released = true;
-}
+void release(Hold *hold) { hold->is_released = true; }
 
 // The number in its name changes with any of these. Each that returns text returns null unless it fails.
 extern "C" [[gnu::visibility("default")]] const struct Functions {
-    decltype(bridge::device_at) *device_at;
-    decltype(bridge::device_of) *device_of;
-    decltype(bridge::open_queue) *open_queue;
-    decltype(bridge::close_queue) *close_queue;
-    decltype(bridge::hold_queue) *hold_queue;
-    decltype(bridge::is_reached) *is_reached;
-    decltype(bridge::release) *release;
-} oxccl_sycl_bridge_1 = {device_at, device_of, open_queue, close_queue, hold_queue, is_reached, release};
+    decltype(bridge::device_at) *device_at = bridge::device_at;
+    decltype(bridge::device_of) *device_of = bridge::device_of;
+    decltype(bridge::open_queue) *open_queue = bridge::open_queue;
+    decltype(bridge::close_queue) *close_queue = bridge::close_queue;
+    decltype(bridge::ask_recording) *ask_recording = bridge::ask_recording;
+    decltype(bridge::adopt_kernel) *adopt_kernel = bridge::adopt_kernel;
+    decltype(bridge::launch) *launch = bridge::launch;
+    decltype(bridge::finish) *finish = bridge::finish;
+    decltype(bridge::record) *record = bridge::record;
+    decltype(bridge::wait_for) *wait_for = bridge::wait_for;
+    decltype(bridge::free_event) *free_event = bridge::free_event;
+    decltype(bridge::hold_queue) *hold_queue = bridge::hold_queue;
+    decltype(bridge::is_reached) *is_reached = bridge::is_reached;
+    decltype(bridge::release) *release = bridge::release;
+} oxccl_sycl_bridge_2{};
 
 } // namespace bridge

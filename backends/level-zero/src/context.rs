@@ -1,40 +1,36 @@
-//! One device in one context: what is known of it, and what its queues and streams share.
+//! What is known of one device in one context.
 
-use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, OnceLock};
-use std::time::{Duration, Instant};
+use std::{process, ptr};
 
 use oxccl_backend::{Result, error};
-use oxccl_gpu::Arithmetic;
 
-use crate::call::{Handle, check, lock, text};
-use crate::ipc::{self, Uuid};
-use crate::lane::Layout;
-use crate::memory::Pinning;
-use crate::supplies::{Event, Supplies};
+use crate::call::{Handle, lock, text};
+use crate::engines::Engines;
 use crate::sys::*;
 
-/// How often a device with unfinished work is asked whether it has hung, which takes system calls.
-const HEALTH_INTERVAL: Duration = Duration::from_millis(500);
+/// Names a device to other processes, whatever devices each of them sees.
+pub type Uuid = [u8; 16];
 
 pub struct Context {
     handle: Handle<_ze_context_handle_t>,
     device: Handle<_ze_device_handle_t>,
-    pub driver: Handle<_ze_driver_handle_t>,
+    driver: Handle<_ze_driver_handle_t>,
     pub name: String,
     pub uuid: Uuid,
     /// No other context or device in the process has it, even after this one has gone.
     pub number: u64,
     pub max_allocation: u64,
-    pub arithmetic: Arithmetic,
-    pub layout: Layout,
-    pub pinning: Pinning,
-    pub has_ipc: bool,
-    /// The other devices whose memory this one can read.
-    pub peers: OnceLock<Vec<Uuid>>,
-    pub supplies: Mutex<Supplies>,
-    last_health_check: Mutex<Instant>,
+    pub hardware_threads: usize,
+    pub engines: Engines,
+    /// It is a composite device, which spreads its memory over its tiles.
+    pub has_tiles: bool,
+    /// The driver has Level Zero 1.6. Before that, Intel's never freed exported memory, waited for all kernels
+    /// to close an import, and ran the immediate lists of some chips synchronously.
+    pub is_recent: bool,
+    peers: OnceLock<Vec<Uuid>>,
+    process: u32,
 }
 
 /// A device or a part of one, as its driver lists it.
@@ -75,22 +71,6 @@ impl Found {
         // SAFETY: a listed device lasts as long as the process.
         unsafe { get!(zeDeviceGetProperties(self.device), empty) }
     }
-
-    fn arithmetic(self) -> Result<Arithmetic> {
-        const IEEE: u32 =
-            ZE_DEVICE_FP_FLAG_DENORM | ZE_DEVICE_FP_FLAG_INF_NAN | ZE_DEVICE_FP_FLAG_ROUND_TO_NEAREST;
-        const DIVISION: u32 = ZE_DEVICE_FP_FLAG_ROUNDED_DIVIDE_SQRT;
-        let stype = ZE_STRUCTURE_TYPE_DEVICE_MODULE_PROPERTIES;
-        let empty = ze_device_module_properties_t { stype, ..Default::default() };
-        // SAFETY: a listed device lasts as long as the process.
-        let module = unsafe { get!(zeDeviceGetModuleProperties(self.device), empty)? };
-        let has = |flags: u32, wanted: u32| flags & wanted == wanted;
-        Ok(Arithmetic {
-            f32: has(module.fp32flags, IEEE),
-            f32_division: has(module.fp32flags, DIVISION),
-            f64: has(module.flags, ZE_DEVICE_MODULE_FLAG_FP64) && has(module.fp64flags, IEEE | DIVISION),
-        })
-    }
 }
 
 impl Context {
@@ -100,7 +80,14 @@ impl Context {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let properties = found.properties()?;
         let name = text(&properties.name);
-        let layout = Layout::of(found)?.ok_or_else(|| error!(Device, "{name} cannot run kernels"))?;
+        let engines = Engines::of(found)?.ok_or_else(|| error!(Device, "{name} cannot run kernels"))?;
+        // SAFETY: a listed driver and its devices last as long as the process.
+        let (version, tiles): (u32, _) = unsafe {
+            let tiles = list!(zeDeviceGetSubDevices(found.device), ptr::null_mut());
+            (get!(zeDriverGetApiVersion(found.driver))?, tiles.unwrap_or_default())
+        };
+        let ze_device_properties_t { numSlices, numSubslicesPerSlice, numEUsPerSubslice, .. } = properties;
+        let units = numSlices * numSubslicesPerSlice * numEUsPerSubslice;
         Ok(Self {
             handle: Handle::new(handle),
             device: Handle::new(found.device),
@@ -109,13 +96,12 @@ impl Context {
             uuid: properties.uuid.id,
             number: MADE.fetch_add(1, Ordering::Relaxed),
             max_allocation: properties.maxMemAllocSize,
-            arithmetic: found.arithmetic()?,
-            layout,
-            pinning: Pinning::of(found),
-            has_ipc: ipc::is_possible(found),
+            hardware_threads: (units * properties.numThreadsPerEU) as usize,
+            engines,
+            has_tiles: tiles.len() > 1,
+            is_recent: version >= (1 << 16) + 6,
             peers: OnceLock::new(),
-            supplies: Mutex::new(Supplies::new(handle, found.device)),
-            last_health_check: Mutex::new(Instant::now()),
+            process: process::id(),
         })
     }
 
@@ -127,27 +113,28 @@ impl Context {
         self.device.raw()
     }
 
-    /// Whether `event` has been signalled. It fails if the device is lost.
-    pub fn has_fired(&self, event: Event) -> Result<bool> {
-        // SAFETY: events last as long as their context, and any thread may ask.
-        match unsafe { status!(zeEventQueryStatus(event.raw())) } {
-            ZE_RESULT_NOT_READY => self.check_health().map(|()| false),
-            status => check("zeEventQueryStatus", status).map(|()| true),
-        }
+    /// False in a forked child, where the driver's state is the parent's.
+    pub fn is_in_its_process(&self) -> bool {
+        self.process == process::id()
     }
 
-    /// Intel's driver says for ever that the events of a hung device are not ready.
-    fn check_health(&self) -> Result<()> {
-        let mut last = lock(&self.last_health_check);
-        if last.elapsed() < HEALTH_INTERVAL {
-            return Ok(());
-        }
-        *last = Instant::now();
-        drop(last);
-        // SAFETY: any thread may ask.
-        match unsafe { status!(zeDeviceGetStatus(self.device())) } {
-            ZE_RESULT_ERROR_DEVICE_LOST => check("zeDeviceGetStatus", ZE_RESULT_ERROR_DEVICE_LOST),
-            _ => Ok(()),
-        }
+    /// The other devices whose memory this one can reach.
+    ///
+    /// The first time, Intel's driver finds out by a copy on the first engine, which waits behind any kernel.
+    /// Some versions note the answer with no lock.
+    pub fn peers(&self) -> &[Uuid] {
+        static ASKING: Mutex<()> = Mutex::new(());
+        self.peers.get_or_init(|| {
+            let _alone = lock(&ASKING);
+            let mut all = find_all().unwrap_or_default();
+            all.retain(|peer| {
+                // SAFETY: both devices are of one driver, and last as long as the process.
+                peer.driver == self.driver.raw()
+                    && peer.device != self.device()
+                    && unsafe { get!(zeDeviceCanAccessPeer(self.device(), peer.device)) }
+                        .is_ok_and(|can| can != 0)
+            });
+            all.iter().filter_map(|peer| Some(peer.properties().ok()?.uuid.id)).collect()
+        })
     }
 }

@@ -4,19 +4,18 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use oxccl_backend::gpu::Kernel;
 use oxccl_backend::{Result, error};
-use oxccl_gpu::Gpu;
 
 use crate::call::{self, lock};
 use crate::context::{Context, Found, find_all};
-use crate::driver::LevelZero;
+use crate::gpu::Gpu;
 use crate::sys::*;
 
 /// A GPU in one Level Zero context. A process has one for each such pair, which clones share.
 #[derive(Clone)]
 pub struct Device {
     pub(crate) gpu: Arc<Gpu>,
-    pub(crate) context: Arc<Context>,
 }
 
 /// [`Device::all`], as the core takes them.
@@ -59,27 +58,22 @@ impl Device {
     /// the communicators that have used either.
     pub unsafe fn adopt(context: *mut c_void, device: *mut c_void) -> Result<Self> {
         // Weak, since a later context may get the address of one that has been destroyed.
-        static ADOPTED: Mutex<Vec<(Weak<Gpu>, Weak<Context>)>> = Mutex::new(Vec::new());
+        static ADOPTED: Mutex<Vec<Weak<Gpu>>> = Mutex::new(Vec::new());
         if context.is_null() {
             return Err(error!(InvalidArgument, "the Level Zero context is null"));
         }
         call::start()?;
         let (context, device) = (context.cast(), device.cast());
         let mut adopted = lock(&ADOPTED);
-        adopted.retain(|(gpu, _)| gpu.strong_count() > 0);
-        for (gpu, known) in adopted.iter() {
-            if let Some(known) = known.upgrade()
-                && (known.raw(), known.device()) == (context, device)
-                && let Some(gpu) = gpu.upgrade()
-            {
-                return Ok(Self { gpu, context: known });
-            }
+        adopted.retain(|gpu| gpu.strong_count() > 0);
+        let mut known = adopted.iter().filter_map(Weak::upgrade);
+        if let Some(gpu) = known.find(|gpu| (gpu.context.raw(), gpu.context.device()) == (context, device)) {
+            return Ok(Self { gpu });
         }
         // SAFETY: the caller's promise.
-        let context = Arc::new(unsafe { Context::new(context, find(device)?)? });
-        let gpu = Arc::new(Gpu::new(Arc::new(LevelZero(Arc::clone(&context)))));
-        adopted.push((Arc::downgrade(&gpu), Arc::downgrade(&context)));
-        Ok(Self { gpu, context })
+        let gpu = Gpu::new(unsafe { Context::new(context, find(device)?)? });
+        adopted.push(Arc::downgrade(&gpu));
+        Ok(Self { gpu })
     }
 
     /// What communicators and buffers take.
@@ -89,12 +83,19 @@ impl Device {
 
     /// Its `ze_context_handle_t`.
     pub fn context(&self) -> *mut c_void {
-        self.context.raw().cast()
+        self.gpu.context.raw().cast()
     }
 
     /// Its `ze_device_handle_t`.
     pub fn id(&self) -> *mut c_void {
-        self.context.device().cast()
+        self.gpu.context.device().cast()
+    }
+
+    /// A `ze_module_handle_t` and a `ze_kernel_handle_t` for a runtime that launches the library's kernels in
+    /// queues of its own, as SYCL does. They last as long as the device, and each call makes a new kernel.
+    #[doc(hidden)]
+    pub fn lend_kernel(&self, kernel: Kernel) -> Result<(*mut c_void, *mut c_void)> {
+        self.gpu.kernels()?.lend(kernel).map(|(module, kernel)| (module.cast(), kernel.cast()))
     }
 }
 
@@ -105,6 +106,6 @@ fn find(device: ze_device_handle_t) -> Result<Found> {
 
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Device({})", self.context.name)
+        write!(f, "Device({})", self.gpu.context.name)
     }
 }

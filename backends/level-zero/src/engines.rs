@@ -1,191 +1,103 @@
-//! The library's own copies and launches.
+//! A device's engines, and the lists and queues that feed them.
+//!
+//! Intel's driver has one ring for each engine, which all the lists and queues of a process share. A kernel
+//! that waits stops the whole ring.
 
 use std::ptr;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use oxccl_backend::Result;
-use oxccl_gpu::{Command, Engine, Engines, Event as Ticket, Module};
 
-use crate::call::lock;
-use crate::context::Context;
-use crate::gate::with_gates;
-use crate::kernels::Kernels;
-use crate::lane::{Lane, OwnLane, Ring};
-use crate::supplies::{Event, List};
+use crate::call::{Handle, Owned};
+use crate::context::{Context, Found};
 use crate::sys::*;
 
-const ENGINES: usize = Engine::ALL.len();
-
-/// After this long, a command of low priority is reported as starved.
-const STARVATION: Duration = Duration::from_secs(10);
-
-/// Lists keep no order of their own, and an engine's ring may change, so each command waits for the event
-/// of the one before it.
-pub struct Lanes {
-    /// For each engine, as in [`Choice`](crate::lane::Choice).
-    choices: [[(Ring, Lane); 2]; ENGINES],
-    /// The latest command of each engine, until it is released.
-    latest: [Option<usize>; ENGINES],
-    /// A ticket is an index into these.
-    slots: Vec<Slot>,
-    free_slots: Vec<usize>,
-    _own: Vec<(Ring, OwnLane)>,
-    kernels: Kernels,
-    context: Arc<Context>,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Engine {
+    pub ordinal: u32,
+    pub index: u32,
 }
 
-/// A command.
-struct Slot {
-    event: Event,
-    list: Option<List>,
-    ring: Ring,
-    /// When to report it, if it has low priority.
-    starves_at: Option<Instant>,
-    /// The command before it on the same engine.
-    previous: Option<usize>,
-    /// Its ticket, and the next command on the same engine.
-    users: u8,
+pub struct Engines {
+    /// At least one. Applications use the first, unless they ask for another.
+    pub compute: Vec<Engine>,
+    /// For the library's copies: the last copy engine, or failing that the last compute engine.
+    pub copy: Engine,
 }
 
-impl Lanes {
-    pub fn new(context: &Arc<Context>, modules: &[Module]) -> Result<Self> {
-        let layout = context.layout;
-        let rings = Engine::ALL.map(|engine| match engine {
-            Engine::Upload => layout.upload,
-            Engine::Download => layout.download,
-            Engine::Compute => layout.compute,
-        });
-        let mut own: Vec<(Ring, OwnLane)> = Vec::new();
-        for &ring in rings.as_flattened() {
-            if own.iter().all(|(open, _)| *open != ring) {
-                own.push((ring, OwnLane::open(context, ring)?));
+impl Engines {
+    /// `None` if the device has no compute engine.
+    pub fn of(found: Found) -> Result<Option<Self>> {
+        let stype = ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES;
+        let empty = ze_command_queue_group_properties_t { stype, ..Default::default() };
+        // SAFETY: a listed device lasts as long as the process.
+        let groups = unsafe { list!(zeDeviceGetCommandQueueGroupProperties(found.device), empty)? };
+        let (mut compute, mut copy) = (Vec::new(), None);
+        for (ordinal, group) in (0..).zip(groups) {
+            let mut engines = (0..group.numQueues).map(|index| Engine { ordinal, index });
+            if group.flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE != 0 {
+                compute.extend(engines);
+            } else if group.flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY != 0 {
+                copy = engines.next_back().or(copy);
             }
         }
-        let lane_of = |ring| own.iter().find(|(open, _)| *open == ring).expect("it was opened").1.lane();
-        Ok(Self {
-            choices: rings.map(|choice| choice.map(|ring| (ring, lane_of(ring)))),
-            latest: [None; ENGINES],
-            slots: Vec::new(),
-            free_slots: Vec::new(),
-            _own: own,
-            kernels: Kernels::load(context, modules)?,
-            context: Arc::clone(context),
-        })
+        Ok(compute.last().copied().map(|last| Self { compute, copy: copy.unwrap_or(last) }))
     }
+}
 
-    /// # Safety
-    /// As for [`Engines::submit`].
-    unsafe fn run(
-        &mut self,
-        lane: Lane,
-        command: Command<'_>,
-        signal: Event,
-        waits: &mut [ze_event_handle_t],
-    ) -> Result<Option<List>> {
-        let (signal, count) = (signal.raw(), waits.len() as u32);
-        let waits = if count == 0 { ptr::null_mut() } else { waits.as_mut_ptr() };
-        // SAFETY: this thread alone has the lane and the kernels, and the caller vouches for the memory.
+/// What takes commands: an immediate list, from one thread at a time, or a command queue.
+#[derive(Clone, Copy)]
+pub enum Sink {
+    Immediate(Handle<_ze_command_list_handle_t>),
+    Queue { queue: Handle<_ze_command_queue_handle_t>, ordinal: u32 },
+}
+
+/// An asynchronous list or queue of the library's own. Its commands must have finished when it is dropped.
+pub enum OwnSink {
+    Immediate(Owned<_ze_command_list_handle_t>),
+    Queue { queue: Owned<_ze_command_queue_handle_t>, ordinal: u32 },
+}
+
+impl OwnSink {
+    pub fn open(context: &Context, engine: Engine, priority: ze_command_queue_priority_t) -> Result<Self> {
+        let Engine { ordinal, index } = engine;
+        let (stype, mode) = (ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC, ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS);
+        let description =
+            &ze_command_queue_desc_t { stype, ordinal, index, mode, priority, ..Default::default() };
+        let (raw, device) = (context.raw(), context.device());
+        // SAFETY: the device has that engine.
         unsafe {
-            lane.run(&self.context, &mut |list| match command {
-                Command::Copy { source, destination, bytes } => {
-                    let (to, from) = (destination.cast(), source.cast());
-                    call!(zeCommandListAppendMemoryCopy(list, to, from, bytes, signal, count, waits))
-                }
-                Command::Launch(launch) => {
-                    let kernel = self.kernels.prepare(&launch)?;
-                    let groups = ze_group_count_t {
-                        groupCountX: launch.groups as u32,
-                        groupCountY: 1,
-                        groupCountZ: 1,
-                    };
-                    call!(zeCommandListAppendLaunchKernel(list, kernel, &groups, signal, count, waits))
-                }
-            })
+            if context.is_recent {
+                create!(zeCommandListCreateImmediate(raw, device, description), zeCommandListDestroy)
+                    .map(Self::Immediate)
+            } else {
+                create!(zeCommandQueueCreate(raw, device, description), zeCommandQueueDestroy)
+                    .map(|queue| Self::Queue { queue, ordinal })
+            }
         }
     }
 
-    fn store(&mut self, slot: Slot) -> usize {
-        let Some(index) = self.free_slots.pop() else {
-            self.slots.push(slot);
-            return self.slots.len() - 1;
-        };
-        self.slots[index] = slot;
-        index
-    }
-
-    fn stop_using(&mut self, index: usize) {
-        let slot = &mut self.slots[index];
-        slot.users -= 1;
-        if slot.users == 0 {
-            let mut supplies = lock(&self.context.supplies);
-            supplies.return_event(slot.event);
-            supplies.return_list(slot.list.take());
-            self.free_slots.push(index);
+    pub fn sink(&self) -> Sink {
+        match *self {
+            Self::Immediate(ref list) => Sink::Immediate(Handle::new(list.raw())),
+            Self::Queue { ref queue, ordinal } => Sink::Queue { queue: Handle::new(queue.raw()), ordinal },
         }
     }
 }
 
-// SAFETY: a command waits for `after` and for its engine's last, and signals its event when it has finished.
-unsafe impl Engines for Lanes {
-    fn max_group_size(&self) -> usize {
-        self.kernels.max_group_size
-    }
-
-    unsafe fn submit(&mut self, engine: Engine, command: Command<'_>, after: &[Ticket]) -> Result<Ticket> {
-        let previous = self.latest[engine as usize];
-        let (mut waits, mut count) = ([ptr::null_mut(); ENGINES], 0);
-        // A ring that spun on a command of low priority might starve it, so what follows one joins it.
-        let mut follows_low_priority = false;
-        for index in after.iter().map(|ticket| ticket.0).chain(previous) {
-            waits[count] = self.slots[index].event.raw();
-            count += 1;
-            follows_low_priority |= self.slots[index].ring.low_priority;
-        }
-
-        let event = lock(&self.context.supplies).take_event()?;
-        let (ring, list) = with_gates(|any_closed| {
-            let (ring, lane) = self.choices[engine as usize][usize::from(any_closed || follows_low_priority)];
-            // SAFETY: the contract is the caller's.
-            (ring, unsafe { self.run(lane, command, event, &mut waits[..count]) })
-        });
-        let starves_at = ring.low_priority.then(|| Instant::now() + STARVATION);
-        let index = self.store(Slot { event, list: list?, ring, starves_at, previous, users: 1 });
-        if let Some(previous) = previous {
-            self.slots[previous].users += 1;
-        }
-        self.latest[engine as usize] = Some(index);
-        Ok(Ticket(index))
-    }
-
-    unsafe fn has_finished(&mut self, ticket: Ticket) -> Result<bool> {
-        let slot = &mut self.slots[ticket.0];
-        let has_fired = self.context.has_fired(slot.event)?;
-        if !has_fired && slot.starves_at.take_if(|time| *time < Instant::now()).is_some() {
-            tracing::warn!(
-                "{} has not run a command for {} s. It has one compute engine, which a stream that waits for \
-                 this command may be holding: expose another with ZEX_NUMBER_OF_CCS, or call with no stream",
-                self.context.name,
-                STARVATION.as_secs()
-            );
-        }
-        Ok(has_fired)
-    }
-
-    unsafe fn release(&mut self, Ticket(index): Ticket) {
-        for latest in &mut self.latest {
-            latest.take_if(|latest| *latest == index);
-        }
-        if let Some(previous) = self.slots[index].previous {
-            self.stop_using(previous);
-        }
-        self.stop_using(index);
-    }
-
-    fn drain(&mut self) {
-        for &index in self.latest.iter().flatten() {
-            // SAFETY: the event exists. The wait also ends if the device is lost.
-            unsafe { status!(zeEventHostSynchronize(self.slots[index].event.raw(), u64::MAX)) };
+impl Drop for OwnSink {
+    fn drop(&mut self) {
+        if let Self::Queue { queue, .. } = self {
+            // SAFETY: the queue exists. Only the driver's own epilogue can still be running.
+            unsafe { status!(zeCommandQueueSynchronize(queue.raw(), u64::MAX)) };
         }
     }
+}
+
+/// Makes later commands wait for all earlier ones, and then signals `event` unless that is null.
+///
+/// # Safety
+/// The list is open, and no other thread is using it.
+pub unsafe fn append_barrier(list: ze_command_list_handle_t, event: ze_event_handle_t) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { call!(zeCommandListAppendBarrier(list, event, 0, ptr::null_mut())) }
 }

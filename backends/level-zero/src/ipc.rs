@@ -4,78 +4,42 @@
 //! the handle, and the importer writes its own number for it in its place. The rest of the handle matters:
 //! a small allocation is an offset into a pool.
 
+use std::array;
 use std::ffi::c_char;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::{Arc, Mutex};
-use std::{array, ptr};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::Mutex;
 
 use bytemuck::{Pod, Zeroable};
-use oxccl_backend::{Allocation, Error, Export, Region, Result, error};
+use oxccl_backend::{Allocation, Export, Region, Result, error};
 
 use crate::call::{Handle, lock};
-use crate::context::{Context, Found, find_all};
-use crate::memory::describe;
+use crate::context::{Context, Uuid};
+use crate::memory::{describe, extent, make_resident};
+use crate::scratch::{self, Scratch, duplicate};
 use crate::sys::*;
-
-/// Names a device to other processes, whatever devices each of them sees.
-pub type Uuid = [u8; 16];
 
 /// The handle of an [`Export`].
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Ticket {
+struct Exported {
     handle: [c_char; 64],
     owner: Uuid,
     bytes: u64,
-    unused: u64,
+    /// Not 0 for scratch memory, which needs only its descriptor.
+    is_scratch: u64,
 }
 
-/// Whether the driver has Level Zero 1.6. Before that, Intel's never closed a handle's descriptor, and so
-/// never freed its memory; or waited, to close an import, for kernels that a held stream had stopped.
-pub fn is_possible(found: Found) -> bool {
-    // SAFETY: a listed driver lasts as long as the process.
-    unsafe { get!(zeDriverGetApiVersion(found.driver)) }.is_ok_and(|version: u32| version >= (1 << 16) + 6)
-}
-
-fn require_ipc(context: &Context) -> Result<()> {
-    if context.has_ipc {
+pub fn require_support(context: &Context) -> Result<()> {
+    if context.is_recent {
         Ok(())
     } else {
         Err(error!(Device, "sharing memory needs a driver with Level Zero 1.6"))
     }
 }
 
-/// The other devices whose memory the context's device can read.
-///
-/// Intel's driver finds out by a copy on the first engine, which would wait behind a held stream. Some
-/// versions note the answer with no lock.
-pub fn peers(context: &Context) -> &[Uuid] {
-    static ASKING: Mutex<()> = Mutex::new(());
-    context.peers.get_or_init(|| {
-        let _alone = lock(&ASKING);
-        let mut all = find_all().unwrap_or_default();
-        all.retain(|peer| {
-            // SAFETY: both devices are of one driver, and last as long as the process.
-            peer.driver == context.driver.raw()
-                && peer.device != context.device()
-                && unsafe { get!(zeDeviceCanAccessPeer(context.device(), peer.device)) }
-                    .is_ok_and(|can| can != 0)
-        });
-        all.iter().filter_map(|peer| Some(peer.properties().ok()?.uuid.id)).collect()
-    })
-}
-
-/// The start of the allocation at `address`, and how many of its bytes lie from `address` on.
-fn extent(context: &Context, address: *const u8) -> Result<(*mut u8, usize)> {
-    let mut start = ptr::null_mut();
-    // SAFETY: any thread may ask about any address.
-    let bytes: usize = unsafe { get!(zeMemGetAddressRange(context.raw(), address.cast(), &mut start))? };
-    Ok((start.cast(), (start.addr() + bytes).saturating_sub(address.addr())))
-}
-
 pub fn locate(context: &Context, address: *const u8, bytes: usize) -> Option<Allocation> {
     let (properties, is_own) = describe(context, address).ok()?;
-    if properties.type_ != ZE_MEMORY_TYPE_DEVICE || !is_own || !context.has_ipc {
+    if properties.type_ != ZE_MEMORY_TYPE_DEVICE || !is_own || !context.is_recent {
         return None;
     }
     let (start, rest) = extent(context, address).ok()?;
@@ -86,20 +50,28 @@ pub fn locate(context: &Context, address: *const u8, bytes: usize) -> Option<All
     (bytes <= rest).then_some(Allocation::new(id, start))
 }
 
-pub fn export(context: &Context, allocation: Allocation) -> Result<Export> {
+pub fn export(context: &Context, scratch: &Scratch, allocation: Allocation) -> Result<Export> {
+    require_support(context)?;
+    let (start, bytes) = extent(context, allocation.start)?;
+    let (handle, file, is_scratch) = match scratch.descriptor_of(start) {
+        Some(file) => ([0; _], file?, 1),
+        None => get_handle(context, start).map(|(handle, file)| (handle.data, file, 0))?,
+    };
+    let exported = Exported { handle, owner: context.uuid, bytes: bytes as u64, is_scratch };
+    Ok(Export::new(bytemuck::cast(exported), Some(file)))
+}
+
+fn get_handle(context: &Context, start: *mut u8) -> Result<(ze_ipc_mem_handle_t, OwnedFd)> {
     /// A handle must not be returned by two threads at once.
     static EXPORTING: Mutex<()> = Mutex::new(());
-    require_ipc(context)?;
     let _alone = lock(&EXPORTING);
-    let (raw, (start, bytes)) = (context.raw(), extent(context, allocation.start)?);
     // SAFETY: `start` is that of an allocation. Its descriptor is the driver's, and is open until the
     // handle is returned.
     unsafe {
-        let handle = get!(zeMemGetIpcHandle(raw, start.cast()))?;
+        let handle = get!(zeMemGetIpcHandle(context.raw(), start.cast()))?;
         let file = descriptor_of(context, handle).and_then(|fd| duplicate(BorrowedFd::borrow_raw(fd)));
-        call!(zeMemPutIpcHandle(raw, handle))?;
-        let ticket = Ticket { handle: handle.data, owner: context.uuid, bytes: bytes as u64, unused: 0 };
-        Ok(Export::new(bytemuck::cast(ticket), Some(file?)))
+        call!(zeMemPutIpcHandle(context.raw(), handle))?;
+        Ok((handle, file?))
     }
 }
 
@@ -118,40 +90,42 @@ fn descriptor_of(context: &Context, handle: ze_ipc_mem_handle_t) -> Result<RawFd
     Ok(fd)
 }
 
-fn duplicate(file: BorrowedFd<'_>) -> Result<OwnedFd> {
-    file.try_clone_to_owned().map_err(|cause| Error::system("copy a descriptor of device memory", cause))
-}
-
-pub fn import(context: &Arc<Context>, export: Export) -> Result<Region> {
-    require_ipc(context)?;
-    let ticket: Ticket = bytemuck::cast(export.handle);
-    if ticket.owner != context.uuid && !peers(context).contains(&ticket.owner) {
+pub fn import(context: &Context, export: Export) -> Result<Region> {
+    require_support(context)?;
+    let Exported { handle, owner, bytes, is_scratch } = bytemuck::cast(export.handle);
+    if owner != context.uuid && !context.peers().contains(&owner) {
         return Err(error!(
             Device,
             "{} has no peer access to the device that holds the memory", context.name
         ));
     }
     let file = export.file.ok_or_else(|| error!(Device, "device memory came without its descriptor"))?;
-    let mut handle = ze_ipc_mem_handle_t { data: ticket.handle };
+    let region = match is_scratch {
+        0 => open_handle(context, ze_ipc_mem_handle_t { data: handle }, file)?,
+        _ => scratch::import(context, file, bytes as usize)?,
+    };
+    // Memory that is spread over tiles has a descriptor for each, and a handle holds only the first.
+    if (extent(context, region.address())?.1 as u64) < bytes {
+        return Err(error!(Device, "the driver has mapped only a part of the peer's memory"));
+    }
+    make_resident(context, &region, bytes as usize).map(|()| region)
+}
+
+fn open_handle(context: &Context, mut handle: ze_ipc_mem_handle_t, file: OwnedFd) -> Result<Region> {
     // If the number is unchanged, Intel's driver takes it for the exporter's, and asks that process for a
     // descriptor that is closed by now.
     let mut fd = file.as_raw_fd();
     let renumbered;
     if fd == leading_descriptor(&handle) {
-        renumbered = duplicate(file.as_fd())?;
+        renumbered = duplicate(&file)?;
         fd = renumbered.as_raw_fd();
     }
     handle.data[..size_of::<RawFd>()].copy_from_slice(bytemuck::cast_slice(&fd.to_ne_bytes()));
 
     // SAFETY: the descriptor is open. It stays ours, and the mapping does not need it.
     let address = unsafe { get!(zeMemOpenIpcHandle(context.raw(), context.device(), handle, 0))? };
-    let (owner, mapping) = (Arc::clone(context), Handle::new(address));
-    // SAFETY: it is closed once, and no work uses a region that is dropped.
+    let (owner, mapping) = (Handle::new(context.raw()), Handle::new(address));
+    // SAFETY: it is closed once, no work uses a region that is dropped, and the context outlives its memory.
     let close = move || _ = unsafe { status!(zeMemCloseIpcHandle(owner.raw(), mapping.raw())) };
-    let region = Region::new(address.cast(), close);
-    // Memory that is spread over tiles has a descriptor for each, and a handle holds only the first.
-    if (extent(context, region.address())?.1 as u64) < ticket.bytes {
-        return Err(error!(Device, "the driver has mapped only a part of the peer's memory"));
-    }
-    Ok(region)
+    Ok(Region::new(address.cast(), close))
 }

@@ -1,43 +1,32 @@
-//! Holding an application's immediate list or command queue.
+//! Running calls in an application's immediate list or command queue.
 
-use std::cell::Cell;
 use std::ffi::c_void;
-use std::marker::PhantomData;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 
-use oxccl_backend::{Hold, Neighbours, Result, error};
+use oxccl_backend::gpu::{KernelQueue, Launch, QueueState};
+use oxccl_backend::{Marker, Result, error};
 
 use crate::Device;
+use crate::batches::Batch;
 use crate::call::{Handle, lock};
-use crate::gate::Gate;
-use crate::lane::{Lane, OwnLane};
-use crate::supplies::{Event, Leftovers, List};
+use crate::engines::{Engine, OwnSink, Sink, append_barrier};
+use crate::gpu::{Gpu, Placement};
 use crate::sys::*;
 
-/// An immediate command list or a command queue, in which calls take their place.
-///
-/// It must be asynchronous, and on any engine but the last of its kind, unless that is the only one.
-pub struct Stream {
-    own: Option<Arc<OwnLane>>,
-    lane: Lane,
-    device: Device,
-    /// Two threads must not append to one list at once.
-    not_sync: PhantomData<Cell<()>>,
-}
+/// An asynchronous immediate command list or command queue of a compute engine, in which calls run as kernels.
+pub struct Stream(Arc<Commands>);
 
 impl Stream {
-    /// A stream with a queue of its own.
+    /// A stream with a list or queue of its own.
     pub fn new(device: &Device) -> Result<Self> {
-        // Not an immediate list, which Intel's older drivers run synchronously on some chips.
-        let own = Arc::new(OwnLane::open_queue(&device.context, device.context.layout.first)?);
-        Self::over(device, own.lane(), Some(own))
+        Commands::open(Arc::clone(&device.gpu), device.gpu.context.engines.compute[0]).map(Self)
     }
 
     /// A stream over the application's immediate `ze_command_list_handle_t`, in order or not.
     ///
     /// # Safety
-    /// The list is of the device's context and device, and outlives the result. No other thread uses it
+    /// The list is of the device's context and device, runs kernels, and outlives the result. No other thread uses it
     /// while a call is being enqueued.
     pub unsafe fn adopt_list(device: &Device, list: *mut c_void) -> Result<Self> {
         let list: ze_command_list_handle_t = list.cast();
@@ -46,7 +35,7 @@ impl Stream {
         }
         // SAFETY: the caller's promise.
         refuse_synchronous(unsafe { get!(zeCommandListImmediateGetMode(list)) })?;
-        Self::over(device, Lane::Immediate(Handle::new(list)), None)
+        Commands::over(Arc::clone(&device.gpu), Sink::Immediate(Handle::new(list)), None).map(Self)
     }
 
     /// A stream over the application's `ze_command_queue_handle_t`, which was made with `ordinal`.
@@ -67,12 +56,14 @@ impl Stream {
         {
             return Err(error!(InvalidArgument, "the command queue has the ordinal {actual}, not {ordinal}"));
         }
-        Self::over(device, Lane::Queue { queue: Handle::new(queue), ordinal }, None)
-    }
-
-    fn over(device: &Device, lane: Lane, own: Option<Arc<OwnLane>>) -> Result<Self> {
-        device.gpu.prepare()?;
-        Ok(Self { own, lane, device: device.clone(), not_sync: PhantomData })
+        if device.gpu.context.engines.compute.iter().all(|engine| engine.ordinal != ordinal) {
+            return Err(error!(
+                InvalidArgument,
+                "the queue group with the ordinal {ordinal} cannot run kernels"
+            ));
+        }
+        Commands::over(Arc::clone(&device.gpu), Sink::Queue { queue: Handle::new(queue), ordinal }, None)
+            .map(Self)
     }
 }
 
@@ -87,71 +78,128 @@ fn refuse_synchronous(mode: Result<ze_command_queue_mode_t>) -> Result<()> {
     Ok(())
 }
 
-// SAFETY: the first barrier waits for all earlier commands, and the second for the gate.
+/// The end of the work in a stream, and the number of its context.
+struct Recorded(Arc<Batch>, u64);
+
+// SAFETY: `wait_for` appends a barrier that waits for the marker's event.
 unsafe impl oxccl_backend::Stream for Stream {
     fn device(&self) -> Arc<dyn oxccl_backend::Device> {
-        self.device.shared()
+        Arc::clone(&self.0.device)
     }
 
-    fn hold(&self) -> Result<Box<dyn Hold>> {
-        self.hold_among(Neighbours::Processes)
+    fn kernels(&self) -> Option<&dyn KernelQueue> {
+        Some(&*self.0)
     }
 
-    fn hold_among(&self, neighbours: Neighbours) -> Result<Box<dyn Hold>> {
-        let context = &self.device.context;
-        let mut supplies = lock(&context.supplies);
-        supplies.collect();
-        let (reached, passed) = (supplies.take_event()?, supplies.take_event()?);
-        drop(supplies);
-        let gate = Gate::close(context)?;
-        // The queues of a process that have the same engine share a ring.
-        let stops_stream = neighbours != Neighbours::Threads;
-        if !stops_stream {
-            gate.open();
+    /// A graph would keep the event, which is used again.
+    fn record(&self) -> Result<Option<Marker>> {
+        if self.0.is_recording() {
+            return Ok(None);
         }
+        Ok(Some(Box::new(Recorded(self.0.end()?, self.0.gpu.context.number))))
+    }
 
-        // A barrier that has events to wait for does not wait for earlier commands, so it takes two. If one
-        // fails, the events may be in use, and are not used again.
-        // SAFETY: the lane's maker has vouched for it, and the events are of its context.
-        let list = unsafe {
-            self.lane.run(context, &mut |list| {
-                call!(zeCommandListAppendBarrier(list, reached.raw(), 0, ptr::null_mut()))?;
-                call!(zeCommandListAppendBarrier(list, passed.raw(), 1, &mut gate.event.raw()))
-            })?
+    fn wait_for(&self, marker: &Marker) -> Result<bool> {
+        let gpu = &self.0.gpu;
+        match marker.downcast_ref() {
+            Some(Recorded(batch, context)) if *context == gpu.context.number && !self.0.is_recording() => {
+                let (sink, awaited) = (lock(&self.0.sink), Some(Arc::clone(batch)));
+                // SAFETY: the sink's maker has vouched for it, and it is locked.
+                unsafe { gpu.batches().submit(&gpu.context, *sink, awaited, &mut |_| Ok(())) }.map(|_| true)
+            }
+            _ => Ok(false),
+        }
+    }
+}
+
+/// The list or queue of a stream.
+pub struct Commands {
+    /// Two threads must not append to one list at once.
+    sink: Mutex<Sink>,
+    own: Option<(Placement, OwnSink)>,
+    gpu: Arc<Gpu>,
+    device: Arc<dyn oxccl_backend::Device>,
+    this: Weak<Self>,
+}
+
+impl Commands {
+    pub fn open(gpu: Arc<Gpu>, engine: Engine) -> Result<Arc<Self>> {
+        let placement = (engine, ZE_COMMAND_QUEUE_PRIORITY_NORMAL);
+        let own = gpu.take_sink(placement)?;
+        Self::over(gpu, own.sink(), Some((placement, own)))
+    }
+
+    fn over(gpu: Arc<Gpu>, sink: Sink, own: Option<(Placement, OwnSink)>) -> Result<Arc<Self>> {
+        let (sink, device) = (Mutex::new(sink), gpu.clone());
+        let made = Arc::new_cyclic(|this| Self { sink, own, gpu, device, this: this.clone() });
+        made.gpu.kernels()?;
+        Ok(made)
+    }
+
+    fn end(&self) -> Result<Arc<Batch>> {
+        // SAFETY: the sink's maker has vouched for it, and it is locked.
+        unsafe { self.gpu.end_of(*lock(&self.sink)) }
+    }
+
+    /// Level Zero has had graphs of its own since 1.17.
+    fn is_recording(&self) -> bool {
+        let Sink::Immediate(list) = *lock(&self.sink) else { return false };
+        // SAFETY: the list exists.
+        unsafe { status!(zeCommandListIsGraphCaptureEnabledExt(list.raw())) == ZE_RESULT_QUERY_TRUE }
+    }
+}
+
+// SAFETY: a kernel lies between two barriers, since the list may keep no order of its own.
+unsafe impl KernelQueue for Commands {
+    fn device(&self) -> &Arc<dyn oxccl_backend::Device> {
+        &self.device
+    }
+
+    fn retain(&self) -> Arc<dyn KernelQueue> {
+        self.this.upgrade().expect("the caller has a reference")
+    }
+
+    fn state(&self) -> Result<QueueState> {
+        let id = match *lock(&self.sink) {
+            Sink::Immediate(list) => list.raw().addr(),
+            Sink::Queue { queue, .. } => queue.raw().addr(),
         };
-        Ok(Box::new(Barriers { reached, passed, list, own: self.own.clone(), gate, stops_stream }))
+        Ok(QueueState { id: id as u64, is_recording: self.is_recording(), is_shared: true })
+    }
+
+    unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
+        let (kernels, sink) = (self.gpu.kernels()?, lock(&self.sink));
+        // SAFETY: the sink's maker has vouched for it, it is locked, and the caller vouches for the launch.
+        unsafe {
+            let mut append =
+                |list| append_barrier(list, ptr::null_mut()).and_then(|()| kernels.append(list, launch));
+            match *sink {
+                Sink::Immediate(list) => {
+                    append(list.raw()).and_then(|()| append_barrier(list.raw(), ptr::null_mut()))
+                }
+                Sink::Queue { .. } => {
+                    self.gpu.batches().submit(&self.gpu.context, *sink, None, &mut append).map(drop)
+                }
+            }
+        }
+    }
+
+    unsafe fn wait_for_zero(&self, _: *const u32) -> Result<()> {
+        Err(error!(Internal, "a Level Zero queue waits only in kernels"))
+    }
+
+    fn finish(&self) -> Result<()> {
+        self.end()?.wait()
     }
 }
 
-struct Barriers {
-    reached: Event,
-    /// A fence would do, but it must be destroyed before the application's queue, which may go first.
-    passed: Event,
-    list: Option<List>,
-    own: Option<Arc<OwnLane>>,
-    gate: Gate,
-    stops_stream: bool,
-}
-
-// SAFETY: the first barrier signals `reached`, and the gate is closed if `stops_stream`.
-unsafe impl Hold for Barriers {
-    fn is_reached(&self) -> Result<bool> {
-        self.gate.context.has_fired(self.reached)
-    }
-
-    fn stops_stream(&self) -> bool {
-        self.stops_stream
-    }
-}
-
-impl Drop for Barriers {
+impl Drop for Commands {
     fn drop(&mut self) {
-        self.gate.open();
-        lock(&self.gate.context.supplies).return_later(Leftovers {
-            passed: self.passed,
-            others: [self.reached, self.gate.event],
-            list: self.list.take(),
-            own_lane: self.own.take(),
-        });
+        let Some((placement, own)) = self.own.take() else { return };
+        if self.gpu.context.is_in_its_process() {
+            // It fails only if the device has, and then nothing runs.
+            _ = self.end();
+        }
+        self.gpu.return_sink(placement, own);
     }
 }

@@ -7,19 +7,20 @@ ze_result_t zeMemGetFileDescriptorFromIpcHandleExp(ze_context_handle_t, ze_ipc_m
 ze_result_t zeCommandQueueGetOrdinal(ze_command_queue_handle_t, uint32_t *);
 ze_result_t zeCommandQueueGetMode(ze_command_queue_handle_t, ze_command_queue_mode_t *);
 ze_result_t zeCommandListImmediateGetMode(ze_command_list_handle_t, ze_command_queue_mode_t *);
+ze_result_t zeCommandListIsGraphCaptureEnabledExt(ze_command_list_handle_t);
+ze_result_t zeDeviceSynchronize(ze_device_handle_t);
 
 #define ZE_MEMORY_TYPE_HOST_IMPORTED 4
+#define ZE_RESULT_QUERY_TRUE 0x78000022
 
-/* Intel's, from zeDriverGetExtensionFunctionAddress. */
-typedef ze_result_t (*zexDriverImportExternalPointer_t)(ze_driver_handle_t, void *, size_t);
-typedef ze_result_t (*zexDriverReleaseImportedPointer_t)(ze_driver_handle_t, void *);
+/* Intel's. */
+#define ZEX_HOST_MEM_ALLOC_FLAG_USE_HOST_PTR (1 << 30)
 
 #define ENTRY(name) __typeof__(name) *name;
 struct Api {
     ENTRY(zeInit)
     ENTRY(zeDriverGet)
     ENTRY(zeDriverGetApiVersion)
-    ENTRY(zeDriverGetExtensionFunctionAddress)
     ENTRY(zeDeviceCanAccessPeer)
     ENTRY(zeDeviceGet)
     ENTRY(zeDeviceGetCommandQueueGroupProperties)
@@ -28,8 +29,10 @@ struct Api {
     ENTRY(zeDeviceGetProperties)
     ENTRY(zeDeviceGetStatus)
     ENTRY(zeDeviceGetSubDevices)
+    ENTRY(zeDeviceSynchronize)
     ENTRY(zeContextCreate)
     ENTRY(zeContextDestroy)
+    ENTRY(zeContextMakeMemoryResident)
     ENTRY(zeCommandQueueCreate)
     ENTRY(zeCommandQueueDestroy)
     ENTRY(zeCommandQueueExecuteCommandLists)
@@ -44,6 +47,7 @@ struct Api {
     ENTRY(zeCommandListCreateImmediate)
     ENTRY(zeCommandListDestroy)
     ENTRY(zeCommandListImmediateGetMode)
+    ENTRY(zeCommandListIsGraphCaptureEnabledExt)
     ENTRY(zeCommandListReset)
     ENTRY(zeEventCreate)
     ENTRY(zeEventDestroy)
@@ -70,6 +74,8 @@ struct Api {
     ENTRY(zeModuleDestroy)
     ENTRY(zeKernelCreate)
     ENTRY(zeKernelDestroy)
+    ENTRY(zeKernelGetProperties)
     ENTRY(zeKernelSetArgumentValue)
     ENTRY(zeKernelSetGroupSize)
+    ENTRY(zeKernelSetIndirectAccess)
 };

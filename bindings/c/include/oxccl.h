@@ -68,8 +68,9 @@ onecclResult_t oxcclStreamFromCuda(void **stream, void *cuda_stream);
 onecclResult_t oxcclStreamFromOpenCL(void **stream, void *queue);
 
 /* An asynchronous immediate ze_command_list_handle_t, which no other thread may use during a call or the
- * end of a group, or an asynchronous ze_command_queue_handle_t with the ordinal of its group. Either must
- * outlive the stream. The context must outlive the communicators that have used the stream too. */
+ * end of a group, or an asynchronous ze_command_queue_handle_t with the ordinal of its group. Either must be
+ * of a compute engine, and outlive the stream. The context must outlive the communicators that have used the
+ * stream too. */
 onecclResult_t oxcclStreamFromLevelZeroList(void **stream, void *context, void *device, void *list);
 onecclResult_t oxcclStreamFromLevelZeroQueue(void **stream, void *context, void *device, void *queue,
                                              uint32_t ordinal);

@@ -1,5 +1,7 @@
 // Made by generate.sh from Level Zero's headers, which are Copyright Intel Corporation, under the MIT licence.
 pub const ZE_MEMORY_TYPE_HOST_IMPORTED: u32 = 4;
+pub const ZE_RESULT_QUERY_TRUE: u32 = 2013265954;
+pub const ZEX_HOST_MEM_ALLOC_FLAG_USE_HOST_PTR: u32 = 1073741824;
 pub type __uint8_t = ::core::ffi::c_uchar;
 pub type __uint32_t = ::core::ffi::c_uint;
 pub type __uint64_t = ::core::ffi::c_ulong;
@@ -196,6 +198,18 @@ pub const ZE_STRUCTURE_TYPE_FABRIC_EDGE_EXP_PROPERTIES: _ze_structure_type_t = 1
 pub const ZE_STRUCTURE_TYPE_FORCE_UINT32: _ze_structure_type_t = 2147483647;
 pub type _ze_structure_type_t = ::core::ffi::c_uint;
 pub use self::_ze_structure_type_t as ze_structure_type_t;
+pub type ze_external_memory_type_flags_t = u32;
+pub const ZE_EXTERNAL_MEMORY_TYPE_FLAG_OPAQUE_FD: _ze_external_memory_type_flag_t = 1;
+pub const ZE_EXTERNAL_MEMORY_TYPE_FLAG_DMA_BUF: _ze_external_memory_type_flag_t = 2;
+pub const ZE_EXTERNAL_MEMORY_TYPE_FLAG_OPAQUE_WIN32: _ze_external_memory_type_flag_t = 4;
+pub const ZE_EXTERNAL_MEMORY_TYPE_FLAG_OPAQUE_WIN32_KMT: _ze_external_memory_type_flag_t = 8;
+pub const ZE_EXTERNAL_MEMORY_TYPE_FLAG_D3D11_TEXTURE: _ze_external_memory_type_flag_t = 16;
+pub const ZE_EXTERNAL_MEMORY_TYPE_FLAG_D3D11_TEXTURE_KMT: _ze_external_memory_type_flag_t = 32;
+pub const ZE_EXTERNAL_MEMORY_TYPE_FLAG_D3D12_HEAP: _ze_external_memory_type_flag_t = 64;
+pub const ZE_EXTERNAL_MEMORY_TYPE_FLAG_D3D12_RESOURCE: _ze_external_memory_type_flag_t = 128;
+pub const ZE_EXTERNAL_MEMORY_TYPE_FLAG_FORCE_UINT32: _ze_external_memory_type_flag_t = 2147483647;
+pub type _ze_external_memory_type_flag_t = ::core::ffi::c_uint;
+pub use self::_ze_external_memory_type_flag_t as ze_external_memory_type_flag_t;
 pub type ze_device_uuid_t = _ze_device_uuid_t;
 pub type ze_device_properties_t = _ze_device_properties_t;
 pub type ze_device_compute_properties_t = _ze_device_compute_properties_t;
@@ -210,11 +224,17 @@ pub type ze_event_desc_t = _ze_event_desc_t;
 pub type ze_device_mem_alloc_desc_t = _ze_device_mem_alloc_desc_t;
 pub type ze_host_mem_alloc_desc_t = _ze_host_mem_alloc_desc_t;
 pub type ze_memory_allocation_properties_t = _ze_memory_allocation_properties_t;
+pub type ze_external_memory_export_desc_t = _ze_external_memory_export_desc_t;
+pub type ze_external_memory_import_fd_t = _ze_external_memory_import_fd_t;
+pub type ze_external_memory_export_fd_t = _ze_external_memory_export_fd_t;
 pub type ze_module_constants_t = _ze_module_constants_t;
 pub type ze_module_desc_t = _ze_module_desc_t;
 pub type ze_kernel_desc_t = _ze_kernel_desc_t;
+pub type ze_kernel_uuid_t = _ze_kernel_uuid_t;
+pub type ze_kernel_properties_t = _ze_kernel_properties_t;
 pub type ze_group_count_t = _ze_group_count_t;
 pub type ze_relaxed_allocation_limits_exp_desc_t = _ze_relaxed_allocation_limits_exp_desc_t;
+pub type ze_memory_compression_hints_ext_desc_t = _ze_memory_compression_hints_ext_desc_t;
 pub type ze_init_flags_t = u32;
 pub const ZE_INIT_FLAG_GPU_ONLY: _ze_init_flag_t = 1;
 pub const ZE_INIT_FLAG_VPU_ONLY: _ze_init_flag_t = 2;
@@ -309,13 +329,6 @@ pub struct _ze_native_kernel_uuid_t {
     pub id: [u8; 16usize],
 }
 pub type ze_device_module_flags_t = u32;
-pub const ZE_DEVICE_MODULE_FLAG_FP16: _ze_device_module_flag_t = 1;
-pub const ZE_DEVICE_MODULE_FLAG_FP64: _ze_device_module_flag_t = 2;
-pub const ZE_DEVICE_MODULE_FLAG_INT64_ATOMICS: _ze_device_module_flag_t = 4;
-pub const ZE_DEVICE_MODULE_FLAG_DP4A: _ze_device_module_flag_t = 8;
-pub const ZE_DEVICE_MODULE_FLAG_FORCE_UINT32: _ze_device_module_flag_t = 2147483647;
-pub type _ze_device_module_flag_t = ::core::ffi::c_uint;
-pub use self::_ze_device_module_flag_t as ze_device_module_flag_t;
 pub type ze_device_fp_flags_t = u32;
 pub const ZE_DEVICE_FP_FLAG_DENORM: _ze_device_fp_flag_t = 1;
 pub const ZE_DEVICE_FP_FLAG_INF_NAN: _ze_device_fp_flag_t = 2;
@@ -497,6 +510,12 @@ impl Default for _ze_event_desc_t {
     }
 }
 pub type ze_device_mem_alloc_flags_t = u32;
+pub const ZE_DEVICE_MEM_ALLOC_FLAG_BIAS_CACHED: _ze_device_mem_alloc_flag_t = 1;
+pub const ZE_DEVICE_MEM_ALLOC_FLAG_BIAS_UNCACHED: _ze_device_mem_alloc_flag_t = 2;
+pub const ZE_DEVICE_MEM_ALLOC_FLAG_BIAS_INITIAL_PLACEMENT: _ze_device_mem_alloc_flag_t = 4;
+pub const ZE_DEVICE_MEM_ALLOC_FLAG_FORCE_UINT32: _ze_device_mem_alloc_flag_t = 2147483647;
+pub type _ze_device_mem_alloc_flag_t = ::core::ffi::c_uint;
+pub use self::_ze_device_mem_alloc_flag_t as ze_device_mem_alloc_flag_t;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct _ze_device_mem_alloc_desc_t {
@@ -515,6 +534,13 @@ impl Default for _ze_device_mem_alloc_desc_t {
     }
 }
 pub type ze_host_mem_alloc_flags_t = u32;
+pub const ZE_HOST_MEM_ALLOC_FLAG_BIAS_CACHED: _ze_host_mem_alloc_flag_t = 1;
+pub const ZE_HOST_MEM_ALLOC_FLAG_BIAS_UNCACHED: _ze_host_mem_alloc_flag_t = 2;
+pub const ZE_HOST_MEM_ALLOC_FLAG_BIAS_WRITE_COMBINED: _ze_host_mem_alloc_flag_t = 4;
+pub const ZE_HOST_MEM_ALLOC_FLAG_BIAS_INITIAL_PLACEMENT: _ze_host_mem_alloc_flag_t = 8;
+pub const ZE_HOST_MEM_ALLOC_FLAG_FORCE_UINT32: _ze_host_mem_alloc_flag_t = 2147483647;
+pub type _ze_host_mem_alloc_flag_t = ::core::ffi::c_uint;
+pub use self::_ze_host_mem_alloc_flag_t as ze_host_mem_alloc_flag_t;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct _ze_host_mem_alloc_desc_t {
@@ -557,6 +583,61 @@ impl Default for _ze_memory_allocation_properties_t {
     }
 }
 pub type ze_ipc_memory_flags_t = u32;
+pub const ZE_IPC_MEMORY_FLAG_BIAS_CACHED: _ze_ipc_memory_flag_t = 1;
+pub const ZE_IPC_MEMORY_FLAG_BIAS_UNCACHED: _ze_ipc_memory_flag_t = 2;
+pub const ZE_IPC_MEMORY_FLAG_FORCE_UINT32: _ze_ipc_memory_flag_t = 2147483647;
+pub type _ze_ipc_memory_flag_t = ::core::ffi::c_uint;
+pub use self::_ze_ipc_memory_flag_t as ze_ipc_memory_flag_t;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct _ze_external_memory_export_desc_t {
+    pub stype: ze_structure_type_t,
+    pub pNext: *const ::core::ffi::c_void,
+    pub flags: ze_external_memory_type_flags_t,
+}
+impl Default for _ze_external_memory_export_desc_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct _ze_external_memory_import_fd_t {
+    pub stype: ze_structure_type_t,
+    pub pNext: *const ::core::ffi::c_void,
+    pub flags: ze_external_memory_type_flags_t,
+    pub fd: ::core::ffi::c_int,
+}
+impl Default for _ze_external_memory_import_fd_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct _ze_external_memory_export_fd_t {
+    pub stype: ze_structure_type_t,
+    pub pNext: *const ::core::ffi::c_void,
+    pub flags: ze_external_memory_type_flags_t,
+    pub fd: ::core::ffi::c_int,
+}
+impl Default for _ze_external_memory_export_fd_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 pub const ZE_MODULE_FORMAT_IL_SPIRV: _ze_module_format_t = 0;
 pub const ZE_MODULE_FORMAT_NATIVE: _ze_module_format_t = 1;
 pub const ZE_MODULE_FORMAT_FORCE_UINT32: _ze_module_format_t = 2147483647;
@@ -616,6 +697,46 @@ impl Default for _ze_kernel_desc_t {
         }
     }
 }
+pub type ze_kernel_indirect_access_flags_t = u32;
+pub const ZE_KERNEL_INDIRECT_ACCESS_FLAG_HOST: _ze_kernel_indirect_access_flag_t = 1;
+pub const ZE_KERNEL_INDIRECT_ACCESS_FLAG_DEVICE: _ze_kernel_indirect_access_flag_t = 2;
+pub const ZE_KERNEL_INDIRECT_ACCESS_FLAG_SHARED: _ze_kernel_indirect_access_flag_t = 4;
+pub const ZE_KERNEL_INDIRECT_ACCESS_FLAG_FORCE_UINT32: _ze_kernel_indirect_access_flag_t = 2147483647;
+pub type _ze_kernel_indirect_access_flag_t = ::core::ffi::c_uint;
+pub use self::_ze_kernel_indirect_access_flag_t as ze_kernel_indirect_access_flag_t;
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct _ze_kernel_uuid_t {
+    pub kid: [u8; 16usize],
+    pub mid: [u8; 16usize],
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct _ze_kernel_properties_t {
+    pub stype: ze_structure_type_t,
+    pub pNext: *mut ::core::ffi::c_void,
+    pub numKernelArgs: u32,
+    pub requiredGroupSizeX: u32,
+    pub requiredGroupSizeY: u32,
+    pub requiredGroupSizeZ: u32,
+    pub requiredNumSubGroups: u32,
+    pub requiredSubgroupSize: u32,
+    pub maxSubgroupSize: u32,
+    pub maxNumSubgroups: u32,
+    pub localMemSize: u32,
+    pub privateMemSize: u32,
+    pub spillMemSize: u32,
+    pub uuid: ze_kernel_uuid_t,
+}
+impl Default for _ze_kernel_properties_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
 pub struct _ze_group_count_t {
@@ -652,16 +773,29 @@ impl Default for _ze_relaxed_allocation_limits_exp_desc_t {
         }
     }
 }
-pub type zexDriverImportExternalPointer_t = ::core::option::Option<
-    unsafe extern "C" fn(
-        arg1: ze_driver_handle_t,
-        arg2: *mut ::core::ffi::c_void,
-        arg3: usize,
-    ) -> ze_result_t,
->;
-pub type zexDriverReleaseImportedPointer_t = ::core::option::Option<
-    unsafe extern "C" fn(arg1: ze_driver_handle_t, arg2: *mut ::core::ffi::c_void) -> ze_result_t,
->;
+pub type ze_memory_compression_hints_ext_flags_t = u32;
+pub const ZE_MEMORY_COMPRESSION_HINTS_EXT_FLAG_COMPRESSED: _ze_memory_compression_hints_ext_flag_t = 1;
+pub const ZE_MEMORY_COMPRESSION_HINTS_EXT_FLAG_UNCOMPRESSED: _ze_memory_compression_hints_ext_flag_t = 2;
+pub const ZE_MEMORY_COMPRESSION_HINTS_EXT_FLAG_FORCE_UINT32: _ze_memory_compression_hints_ext_flag_t =
+    2147483647;
+pub type _ze_memory_compression_hints_ext_flag_t = ::core::ffi::c_uint;
+pub use self::_ze_memory_compression_hints_ext_flag_t as ze_memory_compression_hints_ext_flag_t;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct _ze_memory_compression_hints_ext_desc_t {
+    pub stype: ze_structure_type_t,
+    pub pNext: *const ::core::ffi::c_void,
+    pub flags: ze_memory_compression_hints_ext_flags_t,
+}
+impl Default for _ze_memory_compression_hints_ext_desc_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
 pub struct Api {
@@ -671,13 +805,6 @@ pub struct Api {
     >,
     pub zeDriverGetApiVersion: ::core::option::Option<
         unsafe extern "C" fn(arg1: ze_driver_handle_t, arg2: *mut ze_api_version_t) -> ze_result_t,
-    >,
-    pub zeDriverGetExtensionFunctionAddress: ::core::option::Option<
-        unsafe extern "C" fn(
-            arg1: ze_driver_handle_t,
-            arg2: *const ::core::ffi::c_char,
-            arg3: *mut *mut ::core::ffi::c_void,
-        ) -> ze_result_t,
     >,
     pub zeDeviceCanAccessPeer: ::core::option::Option<
         unsafe extern "C" fn(
@@ -724,6 +851,8 @@ pub struct Api {
             arg3: *mut ze_device_handle_t,
         ) -> ze_result_t,
     >,
+    pub zeDeviceSynchronize:
+        ::core::option::Option<unsafe extern "C" fn(arg1: ze_device_handle_t) -> ze_result_t>,
     pub zeContextCreate: ::core::option::Option<
         unsafe extern "C" fn(
             arg1: ze_driver_handle_t,
@@ -733,6 +862,14 @@ pub struct Api {
     >,
     pub zeContextDestroy:
         ::core::option::Option<unsafe extern "C" fn(arg1: ze_context_handle_t) -> ze_result_t>,
+    pub zeContextMakeMemoryResident: ::core::option::Option<
+        unsafe extern "C" fn(
+            arg1: ze_context_handle_t,
+            arg2: ze_device_handle_t,
+            arg3: *mut ::core::ffi::c_void,
+            arg4: usize,
+        ) -> ze_result_t,
+    >,
     pub zeCommandQueueCreate: ::core::option::Option<
         unsafe extern "C" fn(
             arg1: ze_context_handle_t,
@@ -818,6 +955,8 @@ pub struct Api {
             arg2: *mut ze_command_queue_mode_t,
         ) -> ze_result_t,
     >,
+    pub zeCommandListIsGraphCaptureEnabledExt:
+        ::core::option::Option<unsafe extern "C" fn(arg1: ze_command_list_handle_t) -> ze_result_t>,
     pub zeCommandListReset:
         ::core::option::Option<unsafe extern "C" fn(arg1: ze_command_list_handle_t) -> ze_result_t>,
     pub zeEventCreate: ::core::option::Option<
@@ -954,6 +1093,9 @@ pub struct Api {
     >,
     pub zeKernelDestroy:
         ::core::option::Option<unsafe extern "C" fn(arg1: ze_kernel_handle_t) -> ze_result_t>,
+    pub zeKernelGetProperties: ::core::option::Option<
+        unsafe extern "C" fn(arg1: ze_kernel_handle_t, arg2: *mut ze_kernel_properties_t) -> ze_result_t,
+    >,
     pub zeKernelSetArgumentValue: ::core::option::Option<
         unsafe extern "C" fn(
             arg1: ze_kernel_handle_t,
@@ -965,12 +1107,17 @@ pub struct Api {
     pub zeKernelSetGroupSize: ::core::option::Option<
         unsafe extern "C" fn(arg1: ze_kernel_handle_t, arg2: u32, arg3: u32, arg4: u32) -> ze_result_t,
     >,
+    pub zeKernelSetIndirectAccess: ::core::option::Option<
+        unsafe extern "C" fn(
+            arg1: ze_kernel_handle_t,
+            arg2: ze_kernel_indirect_access_flags_t,
+        ) -> ze_result_t,
+    >,
 }
 pub(crate) const NAMES: &str = "\
     zeInit\0\
     zeDriverGet\0\
     zeDriverGetApiVersion\0\
-    zeDriverGetExtensionFunctionAddress\0\
     zeDeviceCanAccessPeer\0\
     zeDeviceGet\0\
     zeDeviceGetCommandQueueGroupProperties\0\
@@ -979,8 +1126,10 @@ pub(crate) const NAMES: &str = "\
     zeDeviceGetProperties\0\
     zeDeviceGetStatus\0\
     zeDeviceGetSubDevices\0\
+    zeDeviceSynchronize\0\
     zeContextCreate\0\
     zeContextDestroy\0\
+    zeContextMakeMemoryResident\0\
     zeCommandQueueCreate\0\
     zeCommandQueueDestroy\0\
     zeCommandQueueExecuteCommandLists\0\
@@ -995,6 +1144,7 @@ pub(crate) const NAMES: &str = "\
     zeCommandListCreateImmediate\0\
     zeCommandListDestroy\0\
     zeCommandListImmediateGetMode\0\
+    zeCommandListIsGraphCaptureEnabledExt\0\
     zeCommandListReset\0\
     zeEventCreate\0\
     zeEventDestroy\0\
@@ -1021,6 +1171,8 @@ pub(crate) const NAMES: &str = "\
     zeModuleDestroy\0\
     zeKernelCreate\0\
     zeKernelDestroy\0\
+    zeKernelGetProperties\0\
     zeKernelSetArgumentValue\0\
     zeKernelSetGroupSize\0\
+    zeKernelSetIndirectAccess\0\
 ";

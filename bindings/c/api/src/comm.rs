@@ -13,6 +13,7 @@ use oxccl_c_shared::table::Handle;
 use crate::abi::Id;
 use crate::settings::Changes;
 use crate::status::Status;
+use crate::stream;
 
 thread_local! {
     /// What this thread last gave `onecclSetDevice`.
@@ -25,6 +26,7 @@ pub fn publish(core: Communicator, device: c_int, place: &Place<Handle>) -> Resu
 
 pub fn init(comm: Out<Handle>, join: impl FnOnce() -> Result<Communicator> + Send + 'static) -> Result<()> {
     let (place, device) = (comm.cleared("comm", Handle::NULL)?, DEVICE.get().unwrap_or(0));
+    stream::prepare(DEVICE.get())?;
     group::set_up(None, move || publish(join()?, device, &place))
 }
 
@@ -69,6 +71,7 @@ unsafe extern "C" fn onecclCommInitAll(comms: Out<Handle>, size: c_int, devices:
         let comms = comms.named("comm")?;
         // SAFETY: a list has a device for each rank.
         let device = |rank| if devices.is_null() { rank as c_int } else { unsafe { *devices.add(rank) } };
+        stream::prepare(DEVICE.get())?;
         let cores = Communicator::local(size as usize)?.into_iter().enumerate();
         let handles = COMMS.insert_all(cores.map(|(rank, core)| Comm::new(core, device(rank))))?;
         for (rank, handle) in handles.into_iter().enumerate() {
@@ -149,7 +152,7 @@ extern "C" fn onecclCommDevice(comm: Handle, device: Out<c_int>) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn onecclSetDevice(index: u32) -> Status {
     DEVICE.set(Some(index as c_int));
-    Status::Success
+    boundary("onecclSetDevice", || stream::prepare(DEVICE.get()))
 }
 
 fn no_device_comms(function: &str) -> Status {

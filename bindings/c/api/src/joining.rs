@@ -35,6 +35,7 @@ extern "C" fn oxcclInitStart(
     boundary("oxcclInitStart", || {
         let place = init.cleared("init", Handle::NULL)?;
         let settings = changes.applied_to(Settings::from_env()?)?;
+        crate::stream::prepare(DEVICE.get())?;
         let joining = match id {
             Some(id) => Communicator::start_join(&id.parse()?, rank as usize, size, &settings),
             None => Communicator::start_from_env(&settings),

@@ -5,10 +5,11 @@ mod native;
 mod sycl;
 
 use std::ffi::{c_int, c_void};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use oxccl::Result;
-use oxccl::backend::{Device, Hold, Marker, Neighbours, Stream};
+use oxccl::backend::gpu::KernelQueue;
+use oxccl::backend::{Device, Hold, Marker, Stream};
 use oxccl_c_shared::abi::Out;
 use oxccl_c_shared::boundary::boundary;
 use oxccl_c_shared::call::Named;
@@ -17,13 +18,7 @@ use oxccl_c_shared::table::{Handle, Object, Ref, Table};
 use crate::status::Status;
 
 /// A stream, queue or list of CUDA, OpenCL or Level Zero, behind a handle.
-struct Wrapped(Mutex<Named>);
-
-impl Wrapped {
-    fn lock(&self) -> MutexGuard<'_, Named> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
+struct Wrapped(Named);
 
 impl Object for Wrapped {
     const NAME: &str = "stream";
@@ -36,23 +31,23 @@ struct Kept(Ref<Wrapped>);
 // SAFETY: the stream inside promises the same.
 unsafe impl Stream for Kept {
     fn device(&self) -> Arc<dyn Device> {
-        self.0.lock().stream.device()
+        self.0.0.stream.device()
     }
 
     fn hold(&self) -> Result<Box<dyn Hold>> {
-        self.0.lock().stream.hold()
+        self.0.0.stream.hold()
     }
 
-    fn hold_among(&self, neighbours: Neighbours) -> Result<Box<dyn Hold>> {
-        self.0.lock().stream.hold_among(neighbours)
+    fn kernels(&self) -> Option<&dyn KernelQueue> {
+        self.0.0.stream.kernels()
     }
 
     fn record(&self) -> Result<Option<Marker>> {
-        self.0.lock().stream.record()
+        self.0.0.stream.record()
     }
 
     fn wait_for(&self, marker: &Marker) -> Result<bool> {
-        self.0.lock().stream.wait_for(marker)
+        self.0.0.stream.wait_for(marker)
     }
 }
 
@@ -68,13 +63,18 @@ pub unsafe fn decode(stream: *mut c_void) -> Result<Named> {
         return unsafe { sycl::open(stream) };
     }
     let wrapped = STREAMS.get(handle)?;
-    let identity = wrapped.lock().identity;
+    let identity = wrapped.0.identity;
     Ok(Named { identity, stream: Box::new(Kept(wrapped)) })
 }
 
 /// The device on which `onecclMemAlloc` allocates after `onecclSetDevice(index)`, or `None` for the host.
 pub fn chosen_device(index: c_int) -> Result<Option<Arc<dyn Device>>> {
     sycl::device_at(index as u32)
+}
+
+/// Finds now what would make every call on a SYCL device fail, since PyTorch checks only the results of set-up.
+pub fn prepare(index: Option<c_int>) -> Result<()> {
+    index.map_or(Ok(()), |index| sycl::prepare(index as u32))
 }
 
 /// The device of a buffer that is registered as a window, or `None` for the host.
@@ -87,7 +87,7 @@ pub fn device_of(address: *const u8) -> Result<Option<Arc<dyn Device>>> {
 fn publish(function: &str, made: Out<Handle>, adopt: &dyn Fn() -> Result<Named>) -> Status {
     boundary(function, || {
         let place = made.cleared("stream", Handle::NULL)?;
-        STREAMS.insert(Wrapped(Mutex::new(adopt()?))).map(|handle| place.set(handle))
+        STREAMS.insert(Wrapped(adopt()?)).map(|handle| place.set(handle))
     })
 }
 
@@ -96,7 +96,7 @@ fn create(
     function: &str,
     made: Out<Handle>,
     queue: *mut c_void,
-    adopt: &dyn Fn() -> Result<Box<dyn Stream + Send>>,
+    adopt: &dyn Fn() -> Result<native::AnyStream>,
 ) -> Status {
     publish(function, made, &|| Ok(Named { identity: queue.addr(), stream: adopt()? }))
 }
@@ -110,7 +110,7 @@ unsafe extern "C" fn oxcclStreamFromCuda(made: Out<Handle>, stream: *mut c_void)
 #[unsafe(no_mangle)]
 unsafe extern "C" fn oxcclStreamFromOpenCL(made: Out<Handle>, queue: *mut c_void) -> Status {
     // SAFETY: the header asks for a live queue.
-    create("oxcclStreamFromOpenCL", made, queue, &|| unsafe { native::opencl::stream(queue) })
+    create("oxcclStreamFromOpenCL", made, queue, &|| unsafe { native::opencl_stream(queue) })
 }
 
 #[unsafe(no_mangle)]
@@ -121,7 +121,7 @@ unsafe extern "C" fn oxcclStreamFromLevelZeroList(
     list: *mut c_void,
 ) -> Status {
     // SAFETY: the header asks for what this needs.
-    let adopt = || unsafe { native::level_zero::stream(context, device, list, None) };
+    let adopt = || unsafe { native::level_zero_stream(context, device, list, None) };
     create("oxcclStreamFromLevelZeroList", made, list, &adopt)
 }
 
@@ -134,7 +134,7 @@ unsafe extern "C" fn oxcclStreamFromLevelZeroQueue(
     ordinal: u32,
 ) -> Status {
     // SAFETY: the header asks for what this needs.
-    let adopt = || unsafe { native::level_zero::stream(context, device, queue, Some(ordinal)) };
+    let adopt = || unsafe { native::level_zero_stream(context, device, queue, Some(ordinal)) };
     create("oxcclStreamFromLevelZeroQueue", made, queue, &adopt)
 }
 

@@ -41,16 +41,65 @@ impl Outcome {
     }
 }
 
+/// `Launch` in `bridge.cpp`.
+#[repr(C)]
+pub struct Launch {
+    pub kernel: *const c_void,
+    pub groups: usize,
+    pub group_size: usize,
+    pub pointers: *const *mut u8,
+    pub pointer_count: usize,
+    pub structure: *const u64,
+    pub structure_bytes: usize,
+}
+
+/// One of the bridge's objects: a queue, an event or a hold.
+pub type Object = *mut c_void;
+
 /// `Functions` in `bridge.cpp`.
 #[repr(C)]
 pub struct Bridge {
-    pub device_at: extern "C" fn(u32, &mut Native) -> Outcome,
+    pub device_at: extern "C" fn(u32, bool, &mut Native) -> Outcome,
     pub device_of: extern "C" fn(*const u8, &mut Native) -> Outcome,
-    pub open_queue: unsafe extern "C" fn(*mut c_void, &mut *mut c_void, &mut usize, &mut Native) -> Outcome,
-    pub close_queue: unsafe extern "C" fn(*mut c_void),
-    pub hold_queue: unsafe extern "C" fn(*mut c_void, *mut c_void, &mut *mut c_void) -> Outcome,
-    pub is_reached: unsafe extern "C" fn(*mut c_void, &mut bool) -> Outcome,
-    pub release: unsafe extern "C" fn(*mut c_void, *mut c_void, unsafe extern "C" fn(*mut c_void)),
+    pub open_queue: unsafe extern "C" fn(*mut c_void, &mut Object, &mut u64, &mut Native) -> Outcome,
+    pub close_queue: unsafe extern "C" fn(Object),
+    pub ask_recording: unsafe extern "C" fn(Object, &mut bool) -> Outcome,
+    pub adopt_kernel: unsafe extern "C" fn(Object, *mut c_void, *mut c_void, &mut Object) -> Outcome,
+    pub launch: unsafe extern "C" fn(Object, &Launch) -> Outcome,
+    pub finish: unsafe extern "C" fn(Object) -> Outcome,
+    pub record: unsafe extern "C" fn(Object, &mut Object) -> Outcome,
+    pub wait_for: unsafe extern "C" fn(Object, Object) -> Outcome,
+    pub free_event: unsafe extern "C" fn(Object),
+    pub hold_queue: unsafe extern "C" fn(Object, *mut c_void, &mut Object) -> Outcome,
+    pub is_reached: unsafe extern "C" fn(Object, &mut bool) -> Outcome,
+    pub release: unsafe extern "C" fn(Object),
+}
+
+/// An object of the bridge, and the function that ends it.
+pub struct Owned {
+    pub raw: Object,
+    end: unsafe extern "C" fn(Object),
+}
+
+// SAFETY: any thread may use a SYCL queue or event, and the release of a hold is atomic.
+unsafe impl Send for Owned {}
+// SAFETY: as above.
+unsafe impl Sync for Owned {}
+
+impl Owned {
+    /// # Safety
+    /// `end` is right for the object that `make` writes if it succeeds.
+    pub unsafe fn new(end: unsafe extern "C" fn(Object), make: impl FnOnce(&mut Object) -> Outcome) -> Result<Self> {
+        let mut raw = ptr::null_mut();
+        make(&mut raw).checked().map(|()| Self { raw, end })
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: the promise of `new`, and this is its last use.
+        unsafe { (self.end)(self.raw) }
+    }
 }
 
 /// The bridge for the process's `libsycl`, or `None` while it has not loaded one.
@@ -111,12 +160,13 @@ fn load(major: u32) -> Result<&'static Bridge> {
     unsafe {
         let library = libc::dlopen(path.as_ptr(), libc::RTLD_NOW);
         let symbol =
-            if library.is_null() { library } else { libc::dlsym(library, c"oxccl_sycl_bridge_1".as_ptr()) };
+            if library.is_null() { library } else { libc::dlsym(library, c"oxccl_sycl_bridge_2".as_ptr()) };
         symbol.cast::<Bridge>().as_ref().ok_or_else(|| {
             error!(
                 Device,
-                "this program uses libsycl.so.{major}, which needs the SYCL bridge {name} beside libccl.so.2: \
-                 run oxccl's install/install.sh with SYCL_ROOT or CMPLR_ROOT set to that SYCL's folder ({})",
+                "this program uses libsycl.so.{major}, which needs the SYCL bridge {name} of this version beside \
+                 libccl.so.2: run oxccl's install/install.sh with SYCL_ROOT or CMPLR_ROOT set to that SYCL's \
+                 folder ({})",
                 CStr::from_ptr(libc::dlerror()).to_string_lossy()
             )
         })

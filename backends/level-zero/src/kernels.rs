@@ -28,9 +28,8 @@ pub struct Kernels {
 
 impl Kernels {
     pub fn load(context: &Context) -> Result<Self> {
-        const EXACT: u32 = ZE_DEVICE_FP_FLAG_DENORM
-            | ZE_DEVICE_FP_FLAG_INF_NAN
-            | ZE_DEVICE_FP_FLAG_ROUND_TO_NEAREST;
+        const EXACT: u32 =
+            ZE_DEVICE_FP_FLAG_DENORM | ZE_DEVICE_FP_FLAG_INF_NAN | ZE_DEVICE_FP_FLAG_ROUND_TO_NEAREST;
         let stype = ZE_STRUCTURE_TYPE_DEVICE_MODULE_PROPERTIES;
         let arithmetic = ze_device_module_properties_t { stype, ..Default::default() };
         let stype = ZE_STRUCTURE_TYPE_DEVICE_COMPUTE_PROPERTIES;

@@ -235,6 +235,7 @@ pub type ze_kernel_properties_t = _ze_kernel_properties_t;
 pub type ze_group_count_t = _ze_group_count_t;
 pub type ze_relaxed_allocation_limits_exp_desc_t = _ze_relaxed_allocation_limits_exp_desc_t;
 pub type ze_memory_compression_hints_ext_desc_t = _ze_memory_compression_hints_ext_desc_t;
+pub type ze_memory_free_ext_desc_t = _ze_memory_free_ext_desc_t;
 pub type ze_init_flags_t = u32;
 pub const ZE_INIT_FLAG_GPU_ONLY: _ze_init_flag_t = 1;
 pub const ZE_INIT_FLAG_VPU_ONLY: _ze_init_flag_t = 2;
@@ -796,6 +797,23 @@ impl Default for _ze_memory_compression_hints_ext_desc_t {
         }
     }
 }
+pub type ze_driver_memory_free_policy_ext_flags_t = u32;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct _ze_memory_free_ext_desc_t {
+    pub stype: ze_structure_type_t,
+    pub pNext: *const ::core::ffi::c_void,
+    pub freePolicy: ze_driver_memory_free_policy_ext_flags_t,
+}
+impl Default for _ze_memory_free_ext_desc_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
 pub struct Api {
@@ -969,8 +987,6 @@ pub struct Api {
     pub zeEventDestroy: ::core::option::Option<unsafe extern "C" fn(arg1: ze_event_handle_t) -> ze_result_t>,
     pub zeEventHostReset:
         ::core::option::Option<unsafe extern "C" fn(arg1: ze_event_handle_t) -> ze_result_t>,
-    pub zeEventHostSignal:
-        ::core::option::Option<unsafe extern "C" fn(arg1: ze_event_handle_t) -> ze_result_t>,
     pub zeEventHostSynchronize:
         ::core::option::Option<unsafe extern "C" fn(arg1: ze_event_handle_t, arg2: u64) -> ze_result_t>,
     pub zeEventPoolCreate: ::core::option::Option<
@@ -984,8 +1000,6 @@ pub struct Api {
     >,
     pub zeEventPoolDestroy:
         ::core::option::Option<unsafe extern "C" fn(arg1: ze_event_pool_handle_t) -> ze_result_t>,
-    pub zeEventQueryStatus:
-        ::core::option::Option<unsafe extern "C" fn(arg1: ze_event_handle_t) -> ze_result_t>,
     pub zeMemAllocDevice: ::core::option::Option<
         unsafe extern "C" fn(
             arg1: ze_context_handle_t,
@@ -1021,6 +1035,13 @@ pub struct Api {
     >,
     pub zeMemFree: ::core::option::Option<
         unsafe extern "C" fn(arg1: ze_context_handle_t, arg2: *mut ::core::ffi::c_void) -> ze_result_t,
+    >,
+    pub zeMemFreeExt: ::core::option::Option<
+        unsafe extern "C" fn(
+            arg1: ze_context_handle_t,
+            arg2: *const ze_memory_free_ext_desc_t,
+            arg3: *mut ::core::ffi::c_void,
+        ) -> ze_result_t,
     >,
     pub zeMemGetAddressRange: ::core::option::Option<
         unsafe extern "C" fn(
@@ -1149,16 +1170,15 @@ pub(crate) const NAMES: &str = "\
     zeEventCreate\0\
     zeEventDestroy\0\
     zeEventHostReset\0\
-    zeEventHostSignal\0\
     zeEventHostSynchronize\0\
     zeEventPoolCreate\0\
     zeEventPoolDestroy\0\
-    zeEventQueryStatus\0\
     zeMemAllocDevice\0\
     zeMemAllocHost\0\
     zeMemAllocShared\0\
     zeMemCloseIpcHandle\0\
     zeMemFree\0\
+    zeMemFreeExt\0\
     zeMemGetAddressRange\0\
     zeMemGetAllocProperties\0\
     zeMemGetFileDescriptorFromIpcHandleExp\0\

@@ -52,10 +52,34 @@ impl Application {
         unsafe { Device::adopt(self.context.cast(), self.devices[index].cast()) }.unwrap()
     }
 
-    /// On the first engine of the first device.
-    pub fn queue(&self, kind: Kind, mode: ze_command_queue_mode_t) -> Queue<'_> {
+    /// Frees memory of the first device on another thread, as `sycl::free` does under SYCL's v2 adapter.
+    pub fn start_blocking_free(&self) -> thread::JoinHandle<()> {
+        let stype = ZE_STRUCTURE_TYPE_DEVICE_MEM_ALLOC_DESC;
+        let description = ze_device_mem_alloc_desc_t { stype, ..Default::default() };
+        let memory = made!(zeMemAllocDevice(self.context, &description, 1, 0, self.devices[0]));
+        let (context, memory) = (self.context.expose_provenance(), memory.expose_provenance());
+        thread::spawn(move || {
+            let (stype, policy) = (ZE_STRUCTURE_TYPE_MEMORY_FREE_EXT_DESC, BLOCKING_FREE);
+            let description = ze_memory_free_ext_desc_t { stype, pNext: ptr::null(), freePolicy: policy };
+            let (context, memory) =
+                (ptr::with_exposed_provenance_mut(context), ptr::with_exposed_provenance_mut(memory));
+            ze!(zeMemFreeExt(context, &description, memory));
+        })
+    }
+
+    pub fn with_copy_queue<T>(&self, body: impl FnOnce(ze_command_queue_handle_t) -> T) -> T {
         let stype = ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC;
-        let description = ze_command_queue_desc_t { stype, mode, ..Default::default() };
+        let description = ze_command_queue_desc_t { stype, ordinal: 1, ..Default::default() };
+        let queue = made!(zeCommandQueueCreate(self.context, self.devices[0], &description));
+        let result = body(queue);
+        ze!(zeCommandQueueDestroy(queue));
+        result
+    }
+
+    /// On a compute engine of the first device.
+    pub fn queue(&self, kind: Kind, mode: ze_command_queue_mode_t, index: u32) -> Queue<'_> {
+        let stype = ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC;
+        let description = ze_command_queue_desc_t { stype, mode, index, ..Default::default() };
         let (context, device) = (self.context, self.devices[0]);
         let mut queue = Queue { application: self, queue: None, lists: Vec::new() };
         match kind {
@@ -80,6 +104,7 @@ pub enum Kind {
     Queue,
 }
 
+const BLOCKING_FREE: ze_driver_memory_free_policy_ext_flags_t = 1;
 pub const KINDS: [Kind; 2] = [Kind::Immediate, Kind::Queue];
 pub const ASYNCHRONOUS: ze_command_queue_mode_t = ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS;
 
@@ -121,10 +146,6 @@ impl Queue<'_> {
         });
     }
 
-    pub fn wait_for(&mut self, mut event: ze_event_handle_t) {
-        self.run(|list| ze!(zeCommandListAppendBarrier(list, ptr::null_mut(), 1, &mut event)));
-    }
-
     pub fn finish(&mut self) {
         let Application { context, ref devices } = *self.application;
         let (stype, flags) = (ZE_STRUCTURE_TYPE_EVENT_POOL_DESC, ZE_EVENT_POOL_FLAG_HOST_VISIBLE);
@@ -162,19 +183,10 @@ pub fn wait_until(mut is_so: impl FnMut() -> bool) {
     }
 }
 
-/// Waits for the library's own work.
-pub fn finish(device: &Device) {
-    let device = device.shared();
-    if let Some(mark) = device.mark().unwrap() {
-        wait_until(|| device.has_reached(mark).unwrap());
-    }
-}
-
 /// A copy by the library, which has finished when this returns.
 pub fn copy(device: &Device, from: *const u8, to: *mut u8, bytes: usize) {
     // SAFETY: the tests give ranges that last until then.
     unsafe { device.shared().copy(from, to, bytes, Reuse::Soon) }.unwrap();
-    finish(device);
 }
 
 pub fn filled(device: &Device, kind: MemoryKind, bytes: usize, value: u8) -> Region {

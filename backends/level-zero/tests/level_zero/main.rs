@@ -1,11 +1,8 @@
 //! The backend as an application uses it. All but one need a driver: see tests/stages/level_zero.sh.
 
-#[path = "../../../gpu/tests/contract/mod.rs"]
-mod contract;
-
-mod accepted;
 mod application;
-mod results;
+mod devices;
+mod server;
 mod sharing;
 mod streams;
 

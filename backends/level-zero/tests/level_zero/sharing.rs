@@ -1,14 +1,20 @@
 //! Exports and imports.
 
-use std::fs;
 use std::os::fd::{AsRawFd, RawFd};
+use std::time::Duration;
+use std::{fs, thread};
 
 use oxccl_backend::{Export, MemoryKind, Region};
-use oxccl_level_zero::Device;
+use oxccl_level_zero::{Device, Stream};
 
 use crate::application::{Application, copy, filled, read};
+use crate::server::Server;
 
 const BYTES: usize = 100_000;
+
+fn open_files() -> usize {
+    fs::read_dir("/proc/self/fd").unwrap().count()
+}
 
 fn export(device: &Device, region: &Region) -> oxccl_backend::Result<Export> {
     // SAFETY: the region keeps the allocation.
@@ -43,7 +49,6 @@ fn an_import_is_the_same_memory_and_leaves_no_descriptor() {
     let region = filled(&owner, MemoryKind::Device, BYTES, 5);
     for device in [0, 1].map(|index| importer.adopt(index)) {
         drop(filled(&device, MemoryKind::Device, 1, 0));
-        let open_files = || fs::read_dir("/proc/self/fd").unwrap().count();
         let before = open_files();
         for keeps_its_number in [false, true] {
             let mut export = export(&owner, &region).unwrap();
@@ -61,6 +66,59 @@ fn an_import_is_the_same_memory_and_leaves_no_descriptor() {
         }
         assert_eq!(open_files(), before);
     }
+}
+
+#[test]
+#[ignore = "needs two devices that execute"]
+fn a_running_kernel_reaches_scratch_that_is_imported_later_and_outlives_its_owner() {
+    let application = Application::new();
+    let (owner, device) = (application.adopt(0), application.adopt(1));
+    let output = filled(&device, MemoryKind::Host, BYTES, 0);
+    drop(filled(&owner, MemoryKind::Device, 1, 0));
+    let stream = Stream::new(&device).unwrap();
+    let server = Server::launch(&stream);
+    server.wait_for_start();
+    let before = open_files();
+    let scratch = owner.shared().gpu().unwrap().allocate_scratch(BYTES).unwrap();
+    copy(&owner, [7; BYTES].as_ptr(), scratch.address(), BYTES);
+    // SAFETY: it is as it was exported.
+    let import = unsafe { device.shared().import(export(&owner, &scratch).unwrap()) }.unwrap();
+    drop(scratch);
+    assert_eq!(open_files(), before);
+    server.copy(&import, &output, BYTES);
+    assert_eq!(read(&device, output.address(), BYTES), [7; BYTES]);
+}
+
+#[test]
+#[ignore = "needs two devices that execute"]
+fn scratch_is_exported_and_imported_while_a_blocking_free_waits_for_a_kernel() {
+    let application = Application::new();
+    let (owner, device) = (application.adopt(0), application.adopt(1));
+    let scratch = owner.shared().gpu().unwrap().allocate_scratch(BYTES).unwrap();
+    let stream = Stream::new(&owner).unwrap();
+    let server = Server::launch(&stream);
+    let freeing = application.start_blocking_free();
+    thread::sleep(Duration::from_millis(30));
+    // SAFETY: it is as it was exported.
+    let import = unsafe { device.shared().import(export(&owner, &scratch).unwrap()) };
+    let has_freed = freeing.is_finished();
+    server.end();
+    freeing.join().unwrap();
+    assert!(import.is_ok() && !has_freed);
+}
+
+#[test]
+#[ignore = "needs a composite device"]
+fn memory_that_spans_tiles_is_not_shared() {
+    const SPREAD: usize = 1 << 20;
+    let application = Application::new();
+    let device = application.adopt(0);
+    let error = device.shared().gpu().unwrap().allocate_scratch(SPREAD).unwrap_err();
+    assert!(error.message().contains("ZE_FLAT_DEVICE_HIERARCHY=FLAT"), "{error}");
+    let region = filled(&device, MemoryKind::Device, SPREAD, 5);
+    // SAFETY: it is as it was exported.
+    let error = unsafe { device.shared().import(export(&device, &region).unwrap()) }.unwrap_err();
+    assert!(error.message().contains("only a part"), "{error}");
 }
 
 #[test]

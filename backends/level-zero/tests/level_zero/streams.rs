@@ -1,111 +1,146 @@
-//! Holding an application's queues, on a driver that executes commands.
+//! Kernels in an application's lists and queues.
 
 use std::thread;
 use std::time::Duration;
 
-use oxccl_backend::{DataType, ErrorKind, Fold, MemoryKind, Reduction, Region, Reuse, Stream as _};
-use oxccl_level_zero::{Device, HostEvent, Stream};
+use oxccl_backend::{ErrorKind, MemoryKind, Stream as _};
+use oxccl_level_zero::Stream;
 use oxccl_level_zero_sys::ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS;
 
 use crate::application::*;
+use crate::server::Server;
 
 const BYTES: usize = 1 << 16;
 
-/// Time for a queue that is not held to show it.
+/// Time for a command that should be waiting to show that it is not.
 fn linger() {
     thread::sleep(Duration::from_millis(30));
 }
 
-fn double(device: &Device, region: &Region) {
-    let (destination, sources) = (region.address(), &[region.address().cast_const(); 2]);
-    let (data_type, fold, reuse) = (DataType::U8, Fold::Sum, Reuse::Soon);
-    let reduction = Reduction { data_type, fold, sources, scales: &[], destination, count: BYTES, reuse };
-    // SAFETY: the region is that long, and outlives the work.
-    unsafe { device.shared().reduce(&reduction) }.unwrap();
-    finish(device);
-}
-
 #[test]
-#[ignore = "needs a driver"]
-fn the_library_works_between_a_queue_s_earlier_and_later_commands() {
+#[ignore = "needs a driver that executes"]
+fn a_kernel_runs_between_a_queue_s_earlier_and_later_commands() {
     let application = Application::new();
     let device = application.adopt(0);
     for kind in KINDS {
-        let [input, output] = [21, 0].map(|value| filled(&device, MemoryKind::Host, BYTES, value));
-        let buffer = filled(&device, MemoryKind::Device, BYTES, 0);
-        let mut queue = application.queue(kind, ASYNCHRONOUS);
-        queue.copy(&input, &buffer, BYTES);
-        let hold = queue.stream(&device).unwrap().hold().unwrap();
-        queue.copy(&buffer, &output, BYTES);
-
-        wait_until(|| hold.is_reached().unwrap());
-        assert_eq!(read(&device, buffer.address(), BYTES), [21; BYTES], "{kind:?}");
-        double(&device, &buffer);
-        linger();
-        assert_eq!(peek(&output, BYTES), [0; BYTES], "{kind:?}");
-        thread::spawn(|| drop(hold)).join().unwrap();
-        queue.finish();
-        assert_eq!(peek(&output, BYTES), [42; BYTES], "{kind:?}");
-    }
-}
-
-#[test]
-#[ignore = "needs a driver"]
-fn holds_are_reached_in_order_however_they_are_released() {
-    let application = Application::new();
-    let device = application.adopt(0);
-    for kind in KINDS {
-        let queue = application.queue(kind, ASYNCHRONOUS);
+        let mut queue = application.queue(kind, ASYNCHRONOUS, 0);
         let stream = queue.stream(&device).unwrap();
-        // Later rounds use the events of earlier ones, and each round needs several pools of them.
-        for _ in 0..3 {
-            let first = stream.hold().unwrap();
-            (0..100).for_each(|_| drop(stream.hold().unwrap()));
-            let last = stream.hold().unwrap();
-            wait_until(|| first.is_reached().unwrap());
-            linger();
-            assert!(!last.is_reached().unwrap(), "{kind:?}");
-            drop(first);
-            wait_until(|| last.is_reached().unwrap());
+        let output = filled(&device, MemoryKind::Host, BYTES, 0);
+        let [first, second] = [0; 2].map(|value| filled(&device, MemoryKind::Device, BYTES, value));
+        // The queue keeps no order of its own. Later rounds use the lists and events of earlier ones.
+        for round in 1..=20 {
+            let input = filled(&device, MemoryKind::Host, BYTES, round);
+            queue.copy(&input, &first, BYTES);
+            let server = Server::launch(&stream);
+            queue.copy(&second, &output, BYTES);
+            server.copy(&first, &second, BYTES);
+            assert_eq!(peek(&output, BYTES), [round - 1; BYTES], "{kind:?}");
+            drop(server);
+            assert_eq!(peek(&output, BYTES), [round; BYTES], "{kind:?}");
         }
     }
 }
 
 #[test]
-#[ignore = "needs a driver"]
-fn a_released_hold_outlives_its_device_until_the_queue_gets_there() {
+#[ignore = "needs a driver that executes, with two compute engines"]
+fn a_stream_waits_for_the_marker_of_another() {
     let application = Application::new();
-    let mut queue = application.queue(Kind::Immediate, ASYNCHRONOUS);
-    let (first, second) = (application.adopt(0), application.adopt(1));
-    let identity = first.shared().identity();
-    let event = HostEvent::new(&second).unwrap();
-    queue.wait_for(event.raw().cast());
-    drop(queue.stream(&first).unwrap().hold().unwrap());
-    drop(first);
-    assert_ne!(application.adopt(0).shared().identity(), identity, "the device has been kept");
-    event.signal();
-    queue.finish();
+    let (device, other) = (application.adopt(0), application.adopt(1));
+    for kind in KINDS {
+        let queues = [0, 1].map(|engine| application.queue(kind, ASYNCHRONOUS, engine));
+        let [first, second] = queues.each_ref().map(|queue| queue.stream(&device).unwrap());
+        let earlier = Server::launch(&first);
+        let marker = first.record().unwrap().unwrap();
+        assert!(
+            second.wait_for(&marker).unwrap() && !Stream::new(&other).unwrap().wait_for(&marker).unwrap()
+        );
+        drop(marker);
+        let later = Server::launch(&second);
+        earlier.wait_for_start();
+        linger();
+        assert!(!later.has_started(), "{kind:?}");
+        earlier.end();
+        later.wait_for_start();
+    }
+}
+
+#[test]
+#[ignore = "needs a driver that executes"]
+fn synchronize_waits_for_the_kernels_of_every_queue() {
+    let application = Application::new();
+    let device = application.adopt(0).shared();
+    let gpu = device.gpu().unwrap();
+    let queue = application.queue(Kind::Immediate, ASYNCHRONOUS, 0);
+    let stream = queue.stream(&application.adopt(0)).unwrap();
+    for queue in [stream.kernels().unwrap().retain(), gpu.open_queue().unwrap()] {
+        let server = Server::launch_in(&*queue);
+        thread::scope(|scope| {
+            let waiter = scope.spawn(|| gpu.synchronize().unwrap());
+            server.wait_for_start();
+            linger();
+            let has_returned = waiter.is_finished();
+            server.end();
+            assert!(!has_returned);
+        });
+    }
 }
 
 #[test]
 #[ignore = "needs a driver"]
-fn a_hold_outlives_a_stream_of_the_library_s_own() {
+fn streams_over_one_queue_have_one_id() {
     let application = Application::new();
     let device = application.adopt(0);
-    let stream = Stream::new(&device).unwrap();
-    let [first, second] = [(); 2].map(|()| stream.hold().unwrap());
-    drop((stream, device, first));
-    wait_until(|| second.is_reached().unwrap());
+    let queues = KINDS.map(|kind| application.queue(kind, ASYNCHRONOUS, 0));
+    let state = |index: usize| queues[index].stream(&device).unwrap().kernels().unwrap().state().unwrap();
+    assert!(state(0) == state(0) && state(0).id != state(1).id);
+    assert!(state(0).is_shared && !state(0).is_recording);
+}
+
+/// Intel's driver in capture mode executes nothing, but refuses what it could not run.
+#[test]
+#[ignore = "needs Intel's driver in capture mode"]
+fn a_driver_that_executes_nothing_takes_each_kernel() {
+    use oxccl_backend::gpu::{Kernel, Launch};
+    use oxccl_gpu::abi::{GeneralArguments, ShortArguments};
+
+    let application = Application::new();
+    let device = application.adopt(0);
+    let shared = device.shared();
+    let limits = shared.gpu().unwrap().prepare().unwrap();
+    assert!(limits.threads >= 256 && limits.blocks > 1 && limits.has_exact_f32, "{limits:?}");
+    let memory = filled(&device, MemoryKind::Device, BYTES, 0);
+    let mut pointers = [std::ptr::null_mut(); 34];
+    pointers[1] = memory.address().wrapping_add(128);
+    for kind in KINDS {
+        let queue = application.queue(kind, ASYNCHRONOUS, 0);
+        let stream = queue.stream(&device).unwrap();
+        let launch = |kernel, count: usize, bytes: usize| {
+            let launch =
+                Launch { kernel, blocks: 1, pointers: &pointers[..count], structure: &[0; 128][..bytes / 8] };
+            // SAFETY: nothing runs.
+            unsafe { stream.kernels().unwrap().launch(&launch) }
+        };
+        launch(Kernel::Short, 18, size_of::<ShortArguments>()).unwrap();
+        launch(Kernel::General, 34, size_of::<GeneralArguments>()).unwrap();
+        launch(Kernel::Short, 34, 8).unwrap_err();
+        assert!(!Server::launch(&stream).has_started());
+    }
 }
 
 #[test]
 #[ignore = "needs a driver that tells a queue's mode"]
-fn a_queue_that_cannot_be_held_is_refused() {
+fn a_queue_that_cannot_take_calls_is_refused() {
     let application = Application::new();
     let device = application.adopt(0);
     for kind in KINDS {
-        let error = application.queue(kind, ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS).stream(&device).err().unwrap();
+        let queue = application.queue(kind, ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS, 0);
+        let error = queue.stream(&device).err().unwrap();
         assert_eq!(error.kind(), ErrorKind::InvalidArgument);
         assert!(error.message().contains("ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS"), "{error}");
     }
+    let error = application.with_copy_queue(|queue| {
+        // SAFETY: the queue is of the device, and outlives the stream.
+        unsafe { Stream::adopt_queue(&device, queue.cast(), 1) }.err().unwrap()
+    });
+    assert!(error.message().contains("cannot run kernels"), "{error}");
 }

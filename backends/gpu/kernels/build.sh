@@ -21,7 +21,13 @@ rm "$out/kernels.s"
 # The driver inlines and optimises. LLVM's whole pipeline would make the module larger, and invalid for the translator.
 compile -c -target spir64 -cl-std=CL2.0 -emit-llvm -O1 -Xclang -disable-llvm-passes -Xclang -disable-lifetime-markers \
     -o "$out/kernels.bc"
-opt-15 -passes='function(sroa,early-cse,instsimplify,adce),globaldce' -o "$out/kernels.bc" "$out/kernels.bc"
+opt-15 -passes='function(sroa,early-cse,instsimplify,adce),globaldce' -S -o "$out/kernels.ll" "$out/kernels.bc"
+# Every access to global memory becomes nontemporal, which bypasses the caches of Intel's GPUs, and volatile, since
+# their compiler loses that hint when it merges accesses. OpenCL C cannot say both.
+sed -E '/^  (%[^ ]+ = load|store) .* addrspace\(1\)\* [^ ]+, align /{
+    s/(load|store)( volatile)? /\1 volatile /
+    s/$/, !nontemporal !{i32 1}/
+}' "$out/kernels.ll" | llvm-as-15 -o "$out/kernels.bc"
 llvm-spirv-15 --spirv-max-version=1.2 --spirv-fp-contract=off -o "$out/kernels.spv" "$out/kernels.bc"
-rm "$out/kernels.bc"
+rm "$out/kernels.ll" "$out/kernels.bc"
 spirv-val "$out/kernels.spv"

@@ -2,9 +2,6 @@
 //
 // A flag is a word that another device, or the host, reads or writes while a kernel runs.
 
-#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable
-#pragma OPENCL EXTENSION cl_khr_int64_extended_atomics : enable
-
 #define THREAD ((uint)get_local_id(0))
 #define THREADS ((uint)get_local_size(0))
 #define BLOCK ((uint)get_group_id(0))
@@ -40,22 +37,20 @@ INLINE void fence_sequential(void) { atomic_work_item_fence(CLK_GLOBAL_MEM_FENCE
 INLINE void flush_stores(void) { atomic_work_item_fence(CLK_GLOBAL_MEM_FENCE, memory_order_release, SYSTEM); }
 INLINE void pause(void) {}
 
-// Plain loads would go stale in a cache.
-INLINE ulong load_flag(global ulong *flag) {
-    return atomic_load_explicit((volatile global atomic_ulong *)flag, memory_order_relaxed, SYSTEM);
-}
-INLINE uint load_flag32(global uint *flag) {
-    return atomic_load_explicit((volatile global atomic_uint *)flag, memory_order_relaxed, SYSTEM);
-}
+// No flag is atomic. Intel's compiler makes an atomic load a read-modify-write, which over PCIe may fault or undo the
+// writer's store. Its fences do not flush the last cache either. So build.sh makes every access bypass the caches.
+INLINE ulong load_flag(global ulong *flag) { return *(volatile global ulong *)flag; }
+INLINE uint load_flag32(global uint *flag) { return *(volatile global uint *)flag; }
 INLINE ulong load_acquire(global ulong *flag) {
-    return atomic_load_explicit((volatile global atomic_ulong *)flag, memory_order_acquire, SYSTEM);
+    const ulong value = load_flag(flag);
+    atomic_work_item_fence(CLK_GLOBAL_MEM_FENCE, memory_order_acquire, SYSTEM);
+    return value;
 }
 // Each word of a pair is whole, but they may arrive apart.
 INLINE ulong2 load_flag_pair(global ulong2 *pair) {
     return (ulong2)(load_flag((global ulong *)pair), load_flag((global ulong *)pair + 1));
 }
 
-// Plain stores, since atomics do not reach another device over PCIe.
 INLINE void store_flag(global ulong *flag, ulong value) { *(volatile global ulong *)flag = value; }
 INLINE void store_flag32(global uint *flag, uint value) { *(volatile global uint *)flag = value; }
 INLINE void store_flag_pair(global ulong2 *pair, ulong2 value) {

@@ -45,7 +45,7 @@ impl<'a> Call<'a> {
         let unused_output = if role.case.receives(role.rank) { ptr::null_mut() } else { unused };
         let mut expectations = Vec::new();
         let mut place = |name, side: Side, before: &[u8], contents| {
-            let buffer = arenas[side as usize].place(room, before, &mut rng);
+            let buffer = arenas[side as usize].place(room, before, role.case.is_aligned, &mut rng);
             let address = buffer.address();
             expectations.push(Expectation { name, side, buffer, contents });
             address
@@ -94,7 +94,8 @@ impl<'a> Call<'a> {
         let mut rng = self.role.case.rng(("spare", self.role.rank));
         let (mut copies, mut expectations) = (Vec::new(), Vec::new());
         for &Expectation { side, ref buffer, ref contents, .. } in &self.expectations {
-            let twin = arenas[side as usize].place(spare, &buffer.swap(&vec![RUBBISH; buffer.len]), &mut rng);
+            let twin =
+                arenas[side as usize].place(spare, &buffer.swap(&vec![RUBBISH; buffer.len]), false, &mut rng);
             copies.extend((twin.len > 0).then_some((
                 twin.address().cast_const(),
                 buffer.address(),

@@ -99,6 +99,8 @@ pub struct Case {
     /// Of a transfer.
     pub receiver: usize,
     pub in_place: InPlace,
+    /// Every buffer starts on a page. Otherwise any may be anywhere.
+    pub is_aligned: bool,
     /// Decides everything else: values, uneven counts and alignments.
     pub seed: u64,
 }
@@ -106,7 +108,11 @@ pub struct Case {
 impl Case {
     /// A scenario sets the fields that it covers in full, and leaves the others to chance.
     pub fn any(shape: Shape, size: usize, rng: &mut Rng) -> Self {
-        let (data_type, fold) = rng.choice(types_and_folds()).unwrap();
+        // Aligned sums of these types are what models use, and have loops of their own.
+        let (is_aligned, usual) =
+            (rng.u8(..4) == 0, [DataType::F32, DataType::Bf16].map(|it| (it, Fold::Sum)));
+        let (data_type, fold) =
+            rng.choice(if is_aligned { usual.into() } else { types_and_folds() }).unwrap();
         Self {
             shape,
             size,
@@ -116,6 +122,7 @@ impl Case {
             root: rng.usize(..size),
             receiver: rng.usize(..size),
             in_place: rng.choice(InPlace::ALL).unwrap(),
+            is_aligned,
             seed: rng.u64(..),
         }
     }

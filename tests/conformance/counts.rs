@@ -1,6 +1,8 @@
 //! The counts at which the library changes how it moves data.
 
 use fastrand::Rng;
+use oxccl::DataType;
+use oxccl::backend::Fold;
 
 use crate::case::{Case, Shape};
 use crate::setup::Setup;
@@ -87,7 +89,11 @@ pub fn beyond_the_rings(size: usize, rng: &mut Rng) -> Vec<Case> {
     let bytes = COLLECTIVE_RING + COLLECTIVE_RING / 3;
     let sliced = [Shape::AllReduce, Shape::Reduce, Shape::Broadcast];
     let sliced = sliced.map(|shape| Case::any(shape, size, rng).of_bytes(size * bytes));
-    [every_shape(size, &[bytes], rng), sliced.into()].concat()
+    let cases = [every_shape(size, &[bytes], rng), sliced.into()].concat();
+    let usual = |case: &Case| Case { data_type: DataType::F32, fold: Fold::Sum, is_aligned: true, ..*case };
+    let usual =
+        cases.iter().filter(|case| case.shape.folds()).map(|case| usual(case).of_bytes(bytes / 16 * 16));
+    usual.chain(cases.iter().copied()).collect()
 }
 
 /// For kernels with default settings, whose limits depend on the links: sizes at and between the powers of two.

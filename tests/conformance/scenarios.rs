@@ -285,7 +285,7 @@ pub fn the_same_bits_on_every_rank_and_in_every_run(setup: &Setup) {
                 let case = Case { data_type, ..Case::any(Shape::AllReduce, 5, &mut rng) }.of_bytes(bytes);
                 let input = Role::all(&case, rank.index, Floats::OrderSensitive)[0].input().unwrap();
                 let [first, second] = [(); 2].map(|()| {
-                    let buffer = arena.place(0, &input, &mut rng);
+                    let buffer = arena.place(0, &input, case.is_aligned, &mut rng);
                     // SAFETY: it holds `count` elements, and the call blocks.
                     let raw =
                         unsafe { RawBuffers::new(buffer.address(), buffer.address(), case.count, data_type) };

@@ -36,9 +36,9 @@ impl Arena {
     }
 
     /// Puts `contents` at one end of a room: right against the guard page, or at any alignment near it.
-    pub fn place(&self, room: usize, contents: &[u8], rng: &mut Rng) -> Buffer<'_> {
-        let (gap, len) = (if rng.bool() { 0 } else { rng.usize(1..=64) }, contents.len());
-        let before = if rng.bool() { gap } else { self.room - len - gap };
+    pub fn place(&self, room: usize, contents: &[u8], is_aligned: bool, rng: &mut Rng) -> Buffer<'_> {
+        let (gap, len) = (if is_aligned || rng.bool() { 0 } else { rng.usize(1..=64) }, contents.len());
+        let before = if is_aligned || rng.bool() { gap } else { self.room - len - gap };
         let start = 2 * pages::size() + room * (pages::size() + self.room) + before;
         let canaries = [before, self.room - before - len].map(|space| &CANARY[..space.min(CANARY.len())]);
         // Each access to a device's memory is slow, so there are few.

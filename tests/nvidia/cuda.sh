@@ -103,11 +103,12 @@ part_backend() {
 part_threads() { suite 2 as_threads; }
 part_turns() { suite 4 as_processes::; }
 
-part_mps() { start_mps && suite 3 as_processes:: with_device_synchronise; }
-part_pinned() { start_mps && suite 3 on_pinned_memory; }
-part_mixed() { start_mps && suite 3 with_cpu_ranks; }
-part_hosts() { start_mps && suite 3 on_uneven_hosts across_hosts; }
-part_memory() { start_mps && suite 3 in_every_kind_of_memory in_windows; }
+# The kernels of a job take up to half of the GPU, and all must be resident.
+part_mps() { start_mps && suite 2 as_processes:: with_device_synchronise; }
+part_pinned() { start_mps && suite 2 on_pinned_memory; }
+part_mixed() { start_mps && suite 2 with_cpu_ranks; }
+part_hosts() { start_mps && suite 4 on_uneven_hosts across_hosts; }
+part_memory() { start_mps && suite 2 in_every_kind_of_memory in_windows; }
 
 # Not under MPS, where a kernel's fault ends every process. The last tests count the GPU's free memory.
 part_application() {

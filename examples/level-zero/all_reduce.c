@@ -54,15 +54,14 @@ int main(void) {
     CHECK(zeMemAllocHost(context, &on_host, BYTES, sizeof(int), &result));
     CHECK(oxcclStreamFromLevelZeroList(&stream, context, device, list));
 
-    /* None of these waits. The list keeps no order of its own, but the call is a barrier in it. */
+    /* None of these waits for the device. The list keeps no order of its own, but the call is a barrier in it. */
     const int value = rank + 1;
     CHECK(zeCommandListAppendMemoryFill(list, data, &value, sizeof value, BYTES, NULL, 0, NULL));
     CHECK(onecclAllReduce(data, data, COUNT, onecclInt32, onecclSum, comm, stream));
     CHECK(zeCommandListAppendMemoryCopy(list, result, data, BYTES, done, 0, NULL));
     CHECK(zeEventHostSynchronize(done, UINT64_MAX));
 
-    /* A call that fails lets the list go on, and says so here. */
-    CHECK(onecclCommGetAsyncError(comm));
+    /* After a failed call the list would not have gone on, and the library would have ended the process. */
     const int *sums = result;
     int right = 0;
     while (right < COUNT && sums[right] == size * (size + 1) / 2) right++;

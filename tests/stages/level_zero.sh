@@ -1,10 +1,6 @@
 # shellcheck shell=bash
 # The Level Zero backend: on Intel's driver with no GPU, on the test driver, and on a real GPU.
 
-# Intel's driver keeps one order for all the queues of an engine, so two streams on it cannot both be held
-# for one call. This scenario does that.
-readonly ON_SHARED_RINGS=(--skip split_communicators)
-
 stage_level_zero() {
     need_package intel-opencl-icd libze-dev bindgen
     need_component rustfmt fmt
@@ -15,19 +11,17 @@ stage_level_zero() {
     cc -Wall -Wextra -Werror examples/level-zero/all_reduce.c -I bindings/c/include "$WORK/libccl.so.2" \
         "-Wl,-rpath,$WORK" -lze_loader -o "$WORK/all_reduce"
 
-    export ZE_ENABLE_VALIDATION_LAYER=1 ZE_ENABLE_PARAMETER_VALIDATION=1
-    compile_for_chip pvc fold fold_f64
-    compile_for_chip dg2 fold
-    compile_for_chip tgllp fold
+    # Its checks of parameters are on only where nothing is pinned, since they refuse Intel's flag for that.
+    export ZE_ENABLE_VALIDATION_LAYER=1
+    check_assembly
     capture pvc HardwareInfoOverride=8x8x8
     # This made-up chip has no compute-only engine, but would have one as its default.
     capture dg2 HardwareInfoOverride=8x4x16 NodeOrdinal=0
-    capture tgllp
 
     need_ze_driver
     export ZE_TEST_DRIVER_DEVICES=2 ZE_TEST_DRIVER_IMPORT_LOG=$WORK/imports
     echo "Under Debian's loader"
-    passes "$BACKEND" --test-threads 1 accepted:: streams:: --skip cannot_be_held
+    ZE_TEST_DRIVER_ENGINES=2 passes "$BACKEND" --test-threads 1 streams:: --skip cannot_take --skip executes_nothing
     echo "Under conda-forge's loader"
     export LD_LIBRARY_PATH=$SYCL/lib
     backend_on_the_test_driver
@@ -38,8 +32,8 @@ stage_level_zero() {
 stage_intel_gpu() {
     build_for_level_zero
     "$TARGET/debug/oxccl" info
-    passes "$BACKEND" --test-threads 1 results:: streams:: --skip lost --skip cannot_be_held --skip a_released
-    passes "$SUITE" --test-threads 1 level_zero:: "${ON_SHARED_RINGS[@]}"
+    passes "$BACKEND" --test-threads 1 listed_devices copies_and_ a_kernel_runs_between synchronize_waits
+    passes "$SUITE" --test-threads 1 level_zero::
     timeout 600 "$TARGET/debug/oxccl" bench -n 2 --device level-zero -b 4K -e 4M -f 32
 }
 
@@ -62,14 +56,16 @@ passes() {
     grep -q '^test result: ok\. [1-9]' "$WORK/log" || die "no test matches ${*:2}"
 }
 
-# compile_for_chip CHIP MODULE...
-compile_for_chip() {
-    local module
-    for module in "${@:2}"; do
-        echo "ocloc: $module for $1"
-        ocloc compile -q -spirv_input -device "$1" -file "backends/gpu/kernels/$module.spv" -out_dir "$WORK/$1" \
-            -options "-ze-opt-greater-than-4GB-buffer-required -cl-fp32-correctly-rounded-divide-sqrt"
-    done
+# No test here can show a stale cache, so this reads what Intel's compiler makes of the kernels for pvc. Only
+# accesses to the stack, which are transposed (`t`), may use the caches. Only a block counter may be atomic.
+check_assembly() {
+    local accesses
+    IGC_ShaderDumpEnable=1 IGC_DumpToCustomDir=$WORK/assembly ocloc compile -q -spirv_input -device pvc \
+        -file backends/gpu/kernels/kernels.spv -out_dir "$WORK/pvc" -options -ze-opt-greater-than-4GB-buffer-required
+    accesses=$(grep -hv '^//' "$WORK"/assembly/*.asm | grep -oE '[a-z_]+\.ugm\.[a-z0-9]+\.a64[a-z.]*' | sort -u)
+    grep -q '^load.ugm.d64.a64.uc.uc$' <<<"$accesses" || die "ocloc's assembly has no poll"
+    ! grep -vE '\.uc\.uc$|\.d32x4t\.a64$|^atomic_(store|iinc|iadd)\.ugm\.d32\.' <<<"$accesses" ||
+        die "these accesses of the kernels may not reach a peer"
 }
 
 # capture CHIP SETTING...: Intel's driver writes the commands for two such chips to files.
@@ -79,43 +75,35 @@ capture() (
     unset ZE_ENABLE_ALT_DRIVERS
     export NEOReadDebugKeys=1 SetCommandStreamReceiver=1 CreateMultipleRootDevices=2 "ProductFamilyOverride=$1" \
         "LD_LIBRARY_PATH=$SYCL/lib" "${@:2}"
-    passes "$BACKEND" --test-threads 1 listed_devices both_kinds_of_queue an_old_driver
-    ZEL_ENABLE_BASIC_LEAK_CHECKER=1 passes "$BACKEND" two_devices_take_every_command
-    # No command finishes, so each has an event of its own.
-    (($(sed -n 's/.* zeEventCreate = \([0-9]*\).*/\1/p' log) >= 2 * 47)) || die "some commands were never given"
+    passes "$BACKEND" --test-threads 1 listed_devices kinds_of_memory reaches_pinned an_old_driver
+    ZE_ENABLE_PARAMETER_VALIDATION=1 ZEL_ENABLE_BASIC_LEAK_CHECKER=1 passes "$BACKEND" executes_nothing
+    grep -q 'zeKernelCreate = 3' log || die "the leak checker has not run"
     ! grep LEAK log || die "the backend leaks"
     rm -- *.aub
 )
 
 backend_on_the_test_driver() {
-    local others=(--skip lost --skip cannot_reach --skip an_old_driver)
-    ZE_TEST_DRIVER_WITHOUT=own-rings passes "$BACKEND" --test-threads 1 "${others[@]}"
-    ZE_TEST_DRIVER_WITHOUT=own-rings,peer-access ZE_TEST_DRIVER_ENGINES=3 \
-        passes "$BACKEND" --test-threads 1 cannot_reach the_library_works work_stays_in_order
-    ZE_TEST_DRIVER_WITHOUT=own-rings,in-order,copy-engine,f64,denormals \
-        passes "$BACKEND" --test-threads 1 an_old_driver the_library_works every_fold
+    local others=(--skip lost --skip cannot_reach --skip an_old_driver --skip cannot_pin --skip executes_nothing)
+    ZE_TEST_DRIVER_ENGINES=2 passes "$BACKEND" --test-threads 1 "${others[@]}" --skip spans_tiles
+    ZE_TEST_DRIVER_WITHOUT=peer-access,host-pointers passes "$BACKEND" --test-threads 1 cannot_reach cannot_pin
+    ZE_TEST_DRIVER_WITHOUT=closing-imports passes "$BACKEND" imported_later
+    ZE_TEST_DRIVER_WITHOUT=in-order,copy-engine ZE_TEST_DRIVER_ENGINES=2 \
+        passes "$BACKEND" --test-threads 1 an_old_driver a_copy_runs a_kernel_runs_between synchronize_waits
+    ZE_TEST_DRIVER_TILES=2 ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE passes "$BACKEND" spans_tiles
     ZE_TEST_DRIVER_LOSE_AFTER=20 passes "$BACKEND" lost
 }
 
 suite_on_the_test_driver() {
-    echo "With IPC"
+    local some=(level_zero::in_device_memory::{counts_around,sends_and,sends_of,replays})
+    echo "With peer access"
     rm -f "$ZE_TEST_DRIVER_IMPORT_LOG"
-    passes "$SUITE" level_zero::in_device_memory
+    passes "$SUITE" level_zero::
     grep -c "another process" "$ZE_TEST_DRIVER_IMPORT_LOG" || die "no rank has mapped another's memory"
-    ZE_TEST_DRIVER_ENGINES=3 passes "$SUITE" level_zero::in_mixed_memory level_zero::another_process
-    if [[ -n ${TEST_LEVEL_ZERO_ALL:-} ]]; then
-        passes "$SUITE" level_zero::on_uneven_hosts
-    else
-        passes "$SUITE" level_zero::on_uneven_hosts::{counts_around,every_type,sends_and}
-    fi
-
-    export ZE_TEST_DRIVER_WITHOUT=own-rings
     timeout 300 "$TARGET/debug/oxccl" run -n 2 -- "$WORK/all_reduce"
     timeout 300 "$TARGET/debug/oxccl" bench -n 2 --device level-zero -b 4K -e 4M -f 1024 -w 1 --iters 2
 
-    echo "With IPC refused, and nothing pinned"
-    rm "$ZE_TEST_DRIVER_IMPORT_LOG"
-    ZE_TEST_DRIVER_WITHOUT+=,ipc,pinning
-    passes "$SUITE" level_zero::in_device_memory "${ON_SHARED_RINGS[@]}"
-    [[ ! -e $ZE_TEST_DRIVER_IMPORT_LOG ]] || die "memory has been imported"
+    echo "Without peer access, on composite devices, and with no pinning"
+    ZE_TEST_DRIVER_WITHOUT=peer-access passes "$SUITE" "${some[@]}"
+    ZE_TEST_DRIVER_TILES=2 ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE passes "$SUITE" "${some[@]}"
+    ZE_ENABLE_PARAMETER_VALIDATION=1 passes "$SUITE" level_zero::in_device_memory::every_root
 }

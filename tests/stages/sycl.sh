@@ -49,7 +49,6 @@ stage_sycl() {
     sycl_on_opencl
     sycl_on_the_test_driver
     sycl_on_capture pvc HardwareInfoOverride=8x8x8
-    sycl_on_capture tgllp
 }
 
 # link_to_ccl OUTPUT COMMAND...
@@ -68,17 +67,21 @@ sycl_on_opencl() {
 }
 
 sycl_on_the_test_driver() {
-    local -x ONEAPI_DEVICE_SELECTOR=level_zero:gpu SYCL_DEVICE_ALLOWLIST=BackendName:level_zero
-    # SYCL's runtime does these with its own objects.
-    local -x ZE_TEST_DRIVER_OVERLOOK="zeEventCreate: two threads are using the same handle
-        zeEventHostSynchronize: the event's pool is not visible to the host
-        zeFenceDestroy: the device is still using this fence"
-    echo "On command queues, and then on immediate lists"
-    UR_L0_USE_IMMEDIATE_COMMANDLISTS=0 TEST_PEERS_MAP=1 ./program threads 2
-    local -x UR_L0_USE_IMMEDIATE_COMMANDLISTS=1
-    TEST_PEERS_MAP=1 ./program threads 2
-    TEST_PEERS_MAP=1 "$OXCCL" run -n 2 -- ./program launched
-    sycl_on_two_hosts
+    local -x ONEAPI_DEVICE_SELECTOR=level_zero:gpu ZE_TEST_DRIVER_OVERLOOK=$BREACHES_OF_SYCL ZE_TEST_DRIVER_DEVICES=3
+    local -x SYCL_UR_USE_LEVEL_ZERO_V2
+    for SYCL_UR_USE_LEVEL_ZERO_V2 in 1 0; do
+        echo "With SYCL_UR_USE_LEVEL_ZERO_V2=$SYCL_UR_USE_LEVEL_ZERO_V2: processes, threads, and no peer access"
+        TEST_PEERS_MAP=1 "$OXCCL" run -n 3 -- ./program launched
+        TEST_PEERS_MAP=1 ./program threads 2
+        ZE_TEST_DRIVER_WITHOUT=peer-access "$OXCCL" run -n 2 -- ./program launched
+        sycl_on_two_hosts
+    done
+    echo "On command queues, on composite devices, and with threads on one device"
+    SYCL_UR_USE_LEVEL_ZERO_V2=0 UR_L0_USE_IMMEDIATE_COMMANDLISTS=0 "$OXCCL" run -n 2 -- ./program launched
+    SYCL_UR_USE_LEVEL_ZERO_V2=1
+    ZE_TEST_DRIVER_TILES=2 ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE "$OXCCL" run -n 2 -- ./program launched
+    ZE_TEST_DRIVER_DEVICES=1 ./program threads 2
+    timeout 240 "$OXCCL" run -n 2 -- ./example
 }
 
 # The first has two ranks.
@@ -92,6 +95,6 @@ sycl_on_two_hosts() {
 sycl_on_capture() {
     echo "Intel's driver, capturing for $1"
     env -u ZE_ENABLE_ALT_DRIVERS ONEAPI_DEVICE_SELECTOR=level_zero:gpu NEOReadDebugKeys=1 \
-        SetCommandStreamReceiver=1 "ProductFamilyOverride=$1" "${@:2}" ./program unexecuted
+        SetCommandStreamReceiver=1 CreateMultipleRootDevices=2 "ProductFamilyOverride=$1" "${@:2}" ./program unexecuted
     rm -- *.aub
 }

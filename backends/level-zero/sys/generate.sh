@@ -11,7 +11,7 @@ readonly TYPES="Api|$EXTENSIONS|ze_($FLAGS|$MEMORY_FLAGS)_flag_t"
 
 {
     echo "// Made by generate.sh from Level Zero's headers, which are Copyright Intel Corporation, under the MIT licence."
-    bindgen wrapper.h --allowlist-type "$TYPES" --allowlist-var 'ZE_MEMORY_TYPE_.*|ZE_RESULT_.*|ZEX_.*' \
+    bindgen wrapper.h --allowlist-type "$TYPES" --allowlist-var 'ZE_COMMAND_QUEUE_.*|ZE_MEMORY_TYPE_.*|ZE_RESULT_.*|ZEX_.*' \
         --no-prepend-enum-name --no-layout-tests --no-doc-comments --no-derive-debug --with-derive-default \
         --size_t-is-usize --use-core --ctypes-prefix ::core::ffi --disable-header-comment --no-rustfmt-bindings
     echo "pub(crate) const NAMES: &str = \"\\"

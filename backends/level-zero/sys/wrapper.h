@@ -8,8 +8,10 @@ ze_result_t zeCommandQueueGetOrdinal(ze_command_queue_handle_t, uint32_t *);
 ze_result_t zeCommandQueueGetMode(ze_command_queue_handle_t, ze_command_queue_mode_t *);
 ze_result_t zeCommandListImmediateGetMode(ze_command_list_handle_t, ze_command_queue_mode_t *);
 ze_result_t zeCommandListIsGraphCaptureEnabledExt(ze_command_list_handle_t);
+ze_result_t zeCommandListHostSynchronize(ze_command_list_handle_t, uint64_t);
 ze_result_t zeDeviceSynchronize(ze_device_handle_t);
 
+#define ZE_COMMAND_QUEUE_FLAG_IN_ORDER (1 << 1)
 #define ZE_MEMORY_TYPE_HOST_IMPORTED 4
 #define ZE_RESULT_QUERY_TRUE 0x78000022
 
@@ -46,6 +48,7 @@ struct Api {
     ENTRY(zeCommandListCreate)
     ENTRY(zeCommandListCreateImmediate)
     ENTRY(zeCommandListDestroy)
+    ENTRY(zeCommandListHostSynchronize)
     ENTRY(zeCommandListImmediateGetMode)
     ENTRY(zeCommandListIsGraphCaptureEnabledExt)
     ENTRY(zeCommandListReset)

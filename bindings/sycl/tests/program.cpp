@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "level_zero.hpp"
 #include "rank.hpp"
 
 namespace {
@@ -89,7 +90,7 @@ void between_host_tasks_in(Rank &r, sycl::queue queue) {
 }
 
 void between_host_tasks(Rank &r) { between_host_tasks_in(r, r.queue); }
-void between_host_tasks_out_of_order(Rank &r) { between_host_tasks_in(r, sycl::queue()); }
+void between_host_tasks_out_of_order(Rank &r) { between_host_tasks_in(r, out_of_order_queue()); }
 
 // Rank 0 waits for its queue, and so has the lock of the runtime's scheduler, before the others call.
 void a_host_task_between_calls(Rank &r) {
@@ -125,7 +126,7 @@ void a_wait_for_the_whole_device(Rank &r) {
 
 void after_kernels_out_of_order(Rank &r) {
     constexpr size_t PART = 204'800, PARTS = 4;
-    sycl::queue queue;
+    sycl::queue queue = out_of_order_queue();
     Buffer values(queue, PART * PARTS);
     for (size_t part = 0; part < PARTS; part++)
         ramp(queue, values + part * PART, r.rank + part * PART, PART);
@@ -134,7 +135,7 @@ void after_kernels_out_of_order(Rank &r) {
 }
 
 void before_the_peers_arrive(Rank &r) {
-    for (sycl::queue queue : {r.queue, sycl::queue()}) {
+    for (sycl::queue queue : {r.queue, out_of_order_queue()}) {
         Buffer values(queue), other(queue);
         ramp(queue, values, r.rank);
         if (r.rank == 0) {
@@ -175,7 +176,6 @@ void a_group(Rank &r) {
 
 void several_queues(Rank &r) {
     sycl::queue second = in_order_queue();
-    onecclComm_t twin = r.twin();
     Buffer a(r.queue), b(second);
     // On one communicator, and in one group.
     for (bool is_grouped : {false, true}) {
@@ -185,7 +185,13 @@ void several_queues(Rank &r) {
         CHECK(!is_grouped || onecclGroupEnd() == onecclSuccess);
         CHECK(r.is_sum(second, b) && r.is_sum(r.queue, a));
     }
-    // On two, in an order that differs between ranks.
+}
+
+// On one engine, each rank's first call would keep its second from starting.
+void communicators_in_different_orders(Rank &r) {
+    sycl::queue second = in_order_queue();
+    onecclComm_t twin = r.twin();
+    Buffer a(r.queue), b(second);
     ramp(r.queue, a, r.rank), ramp(second, b, r.rank);
     for (int turn : {0, 1})
         if (turn == r.rank % 2)
@@ -235,7 +241,7 @@ void allocations_and_windows(Rank &r) {
     void *on_host, *on_device, *registration, *pointer;
     onecclWindow_t window;
     OK(onecclMemAlloc(&on_host, BYTES));
-    OK(onecclSetDevice(0));
+    OK(onecclSetDevice(r.rank % sycl::platform().get_devices().size()));
     OK(onecclMemAlloc(&on_device, BYTES));
     CHECK(sycl::get_pointer_type(on_host, r.queue.get_context()) == Kind::unknown);
     CHECK(sycl::get_pointer_type(on_device, r.queue.get_context()) == Kind::device);
@@ -271,60 +277,87 @@ void a_graph_is_refused(Rank &r) {
     sycl::queue queue = in_order_queue();
     if (!queue.get_device().has(sycl::aspect::ext_oneapi_limited_graph))
         return;
-    sycl::ext::oneapi::experimental::command_graph graph(queue);
+    Graph graph(queue);
     graph.begin_recording(queue);
     FAILS(oxcclBarrier(r.comm, &queue), onecclFailureGPU, "recording a graph");
     graph.end_recording();
 }
 
-void a_failure_releases_the_queue(Rank &r) {
+void a_failure_stops_the_queue_until_an_abort(Rank &r) {
     onecclComm_t doomed = r.twin();
-    Buffer values(r.queue);
-    for (int call = 0; call < 3 && r.rank != 0; call++)
-        OK(onecclAllReduce(values, values, COUNT, onecclInt32, onecclSum, doomed, &r.queue));
-    ramp(r.queue, values, 7);
-    OK(onecclCommGetAsyncError(doomed));
+    Buffer values(r.queue), later(r.queue, 1, Kind::host);
+    volatile int *has_gone_on = later;
+    OK(onecclAllReduce(values, values, COUNT, onecclInt32, onecclMax, doomed, &r.queue));
+    r.queue.wait();
+    r.meet();
+    if (r.rank != 0) {
+        for (int call = 0; call < 3; call++)
+            OK(onecclAllReduce(values, values, COUNT, onecclInt32, onecclMax, doomed, &r.queue));
+        ramp(r.queue, later, 7, 1);
+        OK(onecclCommGetAsyncError(doomed));
+    }
     r.meet();
     if (r.rank == 0)
         OK(oxcclCommInterrupt(doomed));
-    CHECK(is_line(r.queue, values, 1, 7));
-    CHECK(onecclCommGetAsyncError(doomed) == onecclError && strstr(onecclGetLastError(doomed), "abort"));
-    OK(onecclCommDestroy(doomed));
+    while (onecclCommGetAsyncError(doomed) == onecclSuccess)
+        dawdle();
+    CHECK(strstr(onecclGetLastError(doomed), "abort"));
+    dawdle();
+    CHECK(*has_gone_on == -1);
+    OK(onecclCommAbort(doomed));
+    r.queue.wait();
+    CHECK(r.rank == 0 || *has_gone_on == 7);
 }
 
-#define SCENARIO(name) {#name, name}
-const std::pair<std::string, void (*)(Rank &)> SCENARIOS[] = {
-    SCENARIO(each_kind_of_memory),
-    SCENARIO(each_collective),
-    SCENARIO(a_long_buffer_in_place),
-    SCENARIO(many_calls_with_no_wait),
-    SCENARIO(between_host_tasks),
-    SCENARIO(between_host_tasks_out_of_order),
-    SCENARIO(a_host_task_between_calls),
-    SCENARIO(a_wait_for_the_whole_device),
-    SCENARIO(after_kernels_out_of_order),
-    SCENARIO(before_the_peers_arrive),
-    SCENARIO(a_group),
-    SCENARIO(several_queues),
-    SCENARIO(queues_that_go_first),
-    SCENARIO(a_context_of_its_own),
-    SCENARIO(a_scalar_on_the_device),
-    SCENARIO(allocations_and_windows),
-    SCENARIO(a_refusal_leaves_the_queue_free),
-    SCENARIO(a_graph_is_refused),
-    SCENARIO(a_failure_releases_the_queue),
+// What a scenario needs. Threads that share an Intel GPU make their calls on the host, and wait for them.
+enum Needs { NOTHING, NO_WAIT, OPENCL, KERNELS };
+
+struct Scenario {
+    std::string name;
+    void (*body)(Rank &);
+    Needs needs;
+};
+
+#define SCENARIO(name, needs) {#name, name, needs}
+const Scenario SCENARIOS[] = {
+    SCENARIO(each_kind_of_memory, NOTHING),
+    SCENARIO(each_collective, NOTHING),
+    SCENARIO(a_long_buffer_in_place, NOTHING),
+    SCENARIO(many_calls_with_no_wait, NOTHING),
+    SCENARIO(between_host_tasks, NO_WAIT),
+    SCENARIO(between_host_tasks_out_of_order, NO_WAIT),
+    SCENARIO(a_host_task_between_calls, NO_WAIT),
+    SCENARIO(a_wait_for_the_whole_device, NOTHING),
+    SCENARIO(after_kernels_out_of_order, NOTHING),
+    SCENARIO(before_the_peers_arrive, NO_WAIT),
+    SCENARIO(a_group, NO_WAIT),
+    SCENARIO(several_queues, NOTHING),
+    SCENARIO(communicators_in_different_orders, OPENCL),
+    SCENARIO(queues_that_go_first, NOTHING),
+    SCENARIO(a_context_of_its_own, NOTHING),
+    SCENARIO(a_scalar_on_the_device, NOTHING),
+    SCENARIO(allocations_and_windows, NOTHING),
+    SCENARIO(a_refusal_leaves_the_queue_free, NOTHING),
+    SCENARIO(a_graph_is_refused, OPENCL),
+    SCENARIO(graphs, KERNELS),
+    SCENARIO(a_ring_of_pair_communicators, KERNELS),
+    SCENARIO(a_free_behind_a_first_transfer, KERNELS),
+    SCENARIO(a_failure_stops_the_queue_until_an_abort, NO_WAIT),
 };
 
 // It leaves its communicators alive, as PyTorch does.
-void run(onecclComm_t comm, const char *only) {
+void run(onecclComm_t comm, const char *only, bool calls_wait) {
     Rank r(comm);
     int count = 0;
-    for (auto &[name, scenario] : SCENARIOS) {
-        if (only && name != only)
+    // The first call on a GPU waits for the other ranks.
+    OK(oxcclBarrier(comm, &r.queue));
+    for (auto &[name, body, needs] : SCENARIOS) {
+        bool suits = needs == NOTHING || (!calls_wait && needs != (is_on_level_zero() ? OPENCL : KERNELS));
+        if (only ? name != only : !suits)
             continue;
         if (r.rank == 0 && getenv("TEST_VERBOSE"))
             fprintf(stderr, "%s\n", name.c_str());
-        scenario(r);
+        body(r);
         r.meet();
         count++;
     }
@@ -334,28 +367,34 @@ void run(onecclComm_t comm, const char *only) {
                r.queue.get_device().get_info<sycl::info::device::name>().c_str());
 }
 
-void one_thread_drives_all(const std::vector<onecclComm_t> &comms) {
+// Only the first round is a group, unless each call waits.
+void one_thread_drives_all(const std::vector<onecclComm_t> &comms, bool calls_wait) {
     int size = comms.size();
     std::vector<sycl::queue> queues;
     std::vector<std::unique_ptr<Buffer>> buffers;
-    for (int rank = 0; rank < size; rank++)
+    for (device_index = 0; device_index < comms.size(); device_index++)
         buffers.push_back(std::make_unique<Buffer>(queues.emplace_back(in_order_queue())));
-    for (int rank = 0; rank < size; rank++) {
-        int *values = *buffers[rank];
-        ramp(queues[rank], values, 1);
-        OK(onecclAllReduce(values, values, COUNT, onecclInt32, onecclSum, comms[rank], &queues[rank]));
+    for (bool is_grouped : {is_on_level_zero(), calls_wait}) {
+        CHECK(!is_grouped || onecclGroupStart() == onecclSuccess);
+        for (int rank = 0; rank < size; rank++) {
+            int *values = *buffers[rank];
+            ramp(queues[rank], values, 1);
+            OK(onecclAllReduce(values, values, COUNT, onecclInt32, onecclSum, comms[rank], &queues[rank]));
+        }
+        CHECK(!is_grouped || onecclGroupEnd() == onecclSuccess);
+        for (int rank = 0; rank < size; rank++)
+            CHECK(is_line(queues[rank], *buffers[rank], size, size));
     }
-    for (int rank = 0; rank < size; rank++)
-        CHECK(is_line(queues[rank], *buffers[rank], size, size));
 }
 
-void as_threads(int size, const char *only) {
+void as_threads(size_t size, const char *only) {
     std::vector<onecclComm_t> comms(size);
     std::vector<std::thread> threads;
+    bool calls_wait = is_on_level_zero() && size > sycl::platform().get_devices().size();
     OK(onecclCommInitAll(comms.data(), size, nullptr));
-    one_thread_drives_all(comms);
+    one_thread_drives_all(comms, calls_wait);
     for (onecclComm_t comm : comms)
-        threads.emplace_back(run, comm, only);
+        threads.emplace_back(run, comm, only, calls_wait);
     for (std::thread &thread : threads)
         thread.join();
 }
@@ -364,21 +403,23 @@ void as_threads(int size, const char *only) {
 void unexecuted() {
     onecclComm_t comms[2];
     void *memory[2];
+    std::vector<sycl::queue> queues;
     OK(onecclCommInitAll(comms, 2, nullptr));
     OK(onecclSetDevice(99));
-    FAILS(onecclMemAlloc(memory, 1), onecclFailureGPU, "chose device 99, but there are 1");
-    OK(onecclSetDevice(0));
-    for (void *&each : memory)
-        OK(onecclMemAlloc(&each, COUNT * sizeof(int)));
-    sycl::queue queues[] = {in_order_queue(), sycl::queue()};
-    CHECK(queues[0].get_backend() == sycl::backend::ext_oneapi_level_zero);
-    CHECK(sycl::get_pointer_type(memory[0], queues[0].get_context()) == Kind::device);
-    for (int round = 0; round < 3; round++)
-        for (int rank : {0, 1}) {
-            ramp(queues[rank], static_cast<int *>(memory[rank]), 0);
-            OK(onecclAllReduce(memory[rank], memory[rank], COUNT, onecclInt32, onecclSum, comms[rank],
+    FAILS(onecclMemAlloc(memory, 1), onecclFailureGPU, "chose device 99, but there are 2");
+    for (device_index = 0; device_index < 2; device_index++) {
+        OK(onecclSetDevice(device_index));
+        OK(onecclMemAlloc(&memory[device_index], 1 << 20));
+        queues.push_back(device_index == 0 ? in_order_queue() : out_of_order_queue());
+    }
+    CHECK(is_on_level_zero() && sycl::get_pointer_type(memory[0], queues[0].get_context()) == Kind::device);
+    for (size_t count : {1, 1 << 18}) {
+        OK(onecclGroupStart());
+        for (int rank : {0, 1})
+            OK(onecclAllReduce(memory[rank], memory[rank], count, onecclInt32, onecclSum, comms[rank],
                                &queues[rank]));
-        }
+        OK(onecclGroupEnd());
+    }
     dawdle();
     for (onecclComm_t comm : comms)
         OK(onecclCommGetAsyncError(comm));
@@ -397,7 +438,11 @@ void unbridged() {
     CHECK(strstr(onecclGetLastError(nullptr), "install.sh with SYCL_ROOT or CMPLR_ROOT"));
     OK(onecclCommWindowRegister(comm, &value, sizeof value, &window, ONECCL_WINDOW_COLL_SYMMETRIC));
     OK(onecclAllReduce(&value, &value, 1, onecclInt32, onecclSum, comm, nullptr));
-    OK(onecclSetDevice(0));
+    // PyTorch checks only these two results.
+    FAILS(onecclSetDevice(0), onecclFailureGPU, "needs the SYCL bridge");
+    onecclUniqueId id;
+    OK(onecclGetUniqueId(&id));
+    FAILS(onecclCommInitRank(&comm, 1, id, 0), onecclFailureGPU, "needs the SYCL bridge");
     FAILS(onecclMemAlloc(&memory, 1), onecclFailureGPU, "needs the SYCL bridge");
 }
 
@@ -411,7 +456,7 @@ int main(int count, char **words) {
     } else if (mode == "launched") {
         onecclComm_t comm;
         OK(oxcclCommInitFromEnv(&comm));
-        run(comm, words[2]);
+        run(comm, words[2], false);
     } else if (mode == "unexecuted") {
         unexecuted();
     } else {

@@ -17,7 +17,17 @@
 using Kind = sycl::usm::alloc;
 constexpr size_t COUNT = 1001;
 
-inline sycl::queue in_order_queue() { return sycl::queue(sycl::property::queue::in_order()); }
+// Ranks take the devices in turn.
+inline thread_local size_t device_index = 0;
+
+inline sycl::device own_device() {
+    auto devices = sycl::platform().get_devices();
+    return devices[device_index % devices.size()];
+}
+
+inline sycl::queue in_order_queue() { return sycl::queue(own_device(), sycl::property::queue::in_order()); }
+inline sycl::queue out_of_order_queue() { return sycl::queue(own_device()); }
+inline bool is_on_level_zero() { return own_device().get_backend() == sycl::backend::ext_oneapi_level_zero; }
 
 // Long enough that a call which did not wait would be seen.
 inline void dawdle() { std::this_thread::sleep_for(std::chrono::milliseconds(30)); }
@@ -60,12 +70,14 @@ inline bool is_line(sycl::queue &queue, const int *values, int slope, int base, 
 struct Rank {
     onecclComm_t comm, side;
     int rank, size;
-    sycl::queue queue = in_order_queue();
+    sycl::queue queue;
 
     explicit Rank(onecclComm_t comm) : comm(comm) {
         OK(onecclCommUserRank(comm, &rank));
         OK(onecclCommCount(comm, &size));
         side = twin();
+        device_index = rank;
+        queue = in_order_queue();
     }
 
     int next() const { return (rank + 1) % size; }

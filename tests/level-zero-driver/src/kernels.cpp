@@ -81,6 +81,7 @@ static ze_result_t zeModuleCreate(ze_context_handle_t context, ze_device_handle_
     if (failure)
         return ZE_RESULT_ERROR_MODULE_BUILD_FAILURE;
     module->outline = *outline;
+    remove_nontemporal_hints(words);
     module->words = std::move(words);
     module->options = opencl_options(desc->pBuildFlags);
     return publish(module, out);

@@ -63,4 +63,13 @@ std::optional<Outline> outline_of(const std::vector<uint32_t> &words) {
     return outline;
 }
 
+void remove_nontemporal_hints(std::vector<uint32_t> &words) {
+    constexpr uint32_t NONTEMPORAL = 4;
+    for (size_t at = HEADER_WORDS; at < words.size(); at += words[at] >> 16) {
+        uint32_t op = words[at] & 0xffff, access = op == LOAD ? 4 : 3;
+        if ((op == LOAD || op == STORE) && access < words[at] >> 16)
+            words[at + access] &= ~NONTEMPORAL;
+    }
+}
+
 } // namespace driver

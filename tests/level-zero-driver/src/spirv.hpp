@@ -68,4 +68,7 @@ struct Outline {
 
 std::optional<Outline> outline_of(const std::vector<uint32_t> &words);
 
+// On a GPU they bypass caches. A CPU's would lose their order, and the runtime's compiler crashes on some.
+void remove_nontemporal_hints(std::vector<uint32_t> &words);
+
 } // namespace driver

@@ -1,4 +1,5 @@
 // Made by generate.sh from Level Zero's headers, which are Copyright Intel Corporation, under the MIT licence.
+pub const ZE_COMMAND_QUEUE_FLAG_IN_ORDER: u32 = 2;
 pub const ZE_MEMORY_TYPE_HOST_IMPORTED: u32 = 4;
 pub const ZE_RESULT_QUERY_TRUE: u32 = 2013265954;
 pub const ZEX_HOST_MEM_ALLOC_FLAG_USE_HOST_PTR: u32 = 1073741824;
@@ -967,6 +968,9 @@ pub struct Api {
     >,
     pub zeCommandListDestroy:
         ::core::option::Option<unsafe extern "C" fn(arg1: ze_command_list_handle_t) -> ze_result_t>,
+    pub zeCommandListHostSynchronize: ::core::option::Option<
+        unsafe extern "C" fn(arg1: ze_command_list_handle_t, arg2: u64) -> ze_result_t,
+    >,
     pub zeCommandListImmediateGetMode: ::core::option::Option<
         unsafe extern "C" fn(
             arg1: ze_command_list_handle_t,
@@ -1164,6 +1168,7 @@ pub(crate) const NAMES: &str = "\
     zeCommandListCreate\0\
     zeCommandListCreateImmediate\0\
     zeCommandListDestroy\0\
+    zeCommandListHostSynchronize\0\
     zeCommandListImmediateGetMode\0\
     zeCommandListIsGraphCaptureEnabledExt\0\
     zeCommandListReset\0\

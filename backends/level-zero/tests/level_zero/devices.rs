@@ -97,6 +97,19 @@ fn a_lost_device_is_reported() {
 }
 
 #[test]
+#[ignore = "needs a driver"]
+fn every_device_reaches_pinned_memory() {
+    let application = Application::new();
+    for device in (0..application.devices.len()).map(|index| application.adopt(index).shared()) {
+        let server = Server::new(Arc::clone(&device)).unwrap();
+        let address = server.pinned.address();
+        assert!(device.gpu().unwrap().reaches(address) && device.is_host_memory(address));
+        drop(server);
+        assert!(!device.gpu().unwrap().reaches(address));
+    }
+}
+
+#[test]
 #[ignore = "needs a driver that ignores host pointers"]
 fn a_driver_that_cannot_pin_is_noticed() {
     let application = Application::new();

@@ -16,7 +16,7 @@ const PAGE: usize = 4096;
 pub struct Server {
     mailbox: &'static Mailbox,
     queue: Option<Arc<dyn KernelQueue>>,
-    pinned: Region,
+    pub pinned: Region,
 }
 
 impl Server {

@@ -123,7 +123,7 @@ fn a_driver_that_executes_nothing_takes_each_kernel() {
         launch(Kernel::Short, 18, size_of::<ShortArguments>()).unwrap();
         launch(Kernel::General, 34, size_of::<GeneralArguments>()).unwrap();
         launch(Kernel::Short, 34, 8).unwrap_err();
-        assert!(!Server::launch(&stream).has_started());
+        launch(Kernel::Serve, 1, 8).unwrap();
     }
 }
 

@@ -42,11 +42,6 @@ mod description {
 }
 
 impl Span {
-    /// Its address, or null if it has no bytes.
-    pub(crate) fn start(self) -> *mut u8 {
-        if self.bytes == 0 { std::ptr::null_mut() } else { self.address }
-    }
-
     pub(crate) const EMPTY: Self = Self { address: ptr::null_mut(), bytes: 0 };
 
     #[inline]

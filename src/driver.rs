@@ -150,7 +150,8 @@ impl Driver {
 
     /// Whether no job is left. It waits for the engine's lock, but for no peer.
     pub fn has_no_job(&self) -> bool {
-        self.with_engine(|engine| self.is_idle(engine)) && (self.gpu.is_idle() || self.segment.check().is_err())
+        self.with_engine(|engine| self.is_idle(engine))
+            && (self.gpu.is_idle() || self.segment.check().is_err())
     }
 
     /// The engine, once it has every job that has been posted.

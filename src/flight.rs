@@ -42,11 +42,7 @@ unsafe impl<B: Send + ?Sized> Send for Flight<B> {}
 unsafe impl<B: ?Sized> Sync for Flight<B> {}
 
 impl<B: Buffers + ?Sized> Flight<B> {
-    pub fn new(
-        comm: &Communicator,
-        operation: Operation<'_>,
-        cargo: Box<Cargo<B>>,
-    ) -> Self {
+    pub fn new(comm: &Communicator, operation: Operation<'_>, cargo: Box<Cargo<B>>) -> Self {
         let mut pointer = NonNull::from(Box::leak(cargo));
         // SAFETY: it came from a box, and nothing else points to it yet.
         let cargo = unsafe { pointer.as_mut() };
@@ -133,7 +129,11 @@ impl<B> Flight<B> {
         let (outcome, this) = (self.wait(), ManuallyDrop::new(self));
         // SAFETY: `this` is never used or dropped again. The cargo came from a box, and the engine has finished with it.
         unsafe {
-            drop(((&raw const this.comm).read(), (&raw const this.refusal).read(), (&raw const this.turn).read()));
+            drop((
+                (&raw const this.comm).read(),
+                (&raw const this.refusal).read(),
+                (&raw const this.turn).read(),
+            ));
             (outcome, Box::from_raw(this.cargo.as_ptr()).buffers)
         }
     }

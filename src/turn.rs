@@ -54,9 +54,12 @@ impl Turn {
     /// Takes the place at the end of `stream`, for calls on `comms`. It never waits for their peers.
     pub fn take(stream: &dyn Stream, comms: &[&Communicator]) -> Result<Self> {
         let device = stream.device();
-        let on_host = |hold, kind| State::Host(Arc::new(Place::new(hold, Arc::clone(&device), kind)), Vec::new());
+        let on_host =
+            |hold, kind| State::Host(Arc::new(Place::new(hold, Arc::clone(&device), kind)), Vec::new());
         let state = match stream.kernels() {
-            Some(queue) if must_block(queue, comms)? => queue.finish().map(|()| on_host(Box::new(Finished), PlaceKind::Blocking))?,
+            Some(queue) if must_block(queue, comms)? => {
+                queue.finish().map(|()| on_host(Box::new(Finished), PlaceKind::Blocking))?
+            }
             Some(queue) => State::Kernels(queue.retain(), Vec::new()),
             None => on_host(stream.hold()?, PlaceKind::Held),
         };
@@ -109,7 +112,8 @@ fn must_block(queue: &dyn KernelQueue, comms: &[&Communicator]) -> Result<bool> 
         return Ok(false);
     }
     ranks.sort_unstable();
-    let (state, shares_queue) = (queue.state()?, ranks.windows(2).any(|pair| pair[0].0 == pair[1].0 && pair[0] != pair[1]));
+    let (state, shares_queue) =
+        (queue.state()?, ranks.windows(2).any(|pair| pair[0].0 == pair[1].0 && pair[0] != pair[1]));
     if state.is_recording && shares_queue {
         return Err(error!(InvalidUsage, "a graph cannot record two ranks of a communicator in one stream"));
     }
@@ -194,7 +198,8 @@ impl Communicator {
     pub fn enqueue(&self, turn: &Turn, operation: Operation<'_>, mut buffers: RawBuffers) -> Result<()> {
         let driver = self.driver()?;
         let call = Call::new(operation, buffers.describe(), self.rank(), self.size());
-        let call = call.and_then(|call| turn.check(&call).map(|()| call)).inspect_err(|_| self.refuse(operation))?;
+        let call =
+            call.and_then(|call| turn.check(&call).map(|()| call)).inspect_err(|_| self.refuse(operation))?;
         // SAFETY: whoever made the buffers vouched for them, and they keep their device.
         turn.add(self, unsafe { Job::unattended(call, buffers) });
         driver.segment.check()
@@ -202,17 +207,26 @@ impl Communicator {
 
     /// Like [`enqueue`](Self::enqueue), in a turn of its own. On one host, a warm call of CUDA or Level Zero then
     /// only launches its kernels.
-    pub fn enqueue_in(&self, stream: &dyn Stream, operation: Operation<'_>, mut buffers: RawBuffers) -> Result<()> {
+    pub fn enqueue_in(
+        &self,
+        stream: &dyn Stream,
+        operation: Operation<'_>,
+        mut buffers: RawBuffers,
+    ) -> Result<()> {
         let driver = self.driver()?;
         if let Some(queue) = stream.kernels().filter(|_| !driver.is_traced) {
             // The kernels need not know which device has the buffers, and to ask would take time.
             let description = crate::buffer::Description { devices: [None; 2], ..buffers.describe() };
-            let call = Call::new(operation, description, self.rank(), self.size()).inspect_err(|_| self.refuse(operation))?;
+            let call = Call::new(operation, description, self.rank(), self.size())
+                .inspect_err(|_| self.refuse(operation))?;
             let launch = || {
                 let state = queue.state()?;
-                let may_block = state.is_shared && !state.is_recording && driver.gpu.may_share_with_a_thread(&**queue.device());
+                let may_block = state.is_shared
+                    && !state.is_recording
+                    && driver.gpu.may_share_with_a_thread(&**queue.device());
                 // SAFETY: whoever made the buffers vouched for them.
-                Ok(!may_block && unsafe { driver.gpu.launch(driver, (queue, state), &[call], Queueing::Unattended) }?)
+                Ok(!may_block
+                    && unsafe { driver.gpu.launch(driver, (queue, state), &[call], Queueing::Unattended) }?)
             };
             if launch().inspect_err(|error| self.poison(error)) == Ok(true) {
                 return Ok(());

@@ -193,7 +193,8 @@ impl Communicator {
             }
             let map = |(rank, theirs): (usize, &Handle)| {
                 let (device, index) = (device?, neighbours.binary_search(&rank).ok()?);
-                let import = || theirs.import(device, (rank, index), &driver.segment, self.settings().timeout);
+                let import =
+                    || theirs.import(device, (rank, index), &driver.segment, self.settings().timeout);
                 theirs.borrow(&Handle::empty(device, self.keeper())).or_else(import)
             };
             let handles = self.all_gather_values(Purpose::RegisterWindow, handle)?;

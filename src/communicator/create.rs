@@ -110,7 +110,8 @@ impl Communicator {
         let cache_share = Caches::detect().share(segment.ranks());
         let spin = if crowded { Duration::ZERO } else { settings.spin };
         let (forced, loans) = (settings.algorithm, Loans::new(processes));
-        let spreader = control.as_ref().map(|running: &Arc<crate::control::Running>| Arc::clone(&running.control));
+        let spreader =
+            control.as_ref().map(|running: &Arc<crate::control::Running>| Arc::clone(&running.control));
         let gpu = Arc::new(GpuRuntime::new((rank, size, name), &segment, &keeper, spreader, settings));
         let context = Context {
             rank,

@@ -200,7 +200,8 @@ impl Communicator {
             Some(running) => running.control.dead(),
             None => (0..self.size).find(|&rank| segment.absence(rank) == Some(Absence::Died)),
         };
-        dead.inspect(|_| driver.gpu.failure.note_asked()).map_or(Ok(()), |rank| Err(error!(RankLost, "rank {rank} died")))
+        dead.inspect(|_| driver.gpu.failure.note_asked())
+            .map_or(Ok(()), |rank| Err(error!(RankLost, "rank {rank} died")))
     }
 
     /// Like [`status`](Self::status), but a peer's death counts only once a call has met it.

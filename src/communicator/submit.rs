@@ -14,7 +14,9 @@ impl Communicator {
     /// Queues a job that has no stream. Somebody must then drive it.
     pub(crate) fn post(&self, job: Job) -> Result<()> {
         let driver = self.driver()?;
-        let prepare = |call: &Call| call.device().map_or(Ok(None), |device| driver.gpu.prepare_without_stream(driver, call, device));
+        let prepare = |call: &Call| {
+            call.device().map_or(Ok(None), |device| driver.gpu.prepare_without_stream(driver, call, device))
+        };
         match job.call().map_or(Ok(None), prepare) {
             // The job gets any error.
             Ok(Some(queue)) => _ = self.submit(queue, vec![job], true),
@@ -37,7 +39,8 @@ impl Communicator {
 
     /// Makes the calls of `jobs` in `queue`: as programs, or else through the proxy. Every job is completed or queued.
     pub(crate) fn submit(&self, queue: &dyn KernelQueue, jobs: Vec<Job>, is_own_queue: bool) -> Result<()> {
-        let (driver, calls) = (self.driver()?, jobs.iter().filter_map(Job::call).copied().collect::<Vec<_>>());
+        let (driver, calls) =
+            (self.driver()?, jobs.iter().filter_map(Job::call).copied().collect::<Vec<_>>());
         let (gpu, state) = (&driver.gpu, queue.state());
         let is_recording = state.as_ref().is_ok_and(|state| state.is_recording);
         let queueing = match () {

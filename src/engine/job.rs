@@ -61,7 +61,13 @@ impl Job {
     /// `completion`, and all that `call` borrows, stay in place until the completion is done.
     #[inline(always)]
     pub unsafe fn new(call: Call, completion: &Completion) -> Self {
-        Self { channel: Channel::of(&call), work: Some((call, completion.into())), after: 0, refusals: 0, extras: None }
+        Self {
+            channel: Channel::of(&call),
+            work: Some((call, completion.into())),
+            after: 0,
+            refusals: 0,
+            extras: None,
+        }
     }
 
     /// A job that nobody waits for. It copies the call's counts, and drops `owner` when it has finished.
@@ -93,7 +99,9 @@ impl Job {
     /// Makes it wait until the stream has reached `place`, and keeps the place until it has finished.
     pub fn in_place(mut self, place: &Arc<Place>) -> Self {
         // Only the serving kernel may touch the device's memory while the stream waits.
-        if let Some(call) = self.call_mut().filter(|call| call.device.is_none() || place.kind == PlaceKind::Proxy) {
+        if let Some(call) =
+            self.call_mut().filter(|call| call.device.is_none() || place.kind == PlaceKind::Proxy)
+        {
             let is_on_device = call.spans().any(|span| !place.device.is_host_memory(span.address));
             call.device = is_on_device.then(|| NonNull::from(&*place.device));
         }

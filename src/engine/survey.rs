@@ -54,7 +54,13 @@ impl Survey {
 
     /// After the all-to-all: loads the program of `call`.
     #[cold]
-    pub fn end(&mut self, call: &Call, program: &mut Program, executor: &mut Executor, context: &Context) -> Result<()> {
+    pub fn end(
+        &mut self,
+        call: &Call,
+        program: &mut Program,
+        executor: &mut Executor,
+        context: &Context,
+    ) -> Result<()> {
         call.describe(&mut program.task);
         self.conclude(call, &mut program.task)?;
         let loan = if program.task.route == Route::Lent { self.loan } else { context.loans.offer(call) };

@@ -8,8 +8,8 @@ use std::sync::atomic::{Ordering, fence};
 
 use oxccl_backend::{Device, Fold, Queue, Reduction, Result, Reuse};
 use oxccl_gpu::abi::{
-    self, ChannelState, Counters, Edge, Gate, Header, ITEM_BYTES, MAX_RANKS, RING_SLOTS, SHORT_BUFFERS, SLOTS, State,
-    action, edge_offset, step_flags,
+    self, ChannelState, Counters, Edge, Gate, Header, ITEM_BYTES, MAX_RANKS, RING_SLOTS, SHORT_BUFFERS,
+    SLOTS, State, action, edge_offset, step_flags,
 };
 
 use super::location::Location;
@@ -68,7 +68,8 @@ impl HostRun {
         // The rank may have got a GPU since the last step, or mapped a peer's.
         let mut pointers = [ptr::null_mut(); _];
         runtime.scratch().route(&mut self.plan.program, false, &mut pointers)?;
-        let channel = offset_of!(State, channels) + usize::from(self.plan.program.channel) * size_of::<ChannelState>();
+        let channel =
+            offset_of!(State, channels) + usize::from(self.plan.program.channel) * size_of::<ChannelState>();
         let state = Location { address: pointers[2 * MAX_RANKS], device: reach.scratch }.at(channel);
         let mut counters = self.counters.unwrap_or_default();
         if self.counters.is_none() {
@@ -78,7 +79,8 @@ impl HostRun {
         }
         if let Some(position) = self.plan.position(self.next_step) {
             let received = [(Location::on_host(ptr::null_mut()), reach.call.scale); _];
-            let mut attempt = Attempt { run: self, reach, pointers, position, counters, rank: runtime.rank, received };
+            let mut attempt =
+                Attempt { run: self, reach, pointers, position, counters, rank: runtime.rank, received };
             // SAFETY: the plan keeps within the call's buffers and the inboxes, and the flags say whose turn it is.
             unsafe {
                 if !attempt.is_ready(runtime.size)? {
@@ -117,7 +119,8 @@ impl<'a> Attempt<'a> {
             _ => !sends || step.to != 1 << self.rank,
         };
         let empty = Message { slots: 0, note: 0, bytes: 0 };
-        let bytes = self.plan().message(self.position, sends, self.rank, peer).map_or(0, |message| message.bytes);
+        let bytes =
+            self.plan().message(self.position, sends, self.rank, peer).map_or(0, |message| message.bytes);
         (is_hop && peer != self.rank).then_some(Message { bytes, ..empty })
     }
 
@@ -154,7 +157,8 @@ impl<'a> Attempt<'a> {
     }
 
     fn gate(&self, rank: usize, is_for_credit: bool, peer: usize) -> &Gate {
-        &self.run.controls.of(rank).gates[usize::from(self.plan().program.channel != 0)][usize::from(is_for_credit)][peer]
+        &self.run.controls.of(rank).gates[usize::from(self.plan().program.channel != 0)]
+            [usize::from(is_for_credit)][peer]
     }
 
     /// Looks at every edge, so that the watchdog hears of each that is not ready.
@@ -175,7 +179,9 @@ impl<'a> Attempt<'a> {
                 report.call.store(self.counters.calls.wrapping_add(1), Ordering::Relaxed);
                 report.step.store(self.run.next_step.into(), Ordering::Relaxed);
                 report.signature.store(program.signature, Ordering::Relaxed);
-                (0..2).for_each(|word| report.description[word].store(program.description[word], Ordering::Relaxed));
+                (0..2).for_each(|word| {
+                    report.description[word].store(program.description[word], Ordering::Relaxed)
+                });
             }
             self.gate(self.rank, sends, peer).closed.store((!is_ready).into(), Ordering::Release);
             are_ready &= is_ready;
@@ -229,7 +235,9 @@ impl<'a> Attempt<'a> {
         let program = &self.plan().program;
         let (writer, reader) = if sends { (self.rank, peer) } else { (peer, self.rank) };
         let hop = self.run.next_step as usize - usize::from(!sends);
-        let buffer = (writer - usize::from(writer > reader)) * SHORT_BUFFERS + self.counters.calls as usize % 2 * 2 + hop;
+        let buffer = (writer - usize::from(writer > reader)) * SHORT_BUFFERS
+            + self.counters.calls as usize % 2 * 2
+            + hop;
         let start = self.inbox_of(reader).at(program.ring as usize + buffer * program.slot as usize);
         ([start, start.at(program.slot as usize / 2)], 2 * message.bytes.div_ceil(ITEM_BYTES).max(1))
     }
@@ -251,7 +259,8 @@ impl<'a> Attempt<'a> {
                 return Ok(false);
             }
             for (index, &word) in words.iter().enumerate() {
-                buffers[peer][index / 2 * ITEM_BYTES + half * 8 + index % 2 * 4..][..4].copy_from_slice(&(word as u32).to_ne_bytes());
+                buffers[peer][index / 2 * ITEM_BYTES + half * 8 + index % 2 * 4..][..4]
+                    .copy_from_slice(&(word as u32).to_ne_bytes());
             }
         }
         self.received[peer].0 = Location::on_host(buffers[peer].as_mut_ptr());
@@ -265,7 +274,8 @@ impl<'a> Attempt<'a> {
         unsafe {
             source.copy_to(Location::on_host(payload.as_mut_ptr().cast()), message.bytes)?;
             for (half, location) in halves.into_iter().enumerate() {
-                let word = |index: usize| tag << 32 | u64::from(payload[index / 2 * 4 + half * 2 + index % 2]);
+                let word =
+                    |index: usize| tag << 32 | u64::from(payload[index / 2 * 4 + half * 2 + index % 2]);
                 self.run.words.clear();
                 self.run.words.extend((0..count).map(word));
                 location.store(&self.run.words)?;
@@ -299,7 +309,9 @@ impl<'a> Attempt<'a> {
                     let (output, bytes) = self.own_piece(false, peer);
                     self.received[peer].0.copy_to(output, bytes)
                 }),
-                action::SCATTER => ranks_in(step.to).try_for_each(|peer| self.deliver(self.own_piece(true, peer), peer)),
+                action::SCATTER => {
+                    ranks_in(step.to).try_for_each(|peer| self.deliver(self.own_piece(true, peer), peer))
+                }
                 _ => {
                     let combined = self.combine()?;
                     ranks_in(step.to).try_for_each(|peer| self.deliver(combined, peer))
@@ -309,7 +321,8 @@ impl<'a> Attempt<'a> {
     }
 
     unsafe fn combine(&mut self) -> Result<(Location<'a>, usize)> {
-        let (step, (own, bytes), call) = (self.position.step, self.own_piece(true, self.rank), self.reach.call);
+        let (step, (own, bytes), call) =
+            (self.position.step, self.own_piece(true, self.rank), self.reach.call);
         let mut sources = [ptr::null(); MAX_RANKS];
         for rank in ranks_in(step.from) {
             let mut source = if rank == self.rank { own } else { self.received[rank].0 };
@@ -389,7 +402,13 @@ impl<'a> Attempt<'a> {
             if sends {
                 let (at, _) = self.slot(inbox, true, peer);
                 let (signature, scale) = (self.plan().program.signature, self.reach.call.scale);
-                let header = Header { number: slots.wrapping_add(1), signature, note: message.note, scale, ..Header::default() };
+                let header = Header {
+                    number: slots.wrapping_add(1),
+                    signature,
+                    note: message.note,
+                    scale,
+                    ..Header::default()
+                };
                 at.at(size_of::<u64>()).store(&bytemuck::cast::<_, [u64; 8]>(header)[1..])?;
                 at.store(&[self.tag(message, true, peer)])?;
             } else {

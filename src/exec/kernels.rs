@@ -57,8 +57,12 @@ impl Launcher<'_> {
     /// The bytes of a program's widest step. A direct step is the widest if it runs.
     fn width(&self, plan: &Plan) -> usize {
         let Program { prologue, looped, steps, offer, .. } = plan.program;
-        let at = |index: usize| crate::plan::Position { step: steps[index], round: (index >= prologue.into()).then_some(0) };
-        let counted = if offer[0] == 0 { usize::from(prologue) + usize::from(looped) } else { prologue.into() };
+        let at = |index: usize| crate::plan::Position {
+            step: steps[index],
+            round: (index >= prologue.into()).then_some(0),
+        };
+        let counted =
+            if offer[0] == 0 { usize::from(prologue) + usize::from(looped) } else { prologue.into() };
         (0..counted).map(|index| plan.width(at(index), self.context.rank.into())).max().unwrap_or(0)
     }
 
@@ -70,7 +74,11 @@ impl Launcher<'_> {
             if plan.is_short() {
                 // A thread takes one item.
                 let blocks = self.blocks_for(ITEMS_A_THREAD * self.short_width(plan), self.waiting_blocks());
-                return if is_guarded { self.general(plan, mode::RUN, [0, u32::MAX], blocks) } else { self.short(plan, blocks) };
+                return if is_guarded {
+                    self.general(plan, mode::RUN, [0, u32::MAX], blocks)
+                } else {
+                    self.short(plan, blocks)
+                };
             }
             let is_gated = ranks_in(self.gated).any(|peer| program.woken >> peer & 1 == 1);
             if is_gated || !self.limits.blocks_run_together && width >= WIDE_STEP_BYTES {
@@ -86,7 +94,8 @@ impl Launcher<'_> {
     fn short_width(&self, plan: &Plan) -> usize {
         let program = &plan.program;
         let is_reduced = program.steps[1].action == oxccl_gpu::abi::action::COMBINE;
-        program.bytes as usize * if is_reduced && program.sent_stride == 0 { 1 } else { self.context.size.into() }
+        program.bytes as usize
+            * if is_reduced && program.sent_stride == 0 { 1 } else { self.context.size.into() }
     }
 
     unsafe fn short(&self, plan: &Plan, blocks: usize) -> Result<()> {
@@ -97,13 +106,16 @@ impl Launcher<'_> {
         let arguments = [ShortArguments { context: self.context, program: plan.program }];
         let structure = bytemuck::cast_slice(&arguments);
         // SAFETY: these are the kernel's arguments, and the rest is the caller's condition.
-        unsafe { self.queue.launch(&Launch { kernel: Kernel::Short, blocks, pointers: &pointers, structure }) }
+        unsafe {
+            self.queue.launch(&Launch { kernel: Kernel::Short, blocks, pointers: &pointers, structure })
+        }
     }
 
     /// Each step gets a wait that occupies at most one block, and then a kernel with as many as it can use.
     unsafe fn step_by_step(&self, plan: &Plan) -> Result<()> {
         let (rank, channel) = (usize::from(self.context.rank), plan.program.channel);
-        let peers = Ranks::MAX >> (MAX_RANKS - usize::from(self.context.size)) & !(Ranks::from(channel == 0) << rank);
+        let peers =
+            Ranks::MAX >> (MAX_RANKS - usize::from(self.context.size)) & !(Ranks::from(channel == 0) << rank);
         let gates = &self.controls.of(rank).gates[usize::from(channel != 0)];
         for index in 0..plan.program.length {
             let Some(position) = plan.position(index) else { continue };
@@ -116,11 +128,18 @@ impl Launcher<'_> {
                 }
                 for (gates, awaited) in gates.iter().zip(awaited) {
                     for peer in ranks_in(awaited & self.gated) {
-                        let offset = gates[peer].closed.as_ptr().addr() - ptr::from_ref(self.controls.of(0)).addr();
-                        self.queue.wait_for_zero(self.pointers[2 * MAX_RANKS + 1].wrapping_add(offset).cast())?;
+                        let offset =
+                            gates[peer].closed.as_ptr().addr() - ptr::from_ref(self.controls.of(0)).addr();
+                        self.queue
+                            .wait_for_zero(self.pointers[2 * MAX_RANKS + 1].wrapping_add(offset).cast())?;
                     }
                 }
-                self.general(plan, mode::RUN, steps, self.blocks_for(plan.width(position, rank), self.limits.blocks))?;
+                self.general(
+                    plan,
+                    mode::RUN,
+                    steps,
+                    self.blocks_for(plan.width(position, rank), self.limits.blocks),
+                )?;
             }
         }
         Ok(())
@@ -138,7 +157,11 @@ impl Launcher<'_> {
 
     /// Launches the programs of several channels as one kernel, so that none waits for another. `store` puts a list
     /// that is too long for the arguments where kernels can read it.
-    pub unsafe fn side_by_side(&self, plans: &[Plan], store: &mut dyn FnMut(&[u64]) -> Result<u64>) -> Result<()> {
+    pub unsafe fn side_by_side(
+        &self,
+        plans: &[Plan],
+        store: &mut dyn FnMut(&[u64]) -> Result<u64>,
+    ) -> Result<()> {
         let channels = plans.iter().fold(0u64, |set, plan| set | 1 << plan.program.channel);
         let count = channels.count_ones() as usize;
         let mut words = vec![0; count];
@@ -149,7 +172,8 @@ impl Launcher<'_> {
             match last[channel].replace(start) {
                 None => words[(channels & ((1 << channel) - 1)).count_ones() as usize] = start as u64,
                 Some(previous) => {
-                    bytemuck::cast_slice_mut::<_, Program>(&mut words[previous..][..PROGRAM_WORDS])[0].next = start as u32;
+                    bytemuck::cast_slice_mut::<_, Program>(&mut words[previous..][..PROGRAM_WORDS])[0].next =
+                        start as u32;
                 }
             }
             words.resize(start + PROGRAM_WORDS + TABLE_WORDS, 0);
@@ -170,13 +194,22 @@ impl Launcher<'_> {
         }
         let width = plans.iter().map(|plan| self.width(plan)).max().unwrap_or(0);
         // SAFETY: the condition is the same.
-        unsafe { self.launch_general(&arguments, teams * self.blocks_for(width, self.waiting_blocks() / teams)) }
+        unsafe {
+            self.launch_general(&arguments, teams * self.blocks_for(width, self.waiting_blocks() / teams))
+        }
     }
 
     unsafe fn launch_general(&self, arguments: &GeneralArguments, blocks: usize) -> Result<()> {
         let structure = bytemuck::cast_slice(std::slice::from_ref(arguments));
         // SAFETY: these are the kernel's arguments, and the rest is the caller's condition.
-        unsafe { self.queue.launch(&Launch { kernel: Kernel::General, blocks, pointers: &self.pointers, structure }) }
+        unsafe {
+            self.queue.launch(&Launch {
+                kernel: Kernel::General,
+                blocks,
+                pointers: &self.pointers,
+                structure,
+            })
+        }
     }
 }
 

@@ -36,7 +36,9 @@ impl Location<'_> {
                     copy_and_wait(first, self.address, between.as_mut_ptr(), bytes)?;
                     copy_and_wait(second, between.as_ptr(), to.address, bytes)?;
                 }
-                (Some(device), _) | (_, Some(device)) => copy_and_wait(device, self.address, to.address, bytes)?,
+                (Some(device), _) | (_, Some(device)) => {
+                    copy_and_wait(device, self.address, to.address, bytes)?
+                }
             }
         }
         Ok(())
@@ -53,7 +55,8 @@ impl Location<'_> {
         }
         for (index, word) in words.iter_mut().enumerate() {
             // SAFETY: by this function's own condition.
-            *word = unsafe { AtomicU64::from_ptr(self.address.cast::<u64>().add(index)) }.load(Ordering::Relaxed);
+            *word =
+                unsafe { AtomicU64::from_ptr(self.address.cast::<u64>().add(index)) }.load(Ordering::Relaxed);
         }
         fence(Ordering::Acquire);
         Ok(())
@@ -68,11 +71,14 @@ impl Location<'_> {
         fence(Ordering::SeqCst);
         if self.device.is_some() {
             // SAFETY: by this function's own condition.
-            return unsafe { Self::on_host(words.as_ptr().cast_mut().cast()).copy_to(self, size_of_val(words)) };
+            return unsafe {
+                Self::on_host(words.as_ptr().cast_mut().cast()).copy_to(self, size_of_val(words))
+            };
         }
         for (index, &word) in words.iter().enumerate() {
             // SAFETY: by this function's own condition.
-            unsafe { AtomicU64::from_ptr(self.address.cast::<u64>().add(index)) }.store(word, Ordering::Relaxed);
+            unsafe { AtomicU64::from_ptr(self.address.cast::<u64>().add(index)) }
+                .store(word, Ordering::Relaxed);
         }
         Ok(())
     }

@@ -11,7 +11,8 @@ use std::thread;
 
 use oxccl_backend::gpu::{Kernel, KernelQueue, Launch, Limits};
 use oxccl_backend::{
-    Conversion, Device, DeviceMemory, Hold, Identity, Mark, MemoryKind, Queue, Reduction, Region, Result, Reuse,
+    Conversion, Device, DeviceMemory, Hold, Identity, Mark, MemoryKind, Queue, Reduction, Region, Result,
+    Reuse,
 };
 use oxccl_gpu::abi::Mailbox;
 
@@ -47,7 +48,13 @@ impl Proxy {
     pub fn new(device: &Arc<dyn Device>) -> Result<Self> {
         let mut pool = PinnedPool::default();
         let bounce = pool.take(&**device, BOUNCE_BYTES)?;
-        Ok(Self { device: Arc::clone(device), bounce, launched: Default::default(), recorded: Vec::new(), pool })
+        Ok(Self {
+            device: Arc::clone(device),
+            bounce,
+            launched: Default::default(),
+            recorded: Vec::new(),
+            pool,
+        })
     }
 
     pub fn device(&self) -> &Arc<dyn Device> {
@@ -65,7 +72,8 @@ impl Proxy {
     pub fn record(&mut self, queue: &dyn KernelQueue, limits: Limits, calls: &[Call]) -> Result<()> {
         let server = self.new_server(queue, limits)?;
         // SAFETY: these jobs are never run, only copied.
-        let jobs = calls.iter().map(|call| unsafe { Job::unattended(Call { device: None, ..*call }, ()) }).collect();
+        let jobs =
+            calls.iter().map(|call| unsafe { Job::unattended(Call { device: None, ..*call }, ()) }).collect();
         self.recorded.push(Recording { server, runs: 0, jobs });
         Ok(())
     }
@@ -82,7 +90,9 @@ impl Proxy {
                 *runs += 1;
                 let place = server.place(*runs);
                 // SAFETY: whoever replays a graph keeps its buffers until the replay has ended.
-                let replay = |job: &Job| Some(unsafe { Job::unattended(*job.call()?, ()) }.in_place(&place).replayed());
+                let replay = |job: &Job| {
+                    Some(unsafe { Job::unattended(*job.call()?, ()) }.in_place(&place).replayed())
+                };
                 jobs.extend(recorded.iter().filter_map(replay));
             }
         }
@@ -96,18 +106,28 @@ impl Proxy {
 
     /// Makes any later replay end at once.
     pub fn close(&self) {
-        self.recorded.iter().for_each(|recording| recording.server.mailbox().is_closed.store(1, Ordering::Release));
+        self.recorded
+            .iter()
+            .for_each(|recording| recording.server.mailbox().is_closed.store(1, Ordering::Release));
     }
 
     fn new_server(&mut self, queue: &dyn KernelQueue, limits: Limits) -> Result<Arc<Server>> {
         while let Some(server) = self.launched.pop_front_if(|server| Server::has_ended(server)) {
             Arc::into_inner(server).into_iter().for_each(|server| self.pool.give_back(server.block));
         }
-        let (block, blocks) = (self.pool.take(&*self.device, size_of::<Mailbox>())?, if limits.blocks_run_together { BLOCKS } else { 1 });
+        let (block, blocks) = (
+            self.pool.take(&*self.device, size_of::<Mailbox>())?,
+            if limits.blocks_run_together { BLOCKS } else { 1 },
+        );
         // SAFETY: the block has room for a mailbox, which is the kernel's argument. The pool outlives its runs.
         unsafe {
             block.address.write_bytes(0, size_of::<Mailbox>());
-            queue.launch(&Launch { kernel: Kernel::Serve, blocks, pointers: &[block.address], structure: &[0] })?;
+            queue.launch(&Launch {
+                kernel: Kernel::Serve,
+                blocks,
+                pointers: &[block.address],
+                structure: &[0],
+            })?;
         }
         let (device, bounce) = (Arc::clone(&self.device), self.bounce.address.expose_provenance());
         Ok(Arc::new(Server { device, block, blocks, bounce }))
@@ -139,13 +159,17 @@ impl Server {
 
     fn is_done(&self) -> bool {
         let Mailbox { posted, finished, .. } = self.mailbox();
-        finished[..self.blocks].iter().all(|finished| finished.load(Ordering::Acquire) == posted.load(Ordering::Relaxed))
+        finished[..self.blocks]
+            .iter()
+            .all(|finished| finished.load(Ordering::Acquire) == posted.load(Ordering::Relaxed))
     }
 
     /// The last command is done.
     fn post(&self, source: *const u8, destination: *mut u8, bytes: usize) {
         let Mailbox { posted, command, .. } = self.mailbox();
-        for (word, value) in command.iter().zip([source.expose_provenance(), destination.expose_provenance(), bytes]) {
+        for (word, value) in
+            command.iter().zip([source.expose_provenance(), destination.expose_provenance(), bytes])
+        {
             word.store(value as u64, Ordering::Relaxed);
         }
         // A full fence, since the bounce may have been written with streaming stores.
@@ -190,7 +214,11 @@ unsafe impl Queue for Server {
                     for (at, length) in pieces {
                         self.wait()?;
                         if at + HALF < bytes {
-                            self.post(source.wrapping_add(at + HALF), half(at + HALF), HALF.min(bytes - at - HALF));
+                            self.post(
+                                source.wrapping_add(at + HALF),
+                                half(at + HALF),
+                                HALF.min(bytes - at - HALF),
+                            );
                         }
                         ptr::copy_nonoverlapping(half(at), destination.add(at), length);
                     }

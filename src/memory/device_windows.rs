@@ -49,12 +49,15 @@ impl DeviceWindows {
     /// that window for both.
     pub fn offer(&self, call: &Call, plan: &mut Plan) {
         let find = |buffer: Span| {
-            let (&(start, number), window) = self.open.range(..=(buffer.address.addr(), u32::MAX)).next_back()?;
+            let (&(start, number), window) =
+                self.open.range(..=(buffer.address.addr(), u32::MAX)).next_back()?;
             let offset = buffer.address.addr() - start;
             (offset + buffer.bytes <= window.bytes).then_some((number, offset as u64, &window.views))
         };
         let or = |buffer: Span, other: Span| if buffer.bytes > 0 { buffer } else { other };
-        let (Some(input), Some(output)) = (find(or(call.input, call.output)), find(or(call.output, call.input))) else {
+        let (Some(input), Some(output)) =
+            (find(or(call.input, call.output)), find(or(call.output, call.input)))
+        else {
             return;
         };
         plan.program.offer = [u64::from(input.0) << 32 | u64::from(output.0), input.1, output.1];

@@ -32,7 +32,7 @@ pub(crate) struct Handle {
 pub(crate) struct PeerMemory {
     pub address: *mut u8,
     /// `None` if the address is the peer's own.
-    pub mapping: Option<Region>,
+    _mapping: Option<Region>,
 }
 
 // SAFETY: the address is only handed out, never followed.
@@ -44,18 +44,31 @@ impl Handle {
     /// One that names only the device.
     pub fn empty(device: &dyn Device, keeper: &Keeper) -> Self {
         let identity = device.identity();
-        Self { backend: identity.backend, address_space: identity.address_space, process: keeper.name(), ..Self::zeroed() }
+        Self {
+            backend: identity.backend,
+            address_space: identity.address_space,
+            process: keeper.name(),
+            ..Self::zeroed()
+        }
     }
 
     /// Other processes can map the range for as long as the offer is kept, unless its allocator does not allow that.
-    pub fn export(device: &dyn Device, keeper: &Keeper, address: *mut u8, bytes: usize) -> (Self, Option<Offer>) {
+    pub fn export(
+        device: &dyn Device,
+        keeper: &Keeper,
+        address: *mut u8,
+        bytes: usize,
+    ) -> (Self, Option<Offer>) {
         let own = Self { address: address.expose_provenance() as u64, ..Self::empty(device, keeper) };
         let export = || -> Result<_> {
-            let allocation = device.locate(address, bytes).ok_or_else(|| error!(System, "its allocator does not allow it"))?;
+            let allocation = device
+                .locate(address, bytes)
+                .ok_or_else(|| error!(System, "its allocator does not allow it"))?;
             // SAFETY: the device has just located it, under memory that is in use.
             let Export { handle: driver_handle, file, .. } = unsafe { device.export(allocation) }?;
             let offer = file.map(|file| keeper.offer(Arc::new(file))).transpose()?;
-            let (offset, ticket) = ((address.addr() - allocation.start.addr()) as u64, offer.as_ref().map(Offer::ticket));
+            let (offset, ticket) =
+                ((address.addr() - allocation.start.addr()) as u64, offer.as_ref().map(Offer::ticket));
             let (has_file, ticket) = (ticket.is_some().into(), ticket.unwrap_or_default());
             Ok((Self { offset, is_exported: 1, has_file, ticket, driver_handle, ..own }, offer))
         };
@@ -70,13 +83,15 @@ impl Handle {
     }
 
     pub fn shares_addresses_with(&self, other: &Self) -> bool {
-        (self.backend, self.process, self.address_space) == (other.backend, other.process, other.address_space)
+        (self.backend, self.process, self.address_space)
+            == (other.backend, other.process, other.address_space)
     }
 
     /// The memory at its owner's address, if that means the same to `own`.
     pub fn borrow(&self, own: &Self) -> Option<PeerMemory> {
         let address = ptr::with_exposed_provenance_mut(self.address as usize);
-        (self.address != 0 && self.shares_addresses_with(own)).then_some(PeerMemory { address, mapping: None })
+        (self.address != 0 && self.shares_addresses_with(own))
+            .then_some(PeerMemory { address, _mapping: None })
     }
 
     /// Maps the memory of `rank`, which has `index` in the segment, if `device` can reach it.
@@ -94,9 +109,10 @@ impl Handle {
         // SAFETY: the peer has sent what a device of the same backend exported.
         let import = |file| unsafe { device.import(Export::new(self.driver_handle, file)) };
         match (self.has_file != 0).then(fetch).transpose().and_then(import) {
-            Ok(region) => {
-                Some(PeerMemory { address: region.address().wrapping_add(self.offset as usize), mapping: Some(region) })
-            }
+            Ok(region) => Some(PeerMemory {
+                address: region.address().wrapping_add(self.offset as usize),
+                _mapping: Some(region),
+            }),
             Err(cause) => {
                 log!(Level::Info, "{} cannot map the memory of rank {rank}: {cause}", device.name());
                 None

@@ -20,7 +20,12 @@ pub use shared_buffer::SharedBuffer;
 ///
 /// # Safety
 /// Both ranges are valid until this returns, and do not overlap.
-pub(crate) unsafe fn copy_and_wait(device: &dyn Device, source: *const u8, destination: *mut u8, bytes: usize) -> Result<()> {
+pub(crate) unsafe fn copy_and_wait(
+    device: &dyn Device,
+    source: *const u8,
+    destination: *mut u8,
+    bytes: usize,
+) -> Result<()> {
     if bytes == 0 {
         return Ok(());
     }

@@ -40,7 +40,10 @@ impl PinnedPool {
             self.unused = bytes.max(SLAB_BYTES);
         }
         self.unused -= bytes;
-        Ok(PinnedBlock { address: self.slabs[self.slabs.len() - 1].address().wrapping_add(self.unused), class })
+        Ok(PinnedBlock {
+            address: self.slabs[self.slabs.len() - 1].address().wrapping_add(self.unused),
+            class,
+        })
     }
 
     /// Once no kernel uses it.

@@ -91,18 +91,33 @@ pub(crate) struct Scratch {
 
 impl Scratch {
     pub fn new(segment: Arc<Segment>, peers: Peers, layout: InboxLayout) -> Self {
-        Self { segment, peers, layout, pinned: Default::default(), host_state: None, on_device: None, origin: 0 }
+        Self {
+            segment,
+            peers,
+            layout,
+            pinned: Default::default(),
+            host_state: None,
+            on_device: None,
+            origin: 0,
+        }
     }
 
     /// Moves the state to a GPU, and returns the handle of its inbox. No program may be storing its counters.
-    pub fn attach(&mut self, device: &Arc<dyn Device>, controls: &Controls, keeper: &Keeper, maps: bool) -> Result<Handle> {
+    pub fn attach(
+        &mut self,
+        device: &Arc<dyn Device>,
+        controls: &Controls,
+        keeper: &Keeper,
+        maps: bool,
+    ) -> Result<Handle> {
         let mut controls = HostPages { pin: None, mapping: Arc::clone(&controls.0) };
         controls.pin(&**device)?;
         let state = device.allocate(MemoryKind::Device, size_of::<State>())?;
         // SAFETY: both have the size of a state.
         unsafe { copy_and_wait(&**device, self.host_state().cast(), state.address(), size_of::<State>())? };
 
-        let explain = |cause: &_| log!(Level::Info, "{} will exchange data through the host: {cause}", device.name());
+        let explain =
+            |cause: &_| log!(Level::Info, "{} will exchange data through the host: {cause}", device.name());
         let inbox = maps.then(|| self.new_inbox(&**device).inspect_err(explain).ok()).flatten();
         let (handle, offer) = match &inbox {
             Some(inbox) => Handle::export(&**device, keeper, inbox.address(), self.layout.bytes()),
@@ -113,7 +128,14 @@ impl Scratch {
         self.peers.own().mapped.store(u64::from(inbox.is_some()) << rank, Ordering::Release);
         self.peers.own().tried.store(1 << rank, Ordering::Release);
         self.host_state = None;
-        self.on_device = Some(OnDevice { inboxes, _offer: offer, _inbox: inbox, state, controls, device: Arc::clone(device) });
+        self.on_device = Some(OnDevice {
+            inboxes,
+            _offer: offer,
+            _inbox: inbox,
+            state,
+            controls,
+            device: Arc::clone(device),
+        });
         Ok(handle)
     }
 
@@ -136,7 +158,8 @@ impl Scratch {
         for rank in ranks_in(ranks & !(own.tried.load(Ordering::Relaxed) as Ranks)) {
             let Some(gpu) = self.peers.of(rank).gpu() else { continue };
             if on_device.inboxes[self.segment.rank()].is_some() {
-                on_device.inboxes[rank] = gpu.inbox.import(&*on_device.device, (rank, rank), &self.segment, FETCH_TIMEOUT);
+                on_device.inboxes[rank] =
+                    gpu.inbox.import(&*on_device.device, (rank, rank), &self.segment, FETCH_TIMEOUT);
                 own.mapped.fetch_or(u64::from(on_device.inboxes[rank].is_some()) << rank, Ordering::AcqRel);
             }
             own.tried.fetch_or(1 << rank, Ordering::AcqRel);
@@ -150,13 +173,17 @@ impl Scratch {
         let (peers, bytes) = match channel {
             Channel::Collective => {
                 let all = self.peers.all();
-                let pinned = if self.peers.links().is_some_and(|links| links.is_on_devices) { 0 } else { all };
-                (program.to_pinned, program.from_pinned, program.from_device) = (pinned, pinned, all & !pinned);
+                let pinned =
+                    if self.peers.links().is_some_and(|links| links.is_on_devices) { 0 } else { all };
+                (program.to_pinned, program.from_pinned, program.from_device) =
+                    (pinned, pinned, all & !pinned);
                 (all, self.layout.bytes())
             }
             Channel::To(peer) | Channel::From(peer) => {
                 let (own, theirs) = (self.peers.own(), self.peers.of(peer));
-                let has = |word: &std::sync::atomic::AtomicU64, rank: usize| word.load(Ordering::Acquire) >> rank & 1 == 1;
+                let has = |word: &std::sync::atomic::AtomicU64, rank: usize| {
+                    word.load(Ordering::Acquire) >> rank & 1 == 1
+                };
                 let writes_pinned = !has(&own.mapped, peer);
                 if writes_pinned && !has(&own.used_pinned, peer) {
                     own.used_pinned.fetch_or(1 << peer, Ordering::AcqRel);
@@ -187,7 +214,8 @@ impl Scratch {
     fn pinned_inbox(&mut self, rank: usize, bytes: usize, for_kernels: bool) -> Result<*mut u8> {
         let mappings = &mut self.pinned[rank];
         if mappings.last().is_none_or(|pages| pages.mapping.bytes() < bytes) {
-            let mapping = self.segment.map_device_area(CONTROLS_BYTES + rank * Layout::DEVICE_BYTES, bytes)?;
+            let mapping =
+                self.segment.map_device_area(CONTROLS_BYTES + rank * Layout::DEVICE_BYTES, bytes)?;
             mappings.push(HostPages { pin: None, mapping: Arc::new(mapping) });
         }
         let pages = mappings.last_mut().expect("one has been made");
@@ -226,7 +254,9 @@ impl Scratch {
     unsafe fn write_credits(&self, inbox: *mut u8) {
         for offset in (0..MAX_RANKS).flat_map(|peer| [edge_offset(true, peer), edge_offset(false, peer)]) {
             // SAFETY: by this function's own condition.
-            unsafe { inbox.add(offset + offset_of!(Edge, credit)).cast::<u64>().write_unaligned(self.origin) };
+            unsafe {
+                inbox.add(offset + offset_of!(Edge, credit)).cast::<u64>().write_unaligned(self.origin)
+            };
         }
     }
 }

@@ -54,10 +54,16 @@ impl Roles {
 
 impl Planner {
     pub(super) fn write_steps(&self, call: &Call, plan: &mut Plan) {
-        let (own, all, root) = (1 << self.rank, Ranks::MAX >> (Ranks::BITS as usize - self.size), 1 << call.peer);
+        let (own, all, root) =
+            (1 << self.rank, Ranks::MAX >> (Ranks::BITS as usize - self.size), 1 << call.peer);
         if !call.kind.is_collective() {
-            (plan.program.ring, plan.program.slot) = (InboxLayout::FLAG_BYTES as u64, self.layout.transfer_slot() as u64);
-            return if call.kind == Kind::Send { plan.push(SCATTER, 0, root, 0, 0) } else { plan.push(GATHER, root, 0, 0, 0) };
+            (plan.program.ring, plan.program.slot) =
+                (InboxLayout::FLAG_BYTES as u64, self.layout.transfer_slot() as u64);
+            return if call.kind == Kind::Send {
+                plan.push(SCATTER, 0, root, 0, 0)
+            } else {
+                plan.push(GATHER, root, 0, 0, 0)
+            };
         }
         let senders = if call.kind.only_root_sends() { root } else { all };
         let receivers = if call.kind.only_root_receives() { root } else { all };
@@ -80,7 +86,8 @@ impl Planner {
         if has_slices {
             cut(plan, slice);
         }
-        let one_shot_bytes = if self.links.is_time_sliced { TIME_SLICED_ONE_SHOT_BYTES } else { ONE_SHOT_BYTES };
+        let one_shot_bytes =
+            if self.links.is_time_sliced { TIME_SLICED_ONE_SHOT_BYTES } else { ONE_SHOT_BYTES };
         let is_two_shot = has_slices && self.size > 2 && sent > one_shot_bytes;
         let can_address = self.links.shares_addresses || self.has_windows && self.links.is_on_devices;
         let may_be_direct = can_address && !call.uneven && self.size > 1 && bytes >= ITEM_BYTES;
@@ -116,7 +123,8 @@ impl Planner {
     /// The kernel expects these steps, in this order.
     fn short(&self, call: &Call, roles: Roles, slice: Option<usize>, plan: &mut Plan) {
         plan.program.flags |= program_flags::SHORT;
-        (plan.program.ring, plan.program.slot) = (self.layout.short_start() as u64, self.layout.short_buffer() as u64);
+        (plan.program.ring, plan.program.slot) =
+            (self.layout.short_start() as u64, self.layout.short_buffer() as u64);
         plan.push(SCATTER, 0, roles.targets() | roles.copier, GREETS | ALL, 0);
         if let Some(slice) = slice {
             cut(plan, slice);
@@ -154,7 +162,8 @@ fn one_shot(call: &Call, roles: Roles, flags: u8, plan: &mut Plan) {
 
 fn two_shot(call: &Call, roles: Roles, plan: &mut Plan) {
     // The root of a broadcast has the data already.
-    let receivers = if call.kind == Kind::Broadcast { roles.receivers & !roles.senders } else { roles.receivers };
+    let receivers =
+        if call.kind == Kind::Broadcast { roles.receivers & !roles.senders } else { roles.receivers };
     plan.push(SCATTER, 0, if roles.senders & roles.own != 0 { roles.others() } else { 0 }, 0, 0);
     plan.push(COMBINE, roles.senders, receivers, if call.kind.folds() { REDUCES } else { 0 }, 1);
     plan.push(GATHER, if receivers & roles.own != 0 { roles.others() } else { 0 }, 0, 0, 2);
@@ -170,7 +179,9 @@ fn direct(call: &Call, roles: Roles, plan: &mut Plan) {
         Kind::AllReduce | Kind::Reduce => plan.push(COMBINE, roles.all, roles.receivers, flags | REDUCES, 0),
         Kind::ReduceScatter => plan.push(COMBINE, roles.all, own, flags | REDUCES, 0),
         Kind::Broadcast => plan.push(COMBINE, roles.senders, roles.all & !roles.senders, flags, 0),
-        Kind::Scatter => plan.push(COMBINE, roles.senders, if roles.senders == own { roles.copier } else { own }, flags, 0),
+        Kind::Scatter => {
+            plan.push(COMBINE, roles.senders, if roles.senders == own { roles.copier } else { own }, flags, 0)
+        }
         Kind::AllToAll => plan.push(SCATTER, 0, roles.targets() | roles.copier, flags, 0),
         _ => plan.push(COMBINE, own, roles.targets() | roles.copier, flags, 0),
     }

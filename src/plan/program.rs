@@ -88,7 +88,9 @@ impl Planner {
         };
         let mut plan = Plan { program, table: [0; TABLE_WORDS] };
         let (sent, received) = call.counts();
-        for (half, counts, flag) in [(0, sent, program_flags::SENT_TABLE), (1, received, program_flags::RECEIVED_TABLE)] {
+        for (half, counts, flag) in
+            [(0, sent, program_flags::SENT_TABLE), (1, received, program_flags::RECEIVED_TABLE)]
+        {
             let bounds = &mut plan.table[half * TABLE_WORDS / 2..];
             for (rank, count) in counts.iter().enumerate() {
                 bounds[rank + 1] = bounds[rank] + (count * call.data_type.size()) as u64;
@@ -146,7 +148,8 @@ impl Plan {
             false => (0, 0),
         };
         let is_peer = peer != own || program.channel != 0;
-        let is_due = if round.unwrap_or(0) == 0 { self.peers(step, sends) >> peer & 1 == 1 } else { bytes > 0 };
+        let is_due =
+            if round.unwrap_or(0) == 0 { self.peers(step, sends) >> peer & 1 == 1 } else { bytes > 0 };
         (is_peer && is_due).then(|| Message {
             slots: (bytes as u64).div_ceil(program.slot).max(1),
             note: block << 8 | u64::from(program.data_type),
@@ -203,7 +206,8 @@ impl Plan {
         let in_loop = &steps[prologue.into()..][..looped.into()];
         let iterations = if self.is_short() { 1 } else { in_loop.iter().map(iterations).max().unwrap_or(0) };
         // A piece has at least 32 KiB, so only a buffer of over 32 TiB could overflow.
-        self.program.length = u32::try_from(u64::from(prologue) + iterations * u64::from(looped)).unwrap_or(u32::MAX);
+        self.program.length =
+            u32::try_from(u64::from(prologue) + iterations * u64::from(looped)).unwrap_or(u32::MAX);
     }
 
     /// Appends a step: to the prologue, until [`begin_loop`](Self::begin_loop).

@@ -41,8 +41,17 @@ pub(crate) struct StreamFailure {
 
 impl StreamFailure {
     pub(super) fn new(stops_streams: bool) -> Self {
-        let (has_been_asked, requires_abort, stopped, aborted_at, stopped_at, has_logged) = Default::default();
-        Self { lets_streams_go: (!stops_streams).into(), has_been_asked, requires_abort, stopped, aborted_at, stopped_at, has_logged }
+        let (has_been_asked, requires_abort, stopped, aborted_at, stopped_at, has_logged) =
+            Default::default();
+        Self {
+            lets_streams_go: (!stops_streams).into(),
+            has_been_asked,
+            requires_abort,
+            stopped,
+            aborted_at,
+            stopped_at,
+            has_logged,
+        }
     }
 
     /// The application has been given the error.
@@ -129,7 +138,8 @@ impl GpuRuntime {
     /// One look by the watchdog at a communicator that has failed. Returns whether the streams have been let go.
     pub(super) fn handle_failure(&self, error: &Error) -> bool {
         let (failure, is_quiet) = (&self.failure, self.abort_kernels());
-        let is_reached = |place: &Arc<Place>| crate::unwind::catch(|| place.hold.is_reached()) != Some(Ok(false));
+        let is_reached =
+            |place: &Arc<Place>| crate::unwind::catch(|| place.hold.is_reached()) != Some(Ok(false));
         if self.has_stopped_kernel() || lock(&failure.stopped).iter().any(is_reached) {
             failure.note_stopped();
             self.log_failure(error);
@@ -140,7 +150,8 @@ impl GpuRuntime {
             }
             return is_quiet;
         }
-        let is_handled = failure.has_been_asked.load(Ordering::Relaxed) && !failure.requires_abort.load(Ordering::Relaxed);
+        let is_handled =
+            failure.has_been_asked.load(Ordering::Relaxed) && !failure.requires_abort.load(Ordering::Relaxed);
         if !is_handled && failure.stopped_at.get().is_some_and(|at| at.elapsed() >= PATIENCE) {
             log!(
                 Level::Error,

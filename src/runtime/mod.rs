@@ -142,12 +142,16 @@ impl GpuRuntime {
 
     /// The GPU that has this rank's counters.
     pub fn device(&self) -> Option<&Arc<dyn Device>> {
-        self.attachment.get().filter(|attachment| attachment.runs_programs).map(|attachment| &attachment.device)
+        self.attachment
+            .get()
+            .filter(|attachment| attachment.runs_programs)
+            .map(|attachment| &attachment.device)
     }
 
     /// For a call at or after its channel's cutover.
     pub fn plan(&self, call: &Call, refusals: u64) -> Plan {
-        let (rank, size, layout, links) = (self.rank, self.size, self.layout, self.peers().links().unwrap_or_default());
+        let (rank, size, layout, links) =
+            (self.rank, self.size, self.layout, self.peers().links().unwrap_or_default());
         let windows = lock(&self.windows);
         Planner { rank, size, layout, links, has_windows: windows.has_had_any() }.plan(call, refusals)
     }
@@ -161,12 +165,15 @@ impl GpuRuntime {
 
     /// Whether the kernels of `ticket`, and all earlier ones on the channel, have ended.
     pub fn has_finished(&self, channel: Channel, ticket: u64) -> bool {
-        ticket == 0 || self.report(channel).is_some_and(|report| report.finished.load(Ordering::Acquire) >= ticket)
+        ticket == 0
+            || self.report(channel).is_some_and(|report| report.finished.load(Ordering::Acquire) >= ticket)
     }
 
     /// Whether every kernel that runs a program, and was not recorded, has ended.
     pub fn is_idle(&self) -> bool {
-        let has_ended = |index: usize| self.has_finished(Channel::from_index(index), self.issued[index].load(Ordering::Acquire));
+        let has_ended = |index: usize| {
+            self.has_finished(Channel::from_index(index), self.issued[index].load(Ordering::Acquire))
+        };
         self.controls.get().is_none() || (0..=2 * self.size).all(has_ended)
     }
 

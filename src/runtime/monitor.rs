@@ -42,7 +42,13 @@ struct View<'a> {
 
 impl Monitor {
     /// Fails if the channel's program can never finish, or has waited too long. Returns for how long it has waited.
-    pub fn examine(&mut self, runtime: &GpuRuntime, controls: &Controls, channel: Channel, tick: Duration) -> Result<Duration> {
+    pub fn examine(
+        &mut self,
+        runtime: &GpuRuntime,
+        controls: &Controls,
+        channel: Channel,
+        tick: Duration,
+    ) -> Result<Duration> {
         let view = View { runtime, controls, rank: runtime.rank, channel };
         let (awaited, report) = (view.awaited(), view.report());
         let progress = [&report.finished, &report.call, &report.step].map(|word| word.load(Acquire));
@@ -56,7 +62,11 @@ impl Monitor {
             return Ok(Duration::ZERO);
         }
         if let Err(obstacle) = view.find_obstacle(awaited) {
-            let sightings = self.obstacle.take().filter(|(known, _)| *known == obstacle).map_or(1, |(_, count)| count + 1);
+            let sightings = self
+                .obstacle
+                .take()
+                .filter(|(known, _)| *known == obstacle)
+                .map_or(1, |(_, count)| count + 1);
             if sightings == SIGHTINGS {
                 return Err(obstacle);
             }
@@ -70,10 +80,19 @@ impl Monitor {
         let call = || if awaited == 0 { "a call on its GPU".into() } else { view.call() };
         if self.stalled >= timeout {
             let (timeout, call, culprits) = (pretty_duration(timeout), call(), view.culprits(awaited));
-            return Err(error!(Timeout, "rank {rank} timed out after {timeout} (OXCCL_TIMEOUT) in {call}, waiting for {culprits}"));
+            return Err(error!(
+                Timeout,
+                "rank {rank} timed out after {timeout} (OXCCL_TIMEOUT) in {call}, waiting for {culprits}"
+            ));
         }
         if before < warn_after && warn_after <= self.stalled {
-            log!(Level::Warn, "rank {rank} has waited {} in {}, for {}", pretty_duration(warn_after), call(), view.culprits(awaited));
+            log!(
+                Level::Warn,
+                "rank {rank} has waited {} in {}, for {}",
+                pretty_duration(warn_after),
+                call(),
+                view.culprits(awaited)
+            );
         }
         Ok(self.stalled)
     }
@@ -100,7 +119,8 @@ impl<'a> View<'a> {
     }
 
     fn awaited_on_any_channel(self) -> Ranks {
-        (0..=2 * self.runtime.size).fold(0, |set, index| set | Self { channel: Channel::from_index(index), ..self }.awaited())
+        (0..=2 * self.runtime.size)
+            .fold(0, |set, index| set | Self { channel: Channel::from_index(index), ..self }.awaited())
     }
 
     /// Counted with the calls that came before the cutover.
@@ -128,9 +148,12 @@ impl<'a> View<'a> {
         }
         // A death comes first: those who left may have left because of it.
         match ranks_in(awaited).filter_map(|peer| Some((self.runtime.segment.absence(peer)?, peer))).min() {
-            Some((how, peer)) => {
-                Err(error!(RankLost, "rank {peer} {how}, but is needed for {} (noticed by rank {})", self.call(), self.rank))
-            }
+            Some((how, peer)) => Err(error!(
+                RankLost,
+                "rank {peer} {how}, but is needed for {} (noticed by rank {})",
+                self.call(),
+                self.rank
+            )),
             None => Ok(()),
         }
     }
@@ -138,18 +161,27 @@ impl<'a> View<'a> {
     fn compare_with(self, peer: usize) -> Result<()> {
         let (rank, peers) = (self.rank, self.runtime.peers());
         let theirs = Self { rank: peer, channel: self.channel.counterpart(rank), ..self };
-        let [(own_call, own_signature), (their_call, their_signature)] =
-            [self, theirs].map(|view| (view.report().call.load(Relaxed), view.report().signature.load(Relaxed)));
+        let [(own_call, own_signature), (their_call, their_signature)] = [self, theirs]
+            .map(|view| (view.report().call.load(Relaxed), view.report().signature.load(Relaxed)));
         let (low, high) = if rank < peer { (self, theirs) } else { (theirs, self) };
         if self.channel == Channel::Collective && own_call == their_call && own_signature != their_signature {
-            let (number, first, second, low, high) = (self.number(), low.signature(), high.signature(), low.rank, high.rank);
+            let (number, first, second, low, high) =
+                (self.number(), low.signature(), high.signature(), low.rank, high.rank);
             return Err(match first != second {
-                true => error!(Mismatch, "ranks disagree about collective {number}: rank {low} made {first}, but rank {high} made {second}"),
-                false => error!(Mismatch, "rank {low} and rank {high} disagreed about a collective before number {number}"),
+                true => error!(
+                    Mismatch,
+                    "ranks disagree about collective {number}: rank {low} made {first}, but rank {high} made {second}"
+                ),
+                false => error!(
+                    Mismatch,
+                    "rank {low} and rank {high} disagreed about a collective before number {number}"
+                ),
             });
         }
 
-        let is_differing = |(other, gate): &(usize, &Gate)| *other == peer && gate.closed.load(Acquire) & gate.differs.load(Relaxed) != 0;
+        let is_differing = |(other, gate): &(usize, &Gate)| {
+            *other == peer && gate.closed.load(Acquire) & gate.differs.load(Relaxed) != 0
+        };
         if let Some((_, gate)) = self.gates().find(is_differing) {
             let [(expected, _), (sent, data_type)] = gate.notes.each_ref().map(|note| {
                 let note = note.load(Relaxed);
@@ -160,12 +192,21 @@ impl<'a> View<'a> {
             if self.channel != Channel::Collective {
                 let is_same = gate.notes[0].load(Relaxed) == gate.notes[1].load(Relaxed);
                 let hint = if is_same { "; a call with an invalid argument has a number too" } else { "" };
-                let send = format_args!("send {}, send(count={sent}, type={data_type}, to={rank})", self.number());
-                return Err(error!(Mismatch, "ranks disagree: rank {peer} made {send}, but rank {rank} made {call}{hint}"));
+                let send =
+                    format_args!("send {}, send(count={sent}, type={data_type}, to={rank})", self.number());
+                return Err(error!(
+                    Mismatch,
+                    "ranks disagree: rank {peer} made {send}, but rank {rank} made {call}{hint}"
+                ));
             }
             // A peer that has made another collective is waiting too, and its report will say more.
-            if let Some(name) = self.signature().name_if_counts_are_private() && sent != expected {
-                return Err(error!(Mismatch, "ranks disagree about {name}_v: rank {peer} sends {sent} elements to rank {rank}, which expects {expected}"));
+            if let Some(name) = self.signature().name_if_counts_are_private()
+                && sent != expected
+            {
+                return Err(error!(
+                    Mismatch,
+                    "ranks disagree about {name}_v: rank {peer} sends {sent} elements to rank {rank}, which expects {expected}"
+                ));
             }
         }
 
@@ -173,7 +214,11 @@ impl<'a> View<'a> {
         let has_graphs = [rank, peer].iter().any(|&rank| peers.of(rank).has_graphs.load(Relaxed) != 0);
         let refused = peers.of(peer).refusals[theirs.channel.index()].load(Acquire);
         if !has_graphs && refused > self.runtime.refusals[self.channel.index()].load(Relaxed) {
-            return Err(error!(Mismatch, "rank {rank} is in {}, but rank {peer} made a call with an invalid argument", self.call()));
+            return Err(error!(
+                Mismatch,
+                "rank {rank} is in {}, but rank {peer} made a call with an invalid argument",
+                self.call()
+            ));
         }
         Ok(())
     }

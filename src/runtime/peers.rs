@@ -35,7 +35,8 @@ pub(crate) struct GpuInfo {
 impl GpuInfo {
     pub fn takes_turns_with(&self, other: &Self) -> bool {
         let are_rivals = self.chip == other.chip && !self.inbox.is_in_process_of(&other.inbox);
-        (self.is_time_sliced | other.is_time_sliced) != 0 && (are_rivals || self.is_shared | other.is_shared != 0)
+        (self.is_time_sliced | other.is_time_sliced) != 0
+            && (are_rivals || self.is_shared | other.is_shared != 0)
     }
 }
 
@@ -125,14 +126,18 @@ impl Peers {
     #[inline(never)]
     pub fn cut_over(&self, channel: Channel) -> u64 {
         let (word, own) = (self.cutover_word(channel), self.0.rank());
-        let advance = |from, to| word.compare_exchange(from, to, Ordering::SeqCst, Ordering::SeqCst).err().unwrap_or(to);
+        let advance = |from, to| {
+            word.compare_exchange(from, to, Ordering::SeqCst, Ordering::SeqCst).err().unwrap_or(to)
+        };
         let known = word.load(Ordering::Acquire);
         if known != 0 && known != REQUESTED {
             return known;
         }
         advance(0, REQUESTED);
         let claimed = match channel {
-            Channel::Collective => (0..self.0.ranks()).map(|rank| self.of(rank).claimed(channel)).fold(0, u64::max),
+            Channel::Collective => {
+                (0..self.0.ranks()).map(|rank| self.of(rank).claimed(channel)).fold(0, u64::max)
+            }
             Channel::To(peer) => self.own().claimed(channel).max(self.of(peer).claimed(Channel::From(own))),
             Channel::From(peer) => self.own().claimed(channel).max(self.of(peer).claimed(Channel::To(own))),
         };
@@ -153,13 +158,20 @@ impl Peers {
         let word = self.of(0).links.load(Ordering::Acquire);
         let [is_agreed, is_on_devices, has_wide_kernels, is_on_one_chip, shares_addresses, is_time_sliced] =
             std::array::from_fn(|bit| word >> bit & 1 == 1);
-        is_agreed.then_some(Links { is_on_devices, has_wide_kernels, is_on_one_chip, shares_addresses, is_time_sliced })
+        is_agreed.then_some(Links {
+            is_on_devices,
+            has_wide_kernels,
+            is_on_one_chip,
+            shares_addresses,
+            is_time_sliced,
+        })
     }
 
     /// Makes the links what is known of the ranks now, unless another rank has done so.
     pub fn agree(&self) {
         let gpus: Vec<_> = (0..self.0.ranks()).filter_map(|rank| self.of(rank).gpu()).collect();
-        let holds_for_all = |holds: &dyn Fn(&GpuInfo) -> bool| gpus.len() == self.0.ranks() && gpus.iter().all(holds);
+        let holds_for_all =
+            |holds: &dyn Fn(&GpuInfo) -> bool| gpus.len() == self.0.ranks() && gpus.iter().all(holds);
         let has_mapped_all = |rank| self.of(rank).mapped.load(Ordering::Acquire) == self.all().into();
         let is_on_devices = (0..self.0.ranks()).all(has_mapped_all);
         let bits = [

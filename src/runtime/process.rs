@@ -62,7 +62,8 @@ pub(super) fn free_unused() {
     if runtimes.dropped.is_empty() && runtimes.views.is_empty() {
         return;
     }
-    let Some(_no_launches) = live.iter().map(|it| it.submitter.try_lock().ok()).collect::<Option<Vec<_>>>() else {
+    let Some(_no_launches) = live.iter().map(|it| it.submitter.try_lock().ok()).collect::<Option<Vec<_>>>()
+    else {
         return;
     };
     if live.iter().chain(&runtimes.dropped).any(|runtime| runtime.has_pending_kernels()) {

@@ -55,7 +55,12 @@ impl GpuRuntime {
                     is_time_sliced: (limits.is_time_sliced && sharing != Some(false)).into(),
                     is_shared: (sharing == Some(true)).into(),
                 }),
-                Err(cause) => log!(Level::Warn, "rank {}: a host thread will make its calls on {}: {cause}", self.rank, device.name()),
+                Err(cause) => log!(
+                    Level::Warn,
+                    "rank {}: a host thread will make its calls on {}: {cause}",
+                    self.rank,
+                    device.name()
+                ),
             }
         });
         Ok(())
@@ -71,7 +76,9 @@ impl GpuRuntime {
         let mut threads = (0..self.segment.ranks())
             .filter(|&index| index != self.segment.rank() && self.segment.shares_process_with(index));
         match &self.peers {
-            Some(peers) => threads.any(|rank| peers.of(rank).gpu().is_none_or(|gpu| gpu.chip == device.chip())),
+            Some(peers) => {
+                threads.any(|rank| peers.of(rank).gpu().is_none_or(|gpu| gpu.chip == device.chip()))
+            }
             None => threads.next().is_some() || process::has_sibling_on(self, device.chip()),
         }
     }
@@ -99,10 +106,12 @@ impl GpuRuntime {
         while peers.links().is_none() {
             // One thread may be making the calls of several ranks.
             process::siblings(self).iter().for_each(|sibling| sibling.map_peers(peers.all()));
-            let on_gpus = ranks_in(peers.all()).fold(0, |set, rank| set | u64::from(peers.of(rank).has_gpu()) << rank);
+            let on_gpus =
+                ranks_in(peers.all()).fold(0, |set, rank| set | u64::from(peers.of(rank).has_gpu()) << rank);
             let is_ready = |rank: usize| {
                 let peer = peers.of(rank);
-                peer.claimed(Channel::Collective) >= number || peer.tried.load(Ordering::Acquire) & on_gpus == on_gpus
+                peer.claimed(Channel::Collective) >= number
+                    || peer.tried.load(Ordering::Acquire) & on_gpus == on_gpus
             };
             let missing: Vec<_> = ranks_in(peers.all()).filter(|&rank| !is_ready(rank)).collect();
             if missing.is_empty() {
@@ -112,8 +121,12 @@ impl GpuRuntime {
             self.segment.check()?;
             let call = format_args!("collective {number}, its first on a GPU");
             let absent = missing.iter().filter_map(|&peer| Some((self.segment.absence(peer)?, peer))).min();
-            if let Some((how, peer)) = absent.filter(|&(_, peer)| !is_ready(peer) && peers.links().is_none()) {
-                return Err(error!(RankLost, "rank {peer} {how}, but is needed for {call} (noticed by rank {rank})"));
+            if let Some((how, peer)) = absent.filter(|&(_, peer)| !is_ready(peer) && peers.links().is_none())
+            {
+                return Err(error!(
+                    RankLost,
+                    "rank {peer} {how}, but is needed for {call} (noticed by rank {rank})"
+                ));
             }
             // A rank that is only busy mapping is not the one to name.
             let late: Vec<_> = missing.iter().copied().filter(|&peer| !peers.of(peer).has_gpu()).collect();
@@ -122,11 +135,19 @@ impl GpuRuntime {
             waited += std::mem::replace(&mut last_poll, Instant::now()).elapsed().min(LONGEST_POLL);
             if waited >= timeout {
                 let (timeout, late) = (pretty_duration(timeout), late());
-                return Err(error!(Timeout, "rank {rank} timed out after {timeout} (OXCCL_TIMEOUT) in {call}, waiting for {late}"));
+                return Err(error!(
+                    Timeout,
+                    "rank {rank} timed out after {timeout} (OXCCL_TIMEOUT) in {call}, waiting for {late}"
+                ));
             }
             let warn_after = warning_time(self.settings.warn_after, timeout);
             if before < warn_after && warn_after <= waited {
-                log!(Level::Warn, "rank {rank} has waited {} in {call}, for {}", pretty_duration(warn_after), late());
+                log!(
+                    Level::Warn,
+                    "rank {rank} has waited {} in {call}, for {}",
+                    pretty_duration(warn_after),
+                    late()
+                );
             }
             thread::sleep(POLL_INTERVAL);
         }

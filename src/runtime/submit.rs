@@ -93,11 +93,15 @@ impl GpuRuntime {
         }
         let before = self.issued.each_ref().map(|ticket| ticket.load(Ordering::Relaxed));
         // SAFETY: by this function's own condition.
-        let outcome = unsafe { self.launch_programs(&mut submitter, driver, (queue, state), calls, queueing) };
+        let outcome =
+            unsafe { self.launch_programs(&mut submitter, driver, (queue, state), calls, queueing) };
         if outcome.is_err() {
             // Some kernels may be in the queue, but not the one that would hand the ticket in.
             self.has_untracked_kernels.store(true, Ordering::Release);
-            self.issued.iter().zip(before).for_each(|(ticket, before)| ticket.store(before, Ordering::Release));
+            self.issued
+                .iter()
+                .zip(before)
+                .for_each(|(ticket, before)| ticket.store(before, Ordering::Release));
         }
         outcome.map(|()| true)
     }
@@ -138,7 +142,8 @@ impl GpuRuntime {
         let mut predecessors = [Predecessors::default(); CHANNELS];
         driver.with_all_jobs(|engine| {
             for index in indices() {
-                let ticket = (!state.is_recording).then(|| self.issued[index].fetch_add(1, Ordering::AcqRel) + 1);
+                let ticket =
+                    (!state.is_recording).then(|| self.issued[index].fetch_add(1, Ordering::AcqRel) + 1);
                 predecessors[index] = engine.note_launch(Channel::from_index(index), ticket);
             }
         });
@@ -163,9 +168,10 @@ impl GpuRuntime {
                 Channel::Collective if links.is_time_sliced => (self.peers().all(), self.peers().all()),
                 Channel::Collective => (0, 0),
                 // A wait in a shared queue would hold up the transfers in other streams.
-                Channel::To(peer) | Channel::From(peer) => {
-                    ((submitter.time_sliced | !submitter.known) & 1 << peer, submitter.time_sliced & Ranks::from(!state.is_shared) << peer)
-                }
+                Channel::To(peer) | Channel::From(peer) => (
+                    (submitter.time_sliced | !submitter.known) & 1 << peer,
+                    submitter.time_sliced & Ranks::from(!state.is_shared) << peer,
+                ),
             };
             self.scratch().route(&mut plan.program, true, &mut pointers)?;
             plans.push(plan);
@@ -188,8 +194,12 @@ impl GpuRuntime {
         unsafe {
             for index in indices().filter(|_| !state.is_recording) {
                 let channel = Channel::from_index(index);
-                let is_elsewhere = state.id == 0 || std::mem::replace(&mut queues[index], state.id) != state.id;
-                if is_guarded || predecessors[index].is_host_busy || is_elsewhere && !self.has_finished(channel, self.ticket(channel) - 1) {
+                let is_elsewhere =
+                    state.id == 0 || std::mem::replace(&mut queues[index], state.id) != state.id;
+                if is_guarded
+                    || predecessors[index].is_host_busy
+                    || is_elsewhere && !self.has_finished(channel, self.ticket(channel) - 1)
+                {
                     let first = plans.iter().find(|plan| usize::from(plan.program.channel) == index);
                     launcher.general(first.expect("the channel has a call"), mode::ENTER, [0; 2], 1)?;
                 }
@@ -211,7 +221,10 @@ impl GpuRuntime {
                 address.cast::<u64>().copy_from_nonoverlapping(words.as_ptr(), words.len());
                 // A graph's list stays until the communicator is dropped.
                 if !state.is_recording {
-                    lists.push_back((block, self.issued.each_ref().map(|ticket| ticket.load(Ordering::Relaxed))));
+                    lists.push_back((
+                        block,
+                        self.issued.each_ref().map(|ticket| ticket.load(Ordering::Relaxed)),
+                    ));
                 }
                 Ok(address.expose_provenance() as u64)
             })
@@ -236,20 +249,34 @@ impl GpuRuntime {
 
     /// Fails if a buffer is neither the host's nor within reach of the device's kernels.
     pub fn check_reach(device: &dyn Device, call: &Call) -> Result<()> {
-        let is_foreign = |span: Span| device.gpu().is_some_and(|gpu| !gpu.reaches(span.address)) && !device.is_host_memory(span.address);
+        let is_foreign = |span: Span| {
+            device.gpu().is_some_and(|gpu| !gpu.reaches(span.address)) && !device.is_host_memory(span.address)
+        };
         match call.spans().any(is_foreign) {
-            true => Err(error!(InvalidArgument, "{}: a buffer is on a GPU that {} cannot reach", call.kind.name(), device.name())),
+            true => Err(error!(
+                InvalidArgument,
+                "{}: a buffer is on a GPU that {} cannot reach",
+                call.kind.name(),
+                device.name()
+            )),
             false => Ok(()),
         }
     }
 
     /// Puts a serving kernel in `queue`. Returns the place in which to make the calls, unless they have been recorded.
-    pub fn launch_proxy(self: &Arc<Self>, (queue, state): (&dyn KernelQueue, QueueState), calls: &[Call]) -> Result<Option<Arc<Place>>> {
+    pub fn launch_proxy(
+        self: &Arc<Self>,
+        (queue, state): (&dyn KernelQueue, QueueState),
+        calls: &[Call],
+    ) -> Result<Option<Arc<Place>>> {
         let (device, _in_order) = (queue.device(), lock(&self.submitter));
         let limits = device.gpu().expect("a queue of kernels is a GPU's").prepare()?;
         self.exit_hook.get_or_init(|| self.deliver_sends_at_exit());
         let mut proxies = lock(&self.proxies);
-        let index = proxies.iter().position(|proxy| proxy.device().identity() == device.identity()).unwrap_or(proxies.len());
+        let index = proxies
+            .iter()
+            .position(|proxy| proxy.device().identity() == device.identity())
+            .unwrap_or(proxies.len());
         if index == proxies.len() {
             proxies.push(Proxy::new(device)?);
         }
@@ -268,7 +295,9 @@ impl GpuRuntime {
         let runtime = Arc::downgrade(self);
         ExitHook::new(Arc::new(move || {
             let (Some(runtime), start) = (runtime.upgrade(), Instant::now()) else { return };
-            while runtime.buffered_sends.load(Ordering::Acquire) > 0 && start.elapsed() < runtime.settings.host_timeout {
+            while runtime.buffered_sends.load(Ordering::Acquire) > 0
+                && start.elapsed() < runtime.settings.host_timeout
+            {
                 thread::sleep(Duration::from_millis(1));
             }
         }))
@@ -276,7 +305,12 @@ impl GpuRuntime {
 
     /// For a call with no stream, on `device`'s memory: the queue in which a collective is to run as kernels. A
     /// transfer runs on the host, so that it never holds up another, but it uses the inboxes on the devices.
-    pub fn prepare_without_stream(self: &Arc<Self>, driver: &Driver, call: &Call, device: &dyn Device) -> Result<Option<&dyn KernelQueue>> {
+    pub fn prepare_without_stream(
+        self: &Arc<Self>,
+        driver: &Driver,
+        call: &Call,
+        device: &dyn Device,
+    ) -> Result<Option<&dyn KernelQueue>> {
         let Some(gpu) = device.gpu().filter(|_| self.peers.is_some()) else { return Ok(None) };
         if self.own_queue.get().is_none() {
             let queue = gpu.open_queue()?;

@@ -65,7 +65,9 @@ impl GpuRuntime {
             let mut nap = TICK;
             match self.submit_replays() {
                 Some(true) => (last_replay, nap) = (Instant::now(), Duration::ZERO),
-                Some(false) if last_replay.elapsed() < REPLAY_SPIN && !self.settings.spin.is_zero() => nap = Duration::ZERO,
+                Some(false) if last_replay.elapsed() < REPLAY_SPIN && !self.settings.spin.is_zero() => {
+                    nap = Duration::ZERO
+                }
                 Some(false) => nap = (last_replay.elapsed() / 64).min(LONGEST_NAP),
                 None => {}
             }
@@ -75,7 +77,9 @@ impl GpuRuntime {
             } else if last_tick.elapsed() >= TICK / 2 {
                 let tick = std::mem::replace(&mut last_tick, Instant::now()).elapsed().min(LONGEST_TICK);
                 let outcome = unwind::catch(|| self.examine(&mut monitors, tick));
-                if let Err(error) = outcome.unwrap_or_else(|| Err(error!(Internal, "rank {} panicked", self.rank))) {
+                if let Err(error) =
+                    outcome.unwrap_or_else(|| Err(error!(Internal, "rank {} panicked", self.rank)))
+                {
                     self.poison(&error);
                 }
             }
@@ -127,13 +131,15 @@ impl GpuRuntime {
 
     pub(super) fn has_pending_kernels(&self) -> bool {
         let is_held = self.has_stopped_kernel() && !self.failure.lets_streams_go();
-        let are_proxies_idle = self.proxies.try_lock().is_ok_and(|proxies| proxies.iter().all(|proxy| proxy.is_idle()));
+        let are_proxies_idle =
+            self.proxies.try_lock().is_ok_and(|proxies| proxies.iter().all(|proxy| proxy.is_idle()));
         (is_held || !self.is_idle() || !are_proxies_idle) && !self.has_device_failed()
     }
 
     pub(super) fn synchronize(&self) {
         // A device that has failed has also stopped.
-        let _ = self.attachment.get().and_then(|attachment| attachment.device.gpu()).map(|gpu| gpu.synchronize());
+        let _ =
+            self.attachment.get().and_then(|attachment| attachment.device.gpu()).map(|gpu| gpu.synchronize());
     }
 
     /// The first step in dropping a communicator: its calls finish, or fail and let their streams go on.

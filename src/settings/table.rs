@@ -179,11 +179,7 @@ static SETTINGS: &[Setting] = &[
         auto or kernel_copy,
         "whether a large all-to-all or all-gather reads peers' buffers with process_vm_readv, where that is allowed"
     ),
-    switch!(
-        "OXCCL_DEVICE_MAPPING",
-        device_mapping,
-        "whether ranks of a host map each other's device memory"
-    ),
+    switch!("OXCCL_DEVICE_MAPPING", device_mapping, "whether ranks of a host map each other's device memory"),
     switch!("OXCCL_DEVICE_SHARING", auto or device_sharing, "whether this rank takes turns with others on its GPU"),
     Setting {
         name: "OXCCL_ON_STREAM_ERROR",

@@ -39,11 +39,17 @@ pub struct Extras {
 }
 
 /// The names of the extras, in their order.
-const EXTRAS: [&CStr; 5] =
-    [c"cuDeviceGetAttribute", c"cuStreamGetId", c"cuLibraryLoadData", c"cuLibraryGetKernel", c"cuKernelGetFunction"];
+const EXTRAS: [&CStr; 5] = [
+    c"cuDeviceGetAttribute",
+    c"cuStreamGetId",
+    c"cuLibraryLoadData",
+    c"cuLibraryGetKernel",
+    c"cuKernelGetFunction",
+];
 
 type Opaque = *mut c_void;
-type LoadLibrary = unsafe extern "C" fn(*mut Opaque, *const u8, Opaque, Opaque, u32, Opaque, Opaque, u32) -> CUresult;
+type LoadLibrary =
+    unsafe extern "C" fn(*mut Opaque, *const u8, Opaque, Opaque, u32, Opaque, Opaque, u32) -> CUresult;
 
 /// Loads and initialises the driver. `cudarc` would panic if it, or a function, were missing.
 pub fn open() -> Result<&'static Extras> {

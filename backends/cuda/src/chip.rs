@@ -58,7 +58,10 @@ impl Chip {
                 handle,
                 name: text(name.as_ptr()),
                 number: chip_of(bytemuck::cast(get!(cuDeviceGetUuid_v2(handle))?.bytes)),
-                processors: get!(cuDeviceGetAttribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, handle))? as usize,
+                processors: get!(cuDeviceGetAttribute(
+                    Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+                    handle
+                ))? as usize,
                 watch: Watch::default(),
                 peers: AtomicU64::new(0),
                 primary: Lazy::new(),
@@ -76,7 +79,9 @@ impl Chip {
 
     /// A stream of the primary context in which nothing ever waits.
     pub fn copy_stream(&self) -> Result<sys::CUstream> {
-        self.copy_stream.get(|| self.primary()?.enter().and_then(|_entered| new_stream())).map(|stream| stream.0)
+        self.copy_stream
+            .get(|| self.primary()?.enter().and_then(|_entered| new_stream()))
+            .map(|stream| stream.0)
     }
 
     /// Whether this process's kernels run beside those of other processes.
@@ -90,12 +95,20 @@ impl Chip {
     /// The kernels, as `context` launches them. The first call may wait for all the work in the primary context.
     pub fn kernels(&self, context: Context) -> Result<[Function; KERNELS.len()]> {
         let (extras, primary) = (open()?, self.primary()?);
-        let explain = |cause| error!(Device, "cannot load the kernels, which need compute capability 7.0, on {}: {cause}", self.name);
+        let explain = |cause: oxccl_backend::Error| {
+            error!(
+                Device,
+                "cannot load the kernels, which need compute capability 7.0, on {}: {cause}", self.name
+            )
+        };
         let load = || {
             let (_entered, mut functions) = (primary.enter()?, any_context()?);
             for function in &mut functions {
                 // SAFETY: it is a kernel of a library that is never unloaded. This loads it into the current context.
-                check(unsafe { (extras.kernel_function)(&mut function.0, function.0.cast()) }, "cuKernelGetFunction")?;
+                check(
+                    unsafe { (extras.kernel_function)(&mut function.0, function.0.cast()) },
+                    "cuKernelGetFunction",
+                )?;
             }
             Ok(functions)
         };
@@ -112,7 +125,10 @@ impl Chip {
             Ok(unsafe { sys::cuCtxEnablePeerAccess(theirs.0, 0) })
         };
         let is_enabled = self.peers.load(Ordering::Acquire) & bit != 0
-            || matches!(enable(), Ok(CUresult::CUDA_SUCCESS | CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED));
+            || matches!(
+                enable(),
+                Ok(CUresult::CUDA_SUCCESS | CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED)
+            );
         self.peers.fetch_or(if is_enabled { bit } else { 0 }, Ordering::Release);
         is_enabled
     }
@@ -128,7 +144,10 @@ fn any_context() -> Result<[Function; KERNELS.len()]> {
         let none = ptr::null_mut();
         // SAFETY: the text ends in a zero and is never freed, and the library is never unloaded.
         unsafe {
-            check((extras.load_library)(&mut library, text.as_ptr(), none, none, 0, none, none, 0), "cuLibraryLoadData")?;
+            check(
+                (extras.load_library)(&mut library, text.as_ptr(), none, none, 0, none, none, 0),
+                "cuLibraryLoadData",
+            )?;
             for (kernel, name) in kernels.iter_mut().zip(KERNELS) {
                 check((extras.library_kernel)(&mut kernel.0, library, name.as_ptr()), "cuLibraryGetKernel")?;
             }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use oxccl_backend::gpu::{Gpu, KernelQueue, Limits};
 use oxccl_backend::{
-    Allocation, Conversion, Device, DeviceMemory, Export, Identity, Mark, MemoryKind, Queue, Reduction, Region, Result,
-    Reuse,
+    Allocation, Conversion, Device, DeviceMemory, Export, Identity, Mark, MemoryKind, Queue, Reduction,
+    Region, Result, Reuse,
 };
 
 use crate::call::number_of;

@@ -77,11 +77,18 @@ pub fn import(chip: &Chip, Export { handle, file, .. }: Export) -> Result<Region
     let address = address_of(ticket.address);
     match file {
         Some(file) => {
-            let (_entered, descriptor) = (context.enter()?, ptr::without_provenance_mut::<c_void>(file.as_raw_fd() as usize));
+            let (_entered, descriptor) =
+                (context.enter()?, ptr::without_provenance_mut::<c_void>(file.as_raw_fd() as usize));
             // SAFETY: the driver checks the descriptor.
-            map(chip, unsafe { get!(cuMemImportFromShareableHandle(descriptor, AS_FILE)) }?, ticket.bytes as usize)
+            map(
+                chip,
+                unsafe { get!(cuMemImportFromShareableHandle(descriptor, AS_FILE)) }?,
+                ticket.bytes as usize,
+            )
         }
-        None if (ticket.process, ticket.id) == (process::id().into(), Facts::of(address).id) && is_on_peer(chip, address) => {
+        None if (ticket.process, ticket.id) == (process::id().into(), Facts::of(address).id)
+            && is_on_peer(chip, address) =>
+        {
             Ok(Region::new(address, || ()))
         }
         None => open_handle(context, ticket.handle),
@@ -90,7 +97,8 @@ pub fn import(chip: &Chip, Export { handle, file, .. }: Export) -> Result<Region
 
 /// Whether it is a plain allocation of this process, on another GPU that this one reaches.
 pub fn is_on_peer(chip: &Chip, address: *const u8) -> bool {
-    Facts::of(address).plain().is_some() && Device::holding(address).is_some_and(|peer| chip.reaches(peer.chip))
+    Facts::of(address).plain().is_some()
+        && Device::holding(address).is_some_and(|peer| chip.reaches(peer.chip))
 }
 
 /// Virtual memory, which stays for as long as any process has it mapped.
@@ -123,7 +131,8 @@ fn open_handle(context: Context, handle: [u8; 64]) -> Result<Region> {
 /// Takes over the handle. The primary context is current.
 fn map(chip: &Chip, memory: sys::CUmemGenericAllocationHandle, bytes: usize) -> Result<Region> {
     // A `CUmemAccessDesc`, whose fields have other names in other toolkits.
-    let access = [ON_DEVICE, chip.ordinal as u32, sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE as u32];
+    let access =
+        [ON_DEVICE, chip.ordinal as u32, sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE as u32];
     // SAFETY: the addresses are new. The mapping keeps the memory, and the region undoes what has been done.
     unsafe {
         let map = || {

@@ -22,7 +22,12 @@ fn attributes<const N: usize>(address: *const u8, mut numbers: [u32; N]) -> Opti
     let mut places = values.each_mut().map(std::ptr::from_mut);
     // SAFETY: the driver is open, and writes at most 8 bytes to each place.
     let result = unsafe {
-        sys::cuPointerGetAttributes(N as u32, numbers.as_mut_ptr().cast(), places.as_mut_ptr().cast(), number_of(address))
+        sys::cuPointerGetAttributes(
+            N as u32,
+            numbers.as_mut_ptr().cast(),
+            places.as_mut_ptr().cast(),
+            number_of(address),
+        )
     };
     (result == sys::CUresult::CUDA_SUCCESS).then_some(values)
 }
@@ -39,13 +44,18 @@ pub enum Kind {
 
 impl Kind {
     pub fn of(address: *const u8) -> Self {
-        let Some([memory_type, device_address, is_managed, ordinal]) = attributes(address, [2, 3, 8, 9]) else {
+        let Some([memory_type, device_address, is_managed, ordinal]) = attributes(address, [2, 3, 8, 9])
+        else {
             return Self::Unknown;
         };
         match memory_type {
             _ if is_managed != 0 => Self::Managed(ordinal as usize),
             _ if memory_type == CUmemorytype::CU_MEMORYTYPE_DEVICE as u64 => Self::Device(ordinal as usize),
-            _ if memory_type == CUmemorytype::CU_MEMORYTYPE_HOST as u64 && device_address == number_of(address) => Self::Pinned,
+            _ if memory_type == CUmemorytype::CU_MEMORYTYPE_HOST as u64
+                && device_address == number_of(address) =>
+            {
+                Self::Pinned
+            }
             _ => Self::Pageable,
         }
     }
@@ -65,7 +75,13 @@ impl Facts {
     pub fn of(address: *const u8) -> Self {
         let [id, has_ipc_handle, start, bytes, handle_types, mapping_start, mapping_bytes] =
             attributes(address, [7, 10, 11, 12, 14, 19, 18]).unwrap_or_default();
-        Self { id, has_ipc_handle, allocation: [start, bytes], handle_types, mapping: [mapping_start, mapping_bytes] }
+        Self {
+            id,
+            has_ipc_handle,
+            allocation: [start, bytes],
+            handle_types,
+            mapping: [mapping_start, mapping_bytes],
+        }
     }
 
     /// The allocation, if it is one of `cudaMalloc`.

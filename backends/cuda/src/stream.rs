@@ -65,7 +65,8 @@ impl Stream {
             }
         }
         // SAFETY: the context is current while it is asked.
-        let device_of = |context: Context| context.enter().and_then(|_entered| unsafe { get!(cuCtxGetDevice()) });
+        let device_of =
+            |context: Context| context.enter().and_then(|_entered| unsafe { get!(cuCtxGetDevice()) });
         if context.0 != primary.0 && (context.0.is_null() || device_of(context)? != device.chip.handle) {
             if !is_default {
                 return Err(error!(InvalidArgument, "the stream is not on CUDA device {}", device.ordinal()));
@@ -157,14 +158,30 @@ unsafe impl KernelQueue for Stream {
         // `CU_LAUNCH_PARAM_BUFFER_POINTER`, `CU_LAUNCH_PARAM_BUFFER_SIZE` and `CU_LAUNCH_PARAM_END`.
         let key = ptr::without_provenance_mut::<c_void>;
         let mut extra = [key(1), words.as_mut_ptr().cast(), key(2), (&raw mut bytes).cast(), key(0)];
-        let (function, _current) = (self.device.chip.kernels(self.context)?[kernel as usize], self.context.make_current()?);
+        let (function, _current) =
+            (self.device.chip.kernels(self.context)?[kernel as usize], self.context.make_current()?);
         let (blocks, threads, none) = (blocks as u32, THREADS as u32, ptr::null_mut());
         // SAFETY: the stream is alive, its context is current, and the caller vouches for the arguments.
-        unsafe { call!(cuLaunchKernel(function.0, blocks, 1, 1, threads, 1, 1, 0, self.handle.0, none, extra.as_mut_ptr())) }
+        unsafe {
+            call!(cuLaunchKernel(
+                function.0,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                self.handle.0,
+                none,
+                extra.as_mut_ptr()
+            ))
+        }
     }
 
     unsafe fn wait_for_zero(&self, word: *const u32) -> Result<()> {
-        let (_current, equal) = (self.context.make_current()?, sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_EQ as u32);
+        let (_current, equal) =
+            (self.context.make_current()?, sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_EQ as u32);
         // SAFETY: the stream is alive, its context is current, and the caller vouches for the word.
         unsafe { call!(cuStreamWaitValue32_v2(self.handle.0, number_of(word), 0, equal)) }
     }

@@ -18,9 +18,15 @@ pub unsafe fn reduce_on_host(device: &dyn Device, reduction: &Reduction<'_>) -> 
     let sources: Vec<Operand> = reduction.sources.iter().map(|&source| (source, width)).collect();
     // SAFETY: the pieces are host memory of `count` elements, and the rest is the caller's contract.
     unsafe {
-        in_pieces(device, &sources, (reduction.destination, width), reduction.count, &|sources, destination, count| {
-            Cpu::new(None).reduce(&Reduction { sources, destination, count, ..*reduction })
-        })
+        in_pieces(
+            device,
+            &sources,
+            (reduction.destination, width),
+            reduction.count,
+            &|sources, destination, count| {
+                Cpu::new(None).reduce(&Reduction { sources, destination, count, ..*reduction })
+            },
+        )
     }
 }
 
@@ -31,7 +37,8 @@ pub unsafe fn reduce_on_host(device: &dyn Device, reduction: &Reduction<'_>) -> 
 pub unsafe fn convert_on_host(device: &dyn Device, conversion: &Conversion) -> Result<()> {
     let Conversion { data_type, fold, direction, source, destination, count } = *conversion;
     let (narrow, wide) = (data_type.size(), data_type.size() * Partial::of(data_type, fold).growth);
-    let (from, to) = if matches!(direction, Direction::Widen { .. }) { (narrow, wide) } else { (wide, narrow) };
+    let (from, to) =
+        if matches!(direction, Direction::Widen { .. }) { (narrow, wide) } else { (wide, narrow) };
     // SAFETY: as for a reduction.
     unsafe {
         in_pieces(device, &[(source, from)], (destination, to), count, &|sources, destination, count| {
@@ -53,7 +60,8 @@ unsafe fn in_pieces(
 ) -> Result<()> {
     let operands = || sources.iter().chain([&destination]).copied();
     let is_on_device: Vec<_> = operands().map(|(address, _)| !device.is_host_memory(address)).collect();
-    let staged_bytes: usize = operands().zip(&is_on_device).map(|((_, width), &is)| width * usize::from(is)).sum();
+    let staged_bytes: usize =
+        operands().zip(&is_on_device).map(|((_, width), &is)| width * usize::from(is)).sum();
     let piece = BUFFER_BYTES.checked_div(staged_bytes).unwrap_or(count).min(count).max(1);
     let mut buffer = Vec::<u8>::with_capacity(piece * staged_bytes);
     let mut on_host = Vec::new();

@@ -60,7 +60,8 @@ impl Mapping {
     pub(crate) fn map_again(&self, offset: usize, bytes: usize) -> Result<Self> {
         // SAFETY: with an old size of 0, the kernel makes a new mapping of the same file at a free address.
         let whole = unsafe { mm::mremap(self.pages.cast(), 0, offset + bytes, mm::MremapFlags::MAYMOVE) };
-        let whole = whole.map_err(|cause| Error::system(&format!("map {bytes} bytes of shared memory"), cause))?;
+        let whole =
+            whole.map_err(|cause| Error::system(&format!("map {bytes} bytes of shared memory"), cause))?;
         drop(Self { pages: whole.cast(), skip: 0, bytes: offset });
         Ok(Self { pages: whole.cast::<u8>().wrapping_add(offset), skip: 0, bytes })
     }

@@ -57,7 +57,14 @@ impl Segment {
         let file_bytes = rustix::fs::fstat(&file).map_or(0, |status| status.st_size as usize);
         let has_device_area = layout.device_area().is_some_and(|area| area.end <= file_bytes);
         mapping.exclude_from_core_dumps();
-        let segment = Self { mapping, layout, rank, own_desk: desk_start(rank), has_device_area, reporting: Mutex::new(()) };
+        let segment = Self {
+            mapping,
+            layout,
+            rank,
+            own_desk: desk_start(rank),
+            has_device_area,
+            reporting: Mutex::new(()),
+        };
         // A routed segment has no use for its outboxes.
         if !layout.is_routed() {
             segment.outbox(rank).touch_cells();
@@ -164,7 +171,8 @@ impl Segment {
 
     /// A new mapping of whole pages of the device area, which has [`Layout::DEVICE_BYTES`] for each rank.
     pub fn map_device_area(&self, offset: usize, bytes: usize) -> Result<Mapping> {
-        let area = self.layout.device_area().filter(|_| self.has_device_area).expect("there is a device area");
+        let area =
+            self.layout.device_area().filter(|_| self.has_device_area).expect("there is a device area");
         assert!(offset + bytes <= area.len());
         self.mapping.map_again(area.start + offset, bytes)
     }

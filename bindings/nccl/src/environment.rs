@@ -66,6 +66,10 @@ fn nccl_interfaces() -> Option<String> {
 
 pub fn settings() -> Result<Settings> {
     let mut settings = Settings::from_env()?;
+    // NCCL has none: its callers have their own, and abort.
+    if variable("OXCCL_TIMEOUT").is_none() {
+        settings.set("OXCCL_TIMEOUT", "off")?;
+    }
     nccl_interfaces().map_or(Ok(()), |filter| settings.set(OUR_INTERFACES, &filter))?;
     Ok(settings)
 }

@@ -78,7 +78,11 @@ impl Track {
     pub fn push(&mut self, mut job: Job, context: &Context) {
         (job.after, job.refusals) = (self.order.ticket, self.order.refusals);
         self.order.host_calls[0] = self.order.host_calls[0].wrapping_add(job.is_host_call().into());
-        if job.is_plain() && job.call().is_some() { self.jobs.push_back(job) } else { self.push_other(job, context) }
+        if job.is_plain() && job.call().is_some() {
+            self.jobs.push_back(job)
+        } else {
+            self.push_other(job, context)
+        }
     }
 
     #[cold]
@@ -98,7 +102,9 @@ impl Track {
             !is_reached || !context.gpu.has_finished(channel, other.ticket().unwrap_or(other.after))
         };
         let first = usize::from(is_under_way);
-        let index = (first..self.jobs.len()).find(|&index| awaits_stream(&self.jobs[index])).unwrap_or(self.jobs.len());
+        let index = (first..self.jobs.len())
+            .find(|&index| awaits_stream(&self.jobs[index]))
+            .unwrap_or(self.jobs.len());
         if index == 0 {
             self.order.stage = Stage::Unknown;
         }
@@ -139,7 +145,8 @@ impl Track {
     /// Says that this rank has come to its next call. Returns whether that has the host's protocol.
     #[inline(always)]
     pub(super) fn claim(&self, purpose: Purpose, context: &Context) -> bool {
-        let is_before_cutover = context.peers.as_ref().is_none_or(|peers| peers.claim(self.executor.channel, self.calls + 1));
+        let is_before_cutover =
+            context.peers.as_ref().is_none_or(|peers| peers.claim(self.executor.channel, self.calls + 1));
         // All ranks make the library's own collectives on the host.
         is_before_cutover || purpose != Purpose::User
     }
@@ -225,7 +232,8 @@ impl Track {
             let job = &self.jobs[0];
             let Some(call) = job.call() else {
                 let peers = context.peers.as_ref().expect("there has been a cutover");
-                peers.own().refusals[self.executor.channel.index()].store(job.refusals + 1, Ordering::Release);
+                peers.own().refusals[self.executor.channel.index()]
+                    .store(job.refusals + 1, Ordering::Release);
                 return Ok(self.finish_other(context));
             };
             let (plan, controls) = (context.gpu.plan(call, job.refusals), context.gpu.controls()?.clone());
@@ -234,7 +242,9 @@ impl Track {
         }
         let (job, run) = (&self.jobs[0], self.order.run.as_mut().expect("the program has started"));
         let scratch = context.gpu.device().map(|own| match job.place() {
-            Some(place) if place.kind == PlaceKind::Proxy && place.device.identity() == own.identity() => &*place.device,
+            Some(place) if place.kind == PlaceKind::Proxy && place.device.identity() == own.identity() => {
+                &*place.device
+            }
             _ => &**own,
         });
         let reach = Reach { call: job.call().expect("a program has a call"), scratch, cpu: &context.host };
@@ -248,7 +258,9 @@ impl Track {
 
     fn buffer_send(&mut self, context: &Context) -> Result<()> {
         let job = &mut self.jobs[0];
-        let Some(call) = job.call().filter(|call| call.kind == Kind::Send && call.input.bytes <= BUFFERED_SEND_BYTES) else {
+        let Some(call) =
+            job.call().filter(|call| call.kind == Kind::Send && call.input.bytes <= BUFFERED_SEND_BYTES)
+        else {
             return Ok(());
         };
         let (device, input) = (&job.place().expect("the job is in a stream").device, call.input);

@@ -129,7 +129,12 @@ impl Track {
         }
         let (steps, operands) = (&program.steps.all[program.next_step..], &program.steps.operands);
         let done = match context.recorder {
-            Some(_) if CAN_TRACE => self.executor.run_traced(steps, operands, (call, self.calls + self.order.other_calls), context)?,
+            Some(_) if CAN_TRACE => self.executor.run_traced(
+                steps,
+                operands,
+                (call, self.calls + self.order.other_calls),
+                context,
+            )?,
             _ => self.executor.run(steps, operands, call, context)?,
         };
         program.next_step += done;
@@ -330,7 +335,9 @@ impl Track {
             context.record(Event::Failure, self.executor.channel, self.trace_number(), [0; 2]);
         }
         while let Some(job) = self.pop(context) {
-            job.place().filter(|place| place.kind != PlaceKind::Blocking).inspect(|place| context.gpu.failure.keep(place));
+            job.place()
+                .filter(|place| place.kind != PlaceKind::Blocking)
+                .inspect(|place| context.gpu.failure.keep(place));
             job.complete(false);
         }
         Progress::Finished

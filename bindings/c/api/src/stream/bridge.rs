@@ -89,7 +89,10 @@ unsafe impl Sync for Owned {}
 impl Owned {
     /// # Safety
     /// `end` is right for the object that `make` writes if it succeeds.
-    pub unsafe fn new(end: unsafe extern "C" fn(Object), make: impl FnOnce(&mut Object) -> Outcome) -> Result<Self> {
+    pub unsafe fn new(
+        end: unsafe extern "C" fn(Object),
+        make: impl FnOnce(&mut Object) -> Outcome,
+    ) -> Result<Self> {
         let mut raw = ptr::null_mut();
         make(&mut raw).checked().map(|()| Self { raw, end })
     }

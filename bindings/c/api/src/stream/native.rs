@@ -69,6 +69,11 @@ pub unsafe fn level_zero_stream(
 }
 
 #[cfg(not(feature = "level-zero"))]
-pub unsafe fn level_zero_stream(_: *mut c_void, _: *mut c_void, _: *mut c_void, _: Option<u32>) -> Result<AnyStream> {
+pub unsafe fn level_zero_stream(
+    _: *mut c_void,
+    _: *mut c_void,
+    _: *mut c_void,
+    _: Option<u32>,
+) -> Result<AnyStream> {
     not_built("level-zero")
 }

@@ -93,7 +93,9 @@ pub unsafe fn open(queue: *mut c_void) -> Result<Named> {
     })?;
     let (mut id, mut native) = (0, Native::NONE);
     // SAFETY: by this function's own condition.
-    let copy = unsafe { Owned::new(bridge.close_queue, |raw| (bridge.open_queue)(queue, raw, &mut id, &mut native))? };
+    let copy = unsafe {
+        Owned::new(bridge.close_queue, |raw| (bridge.open_queue)(queue, raw, &mut id, &mut native))?
+    };
     // No native queue has so low an address.
     Ok(Named { identity: id as usize, stream: backend_of(native)?.stream(Queue { bridge, copy, id })? })
 }

@@ -51,7 +51,12 @@ impl Backend for Gpu {
     fn stream(&'static self, queue: Queue) -> Result<AnyStream> {
         let kernels = self.kernels.get_or_init(|| self.load(&queue)).as_ref().map_err(Clone::clone)?;
         let device = &self.device;
-        Ok(Box::new(GpuStream(Arc::new_cyclic(|this| GpuQueue { queue, device, kernels, this: this.clone() }))))
+        Ok(Box::new(GpuStream(Arc::new_cyclic(|this| GpuQueue {
+            queue,
+            device,
+            kernels,
+            this: this.clone(),
+        }))))
     }
 }
 
@@ -113,7 +118,8 @@ unsafe impl KernelQueue for GpuQueue {
     fn state(&self) -> Result<QueueState> {
         let mut state = QueueState { id: self.queue.id, is_recording: false, is_shared: true };
         // SAFETY: the queue is open.
-        unsafe { (self.queue.bridge.ask_recording)(self.queue.copy.raw, &mut state.is_recording) }.checked()?;
+        unsafe { (self.queue.bridge.ask_recording)(self.queue.copy.raw, &mut state.is_recording) }
+            .checked()?;
         Ok(state)
     }
 

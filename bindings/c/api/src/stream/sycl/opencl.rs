@@ -39,7 +39,8 @@ unsafe impl Stream for HeldQueue {
     fn hold(&self) -> Result<Box<dyn Hold>> {
         let (Queue { bridge, copy, .. }, event) = (&self.queue, HostEvent::new(self.device)?);
         // SAFETY: the event is of the queue's context, and SYCL takes a reference of its own.
-        let hold = unsafe { Owned::new(bridge.release, |raw| (bridge.hold_queue)(copy.raw, event.raw(), raw))? };
+        let hold =
+            unsafe { Owned::new(bridge.release, |raw| (bridge.hold_queue)(copy.raw, event.raw(), raw))? };
         Ok(Box::new(Stop { _event: event, hold, bridge }))
     }
 }

@@ -59,6 +59,21 @@ def check_graphs(group, check):
         graph.reset()
 
 
+def check_overlap_in_a_graph(group, check):
+    """The calls are in two streams, which only the backend or the library can put in order."""
+    tensors, graph = torch.zeros(2, 1000, device="cuda"), torch.cuda.CUDAGraph()
+    dist.all_reduce(tensors, group=group)
+    with torch.cuda.graph(graph):
+        work = dist.all_reduce(tensors[0], group=group, async_op=True)
+        dist.all_reduce(tensors[1], dist.ReduceOp.MAX, group)
+        work.wait()
+    for step in range(10):
+        tensors.fill_(dist.get_rank() + step)
+        graph.replay()
+        check(tensors, torch.tensor([[2.0 * step + 1], [step + 1]]).expand(2, 1000))
+    graph.reset()
+
+
 # The ways in which rank 0 goes on. Each makes its call, lets rank 1 die, and may try to use the result.
 
 

@@ -11,7 +11,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from nccl_cases import MEETING, PEER, RANK, noting, run
-from nccl_parity import check_dead_peer, check_graphs
+from nccl_parity import check_dead_peer, check_graphs, check_overlap_in_a_graph
 from torch.distributed.fsdp import fully_shard
 
 GPU = torch.device("cuda", 0)
@@ -184,6 +184,10 @@ def graphs():
     check_graphs(dist.new_group([0, 1]) if IS_BOUND else dist.group.WORLD, check)
 
 
+def overlapping_calls_in_a_graph():
+    check_overlap_in_a_graph(dist.group.WORLD, check)
+
+
 def finish():
     dist.barrier()
     dist.destroy_process_group()
@@ -191,7 +195,7 @@ def finish():
 
 if __name__ == "__main__":
     collectives = [all_reduce, stream_order, rooted, in_blocks, odd_things, point_to_point]
-    cases = [start, *collectives, subgroups, ddp, fsdp2, graphs, finish]
+    cases = [start, *collectives, subgroups, ddp, fsdp2, graphs, overlapping_calls_in_a_graph, finish]
     if not IS_BOUND:
         # Each rank runs one such job meanwhile, since those mostly wait.
         job = ThreadPoolExecutor().submit(check_dead_peer, "nccl", ["item", "replay"][RANK])

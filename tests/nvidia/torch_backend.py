@@ -22,7 +22,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from nccl_parity import ENDINGS, check_dead_peer, check_graphs
+from nccl_parity import ENDINGS, check_dead_peer, check_graphs, check_overlap_in_a_graph
 
 import oxccl.torch
 
@@ -218,7 +218,8 @@ def streams(rank, device, store):
 
 
 def graphs(rank, device, _store):
-    check_graphs(dist.new_group(), same)
+    check_graphs(group := dist.new_group(), same)
+    check_overlap_in_a_graph(group, same)
 
     print("a future, and a tensor that is not contiguous", flush=True)
     tensor, graph = strided(torch.zeros(1000, device=device)), torch.cuda.CUDAGraph()

@@ -54,6 +54,8 @@ impl Launcher<'_, '_> {
             Ok((calls, queue, turn))
         };
         let refuse = |_: &PyErr| arguments.iter().for_each(|arguments| arguments.refuse(comm));
+        // The library cannot tell whether the program has seen an error: a dropped request asks for it too.
+        oxccl::internal::require_abort(comm);
         let (calls, _queue, turn) = read().inspect_err(refuse)?;
         // SAFETY: each `Pending` keeps its arrays until its call is done. Those of a graph are the caller's to keep.
         let parts: Vec<_> = calls.iter().map(|call| (call.operation(), unsafe { call.buffers() })).collect();
@@ -61,7 +63,7 @@ impl Launcher<'_, '_> {
         let requests: Vec<_> = self.detach(may_set_up, move || {
             let start = |(operation, buffers)| comm.start_in(&turn, operation, buffers);
             let requests = parts.into_iter().map(start).collect();
-            // This launches the calls.
+            // This launches the calls. An error is the communicator's, and so the requests'.
             drop(turn);
             requests
         })?;

@@ -113,12 +113,13 @@ impl Rank {
             Some(stream) => launcher.start_in(Stream(stream), &[arguments])?.remove(0),
             None => launcher.start(&arguments, Duration::ZERO)?,
         };
-        match pending.outcome() {
-            // Often only the stream is waited for, and it does not stop for a call that was never launched.
-            Some(Err(error)) if in_stream.is_some() || error.kind() == ErrorKind::InvalidArgument => {
-                Err(raise(error))
-            }
-            _ => Ok(Request::new(pending)),
+        let outcome = pending.outcome();
+        let request = Request::new(pending);
+        match outcome {
+            Some(Err(error)) if error.kind() == ErrorKind::InvalidArgument => Err(raise(error)),
+            // Often only the stream is waited for, so this is where the program hears of a failure.
+            _ if in_stream.is_some() => launcher.comm.status_of_calls().map(|()| request).map_err(raise),
+            _ => Ok(request),
         }
     }
 

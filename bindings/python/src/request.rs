@@ -23,11 +23,6 @@ impl Pending {
         Self { request, _arrays: arrays, is_in_stream }
     }
 
-    /// It does not ask for the error of a call in a stream: the library would take it that the program knows.
-    fn is_finished(&self) -> bool {
-        if self.is_in_stream { self.request.is_done() } else { self.outcome().is_some() }
-    }
-
     /// The outcome, if it is known already.
     pub fn outcome(&self) -> Option<Result<()>> {
         self.request.outcome()
@@ -37,6 +32,10 @@ impl Pending {
     pub fn wait(&self, py: Python<'_>, timeout: Duration) -> PyResult<Option<Result<()>>> {
         if let Some(outcome) = self.outcome() {
             return Ok(Some(outcome));
+        }
+        // The library's thread drives a call in a stream, and a mere look must not enter the driver in its place.
+        if timeout.is_zero() && self.is_in_stream {
+            return Ok(None);
         }
         let start = Instant::now();
         loop {
@@ -59,7 +58,7 @@ pub fn sweep_orphans(_attached: Python<'_>, limit: usize) {
     for _ in 0..limit.min(orphans) {
         // An array's release can run any Python code, so none is dropped under the lock.
         let Some(orphan) = lock(&ORPHANS).pop_front() else { return };
-        if !orphan.is_finished() {
+        if orphan.outcome().is_none() {
             lock(&ORPHANS).push_back(orphan);
         }
     }
@@ -109,7 +108,7 @@ impl Request {
 
 impl Drop for Request {
     fn drop(&mut self) {
-        if let Some(orphan) = lock(&self.pending).take().filter(|pending| !pending.is_finished()) {
+        if let Some(orphan) = lock(&self.pending).take().filter(|pending| pending.outcome().is_none()) {
             lock(&ORPHANS).push_back(orphan);
         }
     }

@@ -95,6 +95,7 @@ def fail_unnoticed(rank):
     dist.barrier()
     if rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
+    torch.cuda.is_current_stream_capturing = lambda: False
     dist.group.WORLD._guard.note_gpu(torch.device("cuda", 0))
     return dist.all_reduce(torch.ones(1), async_op=True)
 

@@ -32,17 +32,19 @@ class FailureGuard:
         self._handle, self._mailbox = handle, mailbox
         self.gpu: torch.device | None = None
         """That of the group's last CUDA tensor."""
-        self._is_reported = self._is_released = False
+        self._has_graphs = self._is_reported = self._is_released = False
 
-    def note_gpu(self, gpu: torch.device) -> None:
-        """To be called before a launch."""
+    def note_gpu(self, gpu: torch.device) -> bool:
+        """To be called before a launch. Says whether that is being captured."""
         if self.gpu is None:
             self._handle.require_abort()
             self._mailbox.require_abort()
             if multiprocessing.parent_process() is not None:
                 # A process that `multiprocessing` has forked ends without `atexit`.
                 multiprocessing.util.Finalize(None, self.before_exit, exitpriority=0)
-        self.gpu = gpu
+        self.gpu, is_capturing = gpu, bool(torch.cuda.is_current_stream_capturing())
+        self._has_graphs |= is_capturing
+        return is_capturing
 
     def note_error(self, error: Exception) -> None:
         """The program is being given `error`."""
@@ -91,9 +93,10 @@ class FailureGuard:
             return True
         if not poll_until(lambda: self._mailbox.is_idle() and self._handle.is_idle(), self.check, seconds):
             return False
-        # Only CUDA knows of replays that have yet to start. If one fails, the library ends the process.
-        torch.cuda.synchronize(self.gpu)
-        self.check()
+        if self._has_graphs:
+            # Only CUDA knows of pending replays. If one fails, the library ends the process.
+            torch.cuda.synchronize(self.gpu)
+            self.check()
         return True
 
 

@@ -87,16 +87,17 @@ class ProcessGroup(dist.ProcessGroup):
             and is_plain(tensor)
             and not profiler._is_profiler_enabled
             and (op := OPS_BY_HASH.get(hash(opts.reduceOp)))
+            and (tensor.is_cpu or not self._meet(tensor))
         ):
             try:
                 if tensor.is_cpu:
                     self._has_met_cpu = True
                     self._handle.run("all_reduce", to_dlpack(tensor), None, op)
                 else:
-                    self._guard.note_gpu(gpu := tensor.device)
                     if deferring:
                         launch_deferred()
-                    self._handle.enqueue(current_handle(gpu.index), "all_reduce", to_dlpack(tensor), None, op)
+                    stream = current_handle(tensor.get_device())
+                    self._handle.enqueue(stream, "all_reduce", to_dlpack(tensor), None, op)
             except Error as error:
                 self._guard.note_error(error)
                 raise
@@ -270,9 +271,9 @@ class ProcessGroup(dist.ProcessGroup):
                 raise
             try:
                 if plan.first is not None:
-                    self._meet(plan.first)
+                    is_captured = self._meet(plan.first)
                     if plan.first.is_cuda:
-                        return self._enqueue(plan, plan.first.device)
+                        return self._enqueue(plan, plan.first.device, is_captured)
                 return self._start(plan) if options.is_async else self._run(plan)
             except Error as error:
                 self._guard.note_error(error)
@@ -294,14 +295,15 @@ class ProcessGroup(dist.ProcessGroup):
             self._finisher.add(work)
         return self._note(work)
 
-    def _enqueue(self, plan: Plan, gpu: torch.device) -> Work:
+    def _enqueue(self, plan: Plan, gpu: torch.device, is_captured: bool) -> Work:
         launch_deferred()
-        if not plan.options.is_async:
+        # In a graph, only the side stream puts calls from different streams in order.
+        if not (plan.options.is_async or is_captured):
             # Like a kernel, it need not keep its tensors: the allocator reuses them only later in the stream.
             self._launch(plan, current_handle(gpu.index))
             plan.finish()
             return Work(plan.results)
-        call = SideCall(self._side_stream(gpu), gpu)
+        call = SideCall(self._side_stream(gpu), gpu, is_captured)
         try:
             waits = self._launch(plan, call.side.cuda_stream)
         except BaseException:
@@ -310,6 +312,9 @@ class ProcessGroup(dist.ProcessGroup):
             call.join()
             raise
         call.finish(plan.tensors, plan)
+        if not plan.options.is_async:
+            call.join()
+            return Work(plan.results)
         return self._note(CollectiveWork(call, self._handle.check_calls, plan.results, waits))
 
     def _launch(self, plan: Plan, stream: int) -> list[Wait]:
@@ -371,11 +376,11 @@ class ProcessGroup(dist.ProcessGroup):
         # The mailbox's lock may have been held at the fork.
         if os.getpid() != self._process:
             raise InvalidUsageError("a forked child cannot use its parent's process group")
-        self._meet(tensor := only(tensors))
+        is_captured = self._meet(tensor := only(tensors))
         may_batch = tensor.is_cuda or self._mailbox.is_in_batch()
         has_more = may_batch and (self._coalesced is not None or batch_continues())
         post = self._mailbox.send if direction == "send" else self._mailbox.recv
-        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        if is_captured:
             post = partial(self._captured.post, direction)
         try:
             with _profiled(direction):
@@ -384,12 +389,12 @@ class ProcessGroup(dist.ProcessGroup):
             self._guard.note_error(error)
             raise
 
-    def _meet(self, tensor: Tensor) -> None:
-        """Tells `barrier` and the guard what the group is used for."""
+    def _meet(self, tensor: Tensor) -> bool:
+        """Tells `barrier` and the guard what the group is used for. Says whether a graph captures the call."""
         if tensor.is_cuda:
-            self._guard.note_gpu(tensor.device)
-        else:
-            self._has_met_cpu = True
+            return self._guard.note_gpu(tensor.device)
+        self._has_met_cpu = True
+        return False
 
     def _note(self, work: Work) -> Work:
         work.on_error = self._guard.note_error

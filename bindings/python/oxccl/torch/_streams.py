@@ -49,10 +49,9 @@ def poll_until(is_done: Callable[[], bool], check: Callable[[], None], seconds: 
 class SideCall:
     """A collective in a side stream, after the work that the current stream has now."""
 
-    def __init__(self, side: torch.cuda.Stream, device: torch.device) -> None:
+    def __init__(self, side: torch.cuda.Stream, device: torch.device, is_captured: bool) -> None:
         self._tensors: list[Tensor] = []
-        self.side, self.device = side, device
-        self.is_captured = torch.cuda.is_current_stream_capturing()
+        self.side, self.device, self.is_captured = side, device, is_captured
         self._origin = torch.cuda.current_stream(device)
         side.wait_stream(self._origin)
 

@@ -82,6 +82,8 @@ class Mailbox:
         # In the order in which their bytes travel.
         self._deferred: list[Transfer] = []
         self._is_launch_due = False
+        # The last from each peer that has gone into the host's memory.
+        self._host_receives: dict[int | None, Request] = {}
         self._open_batch: object = None
         # With the time of its launch. No host need wait for one, so the watcher times it.
         self._launched: dict[Transfer, float] = {}
@@ -154,7 +156,7 @@ class Mailbox:
         with self._lock:
             self._launch_deferred()
         self._check_launched()
-        return not self._launched
+        return not (self._deferred or self._launched)
 
     def require_abort(self) -> None:
         self._data._handle.require_abort()
@@ -167,6 +169,7 @@ class Mailbox:
         with self._lock:
             self._fail_waiting(InvalidUsageError("the process group was destroyed during a transfer"))
             self._listeners.clear()
+            self._host_receives.clear()
             self._launched.clear()
             self._streams.close()
             watcher, self._last_posted = self._watcher, 0
@@ -203,7 +206,7 @@ class Mailbox:
         assert transfer.on_gpu is not None
         self.launch(transfer)
         launch_deferred()
-        # Only a receive that must see its header has not been launched by now.
+        # Only a receive that must see its header, or follow one on the host, has not been launched by now.
         self._wait(transfer, math.inf, until_launched=True)
         self._streams.join(transfer.on_gpu)
         self._wait(transfer, 0)
@@ -290,8 +293,8 @@ class Mailbox:
         if must_launch or (self._is_launch_due and self._open_batch is None):
             self._claim_messages(waited_for, must_launch)
             self._launch_deferred()
-            self._is_launch_due = False
-            if must_launch or not self._unmatched:
+            self._is_launch_due = bool(self._deferred)
+            if not self._deferred and (must_launch or not self._unmatched):
                 deferring.discard(self)
 
     def _wants_message(self, peer: int) -> bool:
@@ -375,11 +378,13 @@ class Mailbox:
 
     def _start_on_host(self, transfer: Transfer) -> None:
         if any(map(transfer.shares_channel, self._deferred)):
-            self._launch_deferred()
+            self._launch_deferred(may_hold_back=False)
             self._is_launch_due = True
         start = self._data.start.send if transfer.direction == "send" else self._data.start.recv
         assert transfer.peer is not None
         transfer.request = start(to_dlpack(transfer.data), transfer.peer)
+        if transfer.direction == "recv" and self._data is not self._comm:
+            self._host_receives[transfer.peer] = transfer.request
 
     def _fail(self, transfer: Transfer, error: Error) -> None:
         """Ends the sends and receives of every rank. A stream that waits for one stays stopped."""
@@ -424,9 +429,13 @@ class Mailbox:
             self._deferred.append(recv)
         self._unmatched = [recv for recv in self._unmatched if not recv.awaits_header]
 
-    def _launch_deferred(self) -> None:
-        deferred, self._deferred = self._deferred, []
-        incomplete = {self._open_batch, *(recv.batch for recv in self._unmatched)}
+    def _launch_deferred(self, may_hold_back: bool = True) -> None:
+        # A receive on the host may copy from the device, and a kernel that waits for it could hold those copies up.
+        self._host_receives = {peer: last for peer, last in self._host_receives.items() if not last.done()}
+        busy = {("recv", peer) for peer in self._host_receives if may_hold_back}
+        deferred = [each for each in self._deferred if (each.direction, each.peer) not in busy]
+        self._deferred = [each for each in self._deferred if (each.direction, each.peer) in busy]
+        incomplete = {self._open_batch, *(recv.batch for recv in self._unmatched + self._deferred)}
         for transfers in kernels_of(deferred, incomplete, self._streams.has_one_queue):
             self._launch(transfers)
 

@@ -162,7 +162,7 @@ TEST(an_input_that_is_overwritten_is_copied_in_order) {
     });
 }
 
-TEST(a_failed_call_lets_its_queue_go_and_throws) {
+TEST(a_failed_call_throws_and_stops_its_queue_until_an_abort) {
     on_both_kinds_of_queue([](member& first, member& second) {
         if (first.queue.is_in_order()) {
             CHECK_THROWS(ccl::invalid_argument, "peer 2",
@@ -172,5 +172,9 @@ TEST(a_failed_call_lets_its_queue_go_and_throws) {
         const ccl::event stranded = first.sum();
         CHECK(oxcclCommInterrupt(second.comm.handle()) == onecclSuccess);
         CHECK_THROWS(ccl::exception, "rank 1 ", stranded.wait());
+        const auto status = stranded.get_native().get_info<sycl::info::event::command_execution_status>();
+        CHECK(status != sycl::info::event_command_status::complete);
+        CHECK(oxcclCommInterrupt(first.comm.handle()) == onecclSuccess);
+        stranded.get_native().wait();
     });
 }

@@ -1,9 +1,12 @@
 // What the events of calls wait for.
 #pragma once
 
+#include <algorithm>
+#include <chrono>
 #include <exception>
 #include <memory>
 #include <mutex>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -48,6 +51,10 @@ public:
 protected:
     bool is_running() const { return stage_ == stage::running; }
     bool keeps_memory() const { return !kept_.empty(); }
+
+    void leak_memory() {
+        if (keeps_memory()) new std::vector<std::shared_ptr<void>>(std::move(kept_));
+    }
 
     static exception too_early() {
         return exception("this call starts at ccl::group_end(), so nothing can wait for it before that");
@@ -130,11 +137,27 @@ public:
     }
 
 private:
-    bool is_done() override { return !end_ || end_->test(); }
+    bool is_done() override {
+        return !end_ || end_->test() || onecclCommGetAsyncError(comm_.get()) != onecclSuccess;
+    }
 
+    // It polls, since a failed call stops its queue, and the event then never happens.
     void finish() override {
-        if (end_) end_->wait();
-        check(onecclCommGetAsyncError(comm_.get()));
+        using clock = std::chrono::steady_clock;
+        for (const auto start = clock::now(); !is_done();) {
+            const auto waited = clock::now() - start;
+            if (waited < std::chrono::milliseconds(1)) {
+                std::this_thread::yield();
+            } else {
+                std::this_thread::sleep_for(std::min<clock::duration>(waited / 16, std::chrono::milliseconds(1)));
+            }
+        }
+        // The queue goes on when the communicator is destroyed, which this must not put off.
+        const shared_comm comm = std::move(comm_);
+        const onecclResult_t result = onecclCommGetAsyncError(comm.get());
+        // To free memory may be to wait for the queue.
+        if (result != onecclSuccess) leak_memory();
+        check(result);
     }
 
     shared_comm comm_;

@@ -72,7 +72,9 @@ pub(super) fn free_unused() {
     let (dropped, views) = (std::mem::take(&mut runtimes.dropped), std::mem::take(&mut runtimes.views));
     drop(runtimes);
     for runtime in dropped {
-        if runtime.has_untracked_kernels.load(Ordering::Acquire) {
+        // A kernel hands its ticket in a moment before it ends.
+        let free_waits = runtime.attachment.get().is_some_and(|it| it.limits.free_waits);
+        if !free_waits || runtime.has_untracked_kernels.load(Ordering::Acquire) {
             runtime.synchronize();
         }
         runtime.free();

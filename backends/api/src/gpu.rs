@@ -55,6 +55,8 @@ pub struct Limits {
     /// Whether processes that share the device take turns on it, and its queues can
     /// [wait without a kernel](KernelQueue::wait_for_zero).
     pub is_time_sliced: bool,
+    /// Whether to free or unpin memory waits for the kernels that have it among their pointers.
+    pub free_waits: bool,
 }
 
 /// A queue in which each command starts when all earlier ones, the application's included, have finished.

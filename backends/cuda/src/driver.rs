@@ -100,6 +100,7 @@ unsafe impl Gpu for Cuda {
             threads: THREADS,
             blocks: self.0.processors * BLOCKS_A_PROCESSOR,
             blocks_run_together: true,
+            free_waits: true,
             has_exact_f32: true,
             is_time_sliced: !self.0.is_under_mps()?,
         })

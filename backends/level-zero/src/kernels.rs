@@ -64,8 +64,14 @@ impl Kernels {
         }
         let blocks =
             (context.hardware_threads * SIMD_WIDTH / threads).clamp(1, sizes.maxGroupCountX.max(1) as usize);
-        let limits =
-            Limits { threads, blocks, blocks_run_together: false, has_exact_f32, is_time_sliced: false };
+        let limits = Limits {
+            threads,
+            blocks,
+            blocks_run_together: false,
+            has_exact_f32,
+            is_time_sliced: false,
+            free_waits: false,
+        };
         Ok(Self { handles: Mutex::new(handles), module, limits })
     }
 

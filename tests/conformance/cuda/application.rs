@@ -77,6 +77,14 @@ pub fn copy(stream: &Stream, (from, to, bytes): Copy) {
     unsafe { cuMemcpyAsync(to as u64, from as u64, bytes, stream.raw().cast()) }.result().unwrap();
 }
 
+/// Makes later work in `stream` wait for what `other` has now.
+pub fn wait_for(stream: &Stream, other: &Stream) {
+    enter();
+    let event = get(|event| unsafe { cuEventCreate(event, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32) });
+    unsafe { cuEventRecord(event, other.raw().cast()) }.result().unwrap();
+    unsafe { cuStreamWaitEvent(stream.raw().cast(), event, 0) }.result().unwrap();
+}
+
 pub fn from_pool(bytes: usize) -> *mut u8 {
     let stream = new_stream() as CUstream;
     let address = get(|address| unsafe { cuMemAllocAsync(address, bytes, stream) });

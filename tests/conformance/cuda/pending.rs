@@ -171,6 +171,33 @@ fn a_capture_that_forbids_most_of_the_driver_has_the_first_call() {
     }
 }
 
+/// PyTorch records an asynchronous call in a stream of its own, and a later one in the current stream.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn calls_in_two_branches_of_a_graph_keep_their_order() {
+    for job in jobs() {
+        job.env("CUDA_DEVICE_MAX_CONNECTIONS", "8").run(|rank| {
+            let (comm, kernels) = (rank.join(), Kernels::load());
+            let [main, branch] = [(); 2].map(|()| Stream::new(&gpu()).unwrap());
+            let [first, second] = [(); 2].map(|()| OnGpu::of_kind(MemoryKind::Device, 4).address);
+            let graph = Graph::capture(&main, Capture::CU_STREAM_CAPTURE_MODE_GLOBAL, || {
+                kernels.set(&main, first, 1);
+                kernels.set(&main, second, 10);
+                application::wait_for(&branch, &main);
+                kernels.pause(&branch, Duration::from_millis(if rank.index == 0 { 20 } else { 0 }));
+                sum(&comm, &branch, first, 1).unwrap();
+                kernels.pause(&main, Duration::from_millis(if rank.index == 1 { 20 } else { 0 }));
+                sum(&comm, &main, second, 1).unwrap();
+                application::wait_for(&main, &branch);
+            });
+            for _ in 0..3 {
+                graph.replay(&main);
+                assert_eq!([first, second].map(|buffer| application::fetch(&main, buffer)), [2, 20]);
+            }
+        });
+    }
+}
+
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn a_replay_times_out_and_an_abort_ends_it() {

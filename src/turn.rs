@@ -86,6 +86,11 @@ impl Turn {
                 if place.kind == PlaceKind::Blocking && !comms.iter().any(|known| known.is(comm)) {
                     comms.push(comm.clone());
                 }
+                if let (PlaceKind::Blocking, Ok(driver), Some(call)) = (place.kind, comm.driver(), job.call())
+                {
+                    let prepared = driver.gpu.prepare_host_transfer(driver, call, &*self.0.device);
+                    prepared.err().inspect(|error| comm.poison(error));
+                }
                 comm.post_in(place, [job]);
             }
             State::Ended => unreachable!("only the last clone ends a turn"),

@@ -321,10 +321,19 @@ impl GpuRuntime {
             return Ok(None);
         }
         if !call.kind.is_collective() {
-            return self.is_past_cutover(&mut lock(&self.submitter), driver, Channel::of(call)).map(|_| None);
+            return self.prepare_host_transfer(driver, call, device).map(|()| None);
         }
         // Such a thread may free memory before it makes its call, which would wait for this rank's kernel.
         Ok((!self.may_share_with_a_thread(device)).then_some(&**queue))
+    }
+
+    /// Has a transfer that the host makes on `device`'s memory use the inboxes, where a send need not wait for its
+    /// receiver.
+    pub fn prepare_host_transfer(&self, driver: &Driver, call: &Call, device: &dyn Device) -> Result<()> {
+        if call.kind.is_collective() || !self.runs_programs_on(device) {
+            return Ok(());
+        }
+        self.is_past_cutover(&mut lock(&self.submitter), driver, Channel::of(call)).map(drop)
     }
 
     /// Unmaps a closed window's memory as soon as no kernel can be using it.

@@ -3,6 +3,7 @@
 use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::{Duration, Instant};
 
 use oxccl_backend::gpu::{self, KernelQueue, Limits};
 use oxccl_backend::{
@@ -19,9 +20,14 @@ use crate::scratch::Scratch;
 use crate::sys::*;
 use crate::{ipc, memory, stream};
 
+/// How often a device is asked whether it has hung, which takes a system call for each engine.
+const HEALTH_INTERVAL: Duration = Duration::from_millis(100);
+
 pub struct Gpu {
     pub context: Context,
     scratch: Scratch,
+    /// When the device was last asked, and its answer.
+    health: Mutex<(Option<Instant>, ze_result_t)>,
     /// If a command never ends, they are leaked.
     objects: ManuallyDrop<Objects>,
     this: Weak<Self>,
@@ -41,8 +47,8 @@ pub type Placement = (Engine, ze_command_queue_priority_t);
 
 impl Gpu {
     pub fn new(context: Context) -> Arc<Self> {
-        let (scratch, objects) = Default::default();
-        Arc::new_cyclic(|this| Self { context, scratch, objects, this: this.clone() })
+        let (scratch, health, objects) = Default::default();
+        Arc::new_cyclic(|this| Self { context, scratch, health, objects, this: this.clone() })
     }
 
     pub fn kernels(&self) -> Result<&Kernels> {
@@ -224,10 +230,13 @@ unsafe impl gpu::Gpu for Gpu {
     }
 
     fn check(&self) -> Result<()> {
-        // SAFETY: any thread may ask.
-        match unsafe { status!(zeDeviceGetStatus(self.context.device())) } {
-            ZE_RESULT_ERROR_DEVICE_LOST => check("zeDeviceGetStatus", ZE_RESULT_ERROR_DEVICE_LOST),
-            _ => Ok(()),
+        let Ok(mut health) = self.health.try_lock() else { return Ok(()) };
+        let (asked, status) = &mut *health;
+        if *status != ZE_RESULT_ERROR_DEVICE_LOST && asked.is_none_or(|at| at.elapsed() >= HEALTH_INTERVAL) {
+            // SAFETY: any thread may ask.
+            (*asked, *status) =
+                (Some(Instant::now()), unsafe { status!(zeDeviceGetStatus(self.context.device())) });
         }
+        if *status == ZE_RESULT_ERROR_DEVICE_LOST { check("zeDeviceGetStatus", *status) } else { Ok(()) }
     }
 }

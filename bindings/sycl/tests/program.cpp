@@ -310,7 +310,7 @@ void a_failure_stops_the_queue_until_an_abort(Rank &r) {
 }
 
 // What a scenario needs. Threads that share an Intel GPU make their calls on the host, and wait for them.
-enum Needs { NOTHING, NO_WAIT, OPENCL, KERNELS };
+enum Needs { NOTHING, NO_WAIT, OPENCL, LEVEL_ZERO, KERNELS };
 
 struct Scenario {
     std::string name;
@@ -340,7 +340,7 @@ const Scenario SCENARIOS[] = {
     SCENARIO(a_refusal_leaves_the_queue_free, NOTHING),
     SCENARIO(a_graph_is_refused, OPENCL),
     SCENARIO(graphs, KERNELS),
-    SCENARIO(a_ring_of_pair_communicators, KERNELS),
+    SCENARIO(a_ring_of_pair_communicators, LEVEL_ZERO),
     SCENARIO(a_free_behind_a_first_transfer, KERNELS),
     SCENARIO(a_failure_stops_the_queue_until_an_abort, NO_WAIT),
 };
@@ -352,8 +352,9 @@ void run(onecclComm_t comm, const char *only, bool calls_wait) {
     // The first call on a GPU waits for the other ranks.
     OK(oxcclBarrier(comm, &r.queue));
     for (auto &[name, body, needs] : SCENARIOS) {
-        bool suits = needs == NOTHING || (!calls_wait && needs != (is_on_level_zero() ? OPENCL : KERNELS));
-        if (only ? name != only : !suits)
+        const bool is_met[] = {true, !calls_wait, !is_on_level_zero(), is_on_level_zero(),
+                               is_on_level_zero() && !calls_wait};
+        if (only ? name != only : !is_met[needs])
             continue;
         if (r.rank == 0 && getenv("TEST_VERBOSE"))
             fprintf(stderr, "%s\n", name.c_str());

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use oxccl_backend::{DataType, ErrorKind, Fold, MemoryKind, Reduction, Reuse};
 use oxccl_level_zero::Device;
 
-use crate::application::{Application, copy, filled, read};
+use crate::application::{Application, copy, filled, read, wait_until};
 use crate::server::Server;
 
 const BYTES: usize = 1 << 16;
@@ -91,6 +91,7 @@ fn a_lost_device_is_reported() {
     device.gpu().unwrap().check().unwrap();
     // SAFETY: both ranges have a byte.
     let error = (0..1000).find_map(|_| unsafe { device.copy(&0, region.address(), 1, Reuse::Soon) }.err());
+    wait_until(|| device.gpu().unwrap().check().is_err());
     for error in [error.unwrap(), device.gpu().unwrap().check().unwrap_err()] {
         assert!(error.kind() == ErrorKind::Device && error.message().contains("has hung"), "{error}");
     }

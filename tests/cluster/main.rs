@@ -16,6 +16,7 @@ mod conformance {
     pub mod reference;
     pub mod runner;
     pub mod setup;
+    pub mod user_stream;
     pub mod values;
 }
 
@@ -30,7 +31,7 @@ use std::time::Duration;
 
 use oxccl::{Communicator, Result, UniqueId};
 
-use conformance::{call, case, counts, memory, model, reference, runner, setup, values};
+use conformance::{call, case, counts, memory, model, reference, runner, setup, user_stream, values};
 use support::hosts::{Hosts, Plan};
 use support::{Job, Rank, Running};
 

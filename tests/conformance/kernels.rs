@@ -34,7 +34,7 @@ pub fn large_buffers(setup: &Setup) {
     }
 }
 
-/// The first graph has the communicator's first calls. Where a stream has no graphs, this only repeats calls.
+/// The first graph has the communicator's first calls.
 pub fn replays_of_graphs_mix_with_direct_calls(setup: &Setup) {
     for size in setup.sizes() {
         setup.run(job(setup, size), |rank| {

@@ -92,7 +92,7 @@ impl<'a> Runner<'a> {
     }
 
     /// Makes the calls of `cases` three times, with those of `between` before the last. Only then do the
-    /// buffers hold the right inputs. A rank that `records` replays a graph of them, if its stream can.
+    /// buffers hold the right inputs. A rank that `records` replays a graph of them, if it has a stream.
     pub fn repeat(&self, cases: &[Case], is_grouped: bool, records: bool, between: &[Case]) {
         let mut groups = self.lay_out(cases, between.len());
         if is_grouped {
@@ -100,7 +100,7 @@ impl<'a> Runner<'a> {
         }
         let stream = self.stream.as_deref();
         let make_calls = || groups.iter().for_each(|group| self.make_unchecked(group));
-        let graph = stream.filter(|_| records).and_then(|stream| stream.record(&mut || make_calls()));
+        let graph = stream.filter(|_| records).map(|stream| stream.record(&mut || make_calls()));
         let make_calls = || graph.as_ref().map_or_else(make_calls, |replay| replay());
         let finish = || stream.map_or(Ok(()), |stream| stream.finish(self.comm));
 

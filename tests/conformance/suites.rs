@@ -37,9 +37,11 @@ macro_rules! for_each_setup {
         for_each_setup!(@results $marks $setup);
         for_each_setup!(@tests $marks $setup; kernels:
             large_buffers,
-            replays_of_graphs_mix_with_direct_calls,
             counters_wrap
         );
+    };
+    (@graphs $marks:tt $setup:expr) => {
+        for_each_setup!(@tests $marks $setup; kernels: replays_of_graphs_mix_with_direct_calls);
     };
     // For where a call does not keep its thread waiting.
     (@streams $marks:tt $setup:expr) => {

@@ -29,9 +29,9 @@ pub trait UserStream {
     /// Whether all that the stream has finishes in that time.
     fn finishes_within(&self, time: Duration) -> bool;
 
-    /// Makes a graph of what `calls` enqueues. If this kind of stream has no graphs, it does not run `calls`.
-    fn record(&self, _calls: &mut dyn FnMut()) -> Option<Replay<'_>> {
-        None
+    /// Makes a graph of what `calls` enqueues.
+    fn record(&self, _calls: &mut dyn FnMut()) -> Replay<'_> {
+        panic!("this kind of stream has no graphs")
     }
 }
 

@@ -19,23 +19,23 @@ use crate::{kernels, on_host_number, uneven_hosts, without_mapping};
 
 for_each_setup! {
     #[ignore = "needs an NVIDIA GPU"]
-    as_threads [kernels, streams, buffering, failures]: threads().only_at(&[2, 3, 8]),
+    as_threads [kernels, graphs, streams, buffering, failures]: threads().only_at(&[2, 3, 8]),
     #[ignore = "needs an NVIDIA GPU"]
     as_threads_on_one_connection [results]: threads().only_at(&[3]).env(|_| connections("1")),
     #[ignore = "needs an NVIDIA GPU"]
-    as_processes [kernels, streams, buffering, failures, deaths]: on_gpu(|_, _| plain).only_at(&[2, 3]),
+    as_processes [kernels, graphs, streams, buffering, failures, deaths]: on_gpu(|_, _| plain).only_at(&[2, 3]),
     #[ignore = "needs an NVIDIA GPU"]
     with_device_synchronise [results]: on_gpu(|_, _| synchronised).only_at(&[4]).env(|_| connections("1")),
     #[ignore = "needs an NVIDIA GPU"]
-    on_pinned_memory [kernels, buffering, failures]: on_gpu(|_, _| plain).only_at(&[3]).env(|_| without_mapping()),
+    on_pinned_memory [kernels, graphs, buffering, failures]: on_gpu(|_, _| plain).only_at(&[3]).env(|_| without_mapping()),
     #[ignore = "needs an NVIDIA GPU"]
-    with_cpu_ranks [kernels]: on_gpu(|rank, _| [plain, host, host, plain][rank % 4]).only_at(&[2, 4]),
+    with_cpu_ranks [kernels, graphs]: on_gpu(|rank, _| [plain, host, host, plain][rank % 4]).only_at(&[2, 4]),
     #[ignore = "needs an NVIDIA GPU"]
-    in_every_kind_of_memory [kernels]: on_gpu(mixed).only_at(&[4]),
+    in_every_kind_of_memory [kernels, graphs]: on_gpu(mixed).only_at(&[4]),
     #[ignore = "needs an NVIDIA GPU"]
-    in_windows [kernels]: on_gpu(|_, _| registered).only_at(&[3]),
+    in_windows [kernels, graphs]: on_gpu(|_, _| registered).only_at(&[3]),
     #[ignore = "needs an NVIDIA GPU"]
-    on_uneven_hosts [kernels]: on_gpu(|_, _| plain).only_at(&[3]).env(uneven_hosts).in_any_order(),
+    on_uneven_hosts [kernels, graphs]: on_gpu(|_, _| plain).only_at(&[3]).env(uneven_hosts).in_any_order(),
     #[ignore = "needs an NVIDIA GPU"]
     across_hosts [streams, failures, deaths]: on_gpu(|_, _| plain).env(on_host_number).in_any_order(),
 }

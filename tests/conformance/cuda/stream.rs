@@ -37,10 +37,10 @@ impl UserStream for OwnStream {
         within(time, || application::is_idle(&self.0))
     }
 
-    fn record(&self, calls: &mut dyn FnMut()) -> Option<Replay<'_>> {
+    fn record(&self, calls: &mut dyn FnMut()) -> Replay<'_> {
         // Other ranks may be threads, which copy meanwhile.
         let graph = Graph::capture(&self.0, Capture::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, calls);
-        Some(Box::new(move || graph.replay(&self.0)))
+        Box::new(move || graph.replay(&self.0))
     }
 }
 

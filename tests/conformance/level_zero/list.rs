@@ -13,13 +13,14 @@ use oxccl::backend;
 use oxccl::level_zero::{Device, Stream};
 use oxccl_level_zero_sys::*;
 
-use crate::user_stream::{Copy, UserStream};
+use super::recorder::Recorder;
+use crate::user_stream::{Copy, Replay, UserStream};
 
 static API: LazyLock<Api> = LazyLock::new(|| Api::load().unwrap());
 
 /// It is in order, and on the first engine of its device.
 pub struct List {
-    stream: Stream,
+    stream: Recorder,
     // After the stream, which must not outlive it.
     handle: Handle,
 }
@@ -37,7 +38,8 @@ impl List {
         let (create, mut list) = (API.zeCommandListCreateImmediate.unwrap(), null_mut());
         let status = unsafe { create(device.context().cast(), device.id().cast(), &description, &mut list) };
         assert_eq!(status, ZE_RESULT_SUCCESS);
-        Self { stream: unsafe { Stream::adopt_list(device, list.cast()) }.unwrap(), handle: Handle(list) }
+        let stream = unsafe { Stream::adopt_list(device, list.cast()) }.unwrap();
+        Self { stream: Recorder::new(&stream), handle: Handle(list) }
     }
 }
 
@@ -62,6 +64,10 @@ impl UserStream for List {
             unsafe { API.zeCommandListHostSynchronize.unwrap()(self.handle.0, time.as_nanos() as u64) };
         assert!(status == ZE_RESULT_SUCCESS || status == ZE_RESULT_NOT_READY, "{status:#x}");
         status == ZE_RESULT_SUCCESS
+    }
+
+    fn record(&self, calls: &mut dyn FnMut()) -> Replay<'_> {
+        self.stream.graph_of(calls)
     }
 }
 

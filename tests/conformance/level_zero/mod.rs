@@ -1,6 +1,7 @@
 //! The set-ups on the first two Level Zero devices, or on the only one.
 
 mod list;
+mod recorder;
 
 use std::sync::Arc;
 
@@ -16,19 +17,19 @@ use crate::{on_host_number, uneven_hosts, without_mapping};
 
 for_each_setup! {
     #[ignore = "needs a Level Zero driver"]
-    in_device_memory [kernels, streams, buffering, failures, deaths]: on_gpus(in_turn).only_at(&[2, 3]),
+    in_device_memory [kernels, graphs, streams, buffering, failures, deaths]: on_gpus(in_turn).only_at(&[2, 3]),
     #[ignore = "needs a Level Zero driver"]
-    on_pinned_memory [kernels, failures]: on_gpus(in_turn).only_at(&[3]).env(|_| without_mapping()),
+    on_pinned_memory [kernels, graphs, failures]: on_gpus(in_turn).only_at(&[3]).env(|_| without_mapping()),
     #[ignore = "needs a Level Zero driver"]
-    in_windows [kernels]: on_gpus(registered).only_at(&[3]),
+    in_windows [kernels, graphs]: on_gpus(registered).only_at(&[3]),
     #[ignore = "needs a Level Zero driver"]
-    in_mixed_memory [kernels]: on_gpus(mixed).only_at(&[4]),
+    in_mixed_memory [kernels, graphs]: on_gpus(mixed).only_at(&[4]),
     #[ignore = "needs a Level Zero driver"]
-    with_cpu_ranks [kernels]: on_gpus(|rank, side| if rank % 3 == 1 { host } else { in_turn(rank, side) }).only_at(&[3]),
+    with_cpu_ranks [kernels, graphs]: on_gpus(|rank, side| if rank % 3 == 1 { host } else { in_turn(rank, side) }).only_at(&[3]),
     #[ignore = "needs a Level Zero driver"]
     as_threads [kernels]: on_gpus(in_turn).only_at(&[2, 3]).as_threads(),
     #[ignore = "needs a Level Zero driver"]
-    on_uneven_hosts [kernels]: on_gpus(in_turn).only_at(&[3]).env(uneven_hosts).in_any_order(),
+    on_uneven_hosts [kernels, graphs]: on_gpus(in_turn).only_at(&[3]).env(uneven_hosts).in_any_order(),
     #[ignore = "needs a Level Zero driver"]
     across_hosts [streams, failures, deaths]: on_gpus(in_turn).env(on_host_number).in_any_order(),
 }

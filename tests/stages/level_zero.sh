@@ -94,10 +94,16 @@ backend_on_the_test_driver() {
 }
 
 suite_on_the_test_driver() {
-    local some=(level_zero::in_device_memory::{counts_around,sends_and,sends_of,replays})
+    local some=(level_zero::in_device_memory::{counts_around,sends_of,replays})
+    local others=(on_pinned_memory in_windows in_mixed_memory with_cpu_ranks as_threads on_uneven_hosts) setup
+    local chosen=(level_zero::{in_device_memory,across_hosts,another_process} level_zero::on_pinned_memory::an_abort)
+    for setup in "${others[@]}"; do
+        chosen+=("level_zero::$setup::"{every_root,sends_and,replays})
+    done
+    [[ -z ${TEST_LEVEL_ZERO_ALL:-} ]] || chosen=(level_zero::)
     echo "With peer access"
     rm -f "$ZE_TEST_DRIVER_IMPORT_LOG"
-    passes "$SUITE" level_zero::
+    passes "$SUITE" "${chosen[@]}"
     grep -c "another process" "$ZE_TEST_DRIVER_IMPORT_LOG" || die "no rank has mapped another's memory"
     timeout 300 "$TARGET/debug/oxccl" run -n 2 -- "$WORK/all_reduce"
     timeout 300 "$TARGET/debug/oxccl" bench -n 2 --device level-zero -b 4K -e 4M -f 1024 -w 1 --iters 2

@@ -218,6 +218,8 @@ void a_context_of_its_own(Rank &r) {
     sycl::device device = r.queue.get_device();
     sycl::queue queue(sycl::context(device), device, sycl::property::queue::in_order());
     Buffer values(queue);
+    // To make a context is to free host memory, which may wait for another thread's call.
+    r.meet();
     ramp(queue, values, r.rank);
     r.sum(values, values, &queue);
     CHECK(r.is_sum(queue, values));

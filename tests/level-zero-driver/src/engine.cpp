@@ -159,11 +159,17 @@ void submit(const std::shared_ptr<Stream> &stream, Command command) {
     changed.notify_all();
 }
 
-void wait_for_engines(Call &call, const Device *device) {
-    call.wait(UINT64_MAX, [device, end = next_serial] {
-        return std::none_of(rings.begin(), rings.end(), [&](const Ring &ring) {
-            return (!device || ring.device->card == device->card) && !ring.pending.empty() &&
-                   ring.pending.front().serial < end;
+uint64_t commands_submitted() { return next_serial; }
+
+void wait_for_engines(Call &call, const Device *device, uint64_t since) {
+    std::vector<const Ring *> awaited;
+    for (const Ring &ring : rings)
+        if ((!device || ring.device->card == device->card) && !ring.pending.empty() &&
+            ring.pending.back().serial >= since)
+            awaited.push_back(&ring);
+    call.wait(UINT64_MAX, [&, end = next_serial] {
+        return std::all_of(awaited.begin(), awaited.end(), [&](const Ring *ring) {
+            return ring->pending.empty() || ring->pending.front().serial >= end;
         });
     });
 }

@@ -47,7 +47,10 @@ struct Stream {
 
 void submit(const std::shared_ptr<Stream> &stream, Command command);
 
-// Waits for all that has been submitted so far to the card of `device`, or to any if that is null.
-void wait_for_engines(Call &call, const Device *device);
+uint64_t commands_submitted();
+
+// Waits for all that has been submitted so far to the card of `device`, or to any if that is null. It ignores
+// the rings that have had no command since `since` were submitted.
+void wait_for_engines(Call &call, const Device *device, uint64_t since = 0);
 
 } // namespace driver

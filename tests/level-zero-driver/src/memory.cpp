@@ -42,7 +42,7 @@ static void release(char *address, size_t length) {
     vacancies.emplace_back(map(address, length, PROT_NONE), length);
 }
 
-Allocation::Allocation() {
+Allocation::Allocation() : earlier_commands(commands_submitted()) {
     // Unlike those of other processes, so that an IPC handle cannot match the wrong file.
     static uint32_t count = 0;
     id = uint64_t(getpid()) << 32 | ++count;
@@ -227,7 +227,8 @@ static ze_result_t zeMemFree(ze_context_handle_t context, void *address) {
     return take_back(get<Context>(context).get(), address, Allocation::ALLOCATED);
 }
 
-// A kernel with indirect access, as all of SYCL's are, uses every allocation. So this waits for any command.
+// A kernel with indirect access, as all of SYCL's are, uses every allocation that exists when it is launched.
+// So this waits for any later command.
 static ze_result_t zeMemFreeExt(ze_context_handle_t context, const ze_memory_free_ext_desc_t *desc,
                                 void *address) {
     ENTER();
@@ -237,7 +238,7 @@ static ze_result_t zeMemFreeExt(ze_context_handle_t context, const ze_memory_fre
     IpcLock lock(call);
     auto found = allocation_at(address);
     if (found && desc->freePolicy == ZE_DRIVER_MEMORY_FREE_POLICY_EXT_FLAG_BLOCKING_FREE) {
-        wait_for_engines(call, found->device.get());
+        wait_for_engines(call, found->device.get(), found->earlier_commands);
         call.wait(UINT64_MAX, [&] { return found->users == 0; });
     }
     return take_back(get<Context>(context).get(), address, Allocation::ALLOCATED);

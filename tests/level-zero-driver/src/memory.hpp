@@ -23,7 +23,7 @@ struct Allocation : Object {
     std::optional<unsigned> only_card;
     // As in the page table.
     uint64_t residency = 0;
-    uint64_t id;
+    uint64_t id, earlier_commands;
     char *address = nullptr, *contents = nullptr;
     size_t bytes = 0;
     // Of memory that can be exported: the file that holds it, and the descriptor in its IPC handles.

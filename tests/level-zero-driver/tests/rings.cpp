@@ -121,6 +121,11 @@ CASE(a_blocking_free_waits_for_the_engines_and_holds_the_ipc_lock, DEFAULTS, WOR
     CHECK(*turn == 3);
 }
 
+CASE(a_blocking_free_ignores_earlier_commands, DEFAULTS, WORKS) {
+    gpu.blocked_list();
+    OK(gpu.free_blocking(gpu.memory()));
+}
+
 CASE(a_blocking_free_ignores_other_cards, "ZE_TEST_DRIVER_DEVICES=2", WORKS) {
     int *memory = gpu.memory();
     gpu.device = gpu.devices[0];

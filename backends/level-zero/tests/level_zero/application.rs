@@ -52,19 +52,19 @@ impl Application {
         unsafe { Device::adopt(self.context.cast(), self.devices[index].cast()) }.unwrap()
     }
 
-    /// Frees memory of the first device on another thread, as `sycl::free` does under SYCL's v2 adapter.
-    pub fn start_blocking_free(&self) -> thread::JoinHandle<()> {
+    /// Allocates memory of the first device. The result frees it as `sycl::free` does under SYCL's v2 adapter.
+    pub fn prepare_blocking_free(&self) -> impl FnOnce() + Send + 'static {
         let stype = ZE_STRUCTURE_TYPE_DEVICE_MEM_ALLOC_DESC;
         let description = ze_device_mem_alloc_desc_t { stype, ..Default::default() };
         let memory = made!(zeMemAllocDevice(self.context, &description, 1, 0, self.devices[0]));
         let (context, memory) = (self.context.expose_provenance(), memory.expose_provenance());
-        thread::spawn(move || {
+        move || {
             let (stype, policy) = (ZE_STRUCTURE_TYPE_MEMORY_FREE_EXT_DESC, BLOCKING_FREE);
             let description = ze_memory_free_ext_desc_t { stype, pNext: ptr::null(), freePolicy: policy };
             let (context, memory) =
                 (ptr::with_exposed_provenance_mut(context), ptr::with_exposed_provenance_mut(memory));
             ze!(zeMemFreeExt(context, &description, memory));
-        })
+        }
     }
 
     pub fn with_copy_queue<T>(&self, body: impl FnOnce(ze_command_queue_handle_t) -> T) -> T {

@@ -96,8 +96,9 @@ fn scratch_is_exported_and_imported_while_a_blocking_free_waits_for_a_kernel() {
     let (owner, device) = (application.adopt(0), application.adopt(1));
     let scratch = owner.shared().gpu().unwrap().allocate_scratch(BYTES).unwrap();
     let stream = Stream::new(&owner).unwrap();
+    let free = application.prepare_blocking_free();
     let server = Server::launch(&stream);
-    let freeing = application.start_blocking_free();
+    let freeing = thread::spawn(free);
     thread::sleep(Duration::from_millis(30));
     // SAFETY: it is as it was exported.
     let import = unsafe { device.shared().import(export(&owner, &scratch).unwrap()) };

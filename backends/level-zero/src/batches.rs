@@ -125,8 +125,10 @@ impl Batches {
             call!(zeCommandQueueExecuteCommandLists(queue.raw(), 1, &mut list, ptr::null_mut()))
         };
         if let Err(error) = start() {
-            // Some of its commands may be running, and nothing will tell when they have ended.
-            mem::forget(shared);
+            if let Sink::Immediate(_) = sink {
+                // Some of its commands may be running, and nothing will tell when they have ended.
+                mem::forget(shared);
+            }
             return Err(error);
         }
         lock(&self.0).push_back(Arc::clone(&shared));

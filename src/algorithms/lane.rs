@@ -1,6 +1,6 @@
 //! Send and receive, in pieces, through the lane that the two ranks have to themselves.
 
-use super::{Algorithm, Kind, Place, Plan, Route, Step, Steps, Task, piece_of};
+use super::{Algorithm, Kind, Place, Plan, Step, Steps, Task, piece_of};
 
 pub(super) struct Lane;
 
@@ -14,14 +14,6 @@ impl Algorithm for Lane {
     }
 
     fn plan(&self, task: &Task) -> Plan {
-        if task.route == Route::Mapped {
-            return Plan {
-                rounds: 1,
-                piece: task.longest,
-                lends: task.kind == Kind::Send,
-                ..Plan::default()
-            };
-        }
         let piece = task.longest.min(task.capacity.slot);
         let rounds = task.longest.div_ceil(task.capacity.slot).max(1);
         // A lender must wait for its receiver, so lend only what would not fit in the lane anyway.

@@ -2,13 +2,12 @@
 //!
 //! Those of one host are here, and those of several in [`network`].
 //!
-//! On one host a rank offers data in its own messages, or lends its input, and the others read it. Only
-//! [`delegate`] writes a peer's memory. Message 0 of a collective comes from every rank, and every
+//! On one host a rank offers data in its own messages, or lends its input, and the others read it. None
+//! writes a peer's memory. Message 0 of a collective comes from every rank, and every
 //! rank that receives anything waits for all of them, which is how a disagreement is found.
 
 #[cfg(test)]
 mod checker;
-mod delegate;
 mod lane;
 mod network;
 mod one_shot;
@@ -23,8 +22,6 @@ mod task;
 mod topology;
 mod two_shot;
 
-#[cfg(test)]
-pub(crate) use delegate::{AGENT, SEIZURE};
 pub(crate) use step::{Place, Step, Steps};
 pub(crate) use swap::{Swap, Turns};
 pub(crate) use task::{Blocks, Kind, Machine, Route, TEAM, Task};
@@ -33,8 +30,7 @@ pub(crate) use topology::{Hosts, Topology};
 use oxccl_shm::{Layout, Tier};
 
 /// The selector's choices on one host. Between equal costs the earlier wins.
-static ALGORITHMS: &[&dyn Algorithm] =
-    &[&one_shot::OneShot, &two_shot::TwoShot, &delegate::Delegate, &lane::Lane];
+static ALGORITHMS: &[&dyn Algorithm] = &[&one_shot::OneShot, &two_shot::TwoShot, &lane::Lane];
 
 /// The scratch memory that the sends to one peer, or the receives from one, need across hosts.
 pub(crate) const STREAM_SCRATCH: usize = network::Stream::SCRATCH;
@@ -89,10 +85,6 @@ impl Plan {
 /// The forced algorithm if it can do the task, or else the cheapest.
 #[inline]
 pub(crate) fn select(task: &Task, forced: Option<&'static dyn Algorithm>) -> &'static dyn Algorithm {
-    if task.route == Route::Delegated {
-        // Only its agent has mapped anything.
-        return &delegate::Delegate;
-    }
     let choices = if task.topology.is_none() { ALGORITHMS } else { network::ALGORITHMS };
     let is_forced = |choice: &&&dyn Algorithm| forced.is_some_and(|forced| forced.name() == choice.name());
     if let Some(&forced) = choices.iter().find(is_forced).filter(|forced| forced.cost(task).is_some()) {
@@ -104,7 +96,7 @@ pub(crate) fn select(task: &Task, forced: Option<&'static dyn Algorithm>) -> &'s
 
 /// The algorithms that can be forced: those that do collectives in any memory.
 pub(crate) fn for_collectives() -> impl Iterator<Item = &'static dyn Algorithm> {
-    let special = [lane::Lane.name(), network::Stream.name(), delegate::Delegate.name()];
+    let special = [lane::Lane.name(), network::Stream.name()];
     ALGORITHMS
         .iter()
         .chain(network::ALGORITHMS)

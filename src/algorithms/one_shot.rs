@@ -30,18 +30,14 @@ impl Algorithm for OneShot {
         let blocks_moved = task.size - usize::from(task.kind.has_root());
         // Every rank folds everything, which between two ranks decides it only for long buffers.
         let folding = if task.kind == Kind::AllReduce { task.longest / 24 * (task.size - 1) } else { 0 };
-        // With no message to hold it, a rank in place would overwrite what its peers are still reading.
-        let clobbers = task.route == Route::Mapped && task.kind == Kind::AllReduce && task.any_in_place;
-        (task.kind.is_collective() && !clobbers)
-            .then_some(task.longest.saturating_mul(blocks_moved).saturating_add(folding))
+        task.kind.is_collective().then_some(task.longest.saturating_mul(blocks_moved).saturating_add(folding))
     }
 
     fn plan(&self, task: &Task) -> Plan {
-        if let Route::Lent | Route::Mapped = task.route {
-            let piece = if task.route == Route::Lent { LENT_PIECE } else { task.longest };
+        if task.route == Route::Lent {
             return Plan {
-                rounds: task.longest.div_ceil(piece),
-                piece,
+                rounds: task.longest.div_ceil(LENT_PIECE),
+                piece: LENT_PIECE,
                 lends: has_readers(task),
                 ..Plan::default()
             };

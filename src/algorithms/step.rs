@@ -26,11 +26,6 @@ pub(crate) enum Place {
         offset: usize,
         origin: usize,
     },
-    /// In the output of `rank`, which is there to be read on [`Route::Mapped`](super::Route::Mapped).
-    Result {
-        rank: usize,
-        offset: usize,
-    },
 }
 
 impl Add<usize> for Place {
@@ -41,8 +36,7 @@ impl Add<usize> for Place {
             Self::Input(offset)
             | Self::Output(offset)
             | Self::Scratch(offset)
-            | Self::Message { offset, .. }
-            | Self::Result { offset, .. } => {
+            | Self::Message { offset, .. } => {
                 *offset += bytes;
             }
             Self::Offer { offset, origin, .. } => (*offset, *origin) = (*offset + bytes, *origin + bytes),
@@ -88,19 +82,6 @@ pub(crate) enum Step {
     Release(usize),
     /// Waits until the readers have released this message.
     Drain(usize),
-
-    /// Publishes this rank's message at once, and fails if a peer may have missed it. Those who have not
-    /// keep their buffers until this rank has released the call, even after an error.
-    Seize(usize),
-    /// Writes at `offset` in the outputs of `receivers` what lies at `origin` in the inputs of `senders`,
-    /// folded if the call folds. It passes over a rank with no output, and a copy that is in place.
-    Deliver {
-        senders: Range<usize>,
-        origin: usize,
-        receivers: Range<usize>,
-        offset: usize,
-        bytes: usize,
-    },
 
     /// Starts a transfer. Its memory is in use until its group has been awaited.
     Send {

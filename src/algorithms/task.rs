@@ -9,7 +9,7 @@ use oxccl_shm::{Capacity, Layout, Tier};
 use super::Topology;
 
 /// So many threads have the cache for a piece that is as many times longer.
-pub(crate) const TEAM: usize = 4;
+pub(crate) const TEAM: usize = Capacity::SLOTS_IN_BULK;
 
 /// The pattern of a call. Its uneven form is the same kind.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -137,21 +137,8 @@ pub(crate) enum Route {
     /// In pieces that fit a slot, since some rank may copy its input to messages.
     #[default]
     Staged,
-    /// Likewise, but some rank is on a device, and so pieces fit a bulk slot.
-    Bulk,
     /// Every rank lends its input, so no piece has to fit a slot.
     Lent,
-    /// Every rank's device can read the others' buffers. A device is slow to start, so blocks go whole.
-    Mapped,
-    /// All ranks are on one chip, and the [agent](super::AGENT) can write the others' buffers.
-    Delegated,
-}
-
-impl Route {
-    /// Whether it needs the ranks' listings, and no message has a payload.
-    pub fn is_mapped(self) -> bool {
-        matches!(self, Self::Mapped | Self::Delegated)
-    }
 }
 
 /// What is true of every rank of a communicator on one host.
@@ -184,8 +171,6 @@ pub(crate) struct Task {
     /// Peers can address this rank's input.
     pub may_lend: bool,
     pub route: Route,
-    /// Some rank is in place. It is known if the route is not [`Route::Staged`].
-    pub any_in_place: bool,
     pub capacity: Capacity,
     pub machine: Machine,
     /// The ranks have registered a window in shared memory at some time, and so are likely to lend.
@@ -221,27 +206,13 @@ impl Task {
         Self::may_gain(self.kind, self.size, self.longest)
     }
 
-    /// Whether [`Route::Mapped`] can do it. An all-to-all in place would overwrite what peers are reading.
-    pub fn can_be_mapped(&self) -> bool {
-        self.longest > 0 && !(self.kind == Kind::AllToAll && self.any_in_place)
-    }
-
-    /// Whether [`Route::Delegated`] can do it too. The agent must know every count.
-    pub fn can_be_delegated(&self) -> bool {
-        let knows_counts = !self.uneven || matches!(self.kind, Kind::AllGather | Kind::ReduceScatter);
-        self.kind.is_collective() && self.size > 1 && self.can_be_mapped() && knows_counts
-    }
-
     /// The largest payload of a message. One that `swaps` must stay in the cache for a lap of the slots.
     #[inline]
     pub fn slot(&self, swaps: bool) -> usize {
-        match self.route {
-            Route::Bulk => self.capacity.bulk(),
-            _ if self.machine.has_teams && TEAM * self.capacity.slot <= Layout::MAX_SLOT => {
-                TEAM * self.capacity.slot
-            }
-            _ if swaps && !self.machine.has_teams => (self.capacity.slot / 2).max(Layout::MIN_SLOT),
-            _ => self.capacity.slot,
+        match self.machine.has_teams {
+            true => self.capacity.bulk().max(self.capacity.slot),
+            false if swaps => (self.capacity.slot / 2).max(Layout::MIN_SLOT),
+            false => self.capacity.slot,
         }
     }
 

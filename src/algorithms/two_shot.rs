@@ -4,17 +4,12 @@
 //! sender's input for that rank's slice of chunk `k`. It also carries the sender's result for chunk `k - 1`,
 //! so a chunk costs one exchange of flags, not two. A result lies in the sender's own part or, if it has one
 //! reader and a swap pays, in that reader's.
-//!
-//! Where all buffers are mapped there is one chunk, and results are read from the owners' outputs.
 
-use super::{Algorithm, Kind, LINE, Place, Plan, Route, Step, Steps, Swap, Task, parts, piece_of, sync_cost};
+use super::{Algorithm, Kind, LINE, Place, Plan, Step, Steps, Swap, Task, parts, piece_of, sync_cost};
 
 pub(super) struct TwoShot;
 
 const MIN_REDUCE_CHUNK: usize = 64 << 10;
-
-/// What a device could read from a peer in the time that it takes to start work and report its end.
-const DEVICE_HOP: usize = 1 << 20;
 
 /// The ranks that fold. The root of a reduce has enough to do with collecting.
 struct Owners {
@@ -77,9 +72,6 @@ impl Algorithm for TwoShot {
 
     fn cost(&self, task: &Task) -> Option<usize> {
         match task.kind {
-            Kind::AllReduce if task.route == Route::Mapped => Some(2 * task.longest + DEVICE_HOP),
-            // The owners of a reduce have no output to put a result in.
-            _ if task.route == Route::Mapped => None,
             _ if task.size == 1 || task.longest == 0 => None,
             Kind::AllReduce => Some(3 * task.longest - 2 * task.longest / task.size + sync_cost(task.size)),
             Kind::Reduce => Some(2 * task.longest + sync_cost(task.size)),
@@ -89,9 +81,6 @@ impl Algorithm for TwoShot {
 
     fn plan(&self, task: &Task) -> Plan {
         let owners = Owners::of(task).count;
-        if task.route == Route::Mapped {
-            return Plan { rounds: 2, piece: task.longest.div_ceil(owners), lends: true, ..Plan::default() };
-        }
         // The root of a reduce only collects, which it can do while the owners fold the next chunk.
         let min_chunks =
             if task.kind == Kind::Reduce { (task.longest / MIN_REDUCE_CHUNK).clamp(1, 8) } else { 1 };
@@ -120,9 +109,6 @@ impl Algorithm for TwoShot {
     fn round(&self, task: &Task, plan: &Plan, round: usize, steps: &mut Steps) {
         let owners = Owners::of(task);
         let chunk = |index| Chunk::new(task, plan, &owners, index);
-        if task.route == Route::Mapped {
-            return mapped_round(task, &chunk(0), round, steps);
-        }
         let is_last = round + 1 == plan.rounds;
 
         steps.push(Step::Claim(round));
@@ -182,23 +168,4 @@ fn result(task: &Task, plan: &Plan, owner: usize, message: usize) -> Place {
         owner * plan.stride
     };
     Place::Message { rank: owner, message, offset }
-}
-
-/// Message 0 says that the input is ready, and message 1 that the sender's slice of its output is.
-fn mapped_round(task: &Task, all: &Chunk<'_>, message: usize, steps: &mut Steps) {
-    steps.push(Step::Claim(message));
-    steps.push(Step::Signal(message));
-    steps.wait(0..task.size, message);
-    if message == 0 {
-        if let Some(Slice { origin, bytes, .. }) = all.slice(task.rank) {
-            steps.push(Step::Reduce { message, offset: 0, origin, to: Place::Output(origin), bytes });
-        }
-        return steps.push(Step::Confirm);
-    }
-    for (rank, Slice { origin, bytes, .. }) in all.others(task) {
-        steps.copy(Place::Result { rank, offset: origin }, Place::Output(origin), bytes);
-    }
-    [Step::Confirm, Step::Release(message), Step::Drain(message)]
-        .into_iter()
-        .for_each(|step| steps.push(step));
 }

@@ -104,7 +104,7 @@ impl Call {
         lay_out(&mut task.sent, sent, self.kind.deals());
         lay_out(&mut task.received, received, self.kind.collects());
         task.origins.clear();
-        (task.route, task.any_in_place) = (Route::Staged, false);
+        task.route = Route::Staged;
         task.longest = task.sent.longest().max(task.received.longest());
         (task.kind, task.peer, task.in_place) = (self.kind, self.peer, self.in_place);
         (task.uneven, task.data_type, task.fold) = (self.uneven, self.data_type, self.fold);

@@ -117,12 +117,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_rank_never_has_16_mib_nor_more_than_16_for_devices() {
+    fn a_rank_never_has_16_mib() {
         for ranks in 1..=MAX_RANKS {
-            let layout = Layout::new(ranks, Layout::MAX_SLOT);
-            let for_devices = layout.outbox.bulk_bytes();
-            assert!(layout.bytes() / ranks - for_devices < 16 << 20, "{ranks} ranks");
-            assert!(for_devices <= 16 << 20);
+            for slot in [Layout::MAX_SLOT / Capacity::SLOTS_IN_BULK, Layout::MAX_SLOT] {
+                assert!(Layout::new(ranks, slot).bytes() / ranks < 16 << 20, "{ranks} ranks");
+            }
             // The other 4 MiB are the workspace of the network's algorithms.
             assert!(Layout::routed(ranks, Layout::MAX_SLOT).bytes() / ranks < 12 << 20, "{ranks} ranks");
         }

@@ -2,16 +2,15 @@
 //!
 //! Message `m` has its header in cell `m % CELLS`. A small payload follows the header; a large one
 //! lies in slot `m % SLOTS`. Cells are many, so that a rank that only sends can run ahead. Slots are
-//! few, so that they stay in the cache. An outbox also has bulk slots, for devices and teams of threads.
+//! few, so that they stay in the cache. An outbox also has bulk slots, for teams of threads.
 
 use std::marker::PhantomData;
 
-use crate::{Counter, Header};
+use crate::{Counter, Header, Layout};
 
 const LINE: usize = 64;
 const CELLS: u64 = 16;
 const SLOTS: u64 = 4;
-const MAX_BULK_SLOT: usize = 4 << 20;
 
 /// Where a message's payload lies.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -23,7 +22,7 @@ pub enum Tier {
     Cell,
     /// In one of the large slots.
     Slot,
-    /// In one of an outbox's bulk slots, since a device is slow to start each copy.
+    /// In one of an outbox's bulk slots, which a team of threads has the cache for.
     Bulk,
 }
 
@@ -57,7 +56,10 @@ impl Capacity {
     /// The largest payload of [`Tier::Line`].
     pub const LINE: usize = LINE - size_of::<Header>();
 
-    /// The largest payload of [`Tier::Bulk`].
+    /// A bulk slot is as long as so many slots.
+    pub const SLOTS_IN_BULK: usize = 4;
+
+    /// The largest payload of [`Tier::Bulk`], or 0 if the slots are too large to have such a tier.
     #[inline(always)]
     pub const fn bulk(self) -> usize {
         bulk_slot(self.slot)
@@ -100,7 +102,8 @@ impl Capacity {
 
 #[inline(always)]
 const fn bulk_slot(slot: usize) -> usize {
-    if 8 * slot < MAX_BULK_SLOT { 8 * slot } else { MAX_BULK_SLOT }
+    let bytes = Capacity::SLOTS_IN_BULK * slot;
+    if bytes <= Layout::MAX_SLOT { bytes } else { 0 }
 }
 
 #[repr(C, align(128))]
@@ -108,8 +111,6 @@ struct Control {
     released: Counter,
     refused_send: Counter,
     refused_receive: Counter,
-    verdict: Counter,
-    has_given_up: Counter,
 }
 
 /// A view of one ring in a [`Segment`](crate::Segment).
@@ -198,16 +199,6 @@ impl<'a> Ring<'a> {
     /// The number of the last receive on this lane whose arguments were refused.
     pub fn refused_receive(self) -> &'a Counter {
         &self.control().refused_receive
-    }
-
-    /// What the receiver of a lane last answered its sender.
-    pub fn verdict(self) -> &'a Counter {
-        &self.control().verdict
-    }
-
-    /// Not 0 once whoever sets [`released`](Self::released) has stopped reading for good.
-    pub fn has_given_up(self) -> &'a Counter {
-        &self.control().has_given_up
     }
 
     #[inline(always)]

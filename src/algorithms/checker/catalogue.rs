@@ -6,7 +6,7 @@ use oxccl_shm::{Layout, Tier};
 
 use super::case::{Case, Counts, Placement};
 use super::script::preview;
-use crate::algorithms::{ALGORITHMS, Kind, Route};
+use crate::algorithms::{ALGORITHMS, Kind};
 
 /// The smallest slot, one that nothing divides evenly, and the largest.
 pub const SLOTS: [usize; 3] = [Layout::MIN_SLOT, 100_000, Layout::MAX_SLOT];
@@ -45,12 +45,11 @@ pub fn subjects(kinds: &[Kind], size: usize, slot: usize, rng: &mut Rng) -> Vec<
     let mut subjects = Vec::new();
     for (&algorithm, &kind) in ALGORITHMS.iter().flat_map(|a| kinds.iter().map(move |kind| (a, kind))) {
         let data_type = DataType::ALL[rng.usize(..DataType::ALL.len())];
-        let on =
-            |route| Case { data_type, slot, route, forced: Some(algorithm), ..Case::plain(kind, size, 0) };
+        let case = Case { data_type, slot, forced: Some(algorithm), ..Case::plain(kind, size, 0) };
         let is_done_by_it = |case: &Case| {
             (0..=MAX_COUNT.ilog2()).any(|power| preview(&case.with_count(1 << power)).0 == algorithm.name())
         };
-        subjects.extend([Route::Staged, Route::Delegated].map(on).into_iter().find(is_done_by_it));
+        subjects.extend(Some(case).filter(is_done_by_it));
     }
     subjects
 }

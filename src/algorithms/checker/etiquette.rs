@@ -5,7 +5,6 @@ use super::order::Actor;
 
 pub struct Etiquette {
     has_greeted: bool,
-    has_seized: bool,
     /// By actor: whether its message 0, which says if and where it lends, has been awaited.
     heard: Vec<bool>,
     /// A lent input has been read since the last `Confirm`.
@@ -16,13 +15,7 @@ pub struct Etiquette {
 
 impl Etiquette {
     pub fn new(actors: usize) -> Self {
-        Self {
-            has_greeted: false,
-            has_seized: false,
-            heard: vec![false; actors],
-            has_borrowed: false,
-            tainted: Vec::new(),
-        }
+        Self { has_greeted: false, heard: vec![false; actors], has_borrowed: false, tainted: Vec::new() }
     }
 
     pub fn hear(&mut self, writer: Actor, message: usize) {
@@ -31,15 +24,6 @@ impl Etiquette {
 
     pub fn has_heard(&self, writer: Actor) -> Verdict {
         require!(self.heard[writer], NoGreeting, "message 0 of actor {writer} was not awaited");
-        Ok(())
-    }
-
-    pub fn seize(&mut self) {
-        self.has_seized = true;
-    }
-
-    pub fn has_seized(&self) -> Verdict {
-        require!(self.has_seized, ForeignWrite, "a peer that has failed may have taken its output back");
         Ok(())
     }
 

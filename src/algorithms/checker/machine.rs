@@ -11,7 +11,7 @@ use super::flags::Flags;
 use super::memory::{Address, Area, Memory};
 use super::order::{Actor, Clock};
 use super::script::Script;
-use crate::algorithms::{Kind, Place, Plan, Route, Step, Swap, Turns};
+use crate::algorithms::{Kind, Place, Plan, Step, Swap, Turns};
 
 /// One channel. It lasts from call to call, so each is checked against what earlier ones left behind.
 pub struct Machine {
@@ -86,13 +86,6 @@ impl<'a> Turn<'a> {
                 }
             }
             Step::Signal(message) => self.signal(message)?,
-            Step::Seize(message) => {
-                self.signal(message)?;
-                self.etiquette.seize();
-            }
-            Step::Deliver { ref senders, origin, ref receivers, offset, bytes } => {
-                self.deliver((senders.clone(), origin), (receivers.clone(), offset), bytes)?;
-            }
             Step::Confirm => self.etiquette.confirm(),
             Step::Release(message) => self.release(message)?,
             _ => unreachable!("{step:?} is for several hosts"),
@@ -138,10 +131,6 @@ impl<'a> Turn<'a> {
     fn signal(&mut self, message: usize) -> Verdict {
         let number = self.number(message)?;
         require!(self.script().task.kind != Kind::Recv, ForeignWrite, "the lane's headers are the sender's");
-        if self.script().task.route.is_mapped() {
-            // The message vouches for the output.
-            self.etiquette.write(message);
-        }
         self.etiquette.signal(message)?;
         self.write(header(self.actor, number), Run { bytes: 1, content: Content::Garbage })?;
         self.machine.flags[self.actor].signal(number, &mut self.machine.clocks[self.actor]);
@@ -197,45 +186,6 @@ impl<'a> Turn<'a> {
             let bytes = runs.iter().map(|run| run.bytes).min().unwrap_or(usize::MAX);
             Ok(Run { bytes, content: Content::fold(runs.into_iter().map(|run| run.content), false)? })
         })
-    }
-
-    fn deliver(
-        &mut self,
-        (senders, origin): (Range<usize>, usize),
-        (receivers, offset): (Range<usize>, usize),
-        bytes: usize,
-    ) -> Verdict {
-        let task = &self.script().task;
-        require!(task.route == Route::Delegated, ForeignWrite, "no output may be written");
-        self.etiquette.has_seized()?;
-        let place = |rank, own, lent| if rank == task.rank { own } else { lent };
-        let input =
-            |rank| place(rank, Place::Input(origin), Place::Offer { rank, message: 0, offset: 0, origin });
-        let sources = senders.map(|rank| self.source(input(rank), bytes)).collect::<Verdict<Vec<_>>>()?;
-
-        // A kernel reads every source before it writes any destination.
-        let (mut runs, mut done) = (Vec::new(), 0);
-        while done < bytes {
-            let found: Vec<_> =
-                sources.iter().map(|source| self.machine.memory.peek(source.skip(done))).collect();
-            let length = found.iter().map(|run| run.bytes).fold(bytes - done, usize::min);
-            let mut contents = found.into_iter().map(|run| run.content);
-            let content =
-                if task.kind.folds() { Content::fold(contents, false)? } else { contents.next().unwrap() };
-            runs.push((done, length, content));
-            done += length;
-        }
-        for rank in receivers.filter(|&rank| !self.scripts[rank].output.is_empty()) {
-            let to =
-                self.locate(place(rank, Place::Output(offset), Place::Result { rank, offset }), bytes)?;
-            let is_safe = |&source: &Address| source == to || !source.overlaps(to, bytes);
-            require!(sources.iter().all(is_safe), Overlap, "a source partly overlaps a destination");
-            let Machine { memory, clocks, .. } = self.machine;
-            for (done, bytes, content) in runs.iter().cloned() {
-                memory.write_anywhere(to.skip(done), Run { bytes, content }, &clocks[self.actor])?;
-            }
-        }
-        Ok(())
     }
 
     /// Writes `bytes`, a run at a time. `next` is told how many are done.
@@ -307,12 +257,6 @@ impl<'a> Turn<'a> {
         let (start, room, offset) = match place {
             Place::Input(offset) => in_buffer(self.actor, &script.input, offset),
             Place::Output(offset) => in_buffer(self.actor, &script.output, offset),
-            Place::Result { rank, offset } => {
-                let writer = script.writer(rank)?;
-                require!(script.task.route.is_mapped(), OutOfBounds, "no output is mapped");
-                self.etiquette.has_heard(writer)?;
-                in_buffer(writer, &self.scripts[writer].output, offset)
-            }
             Place::Scratch(_) => unreachable!("scratch memory is for several hosts"),
             Place::Message { rank, message, offset } => in_message(script.writer(rank)?, message, offset)?,
             Place::Offer { rank, message, offset, origin } => {

@@ -54,13 +54,14 @@ fn every_route_on_1_to_5_and_17_ranks() {
         let kinds = [&Kind::COLLECTIVES[..], &[Kind::Send]].concat();
         let (sends, collectives): (Vec<_>, Vec<_>) = catalogue::subjects(&kinds, size, Layout::MIN_SLOT, rng)
             .into_iter()
-            .filter(|subject| subject.route == Route::Staged)
             .partition(|subject| subject.kind == Kind::Send);
         for subjects in [sends, collectives] {
             let mut cases = Vec::new();
             for subject in &subjects {
-                for route in [Route::Staged, Route::Bulk, Route::Lent, Route::Mapped, Route::Delegated] {
-                    let machine = Machine { has_teams: rng.bool(), has_far_caches: rng.bool() };
+                for (route, has_teams) in
+                    [(Route::Staged, false), (Route::Staged, true), (Route::Lent, rng.bool())]
+                {
+                    let machine = Machine { has_teams, has_far_caches: rng.bool() };
                     let (root, has_windows) = (rng.usize(..size), rng.bool());
                     let subject = Case { route, root, machine, has_windows, ..subject.clone() };
                     let counts = [subject.borders(catalogue::LONG), vec![17, 1000, 300_001]].concat();
@@ -84,7 +85,7 @@ fn all_gathers_that_fan_out_between_other_calls() {
         prove_collectives(size, slot, |subject, rng| {
             let machine = Machine { has_far_caches: true, ..Machine::default() };
             let subject = Case { machine, ..subject.clone() };
-            if subject.kind != Kind::AllGather || subject.route != Route::Staged {
+            if subject.kind != Kind::AllGather {
                 return catalogue::sample(&subject, rng);
             }
             assert!(preview(&subject.with_count(8192)).1.fans_out);

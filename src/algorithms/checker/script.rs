@@ -122,7 +122,6 @@ impl Part {
             }
             task.topology = case.topology.clone();
             call.describe(&mut task);
-            task.any_in_place = case.placements.contains(&Placement::InPlace);
             Self { task, input: addresses(call.input), output: addresses(call.output) }
         })
     }
@@ -130,16 +129,9 @@ impl Part {
 
 /// Takes the case's route wherever the engine's prelude could.
 fn take_route(case: &Case, task: &mut Task) {
-    let can_take = match case.route {
-        Route::Staged => true,
-        Route::Bulk => task.kind.is_collective(),
-        Route::Lent => task.gains_if_all_lend() && !(task.kind == Kind::AllToAll && task.any_in_place),
-        Route::Mapped => task.can_be_mapped(),
-        Route::Delegated => task.can_be_delegated(),
-    };
-    if can_take {
-        task.route = case.route;
-        task.may_lend |= case.route == Route::Lent || case.route.is_mapped();
+    let clobbers = task.kind == Kind::AllToAll && case.placements.contains(&Placement::InPlace);
+    if case.route == Route::Lent && task.gains_if_all_lend() && !clobbers {
+        (task.route, task.may_lend) = (Route::Lent, true);
     }
 }
 

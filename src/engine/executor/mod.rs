@@ -291,7 +291,6 @@ impl Executor {
             Place::Offer { rank, origin, .. } if let Lent::Mapped(start) = self.mailboxes.lent(rank) => {
                 start.wrapping_add(origin)
             }
-            Place::Result { .. } => unreachable!("no route maps outputs"),
             Place::Message { rank, message, offset } | Place::Offer { rank, message, offset, .. } => {
                 self.mailboxes.payload(rank, message, offset)
             }

@@ -61,16 +61,12 @@ fn describe(step: &Step, ranks: usize) -> Option<Summary> {
         Step::Await(_) => (Event::AwaitTransfers, 0, 0),
         Step::Copy { bytes, .. } => (Event::Copy, bytes, 0),
         Step::Collect { bytes, .. } => (Event::Copy, bytes * (ranks - 1), 0),
-        Step::Deliver { ref senders, bytes, .. } if senders.len() == 1 => (Event::Copy, bytes, 0),
-        Step::Deliver { bytes, .. } | Step::Reduce { bytes, .. } | Step::Fold { bytes, .. } => {
-            (Event::Reduce, bytes, 0)
-        }
+        Step::Reduce { bytes, .. } | Step::Fold { bytes, .. } => (Event::Reduce, bytes, 0),
         Step::Widen { bytes, .. } | Step::Narrow { bytes, .. } => (Event::Convert, bytes, 0),
         Step::Send { peer, bytes, .. } => (Event::Send, bytes, peer + 1),
         Step::Recv { peer, bytes, .. } => (Event::Receive, bytes, peer + 1),
         Step::Claim(_)
         | Step::Signal(_)
-        | Step::Seize(_)
         | Step::Confirm
         | Step::Release(_)
         | Step::Seal(_)

@@ -35,7 +35,9 @@ pub(crate) struct HostRun {
     controls: Controls,
     /// For each source that the CPU cannot read where it lies, and then for a result.
     buffers: [Vec<u8>; MAX_RANKS + 1],
+    /// A short message with its tags, and without.
     words: Vec<u64>,
+    payload: Vec<u32>,
 }
 
 /// One attempt at a step.
@@ -52,8 +54,9 @@ struct Attempt<'a> {
 
 impl HostRun {
     pub fn new(plan: Plan, controls: Controls, previous: Option<Self>) -> Self {
-        let (buffers, words) = previous.map(|run| (run.buffers, run.words)).unwrap_or_default();
-        Self { plan, next_step: 0, counters: None, controls, buffers, words }
+        let (buffers, words, payload) =
+            previous.map(|run| (run.buffers, run.words, run.payload)).unwrap_or_default();
+        Self { plan, next_step: 0, counters: None, controls, buffers, words, payload }
     }
 
     pub fn is_finished(&self) -> bool {
@@ -269,16 +272,18 @@ impl<'a> Attempt<'a> {
 
     unsafe fn send_short(&mut self, message: Message, peer: usize, source: Location<'a>) -> Result<()> {
         let ((halves, count), tag) = (self.short_buffer(message, true, peer), self.short_tag());
-        let mut payload = vec![0u32; 2 * count];
+        let HostRun { words, payload, .. } = &mut *self.run;
+        payload.clear();
+        payload.resize(2 * count, 0);
         // SAFETY: the source has the message's bytes, the payload has room for them, and so has the short buffer.
         unsafe {
             source.copy_to(Location::on_host(payload.as_mut_ptr().cast()), message.bytes)?;
             for (half, location) in halves.into_iter().enumerate() {
                 let word =
                     |index: usize| tag << 32 | u64::from(payload[index / 2 * 4 + half * 2 + index % 2]);
-                self.run.words.clear();
-                self.run.words.extend((0..count).map(word));
-                location.store(&self.run.words)?;
+                words.clear();
+                words.extend((0..count).map(word));
+                location.store(words)?;
             }
         }
         Ok(())

@@ -32,6 +32,8 @@ pub(crate) struct Launcher<'a> {
     pub controls: &'a Controls,
     /// How many ranks run their kernels on this GPU at once.
     pub sharers: usize,
+    /// How many of this rank's other channels have kernels pending in other queues.
+    pub concurrent: u32,
     /// The peers for which it is better to wait with no kernel.
     pub gated: Ranks,
 }
@@ -40,9 +42,9 @@ pub(crate) struct Launcher<'a> {
 // that `store` returns, outlive every run of the kernels.
 impl Launcher<'_> {
     /// The most blocks of a kernel that waits. They must all be resident, beside those of the other ranks on the GPU
-    /// and of calls in other streams, so the ranks take only half of it.
+    /// and of calls in other streams, so the ranks take only half of it, and each concurrent call halves that again.
     fn waiting_blocks(&self) -> usize {
-        let share = (self.limits.blocks / 2 / self.sharers).max(1);
+        let share = (self.limits.blocks / 2 / self.sharers).unbounded_shr(self.concurrent).max(1);
         match () {
             _ if !self.limits.blocks_run_together => 1,
             _ if self.sharers > 1 || self.context.size == 1 => share,
@@ -181,7 +183,9 @@ impl Launcher<'_> {
             words.truncate(start + length);
         }
 
-        let teams = if self.limits.blocks_run_together { count } else { 1 };
+        // If the channels' blocks cannot all be resident, one block serves the channels in turn.
+        let has_room = self.limits.blocks_run_together && count <= self.limits.blocks / self.sharers;
+        let (teams, most) = if has_room { (count, self.waiting_blocks() / count) } else { (1, 1) };
         let context = Context { mode: mode::RUN, channels: count as u8, teams: teams as u16, ..self.context };
         let mut arguments = GeneralArguments { context, steps: [0, u32::MAX], ..Zeroable::zeroed() };
         if words.len() <= INLINE_WORDS {
@@ -194,9 +198,7 @@ impl Launcher<'_> {
         }
         let width = plans.iter().map(|plan| self.width(plan)).max().unwrap_or(0);
         // SAFETY: the condition is the same.
-        unsafe {
-            self.launch_general(&arguments, teams * self.blocks_for(width, self.waiting_blocks() / teams))
-        }
+        unsafe { self.launch_general(&arguments, teams * self.blocks_for(width, most)) }
     }
 
     unsafe fn launch_general(&self, arguments: &GeneralArguments, blocks: usize) -> Result<()> {

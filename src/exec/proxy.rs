@@ -6,7 +6,7 @@
 
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{Ordering, fence};
 use std::thread;
 
 use oxccl_backend::gpu::{Kernel, KernelQueue, Launch, Limits};
@@ -154,7 +154,10 @@ impl Server {
 
     /// Whether its one run has been told to end, and has.
     fn has_ended(self: &Arc<Self>) -> bool {
-        Arc::strong_count(self) == 1 && self.is_done()
+        let is_told = Arc::strong_count(self) == 1;
+        // The count is read with no ordering, and the last command came before its release.
+        fence(Ordering::Acquire);
+        is_told && self.is_done()
     }
 
     fn is_done(&self) -> bool {

@@ -186,7 +186,15 @@ impl GpuRuntime {
         };
         let gated = if limits.is_time_sliced { gated } else { 0 };
         let (controls, sharers) = (self.controls()?, submitter.sharers);
-        let launcher = Launcher { queue, limits: *limits, context, pointers, controls, sharers, gated };
+        let runs_beside = |&index: &usize| {
+            let channel = Channel::from_index(index);
+            channels >> index & 1 == 0
+                && (queues[index] != state.id || state.id == 0)
+                && !self.has_finished(channel, self.ticket(channel))
+        };
+        let concurrent = (0..=2 * self.size).filter(runs_beside).count() as u32;
+        let launcher =
+            Launcher { queue, limits: *limits, context, pointers, controls, sharers, concurrent, gated };
         let is_guarded = queueing != Queueing::Unattended && !state.is_recording;
 
         // SAFETY: the programs have been routed, a list is kept until its tickets are in, and the caller vouches for the
@@ -195,7 +203,7 @@ impl GpuRuntime {
             for index in indices().filter(|_| !state.is_recording) {
                 let channel = Channel::from_index(index);
                 let is_elsewhere =
-                    state.id == 0 || std::mem::replace(&mut queues[index], state.id) != state.id;
+                    std::mem::replace(&mut queues[index], state.id) != state.id || state.id == 0;
                 if is_guarded
                     || predecessors[index].is_host_busy
                     || is_elsewhere && !self.has_finished(channel, self.ticket(channel) - 1)

@@ -2,7 +2,8 @@
 //!
 //! The calls of a channel run in order, also in different queues and on the host. Each launch gets a *ticket*, which its
 //! kernels hand in when they end. A launch waits for the previous ticket only if that is in another queue, and a call
-//! on the host waits for the tickets that were issued before it. A graph's launches have none.
+//! on the host waits for the tickets that were issued before it. A graph's launches have none: they depend on the
+//! channel's previous launch in that graph.
 
 use std::collections::VecDeque;
 use std::ptr;
@@ -11,7 +12,7 @@ use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use oxccl_backend::gpu::{KernelQueue, QueueState};
+use oxccl_backend::gpu::{GraphPoint, KernelQueue, QueueState};
 use oxccl_backend::{Device, Result, error};
 use oxccl_gpu::abi::{CHANNELS, Context, Ranks, mode};
 use oxccl_shm::process::{ExitHook, lock};
@@ -40,6 +41,8 @@ pub(crate) enum Queueing {
 pub(super) struct Submitter {
     /// By channel: the id of the queue that has its last ticket.
     queues: [u64; CHANNELS],
+    /// By channel: where its last recorded launch ends.
+    recorded: [Option<GraphPoint>; CHANNELS],
     /// The channels whose calls are programs from now on.
     past_cutover: u64,
     /// The ranks that had a GPU when the next two were found.
@@ -57,7 +60,8 @@ pub(super) struct Submitter {
 impl Default for Submitter {
     fn default() -> Self {
         let (past_cutover, known, sharers, time_sliced, lists, pool, plans) = Default::default();
-        Self { queues: [0; _], past_cutover, known, sharers, time_sliced, lists, pool, plans }
+        let (queues, recorded) = ([0; _], [const { None }; _]);
+        Self { queues, recorded, past_cutover, known, sharers, time_sliced, lists, pool, plans }
     }
 }
 
@@ -90,6 +94,8 @@ impl GpuRuntime {
         if state.is_recording {
             self.has_untracked_kernels.store(true, Ordering::Release);
             self.peers().own().has_graphs.store(1, Ordering::Relaxed);
+            let mut points = calls.iter().filter_map(|call| submitter.recorded[Channel::of(call).index()].as_ref());
+            points.try_for_each(|point| queue.follow_recording(point))?;
         }
         let before = self.issued.each_ref().map(|ticket| ticket.load(Ordering::Relaxed));
         // SAFETY: by this function's own condition.
@@ -103,7 +109,11 @@ impl GpuRuntime {
                 .zip(before)
                 .for_each(|(ticket, before)| ticket.store(before, Ordering::Release));
         }
-        outcome.map(|()| true)
+        outcome?;
+        for call in calls.iter().filter(|_| state.is_recording) {
+            submitter.recorded[Channel::of(call).index()] = queue.mark_recording()?;
+        }
+        Ok(true)
     }
 
     /// The last that has been issued.

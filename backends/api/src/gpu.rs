@@ -2,6 +2,7 @@
 //!
 //! The kernels and the layout of their arguments are in `oxccl-gpu`, and change with it. So may this module.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use crate::{Device, Region, Result};
@@ -86,9 +87,22 @@ pub unsafe trait KernelQueue: Send + Sync {
     /// The word outlives each run of the wait.
     unsafe fn wait_for_zero(&self, word: *const u32) -> Result<()>;
 
+    /// While it records: the end of what it has recorded so far, if other queues can record into the same graph.
+    fn mark_recording(&self) -> Result<Option<GraphPoint>> {
+        Ok(None)
+    }
+
+    /// Makes what it records next depend on `point`, if that is in the same graph.
+    fn follow_recording(&self, _point: &GraphPoint) -> Result<()> {
+        Ok(())
+    }
+
     /// Waits for everything in the queue.
     fn finish(&self) -> Result<()>;
 }
+
+/// See [`KernelQueue::mark_recording`].
+pub type GraphPoint = Box<dyn Any + Send>;
 
 /// See [`KernelQueue::state`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

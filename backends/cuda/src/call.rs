@@ -33,21 +33,25 @@ const OLDEST_VERSION: c_int = 12_000;
 pub struct Extras {
     pub device_attribute: unsafe extern "C" fn(*mut c_int, c_int, CUdevice) -> CUresult,
     pub stream_id: unsafe extern "C" fn(CUstream, *mut u64) -> CUresult,
+    pub capture_info: CaptureInfo,
     pub load_library: LoadLibrary,
     pub library_kernel: unsafe extern "C" fn(*mut CUfunction, Opaque, *const c_char) -> CUresult,
     pub kernel_function: unsafe extern "C" fn(*mut CUfunction, Opaque) -> CUresult,
 }
 
 /// The names of the extras, in their order.
-const EXTRAS: [&CStr; 5] = [
+const EXTRAS: [&CStr; 6] = [
     c"cuDeviceGetAttribute",
     c"cuStreamGetId",
+    c"cuStreamGetCaptureInfo_v2",
     c"cuLibraryLoadData",
     c"cuLibraryGetKernel",
     c"cuKernelGetFunction",
 ];
 
 type Opaque = *mut c_void;
+type CaptureInfo =
+    unsafe extern "C" fn(CUstream, *mut sys::CUstreamCaptureStatus, *mut u64, Opaque, Opaque, Opaque) -> CUresult;
 type LoadLibrary =
     unsafe extern "C" fn(*mut Opaque, *const u8, Opaque, Opaque, u32, Opaque, Opaque, u32) -> CUresult;
 

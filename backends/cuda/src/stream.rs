@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::{Arc, LazyLock};
 use std::{env, ptr};
 
-use oxccl_backend::gpu::{KernelQueue, Launch, QueueState};
+use oxccl_backend::gpu::{GraphPoint, KernelQueue, Launch, QueueState};
 use oxccl_backend::{Marker, Result, error};
 
 use crate::Device;
@@ -97,6 +97,31 @@ impl Stream {
             result => check(result, "cuStreamQuery").map(|()| true),
         }
     }
+
+    fn record_event(&self) -> Result<Event> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the stream is alive, and its context is current.
+        unsafe {
+            let event = Event(get!(cuEventCreate(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?);
+            call!(cuEventRecord(event.0, self.handle.0)).map(|()| event)
+        }
+    }
+
+    fn wait_for_event(&self, event: &Event) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the stream and the event are alive, and the stream's context is current.
+        unsafe { call!(cuStreamWaitEvent(self.handle.0, event.0, 0)) }
+    }
+
+    /// No two captures in a process have the same.
+    fn capture_id(&self) -> Result<u64> {
+        let _entered = self.context.enter()?;
+        let (mut status, mut id) = (CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, 0);
+        let none = ptr::null_mut();
+        // SAFETY: the stream is alive, its context is current, and the other outputs are optional.
+        let result = unsafe { (open()?.capture_info)(self.handle.0, &mut status, &mut id, none, none, none) };
+        check(result, "cuStreamGetCaptureInfo").map(|()| id)
+    }
 }
 
 // SAFETY: kernels and events are put in the stream itself, which runs in order.
@@ -110,19 +135,11 @@ unsafe impl oxccl_backend::Stream for Stream {
     }
 
     fn record(&self) -> Result<Option<Marker>> {
-        let _entered = self.context.enter()?;
-        // SAFETY: the stream is alive, and its context is current.
-        unsafe {
-            let event = Event(get!(cuEventCreate(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?);
-            call!(cuEventRecord(event.0, self.handle.0)).map(|()| Some(Box::new(event) as _))
-        }
+        Ok(Some(Box::new(self.record_event()?)))
     }
 
     fn wait_for(&self, marker: &Marker) -> Result<bool> {
-        let Some(Event(event)) = marker.downcast_ref() else { return Ok(false) };
-        let _entered = self.context.enter()?;
-        // SAFETY: the stream and the event are alive, and the stream's context is current.
-        unsafe { call!(cuStreamWaitEvent(self.handle.0, *event, 0)) }.map(|()| true)
+        marker.downcast_ref().map_or(Ok(false), |event| self.wait_for_event(event).map(|()| true))
     }
 }
 
@@ -186,12 +203,32 @@ unsafe impl KernelQueue for Stream {
         unsafe { call!(cuStreamWaitValue32_v2(self.handle.0, number_of(word), 0, equal)) }
     }
 
+    fn mark_recording(&self) -> Result<Option<GraphPoint>> {
+        Ok(Some(Box::new(Captured { capture: self.capture_id()?, event: self.record_event()? })))
+    }
+
+    fn follow_recording(&self, point: &GraphPoint) -> Result<()> {
+        match point.downcast_ref() {
+            Some(Captured { capture, event }) if *capture == self.capture_id()? => self.wait_for_event(event),
+            _ => Ok(()),
+        }
+    }
+
     fn finish(&self) -> Result<()> {
         Self::finish(self)
     }
 }
 
+/// A point in a capture. To wait for it adds an edge to the graph, and no node.
+struct Captured {
+    capture: u64,
+    event: Event,
+}
+
 struct Event(sys::CUevent);
+
+// SAFETY: any thread may use an event.
+unsafe impl Send for Event {}
 
 impl Drop for Event {
     fn drop(&mut self) {

@@ -8,7 +8,7 @@ enum { SHORT = 1, SENT_TABLE = 2, RECEIVED_TABLE = 4, WINDOW_TABLE = 8, SCALE_IS
 enum { RUN, WAIT, ARM, ENTER };
 
 // The blocks of a kernel are never this many steps apart, since a ring would fill first.
-enum { ARRIVALS = 64 };
+enum { ARRIVALS = 60 };
 
 typedef struct {
     ushort from, to;
@@ -56,8 +56,12 @@ typedef struct {
     ulong calls, slots[2 * MAX_RANKS];
     // Twice the number of programs that all blocks have ended, plus 1 if the last of them failed.
     ulong verdict;
-    // Whether the current program's direct step has moved the data, and how many blocks have ended the program.
-    uint was_direct, ended;
+    // Twice the number of the last call that has announced its direct step, plus 1 if the communicator had failed.
+    ulong announced;
+    // Whether the current program's direct step has moved the data.
+    uint was_direct, padding;
+    // How many blocks have come to the direct step, and how many have ended the program.
+    uint announcing, ended;
     // By step: how many blocks have finished it.
     uint arrivals[ARRIVALS];
 } ChannelState;

@@ -65,7 +65,11 @@ INLINE Outcome await_step(Team team, local Shared *shared, Message message, Curs
             // An earlier visit may have closed the gate.
             if (!is_waiting && (has_reported || yields)) open_gate(gate_of(team, team.rank, sends, peer));
         }
-        if (mode == ARM && has_reported) return FINISHED;
+        if (mode == ARM && has_reported) {
+            // The host opens the gates when it aborts, and may have gone since.
+            if (is_waiting && is_aborted(team)) open_gate(gate_of(team, team.rank, sends, peer));
+            return FINISHED;
+        }
         if (mode != ARM && !synchronize_any(is_waiting)) return FINISHED;
         if (is_waiting) report_wait(team, shared, message, cursor.slots, sends, peer, cursor.step);
         has_reported = is_waiting;
@@ -85,14 +89,6 @@ INLINE Outcome run_steps(Team team, local Shared *shared, Context context, uint 
     const bool sends = THREAD >= MAX_RANKS;
     const uint peer = THREAD % MAX_RANKS;
 
-    // A rank that has failed gets its buffers back once no peer says this. It waits a while before it looks.
-    uint was_aborted = 0;
-    if (THREAD == EDGES && program->offer[0] && context.mode == RUN) {
-        store_flag(&control_of(team)->is_direct, 1);
-        flush_stores();
-        was_aborted = is_aborted(team);
-    }
-
 #pragma unroll 1
     for (; cursor->step < end; cursor->step++) {
         const int looped = cursor->step - program->prologue;
@@ -104,22 +100,33 @@ INLINE Outcome run_steps(Team team, local Shared *shared, Context context, uint 
         Message message = {};
         ulong inbox = 0;
         if (THREAD < EDGES) message = message_of(team, shared, step, looped < 0 ? -1 : iteration - step.lag, sends, peer);
+        // One block is enough for the empty messages around a direct step.
+        const bool is_empty = step.flags & ALL && !(step.flags & DIRECT), is_direct = step.flags & DIRECT;
+        if (is_empty && team.member != 0) {
+            cursor->slots += message.has_message;
+            continue;
+        }
+        const bool announces = is_direct && program->offer[0] && context.mode == RUN;
+        const bool was_aborted = THREAD == EDGES && announces && !announce_direct(team);
         const Outcome outcome = await_step(team, shared, message, *cursor, context.mode, yields, &inbox);
         if (outcome != FINISHED || context.mode != RUN) return outcome;
 
         bool is_declined = THREAD < EDGES && !locate(team, shared, step, message, cursor->slots, sends, peer, inbox);
-        if (step.flags & DIRECT) {
+        if (is_direct) {
             if (synchronize_any(was_aborted)) return FAILED;
             cursor->was_direct = !synchronize_any(is_declined) && program->offer[0];
         } else {
             synchronize();
         }
-        if (!(step.flags & DIRECT) || cursor->was_direct) move_step(team, shared, step, reduction);
+        if (is_direct ? cursor->was_direct : !is_empty) move_step(team, shared, step, reduction);
 
         if (!synchronize_any(message.has_message)) continue;
-        const bool is_last = THREAD == 0 && is_last_member(team, &state_of(team)->arrivals[cursor->step % ARRIVALS]);
-        if ((team.members == 1 || synchronize_any(is_last)) && message.has_message)
-            signal_edge(team, shared, message, cursor->slots, sends, peer);
+        global uint *arrivals = &state_of(team)->arrivals[cursor->step % ARRIVALS];
+        if (team.members == 1 || is_empty || synchronize_any(THREAD == 0 && is_last_member(team, arrivals))) {
+            // The next step gives a direct step's credit too, and may have done so already.
+            if (message.has_message && (sends || !is_direct)) signal_edge(team, shared, message, cursor->slots, sends, peer);
+            if (THREAD == EDGES && announces) end_direct(team);
+        }
         if (message.has_message) cursor->slots += message.slots;
     }
     return FINISHED;
@@ -187,10 +194,11 @@ INLINE uint visit(Team team, local Shared *shared, Context context, uint index, 
             const bool has_failed = team.members == 1 ? outcome == FAILED : load_flag(&team.state->failed);
             store_flag(&state->calls, team.calls + (outcome == FINISHED && reaches_end));
             store_flag32(&state->was_direct, cursor.was_direct);
-            if (program->offer[0]) fence_system(), store_flag(&control_of(team)->is_direct, 0), flush_stores();
+            if (program->offer[0] && (has_failed || outcome == BLOCKED)) end_direct(team);
             if (has_failed) stop(team);
             if (has_failed || (outcome == FINISHED && !program->next)) *ending = 1 | has_failed << 1 | reaches_end << 2;
-            if (program->next) fence_device(), store_flag(&state->verdict, (verdict | 1) + 1 + has_failed);
+            // A peer must not see the next program's messages before the short protocol has cleared this one's.
+            if (program->next) fence_system(), store_flag(&state->verdict, (verdict | 1) + 1 + has_failed);
         }
     }
     if (THREAD == 0) *step = outcome == BLOCKED ? cursor.step : 0;

@@ -45,10 +45,10 @@ INLINE void store_flag_pair(global ulong2 *pair, ulong2 value) {
     __asm__ volatile("st.volatile.global.v2.u64 [%0], {%1, %2};" ::"l"(pair), "l"(value.x), "l"(value.y) : "memory");
 }
 
-INLINE bool is_last_to_count(global uint *counter, uint blocks) {
+INLINE uint count_block(global uint *counter, uint blocks) {
     uint before;
     __asm__ volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(blocks - 1) : "memory");
-    return before == blocks - 1;
+    return before;
 }
 
 INLINE uint count_ones(uint bits) { return __builtin_popcount(bits); }

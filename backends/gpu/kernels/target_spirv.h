@@ -58,13 +58,14 @@ INLINE void store_flag_pair(global ulong2 *pair, ulong2 value) {
     store_flag((global ulong *)pair + 1, value.y);
 }
 
-// Counts a block in this device's own memory, with a release and an acquire. The last leaves the counter at 0.
-INLINE bool is_last_to_count(global uint *counter, uint blocks) {
+// Counts a block in this device's own memory, with a release and an acquire. Returns how many came before it. The last
+// leaves the counter at 0.
+INLINE uint count_block(global uint *counter, uint blocks) {
     volatile global atomic_uint *shared = (volatile global atomic_uint *)counter;
     fence_system();
-    const bool is_last = atomic_fetch_add_explicit(shared, 1, memory_order_acq_rel, memory_scope_device) == blocks - 1;
-    if (is_last) atomic_store_explicit(shared, 0, memory_order_relaxed, memory_scope_device);
-    return is_last;
+    const uint before = atomic_fetch_add_explicit(shared, 1, memory_order_acq_rel, memory_scope_device);
+    if (before == blocks - 1) atomic_store_explicit(shared, 0, memory_order_relaxed, memory_scope_device);
+    return before;
 }
 
 INLINE uint count_ones(uint bits) { return popcount(bits); }

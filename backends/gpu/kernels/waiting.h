@@ -44,7 +44,33 @@ INLINE void open_gate(global Gate *gate) {
 
 // Counts this block, after all its threads' work. The last block then sees that of all the others.
 INLINE bool is_last_member(Team team, global uint *counter) {
-    return team.members == 1 || is_last_to_count(counter, team.members);
+    return team.members == 1 || count_block(counter, team.members) == team.members - 1;
+}
+
+// A rank that has failed gets its buffers back once no peer says that it is in a direct step. It waits a while before
+// it looks. Returns false if the communicator has failed already.
+//
+// The first block does this for all, since accesses to one word of the host's memory take turns.
+INLINE bool announce_direct(Team team) {
+    global ChannelState *state = state_of(team);
+    ulong announced;
+    if (team.members == 1 || count_block(&state->announcing, team.members) == 0) {
+        store_flag(&control_of(team)->is_direct, 1);
+        flush_stores();
+        announced = 2 * (team.calls + 1) + is_aborted(team);
+        store_flag(&state->announced, announced);
+        flush_stores();
+    } else {
+        do announced = load_flag(&state->announced);
+        while (announced / 2 != team.calls + 1);
+    }
+    return announced % 2 == 0;
+}
+
+INLINE void end_direct(Team team) {
+    fence_system();
+    store_flag(&control_of(team)->is_direct, 0);
+    flush_stores();
 }
 
 // For one thread, once no block uses the call's buffers. Later work in the queue must not take them for a result.

@@ -1,5 +1,6 @@
 //! The end of the time allowed for a set-up.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use oxccl_backend::{Error, Result, error};
@@ -7,15 +8,33 @@ use oxccl_backend::{Error, Result, error};
 use crate::log::{Level, log};
 use crate::words::{list, pretty_duration};
 
+/// A thread that waits for a deadline looks at it at least this often.
+pub(crate) const LONGEST_SLEEP: Duration = Duration::from_millis(200);
+
+/// A longer gap between two looks means that this rank was itself suspended, which is not its peers' fault.
+const LONGEST_GAP: Duration = Duration::from_millis(400);
+
+/// This thread's clock, which leaves out the time in which it was suspended.
+fn time_awake() -> Duration {
+    thread_local! {
+        static LAST: Cell<Option<(Instant, Duration)>> = const { Cell::new(None) };
+    }
+    let now = Instant::now();
+    let awake = LAST.get().map_or(Duration::ZERO, |(then, awake)| awake + (now - then).min(LONGEST_GAP));
+    LAST.set(Some((now, awake)));
+    awake
+}
+
+/// It runs on the clock of the thread that made it.
 #[derive(Clone, Copy)]
 pub(crate) struct Deadline {
-    start: Instant,
+    start: Duration,
     timeout: Duration,
 }
 
 impl Deadline {
     pub fn after(timeout: Duration) -> Self {
-        Self { start: Instant::now(), timeout }
+        Self { start: time_awake(), timeout }
     }
 
     pub fn timeout(self) -> Duration {
@@ -23,7 +42,7 @@ impl Deadline {
     }
 
     pub fn elapsed(self) -> Duration {
-        self.start.elapsed()
+        time_awake().saturating_sub(self.start)
     }
 
     pub fn left(self) -> Duration {

@@ -5,6 +5,7 @@ pub use oxccl_shm::process::spawn;
 pub use crate::backends::inventory::{BackendInfo, backends, fabric_providers, interfaces};
 pub use crate::environment::{CHECKED, tidy, variable};
 pub use crate::quantity::{parse_duration, parse_size};
+pub use crate::startup::host_label;
 
 /// The library's log.
 pub mod log {

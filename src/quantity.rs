@@ -1,5 +1,6 @@
 //! Sizes and durations, as people type them.
 
+use std::num::IntErrorKind;
 use std::time::Duration;
 
 /// Reads a number of bytes, such as `4096`, `4M`, `4 MiB` or `1.5 gb`. All units are powers of 1024.
@@ -29,6 +30,12 @@ pub fn parse_size(text: &str) -> Option<usize> {
 /// assert_eq!(oxccl::internal::parse_duration("2 min"), Some(std::time::Duration::from_secs(120)));
 /// ```
 pub fn parse_duration(text: &str) -> Option<Duration> {
+    parse_any_duration(text).filter(|&duration| duration != Duration::MAX)
+}
+
+/// Like [`parse_duration`], but one that is too long to count in nanoseconds is [`Duration::MAX`].
+pub(crate) fn parse_any_duration(text: &str) -> Option<Duration> {
+    let duration = |nanoseconds: u128| nanoseconds.try_into().map_or(Duration::MAX, Duration::from_nanos);
     const SECOND: u64 = 1_000_000_000;
     let nanoseconds = |unit: &str| match unit {
         "ns" => Some(1),
@@ -41,30 +48,34 @@ pub fn parse_duration(text: &str) -> Option<Duration> {
         _ => None,
     };
     if let Some(bare) = scaled(text, &|unit| unit.is_empty().then_some(SECOND)) {
-        return Some(Duration::from_nanos(bare));
+        return Some(duration(bare));
     }
-    let (mut total, mut rest) = (0u64, text);
+    let (mut total, mut rest) = (0u128, text);
     loop {
         let unit = rest.find(char::is_alphabetic)?;
         let end = rest[unit..].find(|c: char| c.is_ascii_digit()).map_or(rest.len(), |length| unit + length);
-        total = total.checked_add(scaled(&rest[..end], &nanoseconds)?)?;
+        total = total.saturating_add(scaled(&rest[..end], &nanoseconds)?);
         rest = &rest[end..];
         if rest.is_empty() {
-            return Some(Duration::from_nanos(total));
+            return Some(duration(total));
         }
     }
 }
 
-/// A decimal number times its unit, rounded down. Integer arithmetic keeps large values exact.
-fn scaled(text: &str, scale_of: &dyn Fn(&str) -> Option<u64>) -> Option<u64> {
+/// A decimal number times its unit, rounded down and saturating. Integer arithmetic keeps large values exact.
+fn scaled(text: &str, scale_of: &dyn Fn(&str) -> Option<u64>) -> Option<u128> {
     let text = text.trim().to_ascii_lowercase().replace('_', "");
     let text = text.strip_prefix('+').unwrap_or(&text);
     let (number, unit) =
         text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let digits: u64 = format!("{whole}{fraction}").parse().ok()?;
-    let value = u128::from(digits) * u128::from(scale_of(unit.trim())?);
-    (value / 10u128.checked_pow(fraction.len().try_into().ok()?)?).try_into().ok()
+    let digits = match format!("{whole}{fraction}").parse::<u128>() {
+        Err(cause) if *cause.kind() == IntErrorKind::PosOverflow && !fraction.contains('.') => u128::MAX,
+        digits => digits.ok()?,
+    };
+    let value = digits.saturating_mul(scale_of(unit.trim())?.into());
+    let divisor = 10u64.checked_pow(fraction.len().try_into().ok()?)?;
+    Some(value / u128::from(divisor))
 }
 
 #[cfg(test)]

@@ -17,7 +17,7 @@ use crate::{Settings, UniqueId};
 
 fn as_rank(rank: usize, body: impl FnOnce(Meeting<'_>)) {
     let (id, settings) = (&UniqueId::local().unwrap(), &Settings::default());
-    body(Meeting { id, rank, size: 2, settings, deadline: Deadline::after(Duration::MAX), abort: None });
+    body(Meeting::new(id, rank, 2, settings, Deadline::after(Duration::MAX)));
 }
 
 /// A stranger never gets past a listener, nor passes for one.
@@ -32,7 +32,8 @@ pub fn handshake(data: &[u8]) {
         assert!((0..3).all(|_| !matches!(search.poll(), Ok(Some(_)))));
         drop(search);
 
-        let (mut door, stranger) = (Door::new(0, vec![listener]), network::dial_locally(&name).unwrap());
+        let (mut door, stranger) =
+            (Door::new(0, vec![listener], Duration::MAX), network::dial_locally(&name).unwrap());
         (&stranger).write_all(data).unwrap();
         assert!((0..4).all(|_| door.answer(&|_| Some(meeting.id.secret)).unwrap().is_empty()));
     });
@@ -46,8 +47,10 @@ pub fn exchange(data: &[u8]) {
             let (ours, mut theirs) = UnixStream::pair().unwrap();
             theirs.write_all(data).unwrap();
             drop(theirs);
-            let (mut tree, peer) =
-                (Tree::new(meeting), Peer::new(1 - rank, Link::new(Socket::adopt(ours).unwrap())));
+            let (mut tree, peer) = (
+                Tree::new(meeting),
+                Peer::new(1 - rank, Link::new(Socket::adopt(ours).unwrap(), Duration::MAX)),
+            );
             if rank == 0 {
                 tree.children.push(peer)
             } else {

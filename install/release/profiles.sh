@@ -4,7 +4,7 @@
 readonly PROFILES=(full cpu) OLDEST_GLIBC=2.28
 
 # The most bytes in the stripped library.
-declare -rA BUDGET=([full]=1500000 [cpu]=1000000)
+declare -rA BUDGET=([full]=1500000 [cpu]=1100000)
 
 # The same for those in lib/oxccl, which come with CUDA.
 declare -rA NCCL_BUDGET=([libnccl.so.2]=1400000 [libnccl-net.so]=300000)

@@ -4,7 +4,7 @@ use oxccl_backend::Result;
 use oxccl_mpi::{MpiEndpoint, agree, mpi};
 
 use super::{Opened, Site};
-use crate::startup::Rendezvous;
+use crate::startup::{Rendezvous, host_label};
 use crate::{Communicator, Settings, UniqueId};
 
 pub(super) const ABOUT: &str = "the application's MPI";
@@ -49,12 +49,13 @@ fn join(
     settings: Result<Settings>,
 ) -> Result<Communicator> {
     // What could keep one rank from the rendezvous is tried first, or the others would wait for it there.
-    let id = agree(comm, || {
+    let id = agree(comm, host_label(), |is_one_host| {
         let settings = settings.as_ref().map_err(Clone::clone)?;
         if let Some(filter) = &settings.iface {
             filter.select(&oxccl_tcp::net::interfaces()?)?;
         }
         Ok(match comm.rank() {
+            0 if is_one_host => UniqueId::local()?.to_string(),
             0 => Rendezvous::announce(UniqueId::local()?, settings)?.to_string(),
             _ => String::new(),
         })

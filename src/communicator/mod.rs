@@ -32,9 +32,9 @@ pub use shrink::Shrunk;
 /// Every rank makes the same collectives in the same order. Threads may share a communicator: their
 /// sends and receives run side by side, and their collectives in the order in which they arrive.
 ///
-/// A clone is the same rank. The rank leaves, without waiting for its peers, when the last clone and
-/// the last [`Request`](crate::Request) are dropped. That waits for calls that are still
-/// [enqueued](Self::enqueue).
+/// A clone is the same rank. The rank leaves when the last clone and the last
+/// [`Request`](crate::Request) are dropped. That waits for calls that are still [enqueued](Self::enqueue),
+/// and until what it has sent over a network has reached its peers' hosts.
 #[derive(Clone)]
 pub struct Communicator {
     /// Leaked in a forked child, which has neither the threads nor the right to give up the rank.

@@ -14,7 +14,7 @@ use crate::launch::Launch;
 use crate::log::{Level, log};
 use crate::startup::Rendezvous;
 use crate::words::{pretty_duration, printable};
-use crate::{Communicator, UniqueId, backends, control};
+use crate::{Communicator, Settings, UniqueId, backends, control};
 
 /// Naps grow from the first to the second while this rank has nothing new to say.
 const NAPS: (Duration, Duration) = (Duration::from_micros(200), Duration::from_millis(20));
@@ -59,8 +59,8 @@ impl Communicator {
     ///
     /// A rank that has died, exited or dropped the communicator is not waited for. Any other has
     /// `patience` to come, and is then left out: if it comes later it gets [`ErrorKind::Excluded`].
-    /// Those who come must be a strict majority of the ranks that may be alive, or they get
-    /// [`ErrorKind::NoQuorum`]. It does not work over the MPI transport.
+    /// Those who come must outnumber the ranks that may be alive, or may have shrunk without them, or they
+    /// get [`ErrorKind::NoQuorum`]. It does not work over the MPI transport.
     ///
     /// ```
     /// use std::time::Duration;
@@ -116,6 +116,14 @@ impl Communicator {
         shrinking.leave();
         shrinking.conclude(&outcome?)
     }
+
+    /// The settings for a start-up among some of these ranks, which listens only where they do already.
+    #[doc(hidden)]
+    pub fn settings_for_subset(&self) -> Settings {
+        let mut settings = self.settings().clone();
+        settings.own_ip = Some(self.member.own_ip.unwrap_or_else(oxccl_tcp::net::loopback));
+        settings
+    }
 }
 
 /// A start-up of one plan.
@@ -123,6 +131,15 @@ struct Attempt {
     origin: u64,
     joining: Joining,
     formed: Option<Communicator>,
+}
+
+impl Drop for Attempt {
+    /// A communicator that has carried nothing has no departure to wait for.
+    fn drop(&mut self) {
+        if let Some(comm) = &self.formed {
+            comm.poison(&error!(RankLost, "rank {} has given up the shrink", comm.rank));
+        }
+    }
 }
 
 struct Shrinking<'a> {
@@ -229,8 +246,9 @@ impl Shrinking<'_> {
         let rank = members.partition_point(|&member| member < self.former.rank);
         let launch = Launch { id: printable(&plan.id).parse()?, rank, size: members.len() };
         let (timeout, crowded) = (self.former.timeout()?.max(self.patience), self.former.member.crowded);
+        let confined = self.former.settings_for_subset();
         Joining::start(Box::new(move |abort| {
-            let mut group = launch.form(&settings, timeout, Some(abort))?;
+            let mut group = launch.form(&confined, timeout, Some(abort))?;
             // A parent's other ranks may still compete for the same cores.
             group.crowded |= crowded;
             Ok(Communicator::new(group, &settings))
@@ -273,7 +291,5 @@ impl Shrinking<'_> {
 /// Ranks that have needed no outside port do not open one now.
 fn replace_id(last: &mut Option<UniqueId>, former: &Communicator) -> Result<Vec<u8>> {
     last.iter().for_each(Rendezvous::retire);
-    let is_local = former.member.own_ip.is_none_or(|ip| ip.is_loopback());
-    let id = if is_local { UniqueId::local() } else { UniqueId::new_with(former.settings()) }?;
-    Ok(last.insert(id).to_string().into())
+    Ok(last.insert(UniqueId::new_with(&former.settings_for_subset())?).to_string().into())
 }

@@ -1,6 +1,6 @@
 //! Making communicators of some of a communicator's ranks.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::Result;
@@ -108,6 +108,6 @@ impl Exchange for ThroughParent<'_> {
     }
 
     fn own_ip(&self) -> IpAddr {
-        self.parent.member.own_ip.unwrap_or(Ipv4Addr::LOCALHOST.into())
+        self.parent.member.own_ip.unwrap_or_else(oxccl_tcp::net::loopback)
     }
 }

@@ -4,17 +4,16 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use oxccl_backend::{Error, Result, error};
+use oxccl_backend::{Error, error};
 use oxccl_shm::{Absence, Journal, Segment};
 use oxccl_tcp::net::{self, Socket};
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::PollFlags;
 
 use super::Directory;
 use super::link::{Link, Role};
 use super::message::{Hello, Message, Record, Refusals, State};
 use super::notices::{HAS_BEGUN, Notices};
 use crate::call::Channel;
-use crate::election::Fate;
 use crate::words::pretty_duration;
 
 /// Past this many connections that have proved nothing, the oldest is dropped.
@@ -26,9 +25,6 @@ const ASKING_LINGERS: Duration = Duration::from_secs(5);
 /// A thread that runs answers sooner than this.
 const OVERDUE: Duration = Duration::from_millis(250);
 
-/// While a connection is being made, this often it asks whether to keep waiting.
-const DIALLING_PAUSE: Duration = Duration::from_millis(50);
-
 type Watched = (Arc<Socket>, PollFlags);
 
 /// What is known of a peer.
@@ -36,19 +32,23 @@ type Watched = (Arc<Socket>, PollFlags);
 pub(crate) struct News {
     /// Its last answer.
     pub record: Option<Arc<Record>>,
+    /// When the question was sent that it answers.
+    pub asked_at: Option<Instant>,
     pub answered_at: Option<Instant>,
     /// Its kernel has acknowledged the last question.
     pub is_reachable: bool,
     /// It has not answered lately, so that may be out of date.
     pub is_silent: bool,
-    /// When its thread was found to have ended.
+    /// When it was found that it sends no more data.
     pub gone_since: Option<Instant>,
+    /// Since when dials have found no way to its host.
+    unreachable_since: Option<Instant>,
     /// Why, if it has said so or its link has told.
     pub absence: Option<Absence>,
 }
 
 pub(super) struct Board {
-    directory: Directory,
+    pub directory: Directory,
     segment: Arc<Segment>,
     pub links: Vec<Link>,
     pub notices: Notices,
@@ -58,10 +58,14 @@ pub(super) struct Board {
     has_spread: bool,
     /// This rank has said goodbye, and says so on every new link too.
     farewell: Option<Absence>,
+    /// It sends no more data, and only waits for what it has sent to arrive.
+    is_closed: bool,
+    /// The thread is to end.
+    pub has_ended: bool,
 }
 
 /// Those below `rank` on a ring and in a binary tree. The higher of two neighbours dials.
-fn lower_neighbours(rank: usize, size: usize) -> Vec<usize> {
+pub(super) fn lower_neighbours(rank: usize, size: usize) -> Vec<usize> {
     let Some(previous) = rank.checked_sub(1) else { return Vec::new() };
     let mut neighbours = vec![previous, previous / 2];
     neighbours.extend((rank + 1 == size).then_some(0));
@@ -83,29 +87,9 @@ impl Board {
             refusals,
             has_spread: false,
             farewell: None,
+            is_closed: false,
+            has_ended: false,
         }
-    }
-
-    pub fn link_neighbours(&mut self, keep_waiting: &dyn Fn(usize) -> Result<()>) -> Result<()> {
-        for peer in lower_neighbours(self.directory.rank, self.news.len()) {
-            let address = self.directory.addresses[peer];
-            let unreachable = |cause: io::Error| {
-                error!(
-                    System,
-                    "cannot reach rank {peer} at {address}: {cause}; see OXCCL_IFACE and OXCCL_PORTS"
-                )
-            };
-            let socket = self.dial(peer).map_err(unreachable)?;
-            while !socket.is_connected().map_err(unreachable)? {
-                keep_waiting(peer)?;
-                let _ = poll(
-                    &mut [PollFd::new(&socket, PollFlags::OUT)],
-                    DIALLING_PAUSE.try_into().ok().as_ref(),
-                );
-            }
-            self.greet(socket, peer, Role::Standing);
-        }
-        Ok(())
     }
 
     pub fn dial(&self, peer: usize) -> io::Result<Socket> {
@@ -165,7 +149,7 @@ impl Board {
         self.links.retain(|link| link.role != Role::Asking || !is_stale(link));
         let timeout = self.links.iter().any(|link| link.role == Role::Asking).then_some(ASKING_LINGERS);
         let sockets = self.links.iter().map(|link| (Arc::clone(&link.socket), link.interest())).collect();
-        (self.farewell != Some(Absence::Left)).then_some((sockets, timeout))
+        (!self.has_ended).then_some((sockets, timeout))
     }
 
     /// Does what is waiting on the link that has `socket`.
@@ -195,9 +179,16 @@ impl Board {
                 Err(cause) => break cause,
             }
         };
-        let Link { role, peer, .. } = self.links.remove(index);
-        if matches!(role, Role::Standing | Role::Asking) {
-            self.lose(peer, role, &end);
+        let link = self.links.remove(index);
+        if link.role == Role::Asking && net::may_be_packet_loss(&end, link.opened_at.elapsed()) {
+            let since = self.news[link.peer].unreachable_since.get_or_insert(link.opened_at);
+            if since.elapsed() < self.directory.host_timeout {
+                return;
+            }
+        }
+        if matches!(link.role, Role::Standing | Role::Asking) {
+            self.notices.note_end(&link, &end);
+            self.lose(link.peer, link.role, &end);
         }
     }
 
@@ -213,7 +204,8 @@ impl Board {
             (hello.rank as usize, if hello.is_standing == 1 { Role::Standing } else { Role::Answering });
         // It has missed what was said before it came.
         let failure = self.segment.check().err().map(Message::Failure);
-        let missed = [failure, self.dead.map(Message::Died), self.farewell.map(Message::Goodbye)];
+        let closed = self.is_closed.then_some(Message::Closed);
+        let missed = [failure, self.dead.map(Message::Died), self.farewell.map(Message::Goodbye), closed];
         missed.iter().flatten().for_each(|message| link.send(message));
         self.notices.tell(link);
         true
@@ -221,10 +213,16 @@ impl Board {
 
     fn hear(&mut self, index: usize, message: Message) {
         let peer = self.links[index].peer;
+        self.news[peer].unreachable_since = None;
         match message {
             Message::Failure(error) => self.fail(&error),
             Message::Died(rank) if rank < self.news.len() => self.mourn(rank),
             Message::Goodbye(absence) => self.news[peer].absence = Some(absence),
+            Message::Closed => {
+                self.news[peer].gone_since.get_or_insert_with(Instant::now);
+                // The peer waits for the acknowledgement, which the kernel would delay.
+                let _ = rustix::net::sockopt::set_tcp_quickack(&self.links[index].socket, true);
+            }
             Message::Question => {
                 let answer = self
                     .segment
@@ -234,24 +232,28 @@ impl Board {
             }
             Message::Answer(record) => {
                 self.links[index].awaits_answer = false;
+                self.news[peer].asked_at = self.links[index].asked_at;
                 self.news[peer].answered_at = Some(Instant::now());
                 self.news[peer].record = Some(Arc::new(record));
             }
-            Message::Notice(notice) => self.notices.hear(peer, notice),
-            Message::Abstained(rank) => self.notices.learn(rank, Fate::GoneAndHeard),
+            Message::Notice(notice) => self.notices.hear(&mut self.links[index], notice),
+            Message::Witness(rank, fate) => self.notices.learn(rank, fate),
             Message::Died(_) | Message::Hello(_) => {}
         }
     }
 
     fn lose(&mut self, peer: usize, role: Role, cause: &io::Error) {
         use io::ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable, TimedOut};
-        self.notices.note_end(peer, role, cause);
         // A link made to ask can end while its peer lives: it may have been taken for a stranger's.
         if self.news[peer].absence.is_some() || cause.kind() == io::ErrorKind::ConnectionRefused {
             self.news[peer].gone_since.get_or_insert_with(Instant::now);
         }
         match cause.kind() {
             _ if self.news[peer].absence.is_some() => {}
+            // Whether the job still needs that host is for the ranks that stay to find out.
+            TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown if self.is_closed => {
+                self.news[peer].gone_since.get_or_insert_with(Instant::now);
+            }
             TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown => {
                 let (rank, limit) = (self.directory.rank, pretty_duration(self.directory.host_timeout));
                 self.fail(&error!(
@@ -296,6 +298,18 @@ impl Board {
         self.tell_all(&Message::Goodbye(absence));
     }
 
+    /// Follows the goodbye, once no call can send any more.
+    pub fn close(&mut self) {
+        self.is_closed = true;
+        self.tell_all(&Message::Closed);
+    }
+
+    /// Whether every neighbour's host has all that this rank has said. Else a reset could overtake the
+    /// goodbye, and pass for a death.
+    pub fn is_acknowledged(&self) -> bool {
+        self.links.iter().all(|link| link.role != Role::Standing || link.is_acknowledged())
+    }
+
     fn tell_all(&mut self, message: &Message) {
         let may_hear = |link: &&mut Link| match *message {
             Message::Goodbye(_) => true,
@@ -316,6 +330,7 @@ impl Board {
                 match self.dial(peer) {
                     Ok(socket) => Some(self.greet(socket, peer, Role::Asking)),
                     Err(cause) if cause.kind() == io::ErrorKind::ConnectionRefused => {
+                        self.notices.note_refusal(peer);
                         self.lose(peer, Role::Asking, &cause);
                         None
                     }

@@ -1,7 +1,6 @@
 //! One control connection, which never blocks.
 
 use std::io::{self, Write};
-use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -30,6 +29,9 @@ pub(super) struct Link {
     pub peer: usize,
     pub asked_at: Option<Instant>,
     pub awaits_answer: bool,
+    pub opened_at: Instant,
+    /// The peer has posted a stance here, and so posts each later one here too.
+    pub carries_notices: bool,
     incoming: Reader,
     outgoing: Vec<u8>,
     /// A write takes the socket's error, but the messages before it must still be read.
@@ -45,6 +47,8 @@ impl Link {
             peer,
             asked_at: None,
             awaits_answer: false,
+            opened_at: Instant::now(),
+            carries_notices: false,
             incoming,
             outgoing,
             write_error: None,
@@ -58,11 +62,7 @@ impl Link {
 
     /// Whether the peer's kernel has all that was sent.
     pub fn is_acknowledged(&self) -> bool {
-        let mut unacknowledged: libc::c_int = 0;
-        // SAFETY: on a socket, this request writes one `int`.
-        let status =
-            unsafe { libc::ioctl(self.socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut unacknowledged) };
-        status == 0 && unacknowledged == 0 && self.outgoing.is_empty()
+        self.socket.unacknowledged() == 0 && self.outgoing.is_empty()
     }
 
     pub fn flush(&mut self) {

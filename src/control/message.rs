@@ -7,6 +7,7 @@ use oxccl_backend::Error;
 use oxccl_backend::transport::Key;
 use oxccl_shm::{Absence, Entry};
 
+use crate::election::Fate;
 use crate::wire::frame::{self, Reader};
 use crate::wire::{Proof, Purpose};
 
@@ -22,8 +23,10 @@ pub(super) enum Message {
     Answer(Record),
     /// The sender's stance in an election.
     Notice(Vec<u8>),
-    /// The sender saw this rank go before it had posted any notice.
-    Abstained(usize),
+    /// The sender saw this rank's link end in order, which has shown this much.
+    Witness(usize, Fate),
+    /// After a goodbye: the sender will send no more data, though its process may live a while yet.
+    Closed,
 }
 
 /// The first message of whoever dialled.
@@ -107,7 +110,9 @@ impl Message {
                 (5, [bytes_of(&record.state), bytemuck::cast_slice(&record.entries)].concat())
             }
             Self::Notice(notice) => (6, notice.clone()),
-            Self::Abstained(rank) => (7, bytes_of(rank).to_vec()),
+            Self::Witness(rank, Fate::GoneAndHeard) => (7, bytes_of(rank).to_vec()),
+            Self::Witness(rank, _) => (8, bytes_of(rank).to_vec()),
+            Self::Closed => (9, Vec::new()),
         };
         frame::encode(kind, &body)
     }
@@ -134,7 +139,9 @@ impl Message {
                 })
             }
             (6, _) => Self::Notice(body.into()),
-            (7, _) => Self::Abstained(try_pod_read_unaligned(body).ok()?),
+            (7, _) => Self::Witness(try_pod_read_unaligned(body).ok()?, Fate::GoneAndHeard),
+            (8, _) => Self::Witness(try_pod_read_unaligned(body).ok()?, Fate::GoneInOrder),
+            (9, []) => Self::Closed,
             _ => return None,
         })
     }

@@ -6,18 +6,20 @@
 //! computes. On one host the segment does all this.
 
 mod board;
+mod departure;
 #[cfg(fuzzing)]
 #[path = "../../fuzz/inside/control.rs"]
 pub mod fuzz;
 mod link;
 mod message;
+mod neighbours;
 mod notices;
 #[cfg(test)]
 mod tests;
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -34,6 +36,7 @@ use crate::election::Fate;
 use board::Board;
 
 pub(crate) use board::News;
+pub(crate) use departure::Departure;
 
 /// Who a rank is, and where its peers' threads listen.
 pub(crate) struct Directory {
@@ -53,9 +56,11 @@ pub(crate) struct Control {
     doorbell: Doorbell,
     /// An epoll set with the transport's descriptor, through which the thread wakes a sleeping engine.
     alarm: OwnedFd,
+    pub host_timeout: Duration,
+    departure: OnceLock<Departure>,
 }
 
-/// Ends the thread, and says goodbye, when dropped.
+/// When dropped, it says goodbye, waits for what was sent to arrive, and ends the thread.
 pub(crate) struct Running {
     pub control: Arc<Control>,
     thread: Option<JoinHandle<()>>,
@@ -68,10 +73,11 @@ impl Control {
         listener: Socket,
         directory: Directory,
         segment: Arc<Segment>,
+        advice: &str,
         keep_waiting: &dyn Fn(usize) -> Result<()>,
     ) -> Result<Running> {
         let control = Arc::new(Self::new(listener, directory, segment)?);
-        lock(&control.board).link_neighbours(keep_waiting)?;
+        lock(&control.board).link_neighbours(advice, keep_waiting)?;
         let (serving, exiting) = (Arc::clone(&control), Arc::clone(&control));
         let thread = Some(spawn("oxccl-control", Box::new(move || serving.serve()))?);
         let _exit = ExitHook::new(Arc::new(move || exiting.say_goodbye(Absence::Exited)));
@@ -82,8 +88,9 @@ impl Control {
         let doorbell = Doorbell::new()?;
         let alarm = epoll::create(epoll::CreateFlags::CLOEXEC)
             .map_err(|cause| Error::system("create an epoll set", cause))?;
+        let (host_timeout, departure) = (directory.host_timeout, OnceLock::new());
         let board = Mutex::new(Board::new(directory, Arc::clone(&segment)));
-        Ok(Self { board, segment, listener, doorbell, alarm })
+        Ok(Self { board, segment, listener, doorbell, alarm, host_timeout, departure })
     }
 
     /// Tells the neighbours of the segment's poison now, since this process may be about to end.
@@ -203,7 +210,10 @@ impl Control {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.control.say_goodbye(Absence::Left);
+        self.control.close(Absence::Left);
+        self.control.await_delivery();
+        lock(&self.control.board).has_ended = true;
+        self.control.doorbell.ring();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }

@@ -2,7 +2,7 @@
 //!
 //! The end of a link proves little, since a kernel also gives up on a peer that is cut off. Two things
 //! do: a refused call, because a rank listens for as long as it has this communicator or a successor; and
-//! an orderly end of a standing link, which also proves that nothing said on it was lost.
+//! an orderly end of a link that only a rank's end closes, which also proves that nothing said on it was lost.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use super::board::Board;
 use super::link::{Link, Role};
 use super::message::Message;
-use crate::election::Fate;
+use crate::election::{Fate, Stance};
 
 /// The least time between two calls on one peer.
 const REDIAL: Duration = Duration::from_millis(20);
@@ -25,21 +25,24 @@ pub(super) const HAS_BEGUN: Message = Message::Notice(Vec::new());
 struct Peer {
     unread: Vec<u8>,
     has_begun: bool,
+    has_decided: bool,
     fate: Fate,
+    /// Its kernel has ended a standing link.
+    has_reset: bool,
     dialled_at: Option<Instant>,
 }
 
 pub(super) struct Notices {
     own: Option<Message>,
     peers: Vec<Peer>,
-    /// The neighbours that this rank saw go before they had begun.
-    abstainers: Vec<usize>,
+    /// The ranks whose links this one saw end in order, and what that has shown.
+    witnessed: Vec<(usize, Fate)>,
     has_new_loss: bool,
 }
 
 impl Notices {
     pub fn new(size: usize) -> Self {
-        Self { own: None, peers: vec![Peer::default(); size], abstainers: Vec::new(), has_new_loss: false }
+        Self { own: None, peers: vec![Peer::default(); size], witnessed: Vec::new(), has_new_loss: false }
     }
 
     /// Brings a link up to date.
@@ -48,14 +51,16 @@ impl Notices {
         if link.role == Role::Stranger {
             return link.send(&HAS_BEGUN);
         }
-        self.abstainers.iter().for_each(|&rank| link.send(&Message::Abstained(rank)));
+        self.witnessed.iter().for_each(|&(rank, fate)| link.send(&Message::Witness(rank, fate)));
         link.send(notice);
     }
 
-    pub fn hear(&mut self, peer: usize, notice: Vec<u8>) {
-        self.peers[peer].has_begun = true;
+    pub fn hear(&mut self, link: &mut Link, notice: Vec<u8>) {
+        self.peers[link.peer].has_begun = true;
         if !notice.is_empty() {
-            self.peers[peer].unread = notice;
+            let stance = Stance::decode(&notice, self.peers.len());
+            self.peers[link.peer].has_decided |= stance.is_some_and(|stance| stance.is_decided());
+            (self.peers[link.peer].unread, link.carries_notices) = (notice, true);
         }
     }
 
@@ -65,17 +70,33 @@ impl Notices {
         }
     }
 
-    pub fn note_end(&mut self, peer: usize, role: Role, cause: &io::Error) {
-        // A write fails so only after the orderly end has come.
-        use io::ErrorKind::{BrokenPipe, ConnectionRefused, UnexpectedEof};
+    pub fn note_refusal(&mut self, peer: usize) {
+        self.learn(peer, Fate::Gone);
+    }
+
+    /// For a standing link, or one that this rank has dialled.
+    pub fn note_end(&mut self, link: &Link, cause: &io::Error) {
+        use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
+        let (peer, is_standing) = (link.peer, link.role == Role::Standing);
         match cause.kind() {
-            ConnectionRefused => self.learn(peer, Fate::Gone),
-            UnexpectedEof | BrokenPipe if role == Role::Standing && !self.peers[peer].has_begun => {
-                self.abstainers.push(peer);
-                self.learn(peer, Fate::GoneAndHeard);
-            }
+            ConnectionRefused => self.note_refusal(peer),
+            ConnectionReset if is_standing => self.peers[peer].has_reset = true,
+            // A write fails so only after the orderly end has come.
+            UnexpectedEof | BrokenPipe => match &mut self.peers[peer] {
+                Peer { has_begun: false, .. } if is_standing => self.witness(peer, Fate::GoneAndHeard),
+                // This rank could die before it had passed a decision on.
+                Peer { has_decided: false, .. } if link.carries_notices => {
+                    self.witness(peer, Fate::GoneInOrder)
+                }
+                Peer { has_reset, .. } => *has_reset |= is_standing,
+            },
             _ => {}
         }
+    }
+
+    fn witness(&mut self, peer: usize, fate: Fate) {
+        self.witnessed.push((peer, fate));
+        self.learn(peer, fate);
     }
 
     /// Whether a rank has been found gone since this was last asked.
@@ -86,7 +107,8 @@ impl Notices {
     /// Hands over each rank's notice, which is empty unless it is new, and its fate.
     pub fn collect(&mut self, take: &mut dyn FnMut(usize, &[u8], Fate)) {
         for (rank, peer) in self.peers.iter_mut().enumerate() {
-            take(rank, &std::mem::take(&mut peer.unread), peer.fate);
+            let fate = if peer.fate == Fate::Gone && peer.has_reset { Fate::GoneAndReset } else { peer.fate };
+            take(rank, &std::mem::take(&mut peer.unread), fate);
         }
     }
 }
@@ -118,7 +140,10 @@ impl Board {
                 Err(cause) if matches!(Errno::from_io_error(&cause), Some(Errno::MFILE | Errno::NFILE)) => {
                     return Err(Error::system("open a socket to every rank", cause));
                 }
-                Err(cause) => self.notices.note_end(rank, Role::Asking, &cause),
+                Err(cause) if cause.kind() == io::ErrorKind::ConnectionRefused => {
+                    self.notices.note_refusal(rank)
+                }
+                Err(_) => {}
             }
         }
         Ok(self.links.len() > links)

@@ -64,6 +64,33 @@ fn the_dead_are_not_struck_off_if_they_may_have_voted_with_the_silent() {
 }
 
 #[test]
+fn ranks_that_come_after_the_others_have_finished_and_exited_are_refused() {
+    for fate in [Fate::Gone, Fate::GoneAndReset] {
+        let mut ranks = Ranks::new(5);
+        assert_eq!(ranks.run(&[0, 1, 2]), vec![Ok(vec![0, 1, 2]); 3]);
+        ranks.bury(&[0, 1, 2], fate);
+        assert_eq!(ranks.run(&[3, 4]), vec![Err(ErrorKind::NoQuorum); 2]);
+    }
+}
+
+#[test]
+fn one_rank_outlives_others_that_were_heard_to_their_ends() {
+    let mut ranks = Ranks::new(4);
+    ranks.bury(&[0, 1, 2], Fate::GoneInOrder);
+    assert_eq!(ranks.run(&[3]), [Ok(vec![3])]);
+}
+
+/// A firewall that rejects calls between two halves makes each look dead to the other.
+#[test]
+fn half_go_on_only_if_a_kernel_has_ended_a_link_of_the_other_half() {
+    for (fate, outcome) in [(Fate::Gone, Err(ErrorKind::NoQuorum)), (Fate::GoneAndReset, Ok(vec![1]))] {
+        let mut ranks = Ranks::new(2);
+        ranks.bury(&[0], fate);
+        assert_eq!(ranks.run(&[1]), [outcome]);
+    }
+}
+
+#[test]
 fn a_decision_that_arrives_from_the_grave_does_not_undo_a_later_one() {
     let mut ranks = Ranks::new(5);
     let all = [0, 1, 2, 3, 4];
@@ -73,7 +100,7 @@ fn a_decision_that_arrives_from_the_grave_does_not_undo_a_later_one() {
     for rank in [3, 4] {
         ranks.elections[rank].peers[0].stance.stage = Stage::Formed;
     }
-    ranks.bury(&[0, 1, 2], Fate::Gone);
+    ranks.bury(&[0, 1, 2], Fate::GoneInOrder);
     ranks.run_until(&[3, 4], |ranks| ranks.outcomes[3].is_some());
     let last_word = ranks.elections[0].own.clone();
     ranks.tell(&[4], 0, &last_word);

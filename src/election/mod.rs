@@ -7,8 +7,8 @@
 //! 2. takes the latest plan that any rank has accepted, or else has those who promised form a new one;
 //! 3. asks all to accept the plan, and decides on it once a quorum has.
 //!
-//! Time only chooses whom to wait for. That no two living ranks decide differently rests on the
-//! [quorums](Election::is_quorum) alone.
+//! Time only chooses whom to wait for. That no two ranks ever get different communicators, even if one has
+//! exited before the other comes, rests on the [quorums](Election::is_quorum) alone.
 
 #[cfg(test)]
 mod cases;
@@ -37,14 +37,21 @@ const TRIES: u32 = 3;
 /// Ends a contest of leaders that cannot hear each other.
 const MAX_ROUNDS: u64 = 1000;
 
+/// How long a leader that lacks a quorum waits to hear how the ranks that have gone ended.
+const FOR_WITNESSES: Duration = Duration::from_secs(1);
+
 /// What is certain about a rank.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Fate {
     #[default]
     MayLive,
-    /// Its kernel has confirmed that it has exited, or has given up the communicator and all successors.
+    /// Its port refuses calls: it has exited, or has given up the communicator and all successors.
     Gone,
-    /// That, and it said nothing after the last that was heard of it.
+    /// That, and its kernel has reset a connection, so the refusal is no firewall's.
+    GoneAndReset,
+    /// It has gone, and somebody heard it to the end. So if it had decided, that is known.
+    GoneInOrder,
+    /// It has gone, and said nothing after the last that was heard of it.
     GoneAndHeard,
 }
 
@@ -54,6 +61,13 @@ struct Peer {
     fate: Fate,
     /// It grows only while this rank is listening for it.
     silence: Duration,
+}
+
+impl Peer {
+    /// Whether it has gone, and may have had a new communicator of which nobody here has heard.
+    fn may_have_decided(&self) -> bool {
+        matches!(self.fate, Fate::Gone | Fate::GoneAndReset) && self.stance.ending == Ending::NotYet
+    }
 }
 
 /// One rank's part. After each [`step`](Self::step), its [`news`](Self::news) must be published before
@@ -71,6 +85,8 @@ pub(crate) struct Election {
     has_followed: bool,
     /// With the same members, in a row.
     failures: u32,
+    /// For how long this rank has led with no quorum, although no rank is silent.
+    in_doubt: Option<Duration>,
 }
 
 impl Election {
@@ -88,6 +104,7 @@ impl Election {
             leaderless,
             has_followed,
             failures,
+            in_doubt: None,
         }
     }
 
@@ -156,6 +173,7 @@ impl Election {
         new_id: &mut dyn FnMut() -> Result<Vec<u8>>,
     ) -> Result<Option<Plan>> {
         self.since_published = self.since_published.saturating_add(elapsed);
+        self.in_doubt.iter_mut().for_each(|time| *time += elapsed);
         for rank in 0..self.peers.len() {
             if self.listens_to(rank) {
                 self.peers[rank].silence += elapsed;
@@ -185,21 +203,26 @@ impl Election {
         peer.fate != Fate::MayLive || peer.stance.ending != Ending::NotYet || peer.silence >= self.patience
     }
 
-    /// Any two quorums share a rank, or one of them has nobody left who could differ from the other.
+    /// Any two quorums share a rank, unless the earlier one's decision has reached no application.
     ///
     /// A rank that has gone is struck off only if its last stance is known, and so has been taken into
-    /// account. Else it may have voted with ranks that are silent now, which matters if there are any.
+    /// account. Else it may have voted with ranks that are silent now, or with others that have gone: they
+    /// may have shrunk while this rank was cut off, finished their work, and exited.
     fn is_quorum(&self, has_voted: &dyn Fn(&Peer) -> bool) -> bool {
-        let (mut votes, mut silent, mut unheard) = (0, 0, 0);
+        let (mut votes, mut silent, mut unheard, mut has_seen_an_end) = (0, 0, 0, false);
         for peer in &self.peers {
             match peer.fate {
                 Fate::MayLive if has_voted(peer) => votes += 1,
                 Fate::MayLive => silent += 1,
                 Fate::Gone => unheard += 1,
+                Fate::GoneAndReset | Fate::GoneInOrder => (unheard, has_seen_an_end) = (unheard + 1, true),
                 Fate::GoneAndHeard => {}
             }
         }
-        silent == 0 || votes > silent + unheard
+        // To have left these voters out, the others would have had to outnumber them.
+        let wins_a_tie = votes == unheard && has_seen_an_end;
+        votes > silent + unheard
+            || silent == 0 && (wins_a_tie || !self.peers.iter().any(Peer::may_have_decided))
     }
 
     /// A decision can arrive after all who knew of it have died, and the rest have gone on to another.
@@ -233,7 +256,7 @@ impl Election {
             return Err(error!(Timeout, "the ranks have not agreed who is left after {MAX_ROUNDS} rounds"));
         }
         if ballot > self.own.promised {
-            (self.own.promised, self.leaderless) = (ballot, Duration::ZERO);
+            (self.own.promised, self.leaderless, self.in_doubt) = (ballot, Duration::ZERO, None);
             if let Some(leader) = self.leader() {
                 // It is given its time even by a rank that cannot hear it.
                 self.peers[leader].silence = Duration::ZERO;
@@ -296,8 +319,20 @@ impl Election {
         if self.is_quorum(has_voted) {
             return Ok(true);
         }
-        self.own.ending = Ending::NoQuorum;
         let (patience, missing) = (pretty_duration(self.patience), self.missing());
+        if missing.is_empty() && *self.in_doubt.get_or_insert_default() < FOR_WITNESSES.min(self.patience) {
+            return Ok(false);
+        }
+        self.own.ending = Ending::NoQuorum;
+        if missing.is_empty() {
+            let gone: Vec<_> =
+                (0..self.peers.len()).filter(|&rank| self.peers[rank].may_have_decided()).collect();
+            let gone = list(&gone, &|rank| format!("rank {rank}"));
+            return Err(error!(
+                NoQuorum,
+                "no quorum: ranks that have gone may have shrunk without this one: {gone}"
+            ));
+        }
         Err(error!(NoQuorum, "no quorum: too few ranks came to shrink within {patience}; missing: {missing}"))
     }
 

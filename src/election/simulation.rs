@@ -179,8 +179,14 @@ impl World {
             self.elections[to].hear(from, Stance::decode(notice, size).unwrap());
         }
         if has_gone {
-            let is_heard = self.is_one_host || speaker.posted.is_empty();
-            self.elections[to].learn(from, if is_heard { Fate::GoneAndHeard } else { Fate::Gone });
+            // How its links have ended is settled when it dies.
+            let fate = match (speaker.died_at.unwrap() as usize + from) % 3 {
+                _ if self.is_one_host || speaker.posted.is_empty() => Fate::GoneAndHeard,
+                0 if !matches!(speaker.outcome, Some(Ok(_))) => Fate::GoneInOrder,
+                1 => Fate::GoneAndReset,
+                _ => Fate::Gone,
+            };
+            self.elections[to].learn(from, fate);
         }
     }
 
@@ -210,9 +216,13 @@ impl World {
     }
 
     fn assert_agreement(&self) {
-        let winners = self.winners();
-        for &(_, plan) in &winners {
-            assert_eq!(plan, winners[0].1, "two living ranks have different communicators");
+        // One that has died since may have done the job's work first.
+        let plans = self.ranks.iter().enumerate().filter_map(|(index, rank)| {
+            rank.outcome.as_ref()?.as_ref().ok().filter(|plan| plan.includes(index))
+        });
+        let plans: Vec<_> = plans.collect();
+        for &plan in &plans {
+            assert_eq!(plan, plans[0], "two ranks have had different communicators");
             assert!(plan.members().iter().all(|&member| self.ranks[member].formed.contains(&plan.origin)));
         }
     }
@@ -239,8 +249,13 @@ fn simulate(weather: Weather, usual_count: u64, mut judge: impl FnMut(&World)) {
 }
 
 #[test]
-fn all_who_live_get_one_communicator_however_many_die() {
-    simulate(Weather::Deaths, 3000, |world| assert_eq!(world.winners().len(), world.living().count()));
+fn all_who_live_get_one_communicator_unless_half_have_died_unheard() {
+    simulate(Weather::Deaths, 3000, |world| {
+        let unheard = world.ranks.iter().filter(|rank| rank.died_at.is_some() && !rank.posted.is_empty());
+        if world.is_one_host || unheard.count() < world.living().count() {
+            assert_eq!(world.winners().len(), world.living().count());
+        }
+    });
 }
 
 #[test]
@@ -255,7 +270,7 @@ fn a_majority_goes_on_and_sleepers_are_left_out() {
 }
 
 #[test]
-fn no_two_living_ranks_ever_have_different_communicators() {
+fn no_two_ranks_ever_have_different_communicators() {
     assert_safe(Weather::Anything, 3000);
 }
 

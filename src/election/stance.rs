@@ -73,6 +73,10 @@ impl Stance {
         self.stage == stage && self.since == ballot
     }
 
+    pub fn is_decided(&self) -> bool {
+        self.ending == Ending::Decided
+    }
+
     pub fn encode(&self) -> Vec<u8> {
         let Plan { origin, leaves_none_behind, id, members } = &self.plan;
         let numbers = [self.serial, self.promised, self.since, *origin];

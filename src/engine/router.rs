@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use oxccl_backend::Result;
-use oxccl_backend::transport::{Completion, Posted, Rest, Transfer, Transport};
+use oxccl_backend::transport::{Completion, Delivery, Posted, Rest, Stream, Transfer, Transport};
 use oxccl_shm::Lanes;
 
 use super::Progress;
@@ -92,6 +92,17 @@ impl Router {
     /// For how long, at least, no byte has crossed the network.
     pub(super) fn quiet_for(&mut self) -> Duration {
         self.quiet_since.get_or_insert_with(Instant::now).elapsed()
+    }
+
+    /// What may become of the pending transfers with `peer`, which is known to have gone.
+    pub(super) fn delivery(&mut self, peer: usize, stream: Stream) -> Result<Delivery> {
+        // This rank may have been suspended since its last poll.
+        self.poll()?;
+        match self.topology.hosts.place(peer) {
+            _ if !self.finished.is_empty() => Ok(Delivery::InFlight),
+            (host, _) if host == self.host => Ok(Delivery::Ended),
+            _ => self.remote.delivery(peer, stream),
+        }
     }
 
     /// Arranges for the bell to ring when either transport has work.

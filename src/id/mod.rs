@@ -1,6 +1,7 @@
 //! The name under which the ranks of a new communicator meet.
 
 mod reach;
+mod secret;
 
 use std::fmt;
 use std::str::FromStr;
@@ -12,6 +13,7 @@ use crate::Settings;
 use crate::startup::Rendezvous;
 
 pub(crate) use reach::Reach;
+pub(crate) use secret::needs_secret;
 
 const PREFIX: &str = "oxccl";
 const FORMAT: &str = "1";
@@ -22,7 +24,8 @@ const MAX_TEXT: usize = 4096;
 
 /// What ranks need to find each other. One process makes it, and gives it to all by any means.
 ///
-/// It holds a random secret, and only its holders can join. It prints as under 128 bytes of ASCII.
+/// It holds a random secret, and only its holders can join. If `OXCCL_SECRET` is set, they need that too.
+/// It prints as under 128 bytes of ASCII.
 ///
 /// ```
 /// let id = oxccl::UniqueId::new()?;
@@ -34,6 +37,8 @@ pub struct UniqueId {
     /// Any process on the host can see this, in the name of a socket.
     pub(crate) name: u64,
     pub(crate) secret: u128,
+    /// Each rank has worked it out from a launcher's variables, so its secret is none.
+    pub(crate) is_guessable: bool,
     pub(crate) venue: Venue,
 }
 
@@ -66,13 +71,21 @@ impl UniqueId {
 
     /// A fresh id for ranks that are all on one host. It opens no port.
     pub fn local() -> Result<Self> {
-        Ok(Self { name: oxccl_shm::random()?, secret: oxccl_shm::random()?, venue: Venue::Local })
+        Ok(Self {
+            name: oxccl_shm::random()?,
+            secret: oxccl_shm::random()?,
+            is_guessable: false,
+            venue: Venue::Local,
+        })
     }
 
     /// The id of a job whose rank 0 listens on `port` of `host`, a name or an address. Each rank makes
     /// its own, and they may spell the host differently. Its text does not parse.
     pub(crate) fn at(host: &str, port: u16, secret: &[u8]) -> Result<Self> {
-        let host = host.trim().trim_matches(['[', ']']).to_ascii_lowercase();
+        let mut host = host.trim().trim_matches(['[', ']']).to_owned();
+        // The name of an interface, after a link-local address, keeps its case.
+        let zone = host.find('%').unwrap_or(host.len());
+        host[..zone].make_ascii_lowercase();
         if !(1..=255).contains(&host.len()) || !host.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(error!(InvalidArgument, "rank 0's host must be a name or an IP address"));
         }
@@ -85,7 +98,7 @@ impl UniqueId {
         };
         // The host is in the name, or a rank could meet another job's rank 0 that shares its machine.
         let (name, secret) = (digest("oxccl name", host.as_bytes()) as u64, digest("oxccl secret", secret));
-        Ok(Self { name, secret, venue: Venue::At { host, port } })
+        Ok(Self { name, secret, is_guessable: false, venue: Venue::At { host, port } })
     }
 }
 
@@ -136,6 +149,6 @@ impl FromStr for UniqueId {
             Some(LOCAL) => Venue::Local,
             field => Venue::AskMaker(field.and_then(Reach::from_text).ok_or_else(malformed)?),
         };
-        fields.next().map_or(Ok(Self { name, secret, venue }), |_| Err(malformed()))
+        fields.next().map_or(Ok(Self { name, secret, is_guessable: false, venue }), |_| Err(malformed()))
     }
 }

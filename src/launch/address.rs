@@ -1,6 +1,5 @@
 //! Ids that each rank works out alone, for launchers that have no exchange.
 
-use std::env;
 use std::net::Ipv6Addr;
 use std::ops::Range;
 
@@ -8,30 +7,49 @@ use oxccl_backend::Result;
 use sha2::{Digest, Sha256};
 
 use super::{is_set, refused, text};
-use crate::UniqueId;
-use crate::id::Venue;
-use crate::settings::{ADDR, SECRET};
+use crate::id::{self, Venue};
+use crate::settings::ADDR;
+use crate::{Settings, UniqueId};
 
 /// Below the ports that Linux gives to outgoing connections, and those of Kubernetes' services.
 const DERIVED_PORTS: Range<u64> = 20_000..30_000;
 
 /// Where a launcher's variables lead.
 pub(super) struct Place<'a> {
-    pub host: &'a str,
+    /// The variable that names the host, and the host.
+    pub host: (&'a str, &'a str),
     pub port: u16,
     /// The same on all ranks, and not in another job that could have this host and port.
     pub job: &'a [u8],
-    pub is_one_host: bool,
+    /// What the launcher's exchange has given the ranks before.
+    pub secret: Option<u128>,
+    /// `None` if the launcher does not say.
+    pub is_one_host: Option<bool>,
 }
 
 impl Place<'_> {
-    /// `OXCCL_ADDR` overrides the place. Without it, a job on one host opens no port.
-    pub fn id(self) -> Result<UniqueId> {
-        if is_set(ADDR) {
-            return given(self.job);
+    /// A job on one host opens no port. `OXCCL_ADDR` overrides the place.
+    pub fn id(self, settings: &Settings) -> Result<UniqueId> {
+        let (variable, host) = self.host;
+        let at_host =
+            |port| at(host, port, self.job).map_err(|_| refused(variable, "a name or an IP address"));
+        let mut id = match is_set(ADDR).then(|| given(self.job)).transpose()? {
+            // Ranks may spell the given host differently.
+            Some(UniqueId { venue: Venue::At { port, .. }, .. }) if self.is_one_host == Some(true) => {
+                at_host(port)?
+            }
+            Some(id) => id,
+            None => at_host(self.port)?,
+        };
+        if let Some(secret) = self.secret {
+            (id.secret, id.is_guessable) = (id.secret ^ secret, false);
         }
-        let id = at(self.host, self.port, self.job)?;
-        Ok(if self.is_one_host { UniqueId { venue: Venue::Local, ..id } } else { id })
+        match self.is_one_host {
+            Some(true) => id.venue = Venue::Local,
+            Some(false) if id.admits_only_its_user(settings) => return Err(id::needs_secret()),
+            _ => {}
+        }
+        Ok(id)
     }
 }
 
@@ -43,28 +61,13 @@ pub(super) fn given(job: &[u8]) -> Result<UniqueId> {
 }
 
 fn at(host: &str, port: u16, job: &[u8]) -> Result<UniqueId> {
-    let mut id = UniqueId::at(host, port, &digest_with_secret(job).to_le_bytes())?;
-    // Anyone on the host can read the name, so the secret has no part in it.
-    id.name ^= digest(job, &[]) as u64;
+    let mut id = UniqueId { is_guessable: true, ..UniqueId::at(host, port, job)? };
+    id.name ^= bytemuck::pod_read_unaligned::<u64>(&Sha256::digest(job)[..8]);
     Ok(id)
 }
 
 pub(super) fn derive_port(number: u64) -> u16 {
     (DERIVED_PORTS.start + number % (DERIVED_PORTS.end - DERIVED_PORTS.start)) as u16
-}
-
-/// Empty if there is none. A secret that comes from a file often ends in a newline.
-pub(super) fn secret() -> Vec<u8> {
-    env::var_os(SECRET).unwrap_or_default().as_encoded_bytes().trim_ascii().into()
-}
-
-pub(super) fn digest_with_secret(context: &[u8]) -> u128 {
-    digest(context, &secret())
-}
-
-fn digest(context: &[u8], secret: &[u8]) -> u128 {
-    let hash = Sha256::new_with_prefix(context.len().to_le_bytes()).chain_update(context);
-    bytemuck::pod_read_unaligned(&hash.chain_update(secret).finalize()[..16])
 }
 
 /// The host and the port.

@@ -6,10 +6,10 @@ use std::time::Duration;
 use oxccl_backend::{Result, error};
 use oxccl_shm::process::{self, PerProcess, lock};
 
-use super::{Launch, address, slurm};
+use super::{Launch, slurm};
 use crate::Settings;
 use crate::UniqueId;
-use crate::deadline::warning_time;
+use crate::deadline::{Deadline, LONGEST_SLEEP, warning_time};
 use crate::id::Venue;
 use crate::log::{Level, log};
 use crate::words::pretty_duration;
@@ -45,7 +45,7 @@ pub(super) fn run(exchange: fn(&str) -> Result<Launch>, settings: &Settings) -> 
         // An answer may still be on its way, and would be taken for the next one.
         Some(Err(error)) => return Err(error.clone()),
         Some(Ok(last)) if last.id.venue == Venue::Local => return Ok(last.clone()),
-        Some(Ok(last)) if slurm::serves_pmi() => return slurm::launch(&last.id.secret.to_le_bytes()),
+        Some(Ok(last)) if slurm::serves_pmi() => return slurm::launch(Some(last.id.secret), settings),
         _ => history.exchanges += 1,
     }
     let key = format!("oxccl-id-{}", history.exchanges);
@@ -63,20 +63,15 @@ pub(super) fn share(
 ) -> Result<Launch> {
     if rank == 0 {
         let id = if is_one_host { UniqueId::local() } else { UniqueId::new() };
-        store.put(key, &id.clone().map_or(NO_ID.into(), |id| toggle_mask(id).to_string()))?;
+        store.put(key, &id.clone().map_or(NO_ID.into(), |id| id.to_string()))?;
         store.barrier()?;
         return Ok(Launch { id: id?, rank, size });
     }
     store.barrier()?;
     match store.get(key)?.as_str() {
         NO_ID => Err(error!(RankLost, "rank 0 could not make the job's id; its own error says why")),
-        text => Ok(Launch { id: toggle_mask(text.parse()?), rank, size }),
+        text => Ok(Launch { id: text.parse()?, rank, size }),
     }
-}
-
-/// Launchers pass values in the clear. With `OXCCL_SECRET`, what they pass is of no use alone.
-fn toggle_mask(id: UniqueId) -> UniqueId {
-    UniqueId { secret: id.secret ^ address::digest_with_secret(&id.name.to_le_bytes()), ..id }
 }
 
 /// Runs `farewell` when this process exits, though not when a child that it has forked does.
@@ -111,8 +106,12 @@ fn within<T: Send + 'static>(
     };
     let thread = process::spawn("oxccl-launch", Box::new(body))?;
     let wait = |limit| {
-        let waited = shared.1.wait_timeout_while(lock(&shared.0), limit, |outcome| outcome.is_none());
-        waited.unwrap_or_else(PoisonError::into_inner).0.take()
+        let (deadline, mut outcome) = (Deadline::after(limit), lock(&shared.0));
+        while outcome.is_none() && !deadline.left().is_zero() {
+            let waited = shared.1.wait_timeout(outcome, deadline.left().min(LONGEST_SLEEP));
+            outcome = waited.unwrap_or_else(PoisonError::into_inner).0;
+        }
+        outcome.take()
     };
     let outcome = wait(timeout.min(warn_after)).or_else(|| {
         let rest = timeout.checked_sub(warn_after)?;

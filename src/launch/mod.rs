@@ -105,16 +105,12 @@ impl Launcher {
                 text(ID)?.parse().map_err(|cause| error!(InvalidArgument, "{ID}: {cause}"))?,
             ),
             Self::Variables => with_own_variables(address::given(&[])?),
-            Self::Torchrun => torchrun::launch(),
+            Self::Torchrun => torchrun::launch(settings),
             Self::Pmi => exchange::run(pmi::exchange, settings),
             Self::Pmix => exchange::run(pmix::exchange, settings),
-            Self::OpenMpi => open_mpi::launch(),
-            Self::Slurm => slurm::launch(&[]),
+            Self::OpenMpi => open_mpi::launch(settings),
+            Self::Slurm => slurm::launch(None, settings),
         }
-    }
-
-    fn has_own_secret(self) -> bool {
-        matches!(self, Self::Oxccl | Self::Pmi | Self::Pmix)
     }
 }
 
@@ -139,11 +135,16 @@ impl Launch {
             return Ok(Self { id: UniqueId::local()?, rank: 0, size: 1 });
         };
         let launch @ Self { rank, size, .. } = launcher.launch(settings)?;
-        let is_open = !launcher.has_own_secret() && address::secret().is_empty();
+        let admitted = match launch.id.has_secret() {
+            true => "",
+            false if settings.open => {
+                "; anyone may join, because OXCCL_OPEN is on and OXCCL_SECRET is not set"
+            }
+            false => "; only this user on this host may join, because OXCCL_SECRET is not set",
+        };
         log!(
             if rank == 0 { Level::Info } else { Level::Debug },
-            "rank {rank} of {size} was started by {launcher}{}",
-            if is_open { "; ranks are not authenticated, because OXCCL_SECRET is not set" } else { "" },
+            "rank {rank} of {size} was started by {launcher}{admitted}"
         );
         Ok(launch)
     }

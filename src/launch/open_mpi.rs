@@ -4,14 +4,16 @@ use oxccl_backend::{Result, error};
 
 use super::address::{Place, derive_port};
 use super::{Launch, is_set, number, pmix, text};
+use crate::Settings;
 use crate::settings::ADDR;
 
 pub(super) const RANK: &str = "OMPI_COMM_WORLD_RANK";
 
-pub(super) fn launch() -> Result<Launch> {
+pub(super) fn launch(settings: &Settings) -> Result<Launch> {
     let (rank, size) = (number(RANK)?, number("OMPI_COMM_WORLD_SIZE")?);
+    let is_one_host = number("OMPI_COMM_WORLD_LOCAL_SIZE").ok().map(|local: usize| local == size);
     // No variable names rank 0's host.
-    if number("OMPI_COMM_WORLD_LOCAL_SIZE") != Ok(size) && !is_set(ADDR) {
+    if is_one_host != Some(true) && !is_set(ADDR) {
         return Err(error!(
             InvalidUsage,
             "this Open MPI shares its launcher only while it runs: \
@@ -19,6 +21,12 @@ pub(super) fn launch() -> Result<Launch> {
         ));
     }
     let job = text(pmix::NAMESPACE)?;
-    let place = Place { host: "localhost", port: derive_port(0), job: job.as_bytes(), is_one_host: true };
-    Ok(Launch { id: place.id()?, rank, size })
+    let place = Place {
+        host: (ADDR, "localhost"),
+        port: derive_port(0),
+        job: job.as_bytes(),
+        secret: None,
+        is_one_host,
+    };
+    Ok(Launch { id: place.id(settings)?, rank, size })
 }

@@ -6,11 +6,13 @@ use oxccl_backend::Result;
 
 use super::address::{Place, derive_port};
 use super::{Launch, is_set, number, pmi, pmix, refused, text};
+use crate::Settings;
 
 pub(super) const JOB: &str = "SLURM_JOB_ID";
 const STEP: &str = "SLURM_STEP_ID";
 const SIZE: &str = "SLURM_STEP_NUM_TASKS";
 const HOSTS: &str = "SLURM_STEP_NODELIST";
+const NODES: &str = "SLURM_STEP_NUM_NODES";
 const RESERVED_PORTS: &str = "SLURM_STEP_RESV_PORTS";
 
 /// Higher numbers stand for a batch script, the shell of `salloc` and the like.
@@ -35,7 +37,7 @@ fn is_batch_script() -> Option<bool> {
 }
 
 pub(super) fn is_one_host() -> bool {
-    number("SLURM_STEP_NUM_NODES") == Ok(1usize)
+    number(NODES) == Ok(1usize)
 }
 
 /// False under an `mpirun` that `srun` has started.
@@ -47,8 +49,8 @@ pub(super) fn serves_pmix() -> bool {
     text(pmix::NAMESPACE).is_ok_and(|name| name.starts_with("slurm.pmix."))
 }
 
-/// `shared` is anything that only the job's ranks know.
-pub(super) fn launch(shared: &[u8]) -> Result<Launch> {
+/// `secret` comes from an earlier exchange.
+pub(super) fn launch(secret: Option<u128>, settings: &Settings) -> Result<Launch> {
     let (job, step) = (number::<u32>(JOB)?, number::<u32>(STEP)?);
     let host = first_host(&text(HOSTS)?).ok_or_else(|| refused(HOSTS, "a list such as node[01-04,07]"))?;
     let port = match text(RESERVED_PORTS) {
@@ -56,8 +58,9 @@ pub(super) fn launch(shared: &[u8]) -> Result<Launch> {
         Ok(ports) => last_port(&ports).ok_or_else(|| refused(RESERVED_PORTS, "a list of ports"))?,
         Err(_) => derive_port(u64::from(job) * PORTS_PER_JOB + u64::from(step)),
     };
-    let job = [format!("slurm {job}.{step} ").as_bytes(), shared].concat();
-    let id = Place { host: &host, port, job: &job, is_one_host: is_one_host() }.id()?;
+    let (job, is_one_host) =
+        (format!("slurm {job}.{step}"), number(NODES).ok().map(|nodes: usize| nodes == 1));
+    let id = Place { host: (HOSTS, &host), port, job: job.as_bytes(), secret, is_one_host }.id(settings)?;
     Ok(Launch { id, rank: number("SLURM_PROCID")?, size: number(SIZE)? })
 }
 

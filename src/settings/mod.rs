@@ -5,6 +5,7 @@ mod table;
 
 use std::env;
 use std::fmt;
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -28,9 +29,10 @@ pub const RANK: &str = "OXCCL_RANK";
 pub const SIZE: &str = "OXCCL_SIZE";
 /// The variable that says where rank 0 listens, as `host:port`, when there is no id.
 pub const ADDR: &str = "OXCCL_ADDR";
-/// The variable that holds the job's secret, when there is no id.
+/// The variable that holds a secret which every rank must have, however it starts.
 pub const SECRET: &str = "OXCCL_SECRET";
 
+pub(crate) const OPEN: &str = "OXCCL_OPEN";
 const LOG: &str = log::VARIABLE;
 const IFACE: &str = "OXCCL_IFACE";
 const PORTS: &str = "OXCCL_PORTS";
@@ -75,7 +77,10 @@ pub struct Settings {
     pub(crate) host_id: String,
     pub(crate) host_timeout: Duration,
     pub(crate) iface: Option<InterfaceFilter>,
+    /// The one address to listen on, in a start-up among ranks that have reached each other before.
+    pub(crate) own_ip: Option<IpAddr>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
+    pub(crate) open: bool,
     pub(crate) backends: backends::Options,
 }
 
@@ -101,7 +106,9 @@ impl Default for Settings {
             host_id: String::new(),
             host_timeout: Duration::from_secs(30),
             iface: None,
+            own_ip: None,
             ports: None,
+            open: false,
             backends: backends::Options::default(),
         }
     }
@@ -158,6 +165,19 @@ impl Settings {
         self.timeout
     }
 
+    /// The variable that has chosen the interfaces, or that would.
+    pub(crate) fn iface_variable(&self) -> &'static str {
+        self.iface.as_ref().map_or(IFACE, |filter| filter.variable)
+    }
+
+    /// What to try when ranks cannot reach each other.
+    pub(crate) fn network_advice(&self) -> String {
+        format!(
+            "{} chooses an interface, and {PORTS} the ports that a firewall allows",
+            self.iface_variable()
+        )
+    }
+
     pub(crate) fn show(&self, name: &str) -> String {
         table::all()
             .find(|setting| setting.name == name)
@@ -193,14 +213,18 @@ impl Setting {
         }
     }
 
-    fn apply(&self, settings: &mut Settings, name: &str, value: &str) -> Result<()> {
+    fn apply(&self, settings: &mut Settings, name: &'static str, value: &str) -> Result<()> {
         if value.len() > MAX_VALUE {
             return Err(refuse(name, value, &format!("at most {MAX_VALUE} bytes long")));
         }
         let keeps_case = matches!(self.name, IFACE | HOST_ID | TRACE)
             || backends::SETTINGS.iter().any(|setting| setting.name == self.name);
         let text = if keeps_case { tidy(value).into() } else { tidy(value).to_ascii_lowercase() };
-        (self.parse)(settings, &text).ok_or_else(|| refuse(name, value, &(self.accepts)()))
+        (self.parse)(settings, &text).ok_or_else(|| refuse(name, value, &(self.accepts)()))?;
+        if let (IFACE, Some(filter)) = (self.name, &mut settings.iface) {
+            filter.variable = name;
+        }
+        Ok(())
     }
 }
 

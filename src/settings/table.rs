@@ -6,12 +6,12 @@ use std::time::Duration;
 use oxccl_shm::Layout;
 use oxccl_tcp::net::InterfaceFilter;
 
-use super::{ALGO, CHUNK, HOST_ID, IFACE, LOG, PORTS, REPRODUCIBLE, Settings, TRACE, TRANSPORT};
+use super::{ALGO, CHUNK, HOST_ID, IFACE, LOG, OPEN, PORTS, REPRODUCIBLE, Settings, TRACE, TRANSPORT};
 use crate::algorithms::{self, Algorithm};
 use crate::backends::{self, Isa, NETWORKS};
 use crate::environment::is_off;
 use crate::log::{self, Level};
-use crate::quantity::{parse_duration, parse_size};
+use crate::quantity::{parse_any_duration, parse_duration, parse_size};
 use crate::trace;
 use crate::words::{pretty_duration, pretty_size, quoted};
 
@@ -213,10 +213,10 @@ static SETTINGS: &[Setting] = &[
     Setting {
         name: "OXCCL_HOST_TIMEOUT",
         meaning: "how long another host may be silent before it counts as vanished",
-        accepts: || "a duration from 2s to 24h".into(),
+        accepts: || "a duration of 2s or more, or off".into(),
         parse: |settings, text| {
             settings.host_timeout =
-                parse_duration(text).filter(|limit| (2..=86_400).contains(&limit.as_secs()))?;
+                Some(parse_limit(text)?.unwrap_or(Duration::MAX)).filter(|limit| limit.as_secs() >= 2)?;
             Some(())
         },
         show: |settings| pretty_duration(settings.host_timeout),
@@ -246,6 +246,7 @@ static SETTINGS: &[Setting] = &[
                 .map_or("auto".into(), |ports| format!("{}-{}", ports.start(), ports.end()))
         },
     },
+    switch!(OPEN, open, "whether anyone may join a job that has no secret"),
 ];
 
 fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
@@ -255,12 +256,12 @@ fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
     (1..=last).contains(&first).then_some(first..=last)
 }
 
-/// `Some(None)` for no limit.
+/// `Some(None)` for no limit, which is also what people mean by centuries.
 fn parse_limit(text: &str) -> Option<Option<Duration>> {
     if is_off(text) || matches!(text, "inf" | "infinite") {
         Some(None)
     } else {
-        parse_duration(text).map(|limit| (!limit.is_zero()).then_some(limit))
+        parse_any_duration(text).map(|limit| (!limit.is_zero() && limit != Duration::MAX).then_some(limit))
     }
 }
 

@@ -36,12 +36,23 @@ fn label(parts: &[&[u8]]) -> Label {
     *hash.first_chunk().expect("a hash is longer than a label")
 }
 
+const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+
+/// Descriptors pass through abstract sockets, of which each network namespace has its own.
+fn network_namespace() -> Option<u64> {
+    fs::metadata("/proc/thread-self/ns/net").ok().map(|namespace| namespace.ino())
+}
+
+/// Equal for threads that can meet under a [local](crate::UniqueId::local) id. `None` if that is unknown.
+pub fn host_label() -> Option<u128> {
+    Some(u128::from_le_bytes(label(&[&fs::read(BOOT_ID).ok()?, &network_namespace()?.to_le_bytes()])))
+}
+
 impl Card {
     pub fn new(rank: usize, settings: &Settings, ticket: Ticket) -> Self {
-        let kernel = fs::read("/proc/sys/kernel/random/boot_id");
+        let kernel = fs::read(BOOT_ID);
         let kernel = kernel.unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().to_vec());
-        // Descriptors pass through abstract sockets, of which each network namespace has its own.
-        let namespace = fs::metadata("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.ino());
+        let namespace = network_namespace().unwrap_or(0);
         let mut card = Self {
             ticket,
             process: Process::own(),

@@ -30,6 +30,7 @@ use cores::Cores;
 use text::Text;
 
 pub(crate) use abort::Abort;
+pub use card::host_label;
 pub(crate) use network::Network;
 pub(crate) use rendezvous::Rendezvous;
 #[cfg(fuzzing)]
@@ -177,6 +178,7 @@ pub(crate) fn form(
         }
         match outcome {
             Ok((seat, network)) if verdicts.iter().all(|verdict| verdict.outcome == JOINED) => {
+                network.iter().for_each(|network| network.open(settings));
                 // The ticket's offer ends here, so its secret is worth nothing more.
                 let [.., name]: [u64; 3] = bytemuck::cast(cards[0].ticket);
                 return Ok(Group { name, rank, size, seat, network, crowded, allowance, machine, processes });

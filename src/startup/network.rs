@@ -11,9 +11,10 @@ use oxccl_tcp::net::{self, Socket, WireAddress};
 
 use super::text::Text;
 use super::{Exchange, Joiner, Seat, Setback, all_gather};
+use crate::Settings;
 use crate::algorithms::{Hosts, Topology};
 use crate::backends::{self, MAX_CANDIDATES, Opened, Site};
-use crate::control::{self, Control, Directory};
+use crate::control::{self, Control, Departure, Directory};
 use crate::log::{Level, log};
 
 /// What a rank has for reaching other hosts.
@@ -23,6 +24,13 @@ pub(crate) struct Network {
     pub control: control::Running,
     pub own_ip: IpAddr,
     pub description: String,
+}
+
+impl Network {
+    /// Follows a start-up that has succeeded on every rank.
+    pub(super) fn open(&self, &Settings { timeout, warn_after, .. }: &Settings) {
+        self.control.control.set_departure(Departure { drain: self.transport.drain(), timeout, warn_after });
+    }
 }
 
 /// How to reach one rank.
@@ -151,7 +159,8 @@ impl Plan {
         let (listener, transport, seat) =
             (self.listener.as_mut().map_err(|error| error.clone())?, transport?, seat?);
 
-        let addresses: Vec<SocketAddr> = contacts.iter().map(|contact| contact.control.into()).collect();
+        let addresses: Vec<SocketAddr> =
+            contacts.iter().map(|contact| contact.control.seen_from(own_ip)).collect();
         if let Some(deaf) = addresses.iter().position(|address| address.port() == 0) {
             // That rank's own verdict says why.
             return Err(Setback::CutOff(error!(System, "rank {deaf} cannot listen")));
@@ -160,7 +169,13 @@ impl Plan {
         let directory = Directory { rank, addresses, key, host_timeout: settings.host_timeout };
         let listener = listener.take().expect("it connects once");
         let keep_waiting = |peer| joiner.keep_waiting(exchange, peer);
-        let control = Control::start(listener, directory, Arc::clone(&seat.segment), &keep_waiting)?;
+        let control = Control::start(
+            listener,
+            directory,
+            Arc::clone(&seat.segment),
+            &settings.network_advice(),
+            &keep_waiting,
+        )?;
         let topology =
             Arc::new(Topology::new(std::mem::take(&mut self.hosts), settings.chunk, settings.reproducible));
         let description = std::mem::take(&mut self.description);

@@ -72,3 +72,20 @@ fn a_name_that_cannot_be_set_is_refused() {
     assert_refused(settings.set("OXCCL_TIMOUT", "1s"), "\"OXCCL_TIMOUT\" is not a setting");
     assert_refused(settings.set("OXCCL_LOG", "info"), "OXCCL_LOG can be set only in the environment");
 }
+
+#[test]
+fn a_huge_timeout_means_none() {
+    for name in ["OXCCL_TIMEOUT", "OXCCL_HOST_TIMEOUT", "OXCCL_WARN_AFTER"] {
+        for value in [
+            "99999999999",
+            "9223372036854775807",
+            "18446744073709551616 ms",
+            "999999999999d",
+            &"9".repeat(99),
+        ] {
+            let mut settings = Settings::default();
+            settings.set(name, value).unwrap();
+            assert!(format!("{settings:?}").contains(&format!("{name}=off")), "{value}");
+        }
+    }
+}

@@ -1,4 +1,5 @@
-//! Jobs whose ranks are killed, stopped, cut off or leave at random moments, and shrink to go on.
+//! Jobs whose ranks are killed, stopped, cut off or leave at random moments, and shrink to go on. Some
+//! lose packets throughout. The survivors make a last call, whose data may come late, and leave in every way.
 //!
 //! A trial fails on a hang, a wrong result, a buffer that changes after its call, survivors that differ in
 //! their communicators, a healthy rank that is lost, or a thread, descriptor or mapping left behind.
@@ -18,7 +19,7 @@ use std::env;
 use std::ops::Range;
 use std::time::Instant;
 
-use script::{Blow, Fault, Moment, Script};
+use script::{Blow, Fault, Moment, Script, SetUp};
 use support::Running;
 
 #[test]
@@ -77,11 +78,12 @@ fn referee(script: &Script, job: &mut Running) {
     let reports: Vec<_> = (0..job.size()).map(report).collect();
     judge(script, &reports);
 
-    job.signal("over");
+    let has_finale = is_fit_for_a_finale(script, &reports);
+    job.signal_with("over", if has_finale { "finale" } else { "" });
     job.wait_until("the exit of every rank", || {
         // A blow may fall after its victim has ended.
         spells.iter_mut().for_each(|spell| spell.attend(script, job));
-        // A connection that still has bytes to send lingers until its peer can be reached.
+        // A rank that leaves waits until its peers can be reached.
         spells.iter_mut().filter(|spell| spell.lasts()).for_each(|spell| spell.end(script, job));
         (0..job.size()).all(|rank| job.status(rank).is_some()).then_some(())
     });
@@ -91,12 +93,30 @@ fn referee(script: &Script, job: &mut Running) {
         }
     }
     job.finish();
+    for (rank, report) in reports.iter().enumerate().filter(|_| has_finale) {
+        let was_in_it = report.as_ref().is_some_and(|report| report.ending == "Finished");
+        assert_eq!(event(job, "last call", rank).is_some(), was_in_it, "rank {rank}");
+    }
     let shrinks =
         reports.iter().flatten().map(|report| report.line.len()).max().unwrap_or(0).saturating_sub(1);
     let endings: Vec<_> =
         reports.iter().map(|report| report.as_ref().map_or("Dead", |r| &r.ending)).collect();
     let blows = spells.iter().filter(|spell| spell.began.is_some()).count();
-    println!("trial {} over {:?}: {blows} blows, {shrinks} shrinks, {endings:?}", script.seed, script.set_up);
+    let (Script { seed, set_up, loss, .. }, finales) = (script, u8::from(has_finale));
+    println!(
+        "trial {seed} over {set_up:?}: {blows} blows, {shrinks} shrinks, {finales} finale, {loss} % loss, {endings:?}"
+    );
+}
+
+/// Whether all members of the last communicator have finished in it, and no fault can reach it any more.
+fn is_fit_for_a_finale(script: &Script, reports: &[Option<Report>]) -> bool {
+    let has_finished =
+        |rank: &usize| reports[*rank].as_ref().is_some_and(|report| report.ending == "Finished");
+    let members: Vec<_> = (0..reports.len()).filter(has_finished).collect();
+    let is_last = |&rank: &usize| {
+        reports[rank].iter().all(|report| report.line.last() == Some(&format!("{members:?}")))
+    };
+    !script.cuts_a_link() && !members.is_empty() && members.iter().all(is_last)
 }
 
 /// The referee's part in a fault.
@@ -144,17 +164,15 @@ impl Spell {
 }
 
 fn judge(script: &Script, reports: &[Option<Report>]) {
-    // One that has left may have had a communicator that only the dead knew of.
-    let survivors: Vec<_> = reports.iter().flatten().filter(|report| report.ending != "Left").collect();
+    let survivors: Vec<_> = reports.iter().flatten().collect();
     for (one, other) in survivors.iter().flat_map(|one| survivors.iter().map(move |other| (one, other))) {
         let agree = one.line.iter().zip(&other.line).all(|(ours, theirs)| ours == theirs);
         assert!(agree, "survivors have had different communicators: {reports:#?}");
     }
     let have_all_joined = reports.iter().flatten().all(|report| !report.line.is_empty());
     for (rank, report) in reports.iter().enumerate() {
-        let is_doomed = |fault: Fault| matches!(fault.blow, Blow::Kill | Blow::Exit | Blow::Leave);
         let allowed: &[_] = match report {
-            _ if script.fault_of(rank).is_some_and(is_doomed) => continue,
+            _ if script.fault_of(rank).is_some_and(|fault| fault.is_fatal()) => continue,
             None => panic!("rank {rank} has crashed"),
             Some(report) if report.line.is_empty() && script.faults[0].moment == Moment::StartUp => {
                 &["RankLost", "Timeout", "System"]
@@ -175,7 +193,11 @@ fn judge(script: &Script, reports: &[Option<Report>]) {
 /// If every loss is certain, or this rank is in a majority that one fault does not touch.
 fn must_finish(script: &Script, rank: usize) -> bool {
     match script.faults[..] {
-        _ if !script.needs_timeouts() => true,
+        _ if !script.needs_timeouts() => {
+            // Over a network, as many as go unheard must be left. Loss can hide how they went for too long.
+            let doomed = script.faults.iter().filter(|fault| fault.is_fatal()).count();
+            script.set_up == SetUp::Shm || 2 * doomed + usize::from(script.loss > 0) <= script.size()
+        }
         [Fault { moment: Moment::StartUp, .. }] => false,
         [Fault { blow: Blow::Stop(_), victim, .. }] => rank != victim,
         [Fault { blow: Blow::Cut(None), victim, .. }] => {

@@ -11,6 +11,8 @@ use crate::calls::Buffers;
 use crate::process::{descriptors, mappings, stop, threads};
 use crate::script::{Blow, Fault, Moment, Script, SetUp};
 use crate::support::Rank;
+use crate::support::hosts::hold_back_data;
+use crate::support::leaving::{LATE, data_ports};
 
 /// The least that each communicator does.
 const STEPS: usize = 3;
@@ -31,7 +33,9 @@ pub fn play(script: &Script, rank: &Rank) {
         let line: Vec<_> = player.line.iter().map(|members| format!("{members:?}")).collect();
         rank.signal_with(&format!("ended {}", rank.index), &format!("{ending}\n{}", line.join("\n")));
         // It stays a survivor until every rank has ended.
-        rank.wait_for("over");
+        if rank.wait_for("over") == "finale" && ending == "Finished" {
+            player.finale(&mut buffers);
+        }
     });
     // What libfabric keeps for the life of the process is its own affair.
     let compared = if script.set_up == SetUp::Ofi { 2.. } else { 0.. };
@@ -87,6 +91,21 @@ impl Player<'_, '_> {
             comm = shrunk.comm;
             assert_eq!((members[comm.rank()], members.len()), (rank.index, comm.size()));
         }
+    }
+
+    /// Each leaves as soon as its own part is done.
+    fn finale(&mut self, buffers: &mut Buffers) {
+        let (comm, (is_late, leaving)) = (self.comm.take().unwrap(), self.script.finale[self.rank.index]);
+        comm.set_timeout(Duration::MAX).unwrap();
+        let ports = data_ports(&comm);
+        if is_late {
+            hold_back_data(&ports, LATE);
+        }
+        self.rank.signal(&format!("held {}", self.rank.index));
+        self.line.last().unwrap().iter().for_each(|other| drop(self.rank.wait_for(&format!("held {other}"))));
+        buffers.call(&comm, &mut Rng::with_seed(self.script.seed)).unwrap();
+        self.rank.signal(&format!("last call {}", self.rank.index));
+        leaving.leave(comm);
     }
 
     fn share_id(&self, event: &str) -> UniqueId {

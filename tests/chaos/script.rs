@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::support::hosts::Hosts;
+use crate::support::hosts::{Hosts, PORTS};
+use crate::support::leaving::Leaving;
 use crate::support::{self, Job};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,10 +55,29 @@ pub struct Script {
     pub in_namespaces: bool,
     /// At most one for a rank.
     pub faults: Vec<Fault>,
+    /// The packets that each host loses, in percent.
+    pub loss: u32,
+    /// For each rank: whether the data of the last call comes late to its host, and how it leaves after it.
+    pub finale: Vec<(bool, Leaving)>,
 }
 
 /// A stop of up to this is a hiccup, for which no rank may be left out.
 const HICCUP: Duration = Duration::from_millis(50);
+
+impl Fault {
+    fn needs_timeouts(&self) -> bool {
+        match self.blow {
+            _ if self.moment == Moment::StartUp => true,
+            Blow::Kill | Blow::Exit | Blow::Leave => false,
+            Blow::Stop(length) => length.is_none_or(|length| length > HICCUP),
+            Blow::Cut(_) => true,
+        }
+    }
+
+    pub fn is_fatal(&self) -> bool {
+        matches!(self.blow, Blow::Kill | Blow::Exit | Blow::Leave)
+    }
+}
 
 impl Script {
     pub fn draw(seed: u64, in_namespaces: bool) -> Self {
@@ -96,7 +116,18 @@ impl Script {
                 delay: Duration::from_micros(rng.u64(..1 << longest)),
             });
         }
-        Self { seed, set_up, layout: (0..size).map(|rank| rank % hosts).collect(), in_namespaces, faults }
+        let layout = (0..size).map(|rank| rank % hosts).collect();
+        let mut script = Self { seed, set_up, layout, in_namespaces, faults, loss: 0, finale: Vec::new() };
+        if in_namespaces && rng.u32(..3) == 0 {
+            // Loss would outlast the short timeouts that other faults need.
+            script.faults.retain(|fault| !fault.needs_timeouts());
+            script.loss = rng.u32(1..=10);
+        }
+        // libfabric gives the acknowledgement from a rank that has died only moments.
+        let ways = Leaving::ALL.len() - usize::from(set_up == Ofi);
+        script.finale =
+            (0..size).map(|_| (in_namespaces && rng.bool(), Leaving::ALL[rng.usize(..ways)])).collect();
+        script
     }
 
     pub fn size(&self) -> usize {
@@ -109,12 +140,11 @@ impl Script {
 
     /// Whether some fault can be found only by a timeout.
     pub fn needs_timeouts(&self) -> bool {
-        self.faults.iter().any(|fault| match fault.blow {
-            _ if fault.moment == Moment::StartUp => true,
-            Blow::Kill | Blow::Exit | Blow::Leave => false,
-            Blow::Stop(length) => length.is_none_or(|length| length > HICCUP),
-            Blow::Cut(_) => true,
-        })
+        self.faults.iter().any(Fault::needs_timeouts)
+    }
+
+    pub fn cuts_a_link(&self) -> bool {
+        self.faults.iter().any(|fault| matches!(fault.blow, Blow::Cut(_)))
     }
 
     /// The timeout, and the patience of a shrink. Unless they are needed, a wait for them is a hang.
@@ -124,7 +154,10 @@ impl Script {
 
     pub fn job(&self) -> Job {
         let mut job = match self.in_namespaces {
-            true => Job::on_hosts(Hosts::plan(self.layout.iter().max().unwrap() + 1), &self.layout),
+            true => {
+                let plan = Hosts::plan(self.layout.iter().max().unwrap() + 1).lossy(self.loss);
+                Job::on_hosts(plan, &self.layout).env("OXCCL_PORTS", PORTS)
+            }
             false => Job::new(self.size()),
         };
         job = job.env("OXCCL_KERNEL_COPY", "on");
@@ -139,6 +172,6 @@ impl Script {
         }
         job.deadline(Duration::from_secs(120))
             .env("OXCCL_TIMEOUT", self.patience().as_secs().to_string())
-            .env("OXCCL_HOST_TIMEOUT", "3s")
+            .env("OXCCL_HOST_TIMEOUT", if self.cuts_a_link() { "3s" } else { "" })
     }
 }

@@ -19,6 +19,8 @@ mod conformance {
     pub mod values;
 }
 
+mod departures;
+mod joining;
 mod layouts;
 mod libfabric;
 mod outages;

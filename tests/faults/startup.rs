@@ -217,3 +217,23 @@ fn too_few_descriptors_fail_every_rank_and_leak_none() {
         });
     }
 }
+
+#[test]
+fn time_spent_suspended_does_not_count_against_a_start_up() {
+    let body = |rank: &Rank| {
+        if rank.index == 1 {
+            rank.wait_for("resumed");
+            settle();
+        }
+        rank.signal(&format!("joining {}", rank.index));
+        assert_works(&rank.join());
+    };
+    Job::new(2).env("OXCCL_TIMEOUT", "3s").supervise(body, |job| {
+        job.wait_for("joining 0");
+        settle();
+        job.stop(0);
+        thread::sleep(Duration::from_millis(3200));
+        job.resume(0);
+        job.signal("resumed");
+    });
+}

@@ -110,7 +110,8 @@ fn a_pmix_library_that_mpi_has_loaded_is_left_to_it() {
     let rank = "env LD_PRELOAD='./mpi.so libpmix.so.2' ./rank join mpi_init mpi_sum mpi_end join";
     sandbox.run(&format!("{command} -np 3 {rank}")).joined(3, 2, "mpirun, with its variables");
     sandbox.fail(&format!("{command} {two_hosts} -np 3 {rank}")).says("between MPI_Init and MPI_Finalize");
-    let with_address = format!("{command} {two_hosts} -np 3 env OXCCL_ADDR=node08:29400 {rank}");
+    let with_address =
+        format!("{command} {two_hosts} -np 3 env OXCCL_SECRET=s OXCCL_ADDR=node08:29400 {rank}");
     sandbox.run(&with_address).joined(3, 2, "mpirun, with its variables");
 }
 

@@ -9,14 +9,22 @@ const VARIABLES: &str = "srun, with its variables";
 fn each_plugin_on_one_host_and_on_two() {
     for (plugin, launcher) in [("none", VARIABLES), ("pmi2", "PMI-1"), ("pmix", "PMIx")] {
         let srun = format!("srun --mpi={plugin} -n 3");
+        // An exchange stands in for the secret.
+        let secret = if launcher == VARIABLES { "OXCCL_SECRET=s" } else { "" };
         let output = Sandbox::new().run(&format!(
             "start_slurm
             {srun} -N 1 ./rank join fork join
-            {srun} -N 2 ./rank join fork join
+            {secret} {srun} -N 2 ./rank join fork join
             OXCCL_TRANSPORT=tcp OXCCL_SECRET=s {srun} -N 2 ./rank join"
         ));
         output.joined(3, 5, launcher).says("OXCCL_TRANSPORT=tcp").says_times("error", 0);
     }
+}
+
+#[test]
+#[ignore = "needs Slurm"]
+fn with_no_exchange_and_no_secret_two_hosts_are_refused() {
+    Sandbox::new().fail("start_slurm; srun --mpi=none -N 2 ./rank join").says("needs a secret");
 }
 
 #[test]
@@ -27,7 +35,7 @@ fn steps_that_run_at_once_do_not_mix() {
     sandbox.write("late", "[ $SLURM_PROCID = 0 ] || sleep 2; exec ./rank join");
     let step = |hosts| format!("srun --overlap -N {hosts} -n 2 sh late &\n");
     sandbox.write("steps", &([1, 1, 2, 2].map(step).concat() + "wait"));
-    sandbox.run("start_slurm; salloc -N 2 -n 8 sh steps").joined(2, 4, VARIABLES);
+    sandbox.run("start_slurm; OXCCL_SECRET=s salloc -N 2 -n 8 sh steps").joined(2, 4, VARIABLES);
 }
 
 #[test]
@@ -36,7 +44,7 @@ fn rank_0_listens_on_a_reserved_port() {
     let sandbox = Sandbox::new();
     let wait = "until ss -Hltn | grep -q ':1200[0-9] '; do sleep 0.1; done";
     sandbox.write("watch", &format!("[ $SLURM_PROCID = 0 ] || {wait}; exec ./rank join"));
-    let script = "start_slurm MpiParams=ports=12000-12009; srun --resv-ports=2 -N 2 sh watch";
+    let script = "start_slurm MpiParams=ports=12000-12009; OXCCL_SECRET=s srun --resv-ports=2 -N 2 sh watch";
     sandbox.run(script).joined(2, 1, VARIABLES);
 }
 
@@ -72,6 +80,7 @@ fn an_interactive_shell_is_not_a_launch() {
 fn pmi2_is_left_to_mpi() {
     let output = Sandbox::with_mpi("mpich").run(
         "start_slurm
+        export OXCCL_SECRET=s
         srun --mpi=pmi2 -N 2 ./rank mpi_init join mpi_sum mpi_end join
         srun --mpi=pmi2 -N 2 ./rank mpi_load join mpi_init mpi_sum mpi_end",
     );
@@ -103,7 +112,7 @@ fn without_a_pmix_library_the_variables_serve() {
     let sandbox = Sandbox::new();
     sandbox.write("libpmix.so.2", "");
     sandbox
-        .run("start_slurm; srun --mpi=pmix -N 2 env LD_LIBRARY_PATH=. ./rank join")
+        .run("start_slurm; srun --mpi=pmix -N 2 env OXCCL_SECRET=s LD_LIBRARY_PATH=. ./rank join")
         .joined(2, 1, VARIABLES);
 }
 

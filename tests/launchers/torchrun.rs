@@ -20,7 +20,10 @@ fn one_host() {
 fn two_jobs_of_two_agents_on_neighbouring_ports() {
     let sandbox = Sandbox::new();
     let wait = "touch $MASTER_PORT.$RANK; until [ $(ls 2950?.? | wc -l) = 8 ]; do sleep 0.1; done";
-    sandbox.write("together", &format!("{wait}; OXCCL_HOST_ID=$GROUP_RANK exec ./rank join join"));
+    sandbox.write(
+        "together",
+        &format!("{wait}; OXCCL_SECRET=s OXCCL_HOST_ID=$GROUP_RANK exec ./rank join join"),
+    );
     let output = sandbox.run(&format!(
         "for port in 29500 29501; do for node in 0 1; do
             {TORCHRUN} --nnodes 2 --node-rank $node --master-addr node08 --master-port $port \
@@ -49,6 +52,6 @@ fn inside_srun() {
     let agent =
         format!("{TORCHRUN} --nnodes 2 --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint node08");
     Sandbox::new()
-        .run(&format!("start_slurm; srun --mpi=pmix -N 2 {agent} ./rank join"))
+        .run(&format!("start_slurm; OXCCL_SECRET=s srun --mpi=pmix -N 2 {agent} ./rank join"))
         .joined(4, 1, "torchrun");
 }

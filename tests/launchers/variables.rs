@@ -35,7 +35,7 @@ fn plain_variables_make_a_job_and_the_log_keeps_the_secret() {
             job.finish();
             let log = job.output(0);
             assert_eq!(log.matches("rank 0 of 3 was started by plain variables").count(), 2, "{log}");
-            assert_eq!(log.matches("not authenticated").count(), warnings, "{log}");
+            assert_eq!(log.matches("only this user on this host may join").count(), warnings, "{log}");
             assert!(!log.contains("sesame") && !log.contains("not a setting"), "{log}");
         });
     }
@@ -56,6 +56,41 @@ fn a_rank_without_the_secret_cannot_join() {
             },
         );
     }
+}
+
+#[test]
+fn the_secret_guards_an_id_too() {
+    Job::new(2).rank_env(0, "OXCCL_SECRET", "ours").supervise(
+        |rank| {
+            let error = Communicator::from_env().map(drop).unwrap_err();
+            rank.signal_with(&format!("error {}", rank.index), error.message());
+        },
+        |job| {
+            assert!(job.wait_for("error 1").contains("OXCCL_SECRET differs"));
+            job.kill(0);
+        },
+    );
+}
+
+#[test]
+fn a_launcher_that_tells_of_several_hosts_needs_a_secret_on_every_rank() {
+    let slurm =
+        "SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=# SLURM_STEP_NUM_NODES=2 SLURM_STEP_NODELIST=localhost,far";
+    for variables in [format!("{TORCH} RANK=# WORLD_SIZE=2 LOCAL_WORLD_SIZE=1"), format!("{SRUN} {slurm}")] {
+        job(2, &variables).run(|_| {
+            let error = Communicator::from_env().map(drop).unwrap_err();
+            assert!(
+                error.kind() == ErrorKind::InvalidUsage && error.message().contains("the same OXCCL_SECRET")
+            );
+        });
+    }
+}
+
+#[test]
+fn a_launcher_that_tells_of_one_host_needs_no_port() {
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = format!("OXCCL_ADDR={}", taken.local_addr().unwrap());
+    job(2, &format!("{TORCH} RANK=# WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 {address}")).run(sum_twice);
 }
 
 const TORCH: &str = "RANK=0 WORLD_SIZE=1 MASTER_ADDR=localhost MASTER_PORT=29500";
@@ -94,6 +129,11 @@ fn bad_variables_are_named() {
         ("RANK=0 WORLD_SIZE=2 MASTER_PORT=1", "RANK is set, but MASTER_ADDR is not"),
         ("WORLD_SIZE=2", "WORLD_SIZE is set, but RANK is not"),
         (&format!("{TORCH} MASTER_PORT=70000"), "MASTER_PORT is \"70000\", but must be a port"),
+        (
+            &format!("{TORCH} MASTER_ADDR=nöde"),
+            "MASTER_ADDR is \"nöde\", but must be a name or an IP address",
+        ),
+        ("OXCCL_IFACE= CCL_KVS_IFACE=absent0", "CCL_KVS_IFACE=absent0 matches no interface"),
         (SRUN, "the launcher has not set SLURM_STEP_NODELIST"),
         ("PMI_RANK=0", "PMI_RANK is set, but PMI_FD is not"),
         ("PMI_FD=1", "PMI_FD is 1, but this process has not inherited that socket"),

@@ -9,7 +9,6 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 use std::{env, fs, ptr};
 
-use super::super::link::SILENCE;
 use super::super::porter;
 use super::super::tree::FAN_OUT;
 use super::hosts::{Hosts, without_a_network};
@@ -151,7 +150,7 @@ fn two_ranks_0_on_different_hosts_are_found() {
 fn a_vanished_host_is_named() {
     let hosts = Hosts::plan(3).build();
     let id = UniqueId::at(&hosts.ip(0).to_string(), 29500, b"").unwrap();
-    let start = Instant::now();
+    let (start, impatient) = (Instant::now(), settings(&[("OXCCL_HOST_TIMEOUT", "5s")]));
     // Rank 3 never comes, so the others are waiting when the link goes.
     let outcomes = threads(4, |rank| {
         if rank == 3 {
@@ -159,12 +158,12 @@ fn a_vanished_host_is_named() {
             hosts.cut(2);
             return None;
         }
-        Some(hosts.run(rank, || meet(&id, rank, 4, PATIENT)))
+        Some(hosts.run(rank, || Rendezvous::meet(&id, rank, 4, &impatient, Deadline::after(PATIENT), None)))
     });
     for (outcome, lost) in outcomes.iter().flatten().zip([2, 2, 0]) {
         assert_fails(outcome, ErrorKind::RankLost, &format!("the host of rank {lost} stopped answering"));
     }
-    assert!(start.elapsed() < 3 * SILENCE);
+    assert!(start.elapsed() < 4 * impatient.host_timeout);
 }
 
 #[test]

@@ -71,7 +71,7 @@ fn the_wrong_secret_is_turned_away_and_harms_nobody() {
 fn a_listener_whose_proof_was_wrong_is_never_heard_again() {
     use super::super::{Meeting, network, search::Search};
     let (id, settings) = (&UniqueId::local().unwrap(), &Settings::default());
-    let meeting = Meeting { id, rank: 1, size: 2, settings, deadline: Deadline::after(PATIENT), abort: None };
+    let meeting = Meeting::new(id, 1, 2, settings, Deadline::after(PATIENT));
     let name = network::socket_name(id, 0);
     let listener = network::listen_locally(&name).unwrap().unwrap();
     let mut search = Search::new(meeting, 0, name, Vec::new());

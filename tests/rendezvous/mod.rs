@@ -8,7 +8,7 @@ mod faults;
 mod hosts;
 mod one_host;
 
-use std::net::{IpAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 use std::{iter, process, thread};
@@ -18,10 +18,11 @@ use oxccl_backend::{ErrorKind, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::Rendezvous;
-use super::network::LOOPBACK;
 use crate::deadline::Deadline;
 use crate::startup::Exchange;
 use crate::{Settings, UniqueId};
+
+const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
 const PATIENT: Duration = Duration::from_secs(40);
 
@@ -88,7 +89,7 @@ fn free_port() -> u16 {
 
 /// Guests spell the host otherwise than rank 0, and so come over TCP.
 fn over_loopback(port: u16, rank: usize, secret: &str) -> UniqueId {
-    UniqueId::at(if rank == 0 { "rank-0" } else { "127.0.0.1" }, port, secret.as_bytes()).unwrap()
+    UniqueId::at(if rank == 0 { "::ffff:127.0.0.1" } else { "127.0.0.1" }, port, secret.as_bytes()).unwrap()
 }
 
 #[track_caller]

@@ -52,7 +52,7 @@ fn guests_wait_for_a_late_rank_0_whose_name_is_loopback() {
     let port = free_port();
     job(3, |rank| {
         thread::sleep(Duration::from_millis(if rank == 0 { 300 } else { 0 }));
-        start_up(&UniqueId::at(["rank-0", " LocalHost ", "[::1]"][rank], port, b"secret")?, rank, 3)
+        start_up(&UniqueId::at(["localhost", " LocalHost ", "[127.0.0.1]"][rank], port, b"secret")?, rank, 3)
     });
 }
 

@@ -1,11 +1,12 @@
 # shellcheck shell=bash
 # Chaos trials, and the fuzz targets.
 
-# TEST_CHAOS_TRIALS sets how many. Six in ten run on loopback, and the rest in network namespaces.
+# TEST_CHAOS_TRIALS sets how many. Half run on loopback, and the rest in network namespaces.
 stage_chaos() {
     local trials=${TEST_CHAOS_TRIALS:-40} lanes=10 lane test jobs=() failed=0 logs=$TARGET/chaos program
     unshare --net true 2>/dev/null || missing "root, to make network namespaces"
     need_system ip iproute2
+    need_system nft nftables
     # The system's libfabric takes several times as long to start.
     need_libfabric_2 "$TOOLS/libfabric"
     program=$(cargo test --locked --no-run --test chaos --message-format json-render-diagnostics |
@@ -13,7 +14,7 @@ stage_chaos() {
     rm -rf "$logs" && mkdir -p "$logs"
     # A trial mostly waits, so many run at once.
     for ((lane = 0; lane < lanes; lane++)); do
-        test=$( ((lane < 6)) && echo on_loopback || echo in_namespaces)
+        test=$( ((lane < 5)) && echo on_loopback || echo in_namespaces)
         TEST_CHAOS_SEEDS=$((trials * lane / lanes))..$((trials * (lane + 1) / lanes)) \
             LD_LIBRARY_PATH=$TOOLS/libfabric/lib "$program" "$test" --include-ignored --nocapture &>"$logs/$lane" &
         jobs+=($!)
@@ -21,8 +22,11 @@ stage_chaos() {
     for lane in "${!jobs[@]}"; do
         wait "${jobs[lane]}" || { failed=1 && tail -n 80 "$logs/$lane"; }
     done
-    awk '/^trial/ { trials++; blows += $5; shrinks += $7 }
-        END { print trials " trials, " blows " faults, " shrinks " shrinks"; exit !shrinks }' "$logs"/*
+    awk '/^trial/ { trials++; blows += $5; shrinks += $7; finales += $9; lossy += $11 > 0 }
+        END {
+            print trials " trials, " blows " faults, " shrinks " shrinks, " finales " last calls, " lossy " with packet loss"
+            exit !(shrinks && finales && lossy)
+        }' "$logs"/* || failed=1
     return "$failed"
 }
 

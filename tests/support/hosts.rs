@@ -29,6 +29,8 @@ pub struct Plan {
     dead_link: bool,
     second_network: bool,
     ipv6_only: bool,
+    link_local_only: bool,
+    loss: u32,
 }
 
 impl Plan {
@@ -49,6 +51,16 @@ impl Plan {
 
     pub fn ipv6_only(self) -> Self {
         Self { ipv6_only: true, ..self }
+    }
+
+    /// Leaves each host only the IPv6 addresses that its kernel makes up.
+    pub fn link_local_only(self) -> Self {
+        Self { link_local_only: true, ipv6_only: true, ..self }
+    }
+
+    /// Makes each host lose this many of every 100 packets that come from others. This needs `nft`.
+    pub fn lossy(self, loss: u32) -> Self {
+        Self { loss, ..self }
     }
 
     pub fn build(self) -> Hosts {
@@ -164,7 +176,10 @@ impl Hosts {
         let (mut own, mut switches) = ("link set lo up\n".to_owned(), String::new());
         let mut add = |name: &str, port: &str, address: String| {
             own += &format!("link add {name} type veth peer name {port}{host} netns {switch}\n");
-            own += &format!("address add {address}{suffix} dev {name}\nlink set {name} up\n");
+            if !self.plan.link_local_only {
+                own += &format!("address add {address}{suffix} dev {name}\n");
+            }
+            own += &format!("link set {name} up\n");
             switches += &format!("link set {port}{host} up\n");
         };
         if self.plan.decoy_bridge {
@@ -178,10 +193,48 @@ impl Hosts {
             add("eth1", "other", self.second_ip(host).to_string());
             switches += &format!("link set other{host} master second\n");
         }
+        if self.plan.ipv6_only {
+            own += "address delete 127.0.0.1/8 dev lo\n";
+        }
         ip(&self.hosts[host], &own);
+        if self.plan.loss > 0 {
+            let rule = format!("iifname != lo numgen random mod 100 < {} drop", self.plan.loss);
+            self.run(host, || nft(&format!("table inet loss {{ chain input {{ {INPUT}; {rule}; }}; }}")));
+        }
         ip(&self.switch, &switches);
         self.mend(host);
     }
+}
+
+/// The value of `OXCCL_PORTS` under which [`hold_back_data`] can tell data from control.
+pub const PORTS: &str = "20000-20099";
+
+const INPUT: &str = "type filter hook input priority 0";
+
+/// For `time`, this thread's host loses the data that ranks send to it, and nothing on their control links.
+/// `data_ports` are those of the TCP transport. libfabric's lie outside [`PORTS`].
+pub fn hold_back_data(data_ports: &[u16], time: Duration) {
+    let ports: String = data_ports.iter().map(|port| format!(", {port}")).collect();
+    let is_data = [
+        format!("tcp sport {{ 0{ports} }}"),
+        format!("tcp dport {{ 0{ports} }}"),
+        format!("tcp sport != {PORTS} tcp dport != {PORTS}"),
+    ];
+    let rules: String =
+        is_data.iter().map(|test| format!("iifname != lo meta l4proto @held {test} drop; ")).collect();
+    nft(&format!(
+        "table inet hold {{ set held {{ type inet_proto; flags timeout; }}; chain input {{ {INPUT}; {rules} }}; }}
+        add element inet hold held {{ tcp timeout {}ms }}",
+        time.as_millis()
+    ));
+}
+
+fn nft(script: &str) {
+    let status = Command::new("nft").arg(script).status();
+    assert!(
+        status.expect("these tests need `nft`, from the package nftables").success(),
+        "nft failed on:\n{script}"
+    );
 }
 
 /// Runs `body` on a host that has no interface, not even loopback.

@@ -28,6 +28,7 @@
 
 mod events;
 pub mod hosts;
+pub mod leaving;
 #[cfg(feature = "mpi")]
 mod mpirun;
 mod running;

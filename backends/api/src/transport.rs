@@ -3,6 +3,7 @@
 //! Only the transports that are compiled into oxccl can be used, so this module may change in any release.
 
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 use crate::{Error, Result};
 
@@ -88,10 +89,32 @@ pub enum Rest {
     No,
 }
 
+/// Whether the transfers that are pending with a peer that has gone may still finish.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delivery {
+    /// No: all that the peer sent has been delivered.
+    Ended,
+    /// Its connection is still open. The transport will see that end.
+    InFlight,
+    /// The transport cannot tell.
+    Unknown,
+}
+
+/// Lets a rank that leaves wait until its finished sends have reached their hosts. Any thread may use it,
+/// even while another uses the transport.
+pub trait Drain: Send + Sync {
+    /// Ends every connection behind the data that it holds. Later sends fail.
+    fn shut_down(&self);
+
+    /// Each peer whose host has not acknowledged everything, and how many bytes are missing.
+    fn unacknowledged(&self) -> Vec<(usize, usize)>;
+}
+
 /// Moves one rank's messages. No method waits for a peer, and only a call makes progress.
 ///
-/// A finished send needs nothing more from its sender, which may then compute for long, drop the
-/// transport, or exit. Small sends should finish without waiting for their receives.
+/// A finished send needs nothing more from its sender, which may then compute for long. After its
+/// [`drain`](Self::drain) it may drop the transport, or exit. Small sends should finish without waiting for
+/// their receives.
 ///
 /// # Safety
 /// A send only reads its transfer's memory, and a receive writes no other. Neither touches it once the
@@ -122,6 +145,16 @@ pub unsafe trait Transport: Send {
     /// The memory stays valid until the transport has been abandoned or dropped.
     unsafe fn register(&mut self, _address: *mut u8, _bytes: usize) -> Result<()> {
         Ok(())
+    }
+
+    /// What may become of the pending transfers with `peer`, which is known to have gone. It follows a poll.
+    fn delivery(&mut self, _peer: usize, _stream: Stream) -> Result<Delivery> {
+        Ok(Delivery::Unknown)
+    }
+
+    /// `None` if a finished send has left this host for good.
+    fn drain(&self) -> Option<Arc<dyn Drain>> {
+        None
     }
 
     /// Gives up every transfer, whatever the peers are doing. Afterwards nothing touches their memory,

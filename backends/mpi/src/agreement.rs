@@ -13,16 +13,23 @@ type Note = [u8; 1024];
 
 /// Returns rank 0's text on all the ranks of `comm`, or else the error of the first that has one. This
 /// is a collective. It works at any level of thread support, and calls `propose` only if MPI is running.
+/// It tells `propose` whether all ranks have given the same `host`.
 pub fn agree(
     comm: &(impl Communicator + ?Sized),
-    propose: impl FnOnce() -> Result<String>,
+    host: Option<u128>,
+    propose: impl FnOnce(bool) -> Result<String>,
 ) -> Result<String> {
     check_running()?;
     if comm.test_inter() {
         return Err(error!(InvalidArgument, "this is an MPI inter-communicator: merge it first"));
     }
-    let own = propose();
-    let failure = first_failure(comm.as_raw(), own.is_err().then(|| comm.rank()))?;
+    // A word is the same on all ranks if its least value is also its greatest.
+    let words: [i32; 4] = std::array::from_fn(|index| (host.unwrap_or(0) >> (32 * index)) as i32);
+    let [lowest, highest] =
+        [least(comm.as_raw(), words)?, least(comm.as_raw(), words.map(|word| !word))?.map(|word| !word)];
+    let own = propose(host.is_some() && lowest == highest);
+    let [first] = least(comm.as_raw(), [if own.is_err() { comm.rank() } else { Rank::MAX }])?;
+    let failure = (first != Rank::MAX).then_some(first);
 
     let mut note: Note = [0; _];
     note[0] = own.as_ref().err().map_or(0, |error| error.kind() as u8);
@@ -43,18 +50,19 @@ pub fn agree(
     }
 }
 
-fn first_failure(comm: ffi::MPI_Comm, own: Option<Rank>) -> Result<Option<Rank>> {
-    let (own, mut first) = (own.unwrap_or(Rank::MAX), Rank::MAX);
-    // SAFETY: each buffer is one 32-bit integer.
+/// The least of each element, over all ranks.
+fn least<const N: usize>(comm: ffi::MPI_Comm, own: [i32; N]) -> Result<[i32; N]> {
+    let mut least = own;
+    // SAFETY: each buffer is that many 32-bit integers.
     check("reduce", unsafe {
         ffi::MPI_Allreduce(
-            (&raw const own).cast(),
-            (&raw mut first).cast(),
-            1,
+            own.as_ptr().cast(),
+            least.as_mut_ptr().cast(),
+            N as c_int,
             ffi::RSMPI_INT32_T,
             ffi::RSMPI_MIN,
             comm,
         )
     })?;
-    Ok((first != Rank::MAX).then_some(first))
+    Ok(least)
 }

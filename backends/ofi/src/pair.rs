@@ -152,6 +152,11 @@ impl Pair {
         }
     }
 
+    /// Whether a send is pending that the other end may have received already.
+    pub fn awaits_acknowledgement(&self) -> bool {
+        self.transport.awaits_acknowledgement(0, Stream::Collective)
+    }
+
     /// Says that many transfers will use this memory, so that it can be registered once.
     ///
     /// # Safety

@@ -76,6 +76,12 @@ impl Slots {
         Some((index, self.slots.get(index)?.transfer?))
     }
 
+    pub fn has_pending_send(&self, peer: usize, stream: Stream) -> bool {
+        let pool = 2 * stream as usize + Direction::Send as usize;
+        let slots = &self.slots[pool * self.depth..][..self.depth];
+        slots.iter().any(|slot| slot.transfer.is_some_and(|send| send.peer == peer))
+    }
+
     pub fn deregister(&mut self) {
         for slot in &mut self.slots {
             (slot.region, slot.stage_region) = (None, None);

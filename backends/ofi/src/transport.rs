@@ -3,7 +3,7 @@
 use std::mem;
 use std::os::fd::BorrowedFd;
 
-use oxccl_backend::transport::{Completion, Fault, Posted, Rest, Transfer, Transport};
+use oxccl_backend::transport::{Completion, Delivery, Fault, Posted, Rest, Stream, Transfer, Transport};
 use oxccl_backend::{Error, Result, error};
 
 use crate::domain::Events;
@@ -127,6 +127,12 @@ impl OfiTransport {
         }
     }
 
+    /// Whether `peer` may have received a message whose acknowledgement is still on its way. The same
+    /// acknowledgements mean that all of the peer's own finished sends are here.
+    pub fn awaits_acknowledgement(&self, peer: usize, stream: Stream) -> bool {
+        !self.owner.quirks.shares_mappings && self.owner.slots.has_pending_send(peer, stream)
+    }
+
     #[cold]
     fn lost(&self, peer: usize, direction: Direction, code: i32) -> Error {
         let verb = if direction == Direction::Send { "send" } else { "receive" };
@@ -179,6 +185,10 @@ unsafe impl Transport for OfiTransport {
     unsafe fn register(&mut self, address: *mut u8, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.owner.register(address, bytes) }
+    }
+
+    fn delivery(&mut self, peer: usize, stream: Stream) -> Result<Delivery> {
+        Ok(if self.awaits_acknowledgement(peer, stream) { Delivery::Unknown } else { Delivery::Ended })
     }
 
     fn abandon(&mut self) {

@@ -1,6 +1,6 @@
 //! Messages on one socket: a header, then the payload.
 
-use std::io::{self, IoSlice};
+use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr;
@@ -40,12 +40,16 @@ pub(crate) struct Connection {
     ahead: Vec<u8>,
     /// How much of `ahead` has been used.
     taken: usize,
+    /// This end has dialled, and the peer's host may not have the hello yet. No send finishes until it has,
+    /// so that the peer can accept every connection on which data is due.
+    pub awaits_acknowledgement: bool,
+    is_probing: bool,
 }
 
 impl Connection {
     pub fn new(watched: Watched) -> Self {
         tune(&watched.socket);
-        Self { watched, ahead: Vec::new(), taken: 0 }
+        Self { watched, ahead: Vec::new(), taken: 0, awaits_acknowledgement: false, is_probing: false }
     }
 
     /// Writes on from byte `written` of a message, header included.
@@ -74,13 +78,23 @@ impl Connection {
         bytes > 0
     }
 
-    /// Throws away all that has come. Returns false if the peer has gone.
-    pub fn discard_input(&self) -> bool {
+    /// Throws away all that has come, which would make a close reset the connection.
+    pub fn discard_input(&self) {
         let (socket, everything) = (self.watched.as_fd().as_raw_fd(), i32::MAX as usize);
         // SAFETY: with this flag TCP discards data, and writes nothing.
-        match unsafe { libc::recv(socket, ptr::null_mut(), everything, libc::MSG_TRUNC) } {
-            -1 => io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock,
-            bytes => bytes > 0,
+        unsafe { libc::recv(socket, ptr::null_mut(), everything, libc::MSG_TRUNC) };
+    }
+
+    /// Asks the peer's host each second whether it still has the connection, since a reset is sent only once.
+    pub fn probe(&mut self) {
+        if !std::mem::replace(&mut self.is_probing, true) {
+            let socket = &self.watched.socket;
+            for (option, value) in
+                [(libc::TCP_KEEPIDLE, 1), (libc::TCP_KEEPINTVL, 1), (libc::TCP_KEEPCNT, 127)]
+            {
+                socket.suggest::<libc::c_int>(libc::IPPROTO_TCP, option, &value);
+            }
+            socket.suggest::<libc::c_int>(libc::SOL_SOCKET, libc::SO_KEEPALIVE, &1);
         }
     }
 

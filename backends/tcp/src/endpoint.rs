@@ -49,6 +49,6 @@ impl Endpoint for TcpEndpoint {
             peers.push(address.map_err(|_| error!(Mismatch, "rank {peer} has no TCP address"))?);
         }
         let identity = Identity { rank, size: peers.len(), key };
-        Ok(Box::new(TcpTransport::new(identity, peers, self.lobby)?))
+        Ok(Box::new(TcpTransport::new(identity, self.address.ip(), peers, self.lobby)?))
     }
 }

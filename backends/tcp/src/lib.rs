@@ -7,10 +7,10 @@
 //! and TCP's window is all the flow control there is.
 
 mod connection;
+mod drain;
 mod endpoint;
 mod hello;
 mod inbox;
-mod linger;
 mod link;
 mod lobby;
 pub mod net;

@@ -7,14 +7,17 @@
 
 use std::io::{self, ErrorKind, Write};
 use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use oxccl_backend::transport::{Completion, Fault, Posted, Transfer};
+use oxccl_backend::transport::{Completion, Delivery, Fault, Posted, Transfer};
 use oxccl_backend::{Error, Result, error};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
-use rustix::net::RecvFlags;
+use rustix::net::{RecvFlags, Shutdown, shutdown};
 
 use crate::connection::Connection;
+use crate::drain::Sockets;
 use crate::hello::{Hello, Identity, Route};
 use crate::inbox::{Inbox, Pause, fail};
 use crate::net;
@@ -24,17 +27,31 @@ use crate::watch::Watched;
 /// Fewer ranks than this cannot fill a listener's backlog, which holds 128 or more.
 const CROWD: usize = 64;
 
+/// How often a dial is repeated that may have only lost its packets. Each takes about 3 s.
+const REDIALS: u8 = 10;
+
+/// A dial that has been given this long is left to the kernel, since the peer's backlog may be full.
+const LONGEST_DIAL_PATIENCE: Duration = Duration::from_secs(1);
+
 pub(crate) struct Link {
     route: Route,
     address: SocketAddr,
     is_lower: bool,
     /// A dial that has not got as far as its hello.
     dialing: Option<Watched>,
+    dialed_at: Instant,
+    dial_patience: Duration,
+    redials: u8,
     /// The connection that stays.
     main: Option<Connection>,
     /// The higher rank's connection, when the lower rank's is `main`.
     detour: Option<Connection>,
+    /// A detour that its owner has ended, until the peer's host has all of it.
+    retired: Option<Connection>,
+    /// Nothing more can be read from `main`.
+    has_main_ended: bool,
     has_accepted: bool,
+    drain: Arc<Sockets>,
     outbox: Outbox,
     inbox: Inbox,
     /// Why nothing more can be sent.
@@ -44,15 +61,21 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub fn new(me: &Identity, route: Route, address: SocketAddr) -> Self {
+    pub fn new(me: &Identity, route: Route, address: SocketAddr, drain: Arc<Sockets>) -> Self {
         Self {
             route,
             address,
             is_lower: me.rank < route.peer(),
             dialing: None,
+            dialed_at: Instant::now(),
+            dial_patience: net::FIRST_DIAL_PATIENCE,
+            redials: 0,
             main: None,
             detour: None,
+            retired: None,
+            has_main_ended: false,
             has_accepted: false,
+            drain,
             outbox: Outbox::default(),
             inbox: Inbox::default(),
             broken: None,
@@ -73,8 +96,34 @@ impl Link {
         self.may_be_called() && !self.inbox.queue.is_empty()
     }
 
+    /// Whether its dial has probably been lost, which no event announces.
+    pub fn is_dial_overdue(&self) -> bool {
+        self.dialing.is_some()
+            && self.dial_patience < LONGEST_DIAL_PATIENCE
+            && self.dialed_at.elapsed() >= self.dial_patience
+    }
+
+    /// No event announces an acknowledgement.
+    pub fn needs_polling(&self) -> bool {
+        let outlet = self.detour.as_ref().filter(|_| !self.is_lower).or(self.main.as_ref());
+        !self.outbox.queue.is_empty() && outlet.is_some_and(|outlet| outlet.awaits_acknowledgement)
+    }
+
+    /// For a peer that has gone, once all its connections have been accepted. It has not received a send
+    /// that is still pending.
+    pub fn delivery(&mut self) -> Delivery {
+        let main = self.main.as_mut().filter(|_| !self.has_main_ended);
+        match self.detour.as_mut().filter(|_| self.is_lower).or(main) {
+            Some(inlet) if !self.inbox.queue.is_empty() => {
+                inlet.probe();
+                Delivery::InFlight
+            }
+            _ => Delivery::Ended,
+        }
+    }
+
     pub fn sockets(&mut self) -> impl Iterator<Item = &mut Watched> {
-        let connections = self.main.iter_mut().chain(&mut self.detour);
+        let connections = self.main.iter_mut().chain(&mut self.detour).chain(&mut self.retired);
         connections.map(|connection| &mut connection.watched).chain(&mut self.dialing)
     }
 
@@ -87,11 +136,13 @@ impl Link {
         if !self.may_be_called() {
             return;
         }
+        self.drain.add(self.route.peer(), &watched.socket);
         let accepted = Some(Connection::new(watched));
         if self.is_lower && self.main.is_some() {
             self.detour = accepted;
         } else {
             self.detour = std::mem::replace(&mut self.main, accepted);
+            self.has_main_ended = false;
         }
         (self.dialing, self.has_accepted, self.is_stirred) = (None, true, true);
     }
@@ -151,16 +202,35 @@ impl Link {
         if self.main.is_none() && self.broken.is_none() {
             self.dial(me)?;
         }
-        if !self.is_lower && self.outbox.is_between_messages() {
-            // The kernel gives a closed socket only minutes to find room at the peer.
-            self.detour.take_if(|detour| !detour.has_unsent());
+        if !self.is_lower && (self.detour.is_some() || self.retired.is_some()) {
+            self.retire_detour();
         }
-        let outlet = self.detour.as_ref().filter(|_| !self.is_lower).or(self.main.as_ref());
+        let outlet = self.detour.as_mut().filter(|_| !self.is_lower).or(self.main.as_mut());
         let (Some(connection), None) = (outlet, &self.broken) else { return Ok(false) };
+        if connection.awaits_acknowledgement {
+            if connection.watched.socket.unacknowledged() > 0 {
+                return Ok(false);
+            }
+            connection.awaits_acknowledgement = false;
+        }
         Ok(write(&mut self.outbox, connection).unwrap_or_else(|cause| {
             self.broken = Some(self.loss("lost the connection to", cause.into()));
             false
         }))
+    }
+
+    /// Ends the detour between two messages, and closes it when the peer's host has acknowledged them all.
+    #[cold]
+    fn retire_detour(&mut self) {
+        if self.outbox.is_between_messages()
+            && let Some(mut detour) = self.detour.take_if(|detour| !detour.has_unsent())
+        {
+            let _ = shutdown(&detour.watched, Shutdown::Write);
+            detour.watched.wanted = EventFlags::empty();
+            self.retired = Some(detour);
+        }
+        // The end of the stream counts as a byte.
+        self.retired.take_if(|retired| retired.watched.socket.unacknowledged() <= 1);
     }
 
     /// Fails once nothing more can come.
@@ -177,11 +247,12 @@ impl Link {
             Ok(Pause::OutOfTurn) => Errno::PROTO,
             Err(cause) => cause,
         };
+        self.has_main_ended = true;
         // Even a peer that has gone may have left messages in a detour that is still to be accepted.
         if self.may_be_called() { Ok(()) } else { Err(cause) }
     }
 
-    /// Returns false when the detour has ended. Its owner closes it before it sends on `main`.
+    /// Returns false when the detour has ended. Its owner ends it before it sends on `main`.
     #[cold]
     fn read_detour(&mut self, finished: &mut Vec<Completion>) -> rustix::io::Result<bool> {
         let Some(detour) = &mut self.detour else { return Ok(false) };
@@ -206,6 +277,9 @@ impl Link {
             Some(Errno::PIPE | Errno::CONNRESET) => self.is_stirred = true,
             // A full backlog drops dials for as long as the peer computes.
             Some(Errno::TIMEDOUT) if me.size >= CROWD => self.is_stirred = true,
+            _ if self.redials < REDIALS && net::may_be_packet_loss(&cause, self.dialed_at.elapsed()) => {
+                (self.redials, self.is_stirred) = (self.redials + 1, true);
+            }
             Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS) => {
                 return Err(Error::system(&format!("connect to rank {}", self.route.peer()), cause));
             }
@@ -217,9 +291,16 @@ impl Link {
     fn try_dial(&mut self, me: &Identity) -> io::Result<()> {
         let socket = match &self.dialing {
             Some(watched) => &watched.socket,
-            None => &self.dialing.insert(Watched::new(net::dial(self.address)?, EventFlags::OUT)).socket,
+            None => {
+                self.dialed_at = Instant::now();
+                &self.dialing.insert(Watched::new(net::dial(self.address)?, EventFlags::OUT)).socket
+            }
         };
         if !socket.is_connected()? {
+            if self.is_dial_overdue() {
+                (self.dialing, self.is_stirred) = (None, true);
+                self.dial_patience = net::next_dial_patience(self.dial_patience);
+            }
             return Ok(());
         }
         // Nothing is due before the hello, so this can only be a hang-up.
@@ -227,8 +308,10 @@ impl Link {
             return Err(Errno::PIPE.into());
         }
         // A new socket has room for all of it.
-        { socket }.write_all(bytemuck::bytes_of(&Hello::new(me, self.route)))?;
+        (&**socket).write_all(bytemuck::bytes_of(&Hello::new(me, self.route)))?;
+        self.drain.add(self.route.peer(), socket);
         self.main = self.dialing.take().map(Connection::new);
+        self.main.iter_mut().for_each(|main| main.awaits_acknowledgement = true);
         Ok(())
     }
 

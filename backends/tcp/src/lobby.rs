@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{ErrorKind, Read};
 use std::iter;
+use std::sync::Arc;
 
 use bytemuck::Zeroable;
 use oxccl_backend::{Error, Result};
@@ -40,6 +41,10 @@ impl Lobby {
         Self { listener: Watched::new(listener, EventFlags::IN), callers: VecDeque::new() }
     }
 
+    pub fn listener(&self) -> &Arc<Socket> {
+        &self.listener.socket
+    }
+
     pub fn sockets(&mut self) -> impl Iterator<Item = &mut Watched> {
         iter::once(&mut self.listener).chain(self.callers.iter_mut().map(|caller| &mut caller.watched))
     }
@@ -74,6 +79,8 @@ impl Lobby {
                     }
                 }
                 Ok(None) => break,
+                // The process is exiting, and has shut the listener down.
+                Err(cause) if cause.kind() == ErrorKind::InvalidInput => break,
                 // Out of descriptors, most likely. A stranger's will do.
                 Err(_) if self.callers.pop_front().is_some() => {}
                 Err(cause) => return Err(Error::system("accept a TCP connection", cause)),
@@ -86,7 +93,7 @@ impl Lobby {
 impl Caller {
     /// Admits the caller or hangs up, unless its hello is still incomplete.
     fn hear(mut self, me: &Identity, admit: &mut dyn FnMut(Route, Watched)) -> Option<Self> {
-        match (&self.watched.socket).read(&mut bytemuck::bytes_of_mut(&mut self.hello)[self.heard..]) {
+        match (&*self.watched.socket).read(&mut bytemuck::bytes_of_mut(&mut self.hello)[self.heard..]) {
             Ok(bytes @ 1..) => self.heard += bytes,
             Err(cause) if cause.kind() == ErrorKind::WouldBlock => {}
             _ => return None,

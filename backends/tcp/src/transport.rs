@@ -1,13 +1,15 @@
 //! Decides which links get a turn, and what to sleep on.
 
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
-use oxccl_backend::transport::{Completion, Posted, Rest, Transfer, Transport};
+use oxccl_backend::transport::{Completion, Delivery, Drain, Posted, Rest, Stream, Transfer, Transport};
 use oxccl_backend::{Error, Result};
 use rustix::event::epoll;
 
+use crate::drain::Sockets;
 use crate::hello::{Identity, Route};
-use crate::linger;
 use crate::link::Link;
 use crate::lobby::Lobby;
 use crate::net::WireAddress;
@@ -31,21 +33,31 @@ pub(crate) struct TcpTransport {
 /// A link for each route, made on first use.
 struct Links {
     addresses: Vec<WireAddress>,
+    own_ip: IpAddr,
+    sockets: Arc<Sockets>,
     by_route: Vec<Option<Box<Link>>>,
 }
 
 impl Links {
     fn get(&mut self, me: &Identity, route: Route) -> &mut Link {
-        self.by_route[route.0]
-            .get_or_insert_with(|| Link::new(me, route, self.addresses[route.peer()].into()).into())
+        self.by_route[route.0].get_or_insert_with(|| {
+            Link::new(
+                me,
+                route,
+                self.addresses[route.peer()].seen_from(self.own_ip),
+                Arc::clone(&self.sockets),
+            )
+            .into()
+        })
     }
 }
 
 impl TcpTransport {
-    pub fn new(me: Identity, addresses: Vec<WireAddress>, lobby: Lobby) -> Result<Self> {
+    pub fn new(me: Identity, own_ip: IpAddr, addresses: Vec<WireAddress>, lobby: Lobby) -> Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)
             .map_err(|cause| Error::system("create an epoll set", cause))?;
-        let links = Links { by_route: (0..2 * me.size).map(|_| None).collect(), addresses };
+        let sockets = Arc::new(Sockets::new(lobby.listener()));
+        let links = Links { by_route: (0..2 * me.size).map(|_| None).collect(), addresses, own_ip, sockets };
         Ok(Self {
             me,
             links,
@@ -76,9 +88,16 @@ impl TcpTransport {
         self.busy.iter().any(|&route| test(self.links.get(&self.me, route)))
     }
 
+    fn admit_callers(&mut self) -> Result<()> {
+        let admit = &mut |route, watched| self.links.get(&self.me, route).admit(watched);
+        self.lobby.attend(&self.me, &mut self.survey, admit)
+    }
+
     fn stir_ready_links(&mut self) {
         for &route in &self.busy {
-            self.links.get(&self.me, route).sockets().for_each(|watched| self.survey.add(route.0, watched));
+            let link = self.links.get(&self.me, route);
+            link.is_stirred |= link.is_dial_overdue();
+            link.sockets().for_each(|watched| self.survey.add(route.0, watched));
         }
         for route in self.survey.take() {
             self.links.get(&self.me, Route(route)).is_stirred = true;
@@ -104,7 +123,7 @@ impl TcpTransport {
 impl Drop for TcpTransport {
     fn drop(&mut self) {
         let links = self.links.by_route.drain(..).flatten();
-        linger::close(links.flat_map(|link| link.into_connections()).collect());
+        links.flat_map(|link| link.into_connections()).for_each(|connection| connection.discard_input());
     }
 }
 
@@ -123,8 +142,7 @@ unsafe impl Transport for TcpTransport {
 
     fn poll(&mut self, finished: &mut Vec<Completion>) -> Result<bool> {
         if self.any_busy(Link::awaits_call) {
-            let admit = &mut |route, watched| self.links.get(&self.me, route).admit(watched);
-            self.lobby.attend(&self.me, &mut self.survey, admit)?;
+            self.admit_callers()?;
         }
         let try_all = self.busy.len() <= FEW;
         if !try_all {
@@ -147,11 +165,23 @@ unsafe impl Transport for TcpTransport {
         if self.any_busy(|link| link.is_stirred) {
             return Rest::No;
         }
+        if self.any_busy(Link::needs_polling) {
+            return Rest::Briefly;
+        }
         self.register_sockets().map_or(Rest::Briefly, |()| Rest::UntilWoken)
     }
 
     fn wakeup(&self) -> Option<BorrowedFd<'_>> {
         Some(self.epoll.as_fd())
+    }
+
+    fn delivery(&mut self, peer: usize, stream: Stream) -> Result<Delivery> {
+        self.admit_callers()?;
+        Ok(self.links.get(&self.me, Route::new(peer, stream)).delivery())
+    }
+
+    fn drain(&self) -> Option<Arc<dyn Drain>> {
+        Some(Arc::clone(&self.links.sockets) as _)
     }
 
     fn abandon(&mut self) {

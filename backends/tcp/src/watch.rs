@@ -1,6 +1,7 @@
 //! Finding out which sockets are ready: now, or by sleeping.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 
@@ -8,14 +9,14 @@ use crate::net::Socket;
 
 /// A socket, what its owner is waiting for, and what the epoll set was last told.
 pub(crate) struct Watched {
-    pub socket: Socket,
+    pub socket: Arc<Socket>,
     pub wanted: EventFlags,
     registered: EventFlags,
 }
 
 impl Watched {
     pub fn new(socket: Socket, wanted: EventFlags) -> Self {
-        Self { socket, wanted, registered: EventFlags::empty() }
+        Self { socket: Arc::new(socket), wanted, registered: EventFlags::empty() }
     }
 
     /// Makes `epoll` readable when the socket is as `wanted`, or never unless `is_awaited`.

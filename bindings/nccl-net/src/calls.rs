@@ -100,7 +100,10 @@ pub fn connect(context: Context, device: c_int, handle: &mut Handle, comm: &mut 
         let earlier = { handle.dialler }.filter(|_| { handle.invitation }.is_ours());
         let dialler = match earlier.and_then(dialling::resume) {
             Some(dialler) => dialler,
-            None => Box::new(Dialler::new(Device::numbered(device)?, handle.invitation)?),
+            None => {
+                dialling::give_up_on_the_neglected();
+                Box::new(Dialler::new(Device::numbered(device)?, handle.invitation)?)
+            }
         };
         match dialler.step()? {
             Dialled::NotYet(dialler) => handle.dialler = Some(dialling::park(context, dialler)),

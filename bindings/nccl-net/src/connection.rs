@@ -168,7 +168,7 @@ impl Connection {
             is_idle = false;
         });
         if is_idle {
-            outcome = outcome.and_then(|()| self.lifeline.note_idleness());
+            outcome = outcome.and_then(|()| self.lifeline.note_idleness(|| pair.awaits_acknowledgement()));
         } else {
             self.lifeline.note_progress();
         }
@@ -185,5 +185,14 @@ impl Connection {
         self.pair = Err(cause.clone());
         self.lifeline.cut();
         cause
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        let is_pending = |request: &Request| matches!(request.stage, Stage::Pending(..));
+        if self.pair.is_ok() && !self.requests.iter().any(is_pending) {
+            self.lifeline.say_goodbye();
+        }
     }
 }

@@ -3,6 +3,7 @@
 use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use crate::handshake::Dialler;
 
@@ -20,6 +21,9 @@ impl Context {
     }
 }
 
+/// NCCL calls `connect` in a tight loop, so one that has lain for this long has probably been aborted.
+const NEGLECT: Duration = Duration::from_secs(1);
+
 /// Finds a dialler again.
 pub type Ticket = NonZeroU64;
 
@@ -27,6 +31,7 @@ struct Parked {
     ticket: Ticket,
     context: Context,
     dialler: Box<Dialler>,
+    since: Instant,
 }
 
 // SAFETY: a dialler has no memory of NCCL's, and libfabric lets any one thread at a time use an endpoint.
@@ -44,7 +49,7 @@ fn next_number() -> u64 {
 
 pub fn park(context: Context, dialler: Box<Dialler>) -> Ticket {
     let ticket = Ticket::new(next_number()).expect("the numbers start at 1");
-    parked().push(Parked { ticket, context, dialler });
+    parked().push(Parked { ticket, context, dialler, since: Instant::now() });
     ticket
 }
 
@@ -57,4 +62,11 @@ pub fn resume(ticket: Ticket) -> Option<Box<Dialler>> {
 /// Hangs up on those that an abort has left.
 pub fn give_up(context: Context) {
     parked().retain(|one| one.context != context);
+}
+
+/// The same for versions that say nothing of an abort. It takes only those that could not connect any more.
+pub fn give_up_on_the_neglected() {
+    parked().retain(|one| {
+        one.context != Context::NONE || one.since.elapsed() < NEGLECT || !one.dialler.is_hung_up()
+    });
 }

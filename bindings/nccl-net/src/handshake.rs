@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
@@ -148,6 +149,17 @@ impl Dialler {
         let (address, endpoint) = (invitation.address.into(), device.open()?);
         let line = Line::new(net::dial(address).map_err(|cause| unreached(address, &cause))?);
         Ok(Self { address, key: invitation.key, stage: Dialling::Ringing(line, endpoint) })
+    }
+
+    /// Whether the listener has closed, so that this can never connect.
+    pub fn is_hung_up(&self) -> bool {
+        let socket = match &self.stage {
+            Dialling::Ringing(line, _) | Dialling::Greeted(line, _) => &line.socket,
+            Dialling::Trying(trial) => trial.connection.lifeline.socket(),
+        };
+        let mut entry = libc::pollfd { fd: socket.as_fd().as_raw_fd(), events: libc::POLLRDHUP, revents: 0 };
+        // SAFETY: there is one entry.
+        unsafe { libc::poll(&mut entry, 1, 0) > 0 }
     }
 
     pub fn step(mut self: Box<Self>) -> Result<Dialled> {

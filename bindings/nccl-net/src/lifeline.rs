@@ -1,6 +1,6 @@
 //! Telling a slow peer from one that has gone, which a receive in libfabric cannot.
 
-use std::io::{ErrorKind, Read};
+use std::io::{ErrorKind, Read, Write};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::{Duration, Instant};
@@ -11,22 +11,24 @@ use oxccl_tcp::net::{self, Socket};
 /// How long a host may be silent before it counts as vanished.
 const HOST_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The time between looks at the socket, and also what the fabric gets to deliver a peer's last message.
+/// The time between looks at the socket.
 const PATIENCE: Duration = Duration::from_millis(300);
 
-/// The socket on which two ends met. It carries nothing more.
+/// The socket on which two ends met. It carries nothing more but a goodbye.
 pub struct Lifeline {
     socket: Socket,
     peer: IpAddr,
     idle_since: Option<Instant>,
-    end: Option<Error>,
+    /// Why the peer has gone, and when that was seen.
+    end: Option<(Error, Instant)>,
+    has_heard_goodbye: bool,
 }
 
 impl Lifeline {
     pub fn new(socket: Socket) -> Result<Self> {
         let peer = net::keep_alive(&socket, HOST_TIMEOUT).and_then(|()| socket.peer_address());
         let peer = peer.map_err(|cause| Error::system("watch a peer", cause))?.ip();
-        Ok(Self { socket, peer, idle_since: None, end: None })
+        Ok(Self { socket, peer, idle_since: None, end: None, has_heard_goodbye: false })
     }
 
     /// Says which connection `text` is about.
@@ -40,25 +42,41 @@ impl Lifeline {
         unsafe { libc::shutdown(self.socket.as_fd().as_raw_fd(), libc::SHUT_RDWR) };
     }
 
+    pub fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    /// Tells the peer that this end closes with all its requests finished.
+    pub fn say_goodbye(&self) {
+        let _ = (&self.socket).write(&[0]);
+    }
+
     pub fn note_progress(&mut self) {
         self.idle_since = None;
     }
 
-    /// Follows a poll that finished nothing. It fails if nothing more will finish.
-    pub fn note_idleness(&mut self) -> Result<()> {
+    /// Follows a poll that finished nothing. It fails if nothing more will finish. A peer that has said
+    /// goodbye may have received a send that `awaits_acknowledgement`, which loss can hold back.
+    pub fn note_idleness(&mut self, awaits_acknowledgement: impl FnOnce() -> bool) -> Result<()> {
         let now = Instant::now();
         if now - *self.idle_since.get_or_insert(now) < PATIENCE {
             return Ok(());
         }
         self.idle_since = None;
-        if let Some(end) = &self.end {
-            return Err(end.clone());
+        if let Some((end, since)) = &self.end {
+            let may_finish =
+                self.has_heard_goodbye && now - *since < HOST_TIMEOUT && awaits_acknowledgement();
+            return if may_finish { Ok(()) } else { Err(end.clone()) };
         }
-        self.end = match (&self.socket).read(&mut [0]) {
-            Err(cause) if cause.kind() == ErrorKind::WouldBlock => None,
-            Err(cause) => Some(error!(RankLost, "the peer cannot be reached: {cause}")),
-            Ok(_) => Some(error!(RankLost, "the peer has died, failed, or closed its communicator")),
+        let end = match (&self.socket).read(&mut [0]) {
+            Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(()),
+            Err(cause) => error!(RankLost, "the peer cannot be reached: {cause}"),
+            Ok(bytes) => {
+                self.has_heard_goodbye = bytes > 0;
+                error!(RankLost, "the peer has died, failed, or closed its communicator")
+            }
         };
+        self.end = Some((end, now));
         Ok(())
     }
 }

@@ -12,6 +12,8 @@ const FORCE_REGISTRATION: &str = "OXCCL_OFI_FORCE_REGISTRATION";
 /// One address of each interface that the user chose, or else of the best. There is at least one.
 pub fn interfaces() -> Result<Vec<Interface>> {
     let mut all = net::interfaces()?;
+    // libfabric is given an address without its interface.
+    all.retain(|interface| !net::is_link_local(interface.address));
     let chosen = [IFACE, "NCCL_SOCKET_IFNAME"].into_iter().find_map(|name| Some((name, variable(name)?)));
     let Some((name, text)) = chosen else {
         all.truncate(1);

@@ -310,6 +310,20 @@ static void an_abort_while_connecting_leaks_nothing(void) {
     close_link(join(handles[0], listeners[0]));
 }
 
+// Versions before 11 say nothing of an abort, but its listener closes.
+static void a_connection_that_an_abort_has_left_goes_with_the_next(void) {
+    char handle[HANDLE_BYTES];
+    void *listener, *comm;
+    int before = descriptors();
+    OK(try_listen(0, handle, &listener));
+    OK(try_connect(handle, &comm));
+    OK(NET(closeListen(listener)));
+    CHECK(!comm && descriptors() > before);
+    usleep(1100 * 1000);
+    close_link(open_link(true));
+    CHECK(descriptors() == before);
+}
+
 static void strangers_do_not_take_the_place_of_the_peer(void) {
     char handle[HANDLE_BYTES], noise[256] = "GET /";
     void *listener;
@@ -440,6 +454,7 @@ int main(int count, char **words) {
     another_thread_registers_meanwhile();
     one_thread_connects_to_itself_and_leaks_nothing();
     if (version == 11) an_abort_while_connecting_leaks_nothing();
+    if (version == 9) a_connection_that_an_abort_has_left_goes_with_the_next();
     strangers_do_not_take_the_place_of_the_peer();
     CHECK(!*last_warning || strstr(last_warning, "no device 1"));
     misuse_is_explained();

@@ -58,18 +58,16 @@ unsafe fn excluded(parent: &Communicator, list: *const c_int, count: c_int) -> R
 fn meet_through(parent: &Communicator, members: &[usize]) -> Result<Communicator> {
     let advise =
         |cause: Error| Error::new(cause.kind(), format!("{cause}; now only NCCL_SHRINK_ABORT works"));
-    let mut bytes = [b' '; ID_BYTES];
+    let (mut bytes, settings) = ([b' '; ID_BYTES], parent.settings_for_subset());
     if parent.rank() == members[0] {
-        let id =
-            if parent.is_on_one_host() { UniqueId::local() } else { UniqueId::new_with(parent.settings()) };
-        let text = id?.to_string();
+        let text = UniqueId::new_with(&settings)?.to_string();
         bytes[..text.len()].copy_from_slice(text.as_bytes());
         members[1..].iter().try_for_each(|&member| parent.send(bytes, member)).map_err(advise)?;
     } else {
         parent.recv(&mut bytes, members[0]).map_err(advise)?;
     }
     let rank = members.partition_point(|&member| member < parent.rank());
-    Communicator::join_with(&String::from_utf8_lossy(&bytes).parse()?, rank, members.len(), parent.settings())
+    Communicator::join_with(&String::from_utf8_lossy(&bytes).parse()?, rank, members.len(), &settings)
 }
 
 /// It ends the parent, and works whatever has become of that.

@@ -27,6 +27,17 @@ pub fn unique_id(changes: Changes) -> PyResult<String> {
     UniqueId::new_with(&settings(&changes)?).map(|id| id.to_string()).map_err(raise)
 }
 
+#[pyfunction]
+pub fn local_id() -> PyResult<String> {
+    UniqueId::local().map(|id| id.to_string()).map_err(raise)
+}
+
+/// Equal for ranks that can meet under a local id. Empty if that is unknown.
+#[pyfunction]
+pub fn host_label() -> String {
+    oxccl::internal::host_label().map(|label| format!("{label:032x}")).unwrap_or_default()
+}
+
 #[pyclass(frozen, module = "oxccl._native")]
 pub struct StartUp(Arc<oxccl::Joining>);
 

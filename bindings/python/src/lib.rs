@@ -22,6 +22,8 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", oxccl::VERSION)?;
     module.add_function(wrap_pyfunction!(joining::unique_id, module)?)?;
+    module.add_function(wrap_pyfunction!(joining::local_id, module)?)?;
+    module.add_function(wrap_pyfunction!(joining::host_label, module)?)?;
     module.add_class::<joining::StartUp>()?;
     module.add_class::<rank::Rank>()?;
     module.add_class::<request::Request>()?;

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -43,8 +44,30 @@ def test_bad_arguments_leave_the_group_usable():
 
 
 def test_the_id_is_made_with_the_settings():
-    with pytest.raises(oxccl.Error, match="no-such-interface"):
-        oxccl.torch.ProcessGroup(dist.HashStore(), 0, 2, MOMENT, {"iface": "no-such-interface"})
+    @in_group(2)
+    def _(rank):
+        oxccl.torch._meeting.host_label = lambda: f"host {rank}"
+        with pytest.raises(oxccl.Error, match=["no-such-interface", "rank 0 could not make"][rank]):
+            dist.new_group(pg_options={"iface": "no-such-interface"})
+
+
+def test_a_group_on_one_host_gets_ids_that_open_no_port():
+    store = dist.HashStore()
+
+    def share(rank):
+        return oxccl.torch._meeting.share_ids(store, rank, 3, 2, lambda: "with a port", PATIENCE)
+
+    with ThreadPoolExecutor(3) as pool:
+        first, *others = pool.map(share, range(3))
+    assert others == [first, first] and [id.rsplit("-")[-1] for id in first] == ["local", "local"]
+
+
+def test_the_store_does_not_let_in_a_rank_without_the_secret():
+    @in_group(2)
+    def _(rank):
+        os.environ["OXCCL_SECRET"] = ["ours", ""][rank]
+        with pytest.raises(oxccl.Error, match=["waiting for rank 1", "OXCCL_SECRET differs"][rank]):
+            dist.new_group(timeout=timedelta(seconds=3))
 
 
 def test_a_slow_callback_does_not_turn_a_clean_end_into_an_abort():

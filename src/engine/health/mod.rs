@@ -13,7 +13,7 @@ use oxccl_backend::{Result, error};
 use oxccl_shm::Segment;
 
 use super::track::Track;
-use super::{Channel, Context, Progress, Router};
+use super::{Channel, Context, Progress};
 use crate::deadline::warning_time;
 use crate::log::{Level, log};
 use crate::words::pretty_duration;
@@ -95,10 +95,9 @@ pub(super) fn examine(track: &mut Track, context: &mut Context, tick: Tick) -> R
     track.stall.0 = Some(stalled);
     let Some(before) = before else { return Ok(Progress::Blocked) };
 
-    let quiet = context.router.as_mut().map_or(Duration::ZERO, Router::quiet_for);
     let obstacle = match &context.router {
         None => local::find_obstacle(track, context),
-        Some(router) => remote::find_obstacle(track, context, &router.control, stalled, quiet),
+        Some(_) => remote::find_obstacle(track, context, stalled),
     };
     let passed_by = local::passed_by(track, context);
     // A peer may have done its part just before it left.

@@ -1,9 +1,10 @@
 //! What the control links and the transports show of the peers on several hosts.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use oxccl_backend::Result;
-use oxccl_backend::transport::Fault;
+use oxccl_backend::transport::{Delivery, Fault, Stream};
 use oxccl_shm::Absence;
 
 use super::TICK;
@@ -12,30 +13,41 @@ use super::local::compare_journals;
 use super::sighting::Blame;
 use crate::control::{Control, News};
 use crate::engine::track::Track;
-use crate::engine::{Channel, Context};
+use crate::engine::{Channel, Context, Router};
 
 /// Time for the first cause of a loss to arrive, so that it is reported and not one of its effects.
 const FOR_THE_CAUSE: Duration = Duration::from_millis(150);
 
-/// Time for the last data of a peer that has left to arrive, a lost packet included.
-const FOR_LAST_DATA: Duration = Duration::from_millis(600);
+/// The same for a loss that is no known death, and so is more likely to be an effect.
+const FOR_A_DISTANT_CAUSE: Duration = Duration::from_millis(600);
 
 const RAREST_QUESTION: Duration = Duration::from_secs(2);
 
-pub(super) fn find_obstacle(
-    track: &Track,
-    context: &Context,
-    control: &Control,
-    stalled: Duration,
-    quiet: Duration,
-) -> Result<()> {
+pub(super) fn find_obstacle(track: &Track, context: &mut Context, stalled: Duration) -> Result<()> {
     let transfers = track.executor.transfers.as_ref();
     let fault = transfers.and_then(|transfers| transfers.fault.as_ref());
     let Some(peer) = fault.map(|&(peer, _)| peer).or(track.executor.awaited()) else { return Ok(()) };
-    let news = control.ask(peer, (stalled / 8).clamp(TICK / 2, RAREST_QUESTION));
+    let Some(router) = &mut context.router else { return Ok(()) };
+    let (control, is_collective) =
+        (Arc::clone(&router.control), track.executor.channel == Channel::Collective);
+    let dead =
+        control.dead().filter(|_| is_collective).map(|dead| (dead, control.ask(dead, RAREST_QUESTION)));
+    let interval = if dead.is_some() { TICK } else { (stalled / 8).clamp(TICK / 2, RAREST_QUESTION) };
+    let news = control.ask(peer, interval);
+    let stream = if is_collective { Stream::Collective } else { Stream::PointToPoint };
+    let mut wait = Wait { silence: stalled.min(router.quiet_for()), router, stream };
+    let has_peer_ended = wait.has_ended(peer, &news)?;
+    // The dead rank, if it may be needed, and the time of its death unless it certainly is.
+    let dead = match dead {
+        Some((dead, news)) if transfers.is_some_and(|transfers| transfers.awaits(dead)) => {
+            wait.has_ended(dead, &news)?.then_some((dead, None))
+        }
+        Some((dead, news)) => news.gone_since.map(|death| (dead, Some(death))),
+        None => None,
+    };
+
     let (own, theirs) = (History::own(context), history(peer, &news));
     let state = news.record.as_ref().map(|record| record.state).unwrap_or_default();
-    let is_collective = track.executor.channel == Channel::Collective;
     if is_collective {
         compare_journals(context)?;
         own.first_difference(theirs).map_or(Ok(()), Err)?;
@@ -48,31 +60,55 @@ pub(super) fn find_obstacle(
         return Ok(());
     }
     // A rank may die once it has done its part. But without a root, none is done before all have begun.
-    let is_needed = |&dead: &usize| {
-        transfers.is_some_and(|transfers| transfers.awaits(dead))
-            || !own.has_root() && theirs.started < own.started
+    // An answer from before the death does not show that the peer was still behind then.
+    let was_unfinished_at = |death: Instant| {
+        let is_recent = news.asked_at.is_some_and(|at| at >= death) && death.elapsed() >= FOR_THE_CAUSE;
+        let is_overdue = stalled.min(death.elapsed()) >= control.host_timeout;
+        !own.has_root() && theirs.started < own.started && (is_recent || is_overdue)
     };
-    // What a rank sent before it went may still be on its way, however long this one has waited for it.
-    let has_gone = |news: &News, long_ago| news.gone_since.is_some_and(|since| since.elapsed() >= long_ago);
-    if let Some(dead) = control.dead().filter(|dead| is_collective && is_needed(dead))
-        && has_gone(&control.ask(dead, RAREST_QUESTION), FOR_THE_CAUSE)
+    if let Some((dead, death)) = dead
+        && death.is_none_or(was_unfinished_at)
     {
         return Err(lost(track, context, dead, &Absence::Died));
     }
-    let waited_for_data = stalled >= FOR_LAST_DATA;
-    let sends_no_more = has_gone(&news, FOR_LAST_DATA) && stalled.min(quiet) >= FOR_LAST_DATA;
+    let has_waited = stalled >= FOR_A_DISTANT_CAUSE;
     match (fault, news.absence) {
-        (_, Some(Absence::Died)) if has_gone(&news, FOR_THE_CAUSE) => {
-            Err(lost(track, context, peer, &Absence::Died))
-        }
         (Some((_, Fault::Lost(_))), Some(absence)) => Err(lost(track, context, peer, &absence)),
-        (_, Some(absence)) if sends_no_more => Err(lost(track, context, peer, &absence)),
-        _ if sends_no_more => Err(lost(track, context, peer, &"has died or left")),
-        (Some((_, Fault::Lost(cause))), _) if waited_for_data => {
+        (_, Some(absence)) if has_peer_ended => Err(lost(track, context, peer, &absence)),
+        _ if has_peer_ended => Err(lost(track, context, peer, &"has died or left")),
+        (Some((_, Fault::Lost(cause))), _) if has_waited => {
             Err(lost(track, context, peer, &format_args!("is lost ({cause})")))
         }
-        (Some((_, Fault::Unexpected)), _) if waited_for_data => Err(own.out_of_step(theirs)),
+        (Some((_, Fault::Unexpected)), _) if has_waited => Err(own.out_of_step(theirs)),
         _ => Ok(()),
+    }
+}
+
+/// A track's wait for the network.
+struct Wait<'a> {
+    router: &'a mut Router,
+    stream: Stream,
+    /// For how long neither the track nor any byte has moved.
+    silence: Duration,
+}
+
+impl Wait<'_> {
+    /// Whether `peer` has gone, and no pending transfer with it can finish any more. News of its departure
+    /// travels apart from its last data, which loss or a long queue may hold back.
+    fn has_ended(&mut self, peer: usize, news: &News) -> Result<bool> {
+        let has_died = news.absence == Some(Absence::Died);
+        let least = if has_died { FOR_THE_CAUSE } else { FOR_A_DISTANT_CAUSE };
+        let Some(gone_for) = news.gone_since.map(|since| since.elapsed()).filter(|&time| time >= least)
+        else {
+            return Ok(false);
+        };
+        let limit = match self.router.delivery(peer, self.stream)? {
+            Delivery::Ended => return Ok(true),
+            // A child that the peer has forked may hold its connections open.
+            Delivery::Unknown if has_died => return Ok(gone_for >= FOR_A_DISTANT_CAUSE),
+            Delivery::Unknown | Delivery::InFlight => self.router.control.host_timeout,
+        };
+        Ok(gone_for.min(self.silence) >= limit)
     }
 }
 

@@ -1,26 +1,18 @@
 //! How a guest learns rank 0's addresses.
 
-use std::io;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use oxccl_backend::Result;
-use oxccl_shm::process;
 
 use super::link::Watch;
-use super::search::{ADVICE, Search};
+use super::resolver::Resolver;
+use super::search::Search;
 use super::{Meeting, porter};
 use crate::deadline::Deadline;
 use crate::id::{Reach, Venue};
 
 /// How long a guest tries only the Unix socket, which is all that most jobs on one host need.
 const LOCAL_FIRST: Duration = Duration::from_millis(10);
-
-/// The time between look-ups of a name, which may not exist yet or may move.
-const RESOLVE_AGAIN: Duration = Duration::from_millis(500);
-
-type Resolved = OnceLock<io::Result<Vec<SocketAddr>>>;
 
 pub(super) struct Directions<'a> {
     meeting: Meeting<'a>,
@@ -34,10 +26,7 @@ enum State {
         porter: Search,
         was_answered: bool,
     },
-    Resolving {
-        pending: Option<Arc<Resolved>>,
-        failure: Option<String>,
-    },
+    Resolving(Resolver),
     /// The callee was listening at the addresses that the search has.
     Confirmed,
     /// The search has all that there is to know.
@@ -68,13 +57,9 @@ impl<'a> Directions<'a> {
                 let porter = porter::ask(self.meeting, maker, Vec::new());
                 self.state = State::Asking { porter, was_answered: false };
             }
-            (State::Idle, Venue::At { host, port }) => match host.parse::<IpAddr>() {
-                Ok(ip) => {
-                    hub.add_address(SocketAddr::new(ip.to_canonical(), *port));
-                    self.state = State::Complete;
-                }
-                Err(_) => self.state = State::Resolving { pending: None, failure: None },
-            },
+            (State::Idle, Venue::At { host, port }) => {
+                self.state = State::Resolving(Resolver::new(host, *port))
+            }
             (State::Asking { porter, was_answered }, _) => {
                 let Some((_, answer)) = porter.poll()? else { return Ok(()) };
                 *was_answered = true;
@@ -83,16 +68,8 @@ impl<'a> Directions<'a> {
                     self.state = State::Confirmed;
                 }
             }
-            (State::Resolving { pending, failure }, Venue::At { host, port }) => {
-                let Some(lookup) = pending else {
-                    *pending = Some(resolve(host.clone(), *port)?);
-                    return Ok(());
-                };
-                let Some(outcome) = lookup.get() else { return Ok(()) };
-                outcome.iter().flatten().for_each(|&address| hub.add_address(address));
-                *failure = outcome.as_ref().err().map(|cause| format!("cannot resolve {host}: {cause}"));
-                (*pending, self.pause) =
-                    (None, Deadline::after(RESOLVE_AGAIN + self.meeting.deadline.elapsed() / 8));
+            (State::Resolving(resolver), _) => {
+                resolver.poll()?.into_iter().for_each(|address| hub.add_address(address));
             }
             _ => {}
         }
@@ -102,37 +79,27 @@ impl<'a> Directions<'a> {
     pub fn watch<'w>(&'w self, watch: &mut Watch<'w>) {
         match &self.state {
             State::Asking { porter, .. } => porter.watch(watch),
-            State::Resolving { pending: Some(_), .. } => watch.wake_in(Duration::from_millis(5)),
-            State::Idle | State::Resolving { .. } => watch.wake_in(self.pause.left()),
+            State::Resolving(resolver) => resolver.watch(watch),
+            State::Idle => watch.wake_in(self.pause.left()),
             State::Confirmed | State::Complete => {}
         }
     }
 
     /// What has kept this guest from its callee, if the network may be to blame.
     pub fn trouble(&self, callee: &Search) -> Option<String> {
-        match (&self.state, &self.meeting.id.venue) {
-            (State::Asking { porter, was_answered: false }, _) => maker_trouble(porter),
-            (State::Resolving { failure: Some(failure), .. }, _) => Some(failure.clone()),
-            (State::Resolving { .. }, Venue::At { host, .. }) if callee.account().is_none() => {
-                Some(format!("the look-up of {host} has not ended"))
-            }
-            _ => callee.account().map(|account| format!("it cannot be reached ({account}); {ADVICE}")),
+        let advice = self.meeting.settings.network_advice();
+        match &self.state {
+            State::Asking { porter, was_answered: false } => maker_trouble(porter, &advice),
+            State::Resolving(resolver) if let Some(trouble) = resolver.trouble() => Some(trouble),
+            _ => callee.account().map(|account| format!("it cannot be reached ({account}); {advice}")),
         }
     }
 }
 
-pub(super) fn maker_trouble(porter: &Search) -> Option<String> {
+pub(super) fn maker_trouble(porter: &Search, advice: &str) -> Option<String> {
     let account = porter.account()?;
     Some(format!(
         "ranks on different hosts meet through the id's maker, which has ended, has served the id already, \
-         or cannot be reached ({account}); {ADVICE}"
+         or cannot be reached ({account}); {advice}"
     ))
-}
-
-/// In a thread, since a resolver can outlast any deadline.
-fn resolve(host: String, port: u16) -> Result<Arc<Resolved>> {
-    let lookup = Arc::new(Resolved::new());
-    let outcome = Arc::clone(&lookup);
-    let run = move || drop(outcome.set((host, port).to_socket_addrs().map(Vec::from_iter)));
-    process::spawn("oxccl-resolve", Box::new(run)).map(|_| lookup)
 }

@@ -6,9 +6,12 @@ use std::time::Duration;
 use oxccl_backend::{Error, Result, error};
 use oxccl_tcp::net::{self, Socket};
 
+use super::Meeting;
 use super::handshake::{Hello, Nonce, PORTER};
 use super::link::{Link, Tag, Watch};
+use super::user::{self, User};
 use crate::deadline::Deadline;
+use crate::id::needs_secret;
 use crate::log::{Level, log};
 use crate::wire::Purpose;
 
@@ -42,14 +45,28 @@ pub(super) struct Door {
     /// Oldest first.
     callers: VecDeque<Caller>,
     patience: Deadline,
+    host_timeout: Duration,
+    /// See [`Meeting::is_one_user`].
+    is_one_user: bool,
 }
 
 impl Door {
-    pub fn new(owner: u64, listeners: Vec<Socket>) -> Self {
-        Self { owner, listeners, callers: VecDeque::new(), patience: Deadline::after(PATIENCE) }
+    pub fn new(owner: u64, listeners: Vec<Socket>, host_timeout: Duration) -> Self {
+        let (callers, patience) = (VecDeque::new(), Deadline::after(PATIENCE));
+        Self { owner, listeners, callers, patience, host_timeout, is_one_user: false }
     }
 
-    /// Does all that needs no waiting. Strangers are turned away.
+    pub fn of_rank(meeting: Meeting<'_>, listeners: Vec<Socket>) -> Self {
+        let door = Self::new(meeting.rank as u64, listeners, meeting.settings.host_timeout);
+        Self { is_one_user: meeting.is_one_user, ..door }
+    }
+
+    pub fn add_listeners(&mut self, listeners: Vec<Socket>) {
+        self.listeners.extend(listeners);
+    }
+
+    /// Does all that needs no waiting. Strangers are turned away. It fails if a rank of this job calls
+    /// from another host, and there is no secret to know it by.
     pub fn answer(&mut self, secrets: Secrets<'_>) -> Result<Vec<Visitor>> {
         let (mut visitors, was_jammed) = (Vec::new(), self.is_jammed());
         for _ in 0..self.callers.len() {
@@ -60,7 +77,9 @@ impl Door {
                     visitors.push(Visitor { link: caller.link, hello, request: frame.body });
                 }
                 (Ok(Some(frame)), None) => {
-                    caller.proven = self.check(&caller, &frame.body, secrets);
+                    caller.proven = self.check(&caller, &frame.body, secrets).inspect_err(|error| {
+                        visitors.iter().for_each(|visitor: &Visitor| visitor.link.report(error));
+                    })?;
                     if caller.proven.is_some() {
                         self.callers.push_back(caller);
                         self.patience = Deadline::after(PATIENCE);
@@ -108,7 +127,7 @@ impl Door {
                 && let Some(socket) =
                     net::accept(listener).map_err(|cause| Error::system("accept a rank", cause))?
             {
-                let (link, challenge) = (Link::new(socket), oxccl_shm::random::<Nonce>()?);
+                let (link, challenge) = (Link::new(socket, self.host_timeout), oxccl_shm::random::<Nonce>()?);
                 link.tell(Tag::Handshake, &challenge);
                 self.callers.push_back(Caller { link, challenge, proven: None });
                 self.patience = Deadline::after(PATIENCE);
@@ -132,28 +151,41 @@ impl Door {
     }
 
     /// Answers a caller's proof with this side's, or with a refusal.
-    fn check(&self, caller: &Caller, shown: &[u8], secrets: Secrets<'_>) -> Option<Hello> {
-        let (hello, proof) = shown.split_at_checked(size_of::<Hello>())?;
-        let hello: Hello = bytemuck::pod_read_unaligned(hello);
+    fn check(&self, caller: &Caller, shown: &[u8], secrets: Secrets<'_>) -> Result<Option<Hello>> {
+        let Some((hello, proof)) = shown.split_at_checked(size_of::<Hello>()) else { return Ok(None) };
+        let (hello, owner): (Hello, _) = (bytemuck::pod_read_unaligned(hello), self.owner);
         let prove = |secret, purpose| hello.proof(secret, purpose, &caller.challenge);
-        let refusal = match secrets(hello.name) {
-            _ if hello.callee != self.owner => error!(InvalidArgument, "another oxccl process listens there"),
-            Some(secret) if prove(secret, Purpose::Caller).matches(proof) => {
-                caller.link.tell(Tag::Handshake, &prove(secret, Purpose::Listener).bytes());
-                return Some(hello);
+        let user = || if self.is_one_user { user::at_other_end(&caller.link.socket) } else { User::Same };
+        // The caller takes `InvalidArgument` to mean that it has found its job, and that no route will do.
+        let refusal = match secrets(hello.name).filter(|_| hello.callee == owner) {
+            Some(secret) if prove(secret, Purpose::Caller).matches(proof) => match user() {
+                User::Same => {
+                    caller.link.tell(Tag::Handshake, &prove(secret, Purpose::Listener).bytes());
+                    return Ok(Some(hello));
+                }
+                User::Unknown => return Ok(None),
+                User::Remote => {
+                    caller.link.report(&needs_secret());
+                    return Err(needs_secret());
+                }
+                User::Other => {
+                    log!(Level::Warn, "turned away a process of another user");
+                    user::refusal(owner)
+                }
+            },
+            _ if owner == PORTER && hello.callee == owner => {
+                error!(Mismatch, "the id has been used, has expired, or is wrong")
             }
-            _ if self.owner == PORTER => {
-                error!(InvalidArgument, "the id has been used, has expired, or is wrong")
-            }
-            _ => {
+            Some(_) => {
                 log!(Level::Warn, "turned away a process that does not hold the id's secret");
                 error!(
                     InvalidArgument,
-                    "rank {} turned this rank away: its id has the wrong secret", self.owner
+                    "rank {owner} turned this rank away: its id has the wrong secret, or their OXCCL_SECRET differs"
                 )
             }
+            None => error!(Mismatch, "another oxccl process listens there"),
         };
         caller.link.report(&refusal);
-        None
+        Ok(None)
     }
 }

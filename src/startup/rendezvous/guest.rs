@@ -1,5 +1,8 @@
 //! The side of every rank but 0.
 
+use std::net::IpAddr;
+use std::time::Duration;
+
 use oxccl_backend::{Error, Result};
 
 use super::directions::Directions;
@@ -10,7 +13,10 @@ use super::search::Search;
 use super::tree::{self, FAN_OUT, GRACE, MAX_STAR, Peer, Side, Tree, Welcome};
 use super::{Meeting, network, porter};
 use crate::deadline::Deadline;
-use crate::id::{Reach, Venue};
+use crate::id::{Reach, Venue, needs_secret};
+
+/// How long a rank that is refused for want of a secret tries to let rank 0 know.
+const TO_TELL_THE_HUB: Duration = Duration::from_secs(1);
 
 /// Returns once all ranks have come. The welcome has this rank's own address.
 pub(super) fn enter(meeting: Meeting<'_>) -> Result<(Tree, Welcome)> {
@@ -52,17 +58,23 @@ fn take_part(meeting: Meeting<'_>, tree: &mut Tree) -> Result<Welcome> {
 }
 
 /// In a large job, any guest may be given children.
-fn open_door(Meeting { id, rank, size, settings, .. }: Meeting<'_>) -> Result<(Option<Door>, Reach)> {
+fn open_door(meeting: Meeting<'_>) -> Result<(Option<Door>, Reach)> {
+    let Meeting { id, rank, size, settings, .. } = meeting;
     if size <= MAX_STAR {
         return Ok(Default::default());
     }
-    let (mut listeners, reach) =
-        if id.venue == Venue::Local { Default::default() } else { network::try_listen(settings) };
+    let is_loopback =
+        |host: &str| host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    let (mut listeners, reach) = match &id.venue {
+        Venue::Local => Default::default(),
+        Venue::At { host, .. } if meeting.is_one_user || is_loopback(host) => Default::default(),
+        _ => network::try_listen(settings),
+    };
     // If the name is taken this rank is a duplicate, which the hub will tell all.
     if rank != 0 {
         listeners.extend(network::listen_locally(&network::socket_name(id, rank))?);
     }
-    Ok((Some(Door::new(rank as u64, listeners)), reach))
+    Ok((Some(Door::of_rank(meeting, listeners)), reach))
 }
 
 /// Exchanges the hub for another parent.
@@ -92,6 +104,9 @@ fn find(
         }
         tree.check_abort()?;
         directions.poll(&mut search)?;
+        if search.lacks_secret() && deadline.elapsed() >= TO_TELL_THE_HUB.min(deadline.timeout()) {
+            return Err(needs_secret());
+        }
         let trouble =
             || directions.trouble(&search).map(|trouble| format!("; {trouble}")).unwrap_or_default();
         let explain = |error: Error| Error::new(error.kind(), format!("{error}{}", trouble()));
@@ -121,7 +136,7 @@ fn find(
 /// Lets in those whom the hub sends, until the welcome has come.
 fn adopt_children(meeting: Meeting<'_>, mut door: Door, tree: &mut Tree) -> Result<()> {
     while !tree.has_heard(Side::Parent, size_of::<Welcome>())? {
-        for Visitor { link, hello, .. } in door.answer(&|_| Some(meeting.id.secret))? {
+        for Visitor { link, hello, .. } in door.answer(&|name| meeting.secret_for(name))? {
             if tree.children.len() == FAN_OUT {
                 return Err(tree::out_of_step(hello.rank as usize));
             }

@@ -5,14 +5,15 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::{Error, Result, error};
-use oxccl_tcp::net::Socket;
+use oxccl_tcp::net::{self, Socket};
 
 use super::door::{Door, Visitor};
 use super::handshake::{Hello, RELEASE, release_name};
 use super::link::{Tag, Watch};
 use super::porter::Registration;
+use super::resolver::Resolver;
 use super::tree::{self, GRACE, Peer, Side, Tree, Welcome};
-use super::{Meeting, network};
+use super::{Meeting, listening, network};
 use crate::deadline::{Deadline, names};
 use crate::id::{Reach, Venue};
 
@@ -31,6 +32,8 @@ struct Hub<'a> {
     meeting: Meeting<'a>,
     door: Door,
     registration: Option<Registration>,
+    /// Until it has found where to listen.
+    resolver: Option<Resolver>,
     tree: Tree,
     /// By rank.
     has_come: Vec<bool>,
@@ -53,13 +56,13 @@ pub(super) fn gather(meeting: Meeting<'_>, listener: Socket) -> Result<(Tree, We
         registration.end(meeting.id);
     }
     let outcome = outcome.and_then(|nonce| {
-        let welcome = Welcome::new(nonce, outward_ip.unwrap_or(network::LOOPBACK));
+        let welcome = Welcome::new(nonce, outward_ip.unwrap_or_else(net::loopback));
         tree.send(Side::Children, bytemuck::bytes_of(&welcome)).map(|()| welcome)
     });
     if let Err(error) = &outcome {
         tree.report(error);
         moving.iter().for_each(|guest| guest.link.report(error));
-        door.dismiss(meeting.id.secret, error, Deadline::after(GRACE));
+        door.dismiss(meeting.secret, error, Deadline::after(GRACE));
     }
     outcome.map(|welcome| (tree, welcome))
 }
@@ -68,7 +71,6 @@ impl<'a> Hub<'a> {
     fn open(meeting: Meeting<'a>, listener: Socket) -> Result<Self> {
         let Meeting { id, size, settings, .. } = meeting;
         let (mut listeners, registration) = match &id.venue {
-            Venue::At { port, .. } if size > 1 => (network::listen_on(*port, settings)?, None),
             Venue::AskMaker(maker) => {
                 let (listeners, own) =
                     if size > 1 { network::try_listen(settings) } else { Default::default() };
@@ -77,10 +79,15 @@ impl<'a> Hub<'a> {
             _ => (Vec::new(), None),
         };
         listeners.push(listener);
+        let resolver = match &id.venue {
+            Venue::At { host, port } if size > 1 => Some(Resolver::new(host, *port)),
+            _ => None,
+        };
         Ok(Self {
             meeting,
-            door: Door::new(0, listeners),
+            door: Door::of_rank(meeting, listeners),
             registration,
+            resolver,
             tree: Tree::new(meeting),
             has_come: (0..size).map(|rank| rank == 0).collect(),
             arrivals: 1,
@@ -91,11 +98,12 @@ impl<'a> Hub<'a> {
     }
 
     fn admit_all(&mut self) -> Result<()> {
-        let Meeting { id, size, deadline, .. } = self.meeting;
+        let meeting @ Meeting { size, deadline, .. } = self.meeting;
         loop {
+            self.listen_once_resolved()?;
             self.registration.iter_mut().try_for_each(Registration::poll)?;
             if self.moving.len() < MAX_MOVING {
-                let mut visitors = self.door.answer(&|_| Some(id.secret))?.into_iter();
+                let mut visitors = self.door.answer(&|name| meeting.secret_for(name))?.into_iter();
                 while let Some(visitor) = visitors.next() {
                     self.admit(visitor)
                         .inspect_err(|error| visitors.by_ref().for_each(|other| other.link.report(error)))?;
@@ -115,6 +123,21 @@ impl<'a> Hub<'a> {
             }
             self.sleep();
         }
+    }
+
+    fn listen_once_resolved(&mut self) -> Result<()> {
+        let Some(resolver) = &mut self.resolver else { return Ok(()) };
+        let addresses = resolver.poll()?;
+        if !addresses.is_empty() {
+            self.door.add_listeners(listening::listen_at(
+                self.meeting,
+                &resolver.host,
+                &addresses,
+                resolver.port,
+            )?);
+            self.resolver = None;
+        }
+        Ok(())
     }
 
     /// A holder of the secret that does not fit ends the start-up.
@@ -171,6 +194,7 @@ impl<'a> Hub<'a> {
         self.tree.watch(&mut watch);
         self.moving.iter().for_each(|guest| watch.add(&guest.link.socket));
         self.registration.iter().for_each(|registration| registration.watch(&mut watch));
+        self.resolver.iter().for_each(|resolver| resolver.watch(&mut watch));
         if self.moving.len() < MAX_MOVING {
             self.door.watch(&mut watch);
         }
@@ -184,7 +208,12 @@ impl<'a> Hub<'a> {
     }
 
     fn trouble(&self) -> String {
-        let trouble = self.registration.as_ref().and_then(Registration::trouble);
+        let Meeting { id, settings, is_one_user, .. } = self.meeting;
+        let trouble = match (&self.registration, &self.resolver) {
+            (Some(registration), _) => registration.trouble(&settings.network_advice()),
+            (_, Some(resolver)) => resolver.trouble(),
+            _ => (is_one_user && id.venue != Venue::Local).then(|| crate::id::needs_secret().to_string()),
+        };
         trouble.map(|trouble| format!("; {trouble}")).unwrap_or_default()
     }
 }

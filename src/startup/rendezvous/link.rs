@@ -1,5 +1,6 @@
 //! One connection of a start-up.
 
+use std::cell::Cell;
 use std::io::{self, Write};
 use std::net::IpAddr;
 use std::os::fd::AsFd;
@@ -10,15 +11,12 @@ use oxccl_tcp::net::{Socket, keep_alive};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{Shutdown, shutdown};
 
-use crate::deadline::Deadline;
+use crate::deadline::{Deadline, LONGEST_SLEEP};
 use crate::startup::Abort;
 use crate::wire::frame::{self, Reader};
 
 /// The longest body of any frame but [`Tag::Data`], whose length the reader knows.
 const MAX_NOTICE: usize = 1024;
-
-/// A host that answers nothing for this long has vanished.
-pub(super) const SILENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Tag {
@@ -54,13 +52,16 @@ impl Frame {
 pub(super) struct Link {
     pub socket: Socket,
     reader: Reader,
+    /// The tag of the next frame has been sent.
+    has_begun: Cell<bool>,
 }
 
 impl Link {
-    pub fn new(socket: Socket) -> Self {
+    /// It fails once the other host has been silent for `host_timeout`.
+    pub fn new(socket: Socket, host_timeout: Duration) -> Self {
         // A Unix socket refuses this, and has no need of it.
-        let _ = keep_alive(&socket, SILENCE);
-        Self { socket, reader: Reader::default() }
+        let _ = keep_alive(&socket, host_timeout);
+        Self { socket, reader: Reader::default(), has_begun: Cell::new(false) }
     }
 
     /// This end's address, if the other end is on another host.
@@ -68,18 +69,23 @@ impl Link {
         self.socket.local_address().ok().map(|address| address.ip()).filter(|ip| !ip.is_loopback())
     }
 
+    /// Sends the first byte of the next frame, which must have this tag.
+    pub fn begin(&self, tag: Tag) {
+        self.has_begun.set((&self.socket).write(&[tag as u8]).is_ok());
+    }
+
     /// Fails with `WouldBlock` at the deadline, or on an abort.
     pub fn send(&self, tag: Tag, body: &[u8], deadline: Deadline, abort: Option<&Abort>) -> io::Result<()> {
         let may_wait = || !deadline.left().is_zero() && !abort.is_some_and(Abort::is_raised);
         let frame = frame::encode(tag as u8, body);
-        let mut rest = &frame[..];
+        let mut rest = &frame[usize::from(self.has_begun.take())..];
         while !rest.is_empty() {
             match (&self.socket).write(rest) {
                 Ok(sent) => rest = &rest[sent..],
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock && may_wait() => {
                     let mut sockets = vec![PollFd::new(&self.socket, PollFlags::OUT)];
                     sockets.extend(abort.map(|abort| PollFd::new(abort, PollFlags::IN)));
-                    Watch { sockets, limit: deadline.left() }.sleep();
+                    Watch { sockets, limit: deadline.left().min(LONGEST_SLEEP) }.sleep();
                 }
                 Err(cause) => {
                     // Another frame would pass for the rest of this one.
@@ -117,9 +123,8 @@ pub(super) struct Watch<'a> {
 }
 
 impl<'a> Watch<'a> {
-    /// It wakes each second, for the sake of warnings.
     pub fn until(deadline: Deadline) -> Self {
-        Self::at_most(deadline.left().min(Duration::from_secs(1)))
+        Self::at_most(deadline.left().min(LONGEST_SLEEP))
     }
 
     pub fn at_most(limit: Duration) -> Self {
@@ -128,6 +133,10 @@ impl<'a> Watch<'a> {
 
     pub fn add(&mut self, readable: &'a impl AsFd) {
         self.sockets.push(PollFd::new(readable, PollFlags::IN));
+    }
+
+    pub fn add_dial(&mut self, socket: &'a Socket) {
+        self.sockets.push(PollFd::new(socket, PollFlags::OUT));
     }
 
     pub fn wake_in(&mut self, time: Duration) {

@@ -15,13 +15,16 @@ mod guest;
 mod handshake;
 mod hub;
 mod link;
+mod listening;
 mod network;
 mod porter;
+mod resolver;
 mod search;
 #[cfg(test)]
 #[path = "../../../tests/rendezvous/mod.rs"]
 mod tests;
 mod tree;
+mod user;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -48,6 +51,23 @@ struct Meeting<'a> {
     settings: &'a Settings,
     deadline: Deadline,
     abort: Option<&'a Arc<Abort>>,
+    /// What ranks prove to each other.
+    secret: u128,
+    /// Anyone could work that out, so both ends of each link must be this user, on this host.
+    is_one_user: bool,
+}
+
+impl<'a> Meeting<'a> {
+    fn new(id: &'a UniqueId, rank: usize, size: usize, settings: &'a Settings, deadline: Deadline) -> Self {
+        let (secret, is_one_user) = (id.ranks_secret(), id.admits_only_its_user(settings));
+        Self { id, rank, size, settings, deadline, abort: None, secret, is_one_user }
+    }
+
+    /// The secret that a caller must prove which gives this name for its id. Ranks that are given rank 0's
+    /// host may spell it differently, and so differ in the name.
+    fn secret_for(&self, name: u64) -> Option<u128> {
+        (name == self.id.name || matches!(self.id.venue, Venue::At { .. })).then_some(self.secret)
+    }
 }
 
 pub(crate) struct Rendezvous {
@@ -77,7 +97,7 @@ impl Rendezvous {
         deadline: Deadline,
         abort: Option<&Arc<Abort>>,
     ) -> Result<Self> {
-        let meeting = Meeting { id, rank, size, settings, deadline, abort };
+        let meeting = Meeting { abort, ..Meeting::new(id, rank, size, settings, deadline) };
         let chosen_ip = network::chosen_ips(settings)?.map(|ips| ips[0]);
         let listener = if rank == 0 { network::listen_locally(&network::socket_name(id, 0))? } else { None };
         let (tree, welcome) = match listener {
@@ -90,7 +110,7 @@ impl Rendezvous {
                 _ => error,
             })?,
         };
-        let key = handshake::key(id.secret, &welcome.nonce);
+        let key = handshake::key(meeting.secret, &welcome.nonce);
         Ok(Self { tree, key, own_ip: chosen_ip.unwrap_or(welcome.ip()) })
     }
 }

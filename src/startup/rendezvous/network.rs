@@ -4,7 +4,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use oxccl_backend::{Error, Result, error};
-use oxccl_tcp::net::{self, Socket};
+use oxccl_tcp::net::{self, Interface, Socket};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
@@ -12,8 +12,7 @@ use crate::id::Reach;
 use crate::log::{Level, log};
 use crate::{Settings, UniqueId};
 
-pub(super) const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
-const EVERYWHERE: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
+pub(super) const EVERYWHERE: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
 
 /// The Unix socket on which `rank` listens.
 pub(super) fn socket_name(id: &UniqueId, rank: usize) -> String {
@@ -49,26 +48,41 @@ fn unix_socket(name: &str) -> io::Result<(Socket, SocketAddrUnix)> {
 
 /// The addresses that `OXCCL_IFACE` picks, if it is set. There is at least one.
 pub(super) fn chosen_ips(settings: &Settings) -> Result<Option<Vec<IpAddr>>> {
+    if let Some(ip) = settings.own_ip {
+        return Ok(Some(vec![ip]));
+    }
     let Some(filter) = &settings.iface else { return Ok(None) };
     Ok(Some(filter.select(&net::interfaces()?)?.iter().map(|interface| interface.address).collect()))
 }
 
 /// The addresses at which other hosts may reach this one, best first.
 pub(super) fn offered_ips(settings: &Settings) -> Result<Vec<IpAddr>> {
-    let mut ips = chosen_ips(settings)?.unwrap_or_else(all_ips);
+    let mut ips = chosen_ips(settings)?.unwrap_or_else(|| {
+        let mut all = all_interfaces();
+        // A link-local route could win the race against one that more ranks share.
+        if all.iter().any(|interface| !interface.is_virtual && !interface.is_loopback) {
+            all.retain(|interface| !net::is_link_local(interface.address));
+        }
+        all.iter().map(|interface| interface.address).collect()
+    });
     ips.retain(|ip| !ip.is_loopback());
     Ok(ips)
 }
 
 /// A sandbox may refuse to list them, and one host needs none.
-fn all_ips() -> Vec<IpAddr> {
-    net::interfaces().iter().flatten().map(|interface| interface.address).collect()
+fn all_interfaces() -> Vec<Interface> {
+    net::interfaces().unwrap_or_default()
+}
+
+/// Whether this rank may listen only at its [`chosen_ips`].
+pub(super) fn is_confined(settings: &Settings) -> bool {
+    settings.iface.is_some() || settings.own_ip.is_some()
 }
 
 /// Listens for other hosts, if any could reach this one.
 pub(super) fn listen(offered: &[IpAddr], settings: &Settings) -> Result<(Vec<Socket>, Reach)> {
     let Some((&first, others)) = offered.split_first() else { return Ok(Default::default()) };
-    if settings.iface.is_none() {
+    if !is_confined(settings) {
         let (listener, address) = net::listen(EVERYWHERE, settings.ports.clone())?;
         return Ok((vec![listener], Reach::new(address.port(), offered)));
     }
@@ -91,16 +105,6 @@ pub(super) fn try_listen(settings: &Settings) -> (Vec<Socket>, Reach) {
     })
 }
 
-/// Listens on a port that the job was given.
-pub(super) fn listen_on(port: u16, settings: &Settings) -> Result<Vec<Socket>> {
-    let mut ips = chosen_ips(settings)?.unwrap_or_else(|| vec![EVERYWHERE]);
-    if settings.iface.is_some() && !ips.contains(&LOOPBACK) && all_ips().contains(&LOOPBACK) {
-        ips.push(LOOPBACK);
-    }
-    let listen = |ip| net::listen(ip, Some(port..=port)).map_err(|_| port_in_use(port));
-    ips.into_iter().map(|ip| Ok(listen(ip)?.0)).collect()
-}
-
 pub(super) fn port_in_use(port: u16) -> Error {
     error!(System, "rank 0 cannot listen on port {port}: it is in use, or not allowed")
 }
@@ -117,6 +121,6 @@ pub(super) fn is_own(address: SocketAddr) -> bool {
     let ip = address.ip();
     ip.is_loopback()
         || ip.is_unspecified()
-        || all_ips().contains(&ip)
+        || all_interfaces().iter().any(|interface| interface.address == ip)
         || source().is_ok_and(|source| source.ip() == ip)
 }

@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use oxccl_backend::{Result, error};
 use oxccl_shm::Doorbell;
@@ -33,7 +33,8 @@ static PORTERS: PerProcess<Mutex<Vec<Porter>>> = PerProcess::new();
 struct Entry {
     name: u64,
     secret: u128,
-    expiry: Deadline,
+    made: Instant,
+    lifetime: Duration,
 }
 
 /// The outstanding ids. Once it is empty it stays so, and its porter ends.
@@ -61,8 +62,8 @@ pub(super) fn lodge(id: &UniqueId, settings: &Settings, lifetime: Duration) -> R
     if ips.is_empty() {
         return Ok(None);
     }
-    let post = Post { ips, only_there: settings.iface.is_some(), ports: settings.ports.clone() };
-    let entry = Entry { name: id.name, secret: id.secret, expiry: Deadline::after(lifetime) };
+    let post = Post { ips, only_there: network::is_confined(settings), ports: settings.ports.clone() };
+    let entry = Entry { name: id.name, secret: id.secret, made: Instant::now(), lifetime };
     let mut porters = lock(PORTERS.get());
     for porter in porters.iter().filter(|porter| porter.post == post) {
         let mut ledger = lock(&porter.ledger);
@@ -74,7 +75,7 @@ pub(super) fn lodge(id: &UniqueId, settings: &Settings, lifetime: Duration) -> R
     dismiss_idle(&mut porters);
     match Porter::start(post, entry, settings) {
         Ok(porter) => Ok(Some(porters.push_mut(porter).reach.clone())),
-        Err(error) if settings.iface.is_some() || settings.ports.is_some() => Err(error),
+        Err(error) if network::is_confined(settings) || settings.ports.is_some() => Err(error),
         Err(error) => {
             log!(Level::Warn, "this id is good for one host only: {error}");
             Ok(None)
@@ -121,9 +122,13 @@ impl Porter {
         let local = network::listen_locally(&socket_name(&reach))?;
         listeners
             .push(local.ok_or_else(|| error!(System, "cannot listen on a Unix socket: its name is taken"))?);
-        let (sweep, bell) = (first.expiry.timeout().min(SWEEP), Arc::new(Doorbell::new()?));
+        let (sweep, bell) = (first.lifetime.min(SWEEP), Arc::new(Doorbell::new()?));
         let ledger = Arc::new(Mutex::new(vec![first]));
-        let desk = Desk { door: Door::new(PORTER, listeners), ledger: Arc::clone(&ledger), hubs: Vec::new() };
+        let desk = Desk {
+            door: Door::new(PORTER, listeners, settings.host_timeout),
+            ledger: Arc::clone(&ledger),
+            hubs: Vec::new(),
+        };
         let weak_bell = Arc::downgrade(&bell);
         let thread = process::spawn("oxccl-porter", Box::new(move || desk.run(&bell, sweep)))?;
         Ok(Self { post, reach, ledger, bell: weak_bell, thread })
@@ -146,9 +151,9 @@ struct Desk {
 
 impl Desk {
     fn run(mut self, bell: &Doorbell, sweep: Duration) {
-        let mut next_sweep = Deadline::after(sweep);
+        let mut swept = Instant::now();
         while !lock(&self.ledger).is_empty() {
-            let mut watch = Watch::at_most(next_sweep.left());
+            let mut watch = Watch::at_most(sweep.saturating_sub(swept.elapsed()));
             watch.add(bell);
             self.door.watch(&mut watch);
             self.hubs.iter().for_each(|hub| watch.add(&hub.link.socket));
@@ -163,10 +168,11 @@ impl Desk {
                 // The application may soon give some descriptors back.
                 Err(_) => thread::sleep(Duration::from_millis(20)),
             }
-            if next_sweep.left().is_zero() {
+            if swept.elapsed() >= sweep {
                 let is_in_use = |name| self.hubs.iter().any(|hub| hub.name == name);
-                lock(&self.ledger).retain(|entry| !entry.expiry.left().is_zero() || is_in_use(entry.name));
-                next_sweep = Deadline::after(sweep);
+                lock(&self.ledger)
+                    .retain(|entry| entry.made.elapsed() < entry.lifetime || is_in_use(entry.name));
+                swept = Instant::now();
             }
         }
     }
@@ -222,8 +228,8 @@ impl Registration {
     }
 
     /// Why other hosts cannot find rank 0, if they cannot.
-    pub fn trouble(&self) -> Option<String> {
-        if self.is_answered { None } else { super::directions::maker_trouble(&self.search) }
+    pub fn trouble(&self, advice: &str) -> Option<String> {
+        if self.is_answered { None } else { super::directions::maker_trouble(&self.search, advice) }
     }
 
     /// Lets the maker know that `id` is done with.

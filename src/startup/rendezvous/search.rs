@@ -1,19 +1,22 @@
 //! The calling side of the handshake, over whichever of several routes leads to the callee.
 
-use std::io::ErrorKind::{ConnectionRefused, ConnectionReset, UnexpectedEof, WouldBlock};
+use std::io::ErrorKind::{
+    ConnectionRefused, ConnectionReset, HostUnreachable, TimedOut, UnexpectedEof, WouldBlock,
+};
 use std::net::SocketAddr;
 use std::time::Duration;
 use std::{io, mem};
 
-use oxccl_backend::{Error, Result, error};
+use oxccl_backend::{Error, ErrorKind, Result, error};
 use oxccl_tcp::net;
 use rustix::io::Errno;
 
 use super::handshake::{Hello, PORTER, RELEASE};
 use super::link::{Frame, Link, Tag, Watch};
+use super::user::{self, User};
 use super::{Meeting, network};
 use crate::deadline::Deadline;
-use crate::id::Reach;
+use crate::id::{Reach, needs_secret};
 use crate::wire::frame::gibberish;
 use crate::wire::{Proof, Purpose};
 
@@ -23,10 +26,10 @@ const HEAD_START: Duration = Duration::from_millis(100);
 /// How often every route must fail before a callee that was listening counts as lost.
 const TRIES: u32 = 5;
 
-const MAX_ROUTES: usize = 16;
+/// No link has a longer round trip.
+const LONGEST_DIAL: Duration = Duration::from_secs(3);
 
-pub(super) const ADVICE: &str =
-    "OXCCL_IFACE chooses an interface, and OXCCL_PORTS the ports that a firewall allows";
+const MAX_ROUTES: usize = 16;
 
 #[derive(PartialEq)]
 enum Target {
@@ -35,6 +38,7 @@ enum Target {
 }
 
 enum Awaited {
+    Connection,
     Challenge,
     Proof(Box<Proof>),
     Answer,
@@ -43,7 +47,8 @@ enum Awaited {
 struct Call {
     link: Link,
     awaited: Awaited,
-    head_start: Deadline,
+    /// From its start, for as long as it may go unanswered by the callee's host.
+    patience: Deadline,
 }
 
 struct Route {
@@ -56,6 +61,9 @@ struct Route {
     was_open: bool,
     failures: u32,
     last_failure: Option<io::Error>,
+    dial_patience: Duration,
+    /// Since the first of the dials in a row that have had no answer at all.
+    silence: Option<Deadline>,
 }
 
 /// Why a call ended with no answer.
@@ -85,16 +93,24 @@ pub(super) struct Search {
     /// Addresses that were offered, but lead to this host.
     skipped: Vec<SocketAddr>,
     age: Deadline,
+    host_timeout: Duration,
+    is_one_user: bool,
+    /// No address that the user has named is this host's.
+    is_remote: bool,
 }
 
 impl Search {
     /// Starts with the callee's Unix socket as the only route.
     pub fn new(meeting: Meeting<'_>, callee: u64, socket_name: String, request: Vec<u8>) -> Self {
-        let Meeting { id, rank, size, .. } = meeting;
+        let Meeting { id, rank, size, settings, is_one_user, .. } = meeting;
         let (rank, size) = (rank as u64, size as u64);
         let hello = Hello { release: RELEASE, rank, size, name: id.name, callee, nonce: [0; 16] };
         let (routes, skipped, age) = (Vec::new(), Vec::new(), Deadline::after(Duration::MAX));
-        let mut search = Self { secret: id.secret, hello, request, routes, skipped, age };
+        // An id's maker need not be a rank, nor have the ranks' environment.
+        let (secret, host_timeout) =
+            (if callee == PORTER { id.secret } else { meeting.secret }, settings.host_timeout);
+        let mut search =
+            Self { secret, hello, request, routes, skipped, age, host_timeout, is_one_user, is_remote: true };
         search.add(Target::Unix(socket_name), callee != PORTER);
         search
     }
@@ -107,17 +123,25 @@ impl Search {
             if network::is_own(address) {
                 self.skipped.push(address);
             } else {
-                self.add(Target::Tcp(address), false);
+                net::on_every_link(address)
+                    .into_iter()
+                    .for_each(|address| self.add(Target::Tcp(address), false));
             }
         }
     }
 
     /// Adds a route that the user has named.
     pub fn add_address(&mut self, mut address: SocketAddr) {
-        if network::is_own(address) {
-            address.set_ip(network::LOOPBACK);
+        if address.ip().is_unspecified() {
+            address.set_ip(net::loopback());
         }
-        self.add(Target::Tcp(address), true);
+        self.is_remote &= !network::is_own(address);
+        net::on_every_link(address).into_iter().for_each(|address| self.add(Target::Tcp(address), true));
+    }
+
+    /// Whether the callee is known to be on another host, and there is no secret to know it by.
+    pub fn lacks_secret(&self) -> bool {
+        self.is_one_user && self.is_remote && self.routes.len() > 1
     }
 
     fn add(&mut self, target: Target, is_certain: bool) {
@@ -131,6 +155,8 @@ impl Search {
                 was_open: false,
                 failures: 0,
                 last_failure,
+                dial_patience: net::FIRST_DIAL_PATIENCE,
+                silence: None,
             });
         }
     }
@@ -158,14 +184,20 @@ impl Search {
                     return Ok(Some((link, answer)));
                 }
                 Err(Setback::Failed(error)) => return Err(error),
-                Err(Setback::TurnedAway(error)) if route.is_certain => return Err(error),
+                Err(Setback::TurnedAway(error))
+                    if route.is_certain || error.kind() == ErrorKind::InvalidArgument =>
+                {
+                    return Err(error);
+                }
                 Err(Setback::TurnedAway(error)) => io::Error::other(error),
                 Err(Setback::Retry(cause)) => cause,
             };
             // A crowded callee hangs up on slow callers, or has no room in its queue.
             let is_crowded = matches!(cause.kind(), UnexpectedEof | ConnectionReset) && route.was_open
                 || cause.kind() == WouldBlock;
-            route.failures = route.failures.saturating_add(u32::from(!is_crowded));
+            let may_be_loss = matches!(cause.kind(), TimedOut | HostUnreachable)
+                && route.silence.is_some_and(|silence| !silence.left().is_zero());
+            route.failures = route.failures.saturating_add(u32::from(!is_crowded && !may_be_loss));
             (route.pause, route.last_failure) = (pause, Some(cause));
         }
         Ok(None)
@@ -174,6 +206,7 @@ impl Search {
     pub fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
         for (index, route) in self.routes.iter().enumerate() {
             match &route.call {
+                Some(Call { link, awaited: Awaited::Connection, .. }) => watch.add_dial(&link.socket),
                 Some(call) => watch.add(&call.link.socket),
                 None => watch.wake_in(self.time_to_call(index)),
             }
@@ -222,7 +255,9 @@ impl Search {
             return Duration::MAX;
         }
         let earlier = self.routes[..index].iter().flat_map(|route| &route.call);
-        earlier.map(|call| call.head_start.left()).fold(self.routes[index].pause.left(), Duration::max)
+        earlier
+            .map(|call| HEAD_START.saturating_sub(call.patience.elapsed()))
+            .fold(self.routes[index].pause.left(), Duration::max)
     }
 
     /// Grows with the wait, and with the job, so that a listener is not swamped.
@@ -250,16 +285,28 @@ impl Search {
                         (route.was_open, route.last_failure) = (true, None);
                         socket
                     }
-                    Target::Tcp(address) => net::dial(*address)?,
+                    Target::Tcp(address) => {
+                        route.silence.get_or_insert(Deadline::after(self.host_timeout));
+                        net::dial(*address)?
+                    }
                 };
-                let head_start = Deadline::after(HEAD_START);
-                empty.insert(Call { link: Link::new(socket), awaited: Awaited::Challenge, head_start })
+                let (link, patience) =
+                    (Link::new(socket, self.host_timeout), Deadline::after(route.dial_patience));
+                empty.insert(Call { link, awaited: Awaited::Connection, patience })
             }
         };
-        if matches!((&route.target, &call.awaited), (Target::Tcp(_), Awaited::Challenge))
-            && !call.link.socket.is_connected()?
-        {
-            return Ok(None);
+        if matches!(call.awaited, Awaited::Connection) {
+            if matches!(route.target, Target::Tcp(_)) && !call.link.socket.is_connected()? {
+                if call.patience.left().is_zero() {
+                    route.dial_patience = net::next_dial_patience(route.dial_patience).min(LONGEST_DIAL);
+                    return Err(io::Error::new(TimedOut, "no answer").into());
+                }
+                return Ok(None);
+            }
+            // The listener speaks first, but not before it has had a packet from here. Unlike the last one of
+            // TCP's handshake, data is soon sent again if it is lost.
+            call.link.begin(Tag::Handshake);
+            call.awaited = Awaited::Challenge;
         }
         let Some(frame) = call.link.try_receive(0)? else { return Ok(None) };
         match (mem::replace(&mut call.awaited, Awaited::Answer), frame.failure(), frame) {
@@ -267,7 +314,8 @@ impl Search {
             (Awaited::Proof(_), Some(error), _) => return Err(Setback::TurnedAway(error)),
             (Awaited::Challenge, _, Frame { tag: Tag::Handshake, body: challenge }) => {
                 // A refusal from before it listened must not be taken for its end.
-                (route.was_open, route.last_failure) = (true, None);
+                (route.was_open, route.last_failure, route.silence) = (true, None, None);
+                route.dial_patience = net::FIRST_DIAL_PATIENCE;
                 let hello = Hello { nonce: oxccl_shm::random().map_err(Setback::Failed)?, ..self.hello };
                 let prove = |purpose| hello.proof(self.secret, purpose, &challenge);
                 call.link.tell(
@@ -284,6 +332,12 @@ impl Search {
                     let error =
                         error!(Mismatch, "the process that answers as {role} does not hold the id's secret");
                     return Err(Setback::TurnedAway(error));
+                }
+                match if self.is_one_user { user::at_other_end(&call.link.socket) } else { User::Same } {
+                    User::Same => {}
+                    User::Other => return Err(Setback::Failed(user::refusal(self.hello.callee))),
+                    User::Remote => return Err(Setback::Failed(needs_secret())),
+                    User::Unknown => return Err(io::Error::other("its user is unknown").into()),
                 }
                 call.link.tell(Tag::Handshake, &self.request);
                 let others = self.routes.iter_mut().enumerate().filter(|&(other, _)| other != index);

@@ -10,19 +10,15 @@
 pub mod cases;
 pub mod rank;
 
-/// Makes a module `$name` with one test for each case. `$open` is a [`rank::Open`]. The tests do
-/// nothing on a machine where `$available` is false. Attributes before `$name`, such as `#[ignore]`, go on
-/// every test.
+/// Makes a module `$name` with one test for each case. `$open` is a [`rank::Open`]. Attributes before
+/// `$name`, such as `#[ignore]`, go on every test.
 macro_rules! suite {
     ($(#[$mark:meta])* $name:ident, $open:expr) => {
-        $crate::contract::suite!($(#[$mark])* $name, $open, if true);
-    };
-    ($(#[$mark:meta])* $name:ident, $open:expr, if $available:expr) => {
         mod $name {
             #[allow(unused_imports, reason = "for the caller's expressions")]
             use super::*;
 
-            $crate::contract::suite!(@cases #[cfg_attr(all(), test $(, $mark)*)] $open, $available,
+            $crate::contract::suite!(@cases #[cfg_attr(all(), test $(, $mark)*)] $open,
                 an_endpoint_describes_itself
                 every_size_arrives_at_any_alignment
                 a_receive_takes_a_shorter_message
@@ -42,13 +38,10 @@ macro_rules! suite {
             );
         }
     };
-    (@cases #[$marks:meta] $open:expr, $available:expr, $($case:ident)+) => {$(
+    (@cases #[$marks:meta] $open:expr, $($case:ident)+) => {$(
         #[$marks]
         fn $case() {
-            match $available {
-                true => $crate::contract::cases::$case(&$open),
-                false => eprintln!("skipped: this machine lacks {}", module_path!()),
-            }
+            $crate::contract::cases::$case(&$open)
         }
     )+};
 }

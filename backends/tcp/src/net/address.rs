@@ -4,6 +4,8 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use bytemuck::{Pod, Zeroable};
 
+use super::interface::with_scope_of;
+
 /// An IP address and a port in 18 bytes of any alignment. Every bit pattern is an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
@@ -11,6 +13,13 @@ pub struct WireAddress {
     /// IPv4 is mapped into IPv6.
     ip: [u8; 16],
     port: [u8; 2],
+}
+
+impl WireAddress {
+    /// What a rank that listens at `own_ip` dials. A link-local address is taken to be on the same link.
+    pub fn seen_from(self, own_ip: IpAddr) -> SocketAddr {
+        with_scope_of(self.into(), own_ip)
+    }
 }
 
 impl From<SocketAddr> for WireAddress {

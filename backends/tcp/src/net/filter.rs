@@ -13,6 +13,8 @@ use super::Interface;
 /// Items from a `^` on are excluded, and names from a `=` on are whole names, not prefixes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct InterfaceFilter {
+    /// The variable that the user has set, which errors name.
+    pub variable: &'static str,
     text: String,
     included: Vec<Pattern>,
     excluded: Vec<Pattern>,
@@ -43,7 +45,7 @@ impl InterfaceFilter {
             let names = if names.is_empty() { "none".into() } else { names.join(", ") };
             return Err(error!(
                 InvalidArgument,
-                "OXCCL_IFACE={self} matches no interface that is up: {names}"
+                "{}={self} matches no interface that is up: {names}", self.variable
             ));
         }
         Ok(chosen)
@@ -55,7 +57,12 @@ impl FromStr for InterfaceFilter {
 
     fn from_str(text: &str) -> Result<Self> {
         let refusal = |why: &str| error!(InvalidArgument, "OXCCL_IFACE={text:?}: {why}");
-        let mut filter = Self { text: text.trim().into(), included: Vec::new(), excluded: Vec::new() };
+        let mut filter = Self {
+            variable: "OXCCL_IFACE",
+            text: text.trim().into(),
+            included: Vec::new(),
+            excluded: Vec::new(),
+        };
         let (mut exclude, mut whole) = (false, false);
         for word in text.split([',', ' ', '\t', '\n']) {
             let item = word.trim_start_matches(['^', '=']);

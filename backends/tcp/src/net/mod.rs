@@ -8,5 +8,8 @@ mod socket;
 
 pub use address::WireAddress;
 pub use filter::InterfaceFilter;
-pub use interface::{Interface, interfaces};
-pub use socket::{MAX_BACKLOG, Socket, accept, dial, keep_alive, listen};
+pub use interface::{Interface, interfaces, is_link_local, on_every_link};
+pub use socket::{
+    FIRST_DIAL_PATIENCE, MAX_BACKLOG, Socket, accept, dial, keep_alive, listen, loopback, may_be_packet_loss,
+    next_dial_patience,
+};

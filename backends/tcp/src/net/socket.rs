@@ -12,6 +12,7 @@ use rustix::io::{Errno, FdFlags};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
 use super::fork;
+use super::interface::with_scope_of;
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 
@@ -55,6 +56,14 @@ impl Socket {
             Err(cause) if cause.kind() == io::ErrorKind::NotConnected => Ok(false),
             Err(cause) => Err(cause),
         }
+    }
+
+    /// The bytes that the peer's host has yet to acknowledge. A connection that has ended has none.
+    pub fn unacknowledged(&self) -> usize {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: on a socket, this request writes one `int`.
+        unsafe { libc::ioctl(self.0.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+        if bytes > 0 && self.peer_address().is_ok() { bytes as usize } else { 0 }
     }
 
     /// Sets an option that the caller can do without.
@@ -110,13 +119,21 @@ fn canonical(mut address: SocketAddr) -> SocketAddr {
     address
 }
 
+/// `127.0.0.1`, or `::1` on a host that has only that.
+pub fn loopback() -> IpAddr {
+    let exists =
+        |ip: IpAddr| Socket::tcp(ip).is_ok_and(|socket| net::bind(&socket, &SocketAddr::new(ip, 0)).is_ok());
+    let (v4, v6) = (Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into());
+    if !exists(v4) && exists(v6) { v6 } else { v4 }
+}
+
 /// Listens on the first free one of `ports`, or on any port, and says where.
 ///
 /// `::` stands for every address of both families, or of IPv4 on a host that has no IPv6.
 pub fn listen(ip: IpAddr, ports: Option<RangeInclusive<u16>>) -> Result<(Socket, SocketAddr)> {
     let ports = ports.unwrap_or(0..=0);
     for port in ports.clone() {
-        match listen_at(SocketAddr::new(ip, port)) {
+        match listen_at(with_scope_of(SocketAddr::new(ip, port), ip)) {
             Ok(listening) => return Ok(listening),
             Err(cause) => match Errno::from_io_error(&cause) {
                 Some(Errno::ADDRINUSE | Errno::ACCESS) if port != 0 => {}
@@ -186,5 +203,21 @@ pub fn keep_alive(socket: &Socket, limit: Duration) -> io::Result<()> {
     sockopt::set_tcp_keepidle(socket, fraction(3))?;
     sockopt::set_tcp_keepintvl(socket, fraction(10))?;
     sockopt::set_tcp_user_timeout(socket, limit.as_millis() as u32)?;
+    // A lost packet is sent again at a steady pace, which a link that carries little can afford.
+    socket.suggest::<libc::c_int>(libc::IPPROTO_TCP, libc::TCP_THIN_LINEAR_TIMEOUTS, &1);
     Ok(sockopt::set_socket_keepalive(socket, true)?)
+}
+
+/// Whether a dial that failed after `duration` may have only lost packets. The kernel reports a host as
+/// unreachable after three unanswered ARP requests, and a router or a firewall does so at once.
+pub fn may_be_packet_loss(cause: &io::Error, duration: Duration) -> bool {
+    cause.kind() == io::ErrorKind::HostUnreachable && duration >= Duration::from_millis(100)
+}
+
+/// How long a rank waits for a dial before it dials again. The kernel would wait for 1, 2, 4 and 8 s.
+pub const FIRST_DIAL_PATIENCE: Duration = Duration::from_millis(250);
+
+/// It grows, so that a link with any delay connects in the end.
+pub fn next_dial_patience(last: Duration) -> Duration {
+    last + last / 4
 }

@@ -1,7 +1,7 @@
 //! Listing and choosing interfaces.
 
 use oxccl_backend::{ErrorKind, Result};
-use oxccl_tcp::net::{Interface, InterfaceFilter, interfaces};
+use oxccl_tcp::net::{Interface, InterfaceFilter, interfaces, is_link_local};
 
 use crate::V4;
 
@@ -68,9 +68,11 @@ fn a_filter_that_matches_nothing_lists_the_interfaces() {
 }
 
 #[test]
-fn this_host_lists_loopback_last_and_no_link_local_ipv6() {
+fn this_host_lists_loopback_last_and_link_local_ipv6_only_where_there_is_nothing_else() {
     let found = interfaces().unwrap();
     assert!(found.iter().any(|interface| interface.is_loopback && interface.address == V4));
     assert!(found.is_sorted_by_key(|interface| (interface.is_loopback, interface.is_virtual)));
-    assert!(!found.iter().any(|interface| interface.address.to_string().starts_with("fe80:")));
+    let (link_local, rest): (Vec<_>, Vec<_>) =
+        found.iter().partition(|interface| is_link_local(interface.address));
+    assert!(link_local.iter().all(|interface| rest.iter().all(|other| other.name != interface.name)));
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::net::{SocketAddr, TcpListener};
 
 use oxccl_backend::ErrorKind;
-use oxccl_backend::transport::{Endpoint, Fault, MAX_TRANSFER};
+use oxccl_backend::transport::{Delivery, Endpoint, Fault, MAX_TRANSFER};
 use oxccl_tcp::TcpEndpoint;
 
 use crate::contract::rank::{KEY, MOMENT, Message, Rank, Token, until};
@@ -131,14 +131,33 @@ fn closing_over_unread_messages_loses_no_finished_send() {
 }
 
 #[test]
-fn a_message_to_a_rank_that_has_left_loses_none_of_its_finished_sends() {
+fn a_message_to_a_rank_that_drains_loses_none_of_its_finished_sends() {
     let ([mut leaver, mut stayer], _) = ranks();
     let (count, _) = clog(&mut leaver, 1, 10_000);
-    leaver.transport().abandon();
-    leaver.close();
+    let drain = leaver.transport().drain().unwrap();
+    drain.shut_down();
     stayer.receive_now(0, Message::new(0, 10_000));
     stayer.send(0, small(0));
-    (1..count).for_each(|number| stayer.receive_now(0, Message::new(number, 10_000)));
+    assert!(matches!(drain.unacknowledged()[..], [(1, 10_000..)]));
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            until("the acknowledgements", || drain.unacknowledged().is_empty());
+            leaver.close();
+        });
+        (1..count).for_each(|number| stayer.receive_now(0, Message::new(number, 10_000)));
+    });
+}
+
+#[test]
+fn a_receive_may_finish_until_its_connection_has_ended() {
+    let ([mut leaver, mut stayer, _], _) = ranks();
+    leaver.send_now(1, small(0));
+    let receives = [(0, 0), (0, 1), (2, 0)].map(|(peer, number)| stayer.receive(peer, small(number)));
+    let delivery = |me: &mut Rank, peer| me.transport().delivery(peer, small(0).stream).unwrap();
+    assert_eq!([0, 2].map(|peer| delivery(&mut stayer, peer)), [Delivery::InFlight, Delivery::Ended]);
+    leaver.transport().drain().unwrap().shut_down();
+    loss(stayer.wait(receives[1]));
+    assert_eq!(delivery(&mut stayer, 0), Delivery::Ended);
 }
 
 #[test]

@@ -8,7 +8,7 @@ mod links;
 mod sockets;
 mod strays;
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use contract::rank::{KEY, Rank};
 use oxccl_backend::transport::{Endpoint, Key};
@@ -17,10 +17,6 @@ use oxccl_tcp::net::WireAddress;
 
 const V4: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 const V6: IpAddr = IpAddr::V6(Ipv6Addr::LOCALHOST);
-
-fn has_ipv6() -> bool {
-    TcpListener::bind((V6, 0)).is_ok()
-}
 
 fn open(ip: IpAddr) -> Box<TcpEndpoint> {
     Box::new(TcpEndpoint::open(ip, None).unwrap())
@@ -42,4 +38,8 @@ fn ranks<const N: usize>() -> ([Rank; N], [SocketAddr; N]) {
 }
 
 contract::suite!(ipv4, || open(V4));
-contract::suite!(ipv6, || open(V6), if has_ipv6());
+contract::suite!(
+    #[ignore = "needs IPv6"]
+    ipv6,
+    || open(V6)
+);

@@ -92,6 +92,24 @@ static void refused(void) {
     REFUSED(ncclCommInitRankConfig(comms, 1, id, 0, &config), "initialiser");
 }
 
+/* Rank 0 waits for a rank 1 that has its secret. */
+static void guarded_by_the_secret(void) {
+    ncclComm_t comm;
+    ncclUniqueId id = new_id();
+    if (!spawn()) {
+        setenv("OXCCL_SECRET", "ours", 1);
+        OK(ncclCommInitRank(&comm, 2, id, 0));
+        exit(total(1, comm) != 2);
+    }
+    FAILS(ncclCommInitRank(&comm, 2, id, 1), ncclInvalidArgument, "OXCCL_SECRET differs");
+    setenv("OXCCL_SECRET", "ours", 1);
+    OK(ncclCommInitRank(&comm, 2, id, 1));
+    CHECK(total(1, comm) == 2);
+    OK(ncclCommDestroy(comm));
+    unsetenv("OXCCL_SECRET");
+    reap(1);
+}
+
 int main(void) {
     int version;
     OK(ncclGetVersion(&version));
@@ -99,5 +117,6 @@ int main(void) {
     CHECK(NCCL_VERSION_CODE == NCCL_VERSION(NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH));
     blocking();
     refused();
+    guarded_by_the_secret();
     not_blocking();
 }

@@ -362,7 +362,7 @@ def _connect(
     if size == 1:
         return [Communicator.local(1, **settings)[0] for _ in range(2)]
     with Communicator.local(1, **settings)[0] as trial:
-        ids = share_ids(store, rank, size, lambda: [unique_id(**settings) for _ in range(2)], trial.timeout)
+        ids = share_ids(store, rank, size, 2, lambda: unique_id(**settings), trial.timeout)
     return [Communicator.join(id, rank, size, **settings) for id in ids]
 
 

@@ -95,10 +95,15 @@ private:
         using namespace std::chrono;
         std::uint64_t timeout_ms = 0;
         check(oxcclGetTimeout(&timeout_ms));
-        for (const auto start = steady_clock::now();;) {
+        steady_clock::duration awake{};
+        for (auto last = steady_clock::now();;) {
             std::vector<char> record = store.get(name);
             if (!record.empty()) return record;
-            const auto waited = duration_cast<milliseconds>(steady_clock::now() - start);
+            // A longer gap means that this process was suspended.
+            const auto now = steady_clock::now();
+            awake += std::min<steady_clock::duration>(now - last, milliseconds(400));
+            last = now;
+            const auto waited = duration_cast<milliseconds>(awake);
             if (static_cast<std::uint64_t>(waited.count()) >= timeout_ms) {
                 throw exception("rank 0 has not put \"" + name + "\" in the key-value store within " +
                                 std::to_string(timeout_ms) + " ms (OXCCL_TIMEOUT)");

@@ -1,0 +1,125 @@
+//! Leaving a communicator, by destroying it or by exiting, without losing what was sent.
+//!
+//! The rank says that it sends no more, so that calls which still need it fail. Then it waits until its
+//! peers' hosts have acknowledged its data and its goodbye.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+use std::thread;
+use std::time::Duration;
+
+use oxccl_backend::transport::Drain;
+use oxccl_shm::Absence;
+use oxccl_shm::process::{PerProcess, lock};
+
+use super::Control;
+use crate::deadline::{Deadline, names, warning_time};
+use crate::log::{Level, log};
+use crate::words::pretty_duration;
+
+/// Sleeps grow with the wait, from the first to the second.
+const PAUSES: (Duration, Duration) = (Duration::from_micros(100), Duration::from_millis(20));
+
+/// How often a peer that has not acknowledged its data is asked whether it is still there.
+const QUESTION_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Those that the process's exit must wait for.
+static OPEN: PerProcess<Mutex<Vec<Weak<Control>>>> = PerProcess::new();
+
+/// Spares a process that has used no network the making of that list.
+static HAS_OPENED: AtomicBool = AtomicBool::new(false);
+
+/// This runs after every `atexit` handler and the application's destructors, which may still make calls.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = {
+    extern "C" fn leave_all() {
+        if !HAS_OPENED.load(Ordering::Relaxed) {
+            return;
+        }
+        let open: Vec<_> = lock(OPEN.get()).iter().filter_map(Weak::upgrade).collect();
+        open.iter().for_each(|control| control.close(Absence::Exited));
+        open.iter().for_each(|control| control.await_delivery());
+    }
+    leave_all
+};
+
+/// What a rank waits for when it leaves, and for how long.
+pub(crate) struct Departure {
+    pub drain: Option<Arc<dyn Drain>>,
+    /// For a peer that is there, but receives nothing.
+    pub timeout: Duration,
+    pub warn_after: Duration,
+}
+
+impl Control {
+    /// Until its start-up has succeeded, a rank has sent nothing that is worth a wait.
+    pub fn set_departure(self: &Arc<Self>, departure: Departure) {
+        // Or a linker could leave it out of a static library.
+        std::hint::black_box(&AT_EXIT);
+        let _ = self.departure.set(departure);
+        HAS_OPENED.store(true, Ordering::Relaxed);
+        let mut open = lock(OPEN.get());
+        // Seldom, so that the cost of a start-up does not grow with the number of communicators.
+        if open.len() == open.capacity() {
+            open.retain(|control| control.strong_count() > 0);
+            let alive = open.len();
+            open.reserve(alive);
+        }
+        open.push(Arc::downgrade(self));
+    }
+
+    pub(super) fn close(&self, absence: Absence) {
+        self.say_goodbye(absence);
+        if let Some(departure) = self.departure.get().filter(|_| self.segment.check().is_ok()) {
+            lock(&self.board).close();
+            departure.drain.iter().for_each(|drain| drain.shut_down());
+        }
+    }
+
+    /// It ends early if the communicator fails, since every pending call then does.
+    pub(super) fn await_delivery(&self) {
+        let Some(Departure { drain, timeout, warn_after }) = self.departure.get() else { return };
+        let (rank, waited) = (lock(&self.board).directory.rank, Deadline::after(self.host_timeout));
+        let (mut progress, mut sign_of_life) = (Deadline::after(*timeout), waited);
+        let (mut least, mut warning) = (usize::MAX, Some(warning_time(*warn_after, *timeout)));
+        while self.segment.check().is_ok() {
+            let mut missing = drain.as_ref().map(|drain| drain.unacknowledged()).unwrap_or_default();
+            // Most waits are over too soon to be worth a connection to each peer.
+            if waited.elapsed() >= QUESTION_INTERVAL {
+                missing.retain(|&(peer, _)| {
+                    let news = self.ask(peer, QUESTION_INTERVAL);
+                    if news.is_reachable {
+                        sign_of_life = Deadline::after(self.host_timeout);
+                    }
+                    news.gone_since.is_none()
+                });
+            }
+            if missing.is_empty() && (waited.left().is_zero() || lock(&self.board).is_acknowledged()) {
+                return;
+            }
+            let bytes = missing.iter().map(|&(_, bytes)| bytes).sum();
+            if bytes < least {
+                (least, progress, sign_of_life) =
+                    (bytes, Deadline::after(*timeout), Deadline::after(self.host_timeout));
+            }
+            let has_given_up = progress.left().is_zero() || sign_of_life.left().is_zero();
+            if bytes > 0 && (has_given_up || warning.take_if(|after| progress.elapsed() >= *after).is_some())
+            {
+                let mut peers: Vec<_> = missing.iter().map(|&(peer, _)| peer).collect();
+                peers.dedup();
+                log!(
+                    Level::Warn,
+                    "rank {rank} {} after {}: its last {bytes} bytes have not reached {}",
+                    if has_given_up { "leaves" } else { "is still waiting to leave" },
+                    pretty_duration(Duration::from_secs(waited.elapsed().as_secs())),
+                    names(&peers)
+                );
+            }
+            if has_given_up {
+                return;
+            }
+            thread::sleep((waited.elapsed() / 4).clamp(PAUSES.0, PAUSES.1));
+        }
+    }
+}

@@ -5,6 +5,7 @@ pub use oxccl_shm::process::{PerProcess, lock, spawn};
 pub use crate::backends::inventory::{BackendInfo, backends, fabric_providers, interfaces};
 pub use crate::environment::{CHECKED, tidy, variable};
 pub use crate::quantity::{parse_duration, parse_size};
+pub use crate::startup::host_label;
 use crate::{Communicator, Error};
 
 /// Ends the communicator on every rank, as a timeout does. Unlike an abort, it lets no stream go on.

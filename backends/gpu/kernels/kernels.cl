@@ -52,32 +52,41 @@ typedef struct {
     ulong slots;
 } Cursor;
 
+// Closes this thread's gate, unless its edge is ready. It looks again afterwards, since a peer that came just before
+// will not open the gate. Nor will the host, which may have aborted and gone.
+INLINE void arm_gate(Team team, local Shared *shared, Message message, Cursor cursor) {
+    const bool sends = THREAD >= MAX_RANKS;
+    const uint peer = THREAD % MAX_RANKS;
+#pragma unroll 1
+    for (uint is_closed = 0; message.has_message && is_closed < 2; is_closed++) {
+        if (poll_edge(team, shared, message, cursor.slots, sends, peer, 2) || (is_closed && is_aborted(team))) {
+            if (is_closed) open_gate(gate_of(team, team.rank, sends, peer));
+            return;
+        }
+        report_difference(team, shared, message, cursor.slots, sends, peer);
+        if (!is_closed) report_wait(team, shared, message, cursor.slots, sends, peer, cursor.step), fence_sequential();
+    }
+}
+
 // Waits until the edges of a step are ready. A block that `yields` has other channels to serve meanwhile.
-INLINE Outcome await_step(Team team, local Shared *shared, Message message, Cursor cursor, uint mode, bool yields, private ulong *inbox) {
+INLINE Outcome await_step(Team team, local Shared *shared, Message message, Cursor cursor, bool yields, private ulong *inbox) {
     const bool sends = THREAD >= MAX_RANKS;
     const uint peer = THREAD % MAX_RANKS;
     bool is_waiting = message.has_message, has_reported = false;
 #pragma unroll 1
     for (;;) {
         if (is_waiting) {
-            *inbox = poll_edge(team, shared, message, cursor.slots, sends, peer, mode == ARM || yields ? 2 : PATIENCE);
+            *inbox = poll_edge(team, shared, message, cursor.slots, sends, peer, yields ? 2 : PATIENCE);
             is_waiting = *inbox == 0;
             // An earlier visit may have closed the gate.
             if (!is_waiting && (has_reported || yields)) open_gate(gate_of(team, team.rank, sends, peer));
         }
-        if (mode == ARM && has_reported) {
-            // The host opens the gates when it aborts, and may have gone since.
-            if (is_waiting && is_aborted(team)) open_gate(gate_of(team, team.rank, sends, peer));
-            return FINISHED;
+        if (!synchronize_any(is_waiting)) return FINISHED;
+        if (is_waiting) {
+            report_difference(team, shared, message, cursor.slots, sends, peer);
+            report_wait(team, shared, message, cursor.slots, sends, peer, cursor.step);
         }
-        if (mode != ARM && !synchronize_any(is_waiting)) return FINISHED;
-        if (is_waiting) report_wait(team, shared, message, cursor.slots, sends, peer, cursor.step);
         has_reported = is_waiting;
-        if (mode == ARM) {
-            if (!is_waiting) return FINISHED;
-            fence_sequential();
-            continue;
-        }
         if (synchronize_any(THREAD == 0 && is_aborted(team))) return FAILED;
         if (yields) return BLOCKED;
     }
@@ -108,7 +117,8 @@ INLINE Outcome run_steps(Team team, local Shared *shared, Context context, uint 
         }
         const bool announces = is_direct && program->offer[0] && context.mode == RUN;
         const bool was_aborted = THREAD == EDGES && announces && !announce_direct(team);
-        const Outcome outcome = await_step(team, shared, message, *cursor, context.mode, yields, &inbox);
+        if (context.mode == ARM) return arm_gate(team, shared, message, *cursor), FINISHED;
+        const Outcome outcome = await_step(team, shared, message, *cursor, yields, &inbox);
         if (outcome != FINISHED || context.mode != RUN) return outcome;
 
         bool is_declined = THREAD < EDGES && !locate(team, shared, step, message, cursor->slots, sends, peer, inbox);

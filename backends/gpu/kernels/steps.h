@@ -93,8 +93,8 @@ INLINE ulong poll_edge(Team team, local Shared *shared, Message message, ulong s
     return 0;
 }
 
-// Tells the host whom this thread waits for, and whether that peer has sent a message of another call.
-INLINE void report_wait(Team team, local Shared *shared, Message message, ulong slots, bool sends, uint peer, uint step) {
+// Tells the host whether the peer that this thread waits for has sent a message of another call.
+INLINE void report_difference(Team team, local Shared *shared, Message message, ulong slots, bool sends, uint peer) {
     local const Program *program = &shared->program;
     global Gate *gate = gate_of(team, team.rank, sends, peer);
     uint differs = 0;
@@ -109,6 +109,13 @@ INLINE void report_wait(Team team, local Shared *shared, Message message, ulong 
         store_flag(&gate->notes[1], note);
     }
     store_flag32(&gate->differs, differs);
+    flush_stores();
+}
+
+// Tells the host whom this thread waits for.
+INLINE void report_wait(Team team, local Shared *shared, Message message, ulong slots, bool sends, uint peer, uint step) {
+    local const Program *program = &shared->program;
+    global Gate *gate = gate_of(team, team.rank, sends, peer);
     store_flag(&gate->wanted, sends ? slots + message.slots - SLOTS : slots + 1);
     close_gate(team, gate, program->signature, program->description[0], program->description[1], step);
 }

@@ -7,7 +7,7 @@
 //! rank that receives anything waits for all of them, which is how a disagreement is found.
 
 #[cfg(test)]
-mod checker;
+pub(crate) mod checker;
 mod lane;
 mod network;
 mod one_shot;

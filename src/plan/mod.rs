@@ -4,6 +4,8 @@
 //! instruction set.
 
 mod algorithms;
+#[cfg(test)]
+mod checker;
 mod inbox;
 mod program;
 

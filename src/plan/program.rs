@@ -5,6 +5,7 @@ use oxccl_gpu::abi::{
 };
 
 use super::InboxLayout;
+use crate::algorithms::Kind;
 use crate::call::{Call, Channel, Signature};
 
 /// What the ranks have agreed about the links between them. With the call, it decides the algorithm.
@@ -113,9 +114,11 @@ impl Plan {
         self.program.flags & (SENT_TABLE | RECEIVED_TABLE | WINDOW_TABLE) != 0
     }
 
-    /// Whether the ranks may use each other's buffers, if all offer them.
-    pub fn may_be_direct(&self) -> bool {
+    /// Whether this rank may offer the buffers of `call` to a direct step. In place, an all-to-all would overwrite what
+    /// its peers have yet to read.
+    pub fn can_offer(&self, call: &Call) -> bool {
         self.program.steps.iter().any(|step| step.flags & step_flags::DIRECT != 0)
+            && !(call.kind == Kind::AllToAll && call.in_place)
     }
 
     /// `None` for a step whose first piece comes in a later iteration.

@@ -17,7 +17,6 @@ use oxccl_gpu::abi::{CHANNELS, Context, Ranks, mode};
 use oxccl_shm::process::{ExitHook, lock};
 
 use super::{Attachment, GpuRuntime, process};
-use crate::algorithms::Kind;
 use crate::buffer::Span;
 use crate::call::{Call, Channel};
 use crate::driver::Driver;
@@ -156,8 +155,7 @@ impl GpuRuntime {
             let mut plan = self.plan(call, predecessors[channel.index()].refusals);
             plan.program.ticket = if state.is_recording { 0 } else { self.ticket(channel) };
             plan.program.host_calls = predecessors[channel.index()].host_calls;
-            // In place, an all-to-all would overwrite what its peers have yet to read.
-            if plan.may_be_direct() && !(call.kind == Kind::AllToAll && call.in_place) {
+            if plan.can_offer(call) {
                 match links.shares_addresses {
                     true => plan.program.offer = [u64::MAX, plan.program.input, plan.program.output],
                     false => lock(&self.windows).offer(call, &mut plan),

@@ -66,21 +66,7 @@ impl Case {
             let (name, plan) = preview(&self.with_count(count));
             (plan.rounds, plan.tier, name, plan.fans_out, plan.stride > 2 * plan.piece)
         };
-        let (mut borders, mut low) = (vec![0, 1], 0);
-        while let current = shape(low)
-            && current.0 < max_rounds
-            && let Some(mut high) = doublings(low).find(|&count| shape(count) != current)
-        {
-            while high - low > 1 {
-                let middle = low.midpoint(high);
-                *(if shape(middle) == current { &mut low } else { &mut high }) = middle;
-            }
-            borders.extend([low, high]);
-            low = high;
-        }
-        borders.sort_unstable();
-        borders.dedup();
-        borders
+        borders_of(shape, |&(rounds, ..)| rounds < max_rounds)
     }
 
     pub fn can_be_uneven(&self) -> bool {
@@ -122,6 +108,25 @@ impl Case {
         };
         (0..size).map(|sender| (0..size).map(|receiver| count(sender, receiver)).collect()).collect()
     }
+}
+
+/// In rising order: 0, 1, and the counts on both sides of each change of `shape`, while the search `goes_on`.
+pub fn borders_of<T: PartialEq>(shape: impl Fn(usize) -> T, goes_on: impl Fn(&T) -> bool) -> Vec<usize> {
+    let (mut borders, mut low) = (vec![0, 1], 0);
+    while let current = shape(low)
+        && goes_on(&current)
+        && let Some(mut high) = doublings(low).find(|&count| shape(count) != current)
+    {
+        while high - low > 1 {
+            let middle = low.midpoint(high);
+            *(if shape(middle) == current { &mut low } else { &mut high }) = middle;
+        }
+        borders.extend([low, high]);
+        low = high;
+    }
+    borders.sort_unstable();
+    borders.dedup();
+    borders
 }
 
 pub fn doublings(start: usize) -> impl Iterator<Item = usize> {

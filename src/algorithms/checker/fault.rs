@@ -52,4 +52,4 @@ macro_rules! require {
         }
     };
 }
-pub(super) use require;
+pub(crate) use require;

@@ -107,25 +107,12 @@ impl<'a> Turn<'a> {
             BadRelease,
             "released {released} of {all}"
         );
-        self.compare_output()?;
+        self.machine.memory.compare(
+            buffer(self.actor, script.output.start),
+            script.output.len(),
+            &script.expected,
+        )?;
         self.write(buffer(self.actor, 0), Run { bytes: usize::MAX, content: Content::Garbage })
-    }
-
-    fn compare_output(&mut self) -> Verdict {
-        let Script { output, expected, .. } = self.script();
-        let mut start = 0;
-        for Run { bytes, content } in expected {
-            let mut done = 0;
-            while done < *bytes {
-                let (at, wanted) = (start + done, content.skip(done));
-                let found = self.machine.memory.peek(buffer(self.actor, output.start + at));
-                require!(found.content == wanted, WrongContent, "output {at} has {found:?}, not {wanted:?}");
-                done += found.bytes.min(bytes - done);
-            }
-            start += bytes;
-        }
-        require!(start == output.len(), WrongContent, "the output has {} bytes, not {start}", output.len());
-        Ok(())
     }
 
     fn signal(&mut self, message: usize) -> Verdict {

@@ -16,6 +16,8 @@ pub enum Area {
     /// The header, or the payload in a tier, of the messages with this remainder.
     Header(u64),
     Payload(Tier, u64),
+    /// What the peers write in a GPU's programs.
+    Inbox,
 }
 
 impl Area {
@@ -32,6 +34,7 @@ impl Area {
         const KINDS: usize = 6;
         match self {
             Self::Buffers => 0,
+            Self::Inbox => KINDS,
             Self::Header(place) => place as usize * KINDS + 1,
             Self::Payload(Tier::Line, place) => place as usize * KINDS + 2,
             Self::Payload(Tier::Cell, place) => place as usize * KINDS + 3,
@@ -124,6 +127,23 @@ impl Memory {
                 Run { bytes: end - at.offset, content: Content::Garbage }
             }
         }
+    }
+
+    /// Fails unless the output of `length` bytes at `output` is what is `expected`.
+    pub fn compare(&mut self, output: Address, length: usize, expected: &[Run]) -> Verdict {
+        let mut start = 0;
+        for Run { bytes, content } in expected {
+            let mut done = 0;
+            while done < *bytes {
+                let (at, wanted) = (start + done, content.skip(done));
+                let found = self.peek(output.skip(at));
+                require!(found.content == wanted, WrongContent, "output {at} has {found:?}, not {wanted:?}");
+                done += found.bytes.min(bytes - done);
+            }
+            start += bytes;
+        }
+        require!(start == length, WrongContent, "the output has {length} bytes, not {start}");
+        Ok(())
     }
 
     /// Stores `run` in the actor's own memory.

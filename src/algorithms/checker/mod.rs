@@ -10,17 +10,17 @@
 //!
 //! The algorithms for several hosts have a machine of their own, in [`routed`].
 
-mod case;
-mod catalogue;
-mod content;
-mod definition;
+pub mod case;
+pub mod catalogue;
+pub mod content;
+pub mod definition;
 mod etiquette;
-mod fault;
-mod flags;
-mod machine;
-mod memory;
+pub mod fault;
+pub mod flags;
+pub mod machine;
+pub mod memory;
 mod mutants;
-mod order;
+pub mod order;
 mod proofs;
 mod routed;
 mod scheduler;

@@ -16,9 +16,12 @@ mod conformance {
     pub mod reference;
     pub mod runner;
     pub mod setup;
+    pub mod user_stream;
     pub mod values;
 }
 
+mod departures;
+mod joining;
 mod layouts;
 mod libfabric;
 mod outages;
@@ -30,7 +33,7 @@ use std::time::Duration;
 
 use oxccl::{Communicator, Result, UniqueId};
 
-use conformance::{call, case, counts, memory, model, reference, runner, setup, values};
+use conformance::{call, case, counts, memory, model, reference, runner, setup, user_stream, values};
 use support::hosts::{Hosts, Plan};
 use support::{Job, Rank, Running};
 

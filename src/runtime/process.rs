@@ -22,8 +22,10 @@ struct Runtimes {
 
 static RUNTIMES: PerProcess<Mutex<Runtimes>> = PerProcess::new();
 
-fn live() -> Vec<Arc<GpuRuntime>> {
-    lock(RUNTIMES.get()).live.iter().filter_map(Weak::upgrade).collect()
+impl Runtimes {
+    fn live(&self) -> Vec<Arc<GpuRuntime>> {
+        self.live.iter().filter_map(Weak::upgrade).collect()
+    }
 }
 
 pub(super) fn enlist(runtime: &Arc<GpuRuntime>) {
@@ -32,7 +34,8 @@ pub(super) fn enlist(runtime: &Arc<GpuRuntime>) {
 
 /// The ranks of the same communicator in this process, `runtime` among them.
 pub(super) fn siblings(runtime: &GpuRuntime) -> Vec<Arc<GpuRuntime>> {
-    live().into_iter().filter(|other| other.name == runtime.name).collect()
+    let live = lock(RUNTIMES.get()).live();
+    live.into_iter().filter(|other| other.name == runtime.name).collect()
 }
 
 pub(super) fn has_sibling_on(runtime: &GpuRuntime, chip: u64) -> bool {
@@ -57,8 +60,9 @@ pub(super) fn retire_views(views: DeviceViews) {
 
 /// Frees all that has been retired, unless a kernel is pending.
 pub(super) fn free_unused() {
-    let live = live();
     let mut runtimes = lock(RUNTIMES.get());
+    // Under the same lock, or one that is retired meanwhile would be freed while this holds its submitter.
+    let live = runtimes.live();
     if runtimes.dropped.is_empty() && runtimes.views.is_empty() {
         return;
     }

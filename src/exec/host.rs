@@ -238,11 +238,11 @@ impl<'a> Attempt<'a> {
         let program = &self.plan().program;
         let (writer, reader) = if sends { (self.rank, peer) } else { (peer, self.rank) };
         let hop = self.run.next_step as usize - usize::from(!sends);
-        let buffer = (writer - usize::from(writer > reader)) * SHORT_BUFFERS
-            + self.counters.calls as usize % 2 * 2
-            + hop;
-        let start = self.inbox_of(reader).at(program.ring as usize + buffer * program.slot as usize);
-        ([start, start.at(program.slot as usize / 2)], 2 * message.bytes.div_ceil(ITEM_BYTES).max(1))
+        let buffer =
+            (writer - usize::from(writer > reader)) * SHORT_BUFFERS + self.counters.calls as usize % 2;
+        let slot = program.slot as usize;
+        let start = self.inbox_of(reader).at(program.ring as usize + buffer * slot + hop * slot / 4);
+        ([start, start.at(slot / 2)], 2 * message.bytes.div_ceil(ITEM_BYTES).max(1))
     }
 
     fn short_tag(&self) -> u64 {

@@ -7,7 +7,7 @@ use oxccl_backend::Result;
 use oxccl_backend::gpu::{Kernel, KernelQueue, Launch, Limits};
 use oxccl_gpu::abi::{
     CHANNELS, Context, GeneralArguments, INLINE_WORDS, ITEM_BYTES, MAX_RANKS, PROGRAM_WORDS, Program, Ranks,
-    ShortArguments, TABLE_WORDS, mode,
+    SPIRV_INLINE_WORDS, ShortArguments, TABLE_WORDS, mode,
 };
 
 use crate::memory::{Controls, Pointers};
@@ -152,9 +152,9 @@ impl Launcher<'_> {
         let context = Context { mode, channels: 1, teams: 1, ..self.context };
         let mut arguments = GeneralArguments { context, steps, ..Zeroable::zeroed() };
         arguments.inline[0] = 1;
-        arguments.inline_words = 1 + write_plan(plan, &mut arguments.inline[1..]) as u64;
+        let used = 1 + write_plan(plan, &mut arguments.inline[1..]);
         // SAFETY: the condition is the same.
-        unsafe { self.launch_general(&arguments, blocks) }
+        unsafe { self.launch_general(&arguments, used, blocks) }
     }
 
     /// Launches the programs of several channels as one kernel, so that none waits for another. `store` puts a list
@@ -188,21 +188,24 @@ impl Launcher<'_> {
         let (teams, most) = if has_room { (count, self.waiting_blocks() / count) } else { (1, 1) };
         let context = Context { mode: mode::RUN, channels: count as u8, teams: teams as u16, ..self.context };
         let mut arguments = GeneralArguments { context, steps: [0, u32::MAX], ..Zeroable::zeroed() };
-        if words.len() <= INLINE_WORDS {
+        let room = if self.limits.has_long_arguments { INLINE_WORDS } else { SPIRV_INLINE_WORDS };
+        let used = if words.len() <= room {
             arguments.inline[..words.len()].copy_from_slice(&words);
-            arguments.inline_words = words.len() as u64;
+            words.len()
         } else {
             // The kernel reads a table after every program.
             words.resize(words.len() + TABLE_WORDS, 0);
             arguments.words = store(&words)?;
-        }
+            0
+        };
         let width = plans.iter().map(|plan| self.width(plan)).max().unwrap_or(0);
         // SAFETY: the condition is the same.
-        unsafe { self.launch_general(&arguments, teams * self.blocks_for(width, most)) }
+        unsafe { self.launch_general(&arguments, used, teams * self.blocks_for(width, most)) }
     }
 
-    unsafe fn launch_general(&self, arguments: &GeneralArguments, blocks: usize) -> Result<()> {
-        let structure = bytemuck::cast_slice(std::slice::from_ref(arguments));
+    unsafe fn launch_general(&self, arguments: &GeneralArguments, used: usize, blocks: usize) -> Result<()> {
+        let structure =
+            arguments.prefix(if self.limits.has_long_arguments { used } else { SPIRV_INLINE_WORDS });
         // SAFETY: these are the kernel's arguments, and the rest is the caller's condition.
         unsafe {
             self.queue.launch(&Launch {

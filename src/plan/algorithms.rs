@@ -76,7 +76,9 @@ impl Planner {
         let slice = bytes.div_ceil(self.size).next_multiple_of(SLICE_ALIGNMENT);
         if !call.uneven && call.fold != Fold::PreMulSum && !self.links.is_time_sliced {
             let has_two_hops = call.kind == Kind::AllReduce && self.size > 2 && sent > SHORT_ONE_SHOT_BYTES;
-            if (if has_two_hops { slice } else { bytes }) <= self.short_limit() {
+            let room = self.layout.short_buffer() / if has_two_hops { 4 } else { 2 };
+            let is_rooted = senders != receivers;
+            if (if has_two_hops { slice } else { bytes }) <= self.short_limit(is_rooted).min(room) {
                 return self.short(call, roles, has_two_hops.then_some(slice), plan);
             }
         }
@@ -111,13 +113,14 @@ impl Planner {
     }
 
     /// The longest block for the short protocol, which doubles the bytes on a link.
-    fn short_limit(&self) -> usize {
-        let limit = match self.links {
+    fn short_limit(&self, is_rooted: bool) -> usize {
+        match self.links {
             links if !links.is_on_devices || !links.has_wide_kernels => 4 << 10,
+            // The ranks share one memory, and only the root's edges carry data.
+            links if links.is_on_one_chip && is_rooted => (2 << 20) / self.size,
             links if links.is_on_one_chip => (512 << 10) / self.size,
             _ => 64 << 10,
-        };
-        limit.min(self.layout.short_buffer() / 2)
+        }
     }
 
     /// The kernel expects these steps, in this order.

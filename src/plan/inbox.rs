@@ -12,7 +12,7 @@ const MAX_BYTES: usize = 62 << 20;
 /// What a send can leave with a receiver that has not come. It is halved for more than 8 ranks.
 const EAGER_BYTES: usize = 4 << 20;
 
-const SHORT_BYTES: usize = 4 << 20;
+const SHORT_BYTES: usize = 7 << 20;
 
 /// The same for every rank of a communicator.
 #[derive(Clone, Copy, Debug)]
@@ -50,7 +50,11 @@ impl InboxLayout {
     /// Rings that stay in the cache are faster. But ranks that take turns on a GPU get through a ring in each turn.
     pub fn collective_slot(self, is_time_sliced: bool) -> usize {
         let room = (MAX_BYTES - self.collective_start()) / (self.senders() * RING_SLOTS);
-        room.min(self.chunk * if is_time_sliced { 8 } else { 2 }) / 256 * 256
+        match is_time_sliced {
+            true => room.min(self.chunk * 8) / 256 * 256,
+            // A kernel's last pass over a piece is then as full as the others.
+            false => 1 << room.min(self.chunk * 2).ilog2(),
+        }
     }
 
     pub fn bytes(self) -> usize {

@@ -93,7 +93,8 @@ impl GpuRuntime {
         if state.is_recording {
             self.has_untracked_kernels.store(true, Ordering::Release);
             self.peers().own().has_graphs.store(1, Ordering::Relaxed);
-            let mut points = calls.iter().filter_map(|call| submitter.recorded[Channel::of(call).index()].as_ref());
+            let mut points =
+                calls.iter().filter_map(|call| submitter.recorded[Channel::of(call).index()].as_ref());
             points.try_for_each(|point| queue.follow_recording(point))?;
         }
         let before = self.issued.each_ref().map(|ticket| ticket.load(Ordering::Relaxed));

@@ -58,6 +58,8 @@ pub struct Limits {
     pub is_time_sliced: bool,
     /// Whether to free or unpin memory waits for the kernels that have it among their pointers.
     pub free_waits: bool,
+    /// Whether a launch's arguments may take 4 KiB, and leave out the end of their structure.
+    pub has_long_arguments: bool,
 }
 
 /// A queue in which each command starts when all earlier ones, the application's included, have finished.

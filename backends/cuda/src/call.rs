@@ -50,8 +50,14 @@ const EXTRAS: [&CStr; 6] = [
 ];
 
 type Opaque = *mut c_void;
-type CaptureInfo =
-    unsafe extern "C" fn(CUstream, *mut sys::CUstreamCaptureStatus, *mut u64, Opaque, Opaque, Opaque) -> CUresult;
+type CaptureInfo = unsafe extern "C" fn(
+    CUstream,
+    *mut sys::CUstreamCaptureStatus,
+    *mut u64,
+    Opaque,
+    Opaque,
+    Opaque,
+) -> CUresult;
 type LoadLibrary =
     unsafe extern "C" fn(*mut Opaque, *const u8, Opaque, Opaque, u32, Opaque, Opaque, u32) -> CUresult;
 

@@ -101,6 +101,7 @@ unsafe impl Gpu for Cuda {
             blocks: self.0.processors * BLOCKS_A_PROCESSOR,
             blocks_run_together: true,
             free_waits: true,
+            has_long_arguments: true,
             has_exact_f32: true,
             is_time_sliced: !self.0.is_under_mps()?,
         })

@@ -17,8 +17,8 @@ use crate::sys::{self, CUresult, CUstreamCaptureStatus};
 const LEGACY_STREAM: usize = 1;
 const LAST_DEFAULT_STREAM: usize = 2;
 
-/// More than the pointers and the structure of any kernel.
-const MAX_ARGUMENT_WORDS: usize = 160;
+/// What every GPU takes.
+const MAX_ARGUMENT_WORDS: usize = 512;
 
 /// All streams then feed one hardware queue.
 static HAS_ONE_CONNECTION: LazyLock<bool> =

@@ -1,7 +1,7 @@
 // The structures of src/abi.rs, which explains them.
 
 enum { MAX_RANKS = 16, SLOTS = 16, PIECE_SLOTS = 4, RING_SLOTS = 19, CHANNELS = 33, ITEM_BYTES = 16 };
-enum { SHORT_BUFFERS = 4, TABLE_WORDS = 34, PROGRAM_WORDS = 28, INLINE_WORDS = 92, MAX_SERVING_BLOCKS = 16 };
+enum { SHORT_BUFFERS = 2, TABLE_WORDS = 34, PROGRAM_WORDS = 28, MAX_SERVING_BLOCKS = 16 };
 enum { SCATTER, GATHER, COMBINE };
 enum { GREETS = 1, HEARS = 2, ALL = 4, DIRECT = 8, WHOLE = 16, REDUCES = 32 };
 enum { SHORT = 1, SENT_TABLE = 2, RECEIVED_TABLE = 4, WINDOW_TABLE = 8, SCALE_IS_ADDRESS = 16 };
@@ -40,7 +40,7 @@ typedef struct {
 typedef struct {
     Context context;
     uint first_step, end_step;
-    ulong words, inline_words, inlined[INLINE_WORDS];
+    ulong words, inlined[INLINE_WORDS];
 } GeneralArguments;
 
 typedef struct {
@@ -95,7 +95,7 @@ typedef struct __attribute__((aligned(128))) {
 } Mailbox;
 
 _Static_assert(sizeof(Program) == 224, "as in abi.rs");
-_Static_assert(sizeof(GeneralArguments) == 768, "as in abi.rs");
+_Static_assert(sizeof(GeneralArguments) == 24 + 8 * INLINE_WORDS, "as in abi.rs");
 _Static_assert(sizeof(Edge) == 1152, "as in abi.rs");
 _Static_assert(sizeof(State) == 17696, "as in abi.rs");
 _Static_assert(sizeof(Control) == 4224, "as in abi.rs");

@@ -214,7 +214,6 @@ INLINE uint visit(Team team, local Shared *shared, Context context, uint index, 
 // Runs programs: those of one channel in order, and the channels side by side.
 kernel void oxccl_general(POINTERS(34), GeneralArguments arguments) {
     local Shared shared;
-    local ulong inlined[INLINE_WORDS];
     // By channel of the launch: its current program and step, and how this block must end it.
     local uint programs[CHANNELS], steps[CHANNELS];
     local uchar endings[CHANNELS], channels[CHANNELS];
@@ -223,17 +222,15 @@ kernel void oxccl_general(POINTERS(34), GeneralArguments arguments) {
     const Context context = arguments.context;
     global const ulong *words = AT(ulong, arguments.words);
     if (THREAD < 34) shared.pointers[THREAD] = POINTER(34, THREAD);
-#pragma unroll 1
-    for (uint word = THREADS - 1 - THREAD; word < arguments.inline_words; word += THREADS) inlined[word] = arguments.inlined[word];
-    synchronize();
     const uint teams = context.teams, member = BLOCK / teams, first = BLOCK - member * teams;
     if (THREAD < context.channels) {
-        programs[THREAD] = words ? words[THREAD] : inlined[THREAD];
+        programs[THREAD] = arguments.inlined[THREAD];
+        if (words) programs[THREAD] = words[THREAD];
         steps[THREAD] = arguments.first_step;
         endings[THREAD] = 0;
     }
     Team team = {
-        AT(State, shared.pointers[STATE]), AT(Control, shared.pointers[CONTROLS]), context.rank, context.size, 0,
+        AT(State, POINTER(34, STATE)), AT(Control, POINTER(34, CONTROLS)), context.rank, context.size, 0,
         member, BLOCKS / teams, context.holds_queue, 0,
     };
 
@@ -243,9 +240,12 @@ kernel void oxccl_general(POINTERS(34), GeneralArguments arguments) {
         synchronize();
         const uint index = programs[at];
         if (index == 0) continue;
-        // A list ends with room for a table.
-        if (THREAD < PROGRAM_WORDS + TABLE_WORDS)
-            shared.words[THREAD] = words ? words[index + THREAD] : inlined[lesser(index + THREAD, INLINE_WORDS - 1)];
+        // A list ends with room for a table. A warp reads its words of the arguments one after another, so each gets few.
+        const uint spread = THREADS / 64, word = THREAD / spread;
+        if (THREAD % spread == 0 && word < PROGRAM_WORDS + TABLE_WORDS) {
+            shared.words[word] = arguments.inlined[lesser(index + word, INLINE_WORDS - 1)];
+            if (words) shared.words[word] = words[index + word];
+        }
         synchronize();
         team.channel = shared.program.channel;
         uint next = 0;

@@ -2,7 +2,7 @@
 //
 // Each 4 bytes travel with a tag in one aligned store, so a hop needs no fence. A receiver clears what it has read, so
 // no old word can have the tag. Every rank sends every other at least one item, and finishes a call only when it has
-// them all. So a sender is at most one call ahead, and two sets of buffers need no credit.
+// them all. So a sender is at most one call ahead, and two buffers need no credit.
 
 // What the protocol needs of a program. Its first step scatters, and its second gathers or reduces. If that sends its
 // result on, there is a second hop.
@@ -22,10 +22,10 @@ typedef struct {
             (program).looped == 3, {(program).type, (program).fold, (context).size, (context).emulates_f32} \
     }
 
-// The first halves of a buffer's items lie together, and then the second halves.
+// The first halves of a buffer's items lie together, and then the second halves. A second hop's are in the middle of each.
 INLINE ulong short_address(Team team, Short call, local const ulong *inboxes, uint from, uint to, uint hop, uint item) {
-    const uint buffer = (from - (from > to)) * SHORT_BUFFERS + (uint)team.calls % 2 * 2 + hop;
-    return inboxes[to] + call.ring + buffer * call.slot + item * ITEM_BYTES;
+    const uint buffer = (from - (from > to)) * SHORT_BUFFERS + (uint)team.calls % 2;
+    return inboxes[to] + call.ring + buffer * call.slot + hop * (call.slot / 4) + item * ITEM_BYTES;
 }
 
 INLINE ulong short_tag(Team team, Short call) { return (mix_digest(call.signature, team.calls) | 1) << 32; }

@@ -187,7 +187,8 @@ INLINE void move_step(Team team, local Shared *shared, Step step, Reduction redu
 INLINE void signal_edge(Team team, local Shared *shared, Message message, ulong slots, bool sends, uint peer) {
     global Edge *edge = edge_in(team, inbox_of(shared, peer), team.rank);
     const ulong after = slots + message.slots;
-    fence_system();
+    // Credit needs no fence: what the step has read, it has used before a barrier.
+    if (sends) fence_system();
     store_flag(sends ? &edge->headers[slots % SLOTS].tag : &edge->credit, sends ? tag_of(team, shared, message, slots) : after);
     flush_stores();
     if (!(shared->program.woken >> peer & 1)) return;

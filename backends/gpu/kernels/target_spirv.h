@@ -8,6 +8,8 @@
 #define BLOCKS ((uint)get_num_groups(0))
 // Some chips refuse a module that has any.
 #define HAS_F64 0
+// The words of programs that fit in the arguments.
+#define INLINE_WORDS 93
 
 // Each pointer is an argument of its own, so that the driver makes its memory resident.
 #define SIXTEEN(each, p) \

@@ -22,14 +22,16 @@ pub const CHANNELS: usize = 1 + 2 * MAX_RANKS;
 pub const MAX_STEPS: usize = 8;
 /// The payload that a thread moves at a time. The short protocol sends it as four words, each with a tag.
 pub const ITEM_BYTES: usize = 16;
-/// The buffers of the short protocol for each sender: for two hops, in each of two consecutive calls.
-pub const SHORT_BUFFERS: usize = 4;
+/// The buffers of the short protocol for each sender: one for each of two consecutive calls. Two hops share one.
+pub const SHORT_BUFFERS: usize = 2;
 /// The words that may follow a program: the bounds of its uneven blocks, or the addresses of its windows.
 pub const TABLE_WORDS: usize = 2 * (MAX_RANKS + 1);
 /// The words of a [`Program`].
 pub const PROGRAM_WORDS: usize = size_of::<Program>() / 8;
-/// The words of programs that fit in [`GeneralArguments`].
-pub const INLINE_WORDS: usize = 2 + 2 * PROGRAM_WORDS + TABLE_WORDS;
+/// The words of programs that fit in [`GeneralArguments`]: 4 KiB in all, with the pointers.
+pub const INLINE_WORDS: usize = 472;
+/// How many of them the SPIR-V kernel has.
+pub const SPIRV_INLINE_WORDS: usize = 93;
 /// The most blocks of the kernel that serves the proxy.
 pub const MAX_SERVING_BLOCKS: usize = 16;
 
@@ -210,10 +212,15 @@ pub struct GeneralArguments {
     pub steps: [u32; 2],
     /// The address of the words, or 0 if they are `inline`.
     pub words: u64,
-    /// How many of `inline` are used.
-    pub inline_words: u64,
     /// The index of each channel's first program, and then the programs, each followed by its table if it has one.
     pub inline: [u64; INLINE_WORDS],
+}
+
+impl GeneralArguments {
+    /// All up to the first `count` words of `inline`.
+    pub fn prefix(&self, count: usize) -> &[u64] {
+        &bytemuck::cast_slice(std::slice::from_ref(self))[..std::mem::offset_of!(Self, inline) / 8 + count]
+    }
 }
 
 /// What a sender says about a message. Only the tag is polled.
@@ -364,6 +371,6 @@ pub const fn short_tag(signature: u64, calls: u64) -> u32 {
 }
 
 // `kernels/abi.h` asserts the same sizes.
-const _: () = assert!(size_of::<Program>() == 224 && size_of::<GeneralArguments>() == 768);
+const _: () = assert!(size_of::<Program>() == 224 && size_of::<GeneralArguments>() == 24 + 8 * INLINE_WORDS);
 const _: () = assert!(size_of::<Edge>() == 1152 && size_of::<State>() == 17696);
 const _: () = assert!(size_of::<Control>() == 4224 && size_of::<Mailbox>() == 256);

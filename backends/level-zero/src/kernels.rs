@@ -71,6 +71,7 @@ impl Kernels {
             has_exact_f32,
             is_time_sliced: false,
             free_waits: false,
+            has_long_arguments: false,
         };
         Ok(Self { handles: Mutex::new(handles), module, limits })
     }

@@ -29,8 +29,8 @@ struct Posted {
 struct Edge {
     /// The slots that have been received, and sent.
     slots: [u64; 2],
-    /// By slot of the ring, and then by short buffer.
-    posted: [Option<Posted>; SLOTS + SHORT_BUFFERS],
+    /// By slot of the ring, and then by short buffer and hop.
+    posted: [Option<Posted>; SLOTS + 2 * SHORT_BUFFERS],
     credit: Flags,
 }
 
@@ -218,9 +218,10 @@ impl<'a> Turn<'a> {
             let Some(hop) = hop else { return Ok(None) };
             let message = message.unwrap_or(Message { slots: 0, note: 0, bytes: 0 });
             let index = calls as usize % 2 * 2 + hop as usize;
-            let at = start + (ring * SHORT_BUFFERS + index) * slot;
-            within(at, slot, layout.short_start()..layout.collective_start())?;
-            within(0, 2 * message.bytes.max(1).next_multiple_of(ITEM_BYTES), 0..slot)?;
+            let buffer = start + (ring * SHORT_BUFFERS + index / 2) * slot;
+            let (at, room) = (buffer + hop as usize * slot / 4, slot / (program.length as usize - 1));
+            within(buffer, slot, layout.short_start()..layout.collective_start())?;
+            within(0, 2 * message.bytes.max(1).next_multiple_of(ITEM_BYTES), 0..room)?;
             let (tag, place) = (abi::short_tag(program.signature, calls).into(), SLOTS + index);
             let (flag, payload) = (in_inbox(at + slot / 2), in_inbox(at));
             return Ok(Some(End { sends, peer, message, tag, place, flag, payload }));

@@ -101,7 +101,7 @@ fn streams_over_one_queue_have_one_id() {
 #[ignore = "needs Intel's driver in capture mode"]
 fn a_driver_that_executes_nothing_takes_each_kernel() {
     use oxccl_backend::gpu::{Kernel, Launch};
-    use oxccl_gpu::abi::{GeneralArguments, ShortArguments};
+    use oxccl_gpu::abi::{GeneralArguments, SPIRV_INLINE_WORDS, ShortArguments};
 
     let application = Application::new();
     let device = application.adopt(0);
@@ -121,7 +121,8 @@ fn a_driver_that_executes_nothing_takes_each_kernel() {
             unsafe { stream.kernels().unwrap().launch(&launch) }
         };
         launch(Kernel::Short, 18, size_of::<ShortArguments>()).unwrap();
-        launch(Kernel::General, 34, size_of::<GeneralArguments>()).unwrap();
+        launch(Kernel::General, 34, std::mem::offset_of!(GeneralArguments, inline) + 8 * SPIRV_INLINE_WORDS)
+            .unwrap();
         launch(Kernel::Short, 34, 8).unwrap_err();
         launch(Kernel::Serve, 1, 8).unwrap();
     }

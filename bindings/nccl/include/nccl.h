@@ -203,7 +203,11 @@ ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags);
  * On a device a call returns at once, and its buffers are in use until its stream has passed it. On the
  * host `stream` is NULL, and the call blocks, as does any with a NULL stream and only pageable host memory.
  * Ranks give the same count, type, op and root. A call is in place if this rank's own block has one address
- * in both buffers. A collective of no elements does nothing. */
+ * in both buffers. A collective of no elements does nothing.
+ *
+ * A communicator's first collective on a device waits for the other ranks. A graph can capture any call. A
+ * call that fails stops its stream until the communicator is aborted, revoked or destroyed. A process that
+ * neither does that nor calls ncclCommGetAsyncError within 10 s is ended. */
 
 ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream);
@@ -265,11 +269,12 @@ ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *simInfo);
 ncclResult_t ncclMemAlloc(void **ptr, size_t size);
 ncclResult_t ncclMemFree(void *ptr);
 
-/* These have no effect: a device's buffers are mapped as calls use them. */
+/* These have no effect: peers map only windows. */
 ncclResult_t ncclCommRegister(const ncclComm_t comm, void *buff, size_t size, void **handle);
 ncclResult_t ncclCommDeregister(const ncclComm_t comm, void *handle);
 
-/* A collective, after which the ranks of a host read these buffers where they lie. */
+/* A collective, after which the ranks of a host use these buffers in place, in long collectives. Free the
+ * memory only after every rank has deregistered. */
 #define NCCL_WIN_DEFAULT 0x00
 #define NCCL_WIN_COLL_SYMMETRIC 0x01
 #define NCCL_WIN_REQUIRED_ALIGNMENT 4096

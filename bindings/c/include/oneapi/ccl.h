@@ -76,8 +76,9 @@ onecclResult_t onecclCommAbort(onecclComm_t comm);
  * If `stream` is NULL, buffers are in host memory, and outside a group a call returns when they are this
  * rank's own again. Otherwise it points to a sycl::queue, or is a stream from <oxccl.h>, and buffers may
  * be on its device too. The call then returns without waiting, runs after the work that the queue has, and
- * finishes before the work that follows. If it fails later, the queue goes on, and
- * onecclCommGetAsyncError has the error. */
+ * finishes before the work that follows. Only a communicator's first collective on a GPU waits for the other
+ * ranks. If a call fails later, the queue stops until the communicator is aborted, shrunk or destroyed, and
+ * onecclCommGetAsyncError has the error. A process that does none of these within 10 s is ended. */
 
 /* Every rank gets the reduction of all inputs. */
 onecclResult_t onecclAllReduce(const void *sendbuff, void *recvbuff, size_t count, onecclDataType_t datatype,
@@ -141,7 +142,8 @@ onecclResult_t onecclCommRegister(onecclComm_t comm, void *buff, size_t size, vo
 onecclResult_t onecclCommDeregister(onecclComm_t comm, void *handle);
 
 /* A collective. Peers then read inputs in the window with no copy, if it is from onecclMemAlloc.
- * Ranks may give different sizes, or none. Deregistering needs no peer. */
+ * Ranks may give different sizes, or none. Deregistering needs no peer, but free device memory only after
+ * every rank has deregistered. */
 onecclResult_t onecclCommWindowRegister(onecclComm_t comm, void *buff, size_t size, onecclWindow_t *window,
                                         onecclWindowFlags_t flags);
 onecclResult_t onecclCommWindowDeregister(onecclComm_t comm, onecclWindow_t window);

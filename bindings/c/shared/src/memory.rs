@@ -16,8 +16,7 @@ use crate::table::{Handle, Object, Table};
 /// Where memory lies: on a device, or with `None` on the host.
 pub type Home = Option<Arc<dyn Device>>;
 
-/// A device's buffers are mapped as calls use them, and the host's gain nothing from one rank alone, so
-/// there is nothing to keep.
+/// Peers map only windows, which all ranks register together, so there is nothing to keep.
 pub(crate) struct Registration;
 
 impl Object for Region {

@@ -89,7 +89,7 @@ backend_on_the_test_driver() {
     ZE_TEST_DRIVER_WITHOUT=closing-imports passes "$BACKEND" imported_later
     ZE_TEST_DRIVER_WITHOUT=in-order,copy-engine ZE_TEST_DRIVER_ENGINES=2 \
         passes "$BACKEND" --test-threads 1 an_old_driver a_copy_runs a_kernel_runs_between synchronize_waits
-    ZE_TEST_DRIVER_TILES=2 ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE passes "$BACKEND" spans_tiles
+    ZE_TEST_DRIVER_TILES=2 ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE passes "$BACKEND" --test-threads 1 spans_tiles
     ZE_TEST_DRIVER_LOSE_AFTER=20 passes "$BACKEND" lost
 }
 

@@ -94,7 +94,8 @@ sycl_on_two_hosts() {
 # sycl_on_capture CHIP SETTING...: Intel's own driver takes the commands, and runs none.
 sycl_on_capture() {
     echo "Intel's driver, capturing for $1"
-    env -u ZE_ENABLE_ALT_DRIVERS ONEAPI_DEVICE_SELECTOR=level_zero:gpu NEOReadDebugKeys=1 \
+    # In this mode the driver crashes if SYCL makes memory resident on a peer.
+    env -u ZE_ENABLE_ALT_DRIVERS ONEAPI_DEVICE_SELECTOR=level_zero:gpu UR_L0_USM_RESIDENT=0 NEOReadDebugKeys=1 \
         SetCommandStreamReceiver=1 CreateMultipleRootDevices=2 "ProductFamilyOverride=$1" "${@:2}" ./program unexecuted
     rm -- *.aub
 }

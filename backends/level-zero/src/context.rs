@@ -26,6 +26,8 @@ pub struct Context {
     pub engines: Engines,
     /// It is a composite device, which spreads its memory over its tiles.
     pub has_tiles: bool,
+    /// Its tiles, or the composite device that has it. Their memory is resident for its kernels too.
+    relatives: Vec<Handle<_ze_device_handle_t>>,
     /// The driver has Level Zero 1.6. Before that, Intel's never freed exported memory, waited for all kernels
     /// to close an import, and ran the immediate lists of some chips synchronously.
     pub is_recent: bool,
@@ -38,7 +40,8 @@ pub struct Context {
 pub struct Found {
     pub driver: ze_driver_handle_t,
     pub device: ze_device_handle_t,
-    pub is_part: bool,
+    /// Of a tile: the composite device that has it.
+    pub parent: Option<ze_device_handle_t>,
 }
 
 /// Every device of every driver, each followed by its parts.
@@ -48,7 +51,7 @@ pub fn find_all() -> Result<Vec<Found>> {
         // SAFETY: the driver has just listed the device.
         let parts = unsafe { list!(zeDeviceGetSubDevices(found.device), ptr::null_mut()) };
         for device in parts.unwrap_or_default() {
-            add(Found { device, is_part: true, ..found }, all);
+            add(Found { device, parent: Some(found.device), ..found }, all);
         }
     }
     let mut all = Vec::new();
@@ -57,7 +60,7 @@ pub fn find_all() -> Result<Vec<Found>> {
         for driver in list!(zeDriverGet(), ptr::null_mut())? {
             // A driver whose hardware is absent must not hide the others.
             for device in list!(zeDeviceGet(driver), ptr::null_mut()).unwrap_or_default() {
-                add(Found { driver, device, is_part: false }, &mut all);
+                add(Found { driver, device, parent: None }, &mut all);
             }
         }
     }
@@ -82,7 +85,7 @@ impl Context {
         let name = text(&properties.name);
         let engines = Engines::of(found)?.ok_or_else(|| error!(Device, "{name} cannot run kernels"))?;
         // SAFETY: a listed driver and its devices last as long as the process.
-        let (version, tiles): (u32, _) = unsafe {
+        let (version, tiles): (u32, Vec<_>) = unsafe {
             let tiles = list!(zeDeviceGetSubDevices(found.device), ptr::null_mut());
             (get!(zeDriverGetApiVersion(found.driver))?, tiles.unwrap_or_default())
         };
@@ -99,6 +102,7 @@ impl Context {
             hardware_threads: (units * properties.numThreadsPerEU) as usize,
             engines,
             has_tiles: tiles.len() > 1,
+            relatives: tiles.into_iter().chain(found.parent).map(Handle::new).collect(),
             is_recent: version >= (1 << 16) + 6,
             peers: OnceLock::new(),
             process: process::id(),
@@ -111,6 +115,10 @@ impl Context {
 
     pub fn device(&self) -> ze_device_handle_t {
         self.device.raw()
+    }
+
+    pub fn shares_memory_with(&self, device: ze_device_handle_t) -> bool {
+        device == self.device() || self.relatives.iter().any(|relative| relative.raw() == device)
     }
 
     /// False in a forked child, where the driver's state is the parent's.

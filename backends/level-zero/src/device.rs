@@ -28,7 +28,7 @@ fn list() -> Result<Vec<Device>> {
     let description = ze_context_desc_t { stype: ZE_STRUCTURE_TYPE_CONTEXT_DESC, ..Default::default() };
     let mut devices = Vec::new();
     for found in find_all()? {
-        if !found.is_part && found.properties()?.type_ == ZE_DEVICE_TYPE_GPU {
+        if found.parent.is_none() && found.properties()?.type_ == ZE_DEVICE_TYPE_GPU {
             // SAFETY: the context can use all of its driver's devices, and is never destroyed.
             devices.push(unsafe {
                 let context: ze_context_handle_t = get!(zeContextCreate(found.driver, &description))?;

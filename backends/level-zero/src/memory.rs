@@ -11,13 +11,13 @@ use crate::sys::*;
 
 pub const ALIGNMENT: usize = 128;
 
-/// What the driver knows of the allocation at `address`, and whether it is for the context's own device.
+/// What the driver knows of the allocation at `address`, and whether it is on the host or the context's own card.
 pub fn describe(context: &Context, address: *const u8) -> Result<(ze_memory_allocation_properties_t, bool)> {
     let stype = ZE_STRUCTURE_TYPE_MEMORY_ALLOCATION_PROPERTIES;
     let mut properties = ze_memory_allocation_properties_t { stype, ..Default::default() };
     // SAFETY: any thread may ask about any address.
     let owner = unsafe { get!(zeMemGetAllocProperties(context.raw(), address.cast(), &mut properties))? };
-    Ok((properties, owner.is_null() || owner == context.device()))
+    Ok((properties, owner.is_null() || context.shares_memory_with(owner)))
 }
 
 /// The start of the allocation at `address`, and how many of its bytes lie from `address` on.

@@ -52,6 +52,12 @@ impl Application {
         unsafe { Device::adopt(self.context.cast(), self.devices[index].cast()) }.unwrap()
     }
 
+    pub fn adopt_first_tile(&self) -> Device {
+        let tile = made!(zeDeviceGetSubDevices(self.devices[0], &mut 1));
+        // SAFETY: as for `adopt`.
+        unsafe { Device::adopt(self.context.cast(), tile.cast()) }.unwrap()
+    }
+
     /// Allocates memory of the first device. The result frees it as `sycl::free` does under SYCL's v2 adapter.
     pub fn prepare_blocking_free(&self) -> impl FnOnce() + Send + 'static {
         let stype = ZE_STRUCTURE_TYPE_DEVICE_MEM_ALLOC_DESC;

@@ -83,6 +83,20 @@ fn a_copy_runs_while_a_kernel_waits() {
 }
 
 #[test]
+#[ignore = "needs a composite device"]
+fn a_device_that_spans_tiles_and_its_tile_reach_each_other() {
+    let application = Application::new();
+    let (whole, tile) = (application.adopt(0), application.adopt_first_tile());
+    for (user, owner) in [(&whole, &tile), (&tile, &whole)] {
+        let (input, output) =
+            (filled(owner, MemoryKind::Device, BYTES, 4), filled(user, MemoryKind::Host, BYTES, 0));
+        assert!(user.shared().gpu().unwrap().reaches(input.address()));
+        Server::launch(&oxccl_level_zero::Stream::new(user).unwrap()).copy(&input, &output, BYTES);
+        assert_eq!(read(user, output.address(), BYTES), [4; BYTES]);
+    }
+}
+
+#[test]
 #[ignore = "needs a driver that loses its devices"]
 fn a_lost_device_is_reported() {
     let application = Application::new();

@@ -8,6 +8,8 @@
 #define BLOCKS ((uint)get_num_groups(0))
 // Some chips refuse a module that has any.
 #define HAS_F64 0
+// The words of programs that fit in the arguments.
+#define INLINE_WORDS 93
 
 // Each pointer is an argument of its own, so that the driver makes its memory resident.
 #define SIXTEEN(each, p) \
@@ -58,13 +60,14 @@ INLINE void store_flag_pair(global ulong2 *pair, ulong2 value) {
     store_flag((global ulong *)pair + 1, value.y);
 }
 
-// Counts a block in this device's own memory, with a release and an acquire. The last leaves the counter at 0.
-INLINE bool is_last_to_count(global uint *counter, uint blocks) {
+// Counts a block in this device's own memory, with a release and an acquire. Returns how many came before it. The last
+// leaves the counter at 0.
+INLINE uint count_block(global uint *counter, uint blocks) {
     volatile global atomic_uint *shared = (volatile global atomic_uint *)counter;
     fence_system();
-    const bool is_last = atomic_fetch_add_explicit(shared, 1, memory_order_acq_rel, memory_scope_device) == blocks - 1;
-    if (is_last) atomic_store_explicit(shared, 0, memory_order_relaxed, memory_scope_device);
-    return is_last;
+    const uint before = atomic_fetch_add_explicit(shared, 1, memory_order_acq_rel, memory_scope_device);
+    if (before == blocks - 1) atomic_store_explicit(shared, 0, memory_order_relaxed, memory_scope_device);
+    return before;
 }
 
 INLINE uint count_ones(uint bits) { return popcount(bits); }

@@ -18,7 +18,7 @@ use crate::{Buffers, Communicator, Operation, RawBuffers, Request};
 /// That work then waits for the calls.
 ///
 /// On CUDA and Level Zero, the calls are launched when the last clone is dropped, or when one of their requests is
-/// waited for or polled.
+/// waited for or polled. Only then do they take their place among the communicator's other calls.
 ///
 /// Where ranks of one process are on one GPU, and share a stream or a hardware queue, a kernel that waits would stop
 /// the others. It is then the thread that waits, as it drops the last clone. So make the calls of all your ranks
@@ -72,10 +72,10 @@ impl Turn {
         Arc::into_inner(self.0).map_or(Ok(()), |group| group.end())
     }
 
-    /// Launches the calls that have been made so far.
+    /// Launches the calls if this is the last clone. Another may add a call that has to run beside them.
     #[doc(hidden)]
     pub fn launch(&self) -> Result<()> {
-        self.0.launch()
+        if Arc::strong_count(&self.0) == 1 { self.0.launch() } else { Ok(()) }
     }
 
     /// Gives a call that has been checked its place in the communicator's order, now or when the turn is launched.
@@ -88,8 +88,7 @@ impl Turn {
                 }
                 if let (PlaceKind::Blocking, Ok(driver), Some(call)) = (place.kind, comm.driver(), job.call())
                 {
-                    let prepared = driver.gpu.prepare_host_transfer(driver, call, &*self.0.device);
-                    prepared.err().inspect(|error| comm.poison(error));
+                    driver.gpu.prepare_host_transfer(driver, call, &*self.0.device);
                 }
                 comm.post_in(place, [job]);
             }
@@ -231,7 +230,8 @@ impl Communicator {
                     && driver.gpu.may_share_with_a_thread(&**queue.device());
                 // SAFETY: whoever made the buffers vouched for them.
                 Ok(!may_block
-                    && unsafe { driver.gpu.launch(driver, (queue, state), &[call], Queueing::Unattended) }?)
+                    && unsafe { driver.gpu.launch(driver, (queue, state), &[call], Queueing::Unattended) }?
+                        .is_some())
             };
             if launch().inspect_err(|error| self.poison(error)) == Ok(true) {
                 return Ok(());

@@ -38,7 +38,12 @@ impl Communicator {
     }
 
     /// Makes the calls of `jobs` in `queue`: as programs, or else through the proxy. Every job is completed or queued.
-    pub(crate) fn submit(&self, queue: &dyn KernelQueue, jobs: Vec<Job>, is_own_queue: bool) -> Result<()> {
+    pub(crate) fn submit(
+        &self,
+        queue: &dyn KernelQueue,
+        mut jobs: Vec<Job>,
+        is_own_queue: bool,
+    ) -> Result<()> {
         let (driver, calls) =
             (self.driver()?, jobs.iter().filter_map(Job::call).copied().collect::<Vec<_>>());
         let (gpu, state) = (&driver.gpu, queue.state());
@@ -50,13 +55,13 @@ impl Communicator {
         };
         // SAFETY: a job's buffers are valid until it is completed, or else until the stream has passed it.
         let launch = |state| unsafe { gpu.launch(driver, (queue, state), &calls, queueing) };
-        if state.clone().and_then(launch).inspect_err(|error| self.poison(error)) == Ok(true) {
+        if let Ok(Some(tickets)) = state.clone().and_then(launch).inspect_err(|error| self.poison(error)) {
             let mut is_observed = false;
             for (job, call) in jobs.into_iter().zip(&calls) {
                 if is_recording || job.is_unattended() && !driver.is_traced {
                     job.complete(true);
                 } else {
-                    driver.post(job.observing(gpu.ticket(Channel::of(call))));
+                    driver.post(job.observing(tickets[Channel::of(call).index()]));
                     is_observed = true;
                 }
             }
@@ -69,9 +74,13 @@ impl Communicator {
         // On a communicator that has failed, the serving kernel is what stops the stream.
         let has_failed = driver.segment.check().is_err();
         if !(is_own_queue || has_failed && (is_recording || gpu.failure.lets_streams_go())) {
-            match state.and_then(|state| gpu.launch_proxy((queue, state), &calls)) {
-                Ok(Some(place)) => return Ok(self.post_in(&place, jobs)).and(driver.segment.check()),
-                Ok(None) => return Ok(jobs.into_iter().for_each(|job| job.complete(true))),
+            let post = &mut |place: &Arc<Place>| self.post_in(place, jobs.drain(..));
+            match state.and_then(|state| gpu.launch_proxy((queue, state), &calls, post)) {
+                Ok(()) => {
+                    // Only those that have been recorded are left.
+                    jobs.into_iter().for_each(|job| job.complete(true));
+                    return driver.segment.check();
+                }
                 Err(error) => {
                     self.poison(&error);
                     gpu.failure.note_stopped();

@@ -179,12 +179,13 @@ impl<'a> Attempt<'a> {
             if !is_ready {
                 let (program, control) = (&self.plan().program, self.run.controls.of(self.rank));
                 let report = &control.reports[usize::from(program.channel)];
-                report.call.store(self.counters.calls.wrapping_add(1), Ordering::Relaxed);
                 report.step.store(self.run.next_step.into(), Ordering::Relaxed);
                 report.signature.store(program.signature, Ordering::Relaxed);
                 (0..2).for_each(|word| {
                     report.description[word].store(program.description[word], Ordering::Relaxed)
                 });
+                // Last, or a peer could take the previous call's signature for a disagreement.
+                report.call.store(self.counters.calls.wrapping_add(1), Ordering::Release);
             }
             self.gate(self.rank, sends, peer).closed.store((!is_ready).into(), Ordering::Release);
             are_ready &= is_ready;

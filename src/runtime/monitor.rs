@@ -162,7 +162,7 @@ impl<'a> View<'a> {
         let (rank, peers) = (self.rank, self.runtime.peers());
         let theirs = Self { rank: peer, channel: self.channel.counterpart(rank), ..self };
         let [(own_call, own_signature), (their_call, their_signature)] = [self, theirs]
-            .map(|view| (view.report().call.load(Relaxed), view.report().signature.load(Relaxed)));
+            .map(|view| (view.report().call.load(Acquire), view.report().signature.load(Relaxed)));
         let (low, high) = if rank < peer { (self, theirs) } else { (theirs, self) };
         if self.channel == Channel::Collective && own_call == their_call && own_signature != their_signature {
             let (number, first, second, low, high) =

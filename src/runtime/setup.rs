@@ -90,17 +90,8 @@ impl GpuRuntime {
         }
     }
 
-    /// Has the calls of `channel` run as programs, from the first that no rank has started. Returns that call's number.
-    /// `number` is that of this rank's next call.
-    pub(super) fn cut_over(&self, channel: Channel, number: u64) -> Result<u64> {
-        if channel == Channel::Collective {
-            self.agree(number)?;
-        }
-        Ok(self.peers().cut_over(channel))
-    }
-
     /// Waits until each rank has mapped the others' GPUs, or has come to collective `number` on the host.
-    fn agree(&self, number: u64) -> Result<()> {
+    pub(super) fn agree(&self, number: u64) -> Result<()> {
         let (peers, rank) = (self.peers(), self.rank);
         let (mut waited, mut last_poll) = (Duration::ZERO, Instant::now());
         while peers.links().is_none() {

@@ -65,8 +65,8 @@ impl Default for Submitter {
 }
 
 impl GpuRuntime {
-    /// Launches the programs of `calls`, unless they have to go through the proxy. Returns whether it has. Afterwards
-    /// [`ticket`](Self::ticket) has those of their channels. After an error the communicator must be ended.
+    /// Launches the programs of `calls`, unless they have to go through the proxy. If it has, it returns each
+    /// channel's ticket. After an error the communicator must be ended.
     ///
     /// # Safety
     /// The buffers of the calls are valid until their kernels have ended, in each replay too.
@@ -76,27 +76,32 @@ impl GpuRuntime {
         (queue, state): (&dyn KernelQueue, QueueState),
         calls: &[Call],
         queueing: Queueing,
-    ) -> Result<bool> {
+    ) -> Result<Option<[u64; CHANNELS]>> {
         self.attach(driver, queue.device())?;
         if !self.runs_programs_on(&**queue.device()) || self.segment.check().is_err() {
-            return Ok(false);
+            return Ok(None);
+        }
+        if self.peers().links().is_none() && calls.iter().any(|call| call.kind.is_collective()) {
+            // With no lock, since a peer may first need a transfer of another thread.
+            self.agree(driver.with_all_jobs(|engine| engine.next_number(Channel::Collective)))?;
         }
         let mut submitter = lock(&self.submitter);
         let mut are_programs = true;
         for call in calls {
-            are_programs &= self.is_past_cutover(&mut submitter, driver, Channel::of(call))?;
+            are_programs &= self.is_past_cutover(&mut submitter, driver, Channel::of(call));
         }
         let gpu = queue.device().gpu().expect("a queue of kernels is a GPU's");
         if !are_programs || !calls.iter().flat_map(Call::spans).all(|span| gpu.reaches(span.address)) {
-            return Ok(false);
+            return Ok(None);
         }
         if state.is_recording {
             self.has_untracked_kernels.store(true, Ordering::Release);
             self.peers().own().has_graphs.store(1, Ordering::Relaxed);
-            let mut points = calls.iter().filter_map(|call| submitter.recorded[Channel::of(call).index()].as_ref());
+            let mut points =
+                calls.iter().filter_map(|call| submitter.recorded[Channel::of(call).index()].as_ref());
             points.try_for_each(|point| queue.follow_recording(point))?;
         }
-        let before = self.issued.each_ref().map(|ticket| ticket.load(Ordering::Relaxed));
+        let before = self.tickets();
         // SAFETY: by this function's own condition.
         let outcome =
             unsafe { self.launch_programs(&mut submitter, driver, (queue, state), calls, queueing) };
@@ -112,24 +117,29 @@ impl GpuRuntime {
         for call in calls.iter().filter(|_| state.is_recording) {
             submitter.recorded[Channel::of(call).index()] = queue.mark_recording()?;
         }
-        Ok(true)
+        Ok(Some(self.tickets()))
+    }
+
+    fn tickets(&self) -> [u64; CHANNELS] {
+        self.issued.each_ref().map(|ticket| ticket.load(Ordering::Relaxed))
     }
 
     /// The last that has been issued.
-    pub fn ticket(&self, channel: Channel) -> u64 {
+    fn ticket(&self, channel: Channel) -> u64 {
         self.issued[channel.index()].load(Ordering::Acquire)
     }
 
-    /// Whether this rank's next call on `channel` is a program. It asks for the cutover.
-    fn is_past_cutover(&self, submitter: &mut Submitter, driver: &Driver, channel: Channel) -> Result<bool> {
+    /// Whether this rank's next call on `channel` is a program. It asks for the cutover, so for collectives the ranks
+    /// must have agreed.
+    fn is_past_cutover(&self, submitter: &mut Submitter, driver: &Driver, channel: Channel) -> bool {
         if let Channel::To(peer) | Channel::From(peer) = channel {
             self.map_peers(1 << peer);
         }
         if submitter.past_cutover >> channel.index() & 1 == 0 {
             let number = driver.with_all_jobs(|engine| engine.next_number(channel));
-            submitter.past_cutover |= u64::from(number >= self.cut_over(channel, number)?) << channel.index();
+            submitter.past_cutover |= u64::from(number >= self.peers().cut_over(channel)) << channel.index();
         }
-        Ok(submitter.past_cutover >> channel.index() & 1 == 1)
+        submitter.past_cutover >> channel.index() & 1 == 1
     }
 
     /// # Safety
@@ -237,10 +247,7 @@ impl GpuRuntime {
                 address.cast::<u64>().copy_from_nonoverlapping(words.as_ptr(), words.len());
                 // A graph's list stays until the communicator is dropped.
                 if !state.is_recording {
-                    lists.push_back((
-                        block,
-                        self.issued.each_ref().map(|ticket| ticket.load(Ordering::Relaxed)),
-                    ));
+                    lists.push_back((block, self.tickets()));
                 }
                 Ok(address.expose_provenance() as u64)
             })
@@ -279,12 +286,14 @@ impl GpuRuntime {
         }
     }
 
-    /// Puts a serving kernel in `queue`. Returns the place in which to make the calls, unless they have been recorded.
+    /// Puts a serving kernel in `queue`. Unless the calls are recorded, `post` gets the place in which to make them,
+    /// before another thread can put a later call in the queue.
     pub fn launch_proxy(
         self: &Arc<Self>,
         (queue, state): (&dyn KernelQueue, QueueState),
         calls: &[Call],
-    ) -> Result<Option<Arc<Place>>> {
+        post: &mut dyn FnMut(&Arc<Place>),
+    ) -> Result<()> {
         let (device, _in_order) = (queue.device(), lock(&self.submitter));
         let limits = device.gpu().expect("a queue of kernels is a GPU's").prepare()?;
         self.exit_hook.get_or_init(|| self.deliver_sends_at_exit());
@@ -297,13 +306,16 @@ impl GpuRuntime {
             proxies.push(Proxy::new(device)?);
         }
         if !state.is_recording {
-            return proxies[index].launch(queue, limits).map(Some);
+            let place = proxies[index].launch(queue, limits)?;
+            drop(proxies);
+            post(&place);
+            return Ok(());
         }
         self.has_untracked_kernels.store(true, Ordering::Release);
         proxies[index].record(queue, limits, calls)?;
         drop(proxies);
         self.watchdog.wake();
-        Ok(None)
+        Ok(())
     }
 
     /// A stream may have passed a send whose data is still in this process.
@@ -337,7 +349,8 @@ impl GpuRuntime {
             return Ok(None);
         }
         if !call.kind.is_collective() {
-            return self.prepare_host_transfer(driver, call, device).map(|()| None);
+            self.prepare_host_transfer(driver, call, device);
+            return Ok(None);
         }
         // Such a thread may free memory before it makes its call, which would wait for this rank's kernel.
         Ok((!self.may_share_with_a_thread(device)).then_some(&**queue))
@@ -345,11 +358,10 @@ impl GpuRuntime {
 
     /// Has a transfer that the host makes on `device`'s memory use the inboxes, where a send need not wait for its
     /// receiver.
-    pub fn prepare_host_transfer(&self, driver: &Driver, call: &Call, device: &dyn Device) -> Result<()> {
-        if call.kind.is_collective() || !self.runs_programs_on(device) {
-            return Ok(());
+    pub fn prepare_host_transfer(&self, driver: &Driver, call: &Call, device: &dyn Device) {
+        if !call.kind.is_collective() && self.runs_programs_on(device) {
+            self.is_past_cutover(&mut lock(&self.submitter), driver, Channel::of(call));
         }
-        self.is_past_cutover(&mut lock(&self.submitter), driver, Channel::of(call)).map(drop)
     }
 
     /// Unmaps a closed window's memory as soon as no kernel can be using it.

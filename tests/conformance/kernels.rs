@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use oxccl::Operation;
+use oxccl::{DeviceBuffer, Operation};
 
-use crate::caller::Caller;
+use crate::caller::{Caller, SUM};
 use crate::case::{Case, Shape, seeded};
 use crate::counts::{CHUNK, TIERS, beyond_the_rings, every_shape, in_every_octave};
 use crate::runner::{IN_FLIGHT, Mode, Runner};
 use crate::scenarios::{job, rejoin};
 use crate::setup::Setup;
+use crate::user_stream::A_WHILE;
 
 pub fn large_buffers(setup: &Setup) {
     for size in setup.sizes() {
@@ -110,5 +111,30 @@ pub fn sends_of_4_mib_complete_without_their_receivers(setup: &Setup) {
             (1..RANKS).for_each(receive);
             caller.assert_works(&comm);
         }
+    });
+}
+
+/// That collective waits on the host for the peer, which first needs the send.
+pub fn the_first_collective_holds_up_no_send_of_another_thread(setup: &Setup) {
+    setup.run(setup.job(2), |rank| {
+        let caller = Caller::new(setup, rank, 4);
+        let buffer = DeviceBuffer::from_slice(&caller.stream.stream().device(), &[1u32; 4]).unwrap();
+        let comm = rank.join();
+        let transfer =
+            |operation| caller.enqueue(&comm, operation, 1).and_then(|()| caller.stream.finish(&comm));
+        let sums = std::thread::scope(|scope| {
+            if rank.index == 1 {
+                rank.wait_for("sent");
+                transfer(Operation::Recv { from: 0 }).unwrap();
+            }
+            let collective = scope.spawn(|| comm.start(SUM, buffer).wait().unwrap());
+            if rank.index == 0 {
+                std::thread::sleep(A_WHILE);
+                transfer(Operation::Send { to: 1 }).unwrap();
+                rank.signal("sent");
+            }
+            collective.join().unwrap()
+        });
+        assert_eq!(sums.to_vec().unwrap(), [2; 4]);
     });
 }

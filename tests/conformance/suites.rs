@@ -58,7 +58,10 @@ macro_rules! for_each_setup {
     };
     // For kernels on one host.
     (@buffering $marks:tt $setup:expr) => {
-        for_each_setup!(@tests $marks $setup; kernels: sends_of_4_mib_complete_without_their_receivers);
+        for_each_setup!(@tests $marks $setup; kernels:
+            sends_of_4_mib_complete_without_their_receivers,
+            the_first_collective_holds_up_no_send_of_another_thread
+        );
     };
     (@failures $marks:tt $setup:expr) => {
         for_each_setup!(@tests $marks $setup; failures:

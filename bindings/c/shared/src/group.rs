@@ -1,7 +1,7 @@
 //! Groups: a thread's calls, held back so that they start together.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem::{self, ManuallyDrop};
 
 use oxccl::backend::error;
@@ -64,6 +64,15 @@ struct Deferred {
 impl Deferred {
     fn operation(&self) -> Operation<'_> {
         (self.shape)(Arguments { op: self.op, rank: self.rank, counts: [&self.counts[0], &self.counts[1]] })
+    }
+
+    /// The same for calls that run in order: the collectives, the sends to one peer, or the receives from one.
+    fn sequence(&self) -> [Option<usize>; 2] {
+        match self.operation() {
+            Operation::Send { to } => [Some(to), None],
+            Operation::Recv { from } => [None, Some(from)],
+            _ => [None; 2],
+        }
     }
 }
 
@@ -243,10 +252,19 @@ fn start(steps: Vec<Step>, streams: Streams) -> Started {
 
 fn start_in_order(lane: Vec<Step>, streams: Streams) -> Started {
     let mut started = Started::default();
+    // A turn's calls take their places when it is launched. So a call with no stream that must come after one of them
+    // joins that turn.
+    let mut last_turns = BTreeMap::new();
     for step in lane {
+        if let Step::Call(_, call @ Deferred { turn: Some(turn), .. }, _) = &step {
+            last_turns.insert(call.sequence(), turn.clone());
+        }
         match step {
             Step::Call(comm, call, buffers) => match (&call.turn, streams) {
-                (None, _) => started.push(comm.core.start(call.operation(), buffers)),
+                (None, _) => started.push(match last_turns.get(&call.sequence()) {
+                    Some(turn) => comm.core.start_in(turn, call.operation(), buffers),
+                    None => comm.core.start(call.operation(), buffers),
+                }),
                 (Some(turn), Streams::Attended) => {
                     started.push(comm.core.start_in(turn, call.operation(), buffers))
                 }
@@ -258,7 +276,10 @@ fn start_in_order(lane: Vec<Step>, streams: Streams) -> Started {
                 comm.core.refuse(operation);
                 started.note(Err(error));
             }
-            Step::SetUp(_, work) => started.note(work()),
+            Step::SetUp(_, work) => {
+                last_turns.clear();
+                started.note(work());
+            }
         }
     }
     started

@@ -197,7 +197,7 @@ impl<'a> Turn<'a> {
             let moves = self.moves(position, &ends)?;
             self.perform(&moves, position.step.flags & REDUCES != 0)?;
         }
-        ends.iter().try_for_each(|end| self.signal(end))?;
+        ends.iter().try_for_each(|end| self.signal(end, is_direct))?;
         Ok(true)
     }
 
@@ -346,7 +346,7 @@ impl<'a> Turn<'a> {
         Ok(())
     }
 
-    fn signal(&mut self, end: &End) -> Verdict {
+    fn signal(&mut self, end: &End, is_direct: bool) -> Verdict {
         let (is_short, offers) = (self.plan().is_short(), self.script().offers);
         if end.sends || is_short {
             // The receiver of a short message clears it.
@@ -364,7 +364,8 @@ impl<'a> Turn<'a> {
                 Race,
                 "an unread message is overwritten"
             );
-        } else if !is_short {
+        } else if !is_short && !is_direct {
+            // The kernels leave a direct step's credit to the next step.
             edge.credit.release(edge.slots[0], &mut clocks[self.actor]);
         }
         Ok(())

@@ -120,10 +120,16 @@ impl Driver {
     }
 
     pub fn wait(&self, completion: &Completion) -> Result<()> {
+        self.await_completion(completion);
+        self.outcome(completion)
+    }
+
+    /// Like [`wait`](Self::wait), where the application will not get the error.
+    #[inline(always)]
+    pub fn await_completion(&self, completion: &Completion) {
         if !completion.is_done() {
             self.drive(None, Poller::Caller, |_| completion.is_done());
         }
-        self.outcome(completion)
     }
 
     /// Drives for about `patience`, and for one poll at least.

@@ -141,7 +141,10 @@ impl<B> Flight<B> {
 
 impl<B: ?Sized> Drop for Flight<B> {
     fn drop(&mut self) {
-        let _ = self.wait();
+        if let (None, None, Ok(driver)) = (&self.refusal, &self.job, self.comm.driver()) {
+            self.flush_turn();
+            driver.await_completion(self.completion());
+        }
         // SAFETY: it came from a box, and the engine has finished with it.
         drop(unsafe { Box::from_raw(self.cargo.as_ptr()) });
     }

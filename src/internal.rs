@@ -19,6 +19,20 @@ pub fn require_abort(comm: &Communicator) {
     comm.driver().iter().for_each(|driver| driver.gpu.failure.require_abort());
 }
 
+/// Waits for the calls in streams. Returns the error of one that has failed, unless the application has had it, or has
+/// aborted the communicator.
+pub fn unreported_failure(comm: &Communicator) -> crate::Result<()> {
+    match comm.driver() {
+        Ok(driver) if driver.gpu.is_watched() => {
+            driver.flush().or_else(|error| match driver.gpu.has_unreported_stop() {
+                true => Err(error),
+                false => Ok(()),
+            })
+        }
+        _ => Ok(()),
+    }
+}
+
 /// For tests: starts the counters of the rank's programs at `count`. Every rank calls it before any uses a GPU.
 pub fn skip_device_counters(comm: &Communicator, count: u64) {
     let gpu = &comm.driver().expect("the communicator is this process's").gpu;

@@ -10,7 +10,7 @@ use oxccl_shm::process::{Generation, lock};
 use crate::call::Call;
 use crate::engine::{Job, Place, PlaceKind};
 use crate::flight::{Cargo, Flight};
-use crate::runtime::{GpuRuntime, Queueing};
+use crate::runtime::{Queueing, Reach};
 use crate::{Buffers, Communicator, Operation, RawBuffers, Request};
 
 /// A group of calls in a [`Stream`]. They run after the work that the stream had when the turn was taken, and those of
@@ -30,6 +30,7 @@ pub(crate) struct Group {
     device: Arc<dyn Device>,
     generation: Generation,
     state: Mutex<State>,
+    reach: Mutex<Reach>,
 }
 
 enum State {
@@ -63,7 +64,8 @@ impl Turn {
             Some(queue) => State::Kernels(queue.retain(), Vec::new()),
             None => on_host(stream.hold()?, PlaceKind::Held),
         };
-        Ok(Self(Arc::new(Group { device, generation: Generation::current(), state: Mutex::new(state) })))
+        let (state, reach) = (Mutex::new(state), Mutex::default());
+        Ok(Self(Arc::new(Group { device, generation: Generation::current(), state, reach })))
     }
 
     /// Like dropping it, but the last clone returns the error of calls that could not be launched, or that its thread
@@ -99,7 +101,7 @@ impl Turn {
 
     /// Fails if the turn's kernels could not use the call's buffers.
     pub(crate) fn check(&self, call: &Call) -> Result<()> {
-        GpuRuntime::check_reach(&*self.0.device, call)
+        lock(&self.0.reach).add(&*self.0.device, call)
     }
 }
 
@@ -121,6 +123,15 @@ fn must_block(queue: &dyn KernelQueue, comms: &[&Communicator]) -> Result<bool> 
     if state.is_recording && shares_queue {
         return Err(error!(InvalidUsage, "a graph cannot record two ranks of a communicator in one stream"));
     }
+    // A rank that has yet to say where it is may well be elsewhere.
+    let is_crowded =
+        |comm: &&Communicator| comm.driver().is_ok_and(|driver| driver.gpu.shares_with_a_thread());
+    if state.is_recording && state.is_shared && comms.iter().any(is_crowded) {
+        return Err(error!(
+            InvalidUsage,
+            "a graph cannot record the calls of threads that share a hardware queue"
+        ));
+    }
     Ok(!state.is_recording && (state.is_shared || shares_queue))
 }
 
@@ -130,12 +141,12 @@ impl Group {
         // Every rank takes its communicators in the same order, so that their kernels cannot wait for each other.
         let mut jobs = mem::take(jobs);
         jobs.sort_by_key(|(comm, _)| comm.name());
-        let mut outcome = Ok(());
+        let (mut outcome, are_reached) = (Ok(()), lock(&self.reach).covers_all());
         let mut jobs = jobs.into_iter().peekable();
         while let Some((comm, first)) = jobs.next() {
             let mut own = vec![first];
             own.extend(std::iter::from_fn(|| jobs.next_if(|(other, _)| other.is(&comm))).map(|(_, job)| job));
-            outcome = outcome.and(comm.submit(&**queue, own, false));
+            outcome = outcome.and(comm.submit(&**queue, (own, are_reached), false));
         }
         outcome
     }
@@ -225,12 +236,11 @@ impl Communicator {
                 .inspect_err(|_| self.refuse(operation))?;
             let launch = || {
                 let state = queue.state()?;
-                let may_block = state.is_shared
-                    && !state.is_recording
-                    && driver.gpu.may_share_with_a_thread(&**queue.device());
+                let may_block = state.is_shared && driver.gpu.may_share_with_a_thread(&**queue.device());
+                let calls = (&[call][..], Reach::covers(&**queue.device(), &call));
                 // SAFETY: whoever made the buffers vouched for them.
                 Ok(!may_block
-                    && unsafe { driver.gpu.launch(driver, (queue, state), &[call], Queueing::Unattended) }?
+                    && unsafe { driver.gpu.launch(driver, (queue, state), calls, Queueing::Unattended) }?
                         .is_some())
             };
             if launch().inspect_err(|error| self.poison(error)) == Ok(true) {

@@ -8,7 +8,7 @@ use oxccl_backend::gpu::KernelQueue;
 use crate::Communicator;
 use crate::call::{Call, Channel};
 use crate::engine::{Job, Place};
-use crate::runtime::Queueing;
+use crate::runtime::{Queueing, Reach};
 
 impl Communicator {
     /// Queues a job that has no stream. Somebody must then drive it.
@@ -19,7 +19,10 @@ impl Communicator {
         };
         match job.call().map_or(Ok(None), prepare) {
             // The job gets any error.
-            Ok(Some(queue)) => _ = self.submit(queue, vec![job], true),
+            Ok(Some(queue)) => {
+                let is_reached = job.call().is_some_and(|call| Reach::covers(&**queue.device(), call));
+                _ = self.submit(queue, (vec![job], is_reached), true);
+            }
             outcome => {
                 outcome.err().inspect(|error| self.poison(error));
                 driver.post(job);
@@ -41,7 +44,7 @@ impl Communicator {
     pub(crate) fn submit(
         &self,
         queue: &dyn KernelQueue,
-        mut jobs: Vec<Job>,
+        (mut jobs, are_reached): (Vec<Job>, bool),
         is_own_queue: bool,
     ) -> Result<()> {
         let (driver, calls) =
@@ -54,7 +57,7 @@ impl Communicator {
             _ => Queueing::Attended,
         };
         // SAFETY: a job's buffers are valid until it is completed, or else until the stream has passed it.
-        let launch = |state| unsafe { gpu.launch(driver, (queue, state), &calls, queueing) };
+        let launch = |state| unsafe { gpu.launch(driver, (queue, state), (&calls, are_reached), queueing) };
         if let Ok(Some(tickets)) = state.clone().and_then(launch).inspect_err(|error| self.poison(error)) {
             let mut is_observed = false;
             for (job, call) in jobs.into_iter().zip(&calls) {

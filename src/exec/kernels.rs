@@ -19,6 +19,9 @@ const LINK_BLOCKS: usize = 64;
 /// A block gets at least so many items for each of its threads.
 const ITEMS_A_THREAD: usize = 2;
 
+/// One block moves so much in one pass, which takes less time than for several to count each other.
+const ONE_BLOCK_BYTES: usize = 32 << 10;
+
 /// Where only a kernel of one block may wait, a step of this many bytes is worth a launch for its wait and a wide
 /// one for its data.
 const WIDE_STEP_BYTES: usize = 128 << 10;
@@ -56,6 +59,10 @@ impl Launcher<'_> {
         bytes.div_ceil(self.limits.threads * ITEM_BYTES * ITEMS_A_THREAD).clamp(1, most.max(1))
     }
 
+    fn blocks_for_steps(&self, bytes: usize, most: usize) -> usize {
+        if bytes <= ONE_BLOCK_BYTES { 1 } else { self.blocks_for(bytes, most) }
+    }
+
     /// The bytes of a program's widest step. A direct step is the widest if it runs.
     fn width(&self, plan: &Plan) -> usize {
         let Program { prologue, looped, steps, offer, .. } = plan.program;
@@ -88,7 +95,7 @@ impl Launcher<'_> {
             }
             // A transfer may wait for long, and beside others.
             let most = self.waiting_blocks() / if program.channel == 0 { 1 } else { 2 };
-            self.general(plan, mode::RUN, [0, u32::MAX], self.blocks_for(width, most))
+            self.general(plan, mode::RUN, [0, u32::MAX], self.blocks_for_steps(width, most))
         }
     }
 
@@ -200,7 +207,7 @@ impl Launcher<'_> {
         };
         let width = plans.iter().map(|plan| self.width(plan)).max().unwrap_or(0);
         // SAFETY: the condition is the same.
-        unsafe { self.launch_general(&arguments, used, teams * self.blocks_for(width, most)) }
+        unsafe { self.launch_general(&arguments, used, teams * self.blocks_for_steps(width, most)) }
     }
 
     unsafe fn launch_general(&self, arguments: &GeneralArguments, used: usize, blocks: usize) -> Result<()> {

@@ -21,6 +21,9 @@ const SHORT_ONE_SHOT_BYTES: usize = 256 << 10;
 const ONE_SHOT_BYTES: usize = 512 << 10;
 const TIME_SLICED_ONE_SHOT_BYTES: usize = 32 << 20;
 
+/// Between two ranks, the second hop saves nothing on the link. It saves passes over memory that is not in the cache.
+const PAIR_ONE_SHOT_BYTES: usize = 8 << 20;
+
 /// Slices start on a cache line.
 const SLICE_ALIGNMENT: usize = 128;
 
@@ -90,7 +93,10 @@ impl Planner {
         }
         let one_shot_bytes =
             if self.links.is_time_sliced { TIME_SLICED_ONE_SHOT_BYTES } else { ONE_SHOT_BYTES };
-        let is_two_shot = has_slices && self.size > 2 && sent > one_shot_bytes;
+        let is_two_shot = match self.size {
+            2 => call.kind == Kind::AllReduce && !self.links.is_time_sliced && sent > PAIR_ONE_SHOT_BYTES,
+            _ => has_slices && sent > one_shot_bytes,
+        };
         let can_address = self.links.shares_addresses || self.has_windows && self.links.is_on_devices;
         let may_be_direct = can_address && !call.uneven && self.size > 1 && bytes >= ITEM_BYTES;
         let roles = match call.kind == Kind::Broadcast && copier != 0 && (is_two_shot || may_be_direct) {

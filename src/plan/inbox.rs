@@ -47,13 +47,13 @@ impl InboxLayout {
         self.short_start() + (self.senders() * SHORT_BUFFERS * self.short_buffer()).next_multiple_of(PAGE)
     }
 
-    /// Rings that stay in the cache are faster. But ranks that take turns on a GPU get through a ring in each turn.
+    /// A step costs about 2 µs whatever its length, and ranks that take turns on a GPU get through a ring in each turn.
     pub fn collective_slot(self, is_time_sliced: bool) -> usize {
         let room = (MAX_BYTES - self.collective_start()) / (self.senders() * RING_SLOTS);
         match is_time_sliced {
             true => room.min(self.chunk * 8) / 256 * 256,
-            // A kernel's last pass over a piece is then as full as the others.
-            false => 1 << room.min(self.chunk * 2).ilog2(),
+            // With a power of two, a kernel's last pass over a piece is as full as the others.
+            false => 1 << room.min(self.chunk * 4).ilog2(),
         }
     }
 

@@ -93,6 +93,13 @@ impl GpuRuntime {
         self.watchdog.wake();
     }
 
+    /// After a failure: whether a stream has stopped or will stop, and the application knows nothing of it.
+    pub fn has_unreported_stop(&self) -> bool {
+        let failure = &self.failure;
+        !(failure.lets_streams_go() || failure.has_been_asked.load(Ordering::Relaxed))
+            && (self.has_pending_kernels() || !lock(&failure.stopped).is_empty())
+    }
+
     /// Says once why calls that nobody waits for have failed.
     pub fn log_failure(&self, error: &Error) {
         if !self.failure.has_logged.swap(true, Ordering::Relaxed) {

@@ -4,13 +4,14 @@ mod failure;
 mod monitor;
 mod peers;
 mod process;
+mod reach;
 mod setup;
 mod submit;
 mod watchdog;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use oxccl_backend::gpu::{KernelQueue, Limits};
 use oxccl_backend::{Device, Error, Result};
@@ -29,6 +30,7 @@ use submit::Submitter;
 use watchdog::Watchdog;
 
 pub(crate) use peers::Peers;
+pub(crate) use reach::Reach;
 pub(crate) use submit::Queueing;
 
 /// The GPU on which a rank's programs run: the first that one of its calls has used.
@@ -66,6 +68,8 @@ pub(crate) struct GpuRuntime {
     refusals: [AtomicU64; CHANNELS],
     /// Kernels may run that no ticket accounts for, as those of a graph do.
     has_untracked_kernels: AtomicBool,
+    /// When a first collective began to wait for a rank of this process.
+    first_waited: OnceLock<Instant>,
     watchdog: Watchdog,
     exit_hook: OnceLock<ExitHook>,
     // These are locked in this order, with the engine after the first.
@@ -105,6 +109,7 @@ impl GpuRuntime {
             issued: [const { AtomicU64::new(0) }; _],
             refusals: [const { AtomicU64::new(0) }; _],
             has_untracked_kernels: AtomicBool::new(false),
+            first_waited: OnceLock::new(),
             watchdog: Watchdog::default(),
             exit_hook: OnceLock::new(),
             submitter: Mutex::default(),

@@ -23,6 +23,9 @@ const POLL_INTERVAL: Duration = Duration::from_micros(200);
 /// A longer gap means that this rank was itself suspended, which is not its peers' fault.
 const LONGEST_POLL: Duration = Duration::from_secs(1);
 
+/// How long the first collective waits for a rank of this process to name its GPU.
+const SAME_THREAD_AFTER: Duration = Duration::from_secs(1);
+
 impl GpuRuntime {
     /// Loads the kernels, and gives the rank its scratch memory on `device` if it has no GPU yet. It waits for no peer.
     pub fn attach(self: &Arc<Self>, driver: &Driver, device: &Arc<dyn Device>) -> Result<()> {
@@ -83,6 +86,11 @@ impl GpuRuntime {
         }
     }
 
+    /// Whether another rank of this process is known to be on this rank's GPU.
+    pub fn shares_with_a_thread(&self) -> bool {
+        self.attachment.get().is_some_and(|own| process::has_sibling_on(self, own.device.chip()))
+    }
+
     /// Maps the inboxes of `ranks`, if they have published them.
     pub(super) fn map_peers(&self, ranks: Ranks) {
         if ranks & !(self.peers().own().tried.load(Ordering::Acquire) as Ranks) != 0 {
@@ -90,8 +98,9 @@ impl GpuRuntime {
         }
     }
 
-    /// Waits until each rank has mapped the others' GPUs, or has come to collective `number` on the host.
-    pub(super) fn agree(&self, number: u64) -> Result<()> {
+    /// Waits until each rank has mapped the others' GPUs, or has come to collective `number` on the host. Returns false
+    /// if a rank of this process stays away, since the calling thread may have yet to make that rank's call.
+    pub(super) fn agree(&self, number: u64) -> Result<bool> {
         let (peers, rank) = (self.peers(), self.rank);
         let (mut waited, mut last_poll) = (Duration::ZERO, Instant::now());
         while peers.links().is_none() {
@@ -121,6 +130,11 @@ impl GpuRuntime {
             }
             // A rank that is only busy mapping is not the one to name.
             let late: Vec<_> = missing.iter().copied().filter(|&peer| !peers.of(peer).has_gpu()).collect();
+            if late.iter().any(|&peer| self.segment.shares_process_with(peer))
+                && self.first_waited.get_or_init(Instant::now).elapsed() >= SAME_THREAD_AFTER
+            {
+                return Ok(false);
+            }
             let late = || names(if late.is_empty() { &missing } else { &late });
             let (timeout, before) = (*lock(&self.timeout), waited);
             waited += std::mem::replace(&mut last_poll, Instant::now()).elapsed().min(LONGEST_POLL);
@@ -142,6 +156,6 @@ impl GpuRuntime {
             }
             thread::sleep(POLL_INTERVAL);
         }
-        Ok(())
+        Ok(true)
     }
 }

@@ -13,12 +13,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use oxccl_backend::gpu::{GraphPoint, KernelQueue, QueueState};
-use oxccl_backend::{Device, Result, error};
+use oxccl_backend::{Device, Result};
 use oxccl_gpu::abi::{CHANNELS, Context, Ranks, mode};
 use oxccl_shm::process::{ExitHook, lock};
 
 use super::{Attachment, GpuRuntime, process};
-use crate::buffer::Span;
 use crate::call::{Call, Channel};
 use crate::driver::Driver;
 use crate::engine::{Place, Predecessors};
@@ -69,12 +68,13 @@ impl GpuRuntime {
     /// channel's ticket. After an error the communicator must be ended.
     ///
     /// # Safety
-    /// The buffers of the calls are valid until their kernels have ended, in each replay too.
+    /// The buffers of the calls are valid until their kernels have ended, in each replay too. If `are_reached`,
+    /// the queue's kernels can use them all.
     pub unsafe fn launch(
         self: &Arc<Self>,
         driver: &Driver,
         (queue, state): (&dyn KernelQueue, QueueState),
-        calls: &[Call],
+        (calls, are_reached): (&[Call], bool),
         queueing: Queueing,
     ) -> Result<Option<[u64; CHANNELS]>> {
         self.attach(driver, queue.device())?;
@@ -83,15 +83,16 @@ impl GpuRuntime {
         }
         if self.peers().links().is_none() && calls.iter().any(|call| call.kind.is_collective()) {
             // With no lock, since a peer may first need a transfer of another thread.
-            self.agree(driver.with_all_jobs(|engine| engine.next_number(Channel::Collective)))?;
+            if !self.agree(driver.with_all_jobs(|engine| engine.next_number(Channel::Collective)))? {
+                return Ok(None);
+            }
         }
         let mut submitter = lock(&self.submitter);
         let mut are_programs = true;
         for call in calls {
             are_programs &= self.is_past_cutover(&mut submitter, driver, Channel::of(call));
         }
-        let gpu = queue.device().gpu().expect("a queue of kernels is a GPU's");
-        if !are_programs || !calls.iter().flat_map(Call::spans).all(|span| gpu.reaches(span.address)) {
+        if !are_programs || !are_reached {
             return Ok(None);
         }
         if state.is_recording {
@@ -267,22 +268,6 @@ impl GpuRuntime {
             submitter.known |= 1 << rank;
             submitter.time_sliced |= Ranks::from(takes_turns) << rank;
             submitter.sharers += usize::from(gpu.chip == own.chip && !takes_turns);
-        }
-    }
-
-    /// Fails if a buffer is neither the host's nor within reach of the device's kernels.
-    pub fn check_reach(device: &dyn Device, call: &Call) -> Result<()> {
-        let is_foreign = |span: Span| {
-            device.gpu().is_some_and(|gpu| !gpu.reaches(span.address)) && !device.is_host_memory(span.address)
-        };
-        match call.spans().any(is_foreign) {
-            true => Err(error!(
-                InvalidArgument,
-                "{}: a buffer is on a GPU that {} cannot reach",
-                call.kind.name(),
-                device.name()
-            )),
-            false => Ok(()),
         }
     }
 

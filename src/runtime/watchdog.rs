@@ -58,6 +58,11 @@ impl GpuRuntime {
         Ok(())
     }
 
+    /// Whether any call has used a stream or a GPU.
+    pub fn is_watched(&self) -> bool {
+        lock(&self.watchdog.thread).is_some()
+    }
+
     fn run_watchdog(&self) {
         let mut monitors = vec![Monitor::default(); if self.peers.is_some() { 1 + 2 * self.size } else { 0 }];
         let (mut last_tick, mut last_replay) = (Instant::now(), Instant::now());

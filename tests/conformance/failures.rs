@@ -3,7 +3,8 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use oxccl::{Communicator, DataType, Error, ErrorKind, Op, Operation};
+use oxccl::internal::unreported_failure;
+use oxccl::{Communicator, DataType, Error, ErrorKind, Op, Operation, Turn};
 
 use crate::caller::{Caller, LONG, PATIENCE, SUM, Wait, await_error};
 use crate::setup::Setup;
@@ -160,8 +161,15 @@ pub fn a_failed_call_stops_its_stream_until_an_abort_a_shrink_or_a_drop(setup: &
             }
             rank.meet();
             if rank.index == 0 {
+                // What C's destroy returns.
+                assert_names(
+                    &unreported_failure(&comm).unwrap_err(),
+                    ErrorKind::Aborted,
+                    &["rank 1 aborted"],
+                );
                 // Neither a peer's abort, nor to learn of it, is this application's consent.
                 assert_names(&await_error(&comm), ErrorKind::Aborted, &["rank 1 aborted"]);
+                assert_eq!(unreported_failure(&comm), Ok(()));
                 caller.assert_waits(&what);
             } else {
                 comm.abort();
@@ -255,13 +263,23 @@ pub fn a_process_that_never_asks_for_the_error_is_ended(setup: &Setup) {
         |rank| {
             let caller = Caller::new(setup, rank, 8);
             let comm = caller.join_and_warm_up(rank);
-            if rank.index < 2 {
+            let start = || {
+                comm.start_in(
+                    &Turn::take(caller.stream.stream(), &[&comm]).unwrap(),
+                    SUM,
+                    caller.buffers(0, 1),
+                )
+            };
+            let request = (rank.index == 0).then(start);
+            if rank.index == 1 {
                 caller.enqueue(&comm, SUM, 1).unwrap();
             }
             rank.meet();
             rank.signal("enqueued");
             match rank.index {
                 0 => {
+                    // It waits for the failure, but shows it to nobody.
+                    drop(request);
                     caller.stream.finishes_within(GRACE + PATIENCE);
                     rank.signal("used the output");
                 }

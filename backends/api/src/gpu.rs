@@ -3,6 +3,7 @@
 //! The kernels and the layout of their arguments are in `oxccl-gpu`, and change with it. So may this module.
 
 use std::any::Any;
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::{Device, Region, Result};
@@ -31,6 +32,12 @@ pub unsafe trait Gpu: Send + Sync {
 
     /// Whether kernels can read and write the application's memory at `address`.
     fn reaches(&self, address: *const u8) -> bool;
+
+    /// Like [`reaches`](Self::reaches), for many buffers of one allocation: addresses around `address`, of which the
+    /// same holds while it is allocated.
+    fn reached_around(&self, address: *const u8) -> Option<Range<usize>> {
+        self.reaches(address).then(|| address.addr()..address.addr() + 1)
+    }
 
     /// A new queue of the library's own, for calls that are given none.
     fn open_queue(&self) -> Result<Arc<dyn KernelQueue>>;

@@ -124,6 +124,11 @@ unsafe impl Gpu for Cuda {
         }
     }
 
+    fn reached_around(&self, address: *const u8) -> Option<std::ops::Range<usize>> {
+        let own = crate::memory::mapping_on(self.0.ordinal, address);
+        own.or_else(|| self.reaches(address).then(|| address.addr()..address.addr() + 1))
+    }
+
     fn open_queue(&self) -> Result<Arc<dyn KernelQueue>> {
         Ok(Arc::new(Stream::new(&crate::Device::numbered(self.0.ordinal)?)?))
     }

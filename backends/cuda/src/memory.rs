@@ -61,6 +61,13 @@ impl Kind {
     }
 }
 
+/// The mapping that has `address`, if it is of the memory of device `ordinal`.
+pub fn mapping_on(ordinal: usize, address: *const u8) -> Option<Range<usize>> {
+    let [memory_type, owner, start, bytes] = attributes(address, [2, 9, 19, 18])?.map(|value| value as usize);
+    let is_own = memory_type == CUmemorytype::CU_MEMORYTYPE_DEVICE as usize && owner == ordinal;
+    Some(start..start + bytes).filter(|mapping| is_own && mapping.contains(&address.addr()))
+}
+
 /// What the driver knows of the allocation at an address.
 pub struct Facts {
     /// Never used again, as addresses are.

@@ -27,11 +27,13 @@ INLINE global Gate *gate_of(Team team, uint rank, bool is_for_credit, uint peer)
 
 INLINE void close_gate(Team team, global Gate *gate, ulong signature, ulong shape, ulong count, uint step) {
     global Report *report = report_of(team);
-    store_flag(&report->call, team.calls + 1);
     store_flag(&report->step, step);
     store_flag(&report->signature, signature);
     store_flag(&report->description[0], shape);
     store_flag(&report->description[1], count);
+    // The host takes the rest for this call's once it sees its number.
+    fence_system();
+    store_flag(&report->call, team.calls + 1);
     fence_system();
     store_flag32(&gate->closed, 1);
     flush_stores();
@@ -62,7 +64,7 @@ INLINE bool announce_direct(Team team) {
         flush_stores();
     } else {
         do announced = load_flag(&state->announced);
-        while (announced / 2 != team.calls + 1);
+        while ((announced ^ 2 * (team.calls + 1)) > 1);
     }
     return announced % 2 == 0;
 }

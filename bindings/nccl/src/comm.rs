@@ -19,7 +19,7 @@ fn end(comm: Handle, last_act: fn(&Ref<Comm>)) -> Result<()> {
         return Ok(());
     }
     let rank = RANKS.get(comm)?;
-    rank.close().map(|()| rank.leave(last_act))
+    rank.close().and_then(|()| rank.leave(last_act))
 }
 
 /// Programs also end a good run with an abort, while slower ranks may still be in its last call. So a rank

@@ -83,10 +83,9 @@ impl Rank {
         let core = &self.comm()?.core;
         // Asked first, so that no call can fail unseen in between.
         let is_busy = self.is_finalizing.load(Ordering::Relaxed) && !core.is_idle();
-        if !self.is_revoked() {
-            // A peer may end with `_exit` after its last call, and a watchdog would end this rank for that.
-            core.status()
-                .or_else(|error| if core.is_idle() { core.status_of_calls() } else { Err(error) })?;
+        // A peer may end with `_exit` after its last call, and a watchdog would end this rank for that.
+        if !(self.is_revoked() || core.is_idle() && core.status_of_calls().is_ok()) {
+            core.status()?;
         }
         Ok(if is_busy { Status::InProgress } else { Status::Success })
     }
@@ -120,18 +119,19 @@ impl Rank {
     }
 
     /// Gives up the start-up if it is under way, and else the communicator.
-    pub fn leave(&self, last_act: fn(&Ref<Comm>)) {
+    pub fn leave(&self, last_act: fn(&Ref<Comm>)) -> Result<()> {
         if self.is_joining() {
             self.joining.iter().for_each(Joining::abort);
         }
         // There is nothing to give up if the start-up has failed, or if this has been done already.
-        let _ = self.handle_of_comm().and_then(|handle| comm::destroy(handle, last_act));
+        let handle = self.handle_of_comm().ok().filter(|&handle| COMMS.try_get(handle).is_some());
+        handle.map_or(Ok(()), |handle| comm::destroy(handle, last_act))
     }
 }
 
 impl Drop for Rank {
     /// For one that never got a handle.
     fn drop(&mut self) {
-        self.leave(|_| ());
+        let _ = self.leave(|_| ());
     }
 }

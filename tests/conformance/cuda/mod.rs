@@ -12,6 +12,7 @@ use std::time::Duration;
 use oxccl::backend::{self, MemoryKind, Reuse};
 use oxccl::cuda::Device;
 
+use crate::caller::{Caller, SUM};
 use crate::memory::{Allocator, Memory, Side, host};
 use crate::setup::{Setup, Variables};
 use crate::user_stream::UserStream;
@@ -59,6 +60,25 @@ fn connections(count: &str) -> Variables {
 #[ignore = "needs an NVIDIA GPU"]
 fn as_threads_the_most_ranks_that_run_programs_and_one_more() {
     kernels::the_most_ranks_that_run_programs_and_one_more(&threads());
+}
+
+/// As when one thread makes the calls of both.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn as_threads_a_first_call_returns_before_another_thread_has_made_its_own() {
+    let setup = threads();
+    setup.run(setup.job(2), |rank| {
+        let (caller, comm) = (Caller::new(&setup, rank, 8), rank.join());
+        caller.write(0, &[1]);
+        rank.meet();
+        for turn in 0..2 {
+            (0..3).filter(|_| turn == rank.index).for_each(|_| caller.enqueue(&comm, SUM, 1).unwrap());
+            rank.meet();
+        }
+        caller.stream.finish(&comm).unwrap();
+        assert_eq!(caller.read(0, 1), [8]);
+        caller.assert_works(&comm);
+    });
 }
 
 fn gpu() -> Device {

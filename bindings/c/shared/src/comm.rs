@@ -92,6 +92,8 @@ pub fn destroy(comm: Handle, last_act: fn(&Ref<Comm>)) -> Result<()> {
     // First, so that a call that `last_act` wakes finds the handle gone, whatever the timing.
     comm.close()?;
     last_act(&comm);
+    // Its streams are about to go on, with whatever the failed calls have left in their outputs.
+    let outcome = if comm.is_last() { oxccl::internal::unreported_failure(&comm.core) } else { Ok(()) };
     release_owned(&comm);
-    Ok(())
+    outcome
 }

@@ -68,6 +68,8 @@ start_mps() {
     # Not in this part's process group, so that the daemon outlives its clients when time runs out.
     setsid --wait nvidia-cuda-mps-control -d
     trap stop_mps EXIT
+    # `timeout` sends it twice, and the second must not cut stop_mps short.
+    trap 'trap "" TERM && exit 143' TERM
 }
 
 stop_mps() {
@@ -75,7 +77,7 @@ stop_mps() {
     # Without a server, the processes took turns.
     [[ $(timeout 5 nvidia-cuda-mps-control <<<get_server_list) == [0-9]* ]] || { echo "no process has used MPS" && status=1; }
     timeout 10 nvidia-cuda-mps-control <<<"quit -t 3" || status=1
-    ((status == 0)) || tail -n 5 "$CUDA_MPS_LOG_DIRECTORY"/*.log || true
+    ((status == 0)) || tail -n 5 "$CUDA_MPS_LOG_DIRECTORY"/*.log 2>/dev/null || true
     rm -rf "$CUDA_MPS_PIPE_DIRECTORY"
     exit "$status"
 }

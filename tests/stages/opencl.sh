@@ -20,7 +20,7 @@ stage_opencl() {
 
     unset OCL_ICD_FILENAMES
     export POCL_CACHE_DIR=$work/pocl-cache
-    OCL_ICD_VENDORS=pocl.icd test_opencl "SVM, source" in_device_memory on_uneven_hosts
+    OCL_ICD_VENDORS=pocl.icd test_opencl "SVM, source" in_device_memory on_uneven_hosts in_order::a_failed_call
     OCL_ICD_VENDORS=$SYCL/etc/OpenCL/vendors test_opencl "USM, SPIR-V" in_mixed_memory
 }
 

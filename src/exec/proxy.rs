@@ -89,8 +89,8 @@ impl Proxy {
             if server.mailbox().runs.load(Ordering::Acquire) != *runs {
                 *runs += 1;
                 let place = server.place(*runs);
-                // SAFETY: whoever replays a graph keeps its buffers until the replay has ended.
                 let replay = |job: &Job| {
+                    // SAFETY: whoever replays a graph keeps its buffers until the replay has ended.
                     Some(unsafe { Job::unattended(*job.call()?, ()) }.in_place(&place).replayed())
                 };
                 jobs.extend(recorded.iter().filter_map(replay));

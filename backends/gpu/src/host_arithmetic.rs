@@ -47,6 +47,9 @@ pub unsafe fn convert_on_host(device: &dyn Device, conversion: &Conversion) -> R
     }
 }
 
+/// Takes the sources, the destination and the number of elements.
+type Compute<'a> = dyn Fn(&[*const u8], *mut u8, usize) -> Result<()> + 'a;
+
 /// Gives `compute` the sources, the destination and the count of each piece, all in host memory.
 ///
 /// # Safety
@@ -56,7 +59,7 @@ unsafe fn in_pieces(
     sources: &[Operand],
     destination: Operand,
     count: usize,
-    compute: &dyn Fn(&[*const u8], *mut u8, usize) -> Result<()>,
+    compute: &Compute<'_>,
 ) -> Result<()> {
     let operands = || sources.iter().chain([&destination]).copied();
     let is_on_device: Vec<_> = operands().map(|(address, _)| !device.is_host_memory(address)).collect();

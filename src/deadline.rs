@@ -8,6 +8,8 @@ use oxccl_backend::{Error, Result, error};
 use crate::log::{Level, log};
 use crate::words::{list, pretty_duration};
 
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+
 /// A thread that waits for a deadline looks at it at least this often.
 pub(crate) const LONGEST_SLEEP: Duration = Duration::from_millis(200);
 
@@ -82,6 +84,11 @@ impl LongWait {
     }
 }
 
+/// The timeout of a wait that must end even if `OXCCL_TIMEOUT` is off: a shrink's, and that of a rank that leaves.
+pub fn finite_timeout(timeout: Duration) -> Duration {
+    if timeout == Duration::MAX { DEFAULT_TIMEOUT } else { timeout }
+}
+
 /// How long a wait lasts before its warning, which comes well before the timeout unless it is off.
 pub(crate) fn warning_time(warn_after: Duration, timeout: Duration) -> Duration {
     if warn_after == Duration::MAX { warn_after } else { warn_after.min(timeout / 2) }
@@ -89,4 +96,19 @@ pub(crate) fn warning_time(warn_after: Duration, timeout: Duration) -> Duration 
 
 pub(crate) fn names(ranks: &[usize]) -> String {
     list(ranks, &|rank| format!("rank {rank}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Settings;
+
+    #[test]
+    fn a_finite_timeout_is_the_default_one_only_if_the_setting_is_off() {
+        for (text, seconds) in [("off", 1800), ("2s", 2), ("7200s", 7200)] {
+            let mut settings = Settings::default();
+            settings.set("OXCCL_TIMEOUT", text).unwrap();
+            assert_eq!(finite_timeout(settings.timeout()), Duration::from_secs(seconds));
+        }
+    }
 }

@@ -3,6 +3,7 @@
 pub use oxccl_shm::process::{PerProcess, lock, spawn};
 
 pub use crate::backends::inventory::{BackendInfo, backends, fabric_providers, interfaces};
+pub use crate::deadline::finite_timeout;
 pub use crate::environment::{CHECKED, tidy, variable};
 pub use crate::quantity::{parse_duration, parse_size};
 pub use crate::startup::host_label;

@@ -9,6 +9,7 @@ use oxccl_backend::{Error, ErrorKind, Result, error};
 use oxccl_shm::process::lock;
 
 use super::Joining;
+use crate::deadline::finite_timeout;
 use crate::election::{Election, Fate, Plan, Stance};
 use crate::launch::Launch;
 use crate::log::{Level, log};
@@ -118,11 +119,12 @@ impl Communicator {
         shrinking.conclude(&outcome?)
     }
 
-    /// The settings for a start-up among some of these ranks, which listens only where they do already.
+    /// The settings for a start-up among some of these ranks. It has a timeout, and listens only where they do already.
     #[doc(hidden)]
     pub fn settings_for_subset(&self) -> Settings {
         let mut settings = self.settings().clone();
         settings.own_ip = Some(self.member.own_ip.unwrap_or_else(oxccl_tcp::net::loopback));
+        settings.timeout = finite_timeout(settings.timeout);
         settings
     }
 }

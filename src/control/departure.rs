@@ -13,7 +13,7 @@ use oxccl_shm::Absence;
 use oxccl_shm::process::{PerProcess, lock};
 
 use super::Control;
-use crate::deadline::{Deadline, names, warning_time};
+use crate::deadline::{Deadline, finite_timeout, names, warning_time};
 use crate::log::{Level, log};
 use crate::words::pretty_duration;
 
@@ -80,9 +80,10 @@ impl Control {
     /// It ends early if the communicator fails, since every pending call then does.
     pub(super) fn await_delivery(&self) {
         let Some(Departure { drain, timeout, warn_after }) = self.departure.get() else { return };
+        let timeout = finite_timeout(*timeout);
         let (rank, waited) = (lock(&self.board).directory.rank, Deadline::after(self.host_timeout));
-        let (mut progress, mut sign_of_life) = (Deadline::after(*timeout), waited);
-        let (mut least, mut warning) = (usize::MAX, Some(warning_time(*warn_after, *timeout)));
+        let (mut progress, mut sign_of_life) = (Deadline::after(timeout), waited);
+        let (mut least, mut warning) = (usize::MAX, Some(warning_time(*warn_after, timeout)));
         while self.segment.check().is_ok() {
             let mut missing = drain.as_ref().map(|drain| drain.unacknowledged()).unwrap_or_default();
             // Most waits are over too soon to be worth a connection to each peer.
@@ -101,7 +102,7 @@ impl Control {
             let bytes = missing.iter().map(|&(_, bytes)| bytes).sum();
             if bytes < least {
                 (least, progress, sign_of_life) =
-                    (bytes, Deadline::after(*timeout), Deadline::after(self.host_timeout));
+                    (bytes, Deadline::after(timeout), Deadline::after(self.host_timeout));
             }
             let has_given_up = progress.left().is_zero() || sign_of_life.left().is_zero();
             if bytes > 0 && (has_given_up || warning.take_if(|after| progress.elapsed() >= *after).is_some())

@@ -89,7 +89,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             log: log::DEFAULT,
-            timeout: Duration::from_secs(30 * 60),
+            timeout: crate::deadline::DEFAULT_TIMEOUT,
             spin: Duration::from_millis(1),
             isa: None,
             threads: None,

@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::slice;
 
 use oxccl::backend::error;
+use oxccl::internal::finite_timeout;
 use oxccl::{Communicator, Error, Result, UniqueId};
 use oxccl_c_shared::abi::{Out, Place};
 use oxccl_c_shared::comm::color_of;
@@ -59,20 +60,28 @@ fn meet_through(parent: &Communicator, members: &[usize]) -> Result<Communicator
     let advise =
         |cause: Error| Error::new(cause.kind(), format!("{cause}; now only NCCL_SHRINK_ABORT works"));
     let (mut bytes, settings) = ([b' '; ID_BYTES], parent.settings_for_subset());
-    if parent.rank() == members[0] {
-        let text = UniqueId::new_with(&settings)?.to_string();
-        bytes[..text.len()].copy_from_slice(text.as_bytes());
-        members[1..].iter().try_for_each(|&member| parent.send(bytes, member)).map_err(advise)?;
-    } else {
-        parent.recv(&mut bytes, members[0]).map_err(advise)?;
-    }
+    let timeout = parent.timeout()?;
+    parent.set_timeout(finite_timeout(timeout))?;
+    let mut pass_id = || {
+        if parent.rank() == members[0] {
+            let text = UniqueId::new_with(&settings)?.to_string();
+            bytes[..text.len()].copy_from_slice(text.as_bytes());
+            members[1..].iter().try_for_each(|&member| parent.send(bytes, member)).map_err(advise)
+        } else {
+            parent.recv(&mut bytes, members[0]).map_err(advise)
+        }
+    };
+    let passed = pass_id();
+    parent.set_timeout(timeout).and(passed)?;
     let rank = members.partition_point(|&member| member < parent.rank());
-    Communicator::join_with(&String::from_utf8_lossy(&bytes).parse()?, rank, members.len(), &settings)
+    let child =
+        Communicator::join_with(&String::from_utf8_lossy(&bytes).parse()?, rank, members.len(), &settings)?;
+    child.set_timeout(timeout).map(|()| child)
 }
 
 /// It ends the parent, and works whatever has become of that.
 fn survive(parent: &Communicator, excluded: &[usize], members: &[usize]) -> Result<Communicator> {
-    let shrunk = parent.shrink_without(excluded, parent.timeout()?)?;
+    let shrunk = parent.shrink_without(excluded, finite_timeout(parent.timeout()?))?;
     match members.iter().find(|member| !shrunk.former_ranks.contains(member)) {
         Some(lost) => Err(error!(RankLost, "rank {lost} is not excluded, but has not come to shrink")),
         None => Ok(shrunk.comm),

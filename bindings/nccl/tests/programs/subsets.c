@@ -73,6 +73,19 @@ static void shrinks_after_a_revoke(void) {
     CHECK(has_place(child, 0, 1));
 }
 
+/* The other rank is alive and not excluded. With no timeout set, the wait is the same but takes 30 minutes. */
+static void gives_up_on_a_rank_that_never_comes(void) {
+    ncclComm_t comms[2], child;
+    setenv("OXCCL_TIMEOUT", "200ms", 1);
+    EACH(rank, 2) {
+        OK(ncclCommInitAll(comms, 2, NULL));
+        CHECK(ncclCommShrink(comms[rank], NULL, 0, &child, NULL, NCCL_SHRINK_DEFAULT) != ncclSuccess && !child);
+        CHECK(strstr(ncclGetLastError(NULL), "timed out after 200 ms"));
+        CHECK(ncclCommShrink(comms[rank], NULL, 0, &child, NULL, NCCL_SHRINK_ABORT) != ncclSuccess && !child);
+        CHECK(strstr(ncclGetLastError(NULL), "within 200 ms; missing: rank"));
+    }
+}
+
 int main(void) {
     CHECK(!pipe(gate));
     EACH(is_over_tcp, 2) {
@@ -83,4 +96,5 @@ int main(void) {
     }
     splits_in_a_group();
     shrinks_after_a_revoke();
+    gives_up_on_a_rank_that_never_comes();
 }

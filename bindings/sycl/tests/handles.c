@@ -6,6 +6,22 @@
 
 #define ZE(call) CHECK((call) == ZE_RESULT_SUCCESS)
 
+enum { STREAMS = 4096 };
+
+/* The limit in docs/c-api.md, at its value and one past it. */
+static void fill_with_streams(ze_context_handle_t context, ze_device_handle_t device,
+                              ze_command_queue_handle_t queue) {
+    static void *streams[STREAMS];
+    void *extra = &queue;
+    set_limit(RLIMIT_NOFILE, 1024);
+    EACH(i, STREAMS) OK(oxcclStreamFromLevelZeroQueue(&streams[i], context, device, queue, 0));
+    FAILS(oxcclStreamFromLevelZeroQueue(&extra, context, device, queue, 0), onecclInvalidUsage, "4096 live streams");
+    CHECK(!extra);
+    OK(oxcclStreamDestroy(streams[5]));
+    OK(oxcclStreamFromLevelZeroQueue(&streams[5], context, device, queue, 0));
+    EACH(i, STREAMS) OK(oxcclStreamDestroy(streams[i]));
+}
+
 static void work(onecclComm_t comm, int rank) {
     ze_context_desc_t context_desc = {.stype = ZE_STRUCTURE_TYPE_CONTEXT_DESC};
     ze_command_queue_desc_t queue_desc = {.stype = ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC};
@@ -44,6 +60,7 @@ static void work(onecclComm_t comm, int rank) {
     REFUSED(oxcclStreamDestroy(NULL), "the stream is null");
     OK(onecclCommDestroy(comm));
     OK(oxcclStreamDestroy(second));
+    fill_with_streams(context, device, queue);
 }
 
 int main(void) { on_ranks(2, work); }

@@ -1,4 +1,5 @@
-/* Each limit in docs/c-api.md, at its value and one past it, under the usual `ulimit -n`. */
+/* Each limit in docs/c-api.md, at its value and one past it, under the usual `ulimit -n`.
+ * Streams need a driver, so bindings/sycl/tests/handles.c has theirs. */
 #include <oxccl.h>
 
 #include "check.h"

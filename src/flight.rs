@@ -78,6 +78,12 @@ impl<B: ?Sized> Flight<B> {
         }
     }
 
+    /// Lets the job, which is a receive, end with no message.
+    pub fn listening(mut self) -> Self {
+        self.job = self.job.take().map(Job::listening);
+        self
+    }
+
     /// Gives the job its place in the communicator's order.
     pub fn launch(&mut self) {
         if let Some(Err(error)) = self.job.take().map(|job| self.comm.post(job)) {

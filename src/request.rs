@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use oxccl_backend::{Error, Result};
 
+use crate::engine::Engine;
 use crate::flight::{Cargo, Flight};
 use crate::{Buffers, Communicator, Operation, Turn};
 
@@ -19,6 +20,15 @@ impl<B> Request<B> {
         flight.launch();
         flight.comm.drive_in_background();
         Self(flight)
+    }
+
+    fn launch_and_wait(mut flight: Flight<B>, timeout: Duration) -> Self {
+        flight.launch();
+        let request = Self(flight);
+        if request.0.refusal.is_some() || request.wait_timeout(timeout).is_none() {
+            request.0.comm.drive_in_background();
+        }
+        request
     }
 
     pub(crate) fn in_turn(mut flight: Flight<B>, turn: &Turn) -> Self {
@@ -129,12 +139,23 @@ impl Communicator {
         buffers: B,
         timeout: Duration,
     ) -> Request<B> {
-        let mut flight = Flight::new(self, operation, Cargo::new(buffers));
-        flight.launch();
-        let request = Request(flight);
-        if request.0.refusal.is_some() || request.wait_timeout(timeout).is_none() {
-            self.drive_in_background();
+        Request::launch_and_wait(Flight::new(self, operation, Cargo::new(buffers)), timeout)
+    }
+
+    /// Starts a short receive of host memory, for a message that may never be sent. Across hosts, it succeeds and
+    /// leaves the buffers as they were if `from` leaves without sending. A death still fails the communicator.
+    #[doc(hidden)]
+    pub fn listen<B: Buffers + Send + 'static>(&self, from: usize, buffers: B) -> Request<B> {
+        let flight = Flight::new(self, Operation::Recv { from }, Cargo::new(buffers));
+        Request::launch_and_wait(flight.listening(), Duration::ZERO)
+    }
+
+    /// Across hosts, ends the receives of [`listen`](Self::listen) as if their peers had left, so that this rank
+    /// can leave. It must receive nothing afterwards.
+    #[doc(hidden)]
+    pub fn stop_listening(&self) {
+        if let (Ok(driver), false) = (self.driver(), self.is_on_one_host()) {
+            driver.with_all_jobs(Engine::stop_listening);
         }
-        request
     }
 }

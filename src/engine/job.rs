@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use oxccl_backend::Hold;
 
 use super::{Channel, Place, PlaceKind};
+use crate::algorithms::MAX_ENCLOSED;
 use crate::call::Call;
 use crate::unwind;
 
@@ -51,6 +52,7 @@ struct Extras {
     /// If kernels make the call, and the job only waits for them.
     ticket: Option<u64>,
     is_replay: bool,
+    is_listener: bool,
 }
 
 // SAFETY: a call is `Send`, and a completion is an atomic.
@@ -119,6 +121,20 @@ impl Job {
     pub fn replayed(mut self) -> Self {
         self.extras().is_replay = true;
         self
+    }
+
+    /// Lets a receive end with no message. Its transfer then stays pending, so only a receive that the transport
+    /// puts into the track's own memory can: any other stays as it is.
+    pub fn listening(mut self) -> Self {
+        let is_enclosed = |call: &Call| call.count * call.data_type.size() <= MAX_ENCLOSED;
+        if self.call().is_some_and(|call| call.device.is_none() && is_enclosed(call)) {
+            self.extras().is_listener = true;
+        }
+        self
+    }
+
+    pub(super) fn is_listener(&self) -> bool {
+        self.extras.as_ref().is_some_and(|extras| extras.is_listener)
     }
 
     #[inline(always)]

@@ -170,6 +170,16 @@ impl Engine {
         .unwrap_or(false)
     }
 
+    /// Ends every receive that is listening.
+    #[cold]
+    pub fn stop_listening(&mut self) {
+        // Some may not have started.
+        self.poll();
+        if !self.failed {
+            self.guard(|engine| engine.each_busy_lane(&mut |lane, context| Ok(lane.stop_listening(context))));
+        }
+    }
+
     /// How long a track may stand still.
     pub fn timeout(&mut self) -> &mut Duration {
         &mut self.clock.timeout

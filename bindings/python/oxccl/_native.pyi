@@ -61,6 +61,7 @@ class Rank:
         *,
         in_stream: int | None = None,
     ) -> Request: ...
+    def listen(self, array: object, peer: int) -> Request: ...
     def enqueue(
         self,
         stream: int,

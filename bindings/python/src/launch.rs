@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 
 use crate::call::{Arguments, Call};
 use crate::cuda::{self, Stream};
-use crate::error::raise;
+use crate::error::{invalid, raise};
 use crate::request::Pending;
 use crate::signals::interruptibly_scoped;
 
@@ -41,6 +41,17 @@ impl Launcher<'_, '_> {
         let buffers = device.into_iter().fold(unsafe { call.buffers() }, RawBuffers::on);
         let request = self.detach(may_set_up, || comm.start_and_wait(operation, buffers, patience))?;
         Ok(Pending::new(request, call.arrays, false))
+    }
+
+    /// Starts a receive into host memory, for a message that may never be sent.
+    pub fn listen(&self, arguments: &Arguments<'_, '_>, peer: usize) -> PyResult<Pending> {
+        let call = arguments.read(self.comm.rank(), Stream::DEFAULT)?;
+        if call.device.is_some() {
+            return Err(invalid("a listener's array must be in host memory"));
+        }
+        // SAFETY: `Pending` keeps the arrays until the call is done.
+        let (comm, buffers) = (&self.comm, unsafe { call.buffers() });
+        Ok(Pending::new(self.py.detach(|| comm.listen(peer, buffers)), call.arrays, false))
     }
 
     /// Starts calls that run side by side in a stream.

@@ -123,6 +123,19 @@ impl Rank {
         }
     }
 
+    /// Starts a short receive. Across hosts, it ends with the array unchanged if either rank leaves first.
+    fn listen<'py>(
+        &self,
+        py: Python<'py>,
+        array: &Bound<'py, PyAny>,
+        peer: &Bound<'py, PyAny>,
+    ) -> PyResult<Request> {
+        let (from, array, peer) = (peer.extract()?, Some(array), Some(peer));
+        let arguments =
+            Arguments { name: "recv", array, out: None, op: None, peer, counts: None, recv_counts: None };
+        self.launcher(py)?.listen(&arguments, from).map(Request::new)
+    }
+
     /// Puts a call in a stream, with no request. The caller keeps its arrays in place until the stream has run it.
     #[pyo3(signature = (
         stream, name, array, out = None, op = None, peer = None, counts = None, recv_counts = None, /
@@ -239,6 +252,7 @@ impl Rank {
             // Requests keep the communicator alive, so to drop it may not let the stopped streams go on.
             py.detach(|| comm.abort());
         }
+        py.detach(|| comm.stop_listening());
         sweep_orphans(py, usize::MAX);
         py.detach(|| drop(comm));
     }

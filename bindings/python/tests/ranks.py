@@ -68,7 +68,7 @@ def on_processes(size, exit_codes=None):
     return run
 
 
-def in_group(size, exit_codes=None, **options):
+def in_group(size, exit_codes=None, prepare=lambda rank: None, **options):
     """Like `on_processes`, between `init_process_group` and `destroy_process_group`."""
     import torch.distributed as dist
 
@@ -77,6 +77,7 @@ def in_group(size, exit_codes=None, **options):
 
             @on_processes(size, exit_codes)
             def _(rank):
+                prepare(rank)
                 defaults = {"init_method": f"file://{folder}/store", "timeout": timedelta(seconds=PATIENCE)}
                 dist.init_process_group("oxccl", rank=rank, world_size=size, **defaults | options)
                 body(rank)

@@ -1,11 +1,15 @@
 """Sends and receives through `torch.distributed`."""
 
+import multiprocessing
+import os
+import signal
+import time
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import in_group
+from ranks import PATIENCE, in_group
 
 import oxccl
 
@@ -13,6 +17,18 @@ LARGE = 1 << 21
 TRANSPORTS = pytest.mark.parametrize(
     "settings", [{}, {"transport": "tcp", "iface": "lo"}], ids=["shm", "tcp"]
 )
+HOSTS = pytest.mark.parametrize("hosts", [1, 2, 6], ids=["shm", "mixed", "tcp"])
+NOTICE = 1.0
+"""Seconds, within which a rank notices that another has gone."""
+
+
+def on_hosts(size, hosts, **options):
+    """Like `in_group`, with the ranks dealt out to pretend hosts on loopback."""
+
+    def place(rank):
+        os.environ.update(OXCCL_HOST_ID=str(rank % hosts), OXCCL_IFACE="lo")
+
+    return in_group(size, prepare=place, **options)
 
 
 @TRANSPORTS
@@ -50,16 +66,60 @@ def test_tags_pair_out_of_order_and_equal_tags_in_order(settings):
             assert objects == ["text"]
 
 
-def test_receives_from_any_rank_outlast_senders_that_leave():
-    @in_group(4)
+@HOSTS
+def test_receives_from_any_rank_outlast_senders_that_leave(hosts):
+    # Between hosts, rank 0 hears the goodbye of neither rank 3 nor rank 4 unless it has asked them something.
+    @on_hosts(6, hosts)
     def _(rank):
-        if rank in (1, 2):
+        if rank in (1, 4):
+            dist.send(torch.tensor(rank), 0)
+        elif rank == 5:
+            time.sleep(2 * NOTICE)
             dist.send(torch.tensor(rank), 0)
         elif rank == 0:
+            time.sleep(NOTICE / 2)
             inbox = torch.tensor(0)
-            assert sorted((dist.recv(inbox), inbox.item()) for _ in range(2)) == [(1, 1), (2, 2)]
+            assert sorted((dist.recv(inbox), inbox.item()) for _ in range(3)) == [(1, 1), (4, 4), (5, 5)]
+            with pytest.raises(oxccl.RankLostError, match="rank 3 has left"):
+                dist.recv(inbox, 3)
             with pytest.raises(oxccl.RankLostError, match="every other rank has left"):
                 dist.recv(inbox)
+
+
+@HOSTS
+def test_a_rank_may_leave_after_a_receive_from_any_rank(hosts):
+    """Rank 0 is still listening for rank 2 when it leaves, and ends with `_exit`."""
+
+    @on_hosts(3, hosts)
+    def _(rank):
+        data = torch.tensor(rank)
+        if rank == 0:
+            assert dist.recv(data) == 1
+        elif rank == 1:
+            dist.send(data, 0)
+            time.sleep(NOTICE)
+            dist.send(data, 2)
+        else:
+            assert dist.recv(data) == 1
+        assert data == 1
+
+
+@HOSTS
+@pytest.mark.parametrize(("source", "dies"), [(None, True), (1, True), (1, False)])
+def test_a_receive_fails_if_its_peer_goes(hosts, source, dies):
+    has_failed = multiprocessing.get_context("fork").Event()
+
+    @on_hosts(3, hosts, exit_codes=[0, -signal.SIGKILL * dies, 0])
+    def _(rank):
+        dist.barrier()
+        if rank == 0:
+            with pytest.raises(oxccl.RankLostError, match="rank 1 died" if dies else "rank 1 has left"):
+                dist.recv(torch.tensor(0), source)
+            has_failed.set()
+        elif rank == 2:
+            assert has_failed.wait(PATIENCE)
+        elif dies:
+            signal.raise_signal(signal.SIGKILL)
 
 
 @TRANSPORTS

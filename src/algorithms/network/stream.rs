@@ -8,11 +8,12 @@ pub(crate) struct Stream;
 
 /// The bytes that [`Step::Seal`] writes.
 const SEAL: usize = 16;
-const MAX_ENCLOSED: usize = Stream::SCRATCH - SEAL;
 
 impl Stream {
     /// The scratch memory of one peer's sends, or of its receives.
     pub const SCRATCH: usize = 2048;
+    /// The longest message that travels in its envelope.
+    pub const MAX_ENCLOSED: usize = Self::SCRATCH - SEAL;
 }
 
 impl Algorithm for Stream {
@@ -26,7 +27,7 @@ impl Algorithm for Stream {
 
     fn plan(&self, task: &Task) -> Plan {
         let piece = task.topology.as_ref().map_or(0, |topology| topology.workspace.min(512 << 10));
-        let pieces = if task.longest <= MAX_ENCLOSED { 0 } else { task.longest.div_ceil(piece) };
+        let pieces = if task.longest <= Self::MAX_ENCLOSED { 0 } else { task.longest.div_ceil(piece) };
         Plan { rounds: 1 + pieces, piece, ..Plan::default() }
     }
 

@@ -9,7 +9,7 @@ mod sighting;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use oxccl_backend::{Result, error};
+use oxccl_backend::{ErrorKind, Result, error};
 use oxccl_shm::Segment;
 
 use super::track::Track;
@@ -107,6 +107,11 @@ pub(super) fn examine(track: &mut Track, context: &mut Context, tick: Tick) -> R
     let progress = track.poll(context)?;
     match (progress, obstacle) {
         (Progress::Moved | Progress::Finished, _) => return Ok(progress),
+        (Progress::Blocked, Err(error))
+            if error.kind() == ErrorKind::RankLost && remote::listens_in_vain(track, context) =>
+        {
+            return Ok(track.stop_listening(context));
+        }
         (Progress::Blocked, Err(error)) => return Err(error),
         (Progress::Blocked, _)
             if let Some(peer) = passed_by

@@ -72,16 +72,30 @@ pub(super) fn find_obstacle(track: &Track, context: &mut Context, stalled: Durat
         return Err(lost(track, context, dead, &Absence::Died));
     }
     let has_waited = stalled >= FOR_A_DISTANT_CAUSE;
+    // A goodbye may come well after the end of the data, and would spare a listener the error.
+    let awaits_goodbye = track.is_listening() && stalled < control.host_timeout;
     match (fault, news.absence) {
         (Some((_, Fault::Lost(_))), Some(absence)) => Err(lost(track, context, peer, &absence)),
         (_, Some(absence)) if has_peer_ended => Err(lost(track, context, peer, &absence)),
         _ if has_peer_ended => Err(lost(track, context, peer, &"has died or left")),
-        (Some((_, Fault::Lost(cause))), _) if has_waited => {
+        (Some((_, Fault::Lost(cause))), _) if has_waited && !awaits_goodbye => {
             Err(lost(track, context, peer, &format_args!("is lost ({cause})")))
         }
         (Some((_, Fault::Unexpected)), _) if has_waited => Err(own.out_of_step(theirs)),
         _ => Ok(()),
     }
+}
+
+/// Whether the track is listening for a rank that has left, and not died.
+pub(super) fn listens_in_vain(track: &Track, context: &Context) -> bool {
+    let (Channel::From(peer), Some(Router { control, .. })) = (track.executor.channel, &context.router)
+    else {
+        return false;
+    };
+    let news = control.ask(peer, RAREST_QUESTION);
+    // A goodbye reaches only the ranks that had a link to it, but news of a death is passed on.
+    let has_left_unheard = news.gone_since.is_some() && control.dead().is_none();
+    track.is_listening() && news.absence.map_or(has_left_unheard, |absence| absence != Absence::Died)
 }
 
 /// A track's wait for the network.

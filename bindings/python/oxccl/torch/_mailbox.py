@@ -42,7 +42,7 @@ from ._transfer_streams import Direction, TransferStreams
 from ._transfers import Transfer, buffered_bytes, claimants, kernels_of
 from ._work import Work
 
-# In place of a length. A goodbye ends a listener, which would otherwise fail when its peer has left.
+# In place of a length. A goodbye ends a listener whose peer has left.
 _GOODBYE, _CLEAR_TO_SEND = -1, -2
 
 # In seconds: a new wait looks at the listeners often, and an old one leaves them to the watcher.
@@ -173,7 +173,8 @@ class Mailbox:
             self._launched.clear()
             self._streams.close()
             watcher, self._last_posted = self._watcher, 0
-            # Between hosts, a send to a peer that has left would fail the others' transfers.
+            # Between hosts, each goodbye would take a connection, and fail if its peer had left. There the
+            # core ends the listeners, which leaves the goodbye that their headers start with.
             for peer in self._others() if self._comm.is_on_one_host else []:
                 with contextlib.suppress(Error):
                     self._send_header(peer, 0, _GOODBYE)
@@ -315,8 +316,8 @@ class Mailbox:
         for peer in wanted & self._gone:
             raise _left(self._claims[peer][0])
         for peer in wanted - self._listeners.keys():
-            header = array("q", [0, 0, 0])
-            self._listeners[peer] = self._comm.start.recv(header, peer), header
+            header = array("q", [0, _GOODBYE, 0])
+            self._listeners[peer] = self._comm._handle.listen(header, peer), header
 
     def _send_header(self, peer: int, tag: int, length: int, wants_clearance: bool = False) -> Request:
         return self._comm.start.send(array("q", [tag, length, wants_clearance]), peer)

@@ -54,6 +54,8 @@ pub(super) struct Board {
     pub notices: Notices,
     news: Vec<News>,
     pub dead: Option<usize>,
+    /// How many collectives this rank had started when it heard of that death.
+    pub started_at_death: u64,
     refusals: Vec<(Channel, Refusals)>,
     has_spread: bool,
     /// This rank has said goodbye, and says so on every new link too.
@@ -84,6 +86,7 @@ impl Board {
             links,
             news,
             dead: None,
+            started_at_death: 0,
             refusals,
             has_spread: false,
             farewell: None,
@@ -272,6 +275,7 @@ impl Board {
         self.news[rank].absence = Some(Absence::Died);
         if self.dead.is_none() {
             self.dead = Some(rank);
+            self.started_at_death = self.segment.journal(self.segment.rank()).started();
             self.tell_all(&Message::Died(rank));
         }
     }

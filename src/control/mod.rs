@@ -127,6 +127,12 @@ impl Control {
         lock(&self.board).dead
     }
 
+    /// Whether this rank had heard of that death before it started the collective with this number.
+    pub fn knew_of_death_before(&self, collective: u64) -> bool {
+        let board = lock(&self.board);
+        board.dead.is_some() && board.started_at_death < collective
+    }
+
     /// What is known of `peer`. It is asked again if the last question is older than `interval`.
     pub fn ask(&self, peer: usize, interval: Duration) -> News {
         let (news, dialled) = lock(&self.board).ask(peer, interval);

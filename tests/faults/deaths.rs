@@ -217,6 +217,44 @@ fn a_late_rank_does_not_hide_a_death() {
     }
 }
 
+/// Rank 0 waits for a rank that is stopped, and so cannot say whether rank 2 may have done its part.
+#[test]
+fn a_stopped_rank_does_not_hide_a_death() {
+    for dies_first in [true, false] {
+        let body = |rank: &Rank| {
+            let comm = rank.join();
+            rank.meet("ready");
+            if rank.index != 0 {
+                rank.signal(&format!("idle {}", rank.index));
+                rank.hang();
+            }
+            rank.wait_for("stopped");
+            while dies_first && comm.status().is_ok() {
+                thread::sleep(Duration::from_millis(1));
+            }
+            assert_fails(comm.barrier(), ErrorKind::RankLost, &["rank 2 died"]);
+            signal_noticed(rank);
+        };
+        jobs(4, |job| {
+            job.supervise(body, |job| {
+                (1..4).for_each(|rank| drop(job.wait_for(&format!("idle {rank}"))));
+                [1, 3].into_iter().for_each(|rank| job.stop(rank));
+                job.signal("stopped");
+                settle();
+                job.kill(2);
+                // With no other rank on its host, rank 0 cannot know until the stopped ranks answer.
+                if !dies_first && matches!(SET_UP.get(), "tcp" | "ofi") {
+                    [1, 3].into_iter().for_each(|rank| job.resume(rank));
+                }
+                let start = Instant::now();
+                job.wait_for("noticed 0");
+                assert!(start.elapsed() < Duration::from_secs(1), "it took {:?}", start.elapsed());
+                [1, 3].into_iter().for_each(|rank| job.kill(rank));
+            })
+        });
+    }
+}
+
 #[test]
 fn status_shows_a_death_and_ranks_that_do_not_need_the_dead_go_on() {
     let body = |rank: &Rank| {

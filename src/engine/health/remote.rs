@@ -61,13 +61,16 @@ pub(super) fn find_obstacle(track: &Track, context: &mut Context, stalled: Durat
     }
     // A rank may die once it has done its part. But without a root, none is done before all have begun.
     // An answer from before the death does not show that the peer was still behind then.
-    let was_unfinished_at = |death: Instant| {
-        let is_recent = news.asked_at.is_some_and(|at| at >= death) && death.elapsed() >= FOR_THE_CAUSE;
+    let was_unfinished_at = |dead: usize, death: Instant| {
+        let is_recent = news.asked_at.is_some_and(|at| at >= death);
         let is_overdue = stalled.min(death.elapsed()) >= control.host_timeout;
-        !own.has_root() && theirs.started < own.started && (is_recent || is_overdue)
+        let was_peer_behind = theirs.started < own.started && (is_recent || is_overdue);
+        !own.has_root()
+            && death.elapsed() >= FOR_THE_CAUSE
+            && (was_peer_behind || host_shows_unfinished(context, dead))
     };
     if let Some((dead, death)) = dead
-        && death.is_none_or(was_unfinished_at)
+        && death.is_none_or(|death| was_unfinished_at(dead, death))
     {
         return Err(lost(track, context, dead, &Absence::Died));
     }
@@ -84,6 +87,17 @@ pub(super) fn find_obstacle(track: &Track, context: &mut Context, stalled: Durat
         (Some((_, Fault::Unexpected)), _) if has_waited => Err(own.out_of_step(theirs)),
         _ => Ok(()),
     }
+}
+
+/// Whether `dead` cannot have finished this rank's collective, which has no root, by what this host knows. That
+/// takes no answer from a peer, which may be stopped.
+fn host_shows_unfinished(context: &Context, dead: usize) -> bool {
+    let (Some(router), number) = (&context.router, History::own(context).started) else { return false };
+    let is_behind = |(index, &rank): (usize, &usize)| {
+        let journal = context.segment.journal(index);
+        number > if rank == dead { journal.finished() } else { journal.started() }
+    };
+    router.control.knew_of_death_before(number) || router.neighbours().iter().enumerate().any(is_behind)
 }
 
 /// Whether the track is listening for a rank that has left, and not died.

@@ -61,27 +61,55 @@ pub(super) fn find_obstacle(track: &Track, context: &mut Context, stalled: Durat
     }
     // A rank may die once it has done its part. But without a root, none is done before all have begun.
     // An answer from before the death does not show that the peer was still behind then.
-    let was_unfinished_at = |death: Instant| {
-        let is_recent = news.asked_at.is_some_and(|at| at >= death) && death.elapsed() >= FOR_THE_CAUSE;
+    let was_unfinished_at = |dead: usize, death: Instant| {
+        let is_recent = news.asked_at.is_some_and(|at| at >= death);
         let is_overdue = stalled.min(death.elapsed()) >= control.host_timeout;
-        !own.has_root() && theirs.started < own.started && (is_recent || is_overdue)
+        let was_peer_behind = theirs.started < own.started && (is_recent || is_overdue);
+        !own.has_root()
+            && death.elapsed() >= FOR_THE_CAUSE
+            && (was_peer_behind || host_shows_unfinished(context, dead))
     };
     if let Some((dead, death)) = dead
-        && death.is_none_or(was_unfinished_at)
+        && death.is_none_or(|death| was_unfinished_at(dead, death))
     {
         return Err(lost(track, context, dead, &Absence::Died));
     }
     let has_waited = stalled >= FOR_A_DISTANT_CAUSE;
+    // A goodbye may come well after the end of the data, and would spare a listener the error.
+    let awaits_goodbye = track.is_listening() && stalled < control.host_timeout;
     match (fault, news.absence) {
         (Some((_, Fault::Lost(_))), Some(absence)) => Err(lost(track, context, peer, &absence)),
         (_, Some(absence)) if has_peer_ended => Err(lost(track, context, peer, &absence)),
         _ if has_peer_ended => Err(lost(track, context, peer, &"has died or left")),
-        (Some((_, Fault::Lost(cause))), _) if has_waited => {
+        (Some((_, Fault::Lost(cause))), _) if has_waited && !awaits_goodbye => {
             Err(lost(track, context, peer, &format_args!("is lost ({cause})")))
         }
         (Some((_, Fault::Unexpected)), _) if has_waited => Err(own.out_of_step(theirs)),
         _ => Ok(()),
     }
+}
+
+/// Whether `dead` cannot have finished this rank's collective, which has no root, by what this host knows. That
+/// takes no answer from a peer, which may be stopped.
+fn host_shows_unfinished(context: &Context, dead: usize) -> bool {
+    let (Some(router), number) = (&context.router, History::own(context).started) else { return false };
+    let is_behind = |(index, &rank): (usize, &usize)| {
+        let journal = context.segment.journal(index);
+        number > if rank == dead { journal.finished() } else { journal.started() }
+    };
+    router.control.knew_of_death_before(number) || router.neighbours().iter().enumerate().any(is_behind)
+}
+
+/// Whether the track is listening for a rank that has left, and not died.
+pub(super) fn listens_in_vain(track: &Track, context: &Context) -> bool {
+    let (Channel::From(peer), Some(Router { control, .. })) = (track.executor.channel, &context.router)
+    else {
+        return false;
+    };
+    let news = control.ask(peer, RAREST_QUESTION);
+    // A goodbye reaches only the ranks that had a link to it, but news of a death is passed on.
+    let has_left_unheard = news.gone_since.is_some() && control.dead().is_none();
+    track.is_listening() && news.absence.map_or(has_left_unheard, |absence| absence != Absence::Died)
 }
 
 /// A track's wait for the network.

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use oxccl_backend::gpu::{GraphPoint, KernelQueue, QueueState};
 use oxccl_backend::{Device, Result};
-use oxccl_gpu::abi::{CHANNELS, Context, Ranks, mode};
+use oxccl_gpu::abi::{CHANNELS, Context, MAX_RANKS, Ranks, mode};
 use oxccl_shm::process::{ExitHook, lock};
 
 use super::{Attachment, GpuRuntime, process};
@@ -63,6 +63,25 @@ impl Default for Submitter {
     }
 }
 
+impl Submitter {
+    /// Has what `record` puts in a graph follow the earlier calls of `channels` in that graph.
+    fn record_in_order(
+        &mut self,
+        queue: &dyn KernelQueue,
+        channels: impl Iterator<Item = Channel> + Clone,
+        record: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let mut points = channels.clone().filter_map(|channel| self.recorded[channel.index()].as_ref());
+        points.try_for_each(|point| queue.follow_recording(point))?;
+        drop(points);
+        record(self)?;
+        for channel in channels {
+            self.recorded[channel.index()] = queue.mark_recording()?;
+        }
+        Ok(())
+    }
+}
+
 impl GpuRuntime {
     /// Launches the programs of `calls`, unless they have to go through the proxy. If it has, it returns each
     /// channel's ticket. After an error the communicator must be ended.
@@ -98,14 +117,13 @@ impl GpuRuntime {
         if state.is_recording {
             self.has_untracked_kernels.store(true, Ordering::Release);
             self.peers().own().has_graphs.store(1, Ordering::Relaxed);
-            let mut points =
-                calls.iter().filter_map(|call| submitter.recorded[Channel::of(call).index()].as_ref());
-            points.try_for_each(|point| queue.follow_recording(point))?;
         }
         let before = self.tickets();
+        let recorded = calls.iter().filter(|_| state.is_recording).map(Channel::of);
         // SAFETY: by this function's own condition.
-        let outcome =
-            unsafe { self.launch_programs(&mut submitter, driver, (queue, state), calls, queueing) };
+        let outcome = submitter.record_in_order(queue, recorded, |submitter| unsafe {
+            self.launch_programs(submitter, driver, (queue, state), calls, queueing)
+        });
         if outcome.is_err() {
             // Some kernels may be in the queue, but not the one that would hand the ticket in.
             self.has_untracked_kernels.store(true, Ordering::Release);
@@ -114,11 +132,7 @@ impl GpuRuntime {
                 .zip(before)
                 .for_each(|(ticket, before)| ticket.store(before, Ordering::Release));
         }
-        outcome?;
-        for call in calls.iter().filter(|_| state.is_recording) {
-            submitter.recorded[Channel::of(call).index()] = queue.mark_recording()?;
-        }
-        Ok(Some(self.tickets()))
+        outcome.map(|()| Some(self.tickets()))
     }
 
     fn tickets(&self) -> [u64; CHANNELS] {
@@ -279,7 +293,7 @@ impl GpuRuntime {
         calls: &[Call],
         post: &mut dyn FnMut(&Arc<Place>),
     ) -> Result<()> {
-        let (device, _in_order) = (queue.device(), lock(&self.submitter));
+        let (device, mut submitter) = (queue.device(), lock(&self.submitter));
         let limits = device.gpu().expect("a queue of kernels is a GPU's").prepare()?;
         self.exit_hook.get_or_init(|| self.deliver_sends_at_exit());
         let mut proxies = lock(&self.proxies);
@@ -297,7 +311,15 @@ impl GpuRuntime {
             return Ok(());
         }
         self.has_untracked_kernels.store(true, Ordering::Release);
-        proxies[index].record(queue, limits, calls)?;
+        // The engine makes the calls in the order in which their kernels start. There may be more peers than channels.
+        let channel = |call: &Call| match Channel::of(call) {
+            Channel::Collective => Channel::Collective,
+            Channel::To(peer) => Channel::To(peer % MAX_RANKS),
+            Channel::From(peer) => Channel::From(peer % MAX_RANKS),
+        };
+        submitter.record_in_order(queue, calls.iter().map(channel), |_| {
+            proxies[index].record(queue, limits, calls)
+        })?;
         drop(proxies);
         self.watchdog.wake();
         Ok(())

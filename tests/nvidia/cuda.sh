@@ -20,6 +20,9 @@ readonly PARTS=(
 # No part runs beyond this many seconds from the start.
 readonly SECONDS_IN_ALL=570
 
+# Under MPS, a process that ends while it has a kernel running takes all the other clients with it.
+readonly ENDS_WITH_A_KERNEL=a_process_that_never_asks_for_the_error_is_ended
+
 readonly NCCL_TESTS_PROGRAMS=(all_reduce all_gather broadcast reduce reduce_scatter alltoall gather scatter sendrecv hypercube)
 
 # The seconds that PART may take. It fails if there is no such part.
@@ -90,6 +93,7 @@ suite() {
         [[ ${tests[*]: -1} == "cuda::$prefix"* ]] || { echo "no test starts with cuda::$prefix" && return 1; }
     done
     mapfile -t tests < <(printf '%s\n' "${tests[@]}" | grep -F -- "${ONLY:-}")
+    [[ -z ${CUDA_MPS_PIPE_DIRECTORY:-} ]] || mapfile -t tests < <(printf '%s\n' "${tests[@]}" | grep -v "^\$\|$ENDS_WITH_A_KERNEL")
     # A failure's output is shown at once, since the part's time may run out before the end.
     ((${#tests[@]} == 0)) || ./conformance --ignored --nocapture --test-threads "$1" --exact "${tests[@]}"
 }
@@ -103,7 +107,7 @@ part_backend() {
 
 # Without MPS, a process whose kernels wait slows every other.
 part_threads() { suite 2 as_threads; }
-part_turns() { suite 4 as_processes::; }
+part_turns() { suite 4 as_processes:: "across_hosts::$ENDS_WITH_A_KERNEL"; }
 
 # The kernels of a job take up to half of the GPU, and all must be resident.
 part_mps() { start_mps && suite 2 as_processes:: with_device_synchronise; }

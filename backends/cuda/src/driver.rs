@@ -120,7 +120,12 @@ unsafe impl Gpu for Cuda {
         match Kind::of(address) {
             Kind::Device(ordinal) => ordinal == self.0.ordinal || ipc::is_on_peer(self.0, address),
             Kind::Managed(_) | Kind::Pinned => true,
-            Kind::Pageable | Kind::Unknown => false,
+            // The driver gives pinned memory's address on the device only for the current context.
+            Kind::Pageable => {
+                let entered = self.0.primary().and_then(|context| context.enter());
+                entered.is_ok_and(|_entered| Kind::of(address) == Kind::Pinned)
+            }
+            Kind::Unknown => false,
         }
     }
 

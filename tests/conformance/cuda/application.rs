@@ -35,6 +35,15 @@ const KERNELS: &CStr = c".version 6.3
 again:
     mov.u64 now, %globaltimer; setp.lt.u64 is_early, now, end; @is_early bra again;
     ret;
+}
+.visible .entry copy(.param .u64 from, .param .u64 to, .param .u64 bytes) {
+    .reg .b64 source, destination, end, at, address; .reg .b32 thread, block, byte; .reg .pred is_done;
+    ld.param.u64 source, [from]; ld.param.u64 destination, [to]; ld.param.u64 end, [bytes];
+    mov.u32 thread, %tid.x; mov.u32 block, %ctaid.x; mad.lo.u32 thread, block, 256, thread; cvt.u64.u32 at, thread;
+    setp.ge.u64 is_done, at, end; @is_done ret;
+    add.u64 address, source, at; ld.global.u8 byte, [address];
+    add.u64 address, destination, at; st.global.u8 [address], byte;
+    ret;
 }";
 
 fn get<T>(call: impl FnOnce(*mut T) -> CUresult) -> T {
@@ -120,6 +129,7 @@ pub fn virtual_memory(pages_a_piece: usize, pieces: usize, is_exportable: bool) 
 pub struct Kernels {
     set: usize,
     pause: usize,
+    copy: usize,
 }
 
 impl Kernels {
@@ -128,7 +138,7 @@ impl Kernels {
         enter();
         let module = get(|module| unsafe { cuModuleLoadData(module, KERNELS.as_ptr().cast()) });
         let find = |name: &CStr| get(|kernel| unsafe { cuModuleGetFunction(kernel, module, name.as_ptr()) });
-        Self { set: find(c"set") as usize, pause: find(c"pause") as usize }
+        Self { set: find(c"set") as usize, pause: find(c"pause") as usize, copy: find(c"copy") as usize }
     }
 
     /// Those that the process has loaded once.
@@ -139,6 +149,29 @@ impl Kernels {
 
     pub fn set(self, stream: &Stream, place: *mut u8, value: u32) {
         launch(self.set, stream, place, value);
+    }
+
+    pub fn copy(self, stream: &Stream, (mut from, mut to, mut bytes): Copy) {
+        enter();
+        let mut arguments = [(&raw mut from).cast::<c_void>(), (&raw mut to).cast(), (&raw mut bytes).cast()];
+        let (blocks, stream) = (bytes.div_ceil(256).max(1) as u32, stream.raw().cast());
+        unsafe {
+            cuLaunchKernel(
+                self.copy as _,
+                blocks,
+                1,
+                1,
+                256,
+                1,
+                1,
+                0,
+                stream,
+                arguments.as_mut_ptr(),
+                null_mut(),
+            )
+        }
+        .result()
+        .unwrap();
     }
 
     pub fn pause(self, stream: &Stream, time: Duration) {

@@ -30,7 +30,12 @@ impl UserStream for OwnStream {
 
     unsafe fn copy(&self, copies: &[Copy]) {
         Kernels::loaded().pause(&self.0, Duration::from_micros(300));
-        copies.iter().for_each(|&copy| application::copy(&self.0, copy));
+        // Streams share the queues of the copy engines, so one thread's copy could wait behind another's call.
+        let are_threads = std::env::var_os("CUDA_MODULE_LOADING").is_some_and(|mode| mode == "EAGER");
+        match are_threads {
+            true => copies.iter().for_each(|&copy| Kernels::loaded().copy(&self.0, copy)),
+            false => copies.iter().for_each(|&copy| application::copy(&self.0, copy)),
+        }
     }
 
     fn finishes_within(&self, time: Duration) -> bool {

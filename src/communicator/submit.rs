@@ -8,7 +8,7 @@ use oxccl_backend::gpu::KernelQueue;
 use crate::Communicator;
 use crate::call::{Call, Channel};
 use crate::engine::{Job, Place};
-use crate::runtime::Queueing;
+use crate::runtime::{Queueing, Reach};
 
 impl Communicator {
     /// Queues a job that has no stream. Somebody must then drive it.
@@ -19,7 +19,10 @@ impl Communicator {
         };
         match job.call().map_or(Ok(None), prepare) {
             // The job gets any error.
-            Ok(Some(queue)) => _ = self.submit(queue, vec![job], true),
+            Ok(Some(queue)) => {
+                let is_reached = job.call().is_some_and(|call| Reach::covers(&**queue.device(), call));
+                _ = self.submit(queue, (vec![job], is_reached), true);
+            }
             outcome => {
                 outcome.err().inspect(|error| self.poison(error));
                 driver.post(job);
@@ -38,7 +41,12 @@ impl Communicator {
     }
 
     /// Makes the calls of `jobs` in `queue`: as programs, or else through the proxy. Every job is completed or queued.
-    pub(crate) fn submit(&self, queue: &dyn KernelQueue, jobs: Vec<Job>, is_own_queue: bool) -> Result<()> {
+    pub(crate) fn submit(
+        &self,
+        queue: &dyn KernelQueue,
+        (mut jobs, are_reached): (Vec<Job>, bool),
+        is_own_queue: bool,
+    ) -> Result<()> {
         let (driver, calls) =
             (self.driver()?, jobs.iter().filter_map(Job::call).copied().collect::<Vec<_>>());
         let (gpu, state) = (&driver.gpu, queue.state());
@@ -49,14 +57,14 @@ impl Communicator {
             _ => Queueing::Attended,
         };
         // SAFETY: a job's buffers are valid until it is completed, or else until the stream has passed it.
-        let launch = |state| unsafe { gpu.launch(driver, (queue, state), &calls, queueing) };
-        if state.clone().and_then(launch).inspect_err(|error| self.poison(error)) == Ok(true) {
+        let launch = |state| unsafe { gpu.launch(driver, (queue, state), (&calls, are_reached), queueing) };
+        if let Ok(Some(tickets)) = state.clone().and_then(launch).inspect_err(|error| self.poison(error)) {
             let mut is_observed = false;
             for (job, call) in jobs.into_iter().zip(&calls) {
                 if is_recording || job.is_unattended() && !driver.is_traced {
                     job.complete(true);
                 } else {
-                    driver.post(job.observing(gpu.ticket(Channel::of(call))));
+                    driver.post(job.observing(tickets[Channel::of(call).index()]));
                     is_observed = true;
                 }
             }
@@ -69,9 +77,13 @@ impl Communicator {
         // On a communicator that has failed, the serving kernel is what stops the stream.
         let has_failed = driver.segment.check().is_err();
         if !(is_own_queue || has_failed && (is_recording || gpu.failure.lets_streams_go())) {
-            match state.and_then(|state| gpu.launch_proxy((queue, state), &calls)) {
-                Ok(Some(place)) => return Ok(self.post_in(&place, jobs)).and(driver.segment.check()),
-                Ok(None) => return Ok(jobs.into_iter().for_each(|job| job.complete(true))),
+            let post = &mut |place: &Arc<Place>| self.post_in(place, jobs.drain(..));
+            match state.and_then(|state| gpu.launch_proxy((queue, state), &calls, post)) {
+                Ok(()) => {
+                    // Only those that have been recorded are left.
+                    jobs.into_iter().for_each(|job| job.complete(true));
+                    return driver.segment.check();
+                }
                 Err(error) => {
                     self.poison(&error);
                     gpu.failure.note_stopped();

@@ -179,12 +179,13 @@ impl<'a> Attempt<'a> {
             if !is_ready {
                 let (program, control) = (&self.plan().program, self.run.controls.of(self.rank));
                 let report = &control.reports[usize::from(program.channel)];
-                report.call.store(self.counters.calls.wrapping_add(1), Ordering::Relaxed);
                 report.step.store(self.run.next_step.into(), Ordering::Relaxed);
                 report.signature.store(program.signature, Ordering::Relaxed);
                 (0..2).for_each(|word| {
                     report.description[word].store(program.description[word], Ordering::Relaxed)
                 });
+                // Last, or a peer could take the previous call's signature for a disagreement.
+                report.call.store(self.counters.calls.wrapping_add(1), Ordering::Release);
             }
             self.gate(self.rank, sends, peer).closed.store((!is_ready).into(), Ordering::Release);
             are_ready &= is_ready;
@@ -238,11 +239,11 @@ impl<'a> Attempt<'a> {
         let program = &self.plan().program;
         let (writer, reader) = if sends { (self.rank, peer) } else { (peer, self.rank) };
         let hop = self.run.next_step as usize - usize::from(!sends);
-        let buffer = (writer - usize::from(writer > reader)) * SHORT_BUFFERS
-            + self.counters.calls as usize % 2 * 2
-            + hop;
-        let start = self.inbox_of(reader).at(program.ring as usize + buffer * program.slot as usize);
-        ([start, start.at(program.slot as usize / 2)], 2 * message.bytes.div_ceil(ITEM_BYTES).max(1))
+        let buffer =
+            (writer - usize::from(writer > reader)) * SHORT_BUFFERS + self.counters.calls as usize % 2;
+        let slot = program.slot as usize;
+        let start = self.inbox_of(reader).at(program.ring as usize + buffer * slot + hop * slot / 4);
+        ([start, start.at(slot / 2)], 2 * message.bytes.div_ceil(ITEM_BYTES).max(1))
     }
 
     fn short_tag(&self) -> u64 {

@@ -21,6 +21,9 @@ const SHORT_ONE_SHOT_BYTES: usize = 256 << 10;
 const ONE_SHOT_BYTES: usize = 512 << 10;
 const TIME_SLICED_ONE_SHOT_BYTES: usize = 32 << 20;
 
+/// Between two ranks, the second hop saves nothing on the link. It saves passes over memory that is not in the cache.
+const PAIR_ONE_SHOT_BYTES: usize = 8 << 20;
+
 /// Slices start on a cache line.
 const SLICE_ALIGNMENT: usize = 128;
 
@@ -76,7 +79,9 @@ impl Planner {
         let slice = bytes.div_ceil(self.size).next_multiple_of(SLICE_ALIGNMENT);
         if !call.uneven && call.fold != Fold::PreMulSum && !self.links.is_time_sliced {
             let has_two_hops = call.kind == Kind::AllReduce && self.size > 2 && sent > SHORT_ONE_SHOT_BYTES;
-            if (if has_two_hops { slice } else { bytes }) <= self.short_limit() {
+            let room = self.layout.short_buffer() / if has_two_hops { 4 } else { 2 };
+            let is_rooted = senders != receivers;
+            if (if has_two_hops { slice } else { bytes }) <= self.short_limit(is_rooted).min(room) {
                 return self.short(call, roles, has_two_hops.then_some(slice), plan);
             }
         }
@@ -88,7 +93,10 @@ impl Planner {
         }
         let one_shot_bytes =
             if self.links.is_time_sliced { TIME_SLICED_ONE_SHOT_BYTES } else { ONE_SHOT_BYTES };
-        let is_two_shot = has_slices && self.size > 2 && sent > one_shot_bytes;
+        let is_two_shot = match self.size {
+            2 => call.kind == Kind::AllReduce && !self.links.is_time_sliced && sent > PAIR_ONE_SHOT_BYTES,
+            _ => has_slices && sent > one_shot_bytes,
+        };
         let can_address = self.links.shares_addresses || self.has_windows && self.links.is_on_devices;
         let may_be_direct = can_address && !call.uneven && self.size > 1 && bytes >= ITEM_BYTES;
         let roles = match call.kind == Kind::Broadcast && copier != 0 && (is_two_shot || may_be_direct) {
@@ -111,13 +119,14 @@ impl Planner {
     }
 
     /// The longest block for the short protocol, which doubles the bytes on a link.
-    fn short_limit(&self) -> usize {
-        let limit = match self.links {
+    fn short_limit(&self, is_rooted: bool) -> usize {
+        match self.links {
             links if !links.is_on_devices || !links.has_wide_kernels => 4 << 10,
+            // The ranks share one memory, and only the root's edges carry data.
+            links if links.is_on_one_chip && is_rooted => (2 << 20) / self.size,
             links if links.is_on_one_chip => (512 << 10) / self.size,
             _ => 64 << 10,
-        };
-        limit.min(self.layout.short_buffer() / 2)
+        }
     }
 
     /// The kernel expects these steps, in this order.

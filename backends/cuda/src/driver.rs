@@ -101,6 +101,7 @@ unsafe impl Gpu for Cuda {
             blocks: self.0.processors * BLOCKS_A_PROCESSOR,
             blocks_run_together: true,
             free_waits: true,
+            has_long_arguments: true,
             has_exact_f32: true,
             is_time_sliced: !self.0.is_under_mps()?,
         })
@@ -121,6 +122,11 @@ unsafe impl Gpu for Cuda {
             Kind::Managed(_) | Kind::Pinned => true,
             Kind::Pageable | Kind::Unknown => false,
         }
+    }
+
+    fn reached_around(&self, address: *const u8) -> Option<std::ops::Range<usize>> {
+        let own = crate::memory::mapping_on(self.0.ordinal, address);
+        own.or_else(|| self.reaches(address).then(|| address.addr()..address.addr() + 1))
     }
 
     fn open_queue(&self) -> Result<Arc<dyn KernelQueue>> {

@@ -105,10 +105,8 @@ impl Chip {
             let (_entered, mut functions) = (primary.enter()?, any_context()?);
             for function in &mut functions {
                 // SAFETY: it is a kernel of a library that is never unloaded. This loads it into the current context.
-                check(
-                    unsafe { (extras.kernel_function)(&mut function.0, function.0.cast()) },
-                    "cuKernelGetFunction",
-                )?;
+                let result = unsafe { (extras.kernel_function)(&mut function.0, function.0.cast()) };
+                check(result, "cuKernelGetFunction")?;
             }
             Ok(functions)
         };

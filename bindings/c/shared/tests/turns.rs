@@ -1,15 +1,12 @@
 //! The turns that calls take in their streams.
-//!
-//! These streams cannot be stopped, as among ranks that share a process and a GPU. The caller then waits as it
-//! drops a turn, so by then it must have made all its calls and let go of all its locks.
 
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 use std::{ptr, thread};
 
 use oxccl::backend::{
-    Conversion, Device, DeviceMemory, Hold, Identity, Mark, Marker, MemoryKind, Neighbours, Queue, Reduction,
-    Region, Reuse, Stream, error,
+    Conversion, Device, DeviceMemory, Hold, Identity, Mark, Marker, MemoryKind, Queue, Reduction, Region,
+    Reuse, Stream, error,
 };
 use oxccl::{Communicator, DataType, ErrorKind, Op, Operation, RawBuffers, Result};
 use oxccl_c_shared::call::{Arguments, Named, Shape, submit};
@@ -18,11 +15,9 @@ use oxccl_c_shared::group;
 use oxccl_c_shared::table::Handle;
 
 /// A device, its stream and a hold. All memory is the host's, so it is never given work.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 struct Chip {
     number: u64,
-    /// What each turn was told.
-    told: Arc<Mutex<Vec<Neighbours>>>,
 }
 
 // SAFETY: it does no work.
@@ -75,19 +70,12 @@ unsafe impl Stream for Chip {
     fn hold(&self) -> Result<Box<dyn Hold>> {
         Ok(Box::new(self.clone()))
     }
-    fn hold_among(&self, neighbours: Neighbours) -> Result<Box<dyn Hold>> {
-        self.told.lock().unwrap().push(neighbours);
-        self.hold()
-    }
 }
 
 // SAFETY: there is no work before it.
 unsafe impl Hold for Chip {
     fn is_reached(&self) -> Result<bool> {
         Ok(true)
-    }
-    fn stops_stream(&self) -> bool {
-        false
     }
 }
 
@@ -149,10 +137,14 @@ fn call(comm: Handle, shape: Shape, value: &mut u8, chip: &Chip) {
 
 fn call_in(comm: Handle, shape: Shape, value: &mut u8, named: Named) {
     let value = ptr::from_mut(value);
-    // SAFETY: these streams leave no call pending once it, or its group, has returned.
+    // SAFETY: each test flushes the communicator before it touches the value.
     let buffers = unsafe { RawBuffers::new(value, value, 1, DataType::U8) };
     let decoded = Ok((Arguments { op: Op::Sum, rank: 0, counts: [&[]; 2] }, buffers));
     submit(COMMS.get(comm).unwrap(), shape, 0, decoded, || Ok(Some(named))).unwrap();
+}
+
+fn flush(comms: &[Handle]) {
+    comms.iter().for_each(|&comm| _ = COMMS.get(comm).unwrap().core.flush());
 }
 
 /// Sums 1 over a rank in each stream, which is a name, a chip and its events, in one group. Returns the sums,
@@ -160,12 +152,14 @@ fn call_in(comm: Handle, shape: Shape, value: &mut u8, named: Named) {
 fn sum_in(streams: &[(char, u64, Events)]) -> (Result<Vec<u8>>, Vec<String>) {
     let (comms, mut values, notes) = (ranks(streams.len()), vec![1; streams.len()], Arc::default());
     group::open();
-    for ((&(name, number, events), comm), value) in streams.iter().zip(comms).zip(&mut values) {
-        let lane = Lane { name, chip: Chip { number, ..Chip::default() }, events, notes: Arc::clone(&notes) };
+    for ((&(name, number, events), &comm), value) in streams.iter().zip(&comms).zip(&mut values) {
+        let lane = Lane { name, chip: Chip { number }, events, notes: Arc::clone(&notes) };
         let named = Named { identity: name as usize, stream: Box::new(lane) };
         call_in(comm, |with| Operation::AllReduce { op: with.op }, value, named);
     }
-    (group::end().map(|()| values), notes.lock().unwrap().clone())
+    let outcome = group::end();
+    flush(&comms);
+    (outcome.map(|()| values), notes.lock().unwrap().clone())
 }
 
 fn finishes(body: fn()) {
@@ -178,9 +172,9 @@ fn finishes(body: fn()) {
 }
 
 #[test]
-fn a_group_drives_ranks_on_two_chips_and_tells_each_only_of_its_own() {
+fn a_group_drives_ranks_on_two_chips() {
     finishes(|| {
-        let (comms, chips) = (ranks(2), [1, 2].map(|number| Chip { number, ..Chip::default() }));
+        let (comms, chips) = (ranks(2), [1, 2].map(|number| Chip { number }));
         for _ in 0..2 {
             let mut values = [20, 22];
             group::open();
@@ -188,30 +182,8 @@ fn a_group_drives_ranks_on_two_chips_and_tells_each_only_of_its_own() {
                 call(comms[rank], |with| Operation::AllReduce { op: with.op }, value, &chips[rank]);
             }
             group::end().unwrap();
+            flush(&comms);
             assert_eq!(values, [42, 42]);
-        }
-        // By the second time, both have said where they are.
-        assert!(chips.iter().all(|chip| chip.told.lock().unwrap()[1] == Neighbours::None));
-    });
-}
-
-#[test]
-fn a_thread_that_waits_for_its_call_lets_another_make_one() {
-    finishes(|| {
-        for is_grouped in [false, true] {
-            let (comm, chip, mut received) = (ranks(1)[0], Chip { number: 1, ..Chip::default() }, 0);
-            thread::scope(|scope| {
-                scope.spawn(|| {
-                    is_grouped.then(group::open);
-                    call(comm, |with| Operation::Recv { from: with.rank }, &mut received, &chip);
-                    is_grouped.then(|| group::end().unwrap());
-                });
-                while chip.told.lock().unwrap().is_empty() {
-                    thread::yield_now();
-                }
-                call(comm, |with| Operation::Send { to: with.rank }, &mut 7, &chip);
-            });
-            assert_eq!(received, 7);
         }
     });
 }

@@ -13,7 +13,7 @@ use oxccl_backend::Result;
 use oxccl_shm::Segment;
 use oxccl_shm::process::{lock, spawn};
 
-use crate::call::Call;
+use crate::call::{Call, Channel};
 use crate::engine::{Completion, Engine, Job, Progress, TICK};
 use crate::runtime::GpuRuntime;
 use crate::unwind;
@@ -152,6 +152,15 @@ impl Driver {
         self.drain(Poller::Caller);
         self.gpu.wait_for_kernels();
         self.segment.check()
+    }
+
+    /// Waits for the calls that the host makes on `channel`, other than those in streams.
+    pub fn finish_calls_without_stream(&self, channel: Channel) {
+        if self.with_all_jobs(|engine| engine.has_call_without_stream(channel)) {
+            self.drive(None, Poller::Caller, |engine| {
+                engine.is_some_and(|engine| !engine.has_call_without_stream(channel))
+            });
+        }
     }
 
     /// Whether no job is left. It waits for the engine's lock, but for no peer.

@@ -144,6 +144,12 @@ impl Engine {
         (self.lanes[index].get_or_insert_with(|| Box::new(Track::new(channel, &self.context))), &self.context)
     }
 
+    pub fn has_call_without_stream(&self, channel: Channel) -> bool {
+        let track =
+            channel.lane_index().map_or(Some(&self.collectives), |index| self.lanes[index].as_deref());
+        track.is_some_and(Track::has_call_without_stream)
+    }
+
     /// The number that the next call on `channel` would have in the host's protocol.
     pub fn next_number(&mut self, channel: Channel) -> u64 {
         self.track(channel).0.next_number()

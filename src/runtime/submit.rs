@@ -97,6 +97,10 @@ impl GpuRuntime {
         queueing: Queueing,
     ) -> Result<Option<[u64; CHANNELS]>> {
         self.attach(driver, queue.device())?;
+        if self.has_one_queue() && !state.is_recording {
+            // A kernel would wait for those calls, and their copies for the kernel.
+            calls.iter().for_each(|call| driver.finish_calls_without_stream(Channel::of(call)));
+        }
         if !self.runs_programs_on(&**queue.device()) || self.segment.check().is_err() {
             return Ok(None);
         }
@@ -269,6 +273,10 @@ impl GpuRuntime {
         }
     }
 
+    fn has_one_queue(&self) -> bool {
+        self.attachment.get().is_some_and(|attachment| attachment.limits.has_one_queue)
+    }
+
     /// Finds out who else is on this rank's GPU.
     fn survey_gpus(&self, submitter: &mut Submitter) {
         let peers = self.peers();
@@ -359,8 +367,9 @@ impl GpuRuntime {
             self.prepare_host_transfer(driver, call, device);
             return Ok(None);
         }
-        // Such a thread may free memory before it makes its call, which would wait for this rank's kernel.
-        Ok((!self.may_share_with_a_thread(device)).then_some(&**queue))
+        // Such a thread may free memory before it makes its call, which would wait for this rank's kernel. And in one
+        // queue, the kernel would hold up the copies of the transfers beside it.
+        Ok((!self.may_share_with_a_thread(device) && !self.has_one_queue()).then_some(&**queue))
     }
 
     /// Has a transfer that the host makes on `device`'s memory use the inboxes, where a send need not wait for its

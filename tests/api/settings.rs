@@ -60,7 +60,7 @@ fn each_range_ends_where_the_manual_says() {
         ("OXCCL_TRACE_SIZE", ["4K", "1G"], ["4095", "1073741825"]),
         ("OXCCL_CHUNK", ["16K", "2M"], ["16383", "2097153"]),
         ("OXCCL_THREADS", ["1", "255"], ["-1", "256"]),
-        ("OXCCL_HOST_TIMEOUT", ["2s", "24h"], ["1999ms", "86401s"]),
+        ("OXCCL_HOST_TIMEOUT", ["2s", "off"], ["1999ms", "1s"]),
         ("OXCCL_HOST_ID", ["a", &long(4096)], [&long(4097), &long(100_000)]),
     ] {
         accepted.iter().for_each(|value| Settings::default().set(name, value).unwrap());

@@ -67,6 +67,8 @@ pub struct Limits {
     pub free_waits: bool,
     /// Whether a launch's arguments may take 4 KiB, and leave out the end of their structure.
     pub has_long_arguments: bool,
+    /// Whether a kernel that waits, with more work behind it, holds up the device's [copies](crate::Queue::copy).
+    pub has_one_queue: bool,
 }
 
 /// A queue in which each command starts when all earlier ones, the application's included, have finished.

@@ -102,6 +102,7 @@ unsafe impl Gpu for Cuda {
             blocks_run_together: true,
             free_waits: true,
             has_long_arguments: true,
+            has_one_queue: *crate::stream::HAS_ONE_CONNECTION,
             has_exact_f32: true,
             is_time_sliced: !self.0.is_under_mps()?,
         })

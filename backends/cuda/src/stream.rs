@@ -21,7 +21,7 @@ const LAST_DEFAULT_STREAM: usize = 2;
 const MAX_ARGUMENT_WORDS: usize = 512;
 
 /// All streams then feed one hardware queue.
-static HAS_ONE_CONNECTION: LazyLock<bool> =
+pub(crate) static HAS_ONE_CONNECTION: LazyLock<bool> =
     LazyLock::new(|| env::var("CUDA_DEVICE_MAX_CONNECTIONS").is_ok_and(|value| value.trim() == "1"));
 
 /// A `CUstream`, which is the same as a `cudaStream_t`.

@@ -72,6 +72,7 @@ impl Kernels {
             is_time_sliced: false,
             free_waits: false,
             has_long_arguments: false,
+            has_one_queue: false,
         };
         Ok(Self { handles: Mutex::new(handles), module, limits })
     }

@@ -117,6 +117,11 @@ impl Track {
         self.calls + waiting.count() as u64 + 1
     }
 
+    /// Whether the host has yet to finish a call that is in no stream.
+    pub fn has_call_without_stream(&self) -> bool {
+        self.jobs.iter().any(|job| job.is_host_call() && job.place().is_none())
+    }
+
     /// Later jobs wait for `ticket`.
     pub fn note_launch(&mut self, ticket: Option<u64>, context: &Context) -> Predecessors {
         self.order.ticket = ticket.unwrap_or(self.order.ticket);

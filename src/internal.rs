@@ -23,15 +23,12 @@ pub fn require_abort(comm: &Communicator) {
 /// Waits for the calls in streams. Returns the error of one that has failed, unless the application has had it, or has
 /// aborted the communicator.
 pub fn unreported_failure(comm: &Communicator) -> crate::Result<()> {
-    match comm.driver() {
-        Ok(driver) if driver.gpu.is_watched() => {
-            driver.flush().or_else(|error| match driver.gpu.has_unreported_stop() {
-                true => Err(error),
-                false => Ok(()),
-            })
-        }
-        _ => Ok(()),
-    }
+    comm.driver().map_or(Ok(()), |driver| driver.gpu.unreported_failure(driver))
+}
+
+/// For an abort that is to spare the peers of a rank with no call under way: it fails only a replay that waits.
+pub fn abort_replays(comm: &Communicator) {
+    comm.driver().iter().for_each(|driver| driver.gpu.abort_replays());
 }
 
 /// For tests: starts the counters of the rank's programs at `count`. Every rank calls it before any uses a GPU.

@@ -1,5 +1,6 @@
 //! Calls that take their place in an application's stream of work on a device.
 
+use std::ops::Deref;
 use std::sync::{Arc, Mutex, Weak};
 use std::{fmt, mem};
 
@@ -24,7 +25,18 @@ use crate::{Buffers, Communicator, Operation, RawBuffers, Request};
 /// the others. It is then the thread that waits, as it drops the last clone. So make the calls of all your ranks
 /// before you drop any of their turns.
 #[derive(Clone)]
-pub struct Turn(Arc<Group>);
+pub struct Turn(Arc<Owner>);
+
+/// Ends the group. A request that is being polled refers to the group too, and must not put that off.
+struct Owner(Arc<Group>);
+
+impl Deref for Owner {
+    type Target = Group;
+
+    fn deref(&self) -> &Group {
+        &self.0
+    }
+}
 
 pub(crate) struct Group {
     device: Arc<dyn Device>,
@@ -65,13 +77,14 @@ impl Turn {
             None => on_host(stream.hold()?, PlaceKind::Held),
         };
         let (state, reach) = (Mutex::new(state), Mutex::default());
-        Ok(Self(Arc::new(Group { device, generation: Generation::current(), state, reach })))
+        let group = Group { device, generation: Generation::current(), state, reach };
+        Ok(Self(Arc::new(Owner(Arc::new(group)))))
     }
 
     /// Like dropping it, but the last clone returns the error of calls that could not be launched, or that its thread
     /// has waited for.
     pub fn end(self) -> Result<()> {
-        Arc::into_inner(self.0).map_or(Ok(()), |group| group.end())
+        Arc::into_inner(self.0).map_or(Ok(()), |owner| owner.end())
     }
 
     /// Launches the calls if this is the last clone. Another may add a call that has to run beside them.
@@ -96,7 +109,7 @@ impl Turn {
             }
             State::Ended => unreachable!("only the last clone ends a turn"),
         }
-        Arc::downgrade(&self.0)
+        Arc::downgrade(&self.0.0)
     }
 
     /// Fails if the turn's kernels could not use the call's buffers.
@@ -171,7 +184,7 @@ impl Group {
     }
 }
 
-impl Drop for Group {
+impl Drop for Owner {
     fn drop(&mut self) {
         // The error is the communicator's too, and has been logged.
         let _ = self.end();

@@ -127,6 +127,14 @@ impl Communicator {
         settings.timeout = finite_timeout(settings.timeout);
         settings
     }
+
+    /// Starts up with those settings. The new communicator then has this one's.
+    #[doc(hidden)]
+    pub fn join_subset(&self, id: UniqueId, rank: usize, size: usize) -> Result<Self> {
+        let confined = self.settings_for_subset();
+        let group = Launch { id, rank, size }.form(&confined, confined.timeout, None)?;
+        Ok(Self::new(group, self.settings()))
+    }
 }
 
 /// A start-up of one plan.

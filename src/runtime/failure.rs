@@ -7,11 +7,12 @@ use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use oxccl_backend::Error;
+use oxccl_backend::{Error, Result};
 use oxccl_shm::process::lock;
 
 use super::GpuRuntime;
 use crate::call::Channel;
+use crate::driver::Driver;
 use crate::engine::Place;
 use crate::log::{Level, log};
 
@@ -31,6 +32,8 @@ pub(crate) struct StreamFailure {
     has_been_asked: AtomicBool,
     /// To ask is not enough: the binding's own threads do that.
     requires_abort: AtomicBool,
+    /// The application has aborted a rank that looked idle.
+    pub(super) aborts_replays: AtomicBool,
     /// The places of the failed calls that a host thread was to make.
     stopped: Mutex<Vec<Arc<Place>>>,
     /// When the kernels were told, and when a stream was first seen to have stopped.
@@ -47,6 +50,7 @@ impl StreamFailure {
             lets_streams_go: (!stops_streams).into(),
             has_been_asked,
             requires_abort,
+            aborts_replays: AtomicBool::new(false),
             stopped,
             aborted_at,
             stopped_at,
@@ -93,11 +97,29 @@ impl GpuRuntime {
         self.watchdog.wake();
     }
 
-    /// After a failure: whether a stream has stopped or will stop, and the application knows nothing of it.
-    pub fn has_unreported_stop(&self) -> bool {
+    /// Waits for the calls in streams, before a drop. Returns the error of one that has failed, unless the application
+    /// has had it, or has aborted the communicator.
+    pub fn unreported_failure(&self, driver: &Driver) -> Result<()> {
         let failure = &self.failure;
-        !(failure.lets_streams_go() || failure.has_been_asked.load(Ordering::Relaxed))
-            && (self.has_pending_kernels() || !lock(&failure.stopped).is_empty())
+        if !self.is_watched() || failure.lets_streams_go() || failure.has_been_asked.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        if let Err(error) = driver.flush() {
+            let has_stopped = self.has_pending_kernels() || !lock(&failure.stopped).is_empty();
+            return if has_stopped { Err(error) } else { Ok(()) };
+        }
+        if !self.has_untracked_kernels.load(Ordering::Acquire) {
+            return Ok(());
+        }
+        // Only the device knows of replays, and a wait for the device ends only if the streams may go on.
+        self.finish();
+        self.segment.check()
+    }
+
+    /// Aborts the communicator only if a replay turns out to be waiting, which the host cannot know at once.
+    pub fn abort_replays(&self) {
+        self.failure.aborts_replays.store(true, Ordering::Relaxed);
+        self.let_streams_go();
     }
 
     /// Says once why calls that nobody waits for have failed.

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use oxccl_backend::gpu::{GraphPoint, KernelQueue, QueueState};
 use oxccl_backend::{Device, Result};
-use oxccl_gpu::abi::{CHANNELS, Context, MAX_RANKS, Ranks, mode};
+use oxccl_gpu::abi::{CHANNELS, Context, Ranks, mode};
 use oxccl_shm::process::{ExitHook, lock};
 
 use super::{Attachment, GpuRuntime, process};
@@ -40,7 +40,7 @@ pub(super) struct Submitter {
     /// By channel: the id of the queue that has its last ticket.
     queues: [u64; CHANNELS],
     /// By channel: where its last recorded launch ends.
-    recorded: [Option<GraphPoint>; CHANNELS],
+    recorded: Vec<Option<GraphPoint>>,
     /// The channels whose calls are programs from now on.
     past_cutover: u64,
     /// The ranks that had a GPU when the next two were found.
@@ -58,7 +58,7 @@ pub(super) struct Submitter {
 impl Default for Submitter {
     fn default() -> Self {
         let (past_cutover, known, sharers, time_sliced, lists, pool, plans) = Default::default();
-        let (queues, recorded) = ([0; _], [const { None }; _]);
+        let (queues, recorded) = ([0; _], Vec::new());
         Self { queues, recorded, past_cutover, known, sharers, time_sliced, lists, pool, plans }
     }
 }
@@ -71,11 +71,12 @@ impl Submitter {
         channels: impl Iterator<Item = Channel> + Clone,
         record: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        let mut points = channels.clone().filter_map(|channel| self.recorded[channel.index()].as_ref());
+        let mut points = channels.clone().filter_map(|channel| self.recorded.get(channel.index())?.as_ref());
         points.try_for_each(|point| queue.follow_recording(point))?;
         drop(points);
         record(self)?;
         for channel in channels {
+            self.recorded.resize_with(self.recorded.len().max(channel.index() + 1), || None);
             self.recorded[channel.index()] = queue.mark_recording()?;
         }
         Ok(())
@@ -319,13 +320,8 @@ impl GpuRuntime {
             return Ok(());
         }
         self.has_untracked_kernels.store(true, Ordering::Release);
-        // The engine makes the calls in the order in which their kernels start. There may be more peers than channels.
-        let channel = |call: &Call| match Channel::of(call) {
-            Channel::Collective => Channel::Collective,
-            Channel::To(peer) => Channel::To(peer % MAX_RANKS),
-            Channel::From(peer) => Channel::From(peer % MAX_RANKS),
-        };
-        submitter.record_in_order(queue, calls.iter().map(channel), |_| {
+        // The engine makes the calls in the order in which their kernels start.
+        submitter.record_in_order(queue, calls.iter().map(Channel::of), |_| {
             proxies[index].record(queue, limits, calls)
         })?;
         drop(proxies);

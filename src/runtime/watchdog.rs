@@ -59,7 +59,7 @@ impl GpuRuntime {
     }
 
     /// Whether any call has used a stream or a GPU.
-    pub fn is_watched(&self) -> bool {
+    pub(super) fn is_watched(&self) -> bool {
         lock(&self.watchdog.thread).is_some()
     }
 
@@ -93,13 +93,18 @@ impl GpuRuntime {
     }
 
     fn examine(&self, monitors: &mut [Monitor], tick: Duration) -> Result<()> {
-        let Some(controls) = self.controls.get() else { return Ok(()) };
-        for (index, monitor) in monitors.iter_mut().enumerate() {
-            if monitor.examine(self, controls, Channel::from_index(index), tick)? >= ASK_DEVICE_AFTER {
-                self.check_device()?;
+        let mut waited = Duration::ZERO;
+        if let Some(controls) = self.controls.get() {
+            for (index, monitor) in monitors.iter_mut().enumerate() {
+                waited = waited.max(monitor.examine(self, controls, Channel::from_index(index), tick)?);
             }
         }
-        Ok(())
+        let driver = || self.watchdog.engine.get()?.0.upgrade();
+        let is_proxy_busy = || driver().is_some_and(|driver| !driver.has_no_job());
+        if self.failure.aborts_replays.load(Ordering::Relaxed) && (!waited.is_zero() || is_proxy_busy()) {
+            return Err(error!(Aborted, "rank {} aborted the communicator", self.rank));
+        }
+        if waited >= ASK_DEVICE_AFTER { self.check_device() } else { Ok(()) }
     }
 
     pub fn check_device(&self) -> Result<()> {

@@ -19,6 +19,7 @@ DEVICE_MEMORY = 2
 COUNTS = (6, 3 << 19)
 
 assert_array_equal = noting(numpy.testing.assert_array_equal)
+REMOTE_ERROR = 6
 
 
 def inputs(count):
@@ -157,6 +158,30 @@ def only_its_own_abort_lets_a_stream_go_on():
     stream.synchronize()
 
 
+def an_abort_or_a_destroy_ends_a_replay_that_waits():
+    for ending in ("abort", "destroy"):
+        comm, array = join(f"replayed-{ending}"), cupy.asarray(inputs(COUNTS[0])[0])
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            add(comm, array, stream.ptr)
+            graph = stream.end_capture()
+
+        def replay_alone(comm=comm, graph=graph, stream=stream, ending=ending):
+            graph.launch(stream)
+            if ending == "abort":
+                comm.abort()
+            return b""
+
+        from_rank_0(f"has-replayed-{ending}", replay_alone)
+        if RANK == 1:
+            time.sleep(0.3)
+            comm.abort()
+        elif ending == "destroy":
+            # CuPy's own method ignores the result.
+            assert_array_equal(ctypes.CDLL(None).ncclCommDestroy(c_void_p(comm.comm)), REMOTE_ERROR)
+        stream.synchronize()
+
+
 def succeeding(file):
     """Calls a function of a C library by name."""
     library = ctypes.CDLL(file)
@@ -253,6 +278,7 @@ if __name__ == "__main__":
         one_thread_drives_two_ranks,
         a_graph_records_the_first_call,
         only_its_own_abort_lets_a_stream_go_on,
+        an_abort_or_a_destroy_ends_a_replay_that_waits,
     ]
     raw += [a_call_on_pageable_memory_blocks_despite_a_context]
     run(

@@ -66,6 +66,8 @@ check_assembly() {
     grep -q '^load.ugm.d64.a64.uc.uc$' <<<"$accesses" || die "ocloc's assembly has no poll"
     ! grep -vE '\.uc\.uc$|\.d32x4t\.a64$|^atomic_(store|iinc|iadd)\.ugm\.d32\.' <<<"$accesses" ||
         die "these accesses of the kernels may not reach a peer"
+    ocloc compile -q -spirv_input -device dg2 -file backends/gpu/kernels/kernels.spv -out_dir "$WORK/dg2" \
+        -options -ze-opt-greater-than-4GB-buffer-required
 }
 
 # capture CHIP SETTING...: Intel's driver writes the commands for two such chips to files.

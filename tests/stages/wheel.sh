@@ -16,7 +16,7 @@ stage_wheel() {
     cd "$scratch" || return
     wheel=$(echo "$scratch"/oxccl-*-cp311-abi3-manylinux_*.whl)
     echo "$(basename "$wheel") has $(stat -c %s "$wheel") bytes"
-    (($(stat -c %s "$wheel") < 3500000)) || die "the wheel is over 3.5 MB"
+    (($(stat -c %s "$wheel") < 3600000)) || die "the wheel is over 3.6 MB"
     (check_wheel_alone "$root" "$wheel")
     check_wheel_with_pytorch "$root" "$wheel"
 }

@@ -188,7 +188,8 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError);
 /* Waits for this rank's calls. If `comm` is not blocking, it may return ncclInProgress instead. */
 ncclResult_t ncclCommFinalize(ncclComm_t comm);
 
-/* Waits for this rank's calls, but for no other rank to destroy. */
+/* Waits for this rank's calls, but for no other rank to destroy. If a call in a stream has failed and the program
+ * has not had the error, it frees the communicator and returns that error. */
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
 
 /* Fails this rank's pending calls, lets their streams go on, and destroys. Any thread may call it. */

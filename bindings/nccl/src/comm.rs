@@ -25,8 +25,9 @@ fn end(comm: Handle, last_act: fn(&Ref<Comm>)) -> Result<()> {
 /// Programs also end a good run with an abort, while slower ranks may still be in its last call. So a rank
 /// with nothing under way only leaves, which fails just those calls that need it.
 fn abort(comm: &Ref<Comm>) {
-    if !(comm.is_last() && comm.core.is_idle()) {
-        comm.core.abort();
+    match comm.is_last() && comm.core.is_idle() {
+        true => oxccl::internal::abort_replays(&comm.core),
+        false => comm.core.abort(),
     }
 }
 

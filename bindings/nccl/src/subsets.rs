@@ -74,8 +74,7 @@ fn meet_through(parent: &Communicator, members: &[usize]) -> Result<Communicator
     let passed = pass_id();
     parent.set_timeout(timeout).and(passed)?;
     let rank = members.partition_point(|&member| member < parent.rank());
-    let child =
-        Communicator::join_with(&String::from_utf8_lossy(&bytes).parse()?, rank, members.len(), &settings)?;
+    let child = parent.join_subset(String::from_utf8_lossy(&bytes).parse()?, rank, members.len())?;
     child.set_timeout(timeout).map(|()| child)
 }
 

@@ -117,9 +117,10 @@ impl Track {
         self.calls + waiting.count() as u64 + 1
     }
 
-    /// Whether the host has yet to finish a call that is in no stream.
+    /// Whether the channel's last call is one that the host has yet to finish, and that was never in a stream.
     pub fn has_call_without_stream(&self) -> bool {
-        self.jobs.iter().any(|job| job.is_host_call() && job.place().is_none())
+        let last = self.jobs.iter().rfind(|job| job.call().is_some());
+        last.is_some_and(|job| job.is_host_call() && job.place().is_none() && !job.is_unattended())
     }
 
     /// Later jobs wait for `ticket`.

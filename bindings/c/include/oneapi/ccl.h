@@ -61,7 +61,8 @@ onecclResult_t onecclCommGetAsyncError(onecclComm_t comm);
 onecclResult_t onecclCommFinalize(onecclComm_t comm);
 
 /* Frees it, with its windows, registrations and ops. It needs no peer, except that it waits for calls
- * that are still in a stream. onecclCommAbort fails those instead. */
+ * that are still in a stream. onecclCommAbort fails those instead. If one has failed and the program has
+ * not had the error, it frees the communicator and returns that error. */
 onecclResult_t onecclCommDestroy(onecclComm_t comm);
 
 /* Fails the pending and later calls of every rank, and destroys it. Other threads may be in calls. */

@@ -44,65 +44,42 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("oxccl runs on 64-bit Linux only");
 
-mod algorithms;
-mod backends;
-mod batch;
-mod buffer;
-mod call;
-mod communicator;
+// The layers. `docs/architecture.md` gives their order, and a test checks that imports follow it.
+mod api;
+mod bootstrap;
+mod config;
 mod control;
-mod deadline;
-mod device_buffer;
-mod driver;
-mod election;
-mod element;
-mod engine;
-mod environment;
 mod exec;
-mod flight;
-mod id;
-#[doc(hidden)]
-pub mod internal;
-mod launch;
-mod log;
 mod memory;
-mod operation;
 mod plan;
-mod quantity;
-mod request;
 mod runtime;
-pub mod settings;
-mod startup;
-pub mod trace;
-mod turn;
-mod unwind;
-mod window;
-mod wire;
-mod words;
 
+pub use api::batch::Batch;
+pub use api::buffer::{Buffer, BufferMut, Buffers, Input, RawBuffers, Untyped};
+pub use api::communicator::{Communicator, Joining, Shrunk};
+pub use api::device_buffer::DeviceBuffer;
+pub use api::element::{Element, Op, Scalar};
+#[doc(hidden)]
+pub use api::internal;
+pub use api::operation::Operation;
+pub use api::request::{Failed, Request};
+pub use api::shared_buffer::SharedBuffer;
+pub use api::turn::Turn;
+pub use api::window::Window;
+pub use bootstrap::id::UniqueId;
+pub use bootstrap::launch::Launcher;
 // Which backends' own types this has depends on the features.
-pub use backends::*;
-pub use batch::Batch;
-pub use buffer::{Buffer, BufferMut, Buffers, Input, RawBuffers, Untyped};
-pub use communicator::{Communicator, Joining, Shrunk};
-pub use device_buffer::DeviceBuffer;
-pub use element::{Element, Op, Scalar};
+pub use config::backends::*;
+pub use config::settings::{self, Settings};
+pub use config::trace;
 pub use half;
-pub use id::UniqueId;
-pub use launch::Launcher;
-pub use memory::SharedBuffer;
-pub use operation::Operation;
 pub use oxccl_backend::{self as backend, DataType, Error, ErrorKind, Result};
-pub use request::{Failed, Request};
-pub use settings::Settings;
-pub use turn::Turn;
-pub use window::Window;
 
 /// The ways in to private parsers, for the targets in `fuzz/`.
 #[cfg(fuzzing)]
 pub mod fuzz {
+    pub use crate::bootstrap::rendezvous::fuzz::*;
     pub use crate::control::fuzz::*;
-    pub use crate::startup::fuzz::*;
 }
 
 #[cfg(doctest)]

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::message::Message;
-use crate::election::{Election, Stance};
-use crate::wire::frame::{Arrived, Reader};
+use crate::control::election::{Election, Stance};
+use crate::control::wire::frame::{Arrived, Reader};
 
 const SIZE: usize = 5;
 

@@ -4,15 +4,15 @@ use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use oxccl_tcp::net::{self, Socket};
+use oxccl_os::net::{self, Socket};
 
 use super::door::Door;
 use super::link::Link;
 use super::search::Search;
 use super::tree::{Peer, Tree};
 use super::{Meeting, network};
-use crate::deadline::Deadline;
-use crate::id::Reach;
+use crate::bootstrap::id::Reach;
+use crate::config::deadline::Deadline;
 use crate::{Settings, UniqueId};
 
 fn as_rank(rank: usize, body: impl FnOnce(Meeting<'_>)) {

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use oxccl::backend::transport::{Endpoint, Posted, Stream, Transfer, Transport};
 use oxccl_tcp::TcpEndpoint;
-use oxccl_tcp::net::WireAddress;
+use oxccl_os::net::WireAddress;
 
 const HELLO_BYTES: usize = 48;
 

@@ -5,16 +5,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use oxccl_backend::{Error, error};
+use oxccl_os::net::{self, Socket};
 use oxccl_shm::{Absence, Journal, Segment};
-use oxccl_tcp::net::{self, Socket};
 use rustix::event::PollFlags;
 
 use super::Directory;
 use super::link::{Link, Role};
 use super::message::{Hello, Message, Record, Refusals, State};
 use super::notices::{HAS_BEGUN, Notices};
-use crate::call::Channel;
-use crate::words::pretty_duration;
+use crate::config::format::pretty_duration;
+use crate::plan::call::Channel;
 
 /// Past this many connections that have proved nothing, the oldest is dropped.
 pub(super) const MAX_STRANGERS: usize = 64;

@@ -9,13 +9,13 @@ use std::thread;
 use std::time::Duration;
 
 use oxccl_backend::transport::Drain;
+use oxccl_os::process::{PerProcess, lock};
 use oxccl_shm::Absence;
-use oxccl_shm::process::{PerProcess, lock};
 
 use super::Control;
-use crate::deadline::{Deadline, finite_timeout, names, warning_time};
-use crate::log::{Level, log};
-use crate::words::pretty_duration;
+use crate::config::deadline::{Deadline, finite_timeout, names, warning_time};
+use crate::config::format::pretty_duration;
+use crate::config::log::{Level, log};
 
 /// Sleeps grow with the wait, from the first to the second.
 const PAUSES: (Duration, Duration) = (Duration::from_micros(100), Duration::from_millis(20));

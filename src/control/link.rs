@@ -4,11 +4,11 @@ use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Instant;
 
-use oxccl_tcp::net::Socket;
+use oxccl_os::net::Socket;
 use rustix::event::PollFlags;
 
 use super::message::Message;
-use crate::wire::frame::Reader;
+use crate::control::wire::frame::Reader;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {

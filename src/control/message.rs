@@ -7,9 +7,9 @@ use oxccl_backend::Error;
 use oxccl_backend::transport::Key;
 use oxccl_shm::{Absence, Entry};
 
-use crate::election::Fate;
-use crate::wire::frame::{self, Reader};
-use crate::wire::{Proof, Purpose};
+use crate::control::election::Fate;
+use crate::control::wire::frame::{self, Reader};
+use crate::control::wire::{Proof, Purpose};
 
 const MAX_BODY: usize = 4096;
 
@@ -150,7 +150,7 @@ impl Message {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::frame::Arrived;
+    use crate::control::wire::frame::Arrived;
 
     #[test]
     fn a_full_journal_arrives_whole_a_byte_at_a_time() {

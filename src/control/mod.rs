@@ -7,6 +7,7 @@
 
 mod board;
 mod departure;
+pub(crate) mod election;
 #[cfg(fuzzing)]
 #[path = "../../fuzz/inside/control.rs"]
 pub mod fuzz;
@@ -16,6 +17,7 @@ mod neighbours;
 mod notices;
 #[cfg(test)]
 mod tests;
+pub(crate) mod wire;
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -25,14 +27,15 @@ use std::time::Duration;
 
 use oxccl_backend::transport::Key;
 use oxccl_backend::{Error, Result, error};
-use oxccl_shm::process::{ExitHook, lock, spawn};
-use oxccl_shm::{Absence, Doorbell, Segment};
-use oxccl_tcp::net::{MAX_BACKLOG, Socket};
+use oxccl_os::EventFd;
+use oxccl_os::net::{MAX_BACKLOG, Socket};
+use oxccl_os::process::{ExitHook, lock, spawn};
+use oxccl_shm::{Absence, Segment};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::call::Channel;
-use crate::election::Fate;
+use crate::control::election::Fate;
+use crate::plan::call::Channel;
 use board::Board;
 
 pub(crate) use board::News;
@@ -53,7 +56,7 @@ pub(crate) struct Control {
     segment: Arc<Segment>,
     listener: Socket,
     /// Makes the thread look at the board again.
-    doorbell: Doorbell,
+    event_fd: EventFd,
     /// An epoll set with the transport's descriptor, through which the thread wakes a sleeping engine.
     alarm: OwnedFd,
     pub host_timeout: Duration,
@@ -85,12 +88,12 @@ impl Control {
     }
 
     fn new(listener: Socket, directory: Directory, segment: Arc<Segment>) -> Result<Self> {
-        let doorbell = Doorbell::new()?;
+        let event_fd = EventFd::new()?;
         let alarm = epoll::create(epoll::CreateFlags::CLOEXEC)
             .map_err(|cause| Error::system("create an epoll set", cause))?;
         let (host_timeout, departure) = (directory.host_timeout, OnceLock::new());
         let board = Mutex::new(Board::new(directory, Arc::clone(&segment)));
-        Ok(Self { board, segment, listener, doorbell, alarm, host_timeout, departure })
+        Ok(Self { board, segment, listener, event_fd, alarm, host_timeout, departure })
     }
 
     /// Tells the neighbours of the segment's poison now, since this process may be about to end.
@@ -119,7 +122,7 @@ impl Control {
             }
         }
         board.attend_to_all();
-        self.doorbell.ring();
+        self.event_fd.notify();
     }
 
     /// The first rank that is known to have died.
@@ -137,7 +140,7 @@ impl Control {
     pub fn ask(&self, peer: usize, interval: Duration) -> News {
         let (news, dialled) = lock(&self.board).ask(peer, interval);
         if dialled {
-            self.doorbell.ring();
+            self.event_fd.notify();
         }
         news
     }
@@ -150,14 +153,14 @@ impl Control {
     /// Tells every linked rank, and any that links later, this rank's stance in an election.
     pub fn post_notice(&self, notice: Vec<u8>) {
         lock(&self.board).post(notice);
-        self.doorbell.ring();
+        self.event_fd.notify();
     }
 
     /// Hands each rank's new stance, if any, and its fate to `take`. It seeks out those of `wanted`.
     pub fn read_notices(&self, wanted: &[usize], take: &mut dyn FnMut(usize, &[u8], Fate)) -> Result<()> {
         let mut board = lock(&self.board);
         if board.reach(wanted)? {
-            self.doorbell.ring();
+            self.event_fd.notify();
         }
         // A rank that was stopped must read what the others left for it before it finds them gone.
         while board.notices.take_new_loss() {
@@ -172,7 +175,7 @@ impl Control {
         lock(&self.board).let_links_lapse();
     }
 
-    /// Rings this rank's bell, once, when `wakeup` is readable.
+    /// Rings this rank's notifier, once, when `wakeup` is readable.
     pub fn set_alarm(&self, wakeup: BorrowedFd<'_>) -> Result<()> {
         let (data, once) = (EventData::new_u64(0), EventFlags::IN | EventFlags::ONESHOT);
         epoll::modify(&self.alarm, wakeup, data, once)
@@ -183,7 +186,7 @@ impl Control {
     fn serve(&self) {
         loop {
             let Some((sockets, timeout)) = lock(&self.board).watch_list() else { return };
-            let own = [self.alarm.as_fd(), self.doorbell.as_fd(), self.listener.as_fd()];
+            let own = [self.alarm.as_fd(), self.event_fd.as_fd(), self.listener.as_fd()];
             let mut events: Vec<_> = own.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).into();
             events.extend(sockets.iter().map(|(socket, flags)| PollFd::new(socket, *flags)));
             let _ = poll(&mut events, timeout.and_then(|timeout| timeout.try_into().ok()).as_ref());
@@ -194,10 +197,10 @@ impl Control {
                     &mut [std::mem::MaybeUninit::uninit()],
                     Some(&Timespec::default()),
                 );
-                self.segment.bell().ring();
+                self.segment.notifier().notify();
             }
             if is_ready(1) {
-                self.doorbell.silence();
+                self.event_fd.reset();
             }
             let mut board = lock(&self.board);
             for (index, (socket, _)) in sockets.iter().enumerate() {
@@ -219,7 +222,7 @@ impl Drop for Running {
         self.control.close(Absence::Left);
         self.control.await_delivery();
         lock(&self.control.board).has_ended = true;
-        self.control.doorbell.ring();
+        self.control.event_fd.notify();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }

@@ -4,12 +4,12 @@ use std::io;
 use std::time::Duration;
 
 use oxccl_backend::{Result, error};
-use oxccl_tcp::net::{self, Socket};
+use oxccl_os::net::{self, Socket};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::board::{Board, lower_neighbours};
 use super::link::Role;
-use crate::deadline::Deadline;
+use crate::config::deadline::Deadline;
 
 /// While a connection is being made, this often it asks whether to keep waiting.
 const DIALLING_PAUSE: Duration = Duration::from_millis(50);

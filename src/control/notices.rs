@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use super::board::Board;
 use super::link::{Link, Role};
 use super::message::Message;
-use crate::election::{Fate, Stance};
+use crate::control::election::{Fate, Stance};
 
 /// The least time between two calls on one peer.
 const REDIAL: Duration = Duration::from_millis(20);

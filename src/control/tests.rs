@@ -4,8 +4,8 @@ use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::thread;
 
+use oxccl_os::net;
 use oxccl_shm::Layout;
-use oxccl_tcp::net;
 
 use super::message::{Hello, Message};
 use super::*;

@@ -13,10 +13,10 @@ use oxccl_gpu::abi::{
 };
 
 use super::location::Location;
-use crate::call::Call;
 use crate::memory::{Controls, Pointers};
-use crate::plan::{Message, Plan, Position, ranks_in};
-use crate::runtime::GpuRuntime;
+use crate::plan::call::Call;
+use crate::plan::device::{Message, Plan, Position, ranks_in};
+use crate::runtime::gpu::GpuRuntime;
 
 /// How the host reaches what a program uses.
 #[derive(Clone, Copy)]

@@ -11,7 +11,7 @@ use oxccl_gpu::abi::{
 };
 
 use crate::memory::{Controls, Pointers};
-use crate::plan::{Plan, ranks_in};
+use crate::plan::device::{Plan, ranks_in};
 
 /// So many blocks fill the links of a GPU, and leave the rest of it to the application.
 const LINK_BLOCKS: usize = 64;
@@ -66,7 +66,7 @@ impl Launcher<'_> {
     /// The bytes of a program's widest step. A direct step is the widest if it runs.
     fn width(&self, plan: &Plan) -> usize {
         let Program { prologue, looped, steps, offer, .. } = plan.program;
-        let at = |index: usize| crate::plan::Position {
+        let at = |index: usize| crate::plan::device::Position {
             step: steps[index],
             round: (index >= prologue.into()).then_some(0),
         };

@@ -4,10 +4,9 @@
 //! memory as it is told. So the proxy thread never enters the driver, where the application may be waiting for that
 //! very queue, and a graph can replay the call.
 
-use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
-use std::thread;
+use std::{ptr, thread};
 
 use oxccl_backend::gpu::{Kernel, KernelQueue, Launch, Limits};
 use oxccl_backend::{
@@ -16,9 +15,9 @@ use oxccl_backend::{
 };
 use oxccl_gpu::abi::Mailbox;
 
-use crate::call::Call;
-use crate::engine::{Job, Place, PlaceKind};
 use crate::memory::{PinnedBlock, PinnedPool};
+use crate::plan::call::Call;
+use crate::runtime::{HoldKind, Job, StreamHold};
 
 /// The pinned memory through which data passes. While the kernel fills or empties one half, the CPU does the other.
 const BOUNCE_BYTES: usize = 512 << 10;
@@ -62,7 +61,7 @@ impl Proxy {
     }
 
     /// Puts a serving kernel in `queue`, and returns the place in which the calls are to be made.
-    pub fn launch(&mut self, queue: &dyn KernelQueue, limits: Limits) -> Result<Arc<Place>> {
+    pub fn launch(&mut self, queue: &dyn KernelQueue, limits: Limits) -> Result<Arc<StreamHold>> {
         let server = self.new_server(queue, limits)?;
         self.launched.push_back(Arc::clone(&server));
         Ok(server.place(1))
@@ -148,8 +147,12 @@ impl Server {
         unsafe { &*self.block.address.cast() }
     }
 
-    fn place(self: &Arc<Self>, run: u64) -> Arc<Place> {
-        Arc::new(Place::new(Box::new(Run { server: Arc::clone(self), run }), self.clone(), PlaceKind::Proxy))
+    fn place(self: &Arc<Self>, run: u64) -> Arc<StreamHold> {
+        Arc::new(StreamHold::new(
+            Box::new(Run { server: Arc::clone(self), run }),
+            self.clone(),
+            HoldKind::Proxy,
+        ))
     }
 
     /// Whether its one run has been told to end, and has.

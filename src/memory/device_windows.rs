@@ -6,9 +6,8 @@ use std::sync::Arc;
 use oxccl_gpu::abi::{MAX_RANKS, TABLE_WORDS, program_flags};
 
 use super::PeerMemory;
-use crate::buffer::Span;
-use crate::call::Call;
-use crate::plan::Plan;
+use crate::plan::call::{Call, Span};
+use crate::plan::device::Plan;
 
 /// Each rank's part of a window, if this rank's device can reach it.
 pub(crate) type DeviceViews = Arc<[Option<PeerMemory>]>;

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::{Device, Export, Region, Result, error};
-use oxccl_shm::{Keeper, Offer, Segment, Ticket};
+use oxccl_shm::{Offer, Segment, ServiceThread, Ticket};
 
-use crate::engine::fetch_from;
-use crate::log::{Level, log};
+use super::fetch_from;
+use crate::config::log::{Level, log};
 
 /// A range of a device's memory. All zeros is no memory on no device.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -42,12 +42,12 @@ unsafe impl Sync for PeerMemory {}
 
 impl Handle {
     /// One that names only the device.
-    pub fn empty(device: &dyn Device, keeper: &Keeper) -> Self {
+    pub fn empty(device: &dyn Device, service_thread: &ServiceThread) -> Self {
         let identity = device.identity();
         Self {
             backend: identity.backend,
             address_space: identity.address_space,
-            process: keeper.name(),
+            process: service_thread.name(),
             ..Self::zeroed()
         }
     }
@@ -55,18 +55,18 @@ impl Handle {
     /// Other processes can map the range for as long as the offer is kept, unless its allocator does not allow that.
     pub fn export(
         device: &dyn Device,
-        keeper: &Keeper,
+        service_thread: &ServiceThread,
         address: *mut u8,
         bytes: usize,
     ) -> (Self, Option<Offer>) {
-        let own = Self { address: address.expose_provenance() as u64, ..Self::empty(device, keeper) };
+        let own = Self { address: address.expose_provenance() as u64, ..Self::empty(device, service_thread) };
         let export = || -> Result<_> {
             let allocation = device
                 .locate(address, bytes)
                 .ok_or_else(|| error!(System, "its allocator does not allow it"))?;
             // SAFETY: the device has just located it, under memory that is in use.
             let Export { handle: driver_handle, file, .. } = unsafe { device.export(allocation) }?;
-            let offer = file.map(|file| keeper.offer(Arc::new(file))).transpose()?;
+            let offer = file.map(|file| service_thread.offer(Arc::new(file))).transpose()?;
             let (offset, ticket) =
                 ((address.addr() - allocation.start.addr()) as u64, offer.as_ref().map(Offer::ticket));
             let (has_file, ticket) = (ticket.is_some().into(), ticket.unwrap_or_default());

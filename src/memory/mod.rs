@@ -1,20 +1,22 @@
 //! The memory that ranks share: buffers for windows, and the scratch memory of GPUs.
 
 mod device_windows;
+mod fetch;
 mod handle;
+pub(crate) mod peers;
 mod pinned_pool;
 mod scratch;
-mod shared_buffer;
 
 use std::thread;
 
 use oxccl_backend::{Device, Result, Reuse};
 
 pub(crate) use device_windows::{DeviceViews, DeviceWindows};
+pub(crate) use fetch::fetch_from;
 pub(crate) use handle::{Handle, PeerMemory};
+pub(crate) use peers::Peers;
 pub(crate) use pinned_pool::{PinnedBlock, PinnedPool};
 pub(crate) use scratch::{Controls, Pointers, Scratch};
-pub use shared_buffer::SharedBuffer;
 
 /// Has `device` copy, and waits for that, even if it fails.
 ///

@@ -13,13 +13,14 @@ use std::time::Duration;
 use bytemuck::Zeroable;
 use oxccl_backend::{Device, MemoryKind, Region, Result};
 use oxccl_gpu::abi::{Control, Counters, Edge, MAX_RANKS, Program, Ranks, State, edge_offset};
-use oxccl_shm::{Keeper, Layout, Mapping, Offer, Segment};
+use oxccl_os::Mapping;
+use oxccl_shm::{Layout, Offer, Segment, ServiceThread};
 
 use super::{Handle, PeerMemory, copy_and_wait};
-use crate::call::Channel;
-use crate::log::{Level, log};
-use crate::plan::{InboxLayout, ranks_in};
-use crate::runtime::Peers;
+use crate::config::log::{Level, log};
+use crate::memory::Peers;
+use crate::plan::call::Channel;
+use crate::plan::device::{InboxLayout, ranks_in};
 
 /// The start of the device area has the controls of all ranks.
 const CONTROLS_BYTES: usize = 128 << 10;
@@ -107,7 +108,7 @@ impl Scratch {
         &mut self,
         device: &Arc<dyn Device>,
         controls: &Controls,
-        keeper: &Keeper,
+        service_thread: &ServiceThread,
         maps: bool,
     ) -> Result<Handle> {
         let mut controls = HostPages { pin: None, mapping: Arc::clone(&controls.0) };
@@ -120,8 +121,8 @@ impl Scratch {
             |cause: &_| log!(Level::Info, "{} will exchange data through the host: {cause}", device.name());
         let inbox = maps.then(|| self.new_inbox(&**device).inspect_err(explain).ok()).flatten();
         let (handle, offer) = match &inbox {
-            Some(inbox) => Handle::export(&**device, keeper, inbox.address(), self.layout.bytes()),
-            None => (Handle::empty(&**device, keeper), None),
+            Some(inbox) => Handle::export(&**device, service_thread, inbox.address(), self.layout.bytes()),
+            None => (Handle::empty(&**device, service_thread), None),
         };
         let (rank, mut inboxes) = (self.segment.rank(), <[Option<PeerMemory>; MAX_RANKS]>::default());
         inboxes[rank] = handle.borrow(&handle);

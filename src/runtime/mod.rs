@@ -1,191 +1,313 @@
-//! What a communicator needs to put calls on a GPU: its scratch memory, the order of its calls, and a watchdog.
+//! The state machine that moves a rank's bytes. It never blocks: somebody polls it.
+//!
+//! Collectives run one after another on one [`OpQueue`]. The sends to each peer, and the receives from
+//! each, have a queue of their own, so no order of sends and receives can hold another up.
 
-mod failure;
-mod monitor;
-mod peers;
-mod process;
-mod reach;
-mod setup;
-mod submit;
-mod watchdog;
+mod admission;
+mod channel;
+mod devices;
+mod executor;
+pub(crate) mod gpu;
+mod health;
+mod job;
+mod loans;
+mod negotiation;
+mod program;
+pub(crate) mod progress;
+mod queue;
+mod router;
+mod slow_links;
+mod transfers;
+mod windows;
+#[cfg(test)]
+mod wrap_around;
 
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::time::Duration;
 
-use oxccl_backend::gpu::{KernelQueue, Limits};
-use oxccl_backend::{Device, Error, Result};
-use oxccl_gpu::abi::{CHANNELS, Report};
-use oxccl_shm::process::{ExitHook, lock};
-use oxccl_shm::{Keeper, Segment};
+use oxccl_backend::{Error, Result, error};
+use oxccl_shm::Segment;
 
-use crate::Settings;
-use crate::call::{Call, Channel};
-use crate::control::Control;
-use crate::exec::Proxy;
-use crate::memory::{Controls, DeviceWindows, Scratch};
-use crate::plan::{InboxLayout, Plan, Planner};
-use failure::StreamFailure;
-use submit::Submitter;
-use watchdog::Watchdog;
+use crate::config::backends::{CAN_TRACE, Host};
+use crate::config::trace::{Event, Recorder};
+use crate::config::unwind;
+use crate::memory::Peers;
+use crate::plan::call::{Call, Channel};
+use crate::plan::{Algorithm, Machine};
+use gpu::GpuRuntime;
+use health::Clock;
+use queue::OpQueue;
+use transfers::Transfers;
 
-pub(crate) use peers::Peers;
-pub(crate) use reach::Reach;
-pub(crate) use submit::Queueing;
+pub(crate) use crate::exec::{HoldKind, StreamHold};
+pub(crate) use devices::Devices;
+pub(crate) use health::TICK;
+pub(crate) use job::{Completion, Job};
+pub(crate) use loans::Loans;
+pub(crate) use queue::Predecessors;
+pub(crate) use router::Router;
+pub(crate) use windows::{Number as WindowNumber, Views};
 
-/// The GPU on which a rank's programs run: the first that one of its calls has used.
-struct Attachment {
-    device: Arc<dyn Device>,
-    limits: Limits,
-    /// False if its kernels cannot use the host's shared memory. All its calls then go through the proxy.
-    runs_programs: bool,
-}
-
-pub(crate) struct GpuRuntime {
+/// What all queues share.
+pub(crate) struct Context {
     pub rank: usize,
     pub size: usize,
-    /// The same on every rank, and different for each communicator.
-    pub name: u64,
-    /// If the ranks can run programs.
+    /// With the ranks of this host, which it numbers from 0.
+    pub segment: Arc<Segment>,
+    /// If the communicator spans hosts.
+    pub router: Option<Router>,
+    pub host: Host,
+    pub forced: Option<&'static dyn Algorithm>,
+    /// The output of a call whose buffers have this many bytes will not stay in the cache.
+    pub cache_share: usize,
+    pub machine: Machine,
+    pub loans: Loans,
+    pub devices: Devices,
+    pub gpu: Arc<GpuRuntime>,
+    /// The runtime's, one step nearer.
     pub peers: Option<Peers>,
-    pub failure: StreamFailure,
-    pub windows: Mutex<DeviceWindows>,
-    /// Sends whose data the proxy has taken from the device, and not yet delivered.
-    pub buffered_sends: AtomicUsize,
-    segment: Arc<Segment>,
-    keeper: Arc<Keeper>,
-    /// If there are several hosts.
-    control: Option<Arc<Control>>,
-    settings: Settings,
-    timeout: Mutex<Duration>,
-    layout: InboxLayout,
-    controls: OnceLock<Controls>,
-    attachment: OnceLock<Attachment>,
-    /// For the collectives that are given no stream.
-    own_queue: OnceLock<Arc<dyn KernelQueue>>,
-    /// By channel: the last ticket that has been launched, and the calls that have been refused.
-    issued: [AtomicU64; CHANNELS],
-    refusals: [AtomicU64; CHANNELS],
-    /// Kernels may run that no ticket accounts for, as those of a graph do.
-    has_untracked_kernels: AtomicBool,
-    /// When a first collective began to wait for a rank of this process.
-    first_waited: OnceLock<Instant>,
-    watchdog: Watchdog,
-    exit_hook: OnceLock<ExitHook>,
-    // These are locked in this order, with the engine after the first.
-    submitter: Mutex<Submitter>,
-    proxies: Mutex<Vec<Proxy>>,
-    scratch: Option<Mutex<Scratch>>,
+    /// Each rank has a core, and so waits may spin.
+    pub spins: bool,
+    /// The poller is about to sleep, so whoever it waits for must wake it.
+    pub is_about_to_sleep: bool,
+    /// A wait this long is worth a warning, even if it is allowed.
+    pub warn_after: Duration,
+    pub recorder: Option<Recorder>,
+    /// The application's threads that have been waiting here for a while.
+    pub waiting_callers: Arc<AtomicU32>,
 }
 
-impl GpuRuntime {
-    /// It takes nothing until a call meets a GPU.
-    pub fn new(
-        (rank, size, name): (usize, usize, u64),
-        segment: &Arc<Segment>,
-        keeper: &Arc<Keeper>,
-        control: Option<Arc<Control>>,
-        settings: &Settings,
-    ) -> Self {
-        let (peers, layout) = (Peers::new(segment), InboxLayout::new(size, settings.chunk));
+impl Context {
+    #[inline(always)]
+    fn record(&mut self, event: Event, channel: Channel, number: u64, details: [u64; 2]) {
+        if CAN_TRACE && let Some(recorder) = &mut self.recorder {
+            recorder.record(event, channel.index(), number, details);
+        }
+    }
+}
+
+/// What a poll achieved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Progress {
+    /// Nothing, and nothing will happen until a peer acts.
+    Blocked,
+    /// Nothing, and what is awaited, such as a device, will ring no notifier.
+    NeedsPolling,
+    Moved,
+    /// A job has finished.
+    Finished,
+}
+
+type Visit<'a> = &'a mut dyn FnMut(&mut OpQueue, &mut Context) -> Result<Progress>;
+
+pub(crate) struct Engine {
+    /// Dropped before the queues, whose memory its transport may have registered.
+    pub context: Context,
+    /// Since the last fence. It is the driver's, and kept under the engine's lock.
+    pub may_have_signalled: bool,
+    collectives: OpQueue,
+    /// By [`Channel::lane_index`], each made on first use.
+    lanes: Vec<Option<Box<OpQueue>>>,
+    busy_lanes: Vec<usize>,
+    clock: Clock,
+    failed: bool,
+}
+
+impl Engine {
+    pub fn new(context: Context, timeout: Duration) -> Self {
         Self {
-            rank,
-            size,
-            name,
-            scratch: peers.clone().map(|peers| Mutex::new(Scratch::new(Arc::clone(segment), peers, layout))),
-            peers,
-            failure: StreamFailure::new(settings.stops_streams),
-            windows: Mutex::default(),
-            buffered_sends: AtomicUsize::new(0),
-            segment: Arc::clone(segment),
-            keeper: Arc::clone(keeper),
-            control,
-            settings: settings.clone(),
-            timeout: Mutex::new(settings.timeout),
-            layout,
-            controls: OnceLock::new(),
-            attachment: OnceLock::new(),
-            own_queue: OnceLock::new(),
-            issued: [const { AtomicU64::new(0) }; _],
-            refusals: [const { AtomicU64::new(0) }; _],
-            has_untracked_kernels: AtomicBool::new(false),
-            first_waited: OnceLock::new(),
-            watchdog: Watchdog::default(),
-            exit_hook: OnceLock::new(),
-            submitter: Mutex::default(),
-            proxies: Mutex::default(),
+            collectives: OpQueue::new(Channel::Collective, &context),
+            lanes: (0..2 * context.size).map(|_| None).collect(),
+            busy_lanes: Vec::new(),
+            clock: Clock::new(timeout),
+            failed: false,
+            may_have_signalled: false,
+            context,
         }
     }
 
-    pub fn set_timeout(&self, timeout: Duration) {
-        *lock(&self.timeout) = timeout;
-    }
-
-    /// Only if the ranks can run programs, as for the methods that follow.
-    pub fn scratch(&self) -> MutexGuard<'_, Scratch> {
-        lock(self.scratch.as_ref().expect("the ranks can run programs"))
-    }
-
-    fn peers(&self) -> &Peers {
-        self.peers.as_ref().expect("the ranks can run programs")
-    }
-
-    /// Maps them at first need. From then on, the watchdog looks after the waits that they report.
-    pub fn controls(self: &Arc<Self>) -> Result<&Controls> {
-        if self.controls.get().is_none() {
-            let controls = Controls::map(&self.segment)?;
-            self.watch()?;
-            self.controls.get_or_init(|| controls);
-        }
-        Ok(self.controls.get().expect("they have been mapped"))
-    }
-
-    /// `None` until this rank has run a program.
-    pub fn report(&self, channel: Channel) -> Option<&Report> {
-        self.controls.get().map(|controls| &controls.of(self.rank).reports[channel.index()])
-    }
-
-    /// The GPU that has this rank's counters.
-    pub fn device(&self) -> Option<&Arc<dyn Device>> {
-        self.attachment
-            .get()
-            .filter(|attachment| attachment.runs_programs)
-            .map(|attachment| &attachment.device)
-    }
-
-    /// For a call at or after its channel's cutover.
-    pub fn plan(&self, call: &Call, refusals: u64) -> Plan {
-        let (rank, size, layout, links) =
-            (self.rank, self.size, self.layout, self.peers().links().unwrap_or_default());
-        let windows = lock(&self.windows);
-        Planner { rank, size, layout, links, has_windows: windows.has_had_any() }.plan(call, refusals)
-    }
-
-    /// Notes how many calls with invalid arguments the channel has had.
-    pub fn count_refusal(&self, channel: Channel, total: u64) {
-        if self.peers.is_some() {
-            self.refusals[channel.index()].store(total, Ordering::Relaxed);
-        }
-    }
-
-    /// Whether the kernels of `ticket`, and all earlier ones on the channel, have ended.
-    pub fn has_finished(&self, channel: Channel, ticket: u64) -> bool {
-        ticket == 0
-            || self.report(channel).is_some_and(|report| report.finished.load(Ordering::Acquire) >= ticket)
-    }
-
-    /// Whether every kernel that runs a program, and was not recorded, has ended.
-    pub fn is_idle(&self) -> bool {
-        let has_ended = |index: usize| {
-            self.has_finished(Channel::from_index(index), self.issued[index].load(Ordering::Acquire))
+    #[inline(always)]
+    pub fn submit(&mut self, job: Job) {
+        let Some(index) = job.channel.lane_index() else {
+            return self.collectives.push(job, &self.context);
         };
-        self.controls.get().is_none() || (0..=2 * self.size).all(has_ended)
+        let lane =
+            self.lanes[index].get_or_insert_with(|| Box::new(OpQueue::new(job.channel, &self.context)));
+        if lane.is_idle() {
+            self.busy_lanes.push(index);
+        }
+        lane.push(job, &self.context);
     }
 
-    /// Ends the communicator on every rank.
-    pub fn poison(&self, error: &Error) {
-        self.segment.poison(error);
-        self.control.iter().for_each(|control| control.spread());
-        self.watchdog.wake();
+    fn queue(&mut self, channel: Channel) -> (&mut OpQueue, &Context) {
+        let Some(index) = channel.lane_index() else { return (&mut self.collectives, &self.context) };
+        (
+            self.lanes[index].get_or_insert_with(|| Box::new(OpQueue::new(channel, &self.context))),
+            &self.context,
+        )
+    }
+
+    pub fn has_call_without_stream(&self, channel: Channel) -> bool {
+        let queue =
+            channel.lane_index().map_or(Some(&self.collectives), |index| self.lanes[index].as_deref());
+        queue.is_some_and(OpQueue::has_call_without_stream)
+    }
+
+    /// The number that the next call on `channel` would have in the host's protocol.
+    pub fn next_number(&mut self, channel: Channel) -> u64 {
+        self.queue(channel).0.next_number()
+    }
+
+    /// Notes that kernels are about to make calls on `channel`, with `ticket` unless they are being recorded.
+    pub fn note_launch(&mut self, channel: Channel, ticket: Option<u64>) -> Predecessors {
+        let (queue, context) = self.queue(channel);
+        queue.note_launch(ticket, context)
+    }
+
+    /// Makes a call on the spot, if it is plain and its peers are ready: a job would take as long again as a
+    /// short call. If this returns false, the next job to be submitted must be that call, which then goes on.
+    #[inline(always)]
+    pub fn run_inline(&mut self, call: &Call) -> bool {
+        if self.failed || !self.lanes_are_idle() || !self.collectives.can_run_inline(call, &self.context) {
+            return false;
+        }
+        self.may_have_signalled = true;
+        self.guard(
+            #[inline(always)]
+            |engine| engine.collectives.run_inline(call, &mut engine.context),
+        )
+        .unwrap_or(false)
+    }
+
+    /// Ends every receive that is listening.
+    #[cold]
+    pub fn stop_listening(&mut self) {
+        // Some may not have started.
+        self.poll();
+        if !self.failed {
+            self.guard(|engine| engine.each_busy_lane(&mut |lane, context| Ok(lane.stop_listening(context))));
+        }
+    }
+
+    /// How long a queue may stand still.
+    pub fn timeout(&mut self) -> &mut Duration {
+        &mut self.clock.timeout
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.collectives.is_idle() && self.lanes_are_idle()
+    }
+
+    #[inline(always)]
+    pub fn lanes_are_idle(&self) -> bool {
+        self.busy_lanes.is_empty()
+    }
+
+    /// The windows that this rank has closed, and from which no send is lending. A collective that is lending
+    /// ends before the one that tells the peers of these.
+    pub fn take_closed_windows(&mut self) -> Vec<WindowNumber> {
+        let lanes = self.busy_lanes.iter().filter_map(|&index| self.lanes[index].as_ref());
+        let in_use: Vec<_> =
+            lanes.filter_map(|lane| Loans::window_of(lane.executor.stamp.zero_copy)).collect();
+        self.context.loans.windows.take_closed(&in_use)
+    }
+
+    /// Advances each queue by at most a round. After an error, it hands the jobs back as failed.
+    #[inline(always)]
+    pub fn poll(&mut self) -> Progress {
+        if !self.failed
+            && let Some(progress) = self.guard(Self::advance)
+        {
+            return progress;
+        }
+        self.each_busy_queue(&mut |queue, context| Ok(queue.abandon(context))).unwrap_or(Progress::Blocked)
+    }
+
+    /// Fails the engine if `work` fails. A panic must not unwind past jobs that point into their callers' stacks.
+    #[inline(always)]
+    fn guard<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
+        match unwind::catch(
+            #[inline(always)]
+            || work(self),
+        ) {
+            Some(Ok(outcome)) => return Some(outcome),
+            Some(Err(error)) => self.fail(&error),
+            None => self.fail(&error!(Internal, "rank {} panicked", self.context.rank)),
+        }
+        None
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) -> Result<Progress> {
+        let mut progress =
+            if self.context.router.is_some() { self.poll_router()? } else { Progress::Blocked };
+        if !self.collectives.is_idle() {
+            progress = progress.max(self.collectives.poll(&mut self.context)?);
+        }
+        if !self.lanes_are_idle() {
+            progress = progress.max(self.each_busy_lane(&mut OpQueue::poll)?);
+        }
+        if progress < Progress::Moved {
+            self.context.segment.check()?;
+        }
+        if let Some(tick) = self.clock.tick(self.context.is_about_to_sleep) {
+            progress = progress
+                .max(self.each_busy_queue(&mut |queue, context| health::examine(queue, context, tick))?);
+        }
+        if self.context.is_about_to_sleep
+            && progress < Progress::Moved
+            && let Some(router) = &mut self.context.router
+        {
+            progress = progress.max(router.rest()?);
+        }
+        Ok(progress)
+    }
+
+    /// Moves the transports, and tells each queue which of its transfers have finished.
+    fn poll_router(&mut self) -> Result<Progress> {
+        let Some(router) = &mut self.context.router else { return Ok(Progress::Blocked) };
+        let progress = router.poll()?;
+        for completion in router.finished.drain(..) {
+            let queue = match Transfers::lane_of(&completion) {
+                None => &mut self.collectives,
+                Some(index) => self.lanes[index].as_mut().expect("a lane with transfers exists"),
+            };
+            queue.stall.end(&self.context.segment);
+            queue.executor.transfers.as_mut().expect("it posted one").settle(completion);
+        }
+        Ok(progress)
+    }
+
+    #[cold]
+    fn fail(&mut self, error: &Error) {
+        // Before any buffer goes back to its owner, so that a peer still reading it finds out.
+        self.context.segment.poison(error);
+        self.failed = true;
+        if let Some(router) = &mut self.context.router {
+            router.control.spread();
+            router.abandon();
+        }
+        self.context.gpu.abort_kernels();
+        health::log_last_calls(&self.context);
+    }
+
+    fn each_busy_queue(&mut self, visit: Visit<'_>) -> Result<Progress> {
+        let idle = self.collectives.is_idle();
+        let progress =
+            if idle { Progress::Blocked } else { visit(&mut self.collectives, &mut self.context)? };
+        Ok(progress.max(self.each_busy_lane(visit)?))
+    }
+
+    fn each_busy_lane(&mut self, visit: Visit<'_>) -> Result<Progress> {
+        let mut progress = Progress::Blocked;
+        for at in (0..self.busy_lanes.len()).rev() {
+            let lane = self.lanes[self.busy_lanes[at]].as_mut().expect("a busy lane exists");
+            progress = progress.max(visit(lane, &mut self.context)?);
+            if lane.is_idle() {
+                self.busy_lanes.swap_remove(at);
+            }
+        }
+        Ok(progress)
     }
 }

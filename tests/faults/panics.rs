@@ -1,9 +1,9 @@
 //! The application's code panics inside the library: every call still returns, and no waiter hangs.
 
-use std::panic;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::thread;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{panic, thread};
 
 use oxccl::backend::{
     Conversion, Device, DeviceMemory, Hold, Identity, Mark, MemoryKind, Queue, Reduction, Region, Reuse,

@@ -5,7 +5,7 @@ use std::mem::offset_of;
 
 use crate::sandbox::Sandbox;
 
-#[path = "../../src/launch/pmix/abi.rs"]
+#[path = "../../src/bootstrap/launch/pmix/abi.rs"]
 mod abi;
 
 use abi::{Functions, Info, Proc, Value};

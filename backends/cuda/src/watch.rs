@@ -38,7 +38,7 @@ impl Watch {
                 }
                 *lock(&self.questions) = Questions { is_asking: false, answered_at: Some(Instant::now()) };
             };
-            questions.is_asking = oxccl_shm::process::spawn("oxccl-cuda", Box::new(body)).is_ok();
+            questions.is_asking = oxccl_os::process::spawn("oxccl-cuda", Box::new(body)).is_ok();
         }
         self.fault.get().map_or(Ok(()), |fault| Err(fault.clone()))
     }

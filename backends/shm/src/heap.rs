@@ -11,10 +11,10 @@ use std::sync::{Arc, Mutex, Weak};
 use oxccl_backend::{Result, error};
 use rustix::fs::{FallocateFlags, fallocate};
 
-use crate::mapping::{create_file, grow_file};
-use crate::process::{Forks, Generation, PerProcess, lock};
+use crate::Extent;
 use crate::ranges::FreeRanges;
-use crate::{Extent, Mapping, random};
+use oxccl_os::process::{Forks, Generation, PerProcess, lock};
+use oxccl_os::{Mapping, create_file, grow_file, random};
 
 const MIN_ARENA: usize = 4 << 20;
 

@@ -6,9 +6,9 @@ use std::os::fd::OwnedFd;
 use oxccl_backend::Result;
 use oxccl_backend::transport::Stream;
 
-use crate::mapping::{create_file, grow_file};
 use crate::segment::desk_start;
 use crate::{Capacity, MAX_RANKS};
+use oxccl_os::{create_file, grow_file};
 
 /// The shape of a segment: the poison, a desk and an outbox for each rank, and a lane for each pair.
 #[derive(Clone, Copy, Debug)]
@@ -50,8 +50,8 @@ impl Layout {
         Self { ranks, outbox, lane, outboxes_start, outbox_bytes, lanes_start, lane_bytes, lanes_a_pair: 1 }
     }
 
-    /// For one host of several. Its ranks use [`Lanes`](crate::Lanes), and not their outboxes.
-    pub fn routed(ranks: usize, slot: usize) -> Self {
+    /// For one host of several. Its ranks use [`ShmTransport`](crate::ShmTransport), and not their outboxes.
+    pub fn multi_host(ranks: usize, slot: usize) -> Self {
         let Self { lane, lane_bytes, .. } = Self::new(ranks, slot);
         Self { lane, lane_bytes, lanes_a_pair: 2, ..Self::new(ranks, Self::MIN_SLOT) }
     }
@@ -64,7 +64,7 @@ impl Layout {
 
     /// The payloads of messages between two ranks.
     #[inline(always)]
-    pub fn lane(&self) -> Capacity {
+    pub fn pair_ring(&self) -> Capacity {
         self.lane
     }
 
@@ -73,7 +73,7 @@ impl Layout {
         self.ranks
     }
 
-    pub(crate) fn is_routed(&self) -> bool {
+    pub(crate) fn is_multi_host(&self) -> bool {
         self.lanes_a_pair > 1
     }
 
@@ -98,7 +98,7 @@ impl Layout {
     /// The part of the file that is mapped only by ranks that meet a GPU. It follows the segment's last page.
     pub(crate) fn device_area(&self) -> Option<Range<usize>> {
         let start = self.bytes().next_multiple_of(rustix::param::page_size());
-        (!self.is_routed() && self.ranks <= Self::MAX_DEVICE_RANKS)
+        (!self.is_multi_host() && self.ranks <= Self::MAX_DEVICE_RANKS)
             .then(|| start..start + self.ranks * Self::DEVICE_BYTES)
     }
 
@@ -123,7 +123,7 @@ mod tests {
                 assert!(Layout::new(ranks, slot).bytes() / ranks < 16 << 20, "{ranks} ranks");
             }
             // The other 4 MiB are the workspace of the network's algorithms.
-            assert!(Layout::routed(ranks, Layout::MAX_SLOT).bytes() / ranks < 12 << 20, "{ranks} ranks");
+            assert!(Layout::multi_host(ranks, Layout::MAX_SLOT).bytes() / ranks < 12 << 20, "{ranks} ranks");
         }
     }
 }

@@ -8,7 +8,7 @@ pub struct Stamp {
     /// Identifies the call that the message belongs to.
     pub digest: u64,
     /// Where the writer's input lies, if it is to be read in place.
-    pub loan: u64,
+    pub zero_copy: u64,
     /// One more word about the call.
     pub note: u64,
 }
@@ -20,7 +20,7 @@ pub struct Header {
     /// The number of the message, plus one so that zeroed memory holds none.
     flag: AtomicU64,
     digest: AtomicU64,
-    loan: AtomicU64,
+    zero_copy: AtomicU64,
     note: AtomicU64,
 }
 
@@ -29,7 +29,7 @@ impl Header {
     #[inline(always)]
     pub fn publish(&self, message: u64, stamp: Stamp) {
         self.digest.store(stamp.digest, Ordering::Relaxed);
-        self.loan.store(stamp.loan, Ordering::Relaxed);
+        self.zero_copy.store(stamp.zero_copy, Ordering::Relaxed);
         self.note.store(stamp.note, Ordering::Relaxed);
         self.flag.store(message + 1, Ordering::Release);
     }
@@ -45,7 +45,7 @@ impl Header {
     pub fn stamp(&self) -> Stamp {
         Stamp {
             digest: self.digest.load(Ordering::Relaxed),
-            loan: self.loan.load(Ordering::Relaxed),
+            zero_copy: self.zero_copy.load(Ordering::Relaxed),
             note: self.note.load(Ordering::Relaxed),
         }
     }

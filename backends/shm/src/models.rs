@@ -10,11 +10,11 @@ use loom::cell::UnsafeCell;
 use loom::thread;
 use oxccl_backend::{Error, error};
 
-use crate::bell::Watchers;
 use crate::journal::Line;
+use crate::notifier::Watchers;
 use crate::poison::{Poison, Report};
 use crate::sync::{AtomicU64, Ordering, fence};
-use crate::{Bell, Counter, Header, Journal, Stamp, Tier};
+use crate::{Counter, Header, Journal, Notifier, Stamp, Tier};
 
 /// Explores every execution of `threads` on a new `T`.
 fn explore<T: Default + 'static>(threads: &'static [fn(&T)]) {
@@ -58,7 +58,7 @@ impl Place {
     }
 
     fn stamp(message: u64) -> Stamp {
-        Stamp { digest: message + 100, loan: message + 200, note: message + 300 }
+        Stamp { digest: message + 100, zero_copy: message + 200, note: message + 300 }
     }
 
     fn write_all(&self, tier: Tier) {
@@ -93,16 +93,16 @@ fn a_message_is_read_whole_before_its_slot_is_reused() {
 
 #[test]
 fn a_ticket_taken_after_a_ring_shows_what_came_before_it() {
-    explore::<(Bell, Counter)>(&[
-        |(bell, news)| {
-            let ticket = bell.ticket();
+    explore::<(Notifier, Counter)>(&[
+        |(notifier, news)| {
+            let ticket = notifier.ticket();
             if news.get() == 0 {
-                bell.sleep(ticket, Duration::MAX);
+                notifier.sleep(ticket, Duration::MAX);
             }
         },
-        |(bell, news)| {
+        |(notifier, news)| {
             news.set(1);
-            bell.ring();
+            notifier.notify();
         },
     ]);
 }
@@ -113,13 +113,13 @@ struct Signaller {
     headers: [Header; 2],
     released: Counter,
     watchers: Watchers,
-    bells: [Bell; 2],
+    notifiers: [Notifier; 2],
 }
 
 impl Signaller {
     fn wake_watchers(&self) {
         if self.watchers.any() {
-            self.watchers.take(|rank| self.bells[rank].ring());
+            self.watchers.take(|rank| self.notifiers[rank].notify());
         }
     }
 
@@ -137,7 +137,7 @@ impl Signaller {
 
     fn sleep_until(&self, rank: usize, is_ready: impl Fn() -> bool) {
         loop {
-            let ticket = self.bells[rank].ticket();
+            let ticket = self.notifiers[rank].ticket();
             if is_ready() {
                 return;
             }
@@ -145,7 +145,7 @@ impl Signaller {
             if is_ready() {
                 return;
             }
-            self.bells[rank].sleep(ticket, Duration::MAX);
+            self.notifiers[rank].sleep(ticket, Duration::MAX);
         }
     }
 
@@ -193,12 +193,12 @@ fn a_message_wakes_every_sleeper() {
     );
 }
 
-/// The poison, the reports of two ranks that may fail, and the bell of a third.
+/// The poison, the reports of two ranks that may fail, and the notifier of a third.
 #[derive(Default)]
 struct Failures {
     poison: Poison,
     reports: [Report; 2],
-    bell: Bell,
+    notifier: Notifier,
 }
 
 impl Failures {
@@ -208,7 +208,7 @@ impl Failures {
 
     fn fail(&self, rank: usize) {
         if self.poison.raise(rank, || self.reports[rank].write(&Self::error_of(rank))) {
-            self.bell.ring();
+            self.notifier.notify();
         }
     }
 
@@ -220,11 +220,11 @@ impl Failures {
 
     fn sleep_until_failed(&self) {
         loop {
-            let ticket = self.bell.ticket();
+            let ticket = self.notifier.ticket();
             if self.has_failed() {
                 return;
             }
-            self.bell.sleep(ticket, Duration::MAX);
+            self.notifier.sleep(ticket, Duration::MAX);
         }
     }
 }

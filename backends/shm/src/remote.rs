@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::process::PerProcess;
+use oxccl_os::process::PerProcess;
 
 static TOKEN: PerProcess<OnceLock<u64>> = PerProcess::new();
 
@@ -21,7 +21,7 @@ pub struct Process {
 impl Process {
     /// The calling process.
     pub fn own() -> Self {
-        let token = TOKEN.get().get_or_init(|| crate::random().unwrap_or_default());
+        let token = TOKEN.get().get_or_init(|| oxccl_os::random().unwrap_or_default());
         Self {
             id: std::process::id().into(),
             address: std::ptr::from_ref(token).expose_provenance(),

@@ -8,23 +8,24 @@ use std::time::Duration;
 use oxccl_backend::transport::Stream;
 use oxccl_backend::{Error, Result};
 
-use crate::bell::Watchers;
+use crate::liveness::LivenessLock;
+use crate::notifier::Watchers;
 use crate::poison::{Poison, Report};
-use crate::process::lock;
-use crate::seat::Seat;
-use crate::{Absence, Bell, Counter, Journal, Layout, Mapping, Notice, Ring};
+use crate::{Absence, Counter, Journal, Layout, Notice, Notifier, Ring};
+use oxccl_os::Mapping;
+use oxccl_os::process::lock;
 
 /// What the others know of one rank.
 #[repr(C)]
 struct Desk {
-    bell: Bell,
+    notifier: Notifier,
     watchers: Watchers,
-    seat: Seat,
+    seat: LivenessLock,
     journal: Journal,
     transfers: Journal,
     blame: Counter,
-    /// The name of its process's keeper.
-    keeper: Counter,
+    /// The name of its process's service thread.
+    service_thread: Counter,
     report: Report,
     notice: Notice,
     device_words: DeviceWords,
@@ -66,7 +67,7 @@ impl Segment {
             reporting: Mutex::new(()),
         };
         // A routed segment has no use for its outboxes.
-        if !layout.is_routed() {
+        if !layout.is_multi_host() {
             segment.outbox(rank).touch_cells();
         }
         Ok(segment)
@@ -105,7 +106,7 @@ impl Segment {
 
     /// The ring that `from` writes for `to`.
     #[inline(always)]
-    pub fn lane(&self, from: usize, to: usize) -> Ring<'_> {
+    pub fn pair_ring(&self, from: usize, to: usize) -> Ring<'_> {
         self.lane_for(Stream::PointToPoint, from, to)
     }
 
@@ -113,7 +114,7 @@ impl Segment {
     pub(crate) fn lane_for(&self, stream: Stream, from: usize, to: usize) -> Ring<'_> {
         let start = self.at(self.layout.lane_start(stream, from, to));
         // SAFETY: the layout gives each pair an aligned ring here, and the mapping outlives the borrow.
-        unsafe { Ring::new(start, self.layout.lane()) }
+        unsafe { Ring::new(start, self.layout.pair_ring()) }
     }
 
     /// The last collectives of `rank`.
@@ -140,22 +141,25 @@ impl Segment {
 
     /// Those of `ranks` that are alive, but whose process does not answer within `patience`.
     pub fn stopped_among(&self, ranks: &[usize], patience: Duration) -> Vec<usize> {
-        let keeper = |rank: usize| self.desk(rank).keeper.get();
-        let silent = crate::courier::find_silent(ranks.iter().map(|&rank| keeper(rank)).collect(), patience);
+        let service_thread = |rank: usize| self.desk(rank).service_thread.get();
+        let silent = crate::descriptor_passing::find_silent(
+            ranks.iter().map(|&rank| service_thread(rank)).collect(),
+            patience,
+        );
         ranks
             .iter()
             .copied()
-            .filter(|&rank| silent.contains(&keeper(rank)) && self.absence(rank).is_none())
+            .filter(|&rank| silent.contains(&service_thread(rank)) && self.absence(rank).is_none())
             .collect()
     }
 
-    pub(crate) fn set_keeper(&self, name: u64) {
-        self.own_desk().keeper.set(name);
+    pub(crate) fn set_service_thread(&self, name: u64) {
+        self.own_desk().service_thread.set(name);
     }
 
     /// Whether `rank` is in this process.
     pub fn shares_process_with(&self, rank: usize) -> bool {
-        self.desk(rank).keeper.get() == self.own_desk().keeper.get()
+        self.desk(rank).service_thread.get() == self.own_desk().service_thread.get()
     }
 
     /// What `rank` says about its GPU.
@@ -184,11 +188,11 @@ impl Segment {
 
     /// What this rank sleeps on.
     #[inline(always)]
-    pub fn bell(&self) -> &Bell {
-        &self.own_desk().bell
+    pub fn notifier(&self) -> &Notifier {
+        &self.own_desk().notifier
     }
 
-    /// Asks `peer` to ring this rank's bell at its next signal. Look at what is awaited afterwards.
+    /// Asks `peer` to ring this rank's notifier at its next signal. Look at what is awaited afterwards.
     pub fn watch(&self, peer: usize) {
         self.desk(peer).watchers.enlist(self.rank);
     }
@@ -203,7 +207,7 @@ impl Segment {
 
     #[cold]
     fn ring_watchers(&self) {
-        self.own_desk().watchers.take(|watcher| self.desk(watcher).bell.ring());
+        self.own_desk().watchers.take(|watcher| self.desk(watcher).notifier.notify());
     }
 
     /// Makes `error` the error of every rank, unless there already is one, and wakes them all.
@@ -211,7 +215,7 @@ impl Segment {
     pub fn poison(&self, error: &Error) {
         let _guard = lock(&self.reporting);
         if self.poison_flag().raise(self.rank, || self.own_desk().report.write(error)) {
-            (0..self.ranks()).for_each(|rank| self.desk(rank).bell.ring());
+            (0..self.ranks()).for_each(|rank| self.desk(rank).notifier.notify());
         }
     }
 
@@ -233,7 +237,7 @@ impl Segment {
         self.desk(rank).report.read()
     }
 
-    pub(crate) fn seat(&self) -> &Seat {
+    pub(crate) fn seat(&self) -> &LivenessLock {
         &self.own_desk().seat
     }
 

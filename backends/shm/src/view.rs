@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, Weak};
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::{Result, error};
 
-use crate::Mapping;
-use crate::process::{PerProcess, lock};
+use oxccl_os::Mapping;
+use oxccl_os::process::{PerProcess, lock};
 
 /// In the order of the arenas' ids.
 type Mappings = Vec<(u64, Weak<Mapping>)>;

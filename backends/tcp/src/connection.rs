@@ -9,8 +9,8 @@ use bytemuck::{Pod, Zeroable};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags};
 
-use crate::net::Socket;
 use crate::watch::Watched;
+use oxccl_os::net::Socket;
 
 pub(crate) const HEADER: usize = size_of::<Header>();
 

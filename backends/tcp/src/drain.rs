@@ -7,10 +7,10 @@
 use std::sync::{Arc, Mutex, Weak};
 
 use oxccl_backend::transport::Drain;
-use oxccl_shm::process::lock;
+use oxccl_os::process::lock;
 use rustix::net::{Shutdown, shutdown};
 
-use crate::net::Socket;
+use oxccl_os::net::Socket;
 
 /// A transport's sockets. It keeps none of them open.
 pub(crate) struct Sockets {

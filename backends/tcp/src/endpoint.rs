@@ -8,8 +8,8 @@ use oxccl_backend::{Result, error};
 
 use crate::hello::Identity;
 use crate::lobby::Lobby;
-use crate::net::{self, WireAddress};
 use crate::transport::TcpTransport;
+use oxccl_os::net::{self, WireAddress};
 
 /// Where a rank can be reached by TCP.
 pub struct TcpEndpoint {

@@ -1,4 +1,4 @@
-//! The TCP transport, and the sockets that start-up shares with it.
+//! The TCP transport.
 //!
 //! Two ranks have a connection for each stream that they use. Whoever sends first dials, and opens with
 //! a hello that proves it knows the communicator's key. Nothing else is authenticated or encrypted.
@@ -13,7 +13,6 @@ mod hello;
 mod inbox;
 mod link;
 mod lobby;
-pub mod net;
 mod outbox;
 mod transport;
 mod watch;

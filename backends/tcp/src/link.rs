@@ -20,9 +20,9 @@ use crate::connection::Connection;
 use crate::drain::Sockets;
 use crate::hello::{Hello, Identity, Route};
 use crate::inbox::{Inbox, Pause, fail};
-use crate::net;
 use crate::outbox::Outbox;
 use crate::watch::Watched;
+use oxccl_os::net;
 
 /// Fewer ranks than this cannot fill a listener's backlog, which holds 128 or more.
 const CROWD: usize = 64;

@@ -10,8 +10,8 @@ use oxccl_backend::{Error, Result};
 use rustix::event::epoll::EventFlags;
 
 use crate::hello::{Hello, Identity, Route};
-use crate::net::{self, Socket};
 use crate::watch::{Survey, Watched};
+use oxccl_os::net::{self, Socket};
 
 /// The most descriptors that strangers can hold.
 const SEATS: usize = 16;

@@ -12,8 +12,8 @@ use crate::drain::Sockets;
 use crate::hello::{Identity, Route};
 use crate::link::Link;
 use crate::lobby::Lobby;
-use crate::net::WireAddress;
 use crate::watch::Survey;
+use oxccl_os::net::WireAddress;
 
 /// Up to this many busy links are simply tried. With more, it pays to ask first which are ready.
 const FEW: usize = 2;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use crate::net::Socket;
+use oxccl_os::net::Socket;
 
 /// A socket, what its owner is waiting for, and what the epoll set was last told.
 pub(crate) struct Watched {

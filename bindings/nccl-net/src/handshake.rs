@@ -13,7 +13,7 @@ use bytemuck::{Pod, Zeroable};
 use oxccl_backend::transport::{Key, MAX_ADDRESS};
 use oxccl_backend::{Error, Result, error};
 use oxccl_ofi::PairEndpoint;
-use oxccl_tcp::net::{self, Socket, WireAddress};
+use oxccl_os::net::{self, Socket, WireAddress};
 
 use crate::connection::{Connection, Errand, Span};
 use crate::devices::Device;

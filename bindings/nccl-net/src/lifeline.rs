@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::time::{Duration, Instant};
 
 use oxccl_backend::{Error, Result, error};
-use oxccl_tcp::net::{self, Socket};
+use oxccl_os::net::{self, Socket};
 
 /// How long a host may be silent before it counts as vanished.
 const HOST_TIMEOUT: Duration = Duration::from_secs(30);

@@ -4,7 +4,7 @@ use std::env;
 
 use oxccl_backend::{Error, Result, error};
 use oxccl_ofi::Options;
-use oxccl_tcp::net::{self, Interface, InterfaceFilter};
+use oxccl_os::net::{self, Interface, InterfaceFilter};
 
 const IFACE: &str = "OXCCL_IFACE";
 const FORCE_REGISTRATION: &str = "OXCCL_OFI_FORCE_REGISTRATION";

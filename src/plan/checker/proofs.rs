@@ -1,252 +1,166 @@
-//! The planner's programs pass.
+//! The production algorithms pass.
 
 use fastrand::Rng;
-use oxccl_backend::DataType;
-use oxccl_gpu::abi::{MAX_RANKS, PIECE_SLOTS, SLOTS};
-use oxccl_shm::Layout;
+use oxccl_shm::{Layout, Tier};
 
-use super::machine::Machine;
-use super::script::{Script, planner};
-use crate::algorithms::Kind;
-use crate::algorithms::checker::case::{Case, Counts};
-use crate::algorithms::checker::catalogue::{Ranks, borders_of};
-use crate::plan::Links;
-use crate::{Op, Scalar};
-
-/// The smallest chunk, one that nothing divides evenly, the default and the largest.
-const CHUNKS: [usize; 4] = [Layout::MIN_SLOT, 100_001, 512 << 10, Layout::MAX_SLOT];
-
-/// Enough pieces for a call to reuse its own slots.
-const LONG: usize = SLOTS / PIECE_SLOTS + 2;
-
-pub const SEPARATE_GPUS: Links = Links {
-    is_on_devices: true,
-    has_wide_kernels: true,
-    is_on_one_chip: false,
-    shares_addresses: false,
-    is_time_sliced: false,
-};
-pub const THREADS: Links = Links { is_on_one_chip: true, shares_addresses: true, ..SEPARATE_GPUS };
-
-/// All that ranks can agree on.
-fn every_links() -> Vec<Links> {
-    let new = |bits: u8| {
-        let [is_on_devices, has_wide_kernels, is_on_one_chip, shares_addresses, is_time_sliced] =
-            std::array::from_fn(|bit| bits >> bit & 1 == 1);
-        Links { is_on_devices, has_wide_kernels, is_on_one_chip, shares_addresses, is_time_sliced }
-    };
-    (0..32)
-        .map(new)
-        .filter(|links| !links.shares_addresses || links.is_on_devices && links.is_on_one_chip)
-        .collect()
-}
-
-/// The counts on both sides of each change of algorithm, of the slots in a message, and of the number of pieces.
-pub fn borders(subject: &Case, links: Links) -> Vec<usize> {
-    let shape = |count| {
-        let actor = subject.actors()[0];
-        let plan =
-            subject.with_count(count).with_call(actor, |call| planner(subject, links, actor.0).plan(call, 0));
-        let (program, is_whole) = (plan.program, plan.program.looped < 3 && plan.program.limit != u64::MAX);
-        let slots = (if is_whole { program.limit } else { program.bytes }).div_ceil(program.slot) as usize;
-        let length = (slots.min(PIECE_SLOTS + 2), slots.div_ceil(PIECE_SLOTS).min(LONG));
-        (plan.is_short(), program.prologue, program.looped, length)
-    };
-    borders_of(shape, |_| true)
-}
-
-/// A case with any type, operation and root.
-fn subject(kind: Kind, size: usize, slot: usize, has_windows: bool, rng: &mut Rng) -> Case {
-    let data_type = DataType::ALL[rng.usize(..DataType::ALL.len())];
-    let scalar = Scalar::from_bytes(data_type, &[0; 8][..data_type.size()]).unwrap();
-    let op = if rng.u8(..4) == 0 { Op::PreMulSum(scalar) } else { Op::Sum };
-    Case { data_type, op, slot, has_windows, root: rng.usize(..size), ..Case::plain(kind, size, 0) }
-}
-
-/// With the root, the placements, the offers and the counts left to chance.
-fn any_variant(subject: &Case, count: usize, rng: &mut Rng) -> Case {
-    let (in_place, offers) = (Ranks::EACH[rng.usize(..3)], if rng.bool() { Ranks::All } else { Ranks::Some });
-    Case { root: rng.usize(..subject.size), ..subject.clone() }.vary(
-        count,
-        rng.u8(..3) == 0,
-        in_place,
-        offers,
-        rng,
-    )
-}
+use super::case::Case;
+use super::catalogue::{self, Ranks, SLOTS};
+use super::scheduler::check;
+use super::script::preview;
+use crate::plan::{ALGORITHMS, Kind, Machine, Route};
 
 /// Checks `cases` as consecutive calls, mixed so that each follows calls of other kinds and sizes.
-fn prove(mut cases: Vec<Case>, links: Links, origin: u64, rng: &mut Rng) {
+fn prove(mut cases: Vec<Case>, rng: &mut Rng) {
     rng.shuffle(&mut cases);
-    let mut machine = Machine::new(&cases[0], origin);
-    for (call, case) in cases.iter().enumerate() {
-        if let Err(fault) = machine.check(&Script::all(case, links, call)) {
-            panic!("{:?}: {}\n  in call {call}: {case}, {links:?}", fault.rule, fault.detail);
-        }
+    if let Err(fault) = check(&cases) {
+        panic!("{:?}: {}", fault.rule, fault.detail);
     }
 }
 
-/// Proves the cases that `expand` makes of each collective and its borders.
-fn prove_collectives(
-    (size, links, has_windows): (usize, Links, bool),
-    rng: &mut Rng,
-    expand: impl Fn(&Case, Vec<usize>, &mut Rng) -> Vec<Case>,
-) {
-    let (chunk, mut cases) = (CHUNKS[rng.usize(..CHUNKS.len())], Vec::new());
-    for kind in Kind::COLLECTIVES {
-        let subject = subject(kind, size, chunk, has_windows, rng);
-        cases.extend(expand(&subject, borders(&subject, links), rng));
-    }
-    prove(cases, links, rng.u64(..SLOTS as u64), rng);
+/// Proves the cases that `expand` makes of each algorithm and collective.
+fn prove_collectives(size: usize, slot: usize, expand: impl Fn(&Case, &mut Rng) -> Vec<Case>) {
+    let rng = &mut Rng::with_seed((size * slot) as u64);
+    let subjects = catalogue::subjects(&Kind::COLLECTIVES, size, slot, rng);
+    prove(subjects.iter().flat_map(|subject| expand(subject, rng)).collect(), rng);
+}
+
+fn prove_samples(sizes: impl Iterator<Item = usize>) {
+    sizes.for_each(|size| prove_collectives(size, SLOTS[size % SLOTS.len()], catalogue::sample));
 }
 
 #[test]
-fn every_variant_on_1_to_3_ranks() {
-    let rng = &mut Rng::with_seed(0);
-    for (size, links) in (1..=3).flat_map(|size| [(size, SEPARATE_GPUS), (size, THREADS)]) {
-        prove_collectives((size, links, false), rng, |subject, borders, rng| {
+fn no_algorithm_and_no_kind_is_left_out() {
+    let kinds = [&Kind::COLLECTIVES[..], &[Kind::Send]].concat();
+    let subjects = catalogue::subjects(&kinds, 5, Layout::MIN_SLOT, &mut Rng::with_seed(0));
+    for name in ALGORITHMS.iter().map(|algorithm| algorithm.name()) {
+        assert!(subjects.iter().any(|case| case.forced.unwrap().name() == name), "{name}");
+    }
+    for kind in kinds {
+        assert!(subjects.iter().any(|case| case.kind == kind), "{kind:?}");
+    }
+}
+
+#[test]
+fn every_variant_on_1_to_6_ranks() {
+    for (size, slot) in (1..=6).flat_map(|size| SLOTS.map(|slot| (size, slot))) {
+        prove_collectives(size, slot, catalogue::every_variant);
+    }
+}
+
+#[test]
+fn every_route_on_1_to_5_and_17_ranks() {
+    for size in (1..=5).chain([17]) {
+        let rng = &mut Rng::with_seed(size as u64);
+        let kinds = [&Kind::COLLECTIVES[..], &[Kind::Send]].concat();
+        let (sends, collectives): (Vec<_>, Vec<_>) = catalogue::subjects(&kinds, size, Layout::MIN_SLOT, rng)
+            .into_iter()
+            .partition(|subject| subject.kind == Kind::Send);
+        for subjects in [sends, collectives] {
             let mut cases = Vec::new();
-            for root in 0..if subject.kind.has_root() { size } else { 1 } {
-                let subject = Case { root, ..subject.clone() };
-                for (in_place, &count) in
-                    Ranks::EACH.into_iter().flat_map(|a| borders.iter().map(move |b| (a, b)))
+            for subject in &subjects {
+                for (route, has_teams) in
+                    [(Route::Staged, false), (Route::Staged, true), (Route::Lent, rng.bool())]
                 {
-                    let mut add =
-                        |uneven, offers| cases.push(subject.vary(count, uneven, in_place, offers, rng));
-                    add(false, Ranks::All);
-                    links.shares_addresses.then(|| add(false, Ranks::Some));
-                    subject.can_be_uneven().then(|| add(true, Ranks::All));
+                    let machine = Machine { has_teams, has_far_caches: rng.bool() };
+                    let (root, has_windows) = (rng.usize(..size), rng.bool());
+                    let subject = Case { route, root, machine, has_windows, ..subject.clone() };
+                    let counts = [subject.borders(catalogue::LONG), vec![17, 1000, 300_001]].concat();
+                    for (count, in_place) in
+                        counts.into_iter().flat_map(|count| Ranks::EACH.map(|ranks| (count, ranks)))
+                    {
+                        let in_place = if subject.kind == Kind::Send { Ranks::None } else { in_place };
+                        let count = if subject.kind == Kind::Barrier { 0 } else { count };
+                        cases.push(subject.vary(count, rng.bool(), in_place, Ranks::Some, rng));
+                    }
                 }
             }
-            cases
+            prove(cases, rng);
+        }
+    }
+}
+
+#[test]
+fn all_gathers_that_fan_out_between_other_calls() {
+    for (size, slot) in (3..=8).flat_map(|size| SLOTS.map(|slot| (size, slot))) {
+        prove_collectives(size, slot, |subject, rng| {
+            let machine = Machine { has_far_caches: true, ..Machine::default() };
+            let subject = Case { machine, ..subject.clone() };
+            if subject.kind != Kind::AllGather {
+                return catalogue::sample(&subject, rng);
+            }
+            assert!(preview(&subject.with_count(8192)).1.fans_out);
+            catalogue::every_variant(&subject, rng)
         });
     }
 }
 
 #[test]
-fn every_border_on_all_links() {
-    let rng = &mut Rng::with_seed(1);
-    for (links, has_windows) in every_links().into_iter().flat_map(|links| [(links, false), (links, true)]) {
-        prove_collectives((rng.usize(2..=5), links, has_windows), rng, |subject, borders, rng| {
-            borders.into_iter().map(|count| any_variant(subject, count, rng)).collect()
+fn samples_on_7_to_50_ranks() {
+    prove_samples(7..=50);
+}
+
+#[test]
+fn samples_on_51_to_64_ranks() {
+    prove_samples(51..=64);
+}
+
+#[test]
+fn two_rounds_on_255_and_256_ranks() {
+    for size in [255, 256] {
+        prove_collectives(size, Layout::MIN_SLOT, |subject, rng| {
+            let count = *subject.borders(2).last().unwrap();
+            vec![subject.vary(count, size == 255, Ranks::Some, Ranks::Some, rng)]
         });
     }
 }
 
 #[test]
-fn samples_on_4_to_16_ranks() {
-    let (rng, all) = (&mut Rng::with_seed(2), every_links());
-    for size in 4..=MAX_RANKS {
-        for links in [SEPARATE_GPUS, THREADS, all[rng.usize(..all.len())]] {
-            prove_collectives((size, links, rng.bool()), rng, |subject, borders, rng| {
-                let mut any = |borders: &[usize]| borders[rng.usize(..borders.len())];
-                let counts =
-                    [any(&borders[..borders.len().min(8)]), any(&borders), borders[borders.len() - 1]];
-                counts.map(|count| any_variant(subject, count, rng)).into()
-            });
-        }
+fn the_selector_s_own_choices() {
+    for size in [1, 2, 3, 5, 8, 16] {
+        prove_collectives(size, SLOTS[1], |subject, rng| {
+            let subject = Case { forced: None, ..subject.clone() };
+            let borders = subject.borders(catalogue::LONG).into_iter();
+            borders.map(|count| subject.vary(count, false, Ranks::Some, Ranks::Some, rng)).collect()
+        });
     }
 }
 
-/// Slices are rounded up, so the last ranks have short ones, or none, and may need fewer pieces.
 #[test]
-fn slices_of_every_length_from_every_slot() {
-    let rng = &mut Rng::with_seed(3);
-    for origin in 0..SLOTS as u64 {
-        let (size, links) = (rng.usize(3..=7), [SEPARATE_GPUS, THREADS][origin as usize % 2]);
-        let mut cases = Vec::new();
-        for kind in [Kind::AllReduce, Kind::Reduce, Kind::Broadcast] {
-            let subject =
-                Case { data_type: DataType::U8, slot: Layout::MIN_SLOT, ..Case::plain(kind, size, 0) };
-            let counts = borders(&subject, links).into_iter().chain((0..8).map(|slices| 100 * slices));
-            for count in counts.collect::<Vec<_>>() {
-                cases.push(any_variant(&subject, count + rng.usize(..128 * size), rng));
+fn calls_that_outlast_the_ring_of_headers() {
+    for size in [2, 3, 8] {
+        prove_collectives(size, Layout::MIN_SLOT, |subject, rng| {
+            let count = *subject.borders(2 * Tier::Line.depth() as usize + 1).last().unwrap();
+            Ranks::EACH.map(|lenders| subject.vary(count, true, Ranks::Some, lenders, rng)).into()
+        });
+    }
+}
+
+/// Nothing but credit holds back a rank that only sends.
+#[test]
+fn a_rank_that_runs_ahead_for_many_calls() {
+    let rng = &mut Rng::with_seed(0);
+    for subject in catalogue::subjects(&Kind::COLLECTIVES, 4, Layout::MIN_SLOT, rng) {
+        let borders = subject.borders(2);
+        let calls = borders.iter().cycle().take(8 * Tier::Line.depth() as usize);
+        prove(calls.map(|&count| subject.with_count(count)).collect(), rng);
+    }
+}
+
+#[test]
+fn lanes_of_every_capacity() {
+    let rng = &mut Rng::with_seed(0);
+    for (size, slot) in (1..=64).chain([255, 256]).flat_map(|size| SLOTS.map(|slot| (size, slot))) {
+        for subject in catalogue::subjects(&[Kind::Send], size, slot, rng) {
+            let root = rng.usize(..size);
+            let receiver = [root, rng.usize(..size)][rng.usize(..2)];
+            let subject = Case { root, receiver, ..subject };
+            let mut cases = Vec::new();
+            for count in subject.borders(Tier::Line.depth() as usize + 2) {
+                cases.extend(
+                    [Ranks::None, Ranks::All].map(|l| subject.vary(count, false, Ranks::None, l, rng)),
+                );
             }
-        }
-        prove(cases, links, origin, rng);
-    }
-}
-
-#[test]
-fn sends_and_receives() {
-    let rng = &mut Rng::with_seed(4);
-    for (size, chunk) in (1..=MAX_RANKS).flat_map(|size| CHUNKS.map(|chunk| (size, chunk))) {
-        let subject = subject(Kind::Send, size, chunk, false, rng);
-        let subject =
-            Case { receiver: [subject.root, rng.usize(..size), size - 1][rng.usize(..3)], ..subject };
-        let cases = borders(&subject, THREADS).into_iter().map(|count| subject.with_count(count)).collect();
-        prove(cases, THREADS, rng.u64(..SLOTS as u64), rng);
-    }
-}
-
-#[test]
-fn a_send_of_4_mib_finishes_without_its_receiver() {
-    for (size, origin) in (2..=8).flat_map(|size| (0..SLOTS as u64).map(move |origin| (size, origin))) {
-        let finishes = |bytes| {
-            let case =
-                Case { data_type: DataType::U8, slot: CHUNKS[2], ..Case::plain(Kind::Send, size, bytes) };
-            let mut scripts = Script::all(&case, SEPARATE_GPUS, 0);
-            // A receiver that expects another call takes nothing.
-            scripts[1].plan.program.signature ^= 1;
-            Machine::new(&case, origin).run(&scripts).unwrap() == [(1, 0)]
-        };
-        assert!(finishes(4 << 20) && !finishes((4 << 20) + 1), "{size} ranks, from slot {origin}");
-    }
-}
-
-/// The actors that never finish if the last rank, or the receiver, makes `other` after so many refused calls.
-fn blocked_by(case: &Case, other: &Case, refusals: u64, links: Links) -> Vec<usize> {
-    let mut scripts = Script::all(case, links, 0);
-    *scripts.last_mut().unwrap() = Script::new(other, links, other.actors().pop().unwrap(), 0, refusals);
-    Machine::new(case, 0).run(&scripts).unwrap().into_iter().map(|(actor, _)| actor).collect()
-}
-
-#[test]
-fn no_rank_finishes_a_collective_that_one_disagrees_about() {
-    let rng = &mut Rng::with_seed(5);
-    for (size, links) in [(2, THREADS), (3, SEPARATE_GPUS), (3, THREADS), (4, Links::default())] {
-        for kind in Kind::COLLECTIVES {
-            let subject = Case { slot: CHUNKS[2], lenders: vec![true; size], ..Case::plain(kind, size, 0) };
-            for count in borders(&subject, links) {
-                let case = Case { root: rng.usize(..size), ..subject.with_count(count) };
-                let others = Kind::COLLECTIVES.into_iter().filter(|&other| other != kind);
-                let mut others: Vec<_> = others.map(|kind| Case { kind, ..case.clone() }).collect();
-                if kind != Kind::Barrier {
-                    others.extend([
-                        case.with_count(count + 1),
-                        Case { data_type: DataType::I32, ..case.clone() },
-                    ]);
-                }
-                others.extend(kind.folds().then(|| Case { op: Op::Max, ..case.clone() }));
-                others.extend(kind.has_root().then(|| Case { root: (case.root + 1) % size, ..case.clone() }));
-                let uneven = Counts::Uneven(vec![vec![count; size]; size]);
-                others.extend(case.can_be_uneven().then(|| Case { counts: uneven, ..case.clone() }));
-                for (other, refusals) in others.iter().map(|other| (other, 0)).chain([(&case, 1)]) {
-                    assert_eq!(blocked_by(&case, other, refusals, links).len(), size, "{case}\nand {other}");
-                }
-            }
-        }
-    }
-}
-
-/// Only the two ends know such a count, so only its receiver can notice.
-#[test]
-fn no_rank_takes_a_block_of_another_length() {
-    for kind in [Kind::Send, Kind::Gather, Kind::Scatter, Kind::AllToAll] {
-        let subject = Case { root: if kind == Kind::Gather { 2 } else { 0 }, ..Case::plain(kind, 3, 0) };
-        let with = |count| {
-            let counts = match kind {
-                Kind::Send => Counts::Equal(count),
-                Kind::Gather => Counts::Uneven(vec![vec![count; 3], vec![1; 3], vec![1; 3]]),
-                Kind::Scatter => Counts::Uneven(vec![vec![1, 1, count]; 3]),
-                _ => Counts::Uneven(vec![vec![1, 1, count], vec![1; 3], vec![1; 3]]),
-            };
-            Case { counts, ..subject.clone() }
-        };
-        let (borders, receiver) = (borders(&subject, SEPARATE_GPUS), subject.actors().len() - 1);
-        for (&sent, &expected) in borders.iter().flat_map(|a| borders.iter().map(move |b| (a, b))) {
-            let blocked = blocked_by(&with(sent), &with(expected), 0, SEPARATE_GPUS);
-            assert_eq!(blocked.contains(&receiver), sent != expected, "{kind:?} of {sent} and {expected}");
+            prove(cases, rng);
         }
     }
 }

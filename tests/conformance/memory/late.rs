@@ -11,7 +11,7 @@ use oxccl::backend::{
     Allocation, Conversion, Device, DeviceMemory, Export, Hold, Identity, Mark, MemoryKind, Queue, Reduction,
     Region, Reuse, Stream,
 };
-use oxccl_shm::Mapping;
+use oxccl_os::Mapping;
 use rustix::fs::{self, MemfdFlags};
 
 use super::{LateQueue, Memory, Pages, pages};

@@ -1,7 +1,7 @@
 //! Listing and choosing interfaces.
 
 use oxccl_backend::{ErrorKind, Result};
-use oxccl_tcp::net::{Interface, InterfaceFilter, interfaces, is_link_local};
+use oxccl_os::net::{Interface, InterfaceFilter, interfaces, is_link_local};
 
 use crate::V4;
 

@@ -12,8 +12,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use contract::rank::{KEY, Rank};
 use oxccl_backend::transport::{Endpoint, Key};
+use oxccl_os::net::WireAddress;
 use oxccl_tcp::TcpEndpoint;
-use oxccl_tcp::net::WireAddress;
 
 const V4: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 const V6: IpAddr = IpAddr::V6(Ipv6Addr::LOCALHOST);

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::thread;
 use std::time::Duration;
 
-use oxccl_tcp::net::{Socket, WireAddress, accept, dial, keep_alive, listen};
+use oxccl_os::net::{Socket, WireAddress, accept, dial, keep_alive, listen};
 use rustix::io::{FdFlags, fcntl_getfd};
 use rustix::net::sockopt;
 

@@ -1,0 +1,320 @@
+//! A rank's handle on its group: the checks, and the way in to the engine.
+
+mod collectives;
+mod create;
+mod joining;
+mod shrink;
+mod split;
+mod submit;
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytemuck::Pod;
+use oxccl_backend::{Error, Result, error};
+use oxccl_os::process::Generation;
+use oxccl_shm::{Absence, Membership, ServiceThread};
+
+use crate::api::flaw::Flaw;
+use crate::plan::call::{Call, Channel, Purpose};
+use crate::runtime::progress::{Background, Driver};
+use crate::runtime::{Completion, Job};
+use crate::{Buffers, Operation, Settings, control, plan};
+
+pub use joining::Joining;
+pub use shrink::Shrunk;
+
+/// One rank of a group of processes or threads.
+///
+/// Every rank makes the same collectives in the same order. Threads may share a communicator: their
+/// sends and receives run side by side, and their collectives in the order in which they arrive.
+///
+/// A clone is the same rank. The rank leaves when the last clone and the last
+/// [`Request`](crate::Request) are dropped. That waits for calls that are still [enqueued](Self::enqueue),
+/// and until what it has sent over a network has reached its peers' hosts.
+#[derive(Clone)]
+pub struct Communicator {
+    /// Leaked in a forked child, which has neither the threads nor the right to give up the rank.
+    member: ManuallyDrop<Arc<Member>>,
+    generation: Generation,
+    rank: usize,
+    size: usize,
+}
+
+/// In the order of dropping.
+struct Member {
+    background: Arc<Background>,
+    /// If there are several hosts.
+    control: Option<Arc<control::Running>>,
+    _membership: Membership,
+    service_thread: Arc<ServiceThread>,
+    driver: Arc<Driver>,
+    settings: Settings,
+    /// The job has more ranks than cores.
+    crowded: bool,
+    /// Where other hosts reach this rank.
+    own_ip: Option<IpAddr>,
+    transport: Option<String>,
+    lineage: shrink::Lineage,
+    registering: Mutex<()>,
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        let gpu = &self.driver.gpu;
+        gpu.finish();
+        self.background.close();
+        gpu.close();
+        // The watchdog may have started it again, for a replay.
+        self.background.close();
+        gpu.retire();
+    }
+}
+
+impl Communicator {
+    /// This rank's number, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// How many ranks there are.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// What it was made with.
+    pub fn settings(&self) -> &Settings {
+        &self.member.settings
+    }
+
+    /// Whether all ranks share memory.
+    pub fn is_on_one_host(&self) -> bool {
+        self.member.control.is_none()
+    }
+
+    /// How long this rank's calls may wait for a peer. It starts as `OXCCL_TIMEOUT`.
+    pub fn timeout(&self) -> Result<Duration> {
+        Ok(self.driver()?.with_engine(|engine| *engine.timeout()))
+    }
+
+    /// Changes the [`timeout`](Self::timeout), for pending calls too. `Duration::MAX` turns it off.
+    pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
+        let driver = self.driver()?;
+        driver.gpu.set_timeout(timeout);
+        driver.with_engine(|engine| *engine.timeout() = timeout);
+        Ok(())
+    }
+
+    /// How this rank reaches other hosts, in words. `None` if there are none.
+    pub fn transport(&self) -> Option<&str> {
+        self.member.transport.as_deref()
+    }
+
+    /// Makes any call, and waits for it. The named methods are short for this.
+    #[inline(always)]
+    pub fn run(&self, operation: Operation<'_>, mut buffers: impl Buffers) -> Result<()> {
+        match Call::check(operation, buffers.describe(), self.rank, self.size) {
+            // SAFETY: the buffers and the counts are borrowed until it returns.
+            Ok(call) => unsafe { self.run_checked(&call) },
+            Err(flaw) => Err(self.reject(operation, flaw)),
+        }
+    }
+
+    /// Tells the communicator of a call that a binding has refused, so that this rank's next call does
+    /// not pair with its peers' last. Of `operation`, only the peer of a send or a receive matters.
+    #[cold]
+    #[doc(hidden)]
+    pub fn refuse(&self, operation: Operation<'_>) {
+        if let (Ok(driver), Some(job)) = (self.driver(), self.refusal(operation)) {
+            driver.post(job);
+            if !driver.nudge() {
+                self.drive_in_background();
+            }
+        }
+    }
+
+    /// Checks a call's arguments, and does nothing else.
+    pub fn check(&self, operation: Operation<'_>, mut buffers: impl Buffers) -> Result<()> {
+        self.driver()?;
+        Call::new(operation, buffers.describe(), self.rank, self.size).map(drop)
+    }
+
+    /// The name of the algorithm that the call would use on the host. `None` if that depends on counts that only
+    /// other ranks know.
+    pub fn algorithm(
+        &self,
+        operation: Operation<'_>,
+        mut buffers: impl Buffers,
+    ) -> Result<Option<&'static str>> {
+        let call = Call::new(operation, buffers.describe(), self.rank, self.size)?;
+        let mut task = self.driver()?.with_engine(|engine| Channel::of(&call).blank_task(&engine.context));
+        call.describe(&mut task);
+        Ok((!call.has_private_counts()).then(|| plan::select(&task, self.settings().algorithm).name()))
+    }
+
+    /// Waits until no call is pending, whichever thread has started it.
+    pub fn flush(&self) -> Result<()> {
+        let driver = self.driver()?;
+        driver.flush().and(driver.report())
+    }
+
+    /// Whether [`flush`](Self::flush) would return at once.
+    ///
+    /// ```
+    /// use oxccl::{Communicator, Operation};
+    ///
+    /// let [first, second] = Communicator::local(2)?.try_into().unwrap();
+    /// let request = first.start(Operation::Barrier, ());
+    /// assert!(!first.is_idle() && second.is_idle());
+    /// second.barrier()?;
+    /// request.wait()?;
+    /// assert!(first.is_idle());
+    /// # Ok::<(), oxccl::Error>(())
+    /// ```
+    pub fn is_idle(&self) -> bool {
+        self.driver().map_or(true, |driver| driver.has_no_job())
+    }
+
+    /// Fails the pending and later calls of every rank. It can be called from any thread, and needs
+    /// no peer. It also ends this rank's [`shrink`](Self::shrink), if that is under way, and lets the streams of
+    /// failed calls go on.
+    pub fn abort(&self) {
+        self.member.lineage.abort();
+        self.poison(&error!(Aborted, "rank {} aborted the communicator", self.rank));
+        self.let_streams_go();
+    }
+
+    /// The error that has ended the communicator, or the death of a peer that no call has met yet.
+    /// It never waits.
+    pub fn status(&self) -> Result<()> {
+        let driver = self.driver()?;
+        let segment = &driver.segment;
+        driver.report()?;
+        let dead = match &self.member.control {
+            Some(running) => running.control.dead(),
+            None => (0..self.size).find(|&rank| segment.absence(rank) == Some(Absence::Died)),
+        };
+        dead.inspect(|_| driver.gpu.failure.note_asked())
+            .map_or(Ok(()), |rank| Err(error!(RankLost, "rank {rank} died")))
+    }
+
+    /// Like [`status`](Self::status), but a peer's death counts only once a call has met it.
+    #[doc(hidden)]
+    pub fn status_of_calls(&self) -> Result<()> {
+        self.driver()?.segment.check()
+    }
+
+    /// Ends the communicator on every rank.
+    pub(crate) fn poison(&self, error: &Error) {
+        if let Ok(driver) = self.driver() {
+            driver.gpu.poison(error);
+        }
+    }
+
+    /// The application has dealt with the error.
+    pub(crate) fn let_streams_go(&self) {
+        self.driver().iter().for_each(|driver| driver.gpu.let_streams_go());
+    }
+
+    /// The same on every rank, and different for each communicator.
+    pub(crate) fn name(&self) -> u64 {
+        self.member.driver.gpu.name
+    }
+
+    /// Makes a collective of the library's own.
+    pub(crate) fn run_for(
+        &self,
+        purpose: Purpose,
+        operation: Operation<'_>,
+        mut buffers: impl Buffers,
+    ) -> Result<()> {
+        let call = Call::new(operation, buffers.describe(), self.rank, self.size)?;
+        // SAFETY: the buffers and the counts are borrowed until it returns.
+        unsafe { self.run_checked(&Call { purpose, ..call }) }
+    }
+
+    /// # Safety
+    /// What `call` borrows stays in place until this returns.
+    #[inline(never)]
+    unsafe fn run_checked(&self, call: &Call) -> Result<()> {
+        // SAFETY: by this function's own condition.
+        unsafe { if call.device.is_none() { self.driver()?.run(call) } else { self.run_on_device(call) } }
+    }
+
+    /// # Safety
+    /// As for [`run_checked`](Self::run_checked).
+    #[cold]
+    unsafe fn run_on_device(&self, call: &Call) -> Result<()> {
+        let completion = Completion::default();
+        // SAFETY: `post` has queued the job unless it fails, and neither it nor `wait` unwinds after that.
+        self.post(unsafe { Job::new(*call, &completion) })?;
+        self.driver()?.wait(&completion)
+    }
+
+    #[cold]
+    fn reject(&self, operation: Operation<'_>, flaw: Flaw) -> Error {
+        self.refuse(operation);
+        self.driver().err().unwrap_or_else(|| flaw.explain(operation, self.rank, self.size))
+    }
+
+    /// Every rank's `value`, in rank order.
+    pub(crate) fn all_gather_values<T: Pod>(&self, purpose: Purpose, value: T) -> Result<Vec<T>> {
+        let mut all = vec![value; self.size];
+        self.run_for(purpose, Operation::AllGather, bytemuck::cast_slice_mut::<T, u8>(&mut all))?;
+        Ok(all)
+    }
+
+    pub(crate) fn refusal(&self, operation: Operation<'_>) -> Option<Job> {
+        Channel::of_refused(operation, self.size).map(Job::refused)
+    }
+
+    #[inline(always)]
+    pub(crate) fn driver(&self) -> Result<&Arc<Driver>> {
+        if self.generation.is_current() {
+            Ok(&self.member.driver)
+        } else {
+            Err(error!(InvalidUsage, "a forked child cannot use its parent's communicator"))
+        }
+    }
+
+    pub(crate) fn drive_in_background(&self) {
+        if let Ok(Err(error)) = self.driver().map(|driver| self.member.background.wake(driver)) {
+            self.poison(&error);
+            // Nobody else may ever let the streams go on.
+            let _ = self.flush();
+        }
+    }
+
+    pub(crate) fn service_thread(&self) -> &ServiceThread {
+        &self.member.service_thread
+    }
+
+    /// Held while a window is being registered.
+    pub(crate) fn registering(&self) -> &Mutex<()> {
+        &self.member.registering
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.member, &other.member)
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if self.generation.is_current() {
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.member) };
+        }
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Communicator(rank {} of {})", self.rank, self.size)
+    }
+}

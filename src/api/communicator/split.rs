@@ -1,0 +1,113 @@
+//! Making communicators of some of a communicator's ranks.
+
+use std::net::IpAddr;
+
+use bytemuck::{Pod, Zeroable};
+use oxccl_backend::Result;
+use oxccl_backend::transport::Key;
+
+use crate::bootstrap::startup::{self, Exchange, MAX_RECORD};
+use crate::config::deadline::Deadline;
+use crate::plan::call::Purpose;
+use crate::{Communicator, Settings};
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Choice {
+    color: i64,
+    /// Counted from the least key.
+    key: u64,
+    secret: Key,
+}
+
+impl Communicator {
+    /// Makes a communicator of the ranks that give the same `color`, ordered by `key` and then by
+    /// their rank here. This is a collective. A rank with no colour gets none.
+    ///
+    /// ```
+    /// # let comm = oxccl::Communicator::from_env()?;
+    /// let half = comm.split(Some(comm.rank() as u32 % 2), 0)?.expect("this rank gave a colour");
+    /// assert_eq!(half.rank(), comm.rank() / 2);
+    /// # Ok::<(), oxccl::Error>(())
+    /// ```
+    pub fn split(&self, color: Option<u32>, key: i32) -> Result<Option<Self>> {
+        self.split_with(color, key, self.settings())
+    }
+
+    /// Like [`split`](Self::split), with these settings and not this communicator's. Each colour may
+    /// have its own.
+    pub fn split_with(&self, color: Option<u32>, key: i32, settings: &Settings) -> Result<Option<Self>> {
+        let own = Choice {
+            color: color.map_or(-1, i64::from),
+            key: key.abs_diff(i32::MIN).into(),
+            secret: oxccl_os::random()?,
+        };
+        let choices = self.all_gather_values(Purpose::Split, own)?;
+        let alike = (0..self.size).filter(|&rank| choices[rank].color == own.color);
+        let mut keyed: Vec<(u128, usize)> = alike.map(|rank| (choices[rank].key.into(), rank)).collect();
+        keyed.sort_unstable();
+        let members: Vec<_> = keyed.into_iter().map(|(_, rank)| rank).collect();
+        let rank = members.iter().position(|&member| member == self.rank).expect("a rank has its own colour");
+
+        let size = members.len();
+        let mut exchange = ThroughParent { parent: self, key: choices[members[0]].secret, members };
+        let deadline = Deadline::after(settings.timeout);
+        let group = color.map(|_| startup::form(&mut exchange, rank, size, settings, deadline)).transpose();
+        exchange.wait_for_other_colors()?;
+        Ok(group?.map(|mut group| {
+            // The parent's other ranks still compete for the same cores.
+            group.crowded |= self.member.crowded;
+            let child = Self::new(group, settings);
+            child.member.lineage.inherit(&self.member.lineage);
+            child
+        }))
+    }
+}
+
+/// An exchange among some ranks, in which all the ranks of the parent take part.
+struct ThroughParent<'a> {
+    parent: &'a Communicator,
+    members: Vec<usize>,
+    key: Key,
+}
+
+/// Colours may be at different stages, so every record has one size.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Record {
+    is_busy: u64,
+    bytes: [u8; MAX_RECORD],
+}
+
+impl ThroughParent<'_> {
+    fn wait_for_other_colors(&self) -> Result<()> {
+        while self
+            .parent
+            .all_gather_values(Purpose::Split, Record::zeroed())?
+            .iter()
+            .any(|record| record.is_busy != 0)
+        {}
+        Ok(())
+    }
+}
+
+impl Exchange for ThroughParent<'_> {
+    fn all_gather(&mut self, own: &[u8]) -> Result<Vec<u8>> {
+        let mut record = Record { is_busy: 1, ..Record::zeroed() };
+        record.bytes[..own.len()].copy_from_slice(own);
+        let records = self.parent.all_gather_values(Purpose::Split, record)?;
+        Ok(self.members.iter().flat_map(|&member| &records[member].bytes[..own.len()]).copied().collect())
+    }
+
+    fn check(&self) -> Result<()> {
+        self.parent.status()
+    }
+
+    fn key(&self) -> Key {
+        self.key
+    }
+
+    fn own_ip(&self) -> IpAddr {
+        self.parent.member.own_ip.unwrap_or_else(oxccl_os::net::loopback)
+    }
+}

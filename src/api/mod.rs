@@ -1,0 +1,16 @@
+//! What applications call: communicators, buffers, requests, batches, streams and windows.
+
+pub(crate) mod batch;
+pub(crate) mod buffer;
+pub(crate) mod communicator;
+pub(crate) mod device_buffer;
+pub(crate) mod element;
+mod flaw;
+pub mod internal;
+pub(crate) mod operation;
+mod pending;
+pub(crate) mod request;
+pub(crate) mod shared_buffer;
+pub(crate) mod turn;
+mod validate;
+pub(crate) mod window;

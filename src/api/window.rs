@@ -1,0 +1,243 @@
+//! Windows: buffers that every rank has mapped, so that they are read where they lie.
+
+use std::fmt;
+use std::sync::{Arc, Weak};
+
+use bytemuck::{Pod, Zeroable};
+use oxccl_backend::{Device, Result, error};
+use oxccl_os::process::{Generation, lock};
+use oxccl_shm::{Allocation, Extent, Ticket, View};
+
+use crate::config::log::{Level, log};
+use crate::config::unwind;
+use crate::memory::{DeviceViews, Handle, fetch_from};
+use crate::plan::call::{Purpose, Span};
+use crate::runtime::gpu::GpuRuntime;
+use crate::runtime::progress::Driver;
+use crate::runtime::{Views, WindowNumber};
+use crate::{Communicator, Element, Operation};
+
+/// One rank's part of a window, as it tells the others.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Part {
+    ticket: Ticket,
+    extent: Extent,
+    bytes: u64,
+    /// How many earlier windows the rank is now done with.
+    closed: u64,
+    /// Both are 0 for ordinary memory, which peers cannot map.
+    is_shared: u32,
+    is_on_device: u32,
+}
+
+/// A registered buffer. Dropping it needs no peer.
+pub struct Window {
+    driver: Weak<Driver>,
+    generation: Generation,
+    number: WindowNumber,
+    rank: usize,
+    address: *mut u8,
+    sizes: Vec<usize>,
+    neighbours: Vec<usize>,
+    views: Views,
+    /// If any part is on a device: the parts by rank, and the window's key among such windows.
+    on_devices: Option<(DeviceViews, (usize, u32))>,
+    /// Keeps the addresses from being used for other memory.
+    _allocation: Option<Arc<Allocation>>,
+}
+
+// SAFETY: the address is only ever handed out, never followed.
+unsafe impl Send for Window {}
+// SAFETY: as above.
+unsafe impl Sync for Window {}
+
+impl Window {
+    /// The address, in this process, of byte `offset` of the buffer that `rank` registered. `None` if
+    /// that is another rank's ordinary memory, memory that this rank's device cannot map, or on another
+    /// host. It is valid while both ranks keep the window, and
+    /// access through it is the caller's to synchronise.
+    pub fn peer_pointer(&self, rank: usize, offset: usize) -> Result<Option<*mut u8>> {
+        let Some(&bytes) = self.sizes.get(rank) else {
+            let size = self.sizes.len();
+            return Err(error!(InvalidArgument, "peer {} is not among the {size} ranks", rank as isize));
+        };
+        if offset >= bytes {
+            return Err(error!(
+                InvalidArgument,
+                "offset {offset} is outside the {bytes} bytes that rank {rank} registered"
+            ));
+        }
+        let start = if rank == self.rank {
+            Some(self.address)
+        } else {
+            let on_device = || Some(self.on_devices.as_ref()?.0[rank].as_ref()?.address);
+            self.views[rank].as_ref().map(View::address).or_else(on_device)
+        };
+        Ok(start.map(|start| start.wrapping_add(offset)))
+    }
+
+    /// The ranks of this host, in order: those whose buffers can have a pointer here.
+    pub fn neighbours(&self) -> &[usize] {
+        &self.neighbours
+    }
+
+    /// The rank that holds this handle.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        if let Some(driver) = self.driver.upgrade().filter(|_| self.generation.is_current()) {
+            driver.with_engine(|engine| engine.context.loans.windows.close(self.number));
+            self.on_devices.iter().for_each(|&(_, key)| lock(&driver.gpu.windows).close(key));
+        }
+        if let Some((views, _)) = self.on_devices.take().filter(|_| self.generation.is_current()) {
+            GpuRuntime::retire_views(views);
+        }
+    }
+}
+
+impl fmt::Debug for Window {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Window({} bytes at {:p})", self.sizes[self.rank], self.address)
+    }
+}
+
+impl Communicator {
+    /// Registers part of a [`SharedBuffer`](crate::SharedBuffer), so that peers can read inputs that lie
+    /// in it with no copy. This is a collective. Ranks may give different sizes, and one that gives
+    /// ordinary memory, or none, has its inputs copied as before.
+    ///
+    /// ```
+    /// use oxccl::{Communicator, Op, SharedBuffer};
+    ///
+    /// let comm = Communicator::from_env()?;
+    /// let mut gradient = SharedBuffer::<f32>::new(1 << 20)?;
+    /// let _window = comm.register(&gradient)?;
+    /// gradient.fill(1.0);
+    /// comm.all_reduce(&mut gradient, Op::Sum)?;
+    /// assert_eq!(gradient[0], comm.size() as f32);
+    /// # Ok::<(), oxccl::Error>(())
+    /// ```
+    pub fn register<T: Element>(&self, buffer: &[T]) -> Result<Window> {
+        self.register_raw(buffer.as_ptr().cast_mut().cast(), size_of_val(buffer))
+    }
+
+    /// Like [`register`](Self::register), for `bytes` at `address`, which it does not touch.
+    pub fn register_raw(&self, address: *mut u8, bytes: usize) -> Result<Window> {
+        self.register_on(None, address, bytes)
+    }
+
+    /// Like [`register_raw`](Self::register_raw), for memory that may be on `device`, which can then use
+    /// the [pointers](Window::peer_pointer) to the others' device memory. If every rank's buffers of a long
+    /// collective lie in such windows, its kernels use them in place. Free the memory only once every rank has dropped
+    /// its window.
+    pub fn register_on(&self, device: Option<&dyn Device>, address: *mut u8, bytes: usize) -> Result<Window> {
+        let driver = self.driver()?;
+        // Ranks number a window alike only if the steps of two registrations do not interleave.
+        let _one_at_a_time = lock(self.registering());
+        let outcome = unwind::catch(|| self.open_window(driver, device, Span { address, bytes }));
+        // A rank that cannot go on must not leave the others waiting.
+        outcome
+            .unwrap_or_else(|| Err(error!(Internal, "rank {} panicked", self.rank())))
+            .inspect_err(|error| self.poison(error))
+    }
+
+    fn open_window(&self, driver: &Arc<Driver>, device: Option<&dyn Device>, buffer: Span) -> Result<Window> {
+        let Span { address, bytes } = buffer;
+        let closed = driver.with_engine(|engine| engine.take_closed_windows());
+        let mut own = Part { bytes: bytes as u64, closed: closed.len() as u64, ..Part::default() };
+        let (mut allocation, mut _offer) = (None, None);
+        match Allocation::containing(address, bytes) {
+            _ if bytes == 0 => {}
+            Some((containing, extent)) => {
+                let offer = self.service_thread().offer(Arc::clone(containing.file()))?;
+                own = Part { ticket: offer.ticket(), extent, is_shared: 1, ..own };
+                (allocation, _offer) = (Some(containing), Some(offer));
+            }
+            None if device.is_some_and(|device| !device.is_host_memory(address)) => own.is_on_device = 1,
+            None => log!(
+                Level::Info,
+                "rank {}: a window in ordinary memory is copied, not read in place",
+                self.rank()
+            ),
+        }
+        let parts = self.all_gather_values(Purpose::RegisterWindow, own)?;
+        let released = self.all_gather_closed(&closed, &parts)?;
+
+        let neighbours: Vec<_> = driver.with_engine(|engine| match &engine.context.router {
+            Some(router) => router.neighbours().into(),
+            None => (0..self.size()).collect(),
+        });
+        let map = |(rank, part): (usize, &Part)| {
+            let Some(seat) = neighbours.binary_search(&rank).ok().filter(|_| part.is_shared != 0) else {
+                return Ok(None);
+            };
+            let fetch = || fetch_from(part.ticket, (rank, seat), &driver.segment, self.settings().timeout);
+            View::new(part.extent, &fetch).map(Some)
+        };
+        let views: Views = parts.iter().enumerate().map(map).collect::<Result<Vec<_>>>()?.into();
+        let number = driver.with_engine(|engine| {
+            let windows = &mut engine.context.loans.windows;
+            released.iter().for_each(|&number| windows.release(number));
+            windows.install(Arc::clone(&views), self.size())
+        })?;
+        let (mut device_views, mut _device_offer) = (None, None);
+        if parts.iter().any(|part| part.is_on_device != 0) {
+            let (device, mut handle) = (device.filter(|_| self.settings().device_mapping), Handle::zeroed());
+            if let Some(device) = device.filter(|_| own.is_on_device != 0) {
+                (handle, _device_offer) = Handle::export(device, self.service_thread(), address, bytes);
+            }
+            let map = |(rank, theirs): (usize, &Handle)| {
+                let (device, index) = (device?, neighbours.binary_search(&rank).ok()?);
+                let import =
+                    || theirs.import(device, (rank, index), &driver.segment, self.settings().timeout);
+                theirs.borrow(&Handle::empty(device, self.service_thread())).or_else(import)
+            };
+            let handles = self.all_gather_values(Purpose::RegisterWindow, handle)?;
+            device_views = Some(handles.iter().enumerate().map(map).collect::<DeviceViews>());
+        }
+        // No rank lends from the window, or withdraws its offer, before all have mapped it.
+        let can_lend = parts.iter().any(|part| part.is_shared != 0);
+        self.run_for(
+            if can_lend { Purpose::OpenLoans } else { Purpose::RegisterWindow },
+            Operation::Barrier,
+            (),
+        )?;
+        let lendable = address.addr()..address.addr() + if allocation.is_some() { bytes } else { 0 };
+        driver.with_engine(|engine| engine.context.loans.windows.open(number, lendable));
+        let on_devices = device_views.map(|views| {
+            let key = lock(&driver.gpu.windows).open(buffer, &views);
+            (views, key)
+        });
+        Ok(Window {
+            driver: Arc::downgrade(driver),
+            generation: Generation::current(),
+            number,
+            rank: self.rank(),
+            address,
+            sizes: parts.iter().map(|part| part.bytes as usize).collect(),
+            neighbours,
+            views,
+            on_devices,
+            _allocation: allocation,
+        })
+    }
+
+    /// The windows that each rank is now done with, in rank order.
+    fn all_gather_closed(&self, own: &[WindowNumber], parts: &[Part]) -> Result<Vec<WindowNumber>> {
+        let counts: Vec<_> = parts.iter().map(|part| part.closed as usize).collect();
+        let mut all = vec![0; counts.iter().sum()];
+        if !all.is_empty() {
+            self.run_for(
+                Purpose::RegisterWindow,
+                Operation::AllGatherV { counts: &counts },
+                (own, &mut all),
+            )?;
+        }
+        Ok(all)
+    }
+}

@@ -1,0 +1,191 @@
+//! The listening side of the handshake.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use oxccl_backend::{Error, Result, error};
+use oxccl_os::net::{self, Socket};
+
+use super::Meeting;
+use super::handshake::{Hello, Nonce, PORTER};
+use super::link::{Link, Tag, Watch};
+use super::user::{self, User};
+use crate::bootstrap::id::needs_secret;
+use crate::config::deadline::Deadline;
+use crate::config::log::{Level, log};
+use crate::control::wire::Purpose;
+
+/// Connections in mid-handshake. More wait in the kernel's queue.
+const MAX_CALLERS: usize = 256;
+
+/// How long a full door waits for any caller to prove itself before it makes room. A rank that loses
+/// its place calls again.
+const PATIENCE: Duration = Duration::from_millis(100);
+
+/// Finds the secret of the id that has this name.
+pub(super) type Secrets<'a> = &'a dyn Fn(u64) -> Option<u128>;
+
+/// A caller that holds the secret, and has made its request.
+pub(super) struct Visitor {
+    pub link: Link,
+    pub hello: Hello,
+    pub request: Vec<u8>,
+}
+
+struct Caller {
+    link: Link,
+    challenge: Nonce,
+    proven: Option<Hello>,
+}
+
+pub(super) struct Door {
+    /// A rank, or [`PORTER`].
+    owner: u64,
+    listeners: Vec<Socket>,
+    /// Oldest first.
+    callers: VecDeque<Caller>,
+    patience: Deadline,
+    host_timeout: Duration,
+    /// See [`Meeting::is_one_user`].
+    is_one_user: bool,
+}
+
+impl Door {
+    pub fn new(owner: u64, listeners: Vec<Socket>, host_timeout: Duration) -> Self {
+        let (callers, patience) = (VecDeque::new(), Deadline::after(PATIENCE));
+        Self { owner, listeners, callers, patience, host_timeout, is_one_user: false }
+    }
+
+    pub fn of_rank(meeting: Meeting<'_>, listeners: Vec<Socket>) -> Self {
+        let door = Self::new(meeting.rank as u64, listeners, meeting.settings.host_timeout);
+        Self { is_one_user: meeting.is_one_user, ..door }
+    }
+
+    pub fn add_listeners(&mut self, listeners: Vec<Socket>) {
+        self.listeners.extend(listeners);
+    }
+
+    /// Does all that needs no waiting. Strangers are turned away. It fails if a rank of this job calls
+    /// from another host, and there is no secret to know it by.
+    pub fn answer(&mut self, secrets: Secrets<'_>) -> Result<Vec<Visitor>> {
+        let (mut visitors, was_jammed) = (Vec::new(), self.is_jammed());
+        for _ in 0..self.callers.len() {
+            let mut caller = self.callers.pop_front().expect("it was counted");
+            match (caller.link.try_receive(0), caller.proven) {
+                (Ok(None), _) => self.callers.push_back(caller),
+                (Ok(Some(frame)), Some(hello)) => {
+                    visitors.push(Visitor { link: caller.link, hello, request: frame.body });
+                }
+                (Ok(Some(frame)), None) => {
+                    caller.proven = self.check(&caller, &frame.body, secrets).inspect_err(|error| {
+                        visitors.iter().for_each(|visitor: &Visitor| visitor.link.report(error));
+                    })?;
+                    if caller.proven.is_some() {
+                        self.callers.push_back(caller);
+                        self.patience = Deadline::after(PATIENCE);
+                    }
+                }
+                (Err(_), _) => {}
+            }
+        }
+        if was_jammed && self.is_jammed() {
+            self.clear_jam();
+        }
+        // Its failure would lose the visitors, and it fails again on the next call.
+        self.accept().or_else(|error| if visitors.is_empty() { Err(error) } else { Ok(()) })?;
+        Ok(visitors)
+    }
+
+    pub fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
+        self.callers.iter().for_each(|caller| watch.add(&caller.link.socket));
+        if self.callers.len() < MAX_CALLERS {
+            self.listeners.iter().for_each(|listener| watch.add(listener));
+        } else {
+            watch.wake_in(self.patience.left());
+        }
+    }
+
+    /// Stops listening, but keeps those who have called by now.
+    pub fn close(&mut self) {
+        let _ = self.accept();
+        self.listeners.clear();
+    }
+
+    /// Tells the remaining callers that hold the secret of `error`, if they are prompt.
+    pub fn dismiss(mut self, secret: u128, error: &Error, deadline: Deadline) {
+        while !self.callers.is_empty() && !deadline.left().is_zero() {
+            let mut watch = Watch::until(deadline);
+            self.watch(&mut watch);
+            watch.sleep();
+            self.answer(&|_| Some(secret)).iter().flatten().for_each(|visitor| visitor.link.report(error));
+        }
+    }
+
+    fn accept(&mut self) -> Result<()> {
+        for listener in &self.listeners {
+            while self.callers.len() < MAX_CALLERS
+                && let Some(socket) =
+                    net::accept(listener).map_err(|cause| Error::system("accept a rank", cause))?
+            {
+                let (link, challenge) = (Link::new(socket, self.host_timeout), oxccl_os::random::<Nonce>()?);
+                link.tell(Tag::Handshake, &challenge);
+                self.callers.push_back(Caller { link, challenge, proven: None });
+                self.patience = Deadline::after(PATIENCE);
+            }
+        }
+        // So that a flood at one listener cannot shut out the others.
+        let first = self.listeners.len().min(1);
+        self.listeners.rotate_left(first);
+        Ok(())
+    }
+
+    fn is_jammed(&self) -> bool {
+        self.callers.len() == MAX_CALLERS && self.patience.left().is_zero()
+    }
+
+    /// Hangs up on the older half of the callers, except those that hold the secret.
+    fn clear_jam(&mut self) {
+        let mut positions = 0..;
+        self.callers.retain(|caller| positions.next() >= Some(MAX_CALLERS / 2) || caller.proven.is_some());
+        self.patience = Deadline::after(PATIENCE);
+    }
+
+    /// Answers a caller's proof with this side's, or with a refusal.
+    fn check(&self, caller: &Caller, shown: &[u8], secrets: Secrets<'_>) -> Result<Option<Hello>> {
+        let Some((hello, proof)) = shown.split_at_checked(size_of::<Hello>()) else { return Ok(None) };
+        let (hello, owner): (Hello, _) = (bytemuck::pod_read_unaligned(hello), self.owner);
+        let prove = |secret, purpose| hello.proof(secret, purpose, &caller.challenge);
+        let user = || if self.is_one_user { user::at_other_end(&caller.link.socket) } else { User::Same };
+        // The caller takes `InvalidArgument` to mean that it has found its job, and that no route will do.
+        let refusal = match secrets(hello.name).filter(|_| hello.callee == owner) {
+            Some(secret) if prove(secret, Purpose::Caller).matches(proof) => match user() {
+                User::Same => {
+                    caller.link.tell(Tag::Handshake, &prove(secret, Purpose::Listener).bytes());
+                    return Ok(Some(hello));
+                }
+                User::Unknown => return Ok(None),
+                User::Remote => {
+                    caller.link.report(&needs_secret());
+                    return Err(needs_secret());
+                }
+                User::Other => {
+                    log!(Level::Warn, "turned away a process of another user");
+                    user::refusal(owner)
+                }
+            },
+            _ if owner == PORTER && hello.callee == owner => {
+                error!(Mismatch, "the id has been used, has expired, or is wrong")
+            }
+            Some(_) => {
+                log!(Level::Warn, "turned away a process that does not hold the id's secret");
+                error!(
+                    InvalidArgument,
+                    "rank {owner} turned this rank away: its id has the wrong secret, or their OXCCL_SECRET differs"
+                )
+            }
+            None => error!(Mismatch, "another oxccl process listens there"),
+        };
+        caller.link.report(&refusal);
+        Ok(None)
+    }
+}

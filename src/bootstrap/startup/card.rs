@@ -1,0 +1,102 @@
+//! What each rank says first: where it runs, and the settings that all must share.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use bytemuck::{Pod, Zeroable};
+use oxccl_backend::{Result, error};
+use oxccl_shm::{Process, Ticket};
+use sha2::{Digest, Sha256};
+
+use super::cores::{self, Cores};
+use super::text::Text;
+use crate::Settings;
+use crate::config::backends::Allowance;
+use crate::config::settings::SHARED;
+
+type Label = [u8; 16];
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Card {
+    /// From rank 0, for the segment of a single host.
+    pub ticket: Ticket,
+    pub process: Process,
+    cores: Cores,
+    /// Equal for ranks that compete for the same cores.
+    kernel: Label,
+    /// Equal for ranks that should share memory.
+    host: Label,
+    settings: [Text<16>; SHARED.len()],
+}
+
+fn label(parts: &[&[u8]]) -> Label {
+    let hash =
+        parts.iter().fold(Sha256::new(), |hash, part| hash.chain_update(part).chain_update([0])).finalize();
+    *hash.first_chunk().expect("a hash is longer than a label")
+}
+
+const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+
+/// Descriptors pass through abstract sockets, of which each network namespace has its own.
+fn network_namespace() -> Option<u64> {
+    fs::metadata("/proc/thread-self/ns/net").ok().map(|namespace| namespace.ino())
+}
+
+/// Equal for threads that can meet under a [local](crate::UniqueId::local) id. `None` if that is unknown.
+pub fn host_label() -> Option<u128> {
+    Some(u128::from_le_bytes(label(&[&fs::read(BOOT_ID).ok()?, &network_namespace()?.to_le_bytes()])))
+}
+
+impl Card {
+    pub fn new(rank: usize, settings: &Settings, ticket: Ticket) -> Self {
+        let kernel = fs::read(BOOT_ID);
+        let kernel = kernel.unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().to_vec());
+        let namespace = network_namespace().unwrap_or(0);
+        let mut card = Self {
+            ticket,
+            process: Process::own(),
+            cores: Cores::own(),
+            kernel: label(&[&kernel]),
+            host: label(&[&kernel, &namespace.to_le_bytes(), settings.host_id.as_bytes()]),
+            settings: SHARED.map(|name| Text::new(&settings.show(name))),
+        };
+        if settings.transport.is_some() {
+            card.isolate(rank);
+        }
+        card
+    }
+
+    /// Makes `rank`, whose card this is, a host of its own.
+    pub fn isolate(&mut self, rank: usize) {
+        self.host = (rank as u128).to_le_bytes();
+    }
+
+    pub fn host(&self) -> u128 {
+        u128::from_le_bytes(self.host)
+    }
+}
+
+pub(super) fn compare_settings(cards: &[Card]) -> Result<()> {
+    for (index, name) in SHARED.into_iter().enumerate() {
+        if let Some(rank) = cards.iter().position(|card| card.settings[index] != cards[0].settings[index]) {
+            let [first, other] = [0, rank].map(|rank| cards[rank].settings[index].read());
+            return Err(error!(Mismatch, "{name} is {first} on rank 0, but {other} on rank {rank}"));
+        }
+    }
+    Ok(())
+}
+
+/// Whether the ranks that share a kernel with `rank` are more than their cores.
+pub(super) fn is_crowded(cards: &[Card], rank: usize) -> bool {
+    rivals(cards, rank).count() > cores::usable(rivals(cards, rank))
+}
+
+/// The threads that `rank` may use.
+pub(super) fn allowance(cards: &[Card], rank: usize, settings: &Settings) -> Allowance {
+    cards[rank].cores.allowance(rivals(cards, rank), settings)
+}
+
+fn rivals(cards: &[Card], rank: usize) -> impl Iterator<Item = &Cores> {
+    cards.iter().filter(move |card| card.kernel == cards[rank].kernel).map(|card| &card.cores)
+}

@@ -1,0 +1,191 @@
+//! What is compiled in: the backends, and tracing.
+
+pub(crate) mod inventory;
+#[cfg_attr(feature = "mpi", path = "with_mpi.rs")]
+#[cfg_attr(not(feature = "mpi"), path = "without_mpi.rs")]
+mod mpi;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use oxccl_backend::transport::Endpoint;
+use oxccl_backend::{Device, Result, error};
+use oxccl_os::net::interfaces;
+
+pub(crate) use oxccl_cpu::{Allowance, Caches, Cpu as Host, Isa, work_alone};
+
+#[cfg(feature = "cuda")]
+pub use oxccl_cuda as cuda;
+#[cfg(feature = "level-zero")]
+pub use oxccl_level_zero as level_zero;
+#[cfg(feature = "opencl")]
+pub use oxccl_opencl as opencl;
+
+use crate::Settings;
+use crate::config::format::quoted;
+use crate::config::settings::{Setting, switch};
+
+/// The backends that every build has: for the host's memory, and between the ranks of a host.
+const HOST_NAME: &str = "cpu";
+const LOCAL_TRANSPORT_NAME: &str = "shm";
+
+/// The transports between hosts. Unless one is named, those that are `automatic` are tried in order.
+pub(crate) static NETWORKS: &[Network] = &[
+    Network { name: "ofi", automatic: true, survives_deaths: true, about: ABOUT_OFI, open: open_ofi },
+    Network { name: "tcp", automatic: true, survives_deaths: true, about: "IPv4 and IPv6", open: open_tcp },
+    Network { name: "mpi", automatic: false, survives_deaths: false, about: mpi::ABOUT, open: mpi::open },
+];
+
+/// The backends of devices. Each opens its vendor's library only when it is asked to list them.
+static DEVICES: &[(&str, ListDevices)] = &[
+    #[cfg(feature = "cuda")]
+    ("cuda", oxccl_cuda::devices),
+    #[cfg(feature = "level-zero")]
+    ("level-zero", oxccl_level_zero::devices),
+    #[cfg(feature = "opencl")]
+    ("opencl", oxccl_opencl::devices),
+];
+
+/// The backends' own settings. They keep their values in [`Options`].
+pub(crate) static SETTINGS: &[Setting] = &[
+    Setting {
+        name: NICS,
+        meaning: "the NICs among which libfabric chooses",
+        accepts: || "auto, or names and patterns such as mlx5_0,mlx5_2, cxi* or ^mlx5_1".into(),
+        parse: |settings, text| {
+            settings.backends.ofi_nics = (!text.eq_ignore_ascii_case("auto")).then(|| text.into());
+            Some(())
+        },
+        show: |settings| settings.backends.ofi_nics.as_deref().map_or("auto".into(), quoted),
+    },
+    switch!(
+        "OXCCL_OFI_FORCE_REGISTRATION",
+        backends.ofi_register,
+        "whether memory is registered with libfabric even if the provider does not ask for it"
+    ),
+];
+
+/// The setting that chooses among a host's NICs.
+pub(crate) const NICS: &str = "OXCCL_OFI_NICS";
+
+#[derive(Clone, Default)]
+pub(crate) struct Options {
+    ofi_nics: Option<String>,
+    ofi_register: bool,
+}
+
+type ListDevices = fn() -> Result<Vec<Arc<dyn Device>>>;
+
+pub(crate) const HAS_HELPERS: bool = cfg!(feature = "rayon");
+pub(crate) const CAN_TRACE: bool = cfg!(feature = "trace");
+
+/// The most networks that are ever tried: those that are `automatic`.
+pub(crate) const MAX_CANDIDATES: usize = {
+    let (mut count, mut rest) = (0, NETWORKS);
+    while let [network, others @ ..] = rest {
+        (count, rest) = (count + network.automatic as usize, others);
+    }
+    count
+};
+
+pub(crate) struct Network {
+    pub name: &'static str,
+    automatic: bool,
+    /// It can go on without one of its processes, so a communicator can shrink.
+    survives_deaths: bool,
+    about: &'static str,
+    pub open: fn(&Site<'_>) -> Result<Opened>,
+}
+
+/// Where an endpoint is opened.
+pub(crate) struct Site<'a> {
+    pub settings: &'a Settings,
+    /// An address that peers are known to reach.
+    pub own_ip: IpAddr,
+    #[cfg_attr(not(feature = "ofi"), expect(dead_code, reason = "no other network chooses among NICs"))]
+    pub index_on_host: usize,
+}
+
+pub(crate) struct Opened {
+    pub endpoint: Box<dyn Endpoint>,
+    /// Endpoints can talk if this is the same, and it is never empty.
+    pub flavour: String,
+}
+
+const ABOUT_OFI: &str =
+    if cfg!(feature = "ofi") { "libfabric, opened at run time" } else { "libfabric is not in this build" };
+
+#[cfg(feature = "ofi")]
+fn open_ofi(site: &Site<'_>) -> Result<Opened> {
+    let fast_only = site.settings.transport.is_none();
+    if fast_only {
+        oxccl_ofi::require_fabric_device()?;
+    }
+    let endpoint = oxccl_ofi::OfiEndpoint::open(&oxccl_ofi::Options {
+        address: site.own_ip,
+        fast_only,
+        local_rank: site.index_on_host,
+        nics: site.settings.backends.ofi_nics.clone(),
+        always_register: site.settings.backends.ofi_register,
+    })?;
+    Ok(Opened { flavour: endpoint.provider().into(), endpoint: Box::new(endpoint) })
+}
+
+/// The entry stays, so that builds with and without the feature can agree on another.
+#[cfg(not(feature = "ofi"))]
+fn open_ofi(_: &Site<'_>) -> Result<Opened> {
+    Err(error!(System, "{ABOUT_OFI}"))
+}
+
+fn open_tcp(site: &Site<'_>) -> Result<Opened> {
+    let endpoint = oxccl_tcp::TcpEndpoint::open(site.own_ip, site.settings.ports.clone())?;
+    Ok(Opened { endpoint: Box::new(endpoint), flavour: "tcp".into() })
+}
+
+/// The networks to try, the best first.
+pub(crate) fn candidates(settings: &Settings) -> impl Iterator<Item = &'static Network> {
+    NETWORKS
+        .iter()
+        .filter(|network| settings.transport.map_or(network.automatic, |name| name == network.name))
+}
+
+/// The names that [`devices`] takes in this build.
+pub fn device_backends() -> impl Iterator<Item = &'static str> {
+    DEVICES.iter().map(|&(name, _)| name)
+}
+
+/// The devices of a backend such as `level-zero` or `opencl`, each in a context of the library's own. If
+/// there are none, the error says what to install.
+pub fn devices(backend: &str) -> Result<Vec<Arc<dyn Device>>> {
+    let letters = |name: &str| name.replace(['-', '_', ' '], "").to_ascii_lowercase();
+    match DEVICES.iter().find(|(name, _)| letters(name) == letters(backend)) {
+        Some((_, list)) => list(),
+        None if DEVICES.is_empty() => Err(error!(InvalidArgument, "this build has no backend for devices")),
+        None => {
+            let names: Vec<_> = device_backends().collect();
+            Err(error!(
+                InvalidArgument,
+                "{backend:?} is not a backend for devices: this build has {}",
+                names.join(", ")
+            ))
+        }
+    }
+}
+
+/// Fails if the network cannot go on without one of its processes.
+pub(crate) fn require_survival(settings: &Settings) -> Result<()> {
+    match candidates(settings).find(|network| !network.survives_deaths) {
+        Some(Network { name, .. }) => {
+            Err(error!(InvalidUsage, "a communicator cannot shrink over the {name} transport"))
+        }
+        None => Ok(()),
+    }
+}
+
+/// It loads libfabric.
+fn fabric_providers() -> Result<Vec<String>> {
+    #[cfg(feature = "ofi")]
+    return oxccl_ofi::providers();
+    #[cfg(not(feature = "ofi"))]
+    Err(error!(System, "{ABOUT_OFI}"))
+}

@@ -1,0 +1,27 @@
+//! Descriptors for the memory of the other ranks of a host.
+
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use oxccl_backend::{Result, error};
+use oxccl_shm::{Segment, Ticket};
+
+use crate::config::deadline::Deadline;
+
+/// Gets the descriptor that `rank`, which has `seat` in the segment, has offered.
+pub(crate) fn fetch_from(
+    ticket: Ticket,
+    (rank, seat): (usize, usize),
+    segment: &Segment,
+    timeout: Duration,
+) -> Result<OwnedFd> {
+    let deadline = Deadline::after(timeout);
+    oxccl_shm::fetch(ticket, rank, &mut || {
+        segment.check()?;
+        // A forked child keeps a dead rank's socket open, so the silence proves nothing.
+        match segment.absence(seat) {
+            Some(absence) => Err(error!(RankLost, "rank {rank} {absence} while its memory was being mapped")),
+            None => deadline.check(rank),
+        }
+    })
+}

@@ -1,0 +1,122 @@
+//! What ranks must agree on about a call, in a form that they can compare and print.
+
+use std::fmt;
+
+use oxccl_backend::{DataType, Fold};
+use oxccl_gpu::abi::mix;
+use oxccl_shm::Entry;
+
+use super::Call;
+use crate::plan::Kind;
+
+/// Whose collective it is, so that the library's own never pair with a user's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub(crate) enum Purpose {
+    User = 1,
+    Split,
+    RegisterWindow,
+    /// The last step in registering a window from which some rank can lend.
+    OpenLoans,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Signature {
+    /// Purpose, kind, whether uneven, type and fold in a byte each, then the root. 0 if refused.
+    shape: u64,
+    /// The count, or a digest of the counts that all ranks know.
+    count: u64,
+}
+
+impl Signature {
+    /// Any call whose arguments were refused.
+    pub const REFUSED: Self = Self { shape: 0, count: 0 };
+
+    #[inline(always)]
+    pub fn of(call: &Call) -> Self {
+        let [low, high] = (call.peer as u16).to_le_bytes();
+        let (purpose, kind, data_type) = (call.purpose as u8, call.kind as u8, call.data_type as u8);
+        let shape = [purpose, kind, call.uneven.into(), data_type, call.fold as u8, low, high, 0];
+        let count = match call.counts() {
+            _ if !call.uneven => call.count as u64,
+            _ if call.has_private_counts() => 0,
+            (sent, received) => {
+                sent.iter().chain(received).fold(0, |digest, &count| mix(digest, count as u64))
+            }
+        };
+        Self { shape: u64::from_le_bytes(shape), count }
+    }
+
+    /// The digest of all calls up to this one, given that of those before it.
+    #[inline(always)]
+    pub fn after(self, history: u64) -> u64 {
+        mix(mix(history, self.shape), self.count)
+    }
+
+    #[inline(always)]
+    pub fn entry(self, history: u64) -> Entry {
+        [history, self.shape, self.count]
+    }
+
+    pub fn has_root(self) -> bool {
+        self.kind().is_some_and(Kind::has_root)
+    }
+
+    /// Whether no rank can finish it before all have started.
+    pub fn is_meeting(self) -> bool {
+        let [_, _, uneven, ..] = self.shape.to_le_bytes();
+        self != Self::REFUSED
+            && uneven == 0
+            && self.kind().is_some_and(|kind| kind.is_collective() && !kind.has_root())
+    }
+
+    /// The name of its kind, if each rank knows only its own counts.
+    pub fn name_if_counts_are_private(self) -> Option<&'static str> {
+        let [_, _, uneven, ..] = self.shape.to_le_bytes();
+        self.kind().filter(|_| uneven != 0 && self.count == 0).map(Kind::name)
+    }
+
+    fn kind(self) -> Option<Kind> {
+        Kind::from_code(self.shape.to_le_bytes()[1])
+    }
+
+    /// The history and the signature in a journal's entry.
+    pub fn from_entry([history, shape, count]: Entry) -> (u64, Self) {
+        (history, Self { shape, count })
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [purpose, _, uneven, data_type, fold, low, high, _] = self.shape.to_le_bytes();
+        let known = (self.kind(), DataType::ALL.get(data_type as usize), Fold::ALL.get(fold as usize));
+        let (kind, data_type, fold) = match known {
+            _ if purpose == Purpose::Split as u8 => return f.write_str("split"),
+            _ if purpose == Purpose::RegisterWindow as u8 || purpose == Purpose::OpenLoans as u8 => {
+                return f.write_str("register_window");
+            }
+            (Some(kind), Some(data_type), Some(fold)) if purpose == Purpose::User as u8 => {
+                (kind, data_type, fold)
+            }
+            _ => return f.write_str("a call with an invalid argument"),
+        };
+        f.write_str(kind.name())?;
+        match (kind, uneven, self.count) {
+            (Kind::Barrier, ..) => return Ok(()),
+            (_, 0, count) => write!(f, "(count={count}, type={data_type}")?,
+            (_, _, 0) => write!(f, "_v(type={data_type}")?,
+            (_, _, digest) => write!(f, "_v(hash of counts={:08x}, type={data_type}", digest as u32)?,
+        }
+        if kind.reduces() {
+            write!(f, ", op={fold}")?;
+        }
+        let peer = u16::from_le_bytes([low, high]);
+        match kind {
+            Kind::Send => write!(f, ", to={peer}")?,
+            Kind::Recv => write!(f, ", from={peer}")?,
+            _ if kind.has_root() => write!(f, ", root={peer}")?,
+            _ => {}
+        }
+        f.write_str(")")
+    }
+}

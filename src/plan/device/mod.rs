@@ -1,0 +1,13 @@
+//! Plans a call as a program for GPUs: pure arithmetic, with no I/O and no backend.
+//!
+//! Kernels run such a program, and so does the CPU of a rank whose buffers are elsewhere. `oxccl_gpu::abi` has the
+//! instruction set.
+
+mod algorithms;
+#[cfg(test)]
+mod checker;
+mod inbox;
+mod program;
+
+pub(crate) use inbox::InboxLayout;
+pub(crate) use program::{Links, Message, Plan, Planner, Position, ranks_in};

@@ -1,0 +1,171 @@
+//! All-reduce and reduce in two hops: owners each fold one slice, and receivers collect the results.
+//!
+//! The buffer goes in chunks, with a slice for each owner. Message `k` has a part for each rank, with the
+//! sender's input for that rank's slice of chunk `k`. It also carries the sender's result for chunk `k - 1`,
+//! so a chunk costs one exchange of flags, not two. A result lies in the sender's own part or, if it has one
+//! reader and a swap pays, in that reader's.
+
+use super::{Algorithm, Kind, LINE, Operand, Plan, Step, Steps, Swap, Task, parts, piece_of, sync_cost};
+
+pub(super) struct TwoShot;
+
+const MIN_REDUCE_CHUNK: usize = 64 << 10;
+
+/// The ranks that fold. The root of a reduce has enough to do with collecting.
+struct Owners {
+    count: usize,
+    excused: Option<usize>,
+}
+
+impl Owners {
+    fn of(task: &Task) -> Self {
+        let excused = (task.kind == Kind::Reduce).then_some(task.peer);
+        Self { count: task.size - usize::from(excused.is_some()), excused }
+    }
+
+    fn slice_of(&self, rank: usize) -> Option<usize> {
+        match self.excused {
+            Some(excused) if rank == excused => None,
+            Some(excused) if rank > excused => Some(rank - 1),
+            _ => Some(rank),
+        }
+    }
+}
+
+/// One owner's part of one chunk.
+struct Slice {
+    origin: usize,
+    bytes: usize,
+}
+
+struct Chunk<'a> {
+    owners: &'a Owners,
+    start: usize,
+    bytes: usize,
+    /// A short last chunk is divided evenly too.
+    slice_bytes: usize,
+}
+
+impl<'a> Chunk<'a> {
+    fn new(task: &Task, plan: &Plan, owners: &'a Owners, index: usize) -> Self {
+        let (start, bytes) = piece_of(task.longest, plan.piece * owners.count, index);
+        let slice_bytes = bytes.div_ceil(owners.count).next_multiple_of(LINE);
+        Self { owners, start, bytes, slice_bytes }
+    }
+
+    fn slice(&self, rank: usize) -> Option<Slice> {
+        let index = self.owners.slice_of(rank)?;
+        let (skip, bytes) = piece_of(self.bytes, self.slice_bytes, index);
+        Some(Slice { origin: self.start + skip, bytes })
+    }
+
+    /// The slices of the other ranks, starting after this one so that they are not all read in step.
+    fn others(&self, task: &Task) -> impl Iterator<Item = (usize, Slice)> {
+        (task.rank + 1..task.size).chain(0..task.rank).filter_map(|rank| Some((rank, self.slice(rank)?)))
+    }
+}
+
+impl Algorithm for TwoShot {
+    fn name(&self) -> &'static str {
+        "two_shot"
+    }
+
+    fn cost(&self, task: &Task) -> Option<usize> {
+        match task.kind {
+            _ if task.size == 1 || task.longest == 0 => None,
+            Kind::AllReduce => Some(3 * task.longest - 2 * task.longest / task.size + sync_cost(task.size)),
+            Kind::Reduce => Some(2 * task.longest + sync_cost(task.size)),
+            _ => None,
+        }
+    }
+
+    fn plan(&self, task: &Task) -> Plan {
+        let owners = Owners::of(task).count;
+        // The root of a reduce only collects, which it can do while the owners fold the next chunk.
+        let min_chunks =
+            if task.kind == Kind::Reduce { (task.longest / MIN_REDUCE_CHUNK).clamp(1, 8) } else { 1 };
+        let fans_out = task.gains_by_swaps() && (task.kind == Kind::Reduce || task.size == 2);
+        let pieces_a_part = 1 + usize::from(result_follows_slice(task, fans_out));
+        let room = task.slot(true) / (task.size * pieces_a_part) / LINE * LINE;
+        // Equal chunks, since a short last one would leave its round nothing to overlap with.
+        let chunks = min_chunks.max(task.longest.div_ceil(room * owners));
+        let piece = task.longest.div_ceil(chunks * owners).next_multiple_of(LINE);
+        let chunks = task.longest.div_ceil(piece * owners);
+        let (stride, tier) = parts::lay_out(task, task.size, piece * pieces_a_part);
+        let (swap, lends) = (Swap::Parts(stride).in_tier(tier), task.may_lend);
+        Plan {
+            rounds: chunks + 1,
+            piece,
+            stride,
+            tier,
+            lends,
+            swap,
+            swapped_messages: chunks,
+            fans_out,
+            ..Plan::default()
+        }
+    }
+
+    fn round(&self, task: &Task, plan: &Plan, round: usize, steps: &mut Steps) {
+        let owners = Owners::of(task);
+        let chunk = |index| Chunk::new(task, plan, &owners, index);
+        let is_last = round + 1 == plan.rounds;
+
+        steps.push(Step::Claim(round));
+        if !is_last && !plan.lends {
+            for (owner, slice) in chunk(round).others(task) {
+                let part = Operand::Message { rank: task.rank, message: round, offset: owner * plan.stride };
+                steps.copy(Operand::Input(slice.origin), part, slice.bytes);
+            }
+        }
+        let Some(previous) = round.checked_sub(1) else {
+            return steps.push(Step::Signal(round));
+        };
+
+        steps.wait(0..task.size, previous);
+        if let Some(Slice { origin, bytes }) = chunk(previous).slice(task.rank) {
+            let (offset, to) = (task.rank * plan.stride, result(task, plan, task.rank, round));
+            steps.push(Step::Reduce { message: previous, offset, origin, to, bytes });
+            // Now, since its readers will take it from this core's cache.
+            if task.receives() {
+                steps.copy(to, Operand::Output(origin), bytes);
+            }
+            steps.push(Step::Confirm);
+        }
+        steps.push(Step::Signal(round));
+
+        let collect = |message: usize, steps: &mut Steps| {
+            if task.receives() && message > 0 {
+                for (owner, Slice { origin, bytes }) in chunk(message - 1).others(task) {
+                    steps.copy(result(task, plan, owner, message), Operand::Output(origin), bytes);
+                }
+            }
+            steps.push(Step::Release(message));
+        };
+        collect(previous, steps);
+        if is_last {
+            // An owner's last message also says that it has finished with lent inputs.
+            if task.receives() || plan.lends {
+                steps.wait(0..task.size, round);
+            }
+            collect(round, steps);
+        }
+    }
+}
+
+/// Whether a result goes to a rank that is an owner too, and so shares a part with its slice.
+fn result_follows_slice(task: &Task, fans_out: bool) -> bool {
+    fans_out && task.kind == Kind::AllReduce
+}
+
+/// Where a message of `owner` holds its result.
+fn result(task: &Task, plan: &Plan, owner: usize, message: usize) -> Operand {
+    let offset = if result_follows_slice(task, plan.fans_out) {
+        (owner ^ 1) * plan.stride + plan.piece
+    } else if plan.fans_out {
+        task.peer * plan.stride
+    } else {
+        owner * plan.stride
+    };
+    Operand::Message { rank: owner, message, offset }
+}

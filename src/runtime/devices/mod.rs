@@ -1,0 +1,30 @@
+//! The pinned memory through which the host's protocol reaches a device.
+
+mod pinned;
+
+use std::sync::Arc;
+
+use oxccl_backend::{Device, Region};
+use oxccl_shm::Segment;
+
+pub(super) use pinned::{Block, Bounces};
+
+#[derive(Default)]
+pub(crate) struct Devices {
+    /// Pinned memory that no queue is using.
+    pub(super) spare_blocks: Vec<Block>,
+    /// Once a device has been asked to pin the segment. The pin is dropped first.
+    pinned_segment: Option<(Option<Region>, Arc<Segment>)>,
+}
+
+impl Devices {
+    /// Before data is first staged: pinning makes all the segment's pages take memory.
+    #[cold]
+    pub(super) fn pin_segment(&mut self, device: &dyn Device, segment: &Arc<Segment>) {
+        self.pinned_segment.get_or_insert_with(|| {
+            let (address, bytes) = segment.pages();
+            // SAFETY: the mapping is this rank's own, and is kept with the pin.
+            (unsafe { device.pin(address, bytes) }, Arc::clone(segment))
+        });
+    }
+}

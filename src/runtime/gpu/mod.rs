@@ -1,0 +1,190 @@
+//! What a communicator needs to put calls on a GPU: its scratch memory, the order of its calls, and a watchdog.
+
+mod failure;
+mod monitor;
+mod process;
+mod reach;
+mod setup;
+mod submit;
+mod watchdog;
+
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::{Duration, Instant};
+
+use oxccl_backend::gpu::{KernelQueue, Limits};
+use oxccl_backend::{Device, Error, Result};
+use oxccl_gpu::abi::{CHANNELS, Report};
+use oxccl_os::process::{ExitHook, lock};
+use oxccl_shm::{Segment, ServiceThread};
+
+use crate::Settings;
+use crate::control::Control;
+use crate::exec::Proxy;
+use crate::memory::{Controls, DeviceWindows, Scratch};
+use crate::plan::call::{Call, Channel};
+use crate::plan::device::{InboxLayout, Plan, Planner};
+use failure::StreamFailure;
+use submit::Submitter;
+use watchdog::Watchdog;
+
+use crate::memory::Peers;
+pub(crate) use reach::Reach;
+pub(crate) use submit::Queueing;
+
+/// The GPU on which a rank's programs run: the first that one of its calls has used.
+struct Attachment {
+    device: Arc<dyn Device>,
+    limits: Limits,
+    /// False if its kernels cannot use the host's shared memory. All its calls then go through the proxy.
+    runs_programs: bool,
+}
+
+pub(crate) struct GpuRuntime {
+    pub rank: usize,
+    pub size: usize,
+    /// The same on every rank, and different for each communicator.
+    pub name: u64,
+    /// If the ranks can run programs.
+    pub peers: Option<Peers>,
+    pub failure: StreamFailure,
+    pub windows: Mutex<DeviceWindows>,
+    /// Sends whose data the proxy has taken from the device, and not yet delivered.
+    pub buffered_sends: AtomicUsize,
+    segment: Arc<Segment>,
+    service_thread: Arc<ServiceThread>,
+    /// If there are several hosts.
+    control: Option<Arc<Control>>,
+    settings: Settings,
+    timeout: Mutex<Duration>,
+    layout: InboxLayout,
+    controls: OnceLock<Controls>,
+    attachment: OnceLock<Attachment>,
+    /// For the collectives that are given no stream.
+    own_queue: OnceLock<Arc<dyn KernelQueue>>,
+    /// By channel: the last ticket that has been launched, and the calls that have been refused.
+    issued: [AtomicU64; CHANNELS],
+    refusals: [AtomicU64; CHANNELS],
+    /// Kernels may run that no ticket accounts for, as those of a graph do.
+    has_untracked_kernels: AtomicBool,
+    /// When a first collective began to wait for a rank of this process.
+    first_waited: OnceLock<Instant>,
+    watchdog: Watchdog,
+    exit_hook: OnceLock<ExitHook>,
+    // These are locked in this order, with the engine after the first.
+    submitter: Mutex<Submitter>,
+    proxies: Mutex<Vec<Proxy>>,
+    scratch: Option<Mutex<Scratch>>,
+}
+
+impl GpuRuntime {
+    /// It takes nothing until a call meets a GPU.
+    pub fn new(
+        (rank, size, name): (usize, usize, u64),
+        segment: &Arc<Segment>,
+        service_thread: &Arc<ServiceThread>,
+        control: Option<Arc<Control>>,
+        settings: &Settings,
+    ) -> Self {
+        let (peers, layout) = (Peers::new(segment), InboxLayout::new(size, settings.chunk));
+        Self {
+            rank,
+            size,
+            name,
+            scratch: peers.clone().map(|peers| Mutex::new(Scratch::new(Arc::clone(segment), peers, layout))),
+            peers,
+            failure: StreamFailure::new(settings.stops_streams),
+            windows: Mutex::default(),
+            buffered_sends: AtomicUsize::new(0),
+            segment: Arc::clone(segment),
+            service_thread: Arc::clone(service_thread),
+            control,
+            settings: settings.clone(),
+            timeout: Mutex::new(settings.timeout),
+            layout,
+            controls: OnceLock::new(),
+            attachment: OnceLock::new(),
+            own_queue: OnceLock::new(),
+            issued: [const { AtomicU64::new(0) }; _],
+            refusals: [const { AtomicU64::new(0) }; _],
+            has_untracked_kernels: AtomicBool::new(false),
+            first_waited: OnceLock::new(),
+            watchdog: Watchdog::default(),
+            exit_hook: OnceLock::new(),
+            submitter: Mutex::default(),
+            proxies: Mutex::default(),
+        }
+    }
+
+    pub fn set_timeout(&self, timeout: Duration) {
+        *lock(&self.timeout) = timeout;
+    }
+
+    /// Only if the ranks can run programs, as for the methods that follow.
+    pub fn scratch(&self) -> MutexGuard<'_, Scratch> {
+        lock(self.scratch.as_ref().expect("the ranks can run programs"))
+    }
+
+    fn peers(&self) -> &Peers {
+        self.peers.as_ref().expect("the ranks can run programs")
+    }
+
+    /// Maps them at first need. From then on, the watchdog looks after the waits that they report.
+    pub fn controls(self: &Arc<Self>) -> Result<&Controls> {
+        if self.controls.get().is_none() {
+            let controls = Controls::map(&self.segment)?;
+            self.watch()?;
+            self.controls.get_or_init(|| controls);
+        }
+        Ok(self.controls.get().expect("they have been mapped"))
+    }
+
+    /// `None` until this rank has run a program.
+    pub fn report(&self, channel: Channel) -> Option<&Report> {
+        self.controls.get().map(|controls| &controls.of(self.rank).reports[channel.index()])
+    }
+
+    /// The GPU that has this rank's counters.
+    pub fn device(&self) -> Option<&Arc<dyn Device>> {
+        self.attachment
+            .get()
+            .filter(|attachment| attachment.runs_programs)
+            .map(|attachment| &attachment.device)
+    }
+
+    /// For a call at or after its channel's cutover.
+    pub fn plan(&self, call: &Call, refusals: u64) -> Plan {
+        let (rank, size, layout, links) =
+            (self.rank, self.size, self.layout, self.peers().links().unwrap_or_default());
+        let windows = lock(&self.windows);
+        Planner { rank, size, layout, links, has_windows: windows.has_had_any() }.plan(call, refusals)
+    }
+
+    /// Notes how many calls with invalid arguments the channel has had.
+    pub fn count_refusal(&self, channel: Channel, total: u64) {
+        if self.peers.is_some() {
+            self.refusals[channel.index()].store(total, Ordering::Relaxed);
+        }
+    }
+
+    /// Whether the kernels of `ticket`, and all earlier ones on the channel, have ended.
+    pub fn has_finished(&self, channel: Channel, ticket: u64) -> bool {
+        ticket == 0
+            || self.report(channel).is_some_and(|report| report.finished.load(Ordering::Acquire) >= ticket)
+    }
+
+    /// Whether every kernel that runs a program, and was not recorded, has ended.
+    pub fn is_idle(&self) -> bool {
+        let has_ended = |index: usize| {
+            self.has_finished(Channel::from_index(index), self.issued[index].load(Ordering::Acquire))
+        };
+        self.controls.get().is_none() || (0..=2 * self.size).all(has_ended)
+    }
+
+    /// Ends the communicator on every rank.
+    pub fn poison(&self, error: &Error) {
+        self.segment.poison(error);
+        self.control.iter().for_each(|control| control.spread());
+        self.watchdog.wake();
+    }
+}

@@ -1,0 +1,382 @@
+//! Puts calls in a queue of kernels.
+//!
+//! The calls of a channel run in order, also in different queues and on the host. Each launch gets a *ticket*, which its
+//! kernels hand in when they end. A launch waits for the previous ticket only if that is in another queue, and a call
+//! on the host waits for the tickets that were issued before it. A graph's launches have none: they depend on the
+//! channel's previous launch in that graph.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+use std::{ptr, thread};
+
+use oxccl_backend::gpu::{GraphPoint, KernelQueue, QueueState};
+use oxccl_backend::{Device, Result};
+use oxccl_gpu::abi::{CHANNELS, Context, Ranks, mode};
+use oxccl_os::process::{ExitHook, lock};
+
+use super::{Attachment, GpuRuntime, process};
+use crate::exec::{Launcher, Proxy};
+use crate::memory::{DeviceViews, PinnedBlock, PinnedPool};
+use crate::plan::call::{Call, Channel};
+use crate::plan::device::{Plan, ranks_in};
+use crate::runtime::progress::Driver;
+use crate::runtime::{Predecessors, StreamHold};
+
+/// Whose queue it is, and who waits.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Queueing {
+    /// The application's, and nothing else waits for the calls.
+    Unattended,
+    /// The application's, and a request gives the buffers back.
+    Attended,
+    /// The library's own. A failure stops nothing, since the caller gets the error.
+    Own,
+}
+
+pub(super) struct Submitter {
+    /// By channel: the id of the queue that has its last ticket.
+    queues: [u64; CHANNELS],
+    /// By channel: where its last recorded launch ends.
+    recorded: Vec<Option<GraphPoint>>,
+    /// The channels whose calls are programs from now on.
+    past_cutover: u64,
+    /// The ranks that had a GPU when the next two were found.
+    known: Ranks,
+    /// Those that run kernels beside this rank's, on its GPU, and those that take turns with it.
+    sharers: usize,
+    time_sliced: Ranks,
+    /// The lists of programs that kernels may still read, each with the tickets up to its launch.
+    lists: VecDeque<(PinnedBlock, [u64; CHANNELS])>,
+    pool: PinnedPool,
+    /// It keeps its memory from call to call.
+    plans: Vec<Plan>,
+}
+
+impl Default for Submitter {
+    fn default() -> Self {
+        let (past_cutover, known, sharers, time_sliced, lists, pool, plans) = Default::default();
+        let (queues, recorded) = ([0; _], Vec::new());
+        Self { queues, recorded, past_cutover, known, sharers, time_sliced, lists, pool, plans }
+    }
+}
+
+impl Submitter {
+    /// Has what `record` puts in a graph follow the earlier calls of `channels` in that graph.
+    fn record_in_order(
+        &mut self,
+        queue: &dyn KernelQueue,
+        channels: impl Iterator<Item = Channel> + Clone,
+        record: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let mut points = channels.clone().filter_map(|channel| self.recorded.get(channel.index())?.as_ref());
+        points.try_for_each(|point| queue.follow_recording(point))?;
+        drop(points);
+        record(self)?;
+        for channel in channels {
+            self.recorded.resize_with(self.recorded.len().max(channel.index() + 1), || None);
+            self.recorded[channel.index()] = queue.mark_recording()?;
+        }
+        Ok(())
+    }
+}
+
+impl GpuRuntime {
+    /// Launches the programs of `calls`, unless they have to go through the proxy. If it has, it returns each
+    /// channel's ticket. After an error the communicator must be ended.
+    ///
+    /// # Safety
+    /// The buffers of the calls are valid until their kernels have ended, in each replay too. If `are_reached`,
+    /// the queue's kernels can use them all.
+    pub unsafe fn launch(
+        self: &Arc<Self>,
+        driver: &Driver,
+        (queue, state): (&dyn KernelQueue, QueueState),
+        (calls, are_reached): (&[Call], bool),
+        queueing: Queueing,
+    ) -> Result<Option<[u64; CHANNELS]>> {
+        self.attach(driver, queue.device())?;
+        if self.has_one_queue() && !state.is_recording {
+            // A kernel would wait for those calls, and their copies for the kernel.
+            calls.iter().for_each(|call| driver.finish_calls_without_stream(Channel::of(call)));
+        }
+        if !self.runs_programs_on(&**queue.device()) || self.segment.check().is_err() {
+            return Ok(None);
+        }
+        if self.peers().links().is_none() && calls.iter().any(|call| call.kind.is_collective()) {
+            // With no lock, since a peer may first need a transfer of another thread.
+            if !self.agree(driver.with_all_jobs(|engine| engine.next_number(Channel::Collective)))? {
+                return Ok(None);
+            }
+        }
+        let mut submitter = lock(&self.submitter);
+        let mut are_programs = true;
+        for call in calls {
+            are_programs &= self.is_past_cutover(&mut submitter, driver, Channel::of(call));
+        }
+        if !are_programs || !are_reached {
+            return Ok(None);
+        }
+        if state.is_recording {
+            self.has_untracked_kernels.store(true, Ordering::Release);
+            self.peers().own().has_graphs.store(1, Ordering::Relaxed);
+        }
+        let before = self.tickets();
+        let recorded = calls.iter().filter(|_| state.is_recording).map(Channel::of);
+        // SAFETY: by this function's own condition.
+        let outcome = submitter.record_in_order(queue, recorded, |submitter| unsafe {
+            self.launch_programs(submitter, driver, (queue, state), calls, queueing)
+        });
+        if outcome.is_err() {
+            // Some kernels may be in the queue, but not the one that would hand the ticket in.
+            self.has_untracked_kernels.store(true, Ordering::Release);
+            self.issued
+                .iter()
+                .zip(before)
+                .for_each(|(ticket, before)| ticket.store(before, Ordering::Release));
+        }
+        outcome.map(|()| Some(self.tickets()))
+    }
+
+    fn tickets(&self) -> [u64; CHANNELS] {
+        self.issued.each_ref().map(|ticket| ticket.load(Ordering::Relaxed))
+    }
+
+    /// The last that has been issued.
+    fn ticket(&self, channel: Channel) -> u64 {
+        self.issued[channel.index()].load(Ordering::Acquire)
+    }
+
+    /// Whether this rank's next call on `channel` is a program. It asks for the cutover, so for collectives the ranks
+    /// must have agreed.
+    fn is_past_cutover(&self, submitter: &mut Submitter, driver: &Driver, channel: Channel) -> bool {
+        if let Channel::To(peer) | Channel::From(peer) = channel {
+            self.map_peers(1 << peer);
+        }
+        if submitter.past_cutover >> channel.index() & 1 == 0 {
+            let number = driver.with_all_jobs(|engine| engine.next_number(channel));
+            submitter.past_cutover |= u64::from(number >= self.peers().cut_over(channel)) << channel.index();
+        }
+        submitter.past_cutover >> channel.index() & 1 == 1
+    }
+
+    /// # Safety
+    /// As for [`launch`](Self::launch).
+    unsafe fn launch_programs(
+        self: &Arc<Self>,
+        submitter: &mut Submitter,
+        driver: &Driver,
+        (queue, state): (&dyn KernelQueue, QueueState),
+        calls: &[Call],
+        queueing: Queueing,
+    ) -> Result<()> {
+        let Attachment { device, limits, .. } = self.attachment.get().expect("the rank has a GPU");
+        self.classify_peers(submitter);
+        let Submitter { queues, plans, lists, pool, .. } = submitter;
+        let channels = calls.iter().fold(0u64, |set, call| set | 1 << Channel::of(call).index());
+        let indices = || (0..CHANNELS).filter(move |index| channels >> index & 1 == 1);
+
+        let mut predecessors = [Predecessors::default(); CHANNELS];
+        driver.with_all_jobs(|engine| {
+            for index in indices() {
+                let ticket =
+                    (!state.is_recording).then(|| self.issued[index].fetch_add(1, Ordering::AcqRel) + 1);
+                predecessors[index] = engine.note_launch(Channel::from_index(index), ticket);
+            }
+        });
+
+        let (mut pointers, links) = ([ptr::null_mut(); _], self.peers().links().unwrap_or_default());
+        let mut gated = 0;
+        plans.clear();
+        for call in calls {
+            let channel = Channel::of(call);
+            let mut plan = self.plan(call, predecessors[channel.index()].refusals);
+            plan.program.ticket = if state.is_recording { 0 } else { self.ticket(channel) };
+            plan.program.host_calls = predecessors[channel.index()].host_calls;
+            if plan.can_offer(call) {
+                match links.shares_addresses {
+                    true => plan.program.offer = [u64::MAX, plan.program.input, plan.program.output],
+                    false => lock(&self.windows).offer(call, &mut plan),
+                }
+            }
+            // A peer that is not known yet may turn out to take turns with this rank.
+            (plan.program.woken, gated) = match channel {
+                Channel::Collective if links.is_time_sliced => (self.peers().all(), self.peers().all()),
+                Channel::Collective => (0, 0),
+                // A wait in a shared queue would hold up the transfers in other streams.
+                Channel::To(peer) | Channel::From(peer) => (
+                    (submitter.time_sliced | !submitter.known) & 1 << peer,
+                    submitter.time_sliced & Ranks::from(!state.is_shared) << peer,
+                ),
+            };
+            self.scratch().route(&mut plan.program, true, &mut pointers)?;
+            plans.push(plan);
+        }
+
+        let context = Context {
+            rank: self.rank as u8,
+            size: self.size as u8,
+            holds_queue: (queueing != Queueing::Own).into(),
+            emulates_f32: (!limits.has_exact_f32).into(),
+            ..Context::default()
+        };
+        let gated = if limits.is_time_sliced { gated } else { 0 };
+        let (controls, sharers) = (self.controls()?, submitter.sharers);
+        let runs_beside = |&index: &usize| {
+            let channel = Channel::from_index(index);
+            channels >> index & 1 == 0
+                && (queues[index] != state.id || state.id == 0)
+                && !self.has_finished(channel, self.ticket(channel))
+        };
+        let concurrent = (0..=2 * self.size).filter(runs_beside).count() as u32;
+        let launcher =
+            Launcher { queue, limits: *limits, context, pointers, controls, sharers, concurrent, gated };
+        let is_guarded = queueing != Queueing::Unattended && !state.is_recording;
+
+        // SAFETY: the programs have been routed, a list is kept until its tickets are in, and the caller vouches for the
+        // buffers.
+        unsafe {
+            for index in indices().filter(|_| !state.is_recording) {
+                let channel = Channel::from_index(index);
+                let is_elsewhere =
+                    std::mem::replace(&mut queues[index], state.id) != state.id || state.id == 0;
+                if is_guarded
+                    || predecessors[index].is_host_busy
+                    || is_elsewhere && !self.has_finished(channel, self.ticket(channel) - 1)
+                {
+                    let first = plans.iter().find(|plan| usize::from(plan.program.channel) == index);
+                    launcher.general(first.expect("the channel has a call"), mode::ENTER, [0; 2], 1)?;
+                }
+            }
+            if channels.is_power_of_two() {
+                let last = plans.len() - 1;
+                plans[..last].iter_mut().for_each(|plan| plan.program.ticket = 0);
+                return plans.iter().try_for_each(|plan| launcher.launch(plan, is_guarded));
+            }
+            launcher.side_by_side(plans, &mut |words| {
+                let is_read = |(_, tickets): &mut (_, [u64; CHANNELS])| {
+                    (0..CHANNELS).all(|index| self.has_finished(Channel::from_index(index), tickets[index]))
+                };
+                while let Some((block, _)) = lists.pop_front_if(is_read) {
+                    pool.give_back(block);
+                }
+                let block = pool.take(&**device, size_of_val(words))?;
+                let address = block.address;
+                address.cast::<u64>().copy_from_nonoverlapping(words.as_ptr(), words.len());
+                // A graph's list stays until the communicator is dropped.
+                if !state.is_recording {
+                    lists.push_back((block, self.tickets()));
+                }
+                Ok(address.expose_provenance() as u64)
+            })
+        }
+    }
+
+    fn has_one_queue(&self) -> bool {
+        self.attachment.get().is_some_and(|attachment| attachment.limits.has_one_queue)
+    }
+
+    /// Finds out who else is on this rank's GPU.
+    fn classify_peers(&self, submitter: &mut Submitter) {
+        let peers = self.peers();
+        if ranks_in(peers.all() & !submitter.known).all(|rank| !peers.of(rank).has_gpu()) {
+            return;
+        }
+        let own = peers.own().gpu().expect("the rank has a GPU");
+        (submitter.known, submitter.sharers, submitter.time_sliced) = (0, 0, 0);
+        for (rank, gpu) in ranks_in(peers.all()).filter_map(|rank| Some((rank, peers.of(rank).gpu()?))) {
+            let takes_turns = rank != self.rank && own.takes_turns_with(&gpu);
+            submitter.known |= 1 << rank;
+            submitter.time_sliced |= Ranks::from(takes_turns) << rank;
+            submitter.sharers += usize::from(gpu.chip == own.chip && !takes_turns);
+        }
+    }
+
+    /// Puts a serving kernel in `queue`. Unless the calls are recorded, `post` gets the place in which to make them,
+    /// before another thread can put a later call in the queue.
+    pub fn launch_proxy(
+        self: &Arc<Self>,
+        (queue, state): (&dyn KernelQueue, QueueState),
+        calls: &[Call],
+        post: &mut dyn FnMut(&Arc<StreamHold>),
+    ) -> Result<()> {
+        let (device, mut submitter) = (queue.device(), lock(&self.submitter));
+        let limits = device.gpu().expect("a queue of kernels is a GPU's").prepare()?;
+        self.exit_hook.get_or_init(|| self.deliver_sends_at_exit());
+        let mut proxies = lock(&self.proxies);
+        let index = proxies
+            .iter()
+            .position(|proxy| proxy.device().identity() == device.identity())
+            .unwrap_or(proxies.len());
+        if index == proxies.len() {
+            proxies.push(Proxy::new(device)?);
+        }
+        if !state.is_recording {
+            let place = proxies[index].launch(queue, limits)?;
+            drop(proxies);
+            post(&place);
+            return Ok(());
+        }
+        self.has_untracked_kernels.store(true, Ordering::Release);
+        // The engine makes the calls in the order in which their kernels start.
+        submitter.record_in_order(queue, calls.iter().map(Channel::of), |_| {
+            proxies[index].record(queue, limits, calls)
+        })?;
+        drop(proxies);
+        self.watchdog.wake();
+        Ok(())
+    }
+
+    /// A stream may have passed a send whose data is still in this process.
+    fn deliver_sends_at_exit(self: &Arc<Self>) -> ExitHook {
+        let runtime = Arc::downgrade(self);
+        ExitHook::new(Arc::new(move || {
+            let (Some(runtime), start) = (runtime.upgrade(), Instant::now()) else { return };
+            while runtime.buffered_sends.load(Ordering::Acquire) > 0
+                && start.elapsed() < runtime.settings.host_timeout
+            {
+                thread::sleep(Duration::from_millis(1));
+            }
+        }))
+    }
+
+    /// For a call with no stream, on `device`'s memory: the queue in which a collective is to run as kernels. A
+    /// transfer runs on the host, so that it never holds up another, but it uses the inboxes on the devices.
+    pub fn prepare_without_stream(
+        self: &Arc<Self>,
+        driver: &Driver,
+        call: &Call,
+        device: &dyn Device,
+    ) -> Result<Option<&dyn KernelQueue>> {
+        let Some(gpu) = device.gpu().filter(|_| self.peers.is_some()) else { return Ok(None) };
+        if self.own_queue.get().is_none() {
+            let queue = gpu.open_queue()?;
+            self.attach(driver, self.own_queue.get_or_init(|| queue).device())?;
+        }
+        let queue = self.own_queue.get().expect("it has been opened");
+        if queue.device().identity() != device.identity() || !self.runs_programs_on(device) {
+            return Ok(None);
+        }
+        if !call.kind.is_collective() {
+            self.prepare_host_transfer(driver, call, device);
+            return Ok(None);
+        }
+        // Such a thread may free memory before it makes its call, which would wait for this rank's kernel. And in one
+        // queue, the kernel would hold up the copies of the transfers beside it.
+        Ok((!self.may_share_with_a_thread(device) && !self.has_one_queue()).then_some(&**queue))
+    }
+
+    /// Has a transfer that the host makes on `device`'s memory use the inboxes, where a send need not wait for its
+    /// receiver.
+    pub fn prepare_host_transfer(&self, driver: &Driver, call: &Call, device: &dyn Device) {
+        if !call.kind.is_collective() && self.runs_programs_on(device) {
+            self.is_past_cutover(&mut lock(&self.submitter), driver, Channel::of(call));
+        }
+    }
+
+    /// Unmaps a closed window's memory as soon as no kernel can be using it.
+    pub fn retire_views(views: DeviceViews) {
+        process::retire_views(views);
+    }
+}

@@ -1,0 +1,188 @@
+//! Why a queue is not moving: ranks that disagree, have gone, or are late.
+
+mod calls;
+mod culprits;
+mod local;
+mod remote;
+mod sighting;
+
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use oxccl_backend::{ErrorKind, Result, error};
+use oxccl_shm::Segment;
+
+use super::queue::OpQueue;
+use super::{Channel, Context, Progress};
+use crate::config::deadline::warning_time;
+use crate::config::format::pretty_duration;
+use crate::config::log::{Level, log};
+use calls::{History, own_call};
+use culprits::Inquiry;
+
+pub(super) use calls::{lane_note, log_last_calls, mismatch};
+pub(super) use local::compare_journals;
+pub(super) use sighting::Blame;
+
+/// How often a waiting rank looks at its peers.
+pub(crate) const TICK: Duration = Duration::from_millis(50);
+
+/// Reading the time costs as much as a poll, so it is read once in this many.
+const POLLS_BETWEEN_READINGS: u32 = 256;
+
+/// A longer gap means that this rank was itself suspended, which is not its peers' fault.
+const LONGEST_TICK: Duration = Duration::from_secs(1);
+
+/// Across hosts, a rank asks every other if it has come only up to this size: each takes a connection.
+const MAX_ROLL_CALL: usize = 64;
+
+#[derive(Clone, Copy)]
+pub(super) struct Tick {
+    length: Duration,
+    timeout: Duration,
+}
+
+pub(super) struct Clock {
+    polls: u32,
+    last_tick: Instant,
+    pub timeout: Duration,
+}
+
+impl Clock {
+    pub fn new(timeout: Duration) -> Self {
+        Self { polls: 0, last_tick: Instant::now(), timeout }
+    }
+
+    #[cfg(test)]
+    pub fn skip_to(&mut self, polls: u32) {
+        self.polls = polls;
+    }
+
+    /// Counts a poll, and says whether it is time to examine the queues.
+    #[inline]
+    pub fn tick(&mut self, is_about_to_sleep: bool) -> Option<Tick> {
+        self.polls = self.polls.wrapping_add(1);
+        if !is_about_to_sleep && !self.polls.is_multiple_of(POLLS_BETWEEN_READINGS) {
+            return None;
+        }
+        let now = Instant::now();
+        let length = now - self.last_tick;
+        (length >= TICK / 2).then(|| {
+            self.last_tick = now;
+            Tick { length: length.min(LONGEST_TICK), timeout: self.timeout }
+        })
+    }
+}
+
+/// For how long a queue has not moved. `None` if it has moved since the last tick.
+#[derive(Default)]
+pub(super) struct Stall(Option<Duration>);
+
+impl Stall {
+    #[inline(always)]
+    pub fn end(&mut self, segment: &Segment) {
+        if self.0.take().is_some() {
+            segment.blame(segment.rank()).set(Blame::Nothing.code());
+        }
+    }
+}
+
+/// Fails if the queue's first job can never finish, or has waited too long.
+#[cold]
+pub(super) fn examine(queue: &mut OpQueue, context: &mut Context, tick: Tick) -> Result<Progress> {
+    if queue.is_watched() {
+        return Ok(Progress::Blocked);
+    }
+    let before = queue.stall.0;
+    let stalled = before.map_or(Duration::ZERO, |stalled| stalled + tick.length);
+    queue.stall.0 = Some(stalled);
+    let Some(before) = before else { return Ok(Progress::Blocked) };
+
+    let obstacle = match &context.router {
+        None => local::find_obstacle(queue, context),
+        Some(_) => remote::find_obstacle(queue, context, stalled),
+    };
+    let passed_by = local::passed_by(queue, context);
+    // A peer may have done its part just before it left.
+    let progress = queue.poll(context)?;
+    match (progress, obstacle) {
+        (Progress::Moved | Progress::Finished, _) => return Ok(progress),
+        (Progress::Blocked, Err(error))
+            if error.kind() == ErrorKind::RankLost && remote::listens_in_vain(queue, context) =>
+        {
+            return Ok(queue.stop_listening(context));
+        }
+        (Progress::Blocked, Err(error)) => return Err(error),
+        (Progress::Blocked, _)
+            if let Some(peer) = passed_by
+                && passed_by == queue.executor.awaited() =>
+        {
+            return Err(History::own(context).out_of_step(History::of(peer, context.segment.journal(peer))));
+        }
+        _ => {}
+    }
+    let blame = match (queue.executor.awaited(), &context.router) {
+        _ if progress == Progress::NeedsPolling => queue.local_obstacle(),
+        (Some(peer), Some(router)) => Blame::Rank(remote::culprit(context, &router.control, peer)),
+        (peer, _) => peer.map_or(Blame::Nothing, Blame::Rank),
+    };
+    publish(queue, context, blame);
+    if blame == Blame::Stream {
+        context.gpu.check_device()?;
+    }
+
+    let (rank, warn_after) = (context.rank, warning_time(context.warn_after, tick.timeout));
+    if stalled >= tick.timeout {
+        let (timeout, call) = (pretty_duration(tick.timeout), own_call(queue, context));
+        let culprits = find_culprits(queue, context, blame);
+        return Err(error!(
+            Timeout,
+            "rank {rank} timed out after {timeout} (OXCCL_TIMEOUT) in {call}, waiting for {culprits}"
+        ));
+    }
+    if before < warn_after && warn_after <= stalled {
+        let (waited, call) = (pretty_duration(warn_after), own_call(queue, context));
+        let culprits = find_culprits(queue, context, blame);
+        context.segment.check()?;
+        log!(Level::Warn, "rank {rank} has waited {waited} in {call}, for {culprits}");
+    }
+    Ok(progress)
+}
+
+/// A rank can name one thing that it waits for. A collective comes first, and a send or a receive that only
+/// runs in the background holds the rank up in nothing.
+fn publish(queue: &OpQueue, context: &Context, blame: Blame) {
+    let (segment, own) = (&context.segment, context.segment.rank());
+    let is_awaited = queue.holds_stream() || context.waiting_callers.load(Ordering::Relaxed) > 0;
+    match queue.executor.channel {
+        Channel::Collective => segment.blame(own).set(blame.code()),
+        _ if segment.journal(own).finished() < segment.journal(own).started() => {}
+        _ => segment.blame(own).set(if is_awaited { blame } else { Blame::Nothing }.code()),
+    }
+}
+
+fn find_culprits(queue: &OpQueue, context: &Context, blame: Blame) -> String {
+    let awaited = match blame {
+        Blame::Device => return "its device".into(),
+        Blame::Stream => return "the work before it in its stream".into(),
+        Blame::Nothing | Blame::Rank(_) => queue.executor.awaited(),
+    };
+    let collective = (queue.executor.channel == Channel::Collective).then_some(queue.calls);
+    let may_be_absent = |&rank: &usize| match (collective, &context.router) {
+        (Some(number), None) => {
+            let awaits_stream = context.segment.blame(rank).get() == Blame::Stream.code();
+            context.segment.journal(rank).started() < number || awaits_stream && rank != context.rank
+        }
+        (Some(_), Some(_)) if context.size <= MAX_ROLL_CALL => rank != context.rank,
+        _ => Some(rank) == awaited,
+    };
+    let suspects: &Vec<_> = &(0..context.size).filter(may_be_absent).collect();
+    Inquiry {
+        rank: context.rank,
+        collective,
+        suspects,
+        awaited,
+        sight: &|ranks| sighting::sight(context, ranks),
+    }
+    .conclude()
+}

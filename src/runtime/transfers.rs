@@ -1,0 +1,161 @@
+//! One queue's sends and receives over the router: their tags, their groups, and their scratch memory.
+
+use oxccl_backend::transport::{Completion, Fault, Posted, Stream, TAG_MASK, Transfer};
+use oxccl_backend::{Device, Result};
+use oxccl_gpu::abi::mix;
+
+use super::Channel;
+use super::devices::{Block, Bounces, Devices};
+use super::router::Router;
+use crate::plan::{self, Topology};
+
+/// In place of the peer of a transfer that has finished.
+const SETTLED: usize = usize::MAX;
+
+/// Transfers that are awaited together.
+#[derive(Default)]
+struct Group {
+    peers: Vec<usize>,
+    pending: usize,
+    bounces: Bounces,
+}
+
+/// What a step asks for.
+#[derive(Clone, Copy)]
+pub(super) struct Order {
+    pub sends: bool,
+    pub peer: usize,
+    pub address: *mut u8,
+    pub bytes: usize,
+    pub group: usize,
+    /// Transfers pair up only if both sides give the same.
+    pub digest: u64,
+}
+
+pub(super) struct Transfers {
+    channel: Channel,
+    groups: [Group; Topology::DEPTH],
+    /// By peer: the receives and the sends so far.
+    counts: Vec<[u64; 2]>,
+    scratch: Block,
+    /// The first transfer that failed. It stays pending, so that the cause can be found out.
+    pub fault: Option<(usize, Fault)>,
+}
+
+impl Transfers {
+    pub fn new(channel: Channel, ranks: usize, router: &mut Router) -> Result<Self> {
+        let (peers, bytes) = match channel {
+            Channel::Collective => (ranks, Topology::DEPTH * router.topology.workspace),
+            _ => (1, plan::STREAM_SCRATCH),
+        };
+        let scratch = Block::new(bytes);
+        if channel == Channel::Collective {
+            // SAFETY: the engine drops its router before its queues.
+            unsafe { router.register(scratch.start(), bytes)? };
+        }
+        Ok(Self { channel, groups: Default::default(), counts: vec![[0; 2]; peers], scratch, fault: None })
+    }
+
+    #[cfg(test)]
+    pub fn skip_to(&mut self, count: u64) {
+        self.counts.fill([count; 2]);
+    }
+
+    pub fn scratch(&self) -> *mut u8 {
+        self.scratch.start()
+    }
+
+    pub fn pin_scratch(&mut self, device: &dyn Device) {
+        self.scratch.pin(device);
+    }
+
+    /// The queue that a completion belongs to, as its [`Channel::lane_index`].
+    pub fn lane_of(completion: &Completion) -> Option<usize> {
+        ((completion.token >> 32) as usize).checked_sub(1)
+    }
+
+    /// Returns false if the transport has no room yet.
+    ///
+    /// # Safety
+    /// The memory is the host's, and is left alone until the group has been awaited.
+    pub unsafe fn post(&mut self, order: Order, router: &mut Router) -> Result<bool> {
+        let Order { sends, peer, address, bytes, digest, .. } = order;
+        let (group, lane) = (&mut self.groups[order.group], self.channel.lane_index());
+        let count = &mut self.counts[if lane.is_none() { peer } else { 0 }][usize::from(sends)];
+        let slot = group.peers.len() * Topology::DEPTH + order.group;
+        let transfer = Transfer {
+            peer,
+            stream: if lane.is_none() { Stream::Collective } else { Stream::PointToPoint },
+            tag: mix(mix(digest, *count), 0) & TAG_MASK,
+            address,
+            bytes,
+            token: (lane.map_or(0, |lane| lane as u64 + 1) << 32) | slot as u64,
+        };
+        // SAFETY: by this function's own condition.
+        match unsafe { router.post(transfer, sends)? } {
+            Posted::Busy => return Ok(false),
+            Posted::Done => {}
+            Posted::Pending => {
+                group.peers.push(peer);
+                group.pending += 1;
+            }
+        }
+        *count += 1;
+        Ok(true)
+    }
+
+    /// Says where on the host a transfer of the device's memory is to go or come from.
+    ///
+    /// # Safety
+    /// The memory is valid until the device is idle.
+    pub unsafe fn bounce(
+        &mut self,
+        order: Order,
+        device: &dyn Device,
+        devices: &mut Devices,
+    ) -> Result<*mut u8> {
+        let bounces = &mut self.groups[order.group].bounces;
+        // SAFETY: by this function's own condition.
+        unsafe { bounces.add((order.address, order.bytes), order.sends, device, &mut devices.spare_blocks) }
+    }
+
+    /// Once the device is idle.
+    pub fn give_back_bounces(&mut self, devices: &mut Devices) {
+        self.groups.iter_mut().for_each(|group| group.bounces.give_back(&mut devices.spare_blocks));
+    }
+
+    pub fn settle(&mut self, completion: Completion) {
+        let slot = completion.token as u32 as usize;
+        let group = &mut self.groups[slot % Topology::DEPTH];
+        let peer = &mut group.peers[slot / Topology::DEPTH];
+        match completion.outcome {
+            Ok(()) => (*peer, group.pending) = (SETTLED, group.pending - 1),
+            Err(fault) => _ = self.fault.get_or_insert((*peer, fault)),
+        }
+    }
+
+    pub fn is_pending(&self, group: usize) -> bool {
+        self.groups[group].pending > 0
+    }
+
+    /// The peer of the group's first transfer that has not finished.
+    pub fn awaited(&self, group: usize) -> Option<usize> {
+        self.groups[group].peers.iter().copied().find(|&peer| peer != SETTLED)
+    }
+
+    /// Whether any transfer with `peer` has not finished.
+    pub fn awaits(&self, peer: usize) -> bool {
+        self.groups.iter().any(|group| group.peers.contains(&peer))
+    }
+
+    /// Readies a group that is not pending for more, and hands a device what was received for it.
+    ///
+    /// # Safety
+    /// The places that the group's receives named are still valid for `device`.
+    pub unsafe fn conclude(&mut self, group: usize, device: Option<&dyn Device>) -> Result<()> {
+        let group = &mut self.groups[group];
+        group.peers.clear();
+        // SAFETY: by this function's own condition.
+        device.map_or(Ok(()), |device| unsafe { group.bounces.deliver(device) })
+    }
+}

@@ -95,4 +95,4 @@ pub const MAX_RANKS: usize = 1 << 14;
 const _: () = assert!(MAX_RANKS <= oxccl_backend::Partial::MAX_RANKS);
 
 /// The most of them that share memory on one host.
-pub const MAX_RANKS_PER_HOST: usize = oxccl_shm::MAX_RANKS;
+pub const MAX_RANKS_PER_HOST: usize = oxccl_backend::ring::MAX_RANKS_PER_HOST;

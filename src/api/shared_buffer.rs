@@ -5,8 +5,8 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::{fmt, slice};
 
+use crate::config::backends::shm::Allocation;
 use oxccl_backend::{Result, error};
-use oxccl_shm::Allocation;
 
 use crate::Element;
 

@@ -3,18 +3,17 @@
 use std::fmt;
 use std::sync::{Arc, Weak};
 
+use crate::config::backends::shm::{Allocation, Extent, Ticket, View};
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::{Device, Result, error};
 use oxccl_os::process::{Generation, lock};
-use oxccl_shm::{Allocation, Extent, Ticket, View};
 
 use crate::config::log::{Level, log};
 use crate::config::unwind;
-use crate::memory::{DeviceViews, Handle, fetch_from};
+use crate::memory::{DeviceViews, Handle, Views, WindowNumber, fetch_from};
 use crate::plan::call::{Purpose, Span};
 use crate::runtime::gpu::GpuRuntime;
 use crate::runtime::progress::Driver;
-use crate::runtime::{Views, WindowNumber};
 use crate::{Communicator, Element, Operation};
 
 /// One rank's part of a window, as it tells the others.
@@ -91,7 +90,7 @@ impl Window {
 impl Drop for Window {
     fn drop(&mut self) {
         if let Some(driver) = self.driver.upgrade().filter(|_| self.generation.is_current()) {
-            driver.with_engine(|engine| engine.context.loans.windows.close(self.number));
+            driver.with_engine(|engine| engine.context.exec.zero_copy.windows.close(self.number));
             self.on_devices.iter().for_each(|&(_, key)| lock(&driver.gpu.windows).close(key));
         }
         if let Some((views, _)) = self.on_devices.take().filter(|_| self.generation.is_current()) {
@@ -168,7 +167,7 @@ impl Communicator {
         let parts = self.all_gather_values(Purpose::RegisterWindow, own)?;
         let released = self.all_gather_closed(&closed, &parts)?;
 
-        let neighbours: Vec<_> = driver.with_engine(|engine| match &engine.context.router {
+        let neighbours: Vec<_> = driver.with_engine(|engine| match &engine.context.exec.router {
             Some(router) => router.neighbours().into(),
             None => (0..self.size()).collect(),
         });
@@ -181,7 +180,7 @@ impl Communicator {
         };
         let views: Views = parts.iter().enumerate().map(map).collect::<Result<Vec<_>>>()?.into();
         let number = driver.with_engine(|engine| {
-            let windows = &mut engine.context.loans.windows;
+            let windows = &mut engine.context.exec.zero_copy.windows;
             released.iter().for_each(|&number| windows.release(number));
             windows.install(Arc::clone(&views), self.size())
         })?;
@@ -200,15 +199,15 @@ impl Communicator {
             let handles = self.all_gather_values(Purpose::RegisterWindow, handle)?;
             device_views = Some(handles.iter().enumerate().map(map).collect::<DeviceViews>());
         }
-        // No rank lends from the window, or withdraws its offer, before all have mapped it.
-        let can_lend = parts.iter().any(|part| part.is_shared != 0);
+        // No rank shares_input from the window, or withdraws its offer, before all have mapped it.
+        let can_share = parts.iter().any(|part| part.is_shared != 0);
         self.run_for(
-            if can_lend { Purpose::OpenLoans } else { Purpose::RegisterWindow },
+            if can_share { Purpose::OpenWindow } else { Purpose::RegisterWindow },
             Operation::Barrier,
             (),
         )?;
-        let lendable = address.addr()..address.addr() + if allocation.is_some() { bytes } else { 0 };
-        driver.with_engine(|engine| engine.context.loans.windows.open(number, lendable));
+        let shared = address.addr()..address.addr() + if allocation.is_some() { bytes } else { 0 };
+        driver.with_engine(|engine| engine.context.exec.zero_copy.windows.open(number, shared));
         let on_devices = device_views.map(|views| {
             let key = lock(&driver.gpu.windows).open(buffer, &views);
             (views, key)

@@ -4,9 +4,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::config::backends::shm::{Absence, Journal, Segment};
 use oxccl_backend::{Error, error};
 use oxccl_os::net::{self, Socket};
-use oxccl_shm::{Absence, Journal, Segment};
 use rustix::event::PollFlags;
 
 use super::Directory;
@@ -393,14 +393,15 @@ mod tests {
     use std::io::Read;
     use std::net::{Ipv4Addr, TcpListener, TcpStream};
 
-    use oxccl_shm::Layout;
+    use crate::config::backends::shm::Layout;
 
     use super::*;
 
     #[test]
     fn a_death_is_told_to_all_but_the_dead() {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-        let (address, layout) = (listener.local_addr().unwrap(), Layout::new(1, Layout::MIN_SLOT));
+        let (address, layout) =
+            (listener.local_addr().unwrap(), Layout::new(1, oxccl_backend::ring::Capacity::MIN_SLOT));
         let segment = Segment::open(layout.create_file().unwrap(), layout, 0).unwrap();
         let directory =
             Directory { rank: 2, addresses: vec![address; 3], key: [0; 16], host_timeout: Duration::MAX };

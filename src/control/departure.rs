@@ -8,9 +8,9 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::Duration;
 
+use crate::config::backends::shm::Absence;
 use oxccl_backend::transport::Drain;
 use oxccl_os::process::{PerProcess, lock};
-use oxccl_shm::Absence;
 
 use super::Control;
 use crate::config::deadline::{Deadline, finite_timeout, names, warning_time};

@@ -2,10 +2,10 @@
 
 use std::io::{self, Read};
 
+use crate::config::backends::shm::{Absence, Entry};
 use bytemuck::{Pod, Zeroable, bytes_of, pod_collect_to_vec, try_pod_read_unaligned};
 use oxccl_backend::Error;
 use oxccl_backend::transport::Key;
-use oxccl_shm::{Absence, Entry};
 
 use crate::control::election::Fate;
 use crate::control::wire::frame::{self, Reader};
@@ -154,7 +154,8 @@ mod tests {
 
     #[test]
     fn a_full_journal_arrives_whole_a_byte_at_a_time() {
-        let entries: Vec<Entry> = (0..oxccl_shm::Journal::DEPTH).map(|call| [call, 1, 2]).collect();
+        let entries: Vec<Entry> =
+            (0..crate::config::backends::shm::Journal::DEPTH).map(|call| [call, 1, 2]).collect();
         let record = Record { state: State { started: 7, ..State::default() }, entries: entries.clone() };
         let (sent, mut reader) = (Message::Answer(record).encode(), Reader::default());
         let mut read = |byte| Message::read(&mut reader, &mut Arrived(&[byte])).unwrap();

@@ -11,6 +11,7 @@ pub(crate) mod election;
 #[cfg(fuzzing)]
 #[path = "../../fuzz/inside/control.rs"]
 pub mod fuzz;
+pub(crate) mod history;
 mod link;
 mod message;
 mod neighbours;
@@ -25,12 +26,12 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use crate::config::backends::shm::{Absence, Segment};
 use oxccl_backend::transport::Key;
 use oxccl_backend::{Error, Result, error};
 use oxccl_os::EventFd;
 use oxccl_os::net::{MAX_BACKLOG, Socket};
 use oxccl_os::process::{ExitHook, lock, spawn};
-use oxccl_shm::{Absence, Segment};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 

@@ -4,8 +4,8 @@ use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::thread;
 
+use crate::config::backends::shm::Layout;
 use oxccl_os::net;
-use oxccl_shm::Layout;
 
 use super::message::{Hello, Message};
 use super::*;
@@ -24,7 +24,7 @@ struct Unattended {
 impl Unattended {
     fn new() -> Self {
         let (listener, address) = net::listen(Ipv4Addr::LOCALHOST.into(), None).unwrap();
-        let layout = Layout::new(1, Layout::MIN_SLOT);
+        let layout = Layout::new(1, oxccl_backend::ring::Capacity::MIN_SLOT);
         let segment = Segment::open(layout.create_file().unwrap(), layout, 0).unwrap();
         let directory =
             Directory { rank: 0, addresses: vec![address; 2], key: KEY, host_timeout: Duration::MAX };

@@ -1,12 +1,6 @@
-//! The executors of [programs](crate::plan::device): kernels in a queue, the CPU, and the proxy for what neither can do alone.
+//! Runs the steps that [`plan`](crate::plan) writes: on the calling thread for host memory, and as kernels for a device's.
 
-mod host;
-mod kernels;
-mod location;
-mod proxy;
-mod stream_hold;
+mod device;
+pub(crate) mod host;
 
-pub(crate) use host::{HostRun, Reach};
-pub(crate) use kernels::Launcher;
-pub(crate) use proxy::Proxy;
-pub(crate) use stream_hold::{HoldKind, StreamHold};
+pub(crate) use device::*;

@@ -3,8 +3,8 @@
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
+use crate::config::backends::shm::{Segment, Ticket};
 use oxccl_backend::{Result, error};
-use oxccl_shm::{Segment, Ticket};
 
 use crate::config::deadline::Deadline;
 
@@ -16,7 +16,7 @@ pub(crate) fn fetch_from(
     timeout: Duration,
 ) -> Result<OwnedFd> {
     let deadline = Deadline::after(timeout);
-    oxccl_shm::fetch(ticket, rank, &mut || {
+    crate::config::backends::shm::fetch(ticket, rank, &mut || {
         segment.check()?;
         // A forked child keeps a dead rank's socket open, so the silence proves nothing.
         match segment.absence(seat) {

@@ -4,9 +4,9 @@ use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::config::backends::shm::{Offer, Segment, ServiceThread, Ticket};
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::{Device, Export, Region, Result, error};
-use oxccl_shm::{Offer, Segment, ServiceThread, Ticket};
 
 use super::fetch_from;
 use crate::config::log::{Level, log};

@@ -6,6 +6,9 @@ mod handle;
 pub(crate) mod peers;
 mod pinned_pool;
 mod scratch;
+mod staging;
+mod windows;
+mod zero_copy;
 
 use std::thread;
 
@@ -17,6 +20,9 @@ pub(crate) use handle::{Handle, PeerMemory};
 pub(crate) use peers::Peers;
 pub(crate) use pinned_pool::{PinnedBlock, PinnedPool};
 pub(crate) use scratch::{Controls, Pointers, Scratch};
+pub(crate) use staging::{Block, Bounces, Staging};
+pub(crate) use windows::{Number as WindowNumber, Views};
+pub(crate) use zero_copy::{PeerInput, ZeroCopy};
 
 /// Has `device` copy, and waits for that, even if it fails.
 ///

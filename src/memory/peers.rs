@@ -7,9 +7,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::config::backends::shm::{DeviceWords, Segment};
 use bytemuck::{Pod, Zeroable};
 use oxccl_gpu::abi::{CHANNELS, MAX_RANKS, Ranks};
-use oxccl_shm::{DeviceWords, Segment};
 
 use crate::memory::Handle;
 use crate::plan::call::Channel;
@@ -67,7 +67,7 @@ pub(crate) struct PeerState {
 }
 
 const _: () = assert!(size_of::<PeerState>() <= size_of::<DeviceWords>());
-const _: () = assert!(MAX_RANKS == oxccl_shm::Layout::MAX_DEVICE_RANKS);
+const _: () = assert!(MAX_RANKS == crate::config::backends::shm::Layout::MAX_DEVICE_RANKS);
 
 impl PeerState {
     pub fn gpu(&self) -> Option<GpuInfo> {

@@ -1,4 +1,4 @@
-//! Small blocks of a GPU's host memory, which kernels read: lists of programs, and the proxy's mailboxes.
+//! Small blocks of a GPU's host memory, which kernels read: lists of programs, and the proxy's rings.
 
 use oxccl_backend::{Device, MemoryKind, Region, Result};
 

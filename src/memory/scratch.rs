@@ -10,11 +10,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use crate::config::backends::shm::{Layout, Offer, Segment, ServiceThread};
 use bytemuck::Zeroable;
 use oxccl_backend::{Device, MemoryKind, Region, Result};
 use oxccl_gpu::abi::{Control, Counters, Edge, MAX_RANKS, Program, Ranks, State, edge_offset};
 use oxccl_os::Mapping;
-use oxccl_shm::{Layout, Offer, Segment, ServiceThread};
 
 use super::{Handle, PeerMemory, copy_and_wait};
 use crate::config::log::{Level, log};

@@ -2,7 +2,7 @@
 //!
 //! Those of one host are here, and those of several in [`network`].
 //!
-//! On one host a rank offers data in its own messages, or lends its input, and the others read it. None
+//! On one host a rank offers data in its own messages, or shares_input its input, and the others read it. None
 //! writes a peer's memory. Message 0 of a collective comes from every rank, and every
 //! rank that receives anything waits for all of them, which is how a disagreement is found.
 
@@ -10,12 +10,12 @@ pub(crate) mod call;
 #[cfg(test)]
 pub(crate) mod checker;
 pub(crate) mod device;
-mod lane;
 mod network;
 mod one_shot;
 #[cfg(test)]
 mod pairing;
 mod parts;
+mod send_recv;
 #[cfg(test)]
 mod simulator;
 mod step;
@@ -29,10 +29,10 @@ pub(crate) use swap::{Swap, Turns};
 pub(crate) use task::{Blocks, Kind, Machine, Route, TEAM, Task};
 pub(crate) use topology::{Hosts, Topology};
 
-use oxccl_shm::{Layout, Tier};
+use oxccl_backend::ring::{Capacity, Tier};
 
 /// The selector's choices on one host. Between equal costs the earlier wins.
-static ALGORITHMS: &[&dyn Algorithm] = &[&one_shot::OneShot, &two_shot::TwoShot, &lane::Lane];
+static ALGORITHMS: &[&dyn Algorithm] = &[&one_shot::OneShot, &two_shot::TwoShot, &send_recv::SendRecv];
 
 /// The scratch memory that the sends to one peer, or the receives from one, need across hosts.
 pub(crate) const STREAM_SCRATCH: usize = network::Stream::SCRATCH;
@@ -51,7 +51,7 @@ pub(crate) trait Algorithm: Sync {
     /// the algorithm cannot do the task. It reads only what all ranks share.
     fn cost(&self, task: &Task) -> Option<usize>;
 
-    /// How the task is cut up. Ranks may differ only in [`Plan::lends`].
+    /// How the task is cut up. Ranks may differ only in [`Plan::shares_input`].
     fn plan(&self, task: &Task) -> Plan;
 
     /// Appends this rank's steps for one of the plan's rounds.
@@ -68,7 +68,7 @@ pub(crate) struct Plan {
     pub stride: usize,
     pub tier: Tier,
     /// Whether peers read this rank's input where it lies.
-    pub lends: bool,
+    pub shares_input: bool,
     pub swap: Swap,
     /// How many of the first messages carry the parts that are swapped.
     pub swapped_messages: usize,
@@ -82,7 +82,7 @@ impl Plan {
     /// Whether the call is one message that fits a cell. A route with no payloads has a short tier at any length.
     #[inline(always)]
     pub fn is_short(&self) -> bool {
-        self.rounds == 1 && matches!(self.tier, Tier::Line | Tier::Cell) && self.piece <= Layout::CELL
+        self.rounds == 1 && matches!(self.tier, Tier::Line | Tier::Cell) && self.piece <= Capacity::CELL
     }
 }
 
@@ -100,7 +100,7 @@ pub(crate) fn select(task: &Task, forced: Option<&'static dyn Algorithm>) -> &'s
 
 /// The algorithms that can be forced: those that do collectives in any memory.
 pub(crate) fn for_collectives() -> impl Iterator<Item = &'static dyn Algorithm> {
-    let special = [lane::Lane.name(), network::Stream.name()];
+    let special = [send_recv::SendRecv.name(), network::Stream.name()];
     ALGORITHMS
         .iter()
         .chain(network::ALGORITHMS)

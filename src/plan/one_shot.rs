@@ -19,7 +19,7 @@ const MIN_FANNED_BLOCK: usize = 8 << 10;
 const FANNING_RANKS: Range<usize> = 3..9;
 
 /// Short enough that other queues, and a look at the peers, are not put off for long.
-const LENT_PIECE: usize = 1 << 20;
+const ZERO_COPY_PIECE: usize = 1 << 20;
 
 impl Algorithm for OneShot {
     fn name(&self) -> &'static str {
@@ -34,11 +34,11 @@ impl Algorithm for OneShot {
     }
 
     fn plan(&self, task: &Task) -> Plan {
-        if task.route == Route::Lent {
+        if task.route == Route::ZeroCopy {
             return Plan {
-                rounds: task.longest.div_ceil(LENT_PIECE),
-                piece: LENT_PIECE,
-                lends: has_readers(task),
+                rounds: task.longest.div_ceil(ZERO_COPY_PIECE),
+                piece: ZERO_COPY_PIECE,
+                shares_input: has_readers(task),
                 ..Plan::default()
             };
         }
@@ -60,7 +60,7 @@ impl Algorithm for OneShot {
         // In place, a rank would overwrite what its peers are still reading. And in any all-reduce, they would
         // take from its cache what it has yet to fold.
         let needs_input = task.kind == Kind::AllReduce || task.kind == Kind::AllToAll && task.in_place;
-        let lends = task.may_lend && has_readers(task) && !needs_input;
+        let shares_input = task.can_share_input && has_readers(task) && !needs_input;
         let (stride, tier) = parts::lay_out(task, blocks, piece);
         let swap = match (swaps, deals) {
             (false, _) => Swap::Never,
@@ -72,7 +72,7 @@ impl Algorithm for OneShot {
             piece,
             stride,
             tier,
-            lends,
+            shares_input,
             swap: swap.in_tier(tier),
             swapped_messages: rounds,
             fans_out,
@@ -83,7 +83,7 @@ impl Algorithm for OneShot {
     fn round(&self, task: &Task, plan: &Plan, round: usize, steps: &mut Steps) {
         if round == 0 || has_readers(task) {
             steps.push(Step::Claim(round));
-            if has_readers(task) && !plan.lends {
+            if has_readers(task) && !plan.shares_input {
                 stage(task, plan, round, steps);
             }
             steps.push(Step::Signal(round));
@@ -102,7 +102,7 @@ impl Algorithm for OneShot {
         }
         if round + 1 == plan.rounds {
             take(task, plan, round, steps);
-            if plan.lends {
+            if plan.shares_input {
                 steps.push(Step::Drain(round));
             }
         }

@@ -1,6 +1,6 @@
 //! Where the parts of a message lie, if each is for another reader.
 
-use oxccl_shm::Tier;
+use oxccl_backend::ring::Tier;
 
 use super::Task;
 

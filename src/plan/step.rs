@@ -18,7 +18,7 @@ pub(crate) enum Operand {
         message: usize,
         offset: usize,
     },
-    /// Part of the input of `rank`: at `origin` if it lends its input, or else copied to `offset` in
+    /// Part of the input of `rank`: at `origin` if it shares_input its input, or else copied to `offset` in
     /// its message.
     Offer {
         rank: usize,

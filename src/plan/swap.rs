@@ -3,7 +3,7 @@
 //! A cache line that a rank has read is then in its cache, and so is the cheapest for it to write next. Its
 //! writer would have to fetch it back first, which takes as long again as the reading.
 
-use oxccl_shm::Tier;
+use oxccl_backend::ring::Tier;
 
 const SLOTS: u64 = Tier::Slot.depth();
 

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use oxccl_backend::ring::{Capacity, Tier};
 use oxccl_backend::{DataType, Fold, Partial};
-use oxccl_shm::{Capacity, Layout, Tier};
 
 use super::Topology;
 
@@ -137,8 +137,8 @@ pub(crate) enum Route {
     /// In pieces that fit a slot, since some rank may copy its input to messages.
     #[default]
     Staged,
-    /// Every rank lends its input, so no piece has to fit a slot.
-    Lent,
+    /// Every rank shares_input its input, so no piece has to fit a slot.
+    ZeroCopy,
 }
 
 /// What is true of every rank of a communicator on one host.
@@ -169,7 +169,7 @@ pub(crate) struct Task {
     /// This rank's own block is the same memory in its input and its output.
     pub in_place: bool,
     /// Peers can address this rank's input.
-    pub may_lend: bool,
+    pub can_share_input: bool,
     pub route: Route,
     pub capacity: Capacity,
     pub machine: Machine,
@@ -202,7 +202,7 @@ impl Task {
         self.route == Route::Staged && !self.machine.has_teams
     }
 
-    pub fn gains_if_all_lend(&self) -> bool {
+    pub fn gains_if_all_share(&self) -> bool {
         Self::may_gain(self.kind, self.size, self.longest)
     }
 
@@ -211,14 +211,14 @@ impl Task {
     pub fn slot(&self, swaps: bool) -> usize {
         match self.machine.has_teams {
             true => self.capacity.bulk().max(self.capacity.slot),
-            false if swaps => (self.capacity.slot / 2).max(Layout::MIN_SLOT),
+            false if swaps => (self.capacity.slot / 2).max(Capacity::MIN_SLOT),
             false => self.capacity.slot,
         }
     }
 
     /// Whether a send of `bytes` outlasts its lane's slots, and so has to wait for its receiver anyway.
     #[inline]
-    pub fn outlasts_lane(&self, bytes: usize) -> bool {
+    pub fn outlasts_ring(&self, bytes: usize) -> bool {
         bytes > self.capacity.slot * Tier::Slot.depth() as usize
     }
 

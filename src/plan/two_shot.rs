@@ -92,13 +92,13 @@ impl Algorithm for TwoShot {
         let piece = task.longest.div_ceil(chunks * owners).next_multiple_of(LINE);
         let chunks = task.longest.div_ceil(piece * owners);
         let (stride, tier) = parts::lay_out(task, task.size, piece * pieces_a_part);
-        let (swap, lends) = (Swap::Parts(stride).in_tier(tier), task.may_lend);
+        let (swap, shares_input) = (Swap::Parts(stride).in_tier(tier), task.can_share_input);
         Plan {
             rounds: chunks + 1,
             piece,
             stride,
             tier,
-            lends,
+            shares_input,
             swap,
             swapped_messages: chunks,
             fans_out,
@@ -112,7 +112,7 @@ impl Algorithm for TwoShot {
         let is_last = round + 1 == plan.rounds;
 
         steps.push(Step::Claim(round));
-        if !is_last && !plan.lends {
+        if !is_last && !plan.shares_input {
             for (owner, slice) in chunk(round).others(task) {
                 let part = Operand::Message { rank: task.rank, message: round, offset: owner * plan.stride };
                 steps.copy(Operand::Input(slice.origin), part, slice.bytes);
@@ -145,7 +145,7 @@ impl Algorithm for TwoShot {
         collect(previous, steps);
         if is_last {
             // An owner's last message also says that it has finished with lent inputs.
-            if task.receives() || plan.lends {
+            if task.receives() || plan.shares_input {
                 steps.wait(0..task.size, round);
             }
             collect(round, steps);

@@ -4,21 +4,13 @@
 //! each, have a queue of their own, so no order of sends and receives can hold another up.
 
 mod admission;
-mod channel;
-mod devices;
-mod executor;
 pub(crate) mod gpu;
 mod health;
 mod job;
-mod loans;
 mod negotiation;
 mod program;
 pub(crate) mod progress;
 mod queue;
-mod router;
-mod slow_links;
-mod transfers;
-mod windows;
 #[cfg(test)]
 mod wrap_around;
 
@@ -26,28 +18,24 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
+use crate::config::backends::shm::Segment;
 use oxccl_backend::{Error, Result, error};
-use oxccl_shm::Segment;
 
-use crate::config::backends::{CAN_TRACE, Host};
-use crate::config::trace::{Event, Recorder};
 use crate::config::unwind;
-use crate::memory::Peers;
+pub(crate) use crate::exec::host::Progress;
+use crate::exec::host::{Resources, Transfers};
+use crate::memory::{Peers, WindowNumber, ZeroCopy};
 use crate::plan::call::{Call, Channel};
 use crate::plan::{Algorithm, Machine};
 use gpu::GpuRuntime;
 use health::Clock;
 use queue::OpQueue;
-use transfers::Transfers;
 
 pub(crate) use crate::exec::{HoldKind, StreamHold};
-pub(crate) use devices::Devices;
 pub(crate) use health::TICK;
 pub(crate) use job::{Completion, Job};
-pub(crate) use loans::Loans;
+pub(crate) use program::blank_task;
 pub(crate) use queue::Predecessors;
-pub(crate) use router::Router;
-pub(crate) use windows::{Number as WindowNumber, Views};
 
 /// What all queues share.
 pub(crate) struct Context {
@@ -55,48 +43,18 @@ pub(crate) struct Context {
     pub size: usize,
     /// With the ranks of this host, which it numbers from 0.
     pub segment: Arc<Segment>,
-    /// If the communicator spans hosts.
-    pub router: Option<Router>,
-    pub host: Host,
+    pub exec: Resources,
     pub forced: Option<&'static dyn Algorithm>,
     /// The output of a call whose buffers have this many bytes will not stay in the cache.
     pub cache_share: usize,
     pub machine: Machine,
-    pub loans: Loans,
-    pub devices: Devices,
     pub gpu: Arc<GpuRuntime>,
     /// The runtime's, one step nearer.
     pub peers: Option<Peers>,
-    /// Each rank has a core, and so waits may spin.
-    pub spins: bool,
-    /// The poller is about to sleep, so whoever it waits for must wake it.
-    pub is_about_to_sleep: bool,
     /// A wait this long is worth a warning, even if it is allowed.
     pub warn_after: Duration,
-    pub recorder: Option<Recorder>,
     /// The application's threads that have been waiting here for a while.
     pub waiting_callers: Arc<AtomicU32>,
-}
-
-impl Context {
-    #[inline(always)]
-    fn record(&mut self, event: Event, channel: Channel, number: u64, details: [u64; 2]) {
-        if CAN_TRACE && let Some(recorder) = &mut self.recorder {
-            recorder.record(event, channel.index(), number, details);
-        }
-    }
-}
-
-/// What a poll achieved.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Progress {
-    /// Nothing, and nothing will happen until a peer acts.
-    Blocked,
-    /// Nothing, and what is awaited, such as a device, will ring no notifier.
-    NeedsPolling,
-    Moved,
-    /// A job has finished.
-    Finished,
 }
 
 type Visit<'a> = &'a mut dyn FnMut(&mut OpQueue, &mut Context) -> Result<Progress>;
@@ -107,9 +65,9 @@ pub(crate) struct Engine {
     /// Since the last fence. It is the driver's, and kept under the engine's lock.
     pub may_have_signalled: bool,
     collectives: OpQueue,
-    /// By [`Channel::lane_index`], each made on first use.
-    lanes: Vec<Option<Box<OpQueue>>>,
-    busy_lanes: Vec<usize>,
+    /// By [`Channel::pair_index`], each made on first use.
+    pairs: Vec<Option<Box<OpQueue>>>,
+    busy_pairs: Vec<usize>,
     clock: Clock,
     failed: bool,
 }
@@ -118,8 +76,8 @@ impl Engine {
     pub fn new(context: Context, timeout: Duration) -> Self {
         Self {
             collectives: OpQueue::new(Channel::Collective, &context),
-            lanes: (0..2 * context.size).map(|_| None).collect(),
-            busy_lanes: Vec::new(),
+            pairs: (0..2 * context.size).map(|_| None).collect(),
+            busy_pairs: Vec::new(),
             clock: Clock::new(timeout),
             failed: false,
             may_have_signalled: false,
@@ -129,28 +87,28 @@ impl Engine {
 
     #[inline(always)]
     pub fn submit(&mut self, job: Job) {
-        let Some(index) = job.channel.lane_index() else {
+        let Some(index) = job.channel.pair_index() else {
             return self.collectives.push(job, &self.context);
         };
-        let lane =
-            self.lanes[index].get_or_insert_with(|| Box::new(OpQueue::new(job.channel, &self.context)));
-        if lane.is_idle() {
-            self.busy_lanes.push(index);
+        let pair =
+            self.pairs[index].get_or_insert_with(|| Box::new(OpQueue::new(job.channel, &self.context)));
+        if pair.is_idle() {
+            self.busy_pairs.push(index);
         }
-        lane.push(job, &self.context);
+        pair.push(job, &self.context);
     }
 
     fn queue(&mut self, channel: Channel) -> (&mut OpQueue, &Context) {
-        let Some(index) = channel.lane_index() else { return (&mut self.collectives, &self.context) };
+        let Some(index) = channel.pair_index() else { return (&mut self.collectives, &self.context) };
         (
-            self.lanes[index].get_or_insert_with(|| Box::new(OpQueue::new(channel, &self.context))),
+            self.pairs[index].get_or_insert_with(|| Box::new(OpQueue::new(channel, &self.context))),
             &self.context,
         )
     }
 
     pub fn has_call_without_stream(&self, channel: Channel) -> bool {
         let queue =
-            channel.lane_index().map_or(Some(&self.collectives), |index| self.lanes[index].as_deref());
+            channel.pair_index().map_or(Some(&self.collectives), |index| self.pairs[index].as_deref());
         queue.is_some_and(OpQueue::has_call_without_stream)
     }
 
@@ -169,7 +127,7 @@ impl Engine {
     /// short call. If this returns false, the next job to be submitted must be that call, which then goes on.
     #[inline(always)]
     pub fn run_inline(&mut self, call: &Call) -> bool {
-        if self.failed || !self.lanes_are_idle() || !self.collectives.can_run_inline(call, &self.context) {
+        if self.failed || !self.pairs_are_idle() || !self.collectives.can_run_inline(call, &self.context) {
             return false;
         }
         self.may_have_signalled = true;
@@ -186,7 +144,7 @@ impl Engine {
         // Some may not have started.
         self.poll();
         if !self.failed {
-            self.guard(|engine| engine.each_busy_lane(&mut |lane, context| Ok(lane.stop_listening(context))));
+            self.guard(|engine| engine.each_busy_pair(&mut |pair, context| Ok(pair.stop_listening(context))));
         }
     }
 
@@ -196,21 +154,21 @@ impl Engine {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.collectives.is_idle() && self.lanes_are_idle()
+        self.collectives.is_idle() && self.pairs_are_idle()
     }
 
     #[inline(always)]
-    pub fn lanes_are_idle(&self) -> bool {
-        self.busy_lanes.is_empty()
+    pub fn pairs_are_idle(&self) -> bool {
+        self.busy_pairs.is_empty()
     }
 
     /// The windows that this rank has closed, and from which no send is lending. A collective that is lending
     /// ends before the one that tells the peers of these.
     pub fn take_closed_windows(&mut self) -> Vec<WindowNumber> {
-        let lanes = self.busy_lanes.iter().filter_map(|&index| self.lanes[index].as_ref());
+        let pairs = self.busy_pairs.iter().filter_map(|&index| self.pairs[index].as_ref());
         let in_use: Vec<_> =
-            lanes.filter_map(|lane| Loans::window_of(lane.executor.stamp.zero_copy)).collect();
-        self.context.loans.windows.take_closed(&in_use)
+            pairs.filter_map(|pair| ZeroCopy::window_of(pair.executor.stamp.zero_copy)).collect();
+        self.context.exec.zero_copy.windows.take_closed(&in_use)
     }
 
     /// Advances each queue by at most a round. After an error, it hands the jobs back as failed.
@@ -241,23 +199,23 @@ impl Engine {
     #[inline(always)]
     fn advance(&mut self) -> Result<Progress> {
         let mut progress =
-            if self.context.router.is_some() { self.poll_router()? } else { Progress::Blocked };
+            if self.context.exec.router.is_some() { self.poll_router()? } else { Progress::Blocked };
         if !self.collectives.is_idle() {
             progress = progress.max(self.collectives.poll(&mut self.context)?);
         }
-        if !self.lanes_are_idle() {
-            progress = progress.max(self.each_busy_lane(&mut OpQueue::poll)?);
+        if !self.pairs_are_idle() {
+            progress = progress.max(self.each_busy_pair(&mut OpQueue::poll)?);
         }
         if progress < Progress::Moved {
             self.context.segment.check()?;
         }
-        if let Some(tick) = self.clock.tick(self.context.is_about_to_sleep) {
+        if let Some(tick) = self.clock.tick(self.context.exec.is_about_to_sleep) {
             progress = progress
                 .max(self.each_busy_queue(&mut |queue, context| health::examine(queue, context, tick))?);
         }
-        if self.context.is_about_to_sleep
+        if self.context.exec.is_about_to_sleep
             && progress < Progress::Moved
-            && let Some(router) = &mut self.context.router
+            && let Some(router) = &mut self.context.exec.router
         {
             progress = progress.max(router.rest()?);
         }
@@ -266,12 +224,12 @@ impl Engine {
 
     /// Moves the transports, and tells each queue which of its transfers have finished.
     fn poll_router(&mut self) -> Result<Progress> {
-        let Some(router) = &mut self.context.router else { return Ok(Progress::Blocked) };
+        let Some(router) = &mut self.context.exec.router else { return Ok(Progress::Blocked) };
         let progress = router.poll()?;
         for completion in router.finished.drain(..) {
-            let queue = match Transfers::lane_of(&completion) {
+            let queue = match Transfers::pair_of(&completion) {
                 None => &mut self.collectives,
-                Some(index) => self.lanes[index].as_mut().expect("a lane with transfers exists"),
+                Some(index) => self.pairs[index].as_mut().expect("a pair with transfers exists"),
             };
             queue.stall.end(&self.context.segment);
             queue.executor.transfers.as_mut().expect("it posted one").settle(completion);
@@ -284,7 +242,7 @@ impl Engine {
         // Before any buffer goes back to its owner, so that a peer still reading it finds out.
         self.context.segment.poison(error);
         self.failed = true;
-        if let Some(router) = &mut self.context.router {
+        if let Some(router) = &mut self.context.exec.router {
             router.control.spread();
             router.abandon();
         }
@@ -296,16 +254,16 @@ impl Engine {
         let idle = self.collectives.is_idle();
         let progress =
             if idle { Progress::Blocked } else { visit(&mut self.collectives, &mut self.context)? };
-        Ok(progress.max(self.each_busy_lane(visit)?))
+        Ok(progress.max(self.each_busy_pair(visit)?))
     }
 
-    fn each_busy_lane(&mut self, visit: Visit<'_>) -> Result<Progress> {
+    fn each_busy_pair(&mut self, visit: Visit<'_>) -> Result<Progress> {
         let mut progress = Progress::Blocked;
-        for at in (0..self.busy_lanes.len()).rev() {
-            let lane = self.lanes[self.busy_lanes[at]].as_mut().expect("a busy lane exists");
-            progress = progress.max(visit(lane, &mut self.context)?);
-            if lane.is_idle() {
-                self.busy_lanes.swap_remove(at);
+        for at in (0..self.busy_pairs.len()).rev() {
+            let pair = self.pairs[self.busy_pairs[at]].as_mut().expect("a busy pair exists");
+            progress = progress.max(visit(pair, &mut self.context)?);
+            if pair.is_idle() {
+                self.busy_pairs.swap_remove(at);
             }
         }
         Ok(progress)

@@ -4,8 +4,8 @@
 use oxccl_backend::{Result, error};
 
 use super::Context;
-use super::executor::Executor;
 use super::program::Program;
+use crate::exec::host::Executor;
 use crate::plan::call::{Call, Signature, Span};
 use crate::plan::{Kind, Route, Task};
 
@@ -19,17 +19,17 @@ struct Answer {
     /// The longest block that this rank knows of.
     longest: usize,
     /// 1 if its input is in host memory that the others can read.
-    can_lend: usize,
+    can_share: usize,
 }
 
 #[derive(Default)]
 pub(super) struct Negotiation {
-    /// While the all-to-all is under way: its call, which borrows the answers.
+    /// While the all-to-all is under way: its call, which reads_in_place the answers.
     pub call: Option<Call>,
     told: Vec<Answer>,
     heard: Vec<Answer>,
     /// What this rank has said that it can lend. That holds even if the window is dropped meanwhile.
-    loan: u64,
+    locator: u64,
 }
 
 impl Negotiation {
@@ -38,12 +38,12 @@ impl Negotiation {
     pub fn begin(&mut self, call: &Call, program: &mut Program, executor: &mut Executor, context: &Context) {
         call.describe(&mut program.task);
         let overwrites_input = call.in_place && call.kind == Kind::AllToAll;
-        self.loan = if overwrites_input { 0 } else { context.loans.offer_anywhere(call) };
-        let (task, can_lend) = (&program.task, usize::from(self.loan != 0));
+        self.locator = if overwrites_input { 0 } else { context.exec.zero_copy.offer_anywhere(call) };
+        let (task, can_share) = (&program.task, usize::from(self.locator != 0));
         self.told.clear();
         self.told.extend((0..task.size).map(|receiver| {
             let (origin, block) = task.sent.of(receiver);
-            Answer { origin, block, longest: task.longest, can_lend }
+            Answer { origin, block, longest: task.longest, can_share }
         }));
         self.heard.resize(task.size, Answer::default());
         let (told, heard) = (Span::of(&self.told[..]), Span::of(&raw mut self.heard[..]));
@@ -63,9 +63,13 @@ impl Negotiation {
     ) -> Result<()> {
         call.describe(&mut program.task);
         self.conclude(call, &mut program.task)?;
-        let loan = if program.task.route == Route::Lent { self.loan } else { context.loans.offer(call) };
+        let locator = if program.task.route == Route::ZeroCopy {
+            self.locator
+        } else {
+            context.exec.zero_copy.offer(call)
+        };
         self.call = None;
-        program.load_task(call, loan, executor, context);
+        program.load_task(call, locator, executor, context);
         Ok(())
     }
 
@@ -85,8 +89,8 @@ impl Negotiation {
         }
         task.origins.extend(self.heard.iter().map(|answer| answer.origin));
         task.longest = self.heard.iter().map(|answer| answer.longest).max().unwrap_or(0);
-        let can_all_lend = task.topology.is_none() && self.heard.iter().all(|answer| answer.can_lend == 1);
-        task.route = if can_all_lend && task.gains_if_all_lend() { Route::Lent } else { Route::Staged };
+        let can_all_share = task.topology.is_none() && self.heard.iter().all(|answer| answer.can_share == 1);
+        task.route = if can_all_share && task.gains_if_all_share() { Route::ZeroCopy } else { Route::Staged };
         Ok(())
     }
 }

@@ -2,10 +2,10 @@
 
 use oxccl_backend::Reuse;
 
-use super::executor::Executor;
 use super::{Channel, Context};
+use crate::exec::host::Executor;
 use crate::plan::call::{Call, Signature};
-use crate::plan::{self, Algorithm, Kind, Plan, Step, Steps, Task};
+use crate::plan::{self, Algorithm, Kind, Machine, Plan, Step, Steps, Task};
 
 /// A call this short has its rounds written together, since no other queue has to wait long for it.
 const SHORT_BYTES: usize = 64 << 10;
@@ -16,7 +16,7 @@ const MAX_STEPS_TOGETHER: usize = 256;
 struct Recipe {
     signature: Signature,
     in_place: bool,
-    may_lend: bool,
+    can_share_input: bool,
     on_device: bool,
 }
 
@@ -37,7 +37,7 @@ pub(super) struct Program {
 
 impl Program {
     pub fn new(channel: Channel, context: &Context) -> Self {
-        let task = channel.blank_task(context);
+        let task = blank_task(channel, context);
         let (algorithm, plan, steps) = (plan::select(&task, None), Plan::default(), Steps::default());
         Self {
             task,
@@ -55,18 +55,18 @@ impl Program {
     /// Starts on `call`, with the steps of the last call if they are the same.
     #[inline(always)]
     pub fn load(&mut self, call: &Call, signature: Signature, executor: &mut Executor, context: &Context) {
-        let loan = context.loans.offer(call);
+        let locator = context.exec.zero_copy.offer(call);
         let recipe = Recipe {
             signature,
             in_place: call.in_place,
-            may_lend: loan != 0,
+            can_share_input: locator != 0,
             on_device: call.device.is_some(),
         };
         if self.recipe == Some(recipe) {
             self.next_step = 0;
-            return self.begin(call, loan, executor);
+            return self.begin(call, locator, executor);
         }
-        self.load_new(call, recipe, loan, executor, context);
+        self.load_new(call, recipe, locator, executor, context);
     }
 
     #[inline(never)]
@@ -74,12 +74,12 @@ impl Program {
         &mut self,
         call: &Call,
         recipe: Recipe,
-        loan: u64,
+        locator: u64,
         executor: &mut Executor,
         context: &Context,
     ) {
         call.describe(&mut self.task);
-        self.load_task(call, loan, executor, context);
+        self.load_task(call, locator, executor, context);
         self.recipe = (self.is_written() && !call.uneven).then_some(recipe);
     }
 
@@ -90,19 +90,19 @@ impl Program {
 
     /// Starts on `call`, which `task` already describes.
     #[inline(never)]
-    pub fn load_task(&mut self, call: &Call, loan: u64, executor: &mut Executor, context: &Context) {
-        self.task.may_lend = loan != 0;
+    pub fn load_task(&mut self, call: &Call, locator: u64, executor: &mut Executor, context: &Context) {
+        self.task.can_share_input = locator != 0;
         self.algorithm = plan::select(&self.task, context.forced);
         (self.plan, self.next_round, self.recipe) = (self.algorithm.plan(&self.task), 0, None);
         self.reuse = output_reuse(call, &self.plan, context);
         self.write_on(call);
-        self.begin(call, loan, executor);
+        self.begin(call, locator, executor);
     }
 
     #[inline(always)]
-    fn begin(&mut self, call: &Call, loan: u64, executor: &mut Executor) {
+    fn begin(&mut self, call: &Call, locator: u64, executor: &mut Executor) {
         self.unspent_messages = self.plan.rounds;
-        executor.begin(call, &self.plan, self.reuse, if self.plan.lends { loan } else { 0 });
+        executor.begin(call, &self.plan, self.reuse, if self.plan.shares_input { locator } else { 0 });
     }
 
     /// Replaces the steps with those of the next round, or of several short ones.
@@ -142,10 +142,20 @@ impl Program {
     }
 }
 
+/// What all of this rank's tasks on `channel` have in common.
+pub(crate) fn blank_task(channel: Channel, context: &Context) -> Task {
+    let (segment, topology) =
+        (&context.segment, context.exec.router.as_ref().map(|router| router.topology.clone()));
+    let capacity =
+        if channel == Channel::Collective { segment.layout().outbox() } else { segment.layout().pair_ring() };
+    let machine = if channel == Channel::Collective { context.machine } else { Machine::default() };
+    Task { rank: context.rank, size: context.size, capacity, machine, topology, ..Task::default() }
+}
+
 fn output_reuse(call: &Call, plan: &Plan, context: &Context) -> Reuse {
     let (input, output) = (call.input.bytes, call.output.bytes);
     let touched = if call.in_place { input.max(output) } else { input + output };
     // Between two ranks, the lines to write were just read, and to stream would only evict them first.
-    let is_cached = context.size == 2 && call.in_place && call.kind == Kind::AllReduce && !plan.lends;
+    let is_cached = context.size == 2 && call.in_place && call.kind == Kind::AllReduce && !plan.shares_input;
     if touched >= context.cache_share && !is_cached { Reuse::Late } else { Reuse::Soon }
 }

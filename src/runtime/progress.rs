@@ -9,9 +9,9 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use crate::config::backends::shm::Segment;
 use oxccl_backend::Result;
 use oxccl_os::process::{lock, spawn};
-use oxccl_shm::Segment;
 
 use crate::config::unwind;
 use crate::plan::call::{Call, Channel};
@@ -63,7 +63,7 @@ impl Driver {
         Self {
             segment: Arc::clone(&engine.context.segment),
             gpu: Arc::clone(&engine.context.gpu),
-            is_traced: engine.context.recorder.is_some(),
+            is_traced: engine.context.exec.recorder.is_some(),
             waiting_callers: Arc::clone(&engine.context.waiting_callers),
             engine: Mutex::new(engine),
             inbox: Mutex::default(),
@@ -304,9 +304,9 @@ impl Driver {
         // If another thread holds the engine, it rings when it finishes a job or leaves.
         let mut hold = self.try_hold();
         let progress = hold.as_mut().map_or(Progress::Blocked, |engine| {
-            engine.context.is_about_to_sleep = true;
+            engine.context.exec.is_about_to_sleep = true;
             let progress = self.turn(engine);
-            engine.context.is_about_to_sleep = false;
+            engine.context.exec.is_about_to_sleep = false;
             progress
         });
         let moved = progress >= Progress::Moved || is_done(hold.as_deref());

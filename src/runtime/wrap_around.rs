@@ -36,16 +36,16 @@ fn counters_pass_32_40_and_48_bits() {
                 comm.driver().unwrap().with_engine(|engine| {
                     engine.clock.skip_to(u32::MAX - LEAD as u32);
                     for queue in engine
-                        .lanes
+                        .pairs
                         .iter_mut()
                         .flatten()
-                        .map(|lane| &mut **lane)
+                        .map(|pair| &mut **pair)
                         .chain([&mut engine.collectives])
                     {
                         queue.calls = (1 << bits) - LEAD;
                         match &mut queue.executor.transfers {
                             Some(transfers) => transfers.skip_to(queue.calls),
-                            None => queue.executor.mailboxes.skip_to(queue.calls),
+                            None => queue.executor.rings.skip_to(queue.calls),
                         }
                     }
                 });

@@ -2,16 +2,21 @@
 
 mod data;
 mod device;
+mod digest;
 mod error;
 pub mod gpu;
 mod memory;
 mod partial;
 mod queue;
+#[doc(hidden)]
+pub mod ring;
 mod stream;
 pub mod transport;
 
 pub use data::{DataType, Fold};
 pub use device::Device;
+#[doc(hidden)]
+pub use digest::mix;
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{Allocation, DeviceMemory, Export, Identity, MemoryKind, Region, chip_of};
 pub use partial::{Conversion, Direction, Partial};

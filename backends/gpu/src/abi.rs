@@ -352,12 +352,7 @@ pub struct Mailbox {
     pub finished: [AtomicU64; MAX_SERVING_BLOCKS],
 }
 
-/// One-to-one in each argument, so digests that differ in one value never meet again.
-#[inline(always)]
-pub const fn mix(digest: u64, value: u64) -> u64 {
-    let product = (digest ^ value).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    product ^ (product >> 32)
-}
+pub use oxccl_backend::mix;
 
 /// The tag of the message that follows `slots` on its edge, in the call that follows `calls`. A receiver waits for
 /// exactly this value, so it never takes data from a rank that has made another call.

@@ -7,7 +7,8 @@ use oxccl_backend::Result;
 use oxccl_backend::transport::Stream;
 
 use crate::segment::desk_start;
-use crate::{Capacity, MAX_RANKS};
+use crate::{MAX_RANKS, ring};
+use oxccl_backend::ring::Capacity;
 use oxccl_os::{create_file, grow_file};
 
 /// The shape of a segment: the poison, a desk and an outbox for each rank, and a lane for each pair.
@@ -24,13 +25,6 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// The payload of a collective's cell.
-    pub const CELL: usize = 4096;
-    /// The smallest slot: a cache line for each of [`MAX_RANKS`].
-    pub const MIN_SLOT: usize = 64 * MAX_RANKS;
-    /// The largest slot that keeps a rank's share of the segment under 16 MiB.
-    pub const MAX_SLOT: usize = 2 << 20;
-
     /// The most ranks for which the file has a device area.
     pub const MAX_DEVICE_RANKS: usize = 16;
     /// Each rank's share of the device area.
@@ -38,14 +32,16 @@ impl Layout {
 
     /// A segment for `ranks`, whose outboxes have slots of about `slot` bytes.
     pub fn new(ranks: usize, slot: usize) -> Self {
-        assert!((1..=MAX_RANKS).contains(&ranks) && (Self::MIN_SLOT..=Self::MAX_SLOT).contains(&slot));
-        let outbox = Capacity { cell: Self::CELL, slot: slot / 64 * 64 };
+        assert!(
+            (1..=MAX_RANKS).contains(&ranks) && (Capacity::MIN_SLOT..=Capacity::MAX_SLOT).contains(&slot)
+        );
+        let outbox = Capacity { cell: Capacity::CELL, slot: slot / 64 * 64 };
         // A rank's lanes divide one budget, however many peers it has.
         let lane = Capacity { cell: 192, slot: ((1 << 20) / ranks.next_power_of_two()).min(slot / 256 * 64) };
         // An outbox has pages of its own, so that they can lie on its rank's NUMA node.
         let whole_pages = |bytes: usize| bytes.next_multiple_of(rustix::param::page_size());
-        let (outboxes_start, lane_bytes) = (whole_pages(desk_start(ranks)), lane.ring_bytes());
-        let outbox_bytes = whole_pages(outbox.ring_bytes() + outbox.bulk_bytes());
+        let (outboxes_start, lane_bytes) = (whole_pages(desk_start(ranks)), ring::ring_bytes(lane));
+        let outbox_bytes = whole_pages(ring::outbox_bytes(outbox));
         let lanes_start = outboxes_start + ranks * outbox_bytes;
         Self { ranks, outbox, lane, outboxes_start, outbox_bytes, lanes_start, lane_bytes, lanes_a_pair: 1 }
     }
@@ -53,7 +49,7 @@ impl Layout {
     /// For one host of several. Its ranks use [`ShmTransport`](crate::ShmTransport), and not their outboxes.
     pub fn multi_host(ranks: usize, slot: usize) -> Self {
         let Self { lane, lane_bytes, .. } = Self::new(ranks, slot);
-        Self { lane, lane_bytes, lanes_a_pair: 2, ..Self::new(ranks, Self::MIN_SLOT) }
+        Self { lane, lane_bytes, lanes_a_pair: 2, ..Self::new(ranks, Capacity::MIN_SLOT) }
     }
 
     /// The payloads of a collective's messages.
@@ -119,11 +115,14 @@ mod tests {
     #[test]
     fn a_rank_never_has_16_mib() {
         for ranks in 1..=MAX_RANKS {
-            for slot in [Layout::MAX_SLOT / Capacity::SLOTS_IN_BULK, Layout::MAX_SLOT] {
+            for slot in [Capacity::MAX_SLOT / Capacity::SLOTS_IN_BULK, Capacity::MAX_SLOT] {
                 assert!(Layout::new(ranks, slot).bytes() / ranks < 16 << 20, "{ranks} ranks");
             }
             // The other 4 MiB are the workspace of the network's algorithms.
-            assert!(Layout::multi_host(ranks, Layout::MAX_SLOT).bytes() / ranks < 12 << 20, "{ranks} ranks");
+            assert!(
+                Layout::multi_host(ranks, Capacity::MAX_SLOT).bytes() / ranks < 12 << 20,
+                "{ranks} ranks"
+            );
         }
     }
 }

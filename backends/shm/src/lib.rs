@@ -34,11 +34,11 @@ pub use message::{Counter, Header, Stamp};
 pub use notice::Notice;
 pub use notifier::Notifier;
 pub use remote::Process;
-pub use ring::{Capacity, Ring, Tier, prefetch_for_writing};
+pub use ring::{Ring, prefetch_for_writing};
 pub use segment::{DeviceWords, Segment};
 pub use service_thread::{Membership, Offer, ServiceThread};
 pub use transport::ShmTransport;
 pub use view::{Extent, View};
 
 /// The most ranks that share a segment.
-pub const MAX_RANKS: usize = 256;
+pub const MAX_RANKS: usize = oxccl_backend::ring::MAX_RANKS_PER_HOST;

@@ -53,7 +53,7 @@ mod tests {
 
     #[test]
     fn a_reader_never_sees_two_notices_mixed() {
-        let layout = Layout::new(1, Layout::MIN_SLOT);
+        let layout = Layout::new(1, oxccl_backend::ring::Capacity::MIN_SLOT);
         let segment = Segment::open(layout.create_file().unwrap(), layout, 0).unwrap();
         let notice = segment.notice(0);
         thread::scope(|scope| {

@@ -1,109 +1,30 @@
 //! One writer's numbered messages, and where each lies.
-//!
-//! Message `m` has its header in cell `m % CELLS`. A small payload follows the header; a large one
-//! lies in slot `m % SLOTS`. Cells are many, so that a rank that only sends can run ahead. Slots are
-//! few, so that they stay in the cache. An outbox also has bulk slots, for teams of threads.
 
 use std::marker::PhantomData;
 
-use crate::{Counter, Header, Layout};
+use oxccl_backend::ring::{CELLS, Capacity, SLOTS, Tier};
+
+use crate::{Counter, Header};
 
 const LINE: usize = 64;
-const CELLS: u64 = 16;
-const SLOTS: u64 = 4;
 
-/// Where a message's payload lies.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum Tier {
-    /// In the header's cache line, so that flag and data arrive together.
-    #[default]
-    Line,
-    /// In the lines after the header.
-    Cell,
-    /// In one of the large slots.
-    Slot,
-    /// In one of an outbox's bulk slots, which a team of threads has the cache for.
-    Bulk,
-}
+const _: () = assert!(Capacity::LINE == LINE - size_of::<Header>());
 
-impl Tier {
-    /// How many messages later the same place is written again.
-    #[inline(always)]
-    pub const fn depth(self) -> u64 {
-        match self {
-            Self::Line | Self::Cell => CELLS,
-            Self::Slot | Self::Bulk => SLOTS,
-        }
-    }
-
-    /// How many messages the readers must have released before `message` may be written.
-    #[inline(always)]
-    pub const fn credit_for(self, message: u64) -> u64 {
-        (message + 1).saturating_sub(self.depth())
-    }
-}
-
-/// The largest payloads of a ring, in bytes. Both are multiples of a cache line.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Capacity {
-    /// Of [`Tier::Cell`].
-    pub cell: usize,
-    /// Of [`Tier::Slot`].
-    pub slot: usize,
-}
-
-impl Capacity {
-    /// The largest payload of [`Tier::Line`].
-    pub const LINE: usize = LINE - size_of::<Header>();
-
-    /// A bulk slot is as long as so many slots.
-    pub const SLOTS_IN_BULK: usize = 4;
-
-    /// The largest payload of [`Tier::Bulk`], or 0 if the slots are too large to have such a tier.
-    #[inline(always)]
-    pub const fn bulk(self) -> usize {
-        bulk_slot(self.slot)
-    }
-
-    /// The nearest place that holds `bytes`, which is at most a bulk slot.
-    #[inline(always)]
-    pub const fn tier(self, bytes: usize) -> Tier {
-        if bytes <= Self::LINE {
-            Tier::Line
-        } else if bytes <= self.cell {
-            Tier::Cell
-        } else if bytes <= self.slot {
-            Tier::Slot
-        } else {
-            Tier::Bulk
-        }
-    }
-
-    /// Processors fetch lines in aligned pairs, so cells do not share a pair.
-    #[inline(always)]
-    const fn cell_stride(self) -> usize {
-        (LINE + self.cell).next_multiple_of(2 * LINE)
-    }
-
-    #[inline(always)]
-    const fn slots_start(self) -> usize {
-        size_of::<Control>() + CELLS as usize * self.cell_stride()
-    }
-
-    pub(crate) const fn ring_bytes(self) -> usize {
-        (self.slots_start() + SLOTS as usize * self.slot).next_multiple_of(2 * LINE)
-    }
-
-    /// What an outbox has beyond [`ring_bytes`](Self::ring_bytes).
-    pub(crate) const fn bulk_bytes(self) -> usize {
-        SLOTS as usize * self.bulk()
-    }
-}
-
+/// Processors fetch lines in aligned pairs, so cells do not share a pair.
 #[inline(always)]
-const fn bulk_slot(slot: usize) -> usize {
-    let bytes = Capacity::SLOTS_IN_BULK * slot;
-    if bytes <= Layout::MAX_SLOT { bytes } else { 0 }
+const fn cell_stride(capacity: Capacity) -> usize {
+    (LINE + capacity.cell).next_multiple_of(2 * LINE)
+}
+
+/// The size of a ring with no bulk slots.
+pub(crate) const fn ring_bytes(capacity: Capacity) -> usize {
+    let cells = CELLS as usize * cell_stride(capacity);
+    (size_of::<Control>() + cells + SLOTS as usize * capacity.slot).next_multiple_of(2 * LINE)
+}
+
+/// An outbox is a ring with bulk slots.
+pub(crate) const fn outbox_bytes(capacity: Capacity) -> usize {
+    ring_bytes(capacity) + SLOTS as usize * capacity.bulk()
 }
 
 #[repr(C, align(128))]
@@ -124,12 +45,12 @@ pub struct Ring<'a> {
 
 impl<'a> Ring<'a> {
     /// # Safety
-    /// `start` is aligned to 128 bytes, and has `capacity.ring_bytes()` of shared memory for `'a`.
+    /// `start` is aligned to 128 bytes, and has `ring_bytes(capacity)` of shared memory for `'a`.
     #[inline(always)]
     pub(crate) unsafe fn new(start: *mut u8, capacity: Capacity) -> Self {
         Self {
             start,
-            cell_stride: capacity.cell_stride() as u32,
+            cell_stride: cell_stride(capacity) as u32,
             slot_bytes: capacity.slot as u32,
             segment: PhantomData,
         }
@@ -163,7 +84,7 @@ impl<'a> Ring<'a> {
             Tier::Slot => self.cell_offset(CELLS) + (message % SLOTS) as usize * self.slot_bytes as usize,
             Tier::Bulk => {
                 let (place, slot) = ((message % SLOTS) as usize, self.slot_bytes as usize);
-                self.cell_offset(CELLS) + SLOTS as usize * slot + place * bulk_slot(slot)
+                self.cell_offset(CELLS) + SLOTS as usize * slot + place * Capacity { cell: 0, slot }.bulk()
             }
         }
     }

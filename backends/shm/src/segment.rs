@@ -283,14 +283,14 @@ mod tests {
             resident & 1 == 1
         };
         assert!((0..3).all(|rank| segment.outbox(rank).start().addr().is_multiple_of(page)));
-        for cell in 0..crate::Tier::Cell.depth() {
-            assert!(exists(segment.outbox(1).payload(cell, crate::Tier::Line)), "cell {cell}");
+        for cell in 0..oxccl_backend::ring::Tier::Cell.depth() {
+            assert!(exists(segment.outbox(1).payload(cell, oxccl_backend::ring::Tier::Line)), "cell {cell}");
         }
     }
 
     #[test]
     fn the_first_error_wins_and_is_cut_between_characters() {
-        let layout = Layout::new(2, Layout::MIN_SLOT);
+        let layout = Layout::new(2, oxccl_backend::ring::Capacity::MIN_SLOT);
         let file = layout.create_file().unwrap();
         let [first, second] = [0, 1].map(|rank| Segment::open(&file, layout, rank).unwrap());
         assert_eq!(second.check(), Ok(()));

@@ -202,7 +202,8 @@ mod tests {
 
     #[test]
     fn a_seat_is_not_taken_twice() {
-        let (layout, service_thread) = (Layout::new(1, Layout::MIN_SLOT), ServiceThread::get().unwrap());
+        let (layout, service_thread) =
+            (Layout::new(1, oxccl_backend::ring::Capacity::MIN_SLOT), ServiceThread::get().unwrap());
         let file = layout.create_file().unwrap();
         let [first, second] = [(); 2].map(|()| Arc::new(Segment::open(&file, layout, 0).unwrap()));
         let membership = service_thread.attend(&first).unwrap();

@@ -4,9 +4,9 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::config::backends::shm::ShmTransport;
 use oxccl_backend::{Result, error};
 use oxccl_os::process::Generation;
-use oxccl_shm::ShmTransport;
 
 use super::Member;
 use crate::bootstrap::launch::Launch;
@@ -16,9 +16,11 @@ use crate::config::backends::{Caches, Host};
 use crate::config::deadline::Deadline;
 use crate::config::log::{Level, log};
 use crate::config::trace::Recorder;
+use crate::exec::host::{Resources, Router};
+use crate::memory::{Staging, ZeroCopy};
 use crate::runtime::gpu::GpuRuntime;
 use crate::runtime::progress::{Background, Driver};
-use crate::runtime::{Context, Devices, Engine, Loans, Router};
+use crate::runtime::{Context, Engine};
 use crate::{Communicator, MAX_RANKS, MAX_RANKS_PER_HOST, Settings, UniqueId};
 
 impl Communicator {
@@ -111,32 +113,36 @@ impl Communicator {
         }
         let cache_share = Caches::detect().share(segment.ranks());
         let spin = if crowded { Duration::ZERO } else { settings.spin };
-        let (forced, loans) = (settings.algorithm, Loans::new(processes));
+        let (forced, zero_copy) = (settings.algorithm, ZeroCopy::new(processes));
         let spreader =
             control.as_ref().map(|running: &Arc<crate::control::Running>| Arc::clone(&running.control));
         let gpu =
             Arc::new(GpuRuntime::new((rank, size, name), &segment, &service_thread, spreader, settings));
+        let trace = settings.trace.as_deref();
+        let exec = Resources {
+            rank,
+            size,
+            segment: Arc::clone(&segment),
+            router,
+            cpu: host,
+            zero_copy,
+            staging: Staging::default(),
+            spins: !spin.is_zero(),
+            is_about_to_sleep: false,
+            recorder: trace.and_then(|folder| Recorder::open(folder, settings.trace_size, name, rank, size)),
+        };
         let context = Context {
             rank,
             size,
             segment,
-            router,
-            host,
+            exec,
             forced,
             cache_share,
             machine,
-            loans,
-            devices: Devices::default(),
             peers: gpu.peers.clone(),
             gpu,
-            spins: !spin.is_zero(),
-            is_about_to_sleep: false,
             waiting_callers: Arc::default(),
             warn_after: settings.warn_after,
-            recorder: settings
-                .trace
-                .as_deref()
-                .and_then(|folder| Recorder::open(folder, settings.trace_size, name, rank, size)),
         };
         let engine = Engine::new(context, settings.timeout);
         let driver = Arc::new(Driver::new(engine, spin));

@@ -13,10 +13,10 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use crate::config::backends::shm::{Absence, Membership, ServiceThread};
 use bytemuck::Pod;
 use oxccl_backend::{Error, Result, error};
 use oxccl_os::process::Generation;
-use oxccl_shm::{Absence, Membership, ServiceThread};
 
 use crate::api::flaw::Flaw;
 use crate::plan::call::{Call, Channel, Purpose};
@@ -152,7 +152,9 @@ impl Communicator {
         mut buffers: impl Buffers,
     ) -> Result<Option<&'static str>> {
         let call = Call::new(operation, buffers.describe(), self.rank, self.size)?;
-        let mut task = self.driver()?.with_engine(|engine| Channel::of(&call).blank_task(&engine.context));
+        let mut task = self
+            .driver()?
+            .with_engine(|engine| crate::runtime::blank_task(Channel::of(&call), &engine.context));
         call.describe(&mut task);
         Ok((!call.has_private_counts()).then(|| plan::select(&task, self.settings().algorithm).name()))
     }

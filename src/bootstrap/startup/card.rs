@@ -3,9 +3,9 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
+use crate::config::backends::shm::{Process, Ticket};
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::{Result, error};
-use oxccl_shm::{Process, Ticket};
 use sha2::{Digest, Sha256};
 
 use super::cores::{self, Cores};

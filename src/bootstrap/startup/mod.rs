@@ -14,10 +14,10 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
+use crate::config::backends::shm::{Layout, Membership, Offer, Process, Segment, ServiceThread, Ticket};
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::transport::Key;
 use oxccl_backend::{Error, ErrorKind, Result, error};
-use oxccl_shm::{Layout, Membership, Offer, Process, Segment, ServiceThread, Ticket};
 
 use crate::config::backends::{Allowance, Caches};
 use crate::config::deadline::Deadline;
@@ -246,7 +246,9 @@ impl Joiner<'_> {
         let service_thread = self.service_thread.as_ref().map_err(Error::clone)?;
         let file = match own {
             Some(offered) => Arc::clone(&offered.as_ref().map_err(Error::clone)?.1),
-            None => match oxccl_shm::fetch(ticket, leader, &mut || self.keep_waiting(exchange, leader)) {
+            None => match crate::config::backends::shm::fetch(ticket, leader, &mut || {
+                self.keep_waiting(exchange, leader)
+            }) {
                 Ok(file) => Arc::new(file),
                 // If the leader has died, the next exchange says so.
                 Err(error) if error.kind() == ErrorKind::RankLost => return Err(Setback::CutOff(error)),

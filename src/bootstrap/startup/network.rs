@@ -3,11 +3,11 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use crate::config::backends::shm::Ticket;
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::transport::{Endpoint, Key, MAX_ADDRESS, Transport};
 use oxccl_backend::{Error, ErrorKind, Result, error};
 use oxccl_os::net::{self, Socket, WireAddress};
-use oxccl_shm::Ticket;
 
 use super::text::Text;
 use super::{Exchange, Joiner, Setback, SharedMemory, all_gather};

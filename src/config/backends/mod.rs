@@ -13,6 +13,8 @@ use oxccl_backend::{Device, Result, error};
 use oxccl_os::net::interfaces;
 
 pub(crate) use oxccl_cpu::{Allowance, Caches, Cpu as Host, Isa, work_alone};
+/// The transport inside a host. It is chosen when compiling, since a short call cannot afford a virtual call for a flag.
+pub(crate) use oxccl_shm as shm;
 
 #[cfg(feature = "cuda")]
 pub use oxccl_cuda as cuda;

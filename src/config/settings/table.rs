@@ -3,8 +3,8 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use oxccl_backend::ring::Capacity;
 use oxccl_os::net::InterfaceFilter;
-use oxccl_shm::Layout;
 
 use super::{ALGO, CHUNK, HOST_ID, IFACE, LOG, OPEN, PORTS, REPRODUCIBLE, Settings, TRACE, TRANSPORT};
 use crate::config::backends::{self, Isa, NETWORKS};
@@ -165,11 +165,11 @@ static SETTINGS: &[Setting] = &[
         name: CHUNK,
         meaning: "the most that a rank stages in shared memory at a time; the same on all ranks",
         accepts: || {
-            format!("a size from {} to {}", pretty_size(Layout::MIN_SLOT), pretty_size(Layout::MAX_SLOT))
+            format!("a size from {} to {}", pretty_size(Capacity::MIN_SLOT), pretty_size(Capacity::MAX_SLOT))
         },
         parse: |settings, text| {
             settings.chunk =
-                parse_size(text).filter(|size| (Layout::MIN_SLOT..=Layout::MAX_SLOT).contains(size))?;
+                parse_size(text).filter(|size| (Capacity::MIN_SLOT..=Capacity::MAX_SLOT).contains(size))?;
             Some(())
         },
         show: |settings| pretty_size(settings.chunk),

@@ -76,7 +76,7 @@ impl Recorder {
         }
         self.next = if self.next + 1 == self.capacity { 0 } else { self.next + 1 };
         // A store that missed the cache would hold up the flags that are written after it.
-        oxccl_shm::prefetch_for_writing(
+        crate::config::backends::shm::prefetch_for_writing(
             header.wrapping_add(1).cast::<Record>().wrapping_add(self.next + LOOKAHEAD).cast(),
         );
     }

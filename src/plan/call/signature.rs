@@ -2,9 +2,7 @@
 
 use std::fmt;
 
-use oxccl_backend::{DataType, Fold};
-use oxccl_gpu::abi::mix;
-use oxccl_shm::Entry;
+use oxccl_backend::{DataType, Fold, mix};
 
 use super::Call;
 use crate::plan::Kind;
@@ -17,7 +15,7 @@ pub(crate) enum Purpose {
     Split,
     RegisterWindow,
     /// The last step in registering a window from which some rank can lend.
-    OpenLoans,
+    OpenWindow,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +52,7 @@ impl Signature {
     }
 
     #[inline(always)]
-    pub fn entry(self, history: u64) -> Entry {
+    pub fn entry(self, history: u64) -> [u64; 3] {
         [history, self.shape, self.count]
     }
 
@@ -81,7 +79,7 @@ impl Signature {
     }
 
     /// The history and the signature in a journal's entry.
-    pub fn from_entry([history, shape, count]: Entry) -> (u64, Self) {
+    pub fn from_entry([history, shape, count]: [u64; 3]) -> (u64, Self) {
         (history, Self { shape, count })
     }
 }
@@ -92,7 +90,7 @@ impl fmt::Display for Signature {
         let known = (self.kind(), DataType::ALL.get(data_type as usize), Fold::ALL.get(fold as usize));
         let (kind, data_type, fold) = match known {
             _ if purpose == Purpose::Split as u8 => return f.write_str("split"),
-            _ if purpose == Purpose::RegisterWindow as u8 || purpose == Purpose::OpenLoans as u8 => {
+            _ if purpose == Purpose::RegisterWindow as u8 || purpose == Purpose::OpenWindow as u8 => {
                 return f.write_str("register_window");
             }
             (Some(kind), Some(data_type), Some(fold)) if purpose == Purpose::User as u8 => {

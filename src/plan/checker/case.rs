@@ -4,7 +4,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use oxccl_backend::DataType;
-use oxccl_shm::Layout;
+use oxccl_backend::ring::Capacity;
 
 use crate::api::buffer::{Description, Extent};
 use crate::plan::call::{Call, Span};
@@ -69,7 +69,7 @@ impl Case {
             placements: vec![Placement::Apart; size],
             lenders: vec![false; size],
             route: Route::Staged,
-            slot: Layout::MIN_SLOT,
+            slot: Capacity::MIN_SLOT,
             machine: Machine::default(),
             has_windows: false,
             topology: None,

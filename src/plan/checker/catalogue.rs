@@ -2,14 +2,14 @@
 
 use fastrand::Rng;
 use oxccl_backend::DataType;
-use oxccl_shm::{Layout, Tier};
+use oxccl_backend::ring::{Capacity, Tier};
 
 use super::case::{Case, Counts, Placement};
 use super::script::preview;
 use crate::plan::{ALGORITHMS, Kind};
 
 /// The smallest slot, one that nothing divides evenly, and the largest.
-pub const SLOTS: [usize; 3] = [Layout::MIN_SLOT, 100_000, Layout::MAX_SLOT];
+pub const SLOTS: [usize; 3] = [Capacity::MIN_SLOT, 100_000, Capacity::MAX_SLOT];
 
 /// Enough rounds for a call to reuse its own slots.
 pub const LONG: usize = Tier::Slot.depth() as usize + 2;

@@ -5,7 +5,7 @@ use super::order::Actor;
 
 pub struct Etiquette {
     has_greeted: bool,
-    /// By actor: whether its message 0, which says if and where it lends, has been awaited.
+    /// By actor: whether its message 0, which says if and where it shares_input, has been awaited.
     heard: Vec<bool>,
     /// A lent input has been read since the last `Confirm`.
     has_borrowed: bool,

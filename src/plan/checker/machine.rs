@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use oxccl_shm::{Capacity, Tier};
+use oxccl_backend::ring::{Capacity, Tier};
 
 use super::content::{Content, Run, Term};
 use super::etiquette::Etiquette;
@@ -250,7 +250,7 @@ impl<'a> Turn<'a> {
                 let writer = script.writer(rank)?;
                 self.etiquette.has_heard(writer)?;
                 match &self.scripts[writer] {
-                    lender if lender.plan.lends => in_buffer(writer, &lender.input, origin),
+                    lender if lender.plan.shares_input => in_buffer(writer, &lender.input, origin),
                     _ => in_message(writer, message, offset)?,
                 }
             }

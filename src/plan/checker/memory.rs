@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use oxccl_shm::Tier;
+use oxccl_backend::ring::Tier;
 
 use super::content::{Content, Run};
 use super::fault::{Verdict, require};

@@ -1,7 +1,7 @@
 //! Broken algorithms fail, each for the right reason.
 
 use fastrand::Rng;
-use oxccl_shm::{Layout, Tier};
+use oxccl_backend::ring::{Capacity, Tier};
 
 use super::case::{Case, Placement};
 use super::catalogue::{self, LONG};
@@ -149,7 +149,7 @@ fn a_shifted_offset() {
     };
     breaks(Rule::WrongContent, &case, 1, shift(4));
     breaks(Rule::SplitElement, &case, 1, shift(1));
-    breaks(Rule::OutOfBounds, &case, 1, shift(Layout::MIN_SLOT));
+    breaks(Rule::OutOfBounds, &case, 1, shift(Capacity::MIN_SLOT));
     breaks(Rule::OutOfBounds, &case, 1, change!(Step::Copy { to: Operand::Output(at), .. } => *at += 4));
     let case = [Case::plain(Kind::ReduceScatter, SIZE, 100)];
     breaks(Rule::WrongContent, &case, 1, change!(Step::Reduce { origin, .. } => *origin += 4));
@@ -183,7 +183,7 @@ fn aliasing_that_is_overlooked() {
     let own_block = Step::Copy { from: Operand::Input(0), to: Operand::Output(0), bytes: 8 };
     breaks(Rule::Overlap, &case, 1, |script| script.steps.insert(0, own_block.clone()));
     breaks(Rule::Race, &case, 1, |script| {
-        script.plan.lends = true;
+        script.plan.shares_input = true;
         script.steps.push(Step::Drain(0));
     });
 }
@@ -199,7 +199,7 @@ fn a_plan_that_depends_on_the_rank() {
             OneShot.cost(task)
         }
         fn plan(&self, task: &Task) -> Plan {
-            Plan { tier: if task.may_lend { Tier::Line } else { Tier::Slot }, ..OneShot.plan(task) }
+            Plan { tier: if task.can_share_input { Tier::Line } else { Tier::Slot }, ..OneShot.plan(task) }
         }
         fn round(&self, task: &Task, plan: &Plan, round: usize, steps: &mut Steps) {
             OneShot.round(task, plan, round, steps);
@@ -214,7 +214,7 @@ fn a_plan_that_depends_on_the_rank() {
 #[test]
 fn no_copy_or_reduction_of_any_algorithm_can_be_dropped() {
     let kinds = [&Kind::COLLECTIVES[..], &[Kind::Send]].concat();
-    for subject in catalogue::subjects(&kinds, SIZE, Layout::MIN_SLOT, &mut Rng::with_seed(0)) {
+    for subject in catalogue::subjects(&kinds, SIZE, Capacity::MIN_SLOT, &mut Rng::with_seed(0)) {
         let case = [subject.with_count(*subject.borders(3).last().unwrap())];
         for (actor, script) in super::script::write(&case[0], 0).unwrap().iter().enumerate() {
             for (index, step) in script.steps.iter().enumerate() {

@@ -1,7 +1,7 @@
 //! The production algorithms pass.
 
 use fastrand::Rng;
-use oxccl_shm::{Layout, Tier};
+use oxccl_backend::ring::{Capacity, Tier};
 
 use super::case::Case;
 use super::catalogue::{self, Ranks, SLOTS};
@@ -31,7 +31,7 @@ fn prove_samples(sizes: impl Iterator<Item = usize>) {
 #[test]
 fn no_algorithm_and_no_kind_is_left_out() {
     let kinds = [&Kind::COLLECTIVES[..], &[Kind::Send]].concat();
-    let subjects = catalogue::subjects(&kinds, 5, Layout::MIN_SLOT, &mut Rng::with_seed(0));
+    let subjects = catalogue::subjects(&kinds, 5, Capacity::MIN_SLOT, &mut Rng::with_seed(0));
     for name in ALGORITHMS.iter().map(|algorithm| algorithm.name()) {
         assert!(subjects.iter().any(|case| case.forced.unwrap().name() == name), "{name}");
     }
@@ -52,14 +52,15 @@ fn every_route_on_1_to_5_and_17_ranks() {
     for size in (1..=5).chain([17]) {
         let rng = &mut Rng::with_seed(size as u64);
         let kinds = [&Kind::COLLECTIVES[..], &[Kind::Send]].concat();
-        let (sends, collectives): (Vec<_>, Vec<_>) = catalogue::subjects(&kinds, size, Layout::MIN_SLOT, rng)
-            .into_iter()
-            .partition(|subject| subject.kind == Kind::Send);
+        let (sends, collectives): (Vec<_>, Vec<_>) =
+            catalogue::subjects(&kinds, size, Capacity::MIN_SLOT, rng)
+                .into_iter()
+                .partition(|subject| subject.kind == Kind::Send);
         for subjects in [sends, collectives] {
             let mut cases = Vec::new();
             for subject in &subjects {
                 for (route, has_teams) in
-                    [(Route::Staged, false), (Route::Staged, true), (Route::Lent, rng.bool())]
+                    [(Route::Staged, false), (Route::Staged, true), (Route::ZeroCopy, rng.bool())]
                 {
                     let machine = Machine { has_teams, has_far_caches: rng.bool() };
                     let (root, has_windows) = (rng.usize(..size), rng.bool());
@@ -107,7 +108,7 @@ fn samples_on_51_to_64_ranks() {
 #[test]
 fn two_rounds_on_255_and_256_ranks() {
     for size in [255, 256] {
-        prove_collectives(size, Layout::MIN_SLOT, |subject, rng| {
+        prove_collectives(size, Capacity::MIN_SLOT, |subject, rng| {
             let count = *subject.borders(2).last().unwrap();
             vec![subject.vary(count, size == 255, Ranks::Some, Ranks::Some, rng)]
         });
@@ -128,7 +129,7 @@ fn the_selector_s_own_choices() {
 #[test]
 fn calls_that_outlast_the_ring_of_headers() {
     for size in [2, 3, 8] {
-        prove_collectives(size, Layout::MIN_SLOT, |subject, rng| {
+        prove_collectives(size, Capacity::MIN_SLOT, |subject, rng| {
             let count = *subject.borders(2 * Tier::Line.depth() as usize + 1).last().unwrap();
             Ranks::EACH.map(|lenders| subject.vary(count, true, Ranks::Some, lenders, rng)).into()
         });
@@ -139,7 +140,7 @@ fn calls_that_outlast_the_ring_of_headers() {
 #[test]
 fn a_rank_that_runs_ahead_for_many_calls() {
     let rng = &mut Rng::with_seed(0);
-    for subject in catalogue::subjects(&Kind::COLLECTIVES, 4, Layout::MIN_SLOT, rng) {
+    for subject in catalogue::subjects(&Kind::COLLECTIVES, 4, Capacity::MIN_SLOT, rng) {
         let borders = subject.borders(2);
         let calls = borders.iter().cycle().take(8 * Tier::Line.depth() as usize);
         prove(calls.map(|&count| subject.with_count(count)).collect(), rng);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use oxccl_shm::Layout;
+use crate::config::backends::shm::Layout;
 
 use super::case::{Case, Placement};
 use super::content::Run;
@@ -57,7 +57,11 @@ pub fn write(case: &Case, call: usize) -> Verdict<Vec<Script>> {
         require!(own == agreed, Disagreement, "rank {rank} chose {own:?}, but the first chose {agreed:?}");
         let algorithm = algorithm_for(case, &task);
         let plan = algorithm.plan(&task);
-        require!(task.may_lend || !plan.lends, OutOfBounds, "rank {rank} lends what is in no window");
+        require!(
+            task.can_share_input || !plan.shares_input,
+            OutOfBounds,
+            "rank {rank} shares_input what is in no window"
+        );
         let mut steps = Steps::default();
         (0..plan.rounds).for_each(|round| algorithm.round(&task, &plan, round, &mut steps));
         Ok(Script {
@@ -90,7 +94,7 @@ pub fn choice(case: &Case, task: &Task) -> (Vec<Option<usize>>, &'static str, Pl
     let choices = if case.topology.is_some() { network::ALGORITHMS } else { ALGORITHMS };
     let costs = choices.iter().map(|algorithm| algorithm.cost(task)).collect();
     let algorithm = algorithm_for(case, task);
-    (costs, algorithm.name(), Plan { lends: false, ..algorithm.plan(task) })
+    (costs, algorithm.name(), Plan { shares_input: false, ..algorithm.plan(task) })
 }
 
 /// The selector's choice, unless the case forces a mutant, which the selector does not know.
@@ -113,8 +117,8 @@ impl Part {
         let capacity = if kind.is_collective() { layout.outbox() } else { layout.pair_ring() };
         let addresses = |span: Span| span.address.addr()..span.address.addr() + span.bytes;
         case.with_call((rank, kind), |call| {
-            let may_lend = case.lenders[rank] && call.input.bytes > 0;
-            let mut task = Task { rank, size: case.size, capacity, may_lend, ..Task::default() };
+            let can_share_input = case.lenders[rank] && call.input.bytes > 0;
+            let mut task = Task { rank, size: case.size, capacity, can_share_input, ..Task::default() };
             if kind.is_collective() {
                 (task.machine, task.has_windows) = (case.machine, case.has_windows);
             }
@@ -128,8 +132,8 @@ impl Part {
 /// Takes the case's route wherever the engine's prelude could.
 fn take_route(case: &Case, task: &mut Task) {
     let clobbers = task.kind == Kind::AllToAll && case.placements.contains(&Placement::InPlace);
-    if case.route == Route::Lent && task.gains_if_all_lend() && !clobbers {
-        (task.route, task.may_lend) = (Route::Lent, true);
+    if case.route == Route::ZeroCopy && task.gains_if_all_share() && !clobbers {
+        (task.route, task.can_share_input) = (Route::ZeroCopy, true);
     }
 }
 

@@ -70,14 +70,14 @@ impl InboxLayout {
 
 #[cfg(test)]
 mod tests {
-    use oxccl_shm::Layout;
+    use oxccl_backend::ring::Capacity;
 
     use super::*;
 
     #[test]
     fn an_inbox_fits_its_budget_and_takes_an_eager_send() {
         for ranks in 1..=MAX_RANKS {
-            for chunk in [Layout::MIN_SLOT, 100_001, 512 << 10, Layout::MAX_SLOT] {
+            for chunk in [Capacity::MIN_SLOT, 100_001, 512 << 10, Capacity::MAX_SLOT] {
                 let layout = InboxLayout::new(ranks, chunk);
                 assert!(layout.bytes() <= MAX_BYTES && layout.collective_slot(false) >= 4096, "{layout:?}");
             }

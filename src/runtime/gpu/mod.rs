@@ -12,11 +12,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
+use crate::config::backends::shm::{Segment, ServiceThread};
 use oxccl_backend::gpu::{KernelQueue, Limits};
 use oxccl_backend::{Device, Error, Result};
 use oxccl_gpu::abi::{CHANNELS, Report};
 use oxccl_os::process::{ExitHook, lock};
-use oxccl_shm::{Segment, ServiceThread};
 
 use crate::Settings;
 use crate::control::Control;

@@ -2,7 +2,8 @@
 
 use oxccl_backend::Result;
 
-use super::calls::{History, check_counterpart, lost};
+use super::calls::{check_counterpart, lost};
+use crate::control::history::History;
 use crate::runtime::queue::OpQueue;
 use crate::runtime::{Channel, Context};
 
@@ -29,7 +30,7 @@ pub(super) fn find_obstacle(queue: &OpQueue, context: &Context) -> Result<()> {
 /// The awaited rank, if it has finished the collective already. Refused calls wait for nobody, so enough
 /// of them push a disagreement out of its journal.
 pub(super) fn passed_by(queue: &OpQueue, context: &Context) -> Option<usize> {
-    let is_in_segment = context.router.is_none() && queue.executor.channel == Channel::Collective;
+    let is_in_segment = context.exec.router.is_none() && queue.executor.channel == Channel::Collective;
     queue
         .executor
         .awaited()
@@ -39,7 +40,7 @@ pub(super) fn passed_by(queue: &OpQueue, context: &Context) -> Option<usize> {
 /// Fails if the collectives so far of any rank on this host differ from this rank's.
 #[cold]
 pub(in crate::runtime) fn compare_journals(context: &Context) -> Result<()> {
-    let neighbours = context.router.as_ref().map(|router| router.neighbours());
+    let neighbours = context.exec.router.as_ref().map(|router| router.neighbours());
     let history =
         |index| History::of(neighbours.map_or(index, |ranks| ranks[index]), context.segment.journal(index));
     let own = History::own(context);

@@ -9,18 +9,19 @@ mod sighting;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use crate::config::backends::shm::Segment;
 use oxccl_backend::{ErrorKind, Result, error};
-use oxccl_shm::Segment;
 
 use super::queue::OpQueue;
 use super::{Channel, Context, Progress};
 use crate::config::deadline::warning_time;
 use crate::config::format::pretty_duration;
 use crate::config::log::{Level, log};
-use calls::{History, own_call};
+use crate::control::history::History;
+use calls::own_call;
 use culprits::Inquiry;
 
-pub(super) use calls::{lane_note, log_last_calls, mismatch};
+pub(super) use calls::log_last_calls;
 pub(super) use local::compare_journals;
 pub(super) use sighting::Blame;
 
@@ -98,7 +99,7 @@ pub(super) fn examine(queue: &mut OpQueue, context: &mut Context, tick: Tick) ->
     queue.stall.0 = Some(stalled);
     let Some(before) = before else { return Ok(Progress::Blocked) };
 
-    let obstacle = match &context.router {
+    let obstacle = match &context.exec.router {
         None => local::find_obstacle(queue, context),
         Some(_) => remote::find_obstacle(queue, context, stalled),
     };
@@ -121,7 +122,7 @@ pub(super) fn examine(queue: &mut OpQueue, context: &mut Context, tick: Tick) ->
         }
         _ => {}
     }
-    let blame = match (queue.executor.awaited(), &context.router) {
+    let blame = match (queue.executor.awaited(), &context.exec.router) {
         _ if progress == Progress::NeedsPolling => queue.local_obstacle(),
         (Some(peer), Some(router)) => Blame::Rank(remote::culprit(context, &router.control, peer)),
         (peer, _) => peer.map_or(Blame::Nothing, Blame::Rank),
@@ -168,7 +169,7 @@ fn find_culprits(queue: &OpQueue, context: &Context, blame: Blame) -> String {
         Blame::Nothing | Blame::Rank(_) => queue.executor.awaited(),
     };
     let collective = (queue.executor.channel == Channel::Collective).then_some(queue.calls);
-    let may_be_absent = |&rank: &usize| match (collective, &context.router) {
+    let may_be_absent = |&rank: &usize| match (collective, &context.exec.router) {
         (Some(number), None) => {
             let awaits_stream = context.segment.blame(rank).get() == Blame::Stream.code();
             context.segment.journal(rank).started() < number || awaits_stream && rank != context.rank

@@ -3,17 +3,19 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::config::backends::shm::Absence;
 use oxccl_backend::Result;
 use oxccl_backend::transport::{Delivery, Fault, Stream};
-use oxccl_shm::Absence;
 
 use super::TICK;
-use super::calls::{Entries, History, check_counterpart, lost};
+use super::calls::{check_counterpart, lost};
 use super::local::compare_journals;
 use super::sighting::Blame;
+use crate::control::history::{Entries, History};
 use crate::control::{Control, News};
+use crate::exec::host::Router;
 use crate::runtime::queue::OpQueue;
-use crate::runtime::{Channel, Context, Router};
+use crate::runtime::{Channel, Context};
 
 /// Time for the first cause of a loss to arrive, so that it is reported and not one of its effects.
 const FOR_THE_CAUSE: Duration = Duration::from_millis(150);
@@ -27,7 +29,7 @@ pub(super) fn find_obstacle(queue: &OpQueue, context: &mut Context, stalled: Dur
     let transfers = queue.executor.transfers.as_ref();
     let fault = transfers.and_then(|transfers| transfers.fault.as_ref());
     let Some(peer) = fault.map(|&(peer, _)| peer).or(queue.executor.awaited()) else { return Ok(()) };
-    let Some(router) = &mut context.router else { return Ok(()) };
+    let Some(router) = &mut context.exec.router else { return Ok(()) };
     let (control, is_collective) =
         (Arc::clone(&router.control), queue.executor.channel == Channel::Collective);
     let dead =
@@ -92,7 +94,7 @@ pub(super) fn find_obstacle(queue: &OpQueue, context: &mut Context, stalled: Dur
 /// Whether `dead` cannot have finished this rank's collective, which has no root, by what this host knows. That
 /// takes no answer from a peer, which may be stopped.
 fn host_shows_unfinished(context: &Context, dead: usize) -> bool {
-    let (Some(router), number) = (&context.router, History::own(context).started) else { return false };
+    let (Some(router), number) = (&context.exec.router, History::own(context).started) else { return false };
     let is_behind = |(index, &rank): (usize, &usize)| {
         let journal = context.segment.journal(index);
         number > if rank == dead { journal.finished() } else { journal.started() }
@@ -102,7 +104,7 @@ fn host_shows_unfinished(context: &Context, dead: usize) -> bool {
 
 /// Whether the queue is listening for a rank that has left, and not died.
 pub(super) fn listens_in_vain(queue: &OpQueue, context: &Context) -> bool {
-    let (Channel::From(peer), Some(Router { control, .. })) = (queue.executor.channel, &context.router)
+    let (Channel::From(peer), Some(Router { control, .. })) = (queue.executor.channel, &context.exec.router)
     else {
         return false;
     };

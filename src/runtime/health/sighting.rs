@@ -3,11 +3,11 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use oxccl_shm::{Entry, Segment};
+use crate::config::backends::shm::{Entry, Segment};
 
-use super::calls::History;
 use super::remote;
 use crate::control::Control;
+use crate::control::history::History;
 use crate::plan::call::Signature;
 use crate::runtime::Context;
 
@@ -84,7 +84,7 @@ impl Sighting {
 
 /// Looks at all of `ranks` at once. It blocks for a second if one is stopped.
 pub(super) fn sight(context: &Context, ranks: &[usize]) -> Vec<Sighting> {
-    match &context.router {
+    match &context.exec.router {
         None => sight_in_segment(&context.segment, ranks),
         Some(router) => ask_control_threads(context, &router.control, ranks),
     }

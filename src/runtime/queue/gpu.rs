@@ -216,11 +216,11 @@ impl OpQueue {
     fn begin_other(&mut self, stage: Stage, context: &mut Context) {
         (self.order.stage, self.order.other_calls) = (stage, self.order.other_calls + 1);
         let [_, shape, count] = self.jobs[0].call().map_or(Signature::REFUSED, Signature::of).entry(0);
-        context.record(Event::Start, self.executor.channel, self.trace_number(), [shape, count]);
+        context.exec.record(Event::Start, self.executor.channel, self.trace_number(), [shape, count]);
     }
 
     fn finish_other(&mut self, context: &mut Context) -> Progress {
-        context.record(Event::Success, self.executor.channel, self.trace_number(), [0; 2]);
+        context.exec.record(Event::Success, self.executor.channel, self.trace_number(), [0; 2]);
         self.pop(context).into_iter().for_each(|job| job.complete(true));
         Progress::Finished
     }
@@ -253,7 +253,8 @@ impl OpQueue {
             }
             _ => &**own,
         });
-        let reach = Reach { call: job.call().expect("a program has a call"), scratch, cpu: &context.host };
+        let reach =
+            Reach { call: job.call().expect("a program has a call"), scratch, cpu: &context.exec.cpu };
         // SAFETY: the job keeps its buffers, the kernels before it have ended, and later ones wait for it.
         Ok(match unsafe { run.step(&context.gpu, reach)? } {
             true if run.is_finished() => self.finish_other(context),

@@ -5,18 +5,17 @@ mod gpu;
 use std::collections::VecDeque;
 use std::mem;
 
+use crate::config::backends::shm::{Journal, Stamp};
 use oxccl_backend::{Mark, Result};
-use oxccl_shm::{Journal, Stamp};
 
 use super::admission::Admission;
-use super::executor::Executor;
 use super::health::{self, Blame, Stall};
 use super::negotiation::Negotiation;
 use super::program::Program;
-use super::transfers::Transfers;
 use super::{Channel, Context, HoldKind, Job, Progress};
 use crate::config::backends::CAN_TRACE;
 use crate::config::trace::Event;
+use crate::exec::host::{Executor, Transfers};
 use crate::plan::Task;
 use crate::plan::call::{Call, Purpose, Signature};
 use gpu::GpuOrder;
@@ -79,8 +78,9 @@ impl OpQueue {
     #[inline(always)]
     pub fn can_run_inline(&self, call: &Call, context: &Context) -> bool {
         let is_plain = call.kind.is_collective() && call.device.is_none() && !call.scale_is_address;
-        let is_alone =
-            self.is_idle() && context.router.is_none() && !(CAN_TRACE && context.recorder.is_some());
+        let is_alone = self.is_idle()
+            && context.exec.router.is_none()
+            && !(CAN_TRACE && context.exec.recorder.is_some());
         is_plain && is_alone && !self.needs_negotiation(call, context) && self.claim(call.purpose, context)
     }
 
@@ -90,7 +90,8 @@ impl OpQueue {
         let signature = self.open(Channel::Collective, Some(call), context)?;
         self.program.load(call, signature, &mut self.executor, context);
         let program = &mut self.program;
-        program.next_step = self.executor.run(&program.steps.all, &program.steps.operands, call, context)?;
+        program.next_step =
+            self.executor.run(&program.steps.all, &program.steps.operands, call, &mut context.exec)?;
         self.count_unchecked(call, context)?;
         if !self.program.is_over() {
             return Ok(false);
@@ -121,21 +122,21 @@ impl OpQueue {
         };
         let (call, program) = (self.negotiation.call.as_ref().unwrap_or(own_call), &mut self.program);
         if let Some(device) = call.device() {
-            moved |= self.executor.catch_up(device, context)?;
+            moved |= self.executor.catch_up(device, &mut context.exec)?;
         }
         if program.has_run_out() && !program.is_written() {
             program.write_on(call);
             moved = true;
         }
         let (steps, operands) = (&program.steps.all[program.next_step..], &program.steps.operands);
-        let done = match context.recorder {
+        let done = match context.exec.recorder {
             Some(_) if CAN_TRACE => self.executor.run_traced(
                 steps,
                 operands,
                 (call, self.calls + self.order.other_calls),
-                context,
+                &mut context.exec,
             )?,
-            _ => self.executor.run(steps, operands, call, context)?,
+            _ => self.executor.run(steps, operands, call, &mut context.exec)?,
         };
         program.next_step += done;
         moved |= done > 0;
@@ -166,11 +167,11 @@ impl OpQueue {
     fn start(&mut self, context: &mut Context) -> Result<()> {
         let (channel, call) = (self.executor.channel, self.jobs[0].call().copied());
         let signature = self.open(channel, call.as_ref(), context)?;
-        if let (Some(router), None) = (&mut context.router, &self.executor.transfers) {
+        if let (Some(router), None) = (&mut context.exec.router, &self.executor.transfers) {
             self.executor.transfers = Some(Box::new(Transfers::new(channel, context.size, router)?));
         }
         let [_, shape, count] = signature.entry(0);
-        context.record(Event::Start, channel, self.trace_number(), [shape, count]);
+        context.exec.record(Event::Start, channel, self.trace_number(), [shape, count]);
         let Some(call) = &call else { return Ok(()) };
         self.admission.begin(&self.jobs[0]);
 
@@ -190,7 +191,7 @@ impl OpQueue {
         self.calls += 1;
         let signature = if let Some(call) = call { Signature::of(call) } else { Signature::REFUSED };
         self.executor.stamp = self.announce(channel, call, signature, context);
-        if call.is_some_and(|call| call.purpose == Purpose::OpenLoans) {
+        if call.is_some_and(|call| call.purpose == Purpose::OpenWindow) {
             self.program.expect_windows();
         }
         Ok(signature)
@@ -214,14 +215,14 @@ impl OpQueue {
         Ok(())
     }
 
-    /// It reads only what all ranks share. They look for loans where all might give one.
+    /// It reads only what all ranks share. They look for zero_copy where all might give one.
     #[inline(always)]
     fn needs_negotiation(&self, call: &Call, context: &Context) -> bool {
         // The count of an uneven call is this rank's alone.
         let block = if call.uneven { 0 } else { call.count * call.data_type.size() };
-        let looks_for_loans = Task::may_gain(call.kind, context.size, block)
-            && (context.loans.reach_anywhere() || self.program.task.has_windows);
-        call.has_private_counts() || looks_for_loans && context.router.is_none()
+        let may_be_zero_copy = Task::may_gain(call.kind, context.size, block)
+            && (context.exec.zero_copy.reach_anywhere() || self.program.task.has_windows);
+        call.has_private_counts() || may_be_zero_copy && context.exec.router.is_none()
     }
 
     #[inline(always)]
@@ -235,7 +236,7 @@ impl OpQueue {
         let job = &mut self.jobs[0];
         if let Some(device) = job.call().and_then(Call::device) {
             // Pinning can wait for the device, so the less of the stream is held up, the better.
-            context.devices.pin_segment(device, &context.segment);
+            context.exec.staging.pin_segment(device, &context.segment);
             self.executor.transfers.iter_mut().for_each(|transfers| transfers.pin_scratch(device));
         }
         let is_admitted = self.admission.poll(job)?;
@@ -243,7 +244,7 @@ impl OpQueue {
             self.executor.stamp.note = call.scale;
         }
         if is_admitted && job.hold().is_some() {
-            context.record(Event::AwaitStream, self.executor.channel, self.trace_number(), [0; 2]);
+            context.exec.record(Event::AwaitStream, self.executor.channel, self.trace_number(), [0; 2]);
         }
         Ok(is_admitted)
     }
@@ -297,18 +298,18 @@ impl OpQueue {
                     (segment.transfers(segment.rank()), segment.journal(segment.rank()).started());
                 journal.start(journal.started() + 1, signature.entry(collectives));
             }
-            (_, None) if let Some(router) = &context.router => {
+            (_, None) if let Some(router) = &context.exec.router => {
                 router.control.note_refusal(channel, self.calls)
             }
             (Channel::To(peer), None) => channel.ring(segment, peer).refused_send().set(self.calls),
             (Channel::From(peer), None) => channel.ring(segment, peer).refused_receive().set(self.calls),
         }
-        Stamp { digest: self.calls, zero_copy: 0, note: call.map_or(0, health::lane_note) }
+        Stamp { digest: self.calls, zero_copy: 0, note: call.map_or(0, crate::control::history::pair_note) }
     }
 
     #[inline(always)]
     fn finish(&mut self, context: &mut Context) -> Progress {
-        context.record(Event::Success, self.executor.channel, self.trace_number(), [0; 2]);
+        context.exec.record(Event::Success, self.executor.channel, self.trace_number(), [0; 2]);
         self.close(self.executor.channel, context);
         // While the job is still queued: if the device's code panics, the job must be failed, not lost.
         if self.jobs.front().and_then(Job::call).is_some_and(|call| call.device.is_some()) {
@@ -323,7 +324,7 @@ impl OpQueue {
     #[cold]
     fn clear_up_after_device(&mut self, context: &mut Context) {
         if let Some(transfers) = &mut self.executor.transfers {
-            transfers.give_back_bounces(&mut context.devices);
+            transfers.give_back_bounces(&mut context.exec.staging);
         }
     }
 
@@ -349,7 +350,7 @@ impl OpQueue {
             context.gpu.log_failure(&error);
         }
         if mem::take(&mut self.has_started) || self.has_begun_other() {
-            context.record(Event::Failure, self.executor.channel, self.trace_number(), [0; 2]);
+            context.exec.record(Event::Failure, self.executor.channel, self.trace_number(), [0; 2]);
         }
         while let Some(job) = self.pop(context) {
             job.place()

@@ -1,6 +1,6 @@
 //! At the most ranks and the longest buffers, where only a few rounds of a few ranks can be looked at.
 
-use oxccl_shm::Layout;
+use oxccl_backend::ring::Capacity;
 
 use super::bounds::Bounds;
 use crate::plan::checker::case::Case;
@@ -40,7 +40,7 @@ fn for_each_case(size: usize, slot: usize, reproducible: bool, mut visit: impl F
 fn all_ranks_find_the_same_algorithm() {
     for size in [MAX_RANKS_PER_HOST + 1, 4097, MAX_RANKS] {
         for (slot, reproducible) in
-            [(Layout::MIN_SLOT, false), (Layout::MIN_SLOT, true), (Layout::MAX_SLOT, false)]
+            [(Capacity::MIN_SLOT, false), (Capacity::MIN_SLOT, true), (Capacity::MAX_SLOT, false)]
         {
             for_each_case(size, slot, reproducible, |case| {
                 let actors = case.actors();
@@ -56,7 +56,7 @@ fn all_ranks_find_the_same_algorithm() {
 fn rounds_in_full_flow_keep_their_bounds() {
     let plainest_and_widest = [(DataType::F32, Op::Sum), (DataType::I8, Op::Average)];
     let mut steps = Steps::default();
-    for_each_case(MAX_RANKS, Layout::MAX_SLOT, false, |case| {
+    for_each_case(MAX_RANKS, Capacity::MAX_SLOT, false, |case| {
         if case.count(0, 0) <= 1 || !plainest_and_widest.contains(&(case.data_type, case.op)) {
             return;
         }

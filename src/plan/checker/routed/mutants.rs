@@ -1,6 +1,6 @@
 //! Broken algorithms for several hosts fail, each for the right reason.
 
-use oxccl_shm::Layout;
+use oxccl_backend::ring::Capacity;
 
 use super::catalogue::LONG;
 use super::check;
@@ -19,7 +19,7 @@ fn forced(name: &str, case: Case) -> Case {
 }
 
 fn short(name: &str, kind: Kind) -> Case {
-    forced(name, Case::across(kind, &HOSTS, Layout::MIN_SLOT, false).with_count(64))
+    forced(name, Case::across(kind, &HOSTS, Capacity::MIN_SLOT, false).with_count(64))
 }
 
 fn long(name: &str, kind: Kind) -> Case {
@@ -169,14 +169,14 @@ fn a_lost_conversion() {
 #[test]
 fn too_many_integers_in_one_average() {
     let labels: Vec<_> = (0..257).collect();
-    let case = forced("direct", Case::across(Kind::Reduce, &labels, Layout::MIN_SLOT, false).with_count(1));
+    let case = forced("direct", Case::across(Kind::Reduce, &labels, Capacity::MIN_SLOT, false).with_count(1));
     let sum = Case { data_type: DataType::I32, ..case };
     borrowed_steps_break(Rule::WrongArithmetic, &Case { op: Op::Average, ..sum.clone() }, &sum);
 }
 
 #[test]
 fn stages_in_a_reproducible_fold() {
-    let case = Case::across(Kind::AllReduce, &HOSTS, Layout::MIN_SLOT, true).with_count(64);
+    let case = Case::across(Kind::AllReduce, &HOSTS, Capacity::MIN_SLOT, true).with_count(64);
     borrowed_steps_break(Rule::WrongArithmetic, &case, &short("hierarchical", Kind::AllReduce));
     all_break(Rule::WrongArithmetic, &case, |all| {
         all.iter_mut().for_each(|script| script.operands.reverse())

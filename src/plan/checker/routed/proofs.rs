@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use oxccl_backend::DataType;
-use oxccl_shm::Layout;
+use oxccl_backend::ring::Capacity;
 
 use super::catalogue::{LONG, Spread};
 use super::check;
@@ -53,7 +53,7 @@ fn prove_at_some_count(subject: &Case, rng: &mut Rng) {
 #[test]
 fn no_algorithm_and_no_kind_is_left_out() {
     let on =
-        |labels: &[usize], kind| Case::across(kind, labels, Layout::MIN_SLOT, false).with_each_algorithm();
+        |labels: &[usize], kind| Case::across(kind, labels, Capacity::MIN_SLOT, false).with_each_algorithm();
     assert!(kinds().all(|kind| !on(&[0, 0, 1], kind).is_empty()));
     let subjects = |kind| [on(&[0, 0, 1], kind), on(&[0, 1, 2, 3], kind)].concat();
     let names: Vec<_> = kinds().flat_map(subjects).filter_map(|case| Some(case.forced?.name())).collect();
@@ -80,7 +80,7 @@ fn every_root_and_placement_on_7_ranks() {
     let rng = &mut Rng::with_seed(0);
     for (spread, kind) in Spread::EACH.into_iter().flat_map(|spread| kinds().map(move |kind| (spread, kind)))
     {
-        let case = Case::across(kind, &spread.labels(7, rng), Layout::MIN_SLOT, false);
+        let case = Case::across(kind, &spread.labels(7, rng), Capacity::MIN_SLOT, false);
         for subject in case.with_each_algorithm().into_iter().filter(|_| kind.is_collective()) {
             let counts = [&[0, 1][..], &subject.counts(LONG, rng)].concat();
             for root in 0..if kind.has_root() { 7 } else { 1 } {
@@ -117,7 +117,7 @@ fn trees_of_every_form() {
         [13, 32, 45, 64].into_iter().flat_map(|size| Spread::EACH.map(|spread| (size, spread)))
     {
         for kind in [Kind::Broadcast, Kind::Reduce] {
-            let case = Case::across(kind, &spread.labels(size, rng), Layout::MAX_SLOT, false);
+            let case = Case::across(kind, &spread.labels(size, rng), Capacity::MAX_SLOT, false);
             let forced = network::ALGORITHMS.iter().copied().find(|algorithm| algorithm.name() == "tree");
             (0..22).for_each(|power| prove(&Case { forced, ..case.clone() }.shuffled(1 << power, rng)));
         }
@@ -136,7 +136,7 @@ fn streams_on_both_sides_of_each_border() {
 fn integer_averages_on_256_and_257_ranks() {
     for size in [256, 257] {
         let labels: Vec<_> = (0..size).map(|rank| rank / 100).collect();
-        let case = Case::across(Kind::AllReduce, &labels, Layout::MIN_SLOT, false);
+        let case = Case::across(Kind::AllReduce, &labels, Capacity::MIN_SLOT, false);
         for subject in (Case { data_type: DataType::I8, op: Op::Average, ..case }).with_each_algorithm() {
             prove(&subject.with_count(100));
         }

@@ -2,8 +2,8 @@
 
 use fastrand::Rng;
 use oxccl_backend::DataType;
+use oxccl_backend::ring::Capacity;
 use oxccl_gpu::abi::{MAX_RANKS, PIECE_SLOTS, SLOTS};
-use oxccl_shm::Layout;
 
 use super::machine::Machine;
 use super::script::{Script, planner};
@@ -14,7 +14,7 @@ use crate::plan::device::Links;
 use crate::{Op, Scalar};
 
 /// The smallest chunk, one that nothing divides evenly, the default and the largest.
-const CHUNKS: [usize; 4] = [Layout::MIN_SLOT, 100_001, 512 << 10, Layout::MAX_SLOT];
+const CHUNKS: [usize; 4] = [Capacity::MIN_SLOT, 100_001, 512 << 10, Capacity::MAX_SLOT];
 
 /// Enough pieces for a call to reuse its own slots.
 const LONG: usize = SLOTS / PIECE_SLOTS + 2;
@@ -157,7 +157,7 @@ fn slices_of_every_length_from_every_slot() {
         let mut cases = Vec::new();
         for kind in [Kind::AllReduce, Kind::Reduce, Kind::Broadcast] {
             let subject =
-                Case { data_type: DataType::U8, slot: Layout::MIN_SLOT, ..Case::plain(kind, size, 0) };
+                Case { data_type: DataType::U8, slot: Capacity::MIN_SLOT, ..Case::plain(kind, size, 0) };
             let counts = borders(&subject, links).into_iter().chain((0..8).map(|slices| 100 * slices));
             for count in counts.collect::<Vec<_>>() {
                 cases.push(any_variant(&subject, count + rng.usize(..128 * size), rng));

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
+use crate::config::backends::shm::View;
 use oxccl_backend::{Result, error};
-use oxccl_shm::View;
 
 /// Each rank's part of a window, as this rank sees it. `None` where that part is not shared memory.
 pub(crate) type Views = Arc<[Option<View>]>;
@@ -76,7 +76,7 @@ impl Windows {
         self.entries[number as usize].own = addresses;
     }
 
-    /// No later call of this rank lends from the window. Its peers' calls still may.
+    /// No later call of this rank shares_input from the window. Its peers' calls still may.
     pub fn close(&mut self, number: Number) {
         let own = &self.entries[number as usize].own;
         if let Some(class) = own.len().checked_ilog2() {
@@ -89,7 +89,7 @@ impl Windows {
     }
 
     /// The closed windows that this rank is done with: all but those `in_use` by calls that had started.
-    pub(super) fn take_closed(&mut self, in_use: &[Number]) -> Vec<Number> {
+    pub fn take_closed(&mut self, in_use: &[Number]) -> Vec<Number> {
         self.closed.extract_if(.., |number| !in_use.contains(number)).collect()
     }
 
@@ -105,7 +105,7 @@ impl Windows {
     }
 
     /// An open window that holds all of `buffer`, and the buffer's offset in it.
-    pub(super) fn find(&self, buffer: Range<usize>) -> Option<(Number, usize)> {
+    pub fn find(&self, buffer: Range<usize>) -> Option<(Number, usize)> {
         if buffer.start >> CLASS_SHIFT != 0 {
             return None;
         }
@@ -126,7 +126,7 @@ impl Windows {
     }
 
     /// The part of `rank`, if this rank has mapped it.
-    pub(super) fn view(&self, number: Number, rank: usize) -> Option<&View> {
+    pub fn view(&self, number: Number, rank: usize) -> Option<&View> {
         self.entries.get(number as usize)?.views.as_ref()?[rank].as_ref()
     }
 }

@@ -15,13 +15,13 @@ const RISE: u32 = 8;
 /// It is also below the looks of an eager wait, so one that those do not end counts as long.
 const MAX_SPINS: usize = 48;
 
-pub(super) struct Patience {
+pub(crate) struct PollDelay {
     delay: u32,
     /// Ranks that leave a meeting together are at most this many spins apart.
     reach: u32,
 }
 
-impl Patience {
+impl PollDelay {
     pub fn new(ranks: usize) -> Self {
         Self { delay: 0, reach: (3 + ranks * 3 / 2).min(MAX_SPINS) as u32 }
     }
@@ -52,17 +52,17 @@ mod tests {
     use super::*;
 
     /// The delay after many waits for a peer that is `lag` spins behind.
-    fn settle(patience: &mut Patience, lag: u32) -> u32 {
-        (0..1000).for_each(|_| patience.learn(lag.saturating_sub(patience.spins())));
-        patience.spins()
+    fn settle(poll_delay: &mut PollDelay, lag: u32) -> u32 {
+        (0..1000).for_each(|_| poll_delay.learn(lag.saturating_sub(poll_delay.spins())));
+        poll_delay.spins()
     }
 
     #[test]
     fn a_rank_waits_only_for_peers_that_are_just_behind() {
-        let patience = &mut Patience::new(8);
+        let poll_delay = &mut PollDelay::new(8);
         for (lag, delays) in [(10, 9..=10), (0, 0..=0), (15, 14..=15), (3, 2..=3), (16, 0..=0), (500, 0..=0)]
         {
-            assert!(delays.contains(&settle(patience, lag)), "lag {lag}");
+            assert!(delays.contains(&settle(poll_delay, lag)), "lag {lag}");
         }
     }
 }

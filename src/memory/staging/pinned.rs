@@ -7,7 +7,7 @@ const PAGE: usize = 64 << 10;
 const LINE: usize = 64;
 
 /// Zeroed pages that a device can pin.
-pub(in crate::runtime) struct Block {
+pub(crate) struct Block {
     /// Once a device has been asked. It is dropped before the memory.
     pin: Option<Option<Region>>,
     /// Reached only through `start`.
@@ -50,7 +50,7 @@ struct Bounce {
 /// The host's copies for one group of transfers. They take as much memory as one phase of one chunk
 /// moves, however long the call is.
 #[derive(Default)]
-pub(in crate::runtime) struct Bounces {
+pub(crate) struct Bounces {
     blocks: Vec<Block>,
     /// The block that is being filled, and how far.
     filled: (usize, usize),

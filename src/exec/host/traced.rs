@@ -2,11 +2,10 @@
 
 use oxccl_backend::Result;
 
-use super::Executor;
+use super::{Executor, Resources};
 use crate::config::trace::Event;
 use crate::plan::call::Call;
 use crate::plan::{Operand, Step};
-use crate::runtime::Context;
 
 impl Executor {
     /// Like [`run`](Self::run), for call `number` of this channel.
@@ -16,12 +15,12 @@ impl Executor {
         steps: &[Step],
         operands: &[Operand],
         (call, number): (&Call, u64),
-        context: &mut Context,
+        resources: &mut Resources,
     ) -> Result<usize> {
         let mut done = 0;
         while done < steps.len() {
-            let (length, summary) = next_stretch(&steps[done..], self.was_blocked, context.size);
-            let ran = self.run(&steps[done..done + length], operands, call, context)?;
+            let (length, summary) = next_stretch(&steps[done..], self.was_blocked, resources.size);
+            let ran = self.run(&steps[done..done + length], operands, call, resources)?;
             done += ran;
             let was_blocked = std::mem::replace(&mut self.was_blocked, ran < length);
             if self.was_blocked {
@@ -29,7 +28,7 @@ impl Executor {
             }
             let for_room = was_blocked.then_some((Event::AwaitReaders, 0, 0));
             if let Some((event, bytes, peer)) = summary.or(for_room) {
-                context.record(event, self.channel, number, [bytes as u64, peer as u64]);
+                resources.record(event, self.channel, number, [bytes as u64, peer as u64]);
             }
         }
         Ok(done)

@@ -4,23 +4,23 @@ mod pinned;
 
 use std::sync::Arc;
 
+use crate::config::backends::shm::Segment;
 use oxccl_backend::{Device, Region};
-use oxccl_shm::Segment;
 
-pub(super) use pinned::{Block, Bounces};
+pub(crate) use pinned::{Block, Bounces};
 
 #[derive(Default)]
-pub(crate) struct Devices {
+pub(crate) struct Staging {
     /// Pinned memory that no queue is using.
-    pub(super) spare_blocks: Vec<Block>,
+    pub spare_blocks: Vec<Block>,
     /// Once a device has been asked to pin the segment. The pin is dropped first.
     pinned_segment: Option<(Option<Region>, Arc<Segment>)>,
 }
 
-impl Devices {
+impl Staging {
     /// Before data is first staged: pinning makes all the segment's pages take memory.
     #[cold]
-    pub(super) fn pin_segment(&mut self, device: &dyn Device, segment: &Arc<Segment>) {
+    pub fn pin_segment(&mut self, device: &dyn Device, segment: &Arc<Segment>) {
         self.pinned_segment.get_or_insert_with(|| {
             let (address, bytes) = segment.pages();
             // SAFETY: the mapping is this rank's own, and is kept with the pin.

@@ -2,9 +2,9 @@
 
 use super::{Algorithm, Kind, Operand, Plan, Step, Steps, Task, piece_of};
 
-pub(super) struct Lane;
+pub(super) struct SendRecv;
 
-impl Algorithm for Lane {
+impl Algorithm for SendRecv {
     fn name(&self) -> &'static str {
         "lane"
     }
@@ -17,15 +17,16 @@ impl Algorithm for Lane {
         let piece = task.longest.min(task.capacity.slot);
         let rounds = task.longest.div_ceil(task.capacity.slot).max(1);
         // A lender must wait for its receiver, so lend only what would not fit in the lane anyway.
-        let lends = task.may_lend && task.kind == Kind::Send && task.outlasts_lane(task.longest);
-        Plan { rounds, piece, tier: task.capacity.tier(piece), lends, ..Plan::default() }
+        let shares_input =
+            task.can_share_input && task.kind == Kind::Send && task.outlasts_ring(task.longest);
+        Plan { rounds, piece, tier: task.capacity.tier(piece), shares_input, ..Plan::default() }
     }
 
     fn round(&self, task: &Task, plan: &Plan, message: usize, steps: &mut Steps) {
         let (origin, bytes) = piece_of(task.longest, plan.piece, message);
         if task.kind == Kind::Send {
             steps.push(Step::Claim(message));
-            if !plan.lends {
+            if !plan.shares_input {
                 steps.copy(
                     Operand::Input(origin),
                     Operand::Message { rank: task.rank, message, offset: 0 },
@@ -33,7 +34,7 @@ impl Algorithm for Lane {
                 );
             }
             steps.push(Step::Signal(message));
-            if plan.lends && message + 1 == plan.rounds {
+            if plan.shares_input && message + 1 == plan.rounds {
                 steps.push(Step::Drain(message));
             }
         } else {

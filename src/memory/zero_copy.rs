@@ -1,52 +1,53 @@
 //! Whose input can be read where it lies: in a window, or anywhere if the kernel will copy it.
 
+use crate::config::backends::shm::{Process, Segment};
 use oxccl_backend::{Result, error};
-use oxccl_shm::{Process, Segment};
 
 use super::windows::{Number, Windows};
 use crate::plan::call::Call;
 
-/// A loan is the window's number, plus one, above the offset in it. 0 is no loan.
+/// A locator is the window's number, plus one, above the offset in it. 0 is no locator.
 const OFFSET_BITS: u32 = 48;
 
 /// Or it is an address in the lender, with this bit set.
 const REMOTE: u64 = 1 << 63;
 
 /// A smaller input is copied in less time than it takes to hear that the readers have finished.
-const MIN_LOAN: usize = 4096;
+const MIN_BYTES: usize = 4096;
 
 /// The kernel writes through the cache, so a larger buffer is better staged and streamed.
-const MAX_REMOTE_LOAN: usize = 8 << 20;
+const MAX_REMOTE_BYTES: usize = 8 << 20;
 
 /// Where a peer's input is.
 #[derive(Clone, Copy)]
-pub(super) enum Lent {
-    No,
+pub(crate) enum PeerInput {
+    /// It is copied into the peer's messages.
+    Staged,
     Mapped(*mut u8),
     /// At this address of the peer's process.
     Remote(usize),
 }
 
-pub(crate) struct Loans {
+pub(crate) struct ZeroCopy {
     pub windows: Windows,
     /// By rank, if every rank can read every other's memory. Else empty.
     processes: Vec<Process>,
 }
 
-impl Loans {
+impl ZeroCopy {
     pub fn new(processes: Vec<Process>) -> Self {
         Self { windows: Windows::default(), processes }
     }
 
-    /// The window that a loan names, if any.
-    pub(super) fn window_of(loan: u64) -> Option<Number> {
-        ((loan >> OFFSET_BITS) as Number).checked_sub(1).filter(|_| loan & REMOTE == 0)
+    /// The window that a locator names, if any.
+    pub fn window_of(locator: u64) -> Option<Number> {
+        ((locator >> OFFSET_BITS) as Number).checked_sub(1).filter(|_| locator & REMOTE == 0)
     }
 
-    /// The loan that tells peers in which window the input lies, or 0 if it is to be copied.
+    /// The locator that tells peers in which window the input lies, or 0 if it is to be copied.
     #[inline(always)]
-    pub(super) fn offer(&self, call: &Call) -> u64 {
-        if call.input.bytes < MIN_LOAN || call.device.is_some() { 0 } else { self.find_window(call) }
+    pub fn offer(&self, call: &Call) -> u64 {
+        if call.input.bytes < MIN_BYTES || call.device.is_some() { 0 } else { self.find_window(call) }
     }
 
     fn find_window(&self, call: &Call) -> u64 {
@@ -55,43 +56,43 @@ impl Loans {
         found.map_or(0, |(number, offset)| (u64::from(number) + 1) << OFFSET_BITS | offset as u64)
     }
 
-    /// Whether any host memory can be lent. All ranks agree on it.
+    /// Whether any host memory can be input. All ranks agree on it.
     #[inline(always)]
-    pub(super) fn reach_anywhere(&self) -> bool {
+    pub fn reach_anywhere(&self) -> bool {
         !self.processes.is_empty()
     }
 
-    /// Like [`offer`](Self::offer), also outside windows. Such a loan can be copied, but not folded.
-    pub(super) fn offer_anywhere(&self, call: &Call) -> u64 {
+    /// Like [`offer`](Self::offer), also outside windows. Such a locator can be copied, but not folded.
+    pub fn offer_anywhere(&self, call: &Call) -> u64 {
         match self.offer(call) {
             0 if self.reach_anywhere()
                 && call.device.is_none()
-                && call.input.bytes.max(call.output.bytes) <= MAX_REMOTE_LOAN =>
+                && call.input.bytes.max(call.output.bytes) <= MAX_REMOTE_BYTES =>
             {
                 REMOTE | call.input.address.expose_provenance() as u64
             }
-            loan => loan,
+            locator => locator,
         }
     }
 
-    pub(super) fn resolve(&self, rank: usize, loan: u64) -> Result<Lent> {
-        if loan & REMOTE != 0 {
-            return Ok(Lent::Remote((loan & !REMOTE) as usize));
+    pub fn resolve(&self, rank: usize, locator: u64) -> Result<PeerInput> {
+        if locator & REMOTE != 0 {
+            return Ok(PeerInput::Remote((locator & !REMOTE) as usize));
         }
-        let offset = (loan & ((1 << OFFSET_BITS) - 1)) as usize;
-        let view = Self::window_of(loan).and_then(|number| self.windows.view(number, rank));
+        let offset = (locator & ((1 << OFFSET_BITS) - 1)) as usize;
+        let view = Self::window_of(locator).and_then(|number| self.windows.view(number, rank));
         match view.filter(|view| offset < view.bytes()) {
-            Some(view) => Ok(Lent::Mapped(view.address().wrapping_add(offset))),
-            None => Err(error!(Internal, "rank {rank} lent memory that is in no window")),
+            Some(view) => Ok(PeerInput::Mapped(view.address().wrapping_add(offset))),
+            None => Err(error!(Internal, "rank {rank} input memory that is in no window")),
         }
     }
 
-    /// Copies from a [`Lent::Remote`] input.
+    /// Copies from a [`PeerInput::Remote`] input.
     ///
     /// # Safety
     /// `destination` is host memory that may be written for `bytes`.
     #[inline(never)]
-    pub(super) unsafe fn read(
+    pub unsafe fn read(
         &self,
         segment: &Segment,
         rank: usize,

@@ -1,12 +1,11 @@
 //! One queue's sends and receives over the router: their tags, their groups, and their scratch memory.
 
 use oxccl_backend::transport::{Completion, Fault, Posted, Stream, TAG_MASK, Transfer};
-use oxccl_backend::{Device, Result};
-use oxccl_gpu::abi::mix;
+use oxccl_backend::{Device, Result, mix};
 
-use super::Channel;
-use super::devices::{Block, Bounces, Devices};
 use super::router::Router;
+use crate::memory::{Block, Bounces, Staging};
+use crate::plan::call::Channel;
 use crate::plan::{self, Topology};
 
 /// In place of the peer of a transfer that has finished.
@@ -22,7 +21,7 @@ struct Group {
 
 /// What a step asks for.
 #[derive(Clone, Copy)]
-pub(super) struct Order {
+pub(crate) struct Order {
     pub sends: bool,
     pub peer: usize,
     pub address: *mut u8,
@@ -32,7 +31,7 @@ pub(super) struct Order {
     pub digest: u64,
 }
 
-pub(super) struct Transfers {
+pub(crate) struct Transfers {
     channel: Channel,
     groups: [Group; Topology::DEPTH],
     /// By peer: the receives and the sends so far.
@@ -69,8 +68,8 @@ impl Transfers {
         self.scratch.pin(device);
     }
 
-    /// The queue that a completion belongs to, as its [`Channel::lane_index`].
-    pub fn lane_of(completion: &Completion) -> Option<usize> {
+    /// The queue that a completion belongs to, as its [`Channel::pair_index`].
+    pub fn pair_of(completion: &Completion) -> Option<usize> {
         ((completion.token >> 32) as usize).checked_sub(1)
     }
 
@@ -80,7 +79,7 @@ impl Transfers {
     /// The memory is the host's, and is left alone until the group has been awaited.
     pub unsafe fn post(&mut self, order: Order, router: &mut Router) -> Result<bool> {
         let Order { sends, peer, address, bytes, digest, .. } = order;
-        let (group, lane) = (&mut self.groups[order.group], self.channel.lane_index());
+        let (group, lane) = (&mut self.groups[order.group], self.channel.pair_index());
         let count = &mut self.counts[if lane.is_none() { peer } else { 0 }][usize::from(sends)];
         let slot = group.peers.len() * Topology::DEPTH + order.group;
         let transfer = Transfer {
@@ -112,16 +111,16 @@ impl Transfers {
         &mut self,
         order: Order,
         device: &dyn Device,
-        devices: &mut Devices,
+        staging: &mut Staging,
     ) -> Result<*mut u8> {
         let bounces = &mut self.groups[order.group].bounces;
         // SAFETY: by this function's own condition.
-        unsafe { bounces.add((order.address, order.bytes), order.sends, device, &mut devices.spare_blocks) }
+        unsafe { bounces.add((order.address, order.bytes), order.sends, device, &mut staging.spare_blocks) }
     }
 
     /// Once the device is idle.
-    pub fn give_back_bounces(&mut self, devices: &mut Devices) {
-        self.groups.iter_mut().for_each(|group| group.bounces.give_back(&mut devices.spare_blocks));
+    pub fn give_back_bounces(&mut self, staging: &mut Staging) {
+        self.groups.iter_mut().for_each(|group| group.bounces.give_back(&mut staging.spare_blocks));
     }
 
     pub fn settle(&mut self, completion: Completion) {

@@ -21,7 +21,7 @@ struct Pending {
     total_gap: Duration,
 }
 
-pub(super) struct SlowLinks {
+pub(crate) struct SlowLinks {
     rank: usize,
     limit: Duration,
     /// By peer, up to the warm-up.

@@ -2,24 +2,32 @@
 //!
 //! The library is built for size, so what lies on the way of a small call is inlined by hand.
 
-mod flags;
-mod patience;
-mod routed;
+mod channel;
+mod network;
+mod poll_delay;
+mod resources;
+mod rings;
+mod router;
+mod slow_links;
 mod traced;
+mod transfers;
 
 use std::collections::VecDeque;
 use std::ptr;
 use std::sync::Arc;
 
+use crate::config::backends::shm::{Segment, Stamp};
 use oxccl_backend::{Device, Mark, Queue, Reduction, Result, Reuse};
-use oxccl_shm::{Segment, Stamp};
 
-use super::loans::Lent;
-use super::transfers::{Order, Transfers};
-use super::{Channel, Context};
-use crate::plan::call::Call;
+use crate::memory::PeerInput;
+use crate::plan::call::{Call, Channel};
 use crate::plan::{Operand, Plan, Step};
-use flags::Mailboxes;
+use rings::Rings;
+use transfers::Order;
+
+pub(crate) use resources::{Progress, Resources};
+pub(crate) use router::Router;
+pub(crate) use transfers::Transfers;
 
 /// What the last transfer or wait across hosts was for.
 #[derive(Clone, Copy)]
@@ -34,14 +42,14 @@ enum Deferred {
     Transfer(Order),
 }
 
-pub(super) struct Executor {
+pub(crate) struct Executor {
     pub channel: Channel,
     /// On this rank's messages. The peers' must have the same digest.
     pub stamp: Stamp,
     /// Across hosts, from the first call on.
     pub transfers: Option<Box<Transfers>>,
     awaited: Option<Awaited>,
-    pub mailboxes: Mailboxes,
+    pub rings: Rings,
     /// Of the output.
     reuse: Reuse,
     /// The end of what this call has written into a message.
@@ -63,7 +71,7 @@ impl Executor {
             stamp: Stamp::default(),
             transfers: None,
             awaited: None,
-            mailboxes: Mailboxes::new(channel, segment),
+            rings: Rings::new(channel, segment),
             reuse: Reuse::Soon,
             staged: 0,
             deferred: VecDeque::new(),
@@ -73,14 +81,14 @@ impl Executor {
     }
 
     #[inline(always)]
-    pub fn begin(&mut self, call: &Call, plan: &Plan, reuse: Reuse, loan: u64) {
-        self.mailboxes.begin(call, plan);
-        (self.reuse, self.stamp.zero_copy, self.staged) = (reuse, loan, 0);
+    pub fn begin(&mut self, call: &Call, plan: &Plan, reuse: Reuse, locator: u64) {
+        self.rings.begin(call, plan);
+        (self.reuse, self.stamp.zero_copy, self.staged) = (reuse, locator, 0);
     }
 
     #[inline(always)]
     pub fn end(&mut self, messages: usize) {
-        self.mailboxes.end(messages, self.staged);
+        self.rings.end(messages, self.staged);
     }
 
     /// Runs steps until one has to wait, and says how many are done. That one can be tried again.
@@ -90,32 +98,32 @@ impl Executor {
         steps: &[Step],
         operands: &[Operand],
         call: &Call,
-        context: &mut Context,
+        resources: &mut Resources,
     ) -> Result<usize> {
         let mut done = 0;
         while let Some(step) = steps.get(done) {
             let is_done = match *step {
-                Step::Claim(message) => self.mailboxes.claim(message, context),
-                Step::Drain(message) => self.mailboxes.drain(message, context),
+                Step::Claim(message) => self.rings.claim(message, resources),
+                Step::Drain(message) => self.rings.drain(message, resources),
                 Step::Wait { ref ranks, message } => {
-                    self.mailboxes.wait(ranks, message, &self.stamp, context)?
+                    self.rings.wait(ranks, message, &self.stamp, resources)?
                 }
                 Step::Copy { ref from, ref to, bytes } => {
-                    self.copy(from, to, bytes, call, context).map(|()| true)?
+                    self.copy(from, to, bytes, call, resources).map(|()| true)?
                 }
                 Step::Reduce { message, offset, origin, ref to, bytes } => {
-                    self.mailboxes.find_offers(message, offset, origin, &mut self.sources);
-                    self.sources[context.rank] = call.input.address.wrapping_add(origin);
-                    self.reduce(to, bytes, call, context).map(|()| true)?
+                    self.rings.find_offers(message, offset, origin, &mut self.sources);
+                    self.sources[resources.rank] = call.input.address.wrapping_add(origin);
+                    self.reduce(to, bytes, call, resources).map(|()| true)?
                 }
                 Step::Collect { message, offset, origin, bytes } => {
-                    self.mailboxes.find_offers(message, offset, origin, &mut self.sources);
-                    self.collect(bytes, call, context).map(|()| true)?
+                    self.rings.find_offers(message, offset, origin, &mut self.sources);
+                    self.collect(bytes, call, resources).map(|()| true)?
                 }
                 Step::Signal(_) | Step::Release(_) | Step::Confirm if call.device.is_none() => {
                     self.raise(step).map(|()| true)?
                 }
-                _ => self.run_rare(step, operands, call, context)?,
+                _ => self.run_rare(step, operands, call, resources)?,
             };
             if !is_done {
                 break;
@@ -132,13 +140,13 @@ impl Executor {
         step: &Step,
         operands: &[Operand],
         call: &Call,
-        context: &mut Context,
+        resources: &mut Resources,
     ) -> Result<bool> {
         match *step {
             Step::Signal(_) | Step::Release(_) | Step::Confirm if let Some(device) = call.device() => {
-                self.defer(Deferred::Flag(step.clone()), device, context)?
+                self.defer(Deferred::Flag(step.clone()), device, resources)?
             }
-            _ => return self.run_routed(step, operands, call, context),
+            _ => return self.run_network(step, operands, call, resources),
         }
         Ok(true)
     }
@@ -146,7 +154,7 @@ impl Executor {
     /// The rank that the last wait was for.
     pub fn awaited(&self) -> Option<usize> {
         match self.awaited {
-            None => self.mailboxes.awaited,
+            None => self.rings.awaited,
             Some(Awaited::Rank(rank)) => Some(rank),
             Some(Awaited::Group(group)) => self.transfers.as_ref()?.awaited(group),
         }
@@ -159,19 +167,19 @@ impl Executor {
         to: &Operand,
         bytes: usize,
         call: &Call,
-        context: &Context,
+        resources: &Resources,
     ) -> Result<()> {
         let (source, destination) = (self.address(from, call), self.address(to, call));
         if let Operand::Message { offset, .. } = *to {
             self.staged = offset + bytes;
         }
-        if call.device.is_none() && self.mailboxes.is_short() {
+        if call.device.is_none() && self.rings.is_short() {
             // SAFETY: the algorithms keep within the buffers and the messages that they have claimed or awaited.
-            // No short call borrows through the kernel, so the source is mapped here.
+            // No short call reads_in_place through the kernel, so the source is mapped here.
             unsafe { source.copy_to_nonoverlapping(destination, bytes) };
             return Ok(());
         }
-        self.copy_long((from, source), (to, destination), bytes, call, context)
+        self.copy_long((from, source), (to, destination), bytes, call, resources)
     }
 
     #[inline(never)]
@@ -181,11 +189,11 @@ impl Executor {
         (to, destination): (&Operand, *mut u8),
         bytes: usize,
         call: &Call,
-        context: &Context,
+        resources: &Resources,
     ) -> Result<()> {
         let reuse = self.reuse_of(to);
         if let Operand::Message { .. } = to {
-            self.mailboxes.prepare_to_write(destination, bytes);
+            self.rings.prepare_to_write(destination, bytes);
         }
         // SAFETY: as for a short copy, and the job is not finished until the queue is. Only calls on the host borrow
         // through the kernel.
@@ -193,19 +201,19 @@ impl Executor {
             match (call.device(), *from) {
                 (Some(device), _) => device.copy(source, destination, bytes, reuse),
                 (_, Operand::Offer { rank, origin, .. })
-                    if let Lent::Remote(start) = self.mailboxes.lent(rank) =>
+                    if let PeerInput::Remote(start) = self.rings.input(rank) =>
                 {
-                    context.loans.read(&context.segment, rank, start + origin, destination, bytes)
+                    resources.zero_copy.read(&resources.segment, rank, start + origin, destination, bytes)
                 }
-                _ => context.host.copy(source, destination, bytes, reuse),
+                _ => resources.cpu.copy(source, destination, bytes, reuse),
             }
         }
     }
 
     /// Copies each peer's source to its block of the output.
     #[inline(always)]
-    fn collect(&self, bytes: usize, call: &Call, context: &Context) -> Result<()> {
-        let mut rank = context.rank;
+    fn collect(&self, bytes: usize, call: &Call, resources: &Resources) -> Result<()> {
+        let mut rank = resources.rank;
         for _ in 1..self.sources.len() {
             // Each rank starts after itself, so that they do not all read the same sender at once.
             rank = if rank + 1 == self.sources.len() { 0 } else { rank + 1 };
@@ -222,12 +230,12 @@ impl Executor {
     }
 
     #[inline(always)]
-    fn reduce(&self, to: &Operand, bytes: usize, call: &Call, context: &Context) -> Result<()> {
+    fn reduce(&self, to: &Operand, bytes: usize, call: &Call, resources: &Resources) -> Result<()> {
         let reduction = Reduction {
             data_type: call.data_type,
             fold: call.fold,
             sources: &self.sources,
-            scales: &self.mailboxes.notes,
+            scales: &self.rings.notes,
             destination: self.address(to, call),
             count: bytes >> call.data_type.size().trailing_zeros(),
             reuse: self.reuse_of(to),
@@ -235,7 +243,7 @@ impl Executor {
         // SAFETY: as for a copy.
         unsafe {
             match call.device() {
-                None => context.host.reduce(&reduction),
+                None => resources.cpu.reduce(&reduction),
                 Some(device) => device.reduce(&reduction),
             }
         }
@@ -244,22 +252,22 @@ impl Executor {
     #[inline(always)]
     fn raise(&self, step: &Step) -> Result<()> {
         match *step {
-            Step::Signal(message) => self.mailboxes.signal(message, self.stamp),
-            Step::Release(message) => self.mailboxes.release(message),
-            _ => return self.mailboxes.confirm(),
+            Step::Signal(message) => self.rings.signal(message, self.stamp),
+            Step::Release(message) => self.rings.release(message),
+            _ => return self.rings.confirm(),
         }
         Ok(())
     }
 
     #[cold]
-    fn defer(&mut self, deferred: Deferred, device: &dyn Device, context: &mut Context) -> Result<()> {
+    fn defer(&mut self, deferred: Deferred, device: &dyn Device, resources: &mut Resources) -> Result<()> {
         self.deferred.push_back((device.mark()?, deferred));
-        self.catch_up(device, context).map(drop)
+        self.catch_up(device, resources).map(drop)
     }
 
     /// Does what was waiting for work that the device has finished. Returns whether there was any.
     #[cold]
-    pub fn catch_up(&mut self, device: &dyn Device, context: &mut Context) -> Result<bool> {
+    pub fn catch_up(&mut self, device: &dyn Device, resources: &mut Resources) -> Result<bool> {
         let before = self.deferred.len();
         while let Some((mark, _)) = self.deferred.front_mut()
             && mark.map_or(Ok(true), |mark| device.has_reached(mark))?
@@ -268,7 +276,7 @@ impl Executor {
             match self.deferred[0].1 {
                 Deferred::Flag(ref step) => self.raise(step)?,
                 Deferred::Transfer(order) => {
-                    if !self.post(order, context)? {
+                    if !self.post(order, resources)? {
                         break;
                     }
                 }
@@ -295,11 +303,11 @@ impl Executor {
             Operand::Scratch(offset) => {
                 self.transfers.as_ref().map_or(ptr::null_mut(), |all| all.scratch()).wrapping_add(offset)
             }
-            Operand::Offer { rank, origin, .. } if let Lent::Mapped(start) = self.mailboxes.lent(rank) => {
+            Operand::Offer { rank, origin, .. } if let PeerInput::Mapped(start) = self.rings.input(rank) => {
                 start.wrapping_add(origin)
             }
             Operand::Message { rank, message, offset } | Operand::Offer { rank, message, offset, .. } => {
-                self.mailboxes.payload(rank, message, offset)
+                self.rings.payload(rank, message, offset)
             }
         }
     }

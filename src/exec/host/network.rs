@@ -1,26 +1,26 @@
 //! The steps of several hosts: transfers, and folds in stages.
 
+use crate::config::backends::shm::Stamp;
 use oxccl_backend::{Conversion, Direction, Partial, Queue, Reduction, Result, Reuse};
-use oxccl_shm::Stamp;
 
-use super::{Awaited, Deferred, Executor};
-use crate::plan::call::Call;
+use super::transfers::Order;
+use super::{Awaited, Deferred, Executor, Resources};
+use crate::control::history;
+use crate::plan::call::{Call, Channel};
 use crate::plan::{Operand, Step};
-use crate::runtime::transfers::Order;
-use crate::runtime::{Channel, Context, health};
 
 /// A call's number on its lane, and its count and type.
 type Seal = [u64; 2];
 
 impl Executor {
-    pub(super) fn run_routed(
+    pub fn run_network(
         &mut self,
         step: &Step,
         operands: &[Operand],
         call: &Call,
-        context: &mut Context,
+        resources: &mut Resources,
     ) -> Result<bool> {
-        let queue = call.device().map_or(&context.host as &dyn Queue, |device| device);
+        let queue = call.device().map_or(&resources.cpu as &dyn Queue, |device| device);
         let (data_type, fold) = (call.data_type, call.fold);
         let convert = |direction, from, to, bytes: usize| {
             let (source, destination) = (self.address(&from, call), self.address(&to, call));
@@ -38,10 +38,10 @@ impl Executor {
         };
         match *step {
             Step::Send { peer, from, bytes, group } => {
-                return self.transfer(true, peer, from, bytes, group, call, context);
+                return self.transfer(true, peer, from, bytes, group, call, resources);
             }
             Step::Recv { peer, to, bytes, group } => {
-                return self.transfer(false, peer, to, bytes, group, call, context);
+                return self.transfer(false, peer, to, bytes, group, call, resources);
             }
             Step::Await(group) => {
                 let transfers = self.transfers.as_mut().expect("the track has started");
@@ -57,7 +57,7 @@ impl Executor {
                 convert(Direction::Widen { scale: call.scale }, from, to, bytes)?
             }
             Step::Narrow { from, to, bytes } => {
-                convert(Direction::Narrow { ranks: context.size }, from, to, bytes)?
+                convert(Direction::Narrow { ranks: resources.size }, from, to, bytes)?
             }
             Step::Fold { operands: ref list, to, bytes, wide } => {
                 self.sources.clear();
@@ -96,7 +96,7 @@ impl Executor {
                 let [digest, note] = unsafe { self.address(&place, call).cast::<Seal>().read_unaligned() };
                 let theirs = Stamp { digest, note, ..self.stamp };
                 if theirs != self.stamp {
-                    return Err(health::mismatch(context, self.channel, call.peer, self.stamp, theirs));
+                    return Err(history::pair_mismatch(resources.rank, call.peer, self.stamp, theirs));
                 }
             }
             _ => unreachable!("the other steps are the same on one host"),
@@ -113,23 +113,23 @@ impl Executor {
         bytes: usize,
         group: usize,
         call: &Call,
-        context: &mut Context,
+        resources: &mut Resources,
     ) -> Result<bool> {
         // The seal checks a send against its receive, so their tags must pair up even if they disagree.
         let digest = if self.channel == Channel::Collective { self.stamp.digest } else { 0 };
         let mut order = Order { sends, peer, address: self.address(&place, call), bytes, group, digest };
-        let Some(device) = call.device() else { return self.post(order, context) };
+        let Some(device) = call.device() else { return self.post(order, resources) };
         if bytes > 0 && !matches!(place, Operand::Scratch(_)) {
             let transfers = self.transfers.as_mut().expect("the track has started");
             // SAFETY: the place is in the call's buffers, and the job is not finished until the device is.
-            order.address = unsafe { transfers.bounce(order, device, &mut context.devices)? };
+            order.address = unsafe { transfers.bounce(order, device, &mut resources.staging)? };
         }
-        self.defer(Deferred::Transfer(order), device, context).map(|()| true)
+        self.defer(Deferred::Transfer(order), device, resources).map(|()| true)
     }
 
     /// Returns false if the transport has no room yet.
-    pub(super) fn post(&mut self, order: Order, context: &mut Context) -> Result<bool> {
-        let (Some(transfers), Some(router)) = (&mut self.transfers, &mut context.router) else {
+    pub fn post(&mut self, order: Order, resources: &mut Resources) -> Result<bool> {
+        let (Some(transfers), Some(router)) = (&mut self.transfers, &mut resources.router) else {
             unreachable!("only a communicator that spans hosts has transfers");
         };
         self.awaited = Some(Awaited::Rank(order.peer));

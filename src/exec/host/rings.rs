@@ -4,14 +4,16 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{hint, mem};
 
+use crate::config::backends::shm::{Ring, Segment, Stamp, prefetch_for_writing};
+use oxccl_backend::ring::Tier;
 use oxccl_backend::{Fold, Result};
-use oxccl_shm::{Ring, Segment, Stamp, Tier, prefetch_for_writing};
 
-use super::patience::Patience;
-use crate::plan::call::Call;
+use super::Resources;
+use super::poll_delay::PollDelay;
+use crate::control::history;
+use crate::memory::PeerInput;
+use crate::plan::call::{Call, Channel};
 use crate::plan::{LINE, Plan, Swap, Turns};
-use crate::runtime::loans::Lent;
-use crate::runtime::{Channel, Context, health};
 
 /// A wait that has just begun looks this often, some microseconds in all, before the engine moves on.
 const EAGER_LOOKS: u32 = 64;
@@ -24,10 +26,10 @@ const MAX_RECLAIMED_BYTES: usize = 64 << 10;
 
 struct Peer {
     ring: Ring<'static>,
-    lent: Lent,
+    input: PeerInput,
 }
 
-pub(in crate::runtime) struct Mailboxes {
+pub(crate) struct Rings {
     channel: Channel,
     /// Keeps the rings mapped.
     segment: Arc<Segment>,
@@ -48,32 +50,32 @@ pub(in crate::runtime) struct Mailboxes {
     swap: Swap,
     swapped_messages: usize,
     turns: Turns,
-    patience: Patience,
+    poll_delay: PollDelay,
     /// The next wait is the first of a short call.
     holds_back: bool,
     /// The plan is one message that fits a cell.
     is_short: bool,
     /// Every reader is known to have released this many messages.
     credit: u64,
-    /// Some peer lends its input in this call.
-    borrows: bool,
+    /// Some peer shares_input its input in this call.
+    reads_in_place: bool,
     /// The rank that the last wait was for, while that wait lasts.
     pub awaited: Option<usize>,
     /// Every rank reads every other's message 0 in this call.
     all_hear_all: bool,
 }
 
-impl Mailboxes {
+impl Rings {
     pub fn new(channel: Channel, segment: &Arc<Segment>) -> Self {
         // SAFETY: the segment is kept for as long as the rings, which are never handed out.
         let mapped: &'static Segment = unsafe { &*Arc::as_ptr(segment) };
         let ranks = channel.ranks(segment);
-        let is_lane = channel != Channel::Collective;
+        let is_pair = channel != Channel::Collective;
         // Across hosts, lanes carry transfers, and no mailbox is used.
         let has_ring = |&rank: &usize| rank < segment.ranks();
-        let peer = |rank| Peer { ring: channel.ring(mapped, rank), lent: Lent::No };
+        let peer = |rank| Peer { ring: channel.ring(mapped, rank), input: PeerInput::Staged };
         let peers: Vec<_> = ranks.clone().filter(has_ring).map(peer).collect();
-        let (index_mask, own_index) = if is_lane { (0, usize::MAX) } else { (!0, segment.rank()) };
+        let (index_mask, own_index) = if is_pair { (0, usize::MAX) } else { (!0, segment.rank()) };
         Self {
             channel,
             segment: Arc::clone(segment),
@@ -89,11 +91,11 @@ impl Mailboxes {
             swap: Swap::Never,
             swapped_messages: 0,
             turns: Turns::default(),
-            patience: Patience::new(ranks.len()),
+            poll_delay: PollDelay::new(ranks.len()),
             holds_back: false,
             is_short: false,
             credit: 0,
-            borrows: false,
+            reads_in_place: false,
             awaited: None,
             all_hear_all: false,
         }
@@ -102,12 +104,12 @@ impl Mailboxes {
     #[inline(always)]
     pub fn begin(&mut self, call: &Call, plan: &Plan) {
         (self.tier, self.swap, self.is_short) = (plan.tier, plan.swap, plan.is_short());
-        (self.borrows, self.all_hear_all) = (false, !call.kind.has_root());
+        (self.reads_in_place, self.all_hear_all) = (false, !call.kind.has_root());
         self.swapped_messages = plan.swapped_messages;
         // A lone receiver's look holds up no other reader.
         let has_rivals = self.all_hear_all || call.kind.only_root_sends() && self.peers.len() > 2;
-        self.holds_back = self.is_short && has_rivals && !self.is_lane();
-        self.needs_notes = call.fold == Fold::PreMulSum || self.is_lane();
+        self.holds_back = self.is_short && has_rivals && !self.is_pair();
+        self.needs_notes = call.fold == Fold::PreMulSum || self.is_pair();
     }
 
     /// Peers still share the lines of the next message. Taking them back now, while nobody waits for this
@@ -142,7 +144,7 @@ impl Mailboxes {
     }
 
     #[inline(always)]
-    fn is_lane(&self) -> bool {
+    fn is_pair(&self) -> bool {
         self.index_mask == 0
     }
 
@@ -171,8 +173,8 @@ impl Mailboxes {
     }
 
     #[inline(always)]
-    pub fn lent(&self, rank: usize) -> Lent {
-        if self.borrows { self.peers[rank & self.index_mask].lent } else { Lent::No }
+    pub fn input(&self, rank: usize) -> PeerInput {
+        if self.reads_in_place { self.peers[rank & self.index_mask].input } else { PeerInput::Staged }
     }
 
     /// As if so many messages had been written and read.
@@ -187,8 +189,8 @@ impl Mailboxes {
     pub fn find_offers(&self, message: usize, offset: usize, origin: usize, addresses: &mut [*const u8]) {
         let in_ring = self.own.payload_offset(self.base + message as u64, self.tier) + offset;
         for (rank, (address, peer)) in addresses.iter_mut().zip(&self.peers).enumerate() {
-            *address = match peer.lent {
-                Lent::Mapped(start) if self.borrows => start.wrapping_add(origin),
+            *address = match peer.input {
+                PeerInput::Mapped(start) if self.reads_in_place => start.wrapping_add(origin),
                 _ if self.swaps() => self.payload(rank, message, offset),
                 _ => peer.ring.start().wrapping_add(in_ring),
             };
@@ -210,22 +212,22 @@ impl Mailboxes {
 
     #[inline(always)]
     pub fn confirm(&self) -> Result<()> {
-        if self.borrows { self.segment.check_reads() } else { Ok(()) }
+        if self.reads_in_place { self.segment.check_reads() } else { Ok(()) }
     }
 
     #[inline(always)]
-    pub fn claim(&mut self, message: usize, context: &Context) -> bool {
+    pub fn claim(&mut self, message: usize, resources: &Resources) -> bool {
         let needed = self.tier.credit_for(self.base + message as u64);
-        self.credit >= needed || self.await_credit(needed, context)
+        self.credit >= needed || self.await_credit(needed, resources)
     }
 
     #[inline(always)]
-    pub fn drain(&mut self, message: usize, context: &Context) -> bool {
-        self.await_credit(self.base + message as u64 + 1, context)
+    pub fn drain(&mut self, message: usize, resources: &Resources) -> bool {
+        self.await_credit(self.base + message as u64 + 1, resources)
     }
 
-    fn await_credit(&mut self, needed: u64, context: &Context) -> bool {
-        self.await_each(0..self.peers.len(), context, |ring| ring.released().get() >= needed)
+    fn await_credit(&mut self, needed: u64, resources: &Resources) -> bool {
+        self.await_each(0..self.peers.len(), resources, |ring| ring.released().get() >= needed)
             && self.renew_credit() >= needed
     }
 
@@ -245,17 +247,17 @@ impl Mailboxes {
         ranks: &Range<usize>,
         message: usize,
         ours: &Stamp,
-        context: &Context,
+        resources: &Resources,
     ) -> Result<bool> {
         let (indices, number) =
             (ranks.start - self.first_rank..ranks.end - self.first_rank, self.base + message as u64);
-        let holds_back = mem::take(&mut self.holds_back) && context.spins;
+        let holds_back = mem::take(&mut self.holds_back) && resources.spins;
         if holds_back {
-            self.patience.hold_back();
+            self.poll_delay.hold_back();
         }
-        let misses = self.count_misses(indices.clone(), context, |ring| ring.header(number).holds(number));
+        let misses = self.count_misses(indices.clone(), resources, |ring| ring.header(number).holds(number));
         if holds_back {
-            self.patience.learn(misses.unwrap_or(EAGER_LOOKS));
+            self.poll_delay.learn(misses.unwrap_or(EAGER_LOOKS));
         }
         if misses.is_none() {
             return Ok(false);
@@ -263,11 +265,11 @@ impl Mailboxes {
         if message > 0 {
             return Ok(true);
         }
-        if indices.len() == self.peers.len() && !self.is_lane() {
+        if indices.len() == self.peers.len() && !self.is_pair() {
             // A rank opens a call only after it has released everything before it.
             self.credit = self.credit.max(number);
         }
-        // Mostly every digest is this rank's own and nobody lends, and that is all there is to know.
+        // Mostly every digest is this rank's own and nobody shares_input, and that is all there is to know.
         let (own, mut unusual) = (self.own_index.wrapping_sub(indices.start), 0);
         for (index, peer) in self.peers[indices.clone()].iter().enumerate() {
             if index != own {
@@ -276,15 +278,15 @@ impl Mailboxes {
             }
         }
         if unusual != 0 || self.needs_notes {
-            self.read_stamps(indices, ours, context)?;
+            self.read_stamps(indices, ours, resources)?;
         }
         Ok(true)
     }
 
     #[inline(never)]
-    fn read_stamps(&mut self, indices: Range<usize>, ours: &Stamp, context: &Context) -> Result<()> {
+    fn read_stamps(&mut self, indices: Range<usize>, ours: &Stamp, resources: &Resources) -> Result<()> {
         // On a lane the note is the count and the type. In a collective it is the rank's own scalar.
-        let shared_note = if self.is_lane() { u64::MAX } else { 0 };
+        let shared_note = if self.is_pair() { u64::MAX } else { 0 };
         for index in indices {
             let (rank, peer) = (self.first_rank + index, &mut self.peers[index]);
             let stamp = if index == self.own_index {
@@ -293,14 +295,32 @@ impl Mailboxes {
                 peer.ring.header(self.base).stamp()
             };
             if stamp.digest != ours.digest || (stamp.note ^ ours.note) & shared_note != 0 {
-                return Err(health::mismatch(context, self.channel, rank, *ours, stamp));
+                return Err(self.mismatch(resources, rank, *ours, stamp));
             }
-            (peer.lent, self.notes[index]) = (Lent::No, stamp.note);
+            (peer.input, self.notes[index]) = (PeerInput::Staged, stamp.note);
             if stamp.zero_copy != 0 {
-                (peer.lent, self.borrows) = (context.loans.resolve(rank, stamp.zero_copy)?, true);
+                (peer.input, self.reads_in_place) =
+                    (resources.zero_copy.resolve(rank, stamp.zero_copy)?, true);
             }
         }
         Ok(())
+    }
+
+    /// Explains why the stamp on a message from `peer` is not the one expected.
+    #[cold]
+    fn mismatch(
+        &self,
+        resources: &Resources,
+        peer: usize,
+        ours: Stamp,
+        theirs: Stamp,
+    ) -> oxccl_backend::Error {
+        if self.is_pair() {
+            return history::pair_mismatch(resources.rank, peer, ours, theirs);
+        }
+        let history = |rank, index| history::History::of(rank, self.segment.journal(index));
+        let (own, other) = (history(resources.rank, self.own_index), history(peer, peer));
+        own.first_difference(other).unwrap_or_else(|| own.out_of_step(other))
     }
 
     /// Whether `is_ready` holds for each of these peers.
@@ -308,10 +328,10 @@ impl Mailboxes {
     fn await_each(
         &mut self,
         indices: Range<usize>,
-        context: &Context,
+        resources: &Resources,
         is_ready: impl Fn(Ring<'_>) -> bool,
     ) -> bool {
-        self.count_misses(indices, context, is_ready).is_some()
+        self.count_misses(indices, resources, is_ready).is_some()
     }
 
     /// How many looks were in vain before all were ready, or `None` if some still are not.
@@ -319,12 +339,12 @@ impl Mailboxes {
     fn count_misses(
         &mut self,
         indices: Range<usize>,
-        context: &Context,
+        resources: &Resources,
         is_ready: impl Fn(Ring<'_>) -> bool,
     ) -> Option<u32> {
         let peers = &self.peers[indices.clone()];
         let own = self.own_index.wrapping_sub(indices.start);
-        let is_eager = self.awaited.is_none() && context.spins && !self.is_lane();
+        let is_eager = self.awaited.is_none() && resources.spins && !self.is_pair();
         let mut misses = if is_eager { 0 } else { EAGER_LOOKS };
         loop {
             // Every flag is read, not just up to the first that is missing, so that the cache misses overlap.
@@ -346,7 +366,7 @@ impl Mailboxes {
             }
             let rank = self.first_rank + indices.start + missing;
             self.awaited = Some(rank);
-            if !context.is_about_to_sleep {
+            if !resources.is_about_to_sleep {
                 return None;
             }
             // Asks for a wake-up call, and closes the gap in which the peer may have signalled.

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::config::backends::shm::ShmTransport;
 use oxccl_backend::Result;
 use oxccl_backend::transport::{Completion, Delivery, Posted, Rest, Stream, Transfer, Transport};
-use oxccl_shm::ShmTransport;
 
 use super::Progress;
 use super::slow_links::SlowLinks;
@@ -22,7 +22,7 @@ pub(crate) struct Router {
     quiet_since: Option<Instant>,
     slow_links: Option<Box<SlowLinks>>,
     /// Of the last poll.
-    pub(super) finished: Vec<Completion>,
+    pub finished: Vec<Completion>,
 }
 
 impl Router {
@@ -53,7 +53,7 @@ impl Router {
 
     /// # Safety
     /// As for [`Transport::send`] or [`Transport::receive`].
-    pub(super) unsafe fn post(&mut self, transfer: Transfer, sends: bool) -> Result<Posted> {
+    pub unsafe fn post(&mut self, transfer: Transfer, sends: bool) -> Result<Posted> {
         let (transport, peer, slow_links): (&mut dyn Transport, _, _) =
             match self.topology.hosts.place(transfer.peer) {
                 (host, index) if host == self.host => (&mut self.local, index, None),
@@ -70,12 +70,12 @@ impl Router {
 
     /// # Safety
     /// The memory outlives the router.
-    pub(super) unsafe fn register(&mut self, address: *mut u8, bytes: usize) -> Result<()> {
+    pub unsafe fn register(&mut self, address: *mut u8, bytes: usize) -> Result<()> {
         // SAFETY: by this function's own condition.
         unsafe { self.remote.register(address, bytes) }
     }
 
-    pub(super) fn poll(&mut self) -> Result<Progress> {
+    pub fn poll(&mut self) -> Result<Progress> {
         let mut moved = self.local.poll(&mut self.finished)?;
         if let Some(slow_links) = &mut self.slow_links {
             slow_links.before_poll();
@@ -90,12 +90,12 @@ impl Router {
     }
 
     /// For how long, at least, no byte has crossed the network.
-    pub(super) fn quiet_for(&mut self) -> Duration {
+    pub fn quiet_for(&mut self) -> Duration {
         self.quiet_since.get_or_insert_with(Instant::now).elapsed()
     }
 
     /// What may become of the pending transfers with `peer`, which is known to have gone.
-    pub(super) fn delivery(&mut self, peer: usize, stream: Stream) -> Result<Delivery> {
+    pub fn delivery(&mut self, peer: usize, stream: Stream) -> Result<Delivery> {
         // This rank may have been suspended since its last poll.
         self.poll()?;
         match self.topology.hosts.place(peer) {
@@ -106,7 +106,7 @@ impl Router {
     }
 
     /// Arranges for the notifier to ring when either transport has work.
-    pub(super) fn rest(&mut self) -> Result<Progress> {
+    pub fn rest(&mut self) -> Result<Progress> {
         Ok(match (self.local.rest(), self.remote.rest()) {
             (Rest::No, _) | (_, Rest::No) => Progress::Moved,
             // A long sleep would look like a starved thread.
@@ -121,7 +121,7 @@ impl Router {
         })
     }
 
-    pub(super) fn abandon(&mut self) {
+    pub fn abandon(&mut self) {
         self.local.abandon();
         self.remote.abandon();
     }

@@ -1,0 +1,12 @@
+//! The executors of [programs](crate::plan::device): kernels in a queue, the CPU, and the proxy for what neither can do alone.
+
+mod kernels;
+mod location;
+mod on_cpu;
+mod proxy;
+mod stream_hold;
+
+pub(crate) use kernels::Launcher;
+pub(crate) use on_cpu::{HostRun, Reach};
+pub(crate) use proxy::Proxy;
+pub(crate) use stream_hold::{HoldKind, StreamHold};

@@ -1,0 +1,48 @@
+//! What the executors of all of a communicator's channels share.
+
+use std::sync::Arc;
+
+use super::Router;
+use crate::config::backends::shm::Segment;
+use crate::config::backends::{CAN_TRACE, Host};
+use crate::config::trace::{Event, Recorder};
+use crate::memory::{Staging, ZeroCopy};
+use crate::plan::call::Channel;
+
+pub(crate) struct Resources {
+    pub rank: usize,
+    pub size: usize,
+    /// Shared with the ranks of this host, which it numbers from 0.
+    pub segment: Arc<Segment>,
+    /// If the communicator spans hosts.
+    pub router: Option<Router>,
+    pub cpu: Host,
+    pub zero_copy: ZeroCopy,
+    pub staging: Staging,
+    /// Each rank has a core, and so waits may spin.
+    pub spins: bool,
+    /// The poller is about to sleep, so whoever it waits for must wake it.
+    pub is_about_to_sleep: bool,
+    pub recorder: Option<Recorder>,
+}
+
+impl Resources {
+    #[inline(always)]
+    pub fn record(&mut self, event: Event, channel: Channel, number: u64, details: [u64; 2]) {
+        if CAN_TRACE && let Some(recorder) = &mut self.recorder {
+            recorder.record(event, channel.index(), number, details);
+        }
+    }
+}
+
+/// What a poll achieved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Progress {
+    /// Nothing, and nothing will happen until a peer acts.
+    Blocked,
+    /// Nothing, and what is awaited, such as a device, will ring no notifier.
+    NeedsPolling,
+    Moved,
+    /// A job has finished.
+    Finished,
+}

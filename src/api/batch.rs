@@ -1,4 +1,4 @@
-//! Calls that are made together.
+//! Groups of calls, like those between `ncclGroupStart` and `ncclGroupEnd`.
 
 use std::fmt;
 
@@ -29,6 +29,7 @@ use crate::{Buffers, Communicator, Operation};
 /// # Ok::<(), oxccl::Error>(())
 /// ```
 #[derive(Default)]
+#[doc(alias = "group")]
 #[must_use = "a batch does nothing until it is run"]
 pub struct Batch<'a>(Vec<PendingOperation<dyn Buffers + 'a>>);
 
@@ -38,8 +39,8 @@ impl<'a> Batch<'a> {
         Self::default()
     }
 
-    /// Checks a call and adds it. One that is refused keeps its place in the order, and `run` returns
-    /// its error too.
+    /// Validates a call and adds it. A call with invalid arguments still takes a sequence number, and `run`
+    /// returns its error too.
     pub fn add(
         &mut self,
         comm: &Communicator,
@@ -52,7 +53,7 @@ impl<'a> Batch<'a> {
         outcome
     }
 
-    /// Adds a call that a binding has refused with `error`. See [`Communicator::refuse`].
+    /// Adds a call whose arguments a binding has rejected with `error`. See [`Communicator::refuse`].
     #[doc(hidden)]
     pub fn refuse(&mut self, comm: &Communicator, operation: Operation<'_>, error: Error) {
         self.0.push(PendingOperation::<dyn Buffers>::refused(comm, operation, OwnedBuffers::new(()), error));
@@ -62,7 +63,7 @@ impl<'a> Batch<'a> {
     pub fn run(mut self) -> Result<()> {
         self.0.iter_mut().for_each(PendingOperation::launch);
         let Some(first) = self.0.first() else { return Ok(()) };
-        // This thread drives the first communicator, and the others drive themselves meanwhile.
+        // This thread makes progress on the first communicator, and the others use their progress threads.
         let is_first = |pending: &&PendingOperation<_>| pending.comm.is(&first.comm);
         for pending in self.0.iter().filter(|pending| !is_first(pending) || pending.refusal.is_some()) {
             pending.comm.drive_in_background();

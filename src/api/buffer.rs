@@ -1,4 +1,4 @@
-//! The memory that a call works on.
+//! The types that a call accepts as buffers.
 
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -11,17 +11,18 @@ use crate::plan::call::Span;
 
 pub(crate) use description::{Description, Extent};
 
-/// Public in a private module: other crates can use the traits, but not implement them.
+/// A sealed module: other crates can use the buffer traits, but cannot implement them.
 mod description {
     use super::*;
 
+    /// How the buffers' sizes were given.
     #[derive(Clone, Copy, PartialEq, Eq)]
     pub enum Extent {
         /// Two buffers, whose lengths give the count.
-        Apart,
+        OutOfPlace,
         /// One buffer, given as both.
         InPlace,
-        /// Two addresses with no lengths, and the elements in a block.
+        /// Two addresses with no lengths, and a count of elements per block, as in the C APIs.
         Counted(usize),
     }
 
@@ -32,7 +33,7 @@ mod description {
         pub input_type: DataType,
         pub output_type: DataType,
         pub extent: Extent,
-        /// Of the input and of the output.
+        /// The devices of the input and of the output.
         pub devices: [Option<NonNull<dyn Device>>; 2],
     }
 }
@@ -43,16 +44,16 @@ impl Description {
         input: (Span, DataType),
         output: (Span, DataType),
         extent: Extent,
-        homes: [Option<&Arc<dyn Device>>; 2],
+        devices: [Option<&Arc<dyn Device>>; 2],
     ) -> Self {
-        let borrow = |home: Option<&Arc<dyn Device>>| home.map(|device| NonNull::from(&**device));
+        let borrow = |device: Option<&Arc<dyn Device>>| device.map(|device| NonNull::from(&**device));
         Self {
             input: input.0,
             input_type: input.1,
             output: output.0,
             output_type: output.1,
             extent,
-            devices: [borrow(homes[0]), borrow(homes[1])],
+            devices: [borrow(devices[0]), borrow(devices[1])],
         }
     }
 }
@@ -60,7 +61,7 @@ impl Description {
 /// Memory that a call can read: a slice, array, `Vec`, `Box<[T]>`, `Arc<[T]>`, [`SharedBuffer`],
 /// [`DeviceBuffer`](crate::DeviceBuffer) or [`Untyped`], or a reference to one.
 pub trait Buffer {
-    /// What it holds. An input and an output must agree.
+    /// The element type. An input and an output must have the same one.
     type Element;
 
     #[doc(hidden)]
@@ -68,7 +69,7 @@ pub trait Buffer {
 
     #[doc(hidden)]
     #[inline]
-    fn home(&self) -> Option<&Arc<dyn Device>> {
+    fn buffer_device(&self) -> Option<&Arc<dyn Device>> {
         None
     }
 }
@@ -120,8 +121,8 @@ impl<B: Buffer + ?Sized> Buffer for &B {
     fn span(&self) -> (Span, DataType) {
         B::span(self)
     }
-    fn home(&self) -> Option<&Arc<dyn Device>> {
-        B::home(self)
+    fn buffer_device(&self) -> Option<&Arc<dyn Device>> {
+        B::buffer_device(self)
     }
 }
 
@@ -130,8 +131,8 @@ impl<B: Buffer + ?Sized> Buffer for &mut B {
     fn span(&self) -> (Span, DataType) {
         B::span(self)
     }
-    fn home(&self) -> Option<&Arc<dyn Device>> {
-        B::home(self)
+    fn buffer_device(&self) -> Option<&Arc<dyn Device>> {
+        B::buffer_device(self)
     }
 }
 
@@ -160,8 +161,8 @@ impl<B: Buffer<Element = u8>> Buffer for Untyped<B> {
     fn span(&self) -> (Span, DataType) {
         (self.0.span().0, self.1)
     }
-    fn home(&self) -> Option<&Arc<dyn Device>> {
-        self.0.home()
+    fn buffer_device(&self) -> Option<&Arc<dyn Device>> {
+        self.0.buffer_device()
     }
 }
 
@@ -191,14 +192,19 @@ impl<B: BufferMut> Buffers for B {
     #[inline]
     fn describe(&mut self) -> Description {
         let both = self.span_mut();
-        Description::new(both, both, Extent::InPlace, [None, self.home()])
+        Description::new(both, both, Extent::InPlace, [None, self.buffer_device()])
     }
 }
 
 impl<I: Buffer, O: BufferMut<Element = I::Element>> Buffers for (I, O) {
     #[inline]
     fn describe(&mut self) -> Description {
-        Description::new(self.0.span(), self.1.span_mut(), Extent::Apart, [self.0.home(), self.1.home()])
+        Description::new(
+            self.0.span(),
+            self.1.span_mut(),
+            Extent::OutOfPlace,
+            [self.0.buffer_device(), self.1.buffer_device()],
+        )
     }
 }
 
@@ -217,7 +223,7 @@ impl<B: Buffer> Buffers for Input<B> {
     #[inline]
     fn describe(&mut self) -> Description {
         let input = self.0.span();
-        Description::new(input, (Span::EMPTY, input.1), Extent::Apart, [self.0.home(), None])
+        Description::new(input, (Span::EMPTY, input.1), Extent::OutOfPlace, [self.0.buffer_device(), None])
     }
 }
 
@@ -231,7 +237,7 @@ pub struct RawBuffers {
     device: Option<Arc<dyn Device>>,
 }
 
-// SAFETY: whoever made it vouched for the memory on any thread.
+// SAFETY: the constructors require the memory to be valid on any thread.
 unsafe impl Send for RawBuffers {}
 
 impl RawBuffers {
@@ -239,9 +245,9 @@ impl RawBuffers {
     /// is ignored. The call is in place if this rank's own block has the same address in both.
     ///
     /// # Safety
-    /// Each address that the operation uses on this rank is null, which is refused, or valid for what
-    /// the operation needs, from any thread, until the call has finished. Until then nothing else
-    /// writes the input, or touches the output.
+    /// Each address that the operation uses on this rank is either null, which is an error, or valid on any
+    /// thread for as many elements as the operation needs, until the call has finished. Until then nothing
+    /// else writes the input or accesses the output.
     #[inline]
     pub unsafe fn new(input: *const u8, output: *mut u8, count: usize, data_type: DataType) -> Self {
         let (input, output) =
@@ -255,7 +261,7 @@ impl RawBuffers {
     /// As for [`new`](Self::new), for the whole of both.
     pub unsafe fn sized(input: *const [u8], output: *mut [u8], data_type: DataType) -> Self {
         let (input, output) = (Span::of(input), Span::of(output));
-        Self { input, output, extent: Extent::Apart, data_type, device: None }
+        Self { input, output, extent: Extent::OutOfPlace, data_type, device: None }
     }
 
     /// A single buffer, whose length gives the count.
@@ -267,7 +273,7 @@ impl RawBuffers {
         Self { input: both, output: both, extent: Extent::InPlace, data_type, device: None }
     }
 
-    /// Leaves all access to the buffers to `device`, so that they can be its memory.
+    /// Accesses the buffers only through `device`, so that they can be device memory.
     pub fn on(self, device: Arc<dyn Device>) -> Self {
         Self { device: Some(device), ..self }
     }

@@ -101,7 +101,7 @@ impl<T: Element> DeviceBuffer<T> {
     /// # Safety
     /// Both ranges are valid until this returns.
     unsafe fn copy(&self, source: *const T, destination: *mut T, count: usize) -> Result<()> {
-        // SAFETY: by this function's own condition.
+        // SAFETY: the caller guarantees it.
         unsafe { copy_and_wait(&*self.device, source.cast(), destination.cast(), count * size_of::<T>()) }
     }
 }
@@ -113,7 +113,7 @@ impl<T: Element> Buffer for DeviceBuffer<T> {
         (Span { address: self.region.address(), bytes: self.len * size_of::<T>() }, T::DATA_TYPE)
     }
 
-    fn home(&self) -> Option<&Arc<dyn Device>> {
+    fn buffer_device(&self) -> Option<&Arc<dyn Device>> {
         Some(&self.device)
     }
 }

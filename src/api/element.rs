@@ -31,7 +31,7 @@ elements! {
 pub struct Scalar {
     pub(crate) data_type: DataType,
     pub(crate) bits: u64,
-    /// The bits say where the element is.
+    /// `bits` holds the element's address, not its value.
     pub(crate) is_address: bool,
 }
 
@@ -44,7 +44,8 @@ impl Scalar {
         Some(Self { data_type, bits: u64::from_le_bytes(bits), is_address: false })
     }
 
-    /// The element that lies at `address` when a call's [`Turn`](crate::Turn) comes, or when it starts.
+    /// The element at `address`. It is read when the call starts, or when its stream reaches its
+    /// [`Turn`](crate::Turn).
     ///
     /// # Safety
     /// Until each call that uses it has finished, the address is valid for that call's device, or for the
@@ -53,7 +54,7 @@ impl Scalar {
         Self { data_type, bits: address.expose_provenance() as u64, is_address: true }
     }
 
-    /// Where it lies, if it was made with [`at`](Self::at).
+    /// Its address, if it was made with [`at`](Self::at).
     pub fn address(self) -> Option<*const u8> {
         self.is_address.then(|| std::ptr::with_exposed_provenance(self.bits as usize))
     }
@@ -73,9 +74,10 @@ impl<T: Element> From<T> for Scalar {
 /// How a reduction combines the ranks' elements.
 ///
 /// A result has the same bits on every rank and in every run. On one host, or with `OXCCL_REPRODUCIBLE`,
-/// ranks are folded in rank order at every message size, and `f16` and `bf16` round once.
+/// inputs are reduced in rank order at every message size, and `f16` and `bf16` round once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[doc(alias = "ReduceOp")]
 pub enum Op {
     /// Integers wrap.
     Sum,

@@ -9,24 +9,26 @@ pub use crate::config::environment::{CHECKED, tidy, variable};
 pub use crate::config::quantity::{parse_duration, parse_size};
 use crate::{Communicator, Error};
 
-/// Ends the communicator on every rank, as a timeout does. Unlike an abort, it lets no stream go on.
+/// Fails the communicator on every rank, as a timeout does. Unlike an abort, it releases no stopped stream.
 pub fn fail(comm: &Communicator, error: &Error) {
     comm.poison(error);
 }
 
-/// From now on, a stream that a failed call has stopped ends the process unless the communicator is aborted, shrunk
-/// or dropped in time. It is for a binding whose own threads ask for errors.
+/// From now on, once a failed call has stopped a stream, the process ends unless the communicator is aborted,
+/// shrunk or dropped in time. This is for bindings that poll for errors on their own threads, where reading
+/// an error does not show that the application has seen it.
 pub fn require_abort(comm: &Communicator) {
     comm.driver().iter().for_each(|driver| driver.gpu.failure.require_abort());
 }
 
-/// Waits for the calls in streams. Returns the error of one that has failed, unless the application has had it, or has
-/// aborted the communicator.
+/// Waits for the calls in streams. Returns the error of a failed one, unless the application has already been
+/// given it or has aborted the communicator.
 pub fn unreported_failure(comm: &Communicator) -> crate::Result<()> {
     comm.driver().map_or(Ok(()), |driver| driver.gpu.unreported_failure(driver))
 }
 
-/// For an abort that is to spare the peers of a rank with no call under way: it fails only a replay that waits.
+/// Fails any graph replay that is waiting for a peer. Unlike an abort, it leaves the peers alone if there is
+/// none.
 pub fn abort_replays(comm: &Communicator) {
     comm.driver().iter().for_each(|driver| driver.gpu.abort_replays());
 }

@@ -1,11 +1,11 @@
 //! What applications call: communicators, buffers, requests, batches, streams and windows.
 
+mod argument_error;
 pub(crate) mod batch;
 pub(crate) mod buffer;
 pub(crate) mod communicator;
 pub(crate) mod device_buffer;
 pub(crate) mod element;
-mod flaw;
 pub mod internal;
 pub(crate) mod operation;
 mod pending;

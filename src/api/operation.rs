@@ -1,4 +1,4 @@
-//! What to do, apart from the buffers to do it on.
+//! The operations, described without their buffers.
 
 use crate::Op;
 

@@ -1,4 +1,4 @@
-//! Owning what a call borrows, for as long as the engine may touch it.
+//! Pending operations, which own their buffers for as long as the engine may access them.
 
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
@@ -11,7 +11,7 @@ use crate::plan::call::Call;
 use crate::runtime::{Completion, Job};
 use crate::{Buffers, Communicator, Operation, Turn};
 
-/// All that a job points into.
+/// Everything that a job points to.
 pub(crate) struct OwnedBuffers<B: ?Sized> {
     completion: Completion,
     counts: [Vec<usize>; 2],
@@ -24,41 +24,41 @@ impl<B> OwnedBuffers<B> {
     }
 }
 
-/// A call with its cargo on the heap, where the engine can reach it even if this is moved or forgotten.
+/// A call whose buffers are on the heap, so that they stay valid even if this value is moved or leaked.
 pub(crate) struct PendingOperation<B: ?Sized> {
     pub comm: Communicator,
-    /// Not a `Box`, which would claim to be the only way to its contents.
-    cargo: NonNull<OwnedBuffers<B>>,
-    /// Until the launch. A refused call may have none.
+    /// Not a `Box`, which would assert exclusive access while the engine holds pointers into it.
+    owned: NonNull<OwnedBuffers<B>>,
+    /// `Some` until the launch. A call with invalid arguments may have no job.
     job: Option<Job>,
     pub refusal: Option<Error>,
-    /// The turn that has the job, and may not have launched it.
+    /// The turn that was given the job. It may not have launched it yet.
     turn: Weak<Group>,
 }
 
-// SAFETY: it owns its cargo as a box would, and all else in it is `Send`.
+// SAFETY: it owns `owned` as a box would, and its other fields are `Send`.
 unsafe impl<B: Send + ?Sized> Send for PendingOperation<B> {}
-// SAFETY: a shared reference reaches neither the buffers nor into the job, and the completion is atomic.
+// SAFETY: `&self` gives no access to the buffers or the job's contents, and the completion is atomic.
 unsafe impl<B: ?Sized> Sync for PendingOperation<B> {}
 
 impl<B: Buffers + ?Sized> PendingOperation<B> {
-    pub fn new(comm: &Communicator, operation: Operation<'_>, cargo: Box<OwnedBuffers<B>>) -> Self {
-        let mut pointer = NonNull::from(Box::leak(cargo));
+    pub fn new(comm: &Communicator, operation: Operation<'_>, owned: Box<OwnedBuffers<B>>) -> Self {
+        let mut pointer = NonNull::from(Box::leak(owned));
         // SAFETY: it came from a box, and nothing else points to it yet.
-        let cargo = unsafe { pointer.as_mut() };
-        let buffers = cargo.buffers.describe();
+        let owned = unsafe { pointer.as_mut() };
+        let buffers = owned.buffers.describe();
         let (job, refusal) = match Call::new(operation, buffers, comm.rank(), comm.size()) {
             Ok(call) => {
                 let (sent, received) = call.counts();
-                cargo.counts = [sent.to_vec(), received.to_vec()];
+                owned.counts = [sent.to_vec(), received.to_vec()];
                 let call =
-                    Call { sent_counts: &cargo.counts[0][..], received_counts: &cargo.counts[1][..], ..call };
-                // SAFETY: the cargo is freed only after `wait`.
-                (Some(unsafe { Job::new(call, &cargo.completion) }), None)
+                    Call { sent_counts: &owned.counts[0][..], received_counts: &owned.counts[1][..], ..call };
+                // SAFETY: `owned` is freed only after `wait`.
+                (Some(unsafe { Job::new(call, &owned.completion) }), None)
             }
             Err(error) => (comm.refusal(operation), Some(error)),
         };
-        Self { comm: comm.clone(), cargo: pointer, job, refusal, turn: Weak::new() }
+        Self { comm: comm.clone(), owned: pointer, job, refusal, turn: Weak::new() }
     }
 }
 
@@ -66,32 +66,32 @@ impl<B: ?Sized> PendingOperation<B> {
     pub fn refused(
         comm: &Communicator,
         operation: Operation<'_>,
-        cargo: Box<OwnedBuffers<B>>,
+        owned: Box<OwnedBuffers<B>>,
         error: Error,
     ) -> Self {
         Self {
             comm: comm.clone(),
-            cargo: Box::leak(cargo).into(),
+            owned: Box::leak(owned).into(),
             job: comm.refusal(operation),
             refusal: Some(error),
             turn: Weak::new(),
         }
     }
 
-    /// Lets the job, which is a receive, end with no message.
+    /// Lets the job, which is a receive, succeed without a message.
     pub fn listening(mut self) -> Self {
         self.job = self.job.take().map(Job::listening);
         self
     }
 
-    /// Gives the job its place in the communicator's order.
+    /// Queues the job on the communicator.
     pub fn launch(&mut self) {
         if let Some(Err(error)) = self.job.take().map(|job| self.comm.post(job)) {
             self.refusal = Some(error);
         }
     }
 
-    /// Gives the job to `turn`, unless the call is refused.
+    /// Gives the job to `turn`, unless its arguments are invalid.
     pub fn launch_in(&mut self, turn: &Turn) {
         let check = |call| self.comm.driver().and_then(|_| turn.check(call));
         match self.job.as_ref().and_then(Job::call).map(check) {
@@ -104,18 +104,18 @@ impl<B: ?Sized> PendingOperation<B> {
         }
     }
 
-    /// Sees to it that the job has reached the engine.
+    /// Launches the job's turn, if it has one, so that the job reaches the engine.
     pub fn flush_turn(&self) {
-        // The job gets any error.
+        // An error is reported through the job's completion.
         let _ = self.turn.upgrade().map(|turn| turn.launch());
     }
 
     pub fn completion(&self) -> &Completion {
-        // SAFETY: the cargo lives as long as this does, and only this field is borrowed.
-        unsafe { &(*self.cargo.as_ptr()).completion }
+        // SAFETY: `owned` lives as long as `self`, and only this field is borrowed.
+        unsafe { &(*self.owned.as_ptr()).completion }
     }
 
-    /// Afterwards the engine does not touch the cargo.
+    /// Waits for the call. Afterwards the engine does not access the buffers.
     pub fn wait(&self) -> Result<()> {
         match (&self.refusal, &self.job) {
             (Some(refusal), _) => Err(refusal.clone()),
@@ -131,16 +131,17 @@ impl<B: ?Sized> PendingOperation<B> {
 
 impl<B> PendingOperation<B> {
     /// Waits, and takes the buffers back.
-    pub fn land(self) -> (Result<()>, B) {
+    pub fn into_buffers(self) -> (Result<()>, B) {
         let (outcome, this) = (self.wait(), ManuallyDrop::new(self));
-        // SAFETY: `this` is never used or dropped again. The cargo came from a box, and the engine has finished with it.
+        // SAFETY: `this` is never used or dropped again. `owned` came from a box, and the engine has finished
+        // with it.
         unsafe {
             drop((
                 (&raw const this.comm).read(),
                 (&raw const this.refusal).read(),
                 (&raw const this.turn).read(),
             ));
-            (outcome, Box::from_raw(this.cargo.as_ptr()).buffers)
+            (outcome, Box::from_raw(this.owned.as_ptr()).buffers)
         }
     }
 }
@@ -152,6 +153,6 @@ impl<B: ?Sized> Drop for PendingOperation<B> {
             driver.await_completion(self.completion());
         }
         // SAFETY: it came from a box, and the engine has finished with it.
-        drop(unsafe { Box::from_raw(self.cargo.as_ptr()) });
+        drop(unsafe { Box::from_raw(self.owned.as_ptr()) });
     }
 }

@@ -1,4 +1,4 @@
-//! Calls that run while their caller does something else.
+//! Non-blocking calls.
 
 use std::fmt;
 use std::time::Duration;
@@ -71,7 +71,7 @@ impl<B> Request<B> {
 
     /// Waits for the call, and hands the buffers back, also if it failed.
     pub fn wait(self) -> Result<B, Failed<B>> {
-        match self.0.land() {
+        match self.0.into_buffers() {
             (Ok(()), buffers) => Ok(buffers),
             (Err(error), buffers) => Err(Failed { error, buffers }),
         }
@@ -87,7 +87,7 @@ impl<B> fmt::Debug for Request<B> {
 /// A [`Request`] that failed. `?` turns it into its error.
 #[non_exhaustive]
 pub struct Failed<B> {
-    /// Why.
+    /// The cause.
     pub error: Error,
     /// What the request owned.
     pub buffers: B,
@@ -131,8 +131,9 @@ impl Communicator {
         Request::launch(PendingOperation::new(self, operation, OwnedBuffers::new(buffers)))
     }
 
-    /// Like [`start`](Self::start) and then [`Request::wait_timeout`], but a call that finishes in
-    /// that time wakes no thread. It suits a caller that must look up now and then, as for a signal.
+    /// Like [`start`](Self::start) and then [`Request::wait_timeout`], but a call that finishes in that time
+    /// does not wake the progress thread. It suits a caller that must return now and then, for example to
+    /// check for signals.
     pub fn start_and_wait<B: Buffers + Send + 'static>(
         &self,
         operation: Operation<'_>,

@@ -45,8 +45,8 @@ impl<T: Element> Deref for SharedBuffer<T> {
 
 impl<T: Element> DerefMut for SharedBuffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as for `deref`, and no other value has this allocation's contents. Peers read them only
-        // during a call, which borrows the buffer.
+        // SAFETY: as for `deref`, and no other value refers to this allocation's contents. Peers read them
+        // only during a call, which borrows the buffer.
         unsafe { slice::from_raw_parts_mut(self.as_raw(), self.len) }
     }
 }

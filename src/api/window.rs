@@ -1,4 +1,4 @@
-//! Windows: buffers that every rank has mapped, so that they are read where they lie.
+//! Windows: registered buffers that peers map, and read with no copy.
 
 use std::fmt;
 use std::sync::{Arc, Weak};
@@ -16,14 +16,14 @@ use crate::runtime::gpu::GpuRuntime;
 use crate::runtime::progress::Driver;
 use crate::{Communicator, Element, Operation};
 
-/// One rank's part of a window, as it tells the others.
+/// What a rank tells the others about its buffer when a window is registered.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-struct Part {
+struct Registration {
     ticket: Ticket,
     extent: Extent,
     bytes: u64,
-    /// How many earlier windows the rank is now done with.
+    /// How many windows the rank has closed since the last registration.
     closed: u64,
     /// Both are 0 for ordinary memory, which peers cannot map.
     is_shared: u32,
@@ -40,13 +40,14 @@ pub struct Window {
     sizes: Vec<usize>,
     neighbours: Vec<usize>,
     views: Views,
-    /// If any part is on a device: the parts by rank, and the window's key among such windows.
+    /// If any rank's buffer is on a device: each rank's mapping, and the window's key among the device
+    /// windows.
     on_devices: Option<(DeviceViews, (usize, u32))>,
     /// Keeps the addresses from being used for other memory.
     _allocation: Option<Arc<Allocation>>,
 }
 
-// SAFETY: the address is only ever handed out, never followed.
+// SAFETY: the address is only handed out, never dereferenced.
 unsafe impl Send for Window {}
 // SAFETY: as above.
 unsafe impl Sync for Window {}
@@ -136,7 +137,7 @@ impl Communicator {
     /// its window.
     pub fn register_on(&self, device: Option<&dyn Device>, address: *mut u8, bytes: usize) -> Result<Window> {
         let driver = self.driver()?;
-        // Ranks number a window alike only if the steps of two registrations do not interleave.
+        // Ranks agree on a window's number only if the collectives of two registrations do not interleave.
         let _one_at_a_time = lock(self.registering());
         let outcome = unwind::catch(|| self.open_window(driver, device, Span { address, bytes }));
         // A rank that cannot go on must not leave the others waiting.
@@ -148,13 +149,14 @@ impl Communicator {
     fn open_window(&self, driver: &Arc<Driver>, device: Option<&dyn Device>, buffer: Span) -> Result<Window> {
         let Span { address, bytes } = buffer;
         let closed = driver.with_engine(|engine| engine.take_closed_windows());
-        let mut own = Part { bytes: bytes as u64, closed: closed.len() as u64, ..Part::default() };
+        let mut own =
+            Registration { bytes: bytes as u64, closed: closed.len() as u64, ..Registration::default() };
         let (mut allocation, mut _offer) = (None, None);
         match Allocation::containing(address, bytes) {
             _ if bytes == 0 => {}
             Some((containing, extent)) => {
                 let offer = self.service_thread().offer(Arc::clone(containing.file()))?;
-                own = Part { ticket: offer.ticket(), extent, is_shared: 1, ..own };
+                own = Registration { ticket: offer.ticket(), extent, is_shared: 1, ..own };
                 (allocation, _offer) = (Some(containing), Some(offer));
             }
             None if device.is_some_and(|device| !device.is_host_memory(address)) => own.is_on_device = 1,
@@ -164,28 +166,32 @@ impl Communicator {
                 self.rank()
             ),
         }
-        let parts = self.all_gather_values(Purpose::RegisterWindow, own)?;
-        let released = self.all_gather_closed(&closed, &parts)?;
+        let registrations = self.all_gather_values(Purpose::RegisterWindow, own)?;
+        let released = self.all_gather_closed(&closed, &registrations)?;
 
         let neighbours: Vec<_> = driver.with_engine(|engine| match &engine.context.exec.router {
             Some(router) => router.neighbours().into(),
             None => (0..self.size()).collect(),
         });
-        let map = |(rank, part): (usize, &Part)| {
-            let Some(seat) = neighbours.binary_search(&rank).ok().filter(|_| part.is_shared != 0) else {
+        let map = |(rank, registration): (usize, &Registration)| {
+            let Some(local_rank) =
+                neighbours.binary_search(&rank).ok().filter(|_| registration.is_shared != 0)
+            else {
                 return Ok(None);
             };
-            let fetch = || fetch_from(part.ticket, (rank, seat), &driver.segment, self.settings().timeout);
-            View::new(part.extent, &fetch).map(Some)
+            let fetch = || {
+                fetch_from(registration.ticket, (rank, local_rank), &driver.segment, self.settings().timeout)
+            };
+            View::new(registration.extent, &fetch).map(Some)
         };
-        let views: Views = parts.iter().enumerate().map(map).collect::<Result<Vec<_>>>()?.into();
+        let views: Views = registrations.iter().enumerate().map(map).collect::<Result<Vec<_>>>()?.into();
         let number = driver.with_engine(|engine| {
             let windows = &mut engine.context.exec.zero_copy.windows;
             released.iter().for_each(|&number| windows.release(number));
             windows.install(Arc::clone(&views), self.size())
         })?;
         let (mut device_views, mut _device_offer) = (None, None);
-        if parts.iter().any(|part| part.is_on_device != 0) {
+        if registrations.iter().any(|registration| registration.is_on_device != 0) {
             let (device, mut handle) = (device.filter(|_| self.settings().device_mapping), Handle::zeroed());
             if let Some(device) = device.filter(|_| own.is_on_device != 0) {
                 (handle, _device_offer) = Handle::export(device, self.service_thread(), address, bytes);
@@ -199,8 +205,8 @@ impl Communicator {
             let handles = self.all_gather_values(Purpose::RegisterWindow, handle)?;
             device_views = Some(handles.iter().enumerate().map(map).collect::<DeviceViews>());
         }
-        // No rank shares_input from the window, or withdraws its offer, before all have mapped it.
-        let can_share = parts.iter().any(|part| part.is_shared != 0);
+        // No rank reads from the window, or withdraws its descriptor, before all have mapped it.
+        let can_share = registrations.iter().any(|registration| registration.is_shared != 0);
         self.run_for(
             if can_share { Purpose::OpenWindow } else { Purpose::RegisterWindow },
             Operation::Barrier,
@@ -218,7 +224,7 @@ impl Communicator {
             number,
             rank: self.rank(),
             address,
-            sizes: parts.iter().map(|part| part.bytes as usize).collect(),
+            sizes: registrations.iter().map(|registration| registration.bytes as usize).collect(),
             neighbours,
             views,
             on_devices,
@@ -226,9 +232,13 @@ impl Communicator {
         })
     }
 
-    /// The windows that each rank is now done with, in rank order.
-    fn all_gather_closed(&self, own: &[WindowNumber], parts: &[Part]) -> Result<Vec<WindowNumber>> {
-        let counts: Vec<_> = parts.iter().map(|part| part.closed as usize).collect();
+    /// The windows that each rank has closed since the last registration, in rank order.
+    fn all_gather_closed(
+        &self,
+        own: &[WindowNumber],
+        registrations: &[Registration],
+    ) -> Result<Vec<WindowNumber>> {
+        let counts: Vec<_> = registrations.iter().map(|registration| registration.closed as usize).collect();
         let mut all = vec![0; counts.iter().sum()];
         if !all.is_empty() {
             self.run_for(

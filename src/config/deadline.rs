@@ -1,4 +1,4 @@
-//! The end of the time allowed for a set-up.
+//! Deadlines and warnings for start-up.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -10,10 +10,10 @@ use crate::config::log::{Level, log};
 
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
-/// A thread that waits for a deadline looks at it at least this often.
+/// A thread that waits for a deadline checks it at least this often.
 pub(crate) const LONGEST_SLEEP: Duration = Duration::from_millis(200);
 
-/// A longer gap between two looks means that this rank was itself suspended, which is not its peers' fault.
+/// A longer gap between two checks means that this rank was suspended, and does not count against its peers.
 const LONGEST_GAP: Duration = Duration::from_millis(400);
 
 /// This thread's clock, which leaves out the time in which it was suspended.
@@ -27,7 +27,7 @@ fn time_awake() -> Duration {
     awake
 }
 
-/// It runs on the clock of the thread that made it.
+/// A deadline on the clock of the thread that created it, which stops while the process is suspended.
 #[derive(Clone, Copy)]
 pub(crate) struct Deadline {
     start: Duration,
@@ -62,7 +62,7 @@ impl Deadline {
     }
 }
 
-/// Says once that a start-up is taking long, and why.
+/// Warns once that a start-up is taking long, and says what it waits for.
 pub(crate) struct LongWait {
     /// `None` once it has warned.
     after: Option<Duration>,

@@ -1,4 +1,4 @@
-//! Variables of the environment, as people really set them.
+//! Reading environment variables, tolerating stray quotes and white space.
 
 use std::env;
 
@@ -17,12 +17,12 @@ pub fn variable(name: &str) -> Option<String> {
         .filter(|value| !tidy(value).is_empty())
 }
 
-/// Files of variables often leave their quotes in the value.
+/// Trims white space and quotes, which `.env` files often leave in a value.
 pub fn tidy(value: &str) -> &str {
     value.trim_matches(|c: char| c.is_whitespace() || matches!(c, '"' | '\''))
 }
 
-/// Takes tidy text, in lower case.
+/// Whether trimmed, lower-case `text` means "off".
 pub(crate) fn is_off(text: &str) -> bool {
     matches!(text, "off" | "none" | "never" | "no" | "false" | "0")
 }

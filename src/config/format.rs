@@ -1,4 +1,4 @@
-//! Values as messages show them.
+//! Formatting values for errors and logs.
 
 use std::time::Duration;
 
@@ -35,7 +35,7 @@ pub(crate) fn quoted(text: &str) -> String {
     format!("{:?}{}", &text[..end], if end < text.len() { "..." } else { "" })
 }
 
-/// Text from another host, on one line.
+/// Text from another host, with control characters replaced so that it stays on one line.
 pub(crate) fn printable(text: &[u8]) -> String {
     String::from_utf8_lossy(text).chars().map(|c| if c.is_control() { ' ' } else { c }).collect()
 }

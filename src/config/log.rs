@@ -10,7 +10,7 @@ use crate::config::environment::{is_off, tidy, variable};
 use crate::config::unwind;
 
 pub(crate) const VARIABLE: &str = "OXCCL_LOG";
-/// Read in the absence of ours.
+/// oneCCL's variable, which is read if ours is not set.
 pub(crate) const ONECCL_VARIABLE: &str = "CCL_LOG_LEVEL";
 pub(crate) const DEFAULT: Option<Level> = Some(Level::Warn);
 
@@ -33,7 +33,7 @@ impl Level {
     }
 }
 
-/// Takes tidy text, in lower case. `Some(None)` for no log.
+/// Parses trimmed, lower-case text. `Some(None)` turns the log off.
 pub(crate) fn parse_level(text: &str) -> Option<Option<Level>> {
     let text = if text == "warning" { "warn" } else { text };
     if is_off(text) {
@@ -45,7 +45,7 @@ pub(crate) fn parse_level(text: &str) -> Option<Option<Level>> {
 
 const UNREAD: u8 = u8::MAX;
 
-/// The last level that goes to standard error, or 0 for none.
+/// The most verbose level that goes to standard error, or 0 for none.
 static THRESHOLD: AtomicU8 = AtomicU8::new(UNREAD);
 
 /// Reads `OXCCL_LOG` again. It is otherwise read once, for the first message. A bad value is reported
@@ -55,13 +55,13 @@ pub fn reload() {
     set_level(value.and_then(|value| parse_level(&tidy(&value).to_ascii_lowercase())).unwrap_or(DEFAULT));
 }
 
-/// Sets the last level that goes to standard error, in place of `OXCCL_LOG`.
+/// Sets the most verbose level that goes to standard error, in place of `OXCCL_LOG`.
 pub fn set_level(level: Option<Level>) {
     THRESHOLD.store(level.map_or(0, |level| level as u8), Ordering::Relaxed);
 }
 
 /// Returns whether there is a subscriber.
-fn tell_subscriber(level: Level, message: fmt::Arguments<'_>) -> bool {
+fn emit_to_subscriber(level: Level, message: fmt::Arguments<'_>) -> bool {
     if tracing::dispatcher::get_default(|current| current.is::<NoSubscriber>()) {
         return false;
     }
@@ -75,9 +75,9 @@ fn tell_subscriber(level: Level, message: fmt::Arguments<'_>) -> bool {
     true
 }
 
-/// Logs as the library does. If the subscriber panics, the message goes to standard error, and this returns.
+/// Logs a message. If the subscriber panics, the message goes to standard error, and this still returns.
 pub fn emit(level: Level, message: fmt::Arguments<'_>) {
-    if unwind::catch(|| tell_subscriber(level, message)) == Some(true) {
+    if unwind::catch(|| emit_to_subscriber(level, message)) == Some(true) {
         return;
     }
     if THRESHOLD.load(Ordering::Relaxed) == UNREAD {

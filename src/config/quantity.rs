@@ -1,4 +1,4 @@
-//! Sizes and durations, as people type them.
+//! Parsing sizes and durations.
 
 use std::num::IntErrorKind;
 use std::time::Duration;

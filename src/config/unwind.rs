@@ -12,13 +12,14 @@ pub(crate) fn catch<T>(work: impl FnOnce() -> T) -> Option<T> {
     panic::catch_unwind(AssertUnwindSafe(work)).map_err(discard).ok()
 }
 
-/// The payload's destructor is the application's code too.
+/// Drops a panic's payload, whose destructor is the application's code too, and may panic.
 #[cold]
 fn discard(payload: Box<dyn Any + Send>) {
     mem::forget(panic::catch_unwind(AssertUnwindSafe(|| drop(payload))));
 }
 
-/// Ends the process if `work` panics: for a bug of ours, where to unwind would free buffers that are in use.
+/// Aborts the process if `work` panics. It guards our own code where unwinding would free buffers that are in
+/// use.
 #[inline(always)]
 pub(crate) fn forbid<T>(work: impl FnOnce() -> T) -> T {
     struct Abort;

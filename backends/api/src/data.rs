@@ -59,13 +59,15 @@ impl fmt::Display for DataType {
     }
 }
 
-/// How a [`Reduction`](crate::Reduction) combines its sources, first to last.
+/// A reduction op, like `ncclRedOp_t` or `MPI_Op`: how a [`Reduction`](crate::Reduction) combines its
+/// sources, first to last.
 ///
 /// `f16` and `bf16` accumulate in `f32` and round once. Nothing is fused or reordered, subnormals are
 /// kept, and every NaN result is the type's positive quiet NaN with no payload.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[repr(u8)]
 #[non_exhaustive]
+#[doc(alias = "ReduceOp")]
 pub enum Fold {
     /// Integers wrap.
     #[default]
@@ -89,13 +91,13 @@ pub enum Fold {
 }
 
 impl Fold {
-    /// Every fold, in the order of its discriminant.
+    /// Every op, in the order of its discriminant.
     pub const ALL: &[Self] = {
         use Fold::*;
         &[Sum, Product, Min, Max, Average, PreMulSum, And, Or, Xor]
     };
 
-    /// Whether this fold is defined for `data_type`.
+    /// Whether this op is defined for `data_type`.
     #[inline]
     pub const fn supports(self, data_type: DataType) -> bool {
         !(matches!(self, Self::And | Self::Or | Self::Xor) && data_type.is_float())

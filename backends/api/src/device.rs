@@ -1,4 +1,4 @@
-//! A queue with memory of its own.
+//! A compute device: a queue and its memory.
 
 use crate::gpu::Gpu;
 use crate::{DeviceMemory, Queue};

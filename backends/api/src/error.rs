@@ -11,11 +11,11 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[repr(u8)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// An argument or a setting was refused. Nothing was sent.
+    /// An argument or a setting is invalid. Nothing was sent.
     InvalidArgument,
-    /// The call cannot be made here, such as on a communicator that came through `fork`.
+    /// The call is not allowed in this state, such as on a communicator inherited through `fork`.
     InvalidUsage,
-    /// Ranks disagree about a call, or about who they are.
+    /// Ranks disagree about a call, or about their ranks, number or settings.
     Mismatch,
     /// A rank that the call needs has died or left.
     RankLost,
@@ -23,7 +23,7 @@ pub enum ErrorKind {
     Timeout,
     /// A rank aborted the communicator.
     Aborted,
-    /// Memory could not be had.
+    /// Memory could not be allocated.
     OutOfMemory,
     /// The operating system refused something.
     System,
@@ -31,7 +31,7 @@ pub enum ErrorKind {
     Device,
     /// A fault in oxccl itself.
     Internal,
-    /// Too few ranks came to shrink a communicator.
+    /// Too few ranks took part in a shrink.
     NoQuorum,
     /// The other ranks have shrunk the communicator without this one.
     Excluded,
@@ -70,7 +70,7 @@ impl Error {
         Self::new(kind, fmt::format(message))
     }
 
-    /// The operating system's refusal of an attempt to `action`.
+    /// The error of a system call that was made to `action`, as in "cannot open a socket: ...".
     #[cold]
     pub fn system(action: &str, cause: impl Into<io::Error>) -> Self {
         Self::of_system(action, &cause.into())

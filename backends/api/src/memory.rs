@@ -1,13 +1,13 @@
-//! The memory of a device: whose it is, and how to allocate, pin and share it.
+//! Device memory: identifying, allocating, pinning and sharing it.
 
 use std::os::fd::OwnedFd;
 use std::{fmt, mem, process};
 
 use crate::{Error, Result, error};
 
-/// The part of a [`Device`](crate::Device) that is no more than its driver's calls.
+/// The memory management of a [`Device`](crate::Device). Each method is a thin wrapper of a driver call.
 ///
-/// Only the first three methods are needed: with the rest, data is staged faster, or not at all.
+/// Only the first three methods are required. The others make staging through the host faster, or avoid it.
 ///
 /// # Safety
 /// - The region from [`allocate`](Self::allocate) or [`import`](Self::import) is as long as was asked for or
@@ -15,10 +15,10 @@ use crate::{Error, Result, error};
 /// - [`locate`](Self::locate) gives two allocations the same id only if they are the same.
 /// - Devices with equal [identities](Self::identity) can use each other's addresses.
 pub unsafe trait DeviceMemory: Send + Sync {
-    /// Such as the name of the chip.
+    /// A name for messages, such as the GPU's model.
     fn name(&self) -> &str;
 
-    /// Who can use its addresses and its [exports](Self::export).
+    /// Tells which devices can use this one's addresses and [exports](Self::export).
     fn identity(&self) -> Identity;
 
     /// New memory, with any contents, aligned to at least 128 bytes.
@@ -30,7 +30,8 @@ pub unsafe trait DeviceMemory: Send + Sync {
         0
     }
 
-    /// Makes copies to and from this host memory fast, if it can, until the result is dropped.
+    /// Pins host memory, if the device can, so that copies to and from it are fast until the result is
+    /// dropped.
     ///
     /// # Safety
     /// The range is whole pages, stays mapped for as long, and overlaps no other that is pinned.
@@ -55,7 +56,7 @@ pub unsafe trait DeviceMemory: Send + Sync {
     /// if this device's kernels could not read and write that memory.
     ///
     /// # Safety
-    /// The export is as that device made it, since a handle may hold addresses and descriptors.
+    /// The export is unchanged since that device made it: a handle may hold addresses and descriptors.
     unsafe fn import(&self, _export: Export) -> Result<Region> {
         Err(error!(System, "{} cannot share memory between processes", self.name()))
     }
@@ -72,7 +73,7 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// That of the devices of `backend` that have `address_space`.
+    /// The identity of the devices of `backend` that have `address_space`.
     pub const fn new(backend: [u8; 8], address_space: u64) -> Self {
         Self { backend, address_space }
     }
@@ -88,11 +89,11 @@ pub fn chip_of(uuid: [u8; 16]) -> u64 {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum MemoryKind {
-    /// On the device, out of the host's reach.
+    /// Device memory, which the host cannot access.
     Device,
-    /// Wherever it is used: the host can read it while the device does not.
+    /// Managed memory, which migrates: the host can access it while the device does not.
     Shared,
-    /// On the host, pinned.
+    /// Pinned host memory.
     Host,
 }
 
@@ -107,20 +108,20 @@ impl MemoryKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Allocation {
-    /// The driver's number for it, which it never uses again, as it does addresses.
+    /// The driver's id for it. Unlike an address, an id is never reused.
     pub id: u64,
     /// Its first byte.
     pub start: *mut u8,
 }
 
 impl Allocation {
-    /// The one that the driver knows as `id`.
+    /// The allocation that the driver knows as `id`.
     pub const fn new(id: u64, start: *mut u8) -> Self {
         Self { id, start }
     }
 }
 
-/// An allocation on its way to another process.
+/// An IPC handle, with which another process maps an allocation.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Export {
@@ -149,7 +150,7 @@ pub struct Region {
     process: u32,
 }
 
-// SAFETY: the address is only handed out, never followed.
+// SAFETY: the address is only handed out, never dereferenced.
 unsafe impl Send for Region {}
 // SAFETY: as above.
 unsafe impl Sync for Region {}
@@ -157,7 +158,7 @@ unsafe impl Sync for Region {}
 impl Region {
     /// `release` must own whatever it needs: a region may outlive its device.
     ///
-    /// A region promises nothing about its address. The device that returns one does.
+    /// This does not check the address: the device that returns a region guarantees that it is valid.
     pub fn new(address: *mut u8, release: impl FnOnce() + Send + Sync + 'static) -> Self {
         Self { address, release: Some(Box::new(release)), process: process::id() }
     }

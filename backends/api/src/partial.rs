@@ -1,10 +1,10 @@
-//! Folds that are done in stages, as between hosts, with no rounding or overflow on the way.
+//! Reductions that are done in stages, as between hosts, with no rounding or overflow between the stages.
 
 use crate::{DataType, Fold};
 
-/// The form in which part of a fold can be passed on, and folded further as plain elements.
+/// The type in which a partial result is sent, and the op that reduces it further.
 ///
-/// | elements | fold | partial |
+/// | elements | op | partial |
 /// |---|---|---|
 /// | `f16`, `bf16` | all but min and max | `f32` |
 /// | integers of 8 or 16 bits | average | `i32` |
@@ -14,9 +14,9 @@ use crate::{DataType, Fold};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Partial {
-    /// What a partial is made of.
+    /// The element type of a partial result.
     pub data_type: DataType,
-    /// How partials combine.
+    /// The op that combines partial results.
     pub fold: Fold,
     /// How many times longer a partial is than an element.
     pub growth: usize,
@@ -30,7 +30,7 @@ impl Partial {
     /// The most ranks whose partials cannot overflow.
     pub const MAX_RANKS: usize = 1 << 15;
 
-    /// The partials of `fold` over `data_type`.
+    /// The partial results of reducing `data_type` with `fold`.
     #[inline]
     pub fn of(data_type: DataType, fold: Fold) -> Self {
         let (wide, growth) = match (data_type.size(), fold) {
@@ -50,14 +50,14 @@ impl Partial {
     }
 }
 
-/// A change between elements and their [`Partial`]s, where that calls for one.
+/// A conversion between elements and their [`Partial`]s, where those differ.
 ///
 /// Like a [`Reduction`](crate::Reduction), it will gain no field, and [`Direction`] no variant.
 #[derive(Clone, Copy, Debug)]
 pub struct Conversion {
     /// The type of the elements.
     pub data_type: DataType,
-    /// The whole fold.
+    /// The op of the whole reduction.
     pub fold: Fold,
     /// Which way.
     pub direction: Direction,
@@ -69,7 +69,7 @@ pub struct Conversion {
     pub count: usize,
 }
 
-/// Widening, folding in order and narrowing give the bits of a [`Reduction`](crate::Reduction).
+/// Widening, reducing in order and narrowing give the same bits as one [`Reduction`](crate::Reduction).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
     /// From one rank's elements to partials.
@@ -77,7 +77,7 @@ pub enum Direction {
         /// As in [`Reduction::scales`](crate::Reduction::scales).
         scale: u64,
     },
-    /// From the fold of all partials to elements.
+    /// From the reduction of all partials to elements.
     Narrow {
         /// What an average divides by.
         ranks: usize,

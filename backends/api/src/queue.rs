@@ -1,12 +1,12 @@
-//! The compute interface: copies and reductions, now or later.
+//! The compute interface: copies and reductions, which may be asynchronous.
 
 use crate::{Conversion, DataType, Fold, Result};
 
 /// Runs copies and reductions in the order in which they are given.
 ///
-/// The CPU runs each at once, and a device enqueues it. An address is either the queue's own memory,
-/// which the core never reads, or host memory. Addresses have any alignment, and no byte outside the
-/// stated ranges may be touched. A queue from outside oxccl fails for a type or a fold that it does not know.
+/// The CPU runs each at once, and a device enqueues it. An address is either the queue's own memory, which
+/// the core never reads, or host memory. Addresses have any alignment, and no byte outside the stated ranges
+/// may be touched. A queue from outside oxccl fails for a type or an op that it does not know.
 ///
 /// # Safety
 /// Work touches only the ranges that it was given. It has stopped doing so once [`mark`](Self::mark) or
@@ -19,7 +19,7 @@ pub unsafe trait Queue: Send + Sync {
     /// The ranges do not overlap, and are valid until the work has finished.
     unsafe fn copy(&self, source: *const u8, destination: *mut u8, bytes: usize, reuse: Reuse) -> Result<()>;
 
-    /// Folds the sources into the destination. The slices in `reduction` live only for this call.
+    /// Reduces the sources into the destination. The slices in `reduction` live only for this call.
     ///
     /// # Safety
     /// The ranges are valid until the work has finished. A source either is the destination or does
@@ -53,16 +53,16 @@ pub enum Reuse {
     Late,
 }
 
-/// One element-wise fold of many sources.
+/// One element-wise reduction of many sources.
 ///
 /// It will gain no field, which a backend could overlook. A new ability comes as a new method of [`Queue`].
 #[derive(Clone, Copy, Debug)]
 pub struct Reduction<'a> {
     /// The type of the sources, the scales and the destination.
     pub data_type: DataType,
-    /// How to combine them. It supports `data_type`.
+    /// The op, which supports `data_type`.
     pub fold: Fold,
-    /// At least one, in the order of folding.
+    /// At least one, in the order in which they are reduced.
     pub sources: &'a [*const u8],
     /// For [`Fold::PreMulSum`], the bits of one element for each source, zero-extended. Else ignored.
     pub scales: &'a [u64],

@@ -1,4 +1,5 @@
-//! The sizes of a ring of messages in shared memory, which algorithms plan for and a host's transport provides.
+//! The sizes of a ring buffer of messages in shared memory. Algorithms plan for them, and the host's
+//! transport provides them.
 //!
 //! Message `m` has its header in cell `m % CELLS`. A small payload follows the header; a large one
 //! lies in slot `m % SLOTS`. Cells are many, so that a rank that only sends can run ahead. Slots are
@@ -22,12 +23,13 @@ pub enum Tier {
     Cell,
     /// In one of the large slots.
     Slot,
-    /// In one of an outbox's bulk slots, which a team of threads has the cache for.
+    /// In one of an outbox's bulk slots. They are larger, for ranks whose helper threads have more cache
+    /// between them.
     Bulk,
 }
 
 impl Tier {
-    /// How many messages later the same place is written again.
+    /// How many messages later the same cell or slot is written again.
     #[inline(always)]
     pub const fn depth(self) -> u64 {
         match self {
@@ -63,7 +65,7 @@ impl Capacity {
     /// The largest slot that keeps a rank's share of a host's shared memory under 16 MiB.
     pub const MAX_SLOT: usize = 2 << 20;
 
-    /// A bulk slot is as long as so many slots.
+    /// The length of a bulk slot, in slots.
     pub const SLOTS_IN_BULK: usize = 4;
 
     /// The largest payload of [`Tier::Bulk`], or 0 if the slots are too large to have such a tier.
@@ -73,7 +75,7 @@ impl Capacity {
         if bytes <= Self::MAX_SLOT { bytes } else { 0 }
     }
 
-    /// The nearest place that holds `bytes`, which is at most a bulk slot.
+    /// The smallest tier that holds `bytes`, which is at most a bulk slot.
     #[inline(always)]
     pub const fn tier(self, bytes: usize) -> Tier {
         if bytes <= Self::LINE {

@@ -1,4 +1,4 @@
-//! An application's own queue of work on a device, in which calls take their place.
+//! An application's own queue of work on a device, with which calls are ordered.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -12,9 +12,9 @@ use crate::{Device, Result, error};
 /// [`hold`](Self::hold), the stream waits while a host thread makes the call.
 ///
 /// # Safety
-/// The application's work and the library's use the same buffers, and only a stream keeps them apart. A hold
-/// is behind all the work that the stream has, and later work waits for it. [`wait_for`](Self::wait_for) returns
-/// true only if later work waits.
+/// The application's work and the library's use the same buffers, and only the stream orders them. A hold
+/// comes after all the work that the stream has, and later work waits for it. [`wait_for`](Self::wait_for)
+/// returns true only if later work waits.
 pub unsafe trait Stream {
     /// The device that does the work of the calls in this stream.
     fn device(&self) -> Arc<dyn Device>;
@@ -29,12 +29,12 @@ pub unsafe trait Stream {
         Err(error!(InvalidUsage, "a stream of {} cannot wait for the host", self.device().name()))
     }
 
-    /// Marks the end of the work that the stream has now, if its kind can.
+    /// Records an event after the work that the stream has now, if its backend has events.
     fn record(&self) -> Result<Option<Marker>> {
         Ok(None)
     }
 
-    /// Makes later work wait for another stream's `marker`. Returns false if that is not of this kind.
+    /// Makes later work wait for another stream's event. Returns false if `marker` is from another backend.
     fn wait_for(&self, _marker: &Marker) -> Result<bool> {
         Ok(false)
     }
@@ -47,7 +47,7 @@ pub type Marker = Box<dyn Any>;
 /// before the stream has got there. Dropping it never blocks.
 ///
 /// # Safety
-/// [`is_reached`](Self::is_reached) is true only if what it states is.
+/// [`is_reached`](Self::is_reached) never returns true early.
 pub unsafe trait Hold: Send + Sync {
     /// Whether all the work before it has finished, with its writes visible to the [`Device`] and to the
     /// host. It never blocks.

@@ -16,7 +16,7 @@ pub const MAX_TRANSFER: usize = 2 << 20;
 /// A secret that the ranks of one communicator share, and nobody else has.
 pub type Key = [u8; 16];
 
-/// One of the two independent flows from one rank to another. Neither may hold the other up.
+/// One of the two independent message streams from one rank to another. Neither may block the other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Stream {
     /// The messages of collectives.
@@ -34,7 +34,7 @@ pub enum Stream {
 pub struct Transfer {
     /// The other rank.
     pub peer: usize,
-    /// The flow.
+    /// The stream that carries it.
     pub stream: Stream,
     /// Within [`TAG_MASK`].
     pub tag: u64,
@@ -46,10 +46,10 @@ pub struct Transfer {
     pub token: u64,
 }
 
-// SAFETY: whoever posts a transfer vouches for its memory on any thread.
+// SAFETY: whoever posts a transfer guarantees that its memory is valid on any thread.
 unsafe impl Send for Transfer {}
 
-/// What became of an attempt to post a transfer.
+/// The result of posting a transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Posted {
     /// It has finished already, and no completion follows.
@@ -83,7 +83,7 @@ pub enum Fault {
 pub enum Rest {
     /// Until [`Transport::wakeup`] is readable.
     UntilWoken,
-    /// It cannot wake anybody: poll it again soon.
+    /// It has no way to signal progress: poll it again soon.
     Briefly,
     /// Something has just happened: poll it now.
     No,
@@ -94,7 +94,7 @@ pub enum Rest {
 pub enum Delivery {
     /// No: all that the peer sent has been delivered.
     Ended,
-    /// Its connection is still open. The transport will see that end.
+    /// They may: the connection is still open, and the transport will notice when it closes.
     InFlight,
     /// The transport cannot tell.
     Unknown,
@@ -103,7 +103,7 @@ pub enum Delivery {
 /// Lets a rank that leaves wait until its finished sends have reached their hosts. Any thread may use it,
 /// even while another uses the transport.
 pub trait Drain: Send + Sync {
-    /// Ends every connection behind the data that it holds. Later sends fail.
+    /// Shuts down every connection after the data that it has queued. Later sends fail.
     fn shut_down(&self);
 
     /// Each peer whose host has not acknowledged everything, and how many bytes are missing.

@@ -1,8 +1,9 @@
 //! Passing descriptors: a peer sends a ticket in a datagram, and the answer carries the descriptor.
 //!
-//! A ticket of zeros only asks whether the process runs.
+//! A ticket of zeros is a ping, which asks only whether the process is running.
 //!
-//! Datagrams keep no state, so a stranger cannot tie anything up, and a lost answer is asked for again.
+//! Datagrams keep no state, so an outsider cannot hold resources, and a request whose answer is lost is sent
+//! again.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -23,7 +24,7 @@ use oxccl_os::random;
 
 const RETRY: Duration = Duration::from_millis(50);
 
-/// The right to one descriptor. Show it only to members of the communicator.
+/// Lets its holder fetch one descriptor. Send it only to ranks of the communicator.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Ticket {
@@ -34,10 +35,10 @@ pub struct Ticket {
 pub(crate) type Secret = [u64; 2];
 
 fn address(name: u64) -> rustix::io::Result<SocketAddrUnix> {
-    SocketAddrUnix::new_abstract_name(format!("oxccl-courier-{name:016x}").as_bytes())
+    SocketAddrUnix::new_abstract_name(format!("oxccl-service-{name:016x}").as_bytes())
 }
 
-/// A socket with a fresh name, outside the file system.
+/// A socket with a new, random name in the abstract namespace.
 pub(crate) fn open() -> Result<(OwnedFd, u64)> {
     let name = random()?;
     let socket = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
@@ -49,14 +50,14 @@ pub(crate) fn open() -> Result<(OwnedFd, u64)> {
 /// Answers one waiting request, if `find` knows its secret.
 pub(crate) fn answer(socket: BorrowedFd<'_>, name: u64, find: impl FnOnce(Secret) -> Option<Arc<OwnedFd>>) {
     let mut secret = Secret::zeroed();
-    let Ok((_, _, Some(asker))) =
+    let Ok((_, _, Some(sender))) =
         net::recvfrom(socket, bytemuck::bytes_of_mut(&mut secret), RecvFlags::DONTWAIT)
     else {
         return;
     };
     let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
     if secret == Secret::zeroed() {
-        let _ = net::sendto(socket, &name.to_ne_bytes(), flags, &asker);
+        let _ = net::sendto(socket, &name.to_ne_bytes(), flags, &sender);
         return;
     }
     let Some(file) = find(secret) else { return };
@@ -64,14 +65,14 @@ pub(crate) fn answer(socket: BorrowedFd<'_>, name: u64, find: impl FnOnce(Secret
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&files));
-    let _ = net::sendmsg_addr(socket, &asker, &[IoSlice::new(&[0])], &mut control, flags);
+    let _ = net::sendmsg_addr(socket, &sender, &[IoSlice::new(&[0])], &mut control, flags);
 }
 
 /// Gets the descriptor that `owner` has offered. An error from `keep_waiting` ends the attempt.
 pub fn fetch(ticket: Ticket, owner: usize, keep_waiting: &mut dyn FnMut() -> Result<()>) -> Result<OwnedFd> {
     let (socket, _) = open()?;
     let outcome = loop {
-        match ask(socket.as_fd(), ticket) {
+        match request(socket.as_fd(), ticket) {
             Err(Errno::AGAIN | Errno::INTR) => keep_waiting()?,
             outcome => break outcome,
         }
@@ -85,22 +86,22 @@ pub fn fetch(ticket: Ticket, owner: usize, keep_waiting: &mut dyn FnMut() -> Res
     })
 }
 
-/// Those of the sockets called `names` that exist, but do not answer within `patience`.
-pub(crate) fn find_silent(mut names: Vec<u64>, patience: Duration) -> Vec<u64> {
+/// Pings the sockets called `names`, and returns those that exist but do not answer within `timeout`.
+pub(crate) fn find_silent(mut names: Vec<u64>, timeout: Duration) -> Vec<u64> {
     let Ok((socket, _)) = open() else { return Vec::new() };
     let (start, flags) = (Instant::now(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
     let _ = set_socket_timeout(&socket, Timeout::Recv, Some(RETRY));
-    // Datagrams that stopped processes do not read count against their sender.
+    // A datagram that a stopped process does not read stays charged to this socket's send buffer.
     let _ = net::sockopt::set_socket_send_buffer_size(&socket, 1 << 20);
-    while !names.is_empty() && start.elapsed() < patience {
+    while !names.is_empty() && start.elapsed() < timeout {
         names.retain(|&name| {
-            let question =
+            let ping =
                 address(name).and_then(|to| net::sendto(&socket, &[0; size_of::<Secret>()], flags, &to));
-            matches!(question, Ok(_) | Err(Errno::AGAIN))
+            matches!(ping, Ok(_) | Err(Errno::AGAIN))
         });
         let mut name = [0; 8];
         while !names.is_empty()
-            && start.elapsed() < patience
+            && start.elapsed() < timeout
             && net::recv(&socket, &mut name, RecvFlags::empty()).is_ok()
         {
             names.retain(|&silent| silent != u64::from_ne_bytes(name));
@@ -109,7 +110,7 @@ pub(crate) fn find_silent(mut names: Vec<u64>, patience: Duration) -> Vec<u64> {
     names
 }
 
-fn ask(socket: BorrowedFd<'_>, ticket: Ticket) -> rustix::io::Result<OwnedFd> {
+fn request(socket: BorrowedFd<'_>, ticket: Ticket) -> rustix::io::Result<OwnedFd> {
     set_socket_timeout(socket, Timeout::Send, Some(RETRY))?;
     set_socket_timeout(socket, Timeout::Recv, Some(RETRY))?;
     // Once connected, the socket takes datagrams from the owner alone.

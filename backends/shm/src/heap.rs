@@ -18,7 +18,7 @@ use oxccl_os::{Mapping, create_file, grow_file, random};
 
 const MIN_ARENA: usize = 4 << 20;
 
-/// An arena goes with its last allocation.
+/// An arena is freed with its last allocation.
 static ARENAS: PerProcess<Mutex<Vec<Weak<Arena>>>> = PerProcess::new();
 
 struct Arena {
@@ -30,14 +30,14 @@ struct Arena {
 
 #[derive(Default)]
 struct Space {
-    /// These have no pages, and so read as zeros.
+    /// Free ranges have no pages, and so read as zeros.
     free: FreeRanges,
-    /// By offset.
+    /// The allocations, by offset.
     live: BTreeMap<usize, Weak<Allocation>>,
 }
 
 impl Arena {
-    /// One of `wanted` bytes, or as few as `needed` if a limit of the process forbids that.
+    /// An arena of `wanted` bytes, or of as few as `needed` if a resource limit forbids that.
     fn new(needed: usize, wanted: usize) -> Result<Arc<Self>> {
         let (file, mut bytes) = (create_file(c"oxccl-heap")?, whole_pages(wanted).max(needed));
         let mapping = loop {
@@ -127,7 +127,7 @@ impl Drop for Allocation {
             return;
         }
         let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        // If this fails, the pages go when the arena does.
+        // If this fails, the pages are freed with the arena.
         let is_zeroed = fallocate(self.file(), hole, self.offset as u64, self.bytes as u64).is_ok();
         let mut space = lock(&self.arena.space);
         space.live.remove(&self.offset);

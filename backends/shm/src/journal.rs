@@ -1,9 +1,9 @@
-//! A rank's last calls, which others read only when something is wrong.
+//! A log of a rank's last calls, which its peers read only to diagnose a stall or a mismatch.
 
 use crate::Counter;
 use crate::sync::{AtomicU64, Ordering, fence};
 
-/// The record of one call. The transport gives the words no meaning.
+/// The record of one call. Its contents are opaque to the transport.
 pub type Entry = [u64; 3];
 
 /// The last [`DEPTH`](Self::DEPTH) calls of one rank, numbered from 1.

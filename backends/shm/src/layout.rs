@@ -6,22 +6,23 @@ use std::os::fd::OwnedFd;
 use oxccl_backend::Result;
 use oxccl_backend::transport::Stream;
 
-use crate::segment::desk_start;
+use crate::segment::rank_state_start;
 use crate::{MAX_RANKS, ring};
 use oxccl_backend::ring::Capacity;
 use oxccl_os::{create_file, grow_file};
 
-/// The shape of a segment: the poison, a desk and an outbox for each rank, and a lane for each pair.
+/// The layout of a segment: the error flag, each rank's state and outbox, and a ring for each ordered pair of
+/// ranks.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     ranks: usize,
     outbox: Capacity,
-    lane: Capacity,
+    pair_ring: Capacity,
     outboxes_start: usize,
     outbox_bytes: usize,
-    lanes_start: usize,
-    lane_bytes: usize,
-    lanes_a_pair: usize,
+    pair_rings_start: usize,
+    pair_ring_bytes: usize,
+    rings_per_pair: usize,
 }
 
 impl Layout {
@@ -36,20 +37,31 @@ impl Layout {
             (1..=MAX_RANKS).contains(&ranks) && (Capacity::MIN_SLOT..=Capacity::MAX_SLOT).contains(&slot)
         );
         let outbox = Capacity { cell: Capacity::CELL, slot: slot / 64 * 64 };
-        // A rank's lanes divide one budget, however many peers it has.
-        let lane = Capacity { cell: 192, slot: ((1 << 20) / ranks.next_power_of_two()).min(slot / 256 * 64) };
+        // A rank's pair rings share one budget, however many peers it has.
+        let pair_ring =
+            Capacity { cell: 192, slot: ((1 << 20) / ranks.next_power_of_two()).min(slot / 256 * 64) };
         // An outbox has pages of its own, so that they can lie on its rank's NUMA node.
         let whole_pages = |bytes: usize| bytes.next_multiple_of(rustix::param::page_size());
-        let (outboxes_start, lane_bytes) = (whole_pages(desk_start(ranks)), ring::ring_bytes(lane));
+        let (outboxes_start, pair_ring_bytes) =
+            (whole_pages(rank_state_start(ranks)), ring::ring_bytes(pair_ring));
         let outbox_bytes = whole_pages(ring::outbox_bytes(outbox));
-        let lanes_start = outboxes_start + ranks * outbox_bytes;
-        Self { ranks, outbox, lane, outboxes_start, outbox_bytes, lanes_start, lane_bytes, lanes_a_pair: 1 }
+        let pair_rings_start = outboxes_start + ranks * outbox_bytes;
+        Self {
+            ranks,
+            outbox,
+            pair_ring,
+            outboxes_start,
+            outbox_bytes,
+            pair_rings_start,
+            pair_ring_bytes,
+            rings_per_pair: 1,
+        }
     }
 
     /// For one host of several. Its ranks use [`ShmTransport`](crate::ShmTransport), and not their outboxes.
     pub fn multi_host(ranks: usize, slot: usize) -> Self {
-        let Self { lane, lane_bytes, .. } = Self::new(ranks, slot);
-        Self { lane, lane_bytes, lanes_a_pair: 2, ..Self::new(ranks, Capacity::MIN_SLOT) }
+        let Self { pair_ring, pair_ring_bytes, .. } = Self::new(ranks, slot);
+        Self { pair_ring, pair_ring_bytes, rings_per_pair: 2, ..Self::new(ranks, Capacity::MIN_SLOT) }
     }
 
     /// The payloads of a collective's messages.
@@ -61,7 +73,7 @@ impl Layout {
     /// The payloads of messages between two ranks.
     #[inline(always)]
     pub fn pair_ring(&self) -> Capacity {
-        self.lane
+        self.pair_ring
     }
 
     #[inline(always)]
@@ -70,7 +82,7 @@ impl Layout {
     }
 
     pub(crate) fn is_multi_host(&self) -> bool {
-        self.lanes_a_pair > 1
+        self.rings_per_pair > 1
     }
 
     #[inline(always)]
@@ -80,18 +92,18 @@ impl Layout {
     }
 
     #[inline(always)]
-    pub(crate) fn lane_start(&self, stream: Stream, from: usize, to: usize) -> usize {
+    pub(crate) fn pair_ring_start(&self, stream: Stream, from: usize, to: usize) -> usize {
         let (ranks, set) = (self.ranks, usize::from(stream == Stream::Collective));
-        assert!(from < ranks && to < ranks && set < self.lanes_a_pair);
-        self.lanes_start + ((set * ranks + from) * ranks + to) * self.lane_bytes
+        assert!(from < ranks && to < ranks && set < self.rings_per_pair);
+        self.pair_rings_start + ((set * ranks + from) * ranks + to) * self.pair_ring_bytes
     }
 
     /// The size of the segment. Only the pages that are used take memory.
     pub fn bytes(&self) -> usize {
-        self.lanes_start + self.lanes_a_pair * self.ranks * self.ranks * self.lane_bytes
+        self.pair_rings_start + self.rings_per_pair * self.ranks * self.ranks * self.pair_ring_bytes
     }
 
-    /// The part of the file that is mapped only by ranks that meet a GPU. It follows the segment's last page.
+    /// The part of the file that only ranks with a GPU map. It follows the segment's last page.
     pub(crate) fn device_area(&self) -> Option<Range<usize>> {
         let start = self.bytes().next_multiple_of(rustix::param::page_size());
         (!self.is_multi_host() && self.ranks <= Self::MAX_DEVICE_RANKS)

@@ -1,9 +1,9 @@
 //! The shared-memory transport: a region that the ranks of one host can address, with signal and wait.
 //!
-//! A communicator's ranks map one [`Segment`]. Each writes messages into its own [`Ring`] and reads
-//! the rings of the others; no rank writes data into another's memory. The segment also holds what
-//! ranks know of each other: a [`Notifier`] to sleep on, a [`Journal`] of calls, a sign of life, and the
-//! first error. Everything is a `memfd`, so nothing outlives the processes.
+//! A communicator's ranks map one [`Segment`]. Each writes messages into its own [`Ring`] and reads the rings
+//! of the others; no rank writes data into another's memory. The segment also holds each rank's [`Notifier`]
+//! to sleep on, its [`Journal`] of calls and its liveness lock, and the first error. Everything is a `memfd`,
+//! so nothing outlives the processes.
 
 mod descriptor_passing;
 mod heap;

@@ -1,4 +1,5 @@
-//! A sign of life that costs no descriptor: a robust mutex, which the kernel marks when its holder dies.
+//! Liveness detection that needs no descriptor: each rank holds a robust mutex, which the kernel marks when
+//! its holder dies.
 //!
 //! It works across process-id namespaces, and a forked child does not inherit it.
 
@@ -30,7 +31,7 @@ impl fmt::Display for Absence {
 
 const VACANT: u32 = 0;
 const RESERVED: u32 = 1;
-const TAKEN: u32 = 2;
+const HELD: u32 = 2;
 const EXITING: u32 = 3;
 const LEFT: u32 = 4;
 
@@ -49,14 +50,16 @@ impl LivenessLock {
         self.state.compare_exchange(VACANT, RESERVED, Ordering::Relaxed, Ordering::Relaxed).is_ok()
     }
 
-    /// Takes the seat for the calling thread. Returns whether the kernel will report its death.
+    /// Locks it on the calling thread. Returns whether the kernel will report that thread's death.
     ///
     /// # Safety
-    /// It is taken once for its reservation, and stays mapped until the same thread calls [`leave`](Self::leave).
+    /// It is called once, after [`reserve`](Self::reserve). The lock stays mapped until the same thread calls
+    /// [`leave`](Self::leave).
     pub unsafe fn take(&self) -> bool {
         let mut attributes = MaybeUninit::uninit();
         let (attributes, mutex) = (attributes.as_mut_ptr(), self.mutex.get());
-        // SAFETY: each object is initialised before use, and nobody looks at the mutex before the seat is taken.
+        // SAFETY: each object is initialised before use, and nobody reads the mutex before the state is
+        // `HELD`.
         let robust = unsafe {
             libc::pthread_mutexattr_init(attributes);
             libc::pthread_mutexattr_setpshared(attributes, libc::PTHREAD_PROCESS_SHARED);
@@ -71,30 +74,31 @@ impl LivenessLock {
             libc::pthread_mutex_lock(mutex);
             robust
         };
-        self.state.store(TAKEN, Ordering::Release);
+        self.state.store(HELD, Ordering::Release);
         robust
     }
 
     /// # Safety
-    /// The calling thread took the seat, and has not left it.
+    /// The calling thread has called [`take`](Self::take), and has not called this since.
     pub unsafe fn leave(&self) {
         self.state.store(LEFT, Ordering::Release);
         // SAFETY: this thread holds the mutex.
         unsafe { libc::pthread_mutex_unlock(self.mutex.get()) };
     }
 
-    /// Says that the coming death is an orderly exit. The rank is present until then.
+    /// Records that the process is about to exit normally. The rank counts as alive until it has.
     pub fn announce_exit(&self) {
         self.state.store(EXITING, Ordering::Release);
     }
 
     /// Why the rank is gone, if it is.
     pub fn absence(&self) -> Option<Absence> {
-        if self.state.load(Ordering::Acquire) < TAKEN {
+        if self.state.load(Ordering::Acquire) < HELD {
             return None;
         }
         let mutex = self.mutex.get();
-        // SAFETY: the seat was taken, so the mutex exists. It is unlocked only after it was locked here.
+        // SAFETY: the state has reached `HELD`, so the mutex exists. It is unlocked only after it was locked
+        // here.
         unsafe {
             match libc::pthread_mutex_trylock(mutex) {
                 libc::EOWNERDEAD => _ = libc::pthread_mutex_consistent(mutex),

@@ -2,12 +2,12 @@
 
 use crate::sync::{AtomicU64, Ordering};
 
-/// What a writer says about a message. The transport gives the words no meaning.
+/// A message's metadata, which is opaque to the transport.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stamp {
     /// Identifies the call that the message belongs to.
     pub digest: u64,
-    /// Where the writer's input lies, if it is to be read in place.
+    /// The location of the writer's input, if readers are to read it in place.
     pub zero_copy: u64,
     /// One more word about the call.
     pub note: u64,
@@ -51,13 +51,13 @@ impl Header {
     }
 }
 
-/// A number that one rank raises and others watch.
+/// A number that one rank increases and others poll.
 #[derive(Default)]
 #[repr(transparent)]
 pub struct Counter(AtomicU64);
 
 impl Counter {
-    /// Raises the counter, after all of this rank's earlier reads and writes.
+    /// Stores `value`, ordered after all of this rank's earlier reads and writes.
     #[inline(always)]
     pub fn set(&self, value: u64) {
         self.0.store(value, Ordering::Release);

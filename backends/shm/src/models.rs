@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use loom::cell::UnsafeCell;
 use loom::thread;
+use oxccl_backend::ring::Tier;
 use oxccl_backend::{Error, error};
 
 use crate::journal::Line;
 use crate::notifier::Watchers;
 use crate::poison::{Poison, Report};
 use crate::sync::{AtomicU64, Ordering, fence};
-use crate::{Counter, Header, Journal, Notifier, Stamp, Tier};
+use crate::{Counter, Header, Journal, Notifier, Stamp};
 
 /// Explores every execution of `threads` on a new `T`.
 fn explore<T: Default + 'static>(threads: &'static [fn(&T)]) {
@@ -43,16 +44,16 @@ fn spin_until(is_ready: impl Fn() -> bool) {
     }
 }
 
-/// One place in a ring, and the release counter of its reader.
+/// One cell or slot of a ring, and the release counter of its reader.
 #[derive(Default)]
-struct Place {
+struct Cell {
     header: Header,
     payload: UnsafeCell<u64>,
     released: Counter,
 }
 
-impl Place {
-    /// The messages that take turns here.
+impl Cell {
+    /// The messages that use this cell, one after another.
     fn messages(tier: Tier) -> impl Iterator<Item = u64> {
         (0..3).map(move |turn| turn * tier.depth())
     }
@@ -83,31 +84,31 @@ impl Place {
 
 #[test]
 fn a_message_is_read_whole_before_its_cell_is_reused() {
-    explore::<Place>(&[|place| place.write_all(Tier::Cell), |place| place.read_all(Tier::Cell)]);
+    explore::<Cell>(&[|cell| cell.write_all(Tier::Cell), |cell| cell.read_all(Tier::Cell)]);
 }
 
 #[test]
 fn a_message_is_read_whole_before_its_slot_is_reused() {
-    explore::<Place>(&[|place| place.write_all(Tier::Slot), |place| place.read_all(Tier::Slot)]);
+    explore::<Cell>(&[|cell| cell.write_all(Tier::Slot), |cell| cell.read_all(Tier::Slot)]);
 }
 
 #[test]
-fn a_ticket_taken_after_a_ring_shows_what_came_before_it() {
+fn a_ticket_taken_after_a_notification_shows_what_came_before_it() {
     explore::<(Notifier, Counter)>(&[
-        |(notifier, news)| {
+        |(notifier, flag)| {
             let ticket = notifier.ticket();
-            if news.get() == 0 {
+            if flag.get() == 0 {
                 notifier.sleep(ticket, Duration::MAX);
             }
         },
-        |(notifier, news)| {
-            news.set(1);
+        |(notifier, flag)| {
+            flag.set(1);
             notifier.notify();
         },
     ]);
 }
 
-/// One rank's flags, and the bells of two ranks that wait for them.
+/// One rank's flags, and the notifiers of two ranks that wait for them.
 #[derive(Default)]
 struct Signaller {
     headers: [Header; 2],
@@ -130,7 +131,7 @@ impl Signaller {
     }
 
     /// What the driver does when it stops polling.
-    fn let_go(&self) {
+    fn stop_polling(&self) {
         fence(Ordering::SeqCst);
         self.wake_watchers();
     }
@@ -141,7 +142,7 @@ impl Signaller {
             if is_ready() {
                 return;
             }
-            self.watchers.enlist(rank);
+            self.watchers.add(rank);
             if is_ready() {
                 return;
             }
@@ -161,19 +162,19 @@ fn a_release_wakes_a_writer_that_sleeps_for_credit() {
         |reader| {
             reader.released.set(1);
             reader.wake_watchers();
-            reader.let_go();
+            reader.stop_polling();
         },
     ]);
 }
 
 #[test]
-fn a_sleeper_that_an_earlier_message_struck_off_is_still_woken() {
+fn a_sleeper_that_an_earlier_message_woke_is_still_woken() {
     explore::<Signaller>(&[
         |writer| writer.await_message(0, 1),
         |writer| {
             writer.signal(0);
             writer.signal(1);
-            writer.let_go();
+            writer.stop_polling();
         },
     ]);
 }
@@ -185,7 +186,7 @@ fn a_message_wakes_every_sleeper() {
         &[
             |writer| {
                 writer.signal(0);
-                writer.let_go();
+                writer.stop_polling();
             },
             |writer| writer.await_message(0, 0),
             |writer| writer.await_message(1, 0),
@@ -245,14 +246,15 @@ fn a_rank_that_fails_second_reads_the_first_report() {
     explore::<Failures>(&[|ranks| fail_and_check(ranks, 0), |ranks| fail_and_check(ranks, 1)]);
 }
 
-/// A lent input. It is atomic because the race on it is meant: only the verdict must be right.
+/// An input that peers read in place. It is atomic because the race on it is intended: only the reader's
+/// check must be right.
 #[derive(Default)]
-struct Loan {
+struct ZeroCopyInput {
     input: AtomicU64,
     poison: Poison,
 }
 
-impl Loan {
+impl ZeroCopyInput {
     const REUSED: u64 = 1;
 
     fn fail_and_reuse(&self) {
@@ -260,7 +262,7 @@ impl Loan {
         self.input.store(Self::REUSED, Ordering::Relaxed);
     }
 
-    fn borrow(&self) {
+    fn read_in_place(&self) {
         let seen = self.input.load(Ordering::Relaxed);
         let is_confirmed = self.poison.reporter_after_reads().is_none();
         assert!(!(is_confirmed && seen == Self::REUSED), "confirmed a read of reused memory");
@@ -268,13 +270,17 @@ impl Loan {
 }
 
 #[test]
-fn a_borrower_never_confirms_what_the_owner_wrote_after_raising_the_poison() {
-    explore::<Loan>(&[Loan::fail_and_reuse, Loan::borrow]);
+fn a_reader_never_confirms_what_the_owner_wrote_after_raising_the_poison() {
+    explore::<ZeroCopyInput>(&[ZeroCopyInput::fail_and_reuse, ZeroCopyInput::read_in_place]);
 }
 
 #[test]
-fn a_borrower_never_confirms_what_the_owner_wrote_after_finding_the_poison() {
-    explore::<Loan>(&[|loan| _ = loan.poison.raise(1, || ()), Loan::fail_and_reuse, Loan::borrow]);
+fn a_reader_never_confirms_what_the_owner_wrote_after_finding_the_poison() {
+    explore::<ZeroCopyInput>(&[
+        |input| _ = input.poison.raise(1, || ()),
+        ZeroCopyInput::fail_and_reuse,
+        ZeroCopyInput::read_in_place,
+    ]);
 }
 
 #[test]

@@ -1,10 +1,10 @@
-//! A few bytes that one rank writes and all read, and that outlast the rank.
+//! A short message that one rank posts for all to read, even after that rank has died.
 
 use crate::sync::{AtomicU64, Ordering, fence};
 
 const WORDS: usize = 32;
 
-/// The writer fills the copy that is not in use, so its death or stop leaves the last notice whole.
+/// It is double-buffered, so a writer that dies or stops half-way leaves its last notice whole.
 #[repr(C)]
 pub struct Notice {
     posted: AtomicU64,
@@ -23,7 +23,7 @@ impl Notice {
         space[0] = bytes.len() as u8;
         space[1..=bytes.len()].copy_from_slice(bytes);
         let next = self.posted.load(Ordering::Relaxed).wrapping_add(1);
-        // A reader that sees any of the new words also sees that its copy has been given up.
+        // A reader that sees any of the new words also sees that `posted` has changed, and retries.
         fence(Ordering::Release);
         for (word, value) in self.copies[next as usize % 2].iter().zip(words) {
             word.store(value, Ordering::Relaxed);

@@ -1,8 +1,9 @@
 //! Sleeping and waking, at no cost to ranks that never sleep.
 //!
-//! A sleeper takes a ticket from its own [`Notifier`], enlists with the [`Watchers`] of each rank that it
-//! waits for, looks once more, and sleeps. A rank that has signalled fences, and rings the notifier of each
-//! of its watchers. With a fence on both sides, one of the two sees the other's write.
+//! A rank that is about to sleep takes a ticket from its own [`Notifier`], adds itself to the [`Watchers`] of
+//! each rank that it waits for, checks its condition again, and sleeps. A rank that has set a flag fences,
+//! and notifies each of its watchers. With a fence on both sides, at least one of the two sees the other's
+//! write.
 
 use std::time::Duration;
 
@@ -15,12 +16,12 @@ use crate::sync::{AtomicU64, Futex, Ordering, fence};
 pub struct Notifier(Futex);
 
 impl Notifier {
-    /// Take this before the last look at what is awaited.
+    /// The count of notifications. Read it before the last check of the awaited condition.
     pub fn ticket(&self) -> u32 {
         self.0.0.load(Ordering::Acquire)
     }
 
-    /// Sleeps for at most `timeout`, unless the notifier has rung since `ticket` was taken.
+    /// Sleeps for at most `timeout`, unless there has been a notification since `ticket` was taken.
     pub fn sleep(&self, ticket: u32, timeout: Duration) {
         self.0.wait(ticket, timeout);
     }
@@ -38,7 +39,7 @@ impl Notifier {
 pub(crate) struct Watchers([AtomicU64; MAX_RANKS / 64]);
 
 impl Watchers {
-    pub fn enlist(&self, rank: usize) {
+    pub fn add(&self, rank: usize) {
         self.0[rank / 64].fetch_or(1 << (rank % 64), Ordering::AcqRel);
         fence(Ordering::SeqCst);
     }
@@ -66,7 +67,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_ring_that_wraps_the_count_still_ends_a_sleep() {
+    fn a_notification_that_wraps_the_count_still_ends_a_sleep() {
         let notifier = Notifier::default();
         notifier.0.0.store(u32::MAX, Ordering::Relaxed);
         let (ticket, start) = (notifier.ticket(), std::time::Instant::now());

@@ -10,8 +10,8 @@ use crate::sync::{AtomicU32, AtomicU64, Ordering, fence};
 pub(crate) struct Poison(AtomicU32);
 
 impl Poison {
-    /// Names `rank` and returns true, unless there already is a reporter. Either way, `rank` may
-    /// afterwards reuse what it had lent.
+    /// Records `rank` as the reporter and returns true, unless there already is one. Either way, `rank` may
+    /// afterwards overwrite buffers that its peers were reading in place.
     pub fn raise(&self, rank: usize, write_report: impl FnOnce()) -> bool {
         let is_first = self.reporter().is_none() && {
             write_report();

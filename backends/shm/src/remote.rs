@@ -1,4 +1,5 @@
-//! Reading a peer's ordinary memory through the kernel, in one copy. Containers often forbid it.
+//! Cross-memory attach: reading a peer's ordinary memory in one copy, with `process_vm_readv`. Containers
+//! often forbid it.
 
 use std::io;
 use std::sync::OnceLock;
@@ -9,7 +10,8 @@ use oxccl_os::process::PerProcess;
 
 static TOKEN: PerProcess<OnceLock<u64>> = PerProcess::new();
 
-/// A process, and a secret in its memory by which to know it: in another namespace, its id is another's.
+/// A process id, and a random token in that process's memory to verify it: in another PID namespace, the same
+/// id is another process.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Process {
@@ -44,7 +46,7 @@ impl Process {
     pub unsafe fn read(&self, source: usize, destination: *mut u8, bytes: usize) -> io::Result<()> {
         let local = libc::iovec { iov_base: destination.cast(), iov_len: bytes };
         let remote = libc::iovec { iov_base: std::ptr::without_provenance_mut(source), iov_len: bytes };
-        // SAFETY: the kernel checks the source, and the caller vouches for the destination.
+        // SAFETY: the kernel checks the source, and the caller guarantees the destination.
         match unsafe { libc::process_vm_readv(self.id as libc::pid_t, &local, 1, &remote, 1, 0) } {
             -1 => Err(io::Error::last_os_error()),
             read if read as usize == bytes => Ok(()),

@@ -1,4 +1,4 @@
-//! One writer's numbered messages, and where each lies.
+//! A ring buffer of one writer's numbered messages.
 
 use std::marker::PhantomData;
 
@@ -75,7 +75,8 @@ impl<'a> Ring<'a> {
         self.start
     }
 
-    /// How far that is from the payload of `message`, in this and every other ring of its kind.
+    /// The offset of the payload of `message` from the ring's start. It is the same in all rings of one
+    /// capacity.
     #[inline(always)]
     pub fn payload_offset(self, message: u64, tier: Tier) -> usize {
         match tier {
@@ -83,14 +84,14 @@ impl<'a> Ring<'a> {
             Tier::Cell => self.cell_offset(message % CELLS) + LINE,
             Tier::Slot => self.cell_offset(CELLS) + (message % SLOTS) as usize * self.slot_bytes as usize,
             Tier::Bulk => {
-                let (place, slot) = ((message % SLOTS) as usize, self.slot_bytes as usize);
-                self.cell_offset(CELLS) + SLOTS as usize * slot + place * Capacity { cell: 0, slot }.bulk()
+                let (index, slot) = ((message % SLOTS) as usize, self.slot_bytes as usize);
+                self.cell_offset(CELLS) + SLOTS as usize * slot + index * Capacity { cell: 0, slot }.bulk()
             }
         }
     }
 
-    /// A page goes to the NUMA node of whoever touches it first. For a slot that is its writer, but a header
-    /// is polled before it is written.
+    /// Faults in the cells. A page is placed on the NUMA node that touches it first, which should be its
+    /// writer's, but readers poll a header before it is written.
     pub(crate) fn touch_cells(self) {
         for message in 0..CELLS {
             std::hint::black_box(self.header(message).holds(message));
@@ -105,19 +106,19 @@ impl<'a> Ring<'a> {
         }
     }
 
-    /// How many messages have been read: by the owner of an outbox from all outboxes, or by the
-    /// receiver of a lane from that lane.
+    /// How many messages have been read. In an outbox, this counts what its owner has read from all outboxes.
+    /// In a pair's ring, it counts what the receiver has read from that ring.
     #[inline(always)]
     pub fn released(self) -> &'a Counter {
         &self.control().released
     }
 
-    /// The number of the last send on this lane whose arguments were refused.
+    /// The number of the last send on this ring that had invalid arguments.
     pub fn refused_send(self) -> &'a Counter {
         &self.control().refused_send
     }
 
-    /// The number of the last receive on this lane whose arguments were refused.
+    /// The number of the last receive on this ring that had invalid arguments.
     pub fn refused_receive(self) -> &'a Counter {
         &self.control().refused_receive
     }

@@ -15,12 +15,12 @@ use crate::{Absence, Counter, Journal, Layout, Notice, Notifier, Ring};
 use oxccl_os::Mapping;
 use oxccl_os::process::lock;
 
-/// What the others know of one rank.
+/// The state that one rank shares with the others.
 #[repr(C)]
-struct Desk {
+struct RankState {
     notifier: Notifier,
     watchers: Watchers,
-    seat: LivenessLock,
+    liveness_lock: LivenessLock,
     journal: Journal,
     transfers: Journal,
     blame: Counter,
@@ -31,12 +31,12 @@ struct Desk {
     device_words: DeviceWords,
 }
 
-/// What a rank tells the others about its use of a GPU. The transport gives the words no meaning.
+/// What a rank tells the others about its use of a GPU. The words are opaque to the transport.
 #[repr(C, align(128))]
 pub struct DeviceWords(pub [AtomicU64; 160]);
 
-pub(crate) const fn desk_start(rank: usize) -> usize {
-    size_of::<Poison>() + rank * size_of::<Desk>()
+pub(crate) const fn rank_state_start(rank: usize) -> usize {
+    size_of::<Poison>() + rank * size_of::<RankState>()
 }
 
 /// One rank's view of the shared memory.
@@ -44,7 +44,7 @@ pub struct Segment {
     mapping: Mapping,
     layout: Layout,
     rank: usize,
-    own_desk: usize,
+    own_state: usize,
     has_device_area: bool,
     /// Lets one thread at a time write this rank's report.
     reporting: Mutex<()>,
@@ -62,18 +62,18 @@ impl Segment {
             mapping,
             layout,
             rank,
-            own_desk: desk_start(rank),
+            own_state: rank_state_start(rank),
             has_device_area,
             reporting: Mutex::new(()),
         };
-        // A routed segment has no use for its outboxes.
+        // A communicator that spans hosts does not use the outboxes.
         if !layout.is_multi_host() {
             segment.outbox(rank).touch_cells();
         }
         Ok(segment)
     }
 
-    /// The shape.
+    /// The layout.
     #[inline(always)]
     pub fn layout(&self) -> &Layout {
         &self.layout
@@ -84,7 +84,7 @@ impl Segment {
         (self.at(0), self.layout.bytes().next_multiple_of(rustix::param::page_size()))
     }
 
-    /// Whose view this is.
+    /// The rank that this mapping belongs to.
     #[inline(always)]
     pub fn rank(&self) -> usize {
         self.rank
@@ -107,12 +107,12 @@ impl Segment {
     /// The ring that `from` writes for `to`.
     #[inline(always)]
     pub fn pair_ring(&self, from: usize, to: usize) -> Ring<'_> {
-        self.lane_for(Stream::PointToPoint, from, to)
+        self.stream_ring(Stream::PointToPoint, from, to)
     }
 
     #[inline(always)]
-    pub(crate) fn lane_for(&self, stream: Stream, from: usize, to: usize) -> Ring<'_> {
-        let start = self.at(self.layout.lane_start(stream, from, to));
+    pub(crate) fn stream_ring(&self, stream: Stream, from: usize, to: usize) -> Ring<'_> {
+        let start = self.at(self.layout.pair_ring_start(stream, from, to));
         // SAFETY: the layout gives each pair an aligned ring here, and the mapping outlives the borrow.
         unsafe { Ring::new(start, self.layout.pair_ring()) }
     }
@@ -120,31 +120,31 @@ impl Segment {
     /// The last collectives of `rank`.
     #[inline(always)]
     pub fn journal(&self, rank: usize) -> &Journal {
-        &self.desk(rank).journal
+        &self.state(rank).journal
     }
 
     /// What `rank` has posted for all.
     pub fn notice(&self, rank: usize) -> &Notice {
-        &self.desk(rank).notice
+        &self.state(rank).notice
     }
 
     /// The last sends and receives of `rank`, with all its peers.
     #[inline(always)]
     pub fn transfers(&self, rank: usize) -> &Journal {
-        &self.desk(rank).transfers
+        &self.state(rank).transfers
     }
 
-    /// What `rank` says that it has long been waiting for, or 0.
+    /// What `rank` reports that it is stalled on, or 0.
     pub fn blame(&self, rank: usize) -> &Counter {
-        &self.desk(rank).blame
+        &self.state(rank).blame
     }
 
-    /// Those of `ranks` that are alive, but whose process does not answer within `patience`.
-    pub fn stopped_among(&self, ranks: &[usize], patience: Duration) -> Vec<usize> {
-        let service_thread = |rank: usize| self.desk(rank).service_thread.get();
+    /// Those of `ranks` that are alive, but whose process does not answer within `timeout`.
+    pub fn stopped_among(&self, ranks: &[usize], timeout: Duration) -> Vec<usize> {
+        let service_thread = |rank: usize| self.state(rank).service_thread.get();
         let silent = crate::descriptor_passing::find_silent(
             ranks.iter().map(|&rank| service_thread(rank)).collect(),
-            patience,
+            timeout,
         );
         ranks
             .iter()
@@ -154,18 +154,18 @@ impl Segment {
     }
 
     pub(crate) fn set_service_thread(&self, name: u64) {
-        self.own_desk().service_thread.set(name);
+        self.own_state().service_thread.set(name);
     }
 
     /// Whether `rank` is in this process.
     pub fn shares_process_with(&self, rank: usize) -> bool {
-        self.desk(rank).service_thread.get() == self.own_desk().service_thread.get()
+        self.state(rank).service_thread.get() == self.own_state().service_thread.get()
     }
 
     /// What `rank` says about its GPU.
     #[inline(always)]
     pub fn device_words(&self, rank: usize) -> &DeviceWords {
-        &self.desk(rank).device_words
+        &self.state(rank).device_words
     }
 
     /// Whether [`map_device_area`](Self::map_device_area) can work. It is the same for all ranks.
@@ -183,39 +183,41 @@ impl Segment {
 
     /// Why `rank` is gone, if it is.
     pub fn absence(&self, rank: usize) -> Option<Absence> {
-        self.desk(rank).seat.absence()
+        self.state(rank).liveness_lock.absence()
     }
 
     /// What this rank sleeps on.
     #[inline(always)]
     pub fn notifier(&self) -> &Notifier {
-        &self.own_desk().notifier
+        &self.own_state().notifier
     }
 
-    /// Asks `peer` to ring this rank's notifier at its next signal. Look at what is awaited afterwards.
+    /// Asks `peer` to notify this rank when it next sets a flag. Check the awaited condition again
+    /// afterwards.
     pub fn watch(&self, peer: usize) {
-        self.desk(peer).watchers.enlist(self.rank);
+        self.state(peer).watchers.add(self.rank);
     }
 
-    /// Wakes the ranks that watch this one. It may miss one unless a `SeqCst` fence follows the signal.
+    /// Wakes the ranks that watch this one. It may miss one unless a `SeqCst` fence lies between the flag's
+    /// store and this call.
     #[inline(always)]
     pub fn wake_watchers(&self) {
-        if self.own_desk().watchers.any() {
-            self.ring_watchers();
+        if self.own_state().watchers.any() {
+            self.notify_watchers();
         }
     }
 
     #[cold]
-    fn ring_watchers(&self) {
-        self.own_desk().watchers.take(|watcher| self.desk(watcher).notifier.notify());
+    fn notify_watchers(&self) {
+        self.own_state().watchers.take(|watcher| self.state(watcher).notifier.notify());
     }
 
     /// Makes `error` the error of every rank, unless there already is one, and wakes them all.
     #[cold]
     pub fn poison(&self, error: &Error) {
         let _guard = lock(&self.reporting);
-        if self.poison_flag().raise(self.rank, || self.own_desk().report.write(error)) {
-            (0..self.ranks()).for_each(|rank| self.desk(rank).notifier.notify());
+        if self.poison_flag().raise(self.rank, || self.own_state().report.write(error)) {
+            (0..self.ranks()).for_each(|rank| self.state(rank).notifier.notify());
         }
     }
 
@@ -225,8 +227,8 @@ impl Segment {
         self.poison_flag().reporter().map_or(Ok(()), |rank| Err(self.report(rank)))
     }
 
-    /// Like [`check`](Self::check), but success also proves that what this rank has read in its peers'
-    /// own buffers was still theirs to lend.
+    /// Like [`check`](Self::check), but success also proves that this rank's zero-copy reads were valid: no
+    /// peer had failed and reused its buffer.
     #[inline(always)]
     pub fn check_reads(&self) -> Result<()> {
         self.poison_flag().reporter_after_reads().map_or(Ok(()), |rank| Err(self.report(rank)))
@@ -234,11 +236,11 @@ impl Segment {
 
     #[cold]
     fn report(&self, rank: usize) -> Error {
-        self.desk(rank).report.read()
+        self.state(rank).report.read()
     }
 
-    pub(crate) fn seat(&self) -> &LivenessLock {
-        &self.own_desk().seat
+    pub(crate) fn liveness_lock(&self) -> &LivenessLock {
+        &self.own_state().liveness_lock
     }
 
     #[inline(always)]
@@ -248,17 +250,17 @@ impl Segment {
     }
 
     #[inline(always)]
-    fn desk(&self, rank: usize) -> &Desk {
+    fn state(&self, rank: usize) -> &RankState {
         assert!(rank < self.ranks());
-        // SAFETY: the desks follow the poison, aligned. Every field is valid zeroed, and changes only
-        // through atomics or the pthread functions.
-        unsafe { &*self.at(desk_start(rank)).cast() }
+        // SAFETY: the ranks' states follow the error flag, aligned. Every field is valid zeroed, and changes
+        // only through atomics or the pthread functions.
+        unsafe { &*self.at(rank_state_start(rank)).cast() }
     }
 
     #[inline(always)]
-    fn own_desk(&self) -> &Desk {
-        // SAFETY: as for any desk.
-        unsafe { &*self.at(self.own_desk).cast() }
+    fn own_state(&self) -> &RankState {
+        // SAFETY: as in `state`.
+        unsafe { &*self.at(self.own_state).cast() }
     }
 
     #[inline(always)]

@@ -1,5 +1,5 @@
-//! The segment's lanes as a [`Transport`], for communicators that span hosts. Peers are numbered as in
-//! the segment, and wake a sleeper through its [`Notifier`](crate::Notifier).
+//! The segment's pair rings as a [`Transport`], for communicators that span hosts. Peers are numbered as in
+//! the segment, and wake a sleeping rank through its [`Notifier`](crate::Notifier).
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
@@ -10,17 +10,17 @@ use oxccl_backend::transport::{Completion, Fault, Posted, Rest, Stream, Transfer
 
 use crate::{Ring, Segment, Stamp};
 
-/// One rank's end of every lane of a [`Layout::multi_host`](crate::Layout::multi_host) segment.
+/// One rank's ends of the pair rings of a [`Layout::multi_host`](crate::Layout::multi_host) segment.
 pub struct ShmTransport {
     segment: Arc<Segment>,
     /// Four for each peer: two streams, in two directions.
-    flows: Vec<Flow>,
+    ends: Vec<RingEnd>,
     busy: Vec<usize>,
 }
 
-/// One end of one lane. A transfer is one or more messages, each stamped with its tag and length.
+/// One end of one ring. A transfer is one or more messages, each stamped with its tag and length.
 #[derive(Default)]
-struct Flow {
+struct RingEnd {
     sends: bool,
     waiting: VecDeque<Transfer>,
     /// The number of the next message.
@@ -30,13 +30,13 @@ struct Flow {
     credit: u64,
 }
 
-impl Flow {
+impl RingEnd {
     fn ring<'a>(&self, segment: &'a Segment, transfer: &Transfer) -> Ring<'a> {
         let (own, peer) = (segment.rank(), transfer.peer);
         if self.sends {
-            segment.lane_for(transfer.stream, own, peer)
+            segment.stream_ring(transfer.stream, own, peer)
         } else {
-            segment.lane_for(transfer.stream, peer, own)
+            segment.stream_ring(transfer.stream, peer, own)
         }
     }
 
@@ -73,7 +73,8 @@ impl Flow {
                 (ring.payload(self.message, capacity.tier(bytes)), transfer.address.wrapping_add(self.moved));
             let (from, to) = if self.sends { (own, shared) } else { (shared, own) };
             if bytes > 0 {
-                // SAFETY: the poster vouches for its memory, and `ready` says that the message is ours.
+                // SAFETY: the transfer's memory is valid while it is posted, and `ready` says that the
+                // message is ours.
                 unsafe { from.copy_to_nonoverlapping(to, bytes) };
             }
             if self.sends {
@@ -93,25 +94,26 @@ impl Flow {
 }
 
 impl ShmTransport {
-    /// The lanes of the segment's rank. Make them once.
+    /// The transport of the segment's rank. Create only one, since it counts the rings' messages.
     pub fn new(segment: Arc<Segment>) -> Self {
-        let flows =
-            (0..4 * segment.ranks()).map(|index| Flow { sends: index % 2 == 1, ..Flow::default() }).collect();
-        Self { segment, flows, busy: Vec::new() }
+        let ends = (0..4 * segment.ranks())
+            .map(|index| RingEnd { sends: index % 2 == 1, ..RingEnd::default() })
+            .collect();
+        Self { segment, ends, busy: Vec::new() }
     }
 
     fn post(&mut self, transfer: Transfer, sends: bool) -> Posted {
         let index =
             4 * transfer.peer + 2 * usize::from(transfer.stream == Stream::Collective) + usize::from(sends);
-        let flow = &mut self.flows[index];
-        if flow.waiting.is_empty() {
-            // A fault stays at the head of the lane, for the next poll to report.
-            if let Some(Ok(())) = flow.advance(&self.segment, &transfer) {
+        let end = &mut self.ends[index];
+        if end.waiting.is_empty() {
+            // A faulty message stays at the head of the ring, for the next poll to report.
+            if let Some(Ok(())) = end.advance(&self.segment, &transfer) {
                 return Posted::Done;
             }
             self.busy.push(index);
         }
-        flow.waiting.push_back(transfer);
+        end.waiting.push_back(transfer);
         Posted::Pending
     }
 }
@@ -129,26 +131,26 @@ unsafe impl Transport for ShmTransport {
     fn poll(&mut self, finished: &mut Vec<Completion>) -> Result<bool> {
         let mut moved = false;
         self.busy.retain(|&index| {
-            let flow = &mut self.flows[index];
-            let before = flow.message;
-            while let Some(&transfer) = flow.waiting.front()
-                && let Some(outcome) = flow.advance(&self.segment, &transfer)
+            let end = &mut self.ends[index];
+            let before = end.message;
+            while let Some(&transfer) = end.waiting.front()
+                && let Some(outcome) = end.advance(&self.segment, &transfer)
             {
                 finished.push(Completion { token: transfer.token, outcome });
-                flow.waiting.pop_front();
+                end.waiting.pop_front();
             }
-            moved |= flow.message != before;
-            !flow.waiting.is_empty()
+            moved |= end.message != before;
+            !end.waiting.is_empty()
         });
         Ok(moved)
     }
 
     fn rest(&mut self) -> Rest {
         let can_move = self.busy.iter().any(|&index| {
-            let flow = &mut self.flows[index];
-            let transfer = flow.waiting[0];
+            let end = &mut self.ends[index];
+            let transfer = end.waiting[0];
             self.segment.watch(transfer.peer);
-            flow.ready(&self.segment, &transfer).is_some()
+            end.ready(&self.segment, &transfer).is_some()
         });
         if can_move { Rest::No } else { Rest::UntilWoken }
     }

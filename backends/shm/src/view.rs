@@ -9,7 +9,7 @@ use oxccl_backend::{Result, error};
 use oxccl_os::Mapping;
 use oxccl_os::process::{PerProcess, lock};
 
-/// In the order of the arenas' ids.
+/// The mapped arenas, sorted by id.
 type Mappings = Vec<(u64, Weak<Mapping>)>;
 
 static MAPPINGS: PerProcess<Mutex<Mappings>> = PerProcess::new();
@@ -18,7 +18,7 @@ static MAPPINGS: PerProcess<Mutex<Mappings>> = PerProcess::new();
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Extent {
-    /// A random number.
+    /// The arena's random id.
     pub(crate) arena: u64,
     pub(crate) arena_bytes: usize,
     pub(crate) offset: usize,

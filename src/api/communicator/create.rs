@@ -32,9 +32,9 @@ impl Communicator {
         Self::from_env_with(&Settings::from_env()?)
     }
 
-    /// Like [`from_env`](Self::from_env), with these settings and not the environment's.
+    /// Like [`from_env`](Self::from_env), with these settings in place of the environment's.
     pub fn from_env_with(settings: &Settings) -> Result<Self> {
-        Self::meet(&Launch::from_env(settings)?, settings, None)
+        Self::connect(&Launch::from_env(settings)?, settings, None)
     }
 
     /// Becomes `rank` of the `size` ranks that hold `id`, and waits for the others.
@@ -57,10 +57,10 @@ impl Communicator {
 
     /// Like [`join`](Self::join), with these settings and not the environment's.
     pub fn join_with(id: &UniqueId, rank: usize, size: usize, settings: &Settings) -> Result<Self> {
-        Self::meet(&Launch { id: id.clone(), rank, size }, settings, None)
+        Self::connect(&Launch { id: id.clone(), rank, size }, settings, None)
     }
 
-    pub(super) fn meet(launch: &Launch, settings: &Settings, abort: Option<&Arc<Abort>>) -> Result<Self> {
+    pub(super) fn connect(launch: &Launch, settings: &Settings, abort: Option<&Arc<Abort>>) -> Result<Self> {
         Ok(Self::new(launch.form(settings, settings.timeout, abort)?, settings))
     }
 
@@ -114,10 +114,15 @@ impl Communicator {
         let cache_share = Caches::detect().share(segment.ranks());
         let spin = if crowded { Duration::ZERO } else { settings.spin };
         let (forced, zero_copy) = (settings.algorithm, ZeroCopy::new(processes));
-        let spreader =
+        let control_handle =
             control.as_ref().map(|running: &Arc<crate::control::Running>| Arc::clone(&running.control));
-        let gpu =
-            Arc::new(GpuRuntime::new((rank, size, name), &segment, &service_thread, spreader, settings));
+        let gpu = Arc::new(GpuRuntime::new(
+            (rank, size, name),
+            &segment,
+            &service_thread,
+            control_handle,
+            settings,
+        ));
         let trace = settings.trace.as_deref();
         let exec = Resources {
             rank,
@@ -158,7 +163,7 @@ impl Communicator {
             crowded,
             own_ip,
             transport,
-            lineage: Default::default(),
+            shrink_state: Default::default(),
             registering: Default::default(),
         };
         Self { member: ManuallyDrop::new(Arc::new(member)), generation: Generation::current(), rank, size }
@@ -173,13 +178,13 @@ impl Launch {
         abort: Option<&Arc<Abort>>,
     ) -> Result<Group> {
         let (&Self { ref id, rank, size }, deadline) = (self, Deadline::after(timeout));
-        check_place(rank, size)?;
+        check_rank(rank, size)?;
         let mut rendezvous = Rendezvous::meet(id, rank, size, settings, deadline, abort)?;
         startup::form(&mut rendezvous, rank, size, settings, deadline)
     }
 }
 
-pub(super) fn check_place(rank: usize, size: usize) -> Result<()> {
+pub(super) fn check_rank(rank: usize, size: usize) -> Result<()> {
     check_size(size, MAX_RANKS, "a communicator")?;
     if rank >= size {
         return Err(error!(InvalidArgument, "rank {} is not among the {size} ranks", rank as isize));

@@ -8,17 +8,17 @@ use std::{fmt, mem};
 use oxccl_backend::{Result, error};
 use oxccl_os::process::{Generation, lock, spawn};
 
-use super::create::check_place;
+use super::create::check_rank;
 use crate::bootstrap::launch::Launch;
 use crate::bootstrap::startup::Abort;
 use crate::config::unwind;
 use crate::{Communicator, Settings, UniqueId};
 
-/// How long an aborted start-up has to tell its peers and close what it has opened. It takes longer only
-/// inside a launcher's or MPI's own barrier, and is then left to end by itself.
-const WINDING_DOWN: Duration = Duration::from_secs(1);
+/// How long an aborted start-up has to notify its peers and close its sockets. It takes longer only inside a
+/// launcher's or MPI's own barrier, and its thread is then detached.
+const ABORT_GRACE: Duration = Duration::from_secs(1);
 
-/// A communicator that a thread of the library is making. Dropping it aborts the start-up.
+/// A communicator that is being created on a background thread. Dropping it aborts the start-up.
 ///
 /// ```
 /// use oxccl::{Communicator, ErrorKind, Settings, UniqueId};
@@ -36,14 +36,14 @@ pub struct Joining {
 }
 
 struct Shared {
-    /// It changes only under the lock.
+    /// Written only while `state` is locked.
     is_aborted: AtomicBool,
     state: Mutex<State>,
     changed: Condvar,
 }
 
 enum State {
-    /// Only for so long, since an abort has a descriptor.
+    /// The `Abort` owns a descriptor, so it is kept only while the start-up runs.
     Running(Arc<Abort>),
     Ended(Result<Communicator>),
     Taken,
@@ -54,16 +54,16 @@ type Work = Box<dyn FnOnce(&Arc<Abort>) -> Result<Communicator> + Send>;
 impl Communicator {
     /// Like [`join_with`](Self::join_with), but it returns at once.
     pub fn start_join(id: &UniqueId, rank: usize, size: usize, settings: &Settings) -> Result<Joining> {
-        check_place(rank, size)?;
+        check_rank(rank, size)?;
         let (launch, settings) = (Launch { id: id.clone(), rank, size }, settings.clone());
-        Joining::start(Box::new(move |abort| Self::meet(&launch, &settings, Some(abort))))
+        Joining::start(Box::new(move |abort| Self::connect(&launch, &settings, Some(abort))))
     }
 
     /// Like [`from_env_with`](Self::from_env_with), but it returns at once.
     pub fn start_from_env(settings: &Settings) -> Result<Joining> {
         let settings = settings.clone();
         Joining::start(Box::new(move |abort| {
-            Self::meet(&Launch::from_env(&settings)?, &settings, Some(abort))
+            Self::connect(&Launch::from_env(&settings)?, &settings, Some(abort))
         }))
     }
 }
@@ -89,14 +89,14 @@ impl Joining {
         self.state().map_or(true, |state| !matches!(*state, State::Running(_)))
     }
 
-    /// Waits for the other ranks, and gives the outcome. It gives it only once.
+    /// Waits for the other ranks, and returns the communicator. A second call fails.
     pub fn wait(&self) -> Result<Communicator> {
         let is_running = |state: &mut State| matches!(state, State::Running(_));
         let Shared { is_aborted, changed, .. } = &*self.shared;
         let state = changed
             .wait_while(self.state()?, |state| is_running(state) && !is_aborted.load(Ordering::Relaxed));
         let state = state.unwrap_or_else(PoisonError::into_inner);
-        let waited = changed.wait_timeout_while(state, WINDING_DOWN, is_running);
+        let waited = changed.wait_timeout_while(state, ABORT_GRACE, is_running);
         match mem::replace(&mut *waited.unwrap_or_else(PoisonError::into_inner).0, State::Taken) {
             State::Ended(outcome) => outcome,
             State::Running(_) => Err(error!(Aborted, "the start-up was aborted")),
@@ -104,7 +104,7 @@ impl Joining {
         }
     }
 
-    /// Fails the start-up, here and on the ranks that this one has met. It can be called from any
+    /// Fails the start-up on this rank and on those that it has connected to. It can be called from any
     /// thread, and does nothing once [`wait`](Self::wait) has returned.
     pub fn abort(&self) {
         if let Ok(mut state) = self.state() {
@@ -125,7 +125,8 @@ impl Joining {
 }
 
 impl Shared {
-    /// Peers that have their communicator already get the error from it.
+    /// Fails a communicator that was created despite an abort, so that peers which already have theirs get
+    /// the error.
     fn undo_if_aborted(&self, state: &mut State) {
         if let State::Ended(Ok(comm)) = state
             && self.is_aborted.load(Ordering::Relaxed)

@@ -1,4 +1,4 @@
-//! A rank's handle on its group: the checks, and the way in to the engine.
+//! The communicator: it validates calls and hands them to the runtime.
 
 mod collectives;
 mod create;
@@ -18,7 +18,7 @@ use bytemuck::Pod;
 use oxccl_backend::{Error, Result, error};
 use oxccl_os::process::Generation;
 
-use crate::api::flaw::Flaw;
+use crate::api::argument_error::ArgumentError;
 use crate::plan::call::{Call, Channel, Purpose};
 use crate::runtime::progress::{Background, Driver};
 use crate::runtime::{Completion, Job};
@@ -37,17 +37,19 @@ pub use shrink::Shrunk;
 /// and until what it has sent over a network has reached its peers' hosts.
 #[derive(Clone)]
 pub struct Communicator {
-    /// Leaked in a forked child, which has neither the threads nor the right to give up the rank.
+    /// Leaked in a forked child, which lacks the communicator's threads and must not make its parent's rank
+    /// leave.
     member: ManuallyDrop<Arc<Member>>,
     generation: Generation,
     rank: usize,
     size: usize,
 }
 
-/// In the order of dropping.
+/// The state that a communicator's clones share. The order of the fields is the order in which they must be
+/// dropped.
 struct Member {
     background: Arc<Background>,
-    /// If there are several hosts.
+    /// The control thread, if there are several hosts.
     control: Option<Arc<control::Running>>,
     _membership: Membership,
     service_thread: Arc<ServiceThread>,
@@ -55,10 +57,10 @@ struct Member {
     settings: Settings,
     /// The job has more ranks than cores.
     crowded: bool,
-    /// Where other hosts reach this rank.
+    /// The address at which other hosts reach this rank.
     own_ip: Option<IpAddr>,
     transport: Option<String>,
-    lineage: shrink::Lineage,
+    shrink_state: shrink::ShrinkState,
     registering: Mutex<()>,
 }
 
@@ -68,7 +70,7 @@ impl Drop for Member {
         gpu.finish();
         self.background.close();
         gpu.close();
-        // The watchdog may have started it again, for a replay.
+        // The watchdog may have restarted the progress thread for a graph replay.
         self.background.close();
         gpu.retire();
     }
@@ -87,7 +89,7 @@ impl Communicator {
         self.size
     }
 
-    /// What it was made with.
+    /// The settings that it was created with.
     pub fn settings(&self) -> &Settings {
         &self.member.settings
     }
@@ -110,23 +112,25 @@ impl Communicator {
         Ok(())
     }
 
-    /// How this rank reaches other hosts, in words. `None` if there are none.
+    /// A description of the transport between hosts, or `None` on one host.
     pub fn transport(&self) -> Option<&str> {
         self.member.transport.as_deref()
     }
 
-    /// Makes any call, and waits for it. The named methods are short for this.
+    /// Runs any operation, and waits for it. Methods such as [`all_reduce`](Self::all_reduce) are short for
+    /// this.
     #[inline(always)]
     pub fn run(&self, operation: Operation<'_>, mut buffers: impl Buffers) -> Result<()> {
         match Call::check(operation, buffers.describe(), self.rank, self.size) {
             // SAFETY: the buffers and the counts are borrowed until it returns.
             Ok(call) => unsafe { self.run_checked(&call) },
-            Err(flaw) => Err(self.reject(operation, flaw)),
+            Err(cause) => Err(self.reject(operation, cause)),
         }
     }
 
-    /// Tells the communicator of a call that a binding has refused, so that this rank's next call does
-    /// not pair with its peers' last. Of `operation`, only the peer of a send or a receive matters.
+    /// Takes a sequence number for a call whose arguments a binding has rejected, so that this rank's next
+    /// call is not matched with the call that its peers made. Of `operation`, only the peer of a send or a
+    /// receive matters.
     #[cold]
     #[doc(hidden)]
     pub fn refuse(&self, operation: Operation<'_>) {
@@ -182,17 +186,17 @@ impl Communicator {
         self.driver().map_or(true, |driver| driver.has_no_job())
     }
 
-    /// Fails the pending and later calls of every rank. It can be called from any thread, and needs
-    /// no peer. It also ends this rank's [`shrink`](Self::shrink), if that is under way, and lets the streams of
-    /// failed calls go on.
+    /// Fails the pending and later calls of every rank. It can be called from any thread, and waits for no
+    /// peer. It also ends this rank's [`shrink`](Self::shrink), if one is under way, and releases the streams
+    /// that failed calls have stopped.
     pub fn abort(&self) {
-        self.member.lineage.abort();
+        self.member.shrink_state.abort();
         self.poison(&error!(Aborted, "rank {} aborted the communicator", self.rank));
         self.let_streams_go();
     }
 
-    /// The error that has ended the communicator, or the death of a peer that no call has met yet.
-    /// It never waits.
+    /// The error that has ended the communicator, or the death of a peer, even if no call has noticed that
+    /// yet. It never blocks.
     pub fn status(&self) -> Result<()> {
         let driver = self.driver()?;
         let segment = &driver.segment;
@@ -205,30 +209,31 @@ impl Communicator {
             .map_or(Ok(()), |rank| Err(error!(RankLost, "rank {rank} died")))
     }
 
-    /// Like [`status`](Self::status), but a peer's death counts only once a call has met it.
+    /// Like [`status`](Self::status), but a peer's death counts only once it has failed a call.
     #[doc(hidden)]
     pub fn status_of_calls(&self) -> Result<()> {
         self.driver()?.segment.check()
     }
 
-    /// Ends the communicator on every rank.
+    /// Fails the communicator on every rank with `error`, unless it has already failed.
     pub(crate) fn poison(&self, error: &Error) {
         if let Ok(driver) = self.driver() {
             driver.gpu.poison(error);
         }
     }
 
-    /// The application has dealt with the error.
+    /// Releases the streams that failed calls have stopped, once the application has handled the error.
     pub(crate) fn let_streams_go(&self) {
         self.driver().iter().for_each(|driver| driver.gpu.let_streams_go());
     }
 
-    /// The same on every rank, and different for each communicator.
+    /// A random id that is the same on all of the communicator's ranks.
     pub(crate) fn name(&self) -> u64 {
         self.member.driver.gpu.name
     }
 
-    /// Makes a collective of the library's own.
+    /// Runs a collective for the library's own use. `purpose` keeps it from matching one of the
+    /// application's.
     pub(crate) fn run_for(
         &self,
         purpose: Purpose,
@@ -241,10 +246,10 @@ impl Communicator {
     }
 
     /// # Safety
-    /// What `call` borrows stays in place until this returns.
+    /// The buffers and counts of `call` stay valid until this returns.
     #[inline(never)]
     unsafe fn run_checked(&self, call: &Call) -> Result<()> {
-        // SAFETY: by this function's own condition.
+        // SAFETY: the caller guarantees it.
         unsafe { if call.device.is_none() { self.driver()?.run(call) } else { self.run_on_device(call) } }
     }
 
@@ -259,9 +264,9 @@ impl Communicator {
     }
 
     #[cold]
-    fn reject(&self, operation: Operation<'_>, flaw: Flaw) -> Error {
+    fn reject(&self, operation: Operation<'_>, cause: ArgumentError) -> Error {
         self.refuse(operation);
-        self.driver().err().unwrap_or_else(|| flaw.explain(operation, self.rank, self.size))
+        self.driver().err().unwrap_or_else(|| cause.into_error(operation, self.rank, self.size))
     }
 
     /// Every rank's `value`, in rank order.
@@ -287,7 +292,8 @@ impl Communicator {
     pub(crate) fn drive_in_background(&self) {
         if let Ok(Err(error)) = self.driver().map(|driver| self.member.background.wake(driver)) {
             self.poison(&error);
-            // Nobody else may ever let the streams go on.
+            // With no progress thread, the failed calls must be completed here, or their streams would wait
+            // for ever.
             let _ = self.flush();
         }
     }

@@ -1,4 +1,5 @@
-//! Going on with the ranks that are left: an [`Election`], given its messages, its time and its start-ups.
+//! Shrinking a communicator to its surviving ranks. This file gives an [`Election`] its I/O and its clock,
+//! and runs the start-ups that it asks for.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -18,10 +19,10 @@ use crate::config::log::{Level, log};
 use crate::control::election::{Election, Fate, Plan, Stance};
 use crate::{Communicator, Settings, UniqueId, control};
 
-/// Naps grow from the first to the second while this rank has nothing new to say.
-const NAPS: (Duration, Duration) = (Duration::from_micros(200), Duration::from_millis(20));
+/// The shortest and the longest sleep between polls. Sleeps grow while this rank's state does not change.
+const BACKOFF: (Duration, Duration) = (Duration::from_micros(200), Duration::from_millis(20));
 
-/// A longer gap means that this rank was itself suspended, which is not its peers' fault.
+/// A longer gap between polls means that this rank was suspended, and does not count against its peers.
 const LONGEST_TICK: Duration = Duration::from_millis(100);
 
 /// What [`Communicator::shrink`] gives each survivor.
@@ -30,28 +31,28 @@ const LONGEST_TICK: Duration = Duration::from_millis(100);
 pub struct Shrunk {
     /// It has the former communicator's settings and timeout.
     pub comm: Communicator,
-    /// For each new rank, the one that it was. They keep their order.
+    /// The former rank of each new rank, in ascending order.
     pub former_ranks: Vec<usize>,
 }
 
-/// A communicator's place in a line of shrinks.
+/// What a communicator keeps of its own shrink, and of those that led to it.
 #[derive(Default)]
-pub(super) struct Lineage {
+pub(super) struct ShrinkState {
     has_shrunk: AtomicBool,
     is_aborted: AtomicBool,
-    /// The control threads of former communicators. They tell latecomers what was decided, who would take
-    /// a closed port for a death. Each is marked if a rank that was left out may still ask it.
-    forebears: Mutex<Vec<(Arc<control::Running>, bool)>>,
+    /// The control threads of former communicators. They tell latecomers the outcome, since a closed port
+    /// would look like a death. The flag is set if an excluded rank may still ask.
+    ancestors: Mutex<Vec<(Arc<control::Running>, bool)>>,
 }
 
-impl Lineage {
+impl ShrinkState {
     /// Ends a shrink that is under way.
     pub fn abort(&self) {
         self.is_aborted.store(true, Ordering::Relaxed);
     }
 
     pub fn inherit(&self, parent: &Self) {
-        lock(&self.forebears).clone_from(&lock(&parent.forebears));
+        lock(&self.ancestors).clone_from(&lock(&parent.ancestors));
     }
 }
 
@@ -59,10 +60,10 @@ impl Communicator {
     /// Ends this communicator, if an error has not, and makes one of the ranks that call this in time.
     /// All of them get the same one, whoever dies or stalls meanwhile. A rank can call it once.
     ///
-    /// A rank that has died, exited or dropped the communicator is not waited for. Any other has
-    /// `patience` to come, and is then left out: if it comes later it gets [`ErrorKind::Excluded`].
-    /// Those who come must outnumber the ranks that may be alive, or may have shrunk without them, or they
-    /// get [`ErrorKind::NoQuorum`]. It does not work over the MPI transport.
+    /// A rank that has died, exited or dropped the communicator is not waited for. Any other has `patience`
+    /// to call this, and is then left out: if it calls later it gets [`ErrorKind::Excluded`]. The ranks that
+    /// call must outnumber the others that may be alive, or may have shrunk without them, or they get
+    /// [`ErrorKind::NoQuorum`]. It does not work over the MPI transport.
     ///
     /// ```
     /// use std::time::Duration;
@@ -99,12 +100,12 @@ impl Communicator {
         if patience < Duration::from_millis(1) {
             return Err(error!(InvalidArgument, "shrink: the patience must be at least 1 ms"));
         }
-        let lineage = &self.member.lineage;
-        if lineage.has_shrunk.swap(true, Ordering::Relaxed) {
+        let shrink_state = &self.member.shrink_state;
+        if shrink_state.has_shrunk.swap(true, Ordering::Relaxed) {
             return Err(error!(InvalidUsage, "this rank has called shrink on this communicator already"));
         }
-        lineage.is_aborted.store(false, Ordering::Relaxed);
-        // A death is the better reason to give the others.
+        shrink_state.is_aborted.store(false, Ordering::Relaxed);
+        // If a peer has died, report that to the others: it says more than an abort.
         let reason = self.status().err();
         self.poison(
             &reason.unwrap_or_else(|| error!(Aborted, "rank {} is shrinking the communicator", self.rank)),
@@ -120,7 +121,8 @@ impl Communicator {
         shrinking.conclude(&outcome?)
     }
 
-    /// The settings for a start-up among some of these ranks. It has a timeout, and listens only where they do already.
+    /// The settings for a start-up among some of these ranks: a finite timeout, and no address but the one in
+    /// use.
     #[doc(hidden)]
     pub fn settings_for_subset(&self) -> Settings {
         let mut settings = self.settings().clone();
@@ -129,16 +131,17 @@ impl Communicator {
         settings
     }
 
-    /// Starts up with those settings. The new communicator then has this one's.
+    /// Joins a communicator of some of these ranks. It starts up with
+    /// [`settings_for_subset`](Self::settings_for_subset), and then has this communicator's settings.
     #[doc(hidden)]
     pub fn join_subset(&self, id: UniqueId, rank: usize, size: usize) -> Result<Self> {
-        let confined = self.settings_for_subset();
-        let group = Launch { id, rank, size }.form(&confined, confined.timeout, None)?;
+        let subset_settings = self.settings_for_subset();
+        let group = Launch { id, rank, size }.form(&subset_settings, subset_settings.timeout, None)?;
         Ok(Self::new(group, self.settings()))
     }
 }
 
-/// A start-up of one plan.
+/// An attempt to start the communicator that one plan proposes.
 struct Attempt {
     origin: u64,
     joining: Joining,
@@ -146,7 +149,7 @@ struct Attempt {
 }
 
 impl Drop for Attempt {
-    /// A communicator that has carried nothing has no departure to wait for.
+    /// Fails an unused communicator, so that dropping it waits for no peer.
     fn drop(&mut self) {
         if let Some(comm) = &self.formed {
             comm.poison(&error!(RankLost, "rank {} has given up the shrink", comm.rank));
@@ -159,19 +162,19 @@ struct Shrinking<'a> {
     patience: Duration,
     election: Election,
     attempts: Vec<Attempt>,
-    /// The last that this rank made, as a leader.
+    /// The last id that this rank created as the leader.
     own_id: Option<UniqueId>,
-    /// Of the last start-up that failed.
+    /// The error of the last start-up that failed.
     failure: Option<Error>,
 }
 
 impl Shrinking<'_> {
     fn elect(&mut self) -> Result<Plan> {
         let (former, start) = (self.former, Instant::now());
-        let (mut last_step, mut last_news) = (start, start);
+        let (mut last_step, mut last_change) = (start, start);
         let warn_after = former.settings().warn_after;
         loop {
-            if former.member.lineage.is_aborted.load(Ordering::Relaxed) {
+            if former.member.shrink_state.is_aborted.load(Ordering::Relaxed) {
                 return Err(error!(Aborted, "rank {} aborted the shrink", former.rank));
             }
             self.listen()?;
@@ -186,7 +189,7 @@ impl Shrinking<'_> {
                 (Err(error), _) => return Err(error),
             }
             if self.publish() {
-                last_news = now;
+                last_change = now;
             }
             self.form()?;
             if (last_step - start..now - start).contains(&warn_after) {
@@ -194,7 +197,7 @@ impl Shrinking<'_> {
                 log!(Level::Warn, "rank {} has waited {waited} to shrink; missing: {missing}", former.rank);
             }
             last_step = now;
-            thread::sleep(((now - last_news) / 4).clamp(NAPS.0, NAPS.1));
+            thread::sleep(((now - last_change) / 4).clamp(BACKOFF.0, BACKOFF.1));
         }
     }
 
@@ -212,7 +215,7 @@ impl Shrinking<'_> {
         }
         let segment = &former.member.driver.segment;
         for rank in 0..size {
-            // In this order, so that the notice of a rank that has gone is its last.
+            // Check liveness first, so that the notice read from a departed rank is its final one.
             let fate = segment.absence(rank).map_or(Fate::MayLive, |_| Fate::GoneAndHeard);
             take(rank, &segment.notice(rank).read(), fate);
         }
@@ -258,9 +261,9 @@ impl Shrinking<'_> {
         let rank = members.partition_point(|&member| member < self.former.rank);
         let launch = Launch { id: printable(&plan.id).parse()?, rank, size: members.len() };
         let (timeout, crowded) = (self.former.timeout()?.max(self.patience), self.former.member.crowded);
-        let confined = self.former.settings_for_subset();
+        let subset_settings = self.former.settings_for_subset();
         Joining::start(Box::new(move |abort| {
-            let mut group = launch.form(&confined, timeout, Some(abort))?;
+            let mut group = launch.form(&subset_settings, timeout, Some(abort))?;
             // A parent's other ranks may still compete for the same cores.
             group.crowded |= crowded;
             Ok(Communicator::new(group, &settings))
@@ -285,22 +288,22 @@ impl Shrinking<'_> {
                 former.size
             ));
         };
-        // If all that may live are here, each has learnt the outcome of the shrink before this one.
-        let may_be_asked = !plan.leaves_none_behind;
-        let mut forebears = lock(&former.member.lineage.forebears).clone();
-        forebears.retain_mut(|(_, is_needed)| {
-            *is_needed |= may_be_asked;
+        // If no live rank was left out, all have learnt the outcome of the previous shrink.
+        let may_have_latecomers = !plan.leaves_none_behind;
+        let mut ancestors = lock(&former.member.shrink_state.ancestors).clone();
+        ancestors.retain_mut(|(_, is_needed)| {
+            *is_needed |= may_have_latecomers;
             *is_needed
         });
-        forebears.extend(former.member.control.clone().map(|running| (running, may_be_asked)));
-        *lock(&comm.member.lineage.forebears) = forebears;
+        ancestors.extend(former.member.control.clone().map(|running| (running, may_have_latecomers)));
+        *lock(&comm.member.shrink_state.ancestors) = ancestors;
         comm.set_timeout(former.timeout()?)?;
         log!(Level::Info, "rank {rank} of {} is now rank {} of {size}", former.size, comm.rank);
         Ok(Shrunk { comm, former_ranks })
     }
 }
 
-/// Ranks that have needed no outside port do not open one now.
+/// Replaces the leader's id. Ranks that have used only loopback open no outside port for it.
 fn replace_id(last: &mut Option<UniqueId>, former: &Communicator) -> Result<Vec<u8>> {
     last.iter().for_each(Rendezvous::retire);
     Ok(last.insert(UniqueId::new_with(&former.settings_for_subset())?).to_string().into())

@@ -13,9 +13,9 @@ use crate::{Communicator, Settings};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Choice {
+struct SplitRequest {
     color: i64,
-    /// Counted from the least key.
+    /// The key minus `i32::MIN`, so that it sorts as an unsigned number.
     key: u64,
     secret: Key,
 }
@@ -37,20 +37,21 @@ impl Communicator {
     /// Like [`split`](Self::split), with these settings and not this communicator's. Each colour may
     /// have its own.
     pub fn split_with(&self, color: Option<u32>, key: i32, settings: &Settings) -> Result<Option<Self>> {
-        let own = Choice {
+        let own = SplitRequest {
             color: color.map_or(-1, i64::from),
             key: key.abs_diff(i32::MIN).into(),
             secret: oxccl_os::random()?,
         };
-        let choices = self.all_gather_values(Purpose::Split, own)?;
-        let alike = (0..self.size).filter(|&rank| choices[rank].color == own.color);
-        let mut keyed: Vec<(u128, usize)> = alike.map(|rank| (choices[rank].key.into(), rank)).collect();
+        let requests = self.all_gather_values(Purpose::Split, own)?;
+        let same_color = (0..self.size).filter(|&rank| requests[rank].color == own.color);
+        let mut keyed: Vec<(u128, usize)> =
+            same_color.map(|rank| (requests[rank].key.into(), rank)).collect();
         keyed.sort_unstable();
         let members: Vec<_> = keyed.into_iter().map(|(_, rank)| rank).collect();
         let rank = members.iter().position(|&member| member == self.rank).expect("a rank has its own colour");
 
         let size = members.len();
-        let mut exchange = ThroughParent { parent: self, key: choices[members[0]].secret, members };
+        let mut exchange = ParentExchange { parent: self, key: requests[members[0]].secret, members };
         let deadline = Deadline::after(settings.timeout);
         let group = color.map(|_| startup::form(&mut exchange, rank, size, settings, deadline)).transpose();
         exchange.wait_for_other_colors()?;
@@ -58,20 +59,22 @@ impl Communicator {
             // The parent's other ranks still compete for the same cores.
             group.crowded |= self.member.crowded;
             let child = Self::new(group, settings);
-            child.member.lineage.inherit(&self.member.lineage);
+            child.member.shrink_state.inherit(&self.member.shrink_state);
             child
         }))
     }
 }
 
-/// An exchange among some ranks, in which all the ranks of the parent take part.
-struct ThroughParent<'a> {
+/// The start-up exchange of one colour. It runs as all-gathers on the parent, so all of the parent's ranks
+/// take part.
+struct ParentExchange<'a> {
     parent: &'a Communicator,
     members: Vec<usize>,
     key: Key,
 }
 
-/// Colours may be at different stages, so every record has one size.
+/// One rank's part of an exchange. Colours may be at different stages of start-up, so all records have one
+/// size.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Record {
@@ -79,7 +82,7 @@ struct Record {
     bytes: [u8; MAX_RECORD],
 }
 
-impl ThroughParent<'_> {
+impl ParentExchange<'_> {
     fn wait_for_other_colors(&self) -> Result<()> {
         while self
             .parent
@@ -91,7 +94,7 @@ impl ThroughParent<'_> {
     }
 }
 
-impl Exchange for ThroughParent<'_> {
+impl Exchange for ParentExchange<'_> {
     fn all_gather(&mut self, own: &[u8]) -> Result<Vec<u8>> {
         let mut record = Record { is_busy: 1, ..Record::zeroed() };
         record.bytes[..own.len()].copy_from_slice(own);

@@ -1,6 +1,6 @@
-//! What this build and this host have, in words, for `oxccl info` and `oxccl doctor`.
+//! Descriptions of this build's backends and this host's networks, for `oxccl info` and `oxccl doctor`.
 //!
-//! It is apart from the list of backends because all that is `pub` there is in the crate's API.
+//! This is a separate module because everything `pub` in its parent is part of the crate's API.
 
 use oxccl_backend::Result;
 
@@ -14,7 +14,7 @@ pub fn interfaces() -> Result<Vec<String>> {
     Ok(super::interfaces()?.iter().map(ToString::to_string).collect())
 }
 
-/// The providers that could serve a fabric on this host. It loads their library.
+/// The libfabric providers on this host. It loads libfabric.
 pub fn fabric_providers() -> Result<Vec<String>> {
     super::fabric_providers()
 }
@@ -30,8 +30,8 @@ pub struct BackendInfo {
     pub detail: String,
 }
 
-/// The backends in this build, and what each would use under `settings`, but for the
-/// [`device_backends`](super::device_backends).
+/// The backends in this build, except the [`device_backends`](super::device_backends), and what each would
+/// use under `settings`.
 pub fn backends(settings: &Settings) -> Vec<BackendInfo> {
     let (used, best) = (Host::new(settings.isa).isa().name(), Isa::detect().name());
     let limited = if used == best { String::new() } else { format!(" (this processor has {best})") };

@@ -27,7 +27,7 @@ use crate::Settings;
 use crate::config::format::quoted;
 use crate::config::settings::{Setting, switch};
 
-/// The backends that every build has: for the host's memory, and between the ranks of a host.
+/// The backends that every build has: one for host memory, and one between the ranks of a host.
 const HOST_NAME: &str = "cpu";
 const LOCAL_TRANSPORT_NAME: &str = "shm";
 
@@ -99,7 +99,7 @@ pub(crate) struct Network {
     pub open: fn(&Site<'_>) -> Result<Opened>,
 }
 
-/// Where an endpoint is opened.
+/// What a network needs to open an endpoint.
 pub(crate) struct Site<'a> {
     pub settings: &'a Settings,
     /// An address that peers are known to reach.
@@ -110,7 +110,7 @@ pub(crate) struct Site<'a> {
 
 pub(crate) struct Opened {
     pub endpoint: Box<dyn Endpoint>,
-    /// Endpoints can talk if this is the same, and it is never empty.
+    /// Never empty. Two endpoints can communicate if it is the same, as a libfabric provider's name is.
     pub flavour: String,
 }
 
@@ -133,7 +133,7 @@ fn open_ofi(site: &Site<'_>) -> Result<Opened> {
     Ok(Opened { flavour: endpoint.provider().into(), endpoint: Box::new(endpoint) })
 }
 
-/// The entry stays, so that builds with and without the feature can agree on another.
+/// The network is listed without the feature too, so that builds with and without it can agree on another.
 #[cfg(not(feature = "ofi"))]
 fn open_ofi(_: &Site<'_>) -> Result<Opened> {
     Err(error!(System, "{ABOUT_OFI}"))

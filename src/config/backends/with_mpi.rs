@@ -49,7 +49,8 @@ fn join(
     comm: &(impl mpi::traits::Communicator + ?Sized),
     settings: Result<Settings>,
 ) -> Result<Communicator> {
-    // What could keep one rank from the rendezvous is tried first, or the others would wait for it there.
+    // Whatever could keep a rank from reaching the rendezvous is checked first, or the others would wait for
+    // it there.
     let id = agree(comm, host_label(), |is_one_host| {
         let settings = settings.as_ref().map_err(Clone::clone)?;
         if let Some(filter) = &settings.iface {

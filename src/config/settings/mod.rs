@@ -42,7 +42,7 @@ const REPRODUCIBLE: &str = "OXCCL_REPRODUCIBLE";
 const HOST_ID: &str = "OXCCL_HOST_ID";
 const TRACE: &str = "OXCCL_TRACE";
 
-/// A longer value is refused unread.
+/// A longer value is rejected without being parsed.
 const MAX_VALUE: usize = 4096;
 
 /// The settings that decide what a rank sends, on which all ranks must agree.
@@ -77,7 +77,7 @@ pub struct Settings {
     pub(crate) host_id: String,
     pub(crate) host_timeout: Duration,
     pub(crate) iface: Option<InterfaceFilter>,
-    /// The one address to listen on, in a start-up among ranks that have reached each other before.
+    /// The only address to listen on, in a start-up among ranks that have reached each other before.
     pub(crate) own_ip: Option<IpAddr>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
     pub(crate) open: bool,
@@ -139,7 +139,8 @@ impl Settings {
         Ok(settings)
     }
 
-    /// What the maker of an id needs. Any other bad value is reported when a communicator is made.
+    /// The settings for creating a unique id. A bad value of any that this does not use is reported when a
+    /// communicator is created.
     pub(crate) fn for_ids() -> Result<Self> {
         let mut settings = Self::default();
         for setting in table::all() {

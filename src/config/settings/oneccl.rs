@@ -10,11 +10,11 @@ use crate::config::log;
 const NIC_PREFIXES: &str = "CCL_MNIC_NAME";
 const UNORDERED: &str = "CCL_UNORDERED_COLL";
 
-/// Settings, and the variables that are read in their absence.
+/// Each setting, and the oneCCL variable that is read if it is not set.
 const FALLBACKS: [(&str, &str); 3] =
     [(LOG, log::ONECCL_VARIABLE), (IFACE, "CCL_KVS_IFACE"), (NICS, NIC_PREFIXES)];
 
-/// The C++ headers read the first, and builds the second.
+/// The C++ headers read the first, and build scripts read the second.
 const READ_ELSEWHERE: [&str; 2] = ["CCL_OP_SYNC", "CCL_ROOT"];
 
 /// The variable that stands in for `setting`, if it is set, and its value as the setting would spell it.
@@ -34,7 +34,8 @@ fn as_patterns(prefixes: &str) -> String {
     patterns
 }
 
-/// To ignore this one would mix up the data of calls that have the same shape.
+/// Rejects `CCL_UNORDERED_COLL`: ignoring it would mix up the data of calls that have the same count and
+/// type.
 pub(super) fn refuse_unsupported() -> Result<()> {
     match variable(UNORDERED) {
         Some(value) if !is_off(&tidy(&value).to_ascii_lowercase()) => {

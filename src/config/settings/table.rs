@@ -53,7 +53,7 @@ macro_rules! switch {
 
 pub(crate) use switch;
 
-/// The core's own, and then the backends'.
+/// All settings: the core's, and then the backends'.
 pub(super) fn all() -> impl Iterator<Item = &'static Setting> {
     SETTINGS.iter().chain(backends::SETTINGS)
 }
@@ -262,7 +262,7 @@ fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
     (1..=last).contains(&first).then_some(first..=last)
 }
 
-/// `Some(None)` for no limit, which is also what people mean by centuries.
+/// `Some(None)` for no limit. A duration too long to count in nanoseconds is no limit too.
 fn parse_limit(text: &str) -> Option<Option<Duration>> {
     if is_off(text) || matches!(text, "inf" | "infinite") {
         Some(None)
@@ -285,7 +285,7 @@ fn choices(first: &'static str, rest: impl IntoIterator<Item = &'static str>) ->
     format!("one of {first}, {}", rest.into_iter().collect::<Vec<_>>().join(", "))
 }
 
-/// `Some(None)` for `auto`. `AVX-512` and `two shot` are found too.
+/// `Some(None)` for `auto`. Dashes, underscores and spaces are ignored, so `avx-512` and `two shot` match.
 fn choose<T>(
     text: &str,
     mut options: impl Iterator<Item = T>,

@@ -24,15 +24,15 @@ pub(super) struct Header {
     pub communicator: u64,
     pub rank: u32,
     pub size: u32,
-    /// What turns the monotonic clock of the records into nanoseconds since 1970.
+    /// The offset that turns a record's monotonic time into nanoseconds since 1970.
     pub to_wall_clock: i64,
     /// The records that the ring holds.
     pub capacity: u64,
-    /// All the records so far. Number `n` lies at `n % capacity`.
+    /// How many records have been written. Number `n` is at index `n % capacity`.
     pub written: u64,
     /// 1 once the rank has left.
     pub is_closed: u64,
-    /// These are text, padded with zeros.
+    /// The kernel's boot id. This and `host` are text, padded with zeros.
     pub boot: [u8; 64],
     pub host: [u8; 128],
 }
@@ -40,12 +40,12 @@ pub(super) struct Header {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Record {
-    /// In nanoseconds. A step has ended then, and began at the record before it in its call.
+    /// In nanoseconds. For a step, this is its end: it began at the previous record of its call.
     pub time: u64,
-    /// From the lowest bits: the [`Event`] in 8, the queue in 16, and the call's number on that queue.
-    /// Track 0 has the collectives, `2 * peer + 1` the sends to a peer, and the next its receives.
+    /// From the lowest bits: the [`Event`] in 8, the queue in 16, and the call's number on that queue. Queue
+    /// 0 has the collectives, `2 * peer + 1` the sends to a peer, and `2 * peer + 2` the receives from it.
     pub key: u64,
-    /// Of a start, the call's signature. Of a step, its bytes, and its peer plus one.
+    /// For a start, the call's signature. For a step, its bytes, and its peer plus one.
     pub details: [u64; 2],
 }
 

@@ -47,7 +47,7 @@ pub struct Recording {
     pub calls: Vec<Call>,
 }
 
-/// A sequence of calls, each of which starts when the one before has ended.
+/// An operation queue: a sequence of calls, each of which starts when the one before has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the names say it")]
@@ -71,23 +71,23 @@ pub enum Outcome {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Call {
-    /// Where it ran.
+    /// The queue that it ran in.
     pub lane: Lane,
-    /// On that lane, from 1.
+    /// Its sequence number in that queue, from 1.
     pub number: u64,
     /// Such as `all_reduce(count=4, type=f32, op=sum)`.
     pub description: String,
-    /// No rank can end it before all have started.
+    /// It synchronises the ranks: none can finish it before all have started it.
     pub is_meeting: bool,
-    /// When the engine took it up.
+    /// When the engine started it.
     pub start: i64,
-    /// When it could go on: later, if it waited for its turn in a stream.
+    /// When it was ready to run. This is after `start` if it waited for earlier work in a stream.
     pub arrival: i64,
     /// When it ended, or else when its last step did.
     pub end: i64,
-    /// How.
+    /// Whether it succeeded.
     pub outcome: Outcome,
-    /// One after another.
+    /// Its steps, in order.
     pub steps: Vec<Step>,
 }
 
@@ -113,7 +113,7 @@ impl Recording {
         let (header, ring) = check(file)?;
         let text = |field: &[u8]| printable(field.split(|&byte| byte == 0).next().unwrap_or_default());
         let (size, present) = (header.size as usize, (ring.len() / size_of::<Record>()) as u64);
-        // The place after the last record may be half overwritten.
+        // The entry after the last record may be half overwritten.
         let first = header.written.saturating_sub(header.capacity - 1);
         let mut recording = Self {
             communicator: header.communicator,
@@ -126,21 +126,21 @@ impl Recording {
             is_partial: first > 0 || present < header.written.min(header.capacity),
             calls: Vec::new(),
         };
-        // The places that the file still has, from the oldest record on.
+        // The entries that the file still has, from the oldest record on.
         let (oldest, kept) = (first % header.capacity, header.written - first);
-        let places = (oldest..present.min(oldest + kept))
+        let indices = (oldest..present.min(oldest + kept))
             .chain(0..present.min((oldest + kept).saturating_sub(header.capacity)));
         let mut open = BTreeMap::new();
-        for place in places {
+        for index in indices {
             let record: Record =
-                pod_read_unaligned(&ring[place as usize * size_of::<Record>()..][..size_of::<Record>()]);
+                pod_read_unaligned(&ring[index as usize * size_of::<Record>()..][..size_of::<Record>()]);
             let time = (record.time as i64).saturating_add(header.to_wall_clock).clamp(0, (1 << 62) - 1);
             recording.add(record, time, &mut open);
         }
         Ok(recording)
     }
 
-    /// `open` has the index of each lane's unfinished call. A record that fits no call is left out.
+    /// `open` has the index of each queue's unfinished call. A record that fits no call is ignored.
     fn add(&mut self, Record { key, details, .. }: Record, time: i64, open: &mut BTreeMap<Lane, usize>) {
         let (event, number) = (key as u8, key >> (u64::BITS - NUMBER_BITS));
         let lane = match (key >> 8) as u16 as usize {

@@ -1,4 +1,4 @@
-//! Writing a trace. The file is mapped, so a record costs a reading of the clock, and outlasts `kill -9`.
+//! Writing a trace. The file is mapped, so a record costs one reading of the clock, and survives `kill -9`.
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
@@ -15,7 +15,7 @@ use crate::config::backends::CAN_TRACE;
 use crate::config::format::quoted;
 use crate::config::log::{Level, log};
 
-/// In records: more than a short call writes.
+/// How many records ahead to prefetch: more than a short call writes.
 const LOOKAHEAD: usize = 16;
 
 pub(crate) struct Recorder {
@@ -26,7 +26,7 @@ pub(crate) struct Recorder {
 }
 
 impl Recorder {
-    /// A file of `bytes` in `folder`. A job is not failed for want of its trace: that is only logged.
+    /// Creates a trace of `bytes` in `folder`. A failure is only logged, so that it does not fail the job.
     #[cold]
     pub fn open(folder: &str, bytes: usize, communicator: u64, rank: usize, size: usize) -> Option<Self> {
         let mut header = Header { magic: MAGIC, version: VERSION, communicator, ..Header::zeroed() };
@@ -93,7 +93,8 @@ impl Drop for Recorder {
     }
 }
 
-/// With no blocks behind it, a write to the mapping of a full disk would be a SIGBUS.
+/// Allocates the file's blocks now. Otherwise a write to the mapping would raise SIGBUS if the disk were
+/// full.
 fn reserve(file: &File, bytes: usize) -> Result<()> {
     oxccl_os::grow_file(file, bytes as u64)?;
     // SAFETY: it touches no memory.

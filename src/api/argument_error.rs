@@ -1,4 +1,5 @@
-//! What can be wrong with a call's arguments. It is put into words apart, so that the checks stay small.
+//! The ways in which a call's arguments can be invalid. Messages are formatted out of line, so that the
+//! inlined checks stay small.
 
 use std::fmt;
 
@@ -6,10 +7,11 @@ use oxccl_backend::{DataType, Fold};
 
 use crate::plan::Kind;
 
-/// More than any machine addresses. It leaves room to add and pack lengths without overflow.
+/// The largest buffer. It is more than any machine can address, and leaves room to add and pack lengths
+/// without overflow.
 pub(super) const MAX_BYTES: usize = 1 << 55;
 
-pub(crate) type Checked<T> = Result<T, Flaw>;
+pub(crate) type Checked<T> = Result<T, ArgumentError>;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Side {
@@ -19,7 +21,7 @@ pub(crate) enum Side {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Flaw {
+pub(crate) enum ArgumentError {
     NoSuchRank(usize),
     TwoTypes { input: DataType, output: DataType },
     ScalarType { scalar: DataType, buffers: DataType },
@@ -46,7 +48,7 @@ impl fmt::Display for Side {
     }
 }
 
-impl Flaw {
+impl ArgumentError {
     pub(super) fn describe(self, kind: Kind, rank: usize, size: usize) -> String {
         let role = if kind.has_root() { "root" } else { "peer" };
         match self {
@@ -58,7 +60,7 @@ impl Flaw {
             Self::ScalarType { scalar, buffers } => {
                 format!("the scalar is {scalar}, but the buffers hold {buffers}")
             }
-            Self::NotIntegers(fold, data_type) => format!("op {fold} is for integers, not {data_type}"),
+            Self::NotIntegers(op, data_type) => format!("op {op} is for integers, not {data_type}"),
             Self::PartOfElement(bytes, data_type) => {
                 format!("{bytes} bytes are not a whole number of {data_type}")
             }

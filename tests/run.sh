@@ -2,7 +2,7 @@
 # Runs every check, or those named: tests/run.sh [--list] [STAGE...]
 #
 # To add a stage, write stage_NAME in a file of tests/stages, and list NAME in a lane below. It asks for its
-# tools with the need_ functions. A tool that cannot be had skips the stage, or fails it if CI=true.
+# tools with the need_ functions of tools.sh there. A tool that cannot be had skips the stage, or fails it if CI=true.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -48,7 +48,7 @@ readonly SIDE_STAGES=(
 # shellcheck disable=SC2034 # The stages use them.
 readonly TOOLS=$PWD/.tools TARGET=${CARGO_TARGET_DIR:-$PWD/target} SKIPPED=77
 
-for file in tests/tools.sh tests/stages/*.sh; do
+for file in tests/stages/*.sh; do
     # shellcheck source=/dev/null
     source "$file"
 done

@@ -9,7 +9,6 @@ mod board;
 mod departure;
 pub(crate) mod election;
 #[cfg(fuzzing)]
-#[path = "../../fuzz/inside/control.rs"]
 pub mod fuzz;
 pub(crate) mod history;
 mod link;

@@ -10,5 +10,5 @@ stage_cmake() {
     need_system readelf binutils
     need_system "$cross-linux-gnu-gcc" "gcc-${cross/_/-}-linux-gnu"
     need_package libopenmpi-dev
-    tests/build-systems/run.sh
+    tests/suites/build-systems/run.sh
 }

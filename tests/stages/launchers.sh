@@ -15,5 +15,6 @@ stage_launchers() {
     need_conda torchrun 'pytorch=*=cpu_generic*'
     { ((EUID == 0)) && unshare --net --mount --pid --uts --fork true; } ||
         missing "root, and leave to make namespaces"
+    cargo test --locked --lib -- --ignored pmix::
     cargo test --locked --test launchers -- --ignored
 }

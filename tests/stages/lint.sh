@@ -36,7 +36,7 @@ stage_links() {
     local pages
     mapfile -d '' pages < <(sources -name '*.md')
     need_system python3 python3
-    python3 tests/links.py "${pages[@]}"
+    python3 tests/suites/links.py "${pages[@]}"
 }
 
 # sources FIND-TEST...: the project's own files that match, each ended by NUL.

@@ -23,7 +23,8 @@ stage_mpi() {
 stage_mpi_lint() {
     need_mpi_to_build
     need_component clippy clippy
-    cargo clippy --locked --features mpi -p oxccl -p oxccl-mpi --lib --test mpi --test conformance -- -D warnings
+    cargo clippy --locked --features mpi -p oxccl -p oxccl-mpi -p oxccl-tests --lib --test mpi --test conformance \
+        -- -D warnings
 }
 
 # With a copy of the program, since the target folder may be closed to other users.

@@ -17,20 +17,20 @@ stage_archives() {
     need_system readelf binutils
     need_system python3 python3
     need_conda_prefix libgcc lib/libgcc_s.so.1 libgcc
-    tests/release/audit.sh
-    tests/release/archives.sh "$TOOLS/conda/libgcc/lib"
+    tests/suites/release/audit.sh
+    tests/suites/release/archives.sh "$TOOLS/conda/libgcc/lib"
 }
 
 stage_crates() {
     [[ -e .git ]] || missing "a git checkout"
     need_mpi_to_build
-    tests/release/crates.sh
+    tests/suites/release/crates.sh
 }
 
 stage_reproducible() {
     [[ -e .git ]] || missing "a git checkout"
     unshare --map-root-user --net true || missing "leave to make namespaces"
-    tests/release/reproducible.sh
+    tests/suites/release/reproducible.sh
 }
 
 stage_aarch64() {

@@ -30,5 +30,6 @@ sanitized() {
     RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=address --cfg sanitized" \
         cargo test --locked --quiet --target "$(rustc --print host-tuple)" --target-dir "$TARGET/sanitizer" \
         --config profile.dev.opt-level=0 --config profile.dev.package.oxccl-cpu.opt-level=1 \
-        -p oxccl -p oxccl-cpu -p oxccl-os -p oxccl-shm -p oxccl-tcp "$@"
+        -p oxccl -p oxccl-cpu -p oxccl-os -p oxccl-shm -p oxccl-tcp -p oxccl-tests \
+        --no-default-features --features oxccl/default "$@"
 }

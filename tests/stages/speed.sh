@@ -8,7 +8,7 @@ stage_threads() {
     cargo build --locked -p oxccl-c
     mkdir -p "$folder"
     ln -sf ../debug/libccl.so "$folder/libccl.so.2"
-    build=(cc -O1 -Wall -Wextra -Werror -D_GNU_SOURCE -Ibindings/c/include tests/threads/helpers.c
+    build=(cc -O1 -Wall -Wextra -Werror -D_GNU_SOURCE -Ibindings/c/include tests/suites/threads/helpers.c
         "$folder/libccl.so.2" "-Wl,-rpath,$folder")
     "${build[@]}" -o "$folder/plain"
     "${build[@]}" -fopenmp -o "$folder/openmp"
@@ -46,7 +46,7 @@ stage_compare() {
     (($(stat -c %s "$folder/kit.tgz") < 35000000)) || die "the packed kit has outgrown 35 MB"
     tar -xzf "$folder/kit.tgz" -C "$folder"
     timeout 300 "$folder/peers/compare.py" run -s 8,1000 -r 1 -t 1ms --limits -o "$folder/results.json"
-    python3 tests/peers/check_comparison.py "$folder/peers/compare.py" "$folder/results.json"
+    python3 tests/suites/peers/check_comparison.py "$folder/peers/compare.py" "$folder/results.json"
 }
 
 # Sets $cpus to a list of them.

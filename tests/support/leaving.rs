@@ -32,7 +32,7 @@ impl Leaving {
     }
 }
 
-/// A collective: where the ranks' TCP transports listen, for [`hold_back_data`](super::hosts::hold_back_data).
+/// A collective: where the ranks' TCP transports listen, for [`hold_back_data`](oxccl_testkit::hosts::hold_back_data).
 pub fn data_ports(comm: &Communicator) -> Vec<u16> {
     let address = comm.transport().and_then(|transport| transport.strip_prefix("tcp: "));
     let own = address.map_or(0, |address| address.rsplit(':').next().unwrap().parse().unwrap());

@@ -8,7 +8,7 @@ use std::process::Command;
 use oxccl_mpi::mpi::{self, Threading};
 use rustix::process::{self, Signal};
 
-use super::{Job, Launcher};
+use crate::job::{Job, Launcher};
 
 /// Any user, more ranks than cores, and no traffic but on loopback and in shared memory.
 const SETTINGS: [(&str, &str); 12] = [
@@ -37,7 +37,7 @@ impl Job {
             body();
             drop(ManuallyDrop::into_inner(universe));
         };
-        Self { launcher: Some(Launcher { command, around }), ..Self::new(size) }
+        Self::new(size).launched_by(Launcher { command, around })
     }
 
     /// Like [`with_mpi`](Self::with_mpi), but the closure initialises and finalises MPI itself.
@@ -46,7 +46,7 @@ impl Job {
             die_with_launcher();
             body();
         };
-        Self { launcher: Some(Launcher { command, around }), ..Self::new(size) }
+        Self::new(size).launched_by(Launcher { command, around })
     }
 }
 

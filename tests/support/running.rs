@@ -7,12 +7,12 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use oxccl_testkit::hosts::Hosts;
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitIdStatus};
 use tempfile::TempDir;
 
-use super::Rank;
-use super::events::{self, Events};
-use super::hosts::Hosts;
+use crate::Rank;
+use crate::events::{self, Events};
 
 /// A job that has started. Every wait fails the test at the job's deadline. Dropping it kills the
 /// ranks and whatever they have forked, and shows their output if the test is failing.
@@ -28,13 +28,13 @@ pub struct Running {
 }
 
 impl Running {
-    pub(super) fn new(limit: Duration, hosts: Option<Hosts>) -> Self {
+    pub(crate) fn new(limit: Duration, hosts: Option<Hosts>) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let (deadline, events) = (Instant::now() + limit, Events::new(folder.path()));
         Self { children: Vec::new(), claimed: Vec::new(), deadline, events, hosts, _folder: folder }
     }
 
-    pub(super) fn spawn(&mut self, mut command: Command) {
+    pub(crate) fn spawn(&mut self, mut command: Command) {
         let log = File::create(self.log(self.size())).unwrap();
         command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).process_group(0);
         // SAFETY: the hook makes one system call. It ends the rank even if the test is killed.
@@ -123,6 +123,22 @@ impl Running {
         self.wait_until("the end of the job", || {
             ((0..self.size()).filter(|&rank| has_ended(rank)).count() == self.size()).then_some(())
         });
+    }
+
+    /// Acts while all ranks [`pause`](Rank::pause) at `place`.
+    pub fn at<T>(&self, place: &str, act: impl FnOnce() -> T) -> T {
+        for rank in 0..self.size() {
+            self.wait_for(&format!("{place} {rank}"));
+        }
+        let result = act();
+        self.signal(place);
+        result
+    }
+
+    #[track_caller]
+    pub fn assert_logged(&self, rank: usize, phrase: &str) {
+        self.finish();
+        assert!(self.output(rank).contains(phrase), "rank {rank} did not log {phrase:?}");
     }
 
     pub fn send_signal(&self, rank: usize, signal: Signal) {

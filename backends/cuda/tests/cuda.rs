@@ -1,8 +1,5 @@
 //! The backend on the first NVIDIA GPU: `cargo test -p oxccl-cuda -- --include-ignored`.
 
-#[path = "../../opencl/tests/opencl/contract/mod.rs"]
-mod contract;
-
 use std::alloc::{self, Layout};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
@@ -12,6 +9,7 @@ use std::{ptr, thread};
 use cudarc::driver::sys::{self, CUstreamCaptureMode};
 use oxccl_backend::{Device as AnyDevice, ErrorKind, MemoryKind, Reuse, Stream as _};
 use oxccl_cuda::{Device, Stream};
+use oxccl_testkit::device as contract;
 
 /// To free memory waits for every stream, so the tests take turns.
 static GPU: Mutex<()> = Mutex::new(());

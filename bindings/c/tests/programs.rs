@@ -1,16 +1,15 @@
 //! `libccl.so.2` and its headers, as C programs use them.
 
-#[macro_use]
-mod harness;
-
 use std::collections::BTreeSet;
 use std::fs;
 
-use harness::{Program, header};
+use oxccl_testkit::c_library::{Library, exports, header};
+use oxccl_testkit::{c_library, c_programs};
 
-const NAME: &str = "ccl";
+static LIBRARY: Library = c_library!("ccl");
 
-programs! {
+c_programs! {
+    LIBRARY;
     silent: abi, collectives, extensions, groups, scaling, threads, unloading;
     logging:
         memory: "error: onecclMemFree: ",
@@ -23,7 +22,7 @@ programs! {
 
 #[test]
 fn the_debug_log_formats_and_obeys_the_level() {
-    let log = Program::new("logging", "include").run(&[]);
+    let log = LIBRARY.program("logging", "include").run(&[]);
     let lines: Vec<_> = log.lines().map(|line| line.split_once("] ").unwrap().1).collect();
     let formatted = "1 two 3 4 5 0.5 1.5 2.5 3.5 4.5 5.5 6.5 7.5 8.5 %n";
     let message = if cfg!(target_arch = "x86_64") { formatted } else { "%d %s" };
@@ -35,15 +34,15 @@ fn the_debug_log_formats_and_obeys_the_level() {
 fn it_exports_what_the_headers_declare_and_nothing_else() {
     // oneCCL exports these two without declaring them.
     let mut declared = BTreeSet::from(["onecclDebugLog", "onecclGetLastErrorString"].map(String::from));
-    declared.extend(harness::declared("oxccl.h"));
+    declared.extend(LIBRARY.declared("oxccl.h"));
     // oneCCL's 44, and init-all and async error.
     assert_eq!(declared.iter().filter(|name| name.starts_with("oneccl")).count(), 46);
-    assert_eq!(harness::exports(&harness::library()), declared);
+    assert_eq!(exports(LIBRARY.path()), declared);
 }
 
 #[test]
 fn the_abi_is_as_pinned() {
-    harness::assert_pinned("oxccl.h");
+    LIBRARY.assert_pinned("oxccl.h");
 }
 
 #[test]

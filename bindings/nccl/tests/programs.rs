@@ -1,18 +1,16 @@
 //! `libnccl.so.2` and its header, as C programs use them on the host.
 
-#[macro_use]
-#[path = "../../c/tests/harness/mod.rs"]
-mod harness;
-
 use std::collections::BTreeSet;
 use std::env;
 use std::path::Path;
 
-use harness::{PACKAGE, Program, exports, header, library};
+use oxccl_testkit::c_library::{Library, exports, header};
+use oxccl_testkit::{c_library, c_programs};
 
-const NAME: &str = "nccl";
+static LIBRARY: Library = c_library!("nccl");
 
-programs! {
+c_programs! {
+    LIBRARY;
     silent: collectives, loading, profiler;
     logging:
         starting: "error: ncclCommInitRankConfig: config.blocking is 2, but must be 0 or 1\n",
@@ -25,7 +23,7 @@ programs! {
 
 #[test]
 fn nccl_debug_sets_the_level_unless_ours_does() {
-    let program = Program::new("environment", "include");
+    let program = LIBRARY.program("environment", "include");
     let parts =
         ["info: NCCL version 2.28.9 on oxccl ", "error: ncclCommCount", "has joined", "has no effect"];
     for (variables, expected) in [
@@ -47,7 +45,7 @@ fn nccl_debug_sets_the_level_unless_ours_does() {
 
 #[test]
 fn nccl_socket_ifname_chooses_the_interface_unless_ours_does() {
-    let program = Program::new("environment", "include");
+    let program = LIBRARY.program("environment", "include");
     for (theirs, ours, expected) in [
         ("l", "", "OXCCL_IFACE=l,"),
         ("=absent0,lo", "", "OXCCL_IFACE==absent0,lo,"),
@@ -63,15 +61,15 @@ fn nccl_socket_ifname_chooses_the_interface_unless_ours_does() {
 
 #[test]
 fn it_exports_what_the_header_declares_and_only_nccls_names() {
-    let exports = exports(&library());
-    let declared: Vec<_> = harness::declared("nccl.h").collect();
+    let exports = exports(LIBRARY.path());
+    let declared: Vec<_> = LIBRARY.declared("nccl.h").collect();
     assert!(declared.len() > 30 && declared.iter().all(|name| exports.contains(name)), "{declared:?}");
     assert!(exports.iter().all(|name| name.trim_start_matches('p').starts_with("nccl")), "{exports:?}");
 }
 
 #[test]
 fn the_abi_is_as_pinned() {
-    harness::assert_pinned("nccl.h");
+    LIBRARY.assert_pinned("nccl.h");
 }
 
 /// `tests/run.sh nccl` unpacks NVIDIA's wheels there.
@@ -82,7 +80,7 @@ fn nvidias(file: &str) -> String {
 #[test]
 #[ignore = "needs NVIDIA's library"]
 fn it_exports_what_nvidias_does() {
-    assert_eq!(exports(&library()), exports(Path::new(&nvidias("libnccl.so.2"))));
+    assert_eq!(exports(LIBRARY.path()), exports(Path::new(&nvidias("libnccl.so.2"))));
 }
 
 #[test]
@@ -96,7 +94,7 @@ fn nvidias_header_agrees() {
             header::facts(header).into_iter().map(|fact| fact.replace(' ', "").replace("(void)", "()"));
         facts.filter(|fact| !APART.iter().any(|part| fact.contains(part))).collect()
     };
-    let (ours, theirs) = (facts(&format!("{PACKAGE}/include/nccl.h")), facts(&nvidias("nccl.h")));
+    let (ours, theirs) = (facts(&format!("{}/include/nccl.h", LIBRARY.folder)), facts(&nvidias("nccl.h")));
     assert!(ours.len() > 100);
     // Theirs is a later release, whose configs and list of results have grown.
     let lost: Vec<_> = ours.difference(&theirs).collect();
@@ -107,6 +105,6 @@ fn nvidias_header_agrees() {
 #[ignore = "needs NVIDIA's header"]
 fn programs_built_with_nvidias_header_run() {
     for name in ["collectives", "starting", "subsets", "memory"] {
-        Program::new(name, &nvidias("")).run(&[]);
+        LIBRARY.program(name, &nvidias("")).run(&[]);
     }
 }

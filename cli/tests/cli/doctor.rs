@@ -1,12 +1,8 @@
 //! `oxccl doctor`, and the log of slow links.
 
-#[allow(dead_code, reason = "these tests use a part")]
-#[path = "../../../tests/support/hosts.rs"]
-mod hosts;
-
 use std::process::Command;
 
-use hosts::Hosts;
+use oxccl_testkit::hosts::Hosts;
 
 use crate::support::{OXCCL, oxccl, script, start};
 

@@ -9,7 +9,6 @@
 mod directions;
 mod door;
 #[cfg(fuzzing)]
-#[path = "../../../fuzz/inside/rendezvous.rs"]
 pub mod fuzz;
 mod guest;
 mod handshake;

@@ -6,9 +6,9 @@ use std::sync::LazyLock;
 
 use oxccl_backend::{Conversion, DataType, Direction, Fold, Partial, Queue, Reduction, Reuse};
 use oxccl_cpu::{Caches, Cpu, Isa};
+use oxccl_testkit::reference;
 
 use crate::guarded::{Guarded, Place};
-use crate::reference;
 
 /// A queue for each instruction set that this machine has.
 pub static CPUS: LazyLock<Vec<Cpu>> = LazyLock::new(|| {

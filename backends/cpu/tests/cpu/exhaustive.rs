@@ -1,10 +1,10 @@
 //! Spaces small enough to try in full.
 
 use oxccl_backend::{DataType, Fold, Reuse};
+use oxccl_testkit::reference::{float_bits, mask};
 
 use crate::case::{Case, operations};
 use crate::guarded::Place;
-use crate::reference::{float_bits, mask};
 use crate::values::Values;
 
 #[test]

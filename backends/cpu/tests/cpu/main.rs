@@ -6,7 +6,6 @@ mod float_mode;
 mod guarded;
 mod promises;
 mod properties;
-mod reference;
 #[cfg(feature = "rayon")]
 mod threads;
 mod values;

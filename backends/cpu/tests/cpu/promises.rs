@@ -4,9 +4,9 @@ use oxccl_backend::DataType::{self, *};
 use oxccl_backend::Fold::{self, *};
 use oxccl_backend::Queue;
 use oxccl_cpu::{Caches, Cpu, Isa};
+use oxccl_testkit::reference::{float_bits, mask};
 
 use crate::case::Case;
-use crate::reference::{float_bits, mask};
 
 const FLOATS: [DataType; 4] = [F16, Bf16, F32, F64];
 

@@ -1,11 +1,11 @@
 //! Random elements that are likely to find a mistake.
 
 use oxccl_backend::{DataType, Fold};
+use oxccl_testkit::reference::{float_bits, mask};
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
 use crate::case::Case;
-use crate::reference::{float_bits, mask};
 
 pub struct Values {
     data_type: DataType,

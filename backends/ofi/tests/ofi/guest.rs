@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::{fs, mem, ptr};
 
-use crate::contract::rank::Message;
-use crate::support::Job;
+use oxccl_testkit::transport::rank::Message;
+use oxccl_tests::Job;
+
 use crate::{join, open};
 
 fn handlers() -> Vec<libc::sighandler_t> {

@@ -1,13 +1,9 @@
 //! The transport on the real libfabric, over loopback. `tests/run.sh ofi` runs these for each library and
 //! provider. `FI_PROVIDER` must be set, and `TEST_OFI_REGISTER=1` turns on `Options::always_register`.
 
-#[path = "../../../api/tests/contract/mod.rs"]
-mod contract;
 mod guest;
 mod opening;
 mod processes;
-#[path = "../../../../tests/support/mod.rs"]
-mod support;
 mod traffic;
 
 use std::env;
@@ -15,6 +11,7 @@ use std::net::Ipv4Addr;
 
 use oxccl_backend::transport::Endpoint;
 use oxccl_ofi::{OfiEndpoint, Options};
+use oxccl_testkit::transport::rank::{KEY, Rank};
 
 fn provider() -> String {
     env::var("FI_PROVIDER").expect("FI_PROVIDER keeps the tests off real networks")
@@ -31,17 +28,17 @@ fn open() -> Box<dyn Endpoint> {
 }
 
 /// Connects the processes of a job.
-fn join(process: &support::Rank) -> contract::rank::Rank {
+fn join(process: &oxccl_tests::Rank) -> Rank {
     let endpoint = open();
     let text: String = endpoint.address().into_iter().map(char::from).collect();
     process.signal_with(&format!("address {}", process.index), &text);
     let address_of = |rank| process.wait_for(&format!("address {rank}")).chars().map(|c| c as u8).collect();
     let addresses: Vec<Vec<u8>> = (0..process.size).map(address_of).collect();
     let addresses: Vec<_> = addresses.iter().map(Vec::as_slice).collect();
-    contract::rank::Rank::connect(endpoint, process.index, &addresses, contract::rank::KEY)
+    Rank::connect(endpoint, process.index, &addresses, KEY)
 }
 
-contract::suite!(
+oxccl_testkit::transport_suite!(
     #[ignore = "needs libfabric"]
     promises,
     open

@@ -5,9 +5,9 @@ use std::{env, fs};
 
 use oxccl_backend::transport::Endpoint;
 use oxccl_ofi::{OfiEndpoint, Options};
+use oxccl_testkit::transport::{Subject, cases};
+use oxccl_tests::Job;
 
-use crate::contract::cases;
-use crate::support::Job;
 use crate::{open, options, provider};
 
 fn refusal(options: &Options) -> String {
@@ -75,7 +75,7 @@ fn sockets_listen_on_the_given_address() {
 fn ipv6_works_but_does_not_mix_with_ipv4() {
     let options = Options { address: Ipv6Addr::LOCALHOST.into(), ..options() };
     let open_ipv6 = || -> Box<dyn Endpoint> { Box::new(OfiEndpoint::open(&options).unwrap()) };
-    cases::a_receive_takes_a_shorter_message(&open_ipv6);
+    cases::a_receive_takes_a_shorter_message(Subject::on_threads(&open_ipv6));
 
     let (own, other) = (open(), open_ipv6());
     let addresses = [own.address(), other.address()];

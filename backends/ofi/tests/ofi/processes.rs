@@ -3,10 +3,10 @@
 use std::{fs, process};
 
 use oxccl_backend::transport::MAX_TRANSFER;
+use oxccl_testkit::transport::rank::{BLANK, MOMENT, Message};
+use oxccl_tests::Job;
 
-use crate::contract::rank::{BLANK, MOMENT, Message};
 use crate::join;
-use crate::support::Job;
 
 /// The shm provider leaves the files of a process that ends without closing its endpoints.
 fn remove_files_of(pid: &str) {

@@ -6,8 +6,8 @@ use std::ptr;
 
 use oxccl_backend::transport::Stream::{self, Collective, PointToPoint};
 use oxccl_backend::transport::{MAX_TRANSFER, Posted, Transfer};
+use oxccl_testkit::transport::rank::{MOMENT, Message, run, until};
 
-use crate::contract::rank::{MOMENT, Message, run, until};
 use crate::open;
 
 thread_local! {

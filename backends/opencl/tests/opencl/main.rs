@@ -1,6 +1,5 @@
 //! The backend on the first OpenCL device: `cargo test -p oxccl-opencl -- --ignored`.
 
-mod contract;
 mod streams;
 
 use std::process::Command;
@@ -9,6 +8,7 @@ use std::{env, thread};
 
 use oxccl_backend::MemoryKind;
 use oxccl_opencl::{Arithmetic, Device};
+use oxccl_testkit::device as contract;
 
 fn device() -> Device {
     Device::all().unwrap().remove(0)

@@ -11,8 +11,9 @@ use opencl3::memory::{CL_MEM_READ_WRITE, svm_alloc, svm_free};
 use opencl3::types::cl_event;
 use oxccl_backend::{DataType, Fold, Reduction, Reuse, Stream as _};
 use oxccl_opencl::{Device, Stream};
+use oxccl_testkit::device as contract;
 
-use crate::{contract, device};
+use crate::device;
 
 /// Long enough for work that was wrongly let through to run.
 const A_WHILE: Duration = Duration::from_millis(100);

@@ -1,8 +1,5 @@
 //! The scheduling of work, on a simulated driver. `tests/opencl` runs the real kernels.
 
-#[expect(dead_code, reason = "the rest needs the real kernels")]
-#[path = "../opencl/contract/mod.rs"]
-mod contract;
 mod simulated;
 
 use std::sync::Arc;
@@ -10,6 +7,8 @@ use std::{slice, thread};
 
 use oxccl_backend::{DataType, DeviceMemory, Fold, MemoryKind, Queue, Reduction, Region, Result, Reuse};
 use oxccl_opencl::scheduler::{Engine, Gpu};
+use oxccl_testkit::device as contract;
+
 use simulated::Simulated;
 
 const PIECE: usize = 256;

@@ -4,8 +4,8 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use oxccl_backend::transport::{Endpoint, Posted, Stream, Transfer};
+use oxccl_testkit::transport::rank::{KEY, until};
 
-use crate::contract::rank::{KEY, until};
 use crate::{V4, open, ranks};
 
 thread_local!(static ALLOCATED: Cell<usize> = const { Cell::new(0) });

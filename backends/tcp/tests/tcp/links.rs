@@ -6,8 +6,8 @@ use std::net::{SocketAddr, TcpListener};
 use oxccl_backend::ErrorKind;
 use oxccl_backend::transport::{Delivery, Endpoint, Fault, MAX_TRANSFER};
 use oxccl_tcp::TcpEndpoint;
+use oxccl_testkit::transport::rank::{KEY, MOMENT, Message, Rank, Token, until};
 
-use crate::contract::rank::{KEY, MOMENT, Message, Rank, Token, until};
 use crate::{V4, join, open, ranks};
 
 fn small(number: usize) -> Message {

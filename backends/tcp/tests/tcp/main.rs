@@ -1,7 +1,5 @@
 //! The TCP transport and its sockets, over loopback.
 
-#[path = "../../../api/tests/contract/mod.rs"]
-mod contract;
 mod cost;
 mod interfaces;
 mod links;
@@ -10,10 +8,10 @@ mod strays;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use contract::rank::{KEY, Rank};
 use oxccl_backend::transport::{Endpoint, Key};
 use oxccl_os::net::WireAddress;
 use oxccl_tcp::TcpEndpoint;
+use oxccl_testkit::transport::rank::{KEY, Rank};
 
 const V4: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 const V6: IpAddr = IpAddr::V6(Ipv6Addr::LOCALHOST);
@@ -37,8 +35,8 @@ fn ranks<const N: usize>() -> ([Rank; N], [SocketAddr; N]) {
     (endpoints.map(|endpoint| join(endpoint, numbers.next().unwrap(), &addresses, KEY)), addresses)
 }
 
-contract::suite!(ipv4, || open(V4));
-contract::suite!(
+oxccl_testkit::transport_suite!(ipv4, || open(V4));
+oxccl_testkit::transport_suite!(
     #[ignore = "needs IPv6"]
     ipv6,
     || open(V6)

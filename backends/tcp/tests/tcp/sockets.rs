@@ -8,10 +8,10 @@ use std::thread;
 use std::time::Duration;
 
 use oxccl_os::net::{Socket, WireAddress, accept, dial, keep_alive, listen};
+use oxccl_testkit::transport::rank::{Message, until};
 use rustix::io::{FdFlags, fcntl_getfd};
 use rustix::net::sockopt;
 
-use crate::contract::rank::{Message, until};
 use crate::{V4, V6, ranks};
 
 fn connect(listener: &Socket, address: SocketAddr) -> (Socket, Socket) {

@@ -4,8 +4,8 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 
 use oxccl_backend::transport::Fault;
+use oxccl_testkit::transport::rank::{BLANK, KEY, MOMENT, Message, Rank, until};
 
-use crate::contract::rank::{BLANK, KEY, MOMENT, Message, Rank, until};
 use crate::{V4, join, open, ranks};
 
 const HELLO: usize = 48;

@@ -3,6 +3,8 @@
 //! The library counts its users, and takes leave of the launcher when the last has gone.
 
 mod abi;
+#[cfg(test)]
+mod tests;
 
 use std::ffi::{CStr, CString, c_int};
 use std::{mem, ptr};

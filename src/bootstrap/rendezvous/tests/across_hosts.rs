@@ -9,9 +9,10 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 use std::{env, fs, ptr};
 
+use oxccl_testkit::hosts::{Hosts, without_a_network};
+
 use super::super::porter;
 use super::super::tree::FAN_OUT;
-use super::hosts::{Hosts, without_a_network};
 use super::*;
 use crate::bootstrap::id::Venue;
 

@@ -3,9 +3,6 @@
 
 mod across_hosts;
 mod faults;
-#[allow(dead_code, reason = "other tests use the rest")]
-#[path = "../../../../tests/support/hosts.rs"]
-mod hosts;
 mod one_host;
 
 use std::net::{IpAddr, Ipv4Addr, TcpListener};

@@ -1,0 +1,17 @@
+//! What the suites share: jobs whose ranks are real processes, and the model that judges their calls.
+
+#![allow(missing_docs, reason = "only tests use this crate")]
+
+pub mod conformance;
+mod events;
+mod job;
+pub mod leaving;
+#[cfg(feature = "mpi")]
+mod mpirun;
+pub mod process;
+mod rank;
+mod running;
+
+pub use job::{Job, over_libfabric};
+pub use rank::Rank;
+pub use running::Running;

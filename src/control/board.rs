@@ -240,7 +240,7 @@ impl Board {
                 self.news[peer].record = Some(Arc::new(record));
             }
             Message::Notice(notice) => self.notices.hear(&mut self.links[index], notice),
-            Message::Witness(rank, fate) => self.notices.learn(rank, fate),
+            Message::Witness(rank, liveness) => self.notices.learn(rank, liveness),
             Message::Died(_) | Message::Hello(_) => {}
         }
     }

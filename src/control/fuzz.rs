@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use super::message::Message;
-use crate::control::election::{Election, Stance};
+use crate::control::election::{Election, Vote};
 use crate::control::wire::frame::{Arrived, Reader};
 
 const SIZE: usize = 5;
 
-/// The same messages come out however the bytes are cut, and any stance among them is safe to act on.
+/// The same messages come out however the bytes are cut, and any vote among them is safe to act on.
 pub fn control_link(data: &[u8]) {
     let whole = read_all([data].into_iter());
     let encoded = |messages: &[Message]| messages.iter().map(Message::encode).collect::<Vec<_>>();
@@ -17,9 +17,9 @@ pub fn control_link(data: &[u8]) {
     let mut election = Election::new(0, SIZE, Duration::from_millis(30));
     for (index, message) in whole.iter().enumerate() {
         let Message::Notice(notice) = message else { continue };
-        let Some(stance) = Stance::decode(notice, SIZE) else { continue };
-        assert_eq!(&stance.encode(), notice);
-        election.hear(1 + index % (SIZE - 1), stance);
+        let Some(vote) = Vote::decode(notice, SIZE) else { continue };
+        assert_eq!(&vote.encode(), notice);
+        election.hear(1 + index % (SIZE - 1), vote);
         match election.step(Duration::from_millis(10), &mut || Ok(Vec::new())) {
             Ok(None) => _ = election.news(),
             Ok(Some(plan)) => return assert!(plan.members().iter().all(|&rank| rank < SIZE)),

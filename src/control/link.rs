@@ -30,7 +30,7 @@ pub(super) struct Link {
     pub asked_at: Option<Instant>,
     pub awaits_answer: bool,
     pub opened_at: Instant,
-    /// The peer has posted a stance here, and so posts each later one here too.
+    /// The peer has posted a vote here, and so posts each later one here too.
     pub carries_notices: bool,
     incoming: Reader,
     outgoing: Vec<u8>,

@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable, bytes_of, pod_collect_to_vec, try_pod_read_unalign
 use oxccl_backend::Error;
 use oxccl_backend::transport::Key;
 
-use crate::control::election::Fate;
+use crate::control::election::Liveness;
 use crate::control::wire::frame::{self, Reader};
 use crate::control::wire::{Proof, Purpose};
 
@@ -21,10 +21,10 @@ pub(super) enum Message {
     Goodbye(Absence),
     Question,
     Answer(Record),
-    /// The sender's stance in an election.
+    /// The sender's vote in an election.
     Notice(Vec<u8>),
     /// The sender saw this rank's link end in order, which has shown this much.
-    Witness(usize, Fate),
+    Witness(usize, Liveness),
     /// After a goodbye: the sender will send no more data, though its process may live a while yet.
     Closed,
 }
@@ -110,7 +110,7 @@ impl Message {
                 (5, [bytes_of(&record.state), bytemuck::cast_slice(&record.entries)].concat())
             }
             Self::Notice(notice) => (6, notice.clone()),
-            Self::Witness(rank, Fate::GoneAndHeard) => (7, bytes_of(rank).to_vec()),
+            Self::Witness(rank, Liveness::GoneAndHeard) => (7, bytes_of(rank).to_vec()),
             Self::Witness(rank, _) => (8, bytes_of(rank).to_vec()),
             Self::Closed => (9, Vec::new()),
         };
@@ -139,8 +139,8 @@ impl Message {
                 })
             }
             (6, _) => Self::Notice(body.into()),
-            (7, _) => Self::Witness(try_pod_read_unaligned(body).ok()?, Fate::GoneAndHeard),
-            (8, _) => Self::Witness(try_pod_read_unaligned(body).ok()?, Fate::GoneInOrder),
+            (7, _) => Self::Witness(try_pod_read_unaligned(body).ok()?, Liveness::GoneAndHeard),
+            (8, _) => Self::Witness(try_pod_read_unaligned(body).ok()?, Liveness::GoneInOrder),
             (9, []) => Self::Closed,
             _ => return None,
         })

@@ -34,7 +34,7 @@ use oxccl_os::process::{ExitHook, lock, spawn};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::control::election::Fate;
+use crate::control::election::Liveness;
 use crate::plan::call::Channel;
 use board::Board;
 
@@ -150,14 +150,14 @@ impl Control {
         lock(&self.board).note_refusal(channel, call);
     }
 
-    /// Tells every linked rank, and any that links later, this rank's stance in an election.
+    /// Tells every linked rank, and any that links later, this rank's vote in an election.
     pub fn post_notice(&self, notice: Vec<u8>) {
         lock(&self.board).post(notice);
         self.event_fd.notify();
     }
 
-    /// Hands each rank's new stance, if any, and its fate to `take`. It seeks out those of `wanted`.
-    pub fn read_notices(&self, wanted: &[usize], take: &mut dyn FnMut(usize, &[u8], Fate)) -> Result<()> {
+    /// Hands each rank's new vote, if any, and its liveness to `take`. It seeks out those of `wanted`.
+    pub fn read_notices(&self, wanted: &[usize], take: &mut dyn FnMut(usize, &[u8], Liveness)) -> Result<()> {
         let mut board = lock(&self.board);
         if board.reach(wanted)? {
             self.event_fd.notify();
@@ -170,7 +170,7 @@ impl Control {
         Ok(())
     }
 
-    /// From now on, this rank only answers with its last stance.
+    /// From now on, this rank only answers with its last vote.
     pub fn end_notices(&self) {
         lock(&self.board).let_links_lapse();
     }

@@ -1,4 +1,4 @@
-//! Carries an election's stances between hosts, and finds out who has gone for certain.
+//! Carries an election's votes between hosts, and finds out who has gone for certain.
 //!
 //! The end of a link proves little, since a kernel also gives up on a peer that is cut off. Two things
 //! do: a refused call, because a rank listens for as long as it has this communicator or a successor; and
@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use super::board::Board;
 use super::link::{Link, Role};
 use super::message::Message;
-use crate::control::election::{Fate, Stance};
+use crate::control::election::{Liveness, Vote};
 
 /// The least time between two calls on one peer.
 const REDIAL: Duration = Duration::from_millis(20);
@@ -26,7 +26,7 @@ struct Peer {
     unread: Vec<u8>,
     has_begun: bool,
     has_decided: bool,
-    fate: Fate,
+    liveness: Liveness,
     /// Its kernel has ended a standing link.
     has_reset: bool,
     dialled_at: Option<Instant>,
@@ -36,7 +36,7 @@ pub(super) struct Notices {
     own: Option<Message>,
     peers: Vec<Peer>,
     /// The ranks whose links this one saw end in order, and what that has shown.
-    witnessed: Vec<(usize, Fate)>,
+    witnessed: Vec<(usize, Liveness)>,
     has_new_loss: bool,
 }
 
@@ -51,27 +51,27 @@ impl Notices {
         if link.role == Role::Stranger {
             return link.send(&HAS_BEGUN);
         }
-        self.witnessed.iter().for_each(|&(rank, fate)| link.send(&Message::Witness(rank, fate)));
+        self.witnessed.iter().for_each(|&(rank, liveness)| link.send(&Message::Witness(rank, liveness)));
         link.send(notice);
     }
 
     pub fn hear(&mut self, link: &mut Link, notice: Vec<u8>) {
         self.peers[link.peer].has_begun = true;
         if !notice.is_empty() {
-            let stance = Stance::decode(&notice, self.peers.len());
-            self.peers[link.peer].has_decided |= stance.is_some_and(|stance| stance.is_decided());
+            let vote = Vote::decode(&notice, self.peers.len());
+            self.peers[link.peer].has_decided |= vote.is_some_and(|vote| vote.is_decided());
             (self.peers[link.peer].unread, link.carries_notices) = (notice, true);
         }
     }
 
-    pub fn learn(&mut self, rank: usize, fate: Fate) {
-        if let Some(peer) = self.peers.get_mut(rank).filter(|peer| peer.fate < fate) {
-            (peer.fate, self.has_new_loss) = (fate, true);
+    pub fn learn(&mut self, rank: usize, liveness: Liveness) {
+        if let Some(peer) = self.peers.get_mut(rank).filter(|peer| peer.liveness < liveness) {
+            (peer.liveness, self.has_new_loss) = (liveness, true);
         }
     }
 
     pub fn note_refusal(&mut self, peer: usize) {
-        self.learn(peer, Fate::Gone);
+        self.learn(peer, Liveness::Gone);
     }
 
     /// For a standing link, or one that this rank has dialled.
@@ -83,10 +83,10 @@ impl Notices {
             ConnectionReset if is_standing => self.peers[peer].has_reset = true,
             // A write fails so only after the orderly end has come.
             UnexpectedEof | BrokenPipe => match &mut self.peers[peer] {
-                Peer { has_begun: false, .. } if is_standing => self.witness(peer, Fate::GoneAndHeard),
+                Peer { has_begun: false, .. } if is_standing => self.witness(peer, Liveness::GoneAndHeard),
                 // This rank could die before it had passed a decision on.
                 Peer { has_decided: false, .. } if link.carries_notices => {
-                    self.witness(peer, Fate::GoneInOrder)
+                    self.witness(peer, Liveness::GoneInOrder)
                 }
                 Peer { has_reset, .. } => *has_reset |= is_standing,
             },
@@ -94,9 +94,9 @@ impl Notices {
         }
     }
 
-    fn witness(&mut self, peer: usize, fate: Fate) {
-        self.witnessed.push((peer, fate));
-        self.learn(peer, fate);
+    fn witness(&mut self, peer: usize, liveness: Liveness) {
+        self.witnessed.push((peer, liveness));
+        self.learn(peer, liveness);
     }
 
     /// Whether a rank has been found gone since this was last asked.
@@ -104,11 +104,15 @@ impl Notices {
         std::mem::take(&mut self.has_new_loss)
     }
 
-    /// Hands over each rank's notice, which is empty unless it is new, and its fate.
-    pub fn collect(&mut self, take: &mut dyn FnMut(usize, &[u8], Fate)) {
+    /// Hands over each rank's notice, which is empty unless it is new, and its liveness.
+    pub fn collect(&mut self, take: &mut dyn FnMut(usize, &[u8], Liveness)) {
         for (rank, peer) in self.peers.iter_mut().enumerate() {
-            let fate = if peer.fate == Fate::Gone && peer.has_reset { Fate::GoneAndReset } else { peer.fate };
-            take(rank, &std::mem::take(&mut peer.unread), fate);
+            let liveness = if peer.liveness == Liveness::Gone && peer.has_reset {
+                Liveness::GoneAndReset
+            } else {
+                peer.liveness
+            };
+            take(rank, &std::mem::take(&mut peer.unread), liveness);
         }
     }
 }
@@ -128,8 +132,10 @@ impl Board {
         let (mut is_linked, links) = (vec![false; self.notices.peers.len()], self.links.len());
         self.links.iter().for_each(|link| is_linked[link.peer] |= link.role != Role::Stranger);
         for &rank in wanted {
-            let Peer { fate, dialled_at, .. } = &mut self.notices.peers[rank];
-            if is_linked[rank] || *fate != Fate::MayLive || dialled_at.is_some_and(|at| at.elapsed() < REDIAL)
+            let Peer { liveness, dialled_at, .. } = &mut self.notices.peers[rank];
+            if is_linked[rank]
+                || *liveness != Liveness::MayLive
+                || dialled_at.is_some_and(|at| at.elapsed() < REDIAL)
             {
                 continue;
             }

@@ -81,7 +81,7 @@ impl Communicator {
             name,
             rank,
             size,
-            seat: SharedMemory { segment, membership, service_thread },
+            memory: SharedMemory { segment, membership, service_thread },
             network,
             crowded,
             allowance,

@@ -16,7 +16,7 @@ use crate::config::backends;
 use crate::config::deadline::finite_timeout;
 use crate::config::format::{pretty_duration, printable};
 use crate::config::log::{Level, log};
-use crate::control::election::{Election, Fate, Plan, Stance};
+use crate::control::election::{Election, Liveness, Plan, Vote};
 use crate::{Communicator, Settings, UniqueId, control};
 
 /// The shortest and the longest sleep between polls. Sleeps grow while this rank's state does not change.
@@ -113,7 +113,7 @@ impl Communicator {
         self.let_streams_go();
 
         let mut election = Election::new(self.rank, self.size, patience);
-        absent.iter().for_each(|&rank| election.learn(rank, Fate::GoneAndHeard));
+        absent.iter().for_each(|&rank| election.learn(rank, Liveness::GoneAndHeard));
         let mut shrinking =
             Shrinking { former: self, patience, election, attempts: Vec::new(), own_id: None, failure: None };
         let outcome = shrinking.elect();
@@ -204,11 +204,11 @@ impl Shrinking<'_> {
     fn listen(&mut self) -> Result<()> {
         let (former, size, election) = (self.former, self.former.size, &mut self.election);
         let wanted: Vec<_> = (0..size).filter(|&rank| election.listens_to(rank)).collect();
-        let mut take = |rank, notice: &[u8], fate| {
-            if let Some(stance) = Stance::decode(notice, size) {
-                election.hear(rank, stance);
+        let mut take = |rank, notice: &[u8], liveness| {
+            if let Some(vote) = Vote::decode(notice, size) {
+                election.hear(rank, vote);
             }
-            election.learn(rank, fate);
+            election.learn(rank, liveness);
         };
         if let Some(running) = &former.member.control {
             return running.control.read_notices(&wanted, &mut take);
@@ -216,14 +216,14 @@ impl Shrinking<'_> {
         let segment = &former.member.driver.segment;
         for rank in 0..size {
             // Check liveness first, so that the notice read from a departed rank is its final one.
-            let fate = segment.absence(rank).map_or(Fate::MayLive, |_| Fate::GoneAndHeard);
-            take(rank, &segment.notice(rank).read(), fate);
+            let liveness = segment.absence(rank).map_or(Liveness::MayLive, |_| Liveness::GoneAndHeard);
+            take(rank, &segment.notice(rank).read(), liveness);
         }
         Ok(())
     }
 
     fn publish(&mut self) -> bool {
-        let Some(notice) = self.election.news().map(Stance::encode) else { return false };
+        let Some(notice) = self.election.news().map(Vote::encode) else { return false };
         match &self.former.member.control {
             Some(running) => running.control.post_notice(notice),
             None => self.former.member.driver.segment.notice(self.former.rank).post(&notice),

@@ -1,6 +1,6 @@
 //! The name under which the ranks of a new communicator meet.
 
-mod reach;
+mod addresses;
 mod secret;
 
 use std::fmt;
@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use crate::Settings;
 use crate::bootstrap::rendezvous::Rendezvous;
 
-pub(crate) use reach::Reach;
+pub(crate) use addresses::Addresses;
 pub(crate) use secret::needs_secret;
 
 const PREFIX: &str = "oxccl";
@@ -39,16 +39,16 @@ pub struct UniqueId {
     pub(crate) secret: u128,
     /// Each rank has worked it out from a launcher's variables, so its secret is none.
     pub(crate) is_guessable: bool,
-    pub(crate) venue: Venue,
+    pub(crate) root_location: RootLocation,
 }
 
 /// How ranks on other hosts find rank 0.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Venue {
+pub(crate) enum RootLocation {
     /// They cannot.
     Local,
     /// They ask the process that made the id.
-    AskMaker(Reach),
+    AskMaker(Addresses),
     /// It listens here.
     At { host: String, port: u16 },
 }
@@ -75,7 +75,7 @@ impl UniqueId {
             name: oxccl_os::random()?,
             secret: oxccl_os::random()?,
             is_guessable: false,
-            venue: Venue::Local,
+            root_location: RootLocation::Local,
         })
     }
 
@@ -98,17 +98,17 @@ impl UniqueId {
         };
         // The host is in the name, or a rank could meet another job's rank 0 that shares its machine.
         let (name, secret) = (digest("oxccl name", host.as_bytes()) as u64, digest("oxccl secret", secret));
-        Ok(Self { name, secret, is_guessable: false, venue: Venue::At { host, port } })
+        Ok(Self { name, secret, is_guessable: false, root_location: RootLocation::At { host, port } })
     }
 }
 
 impl fmt::Display for UniqueId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{PREFIX}{FORMAT}-{:016x}-{:032x}-", self.name, self.secret)?;
-        match &self.venue {
-            Venue::Local => f.write_str(LOCAL),
-            Venue::AskMaker(reach) => reach.fmt(f),
-            Venue::At { host, port } => write!(f, "{host}:{port}"),
+        match &self.root_location {
+            RootLocation::Local => f.write_str(LOCAL),
+            RootLocation::AskMaker(addresses) => addresses.fmt(f),
+            RootLocation::At { host, port } => write!(f, "{host}:{port}"),
         }
     }
 }
@@ -145,10 +145,12 @@ impl FromStr for UniqueId {
             _ => return Err(malformed()),
         }
         let (name, secret) = (hex(fields.next(), 16)? as u64, hex(fields.next(), 32)?);
-        let venue = match fields.next() {
-            Some(LOCAL) => Venue::Local,
-            field => Venue::AskMaker(field.and_then(Reach::from_text).ok_or_else(malformed)?),
+        let root_location = match fields.next() {
+            Some(LOCAL) => RootLocation::Local,
+            field => RootLocation::AskMaker(field.and_then(Addresses::from_text).ok_or_else(malformed)?),
         };
-        fields.next().map_or(Ok(Self { name, secret, is_guessable: false, venue }), |_| Err(malformed()))
+        fields
+            .next()
+            .map_or(Ok(Self { name, secret, is_guessable: false, root_location }), |_| Err(malformed()))
     }
 }

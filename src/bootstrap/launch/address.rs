@@ -7,7 +7,7 @@ use oxccl_backend::Result;
 use sha2::{Digest, Sha256};
 
 use super::{is_set, refused, text};
-use crate::bootstrap::id::{self, Venue};
+use crate::bootstrap::id::{self, RootLocation};
 use crate::config::settings::ADDR;
 use crate::{Settings, UniqueId};
 
@@ -35,7 +35,9 @@ impl Place<'_> {
             |port| at(host, port, self.job).map_err(|_| refused(variable, "a name or an IP address"));
         let mut id = match is_set(ADDR).then(|| given(self.job)).transpose()? {
             // Ranks may spell the given host differently.
-            Some(UniqueId { venue: Venue::At { port, .. }, .. }) if self.is_one_host == Some(true) => {
+            Some(UniqueId { root_location: RootLocation::At { port, .. }, .. })
+                if self.is_one_host == Some(true) =>
+            {
                 at_host(port)?
             }
             Some(id) => id,
@@ -45,7 +47,7 @@ impl Place<'_> {
             (id.secret, id.is_guessable) = (id.secret ^ secret, false);
         }
         match self.is_one_host {
-            Some(true) => id.venue = Venue::Local,
+            Some(true) => id.root_location = RootLocation::Local,
             Some(false) if id.admits_only_its_user(settings) => return Err(id::needs_secret()),
             _ => {}
         }

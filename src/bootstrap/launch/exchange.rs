@@ -7,7 +7,7 @@ use oxccl_backend::{Result, error};
 use oxccl_os::process::{self, PerProcess, lock};
 
 use super::{Launch, slurm};
-use crate::bootstrap::id::Venue;
+use crate::bootstrap::id::RootLocation;
 use crate::config::deadline::{Deadline, LONGEST_SLEEP, warning_time};
 use crate::config::format::pretty_duration;
 use crate::config::log::{Level, log};
@@ -43,7 +43,7 @@ pub(super) fn run(exchange: fn(&str) -> Result<Launch>, settings: &Settings) -> 
     match &history.last {
         // An answer may still be on its way, and would be taken for the next one.
         Some(Err(error)) => return Err(error.clone()),
-        Some(Ok(last)) if last.id.venue == Venue::Local => return Ok(last.clone()),
+        Some(Ok(last)) if last.id.root_location == RootLocation::Local => return Ok(last.clone()),
         Some(Ok(last)) if slurm::serves_pmi() => return slurm::launch(Some(last.id.secret), settings),
         _ => history.exchanges += 1,
     }

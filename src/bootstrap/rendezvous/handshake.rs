@@ -29,7 +29,7 @@ pub(super) fn release_name(release: u64) -> String {
 }
 
 /// The [`Hello::callee`] that is no rank.
-pub(super) const PORTER: u64 = u64::MAX;
+pub(super) const ADDRESS_SERVER: u64 = u64::MAX;
 
 pub(super) type Nonce = [u8; 16];
 
@@ -39,7 +39,7 @@ pub(super) struct Hello {
     pub release: u64,
     pub rank: u64,
     pub size: u64,
-    /// The id's, by which a porter finds the secret.
+    /// The id's, by which a address server finds the secret.
     pub name: u64,
     /// The rank that is wanted, since another may listen on the same port of another host.
     pub callee: u64,
@@ -52,7 +52,7 @@ impl Hello {
     }
 }
 
-/// The key of the start-up for which the hub drew `nonce`.
+/// The key of the start-up for which the root drew `nonce`.
 pub(super) fn key(secret: u128, nonce: &Nonce) -> Key {
     let proof = Hello::zeroed().proof(secret, Purpose::Key, nonce).bytes();
     bytemuck::pod_read_unaligned(&proof[..size_of::<Key>()])

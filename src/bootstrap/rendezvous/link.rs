@@ -65,7 +65,7 @@ impl Link {
     }
 
     /// This end's address, if the other end is on another host.
-    pub fn outward_ip(&self) -> Option<IpAddr> {
+    pub fn external_ip(&self) -> Option<IpAddr> {
         self.socket.local_address().ok().map(|address| address.ip()).filter(|ip| !ip.is_loopback())
     }
 
@@ -85,7 +85,7 @@ impl Link {
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock && may_wait() => {
                     let mut sockets = vec![PollFd::new(&self.socket, PollFlags::OUT)];
                     sockets.extend(abort.map(|abort| PollFd::new(abort, PollFlags::IN)));
-                    Watch { sockets, limit: deadline.left().min(LONGEST_SLEEP) }.sleep();
+                    PollSet { sockets, limit: deadline.left().min(LONGEST_SLEEP) }.sleep();
                 }
                 Err(cause) => {
                     // Another frame would pass for the rest of this one.
@@ -117,12 +117,12 @@ impl Link {
 }
 
 /// What a thread waits for.
-pub(super) struct Watch<'a> {
+pub(super) struct PollSet<'a> {
     sockets: Vec<PollFd<'a>>,
     limit: Duration,
 }
 
-impl<'a> Watch<'a> {
+impl<'a> PollSet<'a> {
     pub fn until(deadline: Deadline) -> Self {
         Self::at_most(deadline.left().min(LONGEST_SLEEP))
     }

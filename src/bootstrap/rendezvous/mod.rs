@@ -1,24 +1,24 @@
 //! The exchange behind a [`UniqueId`].
 //!
-//! Rank 0, the hub, listens on a Unix socket named after the id. The socket is in the abstract namespace,
-//! so it needs no file and no network interface. Unless the id is local, the hub listens on TCP too, at
-//! a port that the id names, or that guests on other hosts learn from the [`porter`] of the id's maker.
+//! Rank 0, the root, listens on a Unix socket named after the id. The socket is in the abstract namespace,
+//! so it needs no file and no network interface. Unless the id is local, the root listens on TCP too, at
+//! a port that the id names, or that clients on other hosts learn from the [`address_server`] of the id's maker.
 //!
-//! The hub gives each guest a place in a [`tree`], over which the exchanges then run.
+//! The root gives each client a place in a [`tree`], over which the exchanges then run.
 
-mod directions;
-mod door;
+mod address_server;
+mod client;
+mod connector;
+mod discovery;
 #[cfg(fuzzing)]
 pub mod fuzz;
-mod guest;
 mod handshake;
-mod hub;
 mod link;
-mod listening;
+mod listener;
 mod network;
-mod porter;
 mod resolver;
-mod search;
+mod root;
+mod root_address;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -32,7 +32,7 @@ use oxccl_backend::transport::Key;
 use oxccl_backend::{ErrorKind, Result};
 
 use super::startup::{Abort, Exchange};
-use crate::bootstrap::id::Venue;
+use crate::bootstrap::id::RootLocation;
 use crate::config::deadline::Deadline;
 use crate::{Settings, UniqueId};
 use tree::Tree;
@@ -42,7 +42,7 @@ const ID_LIFETIME: Duration = Duration::from_secs(60 * 60);
 
 /// What one rank brings to a start-up.
 #[derive(Clone, Copy)]
-struct Meeting<'a> {
+struct Participant<'a> {
     id: &'a UniqueId,
     rank: usize,
     size: usize,
@@ -55,7 +55,7 @@ struct Meeting<'a> {
     is_one_user: bool,
 }
 
-impl<'a> Meeting<'a> {
+impl<'a> Participant<'a> {
     fn new(id: &'a UniqueId, rank: usize, size: usize, settings: &'a Settings, deadline: Deadline) -> Self {
         let (secret, is_one_user) = (id.ranks_secret(), id.admits_only_its_user(settings));
         Self { id, rank, size, settings, deadline, abort: None, secret, is_one_user }
@@ -64,7 +64,8 @@ impl<'a> Meeting<'a> {
     /// The secret that a caller must prove which gives this name for its id. Ranks that are given rank 0's
     /// host may spell it differently, and so differ in the name.
     fn secret_for(&self, name: u64) -> Option<u128> {
-        (name == self.id.name || matches!(self.id.venue, Venue::At { .. })).then_some(self.secret)
+        (name == self.id.name || matches!(self.id.root_location, RootLocation::At { .. }))
+            .then_some(self.secret)
     }
 }
 
@@ -77,13 +78,13 @@ pub(crate) struct Rendezvous {
 impl Rendezvous {
     /// Makes a local id good for other hosts too, if any could reach this one.
     pub fn announce(id: UniqueId, settings: &Settings) -> Result<UniqueId> {
-        let reach = porter::lodge(&id, settings, settings.timeout.max(ID_LIFETIME))?;
-        Ok(UniqueId { venue: reach.map_or(Venue::Local, Venue::AskMaker), ..id })
+        let advertised = address_server::register(&id, settings, settings.timeout.max(ID_LIFETIME))?;
+        Ok(UniqueId { root_location: advertised.map_or(RootLocation::Local, RootLocation::AskMaker), ..id })
     }
 
     /// Stops answering for an id that this process has announced.
     pub fn retire(id: &UniqueId) {
-        porter::retire(id);
+        address_server::retire(id);
     }
 
     /// Returns once every rank has come.
@@ -95,21 +96,21 @@ impl Rendezvous {
         deadline: Deadline,
         abort: Option<&Arc<Abort>>,
     ) -> Result<Self> {
-        let meeting = Meeting { abort, ..Meeting::new(id, rank, size, settings, deadline) };
+        let participant = Participant { abort, ..Participant::new(id, rank, size, settings, deadline) };
         let chosen_ip = network::chosen_ips(settings)?.map(|ips| ips[0]);
         let listener = if rank == 0 { network::listen_locally(&network::socket_name(id, 0))? } else { None };
-        let (tree, welcome) = match listener {
-            Some(listener) => hub::gather(meeting, listener)?,
-            // A second rank 0 goes as a guest, so that the first tells every rank of it.
-            None => guest::enter(meeting).map_err(|error| match id.venue {
-                Venue::At { port, .. } if rank == 0 && error.kind() == ErrorKind::InvalidArgument => {
+        let (tree, start) = match listener {
+            Some(listener) => root::gather(participant, listener)?,
+            // A second rank 0 goes as a client, so that the first tells every rank of it.
+            None => client::enter(participant).map_err(|error| match id.root_location {
+                RootLocation::At { port, .. } if rank == 0 && error.kind() == ErrorKind::InvalidArgument => {
                     network::port_in_use(port)
                 }
                 _ => error,
             })?,
         };
-        let key = handshake::key(meeting.secret, &welcome.nonce);
-        Ok(Self { tree, key, own_ip: chosen_ip.unwrap_or(welcome.ip()) })
+        let key = handshake::key(participant.secret, &start.nonce);
+        Ok(Self { tree, key, own_ip: chosen_ip.unwrap_or(start.ip()) })
     }
 }
 

@@ -8,7 +8,7 @@ use oxccl_os::net::{self, Interface, Socket};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-use crate::bootstrap::id::Reach;
+use crate::bootstrap::id::Addresses;
 use crate::config::log::{Level, log};
 use crate::{Settings, UniqueId};
 
@@ -80,11 +80,11 @@ pub(super) fn is_confined(settings: &Settings) -> bool {
 }
 
 /// Listens for other hosts, if any could reach this one.
-pub(super) fn listen(offered: &[IpAddr], settings: &Settings) -> Result<(Vec<Socket>, Reach)> {
+pub(super) fn listen(offered: &[IpAddr], settings: &Settings) -> Result<(Vec<Socket>, Addresses)> {
     let Some((&first, others)) = offered.split_first() else { return Ok(Default::default()) };
     if !is_confined(settings) {
         let (listener, address) = net::listen(EVERYWHERE, settings.ports.clone())?;
-        return Ok((vec![listener], Reach::new(address.port(), offered)));
+        return Ok((vec![listener], Addresses::new(address.port(), offered)));
     }
     let (listener, address) = net::listen(first, settings.ports.clone())?;
     let (mut listeners, mut ips, port) = (vec![listener], vec![first], address.port());
@@ -94,11 +94,11 @@ pub(super) fn listen(offered: &[IpAddr], settings: &Settings) -> Result<(Vec<Soc
             ips.push(ip);
         }
     }
-    Ok((listeners, Reach::new(port, &ips)))
+    Ok((listeners, Addresses::new(port, &ips)))
 }
 
 /// Like [`listen`], for a rank whose peers may all turn out to be on this host.
-pub(super) fn try_listen(settings: &Settings) -> (Vec<Socket>, Reach) {
+pub(super) fn try_listen(settings: &Settings) -> (Vec<Socket>, Addresses) {
     offered_ips(settings).and_then(|offered| listen(&offered, settings)).unwrap_or_else(|error| {
         log!(Level::Warn, "ranks on other hosts will not reach this one: {error}");
         Default::default()

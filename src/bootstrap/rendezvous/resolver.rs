@@ -8,7 +8,7 @@ use std::time::Duration;
 use oxccl_backend::Result;
 use oxccl_os::process;
 
-use super::link::Watch;
+use super::link::PollSet;
 use crate::config::deadline::Deadline;
 
 /// The least time between two look-ups.
@@ -51,11 +51,11 @@ impl Resolver {
         Ok(found.iter().flatten().copied().collect())
     }
 
-    pub fn watch(&self, watch: &mut Watch<'_>) {
+    pub fn watch(&self, watch: &mut PollSet<'_>) {
         watch.wake_in(if self.pending.is_some() { Duration::from_millis(5) } else { self.pause.left() });
     }
 
-    pub fn trouble(&self) -> Option<String> {
+    pub fn diagnosis(&self) -> Option<String> {
         match &self.outcome {
             None => Some(format!("the look-up of {} has not ended", self.host)),
             Some(Err(cause)) => Some(format!("cannot resolve {}: {cause}", self.host)),

@@ -12,9 +12,9 @@ use bytemuck::{Pod, Zeroable};
 use oxccl_backend::{Error, Result, error};
 use oxccl_os::net::WireAddress;
 
-use super::Meeting;
+use super::Participant;
 use super::handshake::Nonce;
-use super::link::{Frame, Link, Tag, Watch};
+use super::link::{Frame, Link, PollSet, Tag};
 use crate::bootstrap::startup::Abort;
 use crate::config::deadline::{Deadline, LongWait, names};
 
@@ -42,12 +42,12 @@ fn depth(place: usize, size: usize) -> u32 {
 /// What goes down the tree when all have come.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Welcome {
+pub(super) struct Start {
     pub nonce: Nonce,
     address: WireAddress,
 }
 
-impl Welcome {
+impl Start {
     pub fn new(nonce: Nonce, ip: IpAddr) -> Self {
         Self { nonce, address: SocketAddr::new(ip, 0).into() }
     }
@@ -124,7 +124,7 @@ pub(super) enum Side {
 }
 
 impl Tree {
-    pub fn new(Meeting { rank, size, settings, deadline, abort, .. }: Meeting<'_>) -> Self {
+    pub fn new(Participant { rank, size, settings, deadline, abort, .. }: Participant<'_>) -> Self {
         Self {
             rank,
             size,
@@ -179,7 +179,7 @@ impl Tree {
         Ok(given_up)
     }
 
-    pub fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
+    pub fn watch<'a>(&'a self, watch: &mut PollSet<'a>) {
         self.parent.iter().chain(&self.children).for_each(|peer| watch.add(&peer.link.socket));
         self.abort.iter().for_each(|abort| watch.add(abort));
     }
@@ -246,7 +246,7 @@ impl Tree {
 
     pub fn hear_parent(&mut self, tag: Tag, bytes: usize) -> Result<Vec<u8>> {
         self.wait_for(Side::Parent, bytes)?;
-        let parent = self.parent.as_mut().expect("only a guest listens to its parent");
+        let parent = self.parent.as_mut().expect("only a client listens to its parent");
         parent.take(tag)?.filter(|body| body.len() == bytes).ok_or_else(|| out_of_step(parent.rank))
     }
 
@@ -264,7 +264,7 @@ impl Tree {
     }
 
     fn sleep(&self, deadline: Deadline) {
-        let mut watch = Watch::until(deadline);
+        let mut watch = PollSet::until(deadline);
         self.watch(&mut watch);
         watch.sleep();
     }

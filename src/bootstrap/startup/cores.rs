@@ -49,8 +49,12 @@ impl Cores {
     }
 
     /// The threads that this rank may use beside `rivals`: the ranks of its kernel, itself among them.
-    pub fn allowance<'a>(&self, rivals: impl Iterator<Item = &'a Self>, settings: &Settings) -> Allowance {
-        let Share { cores, quota } = self.share(rivals);
+    pub fn allowance<'a>(
+        &self,
+        co_located: impl Iterator<Item = &'a Self>,
+        settings: &Settings,
+    ) -> Allowance {
+        let Share { cores, quota } = self.share(co_located);
         let cores = LEAST_CORES.fetch_min(cores, Ordering::Relaxed).min(cores);
         let quota = LEAST_QUOTA.fetch_min(quota, Ordering::Relaxed).min(quota);
         let (threads, cores) = match settings.threads {
@@ -60,9 +64,9 @@ impl Cores {
         Allowance { threads, cores, spawn: spawn_helper }
     }
 
-    fn share<'a>(&self, rivals: impl Iterator<Item = &'a Self>) -> Share {
+    fn share<'a>(&self, co_located: impl Iterator<Item = &'a Self>) -> Share {
         let (mut ranks, mut overlapping) = (0, 0);
-        for rival in rivals {
+        for rival in co_located {
             ranks += 1;
             overlapping += usize::from(rival.affinity.iter().zip(self.affinity).any(|(a, b)| a & b != 0));
         }

@@ -1,13 +1,13 @@
 //! How ranks that can [`Exchange`] a few bytes become a communicator.
 //!
-//! They exchange [`Card`]s, which say who shares a host. If there are several hosts they also exchange
-//! addresses. Last they exchange verdicts, so that all succeed or all fail: a rank that fails on the way
+//! They exchange [`PeerInfo`]s, which say who shares a host. If there are several hosts they also exchange
+//! addresses. Last they exchange reports, so that all succeed or all fail: a rank that fails on the way
 //! still takes part in every exchange, to say why.
 
 mod abort;
-mod card;
 mod cores;
 mod network;
+mod peer_info;
 mod text;
 
 use std::net::IpAddr;
@@ -24,16 +24,16 @@ use crate::config::deadline::Deadline;
 use crate::config::log::{Level, log};
 use crate::plan::{Hosts, Machine};
 use crate::{MAX_RANKS_PER_HOST, Settings};
-use card::Card;
 use cores::Cores;
+use peer_info::PeerInfo;
 use text::Text;
 
 pub(crate) use abort::Abort;
-pub use card::host_label;
 pub(crate) use network::Network;
+pub use peer_info::host_label;
 
 /// The most bytes that a rank gives to one exchange. Its addresses take more with each automatic network.
-pub(crate) const MAX_RECORD: usize = size_of::<network::Contact>();
+pub(crate) const MAX_RECORD: usize = size_of::<network::PeerAddresses>();
 
 /// Whatever lets the ranks of a new communicator talk before they have one.
 pub(crate) trait Exchange {
@@ -58,7 +58,7 @@ pub(crate) struct Group {
     pub name: u64,
     pub rank: usize,
     pub size: usize,
-    pub seat: SharedMemory,
+    pub memory: SharedMemory,
     /// If there are several hosts.
     pub network: Option<Network>,
     /// The ranks that run on this kernel are more than its cores.
@@ -79,7 +79,7 @@ pub(crate) struct SharedMemory {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Verdict {
+struct Report {
     outcome: u8,
     reads_peers: u8,
     has_team: u8,
@@ -94,12 +94,12 @@ const FAILED: u8 = 1;
 const CUT_OFF: u8 = 2;
 
 /// Why a rank has not joined.
-enum Setback {
+enum JoinError {
     Failed(Error),
     CutOff(Error),
 }
 
-impl From<Error> for Setback {
+impl From<Error> for JoinError {
     fn from(error: Error) -> Self {
         Self::Failed(error)
     }
@@ -125,11 +125,12 @@ pub(crate) fn form(
     // Rank 0 makes the segment at once, so that one host needs no exchange of addresses.
     let layout = Layout::new(size.min(MAX_RANKS_PER_HOST), settings.chunk);
     let offer = (rank == 0).then(|| joiner.offer(layout));
-    let mut cards = all_gather(exchange, Card::new(rank, settings, ticket_of(&offer)))?;
-    card::compare_settings(&cards)?;
-    let (crowded, allowance) = (card::is_crowded(&cards, rank), card::allowance(&cards, rank, settings));
+    let mut peers = all_gather(exchange, PeerInfo::new(rank, settings, ticket_of(&offer)))?;
+    peer_info::compare_settings(&peers)?;
+    let (crowded, allowance) =
+        (peer_info::is_crowded(&peers, rank), peer_info::allowance(&peers, rank, settings));
     loop {
-        let hosts = Hosts::new(cards.iter().map(Card::host));
+        let hosts = Hosts::new(peers.iter().map(PeerInfo::host));
         if hosts.largest > MAX_RANKS_PER_HOST {
             return Err(error!(
                 InvalidArgument,
@@ -139,53 +140,63 @@ pub(crate) fn form(
         let (own_host, index) = hosts.place(rank);
         let layout_here = Layout::multi_host(hosts.members(own_host).len(), settings.chunk);
         let offer_here = (hosts.count() > 1 && index == 0).then(|| joiner.offer(layout_here));
-        // It listens until the verdicts are in, so that a rank with no seat does not look unreachable.
+        // It listens until the reports are in, so that a rank with no seat does not look unreachable.
         let mut plan = None;
         let outcome = if hosts.count() == 1 {
-            joiner.attach(exchange, &offer, cards[0].ticket, 0, layout, rank).map(|seat| (seat, None))
+            joiner.attach(exchange, &offer, peers[0].ticket, 0, layout, rank).map(|memory| (memory, None))
         } else {
             let plan =
                 plan.insert(network::exchange_addresses(exchange, &joiner, hosts, ticket_of(&offer_here))?);
             let (leader, ticket) = plan.leader();
-            let seat = joiner.attach(exchange, &offer_here, ticket, leader, layout_here, index);
-            plan.connect(exchange, &joiner, seat)
+            let memory = joiner.attach(exchange, &offer_here, ticket, leader, layout_here, index);
+            plan.connect(exchange, &joiner, memory)
         };
 
-        let mut processes: Vec<_> = cards.iter().map(|card| card.process).collect();
+        let mut processes: Vec<_> = peers.iter().map(|info| info.process).collect();
         let is_one_host = matches!(outcome, Ok((_, None)));
         let reads_peers = is_one_host && can_read(&processes, settings);
         let has_team = (is_one_host && cores::has_team(&allowance)).into();
         let has_far_caches = (is_one_host && Caches::detect().are_far()).into();
-        let verdicts = all_gather(
+        let reports = all_gather(
             exchange,
-            Verdict { reads_peers: reads_peers.into(), has_team, has_far_caches, ..Verdict::of(&outcome) },
+            Report { reads_peers: reads_peers.into(), has_team, has_far_caches, ..Report::of(&outcome) },
         )?;
         let machine = Machine {
-            has_teams: verdicts.iter().all(|verdict| verdict.has_team != 0),
-            has_far_caches: verdicts.iter().all(|verdict| verdict.has_far_caches != 0),
+            has_teams: reports.iter().all(|report| report.has_team != 0),
+            has_far_caches: reports.iter().all(|report| report.has_far_caches != 0),
         };
-        processes.retain(|_| verdicts.iter().all(|verdict| verdict.reads_peers != 0));
-        if let Some(rank) = verdicts.iter().position(|verdict| verdict.outcome == FAILED) {
-            let Verdict { kind, message, .. } = verdicts[rank];
+        processes.retain(|_| reports.iter().all(|report| report.reads_peers != 0));
+        if let Some(rank) = reports.iter().position(|report| report.outcome == FAILED) {
+            let Report { kind, message, .. } = reports[rank];
             return Err(Error::new(
                 ErrorKind::from_code(kind),
                 format!("rank {rank} could not join: {}", message.read()),
             ));
         }
         match outcome {
-            Ok((seat, network)) if verdicts.iter().all(|verdict| verdict.outcome == JOINED) => {
+            Ok((memory, network)) if reports.iter().all(|report| report.outcome == JOINED) => {
                 network.iter().for_each(|network| network.open(settings));
                 // The ticket's offer ends here, so its secret is worth nothing more.
-                let [.., name]: [u64; 3] = bytemuck::cast(cards[0].ticket);
-                return Ok(Group { name, rank, size, seat, network, crowded, allowance, machine, processes });
+                let [.., name]: [u64; 3] = bytemuck::cast(peers[0].ticket);
+                return Ok(Group {
+                    name,
+                    rank,
+                    size,
+                    memory,
+                    network,
+                    crowded,
+                    allowance,
+                    machine,
+                    processes,
+                });
             }
-            Err(Setback::CutOff(cause)) => {
+            Err(JoinError::CutOff(cause)) => {
                 log!(Level::Info, "rank {rank} will use the network on its own host: {cause}")
             }
             _ => {}
         }
-        for rank in (0..size).filter(|&rank| verdicts[rank].outcome == CUT_OFF) {
-            cards[rank].isolate(rank);
+        for rank in (0..size).filter(|&rank| reports[rank].outcome == CUT_OFF) {
+            peers[rank].isolate(rank);
         }
     }
 }
@@ -200,11 +211,11 @@ pub(crate) fn form_local(size: usize, settings: &Settings) -> Result<Vec<Group>>
     let processes = vec![Process::own(); if can_read(&[Process::own()], settings) { size } else { 0 }];
     let name = oxccl_os::random()?;
     let join = |rank| {
-        let seat = take_seat(&service_thread, &file, layout, rank)?;
+        let memory = open_segment(&service_thread, &file, layout, rank)?;
         let machine =
             Machine { has_teams: cores::has_team(&allowance), has_far_caches: Caches::detect().are_far() };
         let processes = processes.clone();
-        Ok(Group { name, rank, size, seat, network: None, crowded, allowance, machine, processes })
+        Ok(Group { name, rank, size, memory, network: None, crowded, allowance, machine, processes })
     };
     (0..size).map(join).collect()
 }
@@ -242,7 +253,7 @@ impl Joiner<'_> {
         leader: usize,
         layout: Layout,
         index: usize,
-    ) -> Result<SharedMemory, Setback> {
+    ) -> Result<SharedMemory, JoinError> {
         let service_thread = self.service_thread.as_ref().map_err(Error::clone)?;
         let file = match own {
             Some(offered) => Arc::clone(&offered.as_ref().map_err(Error::clone)?.1),
@@ -251,26 +262,26 @@ impl Joiner<'_> {
             }) {
                 Ok(file) => Arc::new(file),
                 // If the leader has died, the next exchange says so.
-                Err(error) if error.kind() == ErrorKind::RankLost => return Err(Setback::CutOff(error)),
+                Err(error) if error.kind() == ErrorKind::RankLost => return Err(JoinError::CutOff(error)),
                 Err(error) => return Err(error.into()),
             },
         };
-        Ok(take_seat(service_thread, file, layout, index)?)
+        Ok(open_segment(service_thread, file, layout, index)?)
     }
 }
 
-impl Verdict {
-    fn of<T>(outcome: &Result<T, Setback>) -> Self {
+impl Report {
+    fn of<T>(outcome: &Result<T, JoinError>) -> Self {
         let (outcome, error) = match outcome {
             Ok(_) => return Self { outcome: JOINED, ..Self::zeroed() },
-            Err(Setback::Failed(error)) => (FAILED, error),
-            Err(Setback::CutOff(error)) => (CUT_OFF, error),
+            Err(JoinError::Failed(error)) => (FAILED, error),
+            Err(JoinError::CutOff(error)) => (CUT_OFF, error),
         };
         Self { outcome, kind: error.kind() as u8, message: Text::new(error.message()), ..Self::zeroed() }
     }
 }
 
-fn take_seat(
+fn open_segment(
     service_thread: &Arc<ServiceThread>,
     file: impl AsFd,
     layout: Layout,

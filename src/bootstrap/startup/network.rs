@@ -10,7 +10,7 @@ use oxccl_backend::{Error, ErrorKind, Result, error};
 use oxccl_os::net::{self, Socket, WireAddress};
 
 use super::text::Text;
-use super::{Exchange, Joiner, Setback, SharedMemory, all_gather};
+use super::{Exchange, JoinError, Joiner, SharedMemory, all_gather};
 use crate::Settings;
 use crate::config::backends::{self, MAX_CANDIDATES, Opened, Site};
 use crate::config::log::{Level, log};
@@ -36,18 +36,18 @@ impl Network {
 /// How to reach one rank.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Contact {
+pub(super) struct PeerAddresses {
     /// From the first rank of a host, for its segment.
     ticket: Ticket,
     control: WireAddress,
     padding: [u8; 6],
-    endpoints: [Listing; MAX_CANDIDATES],
+    endpoints: [Candidate; MAX_CANDIDATES],
 }
 
 /// One of the transports that a rank has tried.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Listing {
+struct Candidate {
     /// Ranks can talk if this is the same. Empty if the transport is of no use.
     flavour: Text<32>,
     /// The address, or why there is none.
@@ -58,10 +58,10 @@ struct Listing {
 pub(super) struct Plan {
     rank: usize,
     hosts: Hosts,
-    contacts: Vec<Contact>,
+    peers: Vec<PeerAddresses>,
     listener: Result<Option<Socket>>,
     endpoint: Option<Box<dyn Endpoint>>,
-    /// Which of each rank's listings is for that endpoint.
+    /// Which of each rank's candidates is for that endpoint.
     chosen: usize,
     key: Key,
     own_ip: IpAddr,
@@ -78,7 +78,7 @@ pub(super) fn exchange_addresses(
 ) -> Result<Plan> {
     const { assert!(MAX_ADDRESS < 200) };
     let (rank, settings, own_ip) = (joiner.rank, joiner.settings, exchange.own_ip());
-    let mut own = Contact { ticket, ..Contact::zeroed() };
+    let mut own = PeerAddresses { ticket, ..PeerAddresses::zeroed() };
     let listener = net::listen(own_ip, settings.ports.clone()).map(|(listener, address)| {
         own.control = address.into();
         Some(listener)
@@ -86,20 +86,20 @@ pub(super) fn exchange_addresses(
     let site = Site { settings, own_ip, index_on_host: hosts.place(rank).1 };
     let mut candidates: Vec<_> =
         backends::candidates(settings).map(|network| (network.name, (network.open)(&site))).collect();
-    for ((_, opened), listing) in candidates.iter().zip(&mut own.endpoints) {
-        *listing = match opened {
+    for ((_, opened), entry) in candidates.iter().zip(&mut own.endpoints) {
+        *entry = match opened {
             Ok(Opened { endpoint, flavour }) => {
-                Listing { flavour: Text::new(flavour), detail: Text::of_bytes(&endpoint.address()) }
+                Candidate { flavour: Text::new(flavour), detail: Text::of_bytes(&endpoint.address()) }
             }
-            Err(error) => Listing { flavour: Text::new(""), detail: Text::new(error.message()) },
+            Err(error) => Candidate { flavour: Text::new(""), detail: Text::new(error.message()) },
         };
     }
-    let contacts = all_gather(exchange, own)?;
+    let peers = all_gather(exchange, own)?;
 
     let level = if rank == 0 { Level::Info } else { Level::Debug };
-    let mut objection = String::new();
+    let mut rejection = String::new();
     for (chosen, (name, opened)) in candidates.drain(..).enumerate() {
-        match (find_objection(&contacts, chosen), opened) {
+        match (find_rejection(&peers, chosen), opened) {
             (None, Ok(Opened { endpoint, .. })) => {
                 let (others, description) = (hosts.count() - 1, format!("{name}: {}", endpoint.describe()));
                 let plural = if others == 1 { "" } else { "s" };
@@ -107,7 +107,7 @@ pub(super) fn exchange_addresses(
                 return Ok(Plan {
                     rank,
                     hosts,
-                    contacts,
+                    peers,
                     listener,
                     endpoint: Some(endpoint),
                     chosen,
@@ -117,24 +117,24 @@ pub(super) fn exchange_addresses(
                 });
             }
             (reason, _) => {
-                objection = format!("the {name} transport is of no use: {}", reason.unwrap_or_default())
+                rejection = format!("the {name} transport is of no use: {}", reason.unwrap_or_default())
             }
         }
-        log!(level, "{objection}");
+        log!(level, "{rejection}");
     }
-    Err(Error::new(ErrorKind::System, objection))
+    Err(Error::new(ErrorKind::System, rejection))
 }
 
-fn find_objection(contacts: &[Contact], candidate: usize) -> Option<String> {
-    let listing = |rank: usize| &contacts[rank].endpoints[candidate];
-    if let Some(rank) = (0..contacts.len()).find(|&rank| listing(rank).flavour.bytes().is_empty()) {
-        return Some(format!("on rank {rank}, {}", listing(rank).detail.read()));
+fn find_rejection(peers: &[PeerAddresses], candidate: usize) -> Option<String> {
+    let entry = |rank: usize| &peers[rank].endpoints[candidate];
+    if let Some(rank) = (0..peers.len()).find(|&rank| entry(rank).flavour.bytes().is_empty()) {
+        return Some(format!("on rank {rank}, {}", entry(rank).detail.read()));
     }
-    let other = (0..contacts.len()).find(|&rank| listing(rank).flavour != listing(0).flavour)?;
+    let other = (0..peers.len()).find(|&rank| entry(rank).flavour != entry(0).flavour)?;
     Some(format!(
         "rank 0 has {}, but rank {other} has {}",
-        listing(0).flavour.read(),
-        listing(other).flavour.read()
+        entry(0).flavour.read(),
+        entry(other).flavour.read()
     ))
 }
 
@@ -142,28 +142,26 @@ impl Plan {
     /// The first rank of this host, and the ticket for its segment.
     pub fn leader(&self) -> (usize, Ticket) {
         let leader = self.hosts.members(self.hosts.place(self.rank).0)[0];
-        (leader, self.contacts[leader].ticket)
+        (leader, self.peers[leader].ticket)
     }
 
     pub fn connect(
         &mut self,
         exchange: &dyn Exchange,
         joiner: &Joiner<'_>,
-        seat: Result<SharedMemory, Setback>,
-    ) -> Result<(SharedMemory, Option<Network>), Setback> {
-        let Self { rank, ref contacts, key, own_ip, .. } = *self;
+        memory: Result<SharedMemory, JoinError>,
+    ) -> Result<(SharedMemory, Option<Network>), JoinError> {
+        let Self { rank, ref peers, key, own_ip, .. } = *self;
         // Even a rank with no seat does this, since a transport may wait for all ranks.
-        let addresses: Vec<_> =
-            contacts.iter().map(|contact| contact.endpoints[self.chosen].detail.bytes()).collect();
+        let addresses: Vec<_> = peers.iter().map(|peer| peer.endpoints[self.chosen].detail.bytes()).collect();
         let transport = self.endpoint.take().expect("it connects once").connect(rank, &addresses, key);
-        let (listener, transport, seat) =
-            (self.listener.as_mut().map_err(|error| error.clone())?, transport?, seat?);
+        let (listener, transport, memory) =
+            (self.listener.as_mut().map_err(|error| error.clone())?, transport?, memory?);
 
-        let addresses: Vec<SocketAddr> =
-            contacts.iter().map(|contact| contact.control.seen_from(own_ip)).collect();
+        let addresses: Vec<SocketAddr> = peers.iter().map(|peer| peer.control.seen_from(own_ip)).collect();
         if let Some(deaf) = addresses.iter().position(|address| address.port() == 0) {
-            // That rank's own verdict says why.
-            return Err(Setback::CutOff(error!(System, "rank {deaf} cannot listen")));
+            // That rank's own report says why.
+            return Err(JoinError::CutOff(error!(System, "rank {deaf} cannot listen")));
         }
         let settings = joiner.settings;
         let directory = Directory { rank, addresses, key, host_timeout: settings.host_timeout };
@@ -172,13 +170,13 @@ impl Plan {
         let control = Control::start(
             listener,
             directory,
-            Arc::clone(&seat.segment),
+            Arc::clone(&memory.segment),
             &settings.network_advice(),
             &keep_waiting,
         )?;
         let topology =
             Arc::new(Topology::new(std::mem::take(&mut self.hosts), settings.chunk, settings.reproducible));
         let description = std::mem::take(&mut self.description);
-        Ok((seat, Some(Network { topology, transport, control, own_ip, description })))
+        Ok((memory, Some(Network { topology, transport, control, own_ip, description })))
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use oxccl_backend::{ErrorKind, Result};
 
-use super::{Election, Fate, Plan, Stage, Stance};
+use super::{Election, Liveness, Plan, Stage, Vote};
 
 const TICK: Duration = Duration::from_millis(10);
 
@@ -42,12 +42,12 @@ impl Ranks {
         group.iter().map(outcome).map(|end| end.map(|plan| plan.members()).map_err(|e| e.kind())).collect()
     }
 
-    fn tell(&mut self, listeners: &[usize], speaker: usize, stance: &Stance) {
-        listeners.iter().for_each(|&rank| self.elections[rank].hear(speaker, stance.clone()));
+    fn tell(&mut self, listeners: &[usize], speaker: usize, vote: &Vote) {
+        listeners.iter().for_each(|&rank| self.elections[rank].hear(speaker, vote.clone()));
     }
 
-    fn bury(&mut self, dead: &[usize], fate: Fate) {
-        dead.iter().for_each(|&rank| self.elections.iter_mut().for_each(|e| e.learn(rank, fate)));
+    fn bury(&mut self, dead: &[usize], liveness: Liveness) {
+        dead.iter().for_each(|&rank| self.elections.iter_mut().for_each(|e| e.learn(rank, liveness)));
     }
 }
 
@@ -55,20 +55,20 @@ impl Ranks {
 fn the_dead_are_not_struck_off_if_they_may_have_voted_with_the_silent() {
     let mut ranks = Ranks::new(5);
     assert_eq!(ranks.run(&[0, 1, 2]), vec![Ok(vec![0, 1, 2]); 3]);
-    ranks.bury(&[0, 1], Fate::Gone);
+    ranks.bury(&[0, 1], Liveness::Gone);
     assert_eq!(ranks.run(&[3, 4]), vec![Err(ErrorKind::NoQuorum); 2]);
 
     let mut ranks = Ranks::new(5);
-    ranks.bury(&[0, 1], Fate::GoneAndHeard);
+    ranks.bury(&[0, 1], Liveness::GoneAndHeard);
     assert_eq!(ranks.run(&[3, 4]), vec![Ok(vec![3, 4]); 2]);
 }
 
 #[test]
 fn ranks_that_come_after_the_others_have_finished_and_exited_are_refused() {
-    for fate in [Fate::Gone, Fate::GoneAndReset] {
+    for liveness in [Liveness::Gone, Liveness::GoneAndReset] {
         let mut ranks = Ranks::new(5);
         assert_eq!(ranks.run(&[0, 1, 2]), vec![Ok(vec![0, 1, 2]); 3]);
-        ranks.bury(&[0, 1, 2], fate);
+        ranks.bury(&[0, 1, 2], liveness);
         assert_eq!(ranks.run(&[3, 4]), vec![Err(ErrorKind::NoQuorum); 2]);
     }
 }
@@ -76,16 +76,18 @@ fn ranks_that_come_after_the_others_have_finished_and_exited_are_refused() {
 #[test]
 fn one_rank_outlives_others_that_were_heard_to_their_ends() {
     let mut ranks = Ranks::new(4);
-    ranks.bury(&[0, 1, 2], Fate::GoneInOrder);
+    ranks.bury(&[0, 1, 2], Liveness::GoneInOrder);
     assert_eq!(ranks.run(&[3]), [Ok(vec![3])]);
 }
 
 /// A firewall that rejects calls between two halves makes each look dead to the other.
 #[test]
 fn half_go_on_only_if_a_kernel_has_ended_a_link_of_the_other_half() {
-    for (fate, outcome) in [(Fate::Gone, Err(ErrorKind::NoQuorum)), (Fate::GoneAndReset, Ok(vec![1]))] {
+    for (liveness, outcome) in
+        [(Liveness::Gone, Err(ErrorKind::NoQuorum)), (Liveness::GoneAndReset, Ok(vec![1]))]
+    {
         let mut ranks = Ranks::new(2);
-        ranks.bury(&[0], fate);
+        ranks.bury(&[0], liveness);
         assert_eq!(ranks.run(&[1]), [outcome]);
     }
 }
@@ -98,9 +100,9 @@ fn a_decision_that_arrives_from_the_grave_does_not_undo_a_later_one() {
     assert_eq!(ranks.run(&[0, 1, 2]), vec![Ok(all.into()); 3]);
     // Ranks 3 and 4 never heard that rank 0 had accepted.
     for rank in [3, 4] {
-        ranks.elections[rank].peers[0].stance.stage = Stage::Formed;
+        ranks.elections[rank].peers[0].vote.stage = Stage::Formed;
     }
-    ranks.bury(&[0, 1, 2], Fate::GoneInOrder);
+    ranks.bury(&[0, 1, 2], Liveness::GoneInOrder);
     ranks.run_until(&[3, 4], |ranks| ranks.outcomes[3].is_some());
     let last_word = ranks.elections[0].own.clone();
     ranks.tell(&[4], 0, &last_word);

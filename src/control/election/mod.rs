@@ -14,16 +14,16 @@
 mod cases;
 #[cfg(test)]
 mod simulation;
-mod stance;
+mod vote;
 
 use std::time::Duration;
 
 use oxccl_backend::{Error, Result, error};
 
 use crate::config::format::{list, pretty_duration};
-use stance::{Ballot, Ending, Stage};
+use vote::{Ballot, Ending, Stage};
 
-pub(crate) use stance::{Plan, Stance};
+pub(crate) use vote::{Plan, Vote};
 
 /// How long a rank leaves each lower one to take the lead, so that few try at once.
 const PRECEDENCE: Duration = Duration::from_millis(5);
@@ -42,7 +42,7 @@ const FOR_WITNESSES: Duration = Duration::from_secs(1);
 
 /// What is certain about a rank.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Fate {
+pub(crate) enum Liveness {
     #[default]
     MayLive,
     /// Its port refuses calls: it has exited, or has given up the communicator and all successors.
@@ -57,8 +57,8 @@ pub(crate) enum Fate {
 
 #[derive(Clone, Default)]
 struct Peer {
-    stance: Stance,
-    fate: Fate,
+    vote: Vote,
+    liveness: Liveness,
     /// It grows only while this rank is listening for it.
     silence: Duration,
 }
@@ -66,7 +66,7 @@ struct Peer {
 impl Peer {
     /// Whether it has gone, and may have had a new communicator of which nobody here has heard.
     fn may_have_decided(&self) -> bool {
-        matches!(self.fate, Fate::Gone | Fate::GoneAndReset) && self.stance.ending == Ending::NotYet
+        matches!(self.liveness, Liveness::Gone | Liveness::GoneAndReset) && self.vote.ending == Ending::NotYet
     }
 }
 
@@ -75,10 +75,10 @@ impl Peer {
 pub(crate) struct Election {
     rank: usize,
     patience: Duration,
-    own: Stance,
-    /// With a copy of this rank's own stance, so that it counts like any other.
+    own: Vote,
+    /// With a copy of this rank's own vote, so that it counts like any other.
     peers: Vec<Peer>,
-    published: Stance,
+    published: Vote,
     since_published: Duration,
     leaderless: Duration,
     /// It has seen the ballot that it has promised while that still ran.
@@ -108,16 +108,16 @@ impl Election {
         }
     }
 
-    pub fn hear(&mut self, rank: usize, stance: Stance) {
+    pub fn hear(&mut self, rank: usize, vote: Vote) {
         let peer = &mut self.peers[rank];
-        if stance.serial > peer.stance.serial {
-            (peer.stance, peer.silence) = (stance, Duration::ZERO);
+        if vote.serial > peer.vote.serial {
+            (peer.vote, peer.silence) = (vote, Duration::ZERO);
         }
     }
 
     /// What was heard of `rank` must be told first.
-    pub fn learn(&mut self, rank: usize, fate: Fate) {
-        self.peers[rank].fate = self.peers[rank].fate.max(fate);
+    pub fn learn(&mut self, rank: usize, liveness: Liveness) {
+        self.peers[rank].liveness = self.peers[rank].liveness.max(liveness);
     }
 
     /// Whether this rank needs to hear from `rank`. The leader listens to all, and the others to it.
@@ -143,8 +143,8 @@ impl Election {
         }
     }
 
-    /// This rank's stance, if that has changed or a sign of life is due.
-    pub fn news(&mut self) -> Option<&Stance> {
+    /// This rank's vote, if that has changed or a sign of life is due.
+    pub fn news(&mut self) -> Option<&Vote> {
         if self.own == self.published && self.since_published < SLOWEST_BEAT.min(self.patience / 4) {
             return None;
         }
@@ -156,10 +156,9 @@ impl Election {
     /// The ranks that this one has waited for in vain so far, in words.
     pub fn missing(&self) -> String {
         let is_missing = |&rank: &usize| {
-            let Peer { stance, fate, silence } = &self.peers[rank];
-            let is_idle =
-                stance.serial == 0 || stance.ending != Ending::NotYet || *silence >= self.patience / 2;
-            self.listens_to(rank) && *fate == Fate::MayLive && is_idle
+            let Peer { vote, liveness, silence } = &self.peers[rank];
+            let is_idle = vote.serial == 0 || vote.ending != Ending::NotYet || *silence >= self.patience / 2;
+            self.listens_to(rank) && *liveness == Liveness::MayLive && is_idle
         };
         let ranks: Vec<_> = (0..self.peers.len()).filter(is_missing).collect();
         list(&ranks, &|rank| format!("rank {rank}"))
@@ -179,10 +178,10 @@ impl Election {
                 self.peers[rank].silence += elapsed;
             }
         }
-        self.peers[self.rank].stance.clone_from(&self.own);
+        self.peers[self.rank].vote.clone_from(&self.own);
         if !self.adopt_decision() {
             self.share_leaders_defeat()?;
-            self.promise(self.peers.iter().fold(0, |highest, peer| peer.stance.promised.max(highest)))?;
+            self.promise(self.peers.iter().fold(0, |highest, peer| peer.vote.promised.max(highest)))?;
             match self.leader() {
                 Some(leader) if leader == self.rank => self.lead(new_id)?,
                 Some(leader) if !self.is_out(&self.peers[leader]) => self.follow(leader),
@@ -200,23 +199,27 @@ impl Election {
 
     /// Whether there is no use in waiting for it.
     fn is_out(&self, peer: &Peer) -> bool {
-        peer.fate != Fate::MayLive || peer.stance.ending != Ending::NotYet || peer.silence >= self.patience
+        peer.liveness != Liveness::MayLive
+            || peer.vote.ending != Ending::NotYet
+            || peer.silence >= self.patience
     }
 
     /// Any two quorums share a rank, unless the earlier one's decision has reached no application.
     ///
-    /// A rank that has gone is struck off only if its last stance is known, and so has been taken into
+    /// A rank that has gone is struck off only if its last vote is known, and so has been taken into
     /// account. Else it may have voted with ranks that are silent now, or with others that have gone: they
     /// may have shrunk while this rank was cut off, finished their work, and exited.
     fn is_quorum(&self, has_voted: &dyn Fn(&Peer) -> bool) -> bool {
         let (mut votes, mut silent, mut unheard, mut has_seen_an_end) = (0, 0, 0, false);
         for peer in &self.peers {
-            match peer.fate {
-                Fate::MayLive if has_voted(peer) => votes += 1,
-                Fate::MayLive => silent += 1,
-                Fate::Gone => unheard += 1,
-                Fate::GoneAndReset | Fate::GoneInOrder => (unheard, has_seen_an_end) = (unheard + 1, true),
-                Fate::GoneAndHeard => {}
+            match peer.liveness {
+                Liveness::MayLive if has_voted(peer) => votes += 1,
+                Liveness::MayLive => silent += 1,
+                Liveness::Gone => unheard += 1,
+                Liveness::GoneAndReset | Liveness::GoneInOrder => {
+                    (unheard, has_seen_an_end) = (unheard + 1, true)
+                }
+                Liveness::GoneAndHeard => {}
             }
         }
         // To have left these voters out, the others would have had to outnumber them.
@@ -228,25 +231,25 @@ impl Election {
     /// A decision can arrive after all who knew of it have died, and the rest have gone on to another.
     fn adopt_decision(&mut self) -> bool {
         let own = &self.own;
-        let is_binding = |other: &&Stance| {
+        let is_binding = |other: &&Vote| {
             let is_superseded =
                 own.stage == Stage::Accepted && own.since > other.since && own.plan != other.plan;
             other.ending == Ending::Decided && !is_superseded
         };
-        let Some(decided) = self.peers.iter().map(|peer| &peer.stance).find(is_binding) else { return false };
-        self.own = Stance { serial: own.serial, promised: own.promised, ..decided.clone() };
+        let Some(decided) = self.peers.iter().map(|peer| &peer.vote).find(is_binding) else { return false };
+        self.own = Vote { serial: own.serial, promised: own.promised, ..decided.clone() };
         true
     }
 
     /// Those who followed a ballot would fare no better with their own. Those who come later may.
     fn share_leaders_defeat(&self) -> Result<()> {
         let Some(leader) = self.leader().filter(|_| self.has_followed) else { return Ok(()) };
-        match &self.peers[leader].stance {
-            stance if stance.promised != self.own.promised => Ok(()),
-            Stance { ending: Ending::NoQuorum, .. } => {
+        match &self.peers[leader].vote {
+            vote if vote.promised != self.own.promised => Ok(()),
+            Vote { ending: Ending::NoQuorum, .. } => {
                 Err(error!(NoQuorum, "no quorum: rank {leader} found too few of the ranks to shrink with"))
             }
-            Stance { ending: Ending::CannotForm, .. } => Err(cannot_form()),
+            Vote { ending: Ending::CannotForm, .. } => Err(cannot_form()),
             _ => Ok(()),
         }
     }
@@ -278,7 +281,7 @@ impl Election {
     }
 
     fn follow(&mut self, leader: usize) {
-        let (ballot, theirs) = (self.own.promised, &self.peers[leader].stance);
+        let (ballot, theirs) = (self.own.promised, &self.peers[leader].vote);
         self.has_followed |= theirs.promised == ballot;
         let stage = match theirs.stage {
             _ if theirs.since != ballot => return,
@@ -297,10 +300,10 @@ impl Election {
         let ballot = self.own.promised;
         match self.own.stage {
             // Its own promise counts from the next step.
-            _ if self.peers[self.rank].stance.promised != ballot => Ok(()),
+            _ if self.peers[self.rank].vote.promised != ballot => Ok(()),
             _ if self.own.since != ballot => self.propose(new_id),
             Stage::Accepted => {
-                let has_accepted = |peer: &Peer| peer.stance.is_at(Stage::Accepted, ballot);
+                let has_accepted = |peer: &Peer| peer.vote.is_at(Stage::Accepted, ballot);
                 if self.is_quorum(&has_accepted) {
                     self.own.ending = Ending::Decided;
                     return Ok(());
@@ -338,16 +341,16 @@ impl Election {
 
     fn propose(&mut self, new_id: &mut dyn FnMut() -> Result<Vec<u8>>) -> Result<()> {
         let (ballot, patience) = (self.own.promised, self.patience);
-        let has_promised = |Peer { stance, fate, silence }: &Peer| {
-            let is_running = *fate == Fate::MayLive && stance.ending == Ending::NotYet && *silence < patience;
-            is_running && stance.promised == ballot
+        let has_promised = |Peer { vote, liveness, silence }: &Peer| {
+            let is_running =
+                *liveness == Liveness::MayLive && vote.ending == Ending::NotYet && *silence < patience;
+            is_running && vote.promised == ballot
         };
         if !self.has_heard_all(&has_promised)? {
             return Ok(());
         }
-        let stances = self.peers.iter().map(|peer| &peer.stance);
-        if let Some(latest) =
-            stances.filter(|stance| stance.stage == Stage::Accepted).max_by_key(|stance| stance.since)
+        let votes = self.peers.iter().map(|peer| &peer.vote);
+        if let Some(latest) = votes.filter(|vote| vote.stage == Stage::Accepted).max_by_key(|vote| vote.since)
         {
             self.enter(Stage::Accepted, latest.plan.clone());
             return Ok(());
@@ -356,7 +359,7 @@ impl Election {
         let mut plan = Plan { origin: ballot, leaves_none_behind: true, id: new_id()?, members };
         for (rank, peer) in self.peers.iter().enumerate() {
             plan.members[rank / 8] |= u8::from(has_promised(peer)) << (rank % 8);
-            plan.leaves_none_behind &= has_promised(peer) || peer.fate != Fate::MayLive;
+            plan.leaves_none_behind &= has_promised(peer) || peer.liveness != Liveness::MayLive;
         }
         self.failures = if plan.members == self.own.plan.members { self.failures + 1 } else { 0 };
         if self.failures == TRIES {
@@ -370,10 +373,10 @@ impl Election {
     fn oversee_forming(&mut self) -> Result<()> {
         let (ballot, mut have_all_formed) = (self.own.promised, true);
         for (_, peer) in self.peers.iter().enumerate().filter(|&(rank, _)| self.own.plan.includes(rank)) {
-            if self.is_out(peer) || peer.stance.is_at(Stage::Failed, ballot) {
+            if self.is_out(peer) || peer.vote.is_at(Stage::Failed, ballot) {
                 return self.open_ballot();
             }
-            have_all_formed &= peer.stance.is_at(Stage::Formed, ballot);
+            have_all_formed &= peer.vote.is_at(Stage::Formed, ballot);
         }
         if have_all_formed {
             self.own.stage = Stage::Accepted;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use oxccl_backend::{ErrorKind, Result};
 
-use super::{Election, Fate, Plan, Stage, Stance};
+use super::{Election, Liveness, Plan, Stage, Vote};
 
 const TICK: Duration = Duration::from_millis(5);
 const PATIENCE: u32 = 24;
@@ -148,7 +148,7 @@ impl World {
         let was = election.published.clone();
         let news = election.news();
         // Faults are worth most just after a rank has done something.
-        let has_acted = news.is_some_and(|news| Stance { serial: was.serial, ..news.clone() } != was);
+        let has_acted = news.is_some_and(|news| Vote { serial: was.serial, ..news.clone() } != was);
         self.ranks[own].posted.extend(news.map(|news| (self.now, news.encode())));
         self.ranks[own].outcome = outcome;
         self.form(own);
@@ -176,17 +176,17 @@ impl World {
         if (self.is_one_host || speaker.died_at.is_none() || self.rng.u32(..8) == 0)
             && let Some((_, notice)) = speaker.posted.iter().rfind(|&&(at, _)| at <= then)
         {
-            self.elections[to].hear(from, Stance::decode(notice, size).unwrap());
+            self.elections[to].hear(from, Vote::decode(notice, size).unwrap());
         }
         if has_gone {
             // How its links have ended is settled when it dies.
-            let fate = match (speaker.died_at.unwrap() as usize + from) % 3 {
-                _ if self.is_one_host || speaker.posted.is_empty() => Fate::GoneAndHeard,
-                0 if !matches!(speaker.outcome, Some(Ok(_))) => Fate::GoneInOrder,
-                1 => Fate::GoneAndReset,
-                _ => Fate::Gone,
+            let liveness = match (speaker.died_at.unwrap() as usize + from) % 3 {
+                _ if self.is_one_host || speaker.posted.is_empty() => Liveness::GoneAndHeard,
+                0 if !matches!(speaker.outcome, Some(Ok(_))) => Liveness::GoneInOrder,
+                1 => Liveness::GoneAndReset,
+                _ => Liveness::Gone,
             };
-            self.elections[to].learn(from, fate);
+            self.elections[to].learn(from, liveness);
         }
     }
 

@@ -1,27 +1,27 @@
 //! Who holds a call up, in words: the ranks that have not come, and the ends of their chains of waits.
 
-use super::sighting::{Blame, Sighting, Silence};
+use super::peer_status::{Blame, PeerStatus, Silence};
 use crate::config::format::list;
 
 /// A chain that is longer is cut short.
 const MAX_LINKS: usize = 300;
 
 /// One rank's look at its wait.
-pub(super) struct Inquiry<'a> {
+pub(super) struct Diagnosis<'a> {
     pub rank: usize,
     /// The number of the collective. `None` for a send or a receive.
     pub collective: Option<u64>,
     /// The ranks that may not have come to it.
     pub suspects: &'a [usize],
     pub awaited: Option<usize>,
-    pub sight: &'a dyn Fn(&[usize]) -> Vec<Sighting>,
+    pub query: &'a dyn Fn(&[usize]) -> Vec<PeerStatus>,
 }
 
-impl Inquiry<'_> {
+impl Diagnosis<'_> {
     /// What follows "waiting for".
     pub fn conclude(&self) -> String {
-        let mut seen = (self.sight)(self.suspects);
-        let is_absent = |seen: &&Sighting| {
+        let mut seen = (self.query)(self.suspects);
+        let is_absent = |seen: &&PeerStatus| {
             seen.blame == Blame::Stream || self.collective.is_none_or(|number| seen.started < number)
         };
         let mut late: Vec<_> = seen.iter().filter(is_absent).map(|seen| seen.rank).collect();
@@ -29,7 +29,7 @@ impl Inquiry<'_> {
             let Some(awaited) = self.awaited else { return "the network".into() };
             // A rank that is in the same call is only waiting too, unless the wait ends with it.
             let chain = self.chain(awaited, &mut seen);
-            let is_to_name = |link: &&Sighting| is_absent(link) || link.rank == chain[chain.len() - 1].rank;
+            let is_to_name = |link: &&PeerStatus| is_absent(link) || link.rank == chain[chain.len() - 1].rank;
             late.extend(chain.iter().find(is_to_name).map(|link| link.rank));
         }
         let seen = std::cell::RefCell::new(seen);
@@ -37,11 +37,11 @@ impl Inquiry<'_> {
     }
 
     /// `first`, the rank that it waits for, and so on, until one waits for no other or for one before.
-    fn chain(&self, first: usize, seen: &mut Vec<Sighting>) -> Vec<Sighting> {
-        let (mut chain, mut rank) = (Vec::<Sighting>::new(), first);
+    fn chain(&self, first: usize, seen: &mut Vec<PeerStatus>) -> Vec<PeerStatus> {
+        let (mut chain, mut rank) = (Vec::<PeerStatus>::new(), first);
         loop {
             if seen.iter().all(|known| known.rank != rank) {
-                seen.extend((self.sight)(&[rank]));
+                seen.extend((self.query)(&[rank]));
             }
             let link = seen.iter().find(|known| known.rank == rank).cloned().unwrap_or_default();
             let blame = link.blame;
@@ -53,11 +53,11 @@ impl Inquiry<'_> {
         }
     }
 
-    fn closes(&self, chain: &[Sighting], next: usize) -> bool {
+    fn closes(&self, chain: &[PeerStatus], next: usize) -> bool {
         next == self.rank || chain.iter().any(|link| link.rank == next)
     }
 
-    fn describe(&self, chain: &[Sighting]) -> String {
+    fn describe(&self, chain: &[PeerStatus]) -> String {
         let (first, last) = (&chain[0], &chain[chain.len() - 1]);
         let mut text = name(first);
         if chain.len() > 1 {
@@ -74,7 +74,7 @@ impl Inquiry<'_> {
     }
 }
 
-fn name(Sighting { rank, last_call, silence, .. }: &Sighting) -> String {
+fn name(PeerStatus { rank, last_call, silence, .. }: &PeerStatus) -> String {
     let silence = silence.map(|silence| match silence {
         Silence::Stopped => "stopped, not dead",
         Silence::Unreachable => "its host does not answer",
@@ -93,12 +93,12 @@ mod tests {
 
     /// What rank 0 concludes in collective 5, waiting for rank 1, if it can ask only `suspects` at first.
     fn conclude(suspects: &[usize], others: &[(u64, Blame)]) -> String {
-        let sight = |&rank: &usize| {
+        let query = |&rank: &usize| {
             let (started, blame) = others[rank - 1];
-            Sighting { rank, started, blame, ..Sighting::default() }
+            PeerStatus { rank, started, blame, ..PeerStatus::default() }
         };
-        let sight = &|ranks: &[usize]| ranks.iter().map(sight).collect();
-        Inquiry { rank: 0, collective: Some(5), suspects, awaited: Some(1), sight }.conclude()
+        let query = &|ranks: &[usize]| ranks.iter().map(query).collect();
+        Diagnosis { rank: 0, collective: Some(5), suspects, awaited: Some(1), query }.conclude()
     }
 
     #[test]

@@ -3,8 +3,8 @@
 mod calls;
 mod culprits;
 mod local;
+mod peer_status;
 mod remote;
-mod sighting;
 
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -19,11 +19,11 @@ use crate::config::format::pretty_duration;
 use crate::config::log::{Level, log};
 use crate::control::history::History;
 use calls::own_call;
-use culprits::Inquiry;
+use culprits::Diagnosis;
 
 pub(super) use calls::log_last_calls;
 pub(super) use local::compare_journals;
-pub(super) use sighting::Blame;
+pub(super) use peer_status::Blame;
 
 /// How often a waiting rank looks at its peers.
 pub(crate) const TICK: Duration = Duration::from_millis(50);
@@ -35,7 +35,7 @@ const POLLS_BETWEEN_READINGS: u32 = 256;
 const LONGEST_TICK: Duration = Duration::from_secs(1);
 
 /// Across hosts, a rank asks every other if it has come only up to this size: each takes a connection.
-const MAX_ROLL_CALL: usize = 64;
+const MAX_QUERY_ALL: usize = 64;
 
 #[derive(Clone, Copy)]
 pub(super) struct Tick {
@@ -174,16 +174,16 @@ fn find_culprits(queue: &OpQueue, context: &Context, blame: Blame) -> String {
             let awaits_stream = context.segment.blame(rank).get() == Blame::Stream.code();
             context.segment.journal(rank).started() < number || awaits_stream && rank != context.rank
         }
-        (Some(_), Some(_)) if context.size <= MAX_ROLL_CALL => rank != context.rank,
+        (Some(_), Some(_)) if context.size <= MAX_QUERY_ALL => rank != context.rank,
         _ => Some(rank) == awaited,
     };
     let suspects: &Vec<_> = &(0..context.size).filter(may_be_absent).collect();
-    Inquiry {
+    Diagnosis {
         rank: context.rank,
         collective,
         suspects,
         awaited,
-        sight: &|ranks| sighting::sight(context, ranks),
+        query: &|ranks| peer_status::query(context, ranks),
     }
     .conclude()
 }

@@ -10,7 +10,7 @@ use oxccl_backend::transport::{Delivery, Fault, Stream};
 use super::TICK;
 use super::calls::{check_counterpart, lost};
 use super::local::compare_journals;
-use super::sighting::Blame;
+use super::peer_status::Blame;
 use crate::control::history::{Entries, History};
 use crate::control::{Control, News};
 use crate::exec::host::Router;

@@ -11,10 +11,10 @@ use std::{env, fs, ptr};
 
 use oxccl_testkit::hosts::{Hosts, without_a_network};
 
-use super::super::porter;
+use super::super::address_server;
 use super::super::tree::FAN_OUT;
 use super::*;
-use crate::bootstrap::id::Venue;
+use crate::bootstrap::id::RootLocation;
 
 /// Makes an id on `host`, and passes it through its text.
 fn make_id(hosts: &Hosts, host: usize, settings: &Settings) -> UniqueId {
@@ -23,8 +23,8 @@ fn make_id(hosts: &Hosts, host: usize, settings: &Settings) -> UniqueId {
 }
 
 fn port_of(id: &UniqueId) -> u16 {
-    let Venue::AskMaker(reach) = &id.venue else { panic!("{id} is local") };
-    reach.addresses().next().unwrap().port()
+    let RootLocation::AskMaker(advertised) = &id.root_location else { panic!("{id} is local") };
+    advertised.addresses().next().unwrap().port()
 }
 
 fn is_listening(hosts: &Hosts, host: usize, port: u16) -> bool {
@@ -56,7 +56,7 @@ fn run_across(hosts: &Hosts, id: &UniqueId, layout: &[usize]) {
 fn the_working_link_is_found_wherever_the_maker_is() {
     let plan = Hosts::plan(4).decoy_bridge().dead_link();
     for hosts in [plan.build(), plan.ipv6_only().build()] {
-        // With rank 0, with a guest, and with no rank.
+        // With rank 0, with a client, and with no rank.
         for maker in [1, 0, 3] {
             let id = make_id(&hosts, maker, &Settings::default());
             run_across(&hosts, &id, &[1, 0, 2, 1, 0]);
@@ -69,7 +69,7 @@ fn the_working_link_is_found_wherever_the_maker_is() {
 #[ignore = "needs root"]
 fn one_host_needs_no_interface_and_no_maker() {
     let id = without_a_network(|| UniqueId::new().unwrap());
-    assert_eq!(id.venue, Venue::Local);
+    assert_eq!(id.root_location, RootLocation::Local);
     let hosts = Hosts::plan(1).build();
     for id in [id, make_id(&hosts, 0, &Settings::default())] {
         without_a_network(|| job(4, |rank| start_up(&id, rank, 4)));
@@ -88,8 +88,9 @@ fn ids_share_a_port_until_the_last_is_used_or_expires() {
     }
     assert_closes(&hosts, 0, port_of(&ids[0]));
 
-    let lodge = || porter::lodge(&UniqueId::local()?, &Settings::default(), Duration::from_secs(1));
-    let port = hosts.run(0, lodge).unwrap().unwrap().addresses().next().unwrap().port();
+    let register =
+        || address_server::register(&UniqueId::local()?, &Settings::default(), Duration::from_secs(1));
+    let port = hosts.run(0, register).unwrap().unwrap().addresses().next().unwrap().port();
     assert_closes(&hosts, 0, port);
 }
 
@@ -119,7 +120,7 @@ fn an_unreachable_maker_is_explained() {
     let hosts = Hosts::plan(2).decoy_bridge().dead_link().build();
     let id = make_id(&hosts, 0, &Settings::default());
     let port = port_of(&id);
-    porter::retire(&id);
+    address_server::retire(&id);
     for outcome in threads(2, |rank| hosts.run(1, || meet(&id, rank, 3, Duration::from_secs(2)))) {
         assert_fails(&outcome, ErrorKind::Timeout, "waiting for rank 2");
     }

@@ -35,7 +35,7 @@ fn another_release_is_named() {
     let id = over_loopback(port, 0, "");
     let words = format!("rank 1 runs oxccl 300.2.1, but rank 0 runs {}", crate::VERSION);
     thread::scope(|scope| {
-        let hub = scope.spawn(|| meet(&id, 0, 2, PATIENT));
+        let root = scope.spawn(|| meet(&id, 0, 2, PATIENT));
         thread::sleep(SETTLE);
         let mut stream = TcpStream::connect((LOOPBACK, port)).unwrap();
         let mut challenge = [0; 21];
@@ -46,7 +46,7 @@ fn another_release_is_named() {
         stream
             .write_all(&[&[1, 88, 0, 0, 0], bytemuck::bytes_of(&hello), &proof, &[1, 0, 0, 0, 0]].concat())
             .unwrap();
-        assert_fails(&hub.join().unwrap(), ErrorKind::Mismatch, &words);
+        assert_fails(&root.join().unwrap(), ErrorKind::Mismatch, &words);
         let mut answer = Vec::new();
         stream.read_to_end(&mut answer).unwrap();
         assert!(answer.ends_with(words.as_bytes()));
@@ -69,20 +69,20 @@ fn the_wrong_secret_is_turned_away_and_harms_nobody() {
 
 #[test]
 fn a_listener_whose_proof_was_wrong_is_never_heard_again() {
-    use super::super::search::Search;
-    use super::super::{Meeting, network};
+    use super::super::connector::Connector;
+    use super::super::{Participant, network};
     let (id, settings) = (&UniqueId::local().unwrap(), &Settings::default());
-    let meeting = Meeting::new(id, 1, 2, settings, Deadline::after(PATIENT));
+    let participant = Participant::new(id, 1, 2, settings, Deadline::after(PATIENT));
     let name = network::socket_name(id, 0);
     let listener = network::listen_locally(&name).unwrap().unwrap();
-    let mut search = Search::new(meeting, 0, name, Vec::new());
-    assert!(search.poll().unwrap().is_none());
+    let mut connector = Connector::new(participant, 0, name, Vec::new());
+    assert!(connector.poll().unwrap().is_none());
     let impostor = oxccl_os::net::accept(&listener).unwrap().unwrap();
     // A challenge, a proof and an answer, all empty.
     (&impostor).write_all(&[1, 0, 0, 0, 0].repeat(3)).unwrap();
-    assert!(search.poll().unwrap().is_none());
-    assert_fails(&search.poll(), ErrorKind::Mismatch, "does not hold the id's secret");
-    assert!(search.poll().unwrap().is_none());
+    assert!(connector.poll().unwrap().is_none());
+    assert_fails(&connector.poll(), ErrorKind::Mismatch, "does not hold the id's secret");
+    assert!(connector.poll().unwrap().is_none());
 }
 
 #[test]

@@ -77,7 +77,7 @@ fn job(size: usize, rank: impl Fn(usize) -> Result<Outcome> + Sync) -> Vec<Outco
     outcomes
 }
 
-/// Below the ports that the kernel hands out, one of which a guest could take before rank 0 listens.
+/// Below the ports that the kernel hands out, one of which a client could take before rank 0 listens.
 fn free_port() -> u16 {
     static TAKEN: AtomicU32 = AtomicU32::new(0);
     let next = || 20_000 + ((process::id() * 61 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 10_000) as u16;

@@ -48,7 +48,7 @@ fn jobs_on_different_ports_do_not_meet() {
 }
 
 #[test]
-fn guests_wait_for_a_late_rank_0_whose_name_is_loopback() {
+fn clients_wait_for_a_late_rank_0_whose_name_is_loopback() {
     let port = free_port();
     job(3, |rank| {
         thread::sleep(Duration::from_millis(if rank == 0 { 300 } else { 0 }));
@@ -60,7 +60,7 @@ fn guests_wait_for_a_late_rank_0_whose_name_is_loopback() {
 fn a_route_that_opens_late_and_loses_the_race_does_not_mean_a_death() {
     let port = free_port();
     job(2, |rank| {
-        // The guest's Unix route is refused at first, and then silent until TCP has overtaken it.
+        // The client's Unix route is refused at first, and then silent until TCP has overtaken it.
         let _silent = (rank == 0).then(|| {
             thread::sleep(Duration::from_millis(200));
             let listener = network::listen_locally(&network::socket_name(&over_loopback(port, 1, ""), 0));
@@ -84,7 +84,7 @@ fn strays_neither_join_nor_hold_up_a_job() {
         let huge = [2, 255, 255, 255, 255];
         let unproven = [&[1, 88, 0, 0, 0][..], &[0; 88]].concat();
         let noises: [&[u8]; 5] = [b"GET / HTTP/1.1\r\n\r\n", &huge, &unproven, &unproven[..9], &[]];
-        // More than the door has room for. They stay until the job has ended.
+        // More than the listener has room for. They stay until the job has ended.
         let mut strays: Vec<_> = (0..rank * 400).map(|_| connect()).collect();
         strays.iter_mut().zip(noises).for_each(|(stray, noise)| drop(stray.write_all(noise)));
         start_up(&over_loopback(port, rank, "secret"), rank, 2)

@@ -17,23 +17,23 @@ const MAX_ADDRESS_BYTES: usize = 48;
 
 /// A port, and the addresses at which it may be reached, best first.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Reach {
+pub(crate) struct Addresses {
     port: u16,
     ips: Vec<IpAddr>,
 }
 
-impl Reach {
+impl Addresses {
     /// Keeps as many of `ips` as fit.
     pub fn new(port: u16, ips: &[IpAddr]) -> Self {
-        let (mut reach, mut room) = (Self { port, ips: Vec::new() }, MAX_ADDRESS_BYTES);
+        let (mut addresses, mut room) = (Self { port, ips: Vec::new() }, MAX_ADDRESS_BYTES);
         for &ip in ips {
             let bytes = if ip.is_ipv4() { 4 } else { 16 };
-            if bytes <= room && reach.ips.len() < MAX_ADDRESSES && !reach.ips.contains(&ip) {
+            if bytes <= room && addresses.ips.len() < MAX_ADDRESSES && !addresses.ips.contains(&ip) {
                 room -= bytes;
-                reach.ips.push(ip);
+                addresses.ips.push(ip);
             }
         }
-        reach
+        addresses
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
@@ -62,7 +62,8 @@ impl Reach {
             });
             families >>= 1;
         }
-        Some(Self::new(u16::from_le_bytes([low, high]), &ips)).filter(|reach| reach.to_bytes() == bytes)
+        Some(Self::new(u16::from_le_bytes([low, high]), &ips))
+            .filter(|addresses| addresses.to_bytes() == bytes)
     }
 
     pub fn from_text(text: &str) -> Option<Self> {
@@ -70,11 +71,11 @@ impl Reach {
         let digits = digits.map(|digit| Some(digit? as u8)).collect::<Option<Vec<_>>>()?;
         let mut bytes = regroup(&digits, 6, 8);
         bytes.truncate(digits.len() * 6 / 8);
-        Self::from_bytes(&bytes).filter(|reach| reach.to_string() == text)
+        Self::from_bytes(&bytes).filter(|addresses| addresses.to_string() == text)
     }
 }
 
-impl fmt::Display for Reach {
+impl fmt::Display for Addresses {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for digit in regroup(&self.to_bytes(), 8, 6) {
             f.write_char(DIGITS[usize::from(digit)].into())?;
@@ -96,7 +97,7 @@ fn regroup(groups: &[u8], from: usize, to: usize) -> Vec<u8> {
 mod tests {
     use super::*;
     use crate::UniqueId;
-    use crate::bootstrap::id::Venue;
+    use crate::bootstrap::id::RootLocation;
 
     #[test]
     fn every_mix_of_families_keeps_its_order_and_fits_in_an_id() {
@@ -107,9 +108,12 @@ mod tests {
                     _ => IpAddr::from([255 - i; 16]),
                 };
                 let ips: Vec<_> = (0..count).map(ip).collect();
-                let reach = Reach::new(50_001, &ips);
-                assert!(reach.ips.starts_with(&ips[..ips.len().min(3)]));
-                let id = UniqueId { venue: Venue::AskMaker(reach), ..UniqueId::local().unwrap() };
+                let addresses = Addresses::new(50_001, &ips);
+                assert!(addresses.ips.starts_with(&ips[..ips.len().min(3)]));
+                let id = UniqueId {
+                    root_location: RootLocation::AskMaker(addresses),
+                    ..UniqueId::local().unwrap()
+                };
                 let text = id.to_string();
                 assert!(text.len() < 128, "{text}");
                 assert!((0..text.len()).all(|end| text[..end].parse::<UniqueId>().is_err()), "{text}");
@@ -120,9 +124,9 @@ mod tests {
 
     #[test]
     fn bytes_of_the_wrong_length_are_refused() {
-        let bytes = Reach::new(1, &[[10, 0, 0, 1].into()]).to_bytes();
-        assert!(Reach::from_bytes(&bytes).is_some());
-        assert!((0..bytes.len()).all(|end| Reach::from_bytes(&bytes[..end]).is_none()));
-        assert_eq!(Reach::from_bytes(&[&bytes[..], &[0]].concat()), None);
+        let bytes = Addresses::new(1, &[[10, 0, 0, 1].into()]).to_bytes();
+        assert!(Addresses::from_bytes(&bytes).is_some());
+        assert!((0..bytes.len()).all(|end| Addresses::from_bytes(&bytes[..end]).is_none()));
+        assert_eq!(Addresses::from_bytes(&[&bytes[..], &[0]].concat()), None);
     }
 }

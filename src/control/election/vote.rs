@@ -40,7 +40,7 @@ pub(super) enum Stage {
     Accepted,
 }
 
-/// Whether a rank still takes part. After that, its stance never changes.
+/// Whether a rank still takes part. After that, its vote never changes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Ending {
     #[default]
@@ -56,7 +56,7 @@ pub(super) enum Ending {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Stance {
+pub(crate) struct Vote {
     /// Counts what this rank has said, which also shows that it runs.
     pub(super) serial: u64,
     /// It takes no part in any lower ballot.
@@ -68,7 +68,7 @@ pub(crate) struct Stance {
     pub(super) plan: Plan,
 }
 
-impl Stance {
+impl Vote {
     pub(super) fn is_at(&self, stage: Stage, ballot: Ballot) -> bool {
         self.stage == stage && self.since == ballot
     }
@@ -84,7 +84,7 @@ impl Stance {
         [bytemuck::bytes_of(&numbers), &codes, id, members].concat()
     }
 
-    /// `None` unless it is a stance among `size` ranks.
+    /// `None` unless it is a vote among `size` ranks.
     pub fn decode(bytes: &[u8], size: usize) -> Option<Self> {
         use Ending::*;
         use Stage::*;

@@ -18,7 +18,7 @@ type Label = [u8; 16];
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Card {
+pub(super) struct PeerInfo {
     /// From rank 0, for the segment of a single host.
     pub ticket: Ticket,
     pub process: Process,
@@ -48,12 +48,12 @@ pub fn host_label() -> Option<u128> {
     Some(u128::from_le_bytes(label(&[&fs::read(BOOT_ID).ok()?, &network_namespace()?.to_le_bytes()])))
 }
 
-impl Card {
+impl PeerInfo {
     pub fn new(rank: usize, settings: &Settings, ticket: Ticket) -> Self {
         let kernel = fs::read(BOOT_ID);
         let kernel = kernel.unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().to_vec());
         let namespace = network_namespace().unwrap_or(0);
-        let mut card = Self {
+        let mut info = Self {
             ticket,
             process: Process::own(),
             cores: Cores::own(),
@@ -62,12 +62,12 @@ impl Card {
             settings: SHARED.map(|name| Text::new(&settings.show(name))),
         };
         if settings.transport.is_some() {
-            card.isolate(rank);
+            info.isolate(rank);
         }
-        card
+        info
     }
 
-    /// Makes `rank`, whose card this is, a host of its own.
+    /// Makes `rank`, whose record this is, a host of its own.
     pub fn isolate(&mut self, rank: usize) {
         self.host = (rank as u128).to_le_bytes();
     }
@@ -77,10 +77,10 @@ impl Card {
     }
 }
 
-pub(super) fn compare_settings(cards: &[Card]) -> Result<()> {
+pub(super) fn compare_settings(peers: &[PeerInfo]) -> Result<()> {
     for (index, name) in SHARED.into_iter().enumerate() {
-        if let Some(rank) = cards.iter().position(|card| card.settings[index] != cards[0].settings[index]) {
-            let [first, other] = [0, rank].map(|rank| cards[rank].settings[index].read());
+        if let Some(rank) = peers.iter().position(|info| info.settings[index] != peers[0].settings[index]) {
+            let [first, other] = [0, rank].map(|rank| peers[rank].settings[index].read());
             return Err(error!(Mismatch, "{name} is {first} on rank 0, but {other} on rank {rank}"));
         }
     }
@@ -88,15 +88,15 @@ pub(super) fn compare_settings(cards: &[Card]) -> Result<()> {
 }
 
 /// Whether the ranks that share a kernel with `rank` are more than their cores.
-pub(super) fn is_crowded(cards: &[Card], rank: usize) -> bool {
-    rivals(cards, rank).count() > cores::usable(rivals(cards, rank))
+pub(super) fn is_crowded(peers: &[PeerInfo], rank: usize) -> bool {
+    co_located(peers, rank).count() > cores::usable(co_located(peers, rank))
 }
 
 /// The threads that `rank` may use.
-pub(super) fn allowance(cards: &[Card], rank: usize, settings: &Settings) -> Allowance {
-    cards[rank].cores.allowance(rivals(cards, rank), settings)
+pub(super) fn allowance(peers: &[PeerInfo], rank: usize, settings: &Settings) -> Allowance {
+    peers[rank].cores.allowance(co_located(peers, rank), settings)
 }
 
-fn rivals(cards: &[Card], rank: usize) -> impl Iterator<Item = &Cores> {
-    cards.iter().filter(move |card| card.kernel == cards[rank].kernel).map(|card| &card.cores)
+fn co_located(peers: &[PeerInfo], rank: usize) -> impl Iterator<Item = &Cores> {
+    peers.iter().filter(move |info| info.kernel == peers[rank].kernel).map(|info| &info.cores)
 }

@@ -6,9 +6,9 @@ use std::time::Duration;
 use oxccl_backend::{Error, Result, error};
 use oxccl_os::net::{self, Socket};
 
-use super::Meeting;
-use super::handshake::{Hello, Nonce, PORTER};
-use super::link::{Link, Tag, Watch};
+use super::Participant;
+use super::handshake::{ADDRESS_SERVER, Hello, Nonce};
+use super::link::{Link, PollSet, Tag};
 use super::user::{self, User};
 use crate::bootstrap::id::needs_secret;
 use crate::config::deadline::Deadline;
@@ -18,7 +18,7 @@ use crate::control::wire::Purpose;
 /// Connections in mid-handshake. More wait in the kernel's queue.
 const MAX_CALLERS: usize = 256;
 
-/// How long a full door waits for any caller to prove itself before it makes room. A rank that loses
+/// How long a full listener waits for any caller to prove itself before it makes room. A rank that loses
 /// its place calls again.
 const PATIENCE: Duration = Duration::from_millis(100);
 
@@ -26,7 +26,7 @@ const PATIENCE: Duration = Duration::from_millis(100);
 pub(super) type Secrets<'a> = &'a dyn Fn(u64) -> Option<u128>;
 
 /// A caller that holds the secret, and has made its request.
-pub(super) struct Visitor {
+pub(super) struct Request {
     pub link: Link,
     pub hello: Hello,
     pub request: Vec<u8>,
@@ -38,27 +38,27 @@ struct Caller {
     proven: Option<Hello>,
 }
 
-pub(super) struct Door {
-    /// A rank, or [`PORTER`].
+pub(super) struct Listener {
+    /// A rank, or [`ADDRESS_SERVER`].
     owner: u64,
     listeners: Vec<Socket>,
     /// Oldest first.
     callers: VecDeque<Caller>,
     patience: Deadline,
     host_timeout: Duration,
-    /// See [`Meeting::is_one_user`].
+    /// See [`Participant::is_one_user`].
     is_one_user: bool,
 }
 
-impl Door {
+impl Listener {
     pub fn new(owner: u64, listeners: Vec<Socket>, host_timeout: Duration) -> Self {
         let (callers, patience) = (VecDeque::new(), Deadline::after(PATIENCE));
         Self { owner, listeners, callers, patience, host_timeout, is_one_user: false }
     }
 
-    pub fn of_rank(meeting: Meeting<'_>, listeners: Vec<Socket>) -> Self {
-        let door = Self::new(meeting.rank as u64, listeners, meeting.settings.host_timeout);
-        Self { is_one_user: meeting.is_one_user, ..door }
+    pub fn of_rank(participant: Participant<'_>, listeners: Vec<Socket>) -> Self {
+        let listener = Self::new(participant.rank as u64, listeners, participant.settings.host_timeout);
+        Self { is_one_user: participant.is_one_user, ..listener }
     }
 
     pub fn add_listeners(&mut self, listeners: Vec<Socket>) {
@@ -67,18 +67,18 @@ impl Door {
 
     /// Does all that needs no waiting. Strangers are turned away. It fails if a rank of this job calls
     /// from another host, and there is no secret to know it by.
-    pub fn answer(&mut self, secrets: Secrets<'_>) -> Result<Vec<Visitor>> {
-        let (mut visitors, was_jammed) = (Vec::new(), self.is_jammed());
+    pub fn answer(&mut self, secrets: Secrets<'_>) -> Result<Vec<Request>> {
+        let (mut requests, was_stuck) = (Vec::new(), self.is_stuck());
         for _ in 0..self.callers.len() {
             let mut caller = self.callers.pop_front().expect("it was counted");
             match (caller.link.try_receive(0), caller.proven) {
                 (Ok(None), _) => self.callers.push_back(caller),
                 (Ok(Some(frame)), Some(hello)) => {
-                    visitors.push(Visitor { link: caller.link, hello, request: frame.body });
+                    requests.push(Request { link: caller.link, hello, request: frame.body });
                 }
                 (Ok(Some(frame)), None) => {
                     caller.proven = self.check(&caller, &frame.body, secrets).inspect_err(|error| {
-                        visitors.iter().for_each(|visitor: &Visitor| visitor.link.report(error));
+                        requests.iter().for_each(|incoming: &Request| incoming.link.report(error));
                     })?;
                     if caller.proven.is_some() {
                         self.callers.push_back(caller);
@@ -88,15 +88,15 @@ impl Door {
                 (Err(_), _) => {}
             }
         }
-        if was_jammed && self.is_jammed() {
-            self.clear_jam();
+        if was_stuck && self.is_stuck() {
+            self.evict_pending();
         }
-        // Its failure would lose the visitors, and it fails again on the next call.
-        self.accept().or_else(|error| if visitors.is_empty() { Err(error) } else { Ok(()) })?;
-        Ok(visitors)
+        // Its failure would lose the requests, and it fails again on the next call.
+        self.accept().or_else(|error| if requests.is_empty() { Err(error) } else { Ok(()) })?;
+        Ok(requests)
     }
 
-    pub fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
+    pub fn watch<'a>(&'a self, watch: &mut PollSet<'a>) {
         self.callers.iter().for_each(|caller| watch.add(&caller.link.socket));
         if self.callers.len() < MAX_CALLERS {
             self.listeners.iter().for_each(|listener| watch.add(listener));
@@ -112,12 +112,12 @@ impl Door {
     }
 
     /// Tells the remaining callers that hold the secret of `error`, if they are prompt.
-    pub fn dismiss(mut self, secret: u128, error: &Error, deadline: Deadline) {
+    pub fn report_to_pending(mut self, secret: u128, error: &Error, deadline: Deadline) {
         while !self.callers.is_empty() && !deadline.left().is_zero() {
-            let mut watch = Watch::until(deadline);
+            let mut watch = PollSet::until(deadline);
             self.watch(&mut watch);
             watch.sleep();
-            self.answer(&|_| Some(secret)).iter().flatten().for_each(|visitor| visitor.link.report(error));
+            self.answer(&|_| Some(secret)).iter().flatten().for_each(|incoming| incoming.link.report(error));
         }
     }
 
@@ -139,12 +139,12 @@ impl Door {
         Ok(())
     }
 
-    fn is_jammed(&self) -> bool {
+    fn is_stuck(&self) -> bool {
         self.callers.len() == MAX_CALLERS && self.patience.left().is_zero()
     }
 
     /// Hangs up on the older half of the callers, except those that hold the secret.
-    fn clear_jam(&mut self) {
+    fn evict_pending(&mut self) {
         let mut positions = 0..;
         self.callers.retain(|caller| positions.next() >= Some(MAX_CALLERS / 2) || caller.proven.is_some());
         self.patience = Deadline::after(PATIENCE);
@@ -173,7 +173,7 @@ impl Door {
                     user::refusal(owner)
                 }
             },
-            _ if owner == PORTER && hello.callee == owner => {
+            _ if owner == ADDRESS_SERVER && hello.callee == owner => {
                 error!(Mismatch, "the id has been used, has expired, or is wrong")
             }
             Some(_) => {

@@ -11,11 +11,11 @@ use oxccl_backend::{Error, ErrorKind, Result, error};
 use oxccl_os::net;
 use rustix::io::Errno;
 
-use super::handshake::{Hello, PORTER, RELEASE};
-use super::link::{Frame, Link, Tag, Watch};
+use super::handshake::{ADDRESS_SERVER, Hello, RELEASE};
+use super::link::{Frame, Link, PollSet, Tag};
 use super::user::{self, User};
-use super::{Meeting, network};
-use crate::bootstrap::id::{Reach, needs_secret};
+use super::{Participant, network};
+use crate::bootstrap::id::{Addresses, needs_secret};
 use crate::config::deadline::Deadline;
 use crate::control::wire::frame::gibberish;
 use crate::control::wire::{Proof, Purpose};
@@ -67,13 +67,13 @@ struct Route {
 }
 
 /// Why a call ended with no answer.
-enum Setback {
+enum Failure {
     Retry(io::Error),
-    TurnedAway(Error),
+    Rejected(Error),
     Failed(Error),
 }
 
-impl From<io::Error> for Setback {
+impl From<io::Error> for Failure {
     fn from(cause: io::Error) -> Self {
         match Errno::from_io_error(&cause) {
             // No other route would fare better.
@@ -84,7 +84,7 @@ impl From<io::Error> for Setback {
 }
 
 /// Makes a request of a callee, and keeps trying until it is answered.
-pub(super) struct Search {
+pub(super) struct Connector {
     secret: u128,
     hello: Hello,
     request: Vec<u8>,
@@ -99,27 +99,27 @@ pub(super) struct Search {
     is_remote: bool,
 }
 
-impl Search {
+impl Connector {
     /// Starts with the callee's Unix socket as the only route.
-    pub fn new(meeting: Meeting<'_>, callee: u64, socket_name: String, request: Vec<u8>) -> Self {
-        let Meeting { id, rank, size, settings, is_one_user, .. } = meeting;
+    pub fn new(participant: Participant<'_>, callee: u64, socket_name: String, request: Vec<u8>) -> Self {
+        let Participant { id, rank, size, settings, is_one_user, .. } = participant;
         let (rank, size) = (rank as u64, size as u64);
         let hello = Hello { release: RELEASE, rank, size, name: id.name, callee, nonce: [0; 16] };
         let (routes, skipped, age) = (Vec::new(), Vec::new(), Deadline::after(Duration::MAX));
         // An id's maker need not be a rank, nor have the ranks' environment.
         let (secret, host_timeout) =
-            (if callee == PORTER { id.secret } else { meeting.secret }, settings.host_timeout);
-        let mut search =
+            (if callee == ADDRESS_SERVER { id.secret } else { participant.secret }, settings.host_timeout);
+        let mut connector =
             Self { secret, hello, request, routes, skipped, age, host_timeout, is_one_user, is_remote: true };
-        search.add(Target::Unix(socket_name), callee != PORTER);
-        search
+        connector.add(Target::Unix(socket_name), callee != ADDRESS_SERVER);
+        connector
     }
 
     /// Adds the routes that the callee has offered. It was listening by then.
-    pub fn add_reach(&mut self, reach: &Reach) {
+    pub fn add_addresses(&mut self, advertised: &Addresses) {
         self.routes.iter_mut().for_each(|route| route.failures = 0);
         self.age = Deadline::after(Duration::MAX);
-        for address in reach.addresses() {
+        for address in advertised.addresses() {
             if network::is_own(address) {
                 self.skipped.push(address);
             } else {
@@ -183,27 +183,27 @@ impl Search {
                     self.routes[..=index].rotate_right(1);
                     return Ok(Some((link, answer)));
                 }
-                Err(Setback::Failed(error)) => return Err(error),
-                Err(Setback::TurnedAway(error))
+                Err(Failure::Failed(error)) => return Err(error),
+                Err(Failure::Rejected(error))
                     if route.is_certain || error.kind() == ErrorKind::InvalidArgument =>
                 {
                     return Err(error);
                 }
-                Err(Setback::TurnedAway(error)) => io::Error::other(error),
-                Err(Setback::Retry(cause)) => cause,
+                Err(Failure::Rejected(error)) => io::Error::other(error),
+                Err(Failure::Retry(cause)) => cause,
             };
             // A crowded callee hangs up on slow callers, or has no room in its queue.
-            let is_crowded = matches!(cause.kind(), UnexpectedEof | ConnectionReset) && route.was_open
+            let is_overloaded = matches!(cause.kind(), UnexpectedEof | ConnectionReset) && route.was_open
                 || cause.kind() == WouldBlock;
             let may_be_loss = matches!(cause.kind(), TimedOut | HostUnreachable)
                 && route.silence.is_some_and(|silence| !silence.left().is_zero());
-            route.failures = route.failures.saturating_add(u32::from(!is_crowded && !may_be_loss));
+            route.failures = route.failures.saturating_add(u32::from(!is_overloaded && !may_be_loss));
             (route.pause, route.last_failure) = (pause, Some(cause));
         }
         Ok(None)
     }
 
-    pub fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
+    pub fn watch<'a>(&'a self, watch: &mut PollSet<'a>) {
         for (index, route) in self.routes.iter().enumerate() {
             match &route.call {
                 Some(Call { link, awaited: Awaited::Connection, .. }) => watch.add_dial(&link.socket),
@@ -221,7 +221,7 @@ impl Search {
         self.routes.iter().any(|route| route.is_certain && route.was_open && is_shut(route))
     }
 
-    pub fn is_hopeless(&self) -> bool {
+    pub fn has_failed_everywhere(&self) -> bool {
         self.routes.iter().all(|route| route.failures >= TRIES) && !self.has_asked()
     }
 
@@ -230,7 +230,7 @@ impl Search {
     }
 
     /// What became of each address, if there are any.
-    pub fn account(&self) -> Option<String> {
+    pub fn describe_routes(&self) -> Option<String> {
         let mut lines = Vec::new();
         for route in &self.routes {
             match (&route.target, &route.last_failure) {
@@ -263,7 +263,7 @@ impl Search {
     /// Grows with the wait, and with the job, so that a listener is not swamped.
     fn pause(&self, index: usize) -> Deadline {
         let (shortest, longest) = match self.routes[index].target {
-            Target::Unix(_) if self.hello.callee != PORTER => {
+            Target::Unix(_) if self.hello.callee != ADDRESS_SERVER => {
                 (Duration::from_micros(100), Duration::from_millis(20))
             }
             _ => {
@@ -274,7 +274,7 @@ impl Search {
         Deadline::after((self.age.elapsed() / 8).clamp(shortest, longest))
     }
 
-    fn advance(&mut self, index: usize) -> Result<Option<Vec<u8>>, Setback> {
+    fn advance(&mut self, index: usize) -> Result<Option<Vec<u8>>, Failure> {
         let route = &mut self.routes[index];
         let call = match &mut route.call {
             Some(call) => call,
@@ -310,13 +310,13 @@ impl Search {
         }
         let Some(frame) = call.link.try_receive(0)? else { return Ok(None) };
         match (mem::replace(&mut call.awaited, Awaited::Answer), frame.failure(), frame) {
-            (Awaited::Answer, Some(error), _) => return Err(Setback::Failed(error)),
-            (Awaited::Proof(_), Some(error), _) => return Err(Setback::TurnedAway(error)),
+            (Awaited::Answer, Some(error), _) => return Err(Failure::Failed(error)),
+            (Awaited::Proof(_), Some(error), _) => return Err(Failure::Rejected(error)),
             (Awaited::Challenge, _, Frame { tag: Tag::Handshake, body: challenge }) => {
                 // A refusal from before it listened must not be taken for its end.
                 (route.was_open, route.last_failure, route.silence) = (true, None, None);
                 route.dial_patience = net::FIRST_DIAL_PATIENCE;
-                let hello = Hello { nonce: oxccl_os::random().map_err(Setback::Failed)?, ..self.hello };
+                let hello = Hello { nonce: oxccl_os::random().map_err(Failure::Failed)?, ..self.hello };
                 let prove = |purpose| hello.proof(self.secret, purpose, &challenge);
                 call.link.tell(
                     Tag::Handshake,
@@ -327,16 +327,19 @@ impl Search {
             (Awaited::Proof(expected), _, Frame { tag: Tag::Handshake, body: shown }) => {
                 if !expected.matches(&shown) {
                     let callee = self.hello.callee;
-                    let role =
-                        if callee == PORTER { "the id's maker".into() } else { format!("rank {callee}") };
+                    let role = if callee == ADDRESS_SERVER {
+                        "the id's maker".into()
+                    } else {
+                        format!("rank {callee}")
+                    };
                     let error =
                         error!(Mismatch, "the process that answers as {role} does not hold the id's secret");
-                    return Err(Setback::TurnedAway(error));
+                    return Err(Failure::Rejected(error));
                 }
                 match if self.is_one_user { user::at_other_end(&call.link.socket) } else { User::Same } {
                     User::Same => {}
-                    User::Other => return Err(Setback::Failed(user::refusal(self.hello.callee))),
-                    User::Remote => return Err(Setback::Failed(needs_secret())),
+                    User::Other => return Err(Failure::Failed(user::refusal(self.hello.callee))),
+                    User::Remote => return Err(Failure::Failed(needs_secret())),
                     User::Unknown => return Err(io::Error::other("its user is unknown").into()),
                 }
                 call.link.tell(Tag::Handshake, &self.request);

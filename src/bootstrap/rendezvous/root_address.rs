@@ -5,18 +5,18 @@ use std::net::{IpAddr, SocketAddr};
 use oxccl_backend::{Result, error};
 use oxccl_os::net::{self, Socket};
 
-use super::Meeting;
+use super::Participant;
 use super::network::{self, EVERYWHERE};
 use crate::bootstrap::id::needs_secret;
 
 /// Listens at those of the addresses of `host` that are this host's own.
 pub(super) fn listen_at(
-    meeting: Meeting<'_>,
+    participant: Participant<'_>,
     host: &str,
     addresses: &[SocketAddr],
     port: u16,
 ) -> Result<Vec<Socket>> {
-    let Meeting { settings, is_one_user, .. } = meeting;
+    let Participant { settings, is_one_user, .. } = participant;
     let mut ips: Vec<_> = addresses.iter().filter(|&&at| network::is_own(at)).map(SocketAddr::ip).collect();
     let is_address = host.split('%').next().is_some_and(|ip| ip.parse::<IpAddr>().is_ok());
     let is_exact = !ips.is_empty() && (is_address || host == "localhost" || is_one_user);

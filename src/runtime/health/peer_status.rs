@@ -54,7 +54,7 @@ pub(super) enum Silence {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Sighting {
+pub(super) struct PeerStatus {
     pub rank: usize,
     /// The number of its last collective.
     pub started: u64,
@@ -63,7 +63,7 @@ pub(super) struct Sighting {
     pub silence: Option<Silence>,
 }
 
-impl Sighting {
+impl PeerStatus {
     fn new(
         history: History<'_>,
         last_transfer: Entry,
@@ -83,18 +83,18 @@ impl Sighting {
 }
 
 /// Looks at all of `ranks` at once. It blocks for a second if one is stopped.
-pub(super) fn sight(context: &Context, ranks: &[usize]) -> Vec<Sighting> {
+pub(super) fn query(context: &Context, ranks: &[usize]) -> Vec<PeerStatus> {
     match &context.exec.router {
-        None => sight_in_segment(&context.segment, ranks),
-        Some(router) => ask_control_threads(context, &router.control, ranks),
+        None => query_segment(&context.segment, ranks),
+        Some(router) => query_over_network(context, &router.control, ranks),
     }
 }
 
-fn sight_in_segment(segment: &Segment, ranks: &[usize]) -> Vec<Sighting> {
+fn query_segment(segment: &Segment, ranks: &[usize]) -> Vec<PeerStatus> {
     let stopped = segment.stopped_among(ranks, PATIENCE);
-    let sight = |&rank: &usize| {
+    let query = |&rank: &usize| {
         let (history, blame) = (History::of(rank, segment.journal(rank)), segment.blame(rank).get());
-        Sighting::new(
+        PeerStatus::new(
             history,
             segment.transfers(rank).last(),
             blame,
@@ -102,20 +102,20 @@ fn sight_in_segment(segment: &Segment, ranks: &[usize]) -> Vec<Sighting> {
             stopped.contains(&rank).then_some(Silence::Stopped),
         )
     };
-    ranks.iter().map(sight).collect()
+    ranks.iter().map(query).collect()
 }
 
-fn ask_control_threads(context: &Context, control: &Control, ranks: &[usize]) -> Vec<Sighting> {
+fn query_over_network(context: &Context, control: &Control, ranks: &[usize]) -> Vec<PeerStatus> {
     let start = Instant::now();
     loop {
         let mut is_settled = true;
-        let sight = |&rank: &usize| {
+        let query = |&rank: &usize| {
             let news = control.ask(rank, start.elapsed());
             let has_answered = news.answered_at.is_some_and(|at| at >= start);
             let is_silent = !has_answered && news.gone_since.is_none() && rank != context.rank;
             is_settled &= !is_silent;
             let state = news.record.as_ref().map(|record| record.state).unwrap_or_default();
-            Sighting::new(
+            PeerStatus::new(
                 remote::history(rank, &news),
                 state.last_transfer,
                 state.blame,
@@ -123,10 +123,10 @@ fn ask_control_threads(context: &Context, control: &Control, ranks: &[usize]) ->
                 is_silent.then_some(if news.is_reachable { Silence::Stopped } else { Silence::Unreachable }),
             )
         };
-        let sightings = ranks.iter().map(sight).collect();
+        let statuses = ranks.iter().map(query).collect();
         // A rank that has failed answers with its error.
         if is_settled || start.elapsed() >= PATIENCE || context.segment.check().is_err() {
-            return sightings;
+            return statuses;
         }
         thread::sleep(Duration::from_millis(2));
     }

@@ -1,6 +1,7 @@
 //! The operations, described without their buffers.
 
 use crate::Op;
+use crate::plan::call::Channel;
 
 /// A collective, a send or a receive.
 ///
@@ -54,4 +55,15 @@ pub enum Operation<'a> {
     Send { to: usize },
     /// Receives the next send from that rank, which has the same count and type.
     Recv { from: usize },
+}
+
+impl Operation<'_> {
+    /// The channel that it runs on among `size` ranks, or `None` if its peer does not exist.
+    pub(crate) fn channel(self, size: usize) -> Option<Channel> {
+        match self {
+            Self::Send { to } => (to < size).then_some(Channel::To(to)),
+            Self::Recv { from } => (from < size).then_some(Channel::From(from)),
+            _ => Some(Channel::Collective),
+        }
+    }
 }

@@ -3,6 +3,8 @@
 mod collectives;
 mod create;
 mod joining;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod shrink;
 mod split;
 mod submit;
@@ -277,7 +279,7 @@ impl Communicator {
     }
 
     pub(crate) fn refusal(&self, operation: Operation<'_>) -> Option<Job> {
-        Channel::of_refused(operation, self.size).map(Job::refused)
+        operation.channel(self.size).map(Job::refused)
     }
 
     #[inline(always)]

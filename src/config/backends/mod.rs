@@ -1,9 +1,6 @@
 //! What is compiled in: the backends, and tracing.
 
 pub(crate) mod inventory;
-#[cfg_attr(feature = "mpi", path = "with_mpi.rs")]
-#[cfg_attr(not(feature = "mpi"), path = "without_mpi.rs")]
-mod mpi;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -13,6 +10,8 @@ use oxccl_backend::{Device, Result, error};
 use oxccl_os::net::interfaces;
 
 pub(crate) use oxccl_cpu::{Allowance, Caches, Cpu as Host, Isa, work_alone};
+#[cfg(feature = "mpi")]
+pub(crate) use oxccl_mpi as mpi;
 /// The transport inside a host. It is chosen when compiling, since a short call cannot afford a virtual call for a flag.
 pub(crate) use oxccl_shm as shm;
 
@@ -35,7 +34,7 @@ const LOCAL_TRANSPORT_NAME: &str = "shm";
 pub(crate) static NETWORKS: &[Network] = &[
     Network { name: "ofi", automatic: true, survives_deaths: true, about: ABOUT_OFI, open: open_ofi },
     Network { name: "tcp", automatic: true, survives_deaths: true, about: "IPv4 and IPv6", open: open_tcp },
-    Network { name: "mpi", automatic: false, survives_deaths: false, about: mpi::ABOUT, open: mpi::open },
+    Network { name: "mpi", automatic: false, survives_deaths: false, about: ABOUT_MPI, open: open_mpi },
 ];
 
 /// The backends of devices. Each opens its vendor's library only when it is asked to list them.
@@ -142,6 +141,15 @@ fn open_ofi(_: &Site<'_>) -> Result<Opened> {
 fn open_tcp(site: &Site<'_>) -> Result<Opened> {
     let endpoint = oxccl_tcp::TcpEndpoint::open(site.own_ip, site.settings.ports.clone())?;
     Ok(Opened { endpoint: Box::new(endpoint), flavour: "tcp".into() })
+}
+
+const ABOUT_MPI: &str = if cfg!(feature = "mpi") { "the application's MPI" } else { "not in this build" };
+
+fn open_mpi(_: &Site<'_>) -> Result<Opened> {
+    #[cfg(feature = "mpi")]
+    return Ok(Opened { endpoint: Box::new(mpi::MpiEndpoint::open()?), flavour: "mpi".into() });
+    #[cfg(not(feature = "mpi"))]
+    Err(error!(InvalidUsage, "oxccl was built without MPI: build the crate with `--features mpi`"))
 }
 
 /// The networks to try, the best first.

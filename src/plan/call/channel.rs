@@ -1,7 +1,6 @@
 //! The order in which calls run.
 
 use super::Call;
-use crate::Operation;
 use crate::plan::Kind;
 
 /// A first-in-first-out stream of calls.
@@ -46,15 +45,6 @@ impl Channel {
             Self::Collective => Self::Collective,
             Self::To(_) => Self::From(rank),
             Self::From(_) => Self::To(rank),
-        }
-    }
-
-    /// Where a refused operation would have run. There is no such place if its peer does not exist.
-    pub fn of_refused(operation: Operation<'_>, size: usize) -> Option<Self> {
-        match operation {
-            Operation::Send { to } => (to < size).then_some(Self::To(to)),
-            Operation::Recv { from } => (from < size).then_some(Self::From(from)),
-            _ => Some(Self::Collective),
         }
     }
 }

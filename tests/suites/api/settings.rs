@@ -106,3 +106,18 @@ fn a_huge_timeout_means_none() {
         }
     }
 }
+
+#[cfg(not(feature = "mpi"))]
+#[test]
+fn asking_for_mpi_says_how_to_get_it() {
+    let (id, mut settings) = (oxccl::UniqueId::local().unwrap(), Settings::default());
+    settings.set("OXCCL_TRANSPORT", "mpi").unwrap();
+    let join = |rank| {
+        let error = oxccl::Communicator::join_with(&id, rank, 2, &settings).unwrap_err();
+        assert!(error.message().contains("--features mpi"), "{error}");
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| join(1));
+        join(0);
+    });
+}

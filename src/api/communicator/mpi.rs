@@ -1,18 +1,11 @@
-//! What the `mpi` feature adds: a network, and a way to get a communicator.
+//! A communicator with the ranks of one of MPI's.
 
 use oxccl_backend::Result;
-use oxccl_mpi::{MpiEndpoint, agree, mpi};
 
-use super::{Opened, Site};
 use crate::bootstrap::rendezvous::Rendezvous;
 use crate::bootstrap::startup::host_label;
+use crate::config::backends::mpi::{agree, mpi};
 use crate::{Communicator, Settings, UniqueId};
-
-pub(super) const ABOUT: &str = "the application's MPI";
-
-pub(super) fn open(_: &Site<'_>) -> Result<Opened> {
-    Ok(Opened { endpoint: Box::new(MpiEndpoint::open()?), flavour: "mpi".into() })
-}
 
 impl Communicator {
     /// Makes a communicator with the ranks of an MPI one, in the same order. This is a collective on

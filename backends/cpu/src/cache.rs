@@ -1,4 +1,4 @@
-//! What the sizes of the processor's caches say about how to move data.
+//! The sizes of the processor's caches, which decide how data is moved.
 
 use std::fs;
 use std::sync::OnceLock;
@@ -12,14 +12,14 @@ const USEFUL_CACHE: usize = 32 << 20;
 /// The bytes in the two largest caches of a core.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Caches {
-    /// The largest that it has to itself.
+    /// The largest private cache, usually L2.
     pub own: usize,
-    /// The last before memory.
+    /// The last-level cache.
     pub last: usize,
 }
 
 impl Caches {
-    /// Those of the first CPU, or modest ones if the kernel does not say.
+    /// The caches of the first CPU, or modest sizes if the kernel does not report them.
     pub fn detect() -> Self {
         static FOUND: OnceLock<Caches> = OnceLock::new();
         *FOUND.get_or_init(|| {
@@ -29,14 +29,14 @@ impl Caches {
         })
     }
 
-    /// Whether the last cache is spread over a large chip. Such cores have much cache of their own, since all
-    /// else is so far away that their speed depends on how many lines they have under way.
+    /// Whether the last-level cache is spread over a large chip, as on recent Xeons. A read that misses L2 is
+    /// slow on such a chip, so a core's bandwidth depends on how many misses it has in flight.
     #[inline]
     pub fn are_far(self) -> bool {
         self.last > USEFUL_CACHE && self.own > 1 << 20
     }
 
-    /// How many bytes each of `ranks` can touch before the first of them are no longer near.
+    /// How many bytes each of `ranks` can touch before its first bytes are evicted from fast cache.
     pub fn share(self, ranks: usize) -> usize {
         let share = self.last.min(USEFUL_CACHE) / ranks;
         if self.are_far() { share.min(2 * self.own) } else { share }

@@ -1,11 +1,11 @@
-//! Elements to partials, and back.
+//! Conversions between elements and partial results.
 
 use bytemuck::Pod;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use oxccl_backend::{Conversion, DataType, Direction, Fold};
 
-/// The elements that are converted together, on the stack, where they are aligned.
+/// How many elements are converted at a time, in aligned arrays on the stack.
 const RUN: usize = 64;
 
 /// # Safety

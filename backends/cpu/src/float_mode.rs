@@ -51,7 +51,7 @@ mod register {
 
     #[inline]
     pub unsafe fn write(value: Value) {
-        // SAFETY: this reads only `value`, and the caller answers for the mode.
+        // SAFETY: this reads only `value`, and the caller is responsible for the mode.
         unsafe { asm!("ldmxcsr [{}]", in(reg) &raw const value, options(nostack)) };
     }
 }
@@ -75,7 +75,7 @@ mod register {
 
     #[inline]
     pub unsafe fn write(value: Value) {
-        // SAFETY: the caller answers for the mode.
+        // SAFETY: the caller is responsible for the mode.
         unsafe { asm!("msr fpcr, {}", in(reg) value, options(nostack)) };
     }
 }

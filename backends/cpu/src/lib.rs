@@ -1,7 +1,7 @@
 //! Copies and reductions on the CPU.
 //!
-//! Each fold is written once, lane by lane (`kernel`), carried over the buffers by one loop (`sweep`),
-//! and compiled for every instruction set (`simd`). That is why they all give the same bits.
+//! Each op is written once, SIMD lane by SIMD lane (`kernel`), applied to the buffers by one loop (`sweep`),
+//! and compiled for every instruction set (`simd`). That is why all instruction sets give the same bits.
 
 #[cfg(not(all(any(target_arch = "x86_64", target_arch = "aarch64"), target_endian = "little")))]
 compile_error!("oxccl runs on x86-64 and little-endian AArch64");

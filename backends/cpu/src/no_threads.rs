@@ -1,4 +1,4 @@
-//! What stands in for `threads` without the `rayon` feature.
+//! The `threads` module of a build without the `rayon` feature.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ impl Threads {
         None
     }
 
-    pub fn spread(&self, _: usize, _: usize, _: &(dyn Fn(Range<usize>) + Sync)) {
+    pub fn split(&self, _: usize, _: usize, _: &(dyn Fn(Range<usize>) + Sync)) {
         match *self {}
     }
 }

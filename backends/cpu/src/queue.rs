@@ -1,4 +1,4 @@
-//! The queue that the core drives.
+//! The CPU's [`Queue`].
 
 use std::fmt;
 use std::ops::Range;
@@ -10,14 +10,14 @@ use crate::sweep::Span;
 use crate::threads::Threads;
 use crate::{Allowance, Caches, Isa, cache, convert, kernel, simd};
 
-/// Below this, the fence after streaming stores costs more than they save.
+/// Below this, the fence after non-temporal stores costs more than they save.
 const MIN_STREAMED_BYTES: usize = 1024;
 
 /// The narrowest register beyond the portable one.
 const MIN_WIDE_BYTES: usize = 32;
 
 /// One core reads less than this in a few microseconds, of which threads would save little.
-const MIN_SPREAD_BYTES: usize = 64 << 10;
+const MIN_PARALLEL_BYTES: usize = 64 << 10;
 
 /// A [`Queue`] that has done its work by the time that it returns.
 ///
@@ -43,7 +43,7 @@ impl Cpu {
         Self { isa: limit.map_or(best, |limit| limit.min(best)), caches: Caches::detect(), threads: None }
     }
 
-    /// Moves data as suits `caches`, and not this machine's. No result changes.
+    /// Tunes for `caches` in place of this machine's. No result changes.
     pub fn with_caches(self, caches: Caches) -> Self {
         Self { caches, ..self }
     }
@@ -66,7 +66,7 @@ impl Cpu {
         // SAFETY: the processor has `self.isa`, and the caller vouches for the buffers.
         unsafe {
             match self.isa {
-                // The wider sets would only pass it on.
+                // The wider instruction sets would only fall back to this one.
                 _ if span.bytes() < MIN_WIDE_BYTES => kernel::dispatch::<simd::Portable>(reduction, span),
                 #[cfg(target_arch = "x86_64")]
                 Isa::Avx512 => kernel::dispatch::<simd::Avx512>(reduction, span),
@@ -77,17 +77,17 @@ impl Cpu {
         }
     }
 
-    /// Writes the destination's whole cache lines past the cache, and its two ends as usual.
+    /// Writes the destination's whole cache lines with non-temporal stores, and its two ends as usual.
     #[inline(never)]
     unsafe fn reduce_streaming(&self, reduction: &Reduction<'_>, bytes: Range<usize>) {
         let start = bytes.start + (reduction.destination.addr() + bytes.start).wrapping_neg() % cache::LINE;
         let end = bytes.end - (bytes.end - start) % cache::LINE;
-        // Elements that straddle the lines leave no place to split.
+        // If elements straddle cache lines, there is nowhere to split.
         let stream = start.is_multiple_of(reduction.data_type.size());
         let spans: &[Span] = if stream {
             &[
                 Span::cached(bytes.start..start),
-                Span::streamed(start..end).woven(self.caches.are_far()),
+                Span::streamed(start..end).interleaved(self.caches.are_far()),
                 Span::cached(end..bytes.end),
             ]
         } else {
@@ -102,7 +102,7 @@ impl Cpu {
 
     /// Copies these bytes of the buffers, which are as [`Queue::copy`] requires, on this thread.
     #[inline(always)]
-    unsafe fn copy_here(&self, source: *const u8, destination: *mut u8, bytes: Range<usize>, reuse: Reuse) {
+    unsafe fn serial_copy(&self, source: *const u8, destination: *mut u8, bytes: Range<usize>, reuse: Reuse) {
         let (start, count) = (bytes.start, bytes.end);
         // SAFETY: the caller vouches for both ranges, and that they do not overlap.
         unsafe {
@@ -119,47 +119,54 @@ impl Cpu {
 
     /// Reduces these whole elements of the buffers, which are as [`Queue::reduce`] requires, on this thread.
     #[inline(always)]
-    unsafe fn reduce_here(&self, reduction: &Reduction<'_>, bytes: Range<usize>) {
+    unsafe fn serial_reduce(&self, reduction: &Reduction<'_>, bytes: Range<usize>) {
         let _mode = DefaultFloatMode::enter();
         // SAFETY: the caller vouches for these bytes of every buffer.
         unsafe {
             if should_stream(reduction.reuse, bytes.end - bytes.start) {
                 self.reduce_streaming(reduction, bytes);
             } else {
-                self.reduce_span(reduction, Span::cached(bytes).woven(self.caches.are_far()));
+                self.reduce_span(reduction, Span::cached(bytes).interleaved(self.caches.are_far()));
             }
         }
     }
 
-    /// The threads, if there are any and it pays to share the reading of `bytes`.
+    /// The helper threads, if there are any and reading `bytes` is worth splitting.
     #[inline(always)]
     fn threads_for(&self, bytes: usize) -> Option<&Threads> {
-        self.threads.as_deref().filter(|_| cfg!(feature = "rayon") && bytes >= MIN_SPREAD_BYTES)
+        self.threads.as_deref().filter(|_| cfg!(feature = "rayon") && bytes >= MIN_PARALLEL_BYTES)
     }
 
     /// As [`Queue::copy`].
     #[cold]
     #[inline(never)]
-    unsafe fn spread_copy(&self, threads: &Threads, ends: (*const u8, *mut u8), bytes: usize, reuse: Reuse) {
+    unsafe fn parallel_copy(
+        &self,
+        threads: &Threads,
+        ends: (*const u8, *mut u8),
+        bytes: usize,
+        reuse: Reuse,
+    ) {
         let ends = Disjoint(ends);
         // SAFETY: each part lies within the caller's ranges.
-        threads.spread(bytes, 1, &|part| unsafe { self.copy_here(ends.get().0, ends.get().1, part, reuse) });
+        threads.split(bytes, 1, &|part| unsafe { self.serial_copy(ends.get().0, ends.get().1, part, reuse) });
     }
 
-    /// As [`Queue::reduce`]. An element depends only on its own place in the sources, so no bit changes.
+    /// As [`Queue::reduce`]. Each result depends only on the sources' elements at its index, so splitting
+    /// changes no bit.
     #[cold]
     #[inline(never)]
-    unsafe fn spread_reduction(&self, threads: &Threads, reduction: &Reduction<'_>, bytes: usize) {
+    unsafe fn parallel_reduce(&self, threads: &Threads, reduction: &Reduction<'_>, bytes: usize) {
         let (sources, reduction) = (reduction.sources.len(), Disjoint(reduction));
         // SAFETY: each part lies within the caller's buffers, and no element spans two.
-        threads.spread(bytes, sources, &|part| unsafe { self.reduce_here(reduction.get(), part) });
+        threads.split(bytes, sources, &|part| unsafe { self.serial_reduce(reduction.get(), part) });
     }
 }
 
 /// Addresses at which each thread touches a range of its own.
 struct Disjoint<T>(T);
 
-// SAFETY: `Threads::spread` gives no two threads the same range, and returns only when all have finished.
+// SAFETY: `Threads::split` gives no two threads the same range, and returns only when all have finished.
 unsafe impl<T> Sync for Disjoint<T> {}
 
 impl<T> Disjoint<T> {
@@ -181,8 +188,8 @@ unsafe impl Queue for Cpu {
         // SAFETY: the caller vouches for both ranges.
         unsafe {
             match self.threads_for(bytes) {
-                None => self.copy_here(source, destination, 0..bytes, reuse),
-                Some(threads) => self.spread_copy(threads, (source, destination), bytes, reuse),
+                None => self.serial_copy(source, destination, 0..bytes, reuse),
+                Some(threads) => self.parallel_copy(threads, (source, destination), bytes, reuse),
             }
         }
         Ok(())
@@ -194,8 +201,8 @@ unsafe impl Queue for Cpu {
         // SAFETY: the caller vouches for `bytes` of every buffer.
         unsafe {
             match self.threads_for(bytes * reduction.sources.len()) {
-                None => self.reduce_here(reduction, 0..bytes),
-                Some(threads) => self.spread_reduction(threads, reduction, bytes),
+                None => self.serial_reduce(reduction, 0..bytes),
+                Some(threads) => self.parallel_reduce(threads, reduction, bytes),
             }
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! The loops that carry a kernel over the buffers.
+//! The loops that apply a kernel to the buffers.
 //!
 //! Uneven lengths are covered by vectors that overlap. Those are all read before any is written, which
 //! keeps a reduction in place correct.
@@ -15,11 +15,11 @@ use crate::simd::{self, ShortAccess, Simd};
 /// The vectors of each source that are read together, so that their cache misses overlap.
 const BLOCK: usize = 4;
 
-/// The processor's prefetcher follows each page by itself, and only so far ahead. So a woven span is read
-/// from several pages in turn, which keeps more lines under way.
-const STRAND: usize = 4096;
-const STRANDS: usize = 4;
-const WEAVE: usize = STRANDS * STRAND;
+/// The hardware prefetcher follows each page separately, and only a short way ahead. An interleaved span is
+/// therefore read from several pages in turn, which keeps more cache misses in flight.
+const PAGE: usize = 4096;
+const INTERLEAVED_PAGES: usize = 4;
+const PAGE_GROUP: usize = INTERLEAVED_PAGES * PAGE;
 
 /// How far ahead, in each page, the sources of a streamed span are fetched. They are likely to be in DRAM.
 const PREFETCH_BYTES: usize = 1024;
@@ -44,26 +44,26 @@ pub struct Span {
     start: usize,
     end: usize,
     stream: bool,
-    is_woven: bool,
+    is_interleaved: bool,
 }
 
 impl Span {
     /// Whole elements, to be written as usual.
     #[inline]
     pub fn cached(bytes: Range<usize>) -> Self {
-        Self { start: bytes.start, end: bytes.end, stream: false, is_woven: false }
+        Self { start: bytes.start, end: bytes.end, stream: false, is_interleaved: false }
     }
 
     /// Whole elements that are also whole cache lines of the destination, to be written past the cache.
     #[inline]
     pub fn streamed(bytes: Range<usize>) -> Self {
-        Self { start: bytes.start, end: bytes.end, stream: true, is_woven: false }
+        Self { start: bytes.start, end: bytes.end, stream: true, is_interleaved: false }
     }
 
-    /// The same bytes, to be taken from several pages in turn or not.
+    /// Sets whether the span is read from several pages in turn.
     #[inline]
-    pub fn woven(self, is_woven: bool) -> Self {
-        Self { is_woven, ..self }
+    pub fn interleaved(self, is_interleaved: bool) -> Self {
+        Self { is_interleaved, ..self }
     }
 
     #[inline]
@@ -113,13 +113,14 @@ pub unsafe fn long<S: Simd, K: Kernel>(simd: S, reduction: &Reduction<'_>, span:
     unsafe { hint::assert_unchecked(!reduction.sources.is_empty() && span.start < span.end) };
     let kernel = K::new(reduction);
     // What is left over must be nothing, or at least a vector.
-    let spare = if span.bytes().is_multiple_of(WEAVE) { 0 } else { S::BYTES };
-    let woven = if span.is_woven { (span.bytes() - spare) / WEAVE * WEAVE } else { 0 };
-    let ahead = if woven > 0 { STRANDS * PREFETCH_BYTES } else { PREFETCH_BYTES };
-    let place = |turn: usize| span.start + weave(turn - span.start, BLOCK * S::BYTES, woven);
+    let spare = if span.bytes().is_multiple_of(PAGE_GROUP) { 0 } else { S::BYTES };
+    let interleaved = if span.is_interleaved { (span.bytes() - spare) / PAGE_GROUP * PAGE_GROUP } else { 0 };
+    let ahead = if interleaved > 0 { INTERLEAVED_PAGES * PREFETCH_BYTES } else { PREFETCH_BYTES };
+    let offset_at =
+        |position: usize| span.start + interleave(position - span.start, BLOCK * S::BYTES, interleaved);
     let mut start = span.start;
     while start < span.end {
-        let (mut end, first) = (start + BLOCK * S::BYTES, place(start));
+        let (mut end, first) = (start + BLOCK * S::BYTES, offset_at(start));
         let mut offsets = each_vector!(|vector| first + vector * S::BYTES);
         if end > span.end - S::BYTES {
             hint::cold_path();
@@ -129,7 +130,7 @@ pub unsafe fn long<S: Simd, K: Kernel>(simd: S, reduction: &Reduction<'_>, span:
         }
         // Never beyond the span, where another core may be writing.
         if span.stream && end + ahead <= span.end {
-            prefetch_block::<S>(reduction.sources, place(start + ahead));
+            prefetch_block::<S>(reduction.sources, offset_at(start + ahead));
         }
         // SAFETY: every vector lies within the span, and is aligned if the span is whole cache lines.
         unsafe { block(simd, &kernel, reduction, offsets, span.stream) };
@@ -137,11 +138,16 @@ pub unsafe fn long<S: Simd, K: Kernel>(simd: S, reduction: &Reduction<'_>, span:
     }
 }
 
-/// Where the block lies whose turn comes after `done` bytes, if the first `woven` are taken in strands.
+/// The offset of the block that is processed after `done` bytes, if the first `interleaved` bytes are
+/// interleaved.
 #[inline(always)]
-fn weave(done: usize, block: usize, woven: usize) -> usize {
-    let turn = done % WEAVE / block;
-    if done < woven { done - done % WEAVE + turn % STRANDS * STRAND + turn / STRANDS * block } else { done }
+fn interleave(done: usize, block: usize, interleaved: usize) -> usize {
+    let index = done % PAGE_GROUP / block;
+    if done < interleaved {
+        done - done % PAGE_GROUP + index % INTERLEAVED_PAGES * PAGE + index / INTERLEAVED_PAGES * block
+    } else {
+        done
+    }
 }
 
 #[inline(always)]
@@ -218,7 +224,7 @@ unsafe fn short<S: ShortAccess, K: Kernel>(simd: S, reduction: &Reduction<'_>, s
     unsafe { simd.store_short(reduction.destination.add(span.start), bytes, kernel.narrow(simd, partial)) };
 }
 
-/// Stops the compiler from unrolling a loop, which over the sources would only make it larger.
+/// Stops the compiler from unrolling the enclosing loop. Unrolling over the sources would only add code.
 #[inline(always)]
 fn keep_rolled() {
     // SAFETY: there are no instructions.

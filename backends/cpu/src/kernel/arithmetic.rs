@@ -16,13 +16,13 @@ pub type Product<F> = Arithmetic<F, Multiply>;
 pub type PreMulSum<F> = Arithmetic<F, ScaleAndAdd>;
 pub type FloatAverage<F> = Arithmetic<F, AddAndDivide<<F as Format>::Lane>>;
 
-/// Folds elements of the format `F` by a [`Rule`].
+/// Reduces elements of the format `F` by a [`Rule`].
 pub struct Arithmetic<F, R> {
     rule: R,
     format: PhantomData<F>,
 }
 
-/// How a fold of lanes `T` differs from their plain sum.
+/// How a reduction of SIMD lanes of type `T` differs from their plain sum.
 pub trait Rule<T: Number> {
     /// Each source is multiplied by its scale first.
     const SCALES: bool = false;

@@ -1,7 +1,7 @@
 //! Minimum and maximum.
 //!
-//! Each element becomes a key, a signed integer that is greater the more the element deserves to win.
-//! One kernel then serves both folds and all the types of a kind and size.
+//! Each element is mapped to a key: a signed integer, ordered so that the result is the element with the
+//! greatest key. One kernel then serves both ops, and all the types of one kind and size.
 
 use bytemuck::Pod;
 use oxccl_backend::{DataType, Fold, Reduction};
@@ -89,7 +89,7 @@ impl<T: Integer> Kernel for FloatExtreme<T> {
     }
 }
 
-/// The bits to flip so that the greatest key wins `fold`.
+/// The bits to flip so that the result of `fold` has the greatest key.
 #[inline(always)]
 fn reversal<T: Integer>(fold: Fold) -> T {
     if fold == Fold::Min { !T::zeroed() } else { T::zeroed() }

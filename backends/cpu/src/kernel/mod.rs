@@ -1,4 +1,4 @@
-//! The arithmetic of each fold, and the choice between them.
+//! The kernel of each reduction op, and the dispatch to it.
 
 mod arithmetic;
 mod bitwise;
@@ -19,24 +19,24 @@ use oxccl_backend::{DataType, Fold, Reduction};
 use crate::simd::{Portable, Simd};
 use crate::sweep::Span;
 
-/// A fold of one vector from each source, in three steps: widen, combine and narrow.
+/// A reduction of one vector from each source, in three steps: widen, combine and narrow.
 pub trait Kernel {
     /// The bytes that must stay together in a lane.
     const ELEMENT_BYTES: usize;
 
-    /// The fold so far of one vector `V` of elements.
+    /// The accumulator for one vector `V` of elements.
     type Partial<V: Pod>: Pod;
 
-    /// Works out what is the same for every vector of `reduction`.
+    /// Computes what is the same for every vector of `reduction`.
     fn new(reduction: &Reduction<'_>) -> Self;
 
     /// What the elements of one source contribute. `scale` matters only to a pre-multiplied sum.
     fn widen<S: Simd>(&self, simd: S, elements: S::Vector, scale: u64) -> Self::Partial<S::Vector>;
 
-    /// Folds a later contribution into an earlier one.
+    /// Combines an earlier contribution with a later one.
     fn combine<V: Pod>(earlier: Self::Partial<V>, later: Self::Partial<V>) -> Self::Partial<V>;
 
-    /// Turns the fold of all the sources back into elements.
+    /// Turns the accumulator of all the sources back into elements.
     fn narrow<S: Simd>(&self, simd: S, partial: Self::Partial<S::Vector>) -> S::Vector;
 
     /// The scale of the source at `index`, for the kernels that take one.
@@ -54,7 +54,7 @@ pub trait Kernel {
 pub unsafe fn dispatch<S: Simd>(reduction: &Reduction<'_>, span: Span) {
     assert!(!reduction.sources.is_empty(), "a reduction needs a source");
     let fold = reduction.fold;
-    // SAFETY: the contract is the caller's, and each kernel has the size of the type.
+    // SAFETY: guaranteed by the caller, and each kernel has the size of the type.
     unsafe {
         match reduction.data_type {
             DataType::I8 | DataType::U8 => for_integers::<S, i8>(fold)(reduction, span),
@@ -77,15 +77,15 @@ type Run = unsafe fn(&Reduction<'_>, Span);
 fn for_integers<S: Simd, T: Format + Divide>(fold: Fold) -> Run {
     match fold {
         Fold::Sum => S::run::<Sum<T>>,
-        Fold::Product => S::ForRareFolds::run::<Product<T>>,
-        Fold::Min | Fold::Max => S::ForRareFolds::run::<IntegerExtreme<T>>,
+        Fold::Product => S::ForRareOps::run::<Product<T>>,
+        Fold::Min | Fold::Max => S::ForRareOps::run::<IntegerExtreme<T>>,
         // Seldom used, and by far the longest kernel.
         Fold::Average => Portable::run::<IntegerAverage<T>>,
-        Fold::PreMulSum => S::ForRareFolds::run::<PreMulSum<T>>,
-        Fold::And => S::ForRareFolds::run::<And>,
-        Fold::Or => S::ForRareFolds::run::<Or>,
-        Fold::Xor => S::ForRareFolds::run::<Xor>,
-        _ => unreachable!("every fold is listed"),
+        Fold::PreMulSum => S::ForRareOps::run::<PreMulSum<T>>,
+        Fold::And => S::ForRareOps::run::<And>,
+        Fold::Or => S::ForRareOps::run::<Or>,
+        Fold::Xor => S::ForRareOps::run::<Xor>,
+        _ => unreachable!("every op is listed"),
     }
 }
 
@@ -93,11 +93,11 @@ fn for_integers<S: Simd, T: Format + Divide>(fold: Fold) -> Run {
 fn for_floats<S: Simd, F: Format<Lane: Float>>(fold: Fold) -> Run {
     match fold {
         Fold::Sum => S::run::<Sum<F>>,
-        Fold::Product => S::ForRareFolds::run::<Product<F>>,
-        Fold::Min | Fold::Max => S::ForRareFolds::run::<FloatExtreme<F::Bits>>,
+        Fold::Product => S::ForRareOps::run::<Product<F>>,
+        Fold::Min | Fold::Max => S::ForRareOps::run::<FloatExtreme<F::Bits>>,
         Fold::Average => S::run::<FloatAverage<F>>,
-        Fold::PreMulSum => S::ForRareFolds::run::<PreMulSum<F>>,
-        _ => panic!("bitwise folds are not defined for floats"),
+        Fold::PreMulSum => S::ForRareOps::run::<PreMulSum<F>>,
+        _ => panic!("bitwise ops are not defined for floats"),
     }
 }
 

@@ -27,12 +27,12 @@ impl Avx2 {
 
 impl Simd for Avx2 {
     type Vector = __m256i;
-    type ForRareFolds = Self;
+    type ForRareOps = Self;
 
     #[inline(never)]
     #[target_feature(enable = "avx2,f16c")]
     unsafe fn run<K: Kernel>(reduction: &Reduction<'_>, span: Span) {
-        // SAFETY: the contract is the caller's.
+        // SAFETY: guaranteed by the caller.
         unsafe {
             if span.bytes() >= Self::BYTES {
                 sweep::long::<_, K>(Self(()), reduction, span);

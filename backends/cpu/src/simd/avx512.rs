@@ -13,12 +13,12 @@ pub struct Avx512(());
 
 impl Simd for Avx512 {
     type Vector = __m512i;
-    type ForRareFolds = Avx2;
+    type ForRareOps = Avx2;
 
     #[inline(never)]
     #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
     unsafe fn run<K: Kernel>(reduction: &Reduction<'_>, span: Span) {
-        // SAFETY: the contract is the caller's, and AVX-512 includes AVX2.
+        // SAFETY: guaranteed by the caller, and AVX-512 includes AVX2.
         unsafe {
             if span.bytes() >= Self::BYTES {
                 sweep::long::<_, K>(Self(()), reduction, span);

@@ -1,4 +1,4 @@
-//! What differs between instruction sets: the register, the ways to memory, and 16-bit floats.
+//! What differs between instruction sets: the register, loads and stores, and conversions of 16-bit floats.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
@@ -25,8 +25,9 @@ pub trait Simd: Copy {
     /// One register.
     type Vector: Pod;
 
-    /// The set, this one or one that it includes, for folds whose speed is not worth another copy of them.
-    type ForRareFolds: Simd;
+    /// The instruction set for rarely used ops: this one, or a narrower one if another copy of them is not
+    /// worth its size.
+    type ForRareOps: Simd;
 
     /// The bytes in one register.
     const BYTES: usize = size_of::<Self::Vector>();
@@ -52,11 +53,12 @@ pub trait Simd: Copy {
         unsafe { destination.cast::<Self::Vector>().write_unaligned(vector) }
     }
 
-    /// Writes an aligned vector past the cache.
+    /// Writes an aligned vector with a non-temporal store, which bypasses the cache.
     unsafe fn stream(self, destination: *mut u8, vector: Self::Vector);
 
     /// Converts the even and the odd `bf16` to `f32`.
-    // The wider sets spell this out: left to the compiler, a scaled sum of them gains shuffles.
+    // The wider sets override this with intrinsics: left to the compiler, the pre-multiplied sum gains
+    // shuffles.
     #[inline(always)]
     fn widen_bf16(self, elements: Self::Vector) -> [Self::Vector; 2] {
         [elements.map_lanes(|pair: u32| pair << 16), elements.map_lanes(|pair: u32| pair & 0xffff_0000)]

@@ -13,13 +13,13 @@ pub struct Portable;
 
 impl Simd for Portable {
     type Vector = Vector;
-    type ForRareFolds = Self;
+    type ForRareOps = Self;
 
     #[inline(never)]
     unsafe fn run<K: Kernel>(reduction: &Reduction<'_>, span: Span) {
         // Nearly every x86-64 has AVX2, so there this path is kept small, not fast.
         let sweep = if cfg!(target_arch = "x86_64") { sweep::compact::<_, K> } else { sweep::any::<_, K> };
-        // SAFETY: the contract is the caller's.
+        // SAFETY: guaranteed by the caller.
         unsafe { sweep(Self, reduction, span) }
     }
 

@@ -6,7 +6,7 @@ use crate::lanes::{Lanes, round_off};
 
 pub type Vector = __m128i;
 
-/// Writes an aligned vector past the cache.
+/// Writes an aligned vector with a non-temporal store, which bypasses the cache.
 #[inline(always)]
 pub unsafe fn stream(destination: *mut u8, vector: Vector) {
     // SAFETY: the caller vouches for the range and its alignment.

@@ -1,8 +1,7 @@
-//! Spreads a long copy or reduction over threads.
+//! Splits a long copy or reduction among threads.
 //!
-//! Idle OpenMP threads spin on their cores for up to 200 ms, so threads of our own would have to fight them
-//! for those cores. A process that has OpenMP therefore lends us its [team](openmp), and only one that has
-//! none gets a [pool](pool).
+//! Idle OpenMP threads spin on their cores for up to 200 ms, so threads of our own would compete with them.
+//! In a process that has OpenMP we therefore use its [team](openmp), and only otherwise start a [pool](pool).
 
 mod openmp;
 mod pool;
@@ -15,7 +14,7 @@ use std::time::Instant;
 
 use crate::allowance::{self, Allowance};
 use crate::cache::LINE;
-use openmp::{Sighting, Team};
+use openmp::{Team, TeamState};
 use pool::Pool;
 
 /// A shorter part takes little longer to do than to hand to another core.
@@ -32,9 +31,9 @@ pub struct Threads {
 }
 
 enum Helpers {
-    Team(Team, Sighting),
+    Team(Team, TeamState),
     Pool(Pool),
-    Nobody,
+    None,
 }
 
 impl Threads {
@@ -42,11 +41,11 @@ impl Threads {
         (allowance.threads > 1).then(|| Self { allowance, helpers: Mutex::new(None) })
     }
 
-    /// Calls `work` on ranges that together are `0..bytes`, and start at multiples of a cache line. Each
-    /// byte of them stands for `sources` that are read.
-    pub fn spread(&self, bytes: usize, sources: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
+    /// Calls `work` on ranges that partition `0..bytes` and start at multiples of a cache line. `sources`
+    /// bytes are read for each byte of a range.
+    pub fn split(&self, bytes: usize, sources: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
         let most = self.allowance.threads.min(bytes * sources / MIN_PART);
-        let helpers = self.helpers.try_lock().ok().filter(|_| most > 1 && allowance::is_helped());
+        let helpers = self.helpers.try_lock().ok().filter(|_| most > 1 && allowance::may_use_helpers());
         let Some(mut helpers) = helpers else { return work(0..bytes) };
 
         let has_panicked = AtomicBool::new(false);
@@ -56,12 +55,12 @@ impl Threads {
             }
         };
         match helpers.get_or_insert_with(|| self.find_helpers()) {
-            Helpers::Team(team, sighting) => {
-                let can_help = team.is_free(self.allowance.cores) && sighting.has_seen(team);
+            Helpers::Team(team, state) => {
+                let can_help = team.is_free(self.allowance.cores) && state.is_started(team);
                 if can_help { team.run(most, &parts) } else { parts(0, 1) }
             }
             Helpers::Pool(pool) => pool.run(most, bytes * sources, &parts),
-            Helpers::Nobody => parts(0, 1),
+            Helpers::None => parts(0, 1),
         }
         drop(helpers);
         assert!(!has_panicked.into_inner(), "a part of a reduction panicked");
@@ -71,9 +70,9 @@ impl Threads {
     fn find_helpers(&self) -> Helpers {
         let Allowance { threads, cores, spawn } = self.allowance;
         match Team::loaded() {
-            Some(team) if team.stands_by() => Helpers::Team(team, Sighting::NotBefore(Instant::now())),
+            Some(team) if team.is_usable() => Helpers::Team(team, TeamState::RecheckAt(Instant::now())),
             None if cores > 1 => Helpers::Pool(Pool::new(threads.min(cores) - 1, spawn)),
-            _ => Helpers::Nobody,
+            _ => Helpers::None,
         }
     }
 }
@@ -98,17 +97,17 @@ mod tests {
         Threads::new(Allowance { threads, cores: threads, spawn }).unwrap()
     }
 
-    /// Whether all of `count` parts were under way at once, within `patience`.
-    fn parts_meet(threads: &Threads, count: usize, patience: Duration) -> bool {
-        let (start, inside, have_met) = (Instant::now(), AtomicUsize::new(0), AtomicBool::new(false));
-        threads.spread(BYTES, 1, &|_| {
-            have_met.fetch_or(inside.fetch_add(1, Ordering::SeqCst) + 1 == count, Ordering::SeqCst);
-            while !have_met.load(Ordering::SeqCst) && start.elapsed() < patience {
+    /// Whether all of `count` parts were under way at once, within `timeout`.
+    fn parts_overlap(threads: &Threads, count: usize, timeout: Duration) -> bool {
+        let (start, inside, have_overlapped) = (Instant::now(), AtomicUsize::new(0), AtomicBool::new(false));
+        threads.split(BYTES, 1, &|_| {
+            have_overlapped.fetch_or(inside.fetch_add(1, Ordering::SeqCst) + 1 == count, Ordering::SeqCst);
+            while !have_overlapped.load(Ordering::SeqCst) && start.elapsed() < timeout {
                 thread::sleep(Duration::from_millis(1));
             }
             inside.fetch_sub(1, Ordering::SeqCst);
         });
-        have_met.into_inner()
+        have_overlapped.into_inner()
     }
 
     #[test]
@@ -126,7 +125,7 @@ mod tests {
     fn every_thread_takes_a_part_and_does_so_again_after_a_rest() {
         let threads = threads(5);
         for _ in 0..3 {
-            assert!((0..20).any(|_| parts_meet(&threads, 5, Duration::from_secs(1))));
+            assert!((0..20).any(|_| parts_overlap(&threads, 5, Duration::from_secs(1))));
             thread::sleep(Duration::from_millis(20));
         }
     }
@@ -134,13 +133,13 @@ mod tests {
     #[test]
     fn a_thread_that_works_alone_gets_no_help() {
         crate::work_alone();
-        threads(2).spread(BYTES, 1, &|part| assert_eq!(part, 0..BYTES));
+        threads(2).split(BYTES, 1, &|part| assert_eq!(part, 0..BYTES));
     }
 
     #[test]
     fn a_panic_in_any_part_reaches_the_caller() {
         let threads = threads(3);
-        let spread = || threads.spread(BYTES, 1, &|part| assert!(part.end < BYTES));
-        assert!(panic::catch_unwind(AssertUnwindSafe(spread)).is_err());
+        let split = || threads.split(BYTES, 1, &|part| assert!(part.end < BYTES));
+        assert!(panic::catch_unwind(AssertUnwindSafe(split)).is_err());
     }
 }

@@ -9,41 +9,43 @@ use super::Parts;
 /// A runtime that was loaded without `RTLD_GLOBAL` is found by one of these names.
 const RUNTIMES: [&CStr; 4] = [c"libiomp5.so", c"libomp.so", c"libomp.so.5", c"libgomp.so.1"];
 
-/// With these, the team sleeps between regions, and takes longer to wake than a piece takes to do.
-const SLEEPY_SETTINGS: [(&str, &str); 3] =
+/// With any of these, the team sleeps between parallel regions, and takes longer to wake than a chunk takes
+/// to process.
+const PASSIVE_SETTINGS: [(&str, &str); 3] =
     [("OMP_WAIT_POLICY", "passive"), ("GOMP_SPINCOUNT", "0"), ("KMP_BLOCKTIME", "0")];
 
-/// Among the flags in `/proc/self/stat`.
+/// `PF_FORKNOEXEC`, among the flags in `/proc/self/stat`.
 const FORKED_WITHOUT_EXEC: u32 = 0x40;
 
-/// Between two looks for a team that the application has yet to start.
-const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(1);
+/// How often to check for a team that the application has not started yet.
+const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-type Question = extern "C" fn() -> c_int;
+type Getter = extern "C" fn() -> c_int;
 type Parallel = unsafe extern "C" fn(unsafe extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint);
 
 pub struct Team {
     parallel: Parallel,
-    thread_num: Question,
-    num_threads: Question,
-    max_threads: Question,
-    level: Question,
-    proc_bind: Question,
+    thread_num: Getter,
+    num_threads: Getter,
+    max_threads: Getter,
+    level: Getter,
+    proc_bind: Getter,
 }
 
-/// Whether the application has started its team. If we did, a child that it forks later could not use OpenMP.
-pub enum Sighting {
-    Seen,
-    NotBefore(Instant),
+/// Whether the application has started its team. We must not start it: a child that the application forks
+/// later could then not use OpenMP.
+pub enum TeamState {
+    Started,
+    RecheckAt(Instant),
 }
 
-impl Sighting {
-    pub fn has_seen(&mut self, team: &Team) -> bool {
-        if matches!(*self, Self::NotBefore(time) if time <= Instant::now()) {
-            let next = Self::NotBefore(Instant::now() + LOOK_AGAIN_AFTER);
-            *self = if team.appears_to_exist() { Self::Seen } else { next };
+impl TeamState {
+    pub fn is_started(&mut self, team: &Team) -> bool {
+        if matches!(*self, Self::RecheckAt(time) if time <= Instant::now()) {
+            let next = Self::RecheckAt(Instant::now() + RECHECK_INTERVAL);
+            *self = if team.appears_to_exist() { Self::Started } else { next };
         }
-        matches!(self, Self::Seen)
+        matches!(self, Self::Started)
     }
 }
 
@@ -59,7 +61,8 @@ thread_local! {
 }
 
 impl Team {
-    /// The runtime that the process already has. It loads none, and keeps the one that it finds.
+    /// The OpenMP runtime that the process has already loaded. It loads none, and keeps the one that it finds
+    /// loaded.
     pub fn loaded() -> Option<Self> {
         // SAFETY: with `RTLD_NOLOAD`, no code is loaded or run.
         let open = |name: &&CStr| unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
@@ -71,34 +74,35 @@ impl Team {
         // SAFETY: the handle is open, and the name ends with a NUL.
         let find = |name: &CStr| ptr::NonNull::new(unsafe { libc::dlsym(library, name.as_ptr()) });
         // SAFETY: OpenMP gives each of these no argument, and an `int` or an enumeration as its result.
-        let question = |name| Some(unsafe { mem::transmute::<*mut c_void, Question>(find(name)?.as_ptr()) });
+        let getter = |name| Some(unsafe { mem::transmute::<*mut c_void, Getter>(find(name)?.as_ptr()) });
         Some(Self {
             // SAFETY: this is what GCC has compiled `omp parallel` into since 4.9.
             parallel: unsafe { mem::transmute::<*mut c_void, Parallel>(find(c"GOMP_parallel")?.as_ptr()) },
-            thread_num: question(c"omp_get_thread_num")?,
-            num_threads: question(c"omp_get_num_threads")?,
-            max_threads: question(c"omp_get_max_threads")?,
-            level: question(c"omp_get_level")?,
-            proc_bind: question(c"omp_get_proc_bind")?,
+            thread_num: getter(c"omp_get_thread_num")?,
+            num_threads: getter(c"omp_get_num_threads")?,
+            max_threads: getter(c"omp_get_max_threads")?,
+            level: getter(c"omp_get_level")?,
+            proc_bind: getter(c"omp_get_proc_bind")?,
         })
     }
 
-    /// A region ends only when all of the team have come, so they must exist, and be awake.
-    pub fn stands_by(&self) -> bool {
+    /// Whether the team can be used at all. A region waits for every thread of the team, so they must exist
+    /// and be spinning.
+    pub fn is_usable(&self) -> bool {
         let is_set = |&(name, value): &(&str, &str)| {
             env::var(name).is_ok_and(|given| given.trim().eq_ignore_ascii_case(value))
         };
         // In a forked child, GNU's runtime would wait for ever for the threads of the parent.
         is_known_unforked(&fs::read_to_string("/proc/self/stat").unwrap_or_default())
-            && !SLEEPY_SETTINGS.iter().any(is_set)
+            && !PASSIVE_SETTINGS.iter().any(is_set)
     }
 
     /// Whether a region would run on the application's usual threads, each with one of `cores` to itself.
     pub fn is_free(&self, cores: usize) -> bool {
         // Any other thread, or one that is in a region, would start a second team beside the first.
-        let leads = IS_MAIN_THREAD.with(|&is_main| is_main) && (self.level)() == 0;
+        let is_master = IS_MAIN_THREAD.with(|&is_main| is_main) && (self.level)() == 0;
         // Where OpenMP binds its threads, the caller's affinity is one core and says nothing of theirs.
-        leads && ((self.max_threads)() as usize <= cores || (self.proc_bind)() != 0)
+        is_master && ((self.max_threads)() as usize <= cores || (self.proc_bind)() != 0)
     }
 
     /// No runtime says whether it has started its threads, so this counts those that are not ours.
@@ -112,7 +116,7 @@ impl Team {
         size > 1 && tasks.filter(is_theirs).nth(size - 1).is_some()
     }
 
-    /// Does a piece in at most `most` parts.
+    /// Runs `parts` in a parallel region, on at most `most` threads.
     pub fn run(&self, most: usize, parts: Parts<'_>) {
         unsafe extern "C" fn member(region: *mut c_void) {
             // SAFETY: the region outlives `parallel`, which returns when every member has.

@@ -1,8 +1,8 @@
-//! Helpers from a rayon pool.
+//! Helper threads from a rayon pool.
 //!
-//! A call comes as a stream of pieces that each take one core some tens of microseconds, which is about what
-//! it takes to wake a thread. So a helper stays at its desk from piece to piece, and the caller never waits
-//! for one to arrive: it takes back whatever no helper has begun.
+//! A call arrives as a series of chunks that each take one core some tens of microseconds, which is about as
+//! long as it takes to wake a thread. So a helper keeps polling its mailbox between chunks, and the caller
+//! never waits for one to wake: it takes back any part that no helper has begun.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -16,32 +16,33 @@ use rayon_core::{ThreadPool, ThreadPoolBuilder};
 use super::Parts;
 use crate::allowance::Spawn;
 
-/// How long a helper looks for more work before it gives its core back.
-const LINGER: Duration = Duration::from_micros(100);
+/// How long a helper polls for more work before it sleeps.
+const IDLE_TIMEOUT: Duration = Duration::from_micros(100);
 
-/// Helpers are woken once so much has been read with no pause. A shorter call would be over before they came.
+/// Helpers are woken once this many bytes have been read with no pause. A shorter call would end before they
+/// woke.
 const WAKE_AFTER: usize = 1 << 20;
 
-/// After so many looks, the helper that is awaited may have lost its core.
-const BUSY_LOOKS: u32 = 4096;
+/// How many times to spin before yielding, in case the awaited helper has lost its core.
+const SPINS: u32 = 4096;
 
 pub struct Pool {
-    desks: Arc<[Desk]>,
+    mailboxes: Arc<[Mailbox]>,
     spawn: Spawn,
     /// Started on first need. If that fails, the caller does everything.
     workers: Option<Option<Workers>>,
-    /// The bytes read since the last pause, and when the last piece ended.
-    streak: (usize, Instant),
+    /// The bytes read since the last pause, and when the last chunk ended.
+    burst: (usize, Instant),
 }
 
-/// Where one helper finds its part. It always has the same one, which may still be in its cache.
+/// Where one helper gets its work. It always gets the same part of a chunk, which may still be in its cache.
 #[derive(Default)]
 #[repr(align(128))]
-struct Desk {
+struct Mailbox {
     /// Null, a [`Job`] on offer, or [`TAKEN`].
     job: AtomicPtr<Job<'static>>,
-    /// A helper is here, or on its way.
-    is_staffed: AtomicBool,
+    /// A helper is polling this mailbox, or is being woken to do so.
+    has_helper: AtomicBool,
 }
 
 struct Job<'a> {
@@ -53,56 +54,57 @@ const TAKEN: *mut Job<'static> = ptr::dangling_mut();
 
 impl Pool {
     pub fn new(helpers: usize, spawn: Spawn) -> Self {
-        let desks = (0..helpers).map(|_| Desk::default()).collect();
-        Self { desks, spawn, workers: None, streak: (0, Instant::now()) }
+        let mailboxes = (0..helpers).map(|_| Mailbox::default()).collect();
+        Self { mailboxes, spawn, workers: None, burst: (0, Instant::now()) }
     }
 
-    /// Does a piece, which reads `bytes`, in at most `most` parts.
+    /// Processes a chunk, which reads `bytes`, in at most `most` parts.
     pub fn run(&mut self, most: usize, bytes: usize, parts: Parts<'_>) {
-        let streak = if self.streak.1.elapsed() < LINGER { self.streak.0 } else { 0 }.saturating_add(bytes);
-        let helpers = self.desks.len().min(most - 1);
-        let is_absent = |desk: &Desk| !desk.is_staffed.load(Relaxed);
-        if streak >= WAKE_AFTER && self.desks[..helpers].iter().any(is_absent) {
+        let burst =
+            if self.burst.1.elapsed() < IDLE_TIMEOUT { self.burst.0 } else { 0 }.saturating_add(bytes);
+        let helpers = self.mailboxes.len().min(most - 1);
+        let is_absent = |mailbox: &Mailbox| !mailbox.has_helper.load(Relaxed);
+        if burst >= WAKE_AFTER && self.mailboxes[..helpers].iter().any(is_absent) {
             self.wake(helpers);
         }
 
-        let (desks, job) = (&self.desks[..helpers], Job { parts, count: helpers + 1 });
-        for desk in desks {
-            desk.job.store(ptr::from_ref(&job).cast_mut().cast(), Release);
+        let (mailboxes, job) = (&self.mailboxes[..helpers], Job { parts, count: helpers + 1 });
+        for mailbox in mailboxes {
+            mailbox.job.store(ptr::from_ref(&job).cast_mut().cast(), Release);
         }
         parts(helpers, job.count);
-        for (index, desk) in desks.iter().enumerate().rev() {
-            desk.serve(index);
+        for (index, mailbox) in mailboxes.iter().enumerate().rev() {
+            mailbox.run_offered(index);
         }
-        desks.iter().for_each(Desk::await_helper);
-        self.streak = (streak, Instant::now());
+        mailboxes.iter().for_each(Mailbox::await_helper);
+        self.burst = (burst, Instant::now());
     }
 
     /// The caller pays for one wake-up, and the first helper for the rest.
     #[cold]
     fn wake(&mut self, helpers: usize) {
-        let workers = self.workers.get_or_insert_with(|| Workers::start(self.desks.len(), self.spawn));
+        let workers = self.workers.get_or_insert_with(|| Workers::start(self.mailboxes.len(), self.spawn));
         let Some(Workers { pool, .. }) = workers else { return };
-        let absent = (0..helpers).filter(|&index| !self.desks[index].is_staffed.swap(true, Relaxed));
-        let (absent, desks) = (absent.collect::<Vec<_>>(), Arc::clone(&self.desks));
+        let absent = (0..helpers).filter(|&index| !self.mailboxes[index].has_helper.swap(true, Relaxed));
+        let (absent, mailboxes) = (absent.collect::<Vec<_>>(), Arc::clone(&self.mailboxes));
         pool.spawn(move || {
             for index in absent {
-                let desks = Arc::clone(&desks);
-                rayon_core::spawn(move || desks[index].staff(index));
+                let mailboxes = Arc::clone(&mailboxes);
+                rayon_core::spawn(move || mailboxes[index].poll(index));
             }
         });
     }
 }
 
-impl Desk {
+impl Mailbox {
     /// Does the part on offer, if there is one.
-    fn serve(&self, index: usize) -> bool {
+    fn run_offered(&self, index: usize) -> bool {
         let offered = self.job.load(Relaxed);
         let is_on_offer = !offered.is_null() && offered != TAKEN;
-        // What the exchange returns is the job of now, even if an earlier one lay at the same address.
+        // The exchange returns the current job, even if an earlier one had the same address.
         let taken = is_on_offer.then(|| self.job.compare_exchange(offered, TAKEN, Acquire, Relaxed));
         let Some(Ok(job)) = taken else { return false };
-        // SAFETY: `Pool::run` keeps the job, and all that it borrows, until every desk is null again. It
+        // SAFETY: `Pool::run` keeps the job, and all that it borrows, until every mailbox is null again. It
         // cannot unwind before that, since parts do not.
         let Job { parts, count } = unsafe { job.read() };
         parts(index, count);
@@ -110,23 +112,23 @@ impl Desk {
         true
     }
 
-    fn staff(&self, index: usize) {
+    fn poll(&self, index: usize) {
         let mut last_part = Instant::now();
         loop {
-            if self.serve(index) {
+            if self.run_offered(index) {
                 last_part = Instant::now();
-            } else if last_part.elapsed() > LINGER {
-                return self.is_staffed.store(false, Relaxed);
+            } else if last_part.elapsed() > IDLE_TIMEOUT {
+                return self.has_helper.store(false, Relaxed);
             }
             hint::spin_loop();
         }
     }
 
     fn await_helper(&self) {
-        let mut looks = 0;
+        let mut spins = 0;
         while !self.job.load(Acquire).is_null() {
-            if looks < BUSY_LOOKS {
-                looks += 1;
+            if spins < SPINS {
+                spins += 1;
                 hint::spin_loop();
             } else {
                 thread::yield_now();

@@ -1,4 +1,4 @@
-//! Bringing the ranks of an application's communicator to one outcome.
+//! Agreeing on one outcome over an application's MPI communicator.
 
 use std::ffi::c_int;
 
@@ -9,11 +9,11 @@ use oxccl_backend::{Error, ErrorKind, Result, error};
 use crate::library::{check, check_running};
 
 /// An error's kind, and then text that is padded with NULs or cut short.
-type Note = [u8; 1024];
+type Outcome = [u8; 1024];
 
-/// Returns rank 0's text on all the ranks of `comm`, or else the error of the first that has one. This
-/// is a collective. It works at any level of thread support, and calls `propose` only if MPI is running.
-/// It tells `propose` whether all ranks have given the same `host`.
+/// A collective that returns the text that `propose` gave on rank 0, or else the error of the lowest rank on
+/// which it failed. `propose` is told whether all ranks gave the same `host`, and is called only if MPI is
+/// running. It works at any level of thread support.
 pub fn agree(
     comm: &(impl Communicator + ?Sized),
     host: Option<u128>,
@@ -25,44 +25,46 @@ pub fn agree(
     }
     // A word is the same on all ranks if its least value is also its greatest.
     let words: [i32; 4] = std::array::from_fn(|index| (host.unwrap_or(0) >> (32 * index)) as i32);
-    let [lowest, highest] =
-        [least(comm.as_raw(), words)?, least(comm.as_raw(), words.map(|word| !word))?.map(|word| !word)];
+    let [lowest, highest] = [
+        all_reduce_min(comm.as_raw(), words)?,
+        all_reduce_min(comm.as_raw(), words.map(|word| !word))?.map(|word| !word),
+    ];
     let own = propose(host.is_some() && lowest == highest);
-    let [first] = least(comm.as_raw(), [if own.is_err() { comm.rank() } else { Rank::MAX }])?;
+    let [first] = all_reduce_min(comm.as_raw(), [if own.is_err() { comm.rank() } else { Rank::MAX }])?;
     let failure = (first != Rank::MAX).then_some(first);
 
-    let mut note: Note = [0; _];
-    note[0] = own.as_ref().err().map_or(0, |error| error.kind() as u8);
+    let mut outcome: Outcome = [0; _];
+    outcome[0] = own.as_ref().err().map_or(0, |error| error.kind() as u8);
     let text = own.as_deref().unwrap_or_else(|error| error.message());
-    note[1..].iter_mut().zip(text.bytes()).for_each(|(place, byte)| *place = byte);
-    let (bytes, root) = (note.len() as c_int, failure.unwrap_or(0));
-    // SAFETY: the note has that many bytes.
+    outcome[1..].iter_mut().zip(text.bytes()).for_each(|(slot, byte)| *slot = byte);
+    let (bytes, root) = (outcome.len() as c_int, failure.unwrap_or(0));
+    // SAFETY: `outcome` has that many bytes.
     check("broadcast", unsafe {
-        ffi::MPI_Bcast(note.as_mut_ptr().cast(), bytes, ffi::RSMPI_UINT8_T, root, comm.as_raw())
+        ffi::MPI_Bcast(outcome.as_mut_ptr().cast(), bytes, ffi::RSMPI_UINT8_T, root, comm.as_raw())
     })?;
 
-    let text = String::from_utf8_lossy(&note[1..]).trim_end_matches('\0').to_owned();
+    let text = String::from_utf8_lossy(&outcome[1..]).trim_end_matches('\0').to_owned();
     match failure {
         Some(rank) => {
-            Err(Error::new(ErrorKind::from_code(note[0]), format!("rank {rank} could not join: {text}")))
+            Err(Error::new(ErrorKind::from_code(outcome[0]), format!("rank {rank} could not join: {text}")))
         }
         None => Ok(text),
     }
 }
 
-/// The least of each element, over all ranks.
-fn least<const N: usize>(comm: ffi::MPI_Comm, own: [i32; N]) -> Result<[i32; N]> {
-    let mut least = own;
+/// The minimum of each element, over all ranks.
+fn all_reduce_min<const N: usize>(comm: ffi::MPI_Comm, own: [i32; N]) -> Result<[i32; N]> {
+    let mut minimum = own;
     // SAFETY: each buffer is that many 32-bit integers.
     check("reduce", unsafe {
         ffi::MPI_Allreduce(
             own.as_ptr().cast(),
-            least.as_mut_ptr().cast(),
+            minimum.as_mut_ptr().cast(),
             N as c_int,
             ffi::RSMPI_INT32_T,
             ffi::RSMPI_MIN,
             comm,
         )
     })?;
-    Ok(least)
+    Ok(minimum)
 }

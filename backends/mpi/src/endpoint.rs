@@ -1,4 +1,4 @@
-//! A rank's address, and the way from all addresses to a transport.
+//! Exchanging addresses, and creating the transport from them.
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -10,13 +10,13 @@ use oxccl_backend::{Result, error};
 
 use crate::group::Group;
 use crate::library::Library;
-use crate::transport::{Mailbox, MpiTransport, TAGS_PER_MAILBOX};
+use crate::transport::{Address, MpiTransport, TAGS_PER_RANK};
 
 /// One rank of a communicator, in a process that has initialised MPI.
 pub struct MpiEndpoint {
     library: Library,
-    /// In `MPI_COMM_WORLD`.
-    own: Mailbox,
+    /// This rank's address, with its process numbered as in `MPI_COMM_WORLD`.
+    own: Address,
     world_size: Rank,
 }
 
@@ -24,14 +24,14 @@ impl MpiEndpoint {
     /// MPI must be running, at `MPI_THREAD_MULTIPLE`.
     pub fn open() -> Result<Self> {
         let (library, world) = (Library::get()?, SimpleCommunicator::world());
-        let own = Mailbox { process: world.rank(), first_tag: fresh_tags(library.tag_bound()?)? };
+        let own = Address { process: world.rank(), first_tag: fresh_tags(library.tag_bound()?)? };
         Ok(Self { library, own, world_size: world.size() })
     }
 
-    fn decode(&self, rank: usize, address: &[u8]) -> Result<Mailbox> {
+    fn decode(&self, rank: usize, address: &[u8]) -> Result<Address> {
         match address.as_chunks() {
             (&[size, process, first_tag], []) if Rank::from_le_bytes(size) == self.world_size => {
-                Ok(Mailbox {
+                Ok(Address {
                     process: Rank::from_le_bytes(process),
                     first_tag: c_int::from_le_bytes(first_tag),
                 })
@@ -48,9 +48,9 @@ impl MpiEndpoint {
 fn fresh_tags(bound: c_int) -> Result<c_int> {
     static NEXT: AtomicI64 = AtomicI64::new(0);
 
-    let first = NEXT.fetch_add(TAGS_PER_MAILBOX, Ordering::Relaxed);
-    if first + TAGS_PER_MAILBOX - 1 > bound.into() {
-        let made = (i64::from(bound) + 1) / TAGS_PER_MAILBOX;
+    let first = NEXT.fetch_add(TAGS_PER_RANK, Ordering::Relaxed);
+    if first + TAGS_PER_RANK - 1 > bound.into() {
+        let made = (i64::from(bound) + 1) / TAGS_PER_RANK;
         return Err(error!(System, "this process has made {made} communicators, and MPI has no more tags"));
     }
     Ok(first as c_int)
@@ -83,8 +83,8 @@ impl Endpoint for MpiEndpoint {
 
         let members: Vec<_> = by_process.iter().map(|&(process, _)| process).collect();
         let group = Group::of(self.library, &members)?;
-        for (place, (_, rank)) in (0..).zip(by_process) {
-            peers[rank].process = place;
+        for (group_rank, (_, rank)) in (0..).zip(by_process) {
+            peers[rank].process = group_rank;
         }
         Ok(Box::new(MpiTransport::new(group, self.own.first_tag, peers)))
     }

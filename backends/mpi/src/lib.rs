@@ -6,9 +6,9 @@
 mod agreement;
 mod endpoint;
 mod group;
-mod lane;
 mod library;
-mod parcel;
+mod message;
+mod queue;
 mod transport;
 
 pub use agreement::agree;

@@ -9,8 +9,8 @@ use oxccl_backend::{Error, Result, error};
 
 const SUCCESS: c_int = ffi::MPI_SUCCESS as c_int;
 
-/// Read during every call, so that `MPI_Finalize` waits for one on the progress thread. With MPICH, which
-/// has turned its own locks off by then, this protects only the calls that come later.
+/// Read-locked during every call, so that `MPI_Finalize` waits for a call on the progress thread. MPICH has
+/// turned its own locks off by then, so there this protects only later calls.
 static FINALIZED: RwLock<bool> = RwLock::new(false);
 
 /// Proof that MPI has been initialised for calls from any thread.
@@ -103,7 +103,7 @@ fn finalized() -> Error {
     error!(InvalidUsage, "MPI has been finalised: finish with oxccl before MPI_Finalize")
 }
 
-/// Turns the code from an attempt to `action` into words.
+/// Turns MPI's return code into an error that names `action`.
 pub(crate) fn check(action: &str, code: c_int) -> Result<()> {
     if code == SUCCESS {
         return Ok(());

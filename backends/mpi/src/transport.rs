@@ -1,4 +1,4 @@
-//! One rank's lanes, behind the transport interface.
+//! The [`Transport`] over MPI: a queue of transfers for each peer, stream and direction.
 
 use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
@@ -8,20 +8,20 @@ use oxccl_backend::Result;
 use oxccl_backend::transport::{Completion, Posted, Rest, Stream, Transfer, Transport};
 
 use crate::group::Group;
-use crate::lane::{Lane, Route};
-use crate::parcel::{Envelope, Spares};
+use crate::message::{BufferPool, Envelope};
+use crate::queue::{Route, TransferQueue};
 
-/// One for each stream.
-pub(crate) const TAGS_PER_MAILBOX: i64 = 2;
+/// One tag for each stream.
+pub(crate) const TAGS_PER_RANK: i64 = 2;
 
 /// Where a rank receives: an MPI process, and tags that it uses for nothing else.
 #[derive(Clone, Copy)]
-pub(crate) struct Mailbox {
+pub(crate) struct Address {
     pub process: Rank,
     pub first_tag: c_int,
 }
 
-impl Mailbox {
+impl Address {
     fn envelope(self, stream: Stream) -> Envelope {
         Envelope { process: self.process, tag: self.first_tag + stream as c_int }
     }
@@ -30,20 +30,20 @@ impl Mailbox {
 pub(crate) struct MpiTransport {
     group: Group,
     first_tag: c_int,
-    /// By rank, with the processes as the group numbers them.
-    peers: Vec<Mailbox>,
-    /// Only lanes with transfers, so that a silent peer costs a poll nothing.
-    busy: Vec<(Route, Lane)>,
-    idle: Vec<Lane>,
-    spares: Spares,
+    /// Each rank's address, with the processes numbered as in the group.
+    peers: Vec<Address>,
+    /// Only the queues that have transfers, so that a poll spends nothing on an idle peer.
+    busy: Vec<(Route, TransferQueue)>,
+    idle: Vec<TransferQueue>,
+    pool: BufferPool,
 }
 
 impl MpiTransport {
-    pub fn new(group: Group, first_tag: c_int, peers: Vec<Mailbox>) -> Self {
-        Self { group, first_tag, peers, busy: Vec::new(), idle: Vec::new(), spares: Spares::default() }
+    pub fn new(group: Group, first_tag: c_int, peers: Vec<Address>) -> Self {
+        Self { group, first_tag, peers, busy: Vec::new(), idle: Vec::new(), pool: BufferPool::default() }
     }
 
-    fn lane(&mut self, route: Route) -> usize {
+    fn queue(&mut self, route: Route) -> usize {
         self.busy.iter().position(|(other, _)| *other == route).unwrap_or_else(|| {
             self.busy.push((route, self.idle.pop().unwrap_or_default()));
             self.busy.len() - 1
@@ -51,19 +51,19 @@ impl MpiTransport {
     }
 }
 
-// SAFETY: a transfer is reported once, when neither MPI nor its lane has its memory any more.
+// SAFETY: a transfer is reported once, when neither MPI nor its queue uses its memory any more.
 unsafe impl Transport for MpiTransport {
     unsafe fn send(&mut self, transfer: Transfer) -> Result<Posted> {
-        let index = self.lane(Route::To(self.peers[transfer.peer].envelope(transfer.stream)));
-        let (route, lane) = &mut self.busy[index];
-        // SAFETY: the conditions are the same, since `abandon` drops the lanes.
-        unsafe { lane.push(transfer) };
-        lane.start(self.group, *route, &mut self.spares).map(|_| Posted::Pending)
+        let index = self.queue(Route::To(self.peers[transfer.peer].envelope(transfer.stream)));
+        let (route, queue) = &mut self.busy[index];
+        // SAFETY: the caller's contract is that of `push`, since `abandon` drops the queues.
+        unsafe { queue.push(transfer) };
+        queue.start(self.group, *route, &mut self.pool).map(|_| Posted::Pending)
     }
 
     unsafe fn receive(&mut self, transfer: Transfer) -> Result<Posted> {
-        let sender = Mailbox { first_tag: self.first_tag, ..self.peers[transfer.peer] };
-        let index = self.lane(Route::From(sender.envelope(transfer.stream)));
+        let sender = Address { first_tag: self.first_tag, ..self.peers[transfer.peer] };
+        let index = self.queue(Route::From(sender.envelope(transfer.stream)));
         // SAFETY: as in `send`.
         unsafe { self.busy[index].1.push(transfer) };
         Ok(Posted::Pending)
@@ -71,14 +71,14 @@ unsafe impl Transport for MpiTransport {
 
     fn poll(&mut self, finished: &mut Vec<Completion>) -> Result<bool> {
         let mut moved = false;
-        for (route, lane) in &mut self.busy {
-            moved |= lane.start(self.group, *route, &mut self.spares)?;
-            while let Some(completion) = lane.finish(*route, &mut self.spares)? {
+        for (route, queue) in &mut self.busy {
+            moved |= queue.start(self.group, *route, &mut self.pool)?;
+            while let Some(completion) = queue.finish(*route, &mut self.pool)? {
                 finished.push(completion);
                 moved = true;
             }
         }
-        self.idle.extend(self.busy.extract_if(.., |(_, lane)| lane.is_idle()).map(|(_, lane)| lane));
+        self.idle.extend(self.busy.extract_if(.., |(_, queue)| queue.is_idle()).map(|(_, queue)| queue));
         Ok(moved)
     }
 

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use oxccl_backend::transport::MAX_ADDRESS;
 use oxccl_backend::{Result, error};
 
-use crate::library::{Library, Offer, Offers, check, failure};
+use crate::library::{Info, InfoList, Library, check, failure};
 use crate::object::Object;
 use crate::quirks::{Quirks, name_to_insert};
 use crate::sys::{self, fi_addr_t, fi_cq_err_entry, fi_cq_msg_entry};
@@ -17,17 +17,17 @@ pub struct Domain {
     pub handle: Object<sys::fid_domain>,
     fabric: Object<sys::fid_fabric>,
     /// Providers may keep pointers into it.
-    _offers: Offers,
+    _infos: InfoList,
     wakeup: Option<RawFd>,
     /// How many sends or receives each stream may have pending.
     pub depth: usize,
     pub mr_mode: i32,
     pub longest_message: usize,
     /// The address format and the protocol, which all ranks must share.
-    pub dialect: [u8; 2],
+    pub wire_format: [u8; 2],
 }
 
-/// What a look at the completion queue found.
+/// What a read of the completion queue found.
 pub enum Events<'a> {
     Finished(&'a [fi_cq_msg_entry]),
     Failed(fi_cq_err_entry),
@@ -35,29 +35,28 @@ pub enum Events<'a> {
 
 impl Domain {
     /// # Safety
-    /// `offer` is one of `offers`.
+    /// `info` is an entry of `infos`.
     pub unsafe fn open(
-        offers: Offers,
-        offer: &Offer,
+        infos: InfoList,
+        info: &Info,
         quirks: Quirks,
         always_register: bool,
         max_depth: usize,
     ) -> Result<Self> {
-        let (library, info) = (Library::get()?, offer.info);
+        let (library, raw) = (Library::get()?, info.raw);
         // SAFETY: the entry is alive, and each object is stored so that it closes before its parent.
         unsafe {
             if always_register {
-                (*(*info).domain_attr).mr_mode |= sys::FI_MR_LOCAL;
+                (*(*raw).domain_attr).mr_mode |= sys::FI_MR_LOCAL;
             }
-            let fabric = Object::open("open the fabric", |out| {
-                (library.fabric)((*info).fabric_attr, out, null_mut())
-            })?;
+            let fabric =
+                Object::open("open the fabric", |out| (library.fabric)((*raw).fabric_attr, out, null_mut()))?;
             let handle = Object::open("open the NIC", |out| {
-                ((*(*fabric.get()).ops).domain)(fabric.get(), info, out, null_mut())
+                ((*(*fabric.get()).ops).domain)(fabric.get(), raw, out, null_mut())
             })?;
 
             // Each stream gets half of the queues, so that neither can starve the other.
-            let room = (*(*info).tx_attr).size.min((*(*info).rx_attr).size);
+            let room = (*(*raw).tx_attr).size.min((*(*raw).rx_attr).size);
             let depth = (room / 2).clamp(1, max_depth);
             let mut attributes = sys::fi_cq_attr {
                 size: 4 * depth,
@@ -77,10 +76,10 @@ impl Domain {
                 fabric,
                 wakeup: wakes.then_some(descriptor),
                 depth,
-                mr_mode: (*(*info).domain_attr).mr_mode,
-                longest_message: (*(*info).ep_attr).max_msg_size,
-                dialect: [offer.address_format as u8, (*(*info).ep_attr).protocol as u8],
-                _offers: offers,
+                mr_mode: (*(*raw).domain_attr).mr_mode,
+                longest_message: (*(*raw).ep_attr).max_msg_size,
+                wire_format: [info.address_format as u8, (*(*raw).ep_attr).protocol as u8],
+                _infos: infos,
             })
         }
     }
@@ -98,7 +97,8 @@ impl Domain {
         let code = match -count {
             ..=0 => return Ok(Events::Finished(&room[..count as usize])),
             sys::FI_EAVAIL => {
-                // The entry grew in 1.20. The second is room for a provider that ignores our version.
+                // The structure grew in 1.20. The second element is spare room, for a provider that ignores
+                // our API version.
                 let mut errors = [fi_cq_err_entry::default(); 2];
                 // SAFETY: as above.
                 match unsafe { ((*(*queue).ops).readerr)(queue, errors.as_mut_ptr(), 0) } {
@@ -135,18 +135,18 @@ pub struct Port {
 
 impl Port {
     /// # Safety
-    /// `domain` was opened from `offer`, and outlives the port.
-    pub unsafe fn open(domain: &Domain, offer: &Offer) -> Result<Self> {
+    /// `domain` was opened from `info`, and outlives the port.
+    pub unsafe fn open(domain: &Domain, info: &Info) -> Result<Self> {
         let parent = domain.handle.get();
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         let port = unsafe {
-            let r#type = (*(*offer.info).domain_attr).av_type;
+            let r#type = (*(*info.raw).domain_attr).av_type;
             let mut attributes = sys::fi_av_attr { r#type, ..Default::default() };
             let vector = Object::open("open an address vector", |out| {
                 ((*(*parent).ops).av_open)(parent, &mut attributes, out, null_mut())
             })?;
             let endpoint = Object::open("open an endpoint", |out| {
-                ((*(*parent).ops).endpoint)(parent, offer.info, out, null_mut())
+                ((*(*parent).ops).endpoint)(parent, info.raw, out, null_mut())
             })?;
             Self { endpoint, vector }
         };
@@ -170,7 +170,8 @@ impl Port {
     /// Makes `rank`'s endpoint known to the provider.
     pub fn insert(&self, rank: usize, name: &[u8]) -> Result<fi_addr_t> {
         let name = name_to_insert(name);
-        // The provider decides how much to read. Whatever a peer sent, that ends inside this copy.
+        // The provider decides how much to read, so it gets a padded copy: no address from a peer can make it
+        // overrun.
         let mut padded = [0u64; MAX_ADDRESS / 4];
         let (vector, mut address) = (self.vector.get(), sys::FI_ADDR_NOTAVAIL);
         // SAFETY: the vector is open, and the copy is shorter than its target.

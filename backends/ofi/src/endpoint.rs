@@ -6,14 +6,14 @@ use std::net::IpAddr;
 use oxccl_backend::transport::{Endpoint, Key, Transport};
 use oxccl_backend::{Error, Result, error};
 
-use crate::choice::{choose, uses_sockets};
 use crate::domain::{Domain, Port};
-use crate::guest::Manners;
-use crate::library::{Library, Offer, Offers};
+use crate::library::{Info, InfoList, Library};
 use crate::memory::Registry;
 use crate::peers::{self, Peers, Tags};
+use crate::process_guard::ProcessGuard;
 use crate::quirks::Quirks;
 use crate::resources::{Owner, Resources};
+use crate::selection::{choose, uses_sockets};
 use crate::slots::Slots;
 use crate::transport::OfiTransport;
 
@@ -25,9 +25,9 @@ const MAX_DEPTH: usize = 1024;
 pub struct Options {
     /// Providers that run over IP sockets listen here, and nowhere else.
     pub address: IpAddr,
-    /// Takes only a real fabric: nothing that runs over sockets or shared memory.
+    /// Accepts only a hardware fabric: nothing that runs over sockets or shared memory.
     pub fast_only: bool,
-    /// The rank's index on its host. Ranks take the NICs in turn.
+    /// The rank's index on its host. NICs are assigned to ranks round-robin.
     pub local_rank: usize,
     /// The NICs to choose from, separated by commas. A name may end in `*`.
     pub nics: Option<String>,
@@ -57,29 +57,30 @@ impl OfiEndpoint {
     }
 
     pub(crate) fn open_with(options: &Options, quirks_of: fn(&str) -> Quirks, depth: usize) -> Result<Self> {
-        let _manners = Manners::keep();
+        let _guard = ProcessGuard::new();
         let library = Library::get()?;
-        let (offers, offer) = select(library, options)?;
-        let mut place = format!("provider {} on {}", offer.provider, offer.nic);
-        if uses_sockets(&offer) {
-            place += &format!(" ({})", options.address);
+        let (infos, info) = select(library, options)?;
+        let mut location = format!("provider {} on {}", info.provider, info.nic);
+        if uses_sockets(&info) {
+            location += &format!(" ({})", options.address);
         }
-        let in_place = |cause: Error| Error::new(cause.kind(), format!("{cause}, with {place}"));
+        let with_location = |cause: Error| Error::new(cause.kind(), format!("{cause}, with {location}"));
 
-        let quirks = quirks_of(&offer.provider);
-        // SAFETY: the offer is one of the list.
-        let domain = unsafe { Domain::open(offers, &offer, quirks, options.always_register, depth) }
-            .map_err(in_place)?;
+        let quirks = quirks_of(&info.provider);
+        // SAFETY: `info` is an entry of `infos`.
+        let domain = unsafe { Domain::open(infos, &info, quirks, options.always_register, depth) }
+            .map_err(with_location)?;
         // SAFETY: the ports are dropped before the domain, here and in `Resources`.
-        let ports = (0..quirks.endpoints()).map(|_| unsafe { Port::open(&domain, &offer) }.map_err(in_place));
+        let ports =
+            (0..quirks.endpoints()).map(|_| unsafe { Port::open(&domain, &info) }.map_err(with_location));
         let ports = ports.collect::<Result<Vec<_>>>()?;
-        let address = peers::encode(domain.dialect, &ports).map_err(in_place)?;
+        let address = peers::encode(domain.wire_format, &ports).map_err(with_location)?;
 
         let memory = if domain.registers() { ", registered memory" } else { "" };
-        let description = format!("{}, {place}{memory}", library.name());
+        let description = format!("{}, {location}{memory}", library.name());
         let slots = Slots::new(domain.depth);
         let resources = Resources { ports, registry: Registry::default(), domain, slots, quirks };
-        Ok(Self { owner: Owner::new(resources, &address), provider: offer.provider, description, address })
+        Ok(Self { owner: Owner::new(resources, &address), provider: info.provider, description, address })
     }
 
     /// The provider's name, such as `verbs;ofi_rxm`. All ranks must have the same.
@@ -90,25 +91,25 @@ impl OfiEndpoint {
 
 /// The providers of reliable tagged messages on this host. It loads libfabric.
 pub fn providers() -> Result<Vec<String>> {
-    let _manners = Manners::keep();
+    let _guard = ProcessGuard::new();
     let mut providers: Vec<_> =
-        Library::get()?.offers(None)?.list().into_iter().map(|offer| offer.provider).collect();
+        Library::get()?.infos(None)?.list().into_iter().map(|info| info.provider).collect();
     providers.sort();
     providers.dedup();
     Ok(providers)
 }
 
-/// The offer to open, with the list that it is part of.
-fn select(library: &'static Library, options: &Options) -> Result<(Offers, Offer)> {
+/// The entry to open, and the list that owns it.
+fn select(library: &'static Library, options: &Options) -> Result<(InfoList, Info)> {
     let refusal = |reason: String| refusal(library, &reason);
-    let offers = library.offers(None)?;
-    let best = choose(&offers.list(), options).map_err(refusal)?.clone();
+    let infos = library.infos(None)?;
+    let best = choose(&infos.list(), options).map_err(refusal)?.clone();
     if !uses_sockets(&best) {
-        return Ok((offers, best));
+        return Ok((infos, best));
     }
-    let offers = library.offers(Some(options.address))?;
-    match offers.list().into_iter().find(|offer| offer.provider == best.provider) {
-        Some(bound) => Ok((offers, bound)),
+    let infos = library.infos(Some(options.address))?;
+    match infos.list().into_iter().find(|info| info.provider == best.provider) {
+        Some(bound) => Ok((infos, bound)),
         None => Err(refusal(format!("cannot use provider {} on {}", best.provider, options.address))),
     }
 }
@@ -131,9 +132,9 @@ impl Endpoint for OfiEndpoint {
 
     fn connect(self: Box<Self>, rank: usize, addresses: &[&[u8]], key: Key) -> Result<Box<dyn Transport>> {
         let mut owner = self.owner;
-        let mut peers = Peers::decode(owner.domain.dialect, owner.ports.len(), addresses)?;
-        owner.hold_neighbours(addresses)?;
-        if !owner.quirks.meets_peers_late {
+        let mut peers = Peers::decode(owner.domain.wire_format, owner.ports.len(), addresses)?;
+        owner.retain_local_peers(addresses)?;
+        if !owner.quirks.allows_lazy_insert {
             for port in 0..owner.ports.len() {
                 for peer in 0..addresses.len() {
                     peers.resolve(peer, &owner.ports, port)?;

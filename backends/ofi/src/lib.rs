@@ -2,19 +2,19 @@
 //!
 //! `libfabric.so.1` is opened by the first [`OfiEndpoint::open`], so a build needs neither it nor its headers.
 
-mod choice;
+mod buffers;
 mod devices;
 mod domain;
 mod endpoint;
-mod exposure;
-mod guest;
 mod library;
 mod memory;
 mod object;
 mod pair;
 mod peers;
+mod process_guard;
 mod quirks;
 mod resources;
+mod selection;
 mod slots;
 mod sys;
 mod transport;

@@ -55,11 +55,11 @@ impl Library {
     }
 
     /// The endpoints that can carry the transport, bound to `source` if it is given.
-    pub fn offers(&'static self, source: Option<IpAddr>) -> Result<Offers> {
+    pub fn infos(&'static self, source: Option<IpAddr>) -> Result<InfoList> {
         // SAFETY: null asks for a zeroed entry.
-        let hints = Offers { library: self, first: unsafe { (self.dupinfo)(ptr::null()) } };
+        let hints = InfoList { library: self, first: unsafe { (self.dupinfo)(ptr::null()) } };
         // SAFETY: nothing else refers to the entry, which comes with all its attributes.
-        unsafe { demand(hints.first.as_mut().ok_or_else(|| failure("start", libc::ENOMEM))?) };
+        unsafe { fill_hints(hints.first.as_mut().ok_or_else(|| failure("start", libc::ENOMEM))?) };
 
         let node = source.and_then(|address| CString::new(address.to_string()).ok());
         let (node, flags) = match &node {
@@ -72,7 +72,7 @@ impl Library {
         if status != -sys::FI_ENODATA {
             check("list its providers", status)?;
         }
-        Ok(Offers { library: self, first })
+        Ok(InfoList { library: self, first })
     }
 }
 
@@ -80,17 +80,17 @@ impl Library {
 ///
 /// # Safety
 /// The attributes of `hints` are allocated.
-unsafe fn demand(hints: &mut fi_info) {
+unsafe fn fill_hints(hints: &mut fi_info) {
     hints.caps = sys::FI_TAGGED | sys::FI_SEND | sys::FI_RECV;
     hints.mode = sys::FI_CONTEXT | sys::FI_CONTEXT2;
-    // SAFETY: the caller's promise.
+    // SAFETY: guaranteed by the caller.
     let (endpoint, sends, domain) =
         unsafe { (&mut *hints.ep_attr, &mut *hints.tx_attr, &mut *hints.domain_attr) };
     endpoint.r#type = sys::FI_EP_RDM;
     endpoint.max_msg_size = MAX_TRANSFER;
-    // At the level below, a finished send may still lie in a buffer that only its sender's polls empty. At
-    // the level above, it may wait for its receive. ofi_rxm (1.17 to 2.6) hands the level down to its core
-    // provider only from here, and not from the flags of a send.
+    // With `FI_INJECT_COMPLETE`, a finished send may still lie in a buffer that only its sender's polls
+    // empty. With `FI_DELIVERY_COMPLETE`, it may wait for its receive. ofi_rxm (1.17 to 2.6) passes the level
+    // to its core provider only from here, and not from the flags of a send.
     sends.op_flags = sys::FI_TRANSMIT_COMPLETE;
     domain.threading = sys::FI_THREAD_DOMAIN;
     domain.data_progress = sys::FI_PROGRESS_MANUAL;
@@ -103,18 +103,18 @@ unsafe fn demand(hints: &mut fi_info) {
         | sys::FI_MR_HMEM;
 }
 
-/// A list that libfabric allocated.
-pub struct Offers {
+/// A list of `fi_info` that libfabric allocated.
+pub struct InfoList {
     library: &'static Library,
     first: *mut fi_info,
 }
 
 // SAFETY: the list is plain memory, which any thread may read and free.
-unsafe impl Send for Offers {}
+unsafe impl Send for InfoList {}
 
-/// One provider on one NIC.
+/// One `fi_info`: a provider on a NIC.
 #[derive(Clone, Debug, Default)]
-pub struct Offer {
+pub struct Info {
     /// Such as "verbs;ofi_rxm".
     pub provider: String,
     /// The network. NICs on different ones may not reach each other.
@@ -122,32 +122,33 @@ pub struct Offer {
     pub nic: String,
     pub address_format: u32,
     /// Valid as long as the list is.
-    pub info: *mut fi_info,
+    pub raw: *mut fi_info,
 }
 
-impl Offers {
+impl InfoList {
     /// The entries whose tags are wide enough, in libfabric's order of preference.
-    pub fn list(&self) -> Vec<Offer> {
+    pub fn list(&self) -> Vec<Info> {
         let mut next = self.first;
         // SAFETY: the list is alive, and every entry has all its attributes.
         let entries = iter::from_fn(|| unsafe {
             let entry = next.as_ref()?;
-            let offer = Offer {
+            let info = Info {
                 provider: text((*entry.fabric_attr).prov_name),
                 fabric: text((*entry.fabric_attr).name),
                 nic: text((*entry.domain_attr).name),
                 address_format: entry.addr_format,
-                info: mem::replace(&mut next, entry.next),
+                raw: mem::replace(&mut next, entry.next),
             };
-            // The highest bit of the format is the highest that is matched. Zero leaves it open.
+            // The highest set bit of the format is the highest tag bit that is matched. Zero means that all
+            // are.
             let tags = (*entry.ep_attr).mem_tag_format;
-            Some((tags == 0 || tags > TAG_MASK >> 1).then_some(offer))
+            Some((tags == 0 || tags > TAG_MASK >> 1).then_some(info))
         });
         entries.flatten().collect()
     }
 }
 
-impl Drop for Offers {
+impl Drop for InfoList {
     fn drop(&mut self) {
         // SAFETY: the list is ours. An empty one is allowed.
         unsafe { (self.library.freeinfo)(self.first) }
@@ -159,14 +160,14 @@ pub fn check(action: &str, status: c_int) -> Result<()> {
     if status < 0 { Err(failure(action, -status)) } else { Ok(()) }
 }
 
-/// libfabric's refusal of an attempt to `action`.
+/// The error for libfabric's `code`, from an attempt to `action`.
 #[cold]
 pub fn failure(action: &str, code: c_int) -> Error {
     let kind = if code == libc::ENOMEM { ErrorKind::OutOfMemory } else { ErrorKind::System };
     Error::new(kind, format!("libfabric cannot {action}: {}", explain(code)))
 }
 
-/// An error code in words.
+/// The text of an error code.
 pub fn explain(code: c_int) -> String {
     // SAFETY: every code has a string.
     Library::get().map_or_else(|_| code.to_string(), |library| unsafe { text((library.strerror)(code)) })
@@ -175,7 +176,7 @@ pub fn explain(code: c_int) -> String {
 /// # Safety
 /// `F` is the type of the function at that version.
 unsafe fn function<F>(handle: *mut c_void, name: &CStr, version: &CStr) -> Result<F> {
-    // SAFETY: the caller's promise.
+    // SAFETY: guaranteed by the caller.
     unsafe {
         let address = libc::dlvsym(handle, name.as_ptr(), version.as_ptr());
         if address.is_null() {
@@ -188,6 +189,6 @@ unsafe fn function<F>(handle: *mut c_void, name: &CStr, version: &CStr) -> Resul
 /// # Safety
 /// `string` is null or a C string.
 pub unsafe fn text(string: *const c_char) -> String {
-    // SAFETY: the caller's promise.
+    // SAFETY: guaranteed by the caller.
     if string.is_null() { String::new() } else { unsafe { CStr::from_ptr(string) }.to_string_lossy().into() }
 }

@@ -23,12 +23,12 @@ impl Region {
     }
 }
 
-/// Makes regions, and keeps those that last.
+/// Registers memory, and owns the persistent registrations.
 #[derive(Default)]
 pub struct Registry {
     last_key: u32,
-    /// With the index of their port.
-    lasting: Vec<(usize, Range<usize>, Region)>,
+    /// Each with the index of its port, and its addresses.
+    persistent: Vec<(usize, Range<usize>, Region)>,
 }
 
 impl Registry {
@@ -47,7 +47,7 @@ impl Registry {
                 // Without FI_MR_PROV_KEY, live keys must differ, and some providers take only 32 bits.
                 self.last_key = self.last_key.wrapping_add(1);
                 let (start, key) = (range.start.cast(), self.last_key.into());
-                // SAFETY: the caller's promise.
+                // SAFETY: guaranteed by the caller.
                 let status = unsafe {
                     ((*(*parent).mr).reg)(parent.cast(), start, bytes, access, 0, key, 0, out, null_mut())
                 };
@@ -56,7 +56,7 @@ impl Registry {
                 }
             }
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         let region = unsafe { Object::open("register memory (see `ulimit -l`)", register)? };
         if domain.mr_mode & sys::FI_MR_ENDPOINT != 0 {
             region.bind("bind memory to an endpoint", &port.endpoint, 0)?;
@@ -71,27 +71,30 @@ impl Registry {
     /// As for [`Registry::register`].
     pub unsafe fn keep(&mut self, domain: &Domain, ports: &[Port], range: Range<*mut u8>) -> Result<()> {
         for (index, port) in ports.iter().enumerate() {
-            // SAFETY: the caller's promise.
+            // SAFETY: guaranteed by the caller.
             let region = unsafe { self.register(domain, port, range.clone(), sys::FI_SEND | sys::FI_RECV)? };
-            self.lasting.push((index, range.start.addr()..range.end.addr(), region));
+            self.persistent.push((index, range.start.addr()..range.end.addr(), region));
         }
         Ok(())
     }
 
-    /// A lasting region that covers all of `range`.
+    /// A persistent region that covers all of `range`.
     pub fn find(&self, port: usize, range: &Range<*mut u8>) -> Option<&Region> {
         let covers = |kept: &Range<usize>| kept.start <= range.start.addr() && range.end.addr() <= kept.end;
-        self.lasting.iter().find(|(index, kept, _)| *index == port && covers(kept)).map(|(.., region)| region)
+        self.persistent
+            .iter()
+            .find(|(index, kept, _)| *index == port && covers(kept))
+            .map(|(.., region)| region)
     }
 
     /// Undoes one [`Registry::keep`] of these addresses with a single port.
     pub fn forget(&mut self, range: Range<usize>) {
-        if let Some(index) = self.lasting.iter().position(|(_, kept, _)| *kept == range) {
-            self.lasting.swap_remove(index);
+        if let Some(index) = self.persistent.iter().position(|(_, kept, _)| *kept == range) {
+            self.persistent.swap_remove(index);
         }
     }
 
     pub fn clear(&mut self) {
-        self.lasting.clear();
+        self.persistent.clear();
     }
 }

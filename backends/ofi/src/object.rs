@@ -49,7 +49,7 @@ impl<T> Object<T> {
         unsafe { ((*(*self.fid()).ops).control)(self.fid(), command, argument) }
     }
 
-    /// Gives the object back if others still depend on it.
+    /// Closes the object, or returns it if others still depend on it.
     pub fn close(self) -> Result<(), Self> {
         if self.close_raw() == -libc::EBUSY {
             return Err(self);

@@ -1,18 +1,19 @@
-//! Messages in order between two endpoints, for callers that have connections and no ranks.
+//! Ordered messages between two endpoints, for callers that have connections and no ranks, such as NCCL's net
+//! plugin.
 //!
-//! Each end has an endpoint to itself, since to close one is the only way to stop its transfers. So one
-//! pair can be given up while others carry on, and none can hold another up.
+//! Each end has an endpoint to itself, since closing an endpoint is the only way to stop its transfers. So
+//! one pair can be abandoned while others carry on, and none can block another.
 
 use oxccl_backend::transport::{Endpoint, Fault, Key, MAX_TRANSFER, Posted, Stream, TAG_MASK, Transfer};
 use oxccl_backend::{Result, error};
 
-use crate::choice::{best_nics, uses_sockets};
 use crate::endpoint::refusal;
-use crate::guest::Manners;
 use crate::library::Library;
 use crate::peers::{Peers, Tags};
+use crate::process_guard::ProcessGuard;
 use crate::quirks::Quirks;
 use crate::resources::Resources;
+use crate::selection::{best_nics, uses_sockets};
 use crate::slots::Direction;
 use crate::transport::OfiTransport;
 use crate::{OfiEndpoint, Options};
@@ -27,16 +28,16 @@ pub enum Nic {
 }
 
 impl Nic {
-    /// Those that `options` allow, in the order of [`Options::local_rank`]. There is at least one.
+    /// The NICs that `options` allow, in the order of [`Options::local_rank`]. There is at least one.
     pub fn all(options: &Options) -> Result<Vec<Self>> {
-        let _manners = Manners::keep();
+        let _guard = ProcessGuard::new();
         let library = Library::get()?;
-        let offers = library.offers(None)?.list();
-        let best = best_nics(&offers, options).map_err(|reason| refusal(library, &reason))?;
+        let infos = library.infos(None)?.list();
+        let best = best_nics(&infos, options).map_err(|reason| refusal(library, &reason))?;
         if uses_sockets(best[0]) {
             return Ok(vec![Self::Sockets]);
         }
-        Ok(best.iter().map(|offer| Self::Named(offer.nic.clone())).collect())
+        Ok(best.iter().map(|info| Self::Named(info.nic.clone())).collect())
     }
 }
 
@@ -70,9 +71,9 @@ impl PairEndpoint {
     /// Both ends call this with the same key.
     pub fn connect(self, address: &[u8], key: Key) -> Result<Pair> {
         let (own, mut owner) = (self.describe(), self.0.owner);
-        let mut peers = Peers::decode(owner.domain.dialect, 1, &[address])
+        let mut peers = Peers::decode(owner.domain.wire_format, 1, &[address])
             .map_err(|_| error!(Mismatch, "the peer uses another provider or address family than {own}"))?;
-        owner.hold_neighbours(&[address]).map_err(|_| error!(RankLost, "the peer has left"))?;
+        owner.retain_local_peers(&[address]).map_err(|_| error!(RankLost, "the peer has left"))?;
         peers.resolve(0, &owner.ports, 0).map_err(|_| error!(System, "{own}, refuses the peer's address"))?;
         Ok(Pair { transport: OfiTransport::new(owner, peers, Tags::new(key), None), posted: [0; 2] })
     }
@@ -105,7 +106,7 @@ impl Pair {
                 "a message has {bytes} bytes, and the provider carries {longest}"
             ));
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         unsafe { self.post(Direction::Send, address, bytes, token) }
     }
 
@@ -115,7 +116,7 @@ impl Pair {
     /// The memory stays valid and untouched until the receive has finished, or the pair is dropped.
     pub unsafe fn receive(&mut self, address: *mut u8, bytes: usize, token: u64) -> Result<bool> {
         let bytes = bytes.min(longest_message(&self.transport.owner));
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         unsafe { self.post(Direction::Receive, address, bytes, token) }
     }
 
@@ -131,7 +132,7 @@ impl Pair {
         let count = &mut self.posted[direction as usize];
         let transfer =
             Transfer { peer: 0, stream: Stream::Collective, tag: *count & TAG_MASK, address, bytes, token };
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         let is_pending = unsafe { self.transport.post(transfer, direction) }? == Posted::Pending;
         *count += u64::from(is_pending);
         Ok(is_pending)
@@ -162,7 +163,7 @@ impl Pair {
     /// # Safety
     /// The memory stays valid until it is deregistered, or the pair is dropped.
     pub unsafe fn register(&mut self, address: *mut u8, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         unsafe { self.transport.owner.register(address, bytes) }
     }
 

@@ -6,9 +6,9 @@ use oxccl_backend::{Result, error};
 use crate::domain::Port;
 use crate::sys::{FI_ADDR_NOTAVAIL, fi_addr_t};
 
-/// A rank's address: its dialect, then the name of each endpoint behind its length.
-pub fn encode(dialect: [u8; 2], ports: &[Port]) -> Result<Vec<u8>> {
-    let mut address = dialect.to_vec();
+/// A rank's address: its wire format, and then each endpoint's name, prefixed with its length.
+pub fn encode(wire_format: [u8; 2], ports: &[Port]) -> Result<Vec<u8>> {
+    let mut address = wire_format.to_vec();
     for port in ports {
         let name = port.name()?;
         address.push(name.len() as u8);
@@ -35,11 +35,11 @@ struct Entry {
 }
 
 impl Peers {
-    pub fn decode(dialect: [u8; 2], ports: usize, addresses: &[&[u8]]) -> Result<Self> {
+    pub fn decode(wire_format: [u8; 2], ports: usize, addresses: &[&[u8]]) -> Result<Self> {
         let mut peers =
             Self { names: Vec::new(), entries: Vec::with_capacity(addresses.len() * ports), ports };
         for (rank, address) in addresses.iter().enumerate() {
-            address.strip_prefix(&dialect).and_then(|names| peers.add(names)).ok_or_else(|| {
+            address.strip_prefix(&wire_format).and_then(|names| peers.add(names)).ok_or_else(|| {
                 error!(Mismatch, "rank {rank} uses another libfabric provider or address family")
             })?;
         }
@@ -58,7 +58,7 @@ impl Peers {
         rest.is_empty().then_some(())
     }
 
-    /// What the provider calls `rank` on the port of that index. The first call tells it.
+    /// The provider's address for `rank` on port `port`. The first call inserts it into the address vector.
     pub fn resolve(&mut self, rank: usize, ports: &[Port], port: usize) -> Result<fi_addr_t> {
         let entry = &mut self.entries[rank * self.ports + port];
         if entry.inserted == FI_ADDR_NOTAVAIL {

@@ -9,10 +9,10 @@ pub struct Quirks {
     /// The completion queue's descriptor wakes a sleeper for everything that needs a poll.
     pub wakes: bool,
     /// A peer need not be in the address vector until something is sent to it.
-    pub meets_peers_late: bool,
+    pub allows_lazy_insert: bool,
     /// Messages that wait for their receives can block an endpoint, so each stream gets its own.
     pub endpoint_per_stream: bool,
-    /// The provider gets only copies, and each receive has room for any message.
+    /// The provider gets only bounce buffers, and each receive has room for any message.
     pub copies_everything: bool,
     /// Endpoints in one process point into each other's memory, so none may close while another is in use.
     pub shares_mappings: bool,
@@ -21,7 +21,7 @@ pub struct Quirks {
     /// Without `FI_MR_VIRT_ADDR`, a long message is taken from the start of its region, wherever it lies.
     pub ignores_offsets: bool,
     /// An error that belongs to no transfer is harmless.
-    pub reports_strays: bool,
+    pub reports_spurious_errors: bool,
 }
 
 impl Quirks {
@@ -33,8 +33,8 @@ impl Quirks {
             // receive, and at the first if the sender is not in the address vector.
             "tcp" | "net" => Self { wakes: true, endpoint_per_stream: true, ..plain },
             // ofi_rxm (1.17 to 2.6) accepts connections from peers that it has not been told of.
-            "tcp;ofi_rxm" => Self { wakes: true, meets_peers_late: true, ..plain },
-            "verbs;ofi_rxm" => Self { meets_peers_late: true, ..plain },
+            "tcp;ofi_rxm" => Self { wakes: true, allows_lazy_insert: true, ..plain },
+            "verbs;ofi_rxm" => Self { allows_lazy_insert: true, ..plain },
             // shm (1.17 to 2.6) has one command queue an endpoint. Its receivers fetch large messages with
             // `process_vm_readv`, which a sender cannot revoke, and loop forever on one that is too long.
             // In 1.17 it refuses a receive with `-FI_ENOMEM` while early messages fill its queue.
@@ -46,7 +46,7 @@ impl Quirks {
                 ..plain
             },
             // sockets (1.17) reports a peer that closes half-way through a message that nobody has asked for.
-            "sockets" => Self { reports_strays: true, ..plain },
+            "sockets" => Self { reports_spurious_errors: true, ..plain },
             _ => plain,
         }
     }

@@ -1,4 +1,4 @@
-//! Everything that the provider may refer to, and when it can be let go.
+//! Everything that the provider may refer to, and when it can be freed.
 
 use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut};
@@ -12,7 +12,7 @@ use crate::memory::Registry;
 use crate::quirks::Quirks;
 use crate::slots::Slots;
 
-/// Fields are dropped in this order, so contexts and stages outlive the provider's threads.
+/// Fields are dropped in this order, so contexts and bounce buffers outlive the provider's threads.
 pub struct Resources {
     pub ports: Vec<Port>,
     pub registry: Registry,
@@ -43,39 +43,40 @@ impl Drop for Resources {
     }
 }
 
-/// Holds a rank's resources from when it has ended until the ranks that point into them have too.
-type Estate = Mutex<Option<Resources>>;
+/// Keeps a closed rank's resources until the ranks of this process that point into them have closed too.
+type SharedResources = Mutex<Option<Resources>>;
 
-/// The addresses of this process's endpoints that others can point into.
-static ESTATES: Mutex<Vec<(Vec<u8>, Weak<Estate>)>> = Mutex::new(Vec::new());
+/// This process's endpoints that other endpoints can point into, by address.
+static SHARED_RESOURCES: Mutex<Vec<(Vec<u8>, Weak<SharedResources>)>> = Mutex::new(Vec::new());
 
 /// Owns a rank's resources.
 pub struct Owner {
     resources: ManuallyDrop<Resources>,
     process: u32,
-    /// See [`Quirks::shares_mappings`]. Its own comes first.
-    estates: Vec<Arc<Estate>>,
+    /// Its own entry, and then those of its peers in this process. See [`Quirks::shares_mappings`].
+    shared: Vec<Arc<SharedResources>>,
 }
 
 impl Owner {
     pub fn new(resources: Resources, address: &[u8]) -> Self {
-        let mut estates = Vec::new();
+        let mut shared = Vec::new();
         if resources.quirks.shares_mappings {
             let own = Arc::default();
-            ESTATES
+            SHARED_RESOURCES
                 .lock()
                 .unwrap_or_else(PoisonError::into_inner)
                 .push((address.into(), Arc::downgrade(&own)));
-            estates.push(own);
+            shared.push(own);
         }
-        Self { resources: ManuallyDrop::new(resources), process: process::id(), estates }
+        Self { resources: ManuallyDrop::new(resources), process: process::id(), shared }
     }
 
     /// Keeps alive the resources of those peers that are in this process.
-    pub fn hold_neighbours(&mut self, addresses: &[&[u8]]) -> Result<()> {
-        for (address, estate) in ESTATES.lock().unwrap_or_else(PoisonError::into_inner).iter() {
+    pub fn retain_local_peers(&mut self, addresses: &[&[u8]]) -> Result<()> {
+        for (address, resources) in SHARED_RESOURCES.lock().unwrap_or_else(PoisonError::into_inner).iter() {
             if let Some(rank) = addresses.iter().position(|other| other == address) {
-                self.estates.push(estate.upgrade().ok_or_else(|| error!(RankLost, "rank {rank} has left"))?);
+                self.shared
+                    .push(resources.upgrade().ok_or_else(|| error!(RankLost, "rank {rank} has left"))?);
             }
         }
         Ok(())
@@ -89,7 +90,7 @@ impl Owner {
         }
     }
 
-    /// In a forked child, to close anything would shut the parent's connections down.
+    /// In a forked child, closing anything would shut down the parent's connections.
     fn is_forked(&self) -> bool {
         self.process != process::id()
     }
@@ -98,11 +99,11 @@ impl Owner {
 impl Drop for Owner {
     fn drop(&mut self) {
         if self.is_forked() {
-            return mem::forget(mem::take(&mut self.estates));
+            return mem::forget(mem::take(&mut self.shared));
         }
         // SAFETY: this is their last use.
         let resources = unsafe { ManuallyDrop::take(&mut self.resources) };
-        if let Some(own) = self.estates.first() {
+        if let Some(own) = self.shared.first() {
             *own.lock().unwrap_or_else(PoisonError::into_inner) = Some(resources);
         }
     }

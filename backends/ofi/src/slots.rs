@@ -18,13 +18,13 @@ pub enum Direction {
 #[derive(Default)]
 pub struct Slot {
     pub transfer: Option<Transfer>,
-    /// Of the caller's memory, for this transfer only.
+    /// The registration of the caller's memory, for this transfer only.
     pub region: Option<Region>,
-    /// Whether the provider was given `stage` in place of the caller's memory.
-    pub staged: bool,
-    pub stage_region: Option<Region>,
+    /// Whether the provider was given `bounce` in place of the caller's memory.
+    pub uses_bounce: bool,
+    pub bounce_region: Option<Region>,
     /// Only its capacity is used. It is kept for later transfers.
-    pub stage: Vec<u8>,
+    pub bounce: Vec<u8>,
 }
 
 /// A fixed number of slots for each stream and direction.
@@ -54,7 +54,7 @@ impl Slots {
 
     pub fn release(&mut self, index: usize) {
         let slot = &mut self.slots[index];
-        (slot.transfer, slot.region, slot.staged) = (None, None, false);
+        (slot.transfer, slot.region, slot.uses_bounce) = (None, None, false);
         self.free[index / self.depth].push(index as u32);
     }
 
@@ -84,15 +84,15 @@ impl Slots {
 
     pub fn deregister(&mut self) {
         for slot in &mut self.slots {
-            (slot.region, slot.stage_region) = (None, None);
+            (slot.region, slot.bounce_region) = (None, None);
         }
     }
 
     /// Leaks the copies of unfinished sends, for a peer that may still read them.
     pub fn leak_pending_sends(&mut self) {
         for index in 0..self.slots.len() {
-            if self.direction(index) == Direction::Send && self.slots[index].staged {
-                mem::forget(mem::take(&mut self.slots[index].stage));
+            if self.direction(index) == Direction::Send && self.slots[index].uses_bounce {
+                mem::forget(mem::take(&mut self.slots[index].bounce));
             }
         }
     }

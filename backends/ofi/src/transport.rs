@@ -6,8 +6,8 @@ use std::os::fd::BorrowedFd;
 use oxccl_backend::transport::{Completion, Delivery, Fault, Posted, Rest, Stream, Transfer, Transport};
 use oxccl_backend::{Error, Result, error};
 
+use crate::buffers::ProviderBuffer;
 use crate::domain::Events;
-use crate::exposure::Exposure;
 use crate::library::{explain, failure};
 use crate::peers::{Peers, Tags};
 use crate::resources::Owner;
@@ -23,7 +23,7 @@ pub struct OfiTransport {
     tags: Tags,
     /// The ends of a [`Pair`](crate::Pair) have none.
     rank: Option<usize>,
-    /// Whether the provider has turned a transfer away since the last rest.
+    /// Whether the provider has been too busy for a transfer since the last call of `rest`.
     refused: bool,
 }
 
@@ -38,7 +38,7 @@ impl OfiTransport {
         let Some(index) = self.owner.slots.take(transfer.stream, direction) else {
             return Ok(Posted::Busy);
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         let posted = unsafe { self.post_in(index, transfer, direction) };
         match posted {
             Ok(Posted::Pending) => self.owner.slots.get(index).transfer = Some(transfer),
@@ -55,8 +55,8 @@ impl OfiTransport {
         let (endpoint, context) = (self.owner.ports[port].endpoint.get(), self.owner.slots.context(index));
         // SAFETY: the caller vouches for its memory, and the slot is left alone until the completion.
         let status = unsafe {
-            let Exposure { buffer, bytes, descriptor } =
-                self.owner.expose(index, port, transfer, direction)?;
+            let ProviderBuffer { buffer, bytes, descriptor } =
+                self.owner.prepare_buffer(index, port, transfer, direction)?;
             let calls = &*(*endpoint).tagged;
             match direction {
                 Direction::Send => {
@@ -85,7 +85,7 @@ impl OfiTransport {
         let Some((index, transfer)) = self.owner.slots.pending(context) else {
             return Err(match result {
                 Ok(_) => error!(Internal, "libfabric finished a transfer that was not pending"),
-                Err(code) => failure("go on", code),
+                Err(code) => failure("make progress", code),
             });
         };
         let direction = self.owner.slots.direction(index);
@@ -93,9 +93,9 @@ impl OfiTransport {
             (Direction::Send, Ok(_)) => Ok(()),
             (Direction::Receive, Ok(bytes)) if bytes <= transfer.bytes => {
                 let slot = self.owner.slots.get(index);
-                if slot.staged && bytes > 0 {
+                if slot.uses_bounce && bytes > 0 {
                     // SAFETY: the provider has written these bytes, and the caller's memory has room.
-                    unsafe { transfer.address.copy_from_nonoverlapping(slot.stage.as_ptr(), bytes) };
+                    unsafe { transfer.address.copy_from_nonoverlapping(slot.bounce.as_ptr(), bytes) };
                 }
                 Ok(())
             }
@@ -120,7 +120,8 @@ impl OfiTransport {
                         return Ok(());
                     }
                 }
-                Events::Failed(entry) if entry.op_context == 0 && self.owner.quirks.reports_strays => {}
+                Events::Failed(entry)
+                    if entry.op_context == 0 && self.owner.quirks.reports_spurious_errors => {}
                 // shm (2.6) negates some codes.
                 Events::Failed(entry) => report(self.finish(entry.op_context, Err(entry.err.abs()))?, 0),
             }
@@ -151,12 +152,12 @@ impl OfiTransport {
 // SAFETY: a transfer is reported once, when the provider has done with it, or is given up by `abandon`.
 unsafe impl Transport for OfiTransport {
     unsafe fn send(&mut self, transfer: Transfer) -> Result<Posted> {
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         unsafe { self.post(transfer, Direction::Send) }
     }
 
     unsafe fn receive(&mut self, transfer: Transfer) -> Result<Posted> {
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         unsafe { self.post(transfer, Direction::Receive) }
     }
 
@@ -183,7 +184,7 @@ unsafe impl Transport for OfiTransport {
     }
 
     unsafe fn register(&mut self, address: *mut u8, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         unsafe { self.owner.register(address, bytes) }
     }
 

@@ -1,7 +1,7 @@
 //! The transfers in one direction, with one peer, on one stream.
 //!
-//! They share an MPI tag, so MPI keeps them in order. A transfer's own tag, for which MPI's has too few
-//! bits, heads its message.
+//! They share an MPI tag, so MPI keeps them in order. A transfer's own tag has too many bits for an MPI tag,
+//! so it is sent at the start of the message.
 
 use std::collections::VecDeque;
 use std::{ptr, slice};
@@ -10,9 +10,9 @@ use oxccl_backend::Result;
 use oxccl_backend::transport::{Completion, Fault, MAX_TRANSFER, Transfer};
 
 use crate::group::Group;
-use crate::parcel::{Envelope, Parcel, Spares};
+use crate::message::{BufferPool, Envelope, Message};
 
-/// A lane hands MPI nothing more while MPI has this many of its messages, or of its bytes.
+/// A queue posts nothing more while it has this many messages, or bytes, in flight.
 const WINDOW_MESSAGES: usize = 16;
 const WINDOW_BYTES: usize = 2 * MAX_TRANSFER;
 
@@ -23,15 +23,15 @@ pub(crate) enum Route {
 }
 
 #[derive(Default)]
-pub(crate) struct Lane {
+pub(crate) struct TransferQueue {
     transfers: VecDeque<Transfer>,
-    /// For the first transfers.
-    parcels: VecDeque<Parcel>,
+    /// The messages of the first transfers, which have been started.
+    messages: VecDeque<Message>,
 }
 
-impl Lane {
+impl TransferQueue {
     /// # Safety
-    /// The memory is the lane's until the transfer has finished, or the lane has been dropped.
+    /// The transfer's memory stays valid until it has finished, or the queue has been dropped.
     pub unsafe fn push(&mut self, transfer: Transfer) {
         self.transfers.push_back(transfer);
     }
@@ -41,36 +41,36 @@ impl Lane {
     }
 
     /// Starts what the window has room for. Returns whether there was anything.
-    pub fn start(&mut self, group: Group, route: Route, spares: &mut Spares) -> Result<bool> {
-        let before = self.parcels.len();
-        while let Some(transfer) = self.transfers.get(self.parcels.len())
-            && self.parcels.len() < WINDOW_MESSAGES
-            && self.parcels.iter().map(Parcel::bytes).sum::<usize>() < WINDOW_BYTES
+    pub fn start(&mut self, group: Group, route: Route, pool: &mut BufferPool) -> Result<bool> {
+        let before = self.messages.len();
+        while let Some(transfer) = self.transfers.get(self.messages.len())
+            && self.messages.len() < WINDOW_MESSAGES
+            && self.messages.iter().map(Message::bytes).sum::<usize>() < WINDOW_BYTES
         {
-            let parcel = match route {
+            let message = match route {
                 Route::To(to) => {
                     // SAFETY: by the condition of `push`.
                     let payload = unsafe { payload(transfer) };
-                    Some(Parcel::send(group, to, [&transfer.tag.to_le_bytes(), payload], spares)?)
+                    Some(Message::send(group, to, [&transfer.tag.to_le_bytes(), payload], pool)?)
                 }
-                Route::From(from) => Parcel::receive(group, from, spares)?,
+                Route::From(from) => Message::receive(group, from, pool)?,
             };
-            let Some(parcel) = parcel else { break };
-            self.parcels.push_back(parcel);
+            let Some(message) = message else { break };
+            self.messages.push_back(message);
         }
-        Ok(self.parcels.len() > before)
+        Ok(self.messages.len() > before)
     }
 
     /// Ends the oldest transfer, if MPI has finished with it.
-    pub fn finish(&mut self, route: Route, spares: &mut Spares) -> Result<Option<Completion>> {
-        let Some(message) = self.parcels.front_mut().map_or(Ok(None), Parcel::test)? else { return Ok(None) };
-        let transfer = self.transfers.pop_front().expect("a parcel has a transfer");
+    pub fn finish(&mut self, route: Route, pool: &mut BufferPool) -> Result<Option<Completion>> {
+        let Some(bytes) = self.messages.front_mut().map_or(Ok(None), Message::test)? else { return Ok(None) };
+        let transfer = self.transfers.pop_front().expect("a message has a transfer");
         let outcome = match route {
             Route::To(_) => Ok(()),
             // SAFETY: by the condition of `push`.
-            Route::From(_) => unsafe { deliver(message, &transfer) },
+            Route::From(_) => unsafe { deliver(bytes, &transfer) },
         };
-        spares.reclaim(self.parcels.pop_front().expect("it has just been tested"));
+        pool.reclaim(self.messages.pop_front().expect("it has just been tested"));
         Ok(Some(Completion { token: transfer.token, outcome }))
     }
 }
@@ -78,7 +78,7 @@ impl Lane {
 /// # Safety
 /// The transfer's memory can be read.
 unsafe fn payload(send: &Transfer) -> &[u8] {
-    // SAFETY: by this function's own condition. Only an empty transfer may have no address.
+    // SAFETY: guaranteed by the caller. Only an empty transfer may have no address.
     if send.bytes == 0 { &[] } else { unsafe { slice::from_raw_parts(send.address, send.bytes) } }
 }
 
@@ -87,7 +87,7 @@ unsafe fn payload(send: &Transfer) -> &[u8] {
 unsafe fn deliver(message: &[u8], receive: &Transfer) -> Result<(), Fault> {
     let payload = message.strip_prefix(&receive.tag.to_le_bytes());
     let payload = payload.filter(|payload| payload.len() <= receive.bytes).ok_or(Fault::Unexpected)?;
-    // SAFETY: by this function's own condition, and the payload fits.
+    // SAFETY: guaranteed by the caller, and the payload fits.
     unsafe { ptr::copy_nonoverlapping(payload.as_ptr(), receive.address, payload.len()) };
     Ok(())
 }

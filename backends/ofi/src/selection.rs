@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use crate::library::Offer;
+use crate::library::Info;
 use crate::{Options, sys};
 
-/// What an offer runs on, best first.
+/// What a provider runs on, best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Medium {
     Fabric,
@@ -14,9 +14,9 @@ enum Medium {
     OneHost,
 }
 
-fn medium(offer: &Offer) -> Medium {
-    let nic = &offer.nic;
-    match core_provider(offer) {
+fn medium(info: &Info) -> Medium {
+    let nic = &info.nic;
+    match core_provider(info) {
         // Soft-RoCE and soft-iWARP are the kernel's sockets behind the verbs interface.
         "verbs" | "psm3" if nic.starts_with("rxe") || nic.starts_with("siw") => Medium::Other,
         // psm3 (1.15 to 2.6) also offers every Ethernet interface, over sockets.
@@ -28,45 +28,44 @@ fn medium(offer: &Offer) -> Medium {
     }
 }
 
-/// The provider without those that are layered on it.
-fn core_provider(offer: &Offer) -> &str {
-    offer.provider.split(';').next().unwrap_or_default()
+/// The core provider, without the utility providers that are layered on it.
+fn core_provider(info: &Info) -> &str {
+    info.provider.split(';').next().unwrap_or_default()
 }
 
-/// Whether the offer listens on an IP address of the kernel's.
-pub fn uses_sockets(offer: &Offer) -> bool {
-    (sys::FI_SOCKADDR..=sys::FI_SOCKADDR_IN6).contains(&offer.address_format)
-        && core_provider(offer) != "verbs"
+/// Whether the provider listens on one of the kernel's IP addresses.
+pub fn uses_sockets(info: &Info) -> bool {
+    (sys::FI_SOCKADDR..=sys::FI_SOCKADDR_IN6).contains(&info.address_format) && core_provider(info) != "verbs"
 }
 
-/// The best offer that `options` allow, or the rest of a sentence that says why there is none.
-pub fn choose<'a>(offers: &'a [Offer], options: &Options) -> Result<&'a Offer, String> {
-    best_nics(offers, options).map(|nics| nics[options.local_rank % nics.len()])
+/// The best entry that `options` allow. An error is the rest of a sentence that says why there is none.
+pub fn choose<'a>(infos: &'a [Info], options: &Options) -> Result<&'a Info, String> {
+    best_nics(infos, options).map(|nics| nics[options.local_rank % nics.len()])
 }
 
-/// The best provider's offer for each of its NICs. There is at least one.
-pub fn best_nics<'a>(offers: &'a [Offer], options: &Options) -> Result<Vec<&'a Offer>, String> {
-    if offers.is_empty() {
+/// The best provider's entry for each of its NICs. There is at least one.
+pub fn best_nics<'a>(infos: &'a [Info], options: &Options) -> Result<Vec<&'a Info>, String> {
+    if infos.is_empty() {
         return Err("has no provider of reliable tagged messages".into());
     }
-    let fast = || offers.iter().filter(|offer| !options.fast_only || medium(offer) == Medium::Fabric);
+    let fast = || infos.iter().filter(|info| !options.fast_only || medium(info) == Medium::Fabric);
     if fast().next().is_none() {
-        return Err(format!("finds no fast fabric, only {}", names(offers.iter(), core_provider)));
+        return Err(format!("finds no fast fabric, only {}", names(infos.iter(), core_provider)));
     }
     let filter = options.nics.as_deref().unwrap_or_default();
-    let allowed = || fast().filter(|offer| passes(filter, &offer.nic));
-    let Some(best) = allowed().min_by_key(|offer| medium(offer)) else {
-        return Err(format!("has no NIC called {filter:?}, only {}", names(fast(), |offer| &offer.nic)));
+    let allowed = || fast().filter(|info| passes(filter, &info.nic));
+    let Some(best) = allowed().min_by_key(|info| medium(info)) else {
+        return Err(format!("has no NIC called {filter:?}, only {}", names(fast(), |info| &info.nic)));
     };
-    let alike = allowed().filter(|offer| {
-        (&offer.provider, &offer.fabric, offer.address_format, medium(offer))
+    let alike = allowed().filter(|info| {
+        (&info.provider, &info.fabric, info.address_format, medium(info))
             == (&best.provider, &best.fabric, best.address_format, medium(best))
     });
-    Ok(distinct(alike, |offer| &offer.nic))
+    Ok(distinct(alike, |info| &info.nic))
 }
 
-/// Whether a list of names lets `nic` through. A name may end in `*`, and one after `^` is kept out.
-/// A list that asks for none allows all others.
+/// Whether a list of names allows `nic`. A name may end in `*`, and one that starts with `^` is excluded. A
+/// list with only exclusions allows all other NICs.
 fn passes(filter: &str, nic: &str) -> bool {
     // efa calls its domains "NIC-rdm".
     let device = nic.strip_suffix("-rdm").unwrap_or(nic);
@@ -84,19 +83,19 @@ fn passes(filter: &str, nic: &str) -> bool {
     is_wanted.unwrap_or(true)
 }
 
-/// The first offer of each name.
-fn distinct<'a>(offers: impl Iterator<Item = &'a Offer>, name: fn(&Offer) -> &str) -> Vec<&'a Offer> {
-    let mut firsts: Vec<&Offer> = Vec::new();
-    for offer in offers {
-        if firsts.iter().all(|first| name(first) != name(offer)) {
-            firsts.push(offer);
+/// The first entry with each name.
+fn distinct<'a>(infos: impl Iterator<Item = &'a Info>, name: fn(&Info) -> &str) -> Vec<&'a Info> {
+    let mut firsts: Vec<&Info> = Vec::new();
+    for info in infos {
+        if firsts.iter().all(|first| name(first) != name(info)) {
+            firsts.push(info);
         }
     }
     firsts
 }
 
-fn names<'a>(offers: impl Iterator<Item = &'a Offer>, name: fn(&Offer) -> &str) -> String {
-    distinct(offers, name).into_iter().map(name).collect::<Vec<_>>().join(", ")
+fn names<'a>(infos: impl Iterator<Item = &'a Info>, name: fn(&Info) -> &str) -> String {
+    distinct(infos, name).into_iter().map(name).collect::<Vec<_>>().join(", ")
 }
 
 #[cfg(test)]
@@ -107,15 +106,15 @@ mod tests {
 
     /// Chooses among lines of "provider fabric NIC".
     fn pick(lines: &[&str], adjust: impl FnOnce(&mut Options)) -> Result<String, String> {
-        let offer = |line: &&str| {
+        let info = |line: &&str| {
             let [provider, fabric, nic] =
                 line.split(' ').map(String::from).collect::<Vec<_>>().try_into().unwrap();
-            Offer { provider, fabric, nic, ..Offer::default() }
+            Info { provider, fabric, nic, ..Info::default() }
         };
-        let offers: Vec<_> = lines.iter().map(offer).collect();
+        let infos: Vec<_> = lines.iter().map(info).collect();
         let mut options = Options::new(Ipv4Addr::LOCALHOST.into());
         adjust(&mut options);
-        choose(&offers, &options).map(|offer| format!("{} {}", offer.provider, offer.nic))
+        choose(&infos, &options).map(|info| format!("{} {}", info.provider, info.nic))
     }
 
     #[test]

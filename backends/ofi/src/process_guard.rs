@@ -19,34 +19,34 @@ const SIGNALS: usize = 32;
 const PROVIDER_FILES: [&str; 5] = ["libfabric", "-fi.so", "libpsm", "libinfinipath", "libucs"];
 
 /// Blocks this thread's signals. When dropped, it restores them, their handlers and the thread's affinity.
-pub struct Manners {
+pub struct ProcessGuard {
     actions: [libc::sigaction; SIGNALS],
     mask: libc::sigset_t,
     affinity: Option<libc::cpu_set_t>,
-    /// Or one thread could take a provider's handler for the application's.
-    _alone: MutexGuard<'static, ()>,
+    /// Serialises the guards, or one could save a provider's handler as if it were the application's.
+    _lock: MutexGuard<'static, ()>,
 }
 
-impl Manners {
-    pub fn keep() -> Self {
-        static ALONE: Mutex<()> = Mutex::new(());
-        let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
+impl ProcessGuard {
+    pub fn new() -> Self {
+        static LOCK: Mutex<()> = Mutex::new(());
+        let _lock = LOCK.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: all zeroes is a valid set, and each call gets the size that it expects.
         unsafe {
             let (mut all, mut mask, mut cores) = mem::zeroed();
             libc::sigfillset(&mut all);
             libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut mask);
             let known = libc::sched_getaffinity(0, size_of_val(&cores), &mut cores) == 0;
-            Self { actions: array::from_fn(action), mask, affinity: known.then_some(cores), _alone }
+            Self { actions: array::from_fn(action), mask, affinity: known.then_some(cores), _lock }
         }
     }
 }
 
-impl Drop for Manners {
+impl Drop for ProcessGuard {
     fn drop(&mut self) {
         for (signal, before) in self.actions.iter().enumerate() {
             let handler = action(signal).sa_sigaction;
-            // One that another thread of the application has installed meanwhile stays.
+            // A handler that another thread of the application has installed meanwhile stays.
             if handler != before.sa_sigaction && belongs_to_a_provider(handler) {
                 // SAFETY: this action was in force a moment ago.
                 unsafe { libc::sigaction(signal as c_int, before, ptr::null_mut()) };
@@ -75,9 +75,9 @@ fn action(signal: usize) -> libc::sigaction {
 fn belongs_to_a_provider(handler: libc::sighandler_t) -> bool {
     // SAFETY: any address may be looked up. The file name stays null if it is in no library.
     let path = unsafe {
-        let mut place: libc::Dl_info = mem::zeroed();
-        libc::dladdr(handler as _, &mut place);
-        text(place.dli_fname)
+        let mut symbol: libc::Dl_info = mem::zeroed();
+        libc::dladdr(handler as _, &mut symbol);
+        text(symbol.dli_fname)
     };
     let file = path.rsplit('/').next().unwrap_or_default();
     PROVIDER_FILES.iter().any(|part| file.contains(part))

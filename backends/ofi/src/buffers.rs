@@ -12,32 +12,32 @@ use crate::slots::Direction;
 use crate::sys;
 
 /// Up to this size, a copy through registered memory is taken to cost less than a registration.
-const STAGE_BYTES: usize = 16 << 10;
+const BOUNCE_BYTES: usize = 16 << 10;
 
-pub struct Exposure {
+pub struct ProviderBuffer {
     pub buffer: *mut u8,
     pub bytes: usize,
     pub descriptor: *mut c_void,
 }
 
-impl Exposure {
+impl ProviderBuffer {
     fn new(buffer: *mut u8, bytes: usize, region: Option<&Region>) -> Self {
         Self { buffer, bytes, descriptor: region.map_or(ptr::null_mut(), Region::descriptor) }
     }
 }
 
 impl Resources {
-    /// Readies the slot of that index for `transfer`.
+    /// Prepares slot `index` for `transfer`, and returns the buffer to give to the provider.
     ///
     /// # Safety
     /// The transfer's memory is valid until the slot is released, or the ports are closed.
-    pub unsafe fn expose(
+    pub unsafe fn prepare_buffer(
         &mut self,
         index: usize,
         port: usize,
         transfer: Transfer,
         direction: Direction,
-    ) -> Result<Exposure> {
+    ) -> Result<ProviderBuffer> {
         let (address, sends) = (transfer.address, direction == Direction::Send);
         let bytes = match direction {
             Direction::Send => transfer.bytes,
@@ -49,9 +49,9 @@ impl Resources {
             (self.quirks.copies_everything || transfer.bytes == 0, self.domain.registers());
         let range = address..address.wrapping_add(bytes);
         if !must_copy {
-            let lasting = self.registry.find(port, &range);
-            if lasting.is_some() || !registers {
-                return Ok(Exposure::new(address, bytes, lasting));
+            let persistent = self.registry.find(port, &range);
+            if persistent.is_some() || !registers {
+                return Ok(ProviderBuffer::new(address, bytes, persistent));
             }
         }
 
@@ -61,25 +61,25 @@ impl Resources {
         let mut register =
             |range| unsafe { self.registry.register(&self.domain, &self.ports[port], range, access) };
         let slot = self.slots.get(index);
-        if !must_copy && bytes > STAGE_BYTES {
-            return Ok(Exposure::new(address, bytes, Some(slot.region.insert(register(range)?))));
+        if !must_copy && bytes > BOUNCE_BYTES {
+            return Ok(ProviderBuffer::new(address, bytes, Some(slot.region.insert(register(range)?))));
         }
 
-        let room = bytes.max(STAGE_BYTES).next_power_of_two();
-        if slot.stage.capacity() < room {
-            slot.stage_region = None;
-            slot.stage = Vec::with_capacity(room);
+        let room = bytes.max(BOUNCE_BYTES).next_power_of_two();
+        if slot.bounce.capacity() < room {
+            slot.bounce_region = None;
+            slot.bounce = Vec::with_capacity(room);
         }
-        let stage = slot.stage.as_mut_ptr();
-        if registers && slot.stage_region.is_none() {
-            slot.stage_region = Some(register(stage..stage.wrapping_add(slot.stage.capacity()))?);
+        let bounce = slot.bounce.as_mut_ptr();
+        if registers && slot.bounce_region.is_none() {
+            slot.bounce_region = Some(register(bounce..bounce.wrapping_add(slot.bounce.capacity()))?);
         }
         if sends && bytes > 0 {
-            // SAFETY: the caller vouches for its memory, and the stage has room.
-            unsafe { stage.copy_from_nonoverlapping(address, bytes) };
+            // SAFETY: the caller vouches for its memory, and the bounce buffer has room.
+            unsafe { bounce.copy_from_nonoverlapping(address, bytes) };
         }
-        slot.staged = true;
-        Ok(Exposure::new(stage, bytes, slot.stage_region.as_ref()))
+        slot.uses_bounce = true;
+        Ok(ProviderBuffer::new(bounce, bytes, slot.bounce_region.as_ref()))
     }
 
     /// Registers memory for many transfers, if they would need it.
@@ -91,7 +91,7 @@ impl Resources {
         if !self.domain.registers() || self.quirks.copies_everything || misreads || bytes == 0 {
             return Ok(());
         }
-        // SAFETY: the caller's promise. Closing the ports clears the registry.
+        // SAFETY: guaranteed by the caller. Closing the ports clears the registry.
         unsafe { self.registry.keep(&self.domain, &self.ports, address..address.wrapping_add(bytes)) }
     }
 }

@@ -60,7 +60,7 @@ fn main() -> Result<()> {
         (Bf16, Fold::Sum, 2, 2),
         (U8, Fold::Sum, 2, 1),
     ];
-    println!("type  fold       sources  offset    GB/s  of a copy");
+    println!("type  op         sources  offset    GB/s  of a copy");
     for (data_type, fold, sources, offset) in sums.into_iter().chain(others) {
         let reduction = Reduction {
             data_type,

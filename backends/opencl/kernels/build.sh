@@ -1,5 +1,5 @@
 #!/bin/sh
-# Compiles fold.cl to SPIR-V, into the given folder or else beside it.
+# Compiles reduce.cl to SPIR-V, into the given folder or else beside it.
 # Needs Debian's clang-15, llvm-spirv-15 and spirv-tools.
 set -eu
 
@@ -11,11 +11,11 @@ compile() {
     module=$out/$1.spv
     shift
     clang-15 -c -target spir64 -cl-std=CL1.2 -Xclang -finclude-default-header -emit-llvm \
-        -Oz -Wall -Werror "$@" -o "$module.bc" fold.cl
+        -Oz -Wall -Werror "$@" -o "$module.bc" reduce.cl
     llvm-spirv-15 --spirv-max-version=1.2 --spirv-fp-contract=off -o "$module" "$module.bc"
     rm "$module.bc"
     spirv-val "$module"
 }
 
-compile fold
-compile fold_f64 -DF64
+compile reduce
+compile reduce_f64 -DF64

@@ -1,4 +1,4 @@
-//! The devices of the machine, and those that an application brings.
+//! The machine's devices, and those that an application passes in.
 
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -10,7 +10,7 @@ use opencl3::platform::platform::get_platform_ids;
 use oxccl_backend::{Result, error};
 
 use crate::driver::OpenCl;
-use crate::handle::Named;
+use crate::handle::StatusExt;
 
 /// How many adopted devices are kept, with their contexts and kernels, while nothing else uses them.
 const MAX_IDLE: usize = 16;
@@ -60,7 +60,7 @@ impl Device {
         if let Some(same) = adopted.iter().chain(&*listed).find(is_same) {
             return Ok(same.clone());
         }
-        // SAFETY: the contract is the caller's.
+        // SAFETY: guaranteed by the caller.
         let new = Self::new(unsafe { OpenCl::new(Some(context), device) }?);
         let is_idle = |known: &Self| Arc::strong_count(&known.gpu) == 1;
         if adopted.iter().filter(|known| is_idle(known)).count() >= MAX_IDLE
@@ -77,7 +77,8 @@ impl Device {
         Self { gpu: Arc::new(Gpu::new(driver.clone())), driver }
     }
 
-    /// For tests: a twin with the same memory, which leaves to the host the arithmetic that `limit` lacks.
+    /// For tests: a copy that shares this device's memory, and leaves to the host the arithmetic that `limit`
+    /// lacks.
     #[doc(hidden)]
     pub fn limited(&self, limit: Arithmetic) -> Self {
         Self { gpu: Arc::new(Gpu::limited(self.driver.clone(), limit)), driver: self.driver.clone() }
@@ -113,7 +114,7 @@ impl Device {
 fn list() -> Result<Vec<Device>> {
     let platforms = match get_platform_ids() {
         Err(CL_PLATFORM_NOT_FOUND_KHR) => Vec::new(),
-        platforms => platforms.of("clGetPlatformIDs")?,
+        platforms => platforms.context("clGetPlatformIDs")?,
     };
     let (mut devices, mut cpus, mut refusal) = (Vec::new(), Vec::new(), None);
     for platform in platforms {

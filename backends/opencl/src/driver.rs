@@ -3,14 +3,14 @@
 use std::ptr;
 use std::sync::{Arc, OnceLock};
 
-use crate::scheduler::{Arithmetic, Driver, Engines, Module, Place};
+use crate::scheduler::{Arithmetic, Driver, Engines, Location, Module};
 use opencl3::context::context::{create_context, release_context, retain_context};
 use opencl3::device::{release_device, retain_device};
 use opencl3::types::{cl_context, cl_device_id};
 use oxccl_backend::{DeviceMemory, Identity, MemoryKind, Region, Result};
 
 use crate::engines::Queues;
-use crate::handle::{Handle, Named};
+use crate::handle::{Handle, StatusExt};
 use crate::memory::Memory;
 use crate::properties::Properties;
 
@@ -24,9 +24,9 @@ pub struct OpenCl {
 /// # Safety
 /// `device` is alive.
 unsafe fn retain(device: cl_device_id) -> Result<Handle> {
-    // SAFETY: the contract is the caller's, and the new reference is ours.
+    // SAFETY: guaranteed by the caller, and the new reference is ours.
     unsafe {
-        retain_device(device).of("clRetainDevice")?;
+        retain_device(device).context("clRetainDevice")?;
         Ok(Handle::new(device, release_device))
     }
 }
@@ -35,12 +35,12 @@ impl OpenCl {
     /// # Safety
     /// `device` is alive. So is `context` if there is one, and `device` belongs to it.
     pub unsafe fn new(context: Option<cl_context>, device: cl_device_id) -> Result<Self> {
-        // SAFETY: the contract is the caller's, and the new reference is ours.
+        // SAFETY: guaranteed by the caller, and the new reference is ours.
         unsafe {
             let (device, properties) = (retain(device)?, Properties::of(device)?);
             let mut memory = OnceLock::new();
             if let Some(context) = context {
-                retain_context(context).of("clRetainContext")?;
+                retain_context(context).context("clRetainContext")?;
                 let context = Handle::new(context, release_context);
                 memory = Ok(Memory::new(context, retain(device.raw())?, &properties)?).into();
             }
@@ -58,8 +58,8 @@ impl OpenCl {
 
     pub fn memory(&self) -> Result<&Arc<Memory>> {
         let memory = self.memory.get_or_init(|| {
-            let context =
-                create_context(&[self.id()], ptr::null(), None, ptr::null_mut()).of("clCreateContext")?;
+            let context = create_context(&[self.id()], ptr::null(), None, ptr::null_mut())
+                .context("clCreateContext")?;
             // SAFETY: the context is ours, and was made for the device.
             unsafe {
                 Memory::new(Handle::new(context, release_context), retain(self.id())?, &self.properties)
@@ -76,7 +76,8 @@ unsafe impl DeviceMemory for OpenCl {
     }
 
     fn identity(&self) -> Identity {
-        // Not the context's: OpenCL does not promise that its devices can use each other's memory.
+        // One for each device, not each context: OpenCL does not promise that a context's devices can use
+        // each other's memory.
         Identity::new(*b"opencl\0\0", ptr::from_ref(self).addr() as u64)
     }
 
@@ -85,7 +86,7 @@ unsafe impl DeviceMemory for OpenCl {
     }
 
     unsafe fn pin(&self, address: *mut u8, bytes: usize) -> Option<Region> {
-        // SAFETY: the contract is the caller's.
+        // SAFETY: guaranteed by the caller.
         Some(unsafe { self.memory().ok()?.pin(address, bytes) })
     }
 }
@@ -96,8 +97,8 @@ unsafe impl Driver for OpenCl {
         self.properties.arithmetic
     }
 
-    fn place_of(&self, address: *const u8) -> Place {
-        self.memory().map_or(Place::Elsewhere, |memory| memory.place_of(address))
+    fn location_of(&self, address: *const u8) -> Location {
+        self.memory().map_or(Location::Unknown, |memory| memory.location_of(address))
     }
 
     fn start(&self, arithmetic: Arithmetic) -> Result<Box<dyn Engines>> {

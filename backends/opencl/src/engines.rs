@@ -17,7 +17,7 @@ use opencl3::program::{
 use opencl3::types::{cl_event, cl_uint};
 use oxccl_backend::{Result, error};
 
-use crate::handle::{Handle, Named, is_complete, text_of, value_of};
+use crate::handle::{Handle, StatusExt, is_complete, text_of, value_of};
 use crate::memory::Memory;
 use crate::properties::Properties;
 use crate::usm::Usm;
@@ -32,10 +32,10 @@ pub struct Queues {
 
 fn build(memory: &Memory, properties: &Properties, module: &Module) -> Result<Handle> {
     let (program, options) = if properties.takes_spirv {
-        (create_program_with_il(memory.context(), module.spirv).of("clCreateProgramWithIL")?, "")
+        (create_program_with_il(memory.context(), module.spirv).context("clCreateProgramWithIL")?, "")
     } else {
         let program = create_program_with_source(memory.context(), &[module.source]);
-        (program.of("clCreateProgramWithSource")?, module.options)
+        (program.context("clCreateProgramWithSource")?, module.options)
     };
     // SAFETY: the new reference is ours.
     let program = unsafe { Handle::new(program, release_program) };
@@ -44,7 +44,7 @@ fn build(memory: &Memory, properties: &Properties, module: &Module) -> Result<Ha
     // Some drivers print how many warnings there were.
     let options = CString::new(format!("-w {options} {division}")).unwrap_or_default();
     let built = build_program(program.raw(), &[memory.device()], &options, None, ptr::null_mut());
-    built.of("clBuildProgram").map_err(|cause| {
+    built.context("clBuildProgram").map_err(|cause| {
         let log = text_of(get_program_build_data(program.raw(), memory.device(), CL_PROGRAM_BUILD_LOG));
         error!(Device, "cannot build the kernels for {}: {cause}: {log}", properties.name)
     })?;
@@ -61,7 +61,7 @@ impl Queues {
         for module in modules {
             let program = build(memory, properties, module)?;
             for name in module.kernels {
-                let kernel = create_kernel(program.raw(), name).of("clCreateKernel")?;
+                let kernel = create_kernel(program.raw(), name).context("clCreateKernel")?;
                 // SAFETY: the new reference is ours. It keeps the program alive.
                 kernels.push(unsafe { Handle::new(kernel, release_kernel) });
                 let most = get_kernel_work_group_data(kernel, memory.device(), CL_KERNEL_WORK_GROUP_SIZE);
@@ -87,7 +87,7 @@ impl Queues {
                     }
                 }
             }
-            .of("setting a kernel's argument")?;
+            .context("setting a kernel's argument")?;
         }
         Ok(())
     }
@@ -109,9 +109,9 @@ unsafe impl Engines for Queues {
         // SAFETY: the caller vouches for the memory, and the events have not been released.
         let event = unsafe {
             match (command, self.usm) {
-                (Command::Copy { source, destination, bytes }, Some(usm)) => {
-                    usm.copy(queue, (source, destination), bytes, (waits, after)).of("clEnqueueMemcpyINTEL")
-                }
+                (Command::Copy { source, destination, bytes }, Some(usm)) => usm
+                    .copy(queue, (source, destination), bytes, (waits, after))
+                    .context("clEnqueueMemcpyINTEL"),
                 (Command::Copy { source, destination, bytes }, None) => enqueue_svm_mem_cpy(
                     queue,
                     CL_NON_BLOCKING,
@@ -121,7 +121,7 @@ unsafe impl Engines for Queues {
                     waits,
                     after,
                 )
-                .of("clEnqueueSVMMemcpy"),
+                .context("clEnqueueSVMMemcpy"),
                 (Command::Launch(launch), _) => {
                     self.set_arguments(&launch)?;
                     let (kernel, items) =
@@ -136,13 +136,13 @@ unsafe impl Engines for Queues {
                         waits,
                         after,
                     )
-                    .of("clEnqueueNDRangeKernel")
+                    .context("clEnqueueNDRangeKernel")
                 }
             }
         };
         let event = Event(event?.expose_provenance());
         // SAFETY: nobody else has the event, and OpenCL keeps it for as long as its command needs it.
-        flush(queue).of("clFlush").inspect_err(|_| unsafe { self.release(event) })?;
+        flush(queue).context("clFlush").inspect_err(|_| unsafe { self.release(event) })?;
         Ok(event)
     }
 

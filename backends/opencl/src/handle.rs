@@ -15,13 +15,13 @@ use oxccl_backend::{Error, Result, error};
 /// What a call to OpenCL gives.
 pub type Status<T = ()> = std::result::Result<T, cl_int>;
 
-pub trait Named<T> {
+pub trait StatusExt<T> {
     /// Turns a failure into an error that names `call`.
-    fn of(self, call: &str) -> Result<T>;
+    fn context(self, call: &str) -> Result<T>;
 }
 
-impl<T> Named<T> for Status<T> {
-    fn of(self, call: &str) -> Result<T> {
+impl<T> StatusExt<T> for Status<T> {
+    fn context(self, call: &str) -> Result<T> {
         self.map_err(|code| failure(call, code))
     }
 }
@@ -42,7 +42,7 @@ fn failure(call: &str, code: cl_int) -> Error {
     }
 }
 
-/// The value in the answer to a query, or zero if the driver does not know the question.
+/// The value that a query returned, or zero if the driver does not know the parameter.
 pub fn value_of<T: Pod>(answer: Status<Vec<u8>>) -> T {
     bytemuck::try_pod_read_unaligned(&answer.unwrap_or_default()).unwrap_or(T::zeroed())
 }
@@ -78,7 +78,7 @@ impl Handle {
         // SAFETY: the caller vouches for both, and the new reference is ours.
         unsafe {
             let queue = create_command_queue_with_properties(context, device, ptr::null());
-            Ok(Self::new(queue.of("clCreateCommandQueueWithProperties")?, release_command_queue))
+            Ok(Self::new(queue.context("clCreateCommandQueueWithProperties")?, release_command_queue))
         }
     }
 
@@ -96,6 +96,6 @@ impl Drop for Handle {
 
 /// Whether the command of `event` has finished. If it has failed, the error calls it `what`.
 pub fn is_complete(event: cl_event, what: &str) -> Result<bool> {
-    let status = get_event_info(event, CL_EVENT_COMMAND_EXECUTION_STATUS).of("clGetEventInfo")?.to_int();
+    let status = get_event_info(event, CL_EVENT_COMMAND_EXECUTION_STATUS).context("clGetEventInfo")?.to_int();
     if status < 0 { Err(failure(what, status)) } else { Ok(status == CL_COMPLETE) }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::scheduler::Place;
+use crate::scheduler::Location;
 use opencl3::command_queue::{CL_BLOCKING, enqueue_map_buffer, enqueue_unmap_mem_object};
 use opencl3::error_codes::{CL_INVALID_BUFFER_SIZE, CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_RESOURCES};
 use opencl3::event::{release_event, wait_for_events};
@@ -15,30 +15,30 @@ use opencl3::memory::{
 use opencl3::types::{cl_context, cl_device_id, cl_mem_flags, cl_uint};
 use oxccl_backend::{MemoryKind, Region, Result, error};
 
-use crate::handle::{Handle, Named, Status};
+use crate::handle::{Handle, Status, StatusExt};
 use crate::properties::Properties;
 use crate::usm::Usm;
 
 /// The most that OpenCL promises to accept.
 const ALIGNMENT: cl_uint = 128;
 
-/// Its regions keep it alive.
+/// The memory of a device in a context. Its regions keep it alive.
 pub struct Memory {
-    /// For mapping buffers, behind nothing else.
+    /// A queue used only to map buffers, so that a mapping waits for no other work.
     queue: Handle,
     context: Handle,
     device: Handle,
     usm: Option<Usm>,
     has_fine_grained_svm: bool,
     /// Our own regions, in the order of their addresses. OpenCL cannot be asked whether an address is SVM.
-    known: Mutex<Vec<(Range<usize>, Place)>>,
+    known: Mutex<Vec<(Range<usize>, Location)>>,
 }
 
 impl Memory {
     /// # Safety
     /// `device` belongs to `context`.
     pub unsafe fn new(context: Handle, device: Handle, properties: &Properties) -> Result<Arc<Self>> {
-        // SAFETY: the contract is the caller's.
+        // SAFETY: guaranteed by the caller.
         let queue = unsafe { Handle::queue(context.raw(), device.raw()) }?;
         let Properties { usm, has_fine_grained_svm, .. } = *properties;
         Ok(Arc::new(Self { queue, context, device, usm, has_fine_grained_svm, known: Mutex::default() }))
@@ -58,18 +58,18 @@ impl Memory {
         unsafe { Handle::queue(self.context(), self.device()) }
     }
 
-    pub fn place_of(&self, address: *const u8) -> Place {
+    pub fn location_of(&self, address: *const u8) -> Location {
         let known = self.known();
         let index = known.partition_point(|(range, _)| range.end <= address.addr());
-        if let Some((_, place)) = known.get(index).filter(|(range, _)| range.contains(&address.addr())) {
-            return *place;
+        if let Some((_, location)) = known.get(index).filter(|(range, _)| range.contains(&address.addr())) {
+            return *location;
         }
         drop(known);
         // SAFETY: both handles are alive, and any address may be asked about.
-        let place =
-            self.usm.and_then(|usm| unsafe { usm.place_of((self.context(), self.device()), address) });
+        let location =
+            self.usm.and_then(|usm| unsafe { usm.location_of((self.context(), self.device()), address) });
         // The application's SVM looks like any other address, and only copies are sure to reach both.
-        place.unwrap_or(Place::Elsewhere)
+        location.unwrap_or(Location::Unknown)
     }
 
     pub fn allocate(self: &Arc<Self>, kind: MemoryKind, bytes: usize) -> Result<Region> {
@@ -89,7 +89,7 @@ impl Memory {
             Err(0 | CL_INVALID_BUFFER_SIZE | CL_MEM_OBJECT_ALLOCATION_FAILURE | CL_OUT_OF_RESOURCES) => {
                 Err(error!(OutOfMemory, "OpenCL cannot allocate {bytes} bytes"))
             }
-            region => region.of("allocating through OpenCL"),
+            region => region.context("allocating through OpenCL"),
         }
     }
 
@@ -99,32 +99,32 @@ impl Memory {
         // NVIDIA's driver pins the memory of such a buffer, and then knows it by its address in any copy.
         // SAFETY: the buffer goes before the memory does. No command uses it, so it is never written back.
         let buffer = self.usm.is_none().then(|| unsafe { self.buffer(CL_MEM_USE_HOST_PTR, address, bytes) });
-        self.remember(address, bytes, Place::Host, |_, _| drop(buffer))
+        self.remember(address, bytes, Location::Host, |_, _| drop(buffer))
     }
 
     fn allocate_usm(self: &Arc<Self>, usm: Usm, kind: MemoryKind, bytes: usize) -> Status<Region> {
         // SAFETY: the device belongs to the context.
         let address = unsafe { usm.allocate((self.context(), self.device()), kind, bytes, ALIGNMENT) }?;
-        let place = if kind == MemoryKind::Host { Place::Pinned } else { Place::Device };
+        let location = if kind == MemoryKind::Host { Location::Pinned } else { Location::Device };
         // SAFETY: no work uses a region that is dropped.
         let free = move |memory: &Self, address| unsafe { usm.free(memory.context(), address) };
-        Ok(self.remember(address, bytes, place, free))
+        Ok(self.remember(address, bytes, location, free))
     }
 
     fn allocate_svm(self: &Arc<Self>, flags: cl_mem_flags, bytes: usize) -> Status<Region> {
         // NVIDIA's driver often fails an allocation while another thread allocates or frees.
         static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-        let _turn = ONE_AT_A_TIME.lock();
+        let _guard = ONE_AT_A_TIME.lock();
         // SAFETY: the context is alive.
         let address = unsafe { svm_alloc(self.context(), CL_MEM_READ_WRITE | flags, bytes, ALIGNMENT) };
-        // It gives no reason.
+        // `clSVMAlloc` returns no error code.
         let address = address.map_err(|_| CL_MEM_OBJECT_ALLOCATION_FAILURE)?;
         let free = |memory: &Self, address: *mut u8| {
-            let _turn = ONE_AT_A_TIME.lock();
+            let _guard = ONE_AT_A_TIME.lock();
             // SAFETY: no work uses a region that is dropped.
             _ = unsafe { svm_free(memory.context(), address.cast()) };
         };
-        Ok(self.remember(address.cast(), bytes, Place::Device, free))
+        Ok(self.remember(address.cast(), bytes, Location::Device, free))
     }
 
     /// # Safety
@@ -166,23 +166,23 @@ impl Memory {
                 _ = release_event(event);
             }
         };
-        Ok(self.remember(address.cast(), bytes, Place::Host, unmap))
+        Ok(self.remember(address.cast(), bytes, Location::Host, unmap))
     }
 
-    /// A region that is known to lie in `place` until it is dropped, and then goes to `release`.
+    /// A region that is recorded as being at `location`. Dropping it removes the record, and calls `release`.
     fn remember(
         self: &Arc<Self>,
         address: *mut u8,
         bytes: usize,
-        place: Place,
+        location: Location,
         release: impl FnOnce(&Self, *mut u8) + Send + Sync + 'static,
     ) -> Region {
         let start = address.expose_provenance();
         let position =
-            move |known: &[(Range<usize>, Place)]| known.partition_point(|(range, _)| range.start < start);
+            move |known: &[(Range<usize>, Location)]| known.partition_point(|(range, _)| range.start < start);
         let mut known = self.known();
         let index = position(&known);
-        known.insert(index, (start..start + bytes, place));
+        known.insert(index, (start..start + bytes, location));
         let memory = Arc::clone(self);
         Region::new(address, move || {
             let mut known = memory.known();
@@ -193,7 +193,7 @@ impl Memory {
         })
     }
 
-    fn known(&self) -> MutexGuard<'_, Vec<(Range<usize>, Place)>> {
+    fn known(&self) -> MutexGuard<'_, Vec<(Range<usize>, Location)>> {
         self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,4 +1,4 @@
-//! What a device says about itself.
+//! A device's properties.
 
 use std::ptr;
 
@@ -27,11 +27,11 @@ pub struct Properties {
 }
 
 impl Properties {
-    /// Fails for a device whose memory has no addresses.
+    /// Fails for a device that has neither USM nor SVM, since its memory has no addresses.
     pub fn of(device: cl_device_id) -> Result<Self> {
-        let text = |question| text_of(get_device_data(device, question));
-        let bits = |question| value_of::<u64>(get_device_data(device, question));
-        let has = |question, wanted| bits(question) & wanted == wanted;
+        let text = |parameter| text_of(get_device_data(device, parameter));
+        let bits = |parameter| value_of::<u64>(get_device_data(device, parameter));
+        let has = |parameter, wanted| bits(parameter) & wanted == wanted;
 
         let name = text(CL_DEVICE_NAME);
         let platform = ptr::with_exposed_provenance_mut(bits(CL_DEVICE_PLATFORM) as usize);

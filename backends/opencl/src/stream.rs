@@ -1,4 +1,4 @@
-//! An application's command queue, and how a call takes its place in it.
+//! An application's command queue, and how a call is ordered in it.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -12,7 +12,7 @@ use opencl3::event::{CL_COMPLETE, create_user_event, release_event, set_user_eve
 use oxccl_backend::{Hold, Result};
 
 use crate::Device;
-use crate::handle::{Handle, Named, is_complete, value_of};
+use crate::handle::{Handle, StatusExt, is_complete, value_of};
 
 /// A `cl_command_queue`, in order or out of order.
 pub struct Stream {
@@ -33,10 +33,10 @@ impl Stream {
     /// The queue is alive.
     pub unsafe fn adopt(queue: *mut c_void) -> Result<Self> {
         let ask =
-            |question| ptr::with_exposed_provenance_mut(value_of(get_command_queue_data(queue, question)));
+            |parameter| ptr::with_exposed_provenance_mut(value_of(get_command_queue_data(queue, parameter)));
         // SAFETY: the caller vouches for the queue, which keeps its context and its device alive.
         let (queue, device) = unsafe {
-            retain_command_queue(queue).of("clRetainCommandQueue")?;
+            retain_command_queue(queue).context("clRetainCommandQueue")?;
             (
                 Handle::new(queue, release_command_queue),
                 Device::adopt(ask(CL_QUEUE_CONTEXT), ask(CL_QUEUE_DEVICE))?,
@@ -53,7 +53,7 @@ impl Stream {
 
     /// Waits for everything in the queue.
     pub fn finish(&self) -> Result<()> {
-        finish(self.raw()).of("clFinish")
+        finish(self.raw()).context("clFinish")
     }
 }
 
@@ -66,28 +66,28 @@ unsafe impl oxccl_backend::Stream for Stream {
     fn hold(&self) -> Result<Box<dyn Hold>> {
         let gate = HostEvent::new(&self.device)?;
         // SAFETY: the queue and the events are alive, and the new references are ours.
-        let arrival = unsafe {
+        let marker = unsafe {
             // With no list, a marker waits for everything before it, even in an out-of-order queue.
-            let arrival = enqueue_marker_with_wait_list(self.raw(), 0, ptr::null());
-            let arrival = Handle::new(arrival.of("clEnqueueMarkerWithWaitList")?, release_event);
-            let barrier = enqueue_barrier_with_wait_list(self.raw(), 2, [arrival.raw(), gate.raw()].as_ptr());
-            drop(Handle::new(barrier.of("clEnqueueBarrierWithWaitList")?, release_event));
-            arrival
+            let marker = enqueue_marker_with_wait_list(self.raw(), 0, ptr::null());
+            let marker = Handle::new(marker.context("clEnqueueMarkerWithWaitList")?, release_event);
+            let barrier = enqueue_barrier_with_wait_list(self.raw(), 2, [marker.raw(), gate.raw()].as_ptr());
+            drop(Handle::new(barrier.context("clEnqueueBarrierWithWaitList")?, release_event));
+            marker
         };
-        flush(self.raw()).of("clFlush")?;
-        Ok(Box::new(Stop { arrival, _gate: gate }))
+        flush(self.raw()).context("clFlush")?;
+        Ok(Box::new(QueueHold { marker, _gate: gate }))
     }
 }
 
-struct Stop {
-    arrival: Handle,
+struct QueueHold {
+    marker: Handle,
     _gate: HostEvent,
 }
 
 // SAFETY: the marker has completed only when all before it has, and the gate opens when this is dropped.
-unsafe impl Hold for Stop {
+unsafe impl Hold for QueueHold {
     fn is_reached(&self) -> Result<bool> {
-        is_complete(self.arrival.raw(), "the work before the call in its OpenCL queue")
+        is_complete(self.marker.raw(), "the work before the call in its OpenCL queue")
     }
 }
 
@@ -98,7 +98,7 @@ impl HostEvent {
     /// One in the context of `device`, whose kernels it loads first, since a queue is about to wait.
     pub fn new(device: &Device) -> Result<Self> {
         device.gpu.prepare()?;
-        let event = create_user_event(device.context()?).of("clCreateUserEvent")?;
+        let event = create_user_event(device.context()?).context("clCreateUserEvent")?;
         // SAFETY: the new reference is ours.
         Ok(Self(unsafe { Handle::new(event, release_event) }))
     }

@@ -5,7 +5,7 @@
 use std::ffi::{CStr, c_void};
 use std::{mem, ptr};
 
-use crate::scheduler::Place;
+use crate::scheduler::Location;
 use opencl3::command_queue::CL_NON_BLOCKING;
 use opencl3::types::{
     cl_bool, cl_command_queue, cl_context, cl_device_id, cl_event, cl_int, cl_kernel, cl_platform_id, cl_uint,
@@ -73,7 +73,7 @@ impl Usm {
     }
 
     /// # Safety
-    /// As for the extension's function. So for all of these.
+    /// As for the extension's function. The same holds for the other methods.
     pub unsafe fn allocate(
         &self,
         (context, device): (cl_context, cl_device_id),
@@ -82,7 +82,7 @@ impl Usm {
         alignment: cl_uint,
     ) -> Status<*mut u8> {
         let (properties, mut code) = (ptr::null(), 0);
-        // SAFETY: the contract is the caller's.
+        // SAFETY: guaranteed by the caller.
         let address = unsafe {
             match kind {
                 MemoryKind::Device => {
@@ -98,16 +98,16 @@ impl Usm {
     }
 
     pub unsafe fn free(&self, context: cl_context, address: *mut u8) {
-        // SAFETY: the contract is the caller's.
+        // SAFETY: guaranteed by the caller.
         unsafe { (self.free)(context, address) };
     }
 
     /// Where `address` lies, as `device` sees it, if it is USM.
-    pub unsafe fn place_of(
+    pub unsafe fn location_of(
         &self,
         (context, device): (cl_context, cl_device_id),
         address: *const u8,
-    ) -> Option<Place> {
+    ) -> Option<Location> {
         let (mut kind, mut owner): (cl_uint, cl_device_id) = (0, ptr::null_mut());
         // SAFETY: each answer has the type that the extension gives. A failed query leaves it alone.
         unsafe {
@@ -120,18 +120,18 @@ impl Usm {
                 ptr::null_mut(),
             );
             match kind {
-                TYPE_HOST => return Some(Place::Pinned),
+                TYPE_HOST => return Some(Location::Pinned),
                 TYPE_DEVICE | TYPE_SHARED => {}
                 _ => return None,
             }
             let answer = (&raw mut owner).cast();
             (self.query)(context, address, ALLOC_DEVICE, size_of::<cl_device_id>(), answer, ptr::null_mut());
         }
-        Some(if owner == device || owner.is_null() { Place::Device } else { Place::Elsewhere })
+        Some(if owner == device || owner.is_null() { Location::Device } else { Location::Unknown })
     }
 
     pub unsafe fn set_argument(&self, kernel: cl_kernel, index: cl_uint, address: *const u8) -> Status {
-        // SAFETY: the contract is the caller's.
+        // SAFETY: guaranteed by the caller.
         check(unsafe { (self.set_argument)(kernel, index, address) })
     }
 
@@ -143,7 +143,7 @@ impl Usm {
         (waits, after): (cl_uint, *const cl_event),
     ) -> Status<cl_event> {
         let mut event = ptr::null_mut();
-        // SAFETY: the contract is the caller's.
+        // SAFETY: guaranteed by the caller.
         check(unsafe {
             (self.copy)(queue, CL_NON_BLOCKING, destination, source, bytes, waits, after, &mut event)
         })?;

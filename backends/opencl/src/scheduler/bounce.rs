@@ -1,4 +1,4 @@
-//! Bounded memory for what a kernel or the host cannot reach where it lies.
+//! Bounce buffers, of a fixed total size, for data that a kernel or the host cannot access where it is.
 
 use oxccl_backend::{MemoryKind, Region, Result};
 
@@ -7,8 +7,8 @@ use super::Driver;
 /// Every slot starts at a multiple of this.
 const ALIGNMENT: usize = 128;
 
-/// A ring of slots. Nothing is ever given back: a step that reuses a slot waits for the earlier steps
-/// that touch it, as it does for any other memory.
+/// A ring of slots. Slots are never freed: a step that reuses one waits for the earlier steps that touch it,
+/// as it does for any other memory.
 pub struct Bounce {
     region: Region,
     bytes: usize,

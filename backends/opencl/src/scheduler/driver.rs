@@ -5,13 +5,13 @@ use oxccl_backend::{DeviceMemory, Result};
 /// One device in one context.
 ///
 /// # Safety
-/// The host and the kernels can reach what [`place_of`](Self::place_of) says that they can.
+/// The host and the kernels can reach what [`location_of`](Self::location_of) says that they can.
 pub unsafe trait Driver: DeviceMemory {
     /// What its kernels compute exactly. The host does the rest.
     fn arithmetic(&self) -> Arithmetic;
 
     /// Where the byte at `address` lies.
-    fn place_of(&self, address: *const u8) -> Place;
+    fn location_of(&self, address: *const u8) -> Location;
 
     /// Makes queues of the library's own, and loads the kernels of [`Module::all`](super::Module::all) for
     /// `arithmetic`, with correctly rounded division if [`arithmetic`](Self::arithmetic) claims it.
@@ -42,7 +42,7 @@ pub unsafe trait Engines: Send {
     /// The event came from these engines, and has not been released.
     unsafe fn has_finished(&mut self, event: Event) -> Result<bool>;
 
-    /// Takes back an event.
+    /// Releases an event.
     ///
     /// # Safety
     /// As for [`has_finished`](Self::has_finished). Its command has finished, and so have those that
@@ -69,7 +69,7 @@ impl Engine {
     pub const ALL: [Self; 3] = [Self::Upload, Self::Download, Self::Compute];
 }
 
-/// The end of a command: a handle or an index, as the driver likes.
+/// The completion event of a command: a handle or an index, as the driver likes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Event(pub usize);
 
@@ -81,7 +81,7 @@ impl Event {
 /// What an engine does.
 #[derive(Clone, Copy, Debug)]
 pub enum Command<'a> {
-    /// Copies between ranges in any [`Place`] and of any alignment, which are not empty and do not overlap.
+    /// Copies between ranges in any [`Location`] and of any alignment, which are not empty and do not overlap.
     #[allow(missing_docs, reason = "as in `Queue::copy`")]
     Copy { source: *const u8, destination: *mut u8, bytes: usize },
     /// Runs a kernel.
@@ -104,26 +104,26 @@ pub struct Launch<'a> {
 /// An argument of a kernel.
 #[derive(Clone, Copy, Debug)]
 pub enum Argument<'a> {
-    /// An address in [`Place::Device`] or [`Place::Pinned`], at any alignment. Never null.
+    /// An address in [`Location::Device`] or [`Location::Pinned`], at any alignment. Never null.
     Pointer(*const u8),
     /// The bytes of a scalar or a vector.
     Value(&'a [u8]),
 }
 
-/// Who can reach some memory. Copies reach all of it.
+/// Where memory is, which decides what can access it. Copies can access all of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
-    /// Kernels: device or shared memory.
+pub enum Location {
+    /// Device or shared memory, which kernels can access.
     Device,
-    /// Kernels and the host.
+    /// Pinned host memory, which kernels and the host can access.
     Pinned,
-    /// The host.
+    /// Other host memory, which kernels cannot access.
     Host,
-    /// Only copies: it is another device's, or the driver cannot tell.
-    Elsewhere,
+    /// Another device's memory, or the driver cannot tell. Only copies can access it.
+    Unknown,
 }
 
-impl Place {
+impl Location {
     pub(crate) fn is_on_host(self) -> bool {
         matches!(self, Self::Pinned | Self::Host)
     }
@@ -145,8 +145,8 @@ pub struct Arithmetic {
 }
 
 impl Arithmetic {
-    /// That of a device that needs no help.
+    /// A device that does all arithmetic exactly.
     pub const EXACT: Self = Self { f32: true, f32_division: true, f64: true };
-    /// That of a device that leaves all arithmetic on floats to the host.
+    /// A device that leaves all arithmetic on floats to the host.
     pub const NONE: Self = Self { f32: false, f32_division: false, f64: false };
 }

@@ -1,4 +1,4 @@
-//! The device that the core drives.
+//! The [`Device`] that the core uses.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, TryLockError};
@@ -83,7 +83,7 @@ impl Gpu {
 
     /// # Safety
     /// The job's memory is valid until it has finished.
-    unsafe fn give(&self, count: usize, job: &dyn Fn(Vec<Operand>) -> Job) -> Result<()> {
+    unsafe fn submit(&self, count: usize, job: &dyn Fn(Vec<Operand>) -> Job) -> Result<()> {
         if count == 0 {
             return Ok(());
         }
@@ -101,7 +101,7 @@ impl Gpu {
 unsafe impl Queue for Gpu {
     unsafe fn copy(&self, source: *const u8, destination: *mut u8, bytes: usize, _: Reuse) -> Result<()> {
         // SAFETY: the caller vouches for both ranges.
-        unsafe { self.give(bytes, &|list| Job::copy(&*self.driver, (source, destination), bytes, list)) }
+        unsafe { self.submit(bytes, &|list| Job::copy(&*self.driver, (source, destination), bytes, list)) }
     }
 
     unsafe fn reduce(&self, reduction: &Reduction<'_>) -> Result<()> {
@@ -114,12 +114,12 @@ unsafe impl Queue for Gpu {
             ));
         }
         // SAFETY: the caller vouches for the buffers.
-        unsafe { self.give(reduction.count, &|list| Job::reduce(&*self.driver, reduction, list)) }
+        unsafe { self.submit(reduction.count, &|list| Job::reduce(&*self.driver, reduction, list)) }
     }
 
     unsafe fn convert(&self, conversion: &Conversion) -> Result<()> {
         // SAFETY: the caller vouches for both buffers.
-        unsafe { self.give(conversion.count, &|list| Job::convert(&*self.driver, conversion, list)) }
+        unsafe { self.submit(conversion.count, &|list| Job::convert(&*self.driver, conversion, list)) }
     }
 
     fn mark(&self) -> Result<Option<Mark>> {
@@ -157,14 +157,14 @@ unsafe impl DeviceMemory for Gpu {
     }
 
     unsafe fn pin(&self, address: *mut u8, bytes: usize) -> Option<Region> {
-        // SAFETY: the contract is the caller's.
+        // SAFETY: guaranteed by the caller.
         unsafe { self.driver.pin(address, bytes) }
     }
 }
 
-// SAFETY: the driver promises that the host can reach those places.
+// SAFETY: the driver promises that the host can access those locations.
 unsafe impl Device for Gpu {
     fn is_host_memory(&self, address: *const u8) -> bool {
-        self.driver.place_of(address).is_on_host()
+        self.driver.location_of(address).is_on_host()
     }
 }

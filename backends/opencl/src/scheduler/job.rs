@@ -1,14 +1,14 @@
-//! Work as it was given, and how much of it is left.
+//! Submitted copies, reductions and conversions, and how much of each is left.
 
 use oxccl_backend::{Conversion, DataType, Direction, Fold, Partial, Reduction};
 
-use super::{Driver, Place};
+use super::{Driver, Location};
 
 /// A buffer of a job.
 #[derive(Clone, Copy, Debug)]
 pub struct Operand {
     pub address: *mut u8,
-    pub place: Place,
+    pub location: Location,
     /// How many times longer it is than a buffer of elements.
     pub growth: usize,
     pub scale: u64,
@@ -16,7 +16,7 @@ pub struct Operand {
 
 impl Operand {
     fn new(driver: &dyn Driver, address: *const u8, growth: usize, scale: u64) -> Self {
-        Self { address: address.cast_mut(), place: driver.place_of(address), growth, scale }
+        Self { address: address.cast_mut(), location: driver.location_of(address), growth, scale }
     }
 }
 
@@ -42,7 +42,7 @@ impl Job {
     /// The most sources. More would leave each too little bounce memory.
     pub const MAX_SOURCES: usize = 256;
 
-    /// A job that uses `list`, which is empty, for its sources. So do the others.
+    /// A copy. As in the other constructors, `list` is an empty vector to reuse for the sources.
     pub fn copy(
         driver: &dyn Driver,
         (source, destination): (*const u8, *mut u8),

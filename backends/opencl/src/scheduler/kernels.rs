@@ -1,4 +1,4 @@
-//! The kernels of `kernels/fold.cl`, and how to call them.
+//! The kernels of `kernels/reduce.cl`, and how to call them.
 
 use std::ffi::CStr;
 
@@ -23,9 +23,9 @@ pub struct Module {
 #[repr(C, align(4))]
 struct Words<T: ?Sized>(T);
 
-static SOURCE: &str = include_str!("../../kernels/fold.cl");
-static SPIRV: &Words<[u8]> = &Words(*include_bytes!("../../kernels/fold.spv"));
-static SPIRV_F64: &Words<[u8]> = &Words(*include_bytes!("../../kernels/fold_f64.spv"));
+static SOURCE: &str = include_str!("../../kernels/reduce.cl");
+static SPIRV: &Words<[u8]> = &Words(*include_bytes!("../../kernels/reduce.spv"));
+static SPIRV_F64: &Words<[u8]> = &Words(*include_bytes!("../../kernels/reduce_f64.spv"));
 
 static MODULES: [Module; 2] = [
     Module {
@@ -33,23 +33,23 @@ static MODULES: [Module; 2] = [
         options: "",
         spirv: &SPIRV.0,
         kernels: &[
-            c"fold_8",
-            c"fold_16",
-            c"fold_32",
-            c"fold_64",
+            c"reduce_8",
+            c"reduce_16",
+            c"reduce_32",
+            c"reduce_64",
             c"average_integers",
-            c"fold_halves",
-            c"fold_f32",
+            c"reduce_halves",
+            c"reduce_f32",
         ],
     },
-    Module { source: SOURCE, options: "-DF64", spirv: &SPIRV_F64.0, kernels: &[c"fold_f64"] },
+    Module { source: SOURCE, options: "-DF64", spirv: &SPIRV_F64.0, kernels: &[c"reduce_f64"] },
 ];
 
 // Indices into the kernels above. The first four are the logarithms of their sizes.
 const AVERAGE_INTEGERS: usize = 4;
-const FOLD_HALVES: usize = 5;
-const FOLD_F32: usize = 6;
-const FOLD_F64: usize = 7;
+const REDUCE_HALVES: usize = 5;
+const REDUCE_F32: usize = 6;
+const REDUCE_F64: usize = 7;
 
 /// What a work-item takes of each source, in all kernels but the average of integers.
 pub const VECTOR_BYTES: usize = 16;
@@ -72,7 +72,7 @@ pub fn are_exact(arithmetic: Arithmetic, data_type: DataType, fold: Fold) -> boo
     }
 }
 
-/// One launch: a fold, or one link in a chain of them.
+/// One launch: a whole reduction, or one link in a chain of launches.
 #[derive(Clone, Copy, Debug)]
 pub struct Pass {
     pub data_type: DataType,
@@ -84,9 +84,9 @@ pub struct Pass {
     pub count: usize,
     pub divisor: usize,
     /// The first source holds partials.
-    pub resumes: bool,
+    pub reads_partials: bool,
     /// The destination gets partials.
-    pub suspends: bool,
+    pub writes_partials: bool,
 }
 
 impl Pass {
@@ -101,9 +101,9 @@ impl Pass {
         let bytes = self.count * size;
         let kernel = match (self.data_type, self.fold) {
             (_, Fold::Min | Fold::Max) => size.ilog2() as usize,
-            (DataType::F16 | DataType::Bf16, _) => FOLD_HALVES,
-            (DataType::F32, _) => FOLD_F32,
-            (DataType::F64, _) => FOLD_F64,
+            (DataType::F16 | DataType::Bf16, _) => REDUCE_HALVES,
+            (DataType::F32, _) => REDUCE_F32,
+            (DataType::F64, _) => REDUCE_F64,
             (_, Fold::Average) => AVERAGE_INTEGERS,
             _ => size.ilog2() as usize,
         };
@@ -114,8 +114,8 @@ impl Pass {
             self.data_type as u32,
             self.fold as u32,
             self.divisor as u32,
-            self.resumes.into(),
-            self.suspends.into(),
+            self.reads_partials.into(),
+            self.writes_partials.into(),
         ];
 
         // The unused sources are the destination too, since a driver may check every pointer.

@@ -14,6 +14,6 @@ mod plan;
 mod schedule;
 mod step;
 
-pub use driver::{Argument, Arithmetic, Command, Driver, Engine, Engines, Event, Launch, Place};
+pub use driver::{Argument, Arithmetic, Command, Driver, Engine, Engines, Event, Launch, Location};
 pub use gpu::Gpu;
 pub use kernels::Module;

@@ -8,7 +8,7 @@ use super::bounce::Bounce;
 use super::job::{Job, Operand, Task};
 use super::kernels::{self, Pass, VECTOR_BYTES};
 use super::step::{HostReduction, HostStep, Step, Transfer};
-use super::{Arithmetic, Driver, Place};
+use super::{Arithmetic, Driver, Location};
 
 /// Half of it holds a piece of 4 MiB for each of three sources and a destination.
 const DEVICE_BOUNCE_BYTES: usize = 32 << 20;
@@ -28,7 +28,7 @@ pub struct Planner {
     on_device: Bounce,
     /// Only for a device that leaves some arithmetic to the host.
     on_host: Option<Bounce>,
-    /// Where the sources of the piece in hand lie.
+    /// The addresses of the current piece's sources.
     sources: Vec<*const u8>,
 }
 
@@ -45,22 +45,23 @@ impl Planner {
 
     /// Takes the next piece off `job`, and appends its steps.
     pub fn plan(&mut self, job: &mut Job, steps: &mut VecDeque<Step>) {
-        let bytes = if job.task == Task::Copy { plan_copy(job, steps) } else { self.plan_fold(job, steps) };
+        let bytes =
+            if job.task == Task::Copy { plan_copy(job, steps) } else { self.plan_reduction(job, steps) };
         job.skip(bytes);
     }
 
-    fn plan_fold(&mut self, job: &Job, steps: &mut VecDeque<Step>) -> usize {
+    fn plan_reduction(&mut self, job: &Job, steps: &mut VecDeque<Step>) -> usize {
         let is_exact = kernels::are_exact(self.arithmetic, job.data_type, job.fold);
-        let uses_host = !is_exact || job.operands().all(|operand| operand.place.is_on_host());
-        let (bounce, bounce_place) = match &mut self.on_host {
-            Some(on_host) if uses_host => (on_host, Place::Pinned),
-            _ => (&mut self.on_device, Place::Device),
+        let uses_host = !is_exact || job.operands().all(|operand| operand.location.is_on_host());
+        let (bounce, bounce_location) = match &mut self.on_host {
+            Some(on_host) if uses_host => (on_host, Location::Pinned),
+            _ => (&mut self.on_device, Location::Device),
         };
-        let is_reached = if uses_host { Place::is_on_host } else { Place::kernels_reach };
+        let is_reached = if uses_host { Location::is_on_host } else { Location::kernels_reach };
 
         let (mut slots, mut lengths) = (0, 0);
         for operand in job.operands() {
-            slots += if is_reached(operand.place) { 0 } else { operand.growth };
+            slots += if is_reached(operand.location) { 0 } else { operand.growth };
             lengths += operand.growth;
         }
         let is_chained = !uses_host && job.sources.len() > Pass::MAX_SOURCES;
@@ -68,25 +69,25 @@ impl Planner {
         let most = if uses_host {
             1 << (HOST_STEP_BYTES / lengths).ilog2()
         } else {
-            ragged_start(job).unwrap_or(Pass::MAX_BYTES)
+            unaligned_head(job).unwrap_or(Pass::MAX_BYTES)
         };
         let bytes = bounce.reserve(slots + partial_slots, job.bytes().min(most));
 
-        let mut stand_in = |operand: &Operand| {
+        let mut bounce_slot = |operand: &Operand| {
             let address = bounce.take(bytes * operand.growth);
-            Operand { address, place: bounce_place, ..*operand }
+            Operand { address, location: bounce_location, ..*operand }
         };
         self.sources.clear();
         for source in &job.sources {
-            if is_reached(source.place) {
+            if is_reached(source.location) {
                 self.sources.push(source.address);
             } else {
-                let slot = stand_in(source);
+                let slot = bounce_slot(source);
                 steps.push_back(transfer(source, &slot, bytes * source.growth));
                 self.sources.push(slot.address);
             }
         }
-        let result_slot = (!is_reached(job.destination.place)).then(|| stand_in(&job.destination));
+        let result_slot = (!is_reached(job.destination.location)).then(|| bounce_slot(&job.destination));
         let destination = result_slot.unwrap_or(job.destination).address;
         let piece = Piece { job, sources: &self.sources, destination, bytes };
         if uses_host {
@@ -101,10 +102,10 @@ impl Planner {
     }
 }
 
-/// The few bytes of a long job after which kernels would find all of its buffers aligned, if they are not.
-fn ragged_start(job: &Job) -> Option<usize> {
+/// The length of a long job's unaligned head, if all of its buffers are aligned after that.
+fn unaligned_head(job: &Job) -> Option<usize> {
     let is_aligned_after = |&bytes: &usize| {
-        let mut in_reach = job.operands().filter(|operand| operand.place.kernels_reach());
+        let mut in_reach = job.operands().filter(|operand| operand.location.kernels_reach());
         in_reach.all(|operand| (operand.address.addr() + bytes * operand.growth).is_multiple_of(VECTOR_BYTES))
     };
     if job.bytes() < WORTH_ALIGNING_BYTES {
@@ -115,8 +116,8 @@ fn ragged_start(job: &Job) -> Option<usize> {
 
 fn plan_copy(job: &Job, steps: &mut VecDeque<Step>) -> usize {
     let (source, destination) = (&job.sources[0], &job.destination);
-    let bytes = job.bytes().min(match (source.place, destination.place) {
-        (Place::Device, Place::Device) => usize::MAX,
+    let bytes = job.bytes().min(match (source.location, destination.location) {
+        (Location::Device, Location::Device) => usize::MAX,
         (from, to) if from.is_on_host() && to.is_on_host() => HOST_STEP_BYTES / 2,
         _ => TRANSFER_BYTES,
     });
@@ -126,7 +127,7 @@ fn plan_copy(job: &Job, steps: &mut VecDeque<Step>) -> usize {
 
 fn transfer(source: &Operand, destination: &Operand, bytes: usize) -> Step {
     let transfer = Transfer { source: source.address, destination: destination.address, bytes };
-    let (from, to) = (source.place, destination.place);
+    let (from, to) = (source.location, destination.location);
     if from.is_on_host() && to.is_on_host() {
         Step::OnHost(HostStep::Copy(transfer))
     } else {
@@ -134,7 +135,8 @@ fn transfer(source: &Operand, destination: &Operand, bytes: usize) -> Step {
     }
 }
 
-/// The first `bytes` of a job's elements, at addresses that whoever folds them can reach.
+/// The first `bytes` of a job's elements, at addresses that the kernel or the host that reduces them can
+/// access.
 struct Piece<'a> {
     job: &'a Job,
     sources: &'a [*const u8],
@@ -167,7 +169,7 @@ impl Piece<'_> {
     /// Appends the launches. If one cannot take all the sources, they pass `partials` along.
     fn launch(&self, partials: *mut u8, steps: &mut VecDeque<Step>) {
         let Self { job, sources, destination, bytes } = *self;
-        let (resumes, suspends, ranks) = match job.task {
+        let (reads_partials, writes_partials, ranks) = match job.task {
             Task::Convert(Direction::Widen { .. }) => (false, true, 1),
             Task::Convert(Direction::Narrow { ranks }) => (true, false, ranks),
             _ => (false, false, sources.len()),
@@ -181,19 +183,19 @@ impl Piece<'_> {
             destination: partials,
             count: bytes / job.data_type.size(),
             divisor: 1,
-            resumes,
-            suspends: true,
+            reads_partials,
+            writes_partials: true,
         };
         for (&address, source) in sources.iter().zip(&job.sources) {
             if pass.source_count == Pass::MAX_SOURCES {
                 steps.push_back(Step::Launch(pass));
-                pass = Pass { sources: [partials; _], source_count: 1, resumes: true, ..pass };
+                pass = Pass { sources: [partials; _], source_count: 1, reads_partials: true, ..pass };
             }
             pass.sources[pass.source_count] = address;
             pass.scales[pass.source_count] = source.scale;
             pass.source_count += 1;
         }
         let divisor = if job.fold == Fold::Average { ranks } else { 1 };
-        steps.push_back(Step::Launch(Pass { destination, divisor, suspends, ..pass }));
+        steps.push_back(Step::Launch(Pass { destination, divisor, writes_partials, ..pass }));
     }
 }

@@ -1,4 +1,4 @@
-//! Starts steps in order, and lets them overlap wherever nobody could tell.
+//! Starts steps in order, and lets those that touch different bytes overlap.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -11,7 +11,8 @@ use super::plan::Planner;
 use super::step::{Footprint, Step, Transfer};
 use super::{Arithmetic, Command, Driver, Engine, Engines, Event};
 
-/// The most commands under way. A finished one is kept for as many again, which may have waited for it.
+/// The most commands in flight. A finished command's event is kept for as many more, which may have waited
+/// for it.
 const WINDOW: usize = Event::MAX_LIVE / 2;
 
 /// After this long, a call starts no more steps and leaves them to the next.
@@ -46,7 +47,7 @@ pub struct Scheduler {
     spare_lists: Vec<Vec<Operand>>,
 }
 
-// SAFETY: whoever gave the addresses has vouched for them until their work has finished, on any thread.
+// SAFETY: the jobs' addresses are valid on any thread until their work has finished.
 unsafe impl Send for Scheduler {}
 
 impl Scheduler {
@@ -82,10 +83,10 @@ impl Scheduler {
 
     /// How many jobs are known to have finished, with none missing before them.
     pub fn jobs_finished(&self) -> u64 {
-        self.submitted.get(self.finished).map_or(self.job_in_hand(), |command| command.job)
+        self.submitted.get(self.finished).map_or(self.current_job(), |command| command.job)
     }
 
-    fn job_in_hand(&self) -> u64 {
+    fn current_job(&self) -> u64 {
         self.given - self.backlog.len() as u64
     }
 
@@ -117,7 +118,7 @@ impl Scheduler {
 
     /// Starts the next step, if there is one and it can start.
     fn start_step(&mut self) -> Result<bool> {
-        let number = self.job_in_hand();
+        let number = self.current_job();
         let Some(job) = self.backlog.front_mut() else { return Ok(false) };
         if self.steps.is_empty() {
             self.planner.plan(job, &mut self.steps);
@@ -147,11 +148,11 @@ impl Scheduler {
             // SAFETY: `push` vouches for the memory, and no command under way conflicts.
             unsafe { step.run(&self.cpu)? };
         }
-        self.leave_step();
+        self.pop_step();
         Ok(true)
     }
 
-    /// Gives the next step to `engine`, behind the commands at those places in `submitted`.
+    /// Submits the next step to `engine`, after the commands at those indices in `submitted`.
     fn submit(&mut self, engine: Engine, conflicts: [Option<usize>; Engine::ALL.len()]) -> Result<Event> {
         let (mut after, mut waits) = ([Event(0); Engine::ALL.len()], 0);
         for index in conflicts.into_iter().flatten() {
@@ -172,7 +173,7 @@ impl Scheduler {
         }
     }
 
-    fn leave_step(&mut self) {
+    fn pop_step(&mut self) {
         self.steps.pop_front();
         if self.steps.is_empty()
             && let Some(Job { mut sources, .. }) = self.backlog.pop_front_if(|job| job.count == 0)

@@ -6,10 +6,10 @@ use oxccl_backend::{Conversion, DataType, Fold, Partial, Queue, Reduction, Resul
 use oxccl_cpu::Cpu;
 
 use super::kernels::Pass;
-use super::{Engine, Place};
+use super::{Engine, Location};
 
 pub enum Step {
-    Transfer { transfer: Transfer, from: Place, to: Place },
+    Transfer { transfer: Transfer, from: Location, to: Location },
     Launch(Pass),
     OnHost(HostStep),
 }
@@ -27,12 +27,12 @@ impl Step {
 
     /// Whether it cannot even be submitted until a command that it conflicts with has finished.
     ///
-    /// A driver may take what lies on the host at once, whatever the copy was told to wait for. NVIDIA's
-    /// OpenCL does all of a copy at once if both ends turn out to lie there.
+    /// A driver may read host memory at submission, whatever the copy was told to wait for. NVIDIA's OpenCL
+    /// does the whole copy at submission if both ends turn out to be on the host.
     pub fn waits_on_host_for(&self, earlier: &Footprint) -> bool {
         match *self {
-            Self::Launch(_) | Self::Transfer { from: Place::Device, .. } => false,
-            Self::Transfer { transfer, to: Place::Device, .. } => {
+            Self::Launch(_) | Self::Transfer { from: Location::Device, .. } => false,
+            Self::Transfer { transfer, to: Location::Device, .. } => {
                 overlap(&range(transfer.source, transfer.bytes), &earlier.write)
             }
             Self::Transfer { .. } | Self::OnHost(_) => true,
@@ -119,9 +119,9 @@ impl Footprint {
                 let bytes = pass.count * pass.data_type.size();
                 let growth = Partial::of(pass.data_type, pass.fold).growth;
                 let length = |holds_partials| if holds_partials { bytes * growth } else { bytes };
-                let write = range(pass.destination, length(pass.suspends));
+                let write = range(pass.destination, length(pass.writes_partials));
                 let mut footprint = Self::new(&pass.sources[..pass.source_count], bytes, write);
-                footprint.reads[0] = range(pass.sources[0], length(pass.resumes));
+                footprint.reads[0] = range(pass.sources[0], length(pass.reads_partials));
                 footprint
             }
         }

@@ -11,7 +11,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use fastrand::Rng;
 use oxccl_backend::{DataType, DeviceMemory, Fold, Identity, MemoryKind, Region, Result, error};
-use oxccl_opencl::scheduler::{Argument, Arithmetic, Command, Driver, Engine, Engines, Event, Module, Place};
+use oxccl_opencl::scheduler::{
+    Argument, Arithmetic, Command, Driver, Engine, Engines, Event, Location, Module,
+};
 
 /// The sum of some sources. A copy has one.
 pub struct Work {
@@ -31,7 +33,7 @@ pub struct State {
     pub allocated_bytes: usize,
     pub live_events: Vec<Event>,
     submitted: usize,
-    regions: Vec<(Range<usize>, Place)>,
+    regions: Vec<(Range<usize>, Location)>,
     rng: Rng,
 }
 
@@ -88,13 +90,13 @@ unsafe impl DeviceMemory for Simulated {
         // SAFETY: no test allocates nothing.
         let address = unsafe { alloc::alloc_zeroed(layout) };
         let start = address.expose_provenance();
-        let place = match kind {
-            MemoryKind::Device => Place::Device,
-            MemoryKind::Shared => Place::Elsewhere,
-            MemoryKind::Host => Place::Pinned,
+        let location = match kind {
+            MemoryKind::Device => Location::Device,
+            MemoryKind::Shared => Location::Unknown,
+            MemoryKind::Host => Location::Pinned,
             _ => unreachable!("{kind:?}"),
         };
-        self.state().regions.push((start..start + bytes, place));
+        self.state().regions.push((start..start + bytes, location));
         self.state().allocated_bytes += bytes;
         let driver = self.clone();
         Ok(Region::new(address, move || {
@@ -112,13 +114,13 @@ unsafe impl Driver for Simulated {
         Arithmetic::NONE
     }
 
-    fn place_of(&self, address: *const u8) -> Place {
+    fn location_of(&self, address: *const u8) -> Location {
         let state = self.state();
         state
             .regions
             .iter()
             .find(|(range, _)| range.contains(&address.addr()))
-            .map_or(Place::Host, |region| region.1)
+            .map_or(Location::Host, |region| region.1)
     }
 
     fn start(&self, arithmetic: Arithmetic) -> Result<Box<dyn Engines>> {
@@ -136,7 +138,8 @@ unsafe impl Engines for Simulated {
     unsafe fn submit(&mut self, engine: Engine, command: Command<'_>, after: &[Event]) -> Result<Event> {
         let (sources, destination, bytes) = match command {
             Command::Copy { source, destination, bytes }
-                if self.place_of(source) != Place::Device && self.place_of(destination) != Place::Device =>
+                if self.location_of(source) != Location::Device
+                    && self.location_of(destination) != Location::Device =>
             {
                 // SAFETY: the caller vouches for both ranges.
                 unsafe { source.copy_to_nonoverlapping(destination, bytes) };
@@ -148,7 +151,7 @@ unsafe impl Engines for Simulated {
             Command::Launch(launch) => {
                 let argument = |index: usize| match launch.arguments[index] {
                     Argument::Pointer(address) => {
-                        assert!(matches!(self.place_of(address), Place::Device | Place::Pinned));
+                        assert!(matches!(self.location_of(address), Location::Device | Location::Pinned));
                         address.expose_provenance()
                     }
                     Argument::Value(bytes) => u32::from_ne_bytes(bytes.try_into().unwrap()) as usize,

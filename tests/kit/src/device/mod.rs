@@ -53,9 +53,9 @@ impl Case {
         let Self { data_type, fold, count, .. } = self;
         let bytes = count * data_type.size();
         let mut twins = Twins::new(device, self.homes, self.sources + 1, bytes);
-        let mut place = |rng: &mut Rng| twins.place(rng, bytes, self.is_aligned);
-        let sources: Vec<_> = contents.iter().map(|_| place(rng)).collect();
-        let destination = if self.in_place { *rng.choice(&sources).unwrap() } else { place(rng) };
+        let mut location = |rng: &mut Rng| twins.location(rng, bytes, self.is_aligned);
+        let sources: Vec<_> = contents.iter().map(|_| location(rng)).collect();
+        let destination = if self.in_place { *rng.choice(&sources).unwrap() } else { location(rng) };
         sources.iter().zip(contents).for_each(|(&source, contents)| twins.fill(source, contents));
         twins.run(&format!("{self:?}"), |queue, address| {
             let sources = &sources.iter().map(|&source| address(source).cast_const()).collect::<Vec<_>>();
@@ -144,7 +144,7 @@ pub fn conversions_give_the_cpus_bits(device: &dyn Device) {
             let mut twins = Twins::new(device, homes, 5, wide_bytes);
             let lengths = [bytes, bytes, wide_bytes, wide_bytes, bytes];
             let [a, b, wide_a, wide_b, result] =
-                lengths.map(|bytes| twins.place(&mut rng, bytes, ranks == 3));
+                lengths.map(|bytes| twins.location(&mut rng, bytes, ranks == 3));
             twins.fill(a, &values.buffer());
             twins.fill(b, &values.buffer());
             let scales = [values.scale(), values.scale()];
@@ -183,7 +183,7 @@ pub fn work_seems_to_run_in_order(device: &dyn Device, seed: u64) {
     const BUFFER_BYTES: usize = 4096;
     let mut rng = Rng::with_seed(seed);
     let mut twins = Twins::new(device, ANYWHERE, 12, BUFFER_BYTES);
-    let mut buffers: Vec<_> = (0..12).map(|_| twins.place(&mut rng, BUFFER_BYTES, false)).collect();
+    let mut buffers: Vec<_> = (0..12).map(|_| twins.location(&mut rng, BUFFER_BYTES, false)).collect();
     for &buffer in &buffers {
         twins.fill(buffer, &Values::new(DataType::U8, BUFFER_BYTES, rng.fork()).buffer());
     }

@@ -52,7 +52,7 @@ impl<'a> Twins<'a> {
     }
 
     /// A new buffer, in one of the homes.
-    pub fn place(&mut self, rng: &mut Rng, bytes: usize, is_aligned: bool) -> Buffer {
+    pub fn location(&mut self, rng: &mut Rng, bytes: usize, is_aligned: bool) -> Buffer {
         let index = rng.usize(..self.arenas.len());
         let arena = &mut self.arenas[index];
         let offset =

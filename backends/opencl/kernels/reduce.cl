@@ -1,8 +1,9 @@
 // Every reduction and conversion, with the bits that the CPU backend gives. After a change, run build.sh.
 //
-// A kernel folds up to eight sources. A longer fold is a chain of launches that pass partials along, and
-// a conversion is one link of such a chain. A work-item takes 16 bytes of each source, at any alignment.
-// With F64 defined, only the kernel for doubles is compiled: some chips refuse a module that has one.
+// A kernel reduces up to eight sources. A longer reduction is a chain of launches that pass partial results
+// along, and a conversion is one link of such a chain. A work-item takes 16 bytes of each source, at any
+// alignment. With F64 defined, only the kernel for doubles is compiled: some chips refuse a module that has
+// one.
 
 #pragma OPENCL FP_CONTRACT OFF
 
@@ -12,12 +13,12 @@ enum { SUM, PRODUCT, MIN, MAX, AVERAGE, PRE_MUL_SUM, AND, OR, XOR };
 
 typedef global const uchar *Source;
 
-// `bytes` is the length of a buffer of elements. With `resumes` the first source holds partials, and
-// with `suspends` the destination gets partials. The result is divided by `divisor`.
+// `bytes` is the length of a buffer of elements. With `reads_partials` the first source holds partial
+// results, and with `writes_partials` the destination gets them. The result is divided by `divisor`.
 #define PARAMETERS \
     Source s0, Source s1, Source s2, Source s3, Source s4, Source s5, Source s6, Source s7, \
-    global uchar *destination, ulong8 scales, uint bytes, uint sources, uint type, uint fold, \
-    uint divisor, uint resumes, uint suspends
+    global uchar *destination, ulong8 scales, uint bytes, uint sources, uint type, uint op, \
+    uint divisor, uint reads_partials, uint writes_partials
 
 // An array would spill from registers to memory.
 #define PICK(i, a, b, c, d, e, f, g, h) \
@@ -29,17 +30,17 @@ typedef global const uchar *Source;
 #define FINISH(bits) store(destination + offset, length, bits)
 
 // Declares which bytes of the elements this work-item takes.
-#define TAKE_SHARE(most) \
+#define CLAIM_BYTES(most) \
     const uint offset = (uint)ITEM * (most); \
     if (offset >= bytes) return; \
     const uint length = bytes - offset < (most) ? bytes - offset : (most)
 
 // Reads up to 16 bytes, in the widest accesses that their address allows. The rest is zero.
 static uint4 load(Source from, uint length) {
-    const uint misfit = (uint)(uintptr_t)from | (length != 16);
-    if (misfit % 16 == 0) return *(global const uint4 *)from;
-    if (misfit % 4 == 0) return vload4(0, (global const uint *)from);
-    if (misfit % 2 == 0) return as_uint4(vload8(0, (global const ushort *)from));
+    const uint misalignment = (uint)(uintptr_t)from | (length != 16);
+    if (misalignment % 16 == 0) return *(global const uint4 *)from;
+    if (misalignment % 4 == 0) return vload4(0, (global const uint *)from);
+    if (misalignment % 2 == 0) return as_uint4(vload8(0, (global const ushort *)from));
     ulong low = 0, high = 0;
 #pragma unroll 1
     while (length-- > 0) {
@@ -50,12 +51,12 @@ static uint4 load(Source from, uint length) {
 }
 
 static void store(global uchar *to, uint length, uint4 bits) {
-    const uint misfit = (uint)(uintptr_t)to | (length != 16);
-    if (misfit % 16 == 0) {
+    const uint misalignment = (uint)(uintptr_t)to | (length != 16);
+    if (misalignment % 16 == 0) {
         *(global uint4 *)to = bits;
-    } else if (misfit % 4 == 0) {
+    } else if (misalignment % 4 == 0) {
         vstore4(bits, 0, (global uint *)to);
-    } else if (misfit % 2 == 0) {
+    } else if (misalignment % 2 == 0) {
         vstore8(as_ushort8(bits), 0, (global ushort *)to);
     } else {
         ulong low = as_ulong2(bits).x, high = as_ulong2(bits).y;
@@ -71,13 +72,13 @@ static void store(global uchar *to, uint length, uint4 bits) {
 // For floats that accumulate in their own type. `Bits` is the unsigned integer of the same size.
 #define FLOAT_KERNEL(name, Float, Bits, lanes, nan) \
     kernel void name(PARAMETERS) { \
-        TAKE_SHARE(16); \
+        CLAIM_BYTES(16); \
         Float##lanes result = 0; \
         for (uint i = 0; i < sources; i++) { \
             Float##lanes next = as_##Float##lanes(load(SOURCE(i) + offset, length)); \
-            if (fold == PRE_MUL_SUM && i >= resumes) next *= as_##Float((Bits)SCALE(i)); \
+            if (op == PRE_MUL_SUM && i >= reads_partials) next *= as_##Float((Bits)SCALE(i)); \
             if (i == 0) result = next; \
-            else if (fold == PRODUCT) result *= next; \
+            else if (op == PRODUCT) result *= next; \
             else result += next; \
         } \
         if (divisor > 1) result /= (Float)divisor; \
@@ -87,10 +88,10 @@ static void store(global uchar *to, uint length, uint4 bits) {
 
 #ifdef F64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
-FLOAT_KERNEL(fold_f64, double, ulong, 2, 0x7ff8000000000000)
+FLOAT_KERNEL(reduce_f64, double, ulong, 2, 0x7ff8000000000000)
 #else
 
-FLOAT_KERNEL(fold_f32, float, uint, 4, 0x7fc00000)
+FLOAT_KERNEL(reduce_f32, float, uint, 4, 0x7fc00000)
 
 static float8 widen_halves(uint4 halves, uint type) {
     if (type == F16) return vload_half8(0, (const half *)&halves);
@@ -112,22 +113,22 @@ static uint4 narrow_halves(float8 wide, uint type) {
 }
 
 // f16 and bf16, whose partials are floats.
-kernel void fold_halves(PARAMETERS) {
-    TAKE_SHARE(16);
+kernel void reduce_halves(PARAMETERS) {
+    CLAIM_BYTES(16);
     const uint low_length = length < 8 ? 2 * length : 16, high_length = 2 * length - low_length;
     float8 result = 0;
-    if (resumes) {
+    if (reads_partials) {
         Source partials = s0 + 2 * offset;
         result = as_float8((uint8)(load(partials, low_length), load(partials + 16, high_length)));
     }
-    for (uint i = resumes; i < sources; i++) {
+    for (uint i = reads_partials; i < sources; i++) {
         float8 next = widen_halves(load(SOURCE(i) + offset, length), type);
-        if (fold == PRE_MUL_SUM) next *= widen_halves((uint4)((uint)SCALE(i)), type).s0;
+        if (op == PRE_MUL_SUM) next *= widen_halves((uint4)((uint)SCALE(i)), type).s0;
         if (i == 0) result = next;
-        else if (fold == PRODUCT) result *= next;
+        else if (op == PRODUCT) result *= next;
         else result += next;
     }
-    if (suspends) {
+    if (writes_partials) {
         store(destination + 2 * offset, low_length, as_uint4(result.lo));
         store(destination + 2 * offset + 16, high_length, as_uint4(result.hi));
         return;
@@ -147,30 +148,30 @@ static ulong fraction_of(uint type) {
 
 // For integers, and for the minimum and maximum of floats, which need no arithmetic.
 //
-// Those compare keys: signed integers that are greater the more an element deserves to win. In IEEE 754's
-// total order the NaNs lie at both ends, `fraction` of them at each, and subtracting that many wraps the
-// lower ones round to the top.
+// The minimum and maximum compare keys: signed integers, ordered so that the result has the greatest. In IEEE
+// 754's total order the NaNs lie at both ends, `fraction` of them at each, and subtracting that many wraps
+// the lower ones round to the top.
 #define KEY(Signed, lanes, x) \
     as_##Signed##lanes((x ^ (as_u##Signed##lanes(as_##Signed##lanes(x) < (Signed)0) & magnitude) ^ flip) - fraction)
 #define BITS_KERNEL(name, Signed, lanes) \
     kernel void name(PARAMETERS) { \
-        TAKE_SHARE(16); \
+        CLAIM_BYTES(16); \
         const u##Signed all = ~(u##Signed)0, sign = all ^ all >> 1; \
         const u##Signed fraction = sizeof(Signed) == 1 ? 0 : fraction_of(type); \
         const u##Signed magnitude = fraction ? all >> 1 : 0; \
-        const u##Signed flip = (is_unsigned(type) ? sign : 0) ^ (fold == MIN ? all : 0); \
+        const u##Signed flip = (is_unsigned(type) ? sign : 0) ^ (op == MIN ? all : 0); \
         uint4 result = 0; \
         for (uint i = 0; i < sources; i++) { \
             uint4 next = load(SOURCE(i) + offset, length); \
-            if (fold == PRE_MUL_SUM && i >= resumes) \
+            if (op == PRE_MUL_SUM && i >= reads_partials) \
                 next = as_uint4(as_u##Signed##lanes(next) * (u##Signed)SCALE(i)); \
             const u##Signed##lanes a = as_u##Signed##lanes(result), b = as_u##Signed##lanes(next); \
             if (i == 0) result = next; \
-            else if (fold == SUM || fold == PRE_MUL_SUM) result = as_uint4(a + b); \
-            else if (fold == PRODUCT) result = as_uint4(a * b); \
-            else if (fold == AND) result &= next; \
-            else if (fold == OR) result |= next; \
-            else if (fold == XOR) result ^= next; \
+            else if (op == SUM || op == PRE_MUL_SUM) result = as_uint4(a + b); \
+            else if (op == PRODUCT) result = as_uint4(a * b); \
+            else if (op == AND) result &= next; \
+            else if (op == OR) result |= next; \
+            else if (op == XOR) result ^= next; \
             else result = as_uint4(KEY(Signed, lanes, b) > KEY(Signed, lanes, a) ? b : a); \
         } \
         if (fraction) { \
@@ -181,10 +182,10 @@ static ulong fraction_of(uint type) {
         FINISH(result); \
     }
 
-BITS_KERNEL(fold_8, char, 16)
-BITS_KERNEL(fold_16, short, 8)
-BITS_KERNEL(fold_32, int, 4)
-BITS_KERNEL(fold_64, long, 2)
+BITS_KERNEL(reduce_8, char, 16)
+BITS_KERNEL(reduce_16, short, 8)
+BITS_KERNEL(reduce_32, int, 4)
+BITS_KERNEL(reduce_64, long, 2)
 
 // The value of an integer of `size` bytes.
 static long extend(ulong bits, uint size, bool is_signed) {
@@ -195,20 +196,20 @@ static long extend(ulong bits, uint size, bool is_signed) {
 // The exact average of integers, one element to a work-item. The sum is `high` * 2^32 + `low`.
 kernel void average_integers(PARAMETERS) {
     const uint size = 1 << type / 2, partial_size = size < 4 ? 4 : 2 * size;
-    TAKE_SHARE(size);
+    CLAIM_BYTES(size);
     const size_t partial_offset = ITEM * partial_size;
     long low = 0, high = 0;
-    if (resumes) {
+    if (reads_partials) {
         const long2 partial = as_long2(load(s0 + partial_offset, partial_size));
         low = size < 4 ? (int)partial.x : partial.x;
         high = partial.y;
     }
-    for (uint i = resumes; i < sources; i++) {
+    for (uint i = reads_partials; i < sources; i++) {
         const long next = extend(as_ulong2(load(SOURCE(i) + offset, length)).x, size, !is_unsigned(type));
         low += size < 8 ? next : next & 0xffffffff;
         if (size == 8) high += is_unsigned(type) ? (long)((ulong)next >> 32) : next >> 32;
     }
-    if (suspends) {
+    if (writes_partials) {
         store(destination + partial_offset, partial_size, as_uint4((long2)(low, high)));
         return;
     }

@@ -119,7 +119,7 @@ onecclResult_t oxcclInitStart(oxcclInit_t *init, size_t nranks, const onecclUniq
 /* Sets `done` to 1 if oxcclInitWait would return at once, and else to 0. */
 onecclResult_t oxcclInitTest(oxcclInit_t init, int *done);
 
-/* Fails the start-up, here and on the ranks that this one has met. Another thread may be waiting. */
+/* Fails the start-up on this rank and on those that it has connected to. Another thread may be waiting. */
 onecclResult_t oxcclInitAbort(oxcclInit_t init);
 
 /* Gives the communicator or the error, and frees `init`. Call it once for each, aborted or not. */
@@ -128,7 +128,7 @@ onecclResult_t oxcclInitWait(oxcclInit_t init, onecclComm_t *comm);
 /* Surviving a lost rank */
 
 /* Ends `comm`, which must still be destroyed, and makes a communicator of the ranks that call this. A rank
- * that may be alive has `patience_ms` to come, and is then left out. It returns onecclError on such a
+ * that may be alive has `patience_ms` to call it, and is then left out. It returns onecclError on such a
  * rank, and on all if they are no strict majority of those that may be alive.
  *
  * Ranks keep their order. `former_ranks` is NULL, or has room for every rank of `comm`, and gets the
@@ -144,7 +144,8 @@ onecclResult_t oxcclGetTimeout(uint64_t *milliseconds);
 /* Sets `open` to 1 if this thread is between onecclGroupStart and onecclGroupEnd, and else to 0. */
 onecclResult_t oxcclGroupIsOpen(int *open);
 
-/* Counts as a collective whose arguments were refused for `reason`, and returns onecclInvalidArgument. */
+/* Takes a collective's sequence number for a call that the wrapper has rejected for `reason`, and returns
+ * onecclInvalidArgument. */
 onecclResult_t oxcclRefuseCollective(onecclComm_t comm, const char *reason);
 
 #ifdef __cplusplus

@@ -19,7 +19,7 @@ extern "C" fn _Unwind_Backtrace(_callback: *const c_void, _argument: *mut c_void
     END_OF_STACK
 }
 
-/// Apart, so that its caller is small enough to be inlined into `std`.
+/// A separate function, so that its caller is small enough to be inlined into `std`.
 #[inline(never)]
 fn print_frames() {
     let mut frames = [std::ptr::null_mut(); MAX_FRAMES];

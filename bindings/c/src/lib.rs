@@ -1,5 +1,5 @@
-//! `libccl.so.2`. The functions are in `api/`: this crate only links them, so that it can have the
-//! optimiser that the kernels need while they are built for size.
+//! `libccl.so.2`. The functions are in `api/`. This crate only links them, so that link-time optimisation can
+//! run at the level that the kernels need while the functions are built for size.
 
 use oxccl_c_api as _;
 

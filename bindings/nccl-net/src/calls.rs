@@ -11,29 +11,31 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use oxccl_backend::{Error, Result, error};
 
-use crate::connection::{Connection, Errand, MAX_REQUESTS, Span};
+use crate::connecting::{self, ConnectorId, Context};
+use crate::connection::{Connection, MAX_REQUESTS, RequestKind, Span};
 use crate::devices::Device;
-use crate::dialling::{self, Context, Ticket};
-use crate::handshake::{Dialled, Dialler, Invitation, Listener};
-use crate::log::{self, Logger, Status, answer};
+use crate::handshake::{ConnectProgress, Connector, Listener, ListenerInfo};
+use crate::log::{self, Logger, Status, boundary};
 use crate::settings;
 
 /// `NCCL_PTR_HOST`.
 pub const HOST_MEMORY: c_int = 1;
 
-/// `NCCL_NET_OPTIONAL_RECV_COMPLETION`: NCCL puts it in place of the request if the GPU will not wait to be
-/// told that the receive has finished.
+/// `NCCL_NET_OPTIONAL_RECV_COMPLETION`: NCCL puts it in place of the request if the GPU polls the receive's
+/// memory, and does not wait for its completion.
 const OPTIONAL_COMPLETION: usize = 1;
 
-/// NCCL may use a protocol in which the GPU watches a receive, and will not say when.
-static WATCHES_ALL: AtomicBool = AtomicBool::new(false);
+/// Set if NCCL may use a protocol in which the GPU polls a receive's memory (LL or LL128), and will not say
+/// for which receives.
+static GPU_POLLS_ALL: AtomicBool = AtomicBool::new(false);
 
 /// What NCCL carries from a listener to a sender, in 128 bytes of any alignment.
 #[repr(C, packed)]
 pub struct Handle {
-    invitation: Invitation,
-    /// NCCL passes the sender the same copy until it has connected, and has no other place for this.
-    dialler: Option<Ticket>,
+    info: ListenerInfo,
+    /// The connection attempt in progress. NCCL passes the same copy to each call of `connect`, and offers
+    /// nowhere else to keep state.
+    connector: Option<ConnectorId>,
 }
 
 const _: () = assert!(size_of::<Handle>() <= 128);
@@ -45,7 +47,7 @@ pub struct Comm(Mutex<Box<Connection>>);
 const _: () = assert!(align_of::<Comm>() >= MAX_REQUESTS);
 
 impl Comm {
-    fn hand_out(connection: Box<Connection>) -> *mut Self {
+    fn into_raw(connection: Box<Connection>) -> *mut Self {
         Box::into_raw(Box::new(Self(Mutex::new(connection))))
     }
 
@@ -55,22 +57,23 @@ impl Comm {
 
     /// # Safety
     /// As for [`Connection::post`].
-    unsafe fn post(&self, errand: Errand, span: Span, request: &mut *const Self) -> Result<()> {
+    unsafe fn post(&self, kind: RequestKind, span: Span, request: &mut *const Self) -> Result<()> {
         *request = ptr::null();
-        // SAFETY: the caller's promise.
-        if let Some(index) = unsafe { self.lock().post(errand, span) }? {
+        // SAFETY: guaranteed by the caller.
+        if let Some(index) = unsafe { self.lock().post(kind, span) }? {
             *request = ptr::from_ref(self).map_addr(|address| address | index);
         }
         Ok(())
     }
 }
 
-/// `can_mark` is whether this version of the interface has [`OPTIONAL_COMPLETION`].
-pub fn init(logger: Logger, can_mark: bool) -> Status {
-    answer(|| {
+/// `has_optional_completion` is whether this version of the interface has [`OPTIONAL_COMPLETION`].
+pub fn init(logger: Logger, has_optional_completion: bool) -> Status {
+    boundary(|| {
         log::write_to(logger);
-        let marks = can_mark && settings::allows_marks();
-        WATCHES_ALL.store(!marks && !settings::has_only_simple_protocol(), Ordering::Relaxed);
+        let marks_polled_receives = has_optional_completion && settings::allows_optional_completion();
+        GPU_POLLS_ALL
+            .store(!marks_polled_receives && !settings::has_only_simple_protocol(), Ordering::Relaxed);
         let declined = |cause: Error| Error::new(cause.kind(), format!("the plugin cannot be used: {cause}"));
         for (index, device) in Device::all().map_err(declined)?.iter().enumerate() {
             log::info(&format!("Using [{index}] {}", device.description));
@@ -80,14 +83,14 @@ pub fn init(logger: Logger, can_mark: bool) -> Status {
 }
 
 pub extern "C" fn devices(count: &mut c_int) -> Status {
-    answer(|| Device::all().map(|all| *count = all.len() as c_int))
+    boundary(|| Device::all().map(|all| *count = all.len() as c_int))
 }
 
 pub unsafe extern "C" fn listen(device: c_int, handle: *mut Handle, listener: &mut *mut Listener) -> Status {
-    answer(|| {
+    boundary(|| {
         let new = Box::new(Listener::new(Device::numbered(device)?)?);
         // SAFETY: there is room for it.
-        unsafe { handle.write(Handle { invitation: new.invitation, dialler: None }) };
+        unsafe { handle.write(Handle { info: new.info, connector: None }) };
         *listener = Box::into_raw(new);
         Ok(())
     })
@@ -95,19 +98,21 @@ pub unsafe extern "C" fn listen(device: c_int, handle: *mut Handle, listener: &m
 
 /// Leaves `comm` null until it has connected.
 pub fn connect(context: Context, device: c_int, handle: &mut Handle, comm: &mut *mut Comm) -> Status {
-    answer(|| {
+    boundary(|| {
         *comm = null_mut();
-        let earlier = { handle.dialler }.filter(|_| { handle.invitation }.is_ours());
-        let dialler = match earlier.and_then(dialling::resume) {
-            Some(dialler) => dialler,
+        let earlier = { handle.connector }.filter(|_| { handle.info }.is_ours());
+        let connector = match earlier.and_then(connecting::resume) {
+            Some(connector) => connector,
             None => {
-                dialling::give_up_on_the_neglected();
-                Box::new(Dialler::new(Device::numbered(device)?, handle.invitation)?)
+                connecting::drop_stale();
+                Box::new(Connector::new(Device::numbered(device)?, handle.info)?)
             }
         };
-        match dialler.step()? {
-            Dialled::NotYet(dialler) => handle.dialler = Some(dialling::park(context, dialler)),
-            Dialled::Connected(connection) => *comm = Comm::hand_out(connection),
+        match connector.step()? {
+            ConnectProgress::Pending(connector) => {
+                handle.connector = Some(connecting::park(context, connector))
+            }
+            ConnectProgress::Connected(connection) => *comm = Comm::into_raw(connection),
         }
         Ok(())
     })
@@ -116,7 +121,7 @@ pub fn connect(context: Context, device: c_int, handle: &mut Handle, comm: &mut 
 /// Leaves `comm` null until a sender has connected.
 pub extern "C" fn accept(listener: &mut Listener, comm: &mut *mut Comm) -> Status {
     *comm = null_mut();
-    answer(|| listener.step().map(|connection| *comm = connection.map_or(null_mut(), Comm::hand_out)))
+    boundary(|| listener.step().map(|connection| *comm = connection.map_or(null_mut(), Comm::into_raw)))
 }
 
 pub unsafe extern "C" fn register(
@@ -126,7 +131,7 @@ pub unsafe extern "C" fn register(
     kind: c_int,
     registration: &mut *mut Span,
 ) -> Status {
-    answer(|| {
+    boundary(|| {
         if kind != HOST_MEMORY {
             return Err(error!(
                 InvalidArgument,
@@ -142,7 +147,7 @@ pub unsafe extern "C" fn register(
 }
 
 pub extern "C" fn deregister(comm: &Comm, registration: Option<Box<Span>>) -> Status {
-    answer(|| {
+    boundary(|| {
         if let Some(span) = registration {
             comm.lock().deregister(*span);
         }
@@ -150,7 +155,8 @@ pub extern "C" fn deregister(comm: &Comm, registration: Option<Box<Span>>) -> St
     })
 }
 
-/// A tag only chooses among the buffers of a grouped receive, and the plugin asks for none of those.
+/// The tag is unused: it only chooses among the buffers of a grouped receive, which the plugin does not
+/// offer.
 pub unsafe extern "C" fn send(
     comm: &Comm,
     address: *mut u8,
@@ -160,7 +166,7 @@ pub unsafe extern "C" fn send(
     request: &mut *const Comm,
 ) -> Status {
     // SAFETY: NCCL keeps the memory until the request has finished, or it has deregistered it.
-    answer(|| unsafe { comm.post(Errand::Send, Span { address, bytes }, request) })
+    boundary(|| unsafe { comm.post(RequestKind::Send, Span { address, bytes }, request) })
 }
 
 pub unsafe extern "C" fn receive(
@@ -172,14 +178,14 @@ pub unsafe extern "C" fn receive(
     _registrations: *mut c_void,
     request: &mut *const Comm,
 ) -> Status {
-    let is_watched = request.addr() == OPTIONAL_COMPLETION || WATCHES_ALL.load(Ordering::Relaxed);
-    let errand = if is_watched { Errand::WatchedReceive } else { Errand::Receive };
-    answer(|| {
+    let is_polled_by_gpu = request.addr() == OPTIONAL_COMPLETION || GPU_POLLS_ALL.load(Ordering::Relaxed);
+    let kind = if is_polled_by_gpu { RequestKind::PolledReceive } else { RequestKind::Receive };
+    boundary(|| {
         if buffers != 1 {
             return Err(error!(InvalidArgument, "a receive has {buffers} buffers, but maxRecvs is 1"));
         }
         // SAFETY: as for a send.
-        unsafe { comm.post(errand, Span { address: *address, bytes: *bytes }, request) }
+        unsafe { comm.post(kind, Span { address: *address, bytes: *bytes }, request) }
     })
 }
 
@@ -198,7 +204,7 @@ pub extern "C" fn flush(
 
 pub unsafe extern "C" fn test(request: *const Comm, done: &mut c_int, bytes: Option<&mut c_int>) -> Status {
     *done = 0;
-    answer(|| {
+    boundary(|| {
         let index = request.addr() % align_of::<Comm>();
         // SAFETY: the request came from `Comm::post`.
         let comm = unsafe { &*request.byte_sub(index) };
@@ -213,7 +219,7 @@ pub unsafe extern "C" fn test(request: *const Comm, done: &mut c_int, bytes: Opt
 }
 
 pub extern "C" fn close<T>(object: Option<Box<T>>) -> Status {
-    answer(|| {
+    boundary(|| {
         drop(object);
         Ok(())
     })

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use oxccl_backend::{Error, Result, error};
 use oxccl_ofi::Pair;
 
-use crate::lifeline::Lifeline;
+use crate::liveness::PeerMonitor;
 
 /// `NCCL_NET_MAX_REQUESTS`.
 pub const MAX_REQUESTS: usize = 32;
@@ -28,38 +28,38 @@ impl Span {
 
 /// What a request does.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Errand {
+pub enum RequestKind {
     Send,
     Receive,
-    /// A receive whose memory a GPU watches: it takes a flag to mean that the bytes before it have come.
-    /// No provider promises to write in that order, so the message lands elsewhere and is copied.
-    WatchedReceive,
+    /// A receive whose memory a GPU polls: it takes a flag to mean that the bytes before it have arrived. No
+    /// provider promises to write in that order, so the message arrives in a bounce buffer and is copied.
+    PolledReceive,
 }
 
 #[derive(Clone, Copy, Default)]
-enum Stage {
+enum State {
     #[default]
     Free,
-    Pending(Errand, Span),
+    Pending(RequestKind, Span),
     /// With the length of its message.
     Finished(usize),
 }
 
 #[derive(Default)]
 struct Request {
-    stage: Stage,
-    /// Only its capacity is used, by a watched receive.
-    landing: Vec<u64>,
+    state: State,
+    /// The bounce buffer of a polled receive. Only its capacity is used.
+    bounce: Vec<u64>,
 }
 
 impl Request {
     fn finish(&mut self, received: usize) {
-        let Stage::Pending(errand, span) = self.stage else { return };
-        if errand == Errand::WatchedReceive {
+        let State::Pending(kind, span) = self.state else { return };
+        if kind == RequestKind::PolledReceive {
             // SAFETY: the provider has written that many bytes, which fit the memory that NCCL vouched for.
-            unsafe { copy_in_order(self.landing.as_ptr(), Span { bytes: received, ..span }) };
+            unsafe { copy_in_order(self.bounce.as_ptr(), Span { bytes: received, ..span }) };
         }
-        self.stage = Stage::Finished(if errand == Errand::Send { span.bytes } else { received });
+        self.state = State::Finished(if kind == RequestKind::Send { span.bytes } else { received });
     }
 }
 
@@ -69,7 +69,7 @@ impl Request {
 /// Both are valid for the length of `target`, and aligned for words.
 unsafe fn copy_in_order(source: *const u64, target: Span) {
     let (words, rest) = (target.bytes / 8, target.bytes % 8);
-    // SAFETY: the caller's promise.
+    // SAFETY: guaranteed by the caller.
     unsafe {
         for word in 0..words {
             AtomicU64::from_ptr(target.address.cast::<u64>().add(word))
@@ -81,44 +81,44 @@ unsafe fn copy_in_order(source: *const u64, target: Span) {
 
 /// Fields are dropped in this order, so transfers have stopped when their memory goes.
 pub struct Connection {
-    /// Or why it is closed.
+    /// The endpoint, or the error that closed it.
     pair: Result<Pair>,
-    pub lifeline: Lifeline,
+    pub monitor: PeerMonitor,
     requests: [Request; MAX_REQUESTS],
 }
 
 impl Connection {
-    pub fn new(pair: Pair, lifeline: Lifeline) -> Self {
-        Self { pair: Ok(pair), lifeline, requests: Default::default() }
+    pub fn new(pair: Pair, monitor: PeerMonitor) -> Self {
+        Self { pair: Ok(pair), monitor, requests: Default::default() }
     }
 
     /// Returns the index of a new request, or none if it must be tried again.
     ///
     /// # Safety
     /// The memory stays valid until the request has finished, or it is deregistered, or this is dropped.
-    pub unsafe fn post(&mut self, mut errand: Errand, span: Span) -> Result<Option<usize>> {
-        let free = self.requests.iter().position(|request| matches!(request.stage, Stage::Free));
+    pub unsafe fn post(&mut self, mut kind: RequestKind, span: Span) -> Result<Option<usize>> {
+        let free = self.requests.iter().position(|request| matches!(request.state, State::Free));
         if let (Some(index), Ok(pair)) = (free, &mut self.pair) {
             let (request, token) = (&mut self.requests[index], index as u64);
-            if errand == Errand::WatchedReceive
+            if kind == RequestKind::PolledReceive
                 && (span.bytes == 0 || !span.address.cast::<u64>().is_aligned())
             {
-                errand = Errand::Receive;
+                kind = RequestKind::Receive;
             }
-            // SAFETY: the caller's promise. The landing is left alone while the request is pending.
+            // SAFETY: guaranteed by the caller. The bounce buffer is left alone while the request is pending.
             let posted = unsafe {
-                match errand {
-                    Errand::Send => pair.send(span.address, span.bytes, token),
-                    Errand::Receive => pair.receive(span.address, span.bytes, token),
-                    Errand::WatchedReceive => {
-                        request.landing.reserve(span.bytes.div_ceil(8));
-                        pair.receive(request.landing.as_mut_ptr().cast(), span.bytes, token)
+                match kind {
+                    RequestKind::Send => pair.send(span.address, span.bytes, token),
+                    RequestKind::Receive => pair.receive(span.address, span.bytes, token),
+                    RequestKind::PolledReceive => {
+                        request.bounce.reserve(span.bytes.div_ceil(8));
+                        pair.receive(request.bounce.as_mut_ptr().cast(), span.bytes, token)
                     }
                 }
             };
             match posted {
                 Ok(true) => {
-                    request.stage = Stage::Pending(errand, span);
+                    request.state = State::Pending(kind, span);
                     return Ok(Some(index));
                 }
                 Ok(false) => {}
@@ -131,27 +131,27 @@ impl Connection {
 
     /// Ends the request if it has finished, and returns the length of its message.
     pub fn test(&mut self, index: usize) -> Result<Option<usize>> {
-        let polled = match self.requests[index].stage {
-            Stage::Free => return Err(error!(InvalidUsage, "a request was tested after it had ended")),
-            Stage::Pending(..) => self.poll(),
-            Stage::Finished(_) => Ok(()),
+        let polled = match self.requests[index].state {
+            State::Free => return Err(error!(InvalidUsage, "a request was tested after it had ended")),
+            State::Pending(..) => self.poll(),
+            State::Finished(_) => Ok(()),
         };
-        let Stage::Finished(bytes) = self.requests[index].stage else { return polled.map(|()| None) };
-        self.requests[index].stage = Stage::Free;
+        let State::Finished(bytes) = self.requests[index].state else { return polled.map(|()| None) };
+        self.requests[index].state = State::Free;
         Ok(Some(bytes))
     }
 
     /// # Safety
     /// The memory stays valid until it is deregistered, or this is dropped.
     pub unsafe fn register(&mut self, span: Span) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         unsafe { self.pair.as_mut().map_err(|cause| cause.clone())?.register(span.address, span.bytes) }
     }
 
     /// Afterwards nothing touches the memory. NCCL frees it next, even if it has aborted with requests pending.
     pub fn deregister(&mut self, span: Span) {
         let uses_it =
-            |request: &Request| matches!(request.stage, Stage::Pending(_, own) if own.overlaps(span));
+            |request: &Request| matches!(request.state, State::Pending(_, own) if own.overlaps(span));
         if self.requests.iter().any(uses_it) {
             self.fail(&error!(InvalidUsage, "memory was deregistered while a request used it"));
         }
@@ -168,9 +168,9 @@ impl Connection {
             is_idle = false;
         });
         if is_idle {
-            outcome = outcome.and_then(|()| self.lifeline.note_idleness(|| pair.awaits_acknowledgement()));
+            outcome = outcome.and_then(|()| self.monitor.note_idleness(|| pair.awaits_acknowledgement()));
         } else {
-            self.lifeline.note_progress();
+            self.monitor.note_progress();
         }
         outcome.map_err(|cause| self.fail(&cause))
     }
@@ -179,20 +179,20 @@ impl Connection {
     #[cold]
     fn fail(&mut self, cause: &Error) -> Error {
         let cause = match &self.pair {
-            Ok(_) => Error::new(cause.kind(), self.lifeline.place(cause.message())),
+            Ok(_) => Error::new(cause.kind(), self.monitor.with_peer(cause.message())),
             Err(first) => first.clone(),
         };
         self.pair = Err(cause.clone());
-        self.lifeline.cut();
+        self.monitor.shut_down();
         cause
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        let is_pending = |request: &Request| matches!(request.stage, Stage::Pending(..));
+        let is_pending = |request: &Request| matches!(request.state, State::Pending(..));
         if self.pair.is_ok() && !self.requests.iter().any(is_pending) {
-            self.lifeline.say_goodbye();
+            self.monitor.say_goodbye();
         }
     }
 }

@@ -1,7 +1,7 @@
-//! How two ends meet, in steps of which none waits.
+//! The non-blocking handshake that sets up a connection.
 //!
-//! The sender dials the listener's socket, and each greets the other with its libfabric address. Then an
-//! empty message crosses the fabric, so that a provider that connects late does so before any collective.
+//! The sender connects to the listener's TCP socket, and each sends the other its libfabric address. Then an
+//! empty message crosses the fabric, so that a provider that connects lazily does so before any collective.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
@@ -15,16 +15,16 @@ use oxccl_backend::{Error, Result, error};
 use oxccl_ofi::PairEndpoint;
 use oxccl_os::net::{self, Socket, WireAddress};
 
-use crate::connection::{Connection, Errand, Span};
+use crate::connection::{Connection, RequestKind, Span};
 use crate::devices::Device;
-use crate::lifeline::Lifeline;
+use crate::liveness::PeerMonitor;
 use crate::log;
 
 /// Ends in the version of the handshake.
 const MAGIC: [u8; 4] = *b"oxN1";
 
-/// The most descriptors that strangers can hold at one listener.
-const SEATS: usize = 8;
+/// The most unauthenticated connections that one listener keeps.
+const MAX_PENDING: usize = 8;
 
 /// After this, a fabric that has carried nothing is worth a warning.
 const LONG_WAIT: Duration = Duration::from_secs(30);
@@ -32,13 +32,13 @@ const LONG_WAIT: Duration = Duration::from_secs(30);
 /// What a sender needs to find a listener.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Invitation {
+pub struct ListenerInfo {
     magic: [u8; 4],
     address: WireAddress,
     key: Key,
 }
 
-impl Invitation {
+impl ListenerInfo {
     pub fn is_ours(&self) -> bool {
         self.magic == MAGIC
     }
@@ -46,76 +46,76 @@ impl Invitation {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Greeting {
+struct Hello {
     key: Key,
     length: u8,
     address: [u8; MAX_ADDRESS],
 }
 
-/// A socket, and as much of the other end's greeting as has come.
-struct Line {
-    socket: Socket,
-    greeting: Greeting,
-    heard: usize,
+/// A socket, and as much of the other end's `Hello` as has arrived.
+struct HandshakeSocket {
+    inner: Socket,
+    hello: Hello,
+    received: usize,
 }
 
-impl Line {
+impl HandshakeSocket {
     fn new(socket: Socket) -> Self {
-        Self { socket, greeting: Greeting::zeroed(), heard: 0 }
+        Self { inner: socket, hello: Hello::zeroed(), received: 0 }
     }
 
-    fn greet(&self, key: Key, endpoint: &PairEndpoint) -> io::Result<()> {
+    fn send_hello(&self, key: Key, endpoint: &PairEndpoint) -> io::Result<()> {
         let address = endpoint.address();
-        let mut greeting = Greeting { key, length: address.len() as u8, ..Greeting::zeroed() };
-        greeting.address[..address.len()].copy_from_slice(&address);
+        let mut hello = Hello { key, length: address.len() as u8, ..Hello::zeroed() };
+        hello.address[..address.len()].copy_from_slice(&address);
         // A new socket has room for it.
-        (&self.socket).write_all(bytemuck::bytes_of(&greeting))
+        (&self.inner).write_all(bytemuck::bytes_of(&hello))
     }
 
-    /// Whether all of a greeting with that key has come.
-    fn hear(&mut self, key: Key) -> io::Result<bool> {
-        match (&self.socket).read(&mut bytemuck::bytes_of_mut(&mut self.greeting)[self.heard..]) {
+    /// Reads what has arrived. Returns whether the `Hello` is complete, and fails if it lacks `key`.
+    fn receive_hello(&mut self, key: Key) -> io::Result<bool> {
+        match (&self.inner).read(&mut bytemuck::bytes_of_mut(&mut self.hello)[self.received..]) {
             Ok(0) => return Err(ErrorKind::ConnectionReset.into()),
-            Ok(bytes) => self.heard += bytes,
+            Ok(bytes) => self.received += bytes,
             Err(cause) if cause.kind() == ErrorKind::WouldBlock => {}
             Err(cause) => return Err(cause),
         }
-        let is_whole = self.heard == size_of::<Greeting>();
-        if is_whole && (self.greeting.key != key || usize::from(self.greeting.length) > MAX_ADDRESS) {
+        let is_whole = self.received == size_of::<Hello>();
+        if is_whole && (self.hello.key != key || usize::from(self.hello.length) > MAX_ADDRESS) {
             return Err(ErrorKind::InvalidData.into());
         }
         Ok(is_whole)
     }
 
-    fn into_trial(self, endpoint: PairEndpoint, errand: Errand) -> Result<Trial> {
-        let Greeting { key, length, address } = self.greeting;
-        let lifeline = Lifeline::new(self.socket)?;
+    fn into_probe(self, endpoint: PairEndpoint, kind: RequestKind) -> Result<Probe> {
+        let Hello { key, length, address } = self.hello;
+        let monitor = PeerMonitor::new(self.inner)?;
         let pair = endpoint
             .connect(&address[..length.into()], key)
-            .map_err(|cause| Error::new(cause.kind(), lifeline.place(cause.message())))?;
-        let connection = Box::new(Connection::new(pair, lifeline));
-        Ok(Trial { connection, errand, request: None, warn_at: Some(Instant::now() + LONG_WAIT) })
+            .map_err(|cause| Error::new(cause.kind(), monitor.with_peer(cause.message())))?;
+        let connection = Box::new(Connection::new(pair, monitor));
+        Ok(Probe { connection, kind, request: None, warn_at: Some(Instant::now() + LONG_WAIT) })
     }
 }
 
 /// A connection that has yet to carry its first message.
-struct Trial {
+struct Probe {
     connection: Box<Connection>,
-    errand: Errand,
+    kind: RequestKind,
     request: Option<usize>,
     warn_at: Option<Instant>,
 }
 
-impl Trial {
-    fn has_passed(&mut self) -> Result<bool> {
+impl Probe {
+    fn is_done(&mut self) -> Result<bool> {
         if self.warn_at.take_if(|time| *time < Instant::now()).is_some() {
             let advice = "the peer is there, but libfabric has carried nothing for 30 s; check the provider's \
                           routes and firewalls, or set FI_LOG_LEVEL=info";
-            log::warn(&self.connection.lifeline.place(advice));
+            log::warn(&self.connection.monitor.with_peer(advice));
         }
         if self.request.is_none() {
             // SAFETY: there is no memory.
-            self.request = unsafe { self.connection.post(self.errand, Span::EMPTY) }?;
+            self.request = unsafe { self.connection.post(self.kind, Span::EMPTY) }?;
         }
         let Some(request) = self.request else { return Ok(false) };
         Ok(self.connection.test(request)?.is_some())
@@ -123,68 +123,71 @@ impl Trial {
 }
 
 /// The sender's side.
-pub struct Dialler {
+pub struct Connector {
     address: SocketAddr,
     key: Key,
-    stage: Dialling,
+    state: ConnectState,
 }
 
-enum Dialling {
-    Ringing(Line, PairEndpoint),
-    Greeted(Line, PairEndpoint),
-    Trying(Trial),
+enum ConnectState {
+    Connecting(HandshakeSocket, PairEndpoint),
+    AwaitingHello(HandshakeSocket, PairEndpoint),
+    Probing(Probe),
 }
 
-/// What a step of a [`Dialler`] leads to.
-pub enum Dialled {
-    NotYet(Box<Dialler>),
+/// The result of one step of a [`Connector`].
+pub enum ConnectProgress {
+    Pending(Box<Connector>),
     Connected(Box<Connection>),
 }
 
-impl Dialler {
-    pub fn new(device: &Device, invitation: Invitation) -> Result<Self> {
-        if !invitation.is_ours() {
+impl Connector {
+    pub fn new(device: &Device, info: ListenerInfo) -> Result<Self> {
+        if !info.is_ours() {
             return Err(error!(Mismatch, "the peer does not use this plugin, or uses another version of it"));
         }
-        let (address, endpoint) = (invitation.address.into(), device.open()?);
-        let line = Line::new(net::dial(address).map_err(|cause| unreached(address, &cause))?);
-        Ok(Self { address, key: invitation.key, stage: Dialling::Ringing(line, endpoint) })
+        let (address, endpoint) = (info.address.into(), device.open()?);
+        let socket =
+            HandshakeSocket::new(net::dial(address).map_err(|cause| connect_error(address, &cause))?);
+        Ok(Self { address, key: info.key, state: ConnectState::Connecting(socket, endpoint) })
     }
 
     /// Whether the listener has closed, so that this can never connect.
     pub fn is_hung_up(&self) -> bool {
-        let socket = match &self.stage {
-            Dialling::Ringing(line, _) | Dialling::Greeted(line, _) => &line.socket,
-            Dialling::Trying(trial) => trial.connection.lifeline.socket(),
+        let socket = match &self.state {
+            ConnectState::Connecting(socket, _) | ConnectState::AwaitingHello(socket, _) => &socket.inner,
+            ConnectState::Probing(probe) => probe.connection.monitor.socket(),
         };
         let mut entry = libc::pollfd { fd: socket.as_fd().as_raw_fd(), events: libc::POLLRDHUP, revents: 0 };
         // SAFETY: there is one entry.
         unsafe { libc::poll(&mut entry, 1, 0) > 0 }
     }
 
-    pub fn step(mut self: Box<Self>) -> Result<Dialled> {
+    pub fn step(mut self: Box<Self>) -> Result<ConnectProgress> {
         let (address, key) = (self.address, self.key);
-        let failed = |cause| unreached(address, &cause);
-        self.stage = match self.stage {
-            Dialling::Ringing(line, endpoint) if line.socket.is_connected().map_err(failed)? => {
-                line.greet(key, &endpoint).map_err(failed)?;
-                Dialling::Greeted(line, endpoint)
+        let failed = |cause| connect_error(address, &cause);
+        self.state = match self.state {
+            ConnectState::Connecting(socket, endpoint) if socket.inner.is_connected().map_err(failed)? => {
+                socket.send_hello(key, &endpoint).map_err(failed)?;
+                ConnectState::AwaitingHello(socket, endpoint)
             }
-            ringing @ Dialling::Ringing(..) => ringing,
-            Dialling::Greeted(mut line, endpoint) => match line.hear(key).map_err(failed)? {
-                true => Dialling::Trying(line.into_trial(endpoint, Errand::Send)?),
-                false => Dialling::Greeted(line, endpoint),
-            },
-            Dialling::Trying(mut trial) => match trial.has_passed()? {
-                true => return Ok(Dialled::Connected(trial.connection)),
-                false => Dialling::Trying(trial),
+            connecting @ ConnectState::Connecting(..) => connecting,
+            ConnectState::AwaitingHello(mut socket, endpoint) => {
+                match socket.receive_hello(key).map_err(failed)? {
+                    true => ConnectState::Probing(socket.into_probe(endpoint, RequestKind::Send)?),
+                    false => ConnectState::AwaitingHello(socket, endpoint),
+                }
+            }
+            ConnectState::Probing(mut probe) => match probe.is_done()? {
+                true => return Ok(ConnectProgress::Connected(probe.connection)),
+                false => ConnectState::Probing(probe),
             },
         };
-        Ok(Dialled::NotYet(self))
+        Ok(ConnectProgress::Pending(self))
     }
 }
 
-fn unreached(address: SocketAddr, cause: &io::Error) -> Error {
+fn connect_error(address: SocketAddr, cause: &io::Error) -> Error {
     error!(
         RankLost,
         "cannot connect to the peer at {address}: {cause}; if it is alive, check NCCL_SOCKET_IFNAME"
@@ -195,10 +198,10 @@ fn unreached(address: SocketAddr, cause: &io::Error) -> Error {
 pub struct Listener {
     device: &'static Device,
     socket: Socket,
-    pub invitation: Invitation,
+    pub info: ListenerInfo,
     /// Oldest first.
-    callers: VecDeque<Line>,
-    trial: Option<Trial>,
+    accept_queue: VecDeque<HandshakeSocket>,
+    probe: Option<Probe>,
 }
 
 impl Listener {
@@ -209,44 +212,45 @@ impl Listener {
         if unsafe { libc::getentropy(key.as_mut_ptr().cast(), key.len()) } != 0 {
             return Err(Error::system("make a key", io::Error::last_os_error()));
         }
-        let invitation = Invitation { magic: MAGIC, address: address.into(), key };
-        Ok(Self { device, socket, invitation, callers: VecDeque::new(), trial: None })
+        let info = ListenerInfo { magic: MAGIC, address: address.into(), key };
+        Ok(Self { device, socket, info, accept_queue: VecDeque::new(), probe: None })
     }
 
     pub fn step(&mut self) -> Result<Option<Box<Connection>>> {
-        let Some(mut trial) = self.trial.take() else {
-            self.trial = self.next_peer()?.map(|line| self.answer(line)).transpose()?;
+        let Some(mut probe) = self.probe.take() else {
+            self.probe = self.next_peer()?.map(|socket| self.reply(socket)).transpose()?;
             return Ok(None);
         };
-        if trial.has_passed()? {
-            return Ok(Some(trial.connection));
+        if probe.is_done()? {
+            return Ok(Some(probe.connection));
         }
-        self.trial = Some(trial);
+        self.probe = Some(probe);
         Ok(None)
     }
 
-    /// A caller that knows the key. It hangs up on those that do not.
-    fn next_peer(&mut self) -> Result<Option<Line>> {
+    /// The next connection that has presented the key. Those that present another are closed.
+    fn next_peer(&mut self) -> Result<Option<HandshakeSocket>> {
         let new = net::accept(&self.socket).map_err(|cause| Error::system("accept a connection", cause))?;
-        self.callers.extend(new.map(Line::new));
-        if self.callers.len() > SEATS {
-            self.callers.pop_front();
+        self.accept_queue.extend(new.map(HandshakeSocket::new));
+        if self.accept_queue.len() > MAX_PENDING {
+            self.accept_queue.pop_front();
         }
-        for _ in 0..self.callers.len() {
-            let Some(mut line) = self.callers.pop_front() else { break };
-            match line.hear(self.invitation.key) {
-                Ok(true) => return Ok(Some(line)),
-                Ok(false) => self.callers.push_back(line),
+        for _ in 0..self.accept_queue.len() {
+            let Some(mut socket) = self.accept_queue.pop_front() else { break };
+            match socket.receive_hello(self.info.key) {
+                Ok(true) => return Ok(Some(socket)),
+                Ok(false) => self.accept_queue.push_back(socket),
                 Err(_) => {}
             }
         }
         Ok(None)
     }
 
-    fn answer(&self, line: Line) -> Result<Trial> {
+    fn reply(&self, socket: HandshakeSocket) -> Result<Probe> {
         let endpoint = self.device.open()?;
-        line.greet(self.invitation.key, &endpoint)
+        socket
+            .send_hello(self.info.key, &endpoint)
             .map_err(|cause| error!(RankLost, "cannot answer a peer: {cause}"))?;
-        line.into_trial(endpoint, Errand::Receive)
+        socket.into_probe(endpoint, RequestKind::Receive)
     }
 }

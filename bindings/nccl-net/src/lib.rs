@@ -6,11 +6,11 @@
 #[cfg(all(target_env = "gnu", not(debug_assertions)))]
 mod backtrace;
 mod calls;
+mod connecting;
 mod connection;
 mod devices;
-mod dialling;
 mod handshake;
-mod lifeline;
+mod liveness;
 mod log;
 mod settings;
 mod tables;

@@ -1,4 +1,4 @@
-//! Talking to NCCL: its logger, and its result codes.
+//! NCCL's logger and result codes.
 
 use std::ffi::{c_char, c_int, c_ulong};
 use std::panic::{self, AssertUnwindSafe};
@@ -42,13 +42,13 @@ pub fn warn(text: &str) {
 
 fn write(level: c_int, subsystems: c_ulong, text: &str) {
     let Some(logger) = *LOGGER.lock().unwrap_or_else(PoisonError::into_inner) else { return };
-    let (place, format) = (c"libnccl-net.so".as_ptr(), c"NET/oxccl : %.*s".as_ptr());
+    let (file, format) = (c"libnccl-net.so".as_ptr(), c"NET/oxccl : %.*s".as_ptr());
     // SAFETY: the arguments are those of the format.
-    unsafe { logger(level, subsystems, place, 0, format, text.len() as c_int, text.as_ptr()) };
+    unsafe { logger(level, subsystems, file, 0, format, text.len() as c_int, text.as_ptr()) };
 }
 
 /// Runs the body of a call. An error or a panic becomes a warning and a code.
-pub fn answer(body: impl FnOnce() -> Result<()>) -> Status {
+pub fn boundary(body: impl FnOnce() -> Result<()>) -> Status {
     let outcome = panic::catch_unwind(AssertUnwindSafe(body));
     let Err(cause) = outcome.unwrap_or_else(|_| Err(error!(Internal, "the plugin has panicked"))) else {
         return Status::Success;

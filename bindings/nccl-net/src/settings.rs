@@ -46,8 +46,8 @@ pub fn options(interface: &Interface) -> Result<Options> {
     Ok(Options { nics: variable("OXCCL_OFI_NICS"), always_register, ..Options::new(interface.address) })
 }
 
-/// Whether NCCL may mark the receives that a GPU watches. It takes what is no number for 0.
-pub fn allows_marks() -> bool {
+/// Whether NCCL may mark the receives that a GPU polls. NCCL reads a value that is not a number as 0.
+pub fn allows_optional_completion() -> bool {
     let text = env::var("NCCL_NET_OPTIONAL_RECV_COMPLETION").unwrap_or_default();
     text.is_empty() || text.trim().parse().is_ok_and(|number: u8| number != 0)
 }

@@ -1,4 +1,4 @@
-//! The tables that NCCL looks for. It takes the newest that it knows.
+//! The `ncclNet_t` function tables. NCCL uses the newest version that it knows.
 //!
 //! | Version | Serves NCCL |
 //! |---|---|
@@ -12,15 +12,15 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
 
 use crate::calls::{self, Comm, HOST_MEMORY, Handle};
+use crate::connecting::{self, Context};
 use crate::connection::Span;
 use crate::devices::Device;
-use crate::dialling::{self, Context};
 use crate::handshake::Listener;
-use crate::log::{Logger, Status, answer};
+use crate::log::{Logger, Status, boundary};
 
 const NAME: &CStr = c"oxccl";
 
-/// What the plugin has no use for: a config, a profiler's handle, or a request for offload.
+/// An argument that the plugin ignores: a config, a profiler's handle, or a request for offload.
 type Unused = *mut c_void;
 
 /// A function that the plugin does not have.
@@ -152,7 +152,7 @@ struct PropertiesV11 {
 
 /// Writes the properties of a device, in the form that `convert` gives them.
 unsafe fn describe<T>(index: c_int, target: *mut T, convert: fn(PropertiesV9) -> T) -> Status {
-    answer(|| {
+    boundary(|| {
         let device = Device::numbered(index)?;
         let pci_path = device.pci_path.as_deref().map_or(ptr::null(), CStr::as_ptr);
         let properties = PropertiesV9 {
@@ -282,8 +282,8 @@ extern "C" fn init_v11(
 
 /// NCCL also calls it after `init` has failed.
 extern "C" fn finalize_v11(context: Context) -> Status {
-    answer(|| {
-        dialling::give_up(context);
+    boundary(|| {
+        connecting::drop_all(context);
         Ok(())
     })
 }

@@ -94,7 +94,7 @@ typedef enum {
 } ncclRedOp_t;
 
 typedef enum {
-    ncclScalarDevice = 0,       /* Read when each call's turn comes in its stream. */
+    ncclScalarDevice = 0,       /* Read when the stream reaches each call. */
     ncclScalarHostImmediate = 1 /* Read when the op is made. */
 } ncclScalarResidence_t;
 
@@ -139,12 +139,12 @@ const char *ncclGetLastError(ncclComm_t comm);
 /* Reads NCCL_DEBUG and OXCCL_LOG again. */
 void ncclResetDebugInit(void);
 
-/* Making communicators
+/* Creating communicators
  *
  * A rank takes the device of its thread's CUDA context. If there is none, it works on host memory until a
  * call shows it a context, device memory or a stream. Ranks may share a device. */
 
-/* The process must live until the ranks have met, if they are on several hosts. */
+/* The process must live until all ranks have joined, if they are on several hosts. */
 ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId);
 
 /* Waits for the other ranks, or leaves that to the end of the open group. */
@@ -172,7 +172,7 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newc
 ncclResult_t ncclCommShrink(ncclComm_t comm, int *excludeRanksList, int excludeRanksCount,
                             ncclComm_t *newcomm, ncclConfig_t *config, int shrinkFlags);
 
-/* Asking communicators */
+/* Querying communicators */
 
 ncclResult_t ncclCommCount(const ncclComm_t comm, int *count);
 ncclResult_t ncclCommUserRank(const ncclComm_t comm, int *rank);
@@ -183,7 +183,7 @@ ncclResult_t ncclCommCuDevice(const ncclComm_t comm, int *device);
 /* The error that has ended `comm`, ncclInProgress while it starts or finishes, or ncclSuccess. */
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError);
 
-/* Ending communicators */
+/* Destroying communicators */
 
 /* Waits for this rank's calls. If `comm` is not blocking, it may return ncclInProgress instead. */
 ncclResult_t ncclCommFinalize(ncclComm_t comm);
@@ -244,7 +244,7 @@ ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm);
 
 /* Groups
  *
- * A thread's calls are held back until its outermost group ends, and then start together. So a
+ * A thread's calls are deferred until its outermost group ends, and then start together. So a
  * send that reads the buffer of an earlier receive of its group is refused. */
 
 ncclResult_t ncclGroupStart(void);

@@ -7,12 +7,12 @@ use oxccl::Operation::*;
 use oxccl::backend::error;
 use oxccl::{DataType, Op, RawBuffers, Result};
 use oxccl_c_shared::abi::{DATA_TYPES, Out};
-use oxccl_c_shared::call::{self, Arguments, Shape};
+use oxccl_c_shared::call::{self, Arguments, MakeOperation};
 use oxccl_c_shared::table::Handle;
 use oxccl_c_shared::{group, op};
 
 use crate::config::Config;
-use crate::forwarding;
+use crate::hazards;
 use crate::rank::RANKS;
 
 const FLOAT8_E4M3: c_int = 10;
@@ -38,12 +38,18 @@ struct Call {
     op: Option<c_int>,
     /// The root, or the peer.
     rank: c_int,
-    shape: Shape,
+    make_operation: MakeOperation,
 }
 
 impl Call {
-    fn new(input: *const u8, output: *mut u8, count: usize, data_type: c_int, shape: Shape) -> Self {
-        Self { input, output, count, data_type, op: None, rank: 0, shape }
+    fn new(
+        input: *const u8,
+        output: *mut u8,
+        count: usize,
+        data_type: c_int,
+        make_operation: MakeOperation,
+    ) -> Self {
+        Self { input, output, count, data_type, op: None, rank: 0, make_operation }
     }
 
     fn op(self, op: c_int) -> Self {
@@ -58,7 +64,7 @@ impl Call {
     /// The buffers are as [`RawBuffers::new`] needs, and the stream is null or alive.
     #[inline(never)]
     unsafe fn make(self, comm: Handle, stream: *mut c_void, config: Config) -> Result<()> {
-        let Self { input, output, count, shape, .. } = self;
+        let Self { input, output, count, make_operation, .. } = self;
         let own = RANKS.get(comm)?;
         let (comm, rank) = (own.comm()?, self.rank as usize);
         let decoded = config.check_for_call().and_then(|()| {
@@ -67,26 +73,31 @@ impl Call {
             if group::is_open() {
                 let (buffers, block) =
                     ([input.addr(), output.addr()], count.saturating_mul(data_type.size()));
-                forwarding::admit(&comm, call::bare(shape, rank), buffers, block)?;
+                hazards::check_and_record(
+                    &comm,
+                    call::without_arguments(make_operation, rank),
+                    buffers,
+                    block,
+                )?;
             }
-            // SAFETY: by this function's own condition.
+            // SAFETY: guaranteed by the caller.
             let buffers = unsafe { RawBuffers::new(input, output, count, data_type) };
             Ok((Arguments { op, rank, counts: [&[]; 2] }, buffers))
         });
         // NCCL drops an empty collective, so its programs need not make one on every rank.
         if let (0, Ok((arguments, buffers))) = (count, &decoded)
-            && !matches!(shape(*arguments), Send { .. } | Recv { .. })
+            && !matches!(make_operation(*arguments), Send { .. } | Recv { .. })
         {
-            return comm.core.check(shape(*arguments), buffers.clone());
+            return comm.core.check(make_operation(*arguments), buffers.clone());
         }
         let scalar = match decoded {
             Ok((Arguments { op: Op::PreMulSum(scalar), .. }, _)) => scalar.address(),
             _ => None,
         };
-        // An empty message's address says nothing of where the program's memory is.
+        // An empty message's address does not show whether the program uses host or device memory.
         let used = if count == 0 { [ptr::null(); 3] } else { [input, output, scalar.unwrap_or_default()] };
-        // SAFETY: by this function's own condition.
-        call::submit(comm, shape, rank, decoded, || unsafe { own.gpu.stream(stream, used) })
+        // SAFETY: guaranteed by the caller.
+        call::submit(comm, make_operation, rank, decoded, || unsafe { own.gpu.stream(stream, used) })
     }
 }
 
@@ -120,46 +131,46 @@ type In = *const u8;
 type To = *mut u8;
 
 calls! {
-    fn ncclAllReduce or ncclAllReduceConfig(input: In, output: To, count: usize, kind: c_int, op: c_int) {
-        Call::new(input, output, count, kind, |with| AllReduce { op: with.op }).op(op)
+    fn ncclAllReduce or ncclAllReduceConfig(input: In, output: To, count: usize, dtype: c_int, op: c_int) {
+        Call::new(input, output, count, dtype, |args| AllReduce { op: args.op }).op(op)
     }
-    fn ncclReduce or ncclReduceConfig(input: In, output: To, count: usize, kind: c_int, op: c_int, root: c_int) {
-        Call::new(input, output, count, kind, |with| Reduce { op: with.op, root: with.rank }).op(op).rank(root)
+    fn ncclReduce or ncclReduceConfig(input: In, output: To, count: usize, dtype: c_int, op: c_int, root: c_int) {
+        Call::new(input, output, count, dtype, |args| Reduce { op: args.op, root: args.rank }).op(op).rank(root)
     }
-    fn ncclReduceScatter or ncclReduceScatterConfig(input: In, output: To, count: usize, kind: c_int, op: c_int) {
-        Call::new(input, output, count, kind, |with| ReduceScatter { op: with.op }).op(op)
+    fn ncclReduceScatter or ncclReduceScatterConfig(input: In, output: To, count: usize, dtype: c_int, op: c_int) {
+        Call::new(input, output, count, dtype, |args| ReduceScatter { op: args.op }).op(op)
     }
-    fn ncclAllGather or ncclAllGatherConfig(input: In, output: To, count: usize, kind: c_int) {
-        Call::new(input, output, count, kind, |_| AllGather)
+    fn ncclAllGather or ncclAllGatherConfig(input: In, output: To, count: usize, dtype: c_int) {
+        Call::new(input, output, count, dtype, |_| AllGather)
     }
-    fn ncclBroadcast or ncclBroadcastConfig(input: In, output: To, count: usize, kind: c_int, root: c_int) {
-        Call::new(input, output, count, kind, |with| Broadcast { root: with.rank }).rank(root)
+    fn ncclBroadcast or ncclBroadcastConfig(input: In, output: To, count: usize, dtype: c_int, root: c_int) {
+        Call::new(input, output, count, dtype, |args| Broadcast { root: args.rank }).rank(root)
     }
-    fn ncclBcast(buffer: To, count: usize, kind: c_int, root: c_int) {
-        Call::new(buffer, buffer, count, kind, |with| Broadcast { root: with.rank }).rank(root)
+    fn ncclBcast(buffer: To, count: usize, dtype: c_int, root: c_int) {
+        Call::new(buffer, buffer, count, dtype, |args| Broadcast { root: args.rank }).rank(root)
     }
-    fn ncclGather or ncclGatherConfig(input: In, output: To, count: usize, kind: c_int, root: c_int) {
-        Call::new(input, output, count, kind, |with| Gather { root: with.rank }).rank(root)
+    fn ncclGather or ncclGatherConfig(input: In, output: To, count: usize, dtype: c_int, root: c_int) {
+        Call::new(input, output, count, dtype, |args| Gather { root: args.rank }).rank(root)
     }
-    fn ncclScatter or ncclScatterConfig(input: In, output: To, count: usize, kind: c_int, root: c_int) {
-        Call::new(input, output, count, kind, |with| Scatter { root: with.rank }).rank(root)
+    fn ncclScatter or ncclScatterConfig(input: In, output: To, count: usize, dtype: c_int, root: c_int) {
+        Call::new(input, output, count, dtype, |args| Scatter { root: args.rank }).rank(root)
     }
-    fn ncclAlltoAll or ncclAlltoAllConfig(input: In, output: To, count: usize, kind: c_int) {
-        Call::new(input, output, count, kind, |_| AllToAll)
+    fn ncclAlltoAll or ncclAlltoAllConfig(input: In, output: To, count: usize, dtype: c_int) {
+        Call::new(input, output, count, dtype, |_| AllToAll)
     }
-    fn ncclSend(input: In, count: usize, kind: c_int, peer: c_int) {
-        Call::new(input, ptr::null_mut(), count, kind, |with| Send { to: with.rank }).rank(peer)
+    fn ncclSend(input: In, count: usize, dtype: c_int, peer: c_int) {
+        Call::new(input, ptr::null_mut(), count, dtype, |args| Send { to: args.rank }).rank(peer)
     }
-    fn ncclRecv(output: To, count: usize, kind: c_int, peer: c_int) {
-        Call::new(ptr::null(), output, count, kind, |with| Recv { from: with.rank }).rank(peer)
+    fn ncclRecv(output: To, count: usize, dtype: c_int, peer: c_int) {
+        Call::new(ptr::null(), output, count, dtype, |args| Recv { from: args.rank }).rank(peer)
     }
 }
 
 export! {
-    fn ncclRedOpCreatePreMulSum(made: Out<c_int>, scalar: In, kind: c_int, residence: c_int, comm: Handle) {
-        let (comm, place, data_type) = (RANKS.get(comm)?.comm()?, made.named("op")?, data_type(kind, true)?);
+    fn ncclRedOpCreatePreMulSum(made: Out<c_int>, scalar: In, dtype: c_int, residence: c_int, comm: Handle) {
+        let (comm, out, data_type) = (RANKS.get(comm)?.comm()?, made.named("op")?, data_type(dtype, true)?);
         // SAFETY: the header asks for what this needs.
-        unsafe { op::create(&comm, scalar, data_type, residence) }.map(|code| place.set(code))
+        unsafe { op::create(&comm, scalar, data_type, residence) }.map(|code| out.set(code))
     }
 
     fn ncclRedOpDestroy(code: c_int, comm: Handle) {

@@ -1,4 +1,4 @@
-//! Asking and ending communicators, and groups.
+//! Querying and destroying communicators, and starting and ending groups.
 
 use std::ffi::c_int;
 
@@ -9,21 +9,21 @@ use oxccl_c_shared::comm::Comm;
 use oxccl_c_shared::group;
 use oxccl_c_shared::table::{Handle, Ref};
 
-use crate::forwarding;
+use crate::hazards;
 use crate::rank::RANKS;
 use crate::status::Status;
 
-/// As with `free`, null is nothing to end.
-fn end(comm: Handle, last_act: fn(&Ref<Comm>)) -> Result<()> {
+/// As with `free`, null is accepted and does nothing.
+fn end(comm: Handle, before_release: fn(&Ref<Comm>)) -> Result<()> {
     if comm == Handle::NULL {
         return Ok(());
     }
     let rank = RANKS.get(comm)?;
-    rank.close().and_then(|()| rank.leave(last_act))
+    rank.close().and_then(|()| rank.leave(before_release))
 }
 
-/// Programs also end a good run with an abort, while slower ranks may still be in its last call. So a rank
-/// with nothing under way only leaves, which fails just those calls that need it.
+/// Programs also end a successful run with an abort, while slower ranks may still be in the last call. So a
+/// rank with nothing pending only leaves, which fails just the calls that need it.
 fn abort(comm: &Ref<Comm>) {
     match comm.is_last() && comm.core.is_idle() {
         true => oxccl::internal::abort_replays(&comm.core),
@@ -34,22 +34,22 @@ fn abort(comm: &Ref<Comm>) {
 export! {
     fn ncclCommCount(comm: Handle, count: Out<c_int>) {
         let size = RANKS.get(comm)?.comm()?.core.size();
-        count.named("count").map(|place| place.set(size as c_int))
+        count.named("count").map(|out| out.set(size as c_int))
     }
 
     fn ncclCommUserRank(comm: Handle, rank: Out<c_int>) {
         let own = RANKS.get(comm)?.comm()?.core.rank();
-        rank.named("rank").map(|place| place.set(own as c_int))
+        rank.named("rank").map(|out| out.set(own as c_int))
     }
 
     fn ncclCommCuDevice(comm: Handle, device: Out<c_int>) {
         let ordinal = RANKS.get(comm)?.gpu.ordinal();
-        device.named("device").map(|place| place.set(ordinal))
+        device.named("device").map(|out| out.set(ordinal))
     }
 
     fn ncclCommGetAsyncError(comm: Handle, state: Out<Status>) {
-        let (rank, place) = (RANKS.get(comm)?, state.named("asyncError")?);
-        place.set(rank.state().unwrap_or_else(|error| rank.explain(error)));
+        let (rank, out) = (RANKS.get(comm)?, state.named("asyncError")?);
+        out.set(rank.state().unwrap_or_else(|error| rank.explain(error)));
         Ok(())
     }
 
@@ -75,7 +75,7 @@ export! {
     }
 
     fn ncclGroupStart() {
-        forwarding::forget_last_group();
+        hazards::reset();
         group::open();
         Ok(())
     }

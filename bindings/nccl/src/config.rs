@@ -11,7 +11,7 @@ use crate::environment::variable;
 const MAGIC: c_uint = 0xcafe_beef;
 const UNDEFINED: c_int = c_int::MIN;
 
-/// How each of them starts.
+/// The fields with which every config starts.
 #[repr(C)]
 struct Header {
     bytes: usize,
@@ -19,7 +19,7 @@ struct Header {
     version: c_uint,
 }
 
-/// Null, or a config of any release. Only C makes these.
+/// Null, or a config of any release. Only C callers create these.
 #[repr(transparent)]
 pub struct Config(*const Header);
 
@@ -69,7 +69,7 @@ impl Config {
     /// The integer at `offset`, unless the config is null or too old to have it.
     #[inline]
     fn field<T: Copy>(&self, offset: usize) -> Result<Option<T>> {
-        // SAFETY: C has vouched for it.
+        // SAFETY: the C caller guarantees that it is null or valid.
         let Some(header) = (unsafe { self.0.as_ref() }) else { return Ok(None) };
         if header.magic != MAGIC {
             return Err(error!(InvalidArgument, "the config was not set up with its NCCL_ initialiser"));

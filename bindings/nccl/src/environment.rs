@@ -34,13 +34,13 @@ pub fn start_log() {
 fn reload_log() {
     log::reload();
     let Some(name) = variable("NCCL_DEBUG").filter(|_| variable("OXCCL_LOG").is_none()) else {
-        return introduce();
+        return log_version();
     };
     match LEVELS.iter().find(|(known, _)| known.eq_ignore_ascii_case(&name)) {
         Some(&(_, level)) => {
             // Each level but the first shows the version.
             log::set_level(level.and(Some(Level::Info)));
-            introduce();
+            log_version();
             log::set_level(level);
         }
         None => log::emit(
@@ -50,7 +50,7 @@ fn reload_log() {
     }
 }
 
-fn introduce() {
+fn log_version() {
     let ([major, minor, patch], ours) = (NCCL_VERSION, oxccl::VERSION);
     log::emit(Level::Info, format_args!("NCCL version {major}.{minor}.{patch} on oxccl {ours}"));
 }
@@ -66,7 +66,7 @@ fn nccl_interfaces() -> Option<String> {
 
 pub fn settings() -> Result<Settings> {
     let mut settings = Settings::from_env()?;
-    // NCCL has none: its callers have their own, and abort.
+    // NCCL has no timeout: its callers keep their own, and abort.
     if variable("OXCCL_TIMEOUT").is_none() {
         settings.set("OXCCL_TIMEOUT", "off")?;
     }
@@ -74,9 +74,9 @@ pub fn settings() -> Result<Settings> {
     Ok(settings)
 }
 
-/// Names the variable that the user has set.
+/// Rewrites an error to name NCCL's variable, if that is the one that the user has set.
 #[cold]
-pub fn in_users_terms(error: Error) -> Error {
+pub fn with_nccl_names(error: Error) -> Error {
     match nccl_interfaces() {
         Some(_) => Error::new(error.kind(), error.message().replace(OUR_INTERFACES, INTERFACES)),
         None => error,

@@ -17,7 +17,7 @@ macro_rules! export_as_is {
 
             #[unsafe(export_name = concat!("p", stringify!($name)))]
             unsafe extern "C" fn for_profilers($($parameter: $type),*) -> $result {
-                // SAFETY: likewise.
+                // SAFETY: as above.
                 unsafe { body($($parameter),*) }
             }
         };

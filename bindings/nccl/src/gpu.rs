@@ -5,12 +5,12 @@ use std::sync::OnceLock;
 
 use oxccl::Result;
 use oxccl::cuda::{self, Device, Stream};
-use oxccl_c_shared::call::Named;
+use oxccl_c_shared::call::IdentifiedStream;
 use oxccl_c_shared::cuda::{default_device, stream};
-use oxccl_c_shared::memory::Home;
+use oxccl_c_shared::memory::Location;
 
-/// A rank's device. CUDA's runtime makes contexts lazily, so a program may well have none when it makes a
-/// communicator. A rank therefore works on the host until it first meets a device, and then keeps that.
+/// A rank's device. CUDA's runtime creates contexts lazily, so a program may well have none when it creates a
+/// communicator. A rank therefore works on the host until a call shows it a device, and then keeps that one.
 #[derive(Clone, Default)]
 pub struct Gpu {
     /// The number that `ncclCommInitAll` was given.
@@ -19,21 +19,21 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// That of this thread's context.
+    /// The device of this thread's context, if it has one.
     pub fn current() -> Result<Self> {
-        Self::default().settled()
+        Self::default().resolved()
     }
 
     pub fn numbered(ordinal: c_int) -> Result<Self> {
-        Self { wanted: Some(ordinal), ..Self::default() }.settled()
+        Self { wanted: Some(ordinal), ..Self::default() }.resolved()
     }
 
-    fn settled(self) -> Result<Self> {
+    fn resolved(self) -> Result<Self> {
         self.device(&[], false)?;
         Ok(self)
     }
 
-    /// Until there is a device, the one that the runtime would take.
+    /// The device's number, or while there is none, the one that the runtime would choose.
     pub fn ordinal(&self) -> c_int {
         self.device.get().map_or(self.wanted.unwrap_or(0), |device| device.ordinal() as c_int)
     }
@@ -42,14 +42,19 @@ impl Gpu {
     ///
     /// # Safety
     /// `raw` is null or a live stream of the device, until the call or its group has ended.
-    pub unsafe fn stream(&self, raw: *mut c_void, buffers: [*const u8; 3]) -> Result<Option<Named>> {
+    pub unsafe fn stream(
+        &self,
+        raw: *mut c_void,
+        buffers: [*const u8; 3],
+    ) -> Result<Option<IdentifiedStream>> {
         let Some(device) = self.device(&buffers, !raw.is_null())? else { return Ok(None) };
-        // Code that was written for the host never waits for a stream, whoever has made a context since.
+        // Code that was written for the host never synchronises a stream, so the call must block, even if a
+        // context exists by now.
         if raw.is_null() && are_pageable(buffers) {
             // SAFETY: the default stream is always alive. Some GPUs' kernels can write pageable memory.
             return unsafe { Stream::adopt(device, raw) }?.finish().map(|()| None);
         }
-        // SAFETY: by this function's own condition.
+        // SAFETY: guaranteed by the caller.
         unsafe { stream(device, raw) }.map(Some)
     }
 
@@ -57,7 +62,7 @@ impl Gpu {
         if self.device.get().is_some() || !is_needed && !cuda::is_loaded() {
             return Ok(self.device.get());
         }
-        let met = match self.wanted {
+        let found = match self.wanted {
             Some(ordinal) => Some(Device::numbered(ordinal as usize)?),
             None => match buffers.iter().copied().find_map(Device::holding) {
                 None if is_needed => Some(default_device()?),
@@ -65,7 +70,7 @@ impl Gpu {
                 owner => owner,
             },
         };
-        Ok(met.map(|device| self.device.get_or_init(|| device)))
+        Ok(found.map(|device| self.device.get_or_init(|| device)))
     }
 }
 
@@ -76,10 +81,10 @@ fn are_pageable(buffers: [*const u8; 3]) -> bool {
 }
 
 /// Where this thread's allocations go.
-pub fn current_home() -> Result<Home> {
+pub fn current_location() -> Result<Location> {
     cuda::is_loaded().then(|| default_device().map(|device| device.shared())).transpose()
 }
 
-pub fn home_of(address: *const u8) -> Home {
+pub fn location_of(address: *const u8) -> Location {
     Device::holding(address).map(|device| device.shared())
 }

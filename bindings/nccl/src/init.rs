@@ -19,8 +19,8 @@ pub const ID_BYTES: usize = 128;
 /// `ncclUniqueId`.
 type Id = abi::Id<ID_BYTES>;
 
-/// Each start-up has a thread, so one of the program's can start several ranks in a group, and any can
-/// abort it.
+/// Each start-up runs on its own thread, so one thread of the program can start several ranks in a group, and
+/// any can abort it.
 fn init(
     made: Out<Handle>,
     size: c_int,
@@ -30,17 +30,17 @@ fn init(
 ) -> Result<Status> {
     // As in NCCL, the form with no config waits even for a communicator that will not block.
     let (must_wait, config) = (config.is_none() && !group::is_open(), config.unwrap_or(Config::NONE));
-    let place = made.cleared("comm", Handle::NULL)?;
+    let out = made.cleared("comm", Handle::NULL)?;
     let (is_blocking, gpu) = (config.is_blocking()?.unwrap_or(true), Gpu::current()?);
     let joining = Communicator::start_join(&id?, rank as usize, size as usize, &environment::settings()?)?;
     let rank = RANKS.get(RANKS.insert(Rank::joining(joining, gpu, is_blocking))?)?;
-    place.set(rank.handle());
+    out.set(rank.handle());
     if !is_blocking && !must_wait {
         return Ok(if group::is_open() { Status::Success } else { Status::InProgress });
     }
     let wait = move || {
         rank.comm().map(drop).inspect_err(|_| {
-            place.set(Handle::NULL);
+            out.set(Handle::NULL);
             let _ = rank.close();
         })
     };
@@ -49,8 +49,8 @@ fn init(
 
 export! {
     fn ncclGetUniqueId(id: Out<Id>) {
-        let place = id.named("uniqueId")?;
-        UniqueId::new_with(&environment::settings()?).map(|id| place.set(Id::new(&id)))
+        let out = id.named("uniqueId")?;
+        UniqueId::new_with(&environment::settings()?).map(|id| out.set(Id::new(&id)))
     }
 
     fn ncclCommInitRank(comm: Out<Handle>, size: c_int, id: Id, rank: c_int) {
@@ -61,7 +61,7 @@ export! {
         init(comm, size, id.parse(), rank, Some(config))
     }
 
-    // Start-up from one id already spreads over a tree, and every rank has the same first one.
+    // Start-up from one id already fans out over a tree, and every rank has the same first id.
     fn ncclCommInitRankScalable(
         comm: Out<Handle>,
         size: c_int,
@@ -87,7 +87,7 @@ export! {
             ranks.push(Rank::of(core, Gpu::numbered(ordinal)?, is_blocking)?);
         }
         for (rank, handle) in RANKS.insert_all(ranks.into_iter())?.into_iter().enumerate() {
-            // SAFETY: the array has a place for each rank.
+            // SAFETY: the array has an element for each rank.
             unsafe { comms.at(rank) }.set(handle);
         }
         Ok(())

@@ -5,25 +5,25 @@ use std::ptr;
 
 use oxccl::Result;
 use oxccl_c_shared::abi::Out;
-use oxccl_c_shared::memory::{self, Whose, pointer_into};
+use oxccl_c_shared::memory::{self, Peer, pointer_into};
 use oxccl_c_shared::table::Handle;
 
 use crate::gpu;
-use crate::rank::joined;
+use crate::rank::comm_handle;
 
 /// `NCCL_WIN_COLL_SYMMETRIC`, and the `NCCL_WIN_STRICT_ORDERING` of later releases.
 const WINDOW_FLAGS: c_int = 0b11;
 
 /// NCCL gives a null handle when it declines to register, so programs hand those back.
 fn release(comm: Handle, handle: Handle, how: fn(Handle, Handle) -> Result<()>) -> Result<()> {
-    let comm = joined(comm)?;
+    let comm = comm_handle(comm)?;
     if handle == Handle::NULL { Ok(()) } else { how(comm, handle) }
 }
 
 export! {
     fn ncclMemAlloc(address: Out<*mut u8>, bytes: usize) {
-        let place = address.cleared("ptr", ptr::null_mut())?;
-        memory::allocate(gpu::current_home()?, bytes).map(|address| place.set(address))
+        let out = address.cleared("ptr", ptr::null_mut())?;
+        memory::allocate(gpu::current_location()?, bytes).map(|address| out.set(address))
     }
 
     fn ncclMemFree(address: *mut u8) {
@@ -31,7 +31,7 @@ export! {
     }
 
     fn ncclCommRegister(comm: Handle, address: *mut u8, bytes: usize, made: Out<Handle>) {
-        memory::register(joined(comm)?, address, bytes, made)
+        memory::register(comm_handle(comm)?, address, bytes, made)
     }
 
     fn ncclCommDeregister(comm: Handle, registration: Handle) {
@@ -39,8 +39,8 @@ export! {
     }
 
     fn ncclCommWindowRegister(comm: Handle, address: *mut u8, bytes: usize, made: Out<Handle>, flags: c_int) {
-        let home = memory::check_flags(flags, WINDOW_FLAGS).map(|()| gpu::home_of(address));
-        memory::open_window(joined(comm)?, address, bytes, home, made)
+        let location = memory::check_flags(flags, WINDOW_FLAGS).map(|()| gpu::location_of(address));
+        memory::open_window(comm_handle(comm)?, address, bytes, location, made)
     }
 
     fn ncclCommWindowDeregister(comm: Handle, window: Handle) {
@@ -50,14 +50,14 @@ export! {
     // These three are from later releases of NCCL.
 
     fn ncclWinGetUserPtr(comm: Handle, window: Handle, address: Out<*mut u8>) {
-        joined(comm).and_then(|_| pointer_into(window, 0, Whose::Own, address))
+        comm_handle(comm).and_then(|_| pointer_into(window, 0, Peer::Own, address))
     }
 
     fn ncclGetPeerDevicePointer(window: Handle, offset: usize, peer: c_int, address: Out<*mut u8>) {
-        pointer_into(window, offset, Whose::Rank(peer), address)
+        pointer_into(window, offset, Peer::Rank(peer), address)
     }
 
     fn ncclGetLsaDevicePointer(window: Handle, offset: usize, peer: c_int, address: Out<*mut u8>) {
-        pointer_into(window, offset, Whose::Neighbour(peer), address)
+        pointer_into(window, offset, Peer::Neighbour(peer), address)
     }
 }

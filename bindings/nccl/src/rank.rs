@@ -18,7 +18,7 @@ pub struct Rank {
     pub gpu: Gpu,
     pub is_blocking: bool,
     joining: Option<Joining>,
-    /// Of [`COMMS`], once the start-up has ended.
+    /// The handle in [`COMMS`], once the start-up has ended.
     comm: OnceLock<Result<Handle>>,
     is_finalizing: AtomicBool,
     /// The program has ended the communicator's calls on purpose, so that is no error to report.
@@ -34,7 +34,7 @@ impl Object for Rank {
 pub static RANKS: Table<Rank, 8192> = Table::new();
 
 /// The handle in [`COMMS`] for one of NCCL's. It waits for the start-up.
-pub fn joined(rank: Handle) -> Result<Handle> {
+pub fn comm_handle(rank: Handle) -> Result<Handle> {
     RANKS.get(rank)?.handle_of_comm()
 }
 
@@ -62,7 +62,7 @@ impl Rank {
         self.comm.get_or_init(wait).clone()
     }
 
-    /// It waits for the start-up.
+    /// The communicator. It waits for the start-up.
     pub fn comm(&self) -> Result<Ref<Comm>> {
         COMMS.get(self.handle_of_comm()?)
     }
@@ -81,9 +81,10 @@ impl Rank {
             return Ok(Status::InProgress);
         }
         let core = &self.comm()?.core;
-        // Asked first, so that no call can fail unseen in between.
+        // Read before the error state, so that a call cannot fail unseen between the two.
         let is_busy = self.is_finalizing.load(Ordering::Relaxed) && !core.is_idle();
-        // A peer may end with `_exit` after its last call, and a watchdog would end this rank for that.
+        // An idle rank does not report a dead peer: that peer may have called `_exit` after its last call,
+        // and a watchdog would end this rank for it.
         if !(self.is_revoked() || core.is_idle() && core.status_of_calls().is_ok()) {
             core.status()?;
         }
@@ -92,7 +93,7 @@ impl Rank {
 
     /// The code of an error from [`state`](Self::state). Programs poll that, so it is logged only once.
     pub fn explain(&self, error: Error) -> Status {
-        let error = environment::in_users_terms(error);
+        let error = environment::with_nccl_names(error);
         if self.has_logged.swap(true, Ordering::Relaxed) {
             remember(error.message());
         } else {
@@ -118,19 +119,19 @@ impl Rank {
         self.is_revoked.store(true, Ordering::Relaxed);
     }
 
-    /// Gives up the start-up if it is under way, and else the communicator.
-    pub fn leave(&self, last_act: fn(&Ref<Comm>)) -> Result<()> {
+    /// Aborts the start-up if it is under way, and else destroys the communicator.
+    pub fn leave(&self, before_release: fn(&Ref<Comm>)) -> Result<()> {
         if self.is_joining() {
             self.joining.iter().for_each(Joining::abort);
         }
-        // There is nothing to give up if the start-up has failed, or if this has been done already.
+        // There is nothing to destroy if the start-up has failed, or if this has been done already.
         let handle = self.handle_of_comm().ok().filter(|&handle| COMMS.try_get(handle).is_some());
-        handle.map_or(Ok(()), |handle| comm::destroy(handle, last_act))
+        handle.map_or(Ok(()), |handle| comm::destroy(handle, before_release))
     }
 }
 
 impl Drop for Rank {
-    /// For one that never got a handle.
+    /// Destroys the communicator of a rank that never got a handle.
     fn drop(&mut self) {
         let _ = self.leave(|_| ());
     }

@@ -61,7 +61,7 @@ fn guard(function: &str, body: &mut dyn FnMut() -> Result<Status>) -> Status {
     let mut own = None;
     let code = boundary(function, || {
         environment::start_log();
-        body().map(|status| own = Some(status)).map_err(environment::in_users_terms)
+        body().map(|status| own = Some(status)).map_err(environment::with_nccl_names)
     });
     own.unwrap_or(code)
 }
@@ -69,7 +69,7 @@ fn guard(function: &str, body: &mut dyn FnMut() -> Result<Status>) -> Status {
 export! {
     fn ncclGetVersion(version: Out<c_int>) {
         let [major, minor, patch] = NCCL_VERSION;
-        version.named("version").map(|place| place.set(major * 10_000 + minor * 100 + patch))
+        version.named("version").map(|out| out.set(major * 10_000 + minor * 100 + patch))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Communicators of some of another's ranks.
+//! Splitting and shrinking communicators.
 
 use std::ffi::c_int;
 use std::slice;
@@ -6,7 +6,7 @@ use std::slice;
 use oxccl::backend::error;
 use oxccl::internal::finite_timeout;
 use oxccl::{Communicator, Error, Result, UniqueId};
-use oxccl_c_shared::abi::{Out, Place};
+use oxccl_c_shared::abi::{NonNullOut, Out};
 use oxccl_c_shared::comm::color_of;
 use oxccl_c_shared::group;
 use oxccl_c_shared::table::Handle;
@@ -20,19 +20,19 @@ const SHRINK_ABORT: c_int = 1;
 
 /// All that a new rank needs but its communicator.
 struct Child {
-    place: Place<Handle>,
+    out: NonNullOut<Handle>,
     gpu: Gpu,
     is_blocking: bool,
 }
 
 impl Child {
-    fn of(parent: &Rank, place: Result<Place<Handle>>, config: &Config) -> Result<Self> {
+    fn of(parent: &Rank, out: Result<NonNullOut<Handle>>, config: &Config) -> Result<Self> {
         let is_blocking = config.is_blocking()?.unwrap_or(parent.is_blocking);
-        Ok(Self { place: place?, gpu: parent.gpu.clone(), is_blocking })
+        Ok(Self { out: out?, gpu: parent.gpu.clone(), is_blocking })
     }
 
     fn publish(self, core: Communicator) -> Result<()> {
-        RANKS.insert(Rank::of(core, self.gpu, self.is_blocking)?).map(|handle| self.place.set(handle))
+        RANKS.insert(Rank::of(core, self.gpu, self.is_blocking)?).map(|handle| self.out.set(handle))
     }
 }
 
@@ -41,7 +41,7 @@ impl Child {
 unsafe fn excluded(parent: &Communicator, list: *const c_int, count: c_int) -> Result<Vec<usize>> {
     let list = match count {
         0 => &[],
-        // SAFETY: by this function's own condition.
+        // SAFETY: guaranteed by the caller.
         1.. if !list.is_null() => unsafe { slice::from_raw_parts(list, count as usize) },
         _ => return Err(error!(InvalidArgument, "{list:p} is not a list of {count} ranks to exclude")),
     };
@@ -55,8 +55,8 @@ unsafe fn excluded(parent: &Communicator, list: *const c_int, count: c_int) -> R
     list.iter().map(check).collect()
 }
 
-/// The first member sends the others an id, so the parent must work, and goes on working.
-fn meet_through(parent: &Communicator, members: &[usize]) -> Result<Communicator> {
+/// Shrinks a working communicator, which stays usable: the first member sends the others a new id over it.
+fn shrink_live(parent: &Communicator, members: &[usize]) -> Result<Communicator> {
     let advise =
         |cause: Error| Error::new(cause.kind(), format!("{cause}; now only NCCL_SHRINK_ABORT works"));
     let (mut bytes, settings) = ([b' '; ID_BYTES], parent.settings_for_subset());
@@ -78,8 +78,8 @@ fn meet_through(parent: &Communicator, members: &[usize]) -> Result<Communicator
     child.set_timeout(timeout).map(|()| child)
 }
 
-/// It ends the parent, and works whatever has become of that.
-fn survive(parent: &Communicator, excluded: &[usize], members: &[usize]) -> Result<Communicator> {
+/// Shrinks a communicator that may have failed. The parent is aborted.
+fn shrink_after_abort(parent: &Communicator, excluded: &[usize], members: &[usize]) -> Result<Communicator> {
     let shrunk = parent.shrink_without(excluded, finite_timeout(parent.timeout()?))?;
     match members.iter().find(|member| !shrunk.former_ranks.contains(member)) {
         Some(lost) => Err(error!(RankLost, "rank {lost} is not excluded, but has not come to shrink")),
@@ -89,9 +89,9 @@ fn survive(parent: &Communicator, excluded: &[usize], members: &[usize]) -> Resu
 
 export! {
     fn ncclCommSplit(comm: Handle, color: c_int, key: c_int, made: Out<Handle>, config: Config) {
-        let (place, parent) = (made.cleared("newcomm", Handle::NULL), RANKS.get(comm)?);
-        let child = Child::of(&parent, place, &config);
-        group::set_up_together(parent.comm()?.handle(), child, move |comm, child| {
+        let (out, parent) = (made.cleared("newcomm", Handle::NULL), RANKS.get(comm)?);
+        let child = Child::of(&parent, out, &config);
+        group::set_up_collective(parent.comm()?.handle(), child, move |comm, child| {
             comm.core.split(color_of(color), key)?.map_or(Ok(()), |core| child.publish(core))
         })
     }
@@ -104,8 +104,8 @@ export! {
         config: Config,
         flags: c_int,
     ) {
-        let (place, parent) = (made.cleared("newcomm", Handle::NULL), RANKS.get(comm)?);
-        let (child, comm) = (Child::of(&parent, place, &config)?, parent.comm()?);
+        let (out, parent) = (made.cleared("newcomm", Handle::NULL), RANKS.get(comm)?);
+        let (child, comm) = (Child::of(&parent, out, &config)?, parent.comm()?);
         // SAFETY: the header asks this of the caller.
         let excluded = unsafe { excluded(&comm.core, list, count) }?;
         if flags & !SHRINK_ABORT != 0 {
@@ -115,9 +115,9 @@ export! {
             let members: Vec<_> = (0..comm.core.size()).filter(|rank| !excluded.contains(rank)).collect();
             child.publish(if flags == SHRINK_ABORT || parent.is_revoked() {
                 parent.mark_revoked();
-                survive(&comm.core, &excluded, &members)?
+                shrink_after_abort(&comm.core, &excluded, &members)?
             } else {
-                meet_through(&comm.core, &members)?
+                shrink_live(&comm.core, &members)?
             })
         })
     }

@@ -1,4 +1,4 @@
-//! oneCCL's values, as typed ones.
+//! oneCCL's C types and constants, as Rust types.
 
 use std::ffi::c_int;
 
@@ -9,7 +9,8 @@ use oxccl_c_shared::abi::{self, DATA_TYPES};
 /// `onecclUniqueId`.
 pub type Id = abi::Id<4096>;
 
-// In C++ `onecclDataType_t` holds only 0 to 15. These are the furthest from oneCCL's own.
+// In C++, `onecclDataType_t` can hold only 0 to 15. Our extensions take the values furthest from oneCCL's
+// own.
 const INT16: c_int = 14;
 const UINT16: c_int = 15;
 

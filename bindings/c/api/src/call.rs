@@ -1,4 +1,4 @@
-//! The way of a collective, a send or a receive: from C's arguments to the core, now or in a group.
+//! Decoding the C arguments of a collective, a send or a receive, and running or deferring it.
 
 use std::ffi::{c_int, c_void};
 use std::{ptr, slice};
@@ -6,7 +6,7 @@ use std::{ptr, slice};
 use oxccl::backend::error;
 use oxccl::{RawBuffers, Result};
 use oxccl_c_shared::boundary::boundary;
-use oxccl_c_shared::call::{self, Arguments, Shape, bare};
+use oxccl_c_shared::call::{self, Arguments, MakeOperation, without_arguments};
 use oxccl_c_shared::comm::{COMMS, Comm};
 use oxccl_c_shared::group;
 use oxccl_c_shared::op::SUM;
@@ -60,8 +60,8 @@ impl Call {
         Self { counts: [first, second], ..self }
     }
 
-    /// The whole body of the exported `function`. Each has its own `shape`, and so its own copy, which keeps only
-    /// the checks that it needs.
+    /// The whole body of the exported `function`. It is inlined into each export, where `make_operation` is a
+    /// constant, so only the checks that this operation needs are left.
     ///
     /// # Safety
     /// The buffers are as [`RawBuffers::new`] needs, each array has a count for each rank, and the
@@ -72,37 +72,44 @@ impl Call {
         function: &str,
         comm: Handle,
         stream: *mut c_void,
-        shape: impl Fn() -> Shape,
+        make_operation: impl Fn() -> MakeOperation,
     ) -> Status {
         boundary(
             function,
             #[inline(always)]
             || {
-                let (comm, shape) = (COMMS.get(comm)?, shape());
+                let (comm, make_operation) = (COMMS.get(comm)?, make_operation());
                 if !stream.is_null() || group::is_open() {
-                    // SAFETY: by this function's own condition.
-                    return unsafe { self.make_later(comm, stream, shape) };
+                    // SAFETY: guaranteed by the caller.
+                    return unsafe { self.submit(comm, stream, make_operation) };
                 }
-                // SAFETY: likewise.
+                // SAFETY: as above.
                 match unsafe { self.decode(&comm) } {
-                    Ok((arguments, buffers)) => comm.core.run(shape(arguments), buffers),
-                    Err(error) => Err(group::refuse(comm, bare(shape, self.rank as usize), error)),
+                    Ok((arguments, buffers)) => comm.core.run(make_operation(arguments), buffers),
+                    Err(error) => {
+                        Err(group::refuse(comm, without_arguments(make_operation, self.rank as usize), error))
+                    }
                 }
             },
         )
     }
 
-    /// Leaves the call to a group, or to a stream.
+    /// Adds the call to the open group, or enqueues it in its stream.
     ///
     /// # Safety
     /// As for `make`.
     #[inline(never)]
-    unsafe fn make_later(self, comm: Ref<Comm>, stream: *mut c_void, shape: Shape) -> Result<()> {
-        // SAFETY: by this function's own condition.
+    unsafe fn submit(
+        self,
+        comm: Ref<Comm>,
+        stream: *mut c_void,
+        make_operation: MakeOperation,
+    ) -> Result<()> {
+        // SAFETY: guaranteed by the caller.
         let decoded = unsafe { self.decode(&comm) };
-        // SAFETY: likewise.
-        let named = || (!stream.is_null()).then(|| unsafe { stream::decode(stream) }).transpose();
-        call::submit(comm, shape, self.rank as usize, decoded, named)
+        // SAFETY: as above.
+        let open_stream = || (!stream.is_null()).then(|| unsafe { stream::decode(stream) }).transpose();
+        call::submit(comm, make_operation, self.rank as usize, decoded, open_stream)
     }
 
     /// # Safety
@@ -118,12 +125,12 @@ impl Call {
                 Err(error!(InvalidArgument, "an array of counts is a null pointer"))
             }
             Counts::Everywhere(array) | Counts::AtRoot(array) => {
-                // SAFETY: by this function's own condition.
+                // SAFETY: guaranteed by the caller.
                 Ok(unsafe { slice::from_raw_parts(array, comm.core.size()) })
             }
         };
         let counts = [array(self.counts[0])?, array(self.counts[1])?];
-        // SAFETY: by this function's own condition.
+        // SAFETY: guaranteed by the caller.
         let buffers = unsafe { RawBuffers::new(self.input, self.output, self.count, data_type) };
         Ok((Arguments { op, rank, counts }, buffers))
     }

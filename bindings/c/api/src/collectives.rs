@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use oxccl::Operation::*;
-use oxccl_c_shared::call::Shape;
+use oxccl_c_shared::call::MakeOperation;
 use oxccl_c_shared::table::Handle;
 
 use crate::call::Call;
@@ -13,12 +13,12 @@ use crate::status::Status;
 
 /// Exports each function, with `comm` and `stream` after the listed parameters.
 macro_rules! calls {
-    ($(fn $name:ident($($parameter:ident: $type:ty),*) { $call:expr, $shape:expr })+) => {$(
+    ($(fn $name:ident($($parameter:ident: $type:ty),*) { $call:expr, $make_operation:expr })+) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($parameter: $type,)* comm: Handle, stream: *mut c_void) -> Status {
             let call: Call = $call;
             // SAFETY: the header asks this of the caller.
-            unsafe { call.make(stringify!($name), comm, stream, || -> Shape { $shape }) }
+            unsafe { call.make(stringify!($name), comm, stream, || -> MakeOperation { $make_operation }) }
         }
     )+};
 }
@@ -30,15 +30,15 @@ type Array = *const usize;
 calls! {
     fn onecclAllReduce(input: Input, output: Output, count: usize, data_type: c_int, op: c_int) {
         Call::new(input, output, count, data_type).op(op),
-        |with| AllReduce { op: with.op }
+        |args| AllReduce { op: args.op }
     }
     fn onecclReduce(input: Input, output: Output, count: usize, data_type: c_int, op: c_int, root: c_int) {
         Call::new(input, output, count, data_type).op(op).rank(root),
-        |with| Reduce { op: with.op, root: with.rank }
+        |args| Reduce { op: args.op, root: args.rank }
     }
     fn onecclReduceScatter(input: Input, output: Output, count: usize, data_type: c_int, op: c_int) {
         Call::new(input, output, count, data_type).op(op),
-        |with| ReduceScatter { op: with.op }
+        |args| ReduceScatter { op: args.op }
     }
     fn onecclAllGather(input: Input, output: Output, count: usize, data_type: c_int) {
         Call::new(input, output, count, data_type),
@@ -46,11 +46,11 @@ calls! {
     }
     fn onecclBroadcast(input: Input, output: Output, count: usize, data_type: c_int, root: c_int) {
         Call::new(input, output, count, data_type).rank(root),
-        |with| Broadcast { root: with.rank }
+        |args| Broadcast { root: args.rank }
     }
     fn onecclScatter(input: Input, output: Output, count: usize, data_type: c_int, root: c_int) {
         Call::new(input, output, count, data_type).rank(root),
-        |with| Scatter { root: with.rank }
+        |args| Scatter { root: args.rank }
     }
     fn onecclAllToAll(input: Input, output: Output, count: usize, data_type: c_int) {
         Call::new(input, output, count, data_type),
@@ -58,15 +58,15 @@ calls! {
     }
     fn onecclAllToAllV(input: Input, sent: Array, output: Output, received: Array, data_type: c_int) {
         Call::new(input, output, 0, data_type).counts(Everywhere(sent), Everywhere(received)),
-        |with| AllToAllV { send_counts: with.counts[0], recv_counts: with.counts[1] }
+        |args| AllToAllV { send_counts: args.counts[0], recv_counts: args.counts[1] }
     }
     fn onecclSend(input: Input, count: usize, data_type: c_int, peer: c_int) {
         Call::new(input, ptr::null_mut(), count, data_type).rank(peer),
-        |with| Send { to: with.rank }
+        |args| Send { to: args.rank }
     }
     fn onecclRecv(output: Output, count: usize, data_type: c_int, peer: c_int) {
         Call::new(ptr::null(), output, count, data_type).rank(peer),
-        |with| Recv { from: with.rank }
+        |args| Recv { from: args.rank }
     }
 
     fn oxcclBarrier() {
@@ -75,22 +75,22 @@ calls! {
     }
     fn oxcclGather(input: Input, output: Output, count: usize, data_type: c_int, root: c_int) {
         Call::new(input, output, count, data_type).rank(root),
-        |with| Gather { root: with.rank }
+        |args| Gather { root: args.rank }
     }
     fn oxcclGatherV(input: Input, count: usize, output: Output, counts: Array, data_type: c_int, root: c_int) {
         Call::new(input, output, count, data_type).rank(root).counts(AtRoot(counts), Unused),
-        |with| GatherV { root: with.rank, counts: with.counts[0] }
+        |args| GatherV { root: args.rank, counts: args.counts[0] }
     }
     fn oxcclScatterV(input: Input, counts: Array, output: Output, count: usize, data_type: c_int, root: c_int) {
         Call::new(input, output, count, data_type).rank(root).counts(AtRoot(counts), Unused),
-        |with| ScatterV { root: with.rank, counts: with.counts[0] }
+        |args| ScatterV { root: args.rank, counts: args.counts[0] }
     }
     fn oxcclAllGatherV(input: Input, output: Output, counts: Array, data_type: c_int) {
         Call::new(input, output, 0, data_type).counts(Everywhere(counts), Unused),
-        |with| AllGatherV { counts: with.counts[0] }
+        |args| AllGatherV { counts: args.counts[0] }
     }
     fn oxcclReduceScatterV(input: Input, output: Output, counts: Array, data_type: c_int, op: c_int) {
         Call::new(input, output, 0, data_type).op(op).counts(Everywhere(counts), Unused),
-        |with| ReduceScatterV { op: with.op, counts: with.counts[0] }
+        |args| ReduceScatterV { op: args.op, counts: args.counts[0] }
     }
 }

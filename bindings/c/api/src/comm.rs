@@ -1,17 +1,17 @@
-//! Making, asking and ending communicators.
+//! Creating, querying and destroying communicators.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 
 use oxccl::{Communicator, Result, UniqueId};
-use oxccl_c_shared::abi::{Out, Place};
+use oxccl_c_shared::abi::{NonNullOut, Out};
 use oxccl_c_shared::boundary::{boundary, report};
 use oxccl_c_shared::comm::{COMMS, Comm, color_of, destroy};
 use oxccl_c_shared::group;
 use oxccl_c_shared::table::Handle;
 
 use crate::abi::Id;
-use crate::settings::Changes;
+use crate::settings::Overrides;
 use crate::status::Status;
 use crate::stream;
 
@@ -20,14 +20,14 @@ thread_local! {
     pub static DEVICE: Cell<Option<c_int>> = const { Cell::new(None) };
 }
 
-pub fn publish(core: Communicator, device: c_int, place: &Place<Handle>) -> Result<()> {
-    COMMS.insert(Comm::new(core, device)).map(|handle| place.set(handle))
+pub fn publish(core: Communicator, device: c_int, out: &NonNullOut<Handle>) -> Result<()> {
+    COMMS.insert(Comm::new(core, device)).map(|handle| out.set(handle))
 }
 
 pub fn init(comm: Out<Handle>, join: impl FnOnce() -> Result<Communicator> + Send + 'static) -> Result<()> {
-    let (place, device) = (comm.cleared("comm", Handle::NULL)?, DEVICE.get().unwrap_or(0));
+    let (out, device) = (comm.cleared("comm", Handle::NULL)?, DEVICE.get().unwrap_or(0));
     stream::prepare(DEVICE.get())?;
-    group::set_up(None, move || publish(join()?, device, &place))
+    group::set_up(None, move || publish(join()?, device, &out))
 }
 
 fn init_rank(comm: Out<Handle>, size: usize, id: &Id, rank: c_int) -> Result<()> {
@@ -48,7 +48,7 @@ extern "C" fn onecclCommInitRank(comm: Out<Handle>, size: usize, id: Id, rank: c
     boundary("onecclCommInitRank", || init_rank(comm, size, &id, rank))
 }
 
-/// No field of a config applies to host memory, so it is never read and may be uninitialised.
+/// No field of a config has any effect, so it is never read and may be uninitialised.
 #[unsafe(no_mangle)]
 extern "C" fn onecclCommInitRankConfig(
     comm: Out<Handle>,
@@ -75,7 +75,7 @@ unsafe extern "C" fn onecclCommInitAll(comms: Out<Handle>, size: c_int, devices:
         let cores = Communicator::local(size as usize)?.into_iter().enumerate();
         let handles = COMMS.insert_all(cores.map(|(rank, core)| Comm::new(core, device(rank))))?;
         for (rank, handle) in handles.into_iter().enumerate() {
-            // SAFETY: the array has a place for each rank.
+            // SAFETY: the array has an element for each rank.
             unsafe { comms.at(rank) }.set(handle);
         }
         Ok(())
@@ -90,16 +90,22 @@ extern "C" fn onecclCommSplit(
     child: Out<Handle>,
     _config: *const c_void,
 ) -> Status {
-    boundary("onecclCommSplit", || split(comm, color, key, child, &Changes::NONE))
+    boundary("onecclCommSplit", || split(comm, color, key, child, &Overrides::NONE))
 }
 
-pub fn split(comm: Handle, color: c_int, key: c_int, child: Out<Handle>, changes: &Changes) -> Result<()> {
-    let place = child.cleared("newcomm", Handle::NULL);
-    let settings = changes.applied_to(COMMS.get(comm)?.core.settings().clone());
-    let arguments = place.and_then(|place| Ok((place, settings?)));
-    group::set_up_together(comm, arguments, move |parent, (place, settings)| {
+pub fn split(
+    comm: Handle,
+    color: c_int,
+    key: c_int,
+    child: Out<Handle>,
+    overrides: &Overrides,
+) -> Result<()> {
+    let out = child.cleared("newcomm", Handle::NULL);
+    let settings = overrides.applied_to(COMMS.get(comm)?.core.settings().clone());
+    let arguments = out.and_then(|out| Ok((out, settings?)));
+    group::set_up_collective(comm, arguments, move |parent, (out, settings)| {
         let child = parent.core.split_with(color_of(color), key, &settings)?;
-        child.map_or(Ok(()), |child| publish(child, parent.device, &place))
+        child.map_or(Ok(()), |child| publish(child, parent.device, &out))
     })
 }
 
@@ -128,9 +134,9 @@ extern "C" fn onecclCommGetAsyncError(comm: Handle) -> Status {
     boundary("onecclCommGetAsyncError", || COMMS.get(comm)?.core.status())
 }
 
-fn query(comm: Handle, place: Result<Place<c_int>>, answer: fn(&Comm) -> c_int) -> Result<()> {
+fn query(comm: Handle, out: Result<NonNullOut<c_int>>, answer: fn(&Comm) -> c_int) -> Result<()> {
     let comm = COMMS.get(comm)?;
-    place.map(|place| place.set(answer(&comm)))
+    out.map(|out| out.set(answer(&comm)))
 }
 
 #[unsafe(no_mangle)]

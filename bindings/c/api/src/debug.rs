@@ -19,9 +19,9 @@ extern "C" fn onecclResetDebugInit() {
 }
 
 /// # Safety
-/// `place` and `message` are C strings, or null.
-unsafe fn emit(level: c_int, place: *const c_char, line: c_int, message: *const c_char) {
-    // SAFETY: by this function's own condition.
+/// `file` and `message` are C strings, or null.
+unsafe fn emit(level: c_int, file: *const c_char, line: c_int, message: *const c_char) {
+    // SAFETY: guaranteed by the caller.
     let text = |text: *const c_char| if text.is_null() { c"" } else { unsafe { CStr::from_ptr(text) } };
     let level = match level {
         ..=0 => Level::Trace,
@@ -30,8 +30,8 @@ unsafe fn emit(level: c_int, place: *const c_char, line: c_int, message: *const 
         3.. => Level::Error,
     };
     boundary::<()>("onecclDebugLog", || {
-        let (place, message) = (text(place).to_string_lossy(), text(message).to_string_lossy());
-        log::emit(level, format_args!("{place}:{line}: {}", message.trim_end()));
+        let (file, message) = (text(file).to_string_lossy(), text(message).to_string_lossy());
+        log::emit(level, format_args!("{file}:{line}: {}", message.trim_end()));
         if level <= Level::Warn {
             remember(&message);
         }
@@ -43,7 +43,7 @@ unsafe fn emit(level: c_int, place: *const c_char, line: c_int, message: *const 
 #[cfg(target_arch = "x86_64")]
 #[unsafe(no_mangle)]
 #[unsafe(naked)]
-unsafe extern "C" fn onecclDebugLog(level: c_int, place: *const c_char, line: c_int, format: *const c_char) {
+unsafe extern "C" fn onecclDebugLog(level: c_int, file: *const c_char, line: c_int, format: *const c_char) {
     use std::ffi::c_void;
 
     unsafe extern "C" {
@@ -52,7 +52,7 @@ unsafe extern "C" fn onecclDebugLog(level: c_int, place: *const c_char, line: c_
 
     unsafe extern "C" fn with_list(
         level: c_int,
-        place: *const c_char,
+        file: *const c_char,
         line: c_int,
         format: *const c_char,
         list: *mut c_void,
@@ -63,7 +63,7 @@ unsafe extern "C" fn onecclDebugLog(level: c_int, place: *const c_char, line: c_
             if !format.is_null() {
                 vsnprintf(message.as_mut_ptr(), message.len(), format, list);
             }
-            emit(level, place, line, message.as_ptr());
+            emit(level, file, line, message.as_ptr());
         }
     }
 
@@ -91,7 +91,7 @@ unsafe extern "C" fn onecclDebugLog(level: c_int, place: *const c_char, line: c_
 /// Stable Rust cannot define a variadic function, so here the format is logged as it stands.
 #[cfg(not(target_arch = "x86_64"))]
 #[unsafe(no_mangle)]
-unsafe extern "C" fn onecclDebugLog(level: c_int, place: *const c_char, line: c_int, format: *const c_char) {
+unsafe extern "C" fn onecclDebugLog(level: c_int, file: *const c_char, line: c_int, format: *const c_char) {
     // SAFETY: both are C strings, or null.
-    unsafe { emit(level, place, line, format) }
+    unsafe { emit(level, file, line, format) }
 }

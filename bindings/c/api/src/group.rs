@@ -22,7 +22,7 @@ extern "C" fn onecclGroupEnd() -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn oxcclGroupEndAsync(request: Out<Handle>) -> Status {
     boundary("oxcclGroupEndAsync", || {
-        let place = request.cleared("request", Handle::NULL)?;
-        request::publish(group::end_async()?).map(|handle| place.set(handle))
+        let out = request.cleared("request", Handle::NULL)?;
+        request::publish(group::end_async()?).map(|handle| out.set(handle))
     })
 }

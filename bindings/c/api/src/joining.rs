@@ -1,4 +1,4 @@
-//! Start-ups that C polls, aborts and waits for.
+//! Non-blocking creation of communicators.
 
 use std::ffi::c_int;
 
@@ -9,7 +9,7 @@ use oxccl_c_shared::table::{Handle, Object, Table};
 
 use crate::abi::Id;
 use crate::comm::{DEVICE, publish};
-use crate::settings::Changes;
+use crate::settings::Overrides;
 use crate::status::Status;
 
 struct Init {
@@ -30,17 +30,17 @@ extern "C" fn oxcclInitStart(
     size: usize,
     id: Option<&Id>,
     rank: c_int,
-    changes: Changes,
+    overrides: Overrides,
 ) -> Status {
     boundary("oxcclInitStart", || {
-        let place = init.cleared("init", Handle::NULL)?;
-        let settings = changes.applied_to(Settings::from_env()?)?;
+        let out = init.cleared("init", Handle::NULL)?;
+        let settings = overrides.applied_to(Settings::from_env()?)?;
         crate::stream::prepare(DEVICE.get())?;
         let joining = match id {
             Some(id) => Communicator::start_join(&id.parse()?, rank as usize, size, &settings),
             None => Communicator::start_from_env(&settings),
         }?;
-        INITS.insert(Init { joining, device: DEVICE.get().unwrap_or(0) }).map(|handle| place.set(handle))
+        INITS.insert(Init { joining, device: DEVICE.get().unwrap_or(0) }).map(|handle| out.set(handle))
     })
 }
 
@@ -48,7 +48,7 @@ extern "C" fn oxcclInitStart(
 extern "C" fn oxcclInitTest(init: Handle, done: Out<c_int>) -> Status {
     boundary("oxcclInitTest", || {
         let init = INITS.get(init)?;
-        done.named("done").map(|place| place.set(init.joining.is_done().into()))
+        done.named("done").map(|out| out.set(init.joining.is_done().into()))
     })
 }
 
@@ -60,11 +60,11 @@ extern "C" fn oxcclInitAbort(init: Handle) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn oxcclInitWait(init: Handle, comm: Out<Handle>) -> Status {
     boundary("oxcclInitWait", || {
-        let place = comm.cleared("comm", Handle::NULL)?;
+        let out = comm.cleared("comm", Handle::NULL)?;
         let init = INITS.get(init)?;
         let outcome = init.joining.wait();
-        // Only now, so that another thread can abort the wait.
+        // The handle is closed only now, so that another thread can abort the wait.
         let _ = init.close();
-        publish(outcome?, init.device, &place)
+        publish(outcome?, init.device, &out)
     })
 }

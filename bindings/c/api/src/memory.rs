@@ -5,7 +5,7 @@ use std::ptr;
 
 use oxccl_c_shared::abi::Out;
 use oxccl_c_shared::boundary::boundary;
-use oxccl_c_shared::memory::{self, Whose, pointer_into};
+use oxccl_c_shared::memory::{self, Peer, pointer_into};
 use oxccl_c_shared::table::Handle;
 
 use crate::comm::DEVICE;
@@ -17,9 +17,9 @@ const WINDOW_COLL_SYMMETRIC: c_int = 1;
 #[unsafe(no_mangle)]
 extern "C" fn onecclMemAlloc(address: Out<*mut u8>, bytes: usize) -> Status {
     boundary("onecclMemAlloc", || {
-        let place = address.cleared("ptr", ptr::null_mut())?;
+        let out = address.cleared("ptr", ptr::null_mut())?;
         let device = DEVICE.get().map_or(Ok(None), stream::chosen_device)?;
-        memory::allocate(device, bytes).map(|address| place.set(address))
+        memory::allocate(device, bytes).map(|address| out.set(address))
     })
 }
 
@@ -65,10 +65,10 @@ extern "C" fn onecclGetPeerDevicePointer(
     peer: c_int,
     address: Out<*mut u8>,
 ) -> Status {
-    boundary("onecclGetPeerDevicePointer", || pointer_into(window, offset, Whose::Rank(peer), address))
+    boundary("onecclGetPeerDevicePointer", || pointer_into(window, offset, Peer::Rank(peer), address))
 }
 
-/// All ranks share a host, so the load-store team is the whole communicator.
+/// The load-store accessible (LSA) team is the ranks of this host.
 #[unsafe(no_mangle)]
 extern "C" fn onecclGetLsaDevicePointer(
     window: Handle,
@@ -76,10 +76,10 @@ extern "C" fn onecclGetLsaDevicePointer(
     peer: c_int,
     address: Out<*mut u8>,
 ) -> Status {
-    boundary("onecclGetLsaDevicePointer", || pointer_into(window, offset, Whose::Neighbour(peer), address))
+    boundary("onecclGetLsaDevicePointer", || pointer_into(window, offset, Peer::Neighbour(peer), address))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn onecclGetLocalDevicePointer(window: Handle, offset: usize, address: Out<*mut u8>) -> Status {
-    boundary("onecclGetLocalDevicePointer", || pointer_into(window, offset, Whose::Own, address))
+    boundary("onecclGetLocalDevicePointer", || pointer_into(window, offset, Peer::Own, address))
 }

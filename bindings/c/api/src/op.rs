@@ -35,10 +35,10 @@ unsafe extern "C" fn onecclRedOpCreatePreMulSum(
     comm: Handle,
 ) -> Status {
     boundary("onecclRedOpCreatePreMulSum", || {
-        let (comm, place) = (COMMS.get(comm)?, op.named("redop")?);
+        let (comm, out) = (COMMS.get(comm)?, op.named("redop")?);
         let data_type = abi::data_type(data_type)?;
         // SAFETY: the header asks for what this needs.
-        unsafe { op::create(&comm, scalar, data_type, residence) }.map(|code| place.set(code))
+        unsafe { op::create(&comm, scalar, data_type, residence) }.map(|code| out.set(code))
     })
 }
 

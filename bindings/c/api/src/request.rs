@@ -1,4 +1,4 @@
-//! Calls that have started, and that C waits for later.
+//! Requests: groups that run in the background, and that C waits for later.
 
 use std::ffi::c_int;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -34,9 +34,9 @@ pub fn publish(started: Started) -> Result<Handle> {
 #[unsafe(no_mangle)]
 extern "C" fn oxcclRequestTest(request: Handle, done: Out<c_int>) -> Status {
     boundary("oxcclRequestTest", || {
-        let (request, place) = (REQUESTS.get(request)?, done.named("done")?);
+        let (request, out) = (REQUESTS.get(request)?, done.named("done")?);
         let mut started = request.lock();
-        place.set(started.as_mut().is_some_and(Started::is_done).into());
+        out.set(started.as_mut().is_some_and(Started::is_done).into());
         Ok(())
     })
 }

@@ -13,14 +13,14 @@ use crate::abi::Id;
 use crate::comm;
 use crate::status::Status;
 
-/// Null, or `NAME=VALUE` strings up to a null one. Only C makes these.
+/// Null, or a null-terminated array of `NAME=VALUE` strings. Only C callers create these.
 #[repr(transparent)]
-pub struct Changes(*const *const c_char);
+pub struct Overrides(*const *const c_char);
 
-impl Changes {
+impl Overrides {
     pub const NONE: Self = Self(ptr::null());
 
-    /// A longer list has lost its end.
+    /// A longer list is taken to lack its terminator.
     const MAX: usize = 256;
 
     pub fn applied_to(&self, mut settings: Settings) -> Result<Settings> {
@@ -40,10 +40,10 @@ impl Changes {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn oxcclGetUniqueIdWith(id: Out<Id>, changes: Changes) -> Status {
+extern "C" fn oxcclGetUniqueIdWith(id: Out<Id>, overrides: Overrides) -> Status {
     boundary("oxcclGetUniqueIdWith", || {
-        let place = id.named("uniqueId")?;
-        place.set(Id::new(&UniqueId::new_with(&changes.applied_to(Settings::from_env()?)?)?));
+        let out = id.named("uniqueId")?;
+        out.set(Id::new(&UniqueId::new_with(&overrides.applied_to(Settings::from_env()?)?)?));
         Ok(())
     })
 }
@@ -54,11 +54,11 @@ extern "C" fn oxcclCommInitWith(
     size: usize,
     id: Option<&Id>,
     rank: c_int,
-    changes: Changes,
+    overrides: Overrides,
 ) -> Status {
     boundary("oxcclCommInitWith", || {
         let (id, settings) =
-            (id.map(Id::parse), Settings::from_env().and_then(|base| changes.applied_to(base)));
+            (id.map(Id::parse), Settings::from_env().and_then(|base| overrides.applied_to(base)));
         comm::init(made, move || match id {
             Some(id) => Communicator::join_with(&id?, rank as usize, size, &settings?),
             None => Communicator::from_env_with(&settings?),
@@ -72,7 +72,7 @@ extern "C" fn oxcclCommSplitWith(
     color: c_int,
     key: c_int,
     child: Out<Handle>,
-    changes: Changes,
+    overrides: Overrides,
 ) -> Status {
-    boundary("oxcclCommSplitWith", || comm::split(parent, color, key, child, &changes))
+    boundary("oxcclCommSplitWith", || comm::split(parent, color, key, child, &overrides))
 }

@@ -1,4 +1,4 @@
-//! Going on after the loss of a rank.
+//! Shrinking a communicator after the loss of a rank.
 
 use std::ffi::c_int;
 use std::time::Duration;
@@ -20,15 +20,15 @@ extern "C" fn oxcclCommShrink(
     former_ranks: Out<c_int>,
 ) -> Status {
     boundary("oxcclCommShrink", || {
-        let place = made.cleared("newcomm", Handle::NULL)?;
+        let out = made.cleared("newcomm", Handle::NULL)?;
         let (former, former_ranks) = (COMMS.get(comm)?, former_ranks.named("former_ranks").ok());
         group::set_up(Some(comm), move || {
             let shrunk = former.core.shrink(Duration::from_millis(patience_ms))?;
             for (rank, &was) in shrunk.former_ranks.iter().enumerate() {
-                // SAFETY: the array has a place for each former rank.
+                // SAFETY: the array has an element for each former rank.
                 former_ranks.iter().for_each(|array| unsafe { array.at(rank) }.set(was as c_int));
             }
-            publish(shrunk.comm, former.device, &place)
+            publish(shrunk.comm, former.device, &out)
         })
     })
 }

@@ -1,4 +1,4 @@
-//! What C's `void *stream`, device indices and pointers stand for.
+//! Resolving C's `void *stream`, device indices and pointers to streams and devices.
 
 mod bridge;
 mod native;
@@ -12,24 +12,24 @@ use oxccl::backend::gpu::KernelQueue;
 use oxccl::backend::{Device, Hold, Marker, Stream};
 use oxccl_c_shared::abi::Out;
 use oxccl_c_shared::boundary::boundary;
-use oxccl_c_shared::call::Named;
+use oxccl_c_shared::call::IdentifiedStream;
 use oxccl_c_shared::table::{Handle, Object, Ref, Table};
 
 use crate::status::Status;
 
 /// A stream, queue or list of CUDA, OpenCL or Level Zero, behind a handle.
-struct Wrapped(Named);
+struct Wrapped(IdentifiedStream);
 
 impl Object for Wrapped {
     const NAME: &str = "stream";
     const TAG: u64 = 0xcb << 48;
 }
 
-/// A reference that a call keeps.
-struct Kept(Ref<Wrapped>);
+/// A call's reference to a wrapped stream, which keeps it alive if its handle is destroyed.
+struct StreamRef(Ref<Wrapped>);
 
 // SAFETY: the stream inside promises the same.
-unsafe impl Stream for Kept {
+unsafe impl Stream for StreamRef {
     fn device(&self) -> Arc<dyn Device> {
         self.0.0.stream.device()
     }
@@ -55,16 +55,16 @@ static STREAMS: Table<Wrapped, 4096> = Table::new();
 
 /// # Safety
 /// `stream` is not null, and is what the header asks for.
-pub unsafe fn decode(stream: *mut c_void) -> Result<Named> {
+pub unsafe fn decode(stream: *mut c_void) -> Result<IdentifiedStream> {
     let handle = Handle(stream.addr() as u64);
-    // Linux gives a program such high addresses only if it asks for them.
+    // A handle's tag tells it from a `sycl::queue *`: Linux maps such high addresses only on request.
     if (handle.0 ^ Wrapped::TAG) >> Wrapped::TAG.trailing_zeros() != 0 {
-        // SAFETY: by this function's own condition.
+        // SAFETY: guaranteed by the caller.
         return unsafe { sycl::open(stream) };
     }
     let wrapped = STREAMS.get(handle)?;
     let identity = wrapped.0.identity;
-    Ok(Named { identity, stream: Box::new(Kept(wrapped)) })
+    Ok(IdentifiedStream { identity, stream: Box::new(StreamRef(wrapped)) })
 }
 
 /// The device on which `onecclMemAlloc` allocates after `onecclSetDevice(index)`, or `None` for the host.
@@ -72,22 +72,25 @@ pub fn chosen_device(index: c_int) -> Result<Option<Arc<dyn Device>>> {
     sycl::device_at(index as u32)
 }
 
-/// Finds now what would make every call on a SYCL device fail, since PyTorch checks only the results of set-up.
+/// Reports now any error that would fail every call on a SYCL device, since PyTorch checks only the results
+/// of set-up.
 pub fn prepare(index: Option<c_int>) -> Result<()> {
     index.map_or(Ok(()), |index| sycl::prepare(index as u32))
 }
 
 /// The device of a buffer that is registered as a window, or `None` for the host.
 pub fn device_of(address: *const u8) -> Result<Option<Arc<dyn Device>>> {
-    let owner =
-        STREAMS.iter().map(|stream| Kept(stream).device()).find(|device| !device.is_host_memory(address));
+    let owner = STREAMS
+        .iter()
+        .map(|stream| StreamRef(stream).device())
+        .find(|device| !device.is_host_memory(address));
     Ok(sycl::device_of(address)?.or(owner))
 }
 
-fn publish(function: &str, made: Out<Handle>, adopt: &dyn Fn() -> Result<Named>) -> Status {
+fn publish(function: &str, made: Out<Handle>, adopt: &dyn Fn() -> Result<IdentifiedStream>) -> Status {
     boundary(function, || {
-        let place = made.cleared("stream", Handle::NULL)?;
-        STREAMS.insert(Wrapped(adopt()?)).map(|handle| place.set(handle))
+        let out = made.cleared("stream", Handle::NULL)?;
+        STREAMS.insert(Wrapped(adopt()?)).map(|handle| out.set(handle))
     })
 }
 
@@ -98,7 +101,7 @@ fn create(
     queue: *mut c_void,
     adopt: &dyn Fn() -> Result<native::AnyStream>,
 ) -> Status {
-    publish(function, made, &|| Ok(Named { identity: queue.addr(), stream: adopt()? }))
+    publish(function, made, &|| Ok(IdentifiedStream { identity: queue.addr(), stream: adopt()? }))
 }
 
 #[unsafe(no_mangle)]

@@ -1,4 +1,4 @@
-//! Which oneCCL this is, and which oxccl.
+//! The oneCCL version that this implements, and oxccl's own.
 
 use std::ffi::{c_char, c_int};
 
@@ -12,7 +12,7 @@ const ONECCL_VERSION_CODE: c_int = 2022 * 10_000 + 2 * 100;
 
 #[unsafe(no_mangle)]
 extern "C" fn onecclGetVersion(version: Out<c_int>) -> Status {
-    boundary("onecclGetVersion", || version.named("version").map(|place| place.set(ONECCL_VERSION_CODE)))
+    boundary("onecclGetVersion", || version.named("version").map(|out| out.set(ONECCL_VERSION_CODE)))
 }
 
 #[unsafe(no_mangle)]

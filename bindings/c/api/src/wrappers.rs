@@ -1,4 +1,4 @@
-//! What a wrapper in another language needs to keep the library's promises.
+//! Functions for wrappers in other languages, such as the C++ headers.
 
 use std::ffi::{CStr, c_char, c_int};
 
@@ -16,13 +16,13 @@ use crate::status::Status;
 extern "C" fn oxcclGetTimeout(milliseconds: Out<u64>) -> Status {
     boundary("oxcclGetTimeout", || {
         let timeout = Settings::from_env()?.timeout().as_millis();
-        milliseconds.named("milliseconds").map(|place| place.set(timeout.try_into().unwrap_or(u64::MAX)))
+        milliseconds.named("milliseconds").map(|out| out.set(timeout.try_into().unwrap_or(u64::MAX)))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn oxcclGroupIsOpen(open: Out<c_int>) -> Status {
-    boundary("oxcclGroupIsOpen", || open.named("open").map(|place| place.set(group::is_open().into())))
+    boundary("oxcclGroupIsOpen", || open.named("open").map(|out| out.set(group::is_open().into())))
 }
 
 #[unsafe(no_mangle)]

@@ -121,8 +121,8 @@ onecclResult_t onecclRecv(void *recvbuff, size_t count, onecclDataType_t datatyp
                           onecclComm_t comm, void *stream);
 
 /* Between these, this thread's collectives, sends, receives, inits, splits and window registrations
- * are held back. The outermost end starts them together, waits, and returns the first error. Their
- * buffers and result pointers must stay valid until then. Calls with a stream are left to it. */
+ * are deferred. The outermost end starts them together, waits, and returns the first error. Their
+ * buffers and result pointers must stay valid until then. It does not wait for calls with a stream. */
 onecclResult_t onecclGroupStart(void);
 onecclResult_t onecclGroupEnd(void);
 

@@ -1,4 +1,4 @@
-//! C's values, as typed ones.
+//! C's types and constants, as Rust types.
 
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
@@ -32,40 +32,42 @@ impl<const BYTES: usize> Id<BYTES> {
     }
 }
 
-/// Where C wants a result. Only C makes these, so it is null or may be written.
+/// An out-parameter. Only C callers create these, so it is null or writable.
 #[repr(transparent)]
 pub struct Out<T>(*mut T);
 
 impl<T> Out<T> {
-    /// Refuses a null pointer, by the name of its parameter.
-    pub fn named(self, name: &str) -> Result<Place<T>> {
-        NonNull::new(self.0).map(Place).ok_or_else(|| error!(InvalidArgument, "{name} is a null pointer"))
+    /// Fails for a null pointer, with an error that has the parameter's `name`.
+    pub fn named(self, name: &str) -> Result<NonNullOut<T>> {
+        NonNull::new(self.0)
+            .map(NonNullOut)
+            .ok_or_else(|| error!(InvalidArgument, "{name} is a null pointer"))
     }
 
-    /// Like `named`, and leaves `blank` there in case the call fails.
-    pub fn cleared(self, name: &str, blank: T) -> Result<Place<T>> {
-        self.named(name).inspect(|place| place.set(blank))
+    /// Like `named`, and writes `blank` there in case the call fails.
+    pub fn cleared(self, name: &str, blank: T) -> Result<NonNullOut<T>> {
+        self.named(name).inspect(|out| out.set(blank))
     }
 }
 
 /// An [`Out`] that is not null.
-pub struct Place<T>(NonNull<T>);
+pub struct NonNullOut<T>(NonNull<T>);
 
 // SAFETY: the caller leaves it alone until the call, or its group, has ended.
-unsafe impl<T: Send> Send for Place<T> {}
+unsafe impl<T: Send> Send for NonNullOut<T> {}
 
-impl<T> Place<T> {
+impl<T> NonNullOut<T> {
     pub fn set(&self, value: T) {
-        // SAFETY: C has vouched for it.
+        // SAFETY: the C caller guarantees that it is writable.
         unsafe { self.0.write_unaligned(value) }
     }
 
-    /// Its `index`th neighbour.
+    /// The element at `index` of the array that it points to.
     ///
     /// # Safety
     /// It starts an array that is longer than `index`.
     pub unsafe fn at(&self, index: usize) -> Self {
-        // SAFETY: by this function's own condition.
+        // SAFETY: guaranteed by the caller.
         Self(unsafe { self.0.add(index) })
     }
 }

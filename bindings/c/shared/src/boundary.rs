@@ -1,4 +1,5 @@
-//! The boundary: errors and panics become result codes, a line in the log and the last error.
+//! The FFI boundary: an error or a panic becomes a result code, a line in the log, and the thread's last
+//! error.
 
 use std::any::Any;
 use std::cell::Cell;
@@ -68,7 +69,7 @@ pub fn remember(message: &str) {
     LAST_ERROR.set(bytes);
 }
 
-/// This thread's, which lasts as long as it does.
+/// This thread's last error. The pointer is valid as long as the thread lives.
 pub fn last_error() -> *const c_char {
     LAST_ERROR.with(Cell::as_ptr).cast()
 }

@@ -1,4 +1,4 @@
-//! The way of a collective, a send or a receive to the core: now, in a stream, or in a group.
+//! Submitting a collective, a send or a receive: as a blocking call, in a stream, or in a group.
 
 use oxccl::backend::Stream;
 use oxccl::{Op, Operation, RawBuffers, Result};
@@ -7,7 +7,7 @@ use crate::comm::Comm;
 use crate::group;
 use crate::table::Ref;
 
-/// What operations are made from. Each takes the fields that it needs.
+/// The arguments of any operation. Each operation uses only some of the fields.
 #[derive(Clone, Copy)]
 pub struct Arguments<'a> {
     pub op: Op,
@@ -16,50 +16,51 @@ pub struct Arguments<'a> {
     pub counts: [&'a [usize]; 2],
 }
 
-/// Picks the operation. It is apart from its arguments so that a group can keep a copy of the counts.
-pub type Shape = for<'a> fn(Arguments<'a>) -> Operation<'a>;
+/// Builds an operation from its arguments. The two are separate so that a group can keep a copy of the
+/// counts.
+pub type MakeOperation = for<'a> fn(Arguments<'a>) -> Operation<'a>;
 
-/// A stream that stays valid, whatever becomes of the pointer that named it.
-pub struct Named {
+/// A stream with its identity. It stays valid even if the pointer or handle that named it does not.
+pub struct IdentifiedStream {
     /// The same for all pointers and handles to one queue: a group takes one turn in each queue.
     pub identity: usize,
     pub stream: Box<dyn Stream + Send + Sync>,
 }
 
-/// Makes a call, or refuses it. One that has neither a stream nor an open group blocks.
+/// Runs a call, or rejects it. A call that has neither a stream nor an open group blocks.
 ///
-/// `rank` is that of the arguments, which a call needs even if they could not be `decoded`.
+/// `rank` is the root or the peer, which a rejected call needs even if its arguments could not be `decoded`.
 #[inline]
 pub fn submit(
     comm: Ref<Comm>,
-    shape: Shape,
+    make_operation: MakeOperation,
     rank: usize,
     decoded: Result<(Arguments<'_>, RawBuffers)>,
-    stream: impl FnOnce() -> Result<Option<Named>>,
+    open_stream: impl FnOnce() -> Result<Option<IdentifiedStream>>,
 ) -> Result<()> {
     let checked = decoded.and_then(|(arguments, buffers)| {
-        // The core checks it again, but too late: a group must fail at the call, and neither a refused call
-        // nor a forked child may touch the stream.
-        comm.core.check(shape(arguments), buffers.clone())?;
-        Ok((arguments, buffers, stream()?))
+        // The core checks it again, but too late: in a group the error must come from the call itself, and
+        // neither an invalid call nor a forked child may touch the stream.
+        comm.core.check(make_operation(arguments), buffers.clone())?;
+        Ok((arguments, buffers, open_stream()?))
     });
     let error = match checked {
-        Ok((arguments, buffers, named)) if group::is_open() => {
-            group::defer(comm, shape, arguments, buffers, named);
+        Ok((arguments, buffers, stream)) if group::is_open() => {
+            group::defer(comm, make_operation, arguments, buffers, stream);
             return Ok(());
         }
-        Ok((arguments, buffers, None)) => return comm.core.run(shape(arguments), buffers),
-        Ok((arguments, buffers, Some(named))) => {
-            // Kernels take their place in the stream and in the communicator's order in one step.
-            let _order = named.stream.kernels().is_none().then(|| comm.keep_order());
-            return comm.core.enqueue_in(&*named.stream, shape(arguments), buffers);
+        Ok((arguments, buffers, None)) => return comm.core.run(make_operation(arguments), buffers),
+        Ok((arguments, buffers, Some(stream))) => {
+            // A kernel is ordered in the stream and in the communicator in one step, so it needs no lock.
+            let _order = stream.stream.kernels().is_none().then(|| comm.lock_order());
+            return comm.core.enqueue_in(&*stream.stream, make_operation(arguments), buffers);
         }
         Err(error) => error,
     };
-    Err(group::refuse(comm, bare(shape, rank), error))
+    Err(group::refuse(comm, without_arguments(make_operation, rank), error))
 }
 
-/// As much of an operation as it takes to refuse it.
-pub fn bare(shape: Shape, rank: usize) -> Operation<'static> {
-    shape(Arguments { op: Op::Sum, rank, counts: [&[]; 2] })
+/// An operation with only its root or peer, which is enough to give a rejected call its sequence number.
+pub fn without_arguments(make_operation: MakeOperation, rank: usize) -> Operation<'static> {
+    make_operation(Arguments { op: Op::Sum, rank, counts: [&[]; 2] })
 }

@@ -23,9 +23,9 @@ impl Comm {
         Self { core, device, order: Mutex::new(()) }
     }
 
-    /// Held from taking a turn in a stream until its calls have been made. Were another thread's turn later
-    /// and its call earlier, each would wait for the other.
-    pub fn keep_order(&self) -> MutexGuard<'_, ()> {
+    /// Locked from taking a [`Turn`](oxccl::Turn) in a stream until its calls are queued. Otherwise two
+    /// threads could be in one order in the stream and in the other on the communicator, and deadlock.
+    pub fn lock_order(&self) -> MutexGuard<'_, ()> {
         self.order.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -53,7 +53,7 @@ impl<T: Object> Object for Owned<T> {
     const TAG: u64 = T::TAG;
 }
 
-/// The handles of all that is [`Owned`], by the owner's.
+/// The handles of all [`Owned`] objects, indexed by their communicator's handle.
 static OWNED: Index = Index::new();
 
 impl<T: Object> Table<Owned<T>> {
@@ -80,19 +80,20 @@ impl<T: Object> Table<Owned<T>> {
 
 fn release_owned(comm: &Ref<Comm>) {
     while let Some(handle) = OWNED.pop(comm.handle().0 as usize) {
-        // Its tag lets only one of the tables have it.
+        // A handle's tag matches only one of the tables.
         let _ = memory::WINDOWS.try_get(handle).map(|window| window.close());
         let _ = memory::REGISTRATIONS.try_get(handle).map(|registration| registration.close());
         let _ = op::SCALARS.try_get(handle).map(|scalar| scalar.close());
     }
 }
 
-pub fn destroy(comm: Handle, last_act: fn(&Ref<Comm>)) -> Result<()> {
+pub fn destroy(comm: Handle, before_release: fn(&Ref<Comm>)) -> Result<()> {
     let comm = COMMS.get(comm)?;
-    // First, so that a call that `last_act` wakes finds the handle gone, whatever the timing.
+    // Closed first, so that a call that `before_release` wakes always finds the handle gone.
     comm.close()?;
-    last_act(&comm);
-    // Its streams are about to go on, with whatever the failed calls have left in their outputs.
+    before_release(&comm);
+    // Destroying it releases its streams, which would then use the outputs of failed calls. So report any
+    // such failure.
     let outcome = if comm.is_last() { oxccl::internal::unreported_failure(&comm.core) } else { Ok(()) };
     release_owned(&comm);
     outcome

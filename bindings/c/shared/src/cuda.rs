@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use oxccl::Result;
 use oxccl::cuda::{Device, Stream};
 
-use crate::call::Named;
+use crate::call::IdentifiedStream;
 
 /// `cudaStreamLegacy`, which null stands for too.
 const LEGACY: usize = 1;
@@ -19,12 +19,12 @@ pub fn default_device() -> Result<Device> {
 
 /// # Safety
 /// As for [`Stream::adopt`].
-pub unsafe fn stream(device: &Device, raw: *mut c_void) -> Result<Named> {
-    // Each device has default streams of its own. No address is as low as these.
+pub unsafe fn stream(device: &Device, raw: *mut c_void) -> Result<IdentifiedStream> {
+    // Each device has default streams of its own. These small numbers cannot collide with a stream's address.
     let identity = match raw.addr().max(LEGACY) {
         default @ (LEGACY | PER_THREAD) => default + 2 * device.ordinal(),
         address => address,
     };
-    // SAFETY: by this function's own condition.
-    Ok(Named { identity, stream: Box::new(unsafe { Stream::adopt(device, raw) }?) })
+    // SAFETY: guaranteed by the caller.
+    Ok(IdentifiedStream { identity, stream: Box::new(unsafe { Stream::adopt(device, raw) }?) })
 }

@@ -1,4 +1,4 @@
-//! Groups: a thread's calls, held back so that they start together.
+//! Groups: a thread's calls, deferred so that they start together.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -7,7 +7,7 @@ use std::mem::{self, ManuallyDrop};
 use oxccl::backend::error;
 use oxccl::{Batch, Error, Op, Operation, RawBuffers, Result, Turn};
 
-use crate::call::{Arguments, Named, Shape, bare};
+use crate::call::{Arguments, IdentifiedStream, MakeOperation, without_arguments};
 use crate::comm::{COMMS, Comm};
 use crate::helper::Helper;
 use crate::started::Started;
@@ -22,7 +22,7 @@ thread_local! {
 
 enum Step {
     Call(Ref<Comm>, Deferred, RawBuffers),
-    /// A call that keeps its place in the order, and fails the group.
+    /// A call with invalid arguments. It still takes a sequence number, and fails the group.
     Refused(Ref<Comm>, Operation<'static>, Error),
     /// An init, a split or a window registration. The core has only blocking forms of these.
     SetUp(Option<Handle>, Box<dyn FnOnce() -> Result<()> + Send>),
@@ -40,33 +40,38 @@ impl Step {
         matches!(self, Self::SetUp(..))
     }
 
-    fn in_stream(&self) -> Option<(&Ref<Comm>, &Named)> {
+    fn in_stream(&self) -> Option<(&Ref<Comm>, &IdentifiedStream)> {
         let Self::Call(comm, call, _) = self else { return None };
         Some((comm, call.stream.as_ref()?))
     }
 
-    fn hold_back(self) {
+    fn defer(self) {
         STEPS.with(|steps| steps.borrow_mut().push(self));
     }
 }
 
 /// An operation that owns its counts.
 struct Deferred {
-    shape: Shape,
+    make_operation: MakeOperation,
     op: Op,
     rank: usize,
     counts: [Vec<usize>; 2],
-    /// Until the group ends, and takes a turn in it.
-    stream: Option<Named>,
+    /// The call's stream, until the end of the group replaces it with `turn`.
+    stream: Option<IdentifiedStream>,
     turn: Option<Turn>,
 }
 
 impl Deferred {
     fn operation(&self) -> Operation<'_> {
-        (self.shape)(Arguments { op: self.op, rank: self.rank, counts: [&self.counts[0], &self.counts[1]] })
+        (self.make_operation)(Arguments {
+            op: self.op,
+            rank: self.rank,
+            counts: [&self.counts[0], &self.counts[1]],
+        })
     }
 
-    /// The same for calls that run in order: the collectives, the sends to one peer, or the receives from one.
+    /// Identifies the call's operation queue: the collectives, the sends to one peer, or the receives from
+    /// one.
     fn sequence(&self) -> [Option<usize>; 2] {
         match self.operation() {
             Operation::Send { to } => [Some(to), None],
@@ -84,21 +89,21 @@ pub fn is_open() -> bool {
 /// Adds a call that has been checked to the open group.
 pub(crate) fn defer(
     comm: Ref<Comm>,
-    shape: Shape,
+    make_operation: MakeOperation,
     arguments: Arguments<'_>,
     buffers: RawBuffers,
-    stream: Option<Named>,
+    stream: Option<IdentifiedStream>,
 ) {
     let Arguments { op, rank, counts } = arguments;
-    let call = Deferred { shape, op, rank, counts: counts.map(<[_]>::to_vec), stream, turn: None };
-    Step::Call(comm, call, buffers).hold_back();
+    let call = Deferred { make_operation, op, rank, counts: counts.map(<[_]>::to_vec), stream, turn: None };
+    Step::Call(comm, call, buffers).defer();
 }
 
-/// Gives a refused call its place in the communicator's order, and hands its error back.
+/// Gives a call with invalid arguments its sequence number, and returns its error.
 #[cold]
 pub fn refuse(comm: Ref<Comm>, operation: Operation<'static>, error: Error) -> Error {
     if is_open() {
-        Step::Refused(comm, operation, error.clone()).hold_back();
+        Step::Refused(comm, operation, error.clone()).defer();
     } else {
         comm.core.refuse(operation);
     }
@@ -110,12 +115,12 @@ pub fn set_up(comm: Option<Handle>, work: impl FnOnce() -> Result<()> + Send + '
     if !is_open() {
         return work();
     }
-    Step::SetUp(comm, Box::new(work)).hold_back();
+    Step::SetUp(comm, Box::new(work)).defer();
     Ok(())
 }
 
-/// Like [`set_up`], for a collective on `comm`, which bad `arguments` make a refused one.
-pub fn set_up_together<A: Send + 'static>(
+/// Like [`set_up`], for a collective on `comm`. With invalid `arguments` it still takes a sequence number.
+pub fn set_up_collective<A: Send + 'static>(
     comm: Handle,
     arguments: Result<A>,
     work: impl FnOnce(&Ref<Comm>, A) -> Result<()> + Send + 'static,
@@ -132,7 +137,7 @@ pub fn open() {
     DEPTH.set(DEPTH.get() + 1);
 }
 
-/// Leaves a group. The outermost makes its calls, and waits for those that have no stream.
+/// Ends a group. The outermost runs its calls, and waits for those that have no stream.
 pub fn end() -> Result<()> {
     run(close()?)
 }
@@ -142,25 +147,25 @@ pub fn end_async() -> Result<Started> {
     if DEPTH.get() > 1 {
         return Err(error!(InvalidUsage, "only the outermost group can end with a request"));
     }
-    Ok(start(close()?, Streams::Attended))
+    Ok(start(close()?, Streams::Awaited))
 }
 
-/// Leaves a group. The outermost forgets its calls.
+/// Ends a group. The outermost discards its calls.
 pub fn discard() -> Result<()> {
     close().map(drop)
 }
 
-/// Leaves a group. Returns the steps if it was the outermost, and else none.
+/// Ends a group. Returns the steps if it was the outermost, and else none.
 fn close() -> Result<Vec<Step>> {
     let depth = DEPTH.get().checked_sub(1);
     DEPTH.set(depth.ok_or_else(|| error!(InvalidUsage, "this thread has no open group"))?);
     Ok(if is_open() { Vec::new() } else { STEPS.with(|steps| mem::take(&mut *steps.borrow_mut())) })
 }
 
-/// Makes the calls on this thread, with no hand-over to another unless there is set-up or a stream.
+/// Runs the calls on this thread. Other threads are involved only if there is set-up or a stream.
 fn run(steps: Vec<Step>) -> Result<()> {
     if steps.iter().any(|step| step.blocks() || step.in_stream().is_some()) {
-        return start(steps, Streams::Unattended).wait();
+        return start(steps, Streams::NotAwaited).wait();
     }
     let mut batch = Batch::new();
     for step in steps {
@@ -177,60 +182,60 @@ fn run(steps: Vec<Step>) -> Result<()> {
 /// Whether [`Started`] waits for the calls in streams too.
 #[derive(Clone, Copy)]
 enum Streams {
-    Attended,
-    Unattended,
+    Awaited,
+    NotAwaited,
 }
 
-/// Swaps a call's stream for its turn.
+/// Replaces a call's stream with its turn in that stream.
 fn give_turn(step: Step, turns: &mut Turns) -> Step {
     let Step::Call(comm, mut call, buffers) = step else { return step };
-    match call.stream.take().map(|named| turns.give(named)).transpose() {
+    match call.stream.take().map(|stream| turns.give(stream)).transpose() {
         Ok(turn) => Step::Call(comm, Deferred { turn, ..call }, buffers),
-        Err(error) => Step::Refused(comm, bare(call.shape, call.rank), error),
+        Err(error) => Step::Refused(comm, without_arguments(call.make_operation, call.rank), error),
     }
 }
 
-/// Starts the calls, and finishes the set-up. This thread may hold several ranks that wait for each
-/// other, so a communicator that has set-up to do gets a thread, as does each init.
+/// Starts the calls, and finishes the set-up. This thread may hold several ranks that wait for each other, so
+/// each communicator that has set-up to do gets a helper thread, as does each init.
 fn start(steps: Vec<Step>, streams: Streams) -> Started {
-    // Declared before the locks, so that it is dropped after them.
-    let (mut lanes, mut turns) = (Vec::<Vec<Step>>::new(), Turns::default());
-    // All threads lock them in the order of their handles.
+    // Declared before the locks, so that they are dropped after them.
+    let (mut per_comm, mut turns) = (Vec::<Vec<Step>>::new(), Turns::default());
+    // To avoid deadlock, all threads lock communicators in the order of their handles.
     let mut in_streams: Vec<Ref<Comm>> = Vec::new();
     for comm in steps.iter().filter_map(|step| COMMS.try_get(step.in_stream()?.0.handle())) {
         if let Err(index) = in_streams.binary_search_by_key(&comm.handle().0, |known| known.handle().0) {
             in_streams.insert(index, comm);
         }
     }
-    let orders: Vec<_> = in_streams.iter().map(|comm| comm.keep_order()).collect();
+    let order_locks: Vec<_> = in_streams.iter().map(|comm| comm.lock_order()).collect();
     turns.take(
         &steps
             .iter()
             .filter_map(Step::in_stream)
-            .map(|(comm, named)| (&comm.core, named))
+            .map(|(comm, stream)| (&comm.core, stream))
             .collect::<Vec<_>>(),
     );
-    // Each communicator's handle, and its index in `lanes`.
+    // Each communicator's handle, and its index in `per_comm`.
     let mut known = BTreeSet::<(usize, usize)>::new();
     for step in steps {
         let step = give_turn(step, &mut turns);
         let comm = step.comm().map(|comm| comm.0 as usize);
         match comm.and_then(|comm| known.range((comm, 0)..).next().filter(|found| found.0 == comm)) {
-            Some(&(_, index)) => lanes[index].push(step),
+            Some(&(_, index)) => per_comm[index].push(step),
             None => {
-                known.extend(comm.map(|comm| (comm, lanes.len())));
-                lanes.push(vec![step]);
+                known.extend(comm.map(|comm| (comm, per_comm.len())));
+                per_comm.push(vec![step]);
             }
         }
     }
     let (mut started, mut helpers) = (Started::default(), Vec::new());
-    for lane in lanes {
-        if !lane.iter().any(Step::blocks) {
-            started.merge(start_in_order(lane, streams));
+    for steps in per_comm {
+        if !steps.iter().any(Step::blocks) {
+            started.merge(start_in_order(steps, streams));
             continue;
         }
-        let comm = lane[0].comm();
-        match Helper::spawn(move || start_in_order(lane, streams)) {
+        let comm = steps[0].comm();
+        match Helper::spawn(move || start_in_order(steps, streams)) {
             Ok(helper) => helpers.push(helper),
             Err(error) => {
                 // Its calls are lost, and its peers must not wait for them.
@@ -240,22 +245,22 @@ fn start(steps: Vec<Step>, streams: Streams) -> Started {
         }
     }
     for helper in helpers {
-        // Set-up may wait for a device, which a turn would keep from going on.
+        // Set-up may wait for a device, which an unreleased turn would block.
         started.note(turns.release());
         started.merge(helper.join());
     }
-    drop(orders);
+    drop(order_locks);
     started.note(turns.release());
     started.note(turns.join());
     started
 }
 
-fn start_in_order(lane: Vec<Step>, streams: Streams) -> Started {
+fn start_in_order(steps: Vec<Step>, streams: Streams) -> Started {
     let mut started = Started::default();
-    // A turn's calls take their places when it is launched. So a call with no stream that must come after one of them
-    // joins that turn.
+    // A turn's calls are queued only when it is launched. So a call with no stream that must follow one of
+    // them joins that turn.
     let mut last_turns = BTreeMap::new();
-    for step in lane {
+    for step in steps {
         if let Step::Call(_, call @ Deferred { turn: Some(turn), .. }, _) = &step {
             last_turns.insert(call.sequence(), turn.clone());
         }
@@ -265,10 +270,10 @@ fn start_in_order(lane: Vec<Step>, streams: Streams) -> Started {
                     Some(turn) => comm.core.start_in(turn, call.operation(), buffers),
                     None => comm.core.start(call.operation(), buffers),
                 }),
-                (Some(turn), Streams::Attended) => {
+                (Some(turn), Streams::Awaited) => {
                     started.push(comm.core.start_in(turn, call.operation(), buffers))
                 }
-                (Some(turn), Streams::Unattended) => {
+                (Some(turn), Streams::NotAwaited) => {
                     started.note(comm.core.enqueue(turn, call.operation(), buffers))
                 }
             },

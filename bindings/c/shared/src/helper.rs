@@ -8,8 +8,8 @@ use oxccl::Result;
 
 use crate::started::Started;
 
-/// It takes none of the application's signals. Set-up writes to the caller's memory, so to drop this, as in a
-/// panic, is to wait for it.
+/// The thread blocks all signals. Set-up writes to the caller's memory, so dropping this, even in a panic,
+/// joins the thread.
 pub struct Helper {
     thread: Option<JoinHandle<()>>,
     started: Arc<Mutex<Started>>,

@@ -1,4 +1,4 @@
-//! What `libccl.so.2` and `libnccl.so.2` have in common: handles, groups, and the way of a call to the core.
+//! What `libccl.so.2` and `libnccl.so.2` have in common: handles, groups, and the submission of calls.
 //!
 //! It exports nothing, and knows neither API's names or numbers. Each library has a copy of its own, with
 //! its own tables and groups, so both can be in one process.

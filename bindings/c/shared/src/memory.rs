@@ -14,9 +14,9 @@ use crate::index::Index;
 use crate::table::{Handle, Object, Table};
 
 /// Where memory lies: on a device, or with `None` on the host.
-pub type Home = Option<Arc<dyn Device>>;
+pub type Location = Option<Arc<dyn Device>>;
 
-/// Peers map only windows, which all ranks register together, so there is nothing to keep.
+/// A local registration. It has no state, since peers map only windows, which all ranks register together.
 pub(crate) struct Registration;
 
 impl Object for Region {
@@ -39,8 +39,8 @@ static ALLOCATIONS_BY_ADDRESS: Index = Index::new();
 pub(crate) static REGISTRATIONS: Table<Owned<Registration>> = Table::new();
 pub(crate) static WINDOWS: Table<Owned<Box<Window>>> = Table::new();
 
-pub fn allocate(home: Home, bytes: usize) -> Result<*mut u8> {
-    let region = match home {
+pub fn allocate(location: Location, bytes: usize) -> Result<*mut u8> {
+    let region = match location {
         Some(device) => device.allocate(MemoryKind::Device, bytes.max(1))?,
         None => {
             let buffer = SharedBuffer::<u8>::new(bytes)?;
@@ -74,9 +74,9 @@ fn check_buffer(address: *mut u8, bytes: usize) -> Result<()> {
 }
 
 pub fn register(comm: Handle, address: *mut u8, bytes: usize, made: Out<Handle>) -> Result<()> {
-    let (place, comm) = (made.cleared("handle", Handle::NULL)?, COMMS.get(comm)?);
+    let (out, comm) = (made.cleared("handle", Handle::NULL)?, COMMS.get(comm)?);
     check_buffer(address, bytes)?;
-    REGISTRATIONS.insert_for(&comm, Registration).map(|handle| place.set(handle))
+    REGISTRATIONS.insert_for(&comm, Registration).map(|handle| out.set(handle))
 }
 
 pub fn deregister(comm: Handle, registration: Handle) -> Result<()> {
@@ -90,21 +90,22 @@ pub fn check_flags(flags: c_int, known: c_int) -> Result<()> {
     }
 }
 
-/// A collective, which an error in `home` makes a refused one.
+/// A collective. If `location` is an error, the call is rejected, and still takes a sequence number.
 pub fn open_window(
     comm: Handle,
     address: *mut u8,
     bytes: usize,
-    home: Result<Home>,
+    location: Result<Location>,
     made: Out<Handle>,
 ) -> Result<()> {
-    let place = made.cleared("window", Handle::NULL);
-    let arguments = place.and_then(|place| check_buffer(address, bytes).and(home).map(|home| (place, home)));
+    let out = made.cleared("window", Handle::NULL);
+    let arguments =
+        out.and_then(|out| check_buffer(address, bytes).and(location).map(|location| (out, location)));
     let address = address.expose_provenance();
-    group::set_up_together(comm, arguments, move |comm, (place, home)| {
+    group::set_up_collective(comm, arguments, move |comm, (out, location)| {
         let window =
-            comm.core.register_on(home.as_deref(), ptr::with_exposed_provenance_mut(address), bytes)?;
-        WINDOWS.insert_for(comm, Box::new(window)).map(|handle| place.set(handle))
+            comm.core.register_on(location.as_deref(), ptr::with_exposed_provenance_mut(address), bytes)?;
+        WINDOWS.insert_for(comm, Box::new(window)).map(|handle| out.set(handle))
     })
 }
 
@@ -112,22 +113,22 @@ pub fn close_window(comm: Handle, window: Handle) -> Result<()> {
     WINDOWS.close_for(&COMMS.get(comm)?, window)
 }
 
-pub enum Whose {
+pub enum Peer {
     Own,
     Rank(c_int),
     /// By its index among the ranks of this host.
     Neighbour(c_int),
 }
 
-pub fn pointer_into(window: Handle, offset: usize, whose: Whose, address: Out<*mut u8>) -> Result<()> {
-    let (place, window) = (address.cleared("out_ptr", ptr::null_mut())?, WINDOWS.get(window)?);
-    let rank = match (whose, window.value.neighbours()) {
-        (Whose::Own, _) => window.value.rank(),
-        (Whose::Rank(rank), _) => rank as usize,
-        (Whose::Neighbour(index), ranks) => *ranks.get(index as usize).ok_or_else(|| {
+pub fn pointer_into(window: Handle, offset: usize, peer: Peer, address: Out<*mut u8>) -> Result<()> {
+    let (out, window) = (address.cleared("out_ptr", ptr::null_mut())?, WINDOWS.get(window)?);
+    let rank = match (peer, window.value.neighbours()) {
+        (Peer::Own, _) => window.value.rank(),
+        (Peer::Rank(rank), _) => rank as usize,
+        (Peer::Neighbour(index), ranks) => *ranks.get(index as usize).ok_or_else(|| {
             error!(InvalidArgument, "peer {index} is not among the {} ranks of this host", ranks.len())
         })?,
     };
-    place.set(window.value.peer_pointer(rank, offset)?.unwrap_or_default());
+    out.set(window.value.peer_pointer(rank, offset)?.unwrap_or_default());
     Ok(())
 }

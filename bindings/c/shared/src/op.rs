@@ -19,7 +19,7 @@ pub(crate) struct Factor(Scalar);
 
 impl Object for Factor {
     const NAME: &str = "reduction op";
-    /// It keeps handles within a positive `int`, and far from the fixed ops.
+    /// This keeps handles within a positive `int`, and far from the built-in ops.
     const TAG: u64 = 1 << 30;
 }
 
@@ -56,10 +56,10 @@ pub unsafe fn create(
 ) -> Result<c_int> {
     let factor = match residence {
         _ if scalar.is_null() => return Err(error!(InvalidArgument, "scalar is a null pointer")),
-        // SAFETY: by this function's own condition.
+        // SAFETY: guaranteed by the caller.
         RESIDES_ON_DEVICE => unsafe { Scalar::at(data_type, scalar) },
         RESIDES_ON_HOST => {
-            // SAFETY: likewise.
+            // SAFETY: as above.
             let bytes = unsafe { slice::from_raw_parts(scalar, data_type.size()) };
             Scalar::from_bytes(data_type, bytes).expect("the bytes are one element")
         }

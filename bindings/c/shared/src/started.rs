@@ -1,4 +1,4 @@
-//! Calls that have started, and that somebody will wait for.
+//! The requests of a group that has started.
 
 use std::mem;
 

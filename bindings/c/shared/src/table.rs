@@ -1,8 +1,8 @@
 //! Objects that C holds by handle.
 //!
-//! A handle is a number, never an address: a tag, a generation and an index. So any value can be
-//! checked, and a stale one is told from its slot's next owner. There is no lock, for a fork to copy
-//! while it is held or for ranks that are threads to share.
+//! A handle is a number, never an address: a tag, a generation and an index. So any value can be validated,
+//! and a stale handle is told from its slot's next owner. There is no lock, which a fork could copy while it
+//! is held, and on which ranks that are threads would contend.
 
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
@@ -36,7 +36,7 @@ const REFERENCES: u64 = OPEN - 1;
 
 /// What can be kept in a [`Table`].
 pub trait Object: Send + Sync + 'static {
-    /// For messages.
+    /// The kind of object, for error messages.
     const NAME: &str;
     /// The bits that mark its handles. Generations count up to the lowest of them.
     const TAG: u64;
@@ -53,8 +53,8 @@ struct Slot<T> {
 // references, and dropped by whoever gives up the last of them.
 unsafe impl<T: Send + Sync> Sync for Slot<T> {}
 
-/// A stack of the slots that have been vacated. The low half is the top one's index plus one, or 0. The high
-/// half counts changes, so that a slot that was taken and given back meanwhile is not mistaken for no change.
+/// A lock-free stack of the vacant slots. The low half is the top slot's index plus one, or 0. The high half
+/// counts changes, to avoid the ABA problem.
 struct FreeList(AtomicU64);
 
 impl FreeList {
@@ -135,7 +135,7 @@ impl<T: Object, const N: usize> Table<T, N> {
         Some(Ref { slot, free: &self.free, handle })
     }
 
-    /// Every object whose handle is valid. It takes as long as the most that there have ever been.
+    /// Every object whose handle is valid. It visits every slot that has ever been used.
     pub fn iter(&'static self) -> impl Iterator<Item = Ref<T>> {
         (0..self.ever_used.load(Relaxed)).filter_map(|index| {
             self.try_get(Self::handle(self.slots[index].state.load(Relaxed) >> GENERATION_SHIFT, index))

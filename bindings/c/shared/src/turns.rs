@@ -1,70 +1,73 @@
-//! The turns of a group's calls.
+//! Ordering a group's calls in their streams, with one [`Turn`] for each stream or set of streams.
 
 use std::ptr;
 
 use oxccl::backend::error;
 use oxccl::{Communicator, Result, Turn};
 
-use crate::call::Named;
+use crate::call::IdentifiedStream;
 
-/// What must outlive the start of the calls, since dropping it may wait for them. In that order.
+/// The turns and the streams of a group. Dropping either may wait for the calls, so they are kept until all
+/// calls have started, and dropped in the order of the fields.
 #[derive(Default)]
 pub struct Turns {
-    /// By the identity of the stream that is held.
+    /// The turn in each leader, by the leader's identity. A leader is a stream in which calls run.
     turns: Vec<(usize, Result<Turn>)>,
-    /// Each stream's identity, and that of the one that is held for it.
+    /// Each stream's identity, and its leader's.
     leaders: Vec<(usize, usize)>,
-    /// If a program has let go of a SYCL queue, dropping the last copy waits for all that is in it.
-    streams: Vec<Named>,
+    /// Kept because dropping the last copy of a SYCL queue waits for all the work in it.
+    streams: Vec<IdentifiedStream>,
 }
 
 impl Turns {
-    /// Gives all the calls of a stream one turn, so that none waits for another. Streams of one device share the first
-    /// one's, if they can wait for each other: the calls of a rank must run side by side, and a stream that waits for
-    /// the host may stop the next. But ranks that are on one GPU each need a stream for their kernels.
-    pub fn take(&mut self, calls: &[(&Communicator, &Named)]) {
-        let mut held = Vec::<(&Communicator, &Named)>::new();
-        for &(comm, named) in calls {
-            if self.leader_of(named).is_none() {
-                let can_lead = |&(other, first): &(&Communicator, &Named)| {
-                    first.stream.device().identity() == named.stream.device().identity()
-                        && (ptr::eq(other, comm) || named.stream.kernels().is_none())
+    /// Gives all the calls of a stream one turn, so that none waits for another. Streams of one device use
+    /// the first one as their leader, if they can wait for each other: a rank's calls must run concurrently,
+    /// and a stream that waits for the host may block the next. But ranks that share a GPU each need a stream
+    /// of their own for their kernels.
+    pub fn take(&mut self, calls: &[(&Communicator, &IdentifiedStream)]) {
+        let mut held = Vec::<(&Communicator, &IdentifiedStream)>::new();
+        for &(comm, entry) in calls {
+            if self.leader_of(entry).is_none() {
+                let can_lead = |&(other, first): &(&Communicator, &IdentifiedStream)| {
+                    first.stream.device().identity() == entry.stream.device().identity()
+                        && (ptr::eq(other, comm) || entry.stream.kernels().is_none())
                 };
                 let first = held.iter().copied().find(can_lead).map(|(_, first)| first);
-                let leader = first.filter(|first| follow(first, named) == Ok(true)).unwrap_or_else(|| {
-                    held.push((comm, named));
-                    named
+                let leader = first.filter(|first| follow(first, entry) == Ok(true)).unwrap_or_else(|| {
+                    held.push((comm, entry));
+                    entry
                 });
-                self.leaders.push((named.identity, leader.identity));
+                self.leaders.push((entry.identity, leader.identity));
             }
         }
-        // Whether a rank's kernels can wait depends on where the other ranks of this thread are. A turn repeats any error.
-        calls.iter().for_each(|(comm, named)| _ = comm.prepare(&*named.stream));
+        // Whether a rank's kernels can wait depends on the devices of this thread's other ranks, so prepare
+        // all of them first. An error here comes again from the turn.
+        calls.iter().for_each(|(comm, entry)| _ = comm.prepare(&*entry.stream));
         for (_, leader) in held {
-            let sharers = calls.iter().filter(|(_, named)| self.leader_of(named) == Some(leader.identity));
+            let sharers = calls.iter().filter(|(_, entry)| self.leader_of(entry) == Some(leader.identity));
             let mut comms: Vec<_> = sharers.map(|&(comm, _)| comm).collect();
             comms.dedup_by(|one, other| ptr::eq(*one, *other));
             self.turns.push((leader.identity, Turn::take(&*leader.stream, &comms)));
         }
     }
 
-    /// Swaps a call's stream for its turn.
-    pub fn give(&mut self, named: Named) -> Result<Turn> {
-        let leader = self.leader_of(&named);
-        self.streams.push(named);
+    /// Keeps a call's stream, and returns its turn.
+    pub fn give(&mut self, entry: IdentifiedStream) -> Result<Turn> {
+        let leader = self.leader_of(&entry);
+        self.streams.push(entry);
         self.turns.iter().find(|(held, _)| Some(*held) == leader).expect("every stream has a turn").1.clone()
     }
 
-    /// Once every call has its turn: launches them all, and then waits for those that its thread must wait for.
+    /// Launches all the turns, and then ends them, which may block. Every call must have been given its turn.
     pub fn release(&mut self) -> Result<()> {
         let turns: Vec<_> = self.turns.drain(..).filter_map(|(_, turn)| turn.ok()).collect();
         let launched = turns.iter().map(Turn::launch).fold(Ok(()), Result::and);
         turns.into_iter().map(Turn::end).fold(launched, Result::and)
     }
 
-    /// Once the calls have been launched: makes the streams that were not held wait for those that were.
+    /// Makes each stream wait for its leader. The calls must have been launched.
     pub fn join(&self) -> Result<()> {
-        let find = |identity| self.streams.iter().find(|named| named.identity == identity);
+        let find = |identity| self.streams.iter().find(|entry| entry.identity == identity);
         let pairs = self.leaders.iter().filter(|(own, leader)| own != leader);
         pairs.filter_map(|&(own, leader)| find(own).zip(find(leader))).try_for_each(|(own, leader)| {
             match follow(own, leader)? {
@@ -76,13 +79,13 @@ impl Turns {
         })
     }
 
-    fn leader_of(&self, named: &Named) -> Option<usize> {
-        self.leaders.iter().find(|(identity, _)| *identity == named.identity).map(|&(_, leader)| leader)
+    fn leader_of(&self, entry: &IdentifiedStream) -> Option<usize> {
+        self.leaders.iter().find(|(identity, _)| *identity == entry.identity).map(|&(_, leader)| leader)
     }
 }
 
 /// Makes later work in `waiter` wait for what `awaited` has now. Returns false if they cannot do that.
-fn follow(waiter: &Named, awaited: &Named) -> Result<bool> {
+fn follow(waiter: &IdentifiedStream, awaited: &IdentifiedStream) -> Result<bool> {
     let Some(marker) = awaited.stream.record()? else { return Ok(false) };
     waiter.stream.wait_for(&marker)
 }

@@ -9,7 +9,7 @@ use oxccl::backend::{
     Reuse, Stream, error,
 };
 use oxccl::{Communicator, DataType, ErrorKind, Op, Operation, RawBuffers, Result};
-use oxccl_c_shared::call::{Arguments, Named, Shape, submit};
+use oxccl_c_shared::call::{Arguments, IdentifiedStream, MakeOperation, submit};
 use oxccl_c_shared::comm::{COMMS, Comm};
 use oxccl_c_shared::group;
 use oxccl_c_shared::table::Handle;
@@ -131,16 +131,21 @@ fn ranks(size: usize) -> Vec<Handle> {
 }
 
 /// With rank 0 as the peer, and `chip`'s only stream. The caller keeps `value` until the call has finished.
-fn call(comm: Handle, shape: Shape, value: &mut u8, chip: &Chip) {
-    call_in(comm, shape, value, Named { identity: chip.number as usize, stream: Box::new(chip.clone()) });
+fn call(comm: Handle, make_operation: MakeOperation, value: &mut u8, chip: &Chip) {
+    call_in(
+        comm,
+        make_operation,
+        value,
+        IdentifiedStream { identity: chip.number as usize, stream: Box::new(chip.clone()) },
+    );
 }
 
-fn call_in(comm: Handle, shape: Shape, value: &mut u8, named: Named) {
+fn call_in(comm: Handle, make_operation: MakeOperation, value: &mut u8, named: IdentifiedStream) {
     let value = ptr::from_mut(value);
     // SAFETY: each test flushes the communicator before it touches the value.
     let buffers = unsafe { RawBuffers::new(value, value, 1, DataType::U8) };
     let decoded = Ok((Arguments { op: Op::Sum, rank: 0, counts: [&[]; 2] }, buffers));
-    submit(COMMS.get(comm).unwrap(), shape, 0, decoded, || Ok(Some(named))).unwrap();
+    submit(COMMS.get(comm).unwrap(), make_operation, 0, decoded, || Ok(Some(named))).unwrap();
 }
 
 fn flush(comms: &[Handle]) {
@@ -154,7 +159,7 @@ fn sum_in(streams: &[(char, u64, Events)]) -> (Result<Vec<u8>>, Vec<String>) {
     group::open();
     for ((&(name, number, events), &comm), value) in streams.iter().zip(&comms).zip(&mut values) {
         let lane = Lane { name, chip: Chip { number }, events, notes: Arc::clone(&notes) };
-        let named = Named { identity: name as usize, stream: Box::new(lane) };
+        let named = IdentifiedStream { identity: name as usize, stream: Box::new(lane) };
         call_in(comm, |with| Operation::AllReduce { op: with.op }, value, named);
     }
     let outcome = group::end();

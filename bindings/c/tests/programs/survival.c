@@ -63,14 +63,14 @@ static void start_ups_are_polled_and_aborted(void) {
 static void settings_belong_to_one_communicator(void) {
     const char *brief[] = {"OXCCL_SPIN=off", " oxccl_timeout = 100 ms", NULL};
     const char *bad[] = {"OXCCL_TIMEOUT=soon", NULL}, *unknown[] = {"TIMOUT=1", NULL};
-    const char *bare[] = {"OXCCL_TIMEOUT", NULL}, *nowhere[] = {"OXCCL_IFACE=no-such", NULL};
+    const char *without_arguments[] = {"OXCCL_TIMEOUT", NULL}, *nowhere[] = {"OXCCL_IFACE=no-such", NULL};
     onecclUniqueId id;
     onecclComm_t comm, child;
     int value;
     REFUSED(oxcclGetUniqueIdWith(&id, nowhere), "no-such");
     OK(oxcclGetUniqueIdWith(&id, brief));
     REFUSED(oxcclCommInitWith(&comm, 2, &id, 0, bad), "OXCCL_TIMEOUT is \"soon\"");
-    REFUSED(oxcclCommInitWith(&comm, 2, &id, 0, bare), "OXCCL_TIMEOUT is \"\"");
+    REFUSED(oxcclCommInitWith(&comm, 2, &id, 0, without_arguments), "OXCCL_TIMEOUT is \"\"");
     REFUSED(oxcclCommInitWith(&comm, 2, &id, 0, unknown), "\"TIMOUT\" is not a setting");
     FAILS(oxcclCommInitWith(&comm, 2, &id, 0, brief), onecclError, "timed out after 100 ms");
 

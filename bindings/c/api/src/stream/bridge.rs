@@ -75,7 +75,7 @@ pub struct Bridge {
     pub release: unsafe extern "C" fn(Object),
 }
 
-/// An object of the bridge, and the function that ends it.
+/// An object of the bridge, and the function that frees it.
 pub struct Owned {
     pub raw: Object,
     end: unsafe extern "C" fn(Object),
@@ -136,7 +136,7 @@ fn loaded_sycl() -> Option<u32> {
 /// # Safety
 /// `text` is a C string that outlives `'a`.
 unsafe fn path_at<'a>(text: *const c_char) -> &'a Path {
-    // SAFETY: by this function's own condition.
+    // SAFETY: guaranteed by the caller.
     Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(text) }.to_bytes()))
 }
 

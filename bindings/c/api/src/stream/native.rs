@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use oxccl::Result;
 use oxccl::backend::Stream;
-use oxccl_c_shared::call::Named;
+use oxccl_c_shared::call::IdentifiedStream;
 
 pub type AnyStream = Box<dyn Stream + Send + Sync>;
 
@@ -19,14 +19,14 @@ pub fn not_built<T>(feature: &str) -> Result<T> {
 /// # Safety
 /// `stream` is a default one, or alive for as long as the result.
 #[cfg(feature = "cuda")]
-pub unsafe fn cuda_stream(stream: *mut c_void) -> Result<Named> {
+pub unsafe fn cuda_stream(stream: *mut c_void) -> Result<IdentifiedStream> {
     use oxccl_c_shared::cuda;
-    // SAFETY: by this function's own condition.
+    // SAFETY: guaranteed by the caller.
     unsafe { cuda::stream(&cuda::default_device()?, stream) }
 }
 
 #[cfg(not(feature = "cuda"))]
-pub unsafe fn cuda_stream(_: *mut c_void) -> Result<Named> {
+pub unsafe fn cuda_stream(_: *mut c_void) -> Result<IdentifiedStream> {
     not_built("cuda")
 }
 
@@ -37,7 +37,7 @@ pub unsafe fn opencl_stream(queue: *mut c_void) -> Result<AnyStream> {
     if queue.is_null() {
         return Err(oxccl::backend::error!(InvalidArgument, "the OpenCL command queue is null"));
     }
-    // SAFETY: by this function's own condition.
+    // SAFETY: guaranteed by the caller.
     Ok(Box::new(unsafe { oxccl::opencl::Stream::adopt(queue) }?))
 }
 
@@ -58,7 +58,7 @@ pub unsafe fn level_zero_stream(
     ordinal: Option<u32>,
 ) -> Result<AnyStream> {
     use oxccl::level_zero::{Device, Stream};
-    // SAFETY: by this function's own condition.
+    // SAFETY: guaranteed by the caller.
     Ok(Box::new(unsafe {
         let device = Device::adopt(context, device)?;
         match ordinal {

@@ -1,4 +1,4 @@
-//! SYCL's queues and devices, as those of the backend beneath them.
+//! SYCL's queues and devices, mapped to those of the backend beneath them.
 
 #[cfg(feature = "level-zero")]
 mod level_zero;
@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use oxccl::Result;
 use oxccl::backend::{Device, error};
-use oxccl_c_shared::call::Named;
+use oxccl_c_shared::call::IdentifiedStream;
 
 use super::bridge::{self, Bridge, Native, Owned};
 use super::native::AnyStream;
@@ -33,7 +33,7 @@ struct Queue {
 /// The context and the device stay alive for ever.
 unsafe fn adopt(native: Native) -> Result<Box<dyn Backend>> {
     match native.is_level_zero {
-        // SAFETY: by this function's own condition.
+        // SAFETY: guaranteed by the caller.
         #[cfg(feature = "level-zero")]
         true => unsafe { level_zero::adopt(native) },
         // SAFETY: as above.
@@ -44,7 +44,7 @@ unsafe fn adopt(native: Native) -> Result<Box<dyn Backend>> {
     }
 }
 
-/// Each is kept, since it would otherwise compile its kernels again for every call.
+/// The backend for a device. It is cached, or it would compile its kernels again for every call.
 fn backend_of(native: Native) -> Result<&'static dyn Backend> {
     static ADOPTED: Mutex<Vec<(Native, &dyn Backend)>> = Mutex::new(Vec::new());
     let mut adopted = ADOPTED.lock().unwrap_or_else(PoisonError::into_inner);
@@ -68,7 +68,8 @@ pub fn device_at(index: u32) -> Result<Option<Arc<dyn Device>>> {
     bridge::get()?.map_or(Ok(None), |bridge| device(|native| (bridge.device_at)(index, false, native)))
 }
 
-/// Fails if every call on this device would: for want of the bridge or of a feature, or in compiling the kernels.
+/// Fails if every call on this device would: the bridge or a feature is missing, or the kernels do not
+/// compile.
 pub fn prepare(index: u32) -> Result<()> {
     let Some(bridge) = bridge::get()? else { return Ok(()) };
     let device = device(|native| (bridge.device_at)(index, true, native))?;
@@ -83,7 +84,7 @@ pub fn device_of(address: *const u8) -> Result<Option<Arc<dyn Device>>> {
 
 /// # Safety
 /// If the process has loaded SYCL, `queue` points to a `sycl::queue`.
-pub unsafe fn open(queue: *mut c_void) -> Result<Named> {
+pub unsafe fn open(queue: *mut c_void) -> Result<IdentifiedStream> {
     let bridge = bridge::get()?.ok_or_else(|| {
         error!(
             InvalidArgument,
@@ -92,10 +93,13 @@ pub unsafe fn open(queue: *mut c_void) -> Result<Named> {
         )
     })?;
     let (mut id, mut native) = (0, Native::NONE);
-    // SAFETY: by this function's own condition.
+    // SAFETY: guaranteed by the caller.
     let copy = unsafe {
         Owned::new(bridge.close_queue, |raw| (bridge.open_queue)(queue, raw, &mut id, &mut native))?
     };
-    // No native queue has so low an address.
-    Ok(Named { identity: id as usize, stream: backend_of(native)?.stream(Queue { bridge, copy, id })? })
+    // The id is a small number, so it cannot collide with the address of a native queue.
+    Ok(IdentifiedStream {
+        identity: id as usize,
+        stream: backend_of(native)?.stream(Queue { bridge, copy, id })?,
+    })
 }

@@ -12,7 +12,7 @@ use super::{AnyStream, Backend, Native, Owned, Queue, bridge};
 /// # Safety
 /// The context and the device stay alive for ever.
 pub unsafe fn adopt(native: Native) -> Result<Box<dyn Backend>> {
-    // SAFETY: by this function's own condition.
+    // SAFETY: guaranteed by the caller.
     let native = unsafe { level_zero::Device::adopt(native.context, native.device) }?;
     Ok(Box::new(Gpu { device: native.shared(), native, kernels: OnceLock::new() }))
 }
@@ -95,7 +95,7 @@ unsafe impl Stream for GpuStream {
     fn wait_for(&self, marker: &Marker) -> Result<bool> {
         let Queue { bridge, copy, .. } = &self.0.queue;
         match marker.downcast_ref() {
-            // An event of a graph would draw this queue into it.
+            // Waiting for an event of a graph would make this queue record into that graph.
             Some(Recorded { event, is_in_graph }) if *is_in_graph == self.0.state()?.is_recording => {
                 // SAFETY: the queue is open, and the event is the bridge's.
                 unsafe { (bridge.wait_for)(copy.raw, event.raw) }.checked().map(|()| true)

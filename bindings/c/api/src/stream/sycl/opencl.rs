@@ -11,7 +11,7 @@ use super::{AnyStream, Backend, Bridge, Native, Owned, Queue};
 /// # Safety
 /// The context and the device stay alive for ever.
 pub unsafe fn adopt(native: Native) -> Result<Box<dyn Backend>> {
-    // SAFETY: by this function's own condition.
+    // SAFETY: guaranteed by the caller.
     Ok(Box::new(unsafe { opencl::Device::adopt(native.context, native.device) }?))
 }
 
@@ -41,19 +41,19 @@ unsafe impl Stream for HeldQueue {
         // SAFETY: the event is of the queue's context, and SYCL takes a reference of its own.
         let hold =
             unsafe { Owned::new(bridge.release, |raw| (bridge.hold_queue)(copy.raw, event.raw(), raw))? };
-        Ok(Box::new(Stop { _event: event, hold, bridge }))
+        Ok(Box::new(QueueHold { _event: event, hold, bridge }))
     }
 }
 
-struct Stop {
-    /// Dropping it signals it, which comes before the release.
+struct QueueHold {
+    /// Dropping the event signals it. That must happen before `hold` is released, so this field comes first.
     _event: HostEvent,
     hold: Owned,
     bridge: &'static Bridge,
 }
 
 // SAFETY: the bridge asks the command that marks the end of the earlier work.
-unsafe impl Hold for Stop {
+unsafe impl Hold for QueueHold {
     fn is_reached(&self) -> Result<bool> {
         let mut is_reached = false;
         // SAFETY: the bridge keeps the hold until it is released.

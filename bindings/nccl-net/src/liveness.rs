@@ -1,4 +1,4 @@
-//! Telling a slow peer from one that has gone, which a receive in libfabric cannot.
+//! Telling a slow peer from a dead one, which a libfabric receive cannot do.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::IpAddr;
@@ -11,11 +11,12 @@ use oxccl_os::net::{self, Socket};
 /// How long a host may be silent before it counts as vanished.
 const HOST_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The time between looks at the socket.
-const PATIENCE: Duration = Duration::from_millis(300);
+/// How long a connection is idle between checks of the socket.
+const CHECK_INTERVAL: Duration = Duration::from_millis(300);
 
-/// The socket on which two ends met. It carries nothing more but a goodbye.
-pub struct Lifeline {
+/// Watches the handshake's socket. That carries nothing more, but for one byte at an orderly close: the
+/// goodbye.
+pub struct PeerMonitor {
     socket: Socket,
     peer: IpAddr,
     idle_since: Option<Instant>,
@@ -24,20 +25,20 @@ pub struct Lifeline {
     has_heard_goodbye: bool,
 }
 
-impl Lifeline {
+impl PeerMonitor {
     pub fn new(socket: Socket) -> Result<Self> {
         let peer = net::keep_alive(&socket, HOST_TIMEOUT).and_then(|()| socket.peer_address());
         let peer = peer.map_err(|cause| Error::system("watch a peer", cause))?.ip();
         Ok(Self { socket, peer, idle_since: None, end: None, has_heard_goodbye: false })
     }
 
-    /// Says which connection `text` is about.
-    pub fn place(&self, text: &str) -> String {
+    /// Prefixes `text` with the peer's address.
+    pub fn with_peer(&self, text: &str) -> String {
         format!("connection with {}: {text}", self.peer)
     }
 
     /// Makes the peer's wait fail too.
-    pub fn cut(&self) {
+    pub fn shut_down(&self) {
         // SAFETY: the descriptor is open.
         unsafe { libc::shutdown(self.socket.as_fd().as_raw_fd(), libc::SHUT_RDWR) };
     }
@@ -55,11 +56,11 @@ impl Lifeline {
         self.idle_since = None;
     }
 
-    /// Follows a poll that finished nothing. It fails if nothing more will finish. A peer that has said
-    /// goodbye may have received a send that `awaits_acknowledgement`, which loss can hold back.
+    /// Called after a poll that finished nothing. It fails if nothing more will finish. A peer that has said
+    /// goodbye may have received a send that still `awaits_acknowledgement`, which packet loss can delay.
     pub fn note_idleness(&mut self, awaits_acknowledgement: impl FnOnce() -> bool) -> Result<()> {
         let now = Instant::now();
-        if now - *self.idle_since.get_or_insert(now) < PATIENCE {
+        if now - *self.idle_since.get_or_insert(now) < CHECK_INTERVAL {
             return Ok(());
         }
         self.idle_since = None;

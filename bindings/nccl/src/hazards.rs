@@ -1,5 +1,6 @@
-//! Finds a call that reads what an earlier call of its group writes, where the two run side by side, so that it
-//! would carry stale bytes. To order them instead could stop a peer that needs the later one first.
+//! Read-after-write hazards in a group: a call that reads what an earlier, concurrent call of the group
+//! writes, and so would send stale data. Such a call is rejected, since ordering the two could block a peer
+//! that needs the later one first.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -12,10 +13,11 @@ use oxccl_c_shared::comm::Comm;
 use oxccl_c_shared::group;
 use oxccl_c_shared::table::{Handle, Ref};
 
-/// The communicator whose later collectives come after a call. `None` for a send or a receive.
+/// What orders a call before later ones: its communicator if it is a collective, and nothing for a send or a
+/// receive.
 type Order = Option<Handle>;
 
-/// What the open group's calls write: by start, the end and the order. No two overlap.
+/// The ranges that the open group's calls write: each start, with its end and its [`Order`]. No two overlap.
 #[derive(Default)]
 struct Written(BTreeMap<usize, (usize, Order)>);
 
@@ -24,18 +26,23 @@ thread_local! {
     static WRITTEN: RefCell<Written> = const { RefCell::new(Written(BTreeMap::new())) };
 }
 
-/// Comes before a group opens.
-pub fn forget_last_group() {
+/// Forgets the previous group's writes. It is called just before a group opens.
+pub fn reset() {
     if !group::is_open() {
         let _ = WRITTEN.try_with(RefCell::take);
     }
 }
 
 /// Refuses a call of the open group that would read stale bytes, and else notes what it writes.
-pub fn admit(comm: &Ref<Comm>, operation: Operation<'_>, buffers: [usize; 2], block: usize) -> Result<()> {
+pub fn check_and_record(
+    comm: &Ref<Comm>,
+    operation: Operation<'_>,
+    buffers: [usize; 2],
+    block: usize,
+) -> Result<()> {
     let order = (!matches!(operation, Send { .. } | Recv { .. })).then_some(comm.handle());
     let (read, writes) = accesses(operation, (comm.core.rank(), comm.core.size()), buffers, block);
-    let admit = |written: &RefCell<Written>| {
+    let check_and_record = |written: &RefCell<Written>| {
         let mut written = written.borrow_mut();
         let Some((_, writer)) = written.overlapping(read).find(|(_, it)| it.is_none() || *it != order) else {
             writes.into_iter().for_each(|range| written.add(range, order));
@@ -49,7 +56,7 @@ pub fn admit(comm: &Ref<Comm>, operation: Operation<'_>, buffers: [usize; 2], bl
              group between them"
         ))
     };
-    WRITTEN.try_with(admit).unwrap_or(Ok(()))
+    WRITTEN.try_with(check_and_record).unwrap_or(Ok(()))
 }
 
 /// The addresses that a call reads, and those that it changes: a block that is only copied onto itself is not.

@@ -16,7 +16,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 
-use launch::{Job, warden};
+use launch::{Job, reaper};
 
 /// Collective communication: start ranks, benchmark and examine them, describe the build.
 #[derive(Parser)]
@@ -40,8 +40,8 @@ enum Command {
     Info,
     /// Print the script that makes a shell complete this command
     Completions(completions::Options),
-    #[command(name = warden::COMMAND, hide = true)]
-    Warden,
+    #[command(name = reaper::COMMAND, hide = true)]
+    Reaper,
 }
 
 #[derive(Args)]
@@ -72,7 +72,7 @@ fn main() -> ExitCode {
         Command::Trace(options) => trace::main(&options),
         Command::Info => info::main(),
         Command::Completions(options) => completions::main(&options),
-        Command::Warden => Ok(warden::main()),
+        Command::Reaper => Ok(reaper::main()),
     };
     outcome.unwrap_or_else(|error| {
         say(error);

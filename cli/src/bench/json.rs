@@ -25,7 +25,7 @@ pub struct Setup {
     /// `back-to-back` or `per-call`.
     pub method: &'static str,
     pub late_us: Option<f64>,
-    /// Of a cache line, if the limits apply.
+    /// A cache line's round trip, if the limits are measured.
     pub round_trip_us: Option<f64>,
     pub backends: BTreeMap<&'static str, String>,
     pub settings: BTreeMap<&'static str, String>,
@@ -42,7 +42,7 @@ struct Document<'a> {
 
 pub enum Destination {
     Stdout,
-    /// A file that was there is held open, since a pipe's reader would leave if it were closed.
+    /// An existing file is held open, since a pipe's reader would exit if it were closed.
     File {
         path: PathBuf,
         existing: Option<File>,

@@ -1,7 +1,8 @@
 //! The least time that a collective can take on this machine.
 //!
-//! Each receiver must hear that its senders have started. Then the busiest rank's core must fetch every byte that
-//! the rank receives, once, from where it lies. Staging, all other flags and checks are taken to be free.
+//! Each receiver must learn that its senders have started. Then the busiest rank's core must fetch every byte
+//! that the rank receives, once, from where it lies. Staging, all other flags and checks are taken to be
+//! free.
 
 use std::collections::btree_map::{BTreeMap, Entry};
 
@@ -9,9 +10,9 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::collective::Collective::*;
-use super::news::News;
 use super::plan::Case;
 use super::probe::{LINE, Probe, Prober};
+use super::signal_latency::SignalPattern;
 use super::trial::Placement;
 
 /// What each core copies while all do: from its own memory, and from what the next core has just written.
@@ -24,34 +25,35 @@ pub struct Copies {
 pub struct Limits<'a> {
     prober: Prober<'a>,
     ranks: usize,
-    hearing: BTreeMap<News, f64>,
+    signal_latencies: BTreeMap<SignalPattern, f64>,
     /// The seconds of each probe, at each size so far.
     known: BTreeMap<(usize, Probe), f64>,
 }
 
 impl<'a> Limits<'a> {
     /// # Safety
-    /// Every rank's area on the prober's board holds the largest case.
+    /// Every rank's area in the prober's side channel holds the largest case.
     pub unsafe fn new(prober: Prober<'a>, ranks: usize) -> Self {
-        Self { prober, ranks, hearing: BTreeMap::new(), known: BTreeMap::new() }
+        Self { prober, ranks, signal_latencies: BTreeMap::new(), known: BTreeMap::new() }
     }
 
-    /// In seconds. It is a collective, which may overwrite `scratch`.
+    /// The lower bound for `case`, in seconds. It is a collective, which may overwrite `scratch`.
     pub fn least(&mut self, case: &Case, placement: Placement, scratch: &mut [u8]) -> Result<f64> {
-        let mut least = match self.hearing.entry(news(case)) {
+        let mut least = match self.signal_latencies.entry(signals(case)) {
             Entry::Occupied(known) => *known.get(),
-            Entry::Vacant(new) => *new.insert(self.prober.spread(news(case))?),
+            Entry::Vacant(new) => *new.insert(self.prober.signal_latency(signals(case))?),
         };
         for (probe, bytes) in work(case, self.ranks, placement).into_iter().filter(|&(_, bytes)| bytes > LINE)
         {
-            // The first line can come with the news. This also takes out the cost of reading the clock.
+            // The first cache line can arrive with the signal. Subtracting it also removes the cost of
+            // reading the clock.
             let first_line = self.seconds(probe, &mut scratch[..LINE])?;
             least += (self.seconds(probe, &mut scratch[..bytes])? - first_line).max(0.0);
         }
         Ok(least)
     }
 
-    /// At the size of `case`, if that is more than a line. It is a collective too.
+    /// The copy rates at the size of `case`, if that is more than a cache line. It is a collective too.
     pub fn copies(&mut self, case: &Case, scratch: &mut [u8]) -> Result<Option<Copies>> {
         if case.bytes <= LINE {
             return Ok(None);
@@ -72,12 +74,12 @@ impl<'a> Limits<'a> {
     }
 }
 
-fn news(case: &Case) -> News {
+fn signals(case: &Case) -> SignalPattern {
     match case.collective {
-        AllReduce | ReduceScatter | AllGather | AllToAll | Barrier => News::FromAll,
-        Reduce | Gather => News::ToRoot,
-        Broadcast | Scatter => News::FromRoot,
-        SendRecv => News::FromNext,
+        AllReduce | ReduceScatter | AllGather | AllToAll | Barrier => SignalPattern::FromAll,
+        Reduce | Gather => SignalPattern::ToRoot,
+        Broadcast | Scatter => SignalPattern::FromRoot,
+        SendRecv => SignalPattern::FromNext,
     }
 }
 
@@ -85,8 +87,8 @@ fn news(case: &Case) -> News {
 fn work(case: &Case, ranks: usize, placement: Placement) -> Vec<(Probe, usize)> {
     let (all, block) = (case.bytes, case.bytes / ranks);
     let mut work = match case.collective {
-        AllReduce => vec![(Probe::Fold, all), (Probe::Slices, all)],
-        ReduceScatter => vec![(Probe::Fold, all)],
+        AllReduce => vec![(Probe::Reduce, all), (Probe::Slices, all)],
+        ReduceScatter => vec![(Probe::Reduce, all)],
         AllGather => vec![(Probe::Slices, all)],
         Reduce => vec![(Probe::Alone, all)],
         Gather => vec![(Probe::Alone, all - block)],

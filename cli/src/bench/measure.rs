@@ -54,7 +54,7 @@ pub struct Meter<'a> {
     limits: Option<Limits<'a>>,
     options: &'a Options,
     memory: &'a mut [u8],
-    twin: Option<&'a mut DeviceBuffer<u8>>,
+    device_buffer: Option<&'a mut DeviceBuffer<u8>>,
     seed: u64,
 }
 
@@ -64,9 +64,9 @@ impl<'a> Meter<'a> {
         limits: Option<Limits<'a>>,
         options: &'a Options,
         memory: &'a mut [u8],
-        twin: Option<&'a mut DeviceBuffer<u8>>,
+        device_buffer: Option<&'a mut DeviceBuffer<u8>>,
     ) -> Self {
-        Self { sampler, limits, options, memory, twin, seed: 0 }
+        Self { sampler, limits, options, memory, device_buffer, seed: 0 }
     }
 
     pub fn row(&mut self, case: Case) -> Result<Row> {
@@ -82,7 +82,7 @@ impl<'a> Meter<'a> {
             bytes: case.bytes,
             count: case.count,
             data_type: (case.collective != Collective::Barrier).then(|| case.data_type.name()),
-            op: case.fold.map(|fold| fold.name()),
+            op: case.op.map(|op| op.name()),
             root: case.root,
             out_of_place,
             in_place,
@@ -95,7 +95,7 @@ impl<'a> Meter<'a> {
         let limit =
             self.limits.as_mut().map(|limits| limits.least(&case, placement, self.memory)).transpose()?;
         let mut trial = Trial::new(comm, self.memory, case, placement);
-        trial.twin = self.twin.as_deref_mut();
+        trial.device_buffer = self.device_buffer.as_deref_mut();
         self.seed += 2;
         trial.fill(self.seed);
         trial.upload()?;
@@ -104,7 +104,7 @@ impl<'a> Meter<'a> {
             false => time_back_to_back(comm, &mut trial, self.options)?,
         };
 
-        // Calls in place have fed on their own results, so the check needs a call of its own.
+        // In-place calls have overwritten their inputs, so the check needs a call of its own.
         trial.fill(self.seed + 1);
         trial.upload()?;
         trial.call(1)?;
@@ -119,7 +119,7 @@ impl<'a> Meter<'a> {
             time_us: seconds * 1e6,
             algbw_gb_per_s: algbw,
             busbw_gb_per_s: algbw * case.collective.bus_factor(comm.size()),
-            // This rank's own count stands even if the sum is what went wrong.
+            // Use this rank's own count too, in case the all-reduce of the counts is itself wrong.
             wrong: wrong[0].max(trial.count_wrong()),
             limit_us: limit.map(|limit| limit * 1e6),
             share_of_limit: limit.map(|limit| limit / seconds),
@@ -158,7 +158,7 @@ fn time_back_to_back(comm: &Communicator, trial: &mut Trial, options: &Options) 
         if options.iters.is_some() || seconds >= target / 2.0 {
             return Ok((calls, seconds / calls as f64));
         }
-        // A short run predicts badly, so no step goes far.
+        // A short run predicts badly, so the count grows at most a hundredfold at a time.
         calls = (calls as f64 * (target / seconds).min(100.0)) as u64;
     }
 }

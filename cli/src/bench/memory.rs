@@ -32,7 +32,7 @@ impl Memory {
         Ok(Self::Registered { _window: comm.register(&buffer)?, buffer })
     }
 
-    /// They start on a page.
+    /// The bytes, which are page-aligned.
     pub fn bytes(&mut self) -> &mut [u8] {
         match self {
             Self::Ordinary(memory) => {
@@ -55,7 +55,7 @@ pub fn open_device(choice: &DeviceChoice, index_on_host: usize) -> Result<Arc<dy
         .with_context(|| format!("there is no device {index}: {backend} has {count}"))
 }
 
-/// Refuses what would only end with the kernel killing a process, and perhaps not one of ours.
+/// Rejects sizes that would end with the OOM killer, which might not even pick one of our processes.
 pub fn check_room(bytes_each: usize, ranks_on_host: usize) -> Result<()> {
     let (needed, available) = (bytes_each as f64 * ranks_on_host as f64, available() as f64);
     let gibibyte = f64::from(1 << 30);

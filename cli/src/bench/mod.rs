@@ -2,18 +2,18 @@
 //!
 //! Ranks talk only through the communicator, so any launcher can start them. Rank 0 does the output.
 
-mod board;
 mod collective;
 mod json;
 mod limits;
 mod measure;
 mod memory;
-mod news;
 mod options;
 mod pattern;
 mod plan;
 mod probe;
 mod sampler;
+mod side_channel;
+mod signal_latency;
 mod table;
 mod trial;
 
@@ -28,7 +28,6 @@ use oxccl::{Communicator, DeviceBuffer, Launcher, Op, internal};
 
 use crate::launch::{AS_RANK, Job};
 use crate::{cores, say};
-use board::Board;
 use json::{Destination, Setup};
 use limits::Limits;
 use measure::{Meter, Row};
@@ -37,9 +36,10 @@ pub use options::Options;
 use plan::Case;
 use probe::Prober;
 use sampler::Sampler;
+use side_channel::SideChannel;
 use table::Table;
 
-/// How long each figure of the machine's own is measured for, unless `--time` is less.
+/// How long each of the machine's limits is measured for, unless `--time` is less.
 const PROBE_TIME: Duration = Duration::from_millis(3);
 
 pub fn main(options: &Options) -> Result<ExitCode> {
@@ -51,7 +51,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         (Some(_), None) => {}
     }
     let comm = Communicator::from_env()?;
-    be_rank(&comm, options).with_context(|| format!("rank {}", comm.rank()))
+    run_rank(&comm, options).with_context(|| format!("rank {}", comm.rank()))
 }
 
 fn cpus() -> usize {
@@ -84,35 +84,39 @@ fn checked_plan(
     Ok((cases, bytes))
 }
 
-fn be_rank(comm: &Communicator, options: &Options) -> Result<ExitCode> {
-    let (mut setup, has_cores) = survey(comm, options)?;
+fn run_rank(comm: &Communicator, options: &Options) -> Result<ExitCode> {
+    let (mut setup, has_cores) = gather_setup(comm, options)?;
     let has_limits = wants_limits(options, comm.size()) && has_cores && comm.transport().is_none();
-    let (index_on_host, ranks_on_host) = place_on_host(comm)?;
+    let (index_on_host, ranks_on_host) = local_rank_and_size(comm)?;
     let preparation =
         checked_plan(options, comm.size(), ranks_on_host, has_limits).and_then(|(cases, bytes)| {
             let json =
                 options.json.as_deref().filter(|_| comm.rank() == 0).map(Destination::check).transpose()?;
             let device = options.device.as_ref().map(|choice| memory::open_device(choice, index_on_host));
-            let twin =
+            let device_buffer =
                 device.transpose()?.map(|device| DeviceBuffer::new(&device, MemoryKind::Device, bytes));
-            Ok((cases, bytes, json, twin.transpose()?))
+            Ok((cases, bytes, json, device_buffer.transpose()?))
         });
-    let Some((cases, bytes, json, mut twin)) = agree(comm, preparation)? else {
+    let Some((cases, bytes, json, mut device_buffer)) = agree(comm, preparation)? else {
         return Ok(ExitCode::FAILURE);
     };
-    if let (Some(choice), Some(twin)) = (&options.device, &twin) {
+    if let (Some(choice), Some(device_buffer)) = (&options.device, &device_buffer) {
         setup.device = Some(choice.backend);
-        setup.backends.insert(choice.backend, twin.device().name().into());
+        setup.backends.insert(choice.backend, device_buffer.device().name().into());
     }
     let mut memory = if options.windows { Memory::registered(comm, bytes) } else { Memory::ordinary(bytes) }?;
-    let needs_board = has_limits || options.per_call() && ranks_on_host == comm.size();
-    let board = if needs_board { Board::new(comm, if has_limits { bytes / 2 } else { 0 })? } else { None };
-    let sampler = Sampler { comm, board: board.as_ref() };
+    let needs_side_channel = has_limits || options.per_call() && ranks_on_host == comm.size();
+    let side_channel = if needs_side_channel {
+        SideChannel::new(comm, if has_limits { bytes / 2 } else { 0 })?
+    } else {
+        None
+    };
+    let sampler = Sampler { comm, side_channel: side_channel.as_ref() };
     let prober = Prober::new(sampler, options.time.min(PROBE_TIME)).filter(|_| has_limits);
     setup.round_trip_us = prober.as_ref().map(Prober::round_trip).transpose()?.map(|seconds| seconds * 1e6);
     // SAFETY: half of a footprint holds its case.
     let limits = prober.map(|prober| unsafe { Limits::new(prober, comm.size()) });
-    let meter = Meter::new(sampler, limits, options, memory.bytes(), twin.as_mut());
+    let meter = Meter::new(sampler, limits, options, memory.bytes(), device_buffer.as_mut());
     measure_all(comm, meter, &cases, &setup, json)
 }
 
@@ -125,12 +129,13 @@ fn measure_all(
 ) -> Result<ExitCode> {
     if comm.rank() != 0 {
         for &case in cases {
-            if !go_on(comm, false)? {
+            if !should_continue(comm, false)? {
                 break;
             }
             meter.row(case)?;
         }
-        // Rank 0 gives the verdict. Were this rank to fail, a launcher might stop it as it writes.
+        // Only rank 0's status reports the result. If this rank failed, a launcher might kill rank 0 while it
+        // writes.
         return Ok(ExitCode::SUCCESS);
     }
     let json_has_stdout = matches!(json, Some(Destination::Stdout));
@@ -138,7 +143,7 @@ fn measure_all(
     table.start(setup)?;
     let mut rows = Vec::new();
     for &case in cases {
-        if !go_on(comm, table.is_read() || json.is_some())? {
+        if !should_continue(comm, table.is_read() || json.is_some())? {
             break;
         }
         table.show_progress(&case, rows.len(), cases.len());
@@ -159,7 +164,7 @@ fn conclude(mut table: Table, json: Option<Destination>, setup: &Setup, rows: &[
 }
 
 /// Whether rank 0 wants another row.
-fn go_on(comm: &Communicator, wanted: bool) -> Result<bool> {
+fn should_continue(comm: &Communicator, wanted: bool) -> Result<bool> {
     let mut wanted = [u8::from(wanted)];
     comm.broadcast(&mut wanted, 0)?;
     Ok(wanted != [0])
@@ -180,7 +185,7 @@ fn agree<T>(comm: &Communicator, outcome: Result<T>) -> Result<Option<T>> {
 }
 
 /// The set-up, and whether each rank is pinned to a CPU whose number no other has.
-fn survey(comm: &Communicator, options: &Options) -> Result<(Setup, bool)> {
+fn gather_setup(comm: &Communicator, options: &Options) -> Result<(Setup, bool)> {
     const SEVERAL: u64 = u64::MAX;
     let own = if let [cpu] = cores::in_pinning_order()?[..] { cpu as u64 } else { SEVERAL };
     let mut cpus = vec![own; comm.size()];
@@ -205,7 +210,7 @@ fn survey(comm: &Communicator, options: &Options) -> Result<(Setup, bool)> {
 }
 
 /// This rank's index among those that share its kernel, and so its memory, and their number.
-fn place_on_host(comm: &Communicator) -> Result<(usize, usize)> {
+fn local_rank_and_size(comm: &Communicator) -> Result<(usize, usize)> {
     let mut own = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     own.resize(36, 0);
     let mut all = own.repeat(comm.size());

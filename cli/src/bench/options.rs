@@ -43,7 +43,7 @@ pub struct Options {
     #[arg(short = 'd', long, value_name = "TYPES", default_value = "f32", value_parser = data_types)]
     pub datatype: List<DataType>,
     /// sum, prod, min, max, avg, premulsum, and, or, xor; a list, or all
-    #[arg(short = 'o', long, value_name = "OPS", default_value = "sum", value_parser = folds)]
+    #[arg(short = 'o', long, value_name = "OPS", default_value = "sum", value_parser = ops)]
     pub op: List<Fold>,
     /// The root, where there is one; a list, or all
     #[arg(short = 'r', long, value_name = "RANKS", default_value = "0", value_parser = roots)]
@@ -103,7 +103,7 @@ impl Options {
     }
 }
 
-/// Under this name, clap takes the list as one value.
+/// Under this alias, clap parses the list as one value.
 type List<T> = Vec<T>;
 
 #[derive(Clone)]
@@ -176,7 +176,7 @@ fn data_types(text: &str) -> Result<Vec<DataType>, String> {
     })
 }
 
-fn folds(text: &str) -> Result<Vec<Fold>, String> {
+fn ops(text: &str) -> Result<Vec<Fold>, String> {
     let canonical = |name: &str| match name {
         "product" => "prod".into(),
         "average" | "mean" => "avg".into(),
@@ -227,7 +227,7 @@ mod tests {
             data_types("Float, half,bfloat16,uint8,int64,fp32,float64,I16").unwrap(),
             [F32, F16, Bf16, U8, I64, F32, F64, I16]
         );
-        assert_eq!(folds("Product,mean,mulsum").unwrap(), [Fold::Product, Fold::Average, Fold::PreMulSum]);
+        assert_eq!(ops("Product,mean,mulsum").unwrap(), [Fold::Product, Fold::Average, Fold::PreMulSum]);
         assert_eq!(
             collectives("AllReduce,all_to_all,bcast,send/recv").unwrap(),
             [Collective::AllReduce, Collective::AllToAll, Collective::Broadcast, Collective::SendRecv]

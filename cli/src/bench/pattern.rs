@@ -10,13 +10,14 @@ use super::collective::Content;
 /// It is prime, so that data from the wrong chunk does not match.
 pub const PERIOD: usize = 1021;
 
-/// With so few terms that count, float results are exact in any order, even in `bf16`.
+/// The most ranks that contribute to one element. With so few, float results are exact in any order, even in
+/// `bf16`.
 const MAX_TERMS: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Pattern {
     pub data_type: DataType,
-    pub fold: Option<Fold>,
+    pub op: Option<Fold>,
     pub ranks: usize,
     /// Differs between checks, so that data left from an earlier call does not match.
     pub seed: u64,
@@ -26,7 +27,7 @@ impl Pattern {
     /// The bytes that repeat through a block of `count` elements.
     pub fn tile(&self, content: Content, count: usize) -> Vec<u8> {
         let element = |index| match (content, self.data_type.is_float()) {
-            (Content::Input { rank, block }, _) if self.fold.is_none() => self.random(rank, block, index),
+            (Content::Input { rank, block }, _) if self.op.is_none() => self.random(rank, block, index),
             (Content::Input { rank, block }, true) => self.float_bits(self.float(rank, block, index)),
             (Content::Input { rank, block }, false) => self.integer(rank, block, index) as u64,
             (Content::Reduced { block }, true) => self.float_bits(self.reduce_floats(block, index)),
@@ -38,7 +39,7 @@ impl Pattern {
 
     /// The op that `rank` calls with.
     pub fn op(&self, rank: usize) -> Op {
-        match self.fold.unwrap_or(Fold::Sum) {
+        match self.op.unwrap_or(Fold::Sum) {
             Fold::Sum => Op::Sum,
             Fold::Product => Op::Product,
             Fold::Min => Op::Min,
@@ -59,7 +60,7 @@ impl Pattern {
     }
 
     fn scale(&self, rank: usize) -> u8 {
-        if self.fold == Some(Fold::PreMulSum) && rank.is_multiple_of(2) { 2 } else { 1 }
+        if self.op == Some(Fold::PreMulSum) && rank.is_multiple_of(2) { 2 } else { 1 }
     }
 
     fn random(&self, rank: usize, block: usize, index: usize) -> u64 {
@@ -69,13 +70,14 @@ impl Pattern {
         })
     }
 
-    /// Where many ranks would drown a result, all but a few give the op's identity.
-    fn counts(&self, rank: usize, index: usize) -> bool {
+    /// Whether `rank` contributes to this element. With many ranks, all but a few give the op's identity, or
+    /// rounding would hide errors.
+    fn contributes(&self, rank: usize, index: usize) -> bool {
         (rank + index).is_multiple_of(self.ranks.div_ceil(MAX_TERMS))
     }
 
     fn float(&self, rank: usize, block: usize, index: usize) -> f64 {
-        let largest = match (self.fold, self.counts(rank, index)) {
+        let largest = match (self.op, self.contributes(rank, index)) {
             (Some(Fold::Min | Fold::Max), _) => 256,
             (Some(Fold::Product), true) => 2,
             (Some(Fold::Product), false) => return 1.0,
@@ -88,7 +90,7 @@ impl Pattern {
 
     fn reduce_floats(&self, block: usize, index: usize) -> f64 {
         let terms = (0..self.ranks).map(|rank| self.float(rank, block, index) * f64::from(self.scale(rank)));
-        match self.fold {
+        match self.op {
             Some(Fold::Product) => terms.product(),
             Some(Fold::Min) => terms.fold(f64::MAX, f64::min),
             Some(Fold::Max) => terms.fold(f64::MIN, f64::max),
@@ -108,7 +110,7 @@ impl Pattern {
 
     fn integer(&self, rank: usize, block: usize, index: usize) -> i128 {
         use DataType::{I8, I16, I32, I64};
-        let bits = match (self.fold, self.counts(rank, index)) {
+        let bits = match (self.op, self.contributes(rank, index)) {
             (Some(Fold::And), false) => u64::MAX,
             (Some(Fold::Or), false) => 0,
             // Even factors would soon wrap a product to zero.
@@ -125,7 +127,7 @@ impl Pattern {
     fn reduce_integers(&self, block: usize, index: usize) -> i128 {
         let terms =
             (0..self.ranks).map(|rank| self.integer(rank, block, index) * i128::from(self.scale(rank)));
-        match self.fold {
+        match self.op {
             Some(Fold::Product) => terms.fold(1, i128::wrapping_mul),
             Some(Fold::Min) => terms.fold(i128::MAX, i128::min),
             Some(Fold::Max) => terms.fold(i128::MIN, i128::max),

@@ -9,7 +9,7 @@ use oxccl::backend::Fold;
 use super::collective::Collective;
 use super::options::{Options, Roots};
 
-/// More than anyone waits for.
+/// A limit far beyond any useful run.
 const MAX_CASES: usize = 1_000_000;
 
 /// One row of the table.
@@ -17,7 +17,7 @@ const MAX_CASES: usize = 1_000_000;
 pub struct Case {
     pub collective: Collective,
     pub data_type: DataType,
-    pub fold: Option<Fold>,
+    pub op: Option<Fold>,
     pub root: Option<usize>,
     /// The elements in a block.
     pub count: usize,
@@ -77,9 +77,9 @@ fn series(options: &Options, collective: Collective, roots: &[usize]) -> Vec<Cas
     let data_types = if collective == Collective::Barrier { &[DataType::U8] } else { &options.datatype[..] };
     let mut series = Vec::new();
     for &data_type in data_types {
-        for fold in each_if(collective.reduces(), &options.op) {
-            if fold.is_none_or(|fold| fold.supports(data_type)) {
-                let case = |root| Case { collective, data_type, fold, root, count: 0, bytes: 0 };
+        for op in each_if(collective.reduces(), &options.op) {
+            if op.is_none_or(|op| op.supports(data_type)) {
+                let case = |root| Case { collective, data_type, op, root, count: 0, bytes: 0 };
                 series.extend(each_if(collective.has_root(), roots).into_iter().map(case));
             }
         }

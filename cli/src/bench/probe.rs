@@ -1,4 +1,4 @@
-//! What the machine can do between the ranks' cores, with no library in the way.
+//! Measuring the machine's own latency and bandwidth between the ranks' cores, without the library.
 
 use std::ops::Range;
 use std::slice;
@@ -10,10 +10,10 @@ use oxccl::DataType;
 use oxccl::backend::{Fold, Queue, Reduction, Reuse};
 use oxccl_cpu::Cpu;
 
-use super::board::Board;
 use super::memory::PAGE;
-use super::news::News;
 use super::sampler::{self, Budget, Sampler};
+use super::side_channel::SideChannel;
+use super::signal_latency::SignalPattern;
 use super::trial::repeat;
 
 pub const LINE: usize = 64;
@@ -21,10 +21,10 @@ pub const LINE: usize = 64;
 /// From this size it may be faster to write past the cache, so both ways are tried.
 const MAY_STREAM: usize = 256 << 10;
 
-/// Given more at once, the C library might choose by itself to write past the cache.
+/// The longest single copy. For more, the C library might choose non-temporal stores by itself.
 const PIECE: usize = 128 << 10;
 
-const TRIPS_A_SAMPLE: u64 = 32;
+const TRIPS_PER_SAMPLE: u64 = 32;
 
 /// A way to move a buffer that its owner has just written. A slice is a rank's equal part of one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,12 +40,12 @@ pub enum Probe {
     /// Each core copies a slice from each of the others, who all offer only that one.
     Slices,
     /// Each core adds up its slice of all the buffers.
-    Fold,
+    Reduce,
 }
 
 pub struct Prober<'a> {
     sampler: Sampler<'a>,
-    board: &'a Board<'a>,
+    side_channel: &'a SideChannel<'a>,
     budget: Budget,
     cpu: Cpu,
 }
@@ -54,7 +54,7 @@ impl<'a> Prober<'a> {
     /// Each figure takes about `time`.
     pub fn new(sampler: Sampler<'a>, time: Duration) -> Option<Self> {
         let budget = Budget { warmup: 1, min_samples: 3, time };
-        Some(Self { sampler, board: sampler.board?, budget, cpu: Cpu::new(None) })
+        Some(Self { sampler, side_channel: sampler.side_channel?, budget, cpu: Cpu::new(None) })
     }
 
     /// The seconds in which a cache line goes from rank 0 to the rank farthest from it, and back.
@@ -62,31 +62,31 @@ impl<'a> Prober<'a> {
         let (rank, mut longest) = (self.sampler.comm.rank(), 0.0);
         for partner in 1..self.sampler.comm.size() {
             let (_, seconds) = self.sampler.median(self.budget, |sample| {
-                let ball = self.board.word(partner, sampler::spare_word(sample));
-                let first = ball.load(Relaxed) + u64::from(rank == partner);
+                let flag = self.side_channel.word(partner, sampler::spare_word(sample));
+                let first = flag.load(Relaxed) + u64::from(rank == partner);
                 let start = self.sampler.start()?;
                 if rank == 0 || rank == partner {
-                    for turn in (0..TRIPS_A_SAMPLE).map(|trip| first + 2 * trip) {
-                        self.board.wait_until(|| ball.load(Acquire) == turn)?;
-                        ball.store(turn + 1, Release);
+                    for expected_value in (0..TRIPS_PER_SAMPLE).map(|trip| first + 2 * trip) {
+                        self.side_channel.wait_until(|| flag.load(Acquire) == expected_value)?;
+                        flag.store(expected_value + 1, Release);
                     }
                 }
                 Ok(start.elapsed())
             })?;
-            longest = f64::max(longest, seconds / TRIPS_A_SAMPLE as f64);
+            longest = f64::max(longest, seconds / TRIPS_PER_SAMPLE as f64);
         }
         Ok(longest)
     }
 
-    /// The seconds that the slowest core takes to hear `news`.
-    pub fn spread(&self, news: News) -> Result<f64> {
-        news.time(self.sampler, self.board, self.budget)
+    /// The seconds that the slowest core takes to get its `signals`.
+    pub fn signal_latency(&self, signals: SignalPattern) -> Result<f64> {
+        signals.time(self.sampler, self.side_channel, self.budget)
     }
 
     /// The seconds that the slowest core takes for buffers as long as `destination`.
     ///
     /// # Safety
-    /// Every rank's area on the board is at least that long, and all ranks make the same call.
+    /// Every rank's area in the side channel is at least that long, and all ranks make the same call.
     pub unsafe fn time(&self, probe: Probe, destination: &mut [u8]) -> Result<f64> {
         let (rank, ranks, bytes) = (self.sampler.comm.rank(), self.sampler.comm.size(), destination.len());
         let slice = |rank| slice_of(rank, ranks, bytes);
@@ -99,16 +99,17 @@ impl<'a> Prober<'a> {
             Probe::Slices => {
                 (slice(rank), (rank + 1..ranks).chain(0..rank).map(|peer| (peer, slice(peer))).collect())
             }
-            Probe::Fold => (0..bytes, (0..ranks).map(|peer| (peer, slice(rank))).collect()),
+            Probe::Reduce => (0..bytes, (0..ranks).map(|peer| (peer, slice(rank))).collect()),
         };
-        let source = |(peer, range): &(usize, Range<usize>)| self.board.area(*peer).wrapping_add(range.start);
+        let source =
+            |(peer, range): &(usize, Range<usize>)| self.side_channel.area(*peer).wrapping_add(range.start);
         let sources: Vec<_> = read.iter().map(|each| source(each).cast_const()).collect();
         let destination = destination.as_mut_ptr();
 
         let mut least = f64::MAX;
         for reuse in [Reuse::Soon, Reuse::Late].into_iter().take(if bytes < MAY_STREAM { 1 } else { 2 }) {
             let (data_type, count) = (DataType::U32, slice(rank).len() / size_of::<u32>());
-            let fold = Reduction {
+            let reduction = Reduction {
                 data_type,
                 fold: Fold::Sum,
                 sources: &sources,
@@ -118,14 +119,14 @@ impl<'a> Prober<'a> {
                 reuse,
             };
             // SAFETY: every range is within `bytes`. An area is written before the ranks start, and is
-            // then only read until they have met again.
+            // then only read until their next barrier.
             let (_, seconds) = self.sampler.median(self.budget, |sample| unsafe {
                 let input =
-                    slice::from_raw_parts_mut(self.board.area(rank).add(written.start), written.len());
+                    slice::from_raw_parts_mut(self.side_channel.area(rank).add(written.start), written.len());
                 repeat(&[sample as u8 | 1; PAGE], input);
                 let start = self.sampler.start()?;
-                if probe == Probe::Fold {
-                    self.cpu.reduce(&fold)?;
+                if probe == Probe::Reduce {
+                    self.cpu.reduce(&reduction)?;
                 } else {
                     for (&source, (_, range)) in sources.iter().zip(&read) {
                         for done in (0..range.len()).step_by(PIECE) {
@@ -166,20 +167,23 @@ mod tests {
             (Probe::Alone, [5, 0, 0]),
             (Probe::Root, [0, 5, 5]),
             (Probe::Slices, [3, 3, 4]),
-            (Probe::Fold, [2, 2, 1]),
+            (Probe::Reduce, [2, 2, 1]),
         ];
         thread::scope(|scope| {
             for comm in Communicator::local(3).unwrap() {
                 scope.spawn(move || {
-                    let board = Board::new(&comm, BYTES).unwrap();
-                    let prober =
-                        Prober::new(Sampler { comm: &comm, board: board.as_ref() }, Duration::ZERO).unwrap();
+                    let side_channel = SideChannel::new(&comm, BYTES).unwrap();
+                    let prober = Prober::new(
+                        Sampler { comm: &comm, side_channel: side_channel.as_ref() },
+                        Duration::ZERO,
+                    )
+                    .unwrap();
                     for (probe, lines) in expected {
                         let mut destination = [0; BYTES];
                         // SAFETY: the areas are as long, and each rank does this.
                         unsafe { prober.time(probe, &mut destination) }.unwrap();
                         // The last of the four samples writes 3.
-                        let value = if probe == Probe::Fold { 9 } else { 3 };
+                        let value = if probe == Probe::Reduce { 9 } else { 3 };
                         let arrived = destination.iter().filter(|&&byte| byte == value).count();
                         assert_eq!(arrived, lines[comm.rank()] * LINE, "{probe:?}");
                     }

@@ -1,4 +1,4 @@
-//! Times one thing at a time, as an application meets it: all ranks start together, and the slowest counts.
+//! Times one call at a time, as an application sees it: all ranks start together, and the slowest counts.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
@@ -6,21 +6,22 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use oxccl::{Communicator, Op};
 
-use super::board::Board;
+use super::side_channel::SideChannel;
 
-/// Rank 0's first words on the board.
+/// The barrier's words, which are rank 0's first in the side channel.
 const ARRIVALS: usize = 0;
 const GATE: usize = 1;
 const WORDS_IN_USE: usize = 2;
 
-/// Added to an arrival by a rank that has had enough.
-const OBJECTION: u64 = 1 << 32;
+/// Added to the arrival count by a rank that votes no.
+const NO_VOTE: u64 = 1 << 32;
 
 const MAX_TIMED_SAMPLES: u64 = 100_000;
 
-/// A word of the board for a sample's own use. They take turns, since how far a line travels depends on its address.
+/// A word of the side channel for a sample's own use. Samples rotate through the words, since a cache line's
+/// latency depends on its address.
 pub fn spare_word(sample: u64) -> usize {
-    WORDS_IN_USE + sample as usize % (Board::WORDS - WORDS_IN_USE)
+    WORDS_IN_USE + sample as usize % (SideChannel::WORDS - WORDS_IN_USE)
 }
 
 #[derive(Clone, Copy)]
@@ -35,15 +36,15 @@ pub struct Budget {
 #[derive(Clone, Copy)]
 pub struct Sampler<'a> {
     pub comm: &'a Communicator,
-    /// Without one, the barrier is the library's, whose ranks leave it further apart.
-    pub board: Option<&'a Board<'a>>,
+    /// Without one, the library's barrier is used, which releases the ranks less evenly.
+    pub side_channel: Option<&'a SideChannel<'a>>,
 }
 
 impl Sampler<'_> {
     /// Waits for all ranks, and starts the clock.
     #[inline]
     pub fn start(&self) -> Result<Instant> {
-        self.meet(true).map(|_| Instant::now())
+        self.barrier_and(true).map(|_| Instant::now())
     }
 
     /// The number of samples, and the median of the slowest rank's seconds in each. `sample` is given the
@@ -62,7 +63,7 @@ impl Sampler<'_> {
             let samples = seconds.len() as u64;
             let has_time = samples < MAX_TIMED_SAMPLES && began.elapsed() < budget.time;
             // It also keeps a rank from preparing its next sample while another is still being timed.
-            if !self.meet(samples < budget.min_samples || has_time)? {
+            if !self.barrier_and(samples < budget.min_samples || has_time)? {
                 break;
             }
         }
@@ -71,22 +72,22 @@ impl Sampler<'_> {
         Ok((seconds.len() as u64, seconds[seconds.len() / 2].max(1e-9)))
     }
 
-    /// A barrier, which says whether all ranks agree.
-    fn meet(&self, agrees: bool) -> Result<bool> {
-        let Some(board) = self.board else {
+    /// A barrier that returns the logical and of the ranks' `agrees`.
+    fn barrier_and(&self, agrees: bool) -> Result<bool> {
+        let Some(side_channel) = self.side_channel else {
             let mut all_agree = [u8::from(agrees)];
             self.comm.all_reduce(&mut all_agree, Op::And)?;
             return Ok(all_agree == [1]);
         };
-        // The gate holds twice the number of meetings so far, plus one if the last had no objection.
-        let (arrivals, gate) = (board.word(0, ARRIVALS), board.word(0, GATE));
-        let (closed, own) = (gate.load(Relaxed), if agrees { 1 } else { 1 + OBJECTION });
+        // The gate holds twice the number of barriers so far, plus one if all ranks agreed in the last.
+        let (arrivals, gate) = (side_channel.word(0, ARRIVALS), side_channel.word(0, GATE));
+        let (closed, own) = (gate.load(Relaxed), if agrees { 1 } else { 1 + NO_VOTE });
         let arrived = arrivals.fetch_add(own, AcqRel) + own;
-        if arrived % OBJECTION == self.comm.size() as u64 {
+        if arrived % NO_VOTE == self.comm.size() as u64 {
             arrivals.store(0, Relaxed);
-            gate.store((closed | 1) + 1 + u64::from(arrived < OBJECTION), Release);
+            gate.store((closed | 1) + 1 + u64::from(arrived < NO_VOTE), Release);
         }
-        board.wait_until(|| gate.load(Acquire) != closed)?;
+        side_channel.wait_until(|| gate.load(Acquire) != closed)?;
         Ok(gate.load(Relaxed) & 1 == 1)
     }
 }
@@ -104,9 +105,9 @@ mod tests {
         thread::scope(|scope| {
             for (comm, seconds) in Communicator::local(3).unwrap().into_iter().zip(seconds) {
                 scope.spawn(move || {
-                    let board = Board::new(&comm, 0).unwrap().unwrap();
-                    for board in [Some(&board), None] {
-                        let sampler = Sampler { comm: &comm, board };
+                    let side_channel = SideChannel::new(&comm, 0).unwrap().unwrap();
+                    for side_channel in [Some(&side_channel), None] {
+                        let sampler = Sampler { comm: &comm, side_channel };
                         let sample =
                             |number| sampler.start().map(|_| Duration::from_secs(seconds[number as usize]));
                         assert_eq!(sampler.median(budget, sample).unwrap(), (5, 7.0));

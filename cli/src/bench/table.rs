@@ -14,7 +14,7 @@ const HEADINGS: &str = "\
 #        (B)  (elements)                             (us)  (GB/s)  (GB/s)              (us)  (GB/s)  (GB/s)
 ";
 
-/// They go on the ends of the other headings.
+/// These are appended to the other headings.
 const LIMIT_HEADINGS: [&str; 3] =
     ["  a core's copy  share of limit", "    own    peer     out      in", " (GB/s)  (GB/s)     (%)     (%)"];
 const LIMITS_COLUMN: usize = 126;

@@ -24,7 +24,7 @@ pub struct Trial<'a> {
     operation: Operation<'static>,
     memory: &'a mut [u8],
     /// If there is one, calls use it, and `memory` is only the host's copy.
-    pub twin: Option<&'a mut DeviceBuffer<u8>>,
+    pub device_buffer: Option<&'a mut DeviceBuffer<u8>>,
     input: Side,
     output: Side,
     input_tiles: Vec<(Range<usize>, Vec<u8>)>,
@@ -44,7 +44,7 @@ pub fn footprint(case: &Case) -> usize {
 impl<'a> Trial<'a> {
     pub fn new(comm: &'a Communicator, memory: &'a mut [u8], case: Case, placement: Placement) -> Self {
         let (rank, ranks, root) = (comm.rank(), comm.size(), case.root.unwrap_or(0));
-        let pattern = Pattern { data_type: case.data_type, fold: case.fold, ranks, seed: 0 };
+        let pattern = Pattern { data_type: case.data_type, op: case.op, ranks, seed: 0 };
         let op = pattern.op(rank);
         let operation = match case.collective {
             Collective::AllReduce => Operation::AllReduce { op },
@@ -77,7 +77,7 @@ impl<'a> Trial<'a> {
             pattern,
             operation,
             memory,
-            twin: None,
+            device_buffer: None,
             input,
             output,
             input_tiles: Vec::new(),
@@ -95,11 +95,13 @@ impl<'a> Trial<'a> {
         self.write_input();
     }
 
-    /// Writes the same input again, so that it lies where an application would have left it.
+    /// Writes the same input again, so that it is in the caches where an application would have left it.
     pub fn rewrite_input(&mut self) -> Result<()> {
         self.write_input();
         let bytes = self.input.bytes.clone();
-        self.twin.as_mut().map_or(Ok(()), |twin| twin.write(bytes.start, &self.memory[bytes]))
+        self.device_buffer
+            .as_mut()
+            .map_or(Ok(()), |device_buffer| device_buffer.write(bytes.start, &self.memory[bytes]))
     }
 
     fn write_input(&mut self) {
@@ -109,15 +111,17 @@ impl<'a> Trial<'a> {
     }
 
     pub fn upload(&mut self) -> Result<()> {
-        let Some(twin) = &mut self.twin else { return Ok(()) };
+        let Some(device_buffer) = &mut self.device_buffer else { return Ok(()) };
         [&self.input, &self.output]
             .iter()
-            .try_for_each(|side| twin.write(side.bytes.start, &self.memory[side.bytes.clone()]))
+            .try_for_each(|side| device_buffer.write(side.bytes.start, &self.memory[side.bytes.clone()]))
     }
 
     pub fn download(&mut self) -> Result<()> {
         let bytes = self.output.bytes.clone();
-        self.twin.as_ref().map_or(Ok(()), |twin| twin.read(bytes.start, &mut self.memory[bytes]))
+        self.device_buffer
+            .as_ref()
+            .map_or(Ok(()), |device_buffer| device_buffer.read(bytes.start, &mut self.memory[bytes]))
     }
 
     /// The elements of the output that differ in any bit from what one call after `fill` must give.
@@ -135,14 +139,15 @@ impl<'a> Trial<'a> {
 
     pub fn call(&mut self, times: u64) -> Result<()> {
         let (comm, operation) = (self.comm, self.operation);
-        if let Some(twin) = &self.twin {
+        if let Some(device_buffer) = &self.device_buffer {
             let [input, output] = [&self.input, &self.output].map(|side| match side.bytes.is_empty() {
                 true => std::ptr::null_mut(),
-                false => twin.as_raw().wrapping_add(side.bytes.start),
+                false => device_buffer.as_raw().wrapping_add(side.bytes.start),
             });
-            // SAFETY: the twin is as long as the memory, and is borrowed until the calls have returned.
+            // SAFETY: the device buffer is as long as `memory`, and is borrowed until the calls have
+            // returned.
             let buffers = unsafe { RawBuffers::new(input, output, self.case.count, self.case.data_type) };
-            let buffers = buffers.on(Arc::clone(twin.device()));
+            let buffers = buffers.on(Arc::clone(device_buffer.device()));
             return (0..times).try_for_each(|_| match operation {
                 Operation::Send { .. } => shift(comm, operation, buffers.clone(), buffers.clone()),
                 _ => comm.run(operation, buffers.clone()),
@@ -163,7 +168,7 @@ impl<'a> Trial<'a> {
         let (comm, operation) = (self.comm, self.operation);
         match self.placement {
             // It depends on whether the ranks can map each other's memory.
-            _ if self.twin.is_some() => Ok(None),
+            _ if self.device_buffer.is_some() => Ok(None),
             Placement::InPlace => comm.algorithm(operation, self.single_buffer()),
             Placement::OutOfPlace => comm.algorithm(operation, self.two_buffers()),
         }
@@ -222,7 +227,7 @@ mod tests {
         let case = Case {
             collective,
             data_type: DataType::F32,
-            fold: collective.reduces().then_some(Fold::Sum),
+            op: collective.reduces().then_some(Fold::Sum),
             root: collective.has_root().then_some(1),
             count: COUNT,
             bytes: 4 * COUNT * collective.blocks(RANKS),

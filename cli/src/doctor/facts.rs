@@ -21,16 +21,16 @@ const LOCAL_SETTINGS: [&str; 3] = ["OXCCL_HOST_ID", "OXCCL_IFACE", "OXCCL_TRACE"
 pub struct Facts {
     pub name: String,
     pub ranks: Vec<usize>,
-    /// By topic, in order: what to show, and what of that all hosts should share.
+    /// For each topic: its name, the text to show, and the part of that on which all hosts should agree.
     topics: Vec<(String, String, Option<String>)>,
-    shortfalls: Vec<String>,
+    warnings: Vec<String>,
 }
 
 impl Facts {
     pub fn of_this_host(comm: &Communicator, ranks: Vec<usize>) -> Self {
         let system = rustix::system::uname();
         let name = system.nodename().to_string_lossy().into_owned();
-        let mut facts = Self { name, ranks, topics: Vec::new(), shortfalls: Vec::new() };
+        let mut facts = Self { name, ranks, topics: Vec::new(), warnings: Vec::new() };
         facts.add_common("version", crate::info::version());
         facts.add_common("kernel", system.release().to_string_lossy().into_owned());
         let backends = internal::backends(comm.settings());
@@ -80,12 +80,11 @@ impl Facts {
         self.add_common("limits", format!("ulimit -n {}, ulimit -l {}", show(files, 1), show(locked, 1024)));
         let needed = SPARE_DESCRIPTORS + 2 * (comm.size() - self.ranks.len()) as u64;
         if let Some(files) = files.filter(|&files| files < needed) {
-            self.shortfalls.push(format!("ulimit -n is {files}, and this job may need {needed}"));
+            self.warnings.push(format!("ulimit -n is {files}, and this job may need {needed}"));
         }
         let registers = comm.transport().is_some_and(|transport| transport.contains("registered memory"));
         if registers && locked.is_some_and(|locked| locked < LOCKED_FOR_A_FABRIC) {
-            self.shortfalls
-                .push(format!("ulimit -l is {}, which is little for a fabric", show(locked, 1024)));
+            self.warnings.push(format!("ulimit -l is {}, which is little for a fabric", show(locked, 1024)));
         }
     }
 
@@ -158,7 +157,7 @@ pub fn findings(hosts: &[Facts]) -> Vec<String> {
         }
     }
     for host in hosts {
-        findings.extend(host.shortfalls.iter().map(|shortfall| format!("{}: {shortfall}", host.label())));
+        findings.extend(host.warnings.iter().map(|warning| format!("{}: {warning}", host.label())));
     }
     findings
 }

@@ -1,12 +1,13 @@
-//! The links' figures, and those that stand out.
+//! The table of the links' latency and bandwidth, and its outliers.
 
 use super::probe::Link;
 
 /// An outlier is this many times worse than the typical link.
 const FACTOR: f64 = 4.0;
 
-/// And its latency is worse by at least this many seconds, which is more than cores or waking make.
-const NOTICEABLE: f64 = 100e-6;
+/// An outlier's latency is also worse by at least this many seconds, which is more than core placement or a
+/// wake-up adds.
+const MIN_EXCESS: f64 = 100e-6;
 
 /// A wider table is left out. The findings still cover it.
 const MAX_COLUMNS: usize = 24;
@@ -17,7 +18,7 @@ struct Measure {
     unit: &'static str,
     /// Lower is better.
     cost: fn(&Link) -> f64,
-    noticeable: f64,
+    min_excess: f64,
     shown: fn(f64) -> f64,
 }
 
@@ -26,14 +27,14 @@ const MEASURES: [Measure; 2] = [
         name: "latency",
         unit: "us",
         cost: |link| link.latency,
-        noticeable: NOTICEABLE,
+        min_excess: MIN_EXCESS,
         shown: |cost| cost * 1e6,
     },
     Measure {
         name: "bandwidth",
         unit: "MB/s",
         cost: |link| 1.0 / link.bandwidth,
-        noticeable: 0.0,
+        min_excess: 0.0,
         shown: |cost| 1e-6 / cost,
     },
 ];
@@ -56,17 +57,18 @@ impl<'a> Matrix<'a> {
 
     /// The typical cost, and that above which a link is an outlier. One bad host of three spoils two
     /// thirds of the links, so the typical one is not the median, but the one at the first quarter.
-    fn norm(&self, measure: &Measure) -> (f64, f64) {
+    fn typical_and_limit(&self, measure: &Measure) -> (f64, f64) {
         let mut costs: Vec<_> = self.costs(measure).map(|(_, cost)| cost).collect();
         costs.sort_by(f64::total_cmp);
         let typical = costs.get(costs.len() / 4).copied().unwrap_or(0.0);
-        (typical, (typical * FACTOR).max(typical + measure.noticeable))
+        (typical, (typical * FACTOR).max(typical + measure.min_excess))
     }
 
     pub fn describe(&self) -> String {
         let mut text = String::new();
         for measure in MEASURES.iter().filter(|_| self.members.len() > 1) {
-            let (Measure { name, unit, shown, .. }, (typical, limit)) = (measure, self.norm(measure));
+            let (Measure { name, unit, shown, .. }, (typical, limit)) =
+                (measure, self.typical_and_limit(measure));
             text += &format!("The {name} in {unit}, typically {:.1}", shown(typical));
             if self.members.len() <= MAX_COLUMNS {
                 text += "; from the rank of a row to that of a column, * marks an outlier\n       ";
@@ -92,7 +94,8 @@ impl<'a> Matrix<'a> {
     pub fn findings(&self, name: &dyn Fn(usize) -> String) -> Vec<String> {
         let mut findings = Vec::new();
         for measure in &MEASURES {
-            let (Measure { name: what, unit, shown, .. }, (typical, limit)) = (measure, self.norm(measure));
+            let (Measure { name: what, unit, shown, .. }, (typical, limit)) =
+                (measure, self.typical_and_limit(measure));
             let mut outliers: Vec<_> = self.costs(measure).filter(|&(_, cost)| cost > limit).collect();
             outliers.sort_by(|a, b| b.1.total_cmp(&a.1));
             let beside = |cost| format!("{:.1} {unit}, where {:.1} is typical", shown(cost), shown(typical));

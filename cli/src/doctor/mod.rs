@@ -36,12 +36,12 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         (Some(launcher), Some(_)) => bail!("-n starts ranks, but this is already a rank ({launcher})"),
         (Some(_), None) => {
             let comm = Communicator::from_env()?;
-            be_rank(&comm).with_context(|| format!("rank {}", comm.rank()))
+            run_rank(&comm).with_context(|| format!("rank {}", comm.rank()))
         }
     }
 }
 
-fn be_rank(comm: &Communicator) -> Result<ExitCode> {
+fn run_rank(comm: &Communicator) -> Result<ExitCode> {
     let neighbours = comm.register::<u8>(&[])?.neighbours().to_vec();
     let own = (neighbours[0] == comm.rank()).then(|| Facts::of_this_host(comm, neighbours));
     let hosts = facts::all_gather(comm, own)?;
@@ -49,15 +49,16 @@ fn be_rank(comm: &Communicator) -> Result<ExitCode> {
         [only] => only.ranks.iter().copied().take(MAX_RANKS_OF_ONE_HOST).collect(),
         _ => hosts.iter().map(|host| host.ranks[0]).collect(),
     };
-    let leads = comm.rank() == 0;
+    let is_root = comm.rank() == 0;
     let print = |text: &str| crate::print(io::stdout(), text).context("cannot write to standard output");
-    if leads {
+    if is_root {
         // Before the probes, which may be what hangs.
         print(&facts::describe(&hosts, comm.size()))?;
     }
     let links = probe::measure(comm, &members)?;
-    if !leads {
-        // Rank 0 gives the verdict. Were this rank to fail, a launcher might stop it as it writes.
+    if !is_root {
+        // Only rank 0's status reports the result. If this rank failed, a launcher might kill rank 0 while it
+        // writes.
         return Ok(ExitCode::SUCCESS);
     }
     let name = |rank| {

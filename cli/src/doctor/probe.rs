@@ -1,4 +1,4 @@
-//! Timing the link between each two of some ranks.
+//! Timing the link between each pair of ranks in a list.
 
 use std::time::{Duration, Instant};
 
@@ -47,7 +47,7 @@ pub fn measure(comm: &Communicator, members: &[usize]) -> Result<Vec<Link>> {
     Ok(all.chunks(2).map(|pair| Link { latency: pair[0], bandwidth: pair[1] }).collect())
 }
 
-/// In place of a length: there will be no more.
+/// Sent in place of a length to end the probe.
 const END: u64 = u64::MAX;
 
 fn probe(comm: &Communicator, peer: usize, block: &[u8]) -> Result<Link> {
@@ -59,7 +59,7 @@ fn probe(comm: &Communicator, peer: usize, block: &[u8]) -> Result<Link> {
         }
         comm.recv(&mut [0u8], peer).map(|()| start.elapsed())
     };
-    // The first also connects, and waits for the peer to come.
+    // The first round trip also connects, and waits for the peer.
     let (mut fastest, start) = (round_trip(0)?, Instant::now());
     for _ in (0..MAX_PINGS).take_while(|&pings| pings < 10 || start.elapsed() < BUDGET) {
         fastest = fastest.min(round_trip(0)?);

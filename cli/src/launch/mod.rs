@@ -1,11 +1,11 @@
-//! Starts the ranks of a job on this host, and sees them to their end.
+//! Starts the ranks of a job on this host, and waits for them.
 //!
 //! Each rank leads a process group. So a signal for the launcher's group, such as a terminal's Ctrl-C,
 //! reaches a rank only when it is forwarded, and then reaches the rank's own children too.
 
+pub mod reaper;
 mod signals;
 mod supervisor;
-pub mod warden;
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -24,7 +24,7 @@ use crate::{cores, say};
 use signals::{Mask, Signals};
 use supervisor::Supervisor;
 
-/// The hidden flag that tells a command of ours that `-n` has been acted on.
+/// The hidden flag that tells `bench` or `doctor` that it is one of the ranks that `-n` has started.
 pub const AS_RANK: &str = "--as-rank";
 
 pub struct Job<'a> {

@@ -6,12 +6,12 @@ use std::{io, mem, ptr};
 
 use rustix::process::{self, Pid, Signal};
 
-/// Those that ask a program to end.
+/// The signals that ask a program to end.
 pub const ENDING: [Signal; 4] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM];
 const OTHERS: [Signal; 5] = [Signal::USR1, Signal::USR2, Signal::WINCH, Signal::TSTP, Signal::CONT];
 
 pub enum Event {
-    /// Of children that change state together, this is the first.
+    /// A child has changed state. If several did at once, this is the first.
     Child(Option<Pid>),
     Signal(Signal),
     Deadline,
@@ -52,7 +52,8 @@ pub struct Signals {
 }
 
 impl Signals {
-    /// Keeps signals for [`next`](Self::next). One that is ignored, as under `nohup`, stays so.
+    /// Blocks signals, so that [`next`](Self::next) receives them. One that is ignored, as under `nohup`,
+    /// stays ignored.
     pub fn block() -> io::Result<Self> {
         // SAFETY: it installs no handler. Were this signal ignored, the ranks' statuses would be lost.
         unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };

@@ -8,14 +8,14 @@ use anyhow::{Context, Result};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitOptions, WaitStatus};
 
+use super::reaper::Reaper;
 use super::signals::{self, ENDING, Event, Signals};
-use super::warden::Warden;
 use crate::say;
 
-/// How long ranks have to meet a peer's failure by themselves, and say what they were doing.
+/// How long ranks have to notice a peer's failure by themselves, and report what they were doing.
 const GRACE: Duration = Duration::from_secs(1);
 /// How long they have to clean up after `SIGTERM`.
-const CLEAN_UP: Duration = Duration::from_secs(5);
+const TERM_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Failure {
@@ -59,11 +59,11 @@ pub struct Supervisor {
     ranks: Vec<Option<Pid>>,
     /// The ranks' process groups that still have members.
     groups: Vec<Pid>,
-    warden: Warden,
+    reaper: Reaper,
     phase: Phase,
     /// The different ways in which ranks have failed, in order.
     failures: Vec<Failure>,
-    /// The signals to end that have been forwarded.
+    /// The terminating signals that have been forwarded.
     forwarded: Vec<Signal>,
     keep_going: bool,
     has_any_succeeded: bool,
@@ -71,13 +71,13 @@ pub struct Supervisor {
 
 impl Supervisor {
     pub fn new(keep_going: bool) -> Result<Self> {
-        // The orphans of ranks become children, whose end can be waited for.
+        // The ranks' orphans become our children, so that they can be waited for.
         process::set_child_subreaper(Some(process::getpid())).context("cannot become a subreaper")?;
-        let warden = Warden::start()?;
+        let reaper = Reaper::start()?;
         Ok(Self {
             ranks: vec![],
             groups: vec![],
-            warden,
+            reaper,
             phase: Phase::Running,
             failures: vec![],
             forwarded: vec![],
@@ -86,9 +86,9 @@ impl Supervisor {
         })
     }
 
-    /// Takes on the next rank, which leads a process group.
+    /// Adds the next rank, which leads a process group.
     pub fn adopt(&mut self, rank: Pid) {
-        self.warden.guard(rank);
+        self.reaper.add(rank);
         self.ranks.push(Some(rank));
         self.groups.push(rank);
     }
@@ -102,11 +102,11 @@ impl Supervisor {
     pub fn run(mut self, signals: &Signals) -> io::Result<ExitCode> {
         self.wait(signals)?;
         if matches!(self.phase, Phase::Running) && !self.failures.is_empty() {
-            // What the lost ranks have left running.
+            // Stop whatever the failed ranks have left running.
             self.terminate();
             self.wait(signals)?;
         }
-        self.warden.dismiss();
+        self.reaper.finish();
         let is_survived = self.keep_going && self.has_any_succeeded && self.forwarded.is_empty();
         let first =
             self.failures.iter().find(|failure| !is_survived || matches!(failure, Failure::Exited(_)));
@@ -137,7 +137,8 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Ranks that were left out because they were stopped would keep the job from ending.
+    /// Resumes the ranks if all that remain are stopped. A shrink may have left them out, and they would keep
+    /// the job from ending.
     fn resume_stragglers(&self) {
         let peek = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         if self
@@ -151,7 +152,7 @@ impl Supervisor {
         }
     }
 
-    /// What the ranks of a job that succeeded leave running is their own business, as under a shell.
+    /// As under a shell, a job that succeeds does not wait for what its ranks leave running.
     fn is_over(&self) -> bool {
         match self.phase {
             Phase::Running | Phase::Killed => self.ranks.iter().all(Option::is_none),
@@ -162,7 +163,8 @@ impl Supervisor {
     }
 
     fn reap(&mut self, first: Option<Pid>) -> io::Result<()> {
-        // Waiting for any child goes by age, which would blame rank 0 for what it only noticed.
+        // Reap the child that exited first. `wait` returns the oldest, which would blame rank 0 for a failure
+        // that it only noticed.
         if let Some(Ok(Some((pid, status)))) =
             first.map(|pid| process::waitpid(Some(pid), WaitOptions::NOHANG))
         {
@@ -175,9 +177,9 @@ impl Supervisor {
                 Err(cause) => return Err(cause.into()),
             }
         }
-        // The number of an empty group can be given to a stranger.
+        // Forget empty groups: an unrelated process may be given their ids.
         let is_empty = |group: &mut Pid| process::test_kill_process_group(*group).is_err();
-        self.groups.extract_if(.., is_empty).for_each(|group| self.warden.release(group));
+        self.groups.extract_if(.., is_empty).for_each(|group| self.reaper.remove(group));
         Ok(())
     }
 
@@ -185,8 +187,8 @@ impl Supervisor {
         let Some(rank) = self.ranks.iter().position(|&rank| rank == Some(pid)) else { return };
         self.ranks[rank] = None;
         self.has_any_succeeded |= Failure::of(status).is_none();
-        let is_news = |failure: &Failure| self.keep_going || !self.failures.contains(failure);
-        let Some(failure) = Failure::of(status).filter(is_news) else { return };
+        let is_new = |failure: &Failure| self.keep_going || !self.failures.contains(failure);
+        let Some(failure) = Failure::of(status).filter(is_new) else { return };
         match self.phase {
             Phase::Running if self.keep_going => {}
             Phase::Running => self.phase = Phase::Grace { until: Instant::now() + GRACE },
@@ -213,16 +215,16 @@ impl Supervisor {
     }
 
     fn terminate(&mut self) {
-        // Many programs take a second one as the order to give up their clean-up.
+        // Many programs take a second `SIGTERM` as an order to skip their clean-up.
         if !self.forwarded.contains(&Signal::TERM) {
             self.send(Signal::TERM);
         }
         self.send(Signal::CONT);
-        self.phase = Phase::Terminated { until: Instant::now() + CLEAN_UP };
+        self.phase = Phase::Terminated { until: Instant::now() + TERM_TIMEOUT };
     }
 
     fn kill(&mut self) {
-        say(format_args!("killing what still runs {} s after SIGTERM", CLEAN_UP.as_secs()));
+        say(format_args!("killing what still runs {} s after SIGTERM", TERM_TIMEOUT.as_secs()));
         self.send(Signal::KILL);
         self.phase = Phase::Killed;
     }

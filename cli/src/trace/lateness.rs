@@ -9,14 +9,14 @@ use super::pretty;
 /// Ranks that start within this many nanoseconds of the median are on time.
 const MARGIN: i64 = 50_000;
 
-/// Of a table. The rest were less late.
+/// The rows of the table. Ranks beyond it were less late.
 const MAX_ROWS: usize = 16;
 
 #[derive(Clone, Copy, Default)]
 struct Tally {
     times: usize,
     total: i64,
-    /// With the collective's number.
+    /// The longest delay, and the number of its collective.
     worst: (i64, u64),
 }
 
@@ -45,7 +45,7 @@ fn tally(ranks: usize, starts: &BTreeMap<u64, Vec<i64>>) -> Vec<Tally> {
     for (&number, starts) in starts {
         let mut sorted = starts.clone();
         sorted.sort_unstable();
-        // The lower one, so that one of two ranks can be late.
+        // The lower median, so that one of two ranks can be late.
         let median = sorted[(ranks - 1) / 2];
         for (tally, start) in tallies.iter_mut().zip(starts).filter(|(_, start)| **start - median > MARGIN) {
             (tally.times, tally.total) = (tally.times + 1, tally.total.saturating_add(start - median));

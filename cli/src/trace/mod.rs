@@ -95,7 +95,7 @@ fn read(path: &Path) -> Result<Recording> {
     Ok(Recording::parse(&bytes)?)
 }
 
-/// With three digits or so.
+/// A duration, with about three significant digits.
 fn pretty(nanoseconds: i64) -> String {
     let units = [(1e9, "s"), (1e6, "ms"), (1e3, "us")];
     let value = nanoseconds as f64;

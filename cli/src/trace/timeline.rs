@@ -1,4 +1,4 @@
-//! The timeline, as JSON in the Trace Event Format: a process for each rank, and a thread for each lane.
+//! The timeline, as JSON in the Trace Event Format: a process for each rank, and a thread for each operation queue.
 
 use std::collections::BTreeSet;
 use std::io::{self, Write};
@@ -29,7 +29,8 @@ pub fn write(mut output: impl Write, recordings: &[Recording]) -> io::Result<()>
         )?;
         for lane in recording.calls.iter().map(|call| call.lane).collect::<BTreeSet<_>>() {
             threads += 1;
-            // Viewers take a thread whose id is a process's for that process's first.
+            // Viewers treat a thread whose id equals a process's as that process's main thread, so the ids
+            // must differ.
             let tid = recordings.len() + threads;
             let name = match lane {
                 Lane::Collectives => "collectives".into(),

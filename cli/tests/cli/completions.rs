@@ -6,7 +6,7 @@ use crate::support::*;
 fn every_shell_gets_the_options_and_no_hidden_command() {
     for shell in ["bash", "Zsh", "fish", "elvish", "PowerShell"] {
         let script = oxccl(&format!("completions {shell}")).succeeds();
-        assert!(script.contains("ranks") && !script.contains("warden"), "{shell}:\n{script}");
+        assert!(script.contains("ranks") && !script.contains("reaper"), "{shell}:\n{script}");
     }
 }
 

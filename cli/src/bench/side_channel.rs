@@ -1,4 +1,4 @@
-//! Memory in which the ranks of one host reach each other without the library that they are timing.
+//! Shared memory through which the ranks of one host synchronise without the library that they are timing.
 
 use std::sync::atomic::AtomicU64;
 use std::thread;
@@ -12,11 +12,12 @@ use super::memory::PAGE;
 /// Processors fetch cache lines in pairs, so each word has a pair to itself.
 const WORD_STRIDE: usize = 128;
 
-/// Looks with no pause, which would add to what is measured, before a wait gives its core away.
-const BUSY_LOOKS: u32 = 100_000;
+/// How many times a wait spins before it yields. It does not pause in between, which would add to what is
+/// measured.
+const SPINS: u32 = 100_000;
 
 /// Each rank has a page of words, and then an area of bytes.
-pub struct Board<'a> {
+pub struct SideChannel<'a> {
     comm: &'a Communicator,
     starts: Vec<*mut u8>,
     _window: Window,
@@ -24,10 +25,10 @@ pub struct Board<'a> {
     _local: Communicator,
 }
 
-impl<'a> Board<'a> {
+impl<'a> SideChannel<'a> {
     pub const WORDS: usize = PAGE / WORD_STRIDE;
 
-    /// A collective. The ranks share a kernel, but there is no board if they cannot share memory.
+    /// A collective. It gives `None` if the ranks cannot share memory, although they share a kernel.
     pub fn new(comm: &'a Communicator, area_bytes: usize) -> Result<Option<Self>> {
         // A window on the communicator that is timed would change how it treats ordinary buffers.
         let mut settings = comm.settings().clone();
@@ -54,10 +55,10 @@ impl<'a> Board<'a> {
         self.starts[rank].wrapping_add(PAGE)
     }
 
-    /// Ends, as the library's own waits do, if a rank dies or the timeout passes.
+    /// Spins until `is_ready`. Like the library's own waits, it fails if a rank dies or the timeout passes.
     #[inline]
     pub fn wait_until(&self, is_ready: impl Fn() -> bool) -> Result<()> {
-        if (0..BUSY_LOOKS).any(|_| is_ready()) {
+        if (0..SPINS).any(|_| is_ready()) {
             return Ok(());
         }
         let (start, timeout) = (Instant::now(), self.comm.settings().timeout());

@@ -1,7 +1,7 @@
 //! A small process that kills the ranks' process groups if the launcher is killed.
 //!
 //! The kernel does that for the ranks themselves, but the real work is often in the child of a script.
-//! The warden reads lines of `+GROUP` and `-GROUP`, and acts when the pipe closes with no `done`.
+//! The reaper reads lines of `+GROUP` and `-GROUP`, and acts when the pipe closes with no `done`.
 
 use std::collections::HashSet;
 use std::env;
@@ -12,12 +12,12 @@ use std::process::{Child, Command, ExitCode, Stdio};
 use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, kill_process_group};
 
-pub const COMMAND: &str = "warden";
+pub const COMMAND: &str = "reaper";
 const DONE: &str = "done";
 
-pub struct Warden(Child);
+pub struct Reaper(Child);
 
-impl Warden {
+impl Reaper {
     pub fn start() -> Result<Self> {
         let spawn = |program| {
             Command::new(program)
@@ -30,21 +30,21 @@ impl Warden {
         env::current_exe().and_then(spawn).map(Self).context("cannot start the process that guards the ranks")
     }
 
-    pub fn guard(&mut self, group: Pid) {
-        self.tell(&format!("+{}", group.as_raw_pid()));
+    pub fn add(&mut self, group: Pid) {
+        self.send_line(&format!("+{}", group.as_raw_pid()));
     }
 
-    pub fn release(&mut self, group: Pid) {
-        self.tell(&format!("-{}", group.as_raw_pid()));
+    pub fn remove(&mut self, group: Pid) {
+        self.send_line(&format!("-{}", group.as_raw_pid()));
     }
 
-    pub fn dismiss(mut self) {
-        self.tell(DONE);
+    pub fn finish(mut self) {
+        self.send_line(DONE);
         let _ = self.0.wait();
     }
 
-    /// The job goes on without a warden that someone has killed.
-    fn tell(&mut self, line: &str) {
+    /// The job goes on without a reaper that someone has killed.
+    fn send_line(&mut self, line: &str) {
         if let Some(pipe) = &mut self.0.stdin {
             let _ = pipe.write_all(format!("{line}\n").as_bytes());
         }

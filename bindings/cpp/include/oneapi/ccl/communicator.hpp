@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "aliases.hpp"
-#include "detail/meeting.hpp"
+#include "detail/rendezvous.hpp"
 #include "detail/outputs.hpp"
 #include "device.hpp"
 
@@ -16,8 +16,8 @@ public:
     communicator(detail::shared_comm comm, device own_device, context own_context)
         : comm_(std::move(comm)), device_(std::move(own_device)), context_(std::move(own_context)) {}
 
-    int rank() const { return ask(onecclCommUserRank); }
-    int size() const { return ask(onecclCommCount); }
+    int rank() const { return query(onecclCommUserRank); }
+    int size() const { return query(onecclCommCount); }
     device get_device() const { return device_; }
     context get_context() const { return context_; }
 
@@ -44,9 +44,9 @@ public:
 private:
     friend class detail::call;
 
-    int ask(onecclResult_t (*question)(onecclComm_t, int*)) const {
+    int query(onecclResult_t (*getter)(onecclComm_t, int*)) const {
         int answer = 0;
-        detail::check(question(handle(), &answer));
+        detail::check(getter(handle(), &answer));
         return answer;
     }
 
@@ -64,7 +64,7 @@ inline vector_class<communicator> create_communicators(int size,
                                                        const comm_attr& = {}) {
     std::vector<int> ranks;
     for (const auto& entry : devices) ranks.push_back(entry.first);
-    const auto joined = detail::meeting(size, std::move(ranks)).through(store.get());
+    const auto joined = detail::rendezvous(size, std::move(ranks)).through(store.get());
     vector_class<communicator> comms;
     for (std::size_t i = 0; i < joined.size(); ++i) comms.emplace_back(joined[i], devices[i].second, ctx);
     return comms;

@@ -1,4 +1,4 @@
-// The end of a call.
+// The event that signals the completion of a call.
 #pragma once
 
 #include <memory>
@@ -49,8 +49,8 @@ private:
     void* native() const { return completion_ ? completion_->native() : nullptr; }
 
     std::shared_ptr<detail::completion> completion_;
-    // The communicator whose later collectives on host memory come after this anyway.
-    onecclComm_t sequence_ = nullptr;
+    // The communicator whose later collectives on host memory are already ordered after this call.
+    onecclComm_t order_ = nullptr;
 };
 
 OXCCL_END_NAMESPACE

@@ -11,10 +11,10 @@ OXCCL_BEGIN_NAMESPACE
 
 namespace detail {
 
-inline void require_no_group(const char* otherwise) {
+inline void require_no_group(const char* message) {
     int is_open = 0;
     check(oxcclGroupIsOpen(&is_open));
-    if (is_open) throw exception(otherwise);
+    if (is_open) throw exception(message);
 }
 
 // A group of the C API, from its start to its end.
@@ -27,15 +27,15 @@ public:
     group(const group&) = delete;
     group& operator=(const group&) = delete;
 
-    // Without `end`, a call was refused. It keeps its place in the order.
+    // If `end` was not called, a call had invalid arguments. It still takes its sequence number.
     ~group() {
         if (is_open_) onecclGroupEnd();
     }
 
-    std::shared_ptr<pending> add(const shared_comm& comm, const std::shared_ptr<queue>& where, bool blocks) {
+    std::shared_ptr<pending> add(const shared_comm& comm, const std::shared_ptr<queue>& on_queue, bool blocks) {
         blocks_ = blocks_ || blocks;
-        if (where) {
-            queued_.push_back(std::make_shared<queued_call>(comm, where));
+        if (on_queue) {
+            queued_.push_back(std::make_shared<queued_call>(comm, on_queue));
             return queued_.back();
         }
         if (!host_) host_ = std::make_shared<host_calls>();
@@ -43,7 +43,7 @@ public:
     }
 
     void end() {
-        // If no event is left, nobody else could wait for the calls, or hear of their errors.
+        // If no event is left, nobody else could wait for the calls or get their errors, so wait here.
         const bool in_background = host_ && host_.use_count() > 1 && !blocks_;
         const onecclResult_t result = in_background ? host_->end_group() : onecclGroupEnd();
         is_open_ = false;
@@ -83,7 +83,7 @@ __attribute__((visibility("default"))) inline open_group& this_threads_group() {
 
 }  // namespace detail
 
-// Holds this thread's calls back until the matching `group_end`. Groups nest.
+// Defers this thread's calls until the matching `group_end`. Groups nest.
 inline void group_start() {
     detail::open_group& open = detail::this_threads_group();
     if (!open.outermost) open.outermost = new detail::group();

@@ -13,7 +13,7 @@ OXCCL_BEGIN_NAMESPACE
 
 namespace detail {
 
-class meeting;
+class rendezvous;
 
 // An id of the C API, padded with NULs.
 using id_text = std::array<char, 256>;
@@ -58,7 +58,8 @@ template <class T>
 constexpr std::size_t address_limit<T>::address_max_size;
 #endif
 
-// It names the store, so that ranks can still meet through a user's store that only forwards to it.
+// Thrown by the built-in store's `get` and `set`. It carries that store's ids, so that ranks can still
+// connect through a user's store that only forwards to it.
 class holds_no_records : public unsupported {
 public:
     explicit holds_no_records(std::shared_ptr<id_chain> ids)
@@ -83,7 +84,7 @@ public:
     virtual int get_id() { return 0; }
 
 private:
-    friend class detail::meeting;
+    friend class detail::rendezvous;
 
     virtual std::shared_ptr<detail::id_chain> built_in_chain() { return nullptr; }
 };
@@ -120,7 +121,8 @@ inline void check(const kvs_attr& attr) {
 
 }  // namespace detail
 
-// One process calls this, and gives the address to all ranks. It must live until they have met.
+// One process calls this, and gives the address to all ranks. That process must live until they have all
+// joined.
 inline shared_ptr_class<kvs> create_main_kvs(const kvs_attr& attr = {}) {
     detail::check(attr);
     return std::make_shared<kvs>(detail::fresh_id());

@@ -1,4 +1,4 @@
-// Starting the library, and asking its version.
+// Initialising the library, and querying its version.
 #pragma once
 
 #include "aliases.hpp"
@@ -7,7 +7,7 @@
 
 OXCCL_BEGIN_NAMESPACE
 
-// The library needs no starting, so a program may leave this out.
+// The library needs no initialisation, so a program may leave this out.
 inline void init(const init_attr& = {}) {}
 
 struct library_version {

@@ -72,8 +72,9 @@ public:
     }
 
 private:
-    // In an in-order queue of Level Zero, writing this byte does for a barrier, whose event DPC++ 2025.3 can
-    // release twice. It is null for other queues. Each context and device has one, until the process ends.
+    // In an in-order queue of Level Zero, a write to this byte replaces a barrier, whose event DPC++ 2025.3
+    // can release twice. It is null for other queues. Each context and device has one, until the process
+    // ends.
     void* scratch() {
         if (!queue_.is_in_order() || queue_.get_backend() != ::sycl::backend::ext_oneapi_level_zero) {
             return nullptr;
@@ -81,8 +82,8 @@ private:
         static std::mutex lock;
         static auto& known = *new std::vector<std::tuple<::sycl::context, ::sycl::device, void*>>;
         const std::lock_guard<std::mutex> guard(lock);
-        for (const auto& [owner, place, byte] : known) {
-            if (owner == queue_.get_context() && place == queue_.get_device()) return byte;
+        for (const auto& [owner, owner_device, byte] : known) {
+            if (owner == queue_.get_context() && owner_device == queue_.get_device()) return byte;
         }
         known.emplace_back(queue_.get_context(), queue_.get_device(), ::sycl::malloc_device(1, queue_));
         return std::get<void*>(known.back());

@@ -16,7 +16,7 @@ OXCCL_BEGIN_NAMESPACE
 namespace detail {
 
 struct any_option {
-    const stream* where;
+    const stream* given_stream;
     const operation_attr* attr;
     const std::vector<event>* dependencies;
 };
@@ -39,18 +39,19 @@ enum class call_kind { collective, point_to_point };
 
 class call {
 public:
-    // Sees to the dependencies. Without a queue to hold it back, the caller waits for them here.
+    // Orders the call after its dependencies. With no queue to wait in, the calling thread waits for them
+    // here.
     call(const communicator& comm, const any_option& a, const any_option& b, const any_option& c,
          call_kind kind = call_kind::collective)
         : comm_(comm), handle_(comm.handle()) {
         static const bool always_blocks = all_calls_block();
-        const stream* where = only(a.where, b.where, c.where);
+        const stream* given_stream = only(a.given_stream, b.given_stream, c.given_stream);
         const operation_attr* attr = only(a.attr, b.attr, c.attr);
-        if (where) queue_ = where->queue_;
+        if (given_stream) queue_ = given_stream->queue_;
         blocks_ = always_blocks || (attr && attr->get<operation_attr_id::synchronous>());
-        sequence_ = kind == call_kind::collective && !queue_ ? handle_ : nullptr;
+        order_ = kind == call_kind::collective && !queue_ ? handle_ : nullptr;
         if (const auto* dependencies = only(a.dependencies, b.dependencies, c.dependencies)) {
-            for (const event& dependency : *dependencies) follow(dependency);
+            for (const event& dependency : *dependencies) depend_on(dependency);
         }
     }
 
@@ -60,7 +61,7 @@ public:
         if (queue_) {
             copy_ = queue_->copy(input, bytes);
         } else {
-            for (const event* earlier : left_to_the_library_) earlier->wait();
+            for (const event* earlier : implicit_waits_) earlier->wait();
             await_writers_of(input, bytes);
             copy_.reset(std::malloc(bytes), std::free);
             if (!copy_) throw host_bad_alloc("cannot allocate " + std::to_string(bytes) + " bytes");
@@ -69,15 +70,16 @@ public:
         return copy_.get();
     }
 
-    // Notes a part of the output, for a later call that has to copy it.
+    // Records a part of the output, for a later call that has to copy it.
     call& writes(const void* buffer, std::size_t count, datatype dtype) {
-        if (sequence_) outputs_.push_back({buffer, count, dtype});
+        if (order_) outputs_.push_back({buffer, count, dtype});
         return *this;
     }
 
-    // Throws, and lets the library know, so that peers get an error and not this rank's next collective.
-    void require(bool condition, const char* otherwise) const {
-        if (!condition) check(oxcclRefuseCollective(handle_, otherwise));
+    // Throws unless `condition` holds. The call still takes a sequence number, so that peers get an error and
+    // not this rank's next collective.
+    void require(bool condition, const char* message) const {
+        if (!condition) check(oxcclRefuseCollective(handle_, message));
     }
 
     // Calls `function(arguments..., comm, stream)` of the C API.
@@ -110,8 +112,8 @@ private:
         return a ? a : b ? b : c;
     }
 
-    void follow(const event& dependency) {
-        if (sequence_ && dependency.sequence_ == sequence_) return left_to_the_library_.push_back(&dependency);
+    void depend_on(const event& dependency) {
+        if (order_ && dependency.order_ == order_) return implicit_waits_.push_back(&dependency);
         void* native = queue_ ? dependency.native() : nullptr;
         if (native) {
             queue_->wait_for(native);
@@ -122,13 +124,13 @@ private:
 
     void await_writers_of(const void* input, std::size_t bytes) const {
         for (const auto& writer : comm_.outputs_->writers_of(input, bytes)) {
-            require(!writer->is_held_back(),
+            require(!writer->is_deferred(),
                     "the call must copy its input, which an earlier collective of its group writes: end the "
                     "group between them");
             try {
                 writer->wait();
             } catch (const exception&) {
-                // That is for its own event to throw. If it ended the communicator, this call fails too.
+                // The writer's own event reports this. If it ended the communicator, this call fails too.
             }
         }
     }
@@ -140,16 +142,17 @@ private:
             comm_.outputs_->add(part.buffer, part.count * get_datatype_size(part.dtype), work);
         }
         event end(std::move(work));
-        end.sequence_ = sequence_;
+        end.order_ = order_;
         return end;
     }
 
     const communicator& comm_;
     onecclComm_t handle_;
-    onecclComm_t sequence_;
+    onecclComm_t order_;
     std::shared_ptr<queue> queue_;
-    // Dependencies that the order of collectives sees to. A copy on the host is not in that order.
-    std::vector<const event*> left_to_the_library_;
+    // Dependencies that the order of collectives already satisfies. A copy on the host must still wait for
+    // them.
+    std::vector<const event*> implicit_waits_;
     std::vector<output> outputs_;
     std::shared_ptr<void> copy_;
     bool blocks_;

@@ -1,4 +1,4 @@
-// Which of a communicator's collectives on host memory last wrote where.
+// The host memory that a communicator's pending collectives write.
 #pragma once
 
 #include <algorithm>
@@ -32,7 +32,7 @@ public:
         if (by_end_.size() > prune_at_) prune();
     }
 
-    // Those that write any of these bytes, and may not have finished.
+    // The calls that write any of these bytes, and may not have finished.
     std::vector<std::shared_ptr<pending>> writers_of(const void* buffer, std::size_t bytes) {
         const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(buffer);
         std::vector<std::shared_ptr<pending>> found;

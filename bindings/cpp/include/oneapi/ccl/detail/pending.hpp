@@ -1,4 +1,4 @@
-// What the events of calls wait for.
+// The pending work behind an event.
 #pragma once
 
 #include <algorithm>
@@ -17,7 +17,7 @@ namespace detail {
 
 using shared_comm = std::shared_ptr<onecclComm>;
 
-// Work that starts when its group ends. It remembers how it went, and any thread may ask.
+// Work that starts when its group ends. It keeps its outcome, and any thread may wait for it or test it.
 class pending : public completion {
 public:
     void wait() final {
@@ -26,16 +26,16 @@ public:
     }
 
     bool test() final {
-        // It is busy while another thread waits.
+        // The lock is held while another thread waits, and the work then counts as not done.
         std::unique_lock<std::mutex> lock(mutex_, std::try_to_lock);
-        if (!lock || stage_ == stage::held_back || (stage_ == stage::running && !is_done())) return false;
+        if (!lock || stage_ == stage::deferred || (stage_ == stage::running && !is_done())) return false;
         settle();
         return true;
     }
 
-    bool is_held_back() {
+    bool is_deferred() {
         std::lock_guard<std::mutex> lock(mutex_);
-        return stage_ == stage::held_back;
+        return stage_ == stage::deferred;
     }
 
     // Keeps memory that the work reads, until it is done.
@@ -61,14 +61,14 @@ protected:
     }
 
 private:
-    enum class stage { held_back, running, done };
+    enum class stage { deferred, running, done };
 
     virtual bool is_done() = 0;
     // Waits, and throws the work's error. It is called once.
     virtual void finish() = 0;
 
     void settle() {
-        if (stage_ == stage::held_back) throw too_early();
+        if (stage_ == stage::deferred) throw too_early();
         if (stage_ == stage::running) {
             stage_ = stage::done;
             try {
@@ -82,7 +82,7 @@ private:
     }
 
     std::mutex mutex_;
-    stage stage_ = stage::held_back;
+    stage stage_ = stage::deferred;
     std::exception_ptr failure_;
     std::vector<std::shared_ptr<void>> kept_;
 };
@@ -90,7 +90,8 @@ private:
 // All of one group's calls on host memory.
 class host_calls final : public pending {
 public:
-    // Their buffers may be about to go. The library logs an error, and later calls throw it.
+    // Waits, since the buffers may be about to be freed. The library logs any error, and later calls throw
+    // it.
     ~host_calls() override {
         if (is_running() && request_) oxcclRequestWait(request_);
     }
@@ -117,14 +118,14 @@ private:
 // One call in a SYCL queue.
 class queued_call final : public pending {
 public:
-    queued_call(shared_comm comm, std::shared_ptr<queue> where)
-        : comm_(std::move(comm)), queue_(std::move(where)) {}
+    queued_call(shared_comm comm, std::shared_ptr<queue> on_queue)
+        : comm_(std::move(comm)), queue_(std::move(on_queue)) {}
 
     ~queued_call() override {
         try {
             if (keeps_memory() && end_) end_->wait();
         } catch (...) {
-            // The queue has failed, and its next user will hear of it.
+            // The queue has failed, and its next user will get the error.
         }
     }
 
@@ -152,10 +153,11 @@ private:
                 std::this_thread::sleep_for(std::min<clock::duration>(waited / 16, std::chrono::milliseconds(1)));
             }
         }
-        // The queue goes on when the communicator is destroyed, which this must not put off.
+        // Drop our reference: destroying the communicator is what releases a stopped queue, and this must not
+        // delay that.
         const shared_comm comm = std::move(comm_);
         const onecclResult_t result = onecclCommGetAsyncError(comm.get());
-        // To free memory may be to wait for the queue.
+        // Freeing memory may wait for the queue, which a failed call has stopped.
         if (result != onecclSuccess) leak_memory();
         check(result);
     }

@@ -16,12 +16,12 @@ namespace detail {
 
 inline shared_comm adopt(onecclComm_t comm) { return comm ? shared_comm(comm, onecclCommDestroy) : nullptr; }
 
-class meeting {
+class rendezvous {
 public:
-    meeting(int size, std::vector<int> ranks) : size_(size), ranks_(std::move(ranks)) {
+    rendezvous(int size, std::vector<int> ranks) : size_(size), ranks_(std::move(ranks)) {
         require_no_group("cannot create a communicator while a group is open");
         if (ranks_.empty()) throw invalid_argument("this process has been given no ranks");
-        // Before a record is written for each.
+        // Checked here, before a record is written for each rank.
         if (size > max_ranks)
             throw invalid_argument("a communicator has at most " + std::to_string(max_ranks) + " ranks");
         for (const int rank : ranks_) {
@@ -116,7 +116,7 @@ private:
         onecclUniqueId id = {};
         std::copy(text.begin(), text.end(), id.data);
         std::vector<onecclComm_t> handles(ranks_.size());
-        // In a group they join side by side, and its end reports their errors.
+        // In a group the ranks join concurrently, and its end reports their errors.
         check(onecclGroupStart());
         for (std::size_t i = 0; i < ranks_.size(); ++i) {
             onecclCommInitRank(&handles[i], static_cast<std::size_t>(size_), id, ranks_[i]);

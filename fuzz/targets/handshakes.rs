@@ -1,4 +1,4 @@
-//! What comes from a stranger, to either end of a start-up's handshake.
+//! What comes from a process without the secret, to either end of a start-up's handshake.
 
 #![no_main]
 

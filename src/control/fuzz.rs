@@ -1,4 +1,4 @@
-//! Compiled into `src/control`, whose parsers are private.
+//! Checks of the private parsers here, for `fuzz/targets`.
 
 use std::time::Duration;
 

@@ -3,7 +3,7 @@
 
 # TEST_CHAOS_TRIALS sets how many. Half run on loopback, and the rest in network namespaces.
 stage_chaos() {
-    local trials=${TEST_CHAOS_TRIALS:-40} lanes=10 lane test jobs=() failed=0 logs=$TARGET/chaos program
+    local trials=${TEST_CHAOS_TRIALS:-40} batches=10 batch test jobs=() failed=0 logs=$TARGET/chaos program
     unshare --net true 2>/dev/null || missing "root, to make network namespaces"
     need_system ip iproute2
     need_system nft nftables
@@ -13,19 +13,19 @@ stage_chaos() {
         sed -nE 's/.*"name":"chaos".*"executable":"([^"]+)".*/\1/p')
     rm -rf "$logs" && mkdir -p "$logs"
     # A trial mostly waits, so many run at once.
-    for ((lane = 0; lane < lanes; lane++)); do
-        test=$( ((lane < 5)) && echo on_loopback || echo in_namespaces)
-        TEST_CHAOS_SEEDS=$((trials * lane / lanes))..$((trials * (lane + 1) / lanes)) \
-            LD_LIBRARY_PATH=$TOOLS/libfabric/lib "$program" "$test" --include-ignored --nocapture &>"$logs/$lane" &
+    for ((batch = 0; batch < batches; batch++)); do
+        test=$( ((batch < 5)) && echo on_loopback || echo in_namespaces)
+        TEST_CHAOS_SEEDS=$((trials * batch / batches))..$((trials * (batch + 1) / batches)) \
+            LD_LIBRARY_PATH=$TOOLS/libfabric/lib "$program" "$test" --include-ignored --nocapture &>"$logs/$batch" &
         jobs+=($!)
     done
-    for lane in "${!jobs[@]}"; do
-        wait "${jobs[lane]}" || { failed=1 && tail -n 80 "$logs/$lane"; }
+    for batch in "${!jobs[@]}"; do
+        wait "${jobs[batch]}" || { failed=1 && tail -n 80 "$logs/$batch"; }
     done
-    awk '/^trial/ { trials++; blows += $5; shrinks += $7; finales += $9; lossy += $11 > 0 }
+    awk '/^trial/ { trials++; faults += $5; shrinks += $7; last_calls += $9; lossy += $11 > 0 }
         END {
-            print trials " trials, " blows " faults, " shrinks " shrinks, " finales " last calls, " lossy " with packet loss"
-            exit !(shrinks && finales && lossy)
+            print trials " trials, " faults " faults, " shrinks " shrinks, " last_calls " last calls, " lossy " with packet loss"
+            exit !(shrinks && last_calls && lossy)
         }' "$logs"/* || failed=1
     return "$failed"
 }

@@ -29,7 +29,7 @@ macro_rules! checks {
     )*};
 }
 
-checks!(every_fold_gives_the_cpus_bits, buffers_lie_anywhere_at_any_alignment, every_half_is_exact);
+checks!(every_reduction_gives_the_cpus_bits, buffers_lie_anywhere_at_any_alignment, every_half_is_exact);
 checks!(long_buffers_go_in_pieces, conversions_give_the_cpus_bits, memory_is_as_promised);
 
 #[test]

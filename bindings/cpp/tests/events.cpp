@@ -7,7 +7,7 @@
 using ccl::reduction;
 using id = ccl::operation_attr_id;
 
-static void nap() { std::this_thread::sleep_for(std::chrono::milliseconds(50)); }
+static void sleep_briefly() { std::this_thread::sleep_for(std::chrono::milliseconds(50)); }
 
 TEST(a_call_returns_before_its_peer_has_come) {
     const auto comms = two_ranks();
@@ -27,7 +27,7 @@ TEST(a_dropped_event_and_a_synchronous_call_wait) {
     on_ranks(2, [&](const ccl::communicator& comm, int rank) {
         const auto arrive = [&] {
             if (rank == 0) return;
-            nap();
+            sleep_briefly();
             ++arrivals;
         };
         arrive();
@@ -43,7 +43,7 @@ TEST(a_dropped_event_and_a_synchronous_call_wait) {
 TEST(a_call_follows_its_dependencies) {
     on_ranks(2, [](const ccl::communicator& comm, int rank) {
         int value = rank ? 0 : 7;
-        if (rank == 0) nap();
+        if (rank == 0) sleep_briefly();
         std::vector<ccl::event> before;
         before.push_back(rank ? ccl::recv(&value, 1, 0, comm) : ccl::send(&value, 1, 1, comm));
         ccl::allreduce(&value, &value, 1, reduction::sum, comm, ccl::create_stream(), {}, before).wait();
@@ -54,7 +54,7 @@ TEST(a_call_follows_its_dependencies) {
 TEST(an_input_is_copied_only_after_its_dependencies) {
     on_ranks(2, [](const ccl::communicator& comm, int rank) {
         int values[] = {1, 10};
-        if (rank == 0) nap();
+        if (rank == 0) sleep_briefly();
         std::vector<ccl::event> before;
         before.push_back(ccl::allreduce(values, values, 2, reduction::sum, comm));
         ccl::reduce_scatter(values, values, 1, reduction::sum, comm, before).wait();
@@ -96,7 +96,7 @@ TEST(an_input_is_copied_only_after_the_earlier_collectives_that_write_it) {
             // Only the last element that it writes is in the later call's input.
             const int sevens[] = {7, 7, 7, 7};
             int values[] = {0, 0, 0};
-            if (rank == 0) nap();
+            if (rank == 0) sleep_briefly();
             const auto kept = write(sevens, values, comm);
             const sizes sent = {std::size_t(rank), 0}, received = {0, std::size_t(1 - rank)};
             int got = 0;

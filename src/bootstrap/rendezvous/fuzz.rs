@@ -1,4 +1,4 @@
-//! Compiled into `src/startup/rendezvous`, whose parsers are private. The bytes come over real sockets.
+//! Checks of the private parsers here, for `fuzz/targets`. The bytes come over real sockets.
 
 use std::io::Write;
 use std::os::unix::net::UnixStream;

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 use oxccl_backend::{DataType, Fold};
 
-/// Folds `elements`, which has one from each source.
+/// Reduces `elements`, which has one from each source.
 pub fn reduce(data_type: DataType, fold: Fold, elements: &[u64], scales: &[u64]) -> u64 {
     if data_type.is_float() {
         reduce_floats(data_type, fold, elements, scales)

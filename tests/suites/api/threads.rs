@@ -40,7 +40,7 @@ fn a_thread_blocked_in_a_receive_holds_up_no_other() {
 }
 
 #[test]
-fn a_thread_for_each_lane_and_one_for_collectives() {
+fn a_thread_for_each_channel_and_one_for_collectives() {
     const ROUNDS: usize = 300;
     let message = |from: usize, round: usize| vec![(from * ROUNDS + round) as u32; round * round];
     on_ranks::<3>(|comm| {

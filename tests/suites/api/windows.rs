@@ -82,8 +82,8 @@ fn ranks_drop_windows_and_buffers_when_they_like() {
 }
 
 #[test]
-fn a_window_may_be_dropped_while_a_call_is_lending_from_it() {
-    // Too long to be lent in any other way.
+fn a_window_may_be_dropped_during_a_zero_copy_call() {
+    // Too long for any other zero-copy path.
     const BLOCK: usize = 5 << 20;
     on_ranks::<2>(|comm| {
         let (rank, mut input) = (comm.rank(), SharedBuffer::<u8>::new(2 * BLOCK)?);

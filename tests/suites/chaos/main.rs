@@ -15,7 +15,7 @@ use std::time::Instant;
 
 use oxccl_tests::Running;
 
-use script::{Blow, Fault, Moment, Script, SetUp};
+use script::{Fault, FaultKind, Moment, Script, SetUp};
 
 #[test]
 fn on_loopback() {
@@ -34,7 +34,7 @@ fn run_trials(usual: Range<u64>, in_namespaces: bool) {
         first.parse().unwrap()..end.parse().unwrap()
     });
     for script in seeds.map(|seed| Script::draw(seed, in_namespaces)) {
-        script.job().supervise(|rank| rank::play(&script, rank), |job| referee(&script, job));
+        script.job().supervise(|rank| rank::run(&script, rank), |job| supervise(&script, job));
     }
 }
 
@@ -42,104 +42,114 @@ fn run_trials(usual: Range<u64>, in_namespaces: bool) {
 #[derive(Debug)]
 struct Report {
     ending: String,
-    line: Vec<String>,
+    history: Vec<String>,
 }
 
 fn event(job: &Running, name: &str, rank: usize) -> Option<String> {
     job.heard(&format!("{name} {rank}"))
 }
 
-fn referee(script: &Script, job: &mut Running) {
+fn supervise(script: &Script, job: &mut Running) {
     println!("{script:?}");
-    let mut spells: Vec<_> =
-        script.faults.iter().map(|&fault| Spell { fault, began: None, is_over: false }).collect();
+    let mut injections: Vec<_> =
+        script.faults.iter().map(|&fault| Injection { fault, began: None, is_over: false }).collect();
     job.wait_until("the end of every rank", || {
-        spells.iter_mut().for_each(|spell| spell.attend(script, job));
-        let is_asleep = |rank| spells.iter().any(|spell| spell.fault.victim == rank && spell.is_stopped());
+        injections.iter_mut().for_each(|injection| injection.poll(script, job));
+        let is_asleep = |rank| {
+            injections.iter().any(|injection| injection.fault.victim == rank && injection.is_stopped())
+        };
         let has_ended = |rank| job.status(rank).is_some() || event(job, "ended", rank).is_some();
         if !(0..job.size()).all(|rank| has_ended(rank) || is_asleep(rank)) {
             return None;
         }
-        let is_settled = spells.iter().all(|spell| !spell.is_stopped());
-        spells.iter_mut().filter(|spell| spell.is_stopped()).for_each(|spell| spell.end(script, job));
+        let is_settled = injections.iter().all(|injection| !injection.is_stopped());
+        injections
+            .iter_mut()
+            .filter(|injection| injection.is_stopped())
+            .for_each(|injection| injection.end(script, job));
         is_settled.then_some(())
     });
     // Before anybody lets go of a communicator.
     let report = |rank| {
         let text = event(job, "ended", rank).filter(|_| job.status(rank).is_none())?;
         let mut lines = text.lines().map(String::from);
-        Some(Report { ending: lines.next()?, line: lines.collect() })
+        Some(Report { ending: lines.next()?, history: lines.collect() })
     };
     let reports: Vec<_> = (0..job.size()).map(report).collect();
-    judge(script, &reports);
+    check_reports(script, &reports);
 
-    let has_finale = is_fit_for_a_finale(script, &reports);
-    job.signal_with("over", if has_finale { "finale" } else { "" });
+    let has_last_call = can_make_a_last_call(script, &reports);
+    job.signal_with("over", if has_last_call { "last call" } else { "" });
     job.wait_until("the exit of every rank", || {
-        // A blow may fall after its victim has ended.
-        spells.iter_mut().for_each(|spell| spell.attend(script, job));
+        // A fault may occur after its victim has ended.
+        injections.iter_mut().for_each(|injection| injection.poll(script, job));
         // A rank that leaves waits until its peers can be reached.
-        spells.iter_mut().filter(|spell| spell.lasts()).for_each(|spell| spell.end(script, job));
+        injections
+            .iter_mut()
+            .filter(|injection| injection.lasts())
+            .for_each(|injection| injection.end(script, job));
         (0..job.size()).all(|rank| job.status(rank).is_some()).then_some(())
     });
-    for Spell { fault, began, .. } in &spells {
-        if fault.blow == Blow::Kill && began.is_some() {
+    for Injection { fault, began, .. } in &injections {
+        if fault.kind == FaultKind::Kill && began.is_some() {
             job.wait(fault.victim);
         }
     }
     job.finish();
-    for (rank, report) in reports.iter().enumerate().filter(|_| has_finale) {
+    for (rank, report) in reports.iter().enumerate().filter(|_| has_last_call) {
         let was_in_it = report.as_ref().is_some_and(|report| report.ending == "Finished");
         assert_eq!(event(job, "last call", rank).is_some(), was_in_it, "rank {rank}");
     }
     let shrinks =
-        reports.iter().flatten().map(|report| report.line.len()).max().unwrap_or(0).saturating_sub(1);
+        reports.iter().flatten().map(|report| report.history.len()).max().unwrap_or(0).saturating_sub(1);
     let endings: Vec<_> =
         reports.iter().map(|report| report.as_ref().map_or("Dead", |r| &r.ending)).collect();
-    let blows = spells.iter().filter(|spell| spell.began.is_some()).count();
-    let (Script { seed, set_up, loss, .. }, finales) = (script, u8::from(has_finale));
+    let injected = injections.iter().filter(|injection| injection.began.is_some()).count();
+    let (Script { seed, set_up, loss, .. }, last_calls) = (script, u8::from(has_last_call));
     println!(
-        "trial {seed} over {set_up:?}: {blows} blows, {shrinks} shrinks, {finales} finale, {loss} % loss, {endings:?}"
+        "trial {seed} over {set_up:?}: {injected} faults, {shrinks} shrinks, {last_calls} final, {loss} % loss, {endings:?}"
     );
 }
 
 /// Whether all members of the last communicator have finished in it, and no fault can reach it any more.
-fn is_fit_for_a_finale(script: &Script, reports: &[Option<Report>]) -> bool {
+fn can_make_a_last_call(script: &Script, reports: &[Option<Report>]) -> bool {
     let has_finished =
         |rank: &usize| reports[*rank].as_ref().is_some_and(|report| report.ending == "Finished");
     let members: Vec<_> = (0..reports.len()).filter(has_finished).collect();
     let is_last = |&rank: &usize| {
-        reports[rank].iter().all(|report| report.line.last() == Some(&format!("{members:?}")))
+        reports[rank].iter().all(|report| report.history.last() == Some(&format!("{members:?}")))
     };
     !script.cuts_a_link() && !members.is_empty() && members.iter().all(is_last)
 }
 
-/// The referee's part in a fault.
-struct Spell {
+/// The supervisor's part in a fault: it cuts and mends links, and resumes ranks.
+struct Injection {
     fault: Fault,
     began: Option<Instant>,
     is_over: bool,
 }
 
-impl Spell {
+impl Injection {
     fn lasts(&self) -> bool {
-        matches!(self.fault.blow, Blow::Stop(_) | Blow::Cut(_)) && self.began.is_some() && !self.is_over
+        matches!(self.fault.kind, FaultKind::Stop(_) | FaultKind::Cut(_))
+            && self.began.is_some()
+            && !self.is_over
     }
 
     fn is_stopped(&self) -> bool {
-        matches!(self.fault.blow, Blow::Stop(_)) && self.lasts()
+        matches!(self.fault.kind, FaultKind::Stop(_)) && self.lasts()
     }
 
-    fn attend(&mut self, script: &Script, job: &Running) {
-        let Fault { victim, blow, .. } = self.fault;
-        match (self.began, blow) {
-            (None, _) if event(job, "struck", victim).is_none() => return,
-            (None, Blow::Stop(_)) => job.wait_until_stopped(victim),
-            (None, Blow::Cut(_)) => {
+    fn poll(&mut self, script: &Script, job: &Running) {
+        let Fault { victim, kind, .. } = self.fault;
+        match (self.began, kind) {
+            (None, _) if event(job, "injected", victim).is_none() => return,
+            (None, FaultKind::Stop(_)) => job.wait_until_stopped(victim),
+            (None, FaultKind::Cut(_)) => {
                 job.hosts().cut(script.layout[victim]);
                 job.signal(&format!("cut {victim}"));
             }
-            (Some(began), Blow::Stop(Some(length)) | Blow::Cut(Some(length)))
+            (Some(began), FaultKind::Stop(Some(length)) | FaultKind::Cut(Some(length)))
                 if !self.is_over && began.elapsed() >= length =>
             {
                 self.end(script, job)
@@ -150,30 +160,30 @@ impl Spell {
     }
 
     fn end(&mut self, script: &Script, job: &Running) {
-        match self.fault.blow {
-            Blow::Cut(_) => job.hosts().mend(script.layout[self.fault.victim]),
+        match self.fault.kind {
+            FaultKind::Cut(_) => job.hosts().mend(script.layout[self.fault.victim]),
             _ => job.resume(self.fault.victim),
         }
         self.is_over = true;
     }
 }
 
-fn judge(script: &Script, reports: &[Option<Report>]) {
+fn check_reports(script: &Script, reports: &[Option<Report>]) {
     let survivors: Vec<_> = reports.iter().flatten().collect();
     for (one, other) in survivors.iter().flat_map(|one| survivors.iter().map(move |other| (one, other))) {
-        let agree = one.line.iter().zip(&other.line).all(|(ours, theirs)| ours == theirs);
+        let agree = one.history.iter().zip(&other.history).all(|(ours, theirs)| ours == theirs);
         assert!(agree, "survivors have had different communicators: {reports:#?}");
     }
-    let have_all_joined = reports.iter().flatten().all(|report| !report.line.is_empty());
+    let have_all_joined = reports.iter().flatten().all(|report| !report.history.is_empty());
     for (rank, report) in reports.iter().enumerate() {
         let allowed: &[_] = match report {
             _ if script.fault_of(rank).is_some_and(|fault| fault.is_fatal()) => continue,
             None => panic!("rank {rank} has crashed"),
-            Some(report) if report.line.is_empty() && script.faults[0].moment == Moment::StartUp => {
+            Some(report) if report.history.is_empty() && script.faults[0].moment == Moment::StartUp => {
                 &["RankLost", "Timeout", "System"]
             }
             // A busy machine may be too slow for a short timeout.
-            Some(report) if report.line.is_empty() && script.needs_timeouts() => &["Timeout", "RankLost"],
+            Some(report) if report.history.is_empty() && script.needs_timeouts() => &["Timeout", "RankLost"],
             Some(_) if have_all_joined && must_finish(script, rank) => &["Finished"],
             Some(_) => &["Finished", "Excluded", "NoQuorum"],
         };
@@ -194,8 +204,8 @@ fn must_finish(script: &Script, rank: usize) -> bool {
             script.set_up == SetUp::Shm || 2 * doomed + usize::from(script.loss > 0) <= script.size()
         }
         [Fault { moment: Moment::StartUp, .. }] => false,
-        [Fault { blow: Blow::Stop(_), victim, .. }] => rank != victim,
-        [Fault { blow: Blow::Cut(None), victim, .. }] => {
+        [Fault { kind: FaultKind::Stop(_), victim, .. }] => rank != victim,
+        [Fault { kind: FaultKind::Cut(None), victim, .. }] => {
             let is_cut_off = |rank: usize| script.layout[rank] == script.layout[victim];
             let on_its_side = (0..script.size()).filter(|&other| is_cut_off(other) == is_cut_off(rank));
             2 * on_its_side.count() > script.size()

@@ -1,4 +1,4 @@
-//! One rank of a trial: it calls, shrinks after each error, and deals itself the blow that is its lot.
+//! One rank of a trial: it calls, shrinks after each error, and injects its own fault.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, Scope};
@@ -12,55 +12,55 @@ use oxccl_tests::leaving::{LATE, data_ports};
 use oxccl_tests::process::{descriptors, mappings, stop, threads};
 
 use crate::calls::Buffers;
-use crate::script::{Blow, Fault, Moment, Script, SetUp};
+use crate::script::{Fault, FaultKind, Moment, Script, SetUp};
 
 /// The least that each communicator does.
 const STEPS: usize = 3;
 
 /// It signals "ended", with how, and then with each of its communicators as the first ranks of its members.
-pub fn play(script: &Script, rank: &Rank) {
-    let holdings = || [threads(), descriptors(), mappings("memfd:oxccl-segment")];
+pub fn run(script: &Script, rank: &Rank) {
+    let resources = || [threads(), descriptors(), mappings("memfd:oxccl-segment")];
     let mut buffers = Buffers::new(rank.size);
-    let (before, fault) = (holdings(), script.fault_of(rank.index));
+    let (before, fault) = (resources(), script.fault_of(rank.index));
     let is_due = &AtomicBool::new(fault.is_some_and(|fault| fault.moment != Moment::Shrink));
     thread::scope(|scope| {
-        let mut player =
-            Player { script, rank, scope, fault, is_due, steps: 0, comm: None, line: Vec::new() };
-        let ending = player.play(&mut buffers).unwrap_or_else(|error| {
+        let mut worker =
+            Worker { script, rank, scope, fault, is_due, steps: 0, comm: None, history: Vec::new() };
+        let ending = worker.run(&mut buffers).unwrap_or_else(|error| {
             println!("{error:?}");
             format!("{:?}", error.kind())
         });
-        let line: Vec<_> = player.line.iter().map(|members| format!("{members:?}")).collect();
-        rank.signal_with(&format!("ended {}", rank.index), &format!("{ending}\n{}", line.join("\n")));
+        let history: Vec<_> = worker.history.iter().map(|members| format!("{members:?}")).collect();
+        rank.signal_with(&format!("ended {}", rank.index), &format!("{ending}\n{}", history.join("\n")));
         // It stays a survivor until every rank has ended.
-        if rank.wait_for("over") == "finale" && ending == "Finished" {
-            player.finale(&mut buffers);
+        if rank.wait_for("over") == "last call" && ending == "Finished" {
+            worker.last_call(&mut buffers);
         }
     });
     // What libfabric keeps for the life of the process is its own affair.
     let compared = if script.set_up == SetUp::Ofi { 2.. } else { 0.. };
     let start = Instant::now();
-    while holdings()[compared.clone()] != before[compared.clone()] {
-        assert!(start.elapsed().as_secs() < 60, "{before:?} have become {:?}", holdings());
+    while resources()[compared.clone()] != before[compared.clone()] {
+        assert!(start.elapsed().as_secs() < 60, "{before:?} have become {:?}", resources());
         thread::sleep(Duration::from_millis(20));
     }
 }
 
-struct Player<'scope, 'env> {
+struct Worker<'scope, 'env> {
     script: &'env Script,
     rank: &'env Rank,
     scope: &'scope Scope<'scope, 'env>,
     /// Until its moment has come.
     fault: Option<Fault>,
-    /// A blow is still to fall on this rank, so the job must not end.
+    /// This rank's fault is still to occur, so the job must not end.
     is_due: &'env AtomicBool,
     steps: usize,
     comm: Option<Communicator>,
-    line: Vec<Vec<usize>>,
+    history: Vec<Vec<usize>>,
 }
 
-impl Player<'_, '_> {
-    fn play(&mut self, buffers: &mut Buffers) -> Result<String> {
+impl Worker<'_, '_> {
+    fn run(&mut self, buffers: &mut Buffers) -> Result<String> {
         let (rank, mut members) = (self.rank, Vec::from_iter(0..self.rank.size));
         if self.script.set_up == SetUp::Ofi {
             // To load the library can take longer than a trial's timeout.
@@ -75,7 +75,7 @@ impl Player<'_, '_> {
         let mut comm = Communicator::join(&id, rank.index, rank.size)?;
         loop {
             self.comm = Some(comm.clone());
-            self.line.push(members.clone());
+            self.history.push(members.clone());
             let error = match self.work(&comm, buffers) {
                 Ok(ending) => return Ok(ending.into()),
                 Err(error) => error,
@@ -84,7 +84,7 @@ impl Player<'_, '_> {
             assert!(matches!(error.kind(), ErrorKind::RankLost | ErrorKind::Timeout | ErrorKind::Aborted));
             buffers.scribble();
             self.reach(Moment::Shrink);
-            let shrunk = comm.shrink(self.script.patience());
+            let shrunk = comm.shrink(self.script.timeout());
             buffers.assert_still_scribbled();
             let shrunk = shrunk?;
             members = shrunk.former_ranks.iter().map(|&former| members[former]).collect();
@@ -94,15 +94,19 @@ impl Player<'_, '_> {
     }
 
     /// Each leaves as soon as its own part is done.
-    fn finale(&mut self, buffers: &mut Buffers) {
-        let (comm, (is_late, leaving)) = (self.comm.take().unwrap(), self.script.finale[self.rank.index]);
+    fn last_call(&mut self, buffers: &mut Buffers) {
+        let (comm, (is_late, leaving)) = (self.comm.take().unwrap(), self.script.last_call[self.rank.index]);
         comm.set_timeout(Duration::MAX).unwrap();
         let ports = data_ports(&comm);
         if is_late {
             hold_back_data(&ports, LATE);
         }
         self.rank.signal(&format!("held {}", self.rank.index));
-        self.line.last().unwrap().iter().for_each(|other| drop(self.rank.wait_for(&format!("held {other}"))));
+        self.history
+            .last()
+            .unwrap()
+            .iter()
+            .for_each(|other| drop(self.rank.wait_for(&format!("held {other}"))));
         buffers.call(&comm, &mut Rng::with_seed(self.script.seed)).unwrap();
         self.rank.signal(&format!("last call {}", self.rank.index));
         leaving.leave(comm);
@@ -117,10 +121,10 @@ impl Player<'_, '_> {
     }
 
     fn work(&mut self, comm: &Communicator, buffers: &mut Buffers) -> Result<&'static str> {
-        let mut rng = Rng::with_seed(self.script.seed << 8 | self.line.len() as u64);
+        let mut rng = Rng::with_seed(self.script.seed << 8 | self.history.len() as u64);
         let _window = rng.bool().then(|| comm.register(&buffers.input)).transpose()?;
         for step in 0.. {
-            if self.reach(Moment::Step(self.steps)) == Some(Blow::Leave) {
+            if self.reach(Moment::Step(self.steps)) == Some(FaultKind::Leave) {
                 self.comm = None;
                 return Ok("Left");
             }
@@ -131,30 +135,30 @@ impl Player<'_, '_> {
             if step >= STEPS && is_any_due == [0] {
                 break;
             }
-            // A blow that is slow to fall must not cost much processor time.
+            // The wait for a late fault must not cost much processor time.
             thread::sleep(Duration::from_millis(step.saturating_sub(8) as u64));
         }
         Ok("Finished")
     }
 
-    /// Lights the fuse of this rank's fault, if this is its moment.
-    fn reach(&mut self, moment: Moment) -> Option<Blow> {
-        let Fault { blow, delay, .. } = self.fault.take_if(|fault| fault.moment == moment)?;
+    /// Starts the delay before this rank's fault, if this is its moment.
+    fn reach(&mut self, moment: Moment) -> Option<FaultKind> {
+        let Fault { kind, delay, .. } = self.fault.take_if(|fault| fault.moment == moment)?;
         let (rank, is_due) = (self.rank, self.is_due);
         is_due.store(true, Ordering::Relaxed);
         self.scope.spawn(move || {
             thread::sleep(delay);
-            rank.signal(&format!("struck {}", rank.index));
-            match blow {
+            rank.signal(&format!("injected {}", rank.index));
+            match kind {
                 // SAFETY: it touches no memory.
-                Blow::Kill => _ = unsafe { libc::raise(libc::SIGKILL) },
-                Blow::Exit => std::process::exit(0),
-                Blow::Leave => {}
-                Blow::Stop(_) => stop(),
-                Blow::Cut(_) => drop(rank.wait_for(&format!("cut {}", rank.index))),
+                FaultKind::Kill => _ = unsafe { libc::raise(libc::SIGKILL) },
+                FaultKind::Exit => std::process::exit(0),
+                FaultKind::Leave => {}
+                FaultKind::Stop(_) => stop(),
+                FaultKind::Cut(_) => drop(rank.wait_for(&format!("cut {}", rank.index))),
             }
             is_due.store(false, Ordering::Relaxed);
         });
-        Some(blow)
+        Some(kind)
     }
 }

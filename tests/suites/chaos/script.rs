@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use oxccl_testkit::hosts::{Hosts, PORTS};
+use oxccl_tests::Job;
 use oxccl_tests::leaving::Leaving;
-use oxccl_tests::{self, Job};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum SetUp {
@@ -16,7 +16,7 @@ pub enum SetUp {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Blow {
+pub enum FaultKind {
     Kill,
     /// `exit`, with the communicator alive.
     Exit,
@@ -39,8 +39,8 @@ pub enum Moment {
 #[derive(Clone, Copy, Debug)]
 pub struct Fault {
     pub victim: usize,
-    pub blow: Blow,
-    /// The blow falls `delay` after this begins.
+    pub kind: FaultKind,
+    /// The fault occurs `delay` after this begins.
     pub moment: Moment,
     pub delay: Duration,
 }
@@ -57,24 +57,24 @@ pub struct Script {
     /// The packets that each host loses, in percent.
     pub loss: u32,
     /// For each rank: whether the data of the last call comes late to its host, and how it leaves after it.
-    pub finale: Vec<(bool, Leaving)>,
+    pub last_call: Vec<(bool, Leaving)>,
 }
 
-/// A stop of up to this is a hiccup, for which no rank may be left out.
-const HICCUP: Duration = Duration::from_millis(50);
+/// No rank may be excluded for a stop of up to this long.
+const BRIEF_STOP: Duration = Duration::from_millis(50);
 
 impl Fault {
     fn needs_timeouts(&self) -> bool {
-        match self.blow {
+        match self.kind {
             _ if self.moment == Moment::StartUp => true,
-            Blow::Kill | Blow::Exit | Blow::Leave => false,
-            Blow::Stop(length) => length.is_none_or(|length| length > HICCUP),
-            Blow::Cut(_) => true,
+            FaultKind::Kill | FaultKind::Exit | FaultKind::Leave => false,
+            FaultKind::Stop(length) => length.is_none_or(|length| length > BRIEF_STOP),
+            FaultKind::Cut(_) => true,
         }
     }
 
     pub fn is_fatal(&self) -> bool {
-        matches!(self.blow, Blow::Kill | Blow::Exit | Blow::Leave)
+        matches!(self.kind, FaultKind::Kill | FaultKind::Exit | FaultKind::Leave)
     }
 }
 
@@ -95,28 +95,28 @@ impl Script {
                 _ => Moment::Step(rng.usize(1..8)),
             };
             let length = match rng.u32(..3) {
-                0 => Some(HICCUP.mul_f32(rng.f32())),
+                0 => Some(BRIEF_STOP.mul_f32(rng.f32())),
                 1 => Some(Duration::from_millis(rng.u64(1000..5000))),
                 _ => None,
             };
-            let blow = match rng.u32(..if in_namespaces { 14 } else { 8 }) {
-                0..3 => Blow::Kill,
-                3 if matches!(moment, Moment::Step(_)) => Blow::Leave,
-                3..6 => Blow::Exit,
-                6..8 => Blow::Stop(length),
-                _ => Blow::Cut(length),
+            let kind = match rng.u32(..if in_namespaces { 14 } else { 8 }) {
+                0..3 => FaultKind::Kill,
+                3 if matches!(moment, Moment::Step(_)) => FaultKind::Leave,
+                3..6 => FaultKind::Exit,
+                6..8 => FaultKind::Stop(length),
+                _ => FaultKind::Cut(length),
             };
             // From microseconds to the whole of a slow shrink.
             let longest = if matches!(moment, Moment::Step(_)) { rng.u32(6..12) } else { rng.u32(9..17) };
             faults.push(Fault {
                 victim,
-                blow,
+                kind,
                 moment,
                 delay: Duration::from_micros(rng.u64(..1 << longest)),
             });
         }
         let layout = (0..size).map(|rank| rank % hosts).collect();
-        let mut script = Self { seed, set_up, layout, in_namespaces, faults, loss: 0, finale: Vec::new() };
+        let mut script = Self { seed, set_up, layout, in_namespaces, faults, loss: 0, last_call: Vec::new() };
         if in_namespaces && rng.u32(..3) == 0 {
             // Loss would outlast the short timeouts that other faults need.
             script.faults.retain(|fault| !fault.needs_timeouts());
@@ -124,7 +124,7 @@ impl Script {
         }
         // libfabric gives the acknowledgement from a rank that has died only moments.
         let ways = Leaving::ALL.len() - usize::from(set_up == Ofi);
-        script.finale =
+        script.last_call =
             (0..size).map(|_| (in_namespaces && rng.bool(), Leaving::ALL[rng.usize(..ways)])).collect();
         script
     }
@@ -143,11 +143,11 @@ impl Script {
     }
 
     pub fn cuts_a_link(&self) -> bool {
-        self.faults.iter().any(|fault| matches!(fault.blow, Blow::Cut(_)))
+        self.faults.iter().any(|fault| matches!(fault.kind, FaultKind::Cut(_)))
     }
 
-    /// The timeout, and the patience of a shrink. Unless they are needed, a wait for them is a hang.
-    pub fn patience(&self) -> Duration {
+    /// The timeout of calls and of shrinks. Unless they are needed, a wait for them is a hang.
+    pub fn timeout(&self) -> Duration {
         Duration::from_secs(if self.needs_timeouts() { 2 } else { 3600 })
     }
 
@@ -170,7 +170,7 @@ impl Script {
             job = variables.into_iter().fold(job, |job, (name, value)| job.rank_env(rank, name, value));
         }
         job.deadline(Duration::from_secs(120))
-            .env("OXCCL_TIMEOUT", self.patience().as_secs().to_string())
+            .env("OXCCL_TIMEOUT", self.timeout().as_secs().to_string())
             .env("OXCCL_HOST_TIMEOUT", if self.cuts_a_link() { "3s" } else { "" })
     }
 }

@@ -9,7 +9,7 @@ use std::{fs, thread};
 use oxccl::backend::Fold;
 use oxccl::{Communicator, DataType, Op, Operation, RawBuffers, UniqueId};
 use oxccl_tests::Job;
-use oxccl_tests::conformance::case::{Case, InPlace, Shape, seeded, types_and_folds};
+use oxccl_tests::conformance::case::{Case, InPlace, Shape, seeded, types_and_reductions};
 use oxccl_tests::conformance::counts::{CHUNK, TIERS, TRANSFER_RING, around_boundaries, every_shape};
 use oxccl_tests::conformance::memory::{Arena, Side};
 use oxccl_tests::conformance::model::Role;
@@ -77,21 +77,21 @@ fn algorithm_for(case: &Case, comm: &Communicator) -> Option<&'static str> {
 pub fn every_type_and_op_on_every_instruction_set(setup: &Setup) {
     let isas = choices("OXCCL_ISA");
     // Each instruction set on its own, and then ranks that differ.
-    let alike = isas.iter().map(|isa| vec![isa; 3]).filter(|_| setup.folds_on_the_host);
+    let alike = isas.iter().map(|isa| vec![isa; 3]).filter(|_| setup.reduces_on_the_host);
     let differing = setup.sizes().into_iter().map(|size| isas.iter().rev().cycle().take(size).collect());
     for isas in alike.chain(differing) {
         let (size, ranks) = (isas.len(), isas.iter().enumerate());
         let job = ranks.fold(job(setup, size), |job, (rank, isa)| job.rank_env(rank, "OXCCL_ISA", isa));
         setup.run(job, |rank| {
             let (mut cases, mut rng) = (Vec::new(), seeded(&isas));
-            let (folds, copies): (Vec<_>, Vec<_>) = Shape::ALL.into_iter().partition(|shape| shape.folds());
+            let (folds, copies): (Vec<_>, Vec<_>) = Shape::ALL.into_iter().partition(|shape| shape.reduces());
             let mut add = |shapes: &[Shape], data_type, fold| {
                 let any = Case::any(*rng.choice(shapes).unwrap(), size, &mut rng);
                 let bytes =
                     if rng.u8(..4) == 0 { rng.usize(CHUNK / 2..2 * CHUNK) } else { rng.usize(200..600) };
                 cases.push(Case { data_type, fold, ..any }.of_bytes(bytes));
             };
-            for (data_type, fold) in types_and_folds() {
+            for (data_type, fold) in types_and_reductions() {
                 add(&[Shape::AllReduce], data_type, fold);
                 add(&folds[1..], data_type, fold);
             }
@@ -99,7 +99,7 @@ pub fn every_type_and_op_on_every_instruction_set(setup: &Setup) {
             if setup.runs_kernels {
                 // Each kernel has its own reductions.
                 for (bytes, (data_type, fold)) in
-                    types_and_folds().into_iter().flat_map(|pair| [(333, pair), (CHUNK, pair)])
+                    types_and_reductions().into_iter().flat_map(|pair| [(333, pair), (CHUNK, pair)])
                 {
                     cases.push(
                         Case { data_type, fold, ..Case::any(Shape::AllReduce, size, &mut rng) }
@@ -136,7 +136,7 @@ pub fn every_root_in_and_out_of_place(setup: &Setup) {
     }
 }
 
-/// Every rank sends to every rank, itself included, a little and more than a lane holds. So any order
+/// Every rank sends to every rank, itself included, a little and more than a channel holds. So any order
 /// would deadlock if one call held another up.
 pub fn sends_and_receives_in_any_order(setup: &Setup) {
     for size in setup.sizes() {
@@ -274,7 +274,7 @@ pub fn ranks_as_threads(setup: &Setup) {
     });
 }
 
-/// This holds even for a set-up that does not fold in rank order.
+/// This holds even for a set-up that does not reduce in rank order.
 pub fn the_same_bits_on_every_rank_and_in_every_run(setup: &Setup) {
     setup.run(job(setup, 5), |rank| {
         let (comm, mut rng) = (rank.join(), seeded("agreement"));

@@ -31,12 +31,12 @@ fn open_and_close_windows(comm: &Communicator, count: usize) {
 fn closed_windows_are_unmapped_while_a_send_and_a_receive_are_pending() {
     run(2, |rank| {
         let (comm, peer) = (rank.join(), 1 - rank.index);
-        let mut lent = SharedBuffer::<u32>::new(LARGE).unwrap();
-        lent.fill(7);
-        let window = comm.register(&lent).unwrap();
-        let send = comm.start(Operation::Send { to: peer }, Input(lent));
+        let mut input = SharedBuffer::<u32>::new(LARGE).unwrap();
+        input.fill(7);
+        let window = comm.register(&input).unwrap();
+        let send = comm.start(Operation::Send { to: peer }, Input(input));
         let receive = comm.start(Operation::Recv { from: rank.index }, [0u8]);
-        // The send has begun to lend by then, and so its window must stay.
+        // The send has offered its buffer by then, and so its window must stay.
         comm.barrier().unwrap();
         drop(window);
 

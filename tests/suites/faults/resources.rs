@@ -30,7 +30,7 @@ fn use_everything(comm: &Communicator, round: usize) {
 }
 
 /// Threads, descriptors and mappings of shared memory.
-fn holdings() -> [usize; 3] {
+fn resources_held() -> [usize; 3] {
     // A thread that has been joined is listed a moment longer.
     settle();
     [threads(), descriptors(), mappings("memfd:")]
@@ -39,9 +39,9 @@ fn holdings() -> [usize; 3] {
 /// A hundred more of `round` leave nothing more behind than the first few did.
 fn assert_steady(round: impl Fn(usize)) {
     (0..10).for_each(&round);
-    let (held, mapped, heap) = (holdings(), mappings(""), HEAP.bytes());
+    let (held, mapped, heap) = (resources_held(), mappings(""), HEAP.bytes());
     (0..100).for_each(&round);
-    assert_eq!(holdings(), held);
+    assert_eq!(resources_held(), held);
     // The C library keeps a few stacks and arenas for later threads.
     assert!(mappings("") < mapped + 20, "{mapped} mappings became {}", mappings(""));
     // Across hosts, a rank keeps the last journal of each peer that it has had to wait for.
@@ -52,9 +52,9 @@ fn assert_steady(round: impl Fn(usize)) {
 #[test]
 fn communicators_leave_nothing_behind() {
     run(3, |rank| {
-        let before = holdings();
+        let before = resources_held();
         assert_steady(|round| use_everything(&rank.join(), round));
-        assert_eq!(holdings(), before);
+        assert_eq!(resources_held(), before);
     });
 }
 
@@ -184,7 +184,7 @@ fn a_hundred_live_communicators_work_under_the_usual_descriptor_limit() {
 }
 
 #[test]
-fn a_rank_has_under_16_mib_with_large_messages_on_every_lane() {
+fn a_rank_has_under_16_mib_with_large_messages_on_every_channel() {
     let body = |rank: &Rank| {
         let (input, mut output) = (vec![1u32; 2 * LARGE], vec![0u32; 2 * LARGE]);
         let (heap, comm) = (HEAP.bytes(), rank.join());

@@ -19,7 +19,7 @@ const WAITS: &[(&str, Wait)] = &[
     ("barrier", |stage, _| stage.comm.barrier()),
     ("small all-reduce", |stage, _| stage.comm.all_reduce(&mut [1u32], Op::Sum)),
     ("large all-reduce", |stage, _| stage.comm.all_reduce(vec![1u32; LARGE / 16], Op::Sum)),
-    ("survey", |Stage { comm, .. }, _| {
+    ("negotiation", |Stage { comm, .. }, _| {
         let ones = vec![1; comm.size()];
         comm.all_to_all_v(vec![0u8; comm.size()], &ones, &ones)
     }),

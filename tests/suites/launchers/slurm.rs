@@ -31,7 +31,7 @@ fn with_no_exchange_and_no_secret_two_hosts_are_refused() {
 #[ignore = "needs Slurm"]
 fn steps_that_run_at_once_do_not_mix() {
     let sandbox = Sandbox::new();
-    // Rank 0 of each step listens while the others' guests arrive.
+    // Rank 0 of each step listens while the other steps' clients arrive.
     sandbox.write("late", "[ $SLURM_PROCID = 0 ] || sleep 2; exec ./rank join");
     let step = |hosts| format!("srun --overlap -N {hosts} -n 2 sh late &\n");
     sandbox.write("steps", &([1, 1, 2, 2].map(step).concat() + "wait"));

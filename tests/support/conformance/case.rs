@@ -48,7 +48,7 @@ impl Shape {
         Transfer,
     ];
 
-    pub fn folds(self) -> bool {
+    pub fn reduces(self) -> bool {
         matches!(self, AllReduce | Reduce | ReduceScatter | ReduceScatterV)
     }
 
@@ -112,7 +112,7 @@ impl Case {
         let (is_aligned, usual) =
             (rng.u8(..4) == 0, [DataType::F32, DataType::Bf16].map(|it| (it, Fold::Sum)));
         let (data_type, fold) =
-            rng.choice(if is_aligned { usual.into() } else { types_and_folds() }).unwrap();
+            rng.choice(if is_aligned { usual.into() } else { types_and_reductions() }).unwrap();
         Self {
             shape,
             size,
@@ -184,8 +184,8 @@ impl Case {
     }
 }
 
-/// Every type, with every fold that it supports.
-pub fn types_and_folds() -> Vec<(DataType, Fold)> {
+/// Every type, with every reduction that it supports.
+pub fn types_and_reductions() -> Vec<(DataType, Fold)> {
     let folds_of = |&data_type| {
         Fold::ALL.iter().filter(move |fold| fold.supports(data_type)).map(move |&fold| (data_type, fold))
     };

@@ -39,7 +39,7 @@ fn kernels_boundaries(shape: Shape, size: usize) -> Vec<usize> {
 fn boundaries(shape: Shape, size: usize) -> Vec<usize> {
     const LINE: usize = 64;
     let share = |bytes: usize, ranks: usize| bytes / ranks.max(1) / LINE * LINE;
-    // What fits beside a header, a line, and the cells of a lane and of a collective.
+    // What fits beside a header, a line, and the cells of a pair of ranks and of a collective.
     let mut edges = vec![32, LINE, 192, 4096];
     // One piece, two, and as many as a ring holds.
     let pieces = |piece| [piece, 2 * piece, 4 * piece];
@@ -92,7 +92,7 @@ pub fn beyond_the_rings(size: usize, rng: &mut Rng) -> Vec<Case> {
     let cases = [every_shape(size, &[bytes], rng), sliced.into()].concat();
     let usual = |case: &Case| Case { data_type: DataType::F32, fold: Fold::Sum, is_aligned: true, ..*case };
     let usual =
-        cases.iter().filter(|case| case.shape.folds()).map(|case| usual(case).of_bytes(bytes / 16 * 16));
+        cases.iter().filter(|case| case.shape.reduces()).map(|case| usual(case).of_bytes(bytes / 16 * 16));
     usual.chain(cases.iter().copied()).collect()
 }
 

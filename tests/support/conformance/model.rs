@@ -97,7 +97,7 @@ impl<'a> Role<'a> {
             return None;
         }
         let senders = (0..case.size).filter(|&from| case.sends(from));
-        Some(match case.shape.folds() {
+        Some(match case.shape.reduces() {
             true => values.reduction(*rank),
             false => senders.map(|from| values.block(from, *rank)).collect::<Vec<_>>().concat(),
         })

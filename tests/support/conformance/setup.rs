@@ -19,7 +19,7 @@ pub struct Setup {
     pub floats: Floats,
     sizes: &'static [usize],
     /// So that its instruction set matters.
-    pub folds_on_the_host: bool,
+    pub reduces_on_the_host: bool,
     /// Communicators that one process uses side by side may have their calls in any order.
     pub has_independent_streams: bool,
     /// Its calls move data by the kernels' protocols.
@@ -36,7 +36,7 @@ impl Setup {
             memory,
             floats: Floats::OrderSensitive,
             sizes: &[1, 2, 3, 5, 8],
-            folds_on_the_host: true,
+            reduces_on_the_host: true,
             has_independent_streams: true,
             runs_kernels: false,
             as_threads: false,
@@ -48,7 +48,7 @@ impl Setup {
 
     /// At fewer sizes, and with one instruction set: as for a device, on which every process is slow to start.
     pub fn only_at(self, sizes: &'static [usize]) -> Self {
-        Self { sizes, folds_on_the_host: false, ..self }
+        Self { sizes, reduces_on_the_host: false, ..self }
     }
 
     /// The same in all but its memory.
@@ -107,7 +107,7 @@ impl Setup {
         Self { new_job: Job::with_mpi, ..self }
     }
 
-    /// For a transport that gives all ranks the same bits, but need not fold them in rank order.
+    /// For a transport that gives all ranks the same bits, but need not reduce them in rank order.
     pub fn in_any_order(self) -> Self {
         Self { floats: Floats::Exact, ..self }
     }

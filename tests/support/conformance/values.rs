@@ -12,7 +12,7 @@ const PERIOD: usize = 509;
 /// The floats that are reduced.
 #[derive(Clone, Copy, Debug)]
 pub enum Floats {
-    /// Only a fold in rank order gives the reference's bits.
+    /// Only a reduction in rank order gives the reference's bits.
     OrderSensitive,
     /// Every partial result is exact, so any order does.
     Exact,
@@ -29,7 +29,7 @@ impl Values<'_> {
         self.repeat(&self.period(from, to), self.case.block(from, to))
     }
 
-    /// The fold of all ranks' blocks for `to`.
+    /// The reduction of all ranks' blocks for `to`.
     pub fn reduction(&self, to: usize) -> Vec<u8> {
         self.repeat(&self.reduce(0..self.case.size, to), self.case.block(0, to))
     }
@@ -71,7 +71,7 @@ impl Values<'_> {
         let data_type = self.case.data_type;
         let any = rng.u64(..) & mask(data_type);
         let nan = || any | float_bits(data_type, f64::INFINITY) | 1;
-        match (data_type.is_float(), self.case.shape.folds(), self.floats, index % 8) {
+        match (data_type.is_float(), self.case.shape.reduces(), self.floats, index % 8) {
             (true, false, _, 0 | 4) => nan(),
             (_, false, ..) | (false, .., 1..4) => any,
             (true, true, Floats::OrderSensitive, 1 | 2) => self.cancelling(rng),

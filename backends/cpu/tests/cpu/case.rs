@@ -20,7 +20,7 @@ pub static CPUS: LazyLock<Vec<Cpu>> = LazyLock::new(|| {
     isas.into_iter().map(|isa| Cpu::new(Some(isa)).with_caches(far)).collect()
 });
 
-/// Every type, with every fold that it supports.
+/// Every type, with every reduction that it supports.
 pub fn operations() -> Vec<(DataType, Fold)> {
     let all =
         DataType::ALL.iter().flat_map(|&data_type| Fold::ALL.iter().map(move |&fold| (data_type, fold)));
@@ -74,7 +74,7 @@ impl Case {
         }
     }
 
-    /// Widens each source, folds the partials one at a time, and narrows, as several hosts would.
+    /// Widens each source, reduces the partial results one at a time, and narrows, as several hosts would.
     pub fn run_in_stages(&self, cpu: &Cpu) -> Vec<u64> {
         let Self { data_type, fold, .. } = *self;
         let (partial, count) = (Partial::of(data_type, fold), self.sources[0].len());

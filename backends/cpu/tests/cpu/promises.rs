@@ -31,7 +31,7 @@ fn check_integers(data_type: DataType, fold: Fold, elements: &[i128], scales: &[
 }
 
 #[test]
-fn sources_are_folded_in_order() {
+fn sources_are_reduced_in_order() {
     check_floats(F32, Sum, &[1e8, 1.0, -1e8], &[], 0.0);
     check_floats(F32, Sum, &[1e8, -1e8, 1.0], &[], 1.0);
     check_floats(F64, Product, &[1e300, 1e300, 1e-300], &[], f64::INFINITY);
@@ -55,7 +55,7 @@ fn integer_extremes_respect_the_sign() {
 }
 
 #[test]
-fn bitwise_folds() {
+fn bitwise_reductions() {
     check_integers(U16, And, &[0b1100, 0b1010], &[], 0b1000);
     check_integers(U16, Or, &[0b1100, 0b1010], &[], 0b1110);
     check_integers(U16, Xor, &[0b1100, 0b1010], &[], 0b0110);

@@ -52,7 +52,7 @@ proptest! {
     }
 
     #[test]
-    fn folds_in_stages_match_the_reference(
+    fn reductions_in_stages_match_the_reference(
         (data_type, fold) in select(operations()),
         sources in prop_oneof![100 => 2..=9_usize, 1 => Just(300)],
         bytes in 0..700_usize,

@@ -1,8 +1,8 @@
 //! The transport on the real libfabric, over loopback. `tests/run.sh ofi` runs these for each library and
 //! provider. `FI_PROVIDER` must be set, and `TEST_OFI_REGISTER=1` turns on `Options::always_register`.
 
-mod guest;
 mod opening;
+mod process_guard;
 mod processes;
 mod traffic;
 

@@ -79,7 +79,7 @@ unsafe impl Hold for Chip {
     }
 }
 
-/// What a [`Lane`] can do for another stream.
+/// What a [`MockStream`] can do for another stream.
 #[derive(Clone, Copy, PartialEq)]
 enum Events {
     Work,
@@ -92,7 +92,7 @@ enum Events {
 
 /// One of several streams of a chip, which notes what it is given.
 #[derive(Clone)]
-struct Lane {
+struct MockStream {
     name: char,
     chip: Chip,
     events: Events,
@@ -100,7 +100,7 @@ struct Lane {
 }
 
 // SAFETY: it has no work to keep in order.
-unsafe impl Stream for Lane {
+unsafe impl Stream for MockStream {
     fn device(&self) -> Arc<dyn Device> {
         self.chip.device()
     }
@@ -158,8 +158,8 @@ fn sum_in(streams: &[(char, u64, Events)]) -> (Result<Vec<u8>>, Vec<String>) {
     let (comms, mut values, notes) = (ranks(streams.len()), vec![1; streams.len()], Arc::default());
     group::open();
     for ((&(name, number, events), &comm), value) in streams.iter().zip(&comms).zip(&mut values) {
-        let lane = Lane { name, chip: Chip { number }, events, notes: Arc::clone(&notes) };
-        let named = IdentifiedStream { identity: name as usize, stream: Box::new(lane) };
+        let stream = MockStream { name, chip: Chip { number }, events, notes: Arc::clone(&notes) };
+        let named = IdentifiedStream { identity: name as usize, stream: Box::new(stream) };
         call_in(comm, |with| Operation::AllReduce { op: with.op }, value, named);
     }
     let outcome = group::end();

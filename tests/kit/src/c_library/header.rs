@@ -100,7 +100,7 @@ fn is_in_name(character: char) -> bool {
 }
 
 fn answers(header: &str, questions: &str) -> String {
-    const PRELUDE: &str = r#"
+    const PREAMBLE: &str = r#"
         #include <stddef.h>
         #include <stdio.h>
         #define TYPE(type) printf("type " #type " size %zu align %zu\n", sizeof(type), __alignof__(type))
@@ -110,7 +110,7 @@ fn answers(header: &str, questions: &str) -> String {
     "#;
     let folder = tempfile::tempdir().unwrap();
     let (source, program) = (folder.path().join("ask.c"), folder.path().join("ask"));
-    fs::write(&source, format!("{PRELUDE}\nint main(void) {{\n{questions}}}\n")).unwrap();
+    fs::write(&source, format!("{PREAMBLE}\nint main(void) {{\n{questions}}}\n")).unwrap();
     succeed(Command::new("cc").args(["-std=c99", "-include", header]).arg(source).arg("-o").arg(&program));
     text(&succeed(&mut Command::new(program)).stdout)
 }

@@ -18,7 +18,7 @@ pub type Home = Option<MemoryKind>;
 const ON_DEVICE: &[Home] = &[Some(MemoryKind::Device)];
 const ANYWHERE: &[Home] = &[Some(MemoryKind::Device), None, Some(MemoryKind::Shared), Some(MemoryKind::Host)];
 
-/// Every type, with every fold that it supports.
+/// Every type, with every reduction that it supports.
 fn operations() -> impl Iterator<Item = (DataType, Fold)> {
     let all =
         DataType::ALL.iter().flat_map(|&data_type| Fold::ALL.iter().map(move |&fold| (data_type, fold)));
@@ -69,7 +69,7 @@ impl Case {
 }
 
 /// Edge values, with as many sources as one launch takes, with fewer and with more.
-pub fn every_fold_gives_the_cpus_bits(device: &dyn Device) {
+pub fn every_reduction_gives_the_cpus_bits(device: &dyn Device) {
     let mut rng = Rng::with_seed(1);
     for operation in operations() {
         for (sources, count) in [(1, 257), (2, 4099), (3, 4099), (8, 515), (9, 515), (23, 131)] {
@@ -131,7 +131,7 @@ pub fn long_buffers_go_in_pieces(device: &dyn Device) {
     }
 }
 
-/// Widens, folds the partials and narrows, as several hosts would. The CPU must agree on the partials too,
+/// Widens, reduces the partials and narrows, as several hosts would. The CPU must agree on the partials too,
 /// since it may be the one that takes them further.
 pub fn conversions_give_the_cpus_bits(device: &dyn Device) {
     let mut rng = Rng::with_seed(5);
@@ -169,7 +169,7 @@ pub fn conversions_give_the_cpus_bits(device: &dyn Device) {
                 };
                 step(partial.widens, Direction::Widen { scale: scales[0] }, a, wide_a)?;
                 step(partial.widens, Direction::Widen { scale: scales[1] }, b, wide_b)?;
-                // A partial's NaNs may have any payload, until it is folded.
+                // A partial's NaNs may have any payload, until it is reduced.
                 fold_partials(&[address(wide_b)], address(wide_b))?;
                 fold_partials(&[address(wide_a), address(wide_b)], address(wide_a))?;
                 step(partial.narrows, Direction::Narrow { ranks }, wide_a, result)

@@ -214,7 +214,7 @@ pub fn late_window(bytes: usize) -> Box<dyn Memory> {
     LateMemory::on(DEVICE.clone(), bytes, true)
 }
 
-/// The tests reach its bytes by the back door, which is quick.
+/// The tests read and write its bytes directly, which is quick.
 struct LateMemory {
     region: Region,
     contents: *mut u8,

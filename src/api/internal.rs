@@ -37,7 +37,7 @@ pub fn abort_replays(comm: &Communicator) {
 pub fn skip_device_counters(comm: &Communicator, count: u64) {
     let gpu = &comm.driver().expect("the communicator is this process's").gpu;
     if gpu.peers.is_some() {
-        gpu.scratch().start_counters_at(count).expect("the inbox can be mapped");
+        oxccl_os::process::lock(gpu.scratch()).start_counters_at(count).expect("the inbox can be mapped");
     }
 }
 

@@ -10,7 +10,7 @@ use oxccl_os::process::{Generation, lock};
 
 use crate::api::pending::{OwnedBuffers, PendingOperation};
 use crate::plan::call::Call;
-use crate::runtime::gpu::{Queueing, Reach};
+use crate::runtime::gpu::{BufferCheck, Queueing};
 use crate::runtime::{HoldKind, Job, StreamHold};
 use crate::{Buffers, Communicator, Operation, RawBuffers, Request};
 
@@ -42,7 +42,7 @@ pub(crate) struct Group {
     device: Arc<dyn Device>,
     generation: Generation,
     state: Mutex<State>,
-    reach: Mutex<Reach>,
+    buffers: Mutex<BufferCheck>,
 }
 
 enum State {
@@ -76,8 +76,8 @@ impl Turn {
             Some(queue) => State::Kernels(queue.retain(), Vec::new()),
             None => on_host(stream.hold()?, HoldKind::Held),
         };
-        let (state, reach) = (Mutex::new(state), Mutex::default());
-        let group = Group { device, generation: Generation::current(), state, reach };
+        let (state, buffers) = (Mutex::new(state), Mutex::default());
+        let group = Group { device, generation: Generation::current(), state, buffers };
         Ok(Self(Arc::new(Owner(Arc::new(group)))))
     }
 
@@ -114,7 +114,7 @@ impl Turn {
 
     /// Fails if the turn's kernels could not use the call's buffers.
     pub(crate) fn check(&self, call: &Call) -> Result<()> {
-        lock(&self.0.reach).add(&*self.0.device, call)
+        lock(&self.0.buffers).add(&*self.0.device, call)
     }
 }
 
@@ -154,7 +154,7 @@ impl Group {
         // Every rank takes its communicators in the same order, so that their kernels cannot wait for each other.
         let mut jobs = mem::take(jobs);
         jobs.sort_by_key(|(comm, _)| comm.name());
-        let (mut outcome, are_reached) = (Ok(()), lock(&self.reach).covers_all());
+        let (mut outcome, are_reached) = (Ok(()), lock(&self.buffers).covers_all());
         let mut jobs = jobs.into_iter().peekable();
         while let Some((comm, first)) = jobs.next() {
             let mut own = vec![first];
@@ -250,7 +250,7 @@ impl Communicator {
             let launch = || {
                 let state = queue.state()?;
                 let may_block = state.is_shared && driver.gpu.may_share_with_a_thread(&**queue.device());
-                let calls = (&[call][..], Reach::covers(&**queue.device(), &call));
+                let calls = (&[call][..], BufferCheck::covers(&**queue.device(), &call));
                 // SAFETY: whoever made the buffers vouched for them.
                 Ok(!may_block
                     && unsafe { driver.gpu.launch(driver, (queue, state), calls, Queueing::Unattended) }?

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use oxccl_gpu::abi::{MAX_RANKS, TABLE_WORDS, program_flags};
+use oxccl_backend::abi::{MAX_RANKS, TABLE_WORDS, program_flags};
 
 use super::PeerMemory;
 use crate::plan::call::{Call, Span};

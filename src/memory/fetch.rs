@@ -8,10 +8,10 @@ use oxccl_backend::{Result, error};
 
 use crate::config::deadline::Deadline;
 
-/// Gets the descriptor that `rank`, which has `seat` in the segment, has offered.
+/// Gets the descriptor that `rank`, which has `index` in the segment, has offered.
 pub(crate) fn fetch_from(
     ticket: Ticket,
-    (rank, seat): (usize, usize),
+    (rank, index): (usize, usize),
     segment: &Segment,
     timeout: Duration,
 ) -> Result<OwnedFd> {
@@ -19,7 +19,7 @@ pub(crate) fn fetch_from(
     crate::config::backends::shm::fetch(ticket, rank, &mut || {
         segment.check()?;
         // A forked child keeps a dead rank's socket open, so the silence proves nothing.
-        match segment.absence(seat) {
+        match segment.absence(index) {
             Some(absence) => Err(error!(RankLost, "rank {rank} {absence} while its memory was being mapped")),
             None => deadline.check(rank),
         }

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::config::backends::shm::{DeviceWords, Segment};
 use bytemuck::{Pod, Zeroable};
-use oxccl_gpu::abi::{CHANNELS, MAX_RANKS, Ranks};
+use oxccl_backend::abi::{CHANNELS, MAX_RANKS, Ranks};
 
 use crate::memory::Handle;
 use crate::plan::call::Channel;

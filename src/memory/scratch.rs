@@ -12,8 +12,8 @@ use std::time::Duration;
 
 use crate::config::backends::shm::{Layout, Offer, Segment, ServiceThread};
 use bytemuck::Zeroable;
+use oxccl_backend::abi::{Control, Counters, Edge, MAX_RANKS, Program, Ranks, State, edge_offset};
 use oxccl_backend::{Device, MemoryKind, Region, Result};
-use oxccl_gpu::abi::{Control, Counters, Edge, MAX_RANKS, Program, Ranks, State, edge_offset};
 use oxccl_os::Mapping;
 
 use super::{Handle, PeerMemory, copy_and_wait};
@@ -230,7 +230,7 @@ impl Scratch {
         let counters = Counters { calls: self.origin, slots: [[self.origin; MAX_RANKS]; 2] };
         let new = || {
             let mut state = bytemuck::zeroed_box::<State>();
-            state.channels.fill(oxccl_gpu::abi::ChannelState { counters, ..Zeroable::zeroed() });
+            state.channels.fill(oxccl_backend::abi::ChannelState { counters, ..Zeroable::zeroed() });
             state
         };
         &raw mut **self.host_state.get_or_insert_with(new)

@@ -1,6 +1,6 @@
 //! A device that runs oxccl's own kernels, in the application's queues.
 //!
-//! The kernels and the layout of their arguments are in `oxccl-gpu`, and change with it. So may this module.
+//! The kernels are in `oxccl-gpu`. This module may change with them.
 
 use std::any::Any;
 use std::ops::Range;

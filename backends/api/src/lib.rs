@@ -1,5 +1,7 @@
 //! What oxccl asks of a backend, and the types that the core and the backends share.
 
+#[doc(hidden)]
+pub mod abi;
 mod data;
 mod device;
 mod digest;

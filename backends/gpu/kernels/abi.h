@@ -1,4 +1,4 @@
-// The structures of src/abi.rs, which explains them.
+// The structures of backends/api/src/abi.rs, which explains them.
 
 enum { MAX_RANKS = 16, SLOTS = 16, PIECE_SLOTS = 4, RING_SLOTS = 19, CHANNELS = 33, ITEM_BYTES = 16 };
 enum { SHORT_BUFFERS = 2, TABLE_WORDS = 34, PROGRAM_WORDS = 28, MAX_SERVING_BLOCKS = 16 };

@@ -1,8 +1,7 @@
 //! What the backends for CUDA and Level Zero share: one source of kernels, compiled for both.
 //!
-//! The core plans a call as an [`abi::Program`], and a backend launches the kernel that runs it.
+//! The core plans a call as an [`Program`](oxccl_backend::abi::Program), and a backend launches the kernel that runs it.
 
-pub mod abi;
 mod host_arithmetic;
 mod image;
 

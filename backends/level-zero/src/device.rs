@@ -94,8 +94,8 @@ impl Device {
     /// A `ze_module_handle_t` and a `ze_kernel_handle_t` for a runtime that launches the library's kernels in
     /// queues of its own, as SYCL does. They last as long as the device, and each call makes a new kernel.
     #[doc(hidden)]
-    pub fn lend_kernel(&self, kernel: Kernel) -> Result<(*mut c_void, *mut c_void)> {
-        self.gpu.kernels()?.lend(kernel).map(|(module, kernel)| (module.cast(), kernel.cast()))
+    pub fn export_kernel(&self, kernel: Kernel) -> Result<(*mut c_void, *mut c_void)> {
+        self.gpu.kernels()?.export(kernel).map(|(module, kernel)| (module.cast(), kernel.cast()))
     }
 }
 

@@ -20,7 +20,7 @@ const MAX_THREADS: usize = 512;
 const SIMD_WIDTH: usize = 16;
 
 pub struct Kernels {
-    /// In the order of [`KERNELS`], and then those that are lent. They go before the module.
+    /// In the order of [`KERNELS`], and then those that are exported. They go before the module.
     handles: Mutex<Vec<Owned<_ze_kernel_handle_t>>>,
     module: Owned<_ze_module_handle_t>,
     pub limits: Limits,
@@ -78,7 +78,7 @@ impl Kernels {
     }
 
     /// A kernel whose arguments the caller alone sets, and its module.
-    pub fn lend(&self, kernel: Kernel) -> Result<(ze_module_handle_t, ze_kernel_handle_t)> {
+    pub fn export(&self, kernel: Kernel) -> Result<(ze_module_handle_t, ze_kernel_handle_t)> {
         let made = create(&self.module, KERNELS[kernel as usize])?;
         Ok((self.module.raw(), lock(&self.handles).push_mut(made).raw()))
     }

@@ -7,7 +7,7 @@ use oxccl_backend::gpu::KernelQueue;
 
 use crate::Communicator;
 use crate::plan::call::{Call, Channel};
-use crate::runtime::gpu::{Queueing, Reach};
+use crate::runtime::gpu::{BufferCheck, Queueing};
 use crate::runtime::{Job, StreamHold};
 
 impl Communicator {
@@ -20,7 +20,7 @@ impl Communicator {
         match job.call().map_or(Ok(None), prepare) {
             // The job gets any error.
             Ok(Some(queue)) => {
-                let is_reached = job.call().is_some_and(|call| Reach::covers(&**queue.device(), call));
+                let is_reached = job.call().is_some_and(|call| BufferCheck::covers(&**queue.device(), call));
                 _ = self.submit(queue, (vec![job], is_reached), true);
             }
             outcome => {

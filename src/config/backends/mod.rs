@@ -10,6 +10,7 @@ use oxccl_backend::{Device, Result, error};
 use oxccl_os::net::interfaces;
 
 pub(crate) use oxccl_cpu::{Allowance, Caches, Cpu as Host, Isa, work_alone};
+pub(crate) use oxccl_gpu::{convert_on_host, reduce_on_host};
 #[cfg(feature = "mpi")]
 pub(crate) use oxccl_mpi as mpi;
 /// The transport inside a host. It is chosen when compiling, since a short call cannot afford a virtual call for a flag.

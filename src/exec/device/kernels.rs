@@ -4,11 +4,11 @@ use std::ptr;
 
 use bytemuck::Zeroable;
 use oxccl_backend::Result;
-use oxccl_backend::gpu::{Kernel, KernelQueue, Launch, Limits};
-use oxccl_gpu::abi::{
+use oxccl_backend::abi::{
     CHANNELS, Context, GeneralArguments, INLINE_WORDS, ITEM_BYTES, MAX_RANKS, PROGRAM_WORDS, Program, Ranks,
     SPIRV_INLINE_WORDS, ShortArguments, TABLE_WORDS, mode,
 };
+use oxccl_backend::gpu::{Kernel, KernelQueue, Launch, Limits};
 
 use crate::memory::{Controls, Pointers};
 use crate::plan::device::{Plan, ranks_in};
@@ -102,7 +102,7 @@ impl Launcher<'_> {
     /// What the short protocol's threads share out: a block for each rank, unless all get the same and it is reduced.
     fn short_width(&self, plan: &Plan) -> usize {
         let program = &plan.program;
-        let is_reduced = program.steps[1].action == oxccl_gpu::abi::action::COMBINE;
+        let is_reduced = program.steps[1].action == oxccl_backend::abi::action::COMBINE;
         program.bytes as usize
             * if is_reduced && program.sent_stride == 0 { 1 } else { self.context.size.into() }
     }

@@ -7,6 +7,6 @@ mod proxy;
 mod stream_hold;
 
 pub(crate) use kernels::Launcher;
-pub(crate) use on_cpu::{HostRun, Reach};
+pub(crate) use on_cpu::{HostRun, RunContext};
 pub(crate) use proxy::Proxy;
 pub(crate) use stream_hold::{HoldKind, StreamHold};

@@ -4,26 +4,30 @@
 
 use std::mem::offset_of;
 use std::ptr;
+use std::sync::Mutex;
 use std::sync::atomic::{Ordering, fence};
 
-use oxccl_backend::{Device, Fold, Queue, Reduction, Result, Reuse};
-use oxccl_gpu::abi::{
+use oxccl_backend::abi::{
     self, ChannelState, Counters, Edge, Gate, Header, ITEM_BYTES, MAX_RANKS, RING_SLOTS, SHORT_BUFFERS,
     SLOTS, State, action, edge_offset, step_flags,
 };
+use oxccl_backend::{Device, Fold, Queue, Reduction, Result, Reuse};
+use oxccl_os::process::lock;
 
 use super::location::Location;
-use crate::memory::{Controls, Pointers};
+use crate::memory::{Controls, Pointers, Scratch};
 use crate::plan::call::Call;
 use crate::plan::device::{Message, Plan, Position, ranks_in};
-use crate::runtime::gpu::GpuRuntime;
 
-/// How the host reaches what a program uses.
+/// What the host needs to run a program.
 #[derive(Clone, Copy)]
-pub(crate) struct Reach<'a> {
+pub(crate) struct RunContext<'a> {
     pub call: &'a Call,
+    pub scratch: &'a Mutex<Scratch>,
     /// For the inboxes and the state that are in device memory.
-    pub scratch: Option<&'a dyn Device>,
+    pub device: Option<&'a dyn Device>,
+    pub rank: usize,
+    pub size: usize,
     pub cpu: &'a dyn Queue,
 }
 
@@ -43,7 +47,7 @@ pub(crate) struct HostRun {
 /// One attempt at a step.
 struct Attempt<'a> {
     run: &'a mut HostRun,
-    reach: Reach<'a>,
+    context: RunContext<'a>,
     pointers: Pointers,
     position: Position,
     counters: Counters,
@@ -67,13 +71,13 @@ impl HostRun {
     ///
     /// # Safety
     /// The call is that of the plan, its buffers are valid, and no kernel is running on its channel.
-    pub unsafe fn step(&mut self, runtime: &GpuRuntime, reach: Reach<'_>) -> Result<bool> {
+    pub unsafe fn step(&mut self, context: RunContext<'_>) -> Result<bool> {
         // The rank may have got a GPU since the last step, or mapped a peer's.
         let mut pointers = [ptr::null_mut(); _];
-        runtime.scratch().route(&mut self.plan.program, false, &mut pointers)?;
+        lock(context.scratch).route(&mut self.plan.program, false, &mut pointers)?;
         let channel =
             offset_of!(State, channels) + usize::from(self.plan.program.channel) * size_of::<ChannelState>();
-        let state = Location { address: pointers[2 * MAX_RANKS], device: reach.scratch }.at(channel);
+        let state = Location { address: pointers[2 * MAX_RANKS], device: context.device }.at(channel);
         let mut counters = self.counters.unwrap_or_default();
         if self.counters.is_none() {
             // SAFETY: a channel's state starts with its counters.
@@ -81,16 +85,16 @@ impl HostRun {
             self.counters = Some(counters);
         }
         if let Some(position) = self.plan.position(self.next_step) {
-            let received = [(Location::on_host(ptr::null_mut()), reach.call.scale); _];
+            let received = [(Location::on_host(ptr::null_mut()), context.call.scale); _];
             let mut attempt =
-                Attempt { run: self, reach, pointers, position, counters, rank: runtime.rank, received };
+                Attempt { run: self, context, pointers, position, counters, rank: context.rank, received };
             // SAFETY: the plan keeps within the call's buffers and the inboxes, and the flags say whose turn it is.
             unsafe {
-                if !attempt.is_ready(runtime.size)? {
+                if !attempt.is_ready(context.size)? {
                     return Ok(false);
                 }
                 attempt.move_data()?;
-                attempt.signal(runtime.size)?;
+                attempt.signal(context.size)?;
             }
             counters = attempt.counters;
         }
@@ -130,7 +134,7 @@ impl<'a> Attempt<'a> {
     fn inbox(&self, rank: usize, is_pinned: bool) -> Location<'a> {
         match is_pinned {
             true => Location::on_host(self.pointers[MAX_RANKS + rank]),
-            false => Location { address: self.pointers[rank], device: self.reach.scratch },
+            false => Location { address: self.pointers[rank], device: self.context.device },
         }
     }
 
@@ -219,7 +223,7 @@ impl<'a> Attempt<'a> {
             let header = read()?;
             if header.tag == self.tag(message, false, peer) {
                 // The other words may have been read before the tag was set.
-                let scale = if self.reach.call.fold == Fold::PreMulSum { read()?.scale } else { 0 };
+                let scale = if self.context.call.fold == Fold::PreMulSum { read()?.scale } else { 0 };
                 self.received[peer] = (payload, scale);
                 return Ok(true);
             }
@@ -292,7 +296,7 @@ impl<'a> Attempt<'a> {
 
     /// A piece of the input, or else of the output, and its length.
     fn own_piece(&self, is_sent: bool, rank: usize) -> (Location<'a>, usize) {
-        let (call, (offset, bytes)) = (self.reach.call, self.plan().piece(self.position, is_sent, rank));
+        let (call, (offset, bytes)) = (self.context.call, self.plan().piece(self.position, is_sent, rank));
         let address = if is_sent { call.input.address } else { call.output.address };
         let device = call.device().filter(|device| bytes > 0 && !device.is_host_memory(address));
         (Location { address, device }.at(offset), bytes)
@@ -328,7 +332,7 @@ impl<'a> Attempt<'a> {
 
     unsafe fn combine(&mut self) -> Result<(Location<'a>, usize)> {
         let (step, (own, bytes), call) =
-            (self.position.step, self.own_piece(true, self.rank), self.reach.call);
+            (self.position.step, self.own_piece(true, self.rank), self.context.call);
         let mut sources = [ptr::null(); MAX_RANKS];
         for rank in ranks_in(step.from) {
             let mut source = if rank == self.rank { own } else { self.received[rank].0 };
@@ -355,7 +359,7 @@ impl<'a> Attempt<'a> {
             reuse: Reuse::Soon,
         };
         // SAFETY: a step that reduces has a source from every rank, and all are host memory of `bytes` now.
-        unsafe { self.reach.cpu.reduce(&reduction) }.map(|()| (Location::on_host(destination), bytes))
+        unsafe { self.context.cpu.reduce(&reduction) }.map(|()| (Location::on_host(destination), bytes))
     }
 
     unsafe fn deliver(&mut self, (source, bytes): (Location<'a>, usize), peer: usize) -> Result<()> {
@@ -407,7 +411,7 @@ impl<'a> Attempt<'a> {
         unsafe {
             if sends {
                 let (at, _) = self.slot(inbox, true, peer);
-                let (signature, scale) = (self.plan().program.signature, self.reach.call.scale);
+                let (signature, scale) = (self.plan().program.signature, self.context.call.scale);
                 let header = Header {
                     number: slots.wrapping_add(1),
                     signature,

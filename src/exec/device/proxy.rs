@@ -8,13 +8,14 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 use std::{ptr, thread};
 
+use oxccl_backend::abi::Mailbox;
 use oxccl_backend::gpu::{Kernel, KernelQueue, Launch, Limits};
 use oxccl_backend::{
     Conversion, Device, DeviceMemory, Hold, Identity, Mark, MemoryKind, Queue, Reduction, Region, Result,
     Reuse,
 };
-use oxccl_gpu::abi::Mailbox;
 
+use crate::config::backends::{convert_on_host, reduce_on_host};
 use crate::memory::{PinnedBlock, PinnedPool};
 use crate::plan::call::Call;
 use crate::runtime::{HoldKind, Job, StreamHold};
@@ -236,12 +237,12 @@ unsafe impl Queue for Server {
 
     unsafe fn reduce(&self, reduction: &Reduction<'_>) -> Result<()> {
         // SAFETY: the contract is the caller's.
-        unsafe { oxccl_gpu::reduce_on_host(self, reduction) }
+        unsafe { reduce_on_host(self, reduction) }
     }
 
     unsafe fn convert(&self, conversion: &Conversion) -> Result<()> {
         // SAFETY: the contract is the caller's.
-        unsafe { oxccl_gpu::convert_on_host(self, conversion) }
+        unsafe { convert_on_host(self, conversion) }
     }
 
     fn mark(&self) -> Result<Option<Mark>> {

@@ -21,7 +21,7 @@ unsafe impl Send for Block {}
 
 impl Block {
     pub fn new(bytes: usize) -> Self {
-        // A lane's envelope is too short to be worth pinning, and there is one for each peer.
+        // A channel's envelope is too short to be worth pinning, and there is one for each peer.
         let alignment = if bytes < PAGE { LINE } else { PAGE };
         let bytes = bytes.next_multiple_of(alignment);
         let mut memory = vec![0; bytes + alignment];

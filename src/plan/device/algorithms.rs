@@ -7,9 +7,9 @@
 //! another disagrees about.
 
 use oxccl_backend::Fold;
-use oxccl_gpu::abi::action::{COMBINE, GATHER, SCATTER};
-use oxccl_gpu::abi::step_flags::{ALL, DIRECT, GREETS, HEARS, REDUCES, WHOLE};
-use oxccl_gpu::abi::{ITEM_BYTES, Ranks, mix, program_flags};
+use oxccl_backend::abi::action::{COMBINE, GATHER, SCATTER};
+use oxccl_backend::abi::step_flags::{ALL, DIRECT, GREETS, HEARS, REDUCES, WHOLE};
+use oxccl_backend::abi::{ITEM_BYTES, Ranks, mix, program_flags};
 
 use super::{InboxLayout, Plan, Planner};
 use crate::plan::Kind;

@@ -1,7 +1,7 @@
 //! Where things lie in a rank's inbox: the flags, the rings for transfers, the short buffers, and the rings for
 //! collectives, in that order.
 
-use oxccl_gpu::abi::{MAX_RANKS, RING_SLOTS, SHORT_BUFFERS, SLOTS, edge_offset};
+use oxccl_backend::abi::{MAX_RANKS, RING_SLOTS, SHORT_BUFFERS, SLOTS, edge_offset};
 
 /// A multiple of every size of page.
 const PAGE: usize = 64 << 10;

@@ -1,6 +1,6 @@
 //! Plans a call as a program for GPUs: pure arithmetic, with no I/O and no backend.
 //!
-//! Kernels run such a program, and so does the CPU of a rank whose buffers are elsewhere. `oxccl_gpu::abi` has the
+//! Kernels run such a program, and so does the CPU of a rank whose buffers are elsewhere. `oxccl_backend::abi` has the
 //! instruction set.
 
 mod algorithms;

@@ -1,6 +1,6 @@
 //! A program, and how to walk through it.
 
-use oxccl_gpu::abi::{
+use oxccl_backend::abi::{
     self, MAX_RANKS, PIECE_SLOTS, Program, Ranks, Step, TABLE_WORDS, action, mix, program_flags, step_flags,
 };
 

@@ -1,21 +1,21 @@
 //! What a communicator needs to put calls on a GPU: its scratch memory, the order of its calls, and a watchdog.
 
+mod buffers;
 mod failure;
 mod monitor;
 mod process;
-mod reach;
 mod setup;
 mod submit;
 mod watchdog;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use crate::config::backends::shm::{Segment, ServiceThread};
+use oxccl_backend::abi::{CHANNELS, Report};
 use oxccl_backend::gpu::{KernelQueue, Limits};
 use oxccl_backend::{Device, Error, Result};
-use oxccl_gpu::abi::{CHANNELS, Report};
 use oxccl_os::process::{ExitHook, lock};
 
 use crate::Settings;
@@ -29,7 +29,7 @@ use submit::Submitter;
 use watchdog::Watchdog;
 
 use crate::memory::Peers;
-pub(crate) use reach::Reach;
+pub(crate) use buffers::BufferCheck;
 pub(crate) use submit::Queueing;
 
 /// The GPU on which a rank's programs run: the first that one of its calls has used.
@@ -121,8 +121,8 @@ impl GpuRuntime {
     }
 
     /// Only if the ranks can run programs, as for the methods that follow.
-    pub fn scratch(&self) -> MutexGuard<'_, Scratch> {
-        lock(self.scratch.as_ref().expect("the ranks can run programs"))
+    pub fn scratch(&self) -> &Mutex<Scratch> {
+        self.scratch.as_ref().expect("the ranks can run programs")
     }
 
     fn peers(&self) -> &Peers {

@@ -3,8 +3,8 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
+use oxccl_backend::abi::{Gate, Ranks, Report};
 use oxccl_backend::{DataType, Result, error};
-use oxccl_gpu::abi::{Gate, Ranks, Report};
 use oxccl_os::process::lock;
 
 use super::GpuRuntime;
@@ -17,7 +17,7 @@ use crate::plan::device::ranks_in;
 
 /// A program may have been off its processor since it closed a gate. So a gate is opened when an obstacle is found,
 /// and the obstacle counts only if the program closes it again, twice: it has then looked in vain since.
-const SIGHTINGS: u32 = 3;
+const CONFIRMATIONS: u32 = 3;
 
 /// A process that runs has a thread that answers sooner than this, even on a crowded host.
 const ANSWER_TIME: Duration = Duration::from_secs(1);
@@ -62,15 +62,15 @@ impl Monitor {
             return Ok(Duration::ZERO);
         }
         if let Err(obstacle) = view.find_obstacle(awaited) {
-            let sightings = self
+            let confirmations = self
                 .obstacle
                 .take()
                 .filter(|(known, _)| *known == obstacle)
                 .map_or(1, |(_, count)| count + 1);
-            if sightings == SIGHTINGS {
+            if confirmations == CONFIRMATIONS {
                 return Err(obstacle);
             }
-            self.obstacle = Some((obstacle, sightings));
+            self.obstacle = Some((obstacle, confirmations));
             view.gates().for_each(|(_, gate)| gate.closed.store(0, Release));
         }
 

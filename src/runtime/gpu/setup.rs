@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use oxccl_backend::abi::Ranks;
 use oxccl_backend::{Device, Result, error};
-use oxccl_gpu::abi::Ranks;
 use oxccl_os::process::lock;
 
 use super::{Attachment, GpuRuntime, process};
@@ -47,8 +47,12 @@ impl GpuRuntime {
         let (controls, sharing) = (self.controls()?, self.settings.device_sharing);
         // Under the engine's lock, since a program on the host must find its counters where this leaves them.
         driver.with_engine(|_| {
-            let inbox =
-                self.scratch().attach(device, controls, &self.service_thread, self.settings.device_mapping);
+            let inbox = lock(self.scratch()).attach(
+                device,
+                controls,
+                &self.service_thread,
+                self.settings.device_mapping,
+            );
             attachment.runs_programs = inbox.is_ok();
             self.attachment.get_or_init(|| attachment);
             match inbox {
@@ -95,7 +99,7 @@ impl GpuRuntime {
     /// Maps the inboxes of `ranks`, if they have published them.
     pub(super) fn map_peers(&self, ranks: Ranks) {
         if ranks & !(self.peers().own().tried.load(Ordering::Acquire) as Ranks) != 0 {
-            self.scratch().map_peers(ranks);
+            lock(self.scratch()).map_peers(ranks);
         }
     }
 

@@ -11,9 +11,9 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
+use oxccl_backend::abi::{CHANNELS, Context, Ranks, mode};
 use oxccl_backend::gpu::{GraphPoint, KernelQueue, QueueState};
 use oxccl_backend::{Device, Result};
-use oxccl_gpu::abi::{CHANNELS, Context, Ranks, mode};
 use oxccl_os::process::{ExitHook, lock};
 
 use super::{Attachment, GpuRuntime, process};
@@ -210,7 +210,7 @@ impl GpuRuntime {
                     submitter.time_sliced & Ranks::from(!state.is_shared) << peer,
                 ),
             };
-            self.scratch().route(&mut plan.program, true, &mut pointers)?;
+            lock(self.scratch()).route(&mut plan.program, true, &mut pointers)?;
             plans.push(plan);
         }
 

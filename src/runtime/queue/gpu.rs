@@ -7,7 +7,7 @@ use oxccl_backend::Result;
 
 use super::OpQueue;
 use crate::config::trace::Event;
-use crate::exec::{HostRun, Reach};
+use crate::exec::{HostRun, RunContext};
 use crate::memory::copy_and_wait;
 use crate::plan::Kind;
 use crate::plan::call::{Purpose, Signature};
@@ -247,16 +247,17 @@ impl OpQueue {
             self.order.stage = Stage::Running;
         }
         let (job, run) = (&self.jobs[0], self.order.run.as_mut().expect("the program has started"));
-        let scratch = context.gpu.device().map(|own| match job.place() {
+        let device = context.gpu.device().map(|own| match job.place() {
             Some(place) if place.kind == HoldKind::Proxy && place.device.identity() == own.identity() => {
                 &*place.device
             }
             _ => &**own,
         });
-        let reach =
-            Reach { call: job.call().expect("a program has a call"), scratch, cpu: &context.exec.cpu };
+        let (call, scratch) = (job.call().expect("a program has a call"), context.gpu.scratch());
+        let Context { rank, size, ref exec, .. } = *context;
+        let run_context = RunContext { call, scratch, device, rank, size, cpu: &exec.cpu };
         // SAFETY: the job keeps its buffers, the kernels before it have ended, and later ones wait for it.
-        Ok(match unsafe { run.step(&context.gpu, reach)? } {
+        Ok(match unsafe { run.step(run_context)? } {
             true if run.is_finished() => self.finish_other(context),
             true => Progress::Moved,
             false => Progress::NeedsPolling,

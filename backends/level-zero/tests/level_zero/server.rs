@@ -4,9 +4,9 @@ use std::alloc::{Layout, alloc_zeroed};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use oxccl_backend::abi::Mailbox;
 use oxccl_backend::gpu::{Kernel, KernelQueue, Launch};
 use oxccl_backend::{Device, Region, Result, Stream};
-use oxccl_gpu::abi::Mailbox;
 
 use crate::application::wait_until;
 

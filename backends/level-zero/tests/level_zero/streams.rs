@@ -100,8 +100,8 @@ fn streams_over_one_queue_have_one_id() {
 #[test]
 #[ignore = "needs Intel's driver in capture mode"]
 fn a_driver_that_executes_nothing_takes_each_kernel() {
+    use oxccl_backend::abi::{GeneralArguments, SPIRV_INLINE_WORDS, ShortArguments};
     use oxccl_backend::gpu::{Kernel, Launch};
-    use oxccl_gpu::abi::{GeneralArguments, SPIRV_INLINE_WORDS, ShortArguments};
 
     let application = Application::new();
     let device = application.adopt(0);

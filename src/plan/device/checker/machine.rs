@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use oxccl_gpu::abi::action::{COMBINE, GATHER, SCATTER};
-use oxccl_gpu::abi::step_flags::{DIRECT, REDUCES};
-use oxccl_gpu::abi::{self, Header, ITEM_BYTES, RING_SLOTS, SHORT_BUFFERS, SLOTS, edge_offset};
+use oxccl_backend::abi::action::{COMBINE, GATHER, SCATTER};
+use oxccl_backend::abi::step_flags::{DIRECT, REDUCES};
+use oxccl_backend::abi::{self, Header, ITEM_BYTES, RING_SLOTS, SHORT_BUFFERS, SLOTS, edge_offset};
 
 use super::script::Script;
 use crate::plan::checker::case::Case;

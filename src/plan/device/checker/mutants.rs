@@ -1,7 +1,7 @@
 //! Broken programs fail, each for the right reason.
 
-use oxccl_gpu::abi::step_flags::{DIRECT, HEARS};
-use oxccl_gpu::abi::{Program, SLOTS};
+use oxccl_backend::abi::step_flags::{DIRECT, HEARS};
+use oxccl_backend::abi::{Program, SLOTS};
 
 use super::machine::Machine;
 use super::proofs::{SEPARATE_GPUS, THREADS, borders};

@@ -2,8 +2,8 @@
 
 use fastrand::Rng;
 use oxccl_backend::DataType;
+use oxccl_backend::abi::{MAX_RANKS, PIECE_SLOTS, SLOTS};
 use oxccl_backend::ring::Capacity;
-use oxccl_gpu::abi::{MAX_RANKS, PIECE_SLOTS, SLOTS};
 
 use super::machine::Machine;
 use super::script::{Script, planner};

@@ -34,7 +34,7 @@ impl Gpu {
         let group_size = self.device.gpu().expect("Level Zero runs kernels").prepare()?.threads;
         let mut all = [0; _];
         for kernel in [Kernel::Short, Kernel::General, Kernel::Serve] {
-            let ((module, native), mut made) = (self.native.lend_kernel(kernel)?, ptr::null_mut());
+            let ((module, native), mut made) = (self.native.export_kernel(kernel)?, ptr::null_mut());
             // SAFETY: both are of the queue's context, and this device is never dropped.
             unsafe { (queue.bridge.adopt_kernel)(queue.copy.raw, module, native, &mut made) }.checked()?;
             all[kernel as usize] = made.expose_provenance();

@@ -8,13 +8,13 @@ use crate::plan::call::Call;
 
 /// To ask the driver takes a lock that all threads share. But a group's buffers are mostly slices of two allocations.
 #[derive(Default)]
-pub(crate) struct Reach {
+pub(crate) struct BufferCheck {
     /// The allocations that were last found to be within reach.
     recent: [Range<usize>; 2],
     has_pageable: bool,
 }
 
-impl Reach {
+impl BufferCheck {
     /// For a call by itself.
     pub fn covers(device: &dyn Device, call: &Call) -> bool {
         device.gpu().is_some_and(|gpu| call.spans().all(|span| gpu.reaches(span.address)))

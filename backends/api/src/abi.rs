@@ -1,4 +1,5 @@
-//! The structures that the host and the kernels share. `kernels/abi.h` declares the same.
+//! The instruction set of a GPU's programs, and the other structures that the host and the kernels share.
+//! `kernels/abi.h` in `oxccl-gpu` declares the same.
 //!
 //! Each rank has an *inbox*, which its peers write and only it reads. For each peer, and apart for collectives
 //! and for point-to-point transfers, the inbox has an [`Edge`] of flags and a ring of slots. A message takes one
@@ -131,9 +132,9 @@ pub struct Program {
     pub next: u32,
     /// Some of [`program_flags`].
     pub flags: u16,
-    /// A [`DataType`](oxccl_backend::DataType).
+    /// A [`DataType`](crate::DataType).
     pub data_type: u8,
-    /// A [`Fold`](oxccl_backend::Fold).
+    /// A [`Fold`](crate::Fold).
     pub fold: u8,
     /// 0 for collectives, `1 + 2 * peer` for sends and `2 + 2 * peer` for receives.
     pub channel: u8,
@@ -352,7 +353,7 @@ pub struct Mailbox {
     pub finished: [AtomicU64; MAX_SERVING_BLOCKS],
 }
 
-pub use oxccl_backend::mix;
+pub use crate::mix;
 
 /// The tag of the message that follows `slots` on its edge, in the call that follows `calls`. A receiver waits for
 /// exactly this value, so it never takes data from a rank that has made another call.

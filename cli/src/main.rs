@@ -92,3 +92,8 @@ fn print(mut stream: impl Write, text: &str) -> io::Result<bool> {
         written => written.map(|()| true),
     }
 }
+
+/// Such as `1 rank` or `2 ranks`.
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

@@ -8,7 +8,7 @@ use std::ffi::c_int;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use mpi::{Rank, ffi};
-use oxccl_backend::Result;
+use oxccl_backend::{Result, mix};
 
 use crate::library::Library;
 
@@ -59,8 +59,6 @@ impl Group {
 /// Tells apart the groups that threads make at the same time. It depends on the members alone, since
 /// each of them may be making the group for another oxccl communicator.
 fn creation_tag(members: &[Rank], bound: c_int) -> c_int {
-    let mix = |hash: u64, &member: &Rank| {
-        (hash.rotate_left(29) ^ member as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15)
-    };
-    ((members.iter().fold(!0, mix) >> 32) % bound as u64) as c_int
+    let digest = members.iter().fold(0, |digest, &member| mix(digest, member as u64));
+    (digest % bound as u64) as c_int
 }

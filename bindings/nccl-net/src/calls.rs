@@ -7,9 +7,10 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::{self, null_mut};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use oxccl_backend::{Error, Result, error};
+use oxccl_os::process::lock;
 
 use crate::connecting::{self, ConnectorId, Context};
 use crate::connection::{Connection, MAX_REQUESTS, RequestKind, Span};
@@ -52,7 +53,7 @@ impl Comm {
     }
 
     fn lock(&self) -> MutexGuard<'_, Box<Connection>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     /// # Safety

@@ -2,8 +2,10 @@
 
 use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
+
+use oxccl_os::process::lock;
 
 use crate::handshake::Connector;
 
@@ -42,7 +44,7 @@ unsafe impl Send for Parked {}
 
 fn parked() -> MutexGuard<'static, Vec<Parked>> {
     static PARKED: Mutex<Vec<Parked>> = Mutex::new(Vec::new());
-    PARKED.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&PARKED)
 }
 
 fn next_number() -> u64 {

@@ -207,12 +207,7 @@ pub struct Listener {
 impl Listener {
     pub fn new(device: &'static Device) -> Result<Self> {
         let (socket, address) = net::listen(device.options.address, None)?;
-        let mut key = Key::default();
-        // SAFETY: it writes no more than it is told.
-        if unsafe { libc::getentropy(key.as_mut_ptr().cast(), key.len()) } != 0 {
-            return Err(Error::system("make a key", io::Error::last_os_error()));
-        }
-        let info = ListenerInfo { magic: MAGIC, address: address.into(), key };
+        let info = ListenerInfo { magic: MAGIC, address: address.into(), key: oxccl_os::random()? };
         Ok(Self { device, socket, info, accept_queue: VecDeque::new(), probe: None })
     }
 

@@ -2,9 +2,10 @@
 
 use std::ffi::{c_char, c_int, c_ulong};
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use oxccl_backend::{ErrorKind, Result, error};
+use oxccl_os::process::lock;
 
 /// `ncclResult_t`.
 #[derive(Clone, Copy)]
@@ -28,7 +29,7 @@ const INIT_AND_NET: c_ulong = 0x1 | 0x10;
 static LOGGER: Mutex<Logger> = Mutex::new(None);
 
 pub fn write_to(logger: Logger) {
-    *LOGGER.lock().unwrap_or_else(PoisonError::into_inner) = logger;
+    *lock(&LOGGER) = logger;
 }
 
 pub fn info(text: &str) {
@@ -41,7 +42,7 @@ pub fn warn(text: &str) {
 }
 
 fn write(level: c_int, subsystems: c_ulong, text: &str) {
-    let Some(logger) = *LOGGER.lock().unwrap_or_else(PoisonError::into_inner) else { return };
+    let Some(logger) = *lock(&LOGGER) else { return };
     let (file, format) = (c"libnccl-net.so".as_ptr(), c"NET/oxccl : %.*s".as_ptr());
     // SAFETY: the arguments are those of the format.
     unsafe { logger(level, subsystems, file, 0, format, text.len() as c_int, text.as_ptr()) };

@@ -8,6 +8,8 @@ use oxccl::{Communicator, internal};
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
+use crate::counted;
+
 /// A rank may link to every other, and needs some more for itself and the application.
 const SPARE_DESCRIPTORS: u64 = 128;
 
@@ -126,12 +128,19 @@ pub fn describe(hosts: &[Facts], ranks: usize) -> String {
             })
             .collect()
     };
-    let plural = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
-    let mut text =
-        format!("{} on {}\n{}\n", plural(ranks, "rank"), plural(hosts.len(), "host"), lines(&hosts[0], true));
+    let mut text = format!(
+        "{} on {}\n{}\n",
+        counted(ranks, "rank"),
+        counted(hosts.len(), "host"),
+        lines(&hosts[0], true)
+    );
     for host in hosts.iter().filter(|_| hosts.len() > 1) {
-        text +=
-            &format!("{}, with {}\n{}\n", host.label(), plural(host.ranks.len(), "rank"), lines(host, false));
+        text += &format!(
+            "{}, with {}\n{}\n",
+            host.label(),
+            counted(host.ranks.len(), "rank"),
+            lines(host, false)
+        );
     }
     text
 }

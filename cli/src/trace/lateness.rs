@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use oxccl::trace::{Lane, Outcome, Recording};
 
 use super::pretty;
+use crate::counted;
 
 /// Ranks that start within this many nanoseconds of the median are on time.
 const MARGIN: i64 = 50_000;
@@ -99,8 +100,4 @@ fn remarks(ranks: &[Recording]) -> Vec<String> {
         });
     }
     remarks
-}
-
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

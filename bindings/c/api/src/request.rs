@@ -1,9 +1,10 @@
 //! Requests: groups that run in the background, and that C waits for later.
 
 use std::ffi::c_int;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use oxccl::Result;
+use oxccl::internal::lock;
 use oxccl_c_shared::abi::Out;
 use oxccl_c_shared::boundary::boundary;
 use oxccl_c_shared::started::Started;
@@ -16,7 +17,7 @@ struct Pending(Mutex<Option<Started>>);
 
 impl Pending {
     fn lock(&self) -> MutexGuard<'_, Option<Started>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }
 

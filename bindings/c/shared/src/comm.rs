@@ -1,9 +1,10 @@
 //! Communicators, and what is released with them.
 
 use std::ffi::c_int;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use oxccl::backend::error;
+use oxccl::internal::lock;
 use oxccl::{Communicator, Result};
 
 use crate::index::Index;
@@ -26,7 +27,7 @@ impl Comm {
     /// Locked from taking a [`Turn`](oxccl::Turn) in a stream until its calls are queued. Otherwise two
     /// threads could be in one order in the stream and in the other on the communicator, and deadlock.
     pub fn lock_order(&self) -> MutexGuard<'_, ()> {
-        self.order.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.order)
     }
 }
 

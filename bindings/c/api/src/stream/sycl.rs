@@ -6,10 +6,11 @@ mod level_zero;
 mod opencl;
 
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use oxccl::Result;
 use oxccl::backend::{Device, error};
+use oxccl::internal::lock;
 use oxccl_c_shared::call::IdentifiedStream;
 
 use super::bridge::{self, Bridge, Native, Owned};
@@ -47,7 +48,7 @@ unsafe fn adopt(native: Native) -> Result<Box<dyn Backend>> {
 /// The backend for a device. It is cached, or it would compile its kernels again for every call.
 fn backend_of(native: Native) -> Result<&'static dyn Backend> {
     static ADOPTED: Mutex<Vec<(Native, &dyn Backend)>> = Mutex::new(Vec::new());
-    let mut adopted = ADOPTED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut adopted = lock(&ADOPTED);
     if let Some(&(_, backend)) = adopted.iter().find(|(known, _)| *known == native) {
         return Ok(backend);
     }

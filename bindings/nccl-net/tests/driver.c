@@ -87,7 +87,7 @@ static void *start_send(void *comm, void *data, size_t size) {
     return request;
 }
 
-// If the GPU watches the memory, NCCL says that the completion is optional.
+// If the GPU polls the memory, NCCL says that the completion is optional.
 static void *start_receive(void *comm, void *data, size_t size, bool is_watched) {
     for (;; usleep(50)) {
         void *request = (void *)(uintptr_t)is_watched;
@@ -113,7 +113,7 @@ static void swap(void *bytes, size_t size) {
     CHECK(write(bootstrap, bytes, size) == (ssize_t)size && recv(bootstrap, bytes, size, MSG_WAITALL) == (ssize_t)size);
 }
 
-static void meet(void) { swap(&(char){0}, 1); }
+static void barrier(void) { swap(&(char){0}, 1); }
 
 // A connection each way, with memory that is registered with both.
 enum { ROOM = 6 << 20 };
@@ -172,8 +172,8 @@ static bool holds(const unsigned char *data, size_t size, size_t seed) {
     return true;
 }
 
-// Whether the plugin must expect the GPU to watch a receive. The variables have only one value here.
-static bool may_be_watched(bool is_marked) {
+// Whether the plugin must expect the GPU to poll a receive. The variables have only one value here.
+static bool may_be_polled(bool is_marked) {
     bool has_marks = version != 6 && !getenv("NCCL_NET_OPTIONAL_RECV_COMPLETION");
     return has_marks ? is_marked : !getenv("NCCL_PROTO");
 }
@@ -188,7 +188,7 @@ static void exchange(struct link link, size_t size, size_t spare, bool is_watche
             if (requests[way] && !done[way]) OK(NET(test(requests[way], &done[way], &sizes[way])));
             CHECK(!done[way] || sizes[way] == (int)size);
         }
-        CHECK(done[1] || !may_be_watched(is_watched) || link.in[0] == UNTOUCHED);
+        CHECK(done[1] || !may_be_polled(is_watched) || link.in[0] == UNTOUCHED);
     }
     CHECK(holds(link.in, size, size) && link.in[size] == UNTOUCHED);
 }
@@ -366,7 +366,7 @@ static void misuse_is_explained(void) {
         FAILS(await(request, NULL), INVALID_USAGE, "connection with 127.0.0.1: a message is longer than its receive");
         CHECK(link.in[99] == UNTOUCHED);
     }
-    meet();
+    barrier();
     close_link(link);
 }
 
@@ -375,12 +375,12 @@ static void an_abort_leaves_requests_pending(void) {
     struct link link = open_link(false);
     if (rank == 0) {
         int status, size;
-        meet();
+        barrier();
         // The peer's send may have got through, but only as a whole.
         while (!(status = await(start_receive(link.receiver, link.in, ROOM, false), &size)))
             CHECK(size == 1 << 21 && holds(link.in, size, 2));
         FAILS(status, REMOTE_ERROR, "connection with 127.0.0.1");
-        meet();
+        barrier();
         close_link(link);
         return;
     }
@@ -389,8 +389,8 @@ static void an_abort_leaves_requests_pending(void) {
     release_memory(link);
     FAILS(await(request, NULL), INVALID_USAGE, "deregistered while a request used it");
     OK(NET(closeSend(link.sender)));
-    meet();
-    meet();
+    barrier();
+    barrier();
     OK(NET(closeRecv(link.receiver)));
 }
 

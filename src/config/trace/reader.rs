@@ -51,6 +51,7 @@ pub struct Recording {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the names say it")]
+#[doc(alias = "queue")]
 pub enum Lane {
     Collectives,
     SendsTo(usize),

@@ -8,14 +8,14 @@ use oxccl_backend::{Conversion, DataType, Direction, Fold, Partial, Queue, Reduc
 use oxccl_cpu::{Caches, Cpu, Isa};
 use oxccl_testkit::reference;
 
-use crate::guarded::{Guarded, Place};
+use crate::guarded::{Guarded, Placement};
 
 /// A queue for each instruction set that this machine has.
 pub static CPUS: LazyLock<Vec<Cpu>> = LazyLock::new(|| {
     let isas: Vec<_> = Isa::ALL.iter().copied().filter(|&isa| isa <= Isa::detect()).collect();
     #[expect(clippy::explicit_write, reason = "the harness hides `eprintln!` when tests pass")]
     writeln!(io::stderr(), "instruction sets under test: {isas:?}").unwrap();
-    // Long buffers are then taken from several pages in turn, and what is left over as on any machine.
+    // With these caches, long buffers take the interleaved path, and their remainders the usual one.
     let far = Caches { own: 2 << 20, last: 100 << 20 };
     isas.into_iter().map(|isa| Cpu::new(Some(isa)).with_caches(far)).collect()
 });
@@ -33,8 +33,8 @@ pub struct Case {
     /// The bits of each element of each source.
     pub sources: Vec<Vec<u64>>,
     pub scales: Vec<u64>,
-    /// The places of the destination and then of the sources, repeated as needed.
-    pub places: Vec<Place>,
+    /// The placements of the destination and then of the sources, repeated as needed.
+    pub placements: Vec<Placement>,
     /// The source that is also the destination.
     pub in_place: Option<usize>,
     pub reuse: Reuse,
@@ -42,8 +42,8 @@ pub struct Case {
 
 impl Case {
     pub fn new(data_type: DataType, fold: Fold, sources: Vec<Vec<u64>>) -> Self {
-        let places = vec![Place::BeforeGuard(0), Place::AfterGuard(0)];
-        Self { data_type, fold, sources, scales: Vec::new(), places, in_place: None, reuse: Reuse::Soon }
+        let placements = vec![Placement::BeforeGuard(0), Placement::AfterGuard(0)];
+        Self { data_type, fold, sources, scales: Vec::new(), placements, in_place: None, reuse: Reuse::Soon }
     }
 
     /// What the reference gives.
@@ -83,7 +83,7 @@ impl Case {
             if !needed {
                 return from;
             }
-            let to = Guarded::new(&vec![0x5a; bytes], self.places[0]);
+            let to = Guarded::new(&vec![0x5a; bytes], self.placements[0]);
             let (source, destination) = (from.address(), to.address());
             // SAFETY: each buffer holds `count` of its kind, in a mapping of its own.
             unsafe { cpu.convert(&Conversion { data_type, fold, direction, source, destination, count }) }
@@ -91,7 +91,8 @@ impl Case {
             to
         };
         let mut operands = self.sources.iter().enumerate().map(|(index, source)| {
-            let source = Guarded::new(&encode(source, data_type.size()), self.places[self.places.len() - 1]);
+            let source =
+                Guarded::new(&encode(source, data_type.size()), self.placements[self.placements.len() - 1]);
             convert(
                 source,
                 partial.widens,
@@ -126,16 +127,20 @@ impl Case {
 
     pub fn run(&self, cpu: &Cpu) -> Vec<u64> {
         let (size, count) = (self.data_type.size(), self.sources[0].len());
-        let mut places = self.places.iter().copied().cycle();
-        let apart = Guarded::new(&vec![0x5a; count * size], places.next().unwrap());
+        let mut placements = self.placements.iter().copied().cycle();
+        let out_of_place = Guarded::new(&vec![0x5a; count * size], placements.next().unwrap());
         let inputs: Vec<_> = self.sources.iter().map(|source| encode(source, size)).collect();
         // Mappings are slow to make, so a run of equal sources shares one unless it is to be written.
         let mut sources: Vec<Rc<Guarded>> = Vec::new();
-        for (index, (input, place)) in inputs.iter().zip(places).enumerate() {
+        for (index, (input, placement)) in inputs.iter().zip(placements).enumerate() {
             let shared = index > 0 && self.in_place.is_none() && *input == inputs[index - 1];
-            sources.push(if shared { sources[index - 1].clone() } else { Guarded::new(input, place).into() });
+            sources.push(if shared {
+                sources[index - 1].clone()
+            } else {
+                Guarded::new(input, placement).into()
+            });
         }
-        let destination = self.in_place.map_or(&apart, |index| &sources[index]);
+        let destination = self.in_place.map_or(&out_of_place, |index| &sources[index]);
         let reduction = Reduction {
             data_type: self.data_type,
             fold: self.fold,

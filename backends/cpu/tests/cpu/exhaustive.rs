@@ -4,7 +4,7 @@ use oxccl_backend::{DataType, Fold, Reuse};
 use oxccl_testkit::reference::{float_bits, mask};
 
 use crate::case::{Case, operations};
-use crate::guarded::Place;
+use crate::guarded::Placement;
 use crate::values::Values;
 
 #[test]
@@ -24,8 +24,13 @@ fn every_alignment_of_a_streamed_destination() {
         let mut values = Values::new(data_type, 2);
         for gap in 0..64 {
             let case = values.case(Fold::Sum, 2, 4096 / data_type.size() + 5 * gap);
-            Case { places: vec![Place::AfterGuard(gap)], in_place: Some(1), reuse: Reuse::Late, ..case }
-                .check();
+            Case {
+                placements: vec![Placement::AfterGuard(gap)],
+                in_place: Some(1),
+                reuse: Reuse::Late,
+                ..case
+            }
+            .check();
         }
     }
 }
@@ -34,7 +39,7 @@ fn every_alignment_of_a_streamed_destination() {
 fn every_16_bit_float() {
     let all: Vec<u64> = (0..1 << 16).collect();
     let shuffled: Vec<_> = all.iter().map(|bits| bits * 40503 % (1 << 16)).collect();
-    // Averages with a neighbour are ties, and give each rounding boundary a turn.
+    // Averages with a neighbour are ties, so every rounding boundary is tested.
     let neighbours: Vec<_> = all.iter().map(|bits| (bits + 1) % (1 << 16)).collect();
     let is_16_bit_float = |(data_type, _): &(DataType, _)| data_type.is_float() && data_type.size() == 2;
     for (data_type, fold) in operations().into_iter().filter(is_16_bit_float) {

@@ -20,7 +20,7 @@ const MODES: [u64; 4] = [1 << 24, 2 << 22, 3 << 22, 1 << 26];
 unsafe fn swap_mode(mode: u64) -> u64 {
     const FLAGS: u64 = 0x3f;
     let mut earlier = 0_u64;
-    // SAFETY: this touches only the two variables, and the caller answers for the mode.
+    // SAFETY: this touches only the two variables, and the caller is responsible for the mode.
     unsafe { asm!("stmxcsr [{}]", "ldmxcsr [{}]", in(reg) &raw mut earlier, in(reg) &raw const mode) };
     earlier & !FLAGS
 }
@@ -29,7 +29,7 @@ unsafe fn swap_mode(mode: u64) -> u64 {
 #[cfg(target_arch = "aarch64")]
 unsafe fn swap_mode(mode: u64) -> u64 {
     let earlier;
-    // SAFETY: the caller answers for the mode.
+    // SAFETY: the caller is responsible for the mode.
     unsafe { asm!("mrs {}, fpcr", "msr fpcr, {}", out(reg) earlier, in(reg) mode) };
     earlier
 }

@@ -6,7 +6,7 @@ const CANARY: u8 = 0xa5;
 
 /// Where a buffer lies between its two guard pages. A gap of zero puts it right against one.
 #[derive(Clone, Copy, Debug)]
-pub enum Place {
+pub enum Placement {
     AfterGuard(usize),
     BeforeGuard(usize),
 }
@@ -21,13 +21,13 @@ pub struct Guarded {
 }
 
 impl Guarded {
-    pub fn new(contents: &[u8], place: Place) -> Self {
-        let (Place::AfterGuard(gap) | Place::BeforeGuard(gap)) = place;
+    pub fn new(contents: &[u8], placement: Placement) -> Self {
+        let (Placement::AfterGuard(gap) | Placement::BeforeGuard(gap)) = placement;
         let len = contents.len();
-        // SAFETY: this only asks a question.
+        // SAFETY: `sysconf` has no preconditions.
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
         let room = (len + gap).max(1).next_multiple_of(page);
-        let start = if matches!(place, Place::AfterGuard(_)) { gap } else { room - gap - len };
+        let start = if matches!(placement, Placement::AfterGuard(_)) { gap } else { room - gap - len };
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: the mapping is new, and only the room between its first and last page is written.
         unsafe {

@@ -1,4 +1,4 @@
-//! Each documented rule, with answers that owe nothing to the reference.
+//! Each documented rule, with expected values that do not come from the reference implementation.
 
 use oxccl_backend::DataType::{self, *};
 use oxccl_backend::Fold::{self, *};

@@ -7,7 +7,7 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 
 use crate::case::{CPUS, Case, operations};
-use crate::guarded::{Guarded, Place};
+use crate::guarded::{Guarded, Placement};
 use crate::values::Values;
 
 fn config() -> ProptestConfig {
@@ -19,9 +19,9 @@ fn config() -> ProptestConfig {
     }
 }
 
-fn place() -> impl Strategy<Value = Place> {
+fn placement() -> impl Strategy<Value = Placement> {
     let gap = || prop_oneof![Just(0), 0..64_usize, (0..8_usize).prop_map(|words| 8 * words)];
-    prop_oneof![gap().prop_map(Place::AfterGuard), gap().prop_map(Place::BeforeGuard)]
+    prop_oneof![gap().prop_map(Placement::AfterGuard), gap().prop_map(Placement::BeforeGuard)]
 }
 
 fn reuse() -> impl Strategy<Value = Reuse> {
@@ -42,13 +42,13 @@ proptest! {
         (data_type, fold) in select(operations()),
         sources in prop_oneof![40 => 1..=9_usize, 2 => 10..=256_usize, 1 => Just(256)],
         bytes in bytes(),
-        places in vec(place(), 1..5),
+        placements in vec(placement(), 1..5),
         in_place in any::<Option<Index>>(),
         reuse in reuse(),
         seed: u64,
     ) {
         let case = Values::new(data_type, seed).case(fold, sources, bytes / data_type.size());
-        Case { places, in_place: in_place.map(|index| index.index(sources)), reuse, ..case }.check();
+        Case { placements, in_place: in_place.map(|index| index.index(sources)), reuse, ..case }.check();
     }
 
     #[test]
@@ -56,17 +56,17 @@ proptest! {
         (data_type, fold) in select(operations()),
         sources in prop_oneof![100 => 2..=9_usize, 1 => Just(300)],
         bytes in 0..700_usize,
-        places in vec(place(), 2),
+        placements in vec(placement(), 2),
         seed: u64,
     ) {
-        let case = Case { places, ..Values::new(data_type, seed).case(fold, sources, bytes / data_type.size()) };
+        let case = Case { placements, ..Values::new(data_type, seed).case(fold, sources, bytes / data_type.size()) };
         prop_assert_eq!(case.run_in_stages(&CPUS[CPUS.len() - 1]), case.expected());
     }
 
     #[test]
     fn copies_keep_every_bit(
         contents in bytes().prop_flat_map(|bytes| vec(any::<u8>(), bytes)),
-        (from, to) in (place(), place()),
+        (from, to) in (placement(), placement()),
         reuse in reuse(),
     ) {
         for cpu in CPUS.iter() {

@@ -16,12 +16,12 @@ use oxccl_c_shared::table::Handle;
 
 /// A device, its stream and a hold. All memory is the host's, so it is never given work.
 #[derive(Clone)]
-struct Chip {
+struct FakeGpu {
     number: u64,
 }
 
 // SAFETY: it does no work.
-unsafe impl Queue for Chip {
+unsafe impl Queue for FakeGpu {
     unsafe fn copy(&self, _: *const u8, _: *mut u8, _: usize, _: Reuse) -> Result<()> {
         unreachable!()
     }
@@ -40,7 +40,7 @@ unsafe impl Queue for Chip {
 }
 
 // SAFETY: it allocates nothing.
-unsafe impl DeviceMemory for Chip {
+unsafe impl DeviceMemory for FakeGpu {
     fn name(&self) -> &str {
         "chip"
     }
@@ -56,14 +56,14 @@ unsafe impl DeviceMemory for Chip {
 }
 
 // SAFETY: the tests have only the host's memory.
-unsafe impl Device for Chip {
+unsafe impl Device for FakeGpu {
     fn is_host_memory(&self, _: *const u8) -> bool {
         true
     }
 }
 
 // SAFETY: it has no work to keep in order.
-unsafe impl Stream for Chip {
+unsafe impl Stream for FakeGpu {
     fn device(&self) -> Arc<dyn Device> {
         Arc::new(self.clone())
     }
@@ -73,7 +73,7 @@ unsafe impl Stream for Chip {
 }
 
 // SAFETY: there is no work before it.
-unsafe impl Hold for Chip {
+unsafe impl Hold for FakeGpu {
     fn is_reached(&self) -> Result<bool> {
         Ok(true)
     }
@@ -90,13 +90,13 @@ enum Events {
     WorkWithoutHolds,
 }
 
-/// One of several streams of a chip, which notes what it is given.
+/// One of several streams of a device, which logs what it is given.
 #[derive(Clone)]
 struct MockStream {
     name: char,
-    chip: Chip,
+    chip: FakeGpu,
     events: Events,
-    notes: Arc<Mutex<Vec<String>>>,
+    log: Arc<Mutex<Vec<String>>>,
 }
 
 // SAFETY: it has no work to keep in order.
@@ -108,7 +108,7 @@ unsafe impl Stream for MockStream {
         if self.events == Events::WorkWithoutHolds {
             return Err(error!(InvalidUsage, "it is capturing a graph"));
         }
-        self.notes.lock().unwrap().push(format!("hold {}", self.name));
+        self.log.lock().unwrap().push(format!("hold {}", self.name));
         self.chip.hold()
     }
     fn record(&self) -> Result<Option<Marker>> {
@@ -121,7 +121,7 @@ unsafe impl Stream for MockStream {
     }
     fn wait_for(&self, marker: &Marker) -> Result<bool> {
         let Some(other) = marker.downcast_ref::<char>() else { return Ok(false) };
-        self.notes.lock().unwrap().push(format!("{} waits for {other}", self.name));
+        self.log.lock().unwrap().push(format!("{} waits for {other}", self.name));
         Ok(true)
     }
 }
@@ -131,7 +131,7 @@ fn ranks(size: usize) -> Vec<Handle> {
 }
 
 /// With rank 0 as the peer, and `chip`'s only stream. The caller keeps `value` until the call has finished.
-fn call(comm: Handle, make_operation: MakeOperation, value: &mut u8, chip: &Chip) {
+fn call(comm: Handle, make_operation: MakeOperation, value: &mut u8, chip: &FakeGpu) {
     call_in(
         comm,
         make_operation,
@@ -140,12 +140,12 @@ fn call(comm: Handle, make_operation: MakeOperation, value: &mut u8, chip: &Chip
     );
 }
 
-fn call_in(comm: Handle, make_operation: MakeOperation, value: &mut u8, named: IdentifiedStream) {
+fn call_in(comm: Handle, make_operation: MakeOperation, value: &mut u8, stream: IdentifiedStream) {
     let value = ptr::from_mut(value);
     // SAFETY: each test flushes the communicator before it touches the value.
     let buffers = unsafe { RawBuffers::new(value, value, 1, DataType::U8) };
     let decoded = Ok((Arguments { op: Op::Sum, rank: 0, counts: [&[]; 2] }, buffers));
-    submit(COMMS.get(comm).unwrap(), make_operation, 0, decoded, || Ok(Some(named))).unwrap();
+    submit(COMMS.get(comm).unwrap(), make_operation, 0, decoded, || Ok(Some(stream))).unwrap();
 }
 
 fn flush(comms: &[Handle]) {
@@ -155,16 +155,16 @@ fn flush(comms: &[Handle]) {
 /// Sums 1 over a rank in each stream, which is a name, a chip and its events, in one group. Returns the sums,
 /// and what the streams were given.
 fn sum_in(streams: &[(char, u64, Events)]) -> (Result<Vec<u8>>, Vec<String>) {
-    let (comms, mut values, notes) = (ranks(streams.len()), vec![1; streams.len()], Arc::default());
+    let (comms, mut values, log) = (ranks(streams.len()), vec![1; streams.len()], Arc::default());
     group::open();
     for ((&(name, number, events), &comm), value) in streams.iter().zip(&comms).zip(&mut values) {
-        let stream = MockStream { name, chip: Chip { number }, events, notes: Arc::clone(&notes) };
-        let named = IdentifiedStream { identity: name as usize, stream: Box::new(stream) };
-        call_in(comm, |with| Operation::AllReduce { op: with.op }, value, named);
+        let stream = MockStream { name, chip: FakeGpu { number }, events, log: Arc::clone(&log) };
+        let stream = IdentifiedStream { identity: name as usize, stream: Box::new(stream) };
+        call_in(comm, |args| Operation::AllReduce { op: args.op }, value, stream);
     }
     let outcome = group::end();
     flush(&comms);
-    (outcome.map(|()| values), notes.lock().unwrap().clone())
+    (outcome.map(|()| values), log.lock().unwrap().clone())
 }
 
 fn finishes(body: fn()) {
@@ -179,12 +179,12 @@ fn finishes(body: fn()) {
 #[test]
 fn a_group_drives_ranks_on_two_chips() {
     finishes(|| {
-        let (comms, chips) = (ranks(2), [1, 2].map(|number| Chip { number }));
+        let (comms, chips) = (ranks(2), [1, 2].map(|number| FakeGpu { number }));
         for _ in 0..2 {
             let mut values = [20, 22];
             group::open();
             for (rank, value) in values.iter_mut().enumerate() {
-                call(comms[rank], |with| Operation::AllReduce { op: with.op }, value, &chips[rank]);
+                call(comms[rank], |args| Operation::AllReduce { op: args.op }, value, &chips[rank]);
             }
             group::end().unwrap();
             flush(&comms);
@@ -196,9 +196,9 @@ fn a_group_drives_ranks_on_two_chips() {
 #[test]
 fn the_streams_of_a_device_share_a_turn_and_are_joined_before_and_after_it() {
     finishes(|| {
-        let (sums, notes) = sum_in(&['a', 'b', 'c', 'b', 'a'].map(|name| (name, 1, Events::Work)));
+        let (sums, log) = sum_in(&['a', 'b', 'c', 'b', 'a'].map(|name| (name, 1, Events::Work)));
         assert_eq!(sums.unwrap(), [5; 5]);
-        assert_eq!(notes, ["a waits for b", "a waits for c", "hold a", "b waits for a", "c waits for a"]);
+        assert_eq!(log, ["a waits for b", "a waits for c", "hold a", "b waits for a", "c waits for a"]);
     });
 }
 
@@ -206,11 +206,11 @@ fn the_streams_of_a_device_share_a_turn_and_are_joined_before_and_after_it() {
 fn each_device_has_a_turn_of_its_own() {
     finishes(|| {
         let streams = [('a', 1), ('x', 2), ('y', 2), ('b', 1)].map(|(name, chip)| (name, chip, Events::Work));
-        let (sums, notes) = sum_in(&streams);
+        let (sums, log) = sum_in(&streams);
         assert_eq!(sums.unwrap(), [4; 4]);
         let expected =
             ["x waits for y", "a waits for b", "hold a", "hold x", "y waits for x", "b waits for a"];
-        assert_eq!(notes, expected);
+        assert_eq!(log, expected);
     });
 }
 
@@ -218,10 +218,10 @@ fn each_device_has_a_turn_of_its_own() {
 fn a_stream_that_cannot_be_waited_for_has_a_turn_of_its_own() {
     finishes(|| {
         for events in [Events::AreMissing, Events::AreForeign, Events::Fail] {
-            let (sums, notes) =
+            let (sums, log) =
                 sum_in(&[('a', 1, Events::Work), ('b', 1, events), ('c', 1, Events::Work), ('b', 1, events)]);
             assert_eq!(sums.unwrap(), [4; 4]);
-            assert_eq!(notes, ["a waits for c", "hold a", "hold b", "c waits for a"]);
+            assert_eq!(log, ["a waits for c", "hold a", "hold b", "c waits for a"]);
         }
     });
 }

@@ -1,4 +1,4 @@
-/* The library as a guest: fork, exit and leaks. */
+/* Fork, exit and leaks. */
 #include <dirent.h>
 #include <oxccl.h>
 #include <pthread.h>

@@ -42,7 +42,7 @@ static void one_makes_it(onecclComm_t comm, int rank) {
     CHECK(onecclAllReduce(&rank, &rank, 1, onecclInt, onecclSum, comm, NULL) == onecclInvalidUsage);
 }
 
-static void a_refused_send_keeps_its_place(onecclComm_t comm, int rank) {
+static void a_refused_send_takes_a_sequence_number(onecclComm_t comm, int rank) {
     if (rank == 0) {
         REFUSED(onecclSend(&rank, 1, -1, 1, comm, NULL), "-1 is not a data type");
         onecclSend(&rank, 1, onecclInt, 1, comm, NULL); /* a rank that only sends may succeed */
@@ -118,7 +118,7 @@ int main(void) {
             on_ranks(2, all_make_it);
             on_ranks(2, one_makes_it);
         }
-    on_ranks(2, a_refused_send_keeps_its_place);
+    on_ranks(2, a_refused_send_takes_a_sequence_number);
     on_ranks(1, bad_local_calls);
     bad_handles();
     bad_starts();

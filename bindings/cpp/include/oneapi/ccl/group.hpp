@@ -32,7 +32,8 @@ public:
         if (is_open_) onecclGroupEnd();
     }
 
-    std::shared_ptr<pending> add(const shared_comm& comm, const std::shared_ptr<queue>& on_queue, bool blocks) {
+    std::shared_ptr<pending> add(const shared_comm& comm, const std::shared_ptr<queue>& on_queue,
+                                 bool blocks) {
         blocks_ = blocks_ || blocks;
         if (on_queue) {
             queued_.push_back(std::make_shared<queued_call>(comm, on_queue));

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdio>
 #include <list>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <stdexcept>
@@ -53,6 +54,15 @@ struct Queue {
     sycl::queue queue;
     Line &line;
     void *scratch;
+    // The last kernel that it has recorded.
+    std::optional<sycl::event> recorded{};
+};
+
+// The end of a call in a graph.
+struct GraphPoint {
+    std::weak_ptr<void> graph;
+    uint64_t queue;
+    sycl::event end;
 };
 
 // Never destroyed: the library's threads outlive `exit`, and its kernels and memory are in these contexts.
@@ -254,7 +264,7 @@ const char *launch(Queue *opened, const Launch *launch) {
         bool is_in_order = queue.is_in_order();
         if (!is_in_order)
             queue.ext_oneapi_submit_barrier();
-        queue.submit([launch](sycl::handler &handler) {
+        sycl::event end = queue.submit([launch](sycl::handler &handler) {
             int index = 0;
             for (; size_t(index) < launch->pointer_count; index++)
                 handler.set_arg(index, launch->pointers[index]);
@@ -265,7 +275,10 @@ const char *launch(Queue *opened, const Launch *launch) {
         });
         if (!is_in_order)
             queue.ext_oneapi_submit_barrier();
-        flush_level_zero(queue);
+        if (is_recording(queue))
+            opened->recorded = end;
+        else
+            flush_level_zero(queue);
     });
 }
 
@@ -276,7 +289,7 @@ const char *finish(Queue *opened) {
 // In an in-order queue, any command does for a barrier, whose event DPC++ 2025.3 can release twice.
 const char *record(Queue *opened, sycl::event **made) {
     return guarded([&] {
-        auto &[queue, line, scratch] = *opened;
+        auto &[queue, line, scratch, recorded] = *opened;
         sycl::event end = queue.is_in_order() ? queue.memset(scratch, 0, 1) : queue.ext_oneapi_submit_barrier();
         flush_level_zero(queue);
         *made = new sycl::event(end);
@@ -293,6 +306,25 @@ const char *wait_for(Queue *opened, const sycl::event *event) {
 }
 
 void free_event(sycl::event *event) { delete event; }
+
+// To keep a copy of the graph would keep its memory, and its queues recording.
+std::shared_ptr<void> graph_of(const sycl::queue &queue) {
+    return sycl::detail::getSyclObjImpl(queue.ext_oneapi_get_graph());
+}
+
+const char *mark_graph(const Queue *opened, GraphPoint **made) {
+    return guarded([&] { *made = new GraphPoint{graph_of(opened->queue), opened->line.id, opened->recorded.value()}; });
+}
+
+const char *follow_in_graph(Queue *opened, const GraphPoint *point) {
+    bool is_in_other_queue = false;
+    const char *error = guarded([&] {
+        is_in_other_queue = point->queue != opened->line.id && point->graph.lock() == graph_of(opened->queue);
+    });
+    return is_in_other_queue ? wait_for(opened, &point->end) : error;
+}
+
+void free_point(GraphPoint *point) { delete point; }
 
 // OpenCL: the queue waits while a thread of the library makes the call.
 
@@ -312,7 +344,7 @@ void flush_opencl(sycl::queue &queue) {
 // A host task of our own would block the one thread that the runtime has for them all.
 const char *hold_queue(Queue *opened, void *gate, Hold **made) {
     return guarded([&] {
-        auto &[queue, line, scratch] = *opened;
+        auto &[queue, line, scratch, recorded] = *opened;
         std::lock_guard guard(line.lock);
         free_passed_holds(line);
         std::list<Hold> hold(1);
@@ -351,9 +383,12 @@ extern "C" [[gnu::visibility("default")]] const struct Functions {
     decltype(bridge::record) *record = bridge::record;
     decltype(bridge::wait_for) *wait_for = bridge::wait_for;
     decltype(bridge::free_event) *free_event = bridge::free_event;
+    decltype(bridge::mark_graph) *mark_graph = bridge::mark_graph;
+    decltype(bridge::follow_in_graph) *follow_in_graph = bridge::follow_in_graph;
+    decltype(bridge::free_point) *free_point = bridge::free_point;
     decltype(bridge::hold_queue) *hold_queue = bridge::hold_queue;
     decltype(bridge::is_reached) *is_reached = bridge::is_reached;
     decltype(bridge::release) *release = bridge::release;
-} oxccl_sycl_bridge_2{};
+} oxccl_sycl_bridge_3{};
 
 } // namespace bridge

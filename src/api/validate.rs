@@ -185,6 +185,7 @@ fn check(arguments: Arguments<'_>, buffers: Description, rank: usize, size: usiz
         fold,
         scale,
         scale_is_address,
+        recorded: 0,
         peer,
         count,
         uneven: arguments.counts.is_some(),

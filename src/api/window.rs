@@ -12,7 +12,7 @@ use crate::config::log::{Level, log};
 use crate::config::unwind;
 use crate::memory::{DeviceViews, Handle, Views, WindowNumber, fetch_from};
 use crate::plan::call::{Purpose, Span};
-use crate::runtime::gpu::GpuRuntime;
+use crate::runtime::gpu::retire_views;
 use crate::runtime::progress::Driver;
 use crate::{Communicator, Element, Operation};
 
@@ -95,7 +95,7 @@ impl Drop for Window {
             self.on_devices.iter().for_each(|&(_, key)| lock(&driver.gpu.windows).close(key));
         }
         if let Some((views, _)) = self.on_devices.take().filter(|_| self.generation.is_current()) {
-            GpuRuntime::retire_views(views);
+            retire_views(views);
         }
     }
 }

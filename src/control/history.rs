@@ -95,10 +95,10 @@ pub(crate) fn pair_mismatch(rank: usize, peer: usize, ours: Stamp, theirs: Stamp
     error!(Mismatch, "ranks disagree: rank {peer} made {send}, but rank {rank} made {receive}{hint}")
 }
 
-/// The count and type of a send or receive, which both ends must share.
+/// The count, the type and [`Call::recorded`] of a send or receive, which both ends must share.
 #[inline]
 pub(crate) fn pair_note(call: &Call) -> u64 {
-    (call.count as u64) << 8 | call.data_type as u64
+    ((call.count as u64) << 8 | call.data_type as u64) ^ u64::from(call.recorded) << 48
 }
 
 pub(crate) fn pair_call(channel: Channel, stamp: Stamp) -> String {
@@ -108,5 +108,8 @@ pub(crate) fn pair_call(channel: Channel, stamp: Stamp) -> String {
         Channel::Collective => unreachable!("collectives are in the journal"),
     };
     let data_type = DataType::ALL.get(stamp.note as u8 as usize).map_or("?", |data_type| data_type.name());
-    format!("{name} {}, {name}(count={}, type={data_type}, {role}={peer})", stamp.digest, stamp.note >> 8)
+    let (number, count) = (stamp.digest, stamp.note << 16 >> 24);
+    let recorded =
+        if stamp.note >> 48 == 0 { String::new() } else { format!("recorded call {}, ", stamp.note >> 48) };
+    format!("{name} {number}, {recorded}{name}(count={count}, type={data_type}, {role}={peer})")
 }

@@ -123,6 +123,12 @@ impl Engine {
         queue.note_launch(ticket, context)
     }
 
+    /// Makes later replays of graphs wait for all that `channel` has been given.
+    pub fn precede_replays(&mut self, channel: Channel) {
+        let (queue, context) = self.queue(channel);
+        queue.precede_replays(context);
+    }
+
     /// Makes a call on the spot, if it is plain and its peers are ready: a job would take as long again as a
     /// short call. If this returns false, the next job to be submitted must be that call, which then goes on.
     #[inline(always)]

@@ -82,6 +82,9 @@ impl Driver {
     /// What the call borrows stays in place until this returns.
     #[inline(always)]
     pub unsafe fn run(&self, call: &Call) -> Result<()> {
+        if self.gpu.may_replay() {
+            self.gpu.wait_for_replays(Channel::of(call));
+        }
         let mut hold = self.try_hold();
         if let Some(engine) = &mut hold {
             self.collect_mail(engine);
@@ -111,12 +114,15 @@ impl Driver {
 
     /// Queues a job behind all earlier ones. Somebody must then drive it.
     pub fn post(&self, job: Job) {
+        let among_replays = (self.gpu.may_replay() && job.is_outside_kernel_queues()).then_some(job.channel);
+        among_replays.inspect(|&channel| self.gpu.wait_for_replays(channel));
         let mut inbox = lock(&self.inbox);
         inbox.push(job);
         self.has_mail.store(true, Ordering::Release);
         drop(inbox);
         fence(Ordering::SeqCst);
         self.wake_sleepers();
+        among_replays.inspect(|&channel| self.gpu.precede_replays(self, channel));
     }
 
     pub fn wait(&self, completion: &Completion) -> Result<()> {

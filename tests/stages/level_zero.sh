@@ -33,7 +33,7 @@ stage_intel_gpu() {
     build_for_level_zero
     "$TARGET/debug/oxccl" info
     passes "$BACKEND" --test-threads 1 listed_devices copies_and_ a_kernel_runs_between synchronize_waits
-    passes "$SUITE" --test-threads 1 level_zero::
+    passes "$SUITE" --test-threads 1 level_zero:: --skip that_overlap
     timeout 600 "$TARGET/debug/oxccl" bench -n 2 --device level-zero -b 4K -e 4M -f 32
 }
 
@@ -98,7 +98,7 @@ backend_on_the_test_driver() {
 suite_on_the_test_driver() {
     local some=(level_zero::in_device_memory::{counts_around,sends_of,replays})
     local others=(on_pinned_memory in_windows in_mixed_memory with_cpu_ranks as_threads on_uneven_hosts) setup
-    local chosen=(level_zero::{in_device_memory,across_hosts,another_process} level_zero::on_pinned_memory::an_abort)
+    local chosen=(level_zero::{in_device_memory,across_hosts,another_process,replays} level_zero::on_pinned_memory::an_abort)
     for setup in "${others[@]}"; do
         chosen+=("level_zero::$setup::"{every_root,sends_and,replays})
     done

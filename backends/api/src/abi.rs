@@ -32,7 +32,7 @@ pub const PROGRAM_WORDS: usize = size_of::<Program>() / 8;
 /// The words of programs that fit in [`GeneralArguments`]: 4 KiB in all, with the pointers.
 pub const INLINE_WORDS: usize = 472;
 /// How many of them the SPIR-V kernel has.
-pub const SPIRV_INLINE_WORDS: usize = 93;
+pub const SPIRV_INLINE_WORDS: usize = 92;
 /// The most blocks of the kernel that serves the proxy.
 pub const MAX_SERVING_BLOCKS: usize = 16;
 
@@ -211,6 +211,8 @@ pub struct GeneralArguments {
     pub context: Context,
     /// The first step to run, and the one to stop before. Only a launch of one program may run part of it.
     pub steps: [u32; 2],
+    /// The address of a word without which the kernel does nothing, or 0. See [`Mailbox::proceeds`].
+    pub condition: u64,
     /// The address of the words, or 0 if they are `inline`.
     pub words: u64,
     /// The index of each channel's first program, and then the programs, each followed by its table if it has one.
@@ -275,6 +277,10 @@ pub struct Counters {
 pub struct ChannelState {
     /// See there.
     pub counters: Counters,
+    /// Not 0 while a kernel runs a program, if the device does not [order replays](crate::gpu::Limits::orders_replays).
+    pub has_kernel: u64,
+    /// Likewise, the host.
+    pub has_host: u64,
     /// Zero at first, and then only the kernels' concern.
     pub private: [u32; 68],
 }
@@ -313,6 +319,12 @@ pub struct Report {
     pub stopped: AtomicU32,
     /// How many calls the host has finished on this channel, modulo 2^32.
     pub host_calls: AtomicU32,
+    /// What `finished` must have reached before a replay starts.
+    pub replay_ticket: AtomicU64,
+    /// Likewise, `host_calls`.
+    pub replay_host_calls: AtomicU32,
+    /// Not 0 once a kernel has found the channel locked.
+    pub overlapped: AtomicU32,
     /// While a gate is closed: the number of the call, from 1.
     pub call: AtomicU64,
     /// Likewise, the step.
@@ -347,6 +359,8 @@ pub struct Mailbox {
     pub posted: AtomicU64,
     /// Not 0 once there will be no more.
     pub is_closed: AtomicU64,
+    /// Once the kernel has ended: whether the programs that follow it are to run.
+    pub proceeds: AtomicU64,
     /// The last one's source, destination and length. A length of 0 ends the kernel.
     pub command: [AtomicU64; 3],
     /// By block: how many commands it has finished.
@@ -367,6 +381,6 @@ pub const fn short_tag(signature: u64, calls: u64) -> u32 {
 }
 
 // `kernels/abi.h` asserts the same sizes.
-const _: () = assert!(size_of::<Program>() == 224 && size_of::<GeneralArguments>() == 24 + 8 * INLINE_WORDS);
-const _: () = assert!(size_of::<Edge>() == 1152 && size_of::<State>() == 17696);
-const _: () = assert!(size_of::<Control>() == 4224 && size_of::<Mailbox>() == 256);
+const _: () = assert!(size_of::<Program>() == 224 && size_of::<GeneralArguments>() == 32 + 8 * INLINE_WORDS);
+const _: () = assert!(size_of::<Edge>() == 1152 && size_of::<State>() == 18224);
+const _: () = assert!(size_of::<Control>() == 4736 && size_of::<Mailbox>() == 256);

@@ -69,6 +69,9 @@ pub struct Limits {
     pub has_long_arguments: bool,
     /// Whether a kernel that waits, with more work behind it, holds up the device's [copies](crate::Queue::copy).
     pub has_one_queue: bool,
+    /// Whether a [`ReplayOrder`] orders replays too, and not only the launches within a graph. If not, calls that run
+    /// out of order or at once must be detected.
+    pub orders_replays: bool,
 }
 
 /// A queue in which each command starts when all earlier ones, the application's included, have finished.
@@ -98,13 +101,20 @@ pub unsafe trait KernelQueue: Send + Sync {
     /// The word outlives each run of the wait.
     unsafe fn wait_for_zero(&self, word: *const u32) -> Result<()>;
 
-    /// While it records: the end of what it has recorded so far, if other queues can record into the same graph.
-    fn mark_recording(&self) -> Result<Option<GraphPoint>> {
+    /// For a channel whose first call is about to be recorded. `None` if the queue can order nothing.
+    fn new_replay_order(&self) -> Result<Option<Box<dyn ReplayOrder>>> {
         Ok(None)
     }
 
-    /// Makes what it records next depend on `point`, if that is in the same graph.
-    fn follow_recording(&self, _point: &GraphPoint) -> Result<()> {
+    /// Makes the next launches wait for the end of `order`. Returns whether they start a graph's part in it, where
+    /// [replays are ordered](Limits::orders_replays).
+    fn follow(&self, _order: &mut dyn ReplayOrder) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Makes the launches since [`follow`](Self::follow) the end of `order`: at once, or whenever their graph is
+    /// replayed.
+    fn append_to(&self, _order: &mut dyn ReplayOrder) -> Result<()> {
         Ok(())
     }
 
@@ -112,8 +122,20 @@ pub unsafe trait KernelQueue: Send + Sync {
     fn finish(&self) -> Result<()>;
 }
 
-/// See [`KernelQueue::mark_recording`].
-pub type GraphPoint = Box<dyn Any + Send>;
+/// A sequence of launches in any queues and graphs, each of which starts when the one before it has ended.
+///
+/// A replay takes its place when the application launches it, which the library does not see.
+pub trait ReplayOrder: Any + Send {
+    /// Whether a graph that has a part in it may still run.
+    fn has_graphs(&self) -> bool {
+        true
+    }
+
+    /// Whether it is known to have a launch or a replay that has yet to end. It never waits for one.
+    fn is_pending(&self) -> Result<bool> {
+        Ok(false)
+    }
+}
 
 /// See [`KernelQueue::state`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

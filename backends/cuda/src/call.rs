@@ -8,7 +8,7 @@ use std::{mem, ptr};
 
 use oxccl_backend::{Error, ErrorKind, Result, error};
 
-use crate::sys::{self, CUdevice, CUfunction, CUresult, CUstream, CUstreamCaptureMode};
+use crate::sys::{self, CUdevice, CUfunction, CUgraph, CUgraphNode, CUresult, CUstream, CUstreamCaptureMode};
 
 /// Calls a function of the driver, which has been [opened](open).
 macro_rules! call {
@@ -34,16 +34,20 @@ pub struct Extras {
     pub device_attribute: unsafe extern "C" fn(*mut c_int, c_int, CUdevice) -> CUresult,
     pub stream_id: unsafe extern "C" fn(CUstream, *mut u64) -> CUresult,
     pub capture_info: CaptureInfo,
+    pub add_edges: ChangeEdges,
+    pub remove_edges: ChangeEdges,
     pub load_library: LoadLibrary,
     pub library_kernel: unsafe extern "C" fn(*mut CUfunction, Opaque, *const c_char) -> CUresult,
     pub kernel_function: unsafe extern "C" fn(*mut CUfunction, Opaque) -> CUresult,
 }
 
 /// The names of the extras, in their order.
-const EXTRAS: [&CStr; 6] = [
+const EXTRAS: [&CStr; 8] = [
     c"cuDeviceGetAttribute",
     c"cuStreamGetId",
     c"cuStreamGetCaptureInfo_v2",
+    c"cuGraphAddDependencies",
+    c"cuGraphRemoveDependencies",
     c"cuLibraryLoadData",
     c"cuLibraryGetKernel",
     c"cuKernelGetFunction",
@@ -54,10 +58,12 @@ type CaptureInfo = unsafe extern "C" fn(
     CUstream,
     *mut sys::CUstreamCaptureStatus,
     *mut u64,
-    Opaque,
-    Opaque,
-    Opaque,
+    *mut CUgraph,
+    *mut *const CUgraphNode,
+    *mut usize,
 ) -> CUresult;
+pub type ChangeEdges =
+    unsafe extern "C" fn(CUgraph, *const CUgraphNode, *const CUgraphNode, usize) -> CUresult;
 type LoadLibrary =
     unsafe extern "C" fn(*mut Opaque, *const u8, Opaque, Opaque, u32, Opaque, Opaque, u32) -> CUresult;
 

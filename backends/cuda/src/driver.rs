@@ -104,6 +104,7 @@ unsafe impl Gpu for Cuda {
             has_long_arguments: true,
             has_one_queue: *crate::stream::HAS_ONE_CONNECTION,
             has_exact_f32: true,
+            orders_replays: true,
             is_time_sliced: !self.0.is_under_mps()?,
         })
     }

@@ -6,6 +6,7 @@ mod call;
 mod chip;
 mod device;
 mod driver;
+mod graphs;
 mod ipc;
 mod memory;
 mod stream;

@@ -1,16 +1,18 @@
 //! An application's stream, and the launches in it.
 
+use std::any::Any;
 use std::ffi::c_void;
 use std::sync::{Arc, LazyLock};
 use std::{env, ptr};
 
-use oxccl_backend::gpu::{GraphPoint, KernelQueue, Launch, QueueState};
+use oxccl_backend::gpu::{KernelQueue, Launch, QueueState, ReplayOrder};
 use oxccl_backend::{Marker, Result, error};
 
 use crate::Device;
 use crate::call::{Context, Handle, check, number_of, open};
 use crate::chip::new_stream;
 use crate::driver::THREADS;
+use crate::graphs::EventOrder;
 use crate::sys::{self, CUresult, CUstreamCaptureStatus};
 
 /// Null, `CU_STREAM_LEGACY` and `CU_STREAM_PER_THREAD` name streams of the current context.
@@ -26,8 +28,8 @@ pub(crate) static HAS_ONE_CONNECTION: LazyLock<bool> =
 
 /// A `CUstream`, which is the same as a `cudaStream_t`.
 pub struct Stream {
-    handle: Handle<sys::CUstream_st>,
-    context: Context,
+    pub(crate) handle: Handle<sys::CUstream_st>,
+    pub(crate) context: Context,
     device: &'static Device,
     owner: Option<Arc<Owner>>,
 }
@@ -45,9 +47,12 @@ impl Drop for Owner {
 impl Stream {
     /// A new stream on `device`, which does not wait for the default stream.
     pub fn new(device: &Device) -> Result<Self> {
-        let context = device.chip.primary()?;
+        Self::in_context(device.listed(), device.chip.primary()?)
+    }
+
+    pub(crate) fn in_context(device: &'static Device, context: Context) -> Result<Self> {
         let handle = context.enter().and_then(|_entered| new_stream())?;
-        Ok(Self { handle, context, device: device.listed(), owner: Some(Arc::new(Owner(handle))) })
+        Ok(Self { handle, context, device, owner: Some(Arc::new(Owner(handle))) })
     }
 
     /// An application's stream on `device`. Null is the legacy default stream.
@@ -98,29 +103,22 @@ impl Stream {
         }
     }
 
-    fn record_event(&self) -> Result<Event> {
-        let _entered = self.context.enter()?;
-        // SAFETY: the stream is alive, and its context is current.
-        unsafe {
-            let event = Event(get!(cuEventCreate(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?);
-            call!(cuEventRecord(event.0, self.handle.0)).map(|()| event)
-        }
+    pub(crate) fn record_event(&self) -> Result<Event> {
+        let event = Event::new(self.context)?;
+        self.record_again(&event).map(|()| event)
     }
 
-    fn wait_for_event(&self, event: &Event) -> Result<()> {
+    /// The event is of the stream's context.
+    pub(crate) fn record_again(&self, event: &Event) -> Result<()> {
+        let _current = self.context.make_current()?;
+        // SAFETY: the stream and the event are alive, and their context is current.
+        unsafe { call!(cuEventRecord(event.0, self.handle.0)) }
+    }
+
+    pub(crate) fn wait_for_event(&self, event: &Event, flags: u32) -> Result<()> {
         let _entered = self.context.enter()?;
         // SAFETY: the stream and the event are alive, and the stream's context is current.
-        unsafe { call!(cuStreamWaitEvent(self.handle.0, event.0, 0)) }
-    }
-
-    /// No two captures in a process have the same.
-    fn capture_id(&self) -> Result<u64> {
-        let _entered = self.context.enter()?;
-        let (mut status, mut id) = (CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, 0);
-        let none = ptr::null_mut();
-        // SAFETY: the stream is alive, its context is current, and the other outputs are optional.
-        let result = unsafe { (open()?.capture_info)(self.handle.0, &mut status, &mut id, none, none, none) };
-        check(result, "cuStreamGetCaptureInfo").map(|()| id)
+        unsafe { call!(cuStreamWaitEvent(self.handle.0, event.0, flags)) }
     }
 }
 
@@ -139,7 +137,7 @@ unsafe impl oxccl_backend::Stream for Stream {
     }
 
     fn wait_for(&self, marker: &Marker) -> Result<bool> {
-        marker.downcast_ref().map_or(Ok(false), |event| self.wait_for_event(event).map(|()| true))
+        marker.downcast_ref().map_or(Ok(false), |event| self.wait_for_event(event, 0).map(|()| true))
     }
 }
 
@@ -203,15 +201,16 @@ unsafe impl KernelQueue for Stream {
         unsafe { call!(cuStreamWaitValue32_v2(self.handle.0, number_of(word), 0, equal)) }
     }
 
-    fn mark_recording(&self) -> Result<Option<GraphPoint>> {
-        Ok(Some(Box::new(Captured { capture: self.capture_id()?, event: self.record_event()? })))
+    fn new_replay_order(&self) -> Result<Option<Box<dyn ReplayOrder>>> {
+        Ok(Some(Box::new(EventOrder::new(self.device, self.context)?)))
     }
 
-    fn follow_recording(&self, point: &GraphPoint) -> Result<()> {
-        match point.downcast_ref() {
-            Some(Captured { capture, event }) if *capture == self.capture_id()? => self.wait_for_event(event),
-            _ => Ok(()),
-        }
+    fn follow(&self, order: &mut dyn ReplayOrder) -> Result<bool> {
+        (order as &mut dyn Any).downcast_mut().map_or(Ok(false), |order: &mut EventOrder| order.precede(self))
+    }
+
+    fn append_to(&self, order: &mut dyn ReplayOrder) -> Result<()> {
+        (order as &mut dyn Any).downcast_mut().map_or(Ok(()), |order: &mut EventOrder| order.append(self))
     }
 
     fn finish(&self) -> Result<()> {
@@ -219,13 +218,15 @@ unsafe impl KernelQueue for Stream {
     }
 }
 
-/// A point in a capture. To wait for it adds an edge to the graph, and no node.
-struct Captured {
-    capture: u64,
-    event: Event,
-}
+pub(crate) struct Event(pub sys::CUevent);
 
-struct Event(sys::CUevent);
+impl Event {
+    pub fn new(context: Context) -> Result<Self> {
+        let _entered = context.enter()?;
+        // SAFETY: a context is current.
+        unsafe { get!(cuEventCreate(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)) }.map(Self)
+    }
+}
 
 // SAFETY: any thread may use an event.
 unsafe impl Send for Event {}

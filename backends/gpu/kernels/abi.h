@@ -40,7 +40,7 @@ typedef struct {
 typedef struct {
     Context context;
     uint first_step, end_step;
-    ulong words, inlined[INLINE_WORDS];
+    ulong condition, words, inlined[INLINE_WORDS];
 } GeneralArguments;
 
 typedef struct {
@@ -53,13 +53,15 @@ typedef struct {
 } Edge;
 
 typedef struct {
-    ulong calls, slots[2 * MAX_RANKS];
+    ulong calls, slots[2 * MAX_RANKS], has_kernel, has_host;
     // Twice the number of programs that all blocks have ended, plus 1 if the last of them failed.
     ulong verdict;
     // Twice the number of the last call that has announced its direct step, plus 1 if the communicator had failed.
     ulong announced;
     // Whether the current program's direct step has moved the data.
-    uint was_direct, padding;
+    uint was_direct;
+    // How many kernels have locked the channel.
+    uint owners;
     // How many blocks have come to the direct step, and how many have ended the program.
     uint announcing, ended;
     // By step: how many blocks have finished it.
@@ -80,6 +82,8 @@ typedef struct {
 typedef struct {
     ulong finished, entered;
     uint stopped, host_calls;
+    ulong replay_ticket;
+    uint replay_host_calls, overlapped;
     ulong call, step, signature, description[2];
 } Report;
 
@@ -91,14 +95,14 @@ typedef struct __attribute__((aligned(128))) {
 } Control;
 
 typedef struct __attribute__((aligned(128))) {
-    ulong runs, posted, is_closed, command[3], finished[MAX_SERVING_BLOCKS];
+    ulong runs, posted, is_closed, proceeds, command[3], finished[MAX_SERVING_BLOCKS];
 } Mailbox;
 
 _Static_assert(sizeof(Program) == 224, "as in abi.rs");
-_Static_assert(sizeof(GeneralArguments) == 24 + 8 * INLINE_WORDS, "as in abi.rs");
+_Static_assert(sizeof(GeneralArguments) == 32 + 8 * INLINE_WORDS, "as in abi.rs");
 _Static_assert(sizeof(Edge) == 1152, "as in abi.rs");
-_Static_assert(sizeof(State) == 17696, "as in abi.rs");
-_Static_assert(sizeof(Control) == 4224, "as in abi.rs");
+_Static_assert(sizeof(State) == 18224, "as in abi.rs");
+_Static_assert(sizeof(Control) == 4736, "as in abi.rs");
 _Static_assert(sizeof(Mailbox) == 256, "as in abi.rs");
 
 INLINE ulong mix_digest(ulong digest, ulong value) {

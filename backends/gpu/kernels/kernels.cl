@@ -22,10 +22,15 @@ kernel void oxccl_short(POINTERS(18), ShortArguments arguments) {
     local ulong inboxes[MAX_RANKS];
     const Context context = arguments.context;
     global State *state = AT(State, POINTER(18, MAX_RANKS));
-    const Team team = {
+    Team team = {
         state, AT(Control, POINTER(18, MAX_RANKS + 1)), context.rank, context.size, 0, BLOCK, BLOCKS,
-        context.holds_queue, load_flag(&state->channels[0].calls),
+        context.holds_queue, 0,
     };
+    if (!ORDERS_REPLAYS) {
+        if (THREAD == 0) lock_channel(team);
+        synchronize();
+    }
+    team.calls = load_flag(&state->channels[0].calls);
     const bool had_failed = load_flag(&state->failed);
     const Short call = SHORT_OF(arguments.program, context);
     if (THREAD < context.size) inboxes[THREAD] = POINTER(18, THREAD);
@@ -162,11 +167,14 @@ INLINE Outcome run_short(Team team, local Shared *shared, Context context, bool 
     return finish_short(team, call, inboxes, false) ? FINISHED : FAILED;
 }
 
-// Waits for the earlier calls on the channel, which are in another queue or on the host.
+// Waits for the earlier calls on the channel, which are in another queue or on the host. A graph has no ticket, so the
+// host says which those are.
 INLINE void enter(Team team, ulong ticket, uint host_calls) {
     global Report *report = report_of(team);
-    while ((long)(load_acquire(&report->finished) + 1 - ticket) < 0) {}
-    while ((int)(load_flag32(&report->host_calls) - host_calls) < 0) {}
+    const ulong earlier = ticket ? ticket - 1 : load_flag(&report->replay_ticket);
+    if (!ticket) host_calls = load_flag32(&report->replay_host_calls);
+    while ((long)(load_flag(&report->finished) - earlier) < 0 || (int)(load_flag32(&report->host_calls) - host_calls) < 0) {}
+    if (!ticket) return fence_system();
     // Either the host sees that the kernels have begun, or they see that it has given the buffers back.
     store_flag(&report->entered, ticket);
     fence_sequential();
@@ -230,6 +238,8 @@ kernel void oxccl_general(POINTERS(34), GeneralArguments arguments) {
     local ulong tickets[CHANNELS];
 
     const Context context = arguments.context;
+    if (arguments.condition && !synchronize_any(THREAD == 0 && load_flag(AT(ulong, arguments.condition)))) return;
+    const bool locks = !ORDERS_REPLAYS && arguments.first_step == 0 && (context.mode == WAIT || arguments.end_step == ~0u);
     global const ulong *words = AT(ulong, arguments.words);
     if (THREAD < 34) shared.pointers[THREAD] = POINTER(34, THREAD);
     const uint teams = context.teams, member = BLOCK / teams, first = BLOCK - member * teams;
@@ -237,7 +247,7 @@ kernel void oxccl_general(POINTERS(34), GeneralArguments arguments) {
         programs[THREAD] = arguments.inlined[THREAD];
         if (words) programs[THREAD] = words[THREAD];
         steps[THREAD] = arguments.first_step;
-        endings[THREAD] = 0;
+        endings[THREAD] = 0, channels[THREAD] = CHANNELS;
     }
     Team team = {
         AT(State, POINTER(34, STATE)), AT(Control, POINTER(34, CONTROLS)), context.rank, context.size, 0,
@@ -258,6 +268,10 @@ kernel void oxccl_general(POINTERS(34), GeneralArguments arguments) {
         }
         synchronize();
         team.channel = shared.program.channel;
+        if (!ORDERS_REPLAYS) {
+            if (THREAD == 0 && locks && channels[at] == CHANNELS) lock_channel(team);
+            synchronize();
+        }
         uint next = 0;
         if (context.mode != ENTER) {
             const bool yields = teams < context.channels;

@@ -5,6 +5,7 @@
 #define BLOCK ((uint)__nvvm_read_ptx_sreg_ctaid_x())
 #define BLOCKS ((uint)__nvvm_read_ptx_sreg_nctaid_x())
 #define HAS_F64 1
+#define ORDERS_REPLAYS 1
 #define INLINE_WORDS 472
 
 // One array, which each thread can index in the constant bank.

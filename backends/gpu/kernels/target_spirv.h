@@ -8,8 +8,10 @@
 #define BLOCKS ((uint)get_num_groups(0))
 // Some chips refuse a module that has any.
 #define HAS_F64 0
+// As `Limits::orders_replays`. If it is 0, kernels lock their channels.
+#define ORDERS_REPLAYS 0
 // The words of programs that fit in the arguments.
-#define INLINE_WORDS 93
+#define INLINE_WORDS 92
 
 // Each pointer is an argument of its own, so that the driver makes its memory resident.
 #define SIXTEEN(each, p) \

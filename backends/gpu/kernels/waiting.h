@@ -75,6 +75,27 @@ INLINE void end_direct(Team team) {
     flush_stores();
 }
 
+// For one thread of a program's first launch, which has one block. If another kernel or the host is in a call of the
+// channel, nothing has ordered the two, so both fail.
+INLINE void lock_channel(Team team) {
+    global ChannelState *state = state_of(team);
+    const bool is_first = count_block(&state->owners, 0) == 0;
+    // The host has no atomics here. Either it sees this flag, or this sees its own.
+    store_flag(&state->has_kernel, 1);
+    fence_sequential();
+    if (is_first && !load_flag(&state->has_host)) return;
+    store_flag32(&report_of(team)->overlapped, 1);
+    fence_system();
+    store_flag(&team.state->failed, 1);
+    flush_stores();
+}
+
+INLINE void unlock_channel(Team team) {
+    fence_system();
+    store_flag(&state_of(team)->has_kernel, 0);
+    count_block(&state_of(team)->owners, 2);
+}
+
 // For one thread, once no block uses the call's buffers. Later work in the queue must not take them for a result.
 INLINE void stop(Team team) {
     fence_system();
@@ -88,6 +109,7 @@ INLINE void hold_queue(Team team) {
 
 // This is a kernel's last access for the channel: the host may then free all that it has used.
 INLINE void hand_in(Team team, ulong ticket) {
+    if (!ORDERS_REPLAYS) unlock_channel(team);
     if (ticket == 0) return;
     fence_system();
     store_flag(&report_of(team)->finished, ticket);

@@ -73,6 +73,7 @@ impl Kernels {
             free_waits: false,
             has_long_arguments: false,
             has_one_queue: false,
+            orders_replays: false,
         };
         Ok(Self { handles: Mutex::new(handles), module, limits })
     }

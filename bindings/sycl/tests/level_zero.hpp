@@ -66,7 +66,24 @@ inline void graph_in(Rank &r, sycl::queue queue, size_t count) {
     OK(onecclCommDestroy(comm));
 }
 
+// Nothing but the communicator orders the two calls.
+inline void graph_in_two_queues(Rank &r) {
+    sycl::queue other = in_order_queue();
+    Buffer first(r.queue), second(r.queue);
+    Graph graph(other.get_context(), other.get_device());
+    graph.begin_recording({r.queue, other});
+    r.sum(first, first, &r.queue), r.sum(second, second, &other);
+    graph.end_recording();
+    CHECK(graph.get_root_nodes().size() == 1);
+
+    auto executable = graph.finalize();
+    ramp(r.queue, first, r.rank), ramp(r.queue, second, 2 * r.rank);
+    r.queue.ext_oneapi_graph(executable);
+    CHECK(r.is_sum(r.queue, first) && is_line(r.queue, second, r.size, 2 * r.sum_of_ranks()));
+}
+
 inline void graphs(Rank &r) {
+    graph_in_two_queues(r);
     graph_in(r, r.queue, 3);
     graph_in(r, r.queue, 300'000);
     graph_in(r, out_of_order_queue(), COUNT);

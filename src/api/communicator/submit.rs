@@ -78,7 +78,7 @@ impl Communicator {
         let has_failed = driver.segment.check().is_err();
         if !(is_own_queue || has_failed && (is_recording || gpu.failure.lets_streams_go())) {
             let post = &mut |place: &Arc<StreamHold>| self.post_in(place, jobs.drain(..));
-            match state.and_then(|state| gpu.launch_proxy((queue, state), &calls, post)) {
+            match state.and_then(|state| gpu.launch_proxy(driver, (queue, state), &calls, post)) {
                 Ok(()) => {
                     // Only those that have been recorded are left.
                     jobs.into_iter().for_each(|job| job.complete(true));

@@ -39,6 +39,8 @@ pub(crate) struct Launcher<'a> {
     pub concurrent: u32,
     /// The peers for which it is better to wait with no kernel.
     pub gated: Ranks,
+    /// See [`GeneralArguments::condition`].
+    pub condition: u64,
 }
 
 // Each method is unsafe alike: the programs have been routed through `pointers`, and their buffers, like any list
@@ -132,7 +134,8 @@ impl Launcher<'_> {
             let steps = [index, index + 1];
             // SAFETY: the condition is the same, and the gates are pinned with the controls.
             unsafe {
-                if awaited != [0; 2] {
+                // Only a launch of one block can lock the channel.
+                if awaited != [0; 2] || index == 0 && !self.limits.orders_replays {
                     self.general(plan, if self.gated == 0 { mode::WAIT } else { mode::ARM }, steps, 1)?;
                 }
                 for (gates, awaited) in gates.iter().zip(awaited) {
@@ -157,7 +160,8 @@ impl Launcher<'_> {
     /// Launches some steps of one program.
     pub unsafe fn general(&self, plan: &Plan, mode: u8, steps: [u32; 2], blocks: usize) -> Result<()> {
         let context = Context { mode, channels: 1, teams: 1, ..self.context };
-        let mut arguments = GeneralArguments { context, steps, ..Zeroable::zeroed() };
+        let mut arguments =
+            GeneralArguments { context, steps, condition: self.condition, ..Zeroable::zeroed() };
         arguments.inline[0] = 1;
         let used = 1 + write_plan(plan, &mut arguments.inline[1..]);
         // SAFETY: the condition is the same.

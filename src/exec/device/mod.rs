@@ -4,9 +4,11 @@ mod kernels;
 mod location;
 mod on_cpu;
 mod proxy;
+mod server;
 mod stream_hold;
 
 pub(crate) use kernels::Launcher;
-pub(crate) use on_cpu::{HostRun, RunContext};
+pub(crate) use on_cpu::{HostRun, RunContext, overlap_error};
 pub(crate) use proxy::Proxy;
+pub(crate) use server::Server;
 pub(crate) use stream_hold::{HoldKind, StreamHold};

@@ -11,7 +11,7 @@ use oxccl_backend::abi::{
     self, ChannelState, Counters, Edge, Gate, Header, ITEM_BYTES, MAX_RANKS, RING_SLOTS, SHORT_BUFFERS,
     SLOTS, State, action, edge_offset, step_flags,
 };
-use oxccl_backend::{Device, Fold, Queue, Reduction, Result, Reuse};
+use oxccl_backend::{Device, Error, Fold, Queue, Reduction, Result, Reuse, error};
 use oxccl_os::process::lock;
 
 use super::location::Location;
@@ -26,6 +26,8 @@ pub(crate) struct RunContext<'a> {
     pub scratch: &'a Mutex<Scratch>,
     /// For the inboxes and the state that are in device memory.
     pub device: Option<&'a dyn Device>,
+    /// Whether a replay may start while the program runs.
+    pub locks_channel: bool,
     pub rank: usize,
     pub size: usize,
     pub cpu: &'a dyn Queue,
@@ -56,6 +58,15 @@ struct Attempt<'a> {
     received: [(Location<'a>, u64); MAX_RANKS],
 }
 
+/// For a program that finds its channel locked.
+pub(crate) fn overlap_error(rank: usize) -> Error {
+    error!(
+        InvalidUsage,
+        "rank {rank} replayed a graph while another call of the same communicator was running: use one queue for both, \
+         or make one wait for the other"
+    )
+}
+
 impl HostRun {
     pub fn new(plan: Plan, controls: Controls, previous: Option<Self>) -> Self {
         let (buffers, words, payload) =
@@ -79,7 +90,20 @@ impl HostRun {
             offset_of!(State, channels) + usize::from(self.plan.program.channel) * size_of::<ChannelState>();
         let state = Location { address: pointers[2 * MAX_RANKS], device: context.device }.at(channel);
         let mut counters = self.counters.unwrap_or_default();
+        let has_host = state.at(offset_of!(ChannelState, has_host));
         if self.counters.is_none() {
+            if context.locks_channel {
+                let mut has_kernel = [0];
+                // SAFETY: both words are in the state. Either this sees a kernel's flag, or that sees this one.
+                unsafe {
+                    has_host.store(&[1])?;
+                    state.at(offset_of!(ChannelState, has_kernel)).load(&mut has_kernel)?;
+                }
+                let report = &self.controls.of(context.rank).reports[usize::from(self.plan.program.channel)];
+                if has_kernel != [0] || report.overlapped.load(Ordering::Acquire) != 0 {
+                    return Err(overlap_error(context.rank));
+                }
+            }
             // SAFETY: a channel's state starts with its counters.
             unsafe { state.load(bytemuck::cast_slice_mut(std::slice::from_mut(&mut counters)))? };
             self.counters = Some(counters);
@@ -103,6 +127,10 @@ impl HostRun {
             counters.calls = counters.calls.wrapping_add(1);
             // SAFETY: as for the load.
             unsafe { state.store(bytemuck::cast_slice(std::slice::from_ref(&counters)))? };
+            if context.locks_channel {
+                // SAFETY: as for the first store.
+                unsafe { has_host.store(&[0])? };
+            }
         }
         Ok(true)
     }

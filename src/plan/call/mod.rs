@@ -40,6 +40,9 @@ pub(crate) struct Call {
     pub scale: u64,
     /// The scalar has yet to be read, and `scale` says where.
     pub scale_is_address: bool,
+    /// If it is in a graph whose replays may run out of order: its number among the channel's recorded calls, from 1
+    /// to [`Signature::MAX_RECORDED`]. It then pairs only with the same recorded call. Otherwise 0.
+    pub recorded: u16,
     /// The root, or the other end.
     pub peer: usize,
     /// The elements in a block. If they are uneven, in this rank's own.

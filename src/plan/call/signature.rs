@@ -20,7 +20,8 @@ pub(crate) enum Purpose {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Signature {
-    /// Purpose, kind, whether uneven, type and fold in a byte each, then the root. 0 if refused.
+    /// Purpose, kind, whether uneven, type and fold in a byte each, then the root. 0 if refused. The last byte, and the
+    /// rest of the third, have [`Call::recorded`].
     shape: u64,
     /// The count, or a digest of the counts that all ranks know.
     count: u64,
@@ -29,12 +30,14 @@ pub(crate) struct Signature {
 impl Signature {
     /// Any call whose arguments were refused.
     pub const REFUSED: Self = Self { shape: 0, count: 0 };
+    pub const MAX_RECORDED: u16 = u16::MAX >> 1;
 
     #[inline(always)]
     pub fn of(call: &Call) -> Self {
         let [low, high] = (call.peer as u16).to_le_bytes();
         let (purpose, kind, data_type) = (call.purpose as u8, call.kind as u8, call.data_type as u8);
-        let shape = [purpose, kind, call.uneven.into(), data_type, call.fold as u8, low, high, 0];
+        let [uneven, recorded] = (call.recorded << 1 | u16::from(call.uneven)).to_le_bytes();
+        let shape = [purpose, kind, uneven, data_type, call.fold as u8, low, high, recorded];
         let count = match call.counts() {
             _ if !call.uneven => call.count as u64,
             _ if call.has_private_counts() => 0,
@@ -62,16 +65,18 @@ impl Signature {
 
     /// Whether no rank can finish it before all have started.
     pub fn is_meeting(self) -> bool {
-        let [_, _, uneven, ..] = self.shape.to_le_bytes();
         self != Self::REFUSED
-            && uneven == 0
+            && !self.is_uneven()
             && self.kind().is_some_and(|kind| kind.is_collective() && !kind.has_root())
     }
 
     /// The name of its kind, if each rank knows only its own counts.
     pub fn name_if_counts_are_private(self) -> Option<&'static str> {
-        let [_, _, uneven, ..] = self.shape.to_le_bytes();
-        self.kind().filter(|_| uneven != 0 && self.count == 0).map(Kind::name)
+        self.kind().filter(|_| self.is_uneven() && self.count == 0).map(Kind::name)
+    }
+
+    fn is_uneven(self) -> bool {
+        self.shape.to_le_bytes()[2] & 1 == 1
     }
 
     fn kind(self) -> Option<Kind> {
@@ -86,7 +91,7 @@ impl Signature {
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [purpose, _, uneven, data_type, fold, low, high, _] = self.shape.to_le_bytes();
+        let [purpose, _, uneven, data_type, fold, low, high, recorded] = self.shape.to_le_bytes();
         let known = (self.kind(), DataType::ALL.get(data_type as usize), Fold::ALL.get(fold as usize));
         let (kind, data_type, fold) = match known {
             _ if purpose == Purpose::Split as u8 => return f.write_str("split"),
@@ -98,8 +103,11 @@ impl fmt::Display for Signature {
             }
             _ => return f.write_str("a call with an invalid argument"),
         };
+        if let number @ 1.. = u16::from_le_bytes([uneven, recorded]) >> 1 {
+            write!(f, "recorded call {number}, ")?;
+        }
         f.write_str(kind.name())?;
-        match (kind, uneven, self.count) {
+        match (kind, uneven & 1, self.count) {
             (Kind::Barrier, ..) => return Ok(()),
             (_, 0, count) => write!(f, "(count={count}, type={data_type}")?,
             (_, _, 0) => write!(f, "_v(type={data_type}")?,

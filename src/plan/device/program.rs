@@ -69,7 +69,7 @@ impl Planner {
     pub fn plan(&self, call: &Call, refusals: u64) -> Plan {
         let (channel, [_, shape, count]) = (Channel::of(call), Signature::of(call).entry(0));
         // The two ends of a transfer agree on the type and the length, which each message has.
-        let agreed = if channel == Channel::Collective { mix(shape, count) } else { 0 };
+        let agreed = if channel == Channel::Collective { mix(shape, count) } else { call.recorded.into() };
         let bytes = (call.count * call.data_type.size()) as u64;
         let program = Program {
             signature: mix(agreed, refusals),

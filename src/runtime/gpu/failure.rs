@@ -160,8 +160,7 @@ impl GpuRuntime {
     }
 
     pub(super) fn has_stopped_kernel(&self) -> bool {
-        let reports = self.controls.get().map_or(&[][..], |controls| &controls.of(self.rank).reports);
-        reports.iter().any(|report| report.stopped.load(Ordering::Acquire) != 0)
+        self.reports().iter().any(|report| report.stopped.load(Ordering::Acquire) != 0)
     }
 
     /// One look by the watchdog at a communicator that has failed. Returns whether the streams have been let go.

@@ -2,10 +2,13 @@
 
 mod buffers;
 mod failure;
+mod launch;
 mod monitor;
+mod no_stream;
 mod process;
+mod proxy;
+mod replays;
 mod setup;
-mod submit;
 mod watchdog;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
@@ -20,17 +23,19 @@ use oxccl_os::process::{ExitHook, lock};
 
 use crate::Settings;
 use crate::control::Control;
-use crate::exec::Proxy;
 use crate::memory::{Controls, DeviceWindows, Scratch};
 use crate::plan::call::{Call, Channel};
 use crate::plan::device::{InboxLayout, Plan, Planner};
 use failure::StreamFailure;
-use submit::Submitter;
+use launch::Submitter;
+use proxy::Proxies;
+use replays::Replays;
 use watchdog::Watchdog;
 
 use crate::memory::Peers;
 pub(crate) use buffers::BufferCheck;
-pub(crate) use submit::Queueing;
+pub(crate) use launch::Queueing;
+pub(crate) use process::retire_views;
 
 /// The GPU on which a rank's programs run: the first that one of its calls has used.
 struct Attachment {
@@ -71,9 +76,10 @@ pub(crate) struct GpuRuntime {
     first_waited: OnceLock<Instant>,
     watchdog: Watchdog,
     exit_hook: OnceLock<ExitHook>,
-    // These are locked in this order, with the engine after the first.
+    // These are locked in this order, with the engine after the second.
     submitter: Mutex<Submitter>,
-    proxies: Mutex<Vec<Proxy>>,
+    replays: Replays,
+    proxies: Mutex<Proxies>,
     scratch: Option<Mutex<Scratch>>,
 }
 
@@ -112,6 +118,7 @@ impl GpuRuntime {
             watchdog: Watchdog::default(),
             exit_hook: OnceLock::new(),
             submitter: Mutex::default(),
+            replays: Replays::default(),
             proxies: Mutex::default(),
         }
     }
@@ -139,9 +146,18 @@ impl GpuRuntime {
         Ok(self.controls.get().expect("they have been mapped"))
     }
 
-    /// `None` until this rank has run a program.
+    /// By channel. There are none until this rank has run a program.
+    fn reports(&self) -> &[Report] {
+        self.controls.get().map_or(&[], |controls| &controls.of(self.rank).reports)
+    }
+
     pub fn report(&self, channel: Channel) -> Option<&Report> {
-        self.controls.get().map(|controls| &controls.of(self.rank).reports[channel.index()])
+        self.reports().get(channel.index())
+    }
+
+    /// Whether a program on the host must lock its channel, as kernels then do.
+    pub fn locks_channels(&self) -> bool {
+        self.attachment.get().is_none_or(|attachment| !attachment.limits.orders_replays)
     }
 
     /// The GPU that has this rank's counters.

@@ -191,7 +191,11 @@ impl<'a> View<'a> {
             let call = self.call();
             if self.channel != Channel::Collective {
                 let is_same = gate.notes[0].load(Relaxed) == gate.notes[1].load(Relaxed);
-                let hint = if is_same { "; a call with an invalid argument has a number too" } else { "" };
+                let hint = if is_same {
+                    "; a call with an invalid argument has a number too, and so has a recorded one"
+                } else {
+                    ""
+                };
                 let send =
                     format_args!("send {}, send(count={sent}, type={data_type}, to={rank})", self.number());
                 return Err(error!(

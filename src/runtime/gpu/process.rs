@@ -52,8 +52,8 @@ pub(super) fn retire(runtime: &Arc<GpuRuntime>) {
     free_unused();
 }
 
-/// Takes over mappings that pending kernels may still use.
-pub(super) fn retire_views(views: DeviceViews) {
+/// Unmaps a closed window's memory as soon as no kernel can be using it.
+pub(crate) fn retire_views(views: DeviceViews) {
     lock(RUNTIMES.get()).views.push(views);
     free_unused();
 }

@@ -93,6 +93,7 @@ impl GpuRuntime {
     }
 
     fn examine(&self, monitors: &mut [Monitor], tick: Duration) -> Result<()> {
+        self.check_overlap()?;
         let mut waited = Duration::ZERO;
         if let Some(controls) = self.controls.get() {
             for (index, monitor) in monitors.iter_mut().enumerate() {
@@ -115,8 +116,7 @@ impl GpuRuntime {
     fn submit_replays(&self) -> Option<bool> {
         // Whoever has the lock may be in the driver, and this thread must never wait for that.
         let Ok(mut proxies) = self.proxies.try_lock() else { return Some(false) };
-        proxies.iter().find(|proxy| proxy.has_recordings())?;
-        let jobs: Vec<_> = proxies.iter_mut().flat_map(|proxy| proxy.replays()).collect();
+        let jobs = proxies.replays()?;
         drop(proxies);
         if jobs.is_empty() {
             return Some(false);
@@ -141,8 +141,7 @@ impl GpuRuntime {
 
     pub(super) fn has_pending_kernels(&self) -> bool {
         let is_held = self.has_stopped_kernel() && !self.failure.lets_streams_go();
-        let are_proxies_idle =
-            self.proxies.try_lock().is_ok_and(|proxies| proxies.iter().all(|proxy| proxy.is_idle()));
+        let are_proxies_idle = self.proxies.try_lock().is_ok_and(|proxies| proxies.are_idle());
         (is_held || !self.is_idle() || !are_proxies_idle) && !self.has_device_failed()
     }
 
@@ -168,7 +167,7 @@ impl GpuRuntime {
         let Some(thread) = lock(&self.watchdog.thread).take() else { return };
         thread.thread().unpark();
         let _ = thread.join();
-        lock(&self.proxies).iter().for_each(|proxy| proxy.close());
+        lock(&self.proxies).close();
         if let Err(error) = self.segment.check() {
             while !self.handle_failure(&error) {
                 thread::sleep(SHORT_TICK);
@@ -191,7 +190,7 @@ impl GpuRuntime {
 
     /// Gives back the device's memory now, whoever still refers to the runtime. No kernel can run any more.
     pub(super) fn free(&self) {
-        lock(&self.proxies).clear();
+        *lock(&self.proxies) = Default::default();
         *lock(&self.submitter) = Default::default();
         self.scratch.iter().for_each(|scratch| lock(scratch).free());
     }

@@ -33,6 +33,10 @@ pub(super) struct GpuOrder {
     refusals: u64,
     /// The calls that the host has been given, and has finished.
     host_calls: [u32; 2],
+    /// Kernels have been launched or recorded, and so may wait for the second of those.
+    has_kernels: bool,
+    /// What a replay comes after: a ticket, and so many of the first jobs.
+    before_replays: (u64, usize),
     /// The calls that have not had the host's protocol, which a trace numbers too.
     pub other_calls: u64,
     stage: Stage,
@@ -69,7 +73,12 @@ impl Job {
     /// Whether a launch after it has to wait for it.
     #[inline(always)]
     fn is_host_call(&self) -> bool {
-        self.call().is_some() && self.ticket().is_none()
+        self.call().is_some() && self.ticket().is_none() && !self.is_replay()
+    }
+
+    /// Whether the host makes its call with no kernel to mark its place.
+    pub(in crate::runtime) fn is_outside_kernel_queues(&self) -> bool {
+        self.is_host_call() && self.place().is_none_or(|place| place.kind != HoldKind::Proxy)
     }
 }
 
@@ -95,13 +104,14 @@ impl OpQueue {
         if !job.is_replay() {
             return self.jobs.push_back(job);
         }
-        job.after = 0;
+        let (ticket, earlier_jobs) = self.order.before_replays;
+        job.after = ticket;
         let is_under_way = self.has_started || matches!(self.order.stage, Stage::Running | Stage::Admitting);
         let awaits_stream = |other: &Job| {
             let is_reached = other.hold().is_none_or(|hold| hold.is_reached() == Ok(true));
             !is_reached || !context.gpu.has_finished(channel, other.ticket().unwrap_or(other.after))
         };
-        let first = usize::from(is_under_way);
+        let first = earlier_jobs.max(is_under_way.into());
         let index = (first..self.jobs.len())
             .find(|&index| awaits_stream(&self.jobs[index]))
             .unwrap_or(self.jobs.len());
@@ -125,10 +135,19 @@ impl OpQueue {
 
     /// Later jobs wait for `ticket`.
     pub fn note_launch(&mut self, ticket: Option<u64>, context: &Context) -> Predecessors {
-        self.order.ticket = ticket.unwrap_or(self.order.ticket);
+        (self.order.ticket, self.order.has_kernels) = (ticket.unwrap_or(self.order.ticket), true);
         self.publish_host_calls(context);
         let [given, finished] = self.order.host_calls;
         Predecessors { host_calls: given, is_host_busy: given != finished, refusals: self.order.refusals }
+    }
+
+    /// Makes later replays wait for all the launches and jobs so far.
+    pub fn precede_replays(&mut self, context: &Context) {
+        self.order.before_replays = (self.order.ticket, self.jobs.len());
+        if let Some(report) = context.gpu.report(self.executor.channel) {
+            report.replay_ticket.store(self.order.ticket, Ordering::Release);
+            report.replay_host_calls.store(self.order.host_calls[0], Ordering::Release);
+        }
     }
 
     /// Takes the first job, which has finished or failed.
@@ -137,7 +156,8 @@ impl OpQueue {
         let job = self.jobs.pop_front()?;
         self.order.host_calls[1] = self.order.host_calls[1].wrapping_add(job.is_host_call().into());
         self.order.stage = Stage::Unknown;
-        if self.order.ticket != 0 {
+        self.order.before_replays.1 = self.order.before_replays.1.saturating_sub(1);
+        if self.order.has_kernels {
             self.publish_host_calls(context);
         }
         Some(job)
@@ -187,7 +207,7 @@ impl OpQueue {
             }
             let has_finished = context.gpu.has_finished(channel, ticket);
             if context.gpu.report(channel).is_some_and(|report| report.stopped.load(Ordering::Acquire) != 0) {
-                context.segment.check()?;
+                context.segment.check().and(context.gpu.check_overlap())?;
             }
             return Ok(Some(if has_finished { self.finish_other(context) } else { Progress::NeedsPolling }));
         }
@@ -255,7 +275,15 @@ impl OpQueue {
         });
         let (call, scratch) = (job.call().expect("a program has a call"), context.gpu.scratch());
         let Context { rank, size, ref exec, .. } = *context;
-        let run_context = RunContext { call, scratch, device, rank, size, cpu: &exec.cpu };
+        let run_context = RunContext {
+            call,
+            scratch,
+            device,
+            locks_channel: context.gpu.locks_channels(),
+            rank,
+            size,
+            cpu: &exec.cpu,
+        };
         // SAFETY: the job keeps its buffers, the kernels before it have ended, and later ones wait for it.
         Ok(match unsafe { run.step(run_context)? } {
             true if run.is_finished() => self.finish_other(context),

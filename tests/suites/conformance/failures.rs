@@ -14,7 +14,7 @@ use crate::caller::{Caller, LONG, PATIENCE, SUM, Wait, await_error};
 const GRACE: Duration = Duration::from_secs(10);
 
 #[track_caller]
-fn assert_names(error: &Error, kind: ErrorKind, phrases: &[&str]) {
+pub fn assert_names(error: &Error, kind: ErrorKind, phrases: &[&str]) {
     let says_all = phrases.iter().all(|phrase| error.message().contains(phrase));
     assert!(error.kind() == kind && says_all, "{error:?} is not {kind:?} with {phrases:?}");
 }

@@ -35,27 +35,6 @@ pub fn large_buffers(setup: &Setup) {
     }
 }
 
-/// The first graph has the communicator's first calls.
-pub fn replays_of_graphs_mix_with_direct_calls(setup: &Setup) {
-    for size in setup.sizes() {
-        setup.run(job(setup, size), |rank| {
-            let (comm, mut rng) = (rank.join(), seeded(("graphs", size)));
-            let mut cases = every_shape(size, &TIERS, &mut rng);
-            for (pair, bytes) in (0..size * size).zip(TIERS.into_iter().cycle()) {
-                let any = Case::any(Shape::Transfer, size, &mut rng);
-                cases.push(Case { root: pair / size, receiver: pair % size, ..any }.of_bytes(bytes));
-            }
-            rng.shuffle(&mut cases);
-            let runner = Runner::new(&comm, setup, &cases, IN_FLIGHT);
-            for (round, cases) in cases.chunks(IN_FLIGHT / 2).enumerate() {
-                let (between, recorded) = cases.split_at(cases.len() / 4);
-                // In every third round, a rank that replays has peers that make direct calls.
-                runner.repeat(recorded, round % 2 == 1, round % 3 != 2 || rank.index % 2 == 0, between);
-            }
-        });
-    }
-}
-
 pub fn counters_wrap(setup: &Setup) {
     setup.run(job(setup, 3), |rank| {
         // Some counters count calls, and others slots, of which a call takes several.

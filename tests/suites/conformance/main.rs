@@ -9,6 +9,8 @@ mod caller;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod failures;
+#[allow(dead_code, reason = "a build may have no backend for devices")]
+mod graphs;
 mod harness;
 mod host_ordered;
 #[allow(dead_code, reason = "a build may have no backend for devices")]

@@ -41,7 +41,14 @@ macro_rules! for_each_setup {
         );
     };
     (@graphs $marks:tt $setup:expr) => {
-        for_each_setup!(@tests $marks $setup; kernels: replays_of_graphs_mix_with_direct_calls);
+        for_each_setup!(@tests $marks $setup; graphs: replays_of_graphs_mix_with_direct_calls);
+    };
+    // For a device that orders replays, and then for one that cannot.
+    (@ordered_replays $marks:tt $setup:expr) => {
+        for_each_setup!(@tests $marks $setup; graphs: replays_keep_their_order_with_calls_in_other_streams);
+    };
+    (@unordered_replays $marks:tt $setup:expr) => {
+        for_each_setup!(@tests $marks $setup; graphs: replays_that_run_out_of_order_are_named);
     };
     // For where a call does not keep its thread waiting.
     (@streams $marks:tt $setup:expr) => {

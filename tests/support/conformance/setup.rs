@@ -24,6 +24,8 @@ pub struct Setup {
     pub has_independent_streams: bool,
     /// Its calls move data by the kernels' protocols.
     pub runs_kernels: bool,
+    /// Its device orders the replays of graphs, so a recorded call also pairs with a direct one.
+    pub orders_replays: bool,
     as_threads: bool,
     timeout: Duration,
     env: fn(usize) -> Variables,
@@ -39,6 +41,7 @@ impl Setup {
             reduces_on_the_host: true,
             has_independent_streams: true,
             runs_kernels: false,
+            orders_replays: false,
             as_threads: false,
             timeout: Duration::from_secs(60),
             env: |_| Vec::new(),
@@ -80,6 +83,11 @@ impl Setup {
     /// For a device on which calls run as kernels.
     pub fn on_kernels(self) -> Self {
         Self { runs_kernels: true, ..self }
+    }
+
+    /// See [`orders_replays`](Self::orders_replays).
+    pub fn ordering_replays(self) -> Self {
+        Self { orders_replays: true, ..self }
     }
 
     /// For a device that is never slow.

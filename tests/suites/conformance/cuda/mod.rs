@@ -20,11 +20,11 @@ use crate::{kernels, on_host_number, uneven_hosts, without_mapping};
 
 for_each_setup! {
     #[ignore = "needs an NVIDIA GPU"]
-    as_threads [kernels, graphs, streams, buffering, failures]: threads().only_at(&[2, 3, 8]),
+    as_threads [kernels, graphs, ordered_replays, streams, buffering, failures]: threads().only_at(&[2, 3, 8]),
     #[ignore = "needs an NVIDIA GPU"]
     as_threads_on_one_connection [results]: threads().only_at(&[3]).env(|_| connections("1")),
     #[ignore = "needs an NVIDIA GPU"]
-    as_processes [kernels, graphs, streams, buffering, failures, deaths]: on_gpu(|_, _| plain).only_at(&[2, 3]),
+    as_processes [kernels, graphs, ordered_replays, streams, buffering, failures, deaths]: on_gpu(|_, _| plain).only_at(&[2, 3]),
     #[ignore = "needs an NVIDIA GPU"]
     with_device_synchronise [results]: on_gpu(|_, _| synchronised).only_at(&[4]).env(|_| connections("1")),
     #[ignore = "needs an NVIDIA GPU"]
@@ -38,12 +38,16 @@ for_each_setup! {
     #[ignore = "needs an NVIDIA GPU"]
     on_uneven_hosts [kernels, graphs]: on_gpu(|_, _| plain).only_at(&[3]).env(uneven_hosts).in_any_order(),
     #[ignore = "needs an NVIDIA GPU"]
-    across_hosts [streams, failures, deaths]: on_gpu(|_, _| plain).env(on_host_number).in_any_order(),
+    across_hosts [ordered_replays, streams, failures, deaths]: on_gpu(|_, _| plain).env(on_host_number).in_any_order(),
 }
 
 /// Any two streams of a process may share a hardware queue.
 fn on_gpu(memory: fn(usize, Side) -> Allocator) -> Setup {
-    Setup::new(memory).on_kernels().with_dependent_streams().timing_out_after(Duration::from_secs(15))
+    Setup::new(memory)
+        .on_kernels()
+        .ordering_replays()
+        .with_dependent_streams()
+        .timing_out_after(Duration::from_secs(15))
 }
 
 /// Loading a kernel lazily would wait for the other ranks' kernels.

@@ -17,7 +17,7 @@ use crate::{on_host_number, uneven_hosts, without_mapping};
 
 for_each_setup! {
     #[ignore = "needs a Level Zero driver"]
-    in_device_memory [kernels, graphs, streams, buffering, failures, deaths]: on_gpus(in_turn).only_at(&[2, 3]),
+    in_device_memory [kernels, graphs, unordered_replays, streams, buffering, failures, deaths]: on_gpus(in_turn).only_at(&[2, 3]),
     #[ignore = "needs a Level Zero driver"]
     on_pinned_memory [kernels, graphs, failures]: on_gpus(in_turn).only_at(&[3]).env(|_| without_mapping()),
     #[ignore = "needs a Level Zero driver"]
@@ -25,13 +25,13 @@ for_each_setup! {
     #[ignore = "needs a Level Zero driver"]
     in_mixed_memory [kernels, graphs]: on_gpus(mixed).only_at(&[4]),
     #[ignore = "needs a Level Zero driver"]
-    with_cpu_ranks [kernels, graphs]: on_gpus(|rank, side| if rank % 3 == 1 { host } else { in_turn(rank, side) }).only_at(&[3]),
+    with_cpu_ranks [kernels]: on_gpus(|rank, side| if rank % 3 == 1 { host } else { in_turn(rank, side) }).only_at(&[3]),
     #[ignore = "needs a Level Zero driver"]
     as_threads [kernels]: on_gpus(in_turn).only_at(&[2, 3]).as_threads(),
     #[ignore = "needs a Level Zero driver"]
     on_uneven_hosts [kernels, graphs]: on_gpus(in_turn).only_at(&[3]).env(uneven_hosts).in_any_order(),
     #[ignore = "needs a Level Zero driver"]
-    across_hosts [streams, failures, deaths]: on_gpus(in_turn).env(on_host_number).in_any_order(),
+    across_hosts [unordered_replays, streams, failures, deaths]: on_gpus(in_turn).env(on_host_number).in_any_order(),
 }
 
 /// A kernel that waits holds up every other queue on its engine.
@@ -77,6 +77,13 @@ fn mixed(rank: usize, side: Side) -> Allocator {
         (1, Side::Output) | (2, Side::Input) => |bytes| allocate(0, MemoryKind::Host, bytes),
         _ => host,
     }
+}
+
+#[test]
+#[ignore = "needs a Level Zero driver whose queues run side by side"]
+fn replays_that_overlap_another_call_are_named() {
+    let side_by_side = |_| vec![("ZE_TEST_DRIVER_WITHOUT", "shared-rings".into())];
+    crate::graphs::replays_that_overlap_another_call_are_named(&on_gpus(in_turn).env(side_by_side));
 }
 
 /// The set-ups pass whether data is mapped or staged.

@@ -53,7 +53,7 @@ pub struct Launch {
     pub structure_bytes: usize,
 }
 
-/// One of the bridge's objects: a queue, an event or a hold.
+/// One of the bridge's objects: a queue, an event, a point in a graph or a hold.
 pub type Object = *mut c_void;
 
 /// `Functions` in `bridge.cpp`.
@@ -70,6 +70,9 @@ pub struct Bridge {
     pub record: unsafe extern "C" fn(Object, &mut Object) -> Outcome,
     pub wait_for: unsafe extern "C" fn(Object, Object) -> Outcome,
     pub free_event: unsafe extern "C" fn(Object),
+    pub mark_graph: unsafe extern "C" fn(Object, &mut Object) -> Outcome,
+    pub follow_in_graph: unsafe extern "C" fn(Object, Object) -> Outcome,
+    pub free_point: unsafe extern "C" fn(Object),
     pub hold_queue: unsafe extern "C" fn(Object, *mut c_void, &mut Object) -> Outcome,
     pub is_reached: unsafe extern "C" fn(Object, &mut bool) -> Outcome,
     pub release: unsafe extern "C" fn(Object),
@@ -163,7 +166,7 @@ fn load(major: u32) -> Result<&'static Bridge> {
     unsafe {
         let library = libc::dlopen(path.as_ptr(), libc::RTLD_NOW);
         let symbol =
-            if library.is_null() { library } else { libc::dlsym(library, c"oxccl_sycl_bridge_2".as_ptr()) };
+            if library.is_null() { library } else { libc::dlsym(library, c"oxccl_sycl_bridge_3".as_ptr()) };
         symbol.cast::<Bridge>().as_ref().ok_or_else(|| {
             error!(
                 Device,

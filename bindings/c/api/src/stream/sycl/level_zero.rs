@@ -1,9 +1,10 @@
 //! A SYCL queue on Level Zero, which runs the library's kernels.
 
+use std::any::Any;
 use std::ptr;
 use std::sync::{Arc, OnceLock, Weak};
 
-use oxccl::backend::gpu::{Kernel, KernelQueue, Launch, QueueState};
+use oxccl::backend::gpu::{Kernel, KernelQueue, Launch, QueueState, ReplayOrder};
 use oxccl::backend::{Device, Marker, Stream, error};
 use oxccl::{Result, level_zero};
 
@@ -75,6 +76,11 @@ struct Recorded {
     is_in_graph: bool,
 }
 
+/// The end of a channel's last recorded call. SYCL has nothing that a graph could wait for outside itself.
+struct LastRecorded(Option<Owned>);
+
+impl ReplayOrder for LastRecorded {}
+
 // SAFETY: `wait_for` submits a command that depends on the marker's event, and later ones follow it.
 unsafe impl Stream for GpuStream {
     fn device(&self) -> Arc<dyn Device> {
@@ -139,6 +145,28 @@ unsafe impl KernelQueue for GpuQueue {
 
     unsafe fn wait_for_zero(&self, _: *const u32) -> Result<()> {
         Err(error!(Internal, "a SYCL queue waits only in kernels"))
+    }
+
+    fn new_replay_order(&self) -> Result<Option<Box<dyn ReplayOrder>>> {
+        Ok(Some(Box::new(LastRecorded(None))))
+    }
+
+    fn follow(&self, order: &mut dyn ReplayOrder) -> Result<bool> {
+        if let Some(LastRecorded(Some(point))) = (order as &dyn Any).downcast_ref() {
+            // SAFETY: the queue is open, and the point is the bridge's.
+            unsafe { (self.queue.bridge.follow_in_graph)(self.queue.copy.raw, point.raw) }.checked()?;
+        }
+        Ok(false)
+    }
+
+    fn append_to(&self, order: &mut dyn ReplayOrder) -> Result<()> {
+        let Queue { bridge, copy, .. } = &self.queue;
+        if let Some(LastRecorded(point)) = (order as &mut dyn Any).downcast_mut() {
+            // SAFETY: the queue is open.
+            *point =
+                Some(unsafe { Owned::new(bridge.free_point, |raw| (bridge.mark_graph)(copy.raw, raw))? });
+        }
+        Ok(())
     }
 
     fn finish(&self) -> Result<()> {

@@ -1,28 +1,27 @@
-//! Puts calls in a queue of kernels.
+//! Puts programs in a queue of kernels.
 //!
 //! The calls of a channel run in order, also in different queues and on the host. Each launch gets a *ticket*, which its
 //! kernels hand in when they end. A launch waits for the previous ticket only if that is in another queue, and a call
-//! on the host waits for the tickets that were issued before it. A graph's launches have none: they depend on the
-//! channel's previous launch in that graph.
+//! on the host waits for the tickets that were issued before it. A graph's launches have none: see
+//! [`replays`](super::replays).
 
 use std::collections::VecDeque;
+use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
-use std::{ptr, thread};
 
+use oxccl_backend::Result;
 use oxccl_backend::abi::{CHANNELS, Context, Ranks, mode};
-use oxccl_backend::gpu::{GraphPoint, KernelQueue, QueueState};
-use oxccl_backend::{Device, Result};
-use oxccl_os::process::{ExitHook, lock};
+use oxccl_backend::gpu::{KernelQueue, QueueState};
+use oxccl_os::process::lock;
 
-use super::{Attachment, GpuRuntime, process};
-use crate::exec::{Launcher, Proxy};
-use crate::memory::{DeviceViews, PinnedBlock, PinnedPool};
+use super::{Attachment, GpuRuntime};
+use crate::exec::Launcher;
+use crate::memory::{PinnedBlock, PinnedPool};
 use crate::plan::call::{Call, Channel};
 use crate::plan::device::{Plan, ranks_in};
+use crate::runtime::Predecessors;
 use crate::runtime::progress::Driver;
-use crate::runtime::{Predecessors, StreamHold};
 
 /// Whose queue it is, and who waits.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,8 +37,6 @@ pub(crate) enum Queueing {
 pub(super) struct Submitter {
     /// By channel: the id of the queue that has its last ticket.
     queues: [u64; CHANNELS],
-    /// By channel: where its last recorded launch ends.
-    recorded: Vec<Option<GraphPoint>>,
     /// The channels whose calls are programs from now on.
     past_cutover: u64,
     /// The ranks that had a GPU when the next two were found.
@@ -57,28 +54,7 @@ pub(super) struct Submitter {
 impl Default for Submitter {
     fn default() -> Self {
         let (past_cutover, known, sharers, time_sliced, lists, pool, plans) = Default::default();
-        let (queues, recorded) = ([0; _], Vec::new());
-        Self { queues, recorded, past_cutover, known, sharers, time_sliced, lists, pool, plans }
-    }
-}
-
-impl Submitter {
-    /// Has what `record` puts in a graph follow the earlier calls of `channels` in that graph.
-    fn record_in_order(
-        &mut self,
-        queue: &dyn KernelQueue,
-        channels: impl Iterator<Item = Channel> + Clone,
-        record: impl FnOnce(&mut Self) -> Result<()>,
-    ) -> Result<()> {
-        let mut points = channels.clone().filter_map(|channel| self.recorded.get(channel.index())?.as_ref());
-        points.try_for_each(|point| queue.follow_recording(point))?;
-        drop(points);
-        record(self)?;
-        for channel in channels {
-            self.recorded.resize_with(self.recorded.len().max(channel.index() + 1), || None);
-            self.recorded[channel.index()] = queue.mark_recording()?;
-        }
-        Ok(())
+        Self { queues: [0; _], past_cutover, known, sharers, time_sliced, lists, pool, plans }
     }
 }
 
@@ -119,14 +95,12 @@ impl GpuRuntime {
             return Ok(None);
         }
         if state.is_recording {
-            self.has_untracked_kernels.store(true, Ordering::Release);
             self.peers().own().has_graphs.store(1, Ordering::Relaxed);
         }
-        let before = self.tickets();
-        let recorded = calls.iter().filter(|_| state.is_recording).map(Channel::of);
+        let (before, limits) = (self.tickets(), self.attachment.get().expect("the rank has a GPU").limits);
         // SAFETY: by this function's own condition.
-        let outcome = submitter.record_in_order(queue, recorded, |submitter| unsafe {
-            self.launch_programs(submitter, driver, (queue, state), calls, queueing)
+        let outcome = self.among_replays(driver, (queue, state, limits), calls, &mut |calls, first| unsafe {
+            self.launch_programs(&mut submitter, driver, (queue, state), (calls, first), queueing)
         });
         if outcome.is_err() {
             // Some kernels may be in the queue, but not the one that would hand the ticket in.
@@ -150,7 +124,12 @@ impl GpuRuntime {
 
     /// Whether this rank's next call on `channel` is a program. It asks for the cutover, so for collectives the ranks
     /// must have agreed.
-    fn is_past_cutover(&self, submitter: &mut Submitter, driver: &Driver, channel: Channel) -> bool {
+    pub(super) fn is_past_cutover(
+        &self,
+        submitter: &mut Submitter,
+        driver: &Driver,
+        channel: Channel,
+    ) -> bool {
         if let Channel::To(peer) | Channel::From(peer) = channel {
             self.map_peers(1 << peer);
         }
@@ -168,7 +147,7 @@ impl GpuRuntime {
         submitter: &mut Submitter,
         driver: &Driver,
         (queue, state): (&dyn KernelQueue, QueueState),
-        calls: &[Call],
+        (calls, first_in_graph): (&[Call], &[Channel]),
         queueing: Queueing,
     ) -> Result<()> {
         let Attachment { device, limits, .. } = self.attachment.get().expect("the rank has a GPU");
@@ -230,21 +209,34 @@ impl GpuRuntime {
                 && !self.has_finished(channel, self.ticket(channel))
         };
         let concurrent = (0..=2 * self.size).filter(runs_beside).count() as u32;
-        let launcher =
-            Launcher { queue, limits: *limits, context, pointers, controls, sharers, concurrent, gated };
+        let launcher = Launcher {
+            queue,
+            limits: *limits,
+            context,
+            pointers,
+            controls,
+            sharers,
+            concurrent,
+            gated,
+            condition: 0,
+        };
         let is_guarded = queueing != Queueing::Unattended && !state.is_recording;
 
         // SAFETY: the programs have been routed, a list is kept until its tickets are in, and the caller vouches for the
         // buffers.
         unsafe {
-            for index in indices().filter(|_| !state.is_recording) {
+            for index in indices() {
                 let channel = Channel::from_index(index);
-                let is_elsewhere =
-                    std::mem::replace(&mut queues[index], state.id) != state.id || state.id == 0;
-                if is_guarded
-                    || predecessors[index].is_host_busy
-                    || is_elsewhere && !self.has_finished(channel, self.ticket(channel) - 1)
-                {
+                let must_enter = if state.is_recording {
+                    first_in_graph.contains(&channel)
+                } else {
+                    let is_elsewhere =
+                        std::mem::replace(&mut queues[index], state.id) != state.id || state.id == 0;
+                    is_guarded
+                        || predecessors[index].is_host_busy
+                        || is_elsewhere && !self.has_finished(channel, self.ticket(channel) - 1)
+                };
+                if must_enter {
                     let first = plans.iter().find(|plan| usize::from(plan.program.channel) == index);
                     launcher.general(first.expect("the channel has a call"), mode::ENTER, [0; 2], 1)?;
                 }
@@ -273,7 +265,7 @@ impl GpuRuntime {
         }
     }
 
-    fn has_one_queue(&self) -> bool {
+    pub(super) fn has_one_queue(&self) -> bool {
         self.attachment.get().is_some_and(|attachment| attachment.limits.has_one_queue)
     }
 
@@ -291,92 +283,5 @@ impl GpuRuntime {
             submitter.time_sliced |= Ranks::from(takes_turns) << rank;
             submitter.sharers += usize::from(gpu.chip == own.chip && !takes_turns);
         }
-    }
-
-    /// Puts a serving kernel in `queue`. Unless the calls are recorded, `post` gets the place in which to make them,
-    /// before another thread can put a later call in the queue.
-    pub fn launch_proxy(
-        self: &Arc<Self>,
-        (queue, state): (&dyn KernelQueue, QueueState),
-        calls: &[Call],
-        post: &mut dyn FnMut(&Arc<StreamHold>),
-    ) -> Result<()> {
-        let (device, mut submitter) = (queue.device(), lock(&self.submitter));
-        let limits = device.gpu().expect("a queue of kernels is a GPU's").prepare()?;
-        self.exit_hook.get_or_init(|| self.deliver_sends_at_exit());
-        let mut proxies = lock(&self.proxies);
-        let index = proxies
-            .iter()
-            .position(|proxy| proxy.device().identity() == device.identity())
-            .unwrap_or(proxies.len());
-        if index == proxies.len() {
-            proxies.push(Proxy::new(device)?);
-        }
-        if !state.is_recording {
-            let place = proxies[index].launch(queue, limits)?;
-            drop(proxies);
-            post(&place);
-            return Ok(());
-        }
-        self.has_untracked_kernels.store(true, Ordering::Release);
-        // The engine makes the calls in the order in which their kernels start.
-        submitter.record_in_order(queue, calls.iter().map(Channel::of), |_| {
-            proxies[index].record(queue, limits, calls)
-        })?;
-        drop(proxies);
-        self.watchdog.wake();
-        Ok(())
-    }
-
-    /// A stream may have passed a send whose data is still in this process.
-    fn deliver_sends_at_exit(self: &Arc<Self>) -> ExitHook {
-        let runtime = Arc::downgrade(self);
-        ExitHook::new(Arc::new(move || {
-            let (Some(runtime), start) = (runtime.upgrade(), Instant::now()) else { return };
-            while runtime.buffered_sends.load(Ordering::Acquire) > 0
-                && start.elapsed() < runtime.settings.host_timeout
-            {
-                thread::sleep(Duration::from_millis(1));
-            }
-        }))
-    }
-
-    /// For a call with no stream, on `device`'s memory: the queue in which a collective is to run as kernels. A
-    /// transfer runs on the host, so that it never holds up another, but it uses the inboxes on the devices.
-    pub fn prepare_without_stream(
-        self: &Arc<Self>,
-        driver: &Driver,
-        call: &Call,
-        device: &dyn Device,
-    ) -> Result<Option<&dyn KernelQueue>> {
-        let Some(gpu) = device.gpu().filter(|_| self.peers.is_some()) else { return Ok(None) };
-        if self.own_queue.get().is_none() {
-            let queue = gpu.open_queue()?;
-            self.attach(driver, self.own_queue.get_or_init(|| queue).device())?;
-        }
-        let queue = self.own_queue.get().expect("it has been opened");
-        if queue.device().identity() != device.identity() || !self.runs_programs_on(device) {
-            return Ok(None);
-        }
-        if !call.kind.is_collective() {
-            self.prepare_host_transfer(driver, call, device);
-            return Ok(None);
-        }
-        // Such a thread may free memory before it makes its call, which would wait for this rank's kernel. And in one
-        // queue, the kernel would hold up the copies of the transfers beside it.
-        Ok((!self.may_share_with_a_thread(device) && !self.has_one_queue()).then_some(&**queue))
-    }
-
-    /// Has a transfer that the host makes on `device`'s memory use the inboxes, where a send need not wait for its
-    /// receiver.
-    pub fn prepare_host_transfer(&self, driver: &Driver, call: &Call, device: &dyn Device) {
-        if !call.kind.is_collective() && self.runs_programs_on(device) {
-            self.is_past_cutover(&mut lock(&self.submitter), driver, Channel::of(call));
-        }
-    }
-
-    /// Unmaps a closed window's memory as soon as no kernel can be using it.
-    pub fn retire_views(views: DeviceViews) {
-        process::retire_views(views);
     }
 }

@@ -1,0 +1,190 @@
+//! A serving kernel: it says that it has started, and then copies as the host tells it to.
+
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+use std::{ptr, thread};
+
+use oxccl_backend::abi::Mailbox;
+use oxccl_backend::{
+    Conversion, Device, DeviceMemory, Hold, Identity, Mark, MemoryKind, Queue, Reduction, Region, Result,
+    Reuse,
+};
+
+use super::{HoldKind, StreamHold};
+use crate::config::backends::{convert_on_host, reduce_on_host};
+use crate::memory::PinnedBlock;
+
+/// The pinned memory through which data passes. While the kernel fills or empties one half, the CPU does the other.
+pub(super) const BOUNCE_BYTES: usize = 512 << 10;
+
+/// The device again, with a serving kernel for its copies.
+pub(crate) struct Server {
+    pub(super) device: Arc<dyn Device>,
+    pub(super) block: PinnedBlock,
+    pub(super) blocks: usize,
+    pub(super) bounce: usize,
+}
+
+impl Server {
+    fn mailbox(&self) -> &Mailbox {
+        // SAFETY: the block is aligned and has been zeroed. Its pool is dropped only after the engine's jobs.
+        unsafe { &*self.block.address.cast() }
+    }
+
+    /// How often the kernel has started.
+    pub fn runs(&self) -> u64 {
+        self.mailbox().runs.load(Ordering::Acquire)
+    }
+
+    /// Makes any later run end at once.
+    pub fn close(&self) {
+        self.mailbox().is_closed.store(1, Ordering::Release);
+    }
+
+    /// The place in which to make calls during the kernel's run `run`.
+    pub fn place(self: &Arc<Self>, run: u64) -> Arc<StreamHold> {
+        Arc::new(StreamHold::new(
+            Box::new(Run { server: Arc::clone(self), run }),
+            self.clone(),
+            HoldKind::Proxy,
+        ))
+    }
+
+    /// Whether its one run has been told to end, and has.
+    pub(super) fn has_ended(self: &Arc<Self>) -> bool {
+        let is_told = Arc::strong_count(self) == 1;
+        // The count is read with no ordering, and the last command came before its release.
+        fence(Ordering::Acquire);
+        is_told && self.is_done()
+    }
+
+    fn is_done(&self) -> bool {
+        let Mailbox { posted, finished, .. } = self.mailbox();
+        finished[..self.blocks]
+            .iter()
+            .all(|finished| finished.load(Ordering::Acquire) == posted.load(Ordering::Relaxed))
+    }
+
+    /// The last command is done.
+    fn post(&self, source: *const u8, destination: *mut u8, bytes: usize) {
+        let Mailbox { posted, command, .. } = self.mailbox();
+        for (word, value) in
+            command.iter().zip([source.expose_provenance(), destination.expose_provenance(), bytes])
+        {
+            word.store(value as u64, Ordering::Relaxed);
+        }
+        // A full fence, since the bounce may have been written with streaming stores.
+        posted.fetch_add(1, Ordering::SeqCst);
+    }
+
+    fn wait(&self) -> Result<()> {
+        for polls in 1u64.. {
+            if self.is_done() {
+                break;
+            }
+            if polls.is_multiple_of(64) {
+                self.device.gpu().map_or(Ok(()), |gpu| gpu.check())?;
+                thread::yield_now();
+            }
+        }
+        Ok(())
+    }
+}
+
+// SAFETY: each copy has finished, or its device has failed, when it returns.
+unsafe impl Queue for Server {
+    unsafe fn copy(&self, source: *const u8, destination: *mut u8, bytes: usize, _: Reuse) -> Result<()> {
+        const HALF: usize = BOUNCE_BYTES / 2;
+        let half = |at: usize| ptr::with_exposed_provenance_mut::<u8>(self.bounce + at % BOUNCE_BYTES);
+        let pieces = (0..bytes).step_by(HALF).map(|at| (at, HALF.min(bytes - at)));
+        // SAFETY: the caller vouches for the ranges, and the kernel is never in the half that the CPU uses.
+        unsafe {
+            match (self.is_host_memory(source), self.is_host_memory(destination)) {
+                _ if bytes == 0 => {}
+                (true, true) => ptr::copy_nonoverlapping(source, destination, bytes),
+                (false, false) => self.post(source, destination, bytes),
+                (true, false) => {
+                    for (at, length) in pieces {
+                        ptr::copy_nonoverlapping(source.add(at), half(at), length);
+                        self.wait()?;
+                        self.post(half(at), destination.wrapping_add(at), length);
+                    }
+                }
+                (false, true) => {
+                    self.post(source, half(0), HALF.min(bytes));
+                    for (at, length) in pieces {
+                        self.wait()?;
+                        if at + HALF < bytes {
+                            self.post(
+                                source.wrapping_add(at + HALF),
+                                half(at + HALF),
+                                HALF.min(bytes - at - HALF),
+                            );
+                        }
+                        ptr::copy_nonoverlapping(half(at), destination.add(at), length);
+                    }
+                }
+            }
+        }
+        self.wait()
+    }
+
+    unsafe fn reduce(&self, reduction: &Reduction<'_>) -> Result<()> {
+        // SAFETY: the contract is the caller's.
+        unsafe { reduce_on_host(self, reduction) }
+    }
+
+    unsafe fn convert(&self, conversion: &Conversion) -> Result<()> {
+        // SAFETY: the contract is the caller's.
+        unsafe { convert_on_host(self, conversion) }
+    }
+
+    fn mark(&self) -> Result<Option<Mark>> {
+        Ok(None)
+    }
+
+    fn has_reached(&self, _: Mark) -> Result<bool> {
+        Ok(true)
+    }
+}
+
+// SAFETY: it is the device's memory.
+unsafe impl DeviceMemory for Server {
+    fn name(&self) -> &str {
+        self.device.name()
+    }
+
+    fn identity(&self) -> Identity {
+        self.device.identity()
+    }
+
+    fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Region> {
+        self.device.allocate(kind, bytes)
+    }
+}
+
+// SAFETY: as above.
+unsafe impl Device for Server {
+    fn is_host_memory(&self, address: *const u8) -> bool {
+        self.device.is_host_memory(address)
+    }
+}
+
+/// One run of a serving kernel. It ends when this is dropped.
+struct Run {
+    server: Arc<Server>,
+    run: u64,
+}
+
+// SAFETY: the kernel counts its run when it starts, which is after the earlier work in its queue.
+unsafe impl Hold for Run {
+    fn is_reached(&self) -> Result<bool> {
+        Ok(self.server.runs() >= self.run)
+    }
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        self.server.post(ptr::null(), ptr::null_mut(), 0);
+    }
+}

@@ -3,6 +3,7 @@
 //! Each rank leads a process group. So a signal for the launcher's group, such as a terminal's Ctrl-C,
 //! reaches a rank only when it is forwarded, and then reaches the rank's own children too.
 
+mod pytorch;
 pub mod reaper;
 mod signals;
 mod supervisor;
@@ -21,6 +22,7 @@ use rustix::process::{self, Pid, Signal};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use crate::{cores, say};
+use pytorch::StorePort;
 use signals::{Mask, Signals};
 use supervisor::Supervisor;
 
@@ -47,6 +49,7 @@ impl Job<'_> {
         let terminal = File::open("/dev/tty").ok();
         let signals = Signals::block().context("cannot block signals")?;
         let mut supervisor = Supervisor::new(self.keep_going)?;
+        let store_port = StorePort::reserve().ok();
 
         for rank in 0..self.ranks {
             let setup = Setup {
@@ -64,6 +67,7 @@ impl Job<'_> {
                 .env(internal::CHECKED, &checked)
                 .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() })
                 .process_group(0);
+            pytorch::set_variables(&mut command, rank, self.ranks, store_port.as_ref());
             // SAFETY: `apply` only makes system calls.
             unsafe { command.pre_exec(move || setup.apply()) };
             match command.spawn() {

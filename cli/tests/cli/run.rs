@@ -27,6 +27,14 @@ fn ranks_get_their_numbers_and_one_fresh_id() {
 }
 
 #[test]
+fn ranks_get_the_variables_of_torchrun() {
+    let script = "echo $RANK $LOCAL_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $MASTER_ADDR $MASTER_PORT";
+    let text = run_script(2, script).succeeds();
+    let port: u16 = text.split_whitespace().last().unwrap().parse().unwrap();
+    assert_eq!(sorted_lines(&text), [0, 1].map(|rank| format!("{rank} {rank} 2 2 127.0.0.1 {port}")));
+}
+
+#[test]
 fn arguments_arrive_as_they_were_given() {
     let given: [&[u8]; 9] =
         [b"two words", b"'a' \"b\"", b"$HOME; `id` *", b"", b"-n", b"--", b"--help", b"a\nb\\", b"\xff"];

@@ -33,6 +33,8 @@ pub const SECRET: &str = "OXCCL_SECRET";
 
 pub(crate) const OPEN: &str = "OXCCL_OPEN";
 const LOG: &str = log::VARIABLE;
+/// The Python package reads it.
+const REPLACE: &str = "OXCCL_REPLACE";
 const IFACE: &str = "OXCCL_IFACE";
 const PORTS: &str = "OXCCL_PORTS";
 const ALGO: &str = "OXCCL_ALGO";
@@ -236,7 +238,8 @@ fn warn_of_unknown_names() {
         return;
     }
     let checked = variable(CHECKED).unwrap_or_default();
-    let known = || table::all().map(|setting| setting.name).chain([ID, RANK, SIZE, ADDR, SECRET, CHECKED]);
+    let known =
+        || table::all().map(|setting| setting.name).chain([ID, RANK, SIZE, ADDR, SECRET, CHECKED, REPLACE]);
     for (name, _) in env::vars_os() {
         let name = name.to_string_lossy();
         let is_known = known().any(|known| known == name) || checked.split(',').any(|seen| seen == name);

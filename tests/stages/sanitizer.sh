@@ -15,12 +15,12 @@ stage_sanitizer() {
     ASAN_OPTIONS=detect_leaks=0 sanitized --test api -- $leaky
     if [[ -n ${TEST_SANITIZER_ALL:-} ]]; then
         # The first two have no unsafe code, and the limits would run out of time.
-        sanitized --lib --test cpu --test tcp --test conformance -- --skip algorithms:: --skip election:: --skip limits::
+        sanitized --lib --test cpu --test tcp --test conformance -- --skip plan:: --skip election:: --skip limits::
     else
         sanitized --test tcp -- --skip ipv6::
         PROPTEST_CASES=60 sanitized --test cpu -- properties::
         TEST_SIZES=3 sanitized --test conformance -- \
-            {on_a_late_device_that_peers_map,on_uneven_hosts}::{counts_around,sends_and}
+            {on_a_late_device,on_uneven_hosts}::{counts_around,sends_and}
     fi
 }
 

@@ -21,6 +21,7 @@
 //! | work out of place, or with a type known at run time | [`Buffers`], [`Untyped`], [`RawBuffers`] |
 //! | overlap communication with compute | [`Communicator::start`] |
 //! | send and receive in any order, or drive several ranks from one thread | [`Batch`] |
+//! | match messages by tag, or receive from any rank | [`Communicator::recv_tagged`] |
 //! | use a GPU's memory, in order with other work on it | [`devices`], [`DeviceBuffer`] and [`Turn`] |
 //! | let peers read a buffer with no copy | [`SharedBuffer`] and [`Communicator::register`] |
 //!
@@ -74,6 +75,7 @@ pub use config::settings::{self, Settings};
 pub use config::trace;
 pub use half;
 pub use oxccl_backend::{self as backend, DataType, Error, ErrorKind, Result};
+pub use runtime::Received;
 
 /// The ways in to private parsers, for the targets in `fuzz/`.
 #[cfg(fuzzing)]

@@ -36,6 +36,7 @@ pub(crate) enum ArgumentError {
     Wraps(Side),
     Overlap,
     TwoDevices,
+    TaggedOnDevice,
 }
 
 impl fmt::Display for Side {
@@ -80,6 +81,7 @@ impl ArgumentError {
             Self::Wraps(side) => format!("{side} runs past the end of the address space"),
             Self::Overlap => "the input and the output overlap, but not as an in-place call's do".into(),
             Self::TwoDevices => "the input and the output are on different devices".into(),
+            Self::TaggedOnDevice => "the buffer of a tagged call must be in host memory".into(),
         }
     }
 }

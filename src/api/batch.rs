@@ -1,11 +1,13 @@
 //! Groups of calls, like those between `ncclGroupStart` and `ncclGroupEnd`.
 
 use std::fmt;
+use std::ptr::NonNull;
 
 use oxccl_backend::{Error, Result};
 
-use crate::api::pending::{OwnedBuffers, PendingOperation};
-use crate::{Buffers, Communicator, Operation};
+use crate::api::call_list::CallList;
+use crate::api::recycle::Recycled;
+use crate::{Buffers, Communicator, Operation, Received};
 
 /// Calls that start together, so that their order cannot deadlock, on any number of communicators.
 ///
@@ -31,7 +33,16 @@ use crate::{Buffers, Communicator, Operation};
 #[derive(Default)]
 #[doc(alias = "group")]
 #[must_use = "a batch does nothing until it is run"]
-pub struct Batch<'a>(Vec<PendingOperation<dyn Buffers + 'a>>);
+pub struct Batch<'a> {
+    calls: CallList,
+    buffers: Option<Recycled<Node<'a, dyn Buffers + 'a>>>,
+}
+
+/// One call's buffers, in a list of all of them, so that a batch needs no vector.
+struct Node<'a, B: ?Sized> {
+    earlier: Option<Recycled<Node<'a, dyn Buffers + 'a>>>,
+    buffers: B,
+}
 
 impl<'a> Batch<'a> {
     /// An empty batch.
@@ -47,34 +58,47 @@ impl<'a> Batch<'a> {
         operation: Operation<'_>,
         buffers: impl Buffers + 'a,
     ) -> Result<()> {
-        let pending = PendingOperation::<dyn Buffers>::new(comm, operation, OwnedBuffers::new(buffers));
-        let outcome = pending.refusal.clone().map_or(Ok(()), Err);
-        self.0.push(pending);
-        outcome
+        let node = Recycled::new(Node { earlier: self.buffers.take(), buffers });
+        // SAFETY: nothing else points to the node yet, and the batch keeps it for longer than its calls.
+        unsafe {
+            let description = (*node.as_ptr()).buffers.describe();
+            self.buffers = Some(node.unsize(|node| -> NonNull<Node<'a, dyn Buffers + 'a>> { node }));
+            self.calls.add_described(comm, operation, description)
+        }
     }
 
     /// Adds a call whose arguments a binding has rejected with `error`. See [`Communicator::refuse`].
     #[doc(hidden)]
     pub fn refuse(&mut self, comm: &Communicator, operation: Operation<'_>, error: Error) {
-        self.0.push(PendingOperation::<dyn Buffers>::refused(comm, operation, OwnedBuffers::new(()), error));
+        self.calls.refuse(comm, operation, error);
     }
 
     /// Makes the calls and waits for them all. Returns the first error.
     pub fn run(mut self) -> Result<()> {
-        self.0.iter_mut().for_each(PendingOperation::launch);
-        let Some(first) = self.0.first() else { return Ok(()) };
-        // This thread makes progress on the first communicator, and the others use their progress threads.
-        let is_first = |pending: &&PendingOperation<_>| pending.comm.is(&first.comm);
-        for pending in self.0.iter().filter(|pending| !is_first(pending) || pending.refusal.is_some()) {
-            pending.comm.drive_in_background();
+        self.calls.run()
+    }
+
+    /// Like [`run`](Self::run), and says what each tagged receive has taken, in the order in which they were added.
+    pub fn run_with_status(mut self) -> Result<Vec<Received>> {
+        self.calls.run()?;
+        Ok((0..self.calls.count()).filter_map(|index| self.calls.received(index)).collect())
+    }
+}
+
+impl Drop for Batch<'_> {
+    fn drop(&mut self) {
+        // The calls have all finished or never started, unless `run` is unwinding.
+        self.calls.finish();
+        // One by one, since to drop a long list recursively would overflow the stack.
+        while let Some(node) = self.buffers.take() {
+            // SAFETY: no call uses the node any more.
+            self.buffers = unsafe { (*node.as_ptr()).earlier.take() };
         }
-        self.0.iter().filter(is_first).for_each(|pending| _ = pending.wait());
-        self.0.iter().map(PendingOperation::wait).reduce(Result::and).unwrap_or(Ok(()))
     }
 }
 
 impl fmt::Debug for Batch<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Batch({} calls)", self.0.len())
+        write!(f, "Batch({} calls)", self.calls.count())
     }
 }

@@ -55,14 +55,20 @@ pub enum Operation<'a> {
     Send { to: usize },
     /// Receives the next send from that rank, which has the same count and type.
     Recv { from: usize },
+    /// Sends the bytes of the input, which is host memory, to a tagged receive. It may wait for the receiver.
+    SendTagged { to: usize, tag: u64 },
+    /// Receives the earliest message with this tag from that rank, or with `None` from any. The message may be
+    /// shorter than the output, which is host memory.
+    RecvTagged { from: Option<usize>, tag: u64 },
 }
 
 impl Operation<'_> {
-    /// The channel that it runs on among `size` ranks, or `None` if its peer does not exist.
+    /// The channel that it runs on among `size` ranks, or `None` if it is tagged or its peer does not exist.
     pub(crate) fn channel(self, size: usize) -> Option<Channel> {
         match self {
             Self::Send { to } => (to < size).then_some(Channel::To(to)),
             Self::Recv { from } => (from < size).then_some(Channel::From(from)),
+            Self::SendTagged { .. } | Self::RecvTagged { .. } => None,
             _ => Some(Channel::Collective),
         }
     }

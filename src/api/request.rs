@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use oxccl_backend::{Error, Result};
 
-use crate::api::pending::{OwnedBuffers, PendingOperation};
+use crate::api::pending::{Launch, PendingOperation};
 use crate::runtime::Engine;
-use crate::{Buffers, Communicator, Operation, Turn};
+use crate::{Buffers, Communicator, Operation, Received};
 
 /// A call from [`Communicator::start`], which owns its buffers until it has finished.
 ///
@@ -15,34 +15,20 @@ use crate::{Buffers, Communicator, Operation, Turn};
 #[must_use = "dropping a request waits for it, and loses its buffers and its error"]
 pub struct Request<B>(PendingOperation<B>);
 
+impl<B: Buffers> Request<B> {
+    #[inline]
+    pub(crate) fn new(comm: &Communicator, operation: Operation<'_>, buffers: B, launch: Launch<'_>) -> Self {
+        let (pending, urgency) = PendingOperation::start(comm, operation, buffers, launch);
+        comm.notify_background(urgency);
+        Self(pending)
+    }
+}
+
 impl<B> Request<B> {
-    pub(crate) fn launch(mut pending: PendingOperation<B>) -> Self {
-        pending.launch();
-        pending.comm.drive_in_background();
-        Self(pending)
-    }
-
-    fn launch_and_wait(mut pending: PendingOperation<B>, timeout: Duration) -> Self {
-        pending.launch();
-        let request = Self(pending);
-        if request.0.refusal.is_some() || request.wait_timeout(timeout).is_none() {
-            request.0.comm.drive_in_background();
-        }
-        request
-    }
-
-    pub(crate) fn in_turn(mut pending: PendingOperation<B>, turn: &Turn) -> Self {
-        pending.launch_in(turn);
-        if pending.refusal.is_some() {
-            pending.comm.drive_in_background();
-        }
-        Self(pending)
-    }
-
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_done(&self) -> bool {
         let Self(pending) = self;
-        let (None, Ok(driver)) = (&pending.refusal, pending.comm.driver()) else { return true };
+        let Ok(driver) = pending.comm.driver() else { return true };
         if !pending.completion().is_done() {
             pending.flush_turn();
             driver.nudge();
@@ -64,9 +50,20 @@ impl<B> Request<B> {
     /// The outcome, if the call has finished. Unlike [`is_done`](Self::is_done), it moves no data.
     pub fn outcome(&self) -> Option<Result<()>> {
         let Self(pending) = self;
-        let is_known =
-            pending.completion().is_done() || pending.refusal.is_some() || pending.comm.driver().is_err();
+        let is_known = pending.completion().is_done() || pending.comm.driver().is_err();
         is_known.then(|| pending.wait())
+    }
+
+    /// What a tagged receive has taken, once it has succeeded.
+    pub fn received(&self) -> Option<Received> {
+        self.0.completion().received()
+    }
+
+    /// Withdraws a tagged receive that no message has matched. It then fails with
+    /// [`ErrorKind::Aborted`](crate::ErrorKind::Aborted), and the communicator goes on. Any other request is left as
+    /// it is, and this returns false.
+    pub fn cancel(&self) -> bool {
+        self.0.comm.driver().is_ok_and(|driver| driver.cancel(self.0.completion()))
     }
 
     /// Waits for the call, and hands the buffers back, also if it failed.
@@ -128,7 +125,7 @@ impl Communicator {
     /// # Ok::<(), oxccl::Error>(())
     /// ```
     pub fn start<B: Buffers + Send + 'static>(&self, operation: Operation<'_>, buffers: B) -> Request<B> {
-        Request::launch(PendingOperation::new(self, operation, OwnedBuffers::new(buffers)))
+        Request::new(self, operation, buffers, Launch::Now)
     }
 
     /// Like [`start`](Self::start) and then [`Request::wait_timeout`], but a call that finishes in that time
@@ -140,15 +137,21 @@ impl Communicator {
         buffers: B,
         timeout: Duration,
     ) -> Request<B> {
-        Request::launch_and_wait(PendingOperation::new(self, operation, OwnedBuffers::new(buffers)), timeout)
+        let (pending, urgency) = PendingOperation::start(self, operation, buffers, Launch::Now);
+        let request = Request(pending);
+        if request.wait_timeout(timeout).is_none() {
+            self.notify_background(urgency);
+        }
+        request
     }
 
     /// Starts a short receive of host memory, for a message that may never be sent. Across hosts, it succeeds and
     /// leaves the buffers as they were if `from` leaves without sending. A death still fails the communicator.
     #[doc(hidden)]
     pub fn listen<B: Buffers + Send + 'static>(&self, from: usize, buffers: B) -> Request<B> {
-        let pending = PendingOperation::new(self, Operation::Recv { from }, OwnedBuffers::new(buffers));
-        Request::launch_and_wait(pending.listening(), Duration::ZERO)
+        let request = Request::new(self, Operation::Recv { from }, buffers, Launch::Listening);
+        request.is_done();
+        request
     }
 
     /// Across hosts, ends the receives of [`listen`](Self::listen) as if their peers had left, so that this rank

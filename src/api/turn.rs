@@ -8,7 +8,7 @@ use oxccl_backend::gpu::KernelQueue;
 use oxccl_backend::{Device, Hold, Result, Stream, error};
 use oxccl_os::process::{Generation, lock};
 
-use crate::api::pending::{OwnedBuffers, PendingOperation};
+use crate::api::pending::Launch;
 use crate::plan::call::Call;
 use crate::runtime::gpu::{BufferCheck, Queueing};
 use crate::runtime::{HoldKind, Job, StreamHold};
@@ -114,7 +114,19 @@ impl Turn {
 
     /// Fails if the turn's kernels could not use the call's buffers.
     pub(crate) fn check(&self, call: &Call) -> Result<()> {
+        refuse_tagged(call)?;
         lock(&self.0.buffers).add(&*self.0.device, call)
+    }
+}
+
+fn refuse_tagged(call: &Call) -> Result<()> {
+    match call.is_tagged() {
+        true => Err(error!(
+            InvalidArgument,
+            "{}_tagged: a tagged call cannot be made in a stream",
+            call.kind.name()
+        )),
+        false => Ok(()),
     }
 }
 
@@ -213,7 +225,7 @@ impl Communicator {
         operation: Operation<'_>,
         buffers: B,
     ) -> Request<B> {
-        Request::in_turn(PendingOperation::new(self, operation, OwnedBuffers::new(buffers)), turn)
+        Request::new(self, operation, buffers, Launch::InTurn(turn))
     }
 
     /// Makes a call in a turn, with nothing to wait for but the stream. The call has finished, as far as
@@ -247,6 +259,7 @@ impl Communicator {
             let description = crate::api::buffer::Description { devices: [None; 2], ..buffers.describe() };
             let call = Call::new(operation, description, self.rank(), self.size())
                 .inspect_err(|_| self.refuse(operation))?;
+            refuse_tagged(&call)?;
             let launch = || {
                 let state = queue.state()?;
                 let may_block = state.is_shared && driver.gpu.may_share_with_a_thread(&**queue.device());

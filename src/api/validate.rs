@@ -7,7 +7,7 @@ use oxccl_backend::{DataType, Device, Error, Fold, Result, error};
 use super::argument_error::{ArgumentError, Checked, MAX_BYTES, Side};
 use crate::api::buffer::{Description, Extent};
 use crate::plan::Kind;
-use crate::plan::call::{Call, Purpose, Span};
+use crate::plan::call::{ANY_RANK, Call, Purpose, Span};
 use crate::{Op, Operation};
 
 /// How an operation uses one of this rank's buffers.
@@ -23,7 +23,9 @@ enum Usage<'a> {
 struct Arguments<'a> {
     kind: Kind,
     op: Op,
-    peer: usize,
+    /// The root or the peer. `None` for any rank.
+    peer: Option<usize>,
+    tag: Option<u64>,
     /// The counts of the input's blocks and of the output's.
     counts: Option<(&'a [usize], &'a [usize])>,
 }
@@ -31,7 +33,8 @@ struct Arguments<'a> {
 impl<'a> Arguments<'a> {
     #[inline(always)]
     fn of(operation: Operation<'a>) -> Self {
-        let arguments = |kind, op, peer, counts| Self { kind, op, peer, counts };
+        let arguments = |kind, op, peer, counts| Self { kind, op, peer: Some(peer), tag: None, counts };
+        let tagged = |kind, peer, tag| Self { kind, op: Op::Sum, peer, tag: Some(tag), counts: None };
         match operation {
             Operation::AllReduce { op } => arguments(Kind::AllReduce, op, 0, None),
             Operation::Reduce { op, root } => arguments(Kind::Reduce, op, root, None),
@@ -57,6 +60,8 @@ impl<'a> Arguments<'a> {
             Operation::Barrier => arguments(Kind::Barrier, Op::Sum, 0, None),
             Operation::Send { to } => arguments(Kind::Send, Op::Sum, to, None),
             Operation::Recv { from } => arguments(Kind::Recv, Op::Sum, from, None),
+            Operation::SendTagged { to, tag } => tagged(Kind::Send, Some(to), tag),
+            Operation::RecvTagged { from, tag } => tagged(Kind::Recv, from, tag),
         }
     }
 
@@ -68,9 +73,10 @@ impl<'a> Arguments<'a> {
             (true, false) => Usage::Block,
             (true, true) => counts.map_or(Usage::EqualBlocks, Usage::Uneven),
         };
-        let sends = !matches!(kind, Kind::Barrier | Kind::Recv) && (rank == peer || !kind.only_root_sends());
+        let sends =
+            !matches!(kind, Kind::Barrier | Kind::Recv) && (peer == Some(rank) || !kind.only_root_sends());
         let receives =
-            !matches!(kind, Kind::Barrier | Kind::Send) && (rank == peer || !kind.only_root_receives());
+            !matches!(kind, Kind::Barrier | Kind::Send) && (peer == Some(rank) || !kind.only_root_receives());
         (
             usage(sends, kind.deals(), counts.map(|c| c.0)),
             usage(receives, kind.collects(), counts.map(|c| c.1)),
@@ -116,18 +122,20 @@ impl ArgumentError {
     #[cold]
     #[inline(never)]
     pub fn into_error(self, operation: Operation<'_>, rank: usize, size: usize) -> Error {
-        let Arguments { kind, counts, .. } = Arguments::of(operation);
-        let (suffix, cause) = (if counts.is_some() { "_v" } else { "" }, self.describe(kind, rank, size));
+        let Arguments { kind, counts, tag, .. } = Arguments::of(operation);
+        let suffix = counts.map(|_| "_v").or(tag.map(|_| "_tagged")).unwrap_or_default();
+        let cause = self.describe(kind, rank, size);
         error!(InvalidArgument, "{}{suffix}: {cause}", kind.name())
     }
 }
 
 #[inline(always)]
 fn check(arguments: Arguments<'_>, buffers: Description, rank: usize, size: usize) -> Checked<Call> {
-    let Arguments { kind, op, peer, .. } = arguments;
-    if peer >= size {
-        return Err(ArgumentError::NoSuchRank(peer));
-    }
+    let Arguments { kind, op, tag, .. } = arguments;
+    let peer = match arguments.peer {
+        Some(peer) if peer >= size => return Err(ArgumentError::NoSuchRank(peer)),
+        peer => peer.unwrap_or(ANY_RANK),
+    };
     let (input_usage, mut output_usage) = arguments.usage(rank);
     if kind == Kind::Broadcast && rank == peer && lacks_output(&buffers) {
         output_usage = Usage::Unused;
@@ -178,9 +186,13 @@ fn check(arguments: Arguments<'_>, buffers: Description, rank: usize, size: usiz
             choose_device(devices, [input, output, scalar])?
         }
     };
+    if tag.is_some() && device.is_some() {
+        return Err(ArgumentError::TaggedOnDevice);
+    }
     Ok(Call {
         kind,
-        purpose: Purpose::User,
+        purpose: if tag.is_some() { Purpose::Tagged } else { Purpose::User },
+        tag: tag.unwrap_or(0),
         data_type,
         fold,
         scale,

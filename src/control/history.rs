@@ -1,9 +1,9 @@
 //! Ranks' last calls, compared and put into words.
 
-use oxccl_backend::{DataType, Error, error};
+use oxccl_backend::{Error, error};
 
-use crate::config::backends::shm::{Entry, Journal, Stamp};
-use crate::plan::call::{Call, Channel, Signature};
+use crate::config::backends::shm::{Entry, Journal};
+use crate::plan::call::Signature;
 
 /// A rank's last collectives.
 #[derive(Clone, Copy)]
@@ -84,32 +84,4 @@ impl<'a> History<'a> {
     pub fn out_of_step(self, other: Self) -> Error {
         error!(Mismatch, "ranks are out of step: {} and {}", self.last_seen(), other.last_seen())
     }
-}
-
-/// Explains why the stamp of a send from `peer` is not that of the receive of `rank`.
-#[cold]
-pub(crate) fn pair_mismatch(rank: usize, peer: usize, ours: Stamp, theirs: Stamp) -> Error {
-    let (send, receive) = (pair_call(Channel::To(rank), theirs), pair_call(Channel::From(peer), ours));
-    let hint =
-        if ours.digest == theirs.digest { "" } else { "; a call with an invalid argument has a number too" };
-    error!(Mismatch, "ranks disagree: rank {peer} made {send}, but rank {rank} made {receive}{hint}")
-}
-
-/// The count, the type and [`Call::recorded`] of a send or receive, which both ends must share.
-#[inline]
-pub(crate) fn pair_note(call: &Call) -> u64 {
-    ((call.count as u64) << 8 | call.data_type as u64) ^ u64::from(call.recorded) << 48
-}
-
-pub(crate) fn pair_call(channel: Channel, stamp: Stamp) -> String {
-    let (name, role, peer) = match channel {
-        Channel::From(peer) => ("recv", "from", peer),
-        Channel::To(peer) => ("send", "to", peer),
-        Channel::Collective => unreachable!("collectives are in the journal"),
-    };
-    let data_type = DataType::ALL.get(stamp.note as u8 as usize).map_or("?", |data_type| data_type.name());
-    let (number, count) = (stamp.digest, stamp.note << 16 >> 24);
-    let recorded =
-        if stamp.note >> 48 == 0 { String::new() } else { format!("recorded call {}, ", stamp.note >> 48) };
-    format!("{name} {number}, {recorded}{name}(count={count}, type={data_type}, {role}={peer})")
 }

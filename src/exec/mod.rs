@@ -2,5 +2,6 @@
 
 mod device;
 pub(crate) mod host;
+pub(crate) mod p2p;
 
 pub(crate) use device::*;

@@ -36,8 +36,6 @@ static ALGORITHMS: &[&dyn Algorithm] = &[&one_shot::OneShot, &two_shot::TwoShot,
 
 /// The scratch memory that the sends to one peer, or the receives from one, need across hosts.
 pub(crate) const STREAM_SCRATCH: usize = network::Stream::SCRATCH;
-/// The longest message that a transport receives into that memory, and not into the call's buffer.
-pub(crate) const MAX_ENCLOSED: usize = network::Stream::MAX_ENCLOSED;
 
 /// A cache line. Pieces start on one, so no element is split and no two readers share a line.
 pub(crate) const LINE: usize = 64;

@@ -1,43 +1,22 @@
-//! A call on its way through the engine.
+//! A call that has been queued.
 
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::Ordering;
 
-use oxccl_backend::Hold;
+use oxccl_backend::{Hold, Result};
 
-use super::{Channel, HoldKind, StreamHold};
+use super::{Channel, Completion, HoldKind, Received, StreamHold};
 use crate::config::unwind;
-use crate::plan::MAX_ENCLOSED;
+use crate::exec::p2p::MAX_ENCLOSED;
 use crate::plan::call::Call;
-
-const PENDING: u8 = 0;
-const SUCCEEDED: u8 = 1;
-const FAILED: u8 = 2;
-
-/// Where the engine says that it has finished with a job and its buffers.
-#[derive(Default)]
-pub(crate) struct Completion(AtomicU8);
-
-impl Completion {
-    #[inline(always)]
-    pub fn is_done(&self) -> bool {
-        self.0.load(Ordering::Acquire) != PENDING
-    }
-
-    /// The reason for a failure is always the communicator's first error.
-    #[inline(always)]
-    pub fn succeeded(&self) -> bool {
-        self.0.load(Ordering::Acquire) == SUCCEEDED
-    }
-}
 
 pub(crate) struct Job {
     pub(super) channel: Channel,
-    /// `None` for a refused call. It keeps its place in the order, so that the caller's next call
+    /// `None` for a call with invalid arguments. It still takes a sequence number, so that the caller's next call
     /// cannot pair with the peers' last.
     pub(super) work: Option<(Call, NonNull<Completion>)>,
-    /// The channel's last ticket, and its refused calls, when the job was queued.
+    /// The channel's last ticket, and its number of calls with invalid arguments, when the job was queued.
     pub(super) after: u64,
     pub(super) refusals: u64,
     extras: Option<Box<Extras>>,
@@ -88,10 +67,6 @@ impl Job {
 
     pub fn refused(channel: Channel) -> Self {
         Self { channel, work: None, after: 0, refusals: 0, extras: None }
-    }
-
-    pub fn into_refused(self) -> Self {
-        Self::refused(self.channel)
     }
 
     fn extras(&mut self) -> &mut Extras {
@@ -186,6 +161,28 @@ impl Job {
         self.work.as_mut().map(|(call, _)| call)
     }
 
+    /// Notes where the matcher keeps this receive, so that it can be cancelled.
+    pub(super) fn note_posted(&self, id: u32) {
+        if let Some((_, completion)) = self.work {
+            // SAFETY: it stays in place until the job is completed.
+            unsafe { completion.as_ref() }.posted_as().store(id, Ordering::Relaxed);
+        }
+    }
+
+    pub(super) fn has_completion(&self, completion: &Completion) -> bool {
+        self.work.is_some_and(|(_, own)| ptr::eq(own.as_ptr(), completion))
+    }
+
+    /// Completes a tagged call. An error fails only this one.
+    pub(super) fn complete_with(self, outcome: Result<Option<Received>>) {
+        let succeeded = outcome.is_ok();
+        if let (Some((_, completion)), Some(detail)) = (self.work, outcome.transpose()) {
+            // SAFETY: it stays in place until the job is completed, which only this can do.
+            unsafe { completion.as_ref().set_detail(detail) };
+        }
+        self.complete(succeeded);
+    }
+
     #[inline(always)]
     pub fn complete(self, succeeded: bool) {
         // The stream is let go first: whoever sees the completion may destroy it.
@@ -197,9 +194,7 @@ impl Job {
         });
         if let Some((_, completion)) = self.work {
             // SAFETY: it stays in place until this very store, after which it is not touched.
-            unsafe { completion.as_ref() }
-                .0
-                .store(if succeeded { SUCCEEDED } else { FAILED }, Ordering::Release);
+            unsafe { Completion::set(completion.as_ptr(), succeeded) };
         }
         if owned.is_some() {
             unwind::catch(|| drop(owned));

@@ -146,8 +146,7 @@ impl Program {
 pub(crate) fn blank_task(channel: Channel, context: &Context) -> Task {
     let (segment, topology) =
         (&context.segment, context.exec.router.as_ref().map(|router| router.topology.clone()));
-    let capacity =
-        if channel == Channel::Collective { segment.layout().outbox() } else { segment.layout().pair_ring() };
+    let capacity = segment.layout().outbox();
     let machine = if channel == Channel::Collective { context.machine } else { Machine::default() };
     Task { rank: context.rank, size: context.size, capacity, machine, topology, ..Task::default() }
 }

@@ -2,6 +2,7 @@
 
 use std::thread;
 
+use super::queue::Protocol;
 use crate::{Communicator, Op, Settings, UniqueId};
 
 /// Far enough below a power of two that every ring is in use when it is passed.
@@ -43,9 +44,11 @@ fn counters_pass_32_40_and_48_bits() {
                         .chain([&mut engine.collectives])
                     {
                         queue.calls = (1 << bits) - LEAD;
-                        match &mut queue.executor.transfers {
+                        // A pair's ring has a test of its own.
+                        let Protocol::Collectives(collectives) = &mut queue.protocol else { continue };
+                        match &mut collectives.executor.transfers {
                             Some(transfers) => transfers.skip_to(queue.calls),
-                            None => queue.executor.rings.skip_to(queue.calls),
+                            None => collectives.executor.rings.skip_to(queue.calls),
                         }
                     }
                 });

@@ -16,13 +16,21 @@ pub const MAX_TRANSFER: usize = 2 << 20;
 /// A secret that the ranks of one communicator share, and nobody else has.
 pub type Key = [u8; 16];
 
-/// One of the two independent message streams from one rank to another. Neither may block the other.
+/// One of the independent message streams from one rank to another. None may block another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Stream {
     /// The messages of collectives.
     Collective,
-    /// Those of sends and receives.
+    /// Those of plain sends and receives.
     PointToPoint,
+    /// Those of tagged sends and receives. A receive on it may stay posted for ever, and the loss of one peer
+    /// must leave the others usable.
+    Tagged,
+}
+
+impl Stream {
+    /// How many streams there are.
+    pub const COUNT: usize = 3;
 }
 
 /// A send or a receive of host memory.
@@ -65,7 +73,7 @@ pub enum Posted {
 pub struct Completion {
     /// From the transfer.
     pub token: u64,
-    /// After a failure, the core posts nothing more.
+    /// After a failure, the core posts nothing more for that peer and stream.
     pub outcome: Result<(), Fault>,
 }
 
@@ -125,6 +133,16 @@ pub unsafe trait Transport: Send {
     /// The memory stays valid and unchanged until the transfer has finished or been abandoned.
     unsafe fn send(&mut self, transfer: Transfer) -> Result<Posted>;
 
+    /// Like [`send`](Self::send), when another send to that peer on that stream follows at once. The two may
+    /// leave together.
+    ///
+    /// # Safety
+    /// As for [`send`](Self::send).
+    unsafe fn send_more(&mut self, transfer: Transfer) -> Result<Posted> {
+        // SAFETY: the caller guarantees it.
+        unsafe { self.send(transfer) }
+    }
+
     /// # Safety
     /// The memory stays valid and untouched until the transfer has finished or been abandoned.
     unsafe fn receive(&mut self, transfer: Transfer) -> Result<Posted>;
@@ -132,6 +150,14 @@ pub unsafe trait Transport: Send {
     /// Moves what it can, and appends the transfers that have finished, in any order. Returns whether
     /// any byte moved.
     fn poll(&mut self, finished: &mut Vec<Completion>) -> Result<bool>;
+
+    /// Appends the peers whose next message on [`Stream::Tagged`] has begun to arrive, and has no receive. If this
+    /// has been called since the last [`rest`](Self::rest), such a message also ends the next one.
+    ///
+    /// It returns false if the transport cannot tell. The core then keeps a receive posted for every peer.
+    fn probe(&mut self, _peers: &mut Vec<usize>) -> Result<bool> {
+        Ok(false)
+    }
 
     /// Prepares for a sleep, after a poll that moved nothing.
     fn rest(&mut self) -> Rest;

@@ -12,7 +12,7 @@ use crate::message::{BufferPool, Envelope};
 use crate::queue::{Route, TransferQueue};
 
 /// One tag for each stream.
-pub(crate) const TAGS_PER_RANK: i64 = 2;
+pub(crate) const TAGS_PER_RANK: i64 = Stream::COUNT as i64;
 
 /// Where a rank receives: an MPI process, and tags that it uses for nothing else.
 #[derive(Clone, Copy)]

@@ -4,11 +4,13 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::null_mut;
 
 use oxccl_backend::transport::MAX_ADDRESS;
+use oxccl_backend::transport::Stream;
 use oxccl_backend::{Result, error};
 
 use crate::library::{Info, InfoList, Library, check, failure};
 use crate::object::Object;
 use crate::quirks::{Quirks, name_to_insert};
+use crate::slots::POOLS;
 use crate::sys::{self, fi_addr_t, fi_cq_err_entry, fi_cq_msg_entry};
 
 /// Fields are closed in this order.
@@ -55,11 +57,11 @@ impl Domain {
                 ((*(*fabric.get()).ops).domain)(fabric.get(), raw, out, null_mut())
             })?;
 
-            // Each stream gets half of the queues, so that neither can starve the other.
+            // Each stream gets an equal share of the queues, so that none can starve another.
             let room = (*(*raw).tx_attr).size.min((*(*raw).rx_attr).size);
-            let depth = (room / 2).clamp(1, max_depth);
+            let depth = (room / Stream::COUNT).clamp(1, max_depth);
             let mut attributes = sys::fi_cq_attr {
-                size: 4 * depth,
+                size: POOLS * depth,
                 format: sys::FI_CQ_FORMAT_MSG,
                 wait_obj: if quirks.wakes { sys::FI_WAIT_FD } else { sys::FI_WAIT_NONE },
                 ..Default::default()

@@ -82,7 +82,7 @@ impl Tags {
 
     pub fn on_wire(self, tag: u64, sender: usize, stream: Stream) -> u64 {
         // An odd factor maps distinct flows to distinct values, far apart.
-        let flow = (2 * sender as u64 + stream as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let flow = ((Stream::COUNT * sender + stream as usize) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         (tag ^ flow ^ self.0) & TAG_MASK
     }
 }
@@ -97,7 +97,7 @@ mod tests {
     fn no_two_flows_share_a_tag() {
         let (tags, mut seen) = (Tags::new([7; 16]), HashSet::new());
         for sender in 0..32_768 {
-            for stream in [Stream::Collective, Stream::PointToPoint] {
+            for stream in [Stream::Collective, Stream::PointToPoint, Stream::Tagged] {
                 for tag in [0, 1, 2, TAG_MASK] {
                     let on_wire = tags.on_wire(tag, sender, stream);
                     assert!(on_wire <= TAG_MASK && seen.insert(on_wire));

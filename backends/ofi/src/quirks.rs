@@ -3,6 +3,8 @@
 use std::borrow::Cow;
 use std::process;
 
+use oxccl_backend::transport::Stream;
+
 /// What the transport does differently for one provider. The default is safe for an unknown one.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Quirks {
@@ -52,7 +54,7 @@ impl Quirks {
     }
 
     pub fn endpoints(self) -> usize {
-        if self.endpoint_per_stream { 2 } else { 1 }
+        if self.endpoint_per_stream { Stream::COUNT } else { 1 }
     }
 }
 

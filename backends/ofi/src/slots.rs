@@ -8,6 +8,9 @@ use oxccl_backend::transport::{Stream, Transfer};
 use crate::memory::Region;
 use crate::sys::fi_context2;
 
+/// One for each stream and direction.
+pub const POOLS: usize = 2 * Stream::COUNT;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
     Send,
@@ -33,17 +36,18 @@ pub struct Slots {
     contexts: Box<[UnsafeCell<fi_context2>]>,
     slots: Box<[Slot]>,
     /// Stacks, so that a few warm slots do most of the work.
-    free: [Vec<u32>; 4],
+    free: [Vec<u32>; POOLS],
     depth: usize,
 }
 
 impl Slots {
     pub fn new(depth: usize) -> Self {
         Self {
-            contexts: (0..4 * depth).map(|_| UnsafeCell::default()).collect(),
-            slots: (0..4 * depth).map(|_| Slot::default()).collect(),
-            free: [0, 1, 2, 3]
-                .map(|pool| (pool * depth..(pool + 1) * depth).map(|index| index as u32).collect()),
+            contexts: (0..POOLS * depth).map(|_| UnsafeCell::default()).collect(),
+            slots: (0..POOLS * depth).map(|_| Slot::default()).collect(),
+            free: std::array::from_fn(|pool| {
+                (pool * depth..(pool + 1) * depth).map(|index| index as u32).collect()
+            }),
             depth,
         }
     }

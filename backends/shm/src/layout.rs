@@ -7,22 +7,27 @@ use oxccl_backend::Result;
 use oxccl_backend::transport::Stream;
 
 use crate::segment::rank_state_start;
-use crate::{MAX_RANKS, ring};
+use crate::{MAX_RANKS, PairRing, ring};
 use oxccl_backend::ring::Capacity;
 use oxccl_os::{create_file, grow_file};
 
-/// The layout of a segment: the error flag, each rank's state and outbox, and a ring for each ordered pair of
+/// The bytes that the FIFOs of a rank's plain sends share, however many peers it has. Those of its tagged sends
+/// share half as many.
+const FIFO_BUDGET: usize = 4 << 20;
+
+/// The layout of a segment: the error flag, each rank's state and outbox, and two rings for each ordered pair of
 /// ranks.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     ranks: usize,
     outbox: Capacity,
-    pair_ring: Capacity,
     outboxes_start: usize,
     outbox_bytes: usize,
     pair_rings_start: usize,
-    pair_ring_bytes: usize,
-    rings_per_pair: usize,
+    /// The capacities of a pair's FIFOs, for plain messages and for tagged ones.
+    fifos: [usize; 2],
+    /// That of the rings of [`ShmTransport`](crate::ShmTransport), if the communicator spans hosts.
+    transport_ring: Option<Capacity>,
 }
 
 impl Layout {
@@ -37,31 +42,27 @@ impl Layout {
             (1..=MAX_RANKS).contains(&ranks) && (Capacity::MIN_SLOT..=Capacity::MAX_SLOT).contains(&slot)
         );
         let outbox = Capacity { cell: Capacity::CELL, slot: slot / 64 * 64 };
-        // A rank's pair rings share one budget, however many peers it has.
-        let pair_ring =
-            Capacity { cell: 192, slot: ((1 << 20) / ranks.next_power_of_two()).min(slot / 256 * 64) };
+        let fifo = |budget: usize| (budget / ranks.next_power_of_two()).min(slot.next_power_of_two());
         // An outbox has pages of its own, so that they can lie on its rank's NUMA node.
         let whole_pages = |bytes: usize| bytes.next_multiple_of(rustix::param::page_size());
-        let (outboxes_start, pair_ring_bytes) =
-            (whole_pages(rank_state_start(ranks)), ring::ring_bytes(pair_ring));
-        let outbox_bytes = whole_pages(ring::outbox_bytes(outbox));
-        let pair_rings_start = outboxes_start + ranks * outbox_bytes;
+        let (outboxes_start, outbox_bytes) =
+            (whole_pages(rank_state_start(ranks)), whole_pages(ring::outbox_bytes(outbox)));
         Self {
             ranks,
             outbox,
-            pair_ring,
             outboxes_start,
             outbox_bytes,
-            pair_rings_start,
-            pair_ring_bytes,
-            rings_per_pair: 1,
+            pair_rings_start: outboxes_start + ranks * outbox_bytes,
+            fifos: [fifo(FIFO_BUDGET), fifo(FIFO_BUDGET / 2)],
+            transport_ring: None,
         }
     }
 
-    /// For one host of several. Its ranks use [`ShmTransport`](crate::ShmTransport), and not their outboxes.
+    /// For one host of several. Its collectives use [`ShmTransport`](crate::ShmTransport), and not the outboxes.
     pub fn multi_host(ranks: usize, slot: usize) -> Self {
-        let Self { pair_ring, pair_ring_bytes, .. } = Self::new(ranks, slot);
-        Self { pair_ring, pair_ring_bytes, rings_per_pair: 2, ..Self::new(ranks, Capacity::MIN_SLOT) }
+        let Self { fifos, .. } = Self::new(ranks, slot);
+        let ring = Capacity { cell: 192, slot: ((1 << 20) / ranks.next_power_of_two()).min(slot / 256 * 64) };
+        Self { fifos, transport_ring: Some(ring), ..Self::new(ranks, Capacity::MIN_SLOT) }
     }
 
     /// The payloads of a collective's messages.
@@ -70,10 +71,9 @@ impl Layout {
         self.outbox
     }
 
-    /// The payloads of messages between two ranks.
     #[inline(always)]
-    pub fn pair_ring(&self) -> Capacity {
-        self.pair_ring
+    pub(crate) fn transport_ring(&self) -> Capacity {
+        self.transport_ring.expect("the communicator spans hosts")
     }
 
     #[inline(always)]
@@ -82,7 +82,7 @@ impl Layout {
     }
 
     pub(crate) fn is_multi_host(&self) -> bool {
-        self.rings_per_pair > 1
+        self.transport_ring.is_some()
     }
 
     #[inline(always)]
@@ -91,16 +91,32 @@ impl Layout {
         self.outboxes_start + rank * self.outbox_bytes
     }
 
+    /// Where the ring of `stream` from `from` to `to` starts, and the capacity of its FIFO.
+    pub(crate) fn pair_ring(&self, stream: Stream, from: usize, to: usize) -> (usize, usize) {
+        let (start, [plain, tagged]) = (self.pair_start(from, to), self.fifos);
+        if stream == Stream::Tagged { (start + PairRing::bytes(plain), tagged) } else { (start, plain) }
+    }
+
     #[inline(always)]
-    pub(crate) fn pair_ring_start(&self, stream: Stream, from: usize, to: usize) -> usize {
-        let (ranks, set) = (self.ranks, usize::from(stream == Stream::Collective));
-        assert!(from < ranks && to < ranks && set < self.rings_per_pair);
-        self.pair_rings_start + ((set * ranks + from) * ranks + to) * self.pair_ring_bytes
+    pub(crate) fn transport_ring_start(&self, from: usize, to: usize) -> usize {
+        self.pair_start(from, to) + self.fifos.map(PairRing::bytes).iter().sum::<usize>()
+    }
+
+    #[inline(always)]
+    fn pair_start(&self, from: usize, to: usize) -> usize {
+        assert!(from < self.ranks && to < self.ranks);
+        self.pair_rings_start + (from * self.ranks + to) * self.pair_bytes()
+    }
+
+    #[inline(always)]
+    fn pair_bytes(&self) -> usize {
+        self.fifos.map(PairRing::bytes).iter().sum::<usize>()
+            + self.transport_ring.map_or(0, ring::ring_bytes)
     }
 
     /// The size of the segment. Only the pages that are used take memory.
     pub fn bytes(&self) -> usize {
-        self.pair_rings_start + self.rings_per_pair * self.ranks * self.ranks * self.pair_ring_bytes
+        self.pair_rings_start + self.ranks * self.ranks * self.pair_bytes()
     }
 
     /// The part of the file that only ranks with a GPU map. It follows the segment's last page.
@@ -130,9 +146,8 @@ mod tests {
             for slot in [Capacity::MAX_SLOT / Capacity::SLOTS_IN_BULK, Capacity::MAX_SLOT] {
                 assert!(Layout::new(ranks, slot).bytes() / ranks < 16 << 20, "{ranks} ranks");
             }
-            // The other 4 MiB are the workspace of the network's algorithms.
             assert!(
-                Layout::multi_host(ranks, Capacity::MAX_SLOT).bytes() / ranks < 12 << 20,
+                Layout::multi_host(ranks, Capacity::MAX_SLOT).bytes() / ranks < 13 << 20,
                 "{ranks} ranks"
             );
         }

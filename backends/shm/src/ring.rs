@@ -30,8 +30,6 @@ pub(crate) const fn outbox_bytes(capacity: Capacity) -> usize {
 #[repr(C, align(128))]
 struct Control {
     released: Counter,
-    refused_send: Counter,
-    refused_receive: Counter,
 }
 
 /// A view of one ring in a [`Segment`](crate::Segment).
@@ -113,16 +111,6 @@ impl<'a> Ring<'a> {
         &self.control().released
     }
 
-    /// The number of the last send on this ring that had invalid arguments.
-    pub fn refused_send(self) -> &'a Counter {
-        &self.control().refused_send
-    }
-
-    /// The number of the last receive on this ring that had invalid arguments.
-    pub fn refused_receive(self) -> &'a Counter {
-        &self.control().refused_receive
-    }
-
     #[inline(always)]
     fn control(self) -> &'a Control {
         // SAFETY: the ring starts with it, and it is atomics, valid for any bytes.
@@ -150,5 +138,18 @@ pub fn prefetch_for_writing(address: *const u8) {
         std::arch::asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
         #[cfg(target_arch = "aarch64")]
         std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+}
+
+/// Starts to fetch the cache line of any address, to read it.
+#[inline(always)]
+#[allow(clippy::not_unsafe_ptr_arg_deref, reason = "a prefetch follows no pointer")]
+pub fn prefetch(address: *const u8) {
+    // SAFETY: a prefetch has no effect but on the caches, whatever the address.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
     }
 }

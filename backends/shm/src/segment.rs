@@ -11,7 +11,7 @@ use oxccl_backend::{Error, Result};
 use crate::liveness::LivenessLock;
 use crate::notifier::Watchers;
 use crate::poison::{Poison, Report};
-use crate::{Absence, Counter, Journal, Layout, Notice, Notifier, Ring};
+use crate::{Absence, Counter, Journal, Layout, Notice, Notifier, PairRing, Ring};
 use oxccl_os::Mapping;
 use oxccl_os::process::lock;
 
@@ -104,17 +104,19 @@ impl Segment {
         unsafe { Ring::new(start, self.layout.outbox()) }
     }
 
-    /// The ring that `from` writes for `to`.
-    #[inline(always)]
-    pub fn pair_ring(&self, from: usize, to: usize) -> Ring<'_> {
-        self.stream_ring(Stream::PointToPoint, from, to)
+    /// The ring that carries the plain or the tagged messages from `from` to `to`.
+    pub fn pair_ring(&self, stream: Stream, from: usize, to: usize) -> PairRing<'_> {
+        let (start, capacity) = self.layout.pair_ring(stream, from, to);
+        // SAFETY: the layout gives each pair an aligned ring here, and the mapping outlives the borrow.
+        unsafe { PairRing::new(self.at(start), capacity) }
     }
 
     #[inline(always)]
-    pub(crate) fn stream_ring(&self, stream: Stream, from: usize, to: usize) -> Ring<'_> {
-        let start = self.at(self.layout.pair_ring_start(stream, from, to));
+    pub(crate) fn transport_ring(&self, from: usize, to: usize) -> Ring<'_> {
         // SAFETY: the layout gives each pair an aligned ring here, and the mapping outlives the borrow.
-        unsafe { Ring::new(start, self.layout.pair_ring()) }
+        unsafe {
+            Ring::new(self.at(self.layout.transport_ring_start(from, to)), self.layout.transport_ring())
+        }
     }
 
     /// The last collectives of `rank`.

@@ -33,16 +33,12 @@ struct RingEnd {
 impl RingEnd {
     fn ring<'a>(&self, segment: &'a Segment, transfer: &Transfer) -> Ring<'a> {
         let (own, peer) = (segment.rank(), transfer.peer);
-        if self.sends {
-            segment.stream_ring(transfer.stream, own, peer)
-        } else {
-            segment.stream_ring(transfer.stream, peer, own)
-        }
+        if self.sends { segment.transport_ring(own, peer) } else { segment.transport_ring(peer, own) }
     }
 
     /// The length of the whole transfer, if its next message can be written or read now.
     fn ready(&mut self, segment: &Segment, transfer: &Transfer) -> Option<Result<usize, Fault>> {
-        let (ring, capacity) = (self.ring(segment, transfer), segment.layout().pair_ring());
+        let (ring, capacity) = (self.ring(segment, transfer), segment.layout().transport_ring());
         if self.sends {
             let needed =
                 capacity.tier((transfer.bytes - self.moved).min(capacity.slot)).credit_for(self.message);
@@ -62,7 +58,7 @@ impl RingEnd {
 
     /// Moves what it can of `transfer`. Returns its outcome if it has ended.
     fn advance(&mut self, segment: &Segment, transfer: &Transfer) -> Option<Result<(), Fault>> {
-        let (ring, capacity) = (self.ring(segment, transfer), segment.layout().pair_ring());
+        let (ring, capacity) = (self.ring(segment, transfer), segment.layout().transport_ring());
         loop {
             let total = match self.ready(segment, transfer)? {
                 Ok(total) => total,

@@ -15,17 +15,17 @@ pub(crate) struct Identity {
     pub key: Key,
 }
 
-/// A peer and a stream, as an index below twice the number of ranks.
+/// A peer and a stream, as an index below [`Stream::COUNT`] times the number of ranks.
 #[derive(Clone, Copy)]
 pub(crate) struct Route(pub usize);
 
 impl Route {
     pub fn new(peer: usize, stream: Stream) -> Self {
-        Self(2 * peer + stream as usize)
+        Self(Stream::COUNT * peer + stream as usize)
     }
 
     pub fn peer(self) -> usize {
-        self.0 / 2
+        self.0 / Stream::COUNT
     }
 }
 
@@ -56,16 +56,23 @@ pub(crate) struct Hello {
 
 impl Hello {
     pub fn new(me: &Identity, route: Route) -> Self {
-        let claim =
-            Claim { magic: MAGIC, from: me.rank as u32, to: route.peer() as u32, stream: route.0 as u32 % 2 };
+        let claim = Claim {
+            magic: MAGIC,
+            from: me.rank as u32,
+            to: route.peer() as u32,
+            stream: (route.0 % Stream::COUNT) as u32,
+        };
         Self { claim, proof: claim.mac(&me.key).finalize().into_bytes().into() }
     }
 
     /// The way back to the caller, if it is a peer that meant to call `me`.
     pub fn verify(&self, me: &Identity) -> Option<Route> {
         let Claim { magic, from, to, stream } = self.claim;
-        let fits = magic == MAGIC && to as usize == me.rank && (from as usize) < me.size && stream < 2;
+        let fits = magic == MAGIC
+            && to as usize == me.rank
+            && (from as usize) < me.size
+            && (stream as usize) < Stream::COUNT;
         (fits && self.claim.mac(&me.key).verify_slice(&self.proof).is_ok())
-            .then_some(Route(2 * from as usize + stream as usize))
+            .then_some(Route(Stream::COUNT * from as usize + stream as usize))
     }
 }

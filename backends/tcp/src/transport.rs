@@ -57,7 +57,12 @@ impl TcpTransport {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)
             .map_err(|cause| Error::system("create an epoll set", cause))?;
         let sockets = Arc::new(Sockets::new(lobby.listener()));
-        let links = Links { by_route: (0..2 * me.size).map(|_| None).collect(), addresses, own_ip, sockets };
+        let links = Links {
+            by_route: (0..Stream::COUNT * me.size).map(|_| None).collect(),
+            addresses,
+            own_ip,
+            sockets,
+        };
         Ok(Self {
             me,
             links,

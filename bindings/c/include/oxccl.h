@@ -55,6 +55,28 @@ onecclResult_t oxcclReduceScatterV(const void *sendbuff, void *recvbuff, const s
                                    onecclDataType_t datatype, onecclRedOp_t redop, onecclComm_t comm,
                                    void *stream);
 
+/* Tagged sends and receives
+ *
+ * They move bytes of host memory, and never pair with onecclSend or onecclRecv. They block, unless a group is open. */
+
+#define OXCCL_ANY_RANK (-1)
+
+/* What a tagged receive has taken. `rank` is -1 if it has failed. */
+typedef struct {
+    int rank;
+    size_t bytes;
+} oxcclStatus_t;
+
+/* A long message waits until `peer` receives something tagged from this rank, or from any. */
+onecclResult_t oxcclSendTagged(const void *sendbuff, size_t bytes, int peer, uint64_t tag, onecclComm_t comm);
+
+/* Receives the earliest message with `tag` from `peer`, which may be OXCCL_ANY_RANK. The message may be shorter than
+ * `bytes`. Only this call fails if it is longer, if no rank that could send it is left, or if it times out.
+ *
+ * `status` may be NULL. In a group it is written by onecclGroupEnd, or by oxcclRequestWait. */
+onecclResult_t oxcclRecvTagged(void *recvbuff, size_t bytes, int peer, uint64_t tag, onecclComm_t comm,
+                               oxcclStatus_t *status);
+
 /* Streams of CUDA, OpenCL and Level Zero
  *
  * Each makes a handle that any call takes as its `stream`, in place of a sycl::queue *. */
@@ -90,6 +112,10 @@ onecclResult_t oxcclGroupEndAsync(oxcclRequest_t *request);
 
 /* Sets `done` to 1 if oxcclRequestWait would return at once, and else to 0. */
 onecclResult_t oxcclRequestTest(oxcclRequest_t request, int *done);
+
+/* Withdraws its tagged receives that no message has matched, and counts them. If there are any, oxcclRequestWait
+ * returns an error, and the communicator goes on. */
+onecclResult_t oxcclRequestCancel(oxcclRequest_t request, size_t *cancelled);
 
 /* Waits for all its calls, frees the request, and returns the first error. Call it once for each. */
 onecclResult_t oxcclRequestWait(oxcclRequest_t request);

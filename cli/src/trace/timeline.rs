@@ -1,9 +1,9 @@
 //! The timeline, as JSON in the Trace Event Format: a process for each rank, and a thread for each operation queue.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use oxccl::trace::{Lane, Outcome, Recording};
+use oxccl::trace::{Call, Lane, Outcome, Recording};
 use serde_json::json;
 
 pub fn write(mut output: impl Write, recordings: &[Recording]) -> io::Result<()> {
@@ -27,7 +27,7 @@ pub fn write(mut output: impl Write, recordings: &[Recording]) -> io::Result<()>
             "{comma}\n{}",
             json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}})
         )?;
-        for lane in recording.calls.iter().map(|call| call.lane).collect::<BTreeSet<_>>() {
+        for (lane, calls) in rows(recording) {
             threads += 1;
             // Viewers treat a thread whose id equals a process's as that process's main thread, so the ids
             // must differ.
@@ -36,6 +36,7 @@ pub fn write(mut output: impl Write, recordings: &[Recording]) -> io::Result<()>
                 Lane::Collectives => "collectives".into(),
                 Lane::SendsTo(peer) => format!("sends to {peer}"),
                 Lane::ReceivesFrom(peer) => format!("receives from {peer}"),
+                Lane::Tagged => "tagged sends and receives".into(),
                 _ => format!("{lane:?}"),
             };
             write!(
@@ -50,7 +51,7 @@ pub fn write(mut output: impl Write, recordings: &[Recording]) -> io::Result<()>
                     json!(name)
                 )
             };
-            for call in recording.calls.iter().filter(|call| call.lane == lane) {
+            for call in calls {
                 let (outcome, end) = match call.outcome {
                     Outcome::Succeeded => ("succeeded", call.end),
                     Outcome::Failed => ("failed", call.end),
@@ -71,4 +72,18 @@ pub fn write(mut output: impl Write, recordings: &[Recording]) -> io::Result<()>
     }
     output.write_all(b"\n]}\n")?;
     output.flush()
+}
+
+/// The calls of each lane. Tagged calls that overlap get rows of their own, since a viewer can only nest slices.
+fn rows(recording: &Recording) -> impl Iterator<Item = (Lane, Vec<&Call>)> {
+    let mut lanes = BTreeMap::<Lane, Vec<Vec<&Call>>>::new();
+    for call in &recording.calls {
+        let rows = lanes.entry(call.lane).or_default();
+        let has_ended = |last: &&Call| last.outcome != Outcome::Unfinished && last.end <= call.start;
+        match rows.iter_mut().find(|row| call.lane != Lane::Tagged || row.last().is_some_and(has_ended)) {
+            Some(row) => row.push(call),
+            None => rows.push(vec![call]),
+        }
+    }
+    lanes.into_iter().flat_map(|(lane, rows)| rows.into_iter().map(move |row| (lane, row)))
 }

@@ -1,6 +1,6 @@
 //! A blocking method for each [`Operation`], which says what each buffer holds.
 
-use crate::{Buffer, BufferMut, Buffers, Communicator, Input, Op, Operation, Result};
+use crate::{Buffer, BufferMut, Buffers, Communicator, Input, Op, Operation, Received, Result};
 
 impl Communicator {
     /// Gives every rank the reduction of all ranks' inputs.
@@ -126,5 +126,31 @@ impl Communicator {
     /// Fills `data` with the next send from rank `from`, which has the same count and type.
     pub fn recv(&self, data: impl BufferMut, from: usize) -> Result<()> {
         self.run(Operation::Recv { from }, data)
+    }
+
+    /// Sends the bytes of `data`, which is host memory, to a [`recv_tagged`](Self::recv_tagged) of rank `to`. A long
+    /// message waits until that rank receives something tagged from this one, or from any.
+    pub fn send_tagged(&self, data: impl Buffer, to: usize, tag: u64) -> Result<()> {
+        self.run(Operation::SendTagged { to, tag }, Input(data))
+    }
+
+    /// Receives the earliest message with `tag` from rank `from`, or with `None` from any rank, into the start of
+    /// `data`.
+    ///
+    /// Only this call fails, and the communicator goes on, if the message is too long, if no rank that could send
+    /// it is left, or if none comes within the [timeout](Self::timeout).
+    ///
+    /// ```
+    /// let [first, second] = oxccl::Communicator::local(2)?.try_into().unwrap();
+    /// first.send_tagged(b"early", 1, 7)?;
+    /// first.send_tagged(b"late", 1, 8)?;
+    /// let mut text = [0u8; 100];
+    /// let received = second.recv_tagged(&mut text, None, 8)?;
+    /// assert_eq!((received.from, &text[..received.bytes]), (0, &b"late"[..]));
+    /// # Ok::<(), oxccl::Error>(())
+    /// ```
+    pub fn recv_tagged(&self, data: impl BufferMut, from: Option<usize>, tag: u64) -> Result<Received> {
+        let received = self.run_with_status(Operation::RecvTagged { from, tag }, data)?;
+        Ok(received.expect("a tagged receive that succeeds has a message"))
     }
 }

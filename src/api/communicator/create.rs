@@ -20,7 +20,7 @@ use crate::exec::host::{Resources, Router};
 use crate::memory::{Staging, ZeroCopy};
 use crate::runtime::gpu::GpuRuntime;
 use crate::runtime::progress::{Background, Driver};
-use crate::runtime::{Context, Engine};
+use crate::runtime::{Context, Engine, Spin};
 use crate::{Communicator, MAX_RANKS, MAX_RANKS_PER_HOST, Settings, UniqueId};
 
 impl Communicator {
@@ -112,7 +112,7 @@ impl Communicator {
             (control, own_ip) = (Some(Arc::new(network.control)), Some(network.own_ip));
         }
         let cache_share = Caches::detect().share(segment.ranks());
-        let spin = if crowded { Duration::ZERO } else { settings.spin };
+        let spin = Spin { time: settings.spin, is_crowded: crowded };
         let (forced, zero_copy) = (settings.algorithm, ZeroCopy::new(processes));
         let control_handle =
             control.as_ref().map(|running: &Arc<crate::control::Running>| Arc::clone(&running.control));
@@ -132,7 +132,7 @@ impl Communicator {
             cpu: host,
             zero_copy,
             staging: Staging::default(),
-            spins: !spin.is_zero(),
+            spins: spin.is_busy(),
             is_about_to_sleep: false,
             recorder: trace.and_then(|folder| Recorder::open(folder, settings.trace_size, name, rank, size)),
         };

@@ -22,8 +22,8 @@ use oxccl_os::process::Generation;
 
 use crate::api::argument_error::ArgumentError;
 use crate::plan::call::{Call, Channel, Purpose};
-use crate::runtime::progress::{Background, Driver};
-use crate::runtime::{Completion, Job};
+use crate::runtime::progress::{Background, Driver, Urgency};
+use crate::runtime::{Completion, Job, Received};
 use crate::{Buffers, Operation, Settings, control, plan};
 
 pub use joining::Joining;
@@ -130,6 +130,21 @@ impl Communicator {
         }
     }
 
+    /// Like [`run`](Self::run), and says what the call has received if it is a tagged receive.
+    pub fn run_with_status(
+        &self,
+        operation: Operation<'_>,
+        mut buffers: impl Buffers,
+    ) -> Result<Option<Received>> {
+        let Operation::RecvTagged { .. } = operation else {
+            return self.run(operation, buffers).map(|()| None);
+        };
+        let (driver, completion) = (self.driver()?, Completion::default());
+        let call = Call::new(operation, buffers.describe(), self.rank, self.size)?;
+        // SAFETY: the buffers are borrowed until it returns.
+        unsafe { driver.run_tagged(&call, &completion) }.map(|()| completion.received())
+    }
+
     /// Takes a sequence number for a call whose arguments a binding has rejected, so that this rank's next
     /// call is not matched with the call that its peers made. Of `operation`, only the peer of a send or a
     /// receive matters.
@@ -158,6 +173,9 @@ impl Communicator {
         mut buffers: impl Buffers,
     ) -> Result<Option<&'static str>> {
         let call = Call::new(operation, buffers.describe(), self.rank, self.size)?;
+        if !call.kind.is_collective() {
+            return self.driver().map(|_| Some(if self.is_on_one_host() { "send_recv" } else { "stream" }));
+        }
         let mut task = self
             .driver()?
             .with_engine(|engine| crate::runtime::blank_task(Channel::of(&call), &engine.context));
@@ -278,7 +296,7 @@ impl Communicator {
         Ok(all)
     }
 
-    pub(crate) fn refusal(&self, operation: Operation<'_>) -> Option<Job> {
+    fn refusal(&self, operation: Operation<'_>) -> Option<Job> {
         operation.channel(self.size).map(Job::refused)
     }
 
@@ -292,7 +310,11 @@ impl Communicator {
     }
 
     pub(crate) fn drive_in_background(&self) {
-        if let Ok(Err(error)) = self.driver().map(|driver| self.member.background.wake(driver)) {
+        self.notify_background(Urgency::Now);
+    }
+
+    pub(crate) fn notify_background(&self, urgency: Urgency) {
+        if let Ok(Err(error)) = self.driver().map(|driver| self.member.background.notify(driver, urgency)) {
             self.poison(&error);
             // With no progress thread, the failed calls must be completed here, or their streams would wait
             // for ever.

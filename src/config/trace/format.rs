@@ -15,6 +15,9 @@ pub(super) const VERSION: u32 = 1;
 /// Calls are numbered modulo two to this power.
 pub(super) const NUMBER_BITS: u32 = 40;
 
+/// The queue of all tagged sends and receives. Unlike those of the others, its calls may overlap.
+pub(crate) const TAGGED_QUEUE: usize = u16::MAX as usize;
+
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Header {

@@ -7,5 +7,5 @@ mod recorder;
 pub use format::{EXTENSION, MAX_BYTES};
 pub use reader::{Call, Lane, Outcome, Recording, Step};
 
-pub(crate) use format::{Event, MIN_BYTES};
+pub(crate) use format::{Event, MIN_BYTES, TAGGED_QUEUE};
 pub(crate) use recorder::Recorder;

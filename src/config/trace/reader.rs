@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bytemuck::pod_read_unaligned;
 use oxccl_backend::{Result, error};
 
-use super::format::{Event, Header, MAGIC, MAX_BYTES, NUMBER_BITS, Record, VERSION};
+use super::format::{Event, Header, MAGIC, MAX_BYTES, NUMBER_BITS, Record, TAGGED_QUEUE, VERSION};
 use crate::MAX_RANKS;
 use crate::config::format::{pretty_size, printable};
 use crate::plan::call::Signature;
@@ -56,6 +56,8 @@ pub enum Lane {
     Collectives,
     SendsTo(usize),
     ReceivesFrom(usize),
+    /// All tagged sends and receives, which may overlap.
+    Tagged,
 }
 
 /// How a call ended.
@@ -141,11 +143,17 @@ impl Recording {
         Ok(recording)
     }
 
-    /// `open` has the index of each queue's unfinished call. A record that fits no call is ignored.
-    fn add(&mut self, Record { key, details, .. }: Record, time: i64, open: &mut BTreeMap<Lane, usize>) {
+    /// `open` has the index of each unfinished call. A record that fits no call is ignored.
+    fn add(
+        &mut self,
+        Record { key, details, .. }: Record,
+        time: i64,
+        open: &mut BTreeMap<(Lane, u64), usize>,
+    ) {
         let (event, number) = (key as u8, key >> (u64::BITS - NUMBER_BITS));
         let lane = match (key >> 8) as u16 as usize {
             0 => Lane::Collectives,
+            TAGGED_QUEUE => Lane::Tagged,
             queue if queue % 2 == 1 => Lane::SendsTo(queue / 2),
             queue => Lane::ReceivesFrom(queue / 2 - 1),
         };
@@ -153,7 +161,7 @@ impl Recording {
             let (_, signature) = Signature::from_entry([0, details[0], details[1]]);
             let (description, is_meeting) = (signature.to_string(), signature.is_meeting());
             let (outcome, steps) = (Outcome::Unfinished, Vec::new());
-            open.insert(lane, self.calls.len());
+            open.insert((lane, number), self.calls.len());
             return self.calls.push(Call {
                 lane,
                 number,
@@ -166,9 +174,7 @@ impl Recording {
                 steps,
             });
         }
-        let Some(call) =
-            open.get(&lane).map(|&index| &mut self.calls[index]).filter(|call| call.number == number)
-        else {
+        let Some(call) = open.get(&(lane, number)).map(|&index| &mut self.calls[index]) else {
             return;
         };
         let (start, end) = (call.end, time.max(call.end));
@@ -181,7 +187,7 @@ impl Recording {
             call.steps.push(Step { name, start, end, bytes: details[0], peer });
         } else if event == Event::Success as u8 || event == Event::Failure as u8 {
             call.outcome = if event == Event::Success as u8 { Outcome::Succeeded } else { Outcome::Failed };
-            open.remove(&lane);
+            open.remove(&(lane, number));
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::config::backends::shm::{Ring, Segment};
+use crate::config::backends::shm::Segment;
 
 use crate::plan::call::Channel;
 
@@ -10,16 +10,6 @@ impl Channel {
     #[inline(always)]
     pub fn pair_index(self) -> Option<usize> {
         self.index().checked_sub(1)
-    }
-
-    /// The ring with the messages and the release counter of `rank`. A lane has both ends in one.
-    #[inline(always)]
-    pub fn ring(self, segment: &Segment, rank: usize) -> Ring<'_> {
-        match self {
-            Self::Collective => segment.outbox(rank),
-            Self::To(peer) => segment.pair_ring(segment.rank(), peer),
-            Self::From(peer) => segment.pair_ring(peer, segment.rank()),
-        }
     }
 
     /// The ranks on this channel.

@@ -1,16 +1,11 @@
 //! The steps of several hosts: transfers, and folds in stages.
 
-use crate::config::backends::shm::Stamp;
 use oxccl_backend::{Conversion, Direction, Partial, Queue, Reduction, Result, Reuse};
 
 use super::transfers::Order;
 use super::{Awaited, Deferred, Executor, Resources};
-use crate::control::history;
 use crate::plan::call::{Call, Channel};
 use crate::plan::{Operand, Step};
-
-/// A call's number on its lane, and its count and type.
-type Seal = [u64; 2];
 
 impl Executor {
     pub fn run_network(
@@ -82,22 +77,6 @@ impl Executor {
                 };
                 // SAFETY: as for a conversion.
                 unsafe { queue.reduce(&reduction)? };
-            }
-            Step::Seal(place) => {
-                // SAFETY: the envelope is host memory with room for it, and no transfer is using it.
-                unsafe {
-                    self.address(&place, call)
-                        .cast::<Seal>()
-                        .write_unaligned([self.stamp.digest, self.stamp.note])
-                };
-            }
-            Step::Verify(place) => {
-                // SAFETY: as above.
-                let [digest, note] = unsafe { self.address(&place, call).cast::<Seal>().read_unaligned() };
-                let theirs = Stamp { digest, note, ..self.stamp };
-                if theirs != self.stamp {
-                    return Err(history::pair_mismatch(resources.rank, call.peer, self.stamp, theirs));
-                }
             }
             _ => unreachable!("the other steps are the same on one host"),
         }

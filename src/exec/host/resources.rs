@@ -27,10 +27,29 @@ pub(crate) struct Resources {
 }
 
 impl Resources {
+    /// The index of `rank` in the segment, if it is on this host.
+    pub fn index_on_host(&self, rank: usize) -> Option<usize> {
+        self.router.as_ref().map_or(Some(rank), |router| router.neighbours().binary_search(&rank).ok())
+    }
+
+    /// The rank that has `index` in the segment.
+    #[inline(always)]
+    pub fn rank_at(&self, index: usize) -> usize {
+        self.router.as_ref().map_or(index, |router| router.neighbours()[index])
+    }
+
     #[inline(always)]
     pub fn record(&mut self, event: Event, channel: Channel, number: u64, details: [u64; 2]) {
+        if CAN_TRACE && self.recorder.is_some() {
+            self.record_on(channel.index(), event, number, details);
+        }
+    }
+
+    /// Like [`record`](Self::record), for a queue as the trace numbers it.
+    #[inline(always)]
+    pub fn record_on(&mut self, queue: usize, event: Event, number: u64, details: [u64; 2]) {
         if CAN_TRACE && let Some(recorder) = &mut self.recorder {
-            recorder.record(event, channel.index(), number, details);
+            recorder.record(event, queue, number, details);
         }
     }
 }

@@ -73,7 +73,7 @@ impl Rings {
         let is_pair = channel != Channel::Collective;
         // Across hosts, lanes carry transfers, and no mailbox is used.
         let has_ring = |&rank: &usize| rank < segment.ranks();
-        let peer = |rank| Peer { ring: channel.ring(mapped, rank), input: PeerInput::Staged };
+        let peer = |rank| Peer { ring: mapped.outbox(rank), input: PeerInput::Staged };
         let peers: Vec<_> = ranks.clone().filter(has_ring).map(peer).collect();
         let (index_mask, own_index) = if is_pair { (0, usize::MAX) } else { (!0, segment.rank()) };
         Self {
@@ -295,7 +295,7 @@ impl Rings {
                 peer.ring.header(self.base).stamp()
             };
             if stamp.digest != ours.digest || (stamp.note ^ ours.note) & shared_note != 0 {
-                return Err(self.mismatch(resources, rank, *ours, stamp));
+                return Err(self.mismatch(resources, rank));
             }
             (peer.input, self.notes[index]) = (PeerInput::Staged, stamp.note);
             if stamp.zero_copy != 0 {
@@ -308,16 +308,7 @@ impl Rings {
 
     /// Explains why the stamp on a message from `peer` is not the one expected.
     #[cold]
-    fn mismatch(
-        &self,
-        resources: &Resources,
-        peer: usize,
-        ours: Stamp,
-        theirs: Stamp,
-    ) -> oxccl_backend::Error {
-        if self.is_pair() {
-            return history::pair_mismatch(resources.rank, peer, ours, theirs);
-        }
+    fn mismatch(&self, resources: &Resources, peer: usize) -> oxccl_backend::Error {
         let history = |rank, index| history::History::of(rank, self.segment.journal(index));
         let (own, other) = (history(resources.rank, self.own_index), history(peer, peer));
         own.first_difference(other).unwrap_or_else(|| own.out_of_step(other))

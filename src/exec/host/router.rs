@@ -68,6 +68,20 @@ impl Router {
         Ok(posted)
     }
 
+    /// Like [`post`](Self::post), for a send to another host that another follows at once.
+    ///
+    /// # Safety
+    /// As for [`Transport::send`].
+    pub unsafe fn send_more(&mut self, transfer: Transfer) -> Result<Posted> {
+        // SAFETY: the caller guarantees it.
+        unsafe { self.remote.send_more(transfer) }
+    }
+
+    /// See [`Transport::probe`].
+    pub fn probe(&mut self, peers: &mut Vec<usize>) -> Result<bool> {
+        self.remote.probe(peers)
+    }
+
     /// # Safety
     /// The memory outlives the router.
     pub unsafe fn register(&mut self, address: *mut u8, bytes: usize) -> Result<()> {

@@ -68,11 +68,6 @@ impl Transfers {
         self.scratch.pin(device);
     }
 
-    /// The queue that a completion belongs to, as its [`Channel::pair_index`].
-    pub fn pair_of(completion: &Completion) -> Option<usize> {
-        ((completion.token >> 32) as usize).checked_sub(1)
-    }
-
     /// Returns false if the transport has no room yet.
     ///
     /// # Safety

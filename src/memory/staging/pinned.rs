@@ -20,6 +20,9 @@ pub(crate) struct Block {
 unsafe impl Send for Block {}
 
 impl Block {
+    /// The least size of the blocks in [`Staging::spare_blocks`](super::Staging::spare_blocks).
+    pub const BOUNCE_BYTES: usize = 1 << 20;
+
     pub fn new(bytes: usize) -> Self {
         // A channel's envelope is too short to be worth pinning, and there is one for each peer.
         let alignment = if bytes < PAGE { LINE } else { PAGE };
@@ -83,7 +86,6 @@ impl Bounces {
     }
 
     fn reserve(&mut self, bytes: usize, device: &dyn Device, spare: &mut Vec<Block>) -> *mut u8 {
-        const BLOCK_BYTES: usize = 1 << 20;
         loop {
             let (index, used) = self.filled;
             match self.blocks.get(index) {
@@ -93,7 +95,7 @@ impl Bounces {
                 }
                 Some(_) => self.filled = (index + 1, 0),
                 None => {
-                    let mut block = spare.pop().unwrap_or_else(|| Block::new(bytes.max(BLOCK_BYTES)));
+                    let mut block = spare.pop().unwrap_or_else(|| Block::new(bytes.max(Block::BOUNCE_BYTES)));
                     block.pin(device);
                     self.blocks.push(block);
                 }

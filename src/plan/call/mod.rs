@@ -12,6 +12,9 @@ use crate::plan::{Blocks, Kind, Route, Task};
 pub(crate) use channel::Channel;
 pub(crate) use signature::{Purpose, Signature};
 
+/// The peer of a tagged receive from any rank.
+pub(crate) const ANY_RANK: usize = usize::MAX;
+
 /// A range of memory, on the host or on a device.
 #[derive(Clone, Copy)]
 pub struct Span {
@@ -45,6 +48,8 @@ pub(crate) struct Call {
     pub recorded: u16,
     /// The root, or the other end.
     pub peer: usize,
+    /// Of a call whose purpose is [`Purpose::Tagged`].
+    pub tag: u64,
     /// The elements in a block. If they are uneven, in this rank's own.
     pub count: usize,
     pub uneven: bool,
@@ -63,6 +68,16 @@ pub(crate) struct Call {
 unsafe impl Send for Call {}
 
 impl Call {
+    #[inline(always)]
+    pub fn is_send(&self) -> bool {
+        self.kind == Kind::Send
+    }
+
+    #[inline(always)]
+    pub fn is_tagged(&self) -> bool {
+        self.purpose == Purpose::Tagged
+    }
+
     #[inline]
     pub fn counts(&self) -> (&[usize], &[usize]) {
         // SAFETY: the maker of the call keeps them.

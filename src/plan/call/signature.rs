@@ -4,7 +4,7 @@ use std::fmt;
 
 use oxccl_backend::{DataType, Fold, mix};
 
-use super::Call;
+use super::{ANY_RANK, Call};
 use crate::plan::Kind;
 
 /// Whose collective it is, so that the library's own never pair with a user's.
@@ -16,6 +16,8 @@ pub(crate) enum Purpose {
     RegisterWindow,
     /// The last step in registering a window from which some rank can lend.
     OpenWindow,
+    /// A tagged send or receive of the application.
+    Tagged,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,13 +94,14 @@ impl Signature {
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [purpose, _, uneven, data_type, fold, low, high, recorded] = self.shape.to_le_bytes();
+        let is_tagged = purpose == Purpose::Tagged as u8;
         let known = (self.kind(), DataType::ALL.get(data_type as usize), Fold::ALL.get(fold as usize));
         let (kind, data_type, fold) = match known {
             _ if purpose == Purpose::Split as u8 => return f.write_str("split"),
             _ if purpose == Purpose::RegisterWindow as u8 || purpose == Purpose::OpenWindow as u8 => {
                 return f.write_str("register_window");
             }
-            (Some(kind), Some(data_type), Some(fold)) if purpose == Purpose::User as u8 => {
+            (Some(kind), Some(data_type), Some(fold)) if purpose == Purpose::User as u8 || is_tagged => {
                 (kind, data_type, fold)
             }
             _ => return f.write_str("a call with an invalid argument"),
@@ -106,7 +109,7 @@ impl fmt::Display for Signature {
         if let number @ 1.. = u16::from_le_bytes([uneven, recorded]) >> 1 {
             write!(f, "recorded call {number}, ")?;
         }
-        f.write_str(kind.name())?;
+        write!(f, "{}{}", kind.name(), if is_tagged { "_tagged" } else { "" })?;
         match (kind, uneven & 1, self.count) {
             (Kind::Barrier, ..) => return Ok(()),
             (_, 0, count) => write!(f, "(count={count}, type={data_type}")?,
@@ -119,6 +122,7 @@ impl fmt::Display for Signature {
         let peer = u16::from_le_bytes([low, high]);
         match kind {
             Kind::Send => write!(f, ", to={peer}")?,
+            Kind::Recv if peer == ANY_RANK as u16 => f.write_str(", from=any")?,
             Kind::Recv => write!(f, ", from={peer}")?,
             _ if kind.has_root() => write!(f, ", root={peer}")?,
             _ => {}

@@ -114,7 +114,7 @@ pub struct Part {
 impl Part {
     pub fn of(case: &Case, (rank, kind): (usize, Kind)) -> Self {
         let layout = Layout::new(case.size.min(MAX_RANKS_PER_HOST), case.slot);
-        let capacity = if kind.is_collective() { layout.outbox() } else { layout.pair_ring() };
+        let capacity = layout.outbox();
         let addresses = |span: Span| span.address.addr()..span.address.addr() + span.bytes;
         case.with_call((rank, kind), |call| {
             let can_share_input = case.lenders[rank] && call.input.bytes > 0;

@@ -5,9 +5,9 @@ use std::fmt::Display;
 use oxccl_backend::{Error, ErrorKind, error};
 
 use crate::config::log::{Level, log};
-use crate::control::history::{History, pair_call};
+use crate::control::history::History;
 use crate::plan::call::Signature;
-use crate::runtime::queue::OpQueue;
+use crate::runtime::queue::{OpQueue, Protocol};
 use crate::runtime::{Channel, Context};
 
 /// How many calls a rank shows when it fails.
@@ -25,7 +25,7 @@ pub(super) fn check_counterpart(
     context: &Context,
     refused: &dyn Fn(usize) -> [u64; 2],
 ) -> Result<(), Error> {
-    let (peer, counterpart) = match queue.executor.channel {
+    let (peer, counterpart) = match queue.channel {
         Channel::From(peer) if refused(peer)[0] == queue.calls => (peer, "send"),
         Channel::To(peer) if refused(peer)[1] == queue.calls => (peer, "receive"),
         _ => return Ok(()),
@@ -43,9 +43,9 @@ pub(super) fn lost(queue: &OpQueue, context: &Context, lost: usize, how: &dyn Di
 }
 
 pub(super) fn own_call(queue: &OpQueue, context: &Context) -> String {
-    match queue.executor.channel {
-        Channel::Collective => History::own(context).last_call().unwrap_or_default(),
-        lane => pair_call(lane, queue.executor.stamp),
+    match &queue.protocol {
+        Protocol::Collectives(_) => History::own(context).last_call().unwrap_or_default(),
+        Protocol::Pair(pair) => pair.describe(),
     }
 }
 

@@ -8,15 +8,14 @@ use crate::runtime::queue::OpQueue;
 use crate::runtime::{Channel, Context};
 
 pub(super) fn find_obstacle(queue: &OpQueue, context: &Context) -> Result<()> {
-    let (channel, segment) = (queue.executor.channel, &*context.segment);
+    let (channel, segment) = (queue.channel, &*context.segment);
     if channel == Channel::Collective {
         compare_journals(context)?;
     }
     check_counterpart(queue, context, &|peer| {
-        let lane = channel.ring(segment, peer);
         // A later refusal hides an earlier one. But it shows that the peer is done with this call, and
         // in shared memory nothing is still on its way.
-        [lane.refused_send(), lane.refused_receive()].map(|last| last.get().min(queue.calls))
+        queue.refusals(peer, context).map(|last| last.get().min(queue.calls))
     })?;
     let owes_work = |rank| channel != Channel::Collective || segment.journal(rank).finished() < queue.calls;
     let absent = channel
@@ -30,11 +29,8 @@ pub(super) fn find_obstacle(queue: &OpQueue, context: &Context) -> Result<()> {
 /// The awaited rank, if it has finished the collective already. Refused calls wait for nobody, so enough
 /// of them push a disagreement out of its journal.
 pub(super) fn passed_by(queue: &OpQueue, context: &Context) -> Option<usize> {
-    let is_in_segment = context.exec.router.is_none() && queue.executor.channel == Channel::Collective;
-    queue
-        .executor
-        .awaited()
-        .filter(|&peer| is_in_segment && context.segment.journal(peer).finished() >= queue.calls)
+    let is_in_segment = context.exec.router.is_none() && queue.channel == Channel::Collective;
+    queue.awaited().filter(|&peer| is_in_segment && context.segment.journal(peer).finished() >= queue.calls)
 }
 
 /// Fails if the collectives so far of any rank on this host differ from this rank's.

@@ -4,9 +4,9 @@ mod calls;
 mod culprits;
 mod local;
 mod peer_status;
+mod peer_wait;
 mod remote;
 
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use crate::config::backends::shm::Segment;
@@ -24,6 +24,7 @@ use culprits::Diagnosis;
 pub(super) use calls::log_last_calls;
 pub(super) use local::compare_journals;
 pub(super) use peer_status::Blame;
+pub(super) use peer_wait::{Departure, PeerWait, departure, first_death};
 
 /// How often a waiting rank looks at its peers.
 pub(crate) const TICK: Duration = Duration::from_millis(50);
@@ -39,7 +40,7 @@ const MAX_QUERY_ALL: usize = 64;
 
 #[derive(Clone, Copy)]
 pub(super) struct Tick {
-    length: Duration,
+    pub length: Duration,
     timeout: Duration,
 }
 
@@ -86,6 +87,13 @@ impl Stall {
             segment.blame(segment.rank()).set(Blame::Nothing.code());
         }
     }
+
+    /// Adds `tick`, and gives the total. That is `None` if something has moved since the tick before.
+    fn extend(&mut self, tick: Tick) -> Option<Duration> {
+        let stalled = self.0.map(|stalled| stalled + tick.length);
+        self.0 = Some(stalled.unwrap_or_default());
+        stalled
+    }
 }
 
 /// Fails if the queue's first job can never finish, or has waited too long.
@@ -94,10 +102,7 @@ pub(super) fn examine(queue: &mut OpQueue, context: &mut Context, tick: Tick) ->
     if queue.is_watched() {
         return Ok(Progress::Blocked);
     }
-    let before = queue.stall.0;
-    let stalled = before.map_or(Duration::ZERO, |stalled| stalled + tick.length);
-    queue.stall.0 = Some(stalled);
-    let Some(before) = before else { return Ok(Progress::Blocked) };
+    let Some(stalled) = queue.stall.extend(tick) else { return Ok(Progress::Blocked) };
 
     let obstacle = match &context.exec.router {
         None => local::find_obstacle(queue, context),
@@ -116,13 +121,13 @@ pub(super) fn examine(queue: &mut OpQueue, context: &mut Context, tick: Tick) ->
         (Progress::Blocked, Err(error)) => return Err(error),
         (Progress::Blocked, _)
             if let Some(peer) = passed_by
-                && passed_by == queue.executor.awaited() =>
+                && passed_by == queue.awaited() =>
         {
             return Err(History::own(context).out_of_step(History::of(peer, context.segment.journal(peer))));
         }
         _ => {}
     }
-    let blame = match (queue.executor.awaited(), &context.exec.router) {
+    let blame = match (queue.awaited(), &context.exec.router) {
         _ if progress == Progress::NeedsPolling => queue.local_obstacle(),
         (Some(peer), Some(router)) => Blame::Rank(remote::culprit(context, &router.control, peer)),
         (peer, _) => peer.map_or(Blame::Nothing, Blame::Rank),
@@ -141,7 +146,7 @@ pub(super) fn examine(queue: &mut OpQueue, context: &mut Context, tick: Tick) ->
             "rank {rank} timed out after {timeout} (OXCCL_TIMEOUT) in {call}, waiting for {culprits}"
         ));
     }
-    if before < warn_after && warn_after <= stalled {
+    if stalled - tick.length < warn_after && warn_after <= stalled {
         let (waited, call) = (pretty_duration(warn_after), own_call(queue, context));
         let culprits = find_culprits(queue, context, blame);
         context.segment.check()?;
@@ -150,15 +155,19 @@ pub(super) fn examine(queue: &mut OpQueue, context: &mut Context, tick: Tick) ->
     Ok(progress)
 }
 
-/// A rank can name one thing that it waits for. A collective comes first, and a send or a receive that only
-/// runs in the background holds the rank up in nothing.
 fn publish(queue: &OpQueue, context: &Context, blame: Blame) {
+    match queue.channel {
+        Channel::Collective => context.segment.blame(context.segment.rank()).set(blame.code()),
+        _ => publish_for_transfer(context, queue.holds_stream() || context.has_waiting_caller(), blame),
+    }
+}
+
+/// A rank can name one thing that it waits for. A collective comes first, and a send or a receive that only
+/// runs in the background does not hold the rank up.
+fn publish_for_transfer(context: &Context, is_awaited: bool, blame: Blame) {
     let (segment, own) = (&context.segment, context.segment.rank());
-    let is_awaited = queue.holds_stream() || context.waiting_callers.load(Ordering::Relaxed) > 0;
-    match queue.executor.channel {
-        Channel::Collective => segment.blame(own).set(blame.code()),
-        _ if segment.journal(own).finished() < segment.journal(own).started() => {}
-        _ => segment.blame(own).set(if is_awaited { blame } else { Blame::Nothing }.code()),
+    if segment.journal(own).finished() >= segment.journal(own).started() {
+        segment.blame(own).set(if is_awaited { blame } else { Blame::Nothing }.code());
     }
 }
 
@@ -166,9 +175,9 @@ fn find_culprits(queue: &OpQueue, context: &Context, blame: Blame) -> String {
     let awaited = match blame {
         Blame::Device => return "its device".into(),
         Blame::Stream => return "the work before it in its stream".into(),
-        Blame::Nothing | Blame::Rank(_) => queue.executor.awaited(),
+        Blame::Nothing | Blame::Rank(_) => queue.awaited(),
     };
-    let collective = (queue.executor.channel == Channel::Collective).then_some(queue.calls);
+    let collective = (queue.channel == Channel::Collective).then_some(queue.calls);
     let may_be_absent = |&rank: &usize| match (collective, &context.exec.router) {
         (Some(number), None) => {
             let awaits_stream = context.segment.blame(rank).get() == Blame::Stream.code();

@@ -18,20 +18,18 @@ use crate::runtime::queue::OpQueue;
 use crate::runtime::{Channel, Context};
 
 /// Time for the first cause of a loss to arrive, so that it is reported and not one of its effects.
-const FOR_THE_CAUSE: Duration = Duration::from_millis(150);
+pub(super) const FOR_THE_CAUSE: Duration = Duration::from_millis(150);
 
 /// The same for a loss that is no known death, and so is more likely to be an effect.
-const FOR_A_DISTANT_CAUSE: Duration = Duration::from_millis(600);
+pub(super) const FOR_A_DISTANT_CAUSE: Duration = Duration::from_millis(600);
 
-const RAREST_QUESTION: Duration = Duration::from_secs(2);
+pub(super) const RAREST_QUESTION: Duration = Duration::from_secs(2);
 
 pub(super) fn find_obstacle(queue: &OpQueue, context: &mut Context, stalled: Duration) -> Result<()> {
-    let transfers = queue.executor.transfers.as_ref();
-    let fault = transfers.and_then(|transfers| transfers.fault.as_ref());
-    let Some(peer) = fault.map(|&(peer, _)| peer).or(queue.executor.awaited()) else { return Ok(()) };
+    let fault = queue.fault();
+    let Some(peer) = fault.map(|(peer, _)| peer).or(queue.awaited()) else { return Ok(()) };
     let Some(router) = &mut context.exec.router else { return Ok(()) };
-    let (control, is_collective) =
-        (Arc::clone(&router.control), queue.executor.channel == Channel::Collective);
+    let (control, is_collective) = (Arc::clone(&router.control), queue.channel == Channel::Collective);
     let dead =
         control.dead().filter(|_| is_collective).map(|dead| (dead, control.ask(dead, RAREST_QUESTION)));
     let interval = if dead.is_some() { TICK } else { (stalled / 8).clamp(TICK / 2, RAREST_QUESTION) };
@@ -41,7 +39,7 @@ pub(super) fn find_obstacle(queue: &OpQueue, context: &mut Context, stalled: Dur
     let has_peer_ended = wait.has_ended(peer, &news)?;
     // The dead rank, if it may be needed, and the time of its death unless it certainly is.
     let dead = match dead {
-        Some((dead, news)) if transfers.is_some_and(|transfers| transfers.awaits(dead)) => {
+        Some((dead, news)) if queue.awaits_transfer_with(dead) => {
             wait.has_ended(dead, &news)?.then_some((dead, None))
         }
         Some((dead, news)) => news.gone_since.map(|death| (dead, Some(death))),
@@ -104,8 +102,7 @@ fn host_shows_unfinished(context: &Context, dead: usize) -> bool {
 
 /// Whether the queue is listening for a rank that has left, and not died.
 pub(super) fn listens_in_vain(queue: &OpQueue, context: &Context) -> bool {
-    let (Channel::From(peer), Some(Router { control, .. })) = (queue.executor.channel, &context.exec.router)
-    else {
+    let (Channel::From(peer), Some(Router { control, .. })) = (queue.channel, &context.exec.router) else {
         return false;
     };
     let news = control.ask(peer, RAREST_QUESTION);
@@ -115,17 +112,17 @@ pub(super) fn listens_in_vain(queue: &OpQueue, context: &Context) -> bool {
 }
 
 /// A queue's wait for the network.
-struct Wait<'a> {
-    router: &'a mut Router,
-    stream: Stream,
+pub(super) struct Wait<'a> {
+    pub router: &'a mut Router,
+    pub stream: Stream,
     /// For how long neither the queue nor any byte has moved.
-    silence: Duration,
+    pub silence: Duration,
 }
 
 impl Wait<'_> {
     /// Whether `peer` has gone, and no pending transfer with it can finish any more. News of its departure
     /// travels apart from its last data, which loss or a long queue may hold back.
-    fn has_ended(&mut self, peer: usize, news: &News) -> Result<bool> {
+    pub fn has_ended(&mut self, peer: usize, news: &News) -> Result<bool> {
         let has_died = news.absence == Some(Absence::Died);
         let least = if has_died { FOR_THE_CAUSE } else { FOR_A_DISTANT_CAUSE };
         let Some(gone_for) = news.gone_since.map(|since| since.elapsed()).filter(|&time| time >= least)

@@ -78,7 +78,9 @@ impl Job {
 
     /// Whether the host makes its call with no kernel to mark its place.
     pub(in crate::runtime) fn is_outside_kernel_queues(&self) -> bool {
-        self.is_host_call() && self.place().is_none_or(|place| place.kind != HoldKind::Proxy)
+        self.is_host_call()
+            && !self.call().is_some_and(|call| call.is_tagged())
+            && self.place().is_none_or(|place| place.kind != HoldKind::Proxy)
     }
 }
 
@@ -96,7 +98,7 @@ impl OpQueue {
 
     #[cold]
     fn push_other(&mut self, mut job: Job, context: &Context) {
-        let channel = self.executor.channel;
+        let channel = self.channel;
         if job.call().is_none() {
             self.order.refusals += 1;
             context.gpu.count_refusal(channel, self.order.refusals);
@@ -144,7 +146,7 @@ impl OpQueue {
     /// Makes later replays wait for all the launches and jobs so far.
     pub fn precede_replays(&mut self, context: &Context) {
         self.order.before_replays = (self.order.ticket, self.jobs.len());
-        if let Some(report) = context.gpu.report(self.executor.channel) {
+        if let Some(report) = context.gpu.report(self.channel) {
             report.replay_ticket.store(self.order.ticket, Ordering::Release);
             report.replay_host_calls.store(self.order.host_calls[0], Ordering::Release);
         }
@@ -164,7 +166,7 @@ impl OpQueue {
     }
 
     fn publish_host_calls(&self, context: &Context) {
-        let report = context.gpu.report(self.executor.channel);
+        let report = context.gpu.report(self.channel);
         report.inspect(|report| report.host_calls.store(self.order.host_calls[1], Ordering::Release));
     }
 
@@ -172,7 +174,7 @@ impl OpQueue {
     #[inline(always)]
     pub(super) fn claim(&self, purpose: Purpose, context: &Context) -> bool {
         let is_before_cutover =
-            context.peers.as_ref().is_none_or(|peers| peers.claim(self.executor.channel, self.calls + 1));
+            context.peers.as_ref().is_none_or(|peers| peers.claim(self.channel, self.calls + 1));
         // All ranks make the library's own collectives on the host.
         is_before_cutover || purpose != Purpose::User
     }
@@ -200,7 +202,7 @@ impl OpQueue {
     /// Advances the first job. Returns `None` if it is to start with the host's protocol.
     #[cold]
     pub(super) fn advance_beside_gpu(&mut self, context: &mut Context) -> Result<Option<Progress>> {
-        let (channel, job) = (self.executor.channel, &self.jobs[0]);
+        let (channel, job) = (self.channel, &self.jobs[0]);
         if let Some(ticket) = job.ticket() {
             if self.order.stage != Stage::Observing {
                 self.begin_other(Stage::Observing, context);
@@ -236,11 +238,11 @@ impl OpQueue {
     fn begin_other(&mut self, stage: Stage, context: &mut Context) {
         (self.order.stage, self.order.other_calls) = (stage, self.order.other_calls + 1);
         let [_, shape, count] = self.jobs[0].call().map_or(Signature::REFUSED, Signature::of).entry(0);
-        context.exec.record(Event::Start, self.executor.channel, self.trace_number(), [shape, count]);
+        context.exec.record(Event::Start, self.channel, self.trace_number(), [shape, count]);
     }
 
     fn finish_other(&mut self, context: &mut Context) -> Progress {
-        context.exec.record(Event::Success, self.executor.channel, self.trace_number(), [0; 2]);
+        context.exec.record(Event::Success, self.channel, self.trace_number(), [0; 2]);
         self.pop(context).into_iter().for_each(|job| job.complete(true));
         Progress::Finished
     }
@@ -258,8 +260,7 @@ impl OpQueue {
             let job = &self.jobs[0];
             let Some(call) = job.call() else {
                 let peers = context.peers.as_ref().expect("there has been a cutover");
-                peers.own().refusals[self.executor.channel.index()]
-                    .store(job.refusals + 1, Ordering::Release);
+                peers.own().refusals[self.channel.index()].store(job.refusals + 1, Ordering::Release);
                 return Ok(self.finish_other(context));
             };
             let (plan, controls) = (context.gpu.plan(call, job.refusals), context.gpu.controls()?.clone());
@@ -311,6 +312,6 @@ impl OpQueue {
     /// After an error: whether kernels may still be using the buffers of a job that somebody waits for.
     pub(super) fn awaits_kernels(&self, context: &Context) -> bool {
         let attended = self.jobs.iter().filter(|job| !job.is_unattended());
-        attended.filter_map(Job::ticket).any(|ticket| !context.gpu.has_let_go(self.executor.channel, ticket))
+        attended.filter_map(Job::ticket).any(|ticket| !context.gpu.has_let_go(self.channel, ticket))
     }
 }

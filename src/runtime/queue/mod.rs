@@ -1,41 +1,57 @@
-//! One channel's jobs, each taken from its number through its rounds to its completion.
+//! An operation queue: the jobs of one channel, which run one at a time and in order.
 
+mod collectives;
 mod gpu;
+mod pair;
 
 use std::collections::VecDeque;
-use std::mem;
+use std::{hint, mem};
 
-use crate::config::backends::shm::{Journal, Stamp};
+use oxccl_backend::transport::{Completion, Fault, Stream};
 use oxccl_backend::{Mark, Result};
 
 use super::admission::Admission;
-use super::health::{self, Blame, Stall};
-use super::negotiation::Negotiation;
-use super::program::Program;
+use super::health::{Blame, Stall};
 use super::{Channel, Context, HoldKind, Job, Progress};
 use crate::config::backends::CAN_TRACE;
+use crate::config::backends::shm::Counter;
 use crate::config::trace::Event;
-use crate::exec::host::{Executor, Transfers};
-use crate::plan::Task;
-use crate::plan::call::{Call, Purpose, Signature};
+use crate::plan::call::{Call, Signature};
+use collectives::Collectives;
 use gpu::GpuOrder;
+use pair::Pair;
 
 pub(crate) use gpu::Predecessors;
 
-/// A rank that only ever sends sees no peer's header, so it looks at their journals this often.
-const CALLS_BETWEEN_COMPARISONS: u64 = Journal::DEPTH / 2;
+/// How the host makes the channel's calls.
+pub(super) enum Protocol {
+    Collectives(Box<Collectives>),
+    Pair(Pair),
+}
+
+/// What else the thread that makes a call inline has to do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Inline {
+    /// Nothing: it waits for this call.
+    Blocking,
+    /// It goes on to other calls, or returns to the application.
+    NonBlocking,
+}
+
+/// A blocking send or receive is polled inline this often, some microseconds in all, before it gets a job.
+pub(super) const INLINE_POLLS: u32 = 256;
 
 pub(super) struct OpQueue {
-    pub executor: Executor,
+    pub channel: Channel,
+    pub protocol: Protocol,
     pub stall: Stall,
-    /// How many calls have started, refused ones included.
+    /// How many calls have started, including those with invalid arguments.
     pub calls: u64,
-    unchecked_calls: u64,
+    /// The last call that is known to have the host's protocol.
+    claimed: u64,
     jobs: VecDeque<Job>,
-    /// The first job, or a sprint, has its number and its program.
+    /// The first job, or an inline call, has its number and is under way in the protocol.
     has_started: bool,
-    program: Program,
-    negotiation: Negotiation,
     admission: Admission,
     /// After an error: the end of the work that the device still has.
     abandoned_at: Option<Mark>,
@@ -45,23 +61,36 @@ pub(super) struct OpQueue {
 impl OpQueue {
     pub fn new(channel: Channel, context: &Context) -> Self {
         Self {
-            executor: Executor::new(channel, &context.segment),
+            channel,
+            protocol: match channel {
+                Channel::Collective => Protocol::Collectives(Box::new(Collectives::new(context))),
+                Channel::To(peer) => Protocol::Pair(Pair::sender(peer, context)),
+                Channel::From(peer) => Protocol::Pair(Pair::receiver(peer, context)),
+            },
             stall: Stall::default(),
             calls: 0,
-            unchecked_calls: 0,
+            claimed: 0,
             jobs: VecDeque::new(),
             has_started: false,
-            program: Program::new(channel, context),
-            negotiation: Negotiation::default(),
             admission: Admission::default(),
             abandoned_at: None,
             order: GpuOrder::default(),
         }
     }
 
+    #[cold]
+    pub fn boxed(channel: Channel, context: &Context) -> Box<Self> {
+        Box::new(Self::new(channel, context))
+    }
+
     #[inline(always)]
     pub fn is_idle(&self) -> bool {
         self.jobs.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn pair(&mut self) -> Option<&mut Pair> {
+        if let Protocol::Pair(pair) = &mut self.protocol { Some(pair) } else { None }
     }
 
     /// Advances the first job until it is blocked, or by a round.
@@ -74,155 +103,154 @@ impl OpQueue {
         Ok(progress)
     }
 
-    /// Whether `call` is next, and has no need of a stream, a device, a transport, a trace or a negotiation.
+    /// Whether `call` is next, and needs no device and no trace. If so, the host's protocol has been claimed for it.
     #[inline(always)]
-    pub fn can_run_inline(&self, call: &Call, context: &Context) -> bool {
-        let is_plain = call.kind.is_collective() && call.device.is_none() && !call.scale_is_address;
-        let is_alone = self.is_idle()
-            && context.exec.router.is_none()
-            && !(CAN_TRACE && context.exec.recorder.is_some());
-        is_plain && is_alone && !self.needs_negotiation(call, context) && self.claim(call.purpose, context)
+    pub fn can_run_inline(&mut self, call: &Call, context: &Context) -> bool {
+        let is_plain = call.device.is_none() && !call.scale_is_address;
+        let is_supported = || match &self.protocol {
+            Protocol::Collectives(collectives) => collectives.can_run_inline(call, context),
+            Protocol::Pair(_) => true,
+        };
+        if !(is_plain && self.is_idle() && !(CAN_TRACE && context.exec.recorder.is_some()) && is_supported())
+        {
+            return false;
+        }
+        // A claim is a memory barrier, so a batch makes them all before it writes to its peers.
+        if self.claimed <= self.calls && self.claim(call.purpose, context) {
+            self.claimed = self.calls + 1;
+        }
+        self.claimed > self.calls
     }
 
-    /// Starts `call` before it has a job, and goes as far as it can. Returns whether it has finished.
+    /// Starts a collective without a job, and runs it until it has to wait. Returns whether it has finished.
     #[inline(always)]
-    pub fn run_inline(&mut self, call: &Call, context: &mut Context) -> Result<bool> {
-        let signature = self.open(Channel::Collective, Some(call), context)?;
-        self.program.load(call, signature, &mut self.executor, context);
-        let program = &mut self.program;
-        program.next_step =
-            self.executor.run(&program.steps.all, &program.steps.operands, call, &mut context.exec)?;
-        self.count_unchecked(call, context)?;
-        if !self.program.is_over() {
-            return Ok(false);
+    pub fn run_collective_inline(&mut self, call: &Call, context: &mut Context) -> Result<bool> {
+        let signature = self.open(Some(call), context)?;
+        let Protocol::Collectives(collectives) = &mut self.protocol else { return Ok(false) };
+        let has_finished = collectives.run_inline(call, signature, context)?;
+        if has_finished {
+            self.close(context);
         }
-        self.executor.end(mem::take(&mut self.program.unspent_messages));
-        self.close(Channel::Collective, context);
+        Ok(has_finished)
+    }
+
+    /// The same for a send or a receive.
+    ///
+    /// # Safety
+    /// Unless the call finishes or fails, its job is the next that this queue is given.
+    #[inline(always)]
+    pub unsafe fn run_transfer_inline(
+        &mut self,
+        call: &Call,
+        inline: Inline,
+        context: &mut Context,
+    ) -> Result<bool> {
+        self.open(Some(call), context)?;
+        let Protocol::Pair(pair) = &mut self.protocol else { return Ok(false) };
+        pair.start(call, self.calls, inline == Inline::Blocking, context);
+        let may_spin = inline == Inline::Blocking && context.exec.spins && !pair.is_remote();
+        let mut polls = if may_spin { INLINE_POLLS } else { 0 };
+        loop {
+            // SAFETY: the caller keeps the buffer during this call, and its job does afterwards.
+            match unsafe { pair.poll(call, (self.channel, 0), context)? } {
+                Progress::Finished => break,
+                Progress::Blocked if polls > 0 => polls -= 1,
+                _ => return Ok(false),
+            }
+            hint::spin_loop();
+        }
+        self.has_started = false;
         Ok(true)
     }
 
     fn advance(&mut self, context: &mut Context) -> Result<Progress> {
-        let mut moved = !self.has_started;
-        if moved {
+        let mut progress = Progress::Blocked;
+        if !self.has_started {
             if !self.is_ready_for_host(context)
                 && let Some(progress) = self.advance_beside_gpu(context)?
             {
                 return Ok(progress);
             }
             self.start(context)?;
+            progress = Progress::Moved;
         }
-        if self.admission.is_pending() && self.negotiation.call.is_none() {
+        if self.admission.is_pending()
+            && !matches!(&self.protocol, Protocol::Collectives(collectives) if collectives.is_negotiating())
+        {
             if !self.admit(context)? {
-                return Ok(if moved { Progress::Moved } else { Progress::NeedsPolling });
+                return Ok(progress.max(Progress::NeedsPolling));
             }
-            moved = true;
+            progress = Progress::Moved;
         }
-        let Some(own_call) = self.jobs.front().and_then(Job::call) else {
-            return Ok(self.finish(context));
+        let number = self.trace_number();
+        let step = match (self.jobs.front().and_then(Job::call), &mut self.protocol) {
+            (None, _) => Progress::Finished,
+            (Some(call), Protocol::Collectives(collectives)) => collectives.poll(call, number, context)?,
+            // SAFETY: the job keeps its buffer until it is completed.
+            (Some(call), Protocol::Pair(pair)) => unsafe {
+                pair.poll(call, (self.channel, number), context)?
+            },
         };
-        let (call, program) = (self.negotiation.call.as_ref().unwrap_or(own_call), &mut self.program);
-        if let Some(device) = call.device() {
-            moved |= self.executor.catch_up(device, &mut context.exec)?;
-        }
-        if program.has_run_out() && !program.is_written() {
-            program.write_on(call);
-            moved = true;
-        }
-        let (steps, operands) = (&program.steps.all[program.next_step..], &program.steps.operands);
-        let done = match context.exec.recorder {
-            Some(_) if CAN_TRACE => self.executor.run_traced(
-                steps,
-                operands,
-                (call, self.calls + self.order.other_calls),
-                &mut context.exec,
-            )?,
-            _ => self.executor.run(steps, operands, call, &mut context.exec)?,
-        };
-        program.next_step += done;
-        moved |= done > 0;
-
-        if self.executor.has_deferred() || !program.is_over() {
-            return Ok(self.pause(moved));
-        }
-        self.executor.end(mem::take(&mut program.unspent_messages));
-        if self.negotiation.call.is_none() {
-            return Ok(self.finish(context));
-        }
-        self.negotiation.end(own_call, program, &mut self.executor, context)?;
-        Ok(Progress::Moved)
+        Ok(if step == Progress::Finished { self.finish(context) } else { progress.max(step) })
     }
 
-    /// What to report of a program that has to wait.
-    #[inline(always)]
-    fn pause(&self, moved: bool) -> Progress {
-        match self.executor.awaits_device() {
-            _ if moved => Progress::Moved,
-            true => Progress::NeedsPolling,
-            false => Progress::Blocked,
-        }
-    }
-
-    /// Numbers the first job and, unless it was refused, plans it.
+    /// Gives the first job its number, and starts it unless its arguments were invalid.
     #[inline(always)]
     fn start(&mut self, context: &mut Context) -> Result<()> {
-        let (channel, call) = (self.executor.channel, self.jobs[0].call().copied());
-        let signature = self.open(channel, call.as_ref(), context)?;
-        if let (Some(router), None) = (&mut context.exec.router, &self.executor.transfers) {
-            self.executor.transfers = Some(Box::new(Transfers::new(channel, context.size, router)?));
-        }
+        let call = self.jobs[0].call().copied();
+        let signature = self.open(call.as_ref(), context)?;
         let [_, shape, count] = signature.entry(0);
-        context.exec.record(Event::Start, channel, self.trace_number(), [shape, count]);
+        context.exec.record(Event::Start, self.channel, self.trace_number(), [shape, count]);
         let Some(call) = &call else { return Ok(()) };
         self.admission.begin(&self.jobs[0]);
-
-        if self.needs_negotiation(call, context) {
-            self.negotiation.begin(call, &mut self.program, &mut self.executor, context);
-            return Ok(());
-        }
-        self.program.load(call, signature, &mut self.executor, context);
-        self.count_unchecked(call, context)
-    }
-
-    /// Gives the next call, which is `None` if it was refused, its number.
-    #[inline(always)]
-    fn open(&mut self, channel: Channel, call: Option<&Call>, context: &Context) -> Result<Signature> {
-        context.segment.check()?;
-        self.has_started = true;
-        self.calls += 1;
-        let signature = if let Some(call) = call { Signature::of(call) } else { Signature::REFUSED };
-        self.executor.stamp = self.announce(channel, call, signature, context);
-        if call.is_some_and(|call| call.purpose == Purpose::OpenWindow) {
-            self.program.expect_windows();
-        }
-        Ok(signature)
-    }
-
-    #[inline(always)]
-    fn close(&mut self, channel: Channel, context: &Context) {
-        self.has_started = false;
-        if channel == Channel::Collective {
-            context.segment.journal(context.segment.rank()).finish(self.calls);
-        }
-    }
-
-    #[inline(always)]
-    fn count_unchecked(&mut self, call: &Call, context: &Context) -> Result<()> {
-        self.unchecked_calls = if call.kind.has_root() { self.unchecked_calls + 1 } else { 0 };
-        if self.unchecked_calls == CALLS_BETWEEN_COMPARISONS {
-            self.unchecked_calls = 0;
-            health::compare_journals(context)?;
+        match &mut self.protocol {
+            Protocol::Collectives(collectives) => collectives.start(call, signature, context)?,
+            Protocol::Pair(pair) => pair.start(call, self.calls, false, context),
         }
         Ok(())
     }
 
-    /// It reads only what all ranks share. They look for zero_copy where all might give one.
+    /// Gives the next call its number, and records it where peers can look. `call` is `None` if its arguments
+    /// were invalid.
     #[inline(always)]
-    fn needs_negotiation(&self, call: &Call, context: &Context) -> bool {
-        // The count of an uneven call is this rank's alone.
-        let block = if call.uneven { 0 } else { call.count * call.data_type.size() };
-        let may_be_zero_copy = Task::may_gain(call.kind, context.size, block)
-            && (context.exec.zero_copy.reach_anywhere() || self.program.task.has_windows);
-        call.has_private_counts() || may_be_zero_copy && context.exec.router.is_none()
+    fn open(&mut self, call: Option<&Call>, context: &Context) -> Result<Signature> {
+        context.segment.check()?;
+        self.has_started = true;
+        self.calls += 1;
+        let signature = if let Some(call) = call { Signature::of(call) } else { Signature::REFUSED };
+        match (&mut self.protocol, call) {
+            (Protocol::Collectives(collectives), _) => collectives.open(call, self.calls, signature, context),
+            (Protocol::Pair(_), Some(_)) => _ = context.log_transfer(signature),
+            (Protocol::Pair(_), None) => self.note_refusal(context),
+        }
+        Ok(signature)
+    }
+
+    /// Tells the peer that this send or receive had invalid arguments, so that its own does not wait for it.
+    #[cold]
+    fn note_refusal(&self, context: &Context) {
+        match (&context.exec.router, self.channel) {
+            (Some(router), _) => router.control.note_refusal(self.channel, self.calls),
+            (None, Channel::From(peer)) => self.refusals(peer, context)[1].set(self.calls),
+            (None, Channel::To(peer)) => self.refusals(peer, context)[0].set(self.calls),
+            (None, Channel::Collective) => {}
+        }
+    }
+
+    /// On one host: the numbers of the last send and the last receive between this queue and that of `peer` that
+    /// had invalid arguments.
+    pub fn refusals<'a>(&self, peer: usize, context: &'a Context) -> [&'a Counter; 2] {
+        let (from, to) =
+            if self.channel == Channel::To(peer) { (context.rank, peer) } else { (peer, context.rank) };
+        context.segment.pair_ring(Stream::PointToPoint, from, to).refused()
+    }
+
+    #[inline(always)]
+    fn close(&mut self, context: &Context) {
+        self.has_started = false;
+        if self.channel == Channel::Collective {
+            context.segment.journal(context.segment.rank()).finish(self.calls);
+        }
     }
 
     #[inline(always)]
@@ -230,30 +258,61 @@ impl OpQueue {
         self.calls + self.order.other_calls
     }
 
-    /// Returns whether the first job may touch its buffers. If so, it readies the host memory for that.
+    /// Returns whether the first job may access its buffers.
     #[cold]
     fn admit(&mut self, context: &mut Context) -> Result<bool> {
         let job = &mut self.jobs[0];
-        if let Some(device) = job.call().and_then(Call::device) {
-            // Pinning can wait for the device, so the less of the stream is held up, the better.
-            context.exec.staging.pin_segment(device, &context.segment);
-            self.executor.transfers.iter_mut().for_each(|transfers| transfers.pin_scratch(device));
+        if let (Protocol::Collectives(collectives), Some(call)) = (&mut self.protocol, job.call()) {
+            collectives.pin_memory(call, context);
         }
         let is_admitted = self.admission.poll(job)?;
-        if let (Channel::Collective, Some(call)) = (self.executor.channel, job.call()) {
-            self.executor.stamp.note = call.scale;
+        if let (Protocol::Collectives(collectives), Some(call)) = (&mut self.protocol, job.call()) {
+            collectives.executor.stamp.note = call.scale;
         }
         if is_admitted && job.hold().is_some() {
-            context.exec.record(Event::AwaitStream, self.executor.channel, self.trace_number(), [0; 2]);
+            context.exec.record(Event::AwaitStream, self.channel, self.trace_number(), [0; 2]);
         }
         Ok(is_admitted)
     }
 
-    /// Whether the first job is a receive that waits for the network, and may end with no message.
+    /// Takes note of a transfer that the transport has finished.
+    pub fn settle(&mut self, completion: Completion, context: &Context) {
+        self.stall.end(&context.segment);
+        match &mut self.protocol {
+            Protocol::Collectives(collectives) => {
+                collectives.executor.transfers.as_mut().expect("it has posted one").settle(completion)
+            }
+            Protocol::Pair(pair) => pair.settle(completion),
+        }
+    }
+
+    /// The rank that the first job waits for.
+    pub fn awaited(&self) -> Option<usize> {
+        match &self.protocol {
+            Protocol::Collectives(collectives) => collectives.executor.awaited(),
+            Protocol::Pair(pair) => self.has_started.then_some(pair.peer),
+        }
+    }
+
+    /// Whether a collective's transfer with `peer` has not finished.
+    pub fn awaits_transfer_with(&self, peer: usize) -> bool {
+        let Protocol::Collectives(collectives) = &self.protocol else { return false };
+        collectives.executor.transfers.as_ref().is_some_and(|transfers| transfers.awaits(peer))
+    }
+
+    /// The first transfer that failed: its peer, and why.
+    pub fn fault(&self) -> Option<(usize, &Fault)> {
+        match &self.protocol {
+            Protocol::Collectives(collectives) => {
+                collectives.executor.transfers.as_ref()?.fault.as_ref().map(|(peer, fault)| (*peer, fault))
+            }
+            Protocol::Pair(pair) => Some((pair.peer, pair.fault()?)),
+        }
+    }
+
+    /// Whether the first job is a receive that may end with no message.
     pub fn is_listening(&self) -> bool {
-        self.has_started
-            && self.executor.transfers.is_some()
-            && self.jobs.front().is_some_and(Job::is_listener)
+        self.has_started && self.jobs.front().is_some_and(Job::is_listener)
     }
 
     /// Ends the first job with no message, if it is listening.
@@ -271,64 +330,22 @@ impl OpQueue {
         self.jobs.front().is_some_and(|job| job.hold().is_some())
     }
 
-    /// What holds the first job up, if it is [`Progress::NeedsPolling`].
+    /// What the first job waits for, if it reports [`Progress::NeedsPolling`].
     pub fn local_obstacle(&self) -> Blame {
         if self.admission.awaits_turn() || self.awaits_proxy() { Blame::Stream } else { Blame::Device }
     }
 
-    /// Leaves word of the call for the peers, and decides what this rank's messages will say of it.
-    #[inline(always)]
-    fn announce(
-        &self,
-        channel: Channel,
-        call: Option<&Call>,
-        signature: Signature,
-        context: &Context,
-    ) -> Stamp {
-        let segment = &*context.segment;
-        match (channel, call) {
-            (Channel::Collective, _) => {
-                // The digest of all the collectives so far.
-                let history = signature.after(self.executor.stamp.digest);
-                segment.journal(segment.rank()).start(self.calls, signature.entry(history));
-                return Stamp { digest: history, zero_copy: 0, note: call.map_or(0, |call| call.scale) };
-            }
-            (_, Some(_)) => {
-                let (journal, collectives) =
-                    (segment.transfers(segment.rank()), segment.journal(segment.rank()).started());
-                journal.start(journal.started() + 1, signature.entry(collectives));
-            }
-            (_, None) if let Some(router) = &context.exec.router => {
-                router.control.note_refusal(channel, self.calls)
-            }
-            (Channel::To(peer), None) => channel.ring(segment, peer).refused_send().set(self.calls),
-            (Channel::From(peer), None) => channel.ring(segment, peer).refused_receive().set(self.calls),
-        }
-        Stamp { digest: self.calls, zero_copy: 0, note: call.map_or(0, crate::control::history::pair_note) }
-    }
-
     #[inline(always)]
     fn finish(&mut self, context: &mut Context) -> Progress {
-        context.exec.record(Event::Success, self.executor.channel, self.trace_number(), [0; 2]);
-        self.close(self.executor.channel, context);
-        // While the job is still queued: if the device's code panics, the job must be failed, not lost.
-        if self.jobs.front().and_then(Job::call).is_some_and(|call| call.device.is_some()) {
-            self.clear_up_after_device(context);
-        }
+        context.exec.record(Event::Success, self.channel, self.trace_number(), [0; 2]);
+        self.close(context);
         if let Some(job) = self.pop(context) {
             job.complete(true);
         }
         Progress::Finished
     }
 
-    #[cold]
-    fn clear_up_after_device(&mut self, context: &mut Context) {
-        if let Some(transfers) = &mut self.executor.transfers {
-            transfers.give_back_bounces(&mut context.exec.staging);
-        }
-    }
-
-    /// Fails every job, once the devices have let go of the buffers.
+    /// Fails every job, once the devices have finished with the buffers.
     #[cold]
     pub fn abandon(&mut self, context: &mut Context) -> Progress {
         if self.is_using_device()
@@ -350,7 +367,7 @@ impl OpQueue {
             context.gpu.log_failure(&error);
         }
         if mem::take(&mut self.has_started) || self.has_begun_other() {
-            context.exec.record(Event::Failure, self.executor.channel, self.trace_number(), [0; 2]);
+            context.exec.record(Event::Failure, self.channel, self.trace_number(), [0; 2]);
         }
         while let Some(job) = self.pop(context) {
             job.place()

@@ -16,6 +16,7 @@ mod reused_buffers;
 mod shrink;
 mod stalls;
 mod startup;
+mod tagged;
 mod waits;
 
 use std::cell::Cell;

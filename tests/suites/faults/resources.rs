@@ -242,3 +242,42 @@ fn a_warm_blocking_call_allocates_nothing() {
         assert_eq!(HEAP.allocations(), before);
     });
 }
+
+#[test]
+fn warm_batches_requests_and_tagged_calls_allocate_nothing() {
+    Job::new(2).env("OXCCL_THREADS", "1").run(|rank| {
+        let (comm, peer) = (rank.join(), 1 - rank.index);
+        let (input, mut output) = (vec![1u32; 100_000], vec![0u32; 100_000]);
+        let mut every_call = || {
+            for count in [1, 1000, 100_000] {
+                for (send, receive) in [
+                    (Operation::Send { to: peer }, Operation::Recv { from: peer }),
+                    (
+                        Operation::SendTagged { to: peer, tag: 1 },
+                        Operation::RecvTagged { from: None, tag: 1 },
+                    ),
+                ] {
+                    let mut batch = Batch::new();
+                    batch.add(&comm, receive, &mut output[..count])?;
+                    batch.add(&comm, send, Input(&input[..count]))?;
+                    batch.add(&comm, Operation::AllGatherV { counts: &[1, 2] }, [0u8; 3])?;
+                    batch.run()?;
+                    let requests =
+                        (comm.start(receive, [0u8]), comm.start(send, Input([1u8])), comm.start(SUM, [1u32]));
+                    assert_eq!((requests.0.wait()?, requests.2.wait()?), ([1], [2]));
+                    requests.1.wait()?;
+                }
+            }
+            comm.barrier()
+        };
+        // A queue grows when a call first has to wait in it, and which call does is chance.
+        let has_settled = (0..100).any(|_| {
+            let before = HEAP.allocations();
+            every_call().unwrap();
+            let mut allocations = [(HEAP.allocations() - before) as u64];
+            comm.all_reduce(&mut allocations, Op::Max).unwrap();
+            allocations == [0]
+        });
+        assert!(has_settled);
+    });
+}

@@ -10,6 +10,7 @@ use oxccl_c_shared::call::{self, Arguments, MakeOperation, without_arguments};
 use oxccl_c_shared::comm::{COMMS, Comm};
 use oxccl_c_shared::group;
 use oxccl_c_shared::op::SUM;
+use oxccl_c_shared::plain::StatusOut;
 use oxccl_c_shared::table::{Handle, Ref};
 
 use crate::status::Status;
@@ -106,7 +107,12 @@ impl Call {
         make_operation: MakeOperation,
     ) -> Result<()> {
         // SAFETY: guaranteed by the caller.
-        let decoded = unsafe { self.decode(&comm) };
+        let decoded = match unsafe { self.decode(&comm) } {
+            Ok((arguments, buffers)) if stream.is_null() && group::takes_plain_calls() => {
+                return group::defer_plain(comm, make_operation(arguments), buffers, StatusOut::NONE);
+            }
+            decoded => decoded,
+        };
         // SAFETY: as above.
         let open_stream = || (!stream.is_null()).then(|| unsafe { stream::decode(stream) }).transpose();
         call::submit(comm, make_operation, self.rank as usize, decoded, open_stream)

@@ -19,5 +19,6 @@ mod settings;
 mod shrink;
 mod status;
 mod stream;
+mod tagged;
 mod version;
 mod wrappers;

@@ -43,6 +43,15 @@ extern "C" fn oxcclRequestTest(request: Handle, done: Out<c_int>) -> Status {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn oxcclRequestCancel(request: Handle, cancelled: Out<usize>) -> Status {
+    boundary("oxcclRequestCancel", || {
+        let (request, out) = (REQUESTS.get(request)?, cancelled.named("cancelled")?);
+        out.set(request.lock().as_ref().map_or(0, Started::cancel));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn oxcclRequestWait(request: Handle) -> Status {
     boundary("oxcclRequestWait", || {
         let request = REQUESTS.get(request)?;

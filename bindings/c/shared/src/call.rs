@@ -5,6 +5,7 @@ use oxccl::{Op, Operation, RawBuffers, Result};
 
 use crate::comm::Comm;
 use crate::group;
+use crate::plain::StatusOut;
 use crate::table::Ref;
 
 /// The arguments of any operation. Each operation uses only some of the fields.
@@ -45,6 +46,9 @@ pub fn submit(
         Ok((arguments, buffers, open_stream()?))
     });
     let error = match checked {
+        Ok((arguments, buffers, None)) if group::takes_plain_calls() => {
+            return group::defer_plain(comm, make_operation(arguments), buffers, StatusOut::NONE);
+        }
         Ok((arguments, buffers, stream)) if group::is_open() => {
             group::defer(comm, make_operation, arguments, buffers, stream);
             return Ok(());

@@ -5,19 +5,37 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem::{self, ManuallyDrop};
 
 use oxccl::backend::error;
-use oxccl::{Batch, Error, Op, Operation, RawBuffers, Result, Turn};
+use oxccl::{Error, Op, Operation, RawBuffers, Result, Turn};
 
 use crate::call::{Arguments, IdentifiedStream, MakeOperation, without_arguments};
 use crate::comm::{COMMS, Comm};
 use crate::helper::Helper;
+use crate::plain::{PlainCalls, StatusOut};
 use crate::started::Started;
 use crate::table::{Handle, Ref};
 use crate::turns::Turns;
 
-// Neither has a destructor, so calls from `atexit` handlers can still use them.
+// It has no destructor, so calls from `atexit` handlers can still use it.
 thread_local! {
-    static DEPTH: Cell<usize> = const { Cell::new(0) };
-    static STEPS: ManuallyDrop<RefCell<Vec<Step>>> = const { ManuallyDrop::new(RefCell::new(Vec::new())) };
+    static GROUP: ManuallyDrop<Group> = const {
+        ManuallyDrop::new(Group { depth: Cell::new(0), calls: RefCell::new(Calls::NONE) })
+    };
+}
+
+struct Group {
+    depth: Cell<usize>,
+    calls: RefCell<Calls>,
+}
+
+struct Calls {
+    /// They start before the steps.
+    plain: Option<PlainCalls>,
+    /// From the first call that has a stream, is set-up or is rejected by the binding, every call that keeps an order.
+    steps: Vec<Step>,
+}
+
+impl Calls {
+    const NONE: Self = Self { plain: None, steps: Vec::new() };
 }
 
 enum Step {
@@ -46,7 +64,7 @@ impl Step {
     }
 
     fn defer(self) {
-        STEPS.with(|steps| steps.borrow_mut().push(self));
+        GROUP.with(|group| group.calls.borrow_mut().steps.push(self));
     }
 }
 
@@ -83,7 +101,31 @@ impl Deferred {
 
 #[inline]
 pub fn is_open() -> bool {
-    DEPTH.get() > 0
+    GROUP.with(|group| group.depth.get() > 0)
+}
+
+/// Whether a group is open, to which [`defer_plain`] can add any call that has no stream.
+#[inline]
+pub fn takes_plain_calls() -> bool {
+    GROUP.with(|group| group.depth.get() > 0 && group.calls.borrow().steps.is_empty())
+}
+
+/// Validates a call that has no stream, and adds it to the open group, ahead of any step.
+#[inline]
+pub fn defer_plain(
+    comm: Ref<Comm>,
+    operation: Operation<'_>,
+    buffers: RawBuffers,
+    status: StatusOut,
+) -> Result<()> {
+    GROUP.with(|group| {
+        group
+            .calls
+            .borrow_mut()
+            .plain
+            .get_or_insert_with(PlainCalls::new)
+            .add(comm, operation, buffers, status)
+    })
 }
 
 /// Adds a call that has been checked to the open group.
@@ -134,17 +176,20 @@ pub fn set_up_collective<A: Send + 'static>(
 
 #[inline]
 pub fn open() {
-    DEPTH.set(DEPTH.get() + 1);
+    GROUP.with(|group| group.depth.set(group.depth.get() + 1));
 }
 
 /// Ends a group. The outermost runs its calls, and waits for those that have no stream.
 pub fn end() -> Result<()> {
-    run(close()?)
+    match close()? {
+        Calls { plain, steps } if steps.is_empty() => plain.map_or(Ok(()), |mut plain| plain.finish()),
+        calls => start(calls, Streams::NotAwaited).wait(),
+    }
 }
 
 /// Ends the outermost group, and leaves its calls running.
 pub fn end_async() -> Result<Started> {
-    if DEPTH.get() > 1 {
+    if GROUP.with(|group| group.depth.get()) > 1 {
         return Err(error!(InvalidUsage, "only the outermost group can end with a request"));
     }
     Ok(start(close()?, Streams::Awaited))
@@ -155,28 +200,18 @@ pub fn discard() -> Result<()> {
     close().map(drop)
 }
 
-/// Ends a group. Returns the steps if it was the outermost, and else none.
-fn close() -> Result<Vec<Step>> {
-    let depth = DEPTH.get().checked_sub(1);
-    DEPTH.set(depth.ok_or_else(|| error!(InvalidUsage, "this thread has no open group"))?);
-    Ok(if is_open() { Vec::new() } else { STEPS.with(|steps| mem::take(&mut *steps.borrow_mut())) })
-}
-
-/// Runs the calls on this thread. Other threads are involved only if there is set-up or a stream.
-fn run(steps: Vec<Step>) -> Result<()> {
-    if steps.iter().any(|step| step.blocks() || step.in_stream().is_some()) {
-        return start(steps, Streams::NotAwaited).wait();
-    }
-    let mut batch = Batch::new();
-    for step in steps {
-        match step {
-            // `run` returns the error too.
-            Step::Call(comm, call, buffers) => _ = batch.add(&comm.core, call.operation(), buffers),
-            Step::Refused(comm, operation, error) => batch.refuse(&comm.core, operation, error),
-            Step::SetUp(..) => unreachable!("no step blocks"),
-        }
-    }
-    batch.run()
+/// Ends a group. Returns the calls if it was the outermost, and else none.
+fn close() -> Result<Calls> {
+    GROUP.with(|group| {
+        let Group { depth, calls } = &**group;
+        depth.set(
+            depth
+                .get()
+                .checked_sub(1)
+                .ok_or_else(|| error!(InvalidUsage, "this thread has no open group"))?,
+        );
+        Ok(if depth.get() > 0 { Calls::NONE } else { mem::replace(&mut *calls.borrow_mut(), Calls::NONE) })
+    })
 }
 
 /// Whether [`Started`] waits for the calls in streams too.
@@ -195,9 +230,15 @@ fn give_turn(step: Step, turns: &mut Turns) -> Step {
     }
 }
 
+fn start(Calls { mut plain, steps }: Calls, streams: Streams) -> Started {
+    plain.iter_mut().for_each(PlainCalls::start);
+    let started = if steps.is_empty() { Started::default() } else { start_steps(steps, streams) };
+    started.after(plain)
+}
+
 /// Starts the calls, and finishes the set-up. This thread may hold several ranks that wait for each other, so
 /// each communicator that has set-up to do gets a helper thread, as does each init.
-fn start(steps: Vec<Step>, streams: Streams) -> Started {
+fn start_steps(steps: Vec<Step>, streams: Streams) -> Started {
     // Declared before the locks, so that they are dropped after them.
     let (mut per_comm, mut turns) = (Vec::<Vec<Step>>::new(), Turns::default());
     // To avoid deadlock, all threads lock communicators in the order of their handles.

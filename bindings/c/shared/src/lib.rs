@@ -16,6 +16,7 @@ mod helper;
 mod index;
 pub mod memory;
 pub mod op;
+pub mod plain;
 pub mod started;
 pub mod table;
 mod turns;

@@ -21,12 +21,12 @@ use crate::config::log::{Level, log};
 const PAUSES: (Duration, Duration) = (Duration::from_micros(100), Duration::from_millis(20));
 
 /// How often a peer that has not acknowledged its data is asked whether it is still there.
-const QUESTION_INTERVAL: Duration = Duration::from_millis(250);
+const QUERY_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Those that the process's exit must wait for.
+/// The communicators that the process's exit must wait for.
 static OPEN: PerProcess<Mutex<Vec<Weak<Control>>>> = PerProcess::new();
 
-/// Spares a process that has used no network the making of that list.
+/// Lets a process that has used no network exit without making that list.
 static HAS_OPENED: AtomicBool = AtomicBool::new(false);
 
 /// This runs after every `atexit` handler and the application's destructors, which may still make calls.
@@ -47,7 +47,7 @@ static AT_EXIT: extern "C" fn() = {
 /// What a rank waits for when it leaves, and for how long.
 pub(crate) struct Departure {
     pub drain: Option<Arc<dyn Drain>>,
-    /// For a peer that is there, but receives nothing.
+    /// For a peer that is stopped.
     pub timeout: Duration,
     pub warn_after: Duration,
 }
@@ -70,33 +70,34 @@ impl Control {
     }
 
     pub(super) fn close(&self, absence: Absence) {
-        self.say_goodbye(absence);
+        // A neighbour must not take the end of its link for a death.
+        self.peers().announce(absence);
         if let Some(departure) = self.departure.get().filter(|_| self.segment.check().is_ok()) {
-            lock(&self.board).close();
+            self.peers().close();
             departure.drain.iter().for_each(|drain| drain.shut_down());
         }
     }
 
-    /// It ends early if the communicator fails, since every pending call then does.
+    /// The wait ends early if the communicator fails, since every pending call then does.
     pub(super) fn await_delivery(&self) {
         let Some(Departure { drain, timeout, warn_after }) = self.departure.get() else { return };
         let timeout = finite_timeout(*timeout);
-        let (rank, waited) = (lock(&self.board).directory.rank, Deadline::after(self.host_timeout));
+        let (rank, waited) = (self.peers().directory.rank, Deadline::after(self.host_timeout));
         let (mut progress, mut sign_of_life) = (Deadline::after(timeout), waited);
         let (mut least, mut warning) = (usize::MAX, Some(warning_time(*warn_after, timeout)));
         while self.segment.check().is_ok() {
             let mut missing = drain.as_ref().map(|drain| drain.unacknowledged()).unwrap_or_default();
-            // Most waits are over too soon to be worth a connection to each peer.
-            if waited.elapsed() >= QUESTION_INTERVAL {
+            // Most waits are over too soon to be worth a query to each peer.
+            if waited.elapsed() >= QUERY_INTERVAL {
                 missing.retain(|&(peer, _)| {
-                    let news = self.ask(peer, QUESTION_INTERVAL);
+                    let news = self.ask(peer, QUERY_INTERVAL);
                     if news.is_reachable {
                         sign_of_life = Deadline::after(self.host_timeout);
                     }
                     news.gone_since.is_none()
                 });
             }
-            if missing.is_empty() && (waited.left().is_zero() || lock(&self.board).is_acknowledged()) {
+            if missing.is_empty() && (waited.left().is_zero() || self.peers().is_acknowledged()) {
                 return;
             }
             let bytes = missing.iter().map(|&(_, bytes)| bytes).sum();

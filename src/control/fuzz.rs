@@ -4,19 +4,20 @@ use std::time::Duration;
 
 use super::message::Message;
 use crate::control::election::{Election, Vote};
-use crate::control::wire::frame::{Arrived, Reader};
 
 const SIZE: usize = 5;
 
-/// The same messages come out however the bytes are cut, and any vote among them is safe to act on.
-pub fn control_link(data: &[u8]) {
-    let whole = read_all([data].into_iter());
-    let encoded = |messages: &[Message]| messages.iter().map(Message::encode).collect::<Vec<_>>();
-    assert_eq!(encoded(&whole), encoded(&read_all(data.chunks(3))));
+/// Any vote among these messages, each behind a byte for its length, is safe to act on.
+pub fn control_link(mut data: &[u8]) {
+    let mut whole = Vec::new();
+    while let Some(bytes) = data.split_off_first().and_then(|&length| data.split_off(..usize::from(length))) {
+        whole.extend(Message::decode(bytes));
+    }
+    assert!(whole.iter().all(|message| Message::decode(&message.encode()).is_some()));
 
     let mut election = Election::new(0, SIZE, Duration::from_millis(30));
     for (index, message) in whole.iter().enumerate() {
-        let Message::Notice(notice) = message else { continue };
+        let Message::Vote(notice) = message else { continue };
         let Some(vote) = Vote::decode(notice, SIZE) else { continue };
         assert_eq!(&vote.encode(), notice);
         election.hear(1 + index % (SIZE - 1), vote);
@@ -26,18 +27,4 @@ pub fn control_link(data: &[u8]) {
             Err(_) => return,
         }
     }
-}
-
-fn read_all<'a>(pieces: impl Iterator<Item = &'a [u8]>) -> Vec<Message> {
-    let (mut reader, mut messages) = (Reader::default(), Vec::new());
-    for mut piece in pieces.map(Arrived) {
-        loop {
-            match Message::read(&mut reader, &mut piece) {
-                Ok(Some(message)) => messages.push(message),
-                Ok(None) => break,
-                Err(_) => return messages,
-            }
-        }
-    }
-    messages
 }

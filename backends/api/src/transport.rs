@@ -4,6 +4,7 @@
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::task::Waker;
 
 use crate::{Error, Result};
 
@@ -89,7 +90,7 @@ pub enum Fault {
 /// How to wait for a transport that has nothing to do now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rest {
-    /// Until [`Transport::wakeup`] is readable.
+    /// Until [`Transport::wakeup`] is readable or, if there is none, until the transport calls its waker.
     UntilWoken,
     /// It has no way to signal progress: poll it again soon.
     Briefly,
@@ -111,14 +112,14 @@ pub enum Delivery {
 /// Lets a rank that leaves wait until its finished sends have reached their hosts. Any thread may use it,
 /// even while another uses the transport.
 pub trait Drain: Send + Sync {
-    /// Shuts down every connection after the data that it has queued. Later sends fail.
+    /// Tells the peers that nothing follows the sends that have finished. Later sends fail.
     fn shut_down(&self);
 
     /// Each peer whose host has not acknowledged everything, and how many bytes are missing.
     fn unacknowledged(&self) -> Vec<(usize, usize)>;
 }
 
-/// Moves one rank's messages. No method waits for a peer, and only a call makes progress.
+/// Moves one rank's messages. No method waits for a peer, and progress is certain only during a call.
 ///
 /// A finished send needs nothing more from its sender, which may then compute for long. After its
 /// [`drain`](Self::drain) it may drop the transport, or exit. Small sends should finish without waiting for
@@ -163,7 +164,12 @@ pub unsafe trait Transport: Send {
     fn rest(&mut self) -> Rest;
 
     /// Always the same descriptor, if there is one. See [`Rest::UntilWoken`].
-    fn wakeup(&self) -> Option<BorrowedFd<'_>>;
+    fn wakeup(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// Called once, before the first transfer. A transport that has no descriptor may call `waker` from any thread.
+    fn set_waker(&mut self, _waker: Waker) {}
 
     /// Says that many transfers will use this memory, so that it can be registered once.
     ///

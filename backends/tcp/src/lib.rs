@@ -1,20 +1,31 @@
-//! The TCP transport.
+//! TCP between processes: the transport, and the channels that carry the core's control messages.
 //!
-//! Two ranks have a connection for each stream that they use. Whoever sends first dials, and opens with
-//! a hello that proves it knows the communicator's key. Nothing else is authenticated or encrypted.
+//! A process has one *node*: two listeners and a thread, which all its communicators share. Two nodes that talk have
+//! a *session*: one control connection, which the thread reads, and data connections, which the callers of
+//! [`Transport::poll`](oxccl_backend::transport::Transport::poll) read. A communicator joins the node as a
+//! [`Member`], and opens *channels* to its peers within the sessions. So a communicator costs no descriptor and no thread.
 //!
-//! Receives are posted in the order of sends, so a message waits in the kernel until its receive comes,
-//! and TCP's window is all the flow control there is.
+//! Both ends of a channel prove that they hold its communicator's key, so sharing a session gives no communicator
+//! access to another. Each data channel has its own flow control, so none can block another.
+//!
+//! Locks are taken in this order: the node's state, a session's data side, its control connection.
 
 mod connection;
-mod drain;
-mod endpoint;
-mod hello;
-mod inbox;
-mod link;
-mod lobby;
-mod outbox;
+mod control;
+mod data;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+mod handshake;
+mod mailbox;
+mod member;
+mod node;
+mod poller;
+mod table;
 mod transport;
-mod watch;
 
-pub use endpoint::TcpEndpoint;
+pub use control::MAX_MESSAGE;
+pub use handshake::Address;
+pub use mailbox::{ChannelId, Event};
+pub use member::Member;
+pub use node::Options;
+pub use transport::TcpEndpoint;

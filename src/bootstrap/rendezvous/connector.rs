@@ -11,14 +11,14 @@ use oxccl_backend::{Error, ErrorKind, Result, error};
 use oxccl_os::net;
 use rustix::io::Errno;
 
+use super::frame::gibberish;
 use super::handshake::{ADDRESS_SERVER, Hello, RELEASE};
 use super::link::{Frame, Link, PollSet, Tag};
+use super::proof::{Proof, Purpose};
 use super::user::{self, User};
 use super::{Participant, network};
 use crate::bootstrap::id::{Addresses, needs_secret};
 use crate::config::deadline::Deadline;
-use crate::control::wire::frame::gibberish;
-use crate::control::wire::{Proof, Purpose};
 
 /// How long a route has to itself before the next one is tried too.
 const HEAD_START: Duration = Duration::from_millis(100);

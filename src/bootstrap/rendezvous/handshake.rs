@@ -7,7 +7,7 @@
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::transport::Key;
 
-use crate::control::wire::{Proof, Purpose};
+use super::proof::{Proof, Purpose};
 
 /// This release's three numbers, in 16 bits each. All ranks must have the same: any release may change the
 /// frames, the segment's layout or a choice of algorithm. The handshake itself never changes, so that any two

@@ -11,9 +11,10 @@ use oxccl_os::net::{Socket, keep_alive};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{Shutdown, shutdown};
 
+use super::frame::{self, Reader};
 use crate::bootstrap::startup::Abort;
 use crate::config::deadline::{Deadline, LONGEST_SLEEP};
-use crate::control::wire::frame::{self, Reader};
+use crate::control::{decode_error, encode_error};
 
 /// The longest body of any frame but [`Tag::Data`], whose length the reader knows.
 const MAX_NOTICE: usize = 1024;
@@ -45,7 +46,7 @@ pub(super) struct Frame {
 
 impl Frame {
     pub fn failure(&self) -> Option<Error> {
-        if self.tag == Tag::Failure { frame::decode_error(&self.body) } else { None }
+        if self.tag == Tag::Failure { decode_error(&self.body) } else { None }
     }
 }
 
@@ -104,7 +105,7 @@ impl Link {
     }
 
     pub fn report(&self, error: &Error) {
-        self.tell(Tag::Failure, &frame::encode_error(error, MAX_NOTICE));
+        self.tell(Tag::Failure, &encode_error(error, MAX_NOTICE));
     }
 
     /// The next frame, if all of it has come. Nothing past it is read.

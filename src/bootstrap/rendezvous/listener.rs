@@ -9,11 +9,11 @@ use oxccl_os::net::{self, Socket};
 use super::Participant;
 use super::handshake::{ADDRESS_SERVER, Hello, Nonce};
 use super::link::{Link, PollSet, Tag};
+use super::proof::Purpose;
 use super::user::{self, User};
 use crate::bootstrap::id::needs_secret;
 use crate::config::deadline::Deadline;
 use crate::config::log::{Level, log};
-use crate::control::wire::Purpose;
 
 /// Connections in mid-handshake. More wait in the kernel's queue.
 const MAX_CALLERS: usize = 256;

@@ -10,12 +10,14 @@ mod address_server;
 mod client;
 mod connector;
 mod discovery;
+mod frame;
 #[cfg(fuzzing)]
 pub mod fuzz;
 mod handshake;
 mod link;
 mod listener;
 mod network;
+mod proof;
 mod resolver;
 mod root;
 mod root_address;

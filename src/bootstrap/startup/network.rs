@@ -1,18 +1,17 @@
 //! The part of a start-up that only several hosts need: choosing a transport, and linking the ranks.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use crate::config::backends::shm::Ticket;
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::transport::{Endpoint, Key, MAX_ADDRESS, Transport};
 use oxccl_backend::{Error, ErrorKind, Result, error};
-use oxccl_os::net::{self, Socket, WireAddress};
 
 use super::text::Text;
 use super::{Exchange, JoinError, Joiner, SharedMemory, all_gather};
 use crate::Settings;
-use crate::config::backends::{self, MAX_CANDIDATES, Opened, Site};
+use crate::config::backends::{self, MAX_CANDIDATES, Opened, Site, tcp};
 use crate::config::log::{Level, log};
 use crate::control::{self, Control, Departure, Directory};
 use crate::plan::{Hosts, Topology};
@@ -39,8 +38,8 @@ impl Network {
 pub(super) struct PeerAddresses {
     /// From the first rank of a host, for its segment.
     ticket: Ticket,
-    control: WireAddress,
-    padding: [u8; 6],
+    control: tcp::Address,
+    padding: [u8; 2],
     endpoints: [Candidate; MAX_CANDIDATES],
 }
 
@@ -59,7 +58,7 @@ pub(super) struct Plan {
     rank: usize,
     hosts: Hosts,
     peers: Vec<PeerAddresses>,
-    listener: Result<Option<Socket>>,
+    member: Result<Option<tcp::Member>>,
     endpoint: Option<Box<dyn Endpoint>>,
     /// Which of each rank's candidates is for that endpoint.
     chosen: usize,
@@ -79,11 +78,10 @@ pub(super) fn exchange_addresses(
     const { assert!(MAX_ADDRESS < 200) };
     let (rank, settings, own_ip) = (joiner.rank, joiner.settings, exchange.own_ip());
     let mut own = PeerAddresses { ticket, ..PeerAddresses::zeroed() };
-    let listener = net::listen(own_ip, settings.ports.clone()).map(|(listener, address)| {
-        own.control = address.into();
-        Some(listener)
-    });
-    let site = Site { settings, own_ip, index_on_host: hosts.place(rank).1 };
+    let options =
+        tcp::Options { ip: own_ip, ports: settings.ports.clone(), host_timeout: settings.host_timeout };
+    let member = tcp::Member::new(&options, exchange.key()).inspect(|member| own.control = member.address());
+    let site = Site { settings, own_ip, member: &member, index_on_host: hosts.place(rank).1 };
     let mut candidates: Vec<_> =
         backends::candidates(settings).map(|network| (network.name, (network.open)(&site))).collect();
     for ((_, opened), entry) in candidates.iter().zip(&mut own.endpoints) {
@@ -108,7 +106,7 @@ pub(super) fn exchange_addresses(
                     rank,
                     hosts,
                     peers,
-                    listener,
+                    member: member.map(Some),
                     endpoint: Some(endpoint),
                     chosen,
                     key: exchange.key(),
@@ -155,20 +153,20 @@ impl Plan {
         // Even a rank with no seat does this, since a transport may wait for all ranks.
         let addresses: Vec<_> = peers.iter().map(|peer| peer.endpoints[self.chosen].detail.bytes()).collect();
         let transport = self.endpoint.take().expect("it connects once").connect(rank, &addresses, key);
-        let (listener, transport, memory) =
-            (self.listener.as_mut().map_err(|error| error.clone())?, transport?, memory?);
+        let (member, transport, memory) =
+            (self.member.as_mut().map_err(|error| error.clone())?, transport?, memory?);
 
-        let addresses: Vec<SocketAddr> = peers.iter().map(|peer| peer.control.seen_from(own_ip)).collect();
-        if let Some(deaf) = addresses.iter().position(|address| address.port() == 0) {
+        let addresses: Vec<_> = peers.iter().map(|peer| peer.control).collect();
+        if let Some(deaf) = addresses.iter().position(|address| address.listener().port() == 0) {
             // That rank's own report says why.
             return Err(JoinError::CutOff(error!(System, "rank {deaf} cannot listen")));
         }
         let settings = joiner.settings;
-        let directory = Directory { rank, addresses, key, host_timeout: settings.host_timeout };
-        let listener = listener.take().expect("it connects once");
+        let directory = Directory { rank, addresses, host_timeout: settings.host_timeout };
+        let member = member.take().expect("it connects once");
         let keep_waiting = |peer| joiner.keep_waiting(exchange, peer);
         let control = Control::start(
-            listener,
+            member,
             directory,
             Arc::clone(&memory.segment),
             &settings.network_advice(),

@@ -1,11 +1,11 @@
 //! What each rank says first: where it runs, and the settings that all must share.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 
 use crate::config::backends::shm::{Process, Ticket};
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::{Result, error};
+use oxccl_os::net;
 use sha2::{Digest, Sha256};
 
 use super::cores::{self, Cores};
@@ -38,21 +38,17 @@ fn label(parts: &[&[u8]]) -> Label {
 
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
-/// Descriptors pass through abstract sockets, of which each network namespace has its own.
-fn network_namespace() -> Option<u64> {
-    fs::metadata("/proc/thread-self/ns/net").ok().map(|namespace| namespace.ino())
-}
-
 /// Equal for threads that can meet under a [local](crate::UniqueId::local) id. `None` if that is unknown.
 pub fn host_label() -> Option<u128> {
-    Some(u128::from_le_bytes(label(&[&fs::read(BOOT_ID).ok()?, &network_namespace()?.to_le_bytes()])))
+    Some(u128::from_le_bytes(label(&[&fs::read(BOOT_ID).ok()?, &net::namespace()?.to_le_bytes()])))
 }
 
 impl PeerInfo {
     pub fn new(rank: usize, settings: &Settings, ticket: Ticket) -> Self {
         let kernel = fs::read(BOOT_ID);
         let kernel = kernel.unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().to_vec());
-        let namespace = network_namespace().unwrap_or(0);
+        // Descriptors pass through abstract sockets, of which each network namespace has its own.
+        let namespace = net::namespace().unwrap_or(0);
         let mut info = Self {
             ticket,
             process: Process::own(),

@@ -15,6 +15,8 @@ pub(crate) use oxccl_gpu::{convert_on_host, reduce_on_host};
 pub(crate) use oxccl_mpi as mpi;
 /// The transport inside a host. It is chosen when compiling, since a short call cannot afford a virtual call for a flag.
 pub(crate) use oxccl_shm as shm;
+/// It carries the control links, whichever transport carries the data.
+pub(crate) use oxccl_tcp as tcp;
 
 #[cfg(feature = "cuda")]
 pub use oxccl_cuda as cuda;
@@ -103,7 +105,10 @@ pub(crate) struct Network {
 pub(crate) struct Site<'a> {
     pub settings: &'a Settings,
     /// An address that peers are known to reach.
+    #[cfg_attr(not(feature = "ofi"), expect(dead_code, reason = "no other network binds to it"))]
     pub own_ip: IpAddr,
+    /// The communicator's place on the process's TCP node.
+    pub member: &'a Result<tcp::Member>,
     #[cfg_attr(not(feature = "ofi"), expect(dead_code, reason = "no other network chooses among NICs"))]
     pub index_on_host: usize,
 }
@@ -140,7 +145,7 @@ fn open_ofi(_: &Site<'_>) -> Result<Opened> {
 }
 
 fn open_tcp(site: &Site<'_>) -> Result<Opened> {
-    let endpoint = oxccl_tcp::TcpEndpoint::open(site.own_ip, site.settings.ports.clone())?;
+    let endpoint = tcp::TcpEndpoint::new(site.member.as_ref().map_err(Clone::clone)?);
     Ok(Opened { endpoint: Box::new(endpoint), flavour: "tcp".into() })
 }
 

@@ -31,9 +31,10 @@ impl Router {
         topology: Arc<Topology>,
         control: Arc<Control>,
         local: ShmTransport,
-        remote: Box<dyn Transport>,
+        mut remote: Box<dyn Transport>,
         slow_link: Option<Duration>,
     ) -> Self {
+        remote.set_waker(control.waker());
         Self {
             host: topology.hosts.place(rank).0,
             slow_links: slow_link.map(|limit| Box::new(SlowLinks::new(rank, topology.flat.count(), limit))),
@@ -127,8 +128,8 @@ impl Router {
             _ if self.slow_links.as_ref().is_some_and(|slow_links| slow_links.is_timing()) => {
                 Progress::NeedsPolling
             }
-            (_, Rest::UntilWoken) if let Some(wakeup) = self.remote.wakeup() => {
-                self.control.set_alarm(wakeup)?;
+            (_, Rest::UntilWoken) => {
+                self.remote.wakeup().map_or(Ok(()), |wakeup| self.control.set_alarm(wakeup))?;
                 Progress::Blocked
             }
             _ => Progress::NeedsPolling,

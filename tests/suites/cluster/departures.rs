@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use oxccl::{Communicator, ErrorKind, Op};
 use oxccl_testkit::hosts::{PORTS, hold_back_data};
 use oxccl_tests::leaving::{LATE, Leaving, data_ports};
-use oxccl_tests::{self, Job, Rank};
+use oxccl_tests::process::stop;
+use oxccl_tests::{self, Job, Rank, Running};
 
 use crate::job;
 
@@ -64,39 +65,49 @@ fn libfabric_waits_for_the_acknowledgement_from_a_rank_that_has_left() {
     }
 }
 
-/// Rank 1 sends more than rank 0's kernel takes, and leaves.
+/// Rank 1 sends more than the kernel of rank 0 takes, which is stopped meanwhile, and leaves.
 fn send_much_and_leave(rank: &Rank, leaving: Leaving) -> Option<Communicator> {
     let comm = rank.join_across();
+    // A first message waits until its peer's process has accepted the channel.
+    first_message(&comm);
     if rank.index == 0 {
-        rank.wait_for("sent");
+        stop();
         return Some(comm);
     }
+    rank.wait_for("stopped");
     comm.send(vec![7u8; BEYOND_THE_WINDOW], 0).unwrap();
     rank.signal("sent");
     leaving.leave(comm);
     None
 }
 
+fn wait_until_sent(job: &Running) {
+    job.wait_until_stopped(0);
+    job.signal("stopped");
+    job.wait_for("sent");
+}
+
 /// A container's network ends with its last process.
 #[test]
 #[ignore = "needs root"]
-fn a_rank_stays_until_a_late_receiver_has_its_data() {
+fn a_rank_stays_until_a_stopped_receiver_has_its_data() {
     for leaving in [Leaving::DestroyAndEnd, Leaving::Exit] {
         let body = |rank: &Rank| {
             let Some(comm) = send_much_and_leave(rank, leaving) else { return };
-            rank.wait_for("receive");
+            rank.wait_for("gone");
             let mut data = vec![0u8; BEYOND_THE_WINDOW];
             comm.recv(&mut data, 1).unwrap();
             assert!(data.iter().all(|&byte| byte == 7));
             comm.status().unwrap();
         };
         job(&[0, 1]).env("OXCCL_HOST_TIMEOUT", "2s").supervise(body, |job| {
-            job.wait_for("sent");
+            wait_until_sent(job);
             thread::sleep(Duration::from_secs(3));
             assert_eq!(job.status(1), None, "it has left with its data unsent");
-            job.signal("receive");
+            job.resume(0);
             assert!(job.wait(1).success());
             job.hosts().cut(1);
+            job.signal("gone");
         });
     }
 }
@@ -110,7 +121,7 @@ fn the_wait_for_a_receiver_is_bounded() {
             rank.wait_for("gone");
         };
         job(&[0, 1]).rank_env(1, name, "4s").supervise(body, |job| {
-            job.wait_for("sent");
+            wait_until_sent(job);
             if is_cut_off {
                 job.hosts().cut(0);
             }
@@ -123,7 +134,7 @@ fn the_wait_for_a_receiver_is_bounded() {
 
 #[test]
 #[ignore = "needs root"]
-fn a_rank_that_waits_to_leave_is_named_by_a_call_that_needs_it_and_then_goes() {
+fn a_rank_leaves_data_that_is_never_received_and_is_named_by_a_call_that_needs_it() {
     job(&[0, 1]).supervise(
         |rank| {
             let Some(comm) = send_much_and_leave(rank, Leaving::Exit) else { return };
@@ -136,6 +147,8 @@ fn a_rank_that_waits_to_leave_is_named_by_a_call_that_needs_it_and_then_goes() {
             rank.wait_for("gone");
         },
         |job| {
+            wait_until_sent(job);
+            job.resume(0);
             assert!(job.wait(1).success());
             job.signal("gone");
         },

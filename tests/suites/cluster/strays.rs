@@ -6,20 +6,13 @@ use std::time::Duration;
 
 use crate::{exercise, job};
 
-/// More than a control thread or the transport keeps.
+/// More than a process keeps.
 const SILENT_CALLERS: usize = 80;
 
-/// What a listener must hang up on. The last two are the hellos of the transport and of the control thread,
-/// from "rank 1" with no proof, and the second goes on to report an error.
-fn garbage() -> [Vec<u8>; 4] {
-    let data = [&b"oxT1"[..], &[1, 0, 0, 0], &[0; 8], &[0; 32], &[7; 100]].concat();
-    let control = [&[0, 40, 0, 1, 0, 0, 0, 1, 0, 0, 0][..], &[0; 32], &[1, 5, 0, 1], b"oops"].concat();
-    [
-        b"GET / HTTP/1.1\r\nHost: cluster\r\nUser-Agent: a health check\r\n\r\n".into(),
-        vec![0xff; 5000],
-        data,
-        control,
-    ]
+/// What a listener must hang up on. The last is a hello with no proof, and data behind it.
+fn garbage() -> [Vec<u8>; 3] {
+    let hello = [&b"oxT2"[..], &[0; 108], &[7; 100]].concat();
+    [b"GET / HTTP/1.1\r\nHost: cluster\r\nUser-Agent: a health check\r\n\r\n".into(), vec![0xff; 5000], hello]
 }
 
 fn call(address: SocketAddr, bytes: &[u8]) -> TcpStream {
@@ -51,10 +44,9 @@ fn strays_neither_join_nor_delay_a_job() {
                 job.hosts().run(0, || {
                     for address in listeners {
                         drop(call(address, b""));
-                        // Every other one says the start of a frame, and no more.
-                        silent.extend(
-                            (0..SILENT_CALLERS).map(|index| call(address, &[0, 40][..index % 2 * 2])),
-                        );
+                        // Every other one says the start of a hello, and no more.
+                        silent
+                            .extend((0..SILENT_CALLERS).map(|index| call(address, &b"ox"[..index % 2 * 2])));
                         garbled.extend(garbage().map(|bytes| call(address, &bytes)));
                     }
                 });
@@ -62,9 +54,9 @@ fn strays_neither_join_nor_delay_a_job() {
             job.at("done", || {
                 for mut stream in garbled {
                     stream.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
-                    let answer = stream.read(&mut [0]).map_err(|error| error.kind());
+                    let answer = stream.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
                     assert!(
-                        matches!(answer, Ok(0) | Err(ErrorKind::ConnectionReset)),
+                        matches!(answer, Ok(0..=64) | Err(ErrorKind::ConnectionReset)),
                         "{stream:?}: {answer:?}"
                     );
                 }

@@ -13,6 +13,7 @@ mod panics;
 mod refusals;
 mod resources;
 mod reused_buffers;
+mod sharing;
 mod shrink;
 mod stalls;
 mod startup;

@@ -162,8 +162,7 @@ fn the_most_ranks_work_under_the_usual_descriptor_limit() {
 #[test]
 fn a_hundred_live_communicators_work_under_the_usual_descriptor_limit() {
     run(4, |rank| {
-        // Across hosts, each has listeners and connections of its own.
-        limit_descriptors(if across_hosts() { 2048 } else { 1024 });
+        limit_descriptors(1024);
         let mut comms = vec![rank.join()];
         for index in 1..100 {
             comms.push(if index % 2 == 0 {

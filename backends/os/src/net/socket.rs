@@ -11,13 +11,13 @@ use oxccl_backend::{Error, Result, error};
 use rustix::io::{Errno, FdFlags};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
-use super::fork;
 use super::interface::with_scope_of;
+use super::{Statistics, fork};
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 
-/// The most callers that wait at a listener. The kernel lowers it to its own limit.
-pub const MAX_BACKLOG: u16 = u16::MAX;
+/// The most connections that wait at a listener. The kernel lowers it to its own limit.
+const MAX_BACKLOG: u16 = u16::MAX;
 
 /// A non-blocking descriptor that neither `exec` nor `fork` keeps open.
 ///
@@ -64,6 +64,27 @@ impl Socket {
         // SAFETY: on a socket, this request writes one `int`.
         unsafe { libc::ioctl(self.0.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
         if bytes > 0 && self.peer_address().is_ok() { bytes as usize } else { 0 }
+    }
+
+    /// The bytes that the kernel has not put on the wire yet.
+    pub fn unsent(&self) -> usize {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: on a socket, this request writes one `int`.
+        unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SIOCOUTQNSD as _, &mut bytes) };
+        bytes as usize
+    }
+
+    /// What the kernel has measured on a TCP connection.
+    pub fn statistics(&self) -> Statistics {
+        Statistics::of(self.as_fd())
+    }
+
+    /// Asks the peer's host each second whether it still has the connection, since a reset is sent only once.
+    pub fn probe_each_second(&self) {
+        for (option, value) in [(libc::TCP_KEEPIDLE, 1), (libc::TCP_KEEPINTVL, 1), (libc::TCP_KEEPCNT, 127)] {
+            self.suggest::<libc::c_int>(libc::IPPROTO_TCP, option, &value);
+        }
+        self.suggest::<libc::c_int>(libc::SOL_SOCKET, libc::SO_KEEPALIVE, &1);
     }
 
     /// Sets an option that the caller can do without.
@@ -117,6 +138,11 @@ impl Drop for Socket {
 fn canonical(mut address: SocketAddr) -> SocketAddr {
     address.set_ip(address.ip().to_canonical());
     address
+}
+
+/// Names the calling thread's network namespace, unless `/proc` is missing.
+pub fn namespace() -> Option<u64> {
+    rustix::fs::stat("/proc/thread-self/ns/net").ok().map(|namespace| namespace.st_ino)
 }
 
 /// `127.0.0.1`, or `::1` on a host that has only that.

@@ -29,7 +29,8 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-fn bytes_allocated_by(body: impl FnOnce()) -> usize {
+/// The bytes that this thread allocates in `body`.
+pub fn heap(body: impl FnOnce()) -> usize {
     let before = ALLOCATED.get();
     body();
     ALLOCATED.get() - before
@@ -40,7 +41,7 @@ fn an_unused_peer_costs_a_few_bytes() {
     let endpoint = open(V4);
     let address = endpoint.address();
     let addresses = vec![&address[..]; 32_768];
-    let bytes = bytes_allocated_by(|| drop(endpoint.connect(0, &addresses, KEY).unwrap()));
+    let bytes = heap(|| drop(endpoint.connect(0, &addresses, KEY).unwrap()));
     assert!((1..=40 * addresses.len()).contains(&bytes), "{bytes} bytes");
 }
 
@@ -71,6 +72,6 @@ fn a_warm_transport_allocates_nothing() {
         assert!(finished.drain(..).all(|completion| completion.outcome.is_ok()));
     };
     let mut rounds = || [8, 10_000, LONGEST].into_iter().cycle().take(15).for_each(&mut all_to_all);
-    assert!(bytes_allocated_by(&mut rounds) > 0);
-    assert_eq!(bytes_allocated_by(&mut rounds), 0);
+    assert!(heap(&mut rounds) > 0);
+    assert_eq!(heap(&mut rounds), 0);
 }

@@ -1,49 +1,11 @@
 //! How connections begin and end.
 
-use std::fs;
-use std::net::{SocketAddr, TcpListener};
-
 use oxccl_backend::ErrorKind;
-use oxccl_backend::transport::{Delivery, Endpoint, Fault, MAX_TRANSFER};
-use oxccl_tcp::TcpEndpoint;
-use oxccl_testkit::transport::rank::{KEY, MOMENT, Message, Rank, Token, until};
+use oxccl_backend::transport::{Delivery, Endpoint, Rest, Stream};
+use oxccl_tcp::{Member, Options};
+use oxccl_testkit::transport::rank::{KEY, MOMENT, Message, Rank, until};
 
-use crate::{V4, join, open, ranks};
-
-fn small(number: usize) -> Message {
-    Message::new(number, 8)
-}
-
-/// The established connections to these IPv4 listeners.
-fn connections(listeners: &[SocketAddr]) -> usize {
-    let table = fs::read_to_string("/proc/net/tcp").unwrap();
-    let mut found: Vec<_> =
-        table.lines().map(|line| line.split_whitespace().skip(1).take(3).collect::<Vec<_>>()).collect();
-    found.retain(|row| {
-        row[2] == "01" && listeners.iter().any(|at| row[0] == format!("0100007F:{:04X}", at.port()))
-    });
-    found.sort();
-    found.dedup();
-    found.len()
-}
-
-/// Sends until the kernel takes no more. Returns how many sends finished, and the one that did not.
-fn clog(me: &mut Rank, peer: usize, bytes: usize) -> (usize, Token) {
-    let mut sends = (0..).map(|number| {
-        let send = me.send(peer, Message::new(number, bytes));
-        if me.outcome(send).is_none() {
-            me.poll_for(MOMENT);
-        }
-        me.outcome(send).is_none().then_some((number, send))
-    });
-    sends.find_map(|stuck| stuck).unwrap()
-}
-
-fn loss(outcome: Result<(), Fault>) -> String {
-    let Err(Fault::Lost(error)) = outcome else { panic!("{outcome:?} is no loss") };
-    assert_eq!(error.kind(), ErrorKind::RankLost);
-    error.to_string()
-}
+use crate::{V4, clog, connect, connections, loss, open, open_in, process, ranks, side_by_side, small};
 
 #[test]
 fn peers_connect_on_first_use_and_reply_on_that_connection() {
@@ -60,50 +22,16 @@ fn peers_connect_on_first_use_and_reply_on_that_connection() {
 }
 
 #[test]
-fn ranks_that_dial_each_other_keep_order_and_end_with_one_connection() {
-    // Every order of four sends and their receives, in which no receive comes before its send.
-    'orders: for order in 0..1 << 8 {
-        let (mut ranks, addresses) = ranks::<2>();
-        let (mut sent, mut received) = ([0; 2], [0; 2]);
-        for step in 0..4 {
-            let (me, sends) = (order >> (2 * step) & 1, order >> (2 * step) & 2 == 0);
-            if sends {
-                ranks[me].send_now(1 - me, small(sent[me]));
-                sent[me] += 1;
-            } else if received[me] < sent[1 - me] {
-                ranks[me].receive_now(1 - me, small(received[me]));
-                received[me] += 1;
-            } else {
-                continue 'orders;
-            }
-        }
-        for me in [0, 1, 0, 1, 0] {
-            ranks[me].send_now(1 - me, small(sent[me]));
-            sent[me] += 1;
-            (received[1 - me]..sent[me]).for_each(|number| ranks[1 - me].receive_now(me, small(number)));
-            received[1 - me] = sent[me];
-        }
-        until("one connection", || connections(&addresses) == 1);
+fn ranks_that_dial_each_other_at_once_share_one_connection() {
+    for _ in 0..50 {
+        let ([mut low, mut high], addresses) = ranks();
+        side_by_side(|| low.exchange(1, small(0)), || high.exchange(0, small(0)));
+        assert_eq!(connections(&addresses), 1);
     }
 }
 
 #[test]
-fn a_message_is_not_split_between_two_connections() {
-    let ([mut low, mut high], _) = ranks();
-    low.send_now(1, small(0));
-    let (count, stuck) = clog(&mut high, 0, 100_000);
-    high.receive_now(0, small(0));
-    let last = high.send(0, small(count + 1));
-    let messages = (0..=count).map(|number| Message::new(number, 100_000)).chain([small(count + 1)]);
-    std::thread::scope(|scope| {
-        scope.spawn(|| messages.for_each(|message| low.receive_now(1, message)));
-        high.finish(stuck);
-        high.finish(last);
-    });
-}
-
-#[test]
-fn a_peer_that_dialed_and_left_is_heard_although_our_own_dial_was_reset() {
+fn a_peer_that_has_left_is_heard_to_its_last_message() {
     for (gone, left) in [(0, 1), (1, 0)] {
         let (mut ranks, _) = ranks::<2>();
         ranks[left].send_now(gone, small(0));
@@ -112,6 +40,32 @@ fn a_peer_that_dialed_and_left_is_heard_although_our_own_dial_was_reset() {
         ranks[left].receive_now(gone, small(0));
         let receive = ranks[left].receive(gone, small(1));
         assert!(loss(ranks[left].wait(receive)).contains(&format!("rank {gone} at 127.0.0.1:")));
+    }
+}
+
+#[test]
+fn a_probe_finds_a_message_and_ends_a_sleep() {
+    let ([mut me, mut first, mut second], _) = ranks();
+    let tagged = |number| small(number).on(Stream::Tagged);
+    let probe = |me: &mut Rank| {
+        let mut peers = Vec::new();
+        assert!(me.transport().probe(&mut peers).unwrap());
+        peers
+    };
+    for number in 0..3 {
+        for (peer, sender) in [(1, &mut first), (2, &mut second)] {
+            // It lies ahead of the tagged message.
+            sender.send_now(0, small(number));
+            until("quiet", || probe(&mut me).is_empty() && !me.sleep(MOMENT / 10));
+            let wait = || {
+                while probe(&mut me) != [peer] {
+                    assert!(me.sleep(100 * MOMENT));
+                }
+            };
+            side_by_side(wait, || sender.send_now(0, tagged(number)));
+            me.receive_now(peer, tagged(number));
+            assert_ne!(me.transport().rest(), Rest::Briefly);
+        }
     }
 }
 
@@ -131,21 +85,17 @@ fn closing_over_unread_messages_loses_no_finished_send() {
 }
 
 #[test]
-fn a_message_to_a_rank_that_drains_loses_none_of_its_finished_sends() {
+fn a_rank_that_drains_need_not_wait_for_the_receives() {
     let ([mut leaver, mut stayer], _) = ranks();
     let (count, _) = clog(&mut leaver, 1, 10_000);
     let drain = leaver.transport().drain().unwrap();
     drain.shut_down();
-    stayer.receive_now(0, Message::new(0, 10_000));
     stayer.send(0, small(0));
     assert!(matches!(drain.unacknowledged()[..], [(1, 10_000..)]));
-    std::thread::scope(|scope| {
-        scope.spawn(move || {
-            until("the acknowledgements", || drain.unacknowledged().is_empty());
-            leaver.close();
-        });
-        (1..count).for_each(|number| stayer.receive_now(0, Message::new(number, 10_000)));
-    });
+    until("the acknowledgements", || drain.unacknowledged().is_empty());
+    leaver.close();
+    drop(drain);
+    (0..count).for_each(|number| stayer.receive_now(0, Message::new(number, 10_000)));
 }
 
 #[test]
@@ -163,8 +113,6 @@ fn a_receive_may_finish_until_its_connection_has_ended() {
 #[test]
 fn ranks_that_both_leave_with_unsent_bytes_let_go_of_their_connections() {
     let ([mut low, mut high], addresses) = ranks();
-    low.send_now(1, small(0));
-    high.receive_now(0, small(0));
     clog(&mut low, 1, 10_000);
     clog(&mut high, 0, 10_000);
     assert_eq!(connections(&addresses), 1);
@@ -175,27 +123,31 @@ fn ranks_that_both_leave_with_unsent_bytes_let_go_of_their_connections() {
 #[test]
 fn a_send_that_waits_for_room_fails_when_its_peer_leaves() {
     let ([mut sender, mut leaver], _) = ranks();
-    let (_, stuck) = clog(&mut sender, 1, MAX_TRANSFER);
+    let (_, stuck) = clog(&mut sender, 1, 10_000);
     leaver.close();
     assert!(loss(sender.wait(stuck)).starts_with("lost the connection to rank 1"));
 }
 
 #[test]
-fn a_refused_dial_names_the_rank_and_its_address() {
-    // A port of our own where nobody listens: the near end of a connection.
-    let listener = TcpListener::bind((V4, 0)).unwrap();
-    let holder = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-    let closed = holder.local_addr().unwrap();
-    let mut me = join(open(V4), 0, &[closed, closed], KEY);
-    let send = me.send(1, small(0));
-    assert!(
-        loss(me.wait(send)).starts_with(&format!("cannot connect to rank 1 at {closed}: Connection refused"))
-    );
+fn a_send_to_a_rank_that_has_gone_names_it_and_its_address() {
+    for keeps_its_node in [false, true] {
+        let theirs = process(V4);
+        let other = Member::new(&theirs, [1; 16]).unwrap();
+        let address = other.address().listener();
+        let ([mut me, mut gone], _) = connect([open(V4), open_in(&theirs, KEY)]);
+        gone.close();
+        let _other = keeps_its_node.then_some(other);
+        let send = me.send(1, small(0));
+        assert!(
+            loss(me.wait(send))
+                .starts_with(&format!("cannot connect to rank 1 at {address}: Connection refused"))
+        );
+    }
 }
 
 #[test]
 fn addresses_that_peers_cannot_use_are_refused() {
-    let error = TcpEndpoint::open([0; 4].into(), None).err().unwrap();
+    let error = Member::new(&Options { ip: [0; 4].into(), ..process(V4) }, KEY).err().unwrap();
     assert_eq!(error.kind(), ErrorKind::InvalidArgument);
     let endpoint = open(V4);
     let mine = endpoint.address();

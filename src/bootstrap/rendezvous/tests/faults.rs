@@ -6,7 +6,7 @@ use std::sync::Barrier;
 
 use super::super::handshake::{Hello, RELEASE, release_name};
 use super::*;
-use crate::control::wire::Purpose;
+use crate::bootstrap::rendezvous::proof::Purpose;
 
 /// Time for the other ranks of a test to come.
 const SETTLE: Duration = Duration::from_millis(500);

@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 use std::os::fd::AsRawFd;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex};
+use std::task::Wake;
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
@@ -72,6 +73,17 @@ impl Message {
 #[derive(Clone, Copy, Debug)]
 pub struct Token(usize);
 
+/// What a transport's waker sets, and a sleep clears.
+#[derive(Default)]
+struct Alarm(Mutex<bool>, Condvar);
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        *self.0.lock().unwrap() = true;
+        self.1.notify_one();
+    }
+}
+
 pub struct Rank {
     // First, so that it is dropped before the buffers.
     transport: Option<Box<dyn Transport>>,
@@ -81,6 +93,7 @@ pub struct Rank {
     outcomes: HashMap<usize, Result<(), Fault>>,
     arrivals: &'static AtomicUsize,
     meetings: usize,
+    alarm: Arc<Alarm>,
 }
 
 /// Runs `body` on each of `size` new ranks. Transports keep polling until every body has returned.
@@ -114,8 +127,12 @@ pub fn until(what: &str, mut is_done: impl FnMut() -> bool) {
 
 impl Rank {
     pub fn connect(endpoint: Box<dyn Endpoint>, rank: usize, addresses: &[&[u8]], key: Key) -> Self {
+        let (mut transport, alarm) =
+            (endpoint.connect(rank, addresses, key).unwrap(), Arc::<Alarm>::default());
+        transport.set_waker(Arc::clone(&alarm).into());
         Self {
-            transport: Some(endpoint.connect(rank, addresses, key).unwrap()),
+            transport: Some(transport),
+            alarm,
             rank,
             size: addresses.len(),
             buffers: Vec::new(),
@@ -210,7 +227,11 @@ impl Rank {
             Rest::No => {}
             Rest::Briefly => thread::sleep(Duration::from_micros(50)),
             Rest::UntilWoken => {
-                let fd = self.transport().wakeup().expect("a descriptor to sleep on").as_raw_fd();
+                let Some(fd) = self.transport().wakeup().map(|fd| fd.as_raw_fd()) else {
+                    let Alarm(is_set, changed) = &*self.alarm;
+                    let waited = changed.wait_timeout_while(is_set.lock().unwrap(), limit, |is_set| !*is_set);
+                    return std::mem::take(&mut waited.unwrap().0);
+                };
                 let mut entry = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
                 // SAFETY: one valid entry.
                 return unsafe { libc::poll(&mut entry, 1, limit.as_millis() as i32) } != 0;

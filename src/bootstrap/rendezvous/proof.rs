@@ -6,14 +6,13 @@ use sha2::Sha256;
 
 /// Keeps each use of a secret apart from the others.
 #[derive(Clone, Copy)]
-pub(crate) enum Purpose {
+pub(super) enum Purpose {
     Caller,
     Listener,
     Key,
-    Control,
 }
 
-pub(crate) struct Proof(Hmac<Sha256>);
+pub(super) struct Proof(Hmac<Sha256>);
 
 impl Proof {
     /// For any one purpose, every `claim` has the same length.

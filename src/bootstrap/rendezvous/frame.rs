@@ -3,37 +3,22 @@
 use std::io::{self, Read};
 use std::mem;
 
-use oxccl_backend::{Error, ErrorKind};
-
-use crate::config::format::printable;
-
 const HEADER: usize = 5;
 
 /// The longest body that a tag can have, or `None` if it is no tag.
-pub(crate) type Limit<'a> = &'a dyn Fn(u8) -> Option<usize>;
+pub(super) type Limit<'a> = &'a dyn Fn(u8) -> Option<usize>;
 
-pub(crate) fn encode(tag: u8, body: &[u8]) -> Vec<u8> {
+pub(super) fn encode(tag: u8, body: &[u8]) -> Vec<u8> {
     [&[tag][..], &(body.len() as u32).to_le_bytes(), body].concat()
 }
 
-/// Cuts the message to keep the body within `limit`.
-pub(crate) fn encode_error(error: &Error, limit: usize) -> Vec<u8> {
-    let message = &error.message()[..error.message().floor_char_boundary(limit - 1)];
-    [&[error.kind() as u8][..], message.as_bytes()].concat()
-}
-
-pub(crate) fn decode_error(body: &[u8]) -> Option<Error> {
-    let (&kind, message) = body.split_first()?;
-    Some(Error::new(ErrorKind::from_code(kind), printable(message)))
-}
-
-pub(crate) fn gibberish() -> io::Error {
+pub(super) fn gibberish() -> io::Error {
     io::Error::other("it does not speak oxccl")
 }
 
 /// As much of the next frame as has come.
 #[derive(Default)]
-pub(crate) struct Reader {
+pub(super) struct Reader {
     header: [u8; HEADER],
     body: Vec<u8>,
     received: usize,
@@ -69,10 +54,10 @@ impl Reader {
 }
 
 /// A socket on which these bytes have come so far.
-#[cfg(any(test, fuzzing))]
-pub(crate) struct Arrived<'a>(pub &'a [u8]);
+#[cfg(fuzzing)]
+pub(super) struct Arrived<'a>(pub &'a [u8]);
 
-#[cfg(any(test, fuzzing))]
+#[cfg(fuzzing)]
 impl Read for Arrived<'_> {
     fn read(&mut self, space: &mut [u8]) -> io::Result<usize> {
         if self.0.is_empty() { Err(io::ErrorKind::WouldBlock.into()) } else { self.0.read(space) }

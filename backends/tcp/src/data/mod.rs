@@ -1,0 +1,483 @@
+//! The data side of a session: the connections, and the channels that share them.
+//!
+//! Whoever holds it moves the bytes of all channels, and wakes the members whose transfers have finished. That is
+//! mostly a caller that polls. The node's thread does it only for several sleepers, or where no caller would.
+
+mod frame;
+mod receiver;
+mod sender;
+mod sleepers;
+
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use oxccl_backend::error;
+use oxccl_backend::transport::{Completion, Fault, Posted, Rest, Transfer};
+use oxccl_os::net::Socket;
+use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
+use rustix::net::{Shutdown, shutdown};
+
+use crate::connection::Connection;
+use crate::control::{ControlConnection, Kind};
+use crate::mailbox::{ChannelId, Mailbox};
+use crate::poller::PollSet;
+use receiver::{Reasons, Receiver};
+use sender::{Piece, Sender};
+use sleepers::Sleepers;
+
+/// The most data connections of a session.
+pub(crate) const MAX_FLOWS: usize = 16;
+
+/// Inside a host, a send buffer this small keeps the bytes in flight in cache. The kernel doubles it.
+const LOCAL_SEND_BUFFER: libc::c_int = 256 << 10;
+
+/// How long a send waits behind another channel's data before the peer is asked to read that.
+const STALL: Duration = Duration::from_millis(10);
+
+/// The member at this end of a channel, and the peer at the other.
+pub(crate) struct Owner {
+    pub member: Arc<Mailbox>,
+    pub peer: usize,
+    pub address: SocketAddr,
+}
+
+impl Owner {
+    #[cold]
+    fn loss(&self, cause: Errno, flows: &[Flow]) -> Fault {
+        loss(!flows.is_empty(), self.peer, self.address, cause)
+    }
+}
+
+#[cold]
+pub(crate) fn loss(was_connected: bool, peer: usize, address: SocketAddr, cause: Errno) -> Fault {
+    let what = if was_connected { "lost the connection to" } else { "cannot connect to" };
+    let cause: &dyn std::fmt::Display = if cause == Errno::PIPE { &"it has closed" } else { &cause };
+    Fault::Lost(error!(RankLost, "{what} rank {peer} at {address}: {cause}"))
+}
+
+/// A data connection, and the pieces that are on their way through it.
+struct Flow {
+    connection: Connection,
+    piece: Option<Piece>,
+    /// The part of a piece that is still to be read.
+    incoming: Option<frame::Header>,
+    /// Why nothing more can be read.
+    read_error: Option<Errno>,
+    /// The events for which the node's thread will be woken, once.
+    armed: EventFlags,
+}
+
+/// What a poll has found for one channel.
+#[derive(Default)]
+pub(crate) struct Status {
+    pub has_moved: bool,
+    /// It has transfers that have not been reported.
+    pub is_busy: bool,
+}
+
+/// Which end of a channel this is.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Direction {
+    Outbound,
+    Inbound,
+}
+
+pub(crate) struct Multiplexer {
+    control: Arc<ControlConnection>,
+    /// The poller's token for the first connection. The others count up from it.
+    token: u64,
+    flows: Vec<Flow>,
+    /// How many more connections are being dialled. The peer may have sent on them already.
+    dials: usize,
+    sender: Sender,
+    receiver: Receiver,
+    sleepers: Sleepers,
+    /// Why nothing more can be sent.
+    error: Option<Errno>,
+    /// Since when the sender's position has been this, while a channel may be blocked by another.
+    stall: Option<(Instant, u64)>,
+    /// The position up to which the peer has been asked to read.
+    drained: u64,
+}
+
+impl Multiplexer {
+    pub fn new(control: Arc<ControlConnection>, token: u64) -> Self {
+        let (flows, sender, receiver, sleepers) = Default::default();
+        Self {
+            control,
+            token,
+            flows,
+            dials: 0,
+            sender,
+            receiver,
+            sleepers,
+            error: None,
+            stall: None,
+            drained: 0,
+        }
+    }
+
+    pub fn error(&self) -> Option<Errno> {
+        self.error
+    }
+
+    /// How many connections it has, with those that are being dialled.
+    pub fn connections(&self) -> usize {
+        self.flows.len() + self.dials
+    }
+
+    pub fn start_dial(&mut self) {
+        self.dials += 1;
+    }
+
+    /// Follows [`add_connection`](Self::add_connection) if the dial has succeeded.
+    pub fn finish_dial(&mut self) {
+        self.dials -= 1;
+        self.fail_receives_if_ended();
+    }
+
+    pub fn add_connection(&mut self, connection: Connection) {
+        self.control.poller.unwatch(connection.as_fd());
+        tune(&connection.socket);
+        let armed = EventFlags::empty();
+        self.flows.push(Flow { connection, piece: None, incoming: None, read_error: None, armed });
+        self.sleepers.wake_all();
+    }
+
+    pub fn add_channel(&mut self, channel: ChannelId, direction: Direction, owner: Owner) {
+        match direction {
+            Direction::Outbound => self.sender.add(channel, owner),
+            Direction::Inbound => self.receiver.add(channel, owner),
+        }
+        self.error.into_iter().for_each(|cause| self.stop_sending(channel, cause));
+    }
+
+    /// Gives up the channel's transfers. Afterwards nothing touches their memory.
+    pub fn abandon(&mut self, channel: ChannelId) {
+        self.receiver.abandon(channel);
+        self.stop_sending(channel, Errno::PIPE);
+    }
+
+    /// Tells the peer that the channel has ended, after the sends that have finished.
+    pub fn close(&mut self, channel: ChannelId) {
+        self.stop_sending(channel, Errno::PIPE);
+        let count = self.sender.channels.get(channel).map_or(0, |outbound| outbound.finished());
+        self.control.send(Kind::Close, channel, count.into(), &[]);
+    }
+
+    pub fn remove_channel(&mut self, channel: ChannelId) {
+        self.close(channel);
+        self.receiver.abandon(channel);
+        let outbound = self.sender.channels.remove(channel).map(|outbound| outbound.owner);
+        let inbound = self.receiver.channels.remove(channel).map(|inbound| inbound.owner);
+        outbound.or(inbound).inspect(|owner| _ = self.sleepers.remove(&owner.member));
+    }
+
+    fn stop_sending(&mut self, channel: ChannelId, cause: Errno) {
+        self.sender.stop(channel, cause, &mut self.flows, &mut self.sleepers);
+        // The node's thread writes the rest of a piece that was under way.
+        let _ = self.arm();
+    }
+
+    /// Handles a frame of the control connection.
+    pub fn handle(&mut self, kind: Kind, channel: ChannelId, value: u64) {
+        match kind {
+            Kind::Credit => return self.sender.grant(channel, value, &mut self.sleepers),
+            Kind::Close => {
+                self.receiver.end(channel, value as u32, &mut self.sleepers);
+                self.stop_sending(channel, Errno::PIPE);
+            }
+            _ => {
+                self.receiver.drain_until = value;
+                self.serve();
+            }
+        }
+        // A rank that is leaving waits for this.
+        self.flows.iter().for_each(|flow| flow.connection.acknowledge());
+    }
+
+    /// Fails all sends. Receives go on until the connections have ended.
+    #[cold]
+    pub fn end(&mut self, cause: Errno) {
+        if self.error.is_none() {
+            self.error = Some(cause);
+            for flow in &mut self.flows {
+                flow.piece = None;
+                let _ = shutdown(&flow.connection, Shutdown::Write);
+                flow.connection.socket.probe_each_second();
+            }
+            for channel in self.sender.channels.select(&|_| true) {
+                self.sender.stop(channel, cause, &mut self.flows, &mut self.sleepers);
+            }
+        }
+        self.fail_receives_if_ended();
+        self.sleepers.wake_all();
+    }
+
+    fn fail_receives_if_ended(&mut self) {
+        if let Some(cause) = self.error
+            && self.dials == 0
+            && self.flows.iter().all(|flow| flow.read_error.is_some())
+        {
+            self.receiver.fail_all(cause, &self.flows);
+            self.sleepers.wake_all();
+        }
+    }
+
+    /// # Safety
+    /// As for [`Transport::send`](oxccl_backend::transport::Transport::send).
+    #[inline]
+    pub unsafe fn send(&mut self, channel: ChannelId, transfer: Transfer, has_more: bool) -> Posted {
+        self.sender.post(channel, transfer, has_more);
+        self.flush();
+        let is_done = self.sender.channels.get(channel).is_some_and(|outbound| outbound.take_only_send());
+        if is_done { Posted::Done } else { Posted::Pending }
+    }
+
+    /// Leaves the reading to the next poll: the message has seldom come yet, and sends may be waiting.
+    ///
+    /// # Safety
+    /// As for [`Transport::receive`](oxccl_backend::transport::Transport::receive).
+    #[inline]
+    pub unsafe fn receive(&mut self, channel: ChannelId, transfer: Transfer) {
+        self.receiver.post(channel, transfer, &self.control);
+    }
+
+    /// Queues a transfer, whose completion follows in any case.
+    ///
+    /// # Safety
+    /// As for [`send`](Self::send) or [`receive`](Self::receive).
+    pub unsafe fn post(&mut self, channel: ChannelId, direction: Direction, transfer: Transfer) {
+        match direction {
+            Direction::Outbound => self.sender.post(channel, transfer, false),
+            Direction::Inbound => self.receiver.post(channel, transfer, &self.control),
+        }
+    }
+
+    /// Writes or reads what it can, for all channels.
+    #[inline]
+    pub fn advance(&mut self, direction: Direction, member: &Arc<Mailbox>) {
+        self.sleepers.remove(member);
+        match direction {
+            Direction::Outbound => self.flush(),
+            Direction::Inbound => self.read(None),
+        }
+    }
+
+    /// Appends the channel's transfers that have finished.
+    #[inline]
+    pub fn collect(
+        &mut self,
+        channel: ChannelId,
+        direction: Direction,
+        finished: &mut Vec<Completion>,
+    ) -> Status {
+        match direction {
+            Direction::Outbound => self
+                .sender
+                .channels
+                .get(channel)
+                .map(|outbound| outbound.collect(finished))
+                .unwrap_or_default(),
+            Direction::Inbound => self.receiver.collect(channel, &self.flows, finished),
+        }
+    }
+
+    /// Whether the channel's next message has begun to arrive, and has no receive.
+    pub fn probe(&mut self, channel: ChannelId, member: &Arc<Mailbox>, may_have_data: bool) -> bool {
+        self.sleepers.remove(member);
+        if may_have_data {
+            self.read(Some(channel));
+        }
+        self.receiver.channels.get(channel).is_some_and(|inbound| inbound.probe())
+    }
+
+    /// Whether a receive on the channel may still finish.
+    pub fn is_receiving(&mut self, channel: ChannelId) -> bool {
+        self.receiver.channels.get(channel).is_some_and(|inbound| inbound.is_waiting())
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        match self.sender.flush(&mut self.flows, &mut self.sleepers) {
+            Ok(true) => {}
+            Ok(false) => self.watch_for_stall(),
+            Err(cause) => self.end(cause),
+        }
+    }
+
+    #[inline]
+    fn reasons(&self, probed: Option<ChannelId>) -> Reasons {
+        Reasons { probed, has_prober: self.sleepers.any_probes(), is_ending: self.error.is_some() }
+    }
+
+    #[inline]
+    fn read(&mut self, probed: Option<ChannelId>) {
+        for index in 0..self.flows.len() {
+            let (reasons, flow) = (self.reasons(probed), &mut self.flows[index]);
+            if let Err(cause) = self.receiver.read((index, flow), reasons, &self.control, &mut self.sleepers)
+            {
+                flow.read_error = Some(cause);
+                self.end(cause);
+            }
+        }
+    }
+
+    /// The events on a connection that would let something move.
+    fn interest(&mut self, index: usize, probed: Option<ChannelId>) -> EventFlags {
+        let (reasons, flow, mut events) = (self.reasons(probed), &self.flows[index], EventFlags::empty());
+        events.set(EventFlags::IN, self.receiver.wants(index, flow, reasons));
+        events.set(EventFlags::OUT, self.error.is_none() && self.sender.wants(index, flow));
+        events
+    }
+
+    /// Adds the sockets that hold up transfers in `direction`, or the probe of a channel.
+    pub fn add_sockets(
+        &mut self,
+        set: &mut PollSet,
+        name: usize,
+        direction: Direction,
+        probed: Option<ChannelId>,
+    ) {
+        let mask = if direction == Direction::Inbound { EventFlags::IN } else { EventFlags::OUT };
+        for index in 0..self.flows.len() {
+            let events = self.interest(index, probed) & mask;
+            set.add(name, self.flows[index].connection.as_fd(), events);
+        }
+    }
+
+    /// Whether bytes have been read ahead that no event will announce.
+    pub fn has_buffered(&mut self) -> bool {
+        let has_buffered = |flow: &mut Flow| {
+            let needed = if flow.incoming.is_some() { 1 } else { frame::HEADER };
+            flow.connection.peek(0, 0).is_ok_and(|bytes| bytes.len() >= needed)
+        };
+        self.flows.iter_mut().any(has_buffered)
+    }
+
+    /// Has the member woken when the channel has news.
+    pub fn rest(&mut self, channel: ChannelId, member: &Arc<Mailbox>, is_probing: bool) -> Rest {
+        self.sleepers.add(member, is_probing);
+        if is_probing && self.has_buffered() {
+            self.read(None);
+        }
+        if self.sender.channels.get(channel).is_some_and(|outbound| outbound.has_completion())
+            || self.receiver.channels.get(channel).is_some_and(|inbound| inbound.has_news(is_probing))
+        {
+            return Rest::No;
+        }
+        self.arm().map_or(Rest::Briefly, |()| Rest::UntilWoken)
+    }
+
+    /// Whether bytes must move although no member may poll or sleep.
+    fn has_background_work(&self) -> bool {
+        self.receiver.is_draining() || self.flows.iter().any(|flow| flow.connection.has_backlog())
+    }
+
+    fn arm(&mut self) -> rustix::io::Result<()> {
+        if self.sleepers.count() == 0 && !self.has_background_work() {
+            return Ok(());
+        }
+        for index in 0..self.flows.len() {
+            let (events, flow) = (self.interest(index, None), &mut self.flows[index]);
+            if !flow.armed.contains(events) {
+                let token = self.token + index as u64;
+                self.control.poller.watch(flow.connection.as_fd(), token, events | EventFlags::ONESHOT)?;
+                flow.armed = events;
+            }
+        }
+        Ok(())
+    }
+
+    /// Connection `index` has had the event for which it was armed.
+    pub fn on_ready(&mut self, index: usize) {
+        self.flows[index].armed = EventFlags::empty();
+        // A single sleeper moves its own bytes, into its own core's cache. Many would all wake for one's message.
+        if self.sleepers.count() > 1 || self.has_background_work() {
+            self.serve();
+        } else {
+            self.sleepers.wake_all();
+        }
+    }
+
+    fn serve(&mut self) {
+        self.flush();
+        self.read(None);
+        if self.arm().is_err() {
+            self.sleepers.wake_all();
+        }
+    }
+
+    fn watch_for_stall(&mut self) {
+        let position = self.sender.position;
+        if self.stall.is_none()
+            && self.drained < position
+            && self.sender.may_be_blocked_by_another(&self.flows)
+        {
+            self.stall = Some((Instant::now(), position));
+            self.control.poller.tick_in(STALL);
+        }
+    }
+
+    pub fn tick(&mut self) {
+        let Some((since, position)) = self.stall else { return };
+        if since.elapsed() < STALL {
+            return self.control.poller.tick_in(STALL.saturating_sub(since.elapsed()));
+        }
+        self.stall = None;
+        if position == self.sender.position && self.sender.may_be_blocked_by_another(&self.flows) {
+            self.ask_to_drain();
+        }
+        self.watch_for_stall();
+    }
+
+    fn ask_to_drain(&mut self) {
+        if std::mem::replace(&mut self.drained, self.sender.position) < self.drained {
+            self.control.send(Kind::Drain, 0, self.drained, &[]);
+        }
+    }
+
+    /// How many bytes the peer's host has yet to acknowledge, up to the channel's last. The peer is asked to read them,
+    /// since they may lie behind data that it never receives.
+    pub fn unacknowledged(&mut self, channel: ChannelId) -> usize {
+        let Some(outbound) = self.sender.channels.get(channel) else { return 0 };
+        let missing =
+            |(flow, mark): (&Flow, u64)| mark.saturating_sub(flow.connection.acknowledged()) as usize;
+        let bytes = self.flows.iter().zip(outbound.marks).map(missing).sum();
+        if bytes > 0 {
+            self.ask_to_drain();
+        }
+        bytes
+    }
+}
+
+#[cfg(any(test, fuzzing))]
+impl Multiplexer {
+    /// Writes bytes that need not be frames, and then ends that connection.
+    pub fn write_raw(&mut self, is_control: bool, bytes: &[u8]) {
+        let write = &mut |connection: &mut Connection| {
+            let _ = connection.write(bytes, &[], false);
+            let _ = shutdown(connection, Shutdown::Write);
+        };
+        if is_control {
+            self.control.with_connection(write)
+        } else {
+            write(&mut self.flows[0].connection)
+        }
+        self.end(Errno::PIPE);
+    }
+}
+
+/// Leaves connections between hosts to the kernel and its administrator, who know the path.
+fn tune(socket: &Socket) {
+    if let (Ok(near), Ok(far)) = (socket.local_address(), socket.peer_address())
+        && (far.ip().is_loopback() || far.ip() == near.ip())
+    {
+        socket.suggest(libc::SOL_SOCKET, libc::SO_SNDBUF, &LOCAL_SEND_BUFFER);
+        // Nothing here can congest, and pacing only costs time. Every user may choose Reno.
+        socket.suggest(libc::IPPROTO_TCP, libc::TCP_CONGESTION, b"reno");
+    }
+}

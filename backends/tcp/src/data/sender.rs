@@ -1,0 +1,288 @@
+//! The sends of a session's channels. They are cut into pieces, and the channels take turns.
+
+use std::collections::VecDeque;
+use std::slice;
+
+use bytemuck::bytes_of;
+use oxccl_backend::transport::{Completion, Fault, Transfer};
+use rustix::io::{Errno, Result};
+
+use super::frame::{FIRST_WINDOW, HEADER, Header, OVERHEAD, SHORT};
+use super::sleepers::Sleepers;
+use super::{Flow, MAX_FLOWS, Owner, Status};
+use crate::mailbox::ChannelId;
+use crate::table::Table;
+
+/// The longest that one channel keeps a connection from the others.
+const PIECE: usize = 1 << 20;
+
+/// A channel that has written this much in a row is not waiting behind another's data, but for its own receiver.
+const OWN_SHARE: u64 = 256 << 10;
+
+/// A piece of which a connection has taken a part, and so must take the rest next.
+pub(super) struct Piece {
+    header: Header,
+    /// Of the message.
+    address: *const u8,
+    /// Header included.
+    written: usize,
+}
+
+// SAFETY: as for the transfer that it points into.
+unsafe impl Send for Piece {}
+
+impl Piece {
+    /// What is left of the header and of the payload.
+    #[inline]
+    fn rest(&self) -> (&[u8], &[u8]) {
+        let Header { offset, length, .. } = self.header;
+        let payload = match length {
+            0 => &[],
+            // SAFETY: the piece lies within a send, and is dropped before that is reported or abandoned.
+            _ => unsafe { slice::from_raw_parts(self.address.add(offset as usize), length as usize) },
+        };
+        (&bytes_of(&self.header)[self.written.min(HEADER)..], &payload[self.written.saturating_sub(HEADER)..])
+    }
+}
+
+struct PendingSend {
+    transfer: Transfer,
+    /// Another send follows at once.
+    has_more: bool,
+    /// How many of its pieces connections are in the middle of.
+    pieces: u32,
+}
+
+pub(super) struct Outbound {
+    pub owner: Owner,
+    /// The sends that have not been reported, the oldest first.
+    queue: VecDeque<PendingSend>,
+    /// The sequence number of the oldest.
+    first: u32,
+    /// Where the next piece starts: an index into `queue`, and an offset into that send.
+    next: (usize, usize),
+    /// The cost of all pieces so far, and what the receiver allows.
+    charged: u64,
+    limit: u64,
+    is_ready: bool,
+    has_moved: bool,
+    /// For each connection, its position after this channel's last piece.
+    pub marks: [u64; MAX_FLOWS],
+    /// Why nothing more can be sent.
+    fault: Option<Fault>,
+}
+
+impl Outbound {
+    /// The next piece, if there is one and credit for it.
+    #[inline]
+    fn next_piece(&self, channel: ChannelId, longest: usize) -> Option<(Piece, bool)> {
+        let (index, offset) = self.next;
+        let PendingSend { transfer, has_more, .. } =
+            self.queue.get(index).filter(|_| self.fault.is_none())?;
+        let credit = (self.limit - self.charged).checked_sub(OVERHEAD)? as usize;
+        let left = transfer.bytes - offset;
+        let length = left.min(longest).min(credit);
+        let header = Header {
+            channel,
+            tag: transfer.tag,
+            sequence: self.first.wrapping_add(index as u32),
+            bytes: transfer.bytes as u32,
+            offset: offset as u32,
+            length: length as u32,
+        };
+        // The kernel must not hold this piece back for one that has to wait for credit.
+        let has_more = *has_more && credit - length > 2 * SHORT;
+        (length >= left.min(SHORT))
+            .then_some((Piece { header, address: transfer.address, written: 0 }, has_more))
+    }
+
+    #[inline]
+    fn is_finished(&self, index: usize) -> bool {
+        index < self.next.0 && self.queue[index].pieces == 0
+    }
+
+    /// The number of sends that have finished, in a row from the channel's first.
+    pub fn finished(&self) -> u32 {
+        self.first.wrapping_add((0..).take_while(|&index| self.is_finished(index)).count() as u32)
+    }
+
+    #[inline]
+    pub fn has_completion(&self) -> bool {
+        self.is_finished(0) || self.fault.is_some() && !self.queue.is_empty()
+    }
+
+    #[inline]
+    fn pop(&mut self) -> Option<PendingSend> {
+        self.first = self.first.wrapping_add(u32::from(self.is_finished(0)));
+        self.next.0 = self.next.0.saturating_sub(1);
+        self.queue.pop_front()
+    }
+
+    /// Removes the only send, if it has finished.
+    #[inline]
+    pub fn take_only_send(&mut self) -> bool {
+        self.queue.len() == 1 && self.is_finished(0) && self.pop().is_some()
+    }
+
+    #[inline]
+    pub fn collect(&mut self, finished: &mut Vec<Completion>) -> Status {
+        while self.has_completion() {
+            let outcome = self.fault.clone().filter(|_| !self.is_finished(0)).map_or(Ok(()), Err);
+            finished.extend(self.pop().map(|send| Completion { token: send.transfer.token, outcome }));
+        }
+        Status { has_moved: std::mem::take(&mut self.has_moved), is_busy: !self.queue.is_empty() }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Sender {
+    pub channels: Table<Outbound>,
+    /// The channels that have a piece to write, in the order of their turns.
+    ready: VecDeque<ChannelId>,
+    /// The channel that wrote last, and how many bytes it has written since another did.
+    run: (ChannelId, u64),
+    /// The bytes of all pieces that connections have begun, headers included.
+    pub position: u64,
+}
+
+impl Sender {
+    pub fn add(&mut self, channel: ChannelId, owner: Owner) {
+        let outbound = Outbound {
+            owner,
+            queue: VecDeque::new(),
+            first: 0,
+            next: (0, 0),
+            charged: 0,
+            limit: FIRST_WINDOW,
+            is_ready: false,
+            has_moved: false,
+            marks: [0; MAX_FLOWS],
+            fault: None,
+        };
+        self.channels.insert(channel, outbound);
+    }
+
+    #[inline]
+    pub fn post(&mut self, channel: ChannelId, transfer: Transfer, has_more: bool) {
+        if let Some(outbound) = self.channels.get(channel) {
+            outbound.queue.push_back(PendingSend { transfer, has_more, pieces: 0 });
+            if !std::mem::replace(&mut outbound.is_ready, true) {
+                self.ready.push_back(channel);
+            }
+        }
+    }
+
+    pub fn grant(&mut self, channel: ChannelId, limit: u64, sleepers: &mut Sleepers) {
+        let Some(outbound) = self.channels.get(channel) else { return };
+        outbound.limit = outbound.limit.max(limit);
+        if !outbound.is_ready && outbound.next.0 < outbound.queue.len() {
+            outbound.is_ready = true;
+            self.ready.push_back(channel);
+            sleepers.wake(&outbound.owner.member);
+        }
+    }
+
+    /// Whether connection `index` has something to write.
+    #[inline]
+    pub fn wants(&mut self, index: usize, flow: &Flow) -> bool {
+        let may_take = |outbound: &mut Outbound| {
+            index == 0 || outbound.queue.get(outbound.next.0).is_some_and(|send| send.transfer.bytes > SHORT)
+        };
+        flow.piece.is_some()
+            || flow.connection.has_backlog()
+            || self.ready.front().is_some_and(|&channel| self.channels.get(channel).is_none_or(may_take))
+    }
+
+    /// Whether a send may be waiting only because another channel's data fills the kernel's buffers.
+    pub fn may_be_blocked_by_another(&self, flows: &[Flow]) -> bool {
+        let (last, bytes) = self.run;
+        let writing = flows.iter().flat_map(|flow| &flow.piece).map(|piece| &piece.header.channel);
+        writing.chain(&self.ready).any(|&channel| channel != last || bytes < OWN_SHARE.min(self.position))
+    }
+
+    /// Writes until the connections are full. Returns whether nothing is left that could be written.
+    #[inline]
+    pub fn flush(&mut self, flows: &mut [Flow], sleepers: &mut Sleepers) -> Result<bool> {
+        let mut full = 0_u32;
+        loop {
+            let mut has_written = false;
+            for (index, flow) in flows.iter_mut().enumerate() {
+                if full >> index & 1 == 0 && self.wants(index, flow) {
+                    has_written = true;
+                    full |= u32::from(!self.write(index, flow, sleepers)?) << index;
+                }
+            }
+            if !has_written || self.ready.is_empty() {
+                return Ok(full == 0);
+            }
+        }
+    }
+
+    /// Writes the connection's piece, or else the next. Returns false if the connection is full.
+    #[inline]
+    fn write(&mut self, index: usize, flow: &mut Flow, sleepers: &mut Sleepers) -> Result<bool> {
+        let Some(channel) =
+            flow.piece.as_ref().map(|piece| piece.header.channel).or(self.ready.front().copied())
+        else {
+            return flow.connection.flush();
+        };
+        let outbound = self.channels.get(channel).expect("a channel is stopped before it is removed");
+        let is_new = flow.piece.is_none();
+        let next =
+            flow.piece.take().map(|piece| (piece, false)).or_else(|| outbound.next_piece(channel, PIECE));
+        let Some((mut piece, has_more)) = next else {
+            outbound.is_ready = false;
+            self.ready.pop_front();
+            return Ok(true);
+        };
+        let (header, payload) = piece.rest();
+        let (left, written) =
+            (header.len() + payload.len(), flow.connection.write(header, payload, has_more)?);
+        outbound.has_moved |= written > 0;
+        let send = piece.header.sequence.wrapping_sub(outbound.first) as usize;
+        if is_new {
+            // The piece stays free for whichever connection has room first.
+            if written == 0 {
+                return Ok(false);
+            }
+            let end = (piece.header.offset + piece.header.length) as usize;
+            outbound.next = if end == piece.header.bytes as usize { (send + 1, 0) } else { (send, end) };
+            outbound.charged += piece.header.cost();
+            outbound.queue[send].pieces += 1;
+            outbound.is_ready = outbound.next.0 < outbound.queue.len();
+            self.ready.pop_front();
+            if outbound.is_ready {
+                self.ready.push_back(channel);
+            }
+            self.position += left as u64;
+            self.run = (channel, left as u64 + if self.run.0 == channel { self.run.1 } else { 0 });
+        }
+        if written < left {
+            piece.written += written;
+            flow.piece = Some(piece);
+            return Ok(false);
+        }
+        outbound.marks[index] = flow.connection.written;
+        outbound.queue[send].pieces -= 1;
+        if outbound.is_finished(0) {
+            sleepers.wake(&outbound.owner.member);
+        }
+        Ok(true)
+    }
+
+    /// Fails the channel's unfinished sends, and any later ones. Their memory is not touched again.
+    pub fn stop(&mut self, channel: ChannelId, cause: Errno, flows: &mut [Flow], sleepers: &mut Sleepers) {
+        let Some(outbound) = self.channels.get(channel) else { return };
+        outbound.fault.get_or_insert_with(|| outbound.owner.loss(cause, flows));
+        outbound.is_ready = false;
+        self.ready.retain(|&ready| ready != channel);
+        for flow in flows {
+            // Other channels' pieces can only follow a whole one.
+            if let Some(piece) = flow.piece.take_if(|piece| piece.header.channel == channel) {
+                let (header, payload) = piece.rest();
+                flow.connection.queue(header, payload);
+            }
+        }
+        sleepers.wake(&outbound.owner.member);
+    }
+}

@@ -1,0 +1,137 @@
+//! Making a connection, as far as the peer's reply, with as many attempts as lost packets need.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use bytemuck::bytes_of;
+use oxccl_backend::transport::Key;
+use oxccl_os::net;
+use rustix::event::epoll::EventFlags;
+use rustix::io::{Errno, Result};
+
+use crate::connection::Connection;
+use crate::handshake::{Hello, Reply};
+use crate::poller::Poller;
+
+/// Between an attempt that the peer has ended and the next.
+const PAUSE: Duration = Duration::from_millis(20);
+
+/// No link has a longer round trip.
+const LONGEST_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Fewer failures than this show nothing: the process may have been stopped, or have met another's lost packets.
+const TRIES: u32 = 3;
+
+pub(super) struct Dial {
+    address: SocketAddr,
+    pub hello: Hello,
+    pub key: Key,
+    host_timeout: Duration,
+    started: Instant,
+    attempt: Option<Connection>,
+    /// When the attempt began, or the last one ended.
+    since: Instant,
+    pub has_sent_hello: bool,
+    patience: Duration,
+    failures: u32,
+    /// How often in a row a router or a firewall has answered that the host is unreachable.
+    rejections: u32,
+}
+
+impl Dial {
+    pub fn new(address: SocketAddr, hello: Hello, key: Key, host_timeout: Duration) -> Self {
+        Self {
+            address,
+            hello: hello.signed(&key),
+            key,
+            host_timeout,
+            started: Instant::now(),
+            attempt: None,
+            since: Instant::now(),
+            has_sent_hello: false,
+            patience: net::FIRST_DIAL_PATIENCE,
+            failures: 0,
+            rejections: 0,
+        }
+    }
+
+    /// Whether the peer's host has the hello.
+    pub fn is_acknowledged(&self) -> bool {
+        self.has_sent_hello && self.attempt.iter().all(|attempt| attempt.socket.unacknowledged() == 0)
+    }
+
+    /// Goes as far as it can now. The reply is an acceptance or a refusal, and an error is final.
+    pub fn poll(&mut self, poller: &Poller, token: u64) -> Result<Option<(Connection, Reply)>> {
+        let cause = match self.advance(poller, token) {
+            Ok(reply) => return Ok(reply.and_then(|reply| Some((self.attempt.take()?, reply)))),
+            Err(cause) => cause,
+        };
+        let is_rejection =
+            cause == Errno::HOSTUNREACH && !net::may_be_packet_loss(&cause.into(), self.since.elapsed());
+        self.rejections = if is_rejection { self.rejections + 1 } else { 0 };
+        (self.attempt, self.has_sent_hello, self.since) = (None, false, Instant::now());
+        self.failures += 1;
+        let may_pass = matches!(
+            cause,
+            Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::PIPE | Errno::CONNRESET | Errno::PROTO
+        );
+        if !may_pass
+            || self.rejections == TRIES
+            || self.failures >= TRIES && self.started.elapsed() >= self.host_timeout
+        {
+            return Err(cause);
+        }
+        poller.tick_in(PAUSE);
+        Ok(None)
+    }
+
+    fn advance(&mut self, poller: &Poller, token: u64) -> Result<Option<Reply>> {
+        let attempt = match &mut self.attempt {
+            Some(attempt) => attempt,
+            None if self.failures > 0 && self.since.elapsed() < PAUSE => {
+                poller.tick_in(PAUSE.saturating_sub(self.since.elapsed()));
+                return Ok(None);
+            }
+            empty => {
+                self.since = Instant::now();
+                let socket = net::dial(self.address).map_err(errno)?;
+                poller.watch(socket.as_fd(), token, EventFlags::OUT)?;
+                empty.insert(Connection::new(socket))
+            }
+        };
+        if !self.has_sent_hello {
+            if !attempt.socket.is_connected().map_err(errno)? {
+                let Some(left) = self.patience.checked_sub(self.since.elapsed()) else {
+                    self.patience = net::next_dial_patience(self.patience).min(LONGEST_PATIENCE);
+                    return Err(Errno::TIMEDOUT);
+                };
+                poller.tick_in(left);
+                return Ok(None);
+            }
+            if self.hello.serial == 0 {
+                net::keep_alive(&attempt.socket, self.host_timeout).map_err(errno)?;
+            }
+            // A new socket has room for all of it.
+            attempt.write(bytes_of(&self.hello), &[], false)?;
+            poller.watch(attempt.as_fd(), token, EventFlags::IN)?;
+            self.has_sent_hello = true;
+        }
+        let Ok(reply) = bytemuck::try_pod_read_unaligned::<Reply>(attempt.peek(size_of::<Reply>(), 0)?)
+        else {
+            return Ok(None);
+        };
+        attempt.consume(size_of::<Reply>());
+        match reply.status {
+            Reply::REFUSED => Ok(Some(reply)),
+            Reply::EXHAUSTED => Err(Errno::MFILE),
+            Reply::ACCEPTED if reply.is_signed(&self.key, &self.hello) => Ok(Some(reply)),
+            _ => Err(Errno::PROTO),
+        }
+    }
+}
+
+pub(super) fn errno(cause: io::Error) -> Errno {
+    Errno::from_io_error(&cause).unwrap_or(Errno::IO)
+}

@@ -206,6 +206,7 @@ fn check(arguments: Arguments<'_>, buffers: Description, rank: usize, size: usiz
         input,
         output,
         in_place: overlap || matches!(output_usage, Usage::Unused),
+        is_network_only: false,
         device,
     })
 }

@@ -24,7 +24,7 @@ const CLASS_SHIFT: u32 = usize::BITS - 6;
 #[derive(Default)]
 struct Entry {
     views: Option<Views>,
-    /// The addresses from which this rank may lend.
+    /// The addresses that this rank's peers may read in place.
     own: Range<usize>,
     /// The ranks that have not yet said that they are done with it.
     holders: usize,
@@ -38,7 +38,7 @@ pub(crate) struct Windows {
     free: Vec<Number>,
     /// Those that this rank has closed, and has not told the others of.
     closed: Vec<Number>,
-    /// The [`key`] and number of each window from which this rank may lend.
+    /// The [`key`] and number of each window whose buffers this rank may share.
     by_address: BTreeSet<(usize, usize)>,
     /// A bit for each size class that `by_address` has had since it was last empty.
     classes: usize,
@@ -51,7 +51,7 @@ fn key(class: u32, start: usize) -> usize {
 }
 
 impl Windows {
-    /// Numbers a window of `holders` ranks. From now on, peers may lend from it.
+    /// Numbers a window of `holders` ranks. From now on, peers may share buffers in it.
     pub fn install(&mut self, views: Views, holders: usize) -> Result<Number> {
         let number = match self.free.pop() {
             Some(number) => number,
@@ -67,7 +67,7 @@ impl Windows {
         Ok(number)
     }
 
-    /// From now on, this rank may lend from these addresses.
+    /// From now on, this rank may share buffers at these addresses.
     pub fn open(&mut self, number: Number, addresses: Range<usize>) {
         if let Some(class) = addresses.len().checked_ilog2() {
             self.by_address.insert((key(class, addresses.start), number.into()));
@@ -76,7 +76,7 @@ impl Windows {
         self.entries[number as usize].own = addresses;
     }
 
-    /// No later call of this rank shares_input from the window. Its peers' calls still may.
+    /// No later call of this rank shares a buffer in the window. Its peers' calls still may.
     pub fn close(&mut self, number: Number) {
         let own = &self.entries[number as usize].own;
         if let Some(class) = own.len().checked_ilog2() {

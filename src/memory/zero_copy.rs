@@ -1,19 +1,17 @@
-//! Whose input can be read where it lies: in a window, or anywhere if the kernel will copy it.
+//! Which buffers a peer can read in place: those in windows, or any if the kernel will copy them.
 
-use crate::config::backends::shm::{Process, Segment};
 use oxccl_backend::{Result, error};
 
 use super::windows::{Number, Windows};
-use crate::plan::call::Call;
+use crate::config::backends::shm::{Process, Segment};
+use crate::plan::MIN_ZERO_COPY;
+use crate::plan::call::{Call, Span};
 
-/// A locator is the window's number, plus one, above the offset in it. 0 is no locator.
+/// A *locator* tells peers where a buffer is: its window's number, plus one, above its offset there. 0 means nowhere.
 const OFFSET_BITS: u32 = 48;
 
-/// Or it is an address in the lender, with this bit set.
+/// Or it is an address in its owner's process, with this bit set.
 const REMOTE: u64 = 1 << 63;
-
-/// A smaller input is copied in less time than it takes to hear that the readers have finished.
-const MIN_BYTES: usize = 4096;
 
 /// The kernel writes through the cache, so a larger buffer is better staged and streamed.
 const MAX_REMOTE_BYTES: usize = 8 << 20;
@@ -30,7 +28,7 @@ pub(crate) enum PeerInput {
 
 pub(crate) struct ZeroCopy {
     pub windows: Windows,
-    /// By rank, if every rank can read every other's memory. Else empty.
+    /// By rank, if every rank can read the memory of all on its host. Else empty.
     processes: Vec<Process>,
 }
 
@@ -47,22 +45,27 @@ impl ZeroCopy {
     /// The locator that tells peers in which window the input lies, or 0 if it is to be copied.
     #[inline(always)]
     pub fn offer(&self, call: &Call) -> u64 {
-        if call.input.bytes < MIN_BYTES || call.device.is_some() { 0 } else { self.find_window(call) }
+        self.locate(call, call.input)
     }
 
-    fn find_window(&self, call: &Call) -> u64 {
-        let start = call.input.address.addr();
-        let found = self.windows.find(start..start + call.input.bytes);
+    /// The same for either buffer of `call`.
+    #[inline(always)]
+    pub fn locate(&self, call: &Call, buffer: Span) -> u64 {
+        if buffer.bytes < MIN_ZERO_COPY || call.device.is_some() { 0 } else { self.find_window(buffer) }
+    }
+
+    fn find_window(&self, Span { address, bytes }: Span) -> u64 {
+        let found = self.windows.find(address.addr()..address.addr() + bytes);
         found.map_or(0, |(number, offset)| (u64::from(number) + 1) << OFFSET_BITS | offset as u64)
     }
 
-    /// Whether any host memory can be input. All ranks agree on it.
+    /// Whether any host memory can be read in place. All ranks agree on it.
     #[inline(always)]
     pub fn reach_anywhere(&self) -> bool {
         !self.processes.is_empty()
     }
 
-    /// Like [`offer`](Self::offer), also outside windows. Such a locator can be copied, but not folded.
+    /// Like [`offer`](Self::offer), also outside windows. Such an input can be copied, but not reduced.
     pub fn offer_anywhere(&self, call: &Call) -> u64 {
         match self.offer(call) {
             0 if self.reach_anywhere()
@@ -83,11 +86,11 @@ impl ZeroCopy {
         let view = Self::window_of(locator).and_then(|number| self.windows.view(number, rank));
         match view.filter(|view| offset < view.bytes()) {
             Some(view) => Ok(PeerInput::Mapped(view.address().wrapping_add(offset))),
-            None => Err(error!(Internal, "rank {rank} input memory that is in no window")),
+            None => Err(error!(Internal, "rank {rank} shared memory that is in no window")),
         }
     }
 
-    /// Copies from a [`PeerInput::Remote`] input.
+    /// Copies to rank `own` from a [`PeerInput::Remote`] input of `rank`, which has `index` in the segment.
     ///
     /// # Safety
     /// `destination` is host memory that may be written for `bytes`.
@@ -95,15 +98,15 @@ impl ZeroCopy {
     pub unsafe fn read(
         &self,
         segment: &Segment,
-        rank: usize,
+        [own, rank]: [usize; 2],
+        index: usize,
         source: usize,
         destination: *mut u8,
         bytes: usize,
     ) -> Result<()> {
         // SAFETY: by this function's own condition.
         let outcome = unsafe { self.processes[rank].read(source, destination, bytes) };
-        let own = segment.rank();
-        match (outcome, segment.absence(rank)) {
+        match (outcome, segment.absence(index)) {
             (Ok(()), None) => Ok(()),
             // Even if the read worked, its id may have been another process's by then.
             (_, Some(absence)) => {

@@ -1,16 +1,27 @@
-//! The instructions that an algorithm gives to the engine.
+//! The instruction set: what algorithms write, the executor runs, and the checker proves.
 //!
-//! Messages are numbered from the start of the call. Copies and reductions may run later, in order;
-//! flags and transfers take effect only after those before them.
+//! Steps name buffers and offsets, never addresses, so they can be cached. Copies and reductions may run later, in
+//! order; flags and transfers take effect only after those before them.
 
 use std::ops::{Add, Range};
 
-/// A region and an offset in it.
+use oxccl_backend::ring::Tier;
+
+use super::{Kind, Swap};
+
+/// One of a rank's own regions of memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Buffer {
+    Input,
+    Output,
+    Scratch,
+}
+
+/// Where a step reads or writes. A `rank` is an index among the ranks of this host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Operand {
     Input(usize),
     Output(usize),
-    /// In memory that only this rank uses.
     Scratch(usize),
     /// In a message that `rank` writes.
     Message {
@@ -18,8 +29,8 @@ pub(crate) enum Operand {
         message: usize,
         offset: usize,
     },
-    /// Part of the input of `rank`: at `origin` if it shares_input its input, or else copied to `offset` in
-    /// its message.
+    /// Data that `rank` offers: at `origin` in its buffer if it [shares](Exchange::shared) that, or else at `offset`
+    /// in its message.
     Offer {
         rank: usize,
         message: usize,
@@ -45,45 +56,78 @@ impl Add<usize> for Operand {
     }
 }
 
+/// One collective among the ranks of a host, in messages that are numbered from 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Exchange {
+    pub kind: Kind,
+    pub messages: usize,
+    pub tier: Tier,
+    pub swap: Swap,
+    /// How many of the first messages carry the parts that are swapped.
+    pub swapped_messages: usize,
+    /// It is one message that fits a cell.
+    pub is_short: bool,
+    /// The buffer that peers read in place. The ranks differ only in this.
+    pub shared: Option<Buffer>,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Step {
-    /// Waits until the readers have released what was last written where this message goes.
-    Claim(usize),
     Copy {
         from: Operand,
         to: Operand,
         bytes: usize,
     },
-    /// Folds, in rank order, this rank's input at `origin` and every other rank's [`Operand::Offer`].
+    /// Reduces a [list](Steps::list) of operands in order. They hold partials if `wide`, or else elements.
     Reduce {
+        sources: Range<usize>,
+        to: Operand,
+        bytes: usize,
+        wide: bool,
+    },
+    /// Converts this rank's elements to partials if it `widens`, or else the reduction of all ranks' partials to
+    /// elements. `bytes` is the length of the elements.
+    Convert {
+        from: Operand,
+        to: Operand,
+        bytes: usize,
+        widens: bool,
+    },
+    /// Short for a `Copy` of every other rank's [`Operand::Offer`] to that rank's block of the output.
+    CopyAll {
+        message: usize,
+        offset: usize,
+        origin: usize,
+        bytes: usize,
+    },
+    /// Short for a `Reduce`, in rank order, of this rank's input and every other rank's [`Operand::Offer`].
+    ReduceAll {
         message: usize,
         offset: usize,
         origin: usize,
         to: Operand,
         bytes: usize,
     },
-    /// Copies every other rank's [`Operand::Offer`], which is its whole block, to that block of the output.
-    Collect {
-        message: usize,
-        offset: usize,
-        origin: usize,
-        bytes: usize,
-    },
-    /// Publishes this rank's message.
+
+    /// Starts an exchange. The steps down to `End` come only inside one.
+    Begin(Exchange),
+    /// Waits until the readers have released what was last written where this message goes.
+    Claim(usize),
+    /// Publishes this rank's message. Like `Release`, it first fails if a peer may have taken its shared buffer back
+    /// while this rank was reading it.
     Signal(usize),
-    /// Waits for the message of each of `ranks`. In a collective that leaves out this rank.
+    /// Waits for the message of each of `ranks` other than this one.
     Wait {
         ranks: Range<usize>,
         message: usize,
     },
-    /// Fails if a lent input may have been taken back while it was being read.
-    Confirm,
     /// Says that this rank has finished reading all messages up to this one.
     Release(usize),
     /// Waits until the readers have released this message.
     Drain(usize),
+    End,
 
-    /// Starts a transfer. Its memory is in use until its group has been awaited.
+    /// Starts a transfer to a rank of the communicator. Its memory is in use until its group has been awaited.
     Send {
         peer: usize,
         from: Operand,
@@ -98,33 +142,12 @@ pub(crate) enum Step {
     },
     /// Waits for all the transfers of a group.
     Await(usize),
-    /// Folds a [list](Steps::list) of places in order: partials if `wide`, or else elements. Here and in
-    /// conversions, `bytes` counts the elements' bytes.
-    Fold {
-        operands: Range<usize>,
-        to: Operand,
-        bytes: usize,
-        wide: bool,
-    },
-    /// From this rank's elements to partials.
-    Widen {
-        from: Operand,
-        to: Operand,
-        bytes: usize,
-    },
-    /// From the fold of all ranks' partials to elements.
-    Narrow {
-        from: Operand,
-        to: Operand,
-        bytes: usize,
-    },
-    /// Writes what the two ends of a send must agree on.
-    Seal(Operand),
-    /// Fails if a peer's seal is not what this rank's would be.
-    Verify(Operand),
+
+    /// Keeps the call open until a device has finished its copies and reductions. The runtime adds it.
+    Flush,
 }
 
-/// The steps of one round. It keeps its memory from round to round.
+/// A list of steps. It keeps its memory when it is cleared.
 #[derive(Default)]
 pub(crate) struct Steps {
     pub all: Vec<Step>,
@@ -139,23 +162,45 @@ impl Steps {
     }
 
     /// Work on no bytes is left out.
-    #[inline]
     pub fn push(&mut self, step: Step) {
-        use Step::{Collect, Copy, Fold, Narrow, Reduce, Widen};
+        use Step::{Convert, Copy, CopyAll, Reduce, ReduceAll};
         let (Copy { bytes: 0, .. }
-        | Collect { bytes: 0, .. }
         | Reduce { bytes: 0, .. }
-        | Fold { bytes: 0, .. }
-        | Widen { bytes: 0, .. }
-        | Narrow { bytes: 0, .. }) = step
+        | Convert { bytes: 0, .. }
+        | CopyAll { bytes: 0, .. }
+        | ReduceAll { bytes: 0, .. }) = step
         else {
             return self.all.push(step);
         };
     }
 
-    pub fn list(&mut self, operands: impl IntoIterator<Item = Operand>) -> Range<usize> {
+    /// Like [`push`](Self::push), but lengthens the last step instead if `step` continues it and its index is at least
+    /// `first`.
+    pub fn merge(&mut self, first: usize, step: Step) {
+        use Step::{Copy, Reduce};
+        match (self.all[first..].last_mut(), &step) {
+            (Some(Copy { from, to, bytes }), &Copy { from: next_from, to: next_to, bytes: more })
+                if (*from + *bytes, *to + *bytes) == (next_from, next_to) =>
+            {
+                *bytes += more
+            }
+            (
+                Some(Reduce { sources, to, bytes, .. }),
+                Reduce { sources: next, to: next_to, bytes: more, .. },
+            ) if *to + *bytes == *next_to
+                && (self.operands[sources.clone()].iter().map(|&source| source + *bytes))
+                    .eq(self.operands[next.clone()].iter().copied()) =>
+            {
+                *bytes += more;
+                self.operands.truncate(next.start);
+            }
+            _ => self.push(step),
+        }
+    }
+
+    pub fn list(&mut self, operands: &mut dyn Iterator<Item = Operand>) -> Range<usize> {
         let start = self.operands.len();
-        self.operands.extend(operands);
+        operands.for_each(|operand| self.operands.push(operand));
         start..self.operands.len()
     }
 

@@ -3,13 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use oxccl_backend::ring::{Capacity, Tier};
+use oxccl_backend::ring::Capacity;
 use oxccl_backend::{DataType, Fold, Partial};
 
-use super::Topology;
+use super::{Operand, Topology};
 
-/// So many threads have the cache for a piece that is as many times longer.
-pub(crate) const TEAM: usize = Capacity::SLOTS_IN_BULK;
+/// So many threads have, between them, the cache for a piece that is as many times longer.
+pub(crate) const MIN_HELPER_THREADS: usize = Capacity::SLOTS_IN_BULK;
 
 /// The pattern of a call. Its uneven form is the same kind.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -86,6 +86,11 @@ impl Kind {
     pub fn has_root(self) -> bool {
         self.only_root_sends() || self.only_root_receives()
     }
+
+    /// In its uneven form, a rank knows only the lengths of the blocks that it sends or receives.
+    pub fn has_private_counts(self) -> bool {
+        matches!(self, Self::Gather | Self::Scatter | Self::AllToAll)
+    }
 }
 
 /// Where each rank's block lies in a buffer. It keeps its memory from call to call.
@@ -141,11 +146,11 @@ pub(crate) enum Route {
     ZeroCopy,
 }
 
-/// What is true of every rank of a communicator on one host.
+/// What is true of every rank of a communicator.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Machine {
-    /// It has at least a [`TEAM`] of threads.
-    pub has_teams: bool,
+    /// It has at least [`MIN_HELPER_THREADS`] for long copies and reductions.
+    pub has_helpers: bool,
     /// Its cores lie far apart. To take back a line that several have read, a writer then has to ask them all.
     pub has_far_caches: bool,
 }
@@ -156,7 +161,7 @@ pub(crate) struct Task {
     pub kind: Kind,
     pub rank: usize,
     pub size: usize,
-    /// The root of a collective, or the other end of a send or receive.
+    /// The root, if there is one.
     pub peer: usize,
     /// The longest block that any rank sends. All ranks agree on it.
     pub longest: usize,
@@ -168,12 +173,15 @@ pub(crate) struct Task {
     pub origins: Vec<usize>,
     /// This rank's own block is the same memory in its input and its output.
     pub in_place: bool,
-    /// Peers can address this rank's input.
+    /// The ranks of this host can read this rank's input in place, and its output.
     pub can_share_input: bool,
+    pub can_share_output: bool,
+    /// A device does the stages inside the host. See [`Plan::slice_per_rank`](super::Plan::slice_per_rank).
+    pub is_network_only: bool,
     pub route: Route,
     pub capacity: Capacity,
     pub machine: Machine,
-    /// The ranks have registered a window in shared memory at some time, and so are likely to lend.
+    /// The ranks have registered a window in shared memory at some time, and so are likely to share their inputs.
     pub has_windows: bool,
     /// If the ranks are on several hosts.
     pub topology: Option<Arc<Topology>>,
@@ -184,7 +192,7 @@ pub(crate) struct Task {
 }
 
 impl Task {
-    /// Whether it is worth asking if all ranks can lend, by any means. The kernel's copy is slow to start, so
+    /// Whether it is worth asking if all ranks can share their inputs, by any means. The kernel's copy is slow to start, so
     /// it pays only once staging would spill out of a core's own cache. Ranks that read the same pages also wait
     /// for each other's locks, which only the long blocks of an all-gather bear.
     #[inline(always)]
@@ -199,7 +207,7 @@ impl Task {
 
     /// Whether a long message is short enough to stay in its reader's cache, so that a [swap](super::Swap) pays.
     pub fn gains_by_swaps(&self) -> bool {
-        self.route == Route::Staged && !self.machine.has_teams
+        self.route == Route::Staged && !self.machine.has_helpers
     }
 
     pub fn gains_if_all_share(&self) -> bool {
@@ -209,30 +217,34 @@ impl Task {
     /// The largest payload of a message. One that `swaps` must stay in the cache for a lap of the slots.
     #[inline]
     pub fn slot(&self, swaps: bool) -> usize {
-        match self.machine.has_teams {
+        match self.machine.has_helpers {
             true => self.capacity.bulk().max(self.capacity.slot),
             false if swaps => (self.capacity.slot / 2).max(Capacity::MIN_SLOT),
             false => self.capacity.slot,
         }
     }
 
-    /// Whether a send of `bytes` outlasts its lane's slots, and so has to wait for its receiver anyway.
-    #[inline]
-    pub fn outlasts_ring(&self, bytes: usize) -> bool {
-        bytes > self.capacity.slot * Tier::Slot.depth() as usize
+    /// Whether a copy between these would do nothing, as in a call that works in place.
+    pub fn is_same_memory(&self, from: Operand, to: Operand) -> bool {
+        match (from, to) {
+            (Operand::Input(from), Operand::Output(to)) if self.in_place => {
+                from + self.received.of(self.rank).0 == to + self.sent.of(self.rank).0
+            }
+            _ => from == to,
+        }
     }
 
-    /// What stands for an element between the stages of a fold.
+    /// What stands for an element between the stages of a reduction.
     pub fn partial(&self) -> Partial {
         Partial::of(self.data_type, self.fold)
     }
 
-    /// Whether folding plain elements in stages would round, overflow, scale or divide too often.
+    /// Whether reducing plain elements in stages would round, overflow, scale or divide too often.
     pub fn needs_partials(&self) -> bool {
         self.kind.reduces() && (self.partial().widens || self.partial().narrows)
     }
 
-    /// Whether the order in which ranks are folded can change the result.
+    /// Whether the order in which ranks are reduced can change the result.
     pub fn order_matters(&self) -> bool {
         self.kind.reduces() && self.data_type.is_float() && !matches!(self.fold, Fold::Min | Fold::Max)
     }

@@ -1,4 +1,6 @@
-//! Which ranks share a host.
+//! Which ranks share a host, and what joins the hosts.
+
+use super::Link;
 
 /// Ranks in hosts of any sizes, in any order. Hosts are numbered in the order of their lowest ranks.
 #[derive(Debug, Default)]
@@ -59,11 +61,6 @@ impl Hosts {
         let (host, index) = self.places[rank];
         (host as usize, index as usize)
     }
-
-    /// All the hosts, in a circle that ends with `last`.
-    pub fn ending_with(&self, last: usize) -> impl Iterator<Item = usize> + Clone + use<> {
-        (last + 1..self.count()).chain(0..=last)
-    }
 }
 
 /// What the algorithms know of a communicator that spans hosts.
@@ -72,9 +69,10 @@ pub(crate) struct Topology {
     pub hosts: Hosts,
     /// The same ranks, each as a host of its own.
     pub flat: Hosts,
+    pub link: Link,
     /// The scratch memory for one chunk.
     pub workspace: usize,
-    /// Every fold must give the bits that it would on one host.
+    /// Every reduction must give the bits that it would on one host.
     pub reproducible: bool,
 }
 
@@ -82,10 +80,10 @@ impl Topology {
     /// How many chunks are under way at a time, each with its workspace and its group of transfers.
     pub const DEPTH: usize = 4;
 
-    pub fn new(hosts: Hosts, chunk: usize, reproducible: bool) -> Self {
+    pub fn new(hosts: Hosts, link: Link, chunk: usize, reproducible: bool) -> Self {
         let ranks = hosts.places.len();
         // Some algorithms need a few cache lines for each rank.
         let workspace = (4 * chunk).min(1 << 20).max(256 * ranks) / 256 * 256;
-        Self { hosts, flat: Hosts::new(0..ranks as u128), workspace, reproducible }
+        Self { hosts, flat: Hosts::new(0..ranks as u128), link, workspace, reproducible }
     }
 }

@@ -12,6 +12,7 @@ mod group;
 mod health;
 mod job;
 mod negotiation;
+mod plan_cache;
 mod program;
 pub(crate) mod progress;
 mod queue;
@@ -33,8 +34,8 @@ pub(crate) use crate::exec::host::Progress;
 use crate::exec::host::Resources;
 use crate::exec::p2p::Token;
 use crate::memory::{Peers, WindowNumber, ZeroCopy};
+use crate::plan::Machine;
 use crate::plan::call::{Call, Channel, Signature};
-use crate::plan::{Algorithm, Machine};
 use gpu::GpuRuntime;
 use health::Clock;
 use queue::{Inline, OpQueue};
@@ -47,7 +48,6 @@ pub use completion::Received;
 pub(crate) use group::GroupCall;
 pub(crate) use health::TICK;
 pub(crate) use job::Job;
-pub(crate) use program::blank_task;
 pub(crate) use queue::Predecessors;
 
 /// What all queues share.
@@ -57,7 +57,7 @@ pub(crate) struct Context {
     /// With the ranks of this host, which it numbers from 0.
     pub segment: Arc<Segment>,
     pub exec: Resources,
-    pub forced: Option<&'static dyn Algorithm>,
+    pub forced: Option<&'static str>,
     /// The output of a call whose buffers have this many bytes will not stay in the cache.
     pub cache_share: usize,
     pub machine: Machine,

@@ -69,7 +69,7 @@ impl Negotiation {
             context.exec.zero_copy.offer(call)
         };
         self.call = None;
-        program.load_task(call, locator, executor, context);
+        program.load_negotiated(call, locator, executor, context);
         Ok(())
     }
 

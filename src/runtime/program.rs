@@ -1,133 +1,158 @@
-//! A call's plan, and the steps of it that have been written so far.
+//! The current collective's plan, and those of its steps that have been written.
+
+use std::mem;
 
 use oxccl_backend::Reuse;
 
-use super::{Channel, Context};
+use super::Context;
+use super::plan_cache::{Key, PlanCache};
 use crate::exec::host::Executor;
 use crate::plan::call::{Call, Signature};
-use crate::plan::{self, Algorithm, Kind, Machine, Plan, Step, Steps, Task};
+use crate::plan::{Kind, Plan, Step, Steps, Task};
 
 /// A call this short has its rounds written together, since no other queue has to wait long for it.
-const SHORT_BYTES: usize = 64 << 10;
+const SHORT_BYTES: usize = 1 << 20;
 const MAX_STEPS_TOGETHER: usize = 256;
-
-/// All that decides the steps of a call with equal counts.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Recipe {
-    signature: Signature,
-    in_place: bool,
-    can_share_input: bool,
-    on_device: bool,
-}
 
 pub(super) struct Program {
     pub task: Task,
-    algorithm: &'static dyn Algorithm,
-    pub plan: Plan,
+    plan: Plan,
     /// Of the output.
     reuse: Reuse,
     pub steps: Steps,
-    next_round: usize,
     pub next_step: usize,
-    /// The messages of the plan, until the executor has been told that they are over.
-    pub unspent_messages: usize,
-    /// If `steps` are all those of a call: its recipe. They name no address, so they can serve again.
-    recipe: Option<Recipe>,
+    next_round: usize,
+    rounds: usize,
+    /// If `steps` are all those of a call: its key.
+    key: Option<Key>,
+    cache: PlanCache,
+    /// The cache's entry with which `steps` have been swapped.
+    swapped: Option<usize>,
 }
 
 impl Program {
-    pub fn new(channel: Channel, context: &Context) -> Self {
-        let task = blank_task(channel, context);
-        let (algorithm, plan, steps) = (plan::select(&task, None), Plan::default(), Steps::default());
+    pub fn new(context: &Context) -> Self {
+        let task = context.blank_task();
         Self {
+            plan: Plan::new(&task, None),
             task,
-            algorithm,
-            plan,
             reuse: Reuse::Soon,
-            steps,
-            next_round: 0,
+            steps: Steps::default(),
             next_step: 0,
-            unspent_messages: 0,
-            recipe: None,
+            next_round: 0,
+            rounds: 0,
+            key: None,
+            cache: PlanCache::default(),
+            swapped: None,
         }
     }
 
-    /// Starts on `call`, with the steps of the last call if they are the same.
+    /// Starts on `call`, whose counts all ranks know.
     #[inline(always)]
     pub fn load(&mut self, call: &Call, signature: Signature, executor: &mut Executor, context: &Context) {
-        let locator = context.exec.zero_copy.offer(call);
-        let recipe = Recipe {
+        let zero_copy = &context.exec.zero_copy;
+        // Only what has crossed the network is passed on from an output.
+        let output = if self.task.topology.is_some() { zero_copy.locate(call, call.output) } else { 0 };
+        let locators = [zero_copy.offer(call), output];
+        let key = Key {
             signature,
             in_place: call.in_place,
-            can_share_input: locator != 0,
-            on_device: call.device.is_some(),
+            is_shared: [locators[0] != 0, locators[1] != 0],
+            is_on_device: call.device.is_some(),
+            is_network_only: call.is_network_only,
         };
-        if self.recipe == Some(recipe) {
-            self.next_step = 0;
-            return self.begin(call, locator, executor);
+        if self.key != Some(key) {
+            self.switch_to(call, key, context);
         }
-        self.load_new(call, recipe, locator, executor, context);
+        self.next_step = 0;
+        executor.start(call, self.reuse, locators);
     }
 
     #[inline(never)]
-    fn load_new(
-        &mut self,
-        call: &Call,
-        recipe: Recipe,
-        locator: u64,
-        executor: &mut Executor,
-        context: &Context,
-    ) {
+    fn switch_to(&mut self, call: &Call, key: Key, context: &Context) {
+        self.forget_steps();
+        let found = self.cache.find(key);
+        if let Some(entry) = found.map(|index| &mut self.cache.entries[index]) {
+            (self.plan, self.reuse) = (entry.plan, entry.reuse);
+            if let Some(steps) = &mut entry.steps {
+                mem::swap(steps, &mut self.steps);
+                (self.key, self.swapped, self.next_round) = (Some(key), found, self.rounds);
+                return;
+            }
+        }
         call.describe(&mut self.task);
-        self.load_task(call, locator, executor, context);
-        self.recipe = (self.is_written() && !call.uneven).then_some(recipe);
+        [self.task.can_share_input, self.task.can_share_output] = key.is_shared;
+        if found.is_none() {
+            self.plan_task(call, context);
+        }
+        self.write_first(call);
+        self.key = self.is_written().then_some(key);
+        if found.is_none() {
+            self.cache.insert(key, self.plan, self.reuse, self.key.and(Some(&self.steps)));
+        }
     }
 
-    /// All ranks call this at the same collective.
+    /// Starts on `call`, which `task` describes with what the ranks have negotiated.
+    pub fn load_negotiated(&mut self, call: &Call, locator: u64, executor: &mut Executor, context: &Context) {
+        self.forget_steps();
+        (self.task.can_share_input, self.task.can_share_output) = (locator != 0, false);
+        self.plan_task(call, context);
+        self.write_first(call);
+        executor.start(call, self.reuse, [locator, 0]);
+    }
+
+    /// All ranks call this at the same collective, since it changes their plans.
     pub fn expect_windows(&mut self) {
-        (self.task.has_windows, self.recipe) = (true, None);
+        if !mem::replace(&mut self.task.has_windows, true) {
+            self.forget_steps();
+            self.cache = PlanCache::default();
+        }
     }
 
-    /// Starts on `call`, which `task` already describes.
-    #[inline(never)]
-    pub fn load_task(&mut self, call: &Call, locator: u64, executor: &mut Executor, context: &Context) {
-        self.task.can_share_input = locator != 0;
-        self.algorithm = plan::select(&self.task, context.forced);
-        (self.plan, self.next_round, self.recipe) = (self.algorithm.plan(&self.task), 0, None);
-        self.reuse = output_reuse(call, &self.plan, context);
+    fn forget_steps(&mut self) {
+        if let Some(steps) = self.swapped.take().and_then(|index| self.cache.entries[index].steps.as_mut()) {
+            mem::swap(steps, &mut self.steps);
+        }
+        self.key = None;
+    }
+
+    fn plan_task(&mut self, call: &Call, context: &Context) {
+        self.plan = Plan::new(&self.task, context.forced);
+        let (input, output) = (call.input.bytes, call.output.bytes);
+        let touched = if call.in_place { input.max(output) } else { input + output };
+        // Between two ranks, the lines to write were just read, and to stream would only evict them first.
+        let is_cached = call.kind == Kind::AllReduce
+            && call.in_place
+            && context.size == 2
+            && matches!(self.plan, Plan::OneHost(plan) if !plan.shape.shares_input);
+        self.reuse = if touched >= context.cache_share && !is_cached { Reuse::Late } else { Reuse::Soon };
+    }
+
+    fn write_first(&mut self, call: &Call) {
+        (self.next_round, self.rounds) = (0, self.plan.rounds());
         self.write_on(call);
-        self.begin(call, locator, executor);
-    }
-
-    #[inline(always)]
-    fn begin(&mut self, call: &Call, locator: u64, executor: &mut Executor) {
-        self.unspent_messages = self.plan.rounds;
-        executor.begin(call, &self.plan, self.reuse, if self.plan.shares_input { locator } else { 0 });
     }
 
     /// Replaces the steps with those of the next round, or of several short ones.
     pub fn write_on(&mut self, call: &Call) {
         self.steps.clear();
         self.next_step = 0;
+        let is_short = call.input.bytes.max(call.output.bytes).max(self.task.longest) <= SHORT_BYTES;
         loop {
-            self.algorithm.round(&self.task, &self.plan, self.next_round, &mut self.steps);
+            self.plan.write(&self.task, self.next_round, &mut self.steps);
             self.next_round += 1;
-            if self.is_written()
-                || self.task.longest > SHORT_BYTES
-                || self.steps.all.len() > MAX_STEPS_TOGETHER
-            {
+            if self.is_written() || !is_short || self.steps.all.len() > MAX_STEPS_TOGETHER {
                 break;
             }
         }
         if self.is_written() && call.device.is_some() {
-            // Deferred like any flag, it keeps the job open until the device is idle.
-            self.steps.push(Step::Confirm);
+            self.steps.push(Step::Flush);
         }
     }
 
     #[inline(always)]
     pub fn is_written(&self) -> bool {
-        self.next_round == self.plan.rounds
+        self.next_round == self.rounds
     }
 
     #[inline(always)]
@@ -142,19 +167,25 @@ impl Program {
     }
 }
 
-/// What all of this rank's tasks on `channel` have in common.
-pub(crate) fn blank_task(channel: Channel, context: &Context) -> Task {
-    let (segment, topology) =
-        (&context.segment, context.exec.router.as_ref().map(|router| router.topology.clone()));
-    let capacity = segment.layout().outbox();
-    let machine = if channel == Channel::Collective { context.machine } else { Machine::default() };
-    Task { rank: context.rank, size: context.size, capacity, machine, topology, ..Task::default() }
-}
+impl Context {
+    /// What all of this rank's tasks have in common.
+    fn blank_task(&self) -> Task {
+        let topology = self.exec.router.as_ref().map(|router| router.topology.clone());
+        let capacity = self.segment.layout().outbox();
+        Task {
+            rank: self.rank,
+            size: self.size,
+            capacity,
+            machine: self.machine,
+            topology,
+            ..Task::default()
+        }
+    }
 
-fn output_reuse(call: &Call, plan: &Plan, context: &Context) -> Reuse {
-    let (input, output) = (call.input.bytes, call.output.bytes);
-    let touched = if call.in_place { input.max(output) } else { input + output };
-    // Between two ranks, the lines to write were just read, and to stream would only evict them first.
-    let is_cached = context.size == 2 && call.in_place && call.kind == Kind::AllReduce && !plan.shares_input;
-    if touched >= context.cache_share && !is_cached { Reuse::Late } else { Reuse::Soon }
+    /// How the host would make a collective whose counts all ranks know.
+    pub fn plan(&self, call: &Call) -> (Plan, Task) {
+        let mut task = self.blank_task();
+        call.describe(&mut task);
+        (Plan::new(&task, self.forced), task)
+    }
 }

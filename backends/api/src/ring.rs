@@ -68,6 +68,11 @@ impl Capacity {
     /// The length of a bulk slot, in slots.
     pub const SLOTS_IN_BULK: usize = 4;
 
+    /// That of a ring for collectives, with slots of about `slot` bytes.
+    pub const fn of_outbox(slot: usize) -> Self {
+        Self { cell: Self::CELL, slot: slot / 64 * 64 }
+    }
+
     /// The largest payload of [`Tier::Bulk`], or 0 if the slots are too large to have such a tier.
     #[inline(always)]
     pub const fn bulk(self) -> usize {

@@ -3,8 +3,7 @@
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::null_mut;
 
-use oxccl_backend::transport::MAX_ADDRESS;
-use oxccl_backend::transport::Stream;
+use oxccl_backend::transport::{MAX_ADDRESS, Stream};
 use oxccl_backend::{Result, error};
 
 use crate::library::{Info, InfoList, Library, check, failure};

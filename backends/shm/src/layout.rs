@@ -41,7 +41,7 @@ impl Layout {
         assert!(
             (1..=MAX_RANKS).contains(&ranks) && (Capacity::MIN_SLOT..=Capacity::MAX_SLOT).contains(&slot)
         );
-        let outbox = Capacity { cell: Capacity::CELL, slot: slot / 64 * 64 };
+        let outbox = Capacity::of_outbox(slot);
         let fifo = |budget: usize| (budget / ranks.next_power_of_two()).min(slot.next_power_of_two());
         // An outbox has pages of its own, so that they can lie on its rank's NUMA node.
         let whole_pages = |bytes: usize| bytes.next_multiple_of(rustix::param::page_size());
@@ -58,11 +58,19 @@ impl Layout {
         }
     }
 
-    /// For one host of several. Its collectives use [`ShmTransport`](crate::ShmTransport), and not the outboxes.
+    /// For one host of several. It has rings for [`ShmTransport`](crate::ShmTransport) too, and in exchange its outboxes
+    /// have shorter slots and no bulk slots.
     pub fn multi_host(ranks: usize, slot: usize) -> Self {
-        let Self { fifos, .. } = Self::new(ranks, slot);
-        let ring = Capacity { cell: 192, slot: ((1 << 20) / ranks.next_power_of_two()).min(slot / 256 * 64) };
-        Self { fifos, transport_ring: Some(ring), ..Self::new(ranks, Capacity::MIN_SLOT) }
+        let layout @ Self { outbox, outboxes_start, .. } = Self::new(ranks, slot.min(Capacity::MAX_SLOT / 4));
+        let outbox_bytes = ring::ring_bytes(outbox).next_multiple_of(rustix::param::page_size());
+        let ring =
+            Capacity { cell: 192, slot: ((512 << 10) / ranks.next_power_of_two()).min(slot / 256 * 64) };
+        Self {
+            outbox_bytes,
+            pair_rings_start: outboxes_start + ranks * outbox_bytes,
+            transport_ring: Some(ring),
+            ..layout
+        }
     }
 
     /// The payloads of a collective's messages.

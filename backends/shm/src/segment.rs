@@ -66,10 +66,7 @@ impl Segment {
             has_device_area,
             reporting: Mutex::new(()),
         };
-        // A communicator that spans hosts does not use the outboxes.
-        if !layout.is_multi_host() {
-            segment.outbox(rank).touch_cells();
-        }
+        segment.outbox(rank).touch_cells();
         Ok(segment)
     }
 

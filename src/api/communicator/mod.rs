@@ -21,10 +21,10 @@ use oxccl_backend::{Error, Result, error};
 use oxccl_os::process::Generation;
 
 use crate::api::argument_error::ArgumentError;
-use crate::plan::call::{Call, Channel, Purpose};
+use crate::plan::call::{Call, Purpose};
 use crate::runtime::progress::{Background, Driver, Urgency};
 use crate::runtime::{Completion, Job, Received};
-use crate::{Buffers, Operation, Settings, control, plan};
+use crate::{Buffers, Operation, Settings, control};
 
 pub use joining::Joining;
 pub use shrink::Shrunk;
@@ -173,14 +173,12 @@ impl Communicator {
         mut buffers: impl Buffers,
     ) -> Result<Option<&'static str>> {
         let call = Call::new(operation, buffers.describe(), self.rank, self.size)?;
-        if !call.kind.is_collective() {
-            return self.driver().map(|_| Some(if self.is_on_one_host() { "send_recv" } else { "stream" }));
-        }
-        let mut task = self
-            .driver()?
-            .with_engine(|engine| crate::runtime::blank_task(Channel::of(&call), &engine.context));
-        call.describe(&mut task);
-        Ok((!call.has_private_counts()).then(|| plan::select(&task, self.settings().algorithm).name()))
+        let plan = |engine: &mut crate::runtime::Engine| engine.context.plan(&call).0.algorithm();
+        Ok(match call.kind.is_collective() {
+            true if call.has_private_counts() => None,
+            true => Some(self.driver()?.with_engine(plan)),
+            false => Some("send_recv"),
+        })
     }
 
     /// Waits until no call is pending, whichever thread has started it.

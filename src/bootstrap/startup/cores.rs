@@ -12,7 +12,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 use crate::Settings;
 use crate::config::backends::{Allowance, HAS_HELPERS};
 use crate::config::environment::variable;
-use crate::plan::TEAM;
+use crate::plan::MIN_HELPER_THREADS;
 
 const WORDS: usize = CpuSet::MAX_CPU / 64;
 
@@ -87,7 +87,7 @@ struct Share {
 pub(super) fn has_team(allowance: &Allowance) -> bool {
     let is_bound = variable("OMP_PROC_BIND").is_some_and(|policy| !policy.eq_ignore_ascii_case("false"));
     let cores = allowance.cores.max(openmp_threads().filter(|_| is_bound).unwrap_or(0));
-    HAS_HELPERS && allowance.threads.min(cores) >= TEAM
+    HAS_HELPERS && allowance.threads.min(cores) >= MIN_HELPER_THREADS
 }
 
 /// A thread inherits its maker's affinity, which may have shrunk since start-up.

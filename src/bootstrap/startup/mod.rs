@@ -64,9 +64,8 @@ pub(crate) struct Group {
     /// The ranks that run on this kernel are more than its cores.
     pub crowded: bool,
     pub allowance: Allowance,
-    /// It says nothing unless there is one host.
     pub machine: Machine,
-    /// By rank, if there is one host on which every rank can read every other's memory. Else empty.
+    /// By rank, if every rank can read the memory of all on its host. Else empty.
     pub processes: Vec<Process>,
 }
 
@@ -138,9 +137,10 @@ pub(crate) fn form(
             ));
         }
         let (own_host, index) = hosts.place(rank);
-        let layout_here = Layout::multi_host(hosts.members(own_host).len(), settings.chunk);
+        let neighbours: Vec<_> = hosts.members(own_host).iter().map(|&rank| peers[rank].process).collect();
+        let layout_here = Layout::multi_host(neighbours.len(), settings.chunk);
         let offer_here = (hosts.count() > 1 && index == 0).then(|| joiner.offer(layout_here));
-        // It listens until the reports are in, so that a rank with no seat does not look unreachable.
+        // It listens until the reports are in, so that a rank with no segment does not look unreachable.
         let mut plan = None;
         let outcome = if hosts.count() == 1 {
             joiner.attach(exchange, &offer, peers[0].ticket, 0, layout, rank).map(|memory| (memory, None))
@@ -154,15 +154,16 @@ pub(crate) fn form(
 
         let mut processes: Vec<_> = peers.iter().map(|info| info.process).collect();
         let is_one_host = matches!(outcome, Ok((_, None)));
-        let reads_peers = is_one_host && can_read(&processes, settings);
+        let reads_peers = can_read(&neighbours, settings);
+        // Across hosts, outboxes have no bulk slots for helper threads.
         let has_team = (is_one_host && cores::has_team(&allowance)).into();
-        let has_far_caches = (is_one_host && Caches::detect().are_far()).into();
+        let has_far_caches = Caches::detect().are_far().into();
         let reports = all_gather(
             exchange,
             Report { reads_peers: reads_peers.into(), has_team, has_far_caches, ..Report::of(&outcome) },
         )?;
         let machine = Machine {
-            has_teams: reports.iter().all(|report| report.has_team != 0),
+            has_helpers: reports.iter().all(|report| report.has_team != 0),
             has_far_caches: reports.iter().all(|report| report.has_far_caches != 0),
         };
         processes.retain(|_| reports.iter().all(|report| report.reads_peers != 0));
@@ -213,7 +214,7 @@ pub(crate) fn form_local(size: usize, settings: &Settings) -> Result<Vec<Group>>
     let join = |rank| {
         let memory = open_segment(&service_thread, &file, layout, rank)?;
         let machine =
-            Machine { has_teams: cores::has_team(&allowance), has_far_caches: Caches::detect().are_far() };
+            Machine { has_helpers: cores::has_team(&allowance), has_far_caches: Caches::detect().are_far() };
         let processes = processes.clone();
         Ok(Group { name, rank, size, memory, network: None, crowded, allowance, machine, processes })
     };

@@ -14,7 +14,7 @@ use crate::Settings;
 use crate::config::backends::{self, MAX_CANDIDATES, Opened, Site, tcp};
 use crate::config::log::{Level, log};
 use crate::control::{self, Control, Departure, Directory};
-use crate::plan::{Hosts, Topology};
+use crate::plan::{Hosts, Link, Topology};
 
 /// What a rank has for reaching other hosts.
 pub(crate) struct Network {
@@ -62,6 +62,7 @@ pub(super) struct Plan {
     endpoint: Option<Box<dyn Endpoint>>,
     /// Which of each rank's candidates is for that endpoint.
     chosen: usize,
+    link: Link,
     key: Key,
     own_ip: IpAddr,
     description: String,
@@ -86,7 +87,7 @@ pub(super) fn exchange_addresses(
         backends::candidates(settings).map(|network| (network.name, (network.open)(&site))).collect();
     for ((_, opened), entry) in candidates.iter().zip(&mut own.endpoints) {
         *entry = match opened {
-            Ok(Opened { endpoint, flavour }) => {
+            Ok(Opened { endpoint, flavour, .. }) => {
                 Candidate { flavour: Text::new(flavour), detail: Text::of_bytes(&endpoint.address()) }
             }
             Err(error) => Candidate { flavour: Text::new(""), detail: Text::new(error.message()) },
@@ -98,7 +99,7 @@ pub(super) fn exchange_addresses(
     let mut rejection = String::new();
     for (chosen, (name, opened)) in candidates.drain(..).enumerate() {
         match (find_rejection(&peers, chosen), opened) {
-            (None, Ok(Opened { endpoint, .. })) => {
+            (None, Ok(Opened { endpoint, link, .. })) => {
                 let (others, description) = (hosts.count() - 1, format!("{name}: {}", endpoint.describe()));
                 let plural = if others == 1 { "" } else { "s" };
                 log!(level, "rank {rank} reaches {others} other host{plural} by {description}");
@@ -109,6 +110,7 @@ pub(super) fn exchange_addresses(
                     member: member.map(Some),
                     endpoint: Some(endpoint),
                     chosen,
+                    link,
                     key: exchange.key(),
                     own_ip,
                     description,
@@ -172,8 +174,12 @@ impl Plan {
             &settings.network_advice(),
             &keep_waiting,
         )?;
-        let topology =
-            Arc::new(Topology::new(std::mem::take(&mut self.hosts), settings.chunk, settings.reproducible));
+        let topology = Arc::new(Topology::new(
+            std::mem::take(&mut self.hosts),
+            self.link,
+            settings.chunk,
+            settings.reproducible,
+        ));
         let description = std::mem::take(&mut self.description);
         Ok((memory, Some(Network { topology, transport, control, own_ip, description })))
     }

@@ -28,6 +28,7 @@ pub use oxccl_opencl as opencl;
 use crate::Settings;
 use crate::config::format::quoted;
 use crate::config::settings::{Setting, switch};
+use crate::plan::Link;
 
 /// The backends that every build has: one for host memory, and one between the ranks of a host.
 const HOST_NAME: &str = "cpu";
@@ -117,6 +118,8 @@ pub(crate) struct Opened {
     pub endpoint: Box<dyn Endpoint>,
     /// Never empty. Two endpoints can communicate if it is the same, as a libfabric provider's name is.
     pub flavour: String,
+    /// The costs by which algorithms are chosen. They must follow from the flavour, which all ranks share.
+    pub link: Link,
 }
 
 const ABOUT_OFI: &str =
@@ -135,7 +138,10 @@ fn open_ofi(site: &Site<'_>) -> Result<Opened> {
         nics: site.settings.backends.ofi_nics.clone(),
         always_register: site.settings.backends.ofi_register,
     })?;
-    Ok(Opened { flavour: endpoint.provider().into(), endpoint: Box::new(endpoint) })
+    let has_sockets =
+        ["tcp", "udp", "net", "sockets"].iter().any(|name| endpoint.provider().starts_with(name));
+    let link = if has_sockets { Link::SOCKETS } else { Link::RDMA };
+    Ok(Opened { link, flavour: endpoint.provider().into(), endpoint: Box::new(endpoint) })
 }
 
 /// The network is listed without the feature too, so that builds with and without it can agree on another.
@@ -146,14 +152,18 @@ fn open_ofi(_: &Site<'_>) -> Result<Opened> {
 
 fn open_tcp(site: &Site<'_>) -> Result<Opened> {
     let endpoint = tcp::TcpEndpoint::new(site.member.as_ref().map_err(Clone::clone)?);
-    Ok(Opened { endpoint: Box::new(endpoint), flavour: "tcp".into() })
+    Ok(Opened { endpoint: Box::new(endpoint), flavour: "tcp".into(), link: Link::SOCKETS })
 }
 
 const ABOUT_MPI: &str = if cfg!(feature = "mpi") { "the application's MPI" } else { "not in this build" };
 
 fn open_mpi(_: &Site<'_>) -> Result<Opened> {
     #[cfg(feature = "mpi")]
-    return Ok(Opened { endpoint: Box::new(mpi::MpiEndpoint::open()?), flavour: "mpi".into() });
+    return Ok(Opened {
+        endpoint: Box::new(mpi::MpiEndpoint::open()?),
+        flavour: "mpi".into(),
+        link: Link::RDMA,
+    });
     #[cfg(not(feature = "mpi"))]
     Err(error!(InvalidUsage, "oxccl was built without MPI: build the crate with `--features mpi`"))
 }

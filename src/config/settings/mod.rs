@@ -16,7 +16,6 @@ use crate::config::backends::{self, Isa};
 use crate::config::environment::{CHECKED, refuse, tidy, variable};
 use crate::config::format::quoted;
 use crate::config::log::{self, Level, log};
-use crate::plan::Algorithm;
 
 pub(crate) use table::{Setting, parse_switch, show_switch, switch};
 
@@ -64,7 +63,7 @@ pub struct Settings {
     pub(crate) spin: Duration,
     pub(crate) isa: Option<Isa>,
     pub(crate) threads: Option<usize>,
-    pub(crate) algorithm: Option<&'static dyn Algorithm>,
+    pub(crate) algorithm: Option<&'static str>,
     pub(crate) chunk: usize,
     pub(crate) kernel_copy: Option<bool>,
     pub(crate) device_mapping: bool,

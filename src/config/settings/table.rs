@@ -13,7 +13,7 @@ use crate::config::format::{pretty_duration, pretty_size, quoted};
 use crate::config::log::{self, Level};
 use crate::config::quantity::{parse_any_duration, parse_duration, parse_size};
 use crate::config::trace;
-use crate::plan::{self, Algorithm};
+use crate::plan;
 
 pub(crate) struct Setting {
     pub name: &'static str,
@@ -154,12 +154,12 @@ static SETTINGS: &[Setting] = &[
     Setting {
         name: ALGO,
         meaning: "the algorithm for every collective that it can do; the same on all ranks",
-        accepts: || choices("auto", plan::for_collectives().map(Algorithm::name)),
+        accepts: || choices("auto", plan::algorithms()),
         parse: |settings, text| {
-            settings.algorithm = choose(text, plan::for_collectives(), |algorithm| algorithm.name())?;
+            settings.algorithm = choose(text, plan::algorithms(), |name| name)?;
             Some(())
         },
-        show: |settings| settings.algorithm.map_or("auto", Algorithm::name).into(),
+        show: |settings| settings.algorithm.unwrap_or("auto").into(),
     },
     Setting {
         name: CHUNK,

@@ -1,6 +1,6 @@
-//! Carries out steps: turns places into addresses, and hands work to a queue.
+//! Runs a collective's steps on the calling thread: turns operands into addresses, and hands work to a queue.
 //!
-//! The library is built for size, so what lies on the way of a small call is inlined by hand.
+//! The library is built for size, so what lies on the way of a short call is inlined by hand.
 
 mod channel;
 mod network;
@@ -16,20 +16,20 @@ use std::collections::VecDeque;
 use std::ptr;
 use std::sync::Arc;
 
-use crate::config::backends::shm::{Segment, Stamp};
 use oxccl_backend::{Device, Mark, Queue, Reduction, Result, Reuse};
 
+use crate::config::backends::shm::{Segment, Stamp};
 use crate::memory::PeerInput;
-use crate::plan::call::{Call, Channel};
-use crate::plan::{Operand, Plan, Step};
-use rings::Rings;
+use crate::plan::call::Call;
+use crate::plan::{Buffer, Operand, Step};
+use rings::{Flag, Rings};
 use transfers::Order;
 
 pub(crate) use resources::{Progress, Resources};
 pub(crate) use router::Router;
 pub(crate) use transfers::Transfers;
 
-/// What the last transfer or wait across hosts was for.
+/// What the last transfer, or wait for transfers, was for.
 #[derive(Clone, Copy)]
 enum Awaited {
     Rank(usize),
@@ -37,13 +37,15 @@ enum Awaited {
 }
 
 /// What takes effect only when a device has finished the work before it.
+#[derive(Clone, Copy)]
 enum Deferred {
-    Flag(Step),
+    Flag(Flag),
     Transfer(Order),
+    /// The end of the call.
+    Nothing,
 }
 
 pub(crate) struct Executor {
-    pub channel: Channel,
     /// On this rank's messages. The peers' must have the same digest.
     pub stamp: Stamp,
     /// Across hosts, from the first call on.
@@ -52,12 +54,17 @@ pub(crate) struct Executor {
     pub rings: Rings,
     /// Of the output.
     reuse: Reuse,
-    /// The end of what this call has written into a message.
+    /// Where peers find the input and the output, if those lie in windows.
+    locators: [u64; 2],
+    /// The end of what this exchange has written into a message.
     staged: usize,
     /// Each with its mark, until the device has reached that.
     deferred: VecDeque<(Option<Mark>, Deferred)>,
     /// While tracing: the next step has had to wait.
     was_blocked: bool,
+    /// By index on this host.
+    offers: Vec<*const u8>,
+    /// Of a reduction with a list of operands.
     sources: Vec<*const u8>,
 }
 
@@ -65,30 +72,27 @@ pub(crate) struct Executor {
 unsafe impl Send for Executor {}
 
 impl Executor {
-    pub fn new(channel: Channel, segment: &Arc<Segment>) -> Self {
+    pub fn new(segment: &Arc<Segment>) -> Self {
         Self {
-            channel,
             stamp: Stamp::default(),
             transfers: None,
             awaited: None,
-            rings: Rings::new(channel, segment),
+            rings: Rings::new(segment),
             reuse: Reuse::Soon,
+            locators: [0; 2],
             staged: 0,
             deferred: VecDeque::new(),
             was_blocked: false,
-            sources: vec![ptr::null(); channel.ranks(segment).len()],
+            offers: vec![ptr::null(); segment.ranks()],
+            sources: Vec::new(),
         }
     }
 
+    /// Comes before the steps of each call.
     #[inline(always)]
-    pub fn begin(&mut self, call: &Call, plan: &Plan, reuse: Reuse, locator: u64) {
-        self.rings.begin(call, plan);
-        (self.reuse, self.stamp.zero_copy, self.staged) = (reuse, locator, 0);
-    }
-
-    #[inline(always)]
-    pub fn end(&mut self, messages: usize) {
-        self.rings.end(messages, self.staged);
+    pub fn start(&mut self, call: &Call, reuse: Reuse, locators: [u64; 2]) {
+        (self.reuse, self.locators, self.rings.needs_scales) =
+            (reuse, locators, call.fold == oxccl_backend::Fold::PreMulSum);
     }
 
     /// Runs steps until one has to wait, and says how many are done. That one can be tried again.
@@ -103,6 +107,16 @@ impl Executor {
         let mut done = 0;
         while let Some(step) = steps.get(done) {
             let is_done = match *step {
+                Step::Begin(ref exchange) => {
+                    let locator = |buffer| self.locators[usize::from(buffer == Buffer::Output)];
+                    (self.stamp.zero_copy, self.staged) = (exchange.shared.map_or(0, locator), 0);
+                    self.rings.begin(exchange);
+                    true
+                }
+                Step::End => {
+                    self.rings.end(self.staged);
+                    true
+                }
                 Step::Claim(message) => self.rings.claim(message, resources),
                 Step::Drain(message) => self.rings.drain(message, resources),
                 Step::Wait { ref ranks, message } => {
@@ -111,17 +125,20 @@ impl Executor {
                 Step::Copy { ref from, ref to, bytes } => {
                     self.copy(from, to, bytes, call, resources).map(|()| true)?
                 }
-                Step::Reduce { message, offset, origin, ref to, bytes } => {
-                    self.rings.find_offers(message, offset, origin, &mut self.sources);
-                    self.sources[resources.rank] = call.input.address.wrapping_add(origin);
-                    self.reduce(to, bytes, call, resources).map(|()| true)?
+                Step::ReduceAll { message, offset, origin, ref to, bytes } => {
+                    self.rings.find_offers(message, offset, origin, &mut self.offers);
+                    self.offers[resources.rank] = call.input.address.wrapping_add(origin);
+                    self.reduce_all(to, bytes, call, resources).map(|()| true)?
                 }
-                Step::Collect { message, offset, origin, bytes } => {
-                    self.rings.find_offers(message, offset, origin, &mut self.sources);
-                    self.collect(bytes, call, resources).map(|()| true)?
+                Step::CopyAll { message, offset, origin, bytes } => {
+                    self.rings.find_offers(message, offset, origin, &mut self.offers);
+                    self.copy_all(bytes, call, resources).map(|()| true)?
                 }
-                Step::Signal(_) | Step::Release(_) | Step::Confirm if call.device.is_none() => {
-                    self.raise(step).map(|()| true)?
+                Step::Signal(message) if call.device.is_none() => {
+                    self.rings.raise(self.rings.signal(message, self.stamp)).map(|()| true)?
+                }
+                Step::Release(message) if call.device.is_none() => {
+                    self.rings.raise(self.rings.release(message)).map(|()| true)?
                 }
                 _ => self.run_rare(step, operands, call, resources)?,
             };
@@ -142,22 +159,21 @@ impl Executor {
         call: &Call,
         resources: &mut Resources,
     ) -> Result<bool> {
-        match *step {
-            Step::Signal(_) | Step::Release(_) | Step::Confirm if let Some(device) = call.device() => {
-                self.defer(Deferred::Flag(step.clone()), device, resources)?
-            }
+        let deferred = match *step {
+            Step::Signal(message) => Deferred::Flag(self.rings.signal(message, self.stamp)),
+            Step::Release(message) => Deferred::Flag(self.rings.release(message)),
+            Step::Flush => Deferred::Nothing,
             _ => return self.run_network(step, operands, call, resources),
-        }
-        Ok(true)
+        };
+        call.device().map_or(Ok(()), |device| self.defer(deferred, device, resources)).map(|()| true)
     }
 
     /// The rank that the last wait was for.
     pub fn awaited(&self) -> Option<usize> {
-        match self.awaited {
-            None => self.rings.awaited,
-            Some(Awaited::Rank(rank)) => Some(rank),
-            Some(Awaited::Group(group)) => self.transfers.as_ref()?.awaited(group),
-        }
+        self.rings.awaited.or_else(|| match self.awaited? {
+            Awaited::Rank(rank) => Some(rank),
+            Awaited::Group(group) => self.transfers.as_ref()?.awaited(group),
+        })
     }
 
     #[inline(always)]
@@ -175,7 +191,7 @@ impl Executor {
         }
         if call.device.is_none() && self.rings.is_short() {
             // SAFETY: the algorithms keep within the buffers and the messages that they have claimed or awaited.
-            // No short call reads_in_place through the kernel, so the source is mapped here.
+            // No short exchange uses the kernel's copy, so the source is mapped here.
             unsafe { source.copy_to_nonoverlapping(destination, bytes) };
             return Ok(());
         }
@@ -195,29 +211,29 @@ impl Executor {
         if let Operand::Message { .. } = to {
             self.rings.prepare_to_write(destination, bytes);
         }
-        // SAFETY: as for a short copy, and the job is not finished until the queue is. Only calls on the host borrow
-        // through the kernel.
+        // SAFETY: as for a short copy, and the job is not finished until the queue is. Only calls on host memory use
+        // the kernel's copy.
         unsafe {
             match (call.device(), *from) {
                 (Some(device), _) => device.copy(source, destination, bytes, reuse),
                 (_, Operand::Offer { rank, origin, .. })
                     if let PeerInput::Remote(start) = self.rings.input(rank) =>
                 {
-                    resources.zero_copy.read(&resources.segment, rank, start + origin, destination, bytes)
+                    resources.read_from(resources.rank_at(rank), start + origin, destination, bytes)
                 }
                 _ => resources.cpu.copy(source, destination, bytes, reuse),
             }
         }
     }
 
-    /// Copies each peer's source to its block of the output.
+    /// Copies each peer's offer to its block of the output.
     #[inline(always)]
-    fn collect(&self, bytes: usize, call: &Call, resources: &Resources) -> Result<()> {
+    fn copy_all(&self, bytes: usize, call: &Call, resources: &Resources) -> Result<()> {
         let mut rank = resources.rank;
-        for _ in 1..self.sources.len() {
+        for _ in 1..self.offers.len() {
             // Each rank starts after itself, so that they do not all read the same sender at once.
-            rank = if rank + 1 == self.sources.len() { 0 } else { rank + 1 };
-            let (source, destination) = (self.sources[rank], call.output.address.wrapping_add(rank * bytes));
+            rank = if rank + 1 == self.offers.len() { 0 } else { rank + 1 };
+            let (source, destination) = (self.offers[rank], call.output.address.wrapping_add(rank * bytes));
             // SAFETY: as for a short copy, since only short calls have this step.
             unsafe {
                 match call.device() {
@@ -230,12 +246,12 @@ impl Executor {
     }
 
     #[inline(always)]
-    fn reduce(&self, to: &Operand, bytes: usize, call: &Call, resources: &Resources) -> Result<()> {
+    fn reduce_all(&self, to: &Operand, bytes: usize, call: &Call, resources: &Resources) -> Result<()> {
         let reduction = Reduction {
             data_type: call.data_type,
             fold: call.fold,
-            sources: &self.sources,
-            scales: &self.rings.notes,
+            sources: &self.offers,
+            scales: &self.rings.scales,
             destination: self.address(to, call),
             count: bytes >> call.data_type.size().trailing_zeros(),
             reuse: self.reuse_of(to),
@@ -249,16 +265,6 @@ impl Executor {
         }
     }
 
-    #[inline(always)]
-    fn raise(&self, step: &Step) -> Result<()> {
-        match *step {
-            Step::Signal(message) => self.rings.signal(message, self.stamp),
-            Step::Release(message) => self.rings.release(message),
-            _ => return self.rings.confirm(),
-        }
-        Ok(())
-    }
-
     #[cold]
     fn defer(&mut self, deferred: Deferred, device: &dyn Device, resources: &mut Resources) -> Result<()> {
         self.deferred.push_back((device.mark()?, deferred));
@@ -269,17 +275,18 @@ impl Executor {
     #[cold]
     pub fn catch_up(&mut self, device: &dyn Device, resources: &mut Resources) -> Result<bool> {
         let before = self.deferred.len();
-        while let Some((mark, _)) = self.deferred.front_mut()
+        while let Some((mark, deferred)) = self.deferred.front_mut()
             && mark.map_or(Ok(true), |mark| device.has_reached(mark))?
         {
             *mark = None;
-            match self.deferred[0].1 {
-                Deferred::Flag(ref step) => self.raise(step)?,
+            match *deferred {
+                Deferred::Flag(flag) => self.rings.raise(flag)?,
                 Deferred::Transfer(order) => {
                     if !self.post(order, resources)? {
                         break;
                     }
                 }
+                Deferred::Nothing => {}
             }
             self.deferred.pop_front();
         }
@@ -296,8 +303,8 @@ impl Executor {
     }
 
     #[inline(always)]
-    fn address(&self, place: &Operand, call: &Call) -> *mut u8 {
-        match *place {
+    fn address(&self, operand: &Operand, call: &Call) -> *mut u8 {
+        match *operand {
             Operand::Input(offset) => call.input.address.wrapping_add(offset),
             Operand::Output(offset) => call.output.address.wrapping_add(offset),
             Operand::Scratch(offset) => {

@@ -1,7 +1,7 @@
-//! How long to hold back the first look at peers' flags.
+//! How long to delay the first poll of peers' flags.
 //!
-//! To look at a flag takes its line from its writer, who must then fetch it back, past all its other readers.
-//! So ranks that arrive nearly together finish sooner if none looks too early. A rank learns the delay from
+//! A poll takes the flag's cache line from its writer, which must then fetch it back, past all its other readers.
+//! So ranks that arrive nearly together finish sooner if none polls too early. A rank learns the delay from
 //! its own waits: one that is mostly last, or mostly far ahead, has none.
 
 use std::hint;
@@ -9,15 +9,15 @@ use std::hint;
 /// A delay is counted in these fractions of a spin.
 const GRAIN: u32 = 16;
 
-/// A look too early costs about as much as eight waits that were longer than they had to be.
+/// A poll that is too early costs about as much as eight waits that were longer than they had to be.
 const RISE: u32 = 8;
 
-/// It is also below the looks of an eager wait, so one that those do not end counts as long.
+/// It is also below a wait's eager polls, so a wait that outlasts those counts as long.
 const MAX_SPINS: usize = 48;
 
 pub(crate) struct PollDelay {
     delay: u32,
-    /// Ranks that leave a meeting together are at most this many spins apart.
+    /// Ranks that leave a collective together are at most this many spins apart.
     reach: u32,
 }
 
@@ -32,11 +32,11 @@ impl PollDelay {
     }
 
     #[inline(always)]
-    pub fn hold_back(&self) {
+    pub fn wait(&self) {
         (0..self.spins()).for_each(|_| hint::spin_loop());
     }
 
-    /// Takes note of a wait in which so many looks were in vain.
+    /// Takes note of a wait in which so many polls were in vain.
     #[inline(always)]
     pub fn learn(&mut self, misses: u32) {
         self.delay = match misses {

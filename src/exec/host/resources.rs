@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use oxccl_backend::Result;
+
 use super::Router;
 use crate::config::backends::shm::Segment;
 use crate::config::backends::{CAN_TRACE, Host};
@@ -36,6 +38,22 @@ impl Resources {
     #[inline(always)]
     pub fn rank_at(&self, index: usize) -> usize {
         self.router.as_ref().map_or(index, |router| router.neighbours()[index])
+    }
+
+    /// Has the kernel copy from `source` in the process of `rank`, which is on this host.
+    ///
+    /// # Safety
+    /// `destination` is host memory that may be written for `bytes`.
+    pub unsafe fn read_from(
+        &self,
+        rank: usize,
+        source: usize,
+        destination: *mut u8,
+        bytes: usize,
+    ) -> Result<()> {
+        let index = self.index_on_host(rank).expect("only a rank of this host shares its input");
+        // SAFETY: by this function's own condition.
+        unsafe { self.zero_copy.read(&self.segment, [self.rank, rank], index, source, destination, bytes) }
     }
 
     #[inline(always)]

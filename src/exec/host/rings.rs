@@ -1,22 +1,23 @@
-//! One channel's messages on one host: raising their flags, and waiting for those of peers.
+//! The messages of collectives inside a host: raising their flags, and waiting for those of peers.
+//!
+//! Ranks are named by their indices on the host.
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::{hint, mem};
 
-use crate::config::backends::shm::{Ring, Segment, Stamp, prefetch_for_writing};
 use oxccl_backend::ring::Tier;
-use oxccl_backend::{Fold, Result};
+use oxccl_backend::{Error, Result};
 
 use super::Resources;
 use super::poll_delay::PollDelay;
-use crate::control::history;
+use crate::config::backends::shm::{Ring, Segment, Stamp, prefetch_for_writing};
+use crate::control::history::History;
 use crate::memory::PeerInput;
-use crate::plan::call::{Call, Channel};
-use crate::plan::{LINE, Plan, Swap, Turns};
+use crate::plan::{Exchange, LINE, Swap, Turns};
 
-/// A wait that has just begun looks this often, some microseconds in all, before the engine moves on.
-const EAGER_LOOKS: u32 = 64;
+/// A new wait polls this often, some microseconds in all, before the engine moves on to other work.
+const EAGER_POLLS: u32 = 64;
 
 /// Beyond this, the processor's own prefetcher has time to start.
 const MAX_PREPARED_BYTES: usize = 16 << 10;
@@ -29,101 +30,83 @@ struct Peer {
     input: PeerInput,
 }
 
+/// A flag with all that raising it takes, so that it can wait for a device while later exchanges begin.
+#[derive(Clone, Copy)]
+pub(super) struct Flag {
+    /// The ring's number for the message.
+    number: u64,
+    /// With a stamp it publishes the message, and with none it releases the peers' messages.
+    stamp: Option<Stamp>,
+    follows_reads_in_place: bool,
+}
+
 pub(crate) struct Rings {
-    channel: Channel,
     /// Keeps the rings mapped.
     segment: Arc<Segment>,
-    /// By rank. A lane has only its other end.
     peers: Vec<Peer>,
     own: Ring<'static>,
-    /// The rank of the first of `peers`, and what makes an index of a rank.
-    first_rank: usize,
-    index_mask: usize,
-    /// The index not to wait for. Only on a lane can a rank wait for itself.
     own_index: usize,
-    /// By rank: the note on its message 0.
-    pub notes: Vec<u64>,
-    needs_notes: bool,
-    /// The channel's number for the current plan's message 0.
+    /// Each rank's scalar for a pre-multiplied sum, from its message 0.
+    pub scales: Vec<u64>,
+    pub needs_scales: bool,
+    exchange: Exchange,
+    /// The ring's number for the exchange's message 0.
     base: u64,
-    tier: Tier,
-    swap: Swap,
-    swapped_messages: usize,
     turns: Turns,
     poll_delay: PollDelay,
-    /// The next wait is the first of a short call.
-    holds_back: bool,
-    /// The plan is one message that fits a cell.
-    is_short: bool,
+    /// The next wait is the first of a short exchange.
+    delays_poll: bool,
     /// Every reader is known to have released this many messages.
     credit: u64,
-    /// Some peer shares_input its input in this call.
+    /// Some peer shares a buffer in this exchange.
     reads_in_place: bool,
-    /// The rank that the last wait was for, while that wait lasts.
+    /// The communicator's rank that the current wait is for.
     pub awaited: Option<usize>,
-    /// Every rank reads every other's message 0 in this call.
-    all_hear_all: bool,
 }
 
 impl Rings {
-    pub fn new(channel: Channel, segment: &Arc<Segment>) -> Self {
+    pub fn new(segment: &Arc<Segment>) -> Self {
         // SAFETY: the segment is kept for as long as the rings, which are never handed out.
         let mapped: &'static Segment = unsafe { &*Arc::as_ptr(segment) };
-        let ranks = channel.ranks(segment);
-        let is_pair = channel != Channel::Collective;
-        // Across hosts, lanes carry transfers, and no mailbox is used.
-        let has_ring = |&rank: &usize| rank < segment.ranks();
-        let peer = |rank| Peer { ring: mapped.outbox(rank), input: PeerInput::Staged };
-        let peers: Vec<_> = ranks.clone().filter(has_ring).map(peer).collect();
-        let (index_mask, own_index) = if is_pair { (0, usize::MAX) } else { (!0, segment.rank()) };
+        let peer = |index| Peer { ring: mapped.outbox(index), input: PeerInput::Staged };
         Self {
-            channel,
             segment: Arc::clone(segment),
-            own: peers.get(own_index & index_mask).map_or(mapped.outbox(segment.rank()), |peer| peer.ring),
-            notes: vec![0; peers.len()],
-            needs_notes: false,
-            peers,
-            first_rank: ranks.start,
-            index_mask,
-            own_index,
+            peers: (0..segment.ranks()).map(peer).collect(),
+            own: mapped.outbox(segment.rank()),
+            own_index: segment.rank(),
+            scales: vec![0; segment.ranks()],
+            needs_scales: false,
+            exchange: Exchange::default(),
             base: 0,
-            tier: Tier::Line,
-            swap: Swap::Never,
-            swapped_messages: 0,
             turns: Turns::default(),
-            poll_delay: PollDelay::new(ranks.len()),
-            holds_back: false,
-            is_short: false,
+            poll_delay: PollDelay::new(segment.ranks()),
+            delays_poll: false,
             credit: 0,
             reads_in_place: false,
             awaited: None,
-            all_hear_all: false,
         }
     }
 
     #[inline(always)]
-    pub fn begin(&mut self, call: &Call, plan: &Plan) {
-        (self.tier, self.swap, self.is_short) = (plan.tier, plan.swap, plan.is_short());
-        (self.reads_in_place, self.all_hear_all) = (false, !call.kind.has_root());
-        self.swapped_messages = plan.swapped_messages;
-        // A lone receiver's look holds up no other reader.
-        let has_rivals = self.all_hear_all || call.kind.only_root_sends() && self.peers.len() > 2;
-        self.holds_back = self.is_short && has_rivals && !self.is_pair();
-        self.needs_notes = call.fold == Fold::PreMulSum || self.is_pair();
+    pub fn begin(&mut self, exchange: &Exchange) {
+        (self.exchange, self.reads_in_place) = (*exchange, false);
+        // A lone receiver's poll holds up no other reader.
+        let has_rivals = !exchange.kind.has_root() || exchange.kind.only_root_sends() && self.peers.len() > 2;
+        self.delays_poll = exchange.is_short && has_rivals;
     }
 
     /// Peers still share the lines of the next message. Taking them back now, while nobody waits for this
-    /// rank, saves the next call a round trip. It is likely to write as much as this one has.
+    /// rank, saves the next exchange a round trip. It is likely to write as much as this one has.
     #[inline(always)]
-    pub fn end(&mut self, messages: usize, staged: usize) {
-        if self.swaps() && messages > 0 {
-            self.turns.pass(self.base, self.swapped_messages);
+    pub fn end(&mut self, staged: usize) {
+        let Exchange { kind, messages, tier, swapped_messages, .. } = self.exchange;
+        if self.swaps() {
+            self.turns.pass(self.base, swapped_messages);
         }
         self.base += messages as u64;
-        if !matches!(self.channel, Channel::From(_)) {
-            self.own.prepare_to_write(self.base, if self.tier == Tier::Cell { staged } else { 0 });
-        }
-        if self.tier == Tier::Slot && !self.all_hear_all && !self.swaps() && staged > 0 {
+        self.exchange.is_short = false;
+        self.own.prepare_to_write(self.base, if tier == Tier::Cell { staged } else { 0 });
+        if tier == Tier::Slot && kind.has_root() && !self.swaps() && staged > 0 {
             self.reclaim_slot(staged.min(MAX_RECLAIMED_BYTES));
         }
     }
@@ -140,41 +123,36 @@ impl Rings {
 
     #[inline(always)]
     pub fn is_short(&self) -> bool {
-        self.is_short
-    }
-
-    #[inline(always)]
-    fn is_pair(&self) -> bool {
-        self.index_mask == 0
+        self.exchange.is_short
     }
 
     #[inline(always)]
     fn swaps(&self) -> bool {
-        self.swap != Swap::Never
+        self.exchange.swap != Swap::Never
     }
 
     #[inline(always)]
     pub fn payload(&self, rank: usize, message: usize, offset: usize) -> *mut u8 {
         let number = self.base + message as u64;
         let (holder, offset) = if self.swaps() {
-            self.swap.locate(rank, offset, self.turns.is_swapped(self.base, message))
+            self.exchange.swap.locate(rank, offset, self.turns.is_swapped(self.base, message))
         } else {
             (rank, offset)
         };
-        self.peers[holder & self.index_mask].ring.payload(number, self.tier).wrapping_add(offset)
+        self.peers[holder].ring.payload(number, self.exchange.tier).wrapping_add(offset)
     }
 
     /// Asks for all the lines of a short part of a slot at once. A copy would wait for a few at a time.
     #[inline(always)]
     pub fn prepare_to_write(&self, part: *mut u8, bytes: usize) {
-        if self.tier == Tier::Slot && bytes <= MAX_PREPARED_BYTES {
+        if self.exchange.tier == Tier::Slot && bytes <= MAX_PREPARED_BYTES {
             prefetch_lines(part, bytes);
         }
     }
 
     #[inline(always)]
     pub fn input(&self, rank: usize) -> PeerInput {
-        if self.reads_in_place { self.peers[rank & self.index_mask].input } else { PeerInput::Staged }
+        if self.reads_in_place { self.peers[rank].input } else { PeerInput::Staged }
     }
 
     /// As if so many messages had been written and read.
@@ -187,7 +165,7 @@ impl Rings {
     /// Where each rank's [`Operand::Offer`](crate::plan::Operand::Offer) lies.
     #[inline(always)]
     pub fn find_offers(&self, message: usize, offset: usize, origin: usize, addresses: &mut [*const u8]) {
-        let in_ring = self.own.payload_offset(self.base + message as u64, self.tier) + offset;
+        let in_ring = self.own.payload_offset(self.base + message as u64, self.exchange.tier) + offset;
         for (rank, (address, peer)) in addresses.iter_mut().zip(&self.peers).enumerate() {
             *address = match peer.input {
                 PeerInput::Mapped(start) if self.reads_in_place => start.wrapping_add(origin),
@@ -198,26 +176,31 @@ impl Rings {
     }
 
     #[inline(always)]
-    pub fn signal(&self, message: usize, stamp: Stamp) {
-        let number = self.base + message as u64;
-        self.own.header(number).publish(number, stamp);
-        self.segment.wake_watchers();
+    pub(super) fn signal(&self, message: usize, stamp: Stamp) -> Flag {
+        Flag { stamp: Some(stamp), ..self.release(message) }
     }
 
     #[inline(always)]
-    pub fn release(&self, message: usize) {
-        self.own.released().set(self.base + message as u64 + 1);
-        self.segment.wake_watchers();
+    pub(super) fn release(&self, message: usize) -> Flag {
+        Flag { number: self.base + message as u64, stamp: None, follows_reads_in_place: self.reads_in_place }
     }
 
     #[inline(always)]
-    pub fn confirm(&self) -> Result<()> {
-        if self.reads_in_place { self.segment.check_reads() } else { Ok(()) }
+    pub(super) fn raise(&self, Flag { number, stamp, follows_reads_in_place }: Flag) -> Result<()> {
+        if follows_reads_in_place {
+            self.segment.check_reads()?;
+        }
+        match stamp {
+            Some(stamp) => self.own.header(number).publish(number, stamp),
+            None => self.own.released().set(number + 1),
+        }
+        self.segment.wake_watchers();
+        Ok(())
     }
 
     #[inline(always)]
     pub fn claim(&mut self, message: usize, resources: &Resources) -> bool {
-        let needed = self.tier.credit_for(self.base + message as u64);
+        let needed = self.exchange.tier.credit_for(self.base + message as u64);
         self.credit >= needed || self.await_credit(needed, resources)
     }
 
@@ -249,15 +232,14 @@ impl Rings {
         ours: &Stamp,
         resources: &Resources,
     ) -> Result<bool> {
-        let (indices, number) =
-            (ranks.start - self.first_rank..ranks.end - self.first_rank, self.base + message as u64);
-        let holds_back = mem::take(&mut self.holds_back) && resources.spins;
-        if holds_back {
-            self.poll_delay.hold_back();
+        let (indices, number) = (ranks.clone(), self.base + message as u64);
+        let delays_poll = mem::take(&mut self.delays_poll) && resources.spins;
+        if delays_poll {
+            self.poll_delay.wait();
         }
         let misses = self.count_misses(indices.clone(), resources, |ring| ring.header(number).holds(number));
-        if holds_back {
-            self.poll_delay.learn(misses.unwrap_or(EAGER_LOOKS));
+        if delays_poll {
+            self.poll_delay.learn(misses.unwrap_or(EAGER_POLLS));
         }
         if misses.is_none() {
             return Ok(false);
@@ -265,11 +247,11 @@ impl Rings {
         if message > 0 {
             return Ok(true);
         }
-        if indices.len() == self.peers.len() && !self.is_pair() {
-            // A rank opens a call only after it has released everything before it.
+        if indices.len() == self.peers.len() {
+            // A rank begins an exchange only after it has released everything before it.
             self.credit = self.credit.max(number);
         }
-        // Mostly every digest is this rank's own and nobody shares_input, and that is all there is to know.
+        // Mostly every digest is this rank's own and no rank shares a buffer.
         let (own, mut unusual) = (self.own_index.wrapping_sub(indices.start), 0);
         for (index, peer) in self.peers[indices.clone()].iter().enumerate() {
             if index != own {
@@ -277,7 +259,7 @@ impl Rings {
                 unusual |= (stamp.digest ^ ours.digest) | stamp.zero_copy;
             }
         }
-        if unusual != 0 || self.needs_notes {
+        if unusual != 0 || self.needs_scales {
             self.read_stamps(indices, ours, resources)?;
         }
         Ok(true)
@@ -285,32 +267,30 @@ impl Rings {
 
     #[inline(never)]
     fn read_stamps(&mut self, indices: Range<usize>, ours: &Stamp, resources: &Resources) -> Result<()> {
-        // On a lane the note is the count and the type. In a collective it is the rank's own scalar.
-        let shared_note = if self.is_pair() { u64::MAX } else { 0 };
         for index in indices {
-            let (rank, peer) = (self.first_rank + index, &mut self.peers[index]);
+            let peer = &mut self.peers[index];
             let stamp = if index == self.own_index {
                 Stamp { zero_copy: 0, ..*ours }
             } else {
                 peer.ring.header(self.base).stamp()
             };
-            if stamp.digest != ours.digest || (stamp.note ^ ours.note) & shared_note != 0 {
-                return Err(self.mismatch(resources, rank));
+            if stamp.digest != ours.digest {
+                return Err(self.mismatch(index, resources));
             }
-            (peer.input, self.notes[index]) = (PeerInput::Staged, stamp.note);
+            (peer.input, self.scales[index]) = (PeerInput::Staged, stamp.note);
             if stamp.zero_copy != 0 {
-                (peer.input, self.reads_in_place) =
-                    (resources.zero_copy.resolve(rank, stamp.zero_copy)?, true);
+                peer.input = resources.zero_copy.resolve(resources.rank_at(index), stamp.zero_copy)?;
+                self.reads_in_place = true;
             }
         }
         Ok(())
     }
 
-    /// Explains why the stamp on a message from `peer` is not the one expected.
+    /// Explains why the digest on a peer's message is not this rank's.
     #[cold]
-    fn mismatch(&self, resources: &Resources, peer: usize) -> oxccl_backend::Error {
-        let history = |rank, index| history::History::of(rank, self.segment.journal(index));
-        let (own, other) = (history(resources.rank, self.own_index), history(peer, peer));
+    fn mismatch(&self, peer: usize, resources: &Resources) -> Error {
+        let [own, other] = [self.own_index, peer]
+            .map(|index| History::of(resources.rank_at(index), self.segment.journal(index)));
         own.first_difference(other).unwrap_or_else(|| own.out_of_step(other))
     }
 
@@ -325,7 +305,7 @@ impl Rings {
         self.count_misses(indices, resources, is_ready).is_some()
     }
 
-    /// How many looks were in vain before all were ready, or `None` if some still are not.
+    /// How many polls were in vain before all were ready, or `None` if some still are not.
     #[inline(always)]
     fn count_misses(
         &mut self,
@@ -335,8 +315,8 @@ impl Rings {
     ) -> Option<u32> {
         let peers = &self.peers[indices.clone()];
         let own = self.own_index.wrapping_sub(indices.start);
-        let is_eager = self.awaited.is_none() && resources.spins && !self.is_pair();
-        let mut misses = if is_eager { 0 } else { EAGER_LOOKS };
+        let is_eager = self.awaited.is_none() && resources.spins;
+        let mut misses = if is_eager { 0 } else { EAGER_POLLS };
         loop {
             // Every flag is read, not just up to the first that is missing, so that the cache misses overlap.
             let (mut missing, mut index) = (usize::MAX, 0);
@@ -350,18 +330,17 @@ impl Rings {
                 self.awaited = None;
                 return Some(misses);
             };
-            if misses < EAGER_LOOKS {
+            if misses < EAGER_POLLS {
                 misses += 1;
                 hint::spin_loop();
                 continue;
             }
-            let rank = self.first_rank + indices.start + missing;
-            self.awaited = Some(rank);
+            self.awaited = Some(resources.rank_at(indices.start + missing));
             if !resources.is_about_to_sleep {
                 return None;
             }
             // Asks for a wake-up call, and closes the gap in which the peer may have signalled.
-            self.segment.watch(rank);
+            self.segment.watch(indices.start + missing);
             if !is_ready(peer.ring) {
                 return None;
             }

@@ -4,11 +4,11 @@ use oxccl_backend::Result;
 
 use super::{Executor, Resources};
 use crate::config::trace::Event;
-use crate::plan::call::Call;
+use crate::plan::call::{Call, Channel};
 use crate::plan::{Operand, Step};
 
 impl Executor {
-    /// Like [`run`](Self::run), for call `number` of this channel.
+    /// Like [`run`](Self::run), for call `number`.
     #[inline(never)]
     pub fn run_traced(
         &mut self,
@@ -28,7 +28,7 @@ impl Executor {
             }
             let for_room = was_blocked.then_some((Event::AwaitReaders, 0, 0));
             if let Some((event, bytes, peer)) = summary.or(for_room) {
-                resources.record(event, self.channel, number, [bytes as u64, peer as u64]);
+                resources.record(event, Channel::Collective, number, [bytes as u64, peer as u64]);
             }
         }
         Ok(done)
@@ -59,17 +59,12 @@ fn describe(step: &Step, ranks: usize) -> Option<Summary> {
         Step::Drain(_) => (Event::AwaitReaders, 0, 0),
         Step::Await(_) => (Event::AwaitTransfers, 0, 0),
         Step::Copy { bytes, .. } => (Event::Copy, bytes, 0),
-        Step::Collect { bytes, .. } => (Event::Copy, bytes * (ranks - 1), 0),
-        Step::Reduce { bytes, .. } | Step::Fold { bytes, .. } => (Event::Reduce, bytes, 0),
-        Step::Widen { bytes, .. } | Step::Narrow { bytes, .. } => (Event::Convert, bytes, 0),
+        Step::CopyAll { bytes, .. } => (Event::Copy, bytes * (ranks - 1), 0),
+        Step::Reduce { bytes, .. } | Step::ReduceAll { bytes, .. } => (Event::Reduce, bytes, 0),
+        Step::Convert { bytes, .. } => (Event::Convert, bytes, 0),
         Step::Send { peer, bytes, .. } => (Event::Send, bytes, peer + 1),
         Step::Recv { peer, bytes, .. } => (Event::Receive, bytes, peer + 1),
-        Step::Claim(_)
-        | Step::Signal(_)
-        | Step::Confirm
-        | Step::Release(_)
-        | Step::Seal(_)
-        | Step::Verify(_) => {
+        Step::Begin(_) | Step::Claim(_) | Step::Signal(_) | Step::Release(_) | Step::End | Step::Flush => {
             return None;
         }
     })

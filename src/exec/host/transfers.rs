@@ -1,12 +1,11 @@
-//! One queue's sends and receives over the router: their tags, their groups, and their scratch memory.
+//! The transfers of collectives: their tags, their groups, and their scratch memory.
 
 use oxccl_backend::transport::{Completion, Fault, Posted, Stream, TAG_MASK, Transfer};
 use oxccl_backend::{Device, Result, mix};
 
 use super::router::Router;
 use crate::memory::{Block, Bounces, Staging};
-use crate::plan::call::Channel;
-use crate::plan::{self, Topology};
+use crate::plan::Topology;
 
 /// In place of the peer of a transfer that has finished.
 const SETTLED: usize = usize::MAX;
@@ -27,12 +26,9 @@ pub(crate) struct Order {
     pub address: *mut u8,
     pub bytes: usize,
     pub group: usize,
-    /// Transfers pair up only if both sides give the same.
-    pub digest: u64,
 }
 
 pub(crate) struct Transfers {
-    channel: Channel,
     groups: [Group; Topology::DEPTH],
     /// By peer: the receives and the sends so far.
     counts: Vec<[u64; 2]>,
@@ -42,17 +38,12 @@ pub(crate) struct Transfers {
 }
 
 impl Transfers {
-    pub fn new(channel: Channel, ranks: usize, router: &mut Router) -> Result<Self> {
-        let (peers, bytes) = match channel {
-            Channel::Collective => (ranks, Topology::DEPTH * router.topology.workspace),
-            _ => (1, plan::STREAM_SCRATCH),
-        };
+    pub fn new(ranks: usize, router: &mut Router) -> Result<Self> {
+        let bytes = Topology::DEPTH * router.topology.workspace;
         let scratch = Block::new(bytes);
-        if channel == Channel::Collective {
-            // SAFETY: the engine drops its router before its queues.
-            unsafe { router.register(scratch.start(), bytes)? };
-        }
-        Ok(Self { channel, groups: Default::default(), counts: vec![[0; 2]; peers], scratch, fault: None })
+        // SAFETY: the engine drops its router before its queues.
+        unsafe { router.register(scratch.start(), bytes)? };
+        Ok(Self { groups: Default::default(), counts: vec![[0; 2]; ranks], scratch, fault: None })
     }
 
     #[cfg(test)]
@@ -68,22 +59,21 @@ impl Transfers {
         self.scratch.pin(device);
     }
 
-    /// Returns false if the transport has no room yet.
+    /// Transfers pair up only if both sides give the same `digest`. Returns false if the transport has no room yet.
     ///
     /// # Safety
     /// The memory is the host's, and is left alone until the group has been awaited.
-    pub unsafe fn post(&mut self, order: Order, router: &mut Router) -> Result<bool> {
-        let Order { sends, peer, address, bytes, digest, .. } = order;
-        let (group, lane) = (&mut self.groups[order.group], self.channel.pair_index());
-        let count = &mut self.counts[if lane.is_none() { peer } else { 0 }][usize::from(sends)];
+    pub unsafe fn post(&mut self, order: Order, digest: u64, router: &mut Router) -> Result<bool> {
+        let Order { sends, peer, address, bytes, .. } = order;
+        let (group, count) = (&mut self.groups[order.group], &mut self.counts[peer][usize::from(sends)]);
         let slot = group.peers.len() * Topology::DEPTH + order.group;
         let transfer = Transfer {
             peer,
-            stream: if lane.is_none() { Stream::Collective } else { Stream::PointToPoint },
+            stream: Stream::Collective,
             tag: mix(mix(digest, *count), 0) & TAG_MASK,
             address,
             bytes,
-            token: (lane.map_or(0, |lane| lane as u64 + 1) << 32) | slot as u64,
+            token: slot as u64,
         };
         // SAFETY: by this function's own condition.
         match unsafe { router.post(transfer, sends)? } {
@@ -145,7 +135,7 @@ impl Transfers {
     /// Readies a group that is not pending for more, and hands a device what was received for it.
     ///
     /// # Safety
-    /// The places that the group's receives named are still valid for `device`.
+    /// The ranges that the group's receives named are still valid for `device`.
     pub unsafe fn conclude(&mut self, group: usize, device: Option<&dyn Device>) -> Result<()> {
         let group = &mut self.groups[group];
         group.peers.clear();

@@ -341,7 +341,7 @@ impl RingReceiver {
         unsafe {
             match self.input {
                 PeerInput::Remote(start) => {
-                    resources.zero_copy.read(&self.segment, self.rank, start + offset, destination, bytes)?
+                    resources.read_from(self.rank, start + offset, destination, bytes)?
                 }
                 PeerInput::Mapped(start) => {
                     resources.cpu.copy(start.add(offset), destination, bytes, self.reuse)?

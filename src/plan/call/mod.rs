@@ -60,6 +60,8 @@ pub(crate) struct Call {
     pub input: Span,
     pub output: Span,
     pub in_place: bool,
+    /// See [`Task::is_network_only`].
+    pub is_network_only: bool,
     /// `None` if the CPU can reach all that the call uses.
     pub device: Option<NonNull<dyn Device>>,
 }
@@ -119,7 +121,7 @@ impl Call {
     /// Whether ranks know only their own counts, and must tell each other before they can plan.
     #[inline]
     pub fn has_private_counts(&self) -> bool {
-        self.uneven && matches!(self.kind, Kind::Gather | Kind::Scatter | Kind::AllToAll)
+        self.uneven && self.kind.has_private_counts()
     }
 
     /// Fills in what `task` knows of this call.
@@ -134,7 +136,7 @@ impl Call {
         lay_out(&mut task.sent, sent, self.kind.deals());
         lay_out(&mut task.received, received, self.kind.collects());
         task.origins.clear();
-        task.route = Route::Staged;
+        (task.route, task.is_network_only) = (Route::Staged, self.is_network_only);
         task.longest = task.sent.longest().max(task.received.longest());
         (task.kind, task.peer, task.in_place) = (self.kind, self.peer, self.in_place);
         (task.uneven, task.data_type, task.fold) = (self.uneven, self.data_type, self.fold);

@@ -8,7 +8,7 @@ use oxccl_backend::ring::Capacity;
 
 use crate::api::buffer::{Description, Extent};
 use crate::plan::call::{Call, Span};
-use crate::plan::{Algorithm, Kind, Machine, Route, Topology};
+use crate::plan::{Composition, Kind, Machine, Plan, Route, Task, Topology};
 use crate::{Op, Operation};
 
 /// The elements that each rank sends to each.
@@ -27,7 +27,7 @@ pub enum Placement {
     NoOutput,
 }
 
-/// A collective, or with [`Kind::Send`] a send from `root` and its receive at `receiver`.
+/// A collective, or with [`Kind::Send`] a GPU's send from `root` and its receive at `receiver`.
 #[derive(Clone)]
 pub struct Case {
     pub kind: Kind,
@@ -39,8 +39,8 @@ pub struct Case {
     pub counts: Counts,
     /// By rank.
     pub placements: Vec<Placement>,
-    /// By rank: whether its input is in a window.
-    pub lenders: Vec<bool>,
+    /// By rank: whether its buffers are in a window.
+    pub in_window: Vec<bool>,
     /// What a negotiation would find, if the call can take it.
     pub route: Route,
     pub slot: usize,
@@ -48,7 +48,9 @@ pub struct Case {
     pub has_windows: bool,
     /// If the ranks are on several hosts.
     pub topology: Option<Arc<Topology>>,
-    pub forced: Option<&'static dyn Algorithm>,
+    pub forced: Option<&'static str>,
+    /// Across hosts: the composition to take if it can do the call, whatever it costs.
+    pub composition: Option<Composition>,
 }
 
 /// Buffers have addresses, so that the real validation sees how they overlap, but no memory.
@@ -67,13 +69,14 @@ impl Case {
             op: Op::Sum,
             counts: Counts::Equal(count),
             placements: vec![Placement::Apart; size],
-            lenders: vec![false; size],
+            in_window: vec![false; size],
             route: Route::Staged,
             slot: Capacity::MIN_SLOT,
             machine: Machine::default(),
             has_windows: false,
             topology: None,
             forced: None,
+            composition: None,
         }
     }
 
@@ -90,6 +93,14 @@ impl Case {
             Counts::Equal(count) => *count,
             Counts::Uneven(counts) => counts[sender][receiver],
         }
+    }
+
+    pub fn plan(&self, task: &Task) -> Plan {
+        let chosen = self
+            .composition
+            .zip(self.topology.as_deref())
+            .and_then(|(draft, topology)| draft.cut(task, topology));
+        chosen.map_or_else(|| Plan::new(task, self.forced), |(_, composition)| Plan::Composed(composition))
     }
 
     /// Hands `visit` the checked call of one actor.
@@ -145,9 +156,9 @@ impl Case {
 
 impl std::fmt::Display for Case {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { kind, size, root, data_type, counts, placements, lenders, slot, .. } = self;
+        let Self { kind, size, root, data_type, counts, placements, in_window, slot, .. } = self;
         write!(f, "{kind:?} of {data_type} on {size} ranks, root {root}, slot {slot}, {counts:?}, ")?;
-        write!(f, "{placements:?}, lenders {lenders:?}, {:?}", self.route)?;
+        write!(f, "{placements:?}, in_window {in_window:?}, {:?}", self.route)?;
         let Some(Topology { hosts, reproducible, .. }) = self.topology.as_deref() else { return Ok(()) };
         let hosts: Vec<_> = (0..hosts.count()).map(|host| hosts.members(host)).collect();
         write!(f, ", {}, hosts {hosts:?}, reproducible {reproducible}", self.op.fold())

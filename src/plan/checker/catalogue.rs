@@ -6,7 +6,8 @@ use oxccl_backend::ring::{Capacity, Tier};
 
 use super::case::{Case, Counts, Placement};
 use super::script::preview;
-use crate::plan::{ALGORITHMS, Kind};
+use crate::plan::host::{ALGORITHMS, HostPlan};
+use crate::plan::{Kind, Plan};
 
 /// The smallest slot, one that nothing divides evenly, and the largest.
 pub const SLOTS: [usize; 3] = [Capacity::MIN_SLOT, 100_000, Capacity::MAX_SLOT];
@@ -45,9 +46,10 @@ pub fn subjects(kinds: &[Kind], size: usize, slot: usize, rng: &mut Rng) -> Vec<
     let mut subjects = Vec::new();
     for (&algorithm, &kind) in ALGORITHMS.iter().flat_map(|a| kinds.iter().map(move |kind| (a, kind))) {
         let data_type = DataType::ALL[rng.usize(..DataType::ALL.len())];
-        let case = Case { data_type, slot, forced: Some(algorithm), ..Case::plain(kind, size, 0) };
+        let case = Case { data_type, slot, forced: Some(algorithm.name()), ..Case::plain(kind, size, 0) };
         let is_done_by_it = |case: &Case| {
-            (0..=MAX_COUNT.ilog2()).any(|power| preview(&case.with_count(1 << power)).0 == algorithm.name())
+            (0..=MAX_COUNT.ilog2())
+                .any(|power| preview(&case.with_count(1 << power)).algorithm() == algorithm.name())
         };
         subjects.extend(Some(case).filter(is_done_by_it));
     }
@@ -59,12 +61,17 @@ impl Case {
         Self { counts: Counts::Equal(count), ..self.clone() }
     }
 
+    pub fn host_plan(&self) -> HostPlan {
+        let Plan::OneHost(plan) = preview(self) else { panic!("the case spans hosts") };
+        plan
+    }
+
     /// In rising order: 0, 1, and the counts on both sides of each change of algorithm, layout or number
     /// of rounds, until there are `max_rounds`.
     pub fn borders(&self, max_rounds: usize) -> Vec<usize> {
         let shape = |count| {
-            let (name, plan) = preview(&self.with_count(count));
-            (plan.rounds, plan.tier, name, plan.fans_out, plan.stride > 2 * plan.piece)
+            let HostPlan { algorithm, shape } = self.with_count(count).host_plan();
+            (shape.rounds, shape.tier, algorithm.name(), shape.fans_out, shape.stride > 2 * shape.piece)
         };
         borders_of(shape, |&(rounds, ..)| rounds < max_rounds)
     }
@@ -73,8 +80,8 @@ impl Case {
         self.kind.deals() || self.kind.collects()
     }
 
-    /// With blocks of up to `count` elements, and these ranks working in place and lending.
-    pub fn vary(&self, count: usize, uneven: bool, in_place: Ranks, lenders: Ranks, rng: &mut Rng) -> Self {
+    /// With blocks of up to `count` elements, and these ranks working in place and in windows.
+    pub fn vary(&self, count: usize, uneven: bool, in_place: Ranks, in_window: Ranks, rng: &mut Rng) -> Self {
         let placement = |(rank, is_in_place)| match is_in_place {
             false => Placement::Apart,
             true if self.kind == Kind::Broadcast && rank == self.root && count % 2 == 1 => {
@@ -88,7 +95,7 @@ impl Case {
             true => Counts::Uneven(self.uneven_counts(count, &placements, rng)),
             false => Counts::Equal(count),
         };
-        Self { counts, placements, lenders: lenders.pick(self.size, rng), ..self.clone() }
+        Self { counts, placements, in_window: in_window.pick(self.size, rng), ..self.clone() }
     }
 
     fn uneven_counts(&self, longest: usize, placements: &[Placement], rng: &mut Rng) -> Vec<Vec<usize>> {
@@ -134,22 +141,23 @@ pub fn doublings(start: usize) -> impl Iterator<Item = usize> {
         .take_while(|&count| count <= MAX_COUNT)
 }
 
-/// Every root, border, placement and kind of lending of `subject`, even and uneven.
+/// Every root, border, placement and use of windows of `subject`, even and uneven.
 pub fn every_variant(subject: &Case, rng: &mut Rng) -> Vec<Case> {
     let (borders, mut cases) = (subject.borders(LONG), Vec::new());
     for root in 0..if subject.kind.has_root() { subject.size } else { 1 } {
         let subject = Case { root, ..subject.clone() };
         for uneven in [false, true].into_iter().filter(|&uneven| !uneven || subject.can_be_uneven()) {
-            for (in_place, lenders) in Ranks::EACH.into_iter().flat_map(|a| Ranks::EACH.map(|b| (a, b))) {
-                cases
-                    .extend(borders.iter().map(|&count| subject.vary(count, uneven, in_place, lenders, rng)));
+            for (in_place, in_window) in Ranks::EACH.into_iter().flat_map(|a| Ranks::EACH.map(|b| (a, b))) {
+                cases.extend(
+                    borders.iter().map(|&count| subject.vary(count, uneven, in_place, in_window, rng)),
+                );
             }
         }
     }
     cases
 }
 
-/// For each kind of lending, `subject` at a small and at a large border, with the rest left to chance.
+/// For each use of windows, `subject` at a small and at a large border, with the rest left to chance.
 /// One of the calls is long enough to reuse its slots.
 pub fn sample(subject: &Case, rng: &mut Rng) -> Vec<Case> {
     let borders = subject.borders(LONG);
@@ -157,11 +165,11 @@ pub fn sample(subject: &Case, rng: &mut Rng) -> Vec<Case> {
     let mut large_counts = [large[large.len() - 1], large[rng.usize(..large.len())], large[0]];
     rng.shuffle(&mut large_counts);
     let mut cases = Vec::new();
-    for (lenders, large_count) in Ranks::EACH.into_iter().zip(large_counts) {
+    for (in_window, large_count) in Ranks::EACH.into_iter().zip(large_counts) {
         for count in [small[rng.usize(..small.len())], large_count] {
             let root = [0, subject.size - 1, rng.usize(..subject.size)][rng.usize(..3)];
             let in_place = Ranks::EACH[rng.usize(..3)];
-            cases.push(Case { root, ..subject.clone() }.vary(count, rng.bool(), in_place, lenders, rng));
+            cases.push(Case { root, ..subject.clone() }.vary(count, rng.bool(), in_place, in_window, rng));
         }
     }
     cases

@@ -4,18 +4,16 @@ use std::rc::Rc;
 
 use super::fault::{Verdict, require};
 
-/// Whose inputs, combined how. A fold of folds is not a flat fold: it rounds differently.
+/// Whose inputs, combined how. A reduction of reductions is not a flat one: it rounds differently.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Term {
     Input(usize),
-    Fold(Rc<[Term]>),
+    Reduction(Rc<[Term]>),
     /// An input turned into partials.
     Widened(Rc<Term>),
-    /// A fold of partials.
-    WideFold(Rc<[Term]>),
+    /// A reduction of partials.
+    WideReduction(Rc<[Term]>),
     Narrowed(Rc<Term>),
-    /// Not from an input: the head of an envelope.
-    Seal,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -49,7 +47,7 @@ impl Content {
     }
 
     /// The reduction of `sources` in their order. They must be the same elements of one call.
-    pub fn fold(sources: impl Iterator<Item = Self>, wide: bool) -> Verdict<Self> {
+    pub fn reduce(sources: impl Iterator<Item = Self>, wide: bool) -> Verdict<Self> {
         let (mut elements, mut terms) = (None, Vec::new());
         for (index, source) in sources.enumerate() {
             if let Self::Data { call, origin, term } = &source
@@ -57,10 +55,10 @@ impl Content {
             {
                 terms.push(term.clone());
             }
-            require!(terms.len() > index, WrongContent, "source {index} of a fold is {source:?}");
+            require!(terms.len() > index, WrongContent, "source {index} of a reduction is {source:?}");
         }
-        let (call, origin) = elements.expect("a fold has a source");
-        let term = if wide { Term::WideFold(terms.into()) } else { Term::Fold(terms.into()) };
+        let (call, origin) = elements.expect("a reduction has a source");
+        let term = if wide { Term::WideReduction(terms.into()) } else { Term::Reduction(terms.into()) };
         Ok(Self::Data { call, origin, term })
     }
 }

@@ -14,13 +14,13 @@ pub fn output(case: &Case, (rank, kind): (usize, Kind), call: usize) -> Vec<Run>
     let dealt_at = |sender| (0..rank).map(|before| case.count(sender, before) * width).sum();
     let whole = |sender| run(sender, 0, Term::Input(sender));
     let dealt = |sender| run(sender, dealt_at(sender), Term::Input(sender));
-    let folded = |origin| run(rank, origin, Term::Fold((0..case.size).map(Term::Input).collect()));
+    let reduced = |origin| run(rank, origin, Term::Reduction((0..case.size).map(Term::Input).collect()));
     match kind {
         Kind::Barrier | Kind::Send => vec![],
         Kind::Reduce | Kind::Gather if rank != case.root => vec![],
         Kind::Broadcast if case.placements[rank] == Placement::NoOutput => vec![],
-        Kind::AllReduce | Kind::Reduce => vec![folded(0)],
-        Kind::ReduceScatter => vec![folded(dealt_at(rank))],
+        Kind::AllReduce | Kind::Reduce => vec![reduced(0)],
+        Kind::ReduceScatter => vec![reduced(dealt_at(rank))],
         Kind::AllGather | Kind::Gather => (0..case.size).map(whole).collect(),
         Kind::Broadcast | Kind::Recv => vec![whole(case.root)],
         Kind::Scatter => vec![dealt(case.root)],

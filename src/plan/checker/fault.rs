@@ -15,7 +15,7 @@ pub enum Rule {
     Race,
     /// An output, or a source of a reduction, is not what the call defines.
     WrongContent,
-    /// Something read from a lent input is passed on without a `Confirm`.
+    /// What was read from a peer's buffer is sent on before a release has confirmed it.
     Unconfirmed,
     /// Message 0 is not signalled, or not awaited by a rank that depends on it.
     NoGreeting,

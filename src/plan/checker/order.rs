@@ -1,6 +1,6 @@
 //! Happens-before, as vector clocks.
 
-/// Something whose steps happen in order: a rank in the collectives, or one end of a lane.
+/// Something whose steps happen in order: a rank, or one end of a send between GPUs.
 pub type Actor = usize;
 
 /// What an actor does between two of its flags.

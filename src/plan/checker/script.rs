@@ -1,76 +1,62 @@
-//! Turns a case into each actor's steps, the way that the engine's queues do.
+//! Turns a case into each rank's steps, the way that the runtime does.
 
 use std::ops::Range;
 
-use crate::config::backends::shm::Layout;
+use oxccl_backend::ring::Capacity;
 
 use super::case::{Case, Placement};
 use super::content::Run;
 use super::definition;
 use super::fault::{Verdict, require};
-use super::order::Actor;
-use crate::MAX_RANKS_PER_HOST;
 use crate::plan::call::Span;
-use crate::plan::{ALGORITHMS, Algorithm, Kind, Operand, Plan, Route, Step, Steps, Task, network, select};
+use crate::plan::{Kind, Operand, Plan, Route, Step, Steps, Task};
 
-/// One actor's part in one call.
+/// One rank's part in one call.
 pub struct Script {
     /// The call's number, which tells its data from that of earlier ones.
     pub call: usize,
     pub task: Task,
-    pub algorithm: &'static dyn Algorithm,
     pub plan: Plan,
     pub steps: Vec<Step>,
     pub operands: Vec<Operand>,
-    /// The bytes in an element.
-    pub width: usize,
+    /// The ranks of its host.
+    pub neighbours: Vec<usize>,
+    /// The addresses of its buffers.
     pub input: Range<usize>,
     pub output: Range<usize>,
     pub expected: Vec<Run>,
     pub must_hear_all: bool,
 }
 
-impl Script {
-    /// The actor that writes what this one's steps call the messages of `rank`.
-    pub fn writer(&self, rank: usize) -> Verdict<Actor> {
-        let Task { kind, rank: own, peer, size, .. } = self.task;
-        let writers = match kind {
-            Kind::Send => own..own + 1,
-            Kind::Recv => peer..peer + 1,
-            _ => 0..size,
-        };
-        require!(writers.contains(&rank), OutOfBounds, "rank {rank} writes nothing on this channel");
-        Ok(rank - writers.start)
-    }
+/// The script of every rank, if they agree.
+pub fn write(case: &Case, call: usize) -> Verdict<Vec<Script>> {
+    write_with(case, call, &|task| case.plan(task))
 }
 
-/// The script of every actor, if they agree.
-pub fn write(case: &Case, call: usize) -> Verdict<Vec<Script>> {
-    let mut parts: Vec<_> = case.actors().into_iter().map(|actor| Part::of(case, actor)).collect();
-    if case.with_call(case.actors()[0], |call| call.has_private_counts()) {
+pub fn write_with(case: &Case, call: usize, planner: &dyn Fn(&Task) -> Plan) -> Verdict<Vec<Script>> {
+    let mut parts: Vec<_> = (0..case.size).map(|rank| Part::of(case, rank)).collect();
+    if case.with_call((0, case.kind), |call| call.has_private_counts()) {
         conclude_negotiation(&mut parts);
     }
     parts.iter_mut().for_each(|part| take_route(case, &mut part.task));
-    let agreed = choice(case, &parts[0].task);
+    let agreed = choice(planner(&parts[0].task));
     let script = |Part { task, input, output }| {
-        let (own, rank) = (choice(case, &task), task.rank);
-        require!(own == agreed, Disagreement, "rank {rank} chose {own:?}, but the first chose {agreed:?}");
-        let algorithm = algorithm_for(case, &task);
-        let plan = algorithm.plan(&task);
+        let (plan, rank) = (planner(&task), task.rank);
         require!(
-            task.can_share_input || !plan.shares_input,
-            OutOfBounds,
-            "rank {rank} shares_input what is in no window"
+            choice(plan) == agreed,
+            Disagreement,
+            "rank {rank} chose {plan:?}, but the first chose {agreed}"
         );
         let mut steps = Steps::default();
-        (0..plan.rounds).for_each(|round| algorithm.round(&task, &plan, round, &mut steps));
+        (0..plan.rounds()).for_each(|round| plan.write(&task, round, &mut steps));
+        let hosts = case.topology.as_ref().map(|topology| &topology.hosts);
         Ok(Script {
             call,
-            algorithm,
             plan,
             steps: steps.all,
             operands: steps.operands,
-            width: case.data_type.size(),
+            neighbours: hosts
+                .map_or((0..case.size).collect(), |hosts| hosts.members(hosts.place(rank).0).into()),
             input,
             output,
             expected: definition::output(case, (rank, task.kind), call),
@@ -81,30 +67,22 @@ pub fn write(case: &Case, call: usize) -> Verdict<Vec<Script>> {
     parts.into_iter().map(script).collect()
 }
 
-/// The algorithm and the plan of the first actor, for a case with equal counts.
-pub fn preview(case: &Case) -> (&'static str, Plan) {
-    let mut task = Part::of(case, case.actors()[0]).task;
+/// The plan of the first rank, for a case with equal counts.
+pub fn preview(case: &Case) -> Plan {
+    let mut task = Part::of(case, 0).task;
     take_route(case, &mut task);
-    let (_, name, plan) = choice(case, &task);
-    (name, plan)
+    case.plan(&task)
 }
 
-/// All that actors must agree on: the costs, the algorithm and the plan.
-pub fn choice(case: &Case, task: &Task) -> (Vec<Option<usize>>, &'static str, Plan) {
-    let choices = if case.topology.is_some() { network::ALGORITHMS } else { ALGORITHMS };
-    let costs = choices.iter().map(|algorithm| algorithm.cost(task)).collect();
-    let algorithm = algorithm_for(case, task);
-    (costs, algorithm.name(), Plan { shares_input: false, ..algorithm.plan(task) })
+/// All of a plan that ranks must agree on.
+pub fn choice(mut plan: Plan) -> String {
+    if let Plan::OneHost(plan) = &mut plan {
+        plan.shape.shares_input = false;
+    }
+    format!("{plan:?}")
 }
 
-/// The selector's choice, unless the case forces a mutant, which the selector does not know.
-fn algorithm_for(case: &Case, task: &Task) -> &'static dyn Algorithm {
-    let mut known = ALGORITHMS.iter().chain(network::ALGORITHMS);
-    let mutant = case.forced.filter(|forced| known.all(|known| known.name() != forced.name()));
-    mutant.unwrap_or_else(|| select(task, case.forced))
-}
-
-/// What an actor knows before it plans.
+/// What a rank knows before it plans.
 pub struct Part {
     pub task: Task,
     pub input: Range<usize>,
@@ -112,24 +90,27 @@ pub struct Part {
 }
 
 impl Part {
-    pub fn of(case: &Case, (rank, kind): (usize, Kind)) -> Self {
-        let layout = Layout::new(case.size.min(MAX_RANKS_PER_HOST), case.slot);
-        let capacity = layout.outbox();
+    pub fn of(case: &Case, rank: usize) -> Self {
         let addresses = |span: Span| span.address.addr()..span.address.addr() + span.bytes;
-        case.with_call((rank, kind), |call| {
-            let can_share_input = case.lenders[rank] && call.input.bytes > 0;
-            let mut task = Task { rank, size: case.size, capacity, can_share_input, ..Task::default() };
-            if kind.is_collective() {
-                (task.machine, task.has_windows) = (case.machine, case.has_windows);
-            }
-            task.topology = case.topology.clone();
+        case.with_call((rank, case.kind), |call| {
+            let mut task = Task {
+                rank,
+                size: case.size,
+                capacity: Capacity::of_outbox(case.slot),
+                can_share_input: case.in_window[rank] && call.input.bytes > 0,
+                can_share_output: case.in_window[rank] && call.output.bytes > 0,
+                machine: case.machine,
+                has_windows: case.has_windows,
+                topology: case.topology.clone(),
+                ..Task::default()
+            };
             call.describe(&mut task);
             Self { task, input: addresses(call.input), output: addresses(call.output) }
         })
     }
 }
 
-/// Takes the case's route wherever the engine's prelude could.
+/// Takes the case's route wherever the runtime's negotiation could.
 fn take_route(case: &Case, task: &mut Task) {
     let clobbers = task.kind == Kind::AllToAll && case.placements.contains(&Placement::InPlace);
     if case.route == Route::ZeroCopy && task.gains_if_all_share() && !clobbers {
@@ -137,7 +118,7 @@ fn take_route(case: &Case, task: &mut Task) {
     }
 }
 
-/// Gives each rank what the engine's negotiation would. The negotiation itself is an ordinary all-to-all.
+/// Gives each rank what the runtime's negotiation would. The negotiation itself is an ordinary all-to-all.
 fn conclude_negotiation(parts: &mut [Part]) {
     let longest = parts.iter().map(|part| part.task.longest).max().unwrap_or(0);
     for rank in 0..parts.len() {

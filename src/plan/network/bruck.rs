@@ -1,65 +1,47 @@
-//! A small all-to-all in log rounds, after Bruck, Ho, Kipnis, Upfal and Weathersby (1997).
+//! A short all-to-all in log hops, after Bruck, Ho, Kipnis, Upfal and Weathersby (1997).
 //!
-//! A block that must travel `d` ranks along the circle makes one hop for each bit of `d`.
+//! A block that must travel `d` members along the circle makes one hop for each bit of `d`, and lies in slot `d` in
+//! between. Blocks are padded to the longest.
 
-use super::cost::{self, MESSAGE};
-use super::{Phased, Script, Shape, cut};
-use crate::plan::{Kind, Operand, Task, Topology, piece_of};
+use super::{Estimate, NetworkAlgorithm, Script, Stage};
+use crate::plan::{Kind, link};
 
 pub(super) struct Bruck;
 
-impl Phased for Bruck {
-    fn name(&self) -> &'static str {
-        "bruck"
+impl NetworkAlgorithm for Bruck {
+    fn estimate(&self, stage: &Stage) -> Option<Estimate> {
+        let Stage { kind, size, block, .. } = *stage;
+        let (hops, half) = (size.next_power_of_two().ilog2() as usize, size / 2);
+        let copies = (2 * hops + 4) * half;
+        let work = stage.both_ways(hops, hops * half * block) + link::memory(copies / 2, copies * block);
+        stage.in_hops(hops, 2 * size * block, work).filter(|_| kind == Kind::AllToAll)
     }
 
-    fn shape(&self, task: &Task, topology: &Topology) -> Option<(Shape, usize)> {
-        if task.kind != Kind::AllToAll || task.uneven || task.longest == 0 {
-            return None;
-        }
-        let (piece, chunks) = cut(task.longest, topology.workspace / (2 * task.size))?;
-        let hops = task.size.next_power_of_two().ilog2() as usize;
-        let half = task.size / 2 * piece;
-        let work = hops * (MESSAGE + topology.hosts.largest * half) + cost::memory((2 * hops + 4) * half);
-        Some((
-            Shape { chunks, phases: hops + 1, piece, wide: false, variant: 0 },
-            cost::pipelined(chunks, work, hops),
-        ))
-    }
-
-    fn phase(&self, chunk: usize, phase: usize, script: &mut Script<'_>) {
-        let Task { rank, size, longest, .. } = *script.task;
-        let (skip, bytes) = piece_of(longest, script.shape.piece, chunk);
-        let start = script.scratch(0);
-        // By the distance that a block travels in all.
-        let held = |distance: usize| start + distance * bytes;
-        let (outgoing, incoming) = (held(size), held(size + size / 2));
+    fn phase(&self, phase: usize, script: &mut Script<'_>) {
+        let (member, size) = (script.member, script.stage.size);
+        let (outgoing, incoming) = (size, size + size / 2);
         let hopping = |bit: usize| (bit..size).filter(move |distance| distance & bit != 0).enumerate();
 
         if phase == 0 {
-            for distance in 0..size {
-                script.copy(Operand::Input((rank + distance) % size * longest + skip), held(distance), bytes);
-            }
+            (0..size)
+                .for_each(|slot| script.copy(script.input((member + slot) % size), script.slots(slot, 1)));
         } else {
-            for (index, distance) in hopping(1 << (phase - 1)) {
-                script.copy(incoming + index * bytes, held(distance), bytes);
-            }
+            hopping(1 << (phase - 1)).for_each(|(index, slot)| {
+                script.copy(script.slots(incoming + index, 1), script.slots(slot, 1))
+            });
         }
         let bit = 1 << phase;
         if bit < size {
-            hopping(bit)
-                .for_each(|(index, distance)| script.copy(held(distance), outgoing + index * bytes, bytes));
-            let packed = hopping(bit).count() * bytes;
-            script.send((rank + bit) % size, outgoing, packed);
-            script.recv((rank + size - bit) % size, incoming, packed);
+            hopping(bit).for_each(|(index, slot)| {
+                script.copy(script.slots(slot, 1), script.slots(outgoing + index, 1))
+            });
+            let count = hopping(bit).count();
+            script.send((member + bit) % size, script.slots(outgoing, count));
+            script.recv((member + size - bit) % size, script.slots(incoming, count));
         } else {
-            for distance in 0..size {
-                script.copy(
-                    held(distance),
-                    Operand::Output((rank + size - distance) % size * longest + skip),
-                    bytes,
-                );
-            }
+            (0..size).for_each(|slot| {
+                script.copy(script.slots(slot, 1), script.output((member + size - slot) % size))
+            });
         }
     }
 }

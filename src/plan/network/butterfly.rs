@@ -1,106 +1,78 @@
-//! Reduce-scatter by recursive halving, and all-gather by doubling, for a power of two of hosts with a rank each.
+//! Reduce-scatter by recursive halving, and all-gather by recursive doubling, for a power of two of members.
 //!
-//! It has the rounds and the volume of [`Circulant`](super::circulant), but works in the caller's buffers.
-//! And each round is a swap, so that a reply can carry the acknowledgement, which else takes a packet.
+//! It has the hops and the volume of [`Circulant`](super::circulant), but sends from the buffers themselves. And each
+//! hop is a swap, so that a reply can carry the acknowledgement, which else takes a packet.
 
-use super::cost::{self, MESSAGE};
-use super::shares::Shares;
-use super::{Phased, Script, Shape, staged_fold};
-use crate::plan::{Kind, Operand, Task, Topology};
+use super::{Block, Estimate, NetworkAlgorithm, Script, Stage};
+use crate::plan::{Kind, link};
 
 pub(super) struct Butterfly;
 
-impl Phased for Butterfly {
-    fn name(&self) -> &'static str {
-        "butterfly"
+impl NetworkAlgorithm for Butterfly {
+    fn estimate(&self, stage: &Stage) -> Option<Estimate> {
+        let Stage { kind, size, block, .. } = *stage;
+        let applies = matches!(kind, Kind::ReduceScatter | Kind::AllGather)
+            && stage.is_packed
+            && size.is_power_of_two();
+        let (hops, bytes) = (size.ilog2() as usize, (size - 1) * block);
+        let work =
+            stage.both_ways(hops, bytes) + link::memory(hops, if kind.reduces() { 2 * bytes } else { block });
+        stage.in_hops(hops, size * block, work).filter(|_| applies)
     }
 
-    fn shape(&self, task: &Task, topology: &Topology) -> Option<(Shape, usize)> {
-        let applies = matches!(task.kind, Kind::AllReduce | Kind::ReduceScatter | Kind::AllGather)
-            && (task.longest > 0 && !task.uneven)
-            && (topology.hosts.largest == 1 && task.size.is_power_of_two() && task.size > 1);
-        let wide = staged_fold(task, topology).filter(|_| applies)?;
-        let room = topology.workspace / task.grown(2 * task.size, wide);
-        // Only whole blocks lie together.
-        let (piece, chunks) = Shares::cut(task, &topology.hosts, room)
-            .filter(|&(_, chunks)| chunks == 1 || Shares::are_slices(task))?;
-
-        let rounds = task.size.ilog2() as usize;
-        let one_way = |piece| rounds * MESSAGE + (task.size - 1) * piece + cost::memory(task.size * piece);
-        let (scatters, gathers) =
-            (usize::from(task.kind.reduces()), usize::from(task.kind != Kind::ReduceScatter));
-        let work = scatters * one_way(task.grown(piece, wide)) + gathers * one_way(piece);
-        let hops = (scatters + gathers) * rounds;
-        let shape = Shape { chunks, phases: hops + 1 - gathers, piece, wide, variant: 0 };
-        Some((shape, cost::pipelined(chunks, work, hops)))
-    }
-
-    fn phase(&self, chunk: usize, phase: usize, script: &mut Script<'_>) {
-        let task = script.task;
-        let (share, whole) = match task.kind {
-            Kind::AllReduce => (script.shape.piece, task.longest),
-            _ => (task.longest, task.longest * task.size),
-        };
-        let wings = Wings { start: chunk * task.size * share, share, whole };
-        let halvings = if task.kind.reduces() { task.size.ilog2() as usize } else { 0 };
-        if phase <= halvings && task.kind.reduces() {
-            wings.halve(task.size >> phase, script);
-        }
-        if phase >= halvings && task.kind != Kind::ReduceScatter {
-            wings.double(1 << (phase - halvings), script);
+    fn phase(&self, phase: usize, script: &mut Script<'_>) {
+        if script.stage.kind.reduces() {
+            halve(script.stage.size >> phase, script)
+        } else {
+            double(1 << phase, script)
         }
     }
 }
 
-/// A chunk of the buffer that has a share for each rank.
-struct Wings {
-    start: usize,
-    share: usize,
-    /// The length of that buffer, where the last shares of an all-reduce are cut short.
-    whole: usize,
+/// The aligned group of `width` blocks that has the block of `member`.
+fn group(block_of: impl Fn(usize) -> Block, member: usize, width: usize) -> Block {
+    let first = member / width * width;
+    let (start, last) = (block_of(first), block_of(first + width - 1));
+    Block { bytes: last.offset + last.bytes - start.offset, ..start }
 }
 
-impl Wings {
-    /// The origin and length of the aligned group of `width` shares that has that of `rank`.
-    fn group(&self, rank: usize, width: usize) -> (usize, usize) {
-        let origin = self.whole.min(self.start + rank / width * width * self.share);
-        (origin, (width * self.share).min(self.whole - origin))
-    }
+/// Reduces what has come for this member's group of `width`, and hands half of the group on.
+fn halve(width: usize, script: &mut Script<'_>) {
+    let (member, size) = (script.member, script.stage.size);
+    let input = |member, width| group(|member| script.input(member), member, width);
+    // The partial sums are those of this member's half, so they fill half of the scratch memory.
+    let held = |member: usize, width, is_in_input| match input(member, width) {
+        block if is_in_input => block,
+        block => script.slots(member % (size / 2) / width * width, width).take(block.bytes),
+    };
+    let incoming = script.slots(size / 2, size / 2);
+    let (half, peer) = (width / 2, member ^ (width / 2));
+    let reduction = (width < size).then(|| {
+        let to = if width == 1 { script.output(member) } else { held(member, width, false) };
+        ([held(member, width, 2 * width == size), incoming], to)
+    });
+    let swap =
+        (half > 0).then(|| (held(peer, half, width == size), incoming.take(input(member, half).bytes)));
 
-    /// Folds in what has come for this rank's group of `width`, and hands half of the group on.
-    fn halve(&self, width: usize, script: &mut Script<'_>) {
-        let Task { rank, size, kind, .. } = *script.task;
-        let (origin, bytes) = self.group(rank, width);
-        let partials = script.scratch(script.grown(origin - self.start));
-        let incoming = script.scratch(script.grown(size * self.share));
-        let is_in_input = 2 * width >= size && !script.widens();
-        let operands = [if is_in_input { Operand::Input(origin) } else { partials }, incoming];
-        let held = match width {
-            1 => {
-                let result = Operand::Output(if kind == Kind::AllReduce { origin } else { 0 });
-                return script.conclude(operands, partials, result, bytes);
-            }
-            _ if width == size => script.operand(origin, bytes, partials),
-            _ => {
-                script.fold(operands, partials, bytes);
-                partials
-            }
-        };
-        let (half, peer) = (width / 2, rank ^ (width / 2));
-        let (theirs, passed) = self.group(peer, half);
-        script.send(peer, held + script.grown(theirs - origin), script.grown(passed));
-        script.recv(peer, incoming, script.grown(self.group(rank, half).1));
+    if let Some((sources, to)) = reduction {
+        script.reduce(sources, to);
     }
+    if let Some((sent, received)) = swap {
+        script.send(peer, sent);
+        script.recv(peer, received);
+    }
+}
 
-    /// Swaps this rank's group of `width` for the one beside it.
-    fn double(&self, width: usize, script: &mut Script<'_>) {
-        let (task, peer) = (script.task, script.task.rank ^ width);
-        let ((own, held), (theirs, wanted)) = (self.group(task.rank, width), self.group(peer, width));
-        let is_in_input = width == 1 && task.kind == Kind::AllGather && !task.in_place;
-        script.send(peer, if is_in_input { Operand::Input(0) } else { Operand::Output(own) }, held);
-        script.recv(peer, Operand::Output(theirs), wanted);
-        if is_in_input {
-            script.copy(Operand::Input(0), Operand::Output(own), held);
-        }
+/// Swaps this member's group of `width` for the one beside it.
+fn double(width: usize, script: &mut Script<'_>) {
+    let (member, peer) = (script.member, script.member ^ width);
+    if width == script.stage.size {
+        return;
+    }
+    let [own, theirs] = [member, peer].map(|member| group(|member| script.output(member), member, width));
+    script.send(peer, if width == 1 { script.input(0) } else { own });
+    script.recv(peer, theirs);
+    if width == 1 {
+        script.copy(script.input(0), own);
     }
 }

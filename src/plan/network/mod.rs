@@ -1,138 +1,147 @@
-//! Algorithms for ranks on several hosts, made of sends and receives. Between ranks of one host, those
-//! go through shared memory.
+//! Algorithms for a team of ranks that send and receive.
 //!
-//! An algorithm cuts its task into chunks, and says what a rank does in each [phase](Phased::phase) of
-//! one chunk. A phase starts when the transfers of the one before have finished. [`Pipelined`] keeps
-//! several chunks under way at different phases, so that folds and both kinds of transfer overlap.
+//! An algorithm does one [`Stage`]: a collective on one chunk, in a few *hops*. It posts the transfers of a hop in one
+//! [phase](NetworkAlgorithm::phase), and the next phase starts when they have finished. It knows nothing of hosts,
+//! chunks or wider types, which [`compose`](super::compose) adds.
 //!
-//! Two ranks post the transfers between them in the same order, and a send may wait for its receive.
+//! Two ranks must post the transfers between them in the same order, and a send may wait for its receive.
 
 mod bruck;
 mod butterfly;
-mod chunk;
 mod circulant;
-mod cost;
 mod direct;
 mod doubling;
-mod pairwise;
 mod relay;
 mod script;
-mod shares;
-mod stream;
 mod tree;
 
-use super::{Algorithm, LINE, Plan, Step, Steps, Task, Topology};
-use script::Script;
+use std::fmt;
 
-pub(crate) use stream::Stream;
+use super::{Kind, Link};
+use direct::Direct;
+use tree::Tree;
 
-/// The selector's choices. Between equal costs the earlier wins.
-pub(super) static ALGORITHMS: &[&dyn Algorithm] = &[
-    &Pipelined(doubling::Doubling),
-    &Pipelined(pairwise::Pairwise),
-    &Pipelined(tree::Tree::BRANCHING),
-    &Pipelined(tree::Tree::RING),
-    &Pipelined(direct::Direct::FLAT),
-    &Pipelined(direct::Direct::HIERARCHICAL),
-    &Pipelined(butterfly::Butterfly),
-    &Pipelined(circulant::Circulant),
-    &Pipelined(bruck::Bruck),
-    &Pipelined(relay::Relay),
-    &Stream,
+pub(super) use script::{Block, Script, View};
+
+/// Between equal costs the earlier wins. Variants of one algorithm have the same name, and stand together.
+pub(super) static ALGORITHMS: &[Algorithm] = &[
+    Algorithm::new("doubling", &doubling::Doubling),
+    Algorithm {
+        teams: Teams::Flat,
+        applies: |kind| !kind.reduces(),
+        ..Algorithm::new("pairwise", &Direct { window: 16 })
+    },
+    Algorithm {
+        teams: Teams::Flat,
+        applies: |kind| kind == Kind::AllToAll,
+        ..Algorithm::new("pairwise", &Direct { window: 4 })
+    },
+    Algorithm::new("tree", &Tree::Nomial(2)),
+    Algorithm::new("tree", &Tree::Nomial(3)),
+    Algorithm::new("tree", &Tree::Nomial(4)),
+    Algorithm::new("tree", &Tree::Ary(2)),
+    Algorithm::new("ring", &Tree::Ary(1)),
+    Algorithm {
+        teams: Teams::Flat,
+        applies: Kind::reduces,
+        ..Algorithm::new("direct", &Direct { window: 16 })
+    },
+    Algorithm { teams: Teams::Rails, ..Algorithm::new("hierarchical", &Direct { window: 16 }) },
+    Algorithm { teams: Teams::NodeAware, ..Algorithm::new("node_aware", &Direct { window: 16 }) },
+    Algorithm::new("butterfly", &butterfly::Butterfly),
+    Algorithm::new("circulant", &circulant::Circulant),
+    Algorithm::new("bruck", &bruck::Bruck),
+    Algorithm::new("relay", &relay::Relay),
 ];
 
-/// How a task is cut up. All ranks agree on it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Shape {
-    pub chunks: usize,
-    pub phases: usize,
-    /// The most bytes of one block in one chunk.
-    pub piece: usize,
-    /// Ranks fold and pass on partials, not elements.
-    pub wide: bool,
-    /// One of an algorithm's own variants.
-    pub variant: usize,
+/// A network algorithm, and the compositions in which it is tried.
+pub(crate) struct Algorithm {
+    /// The name that `OXCCL_ALGO` takes.
+    pub name: &'static str,
+    pub(super) network: &'static dyn NetworkAlgorithm,
+    pub(super) teams: Teams,
+    pub(super) applies: fn(Kind) -> bool,
 }
 
-trait Phased: Sync {
-    fn name(&self) -> &'static str;
-
-    /// The shape and its [cost](Algorithm::cost), if the algorithm can do the task.
-    fn shape(&self, task: &Task, topology: &Topology) -> Option<(Shape, usize)>;
-
-    fn phase(&self, chunk: usize, phase: usize, script: &mut Script<'_>);
-}
-
-struct Pipelined<A>(A);
-
-/// Chunk `c` goes in lane `c % lanes`, and each lane starts `stagger` rounds after the one before.
-struct Schedule {
-    lanes: usize,
-    stagger: usize,
-    /// With one at the end, which only waits.
-    rounds: usize,
-}
-
-impl Schedule {
-    fn of(shape: Shape) -> Self {
-        let lanes = shape.chunks.min(Topology::DEPTH);
-        let stagger = (shape.phases / lanes).max(1);
-        Self {
-            lanes,
-            stagger,
-            rounds: shape.chunks.div_ceil(lanes) * shape.phases + (lanes - 1) * stagger + 1,
-        }
+impl Algorithm {
+    const fn new(name: &'static str, network: &'static dyn NetworkAlgorithm) -> Self {
+        Self { name, network, teams: Teams::FlatOrRails, applies: |_| true }
     }
 }
 
-impl<A: Phased> Algorithm for Pipelined<A> {
-    fn name(&self) -> &'static str {
-        self.0.name()
-    }
-
-    fn cost(&self, task: &Task) -> Option<usize> {
-        let topology = task.topology.as_deref().filter(|_| task.kind.is_collective())?;
-        self.0.shape(task, topology).map(|(_, cost)| cost)
-    }
-
-    fn plan(&self, task: &Task) -> Plan {
-        let shape = task.topology.as_deref().and_then(|topology| self.0.shape(task, topology));
-        let (shape, _) = shape.expect("only an algorithm with a cost is planned");
-        Plan { rounds: Schedule::of(shape).rounds, shape, ..Plan::default() }
-    }
-
-    fn round(&self, task: &Task, plan: &Plan, round: usize, steps: &mut Steps) {
-        run_round(&self.0, task, plan.shape, round, steps);
+impl fmt::Debug for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)
     }
 }
 
-fn run_round(algorithm: &dyn Phased, task: &Task, shape: Shape, round: usize, steps: &mut Steps) {
-    let Schedule { lanes, stagger, rounds } = Schedule::of(shape);
-    let topology = task.topology.as_deref().expect("the task was planned");
-    for lane in 0..lanes {
-        let Some(turn) = round.checked_sub(lane * stagger) else { break };
-        let chunk = turn / shape.phases * lanes + lane;
-        if chunk < shape.chunks || round + 1 == rounds {
-            steps.push(Step::Await(lane));
-        }
-        if chunk < shape.chunks {
-            algorithm.phase(chunk, turn % shape.phases, &mut Script::new(task, topology, shape, lane, steps));
-        }
+/// Which ranks run a network algorithm together.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Teams {
+    /// All the ranks of the communicator, wherever they are.
+    Flat,
+    /// One rank of each host. Several such teams, or *rails*, divide the data.
+    Rails,
+    FlatOrRails,
+    /// Pairs: rank `j` of host `h`, and rank `h` of host `j`.
+    NodeAware,
+}
+
+pub(super) trait NetworkAlgorithm: Sync {
+    /// What the stage takes, or `None` if the algorithm cannot do it.
+    fn estimate(&self, stage: &Stage) -> Option<Estimate>;
+
+    /// Writes one phase, from 0 to the number of hops. That last one posts nothing. An output may lie in the input.
+    fn phase(&self, phase: usize, script: &mut Script<'_>);
+
+    /// Whether it reduces all the members' blocks in one step, in their order.
+    fn reduces_at_once(&self) -> bool {
+        false
     }
 }
 
-/// The piece for blocks of `longest` bytes if there is `room` for it, and how many pieces a block has.
-/// Pieces are about equal, and hold whole elements of any type.
-fn cut(longest: usize, room: usize) -> Option<(usize, usize)> {
-    let unit = if room >= 16 * LINE && longest >= 16 * LINE { LINE } else { 8 };
-    let room =
-        Some(room.min(oxccl_backend::transport::MAX_TRANSFER / 4) / unit * unit).filter(|&room| room > 0)?;
-    let piece = longest.div_ceil(longest.div_ceil(room).max(1)).next_multiple_of(unit).max(unit);
-    Some((piece, longest.div_ceil(piece).max(1)))
+/// A collective among the members of a team, as all ranks know it.
+#[derive(Clone, Copy)]
+pub(super) struct Stage {
+    pub kind: Kind,
+    /// The number of members: at least 2.
+    pub size: usize,
+    /// The longest block that one member sends to another.
+    pub block: usize,
+    /// In a buffer with a block for each member, the blocks lie end to end and only the last ones are short.
+    pub is_packed: bool,
+    /// The most members that are on other hosts than some member.
+    pub remote: usize,
+    /// The most ranks that use a host's link at once, in this team and those beside it.
+    pub sharing: usize,
+    pub link: Link,
 }
 
-/// Whether folding in stages would be allowed, and if so whether it needs partials.
-fn staged_fold(task: &Task, topology: &Topology) -> Option<bool> {
-    let order_matters = task.order_matters() && task.longest > 0;
-    (!(topology.reproducible && order_matters)).then(|| task.needs_partials())
+impl Stage {
+    /// The time to send `messages` that hold `bytes` in all, or to receive them.
+    fn one_way(&self, messages: usize, bytes: usize) -> f64 {
+        self.link.cpu(messages, bytes) + self.sharing as f64 * self.link.wire(messages, bytes)
+    }
+
+    /// The time to do both.
+    fn both_ways(&self, messages: usize, bytes: usize) -> f64 {
+        self.one_way(messages, bytes) + self.link.cpu(messages, bytes)
+    }
+
+    /// The estimate of an algorithm in which a member waits once in each hop.
+    fn in_hops(&self, hops: usize, scratch: usize, work: f64) -> Option<Estimate> {
+        Some(Estimate { hops, scratch, work, delay: hops as f64 * self.link.latency })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Estimate {
+    pub hops: usize,
+    /// The scratch memory that it needs, in proportion to the block. It is at least twice its longest message, or else
+    /// that message is one block.
+    pub scratch: usize,
+    /// How long the busiest member is busy.
+    pub work: f64,
+    /// How much longer the stage takes. A pipeline of chunks pays this only once.
+    pub delay: f64,
 }

@@ -1,62 +1,54 @@
-//! A small gather or scatter along a k-nomial tree of ranks, so that the root has few messages to handle.
+//! A short gather or scatter along a 4-nomial tree, so that the root has few messages to handle.
 //!
-//! Nodes are ranks counted from the root. A node relays the blocks of its descendants, which are the
-//! nodes just after it. It does not know their lengths, so all are padded to the longest.
+//! Nodes are members counted from the root. A node relays the blocks of its descendants, which are the nodes just
+//! after it. It does not know their lengths, so all are padded to the longest.
 
-use super::cost::{self, MESSAGE};
-use super::tree::Branching;
-use super::{Phased, Script, Shape, cut};
-use crate::plan::{Kind, Operand, Task, Topology, piece_of};
+use super::{Estimate, NetworkAlgorithm, Script, Stage, Tree};
+use crate::plan::{Kind, link};
 
 pub(super) struct Relay;
 
 const RADIX: usize = 4;
-const TREE: Branching = Branching::Nomial(RADIX);
+const TREE: Tree = Tree::Nomial(RADIX);
 
-impl Phased for Relay {
-    fn name(&self) -> &'static str {
-        "relay"
+impl NetworkAlgorithm for Relay {
+    fn estimate(&self, stage: &Stage) -> Option<Estimate> {
+        let (bytes, (fan, depth)) = (stage.size * stage.block, TREE.measure(stage.size));
+        let work = stage.one_way(fan, bytes) + link::memory(stage.size, bytes);
+        // The root copies every block, and the levels below it carry many of them again.
+        let delay = depth as f64 * (stage.link.latency + stage.link.overhead) + stage.both_ways(0, bytes / 2);
+        matches!(stage.kind, Kind::Gather | Kind::Scatter).then_some(Estimate {
+            hops: 2,
+            scratch: 2 * bytes,
+            work,
+            delay,
+        })
     }
 
-    fn shape(&self, task: &Task, topology: &Topology) -> Option<(Shape, usize)> {
-        if !matches!(task.kind, Kind::Gather | Kind::Scatter) || task.longest == 0 {
-            return None;
-        }
-        let (piece, chunks) = cut(task.longest, topology.workspace / task.size)?;
-        let (fan, depth, _) = TREE.measure(task.size);
-        // The root copies every block, and the levels below it carry most of them again.
-        let bytes = task.size * piece;
-        let work = fan * MESSAGE + 2 * bytes + cost::memory(bytes);
-        let shape = Shape { chunks, phases: 2, piece, wide: false, variant: 0 };
-        Some((shape, cost::pipelined(chunks, work, depth)))
-    }
-
-    fn phase(&self, chunk: usize, phase: usize, script: &mut Script<'_>) {
-        let (task, piece, start) = (script.task, script.shape.piece, script.scratch(0));
-        let (own, gathers) = ((task.rank + task.size - task.peer) % task.size, task.kind == Kind::Gather);
-        let rank_at = |node: usize| (task.peer + node) % task.size;
-        let slot = |node: usize| start + (node - own) * piece;
+    fn phase(&self, phase: usize, script: &mut Script<'_>) {
+        let (size, root, gathers) = (script.stage.size, script.root, script.stage.kind == Kind::Gather);
+        let (own, member_at) = ((script.member + size - root) % size, |node: usize| (root + node) % size);
         // Both directions take in during the first phase, and give out during the second.
         let relay = |script: &mut Script<'_>, peer: usize, subtree: usize| {
-            let bytes = Branching::lowest_digit(subtree, RADIX).min(task.size - subtree) * piece;
-            let transfer = if phase == 0 { Script::recv } else { Script::send };
-            transfer(script, rank_at(peer), slot(subtree), bytes);
-        };
-        let copy = |script: &mut Script<'_>, node: usize| {
-            let (block, length) = if phase == 0 { &task.sent } else { &task.received }.of(rank_at(node));
-            let (skip, bytes) = piece_of(length, piece, chunk);
-            match phase {
-                0 => script.copy(Operand::Input(block + skip), slot(node), bytes),
-                _ => script.copy(slot(node), Operand::Output(block + skip), bytes),
+            let blocks = script.slots(subtree - own, Tree::lowest_digit(subtree, RADIX).min(size - subtree));
+            if phase == 0 {
+                script.recv(member_at(peer), blocks)
+            } else {
+                script.send(member_at(peer), blocks)
             }
         };
-        if gathers == (phase == 0) {
-            TREE.for_each_child(own, task.size, &mut |child| relay(script, child, child));
-            copy(script, own);
-        } else if let Some(parent) = TREE.parent(own) {
-            relay(script, parent, own);
-        } else {
-            (0..task.size).for_each(|node| copy(script, node));
+        let copy = |script: &mut Script<'_>, node: usize| match (phase, script.slots(node - own, 1)) {
+            (0, slot) => script.copy(script.input(member_at(node)), slot),
+            (_, slot) => script.copy(slot, script.output(member_at(node))),
+        };
+        match TREE.parent(own) {
+            _ if phase == 2 => {}
+            _ if gathers == (phase == 0) => {
+                TREE.for_each_child(own, size, &mut |child| relay(script, child, child));
+                copy(script, own);
+            }
+            Some(parent) => relay(script, parent, own),
+            None => (0..size).for_each(|node| copy(script, node)),
         }
     }
 }

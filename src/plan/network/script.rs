@@ -1,96 +1,123 @@
-//! Writes the steps of one phase, so that algorithms need not care whether a fold uses partials.
+//! One member's view of a stage: where its blocks lie, and how to write its steps.
 
-use super::Shape;
-use crate::plan::{Operand, Step, Steps, Task, Topology};
+use super::Stage;
+use crate::plan::{Buffer, Operand, Step, Steps, Task};
 
-pub(super) struct Script<'a> {
-    pub task: &'a Task,
-    pub topology: &'a Topology,
-    pub shape: Shape,
-    group: usize,
-    steps: &'a mut Steps,
+/// A range of one of this rank's buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::plan) struct Block {
+    pub buffer: Buffer,
+    pub offset: usize,
+    pub bytes: usize,
 }
 
-/// Lengths are in bytes of elements, except those of transfers and copies.
-impl<'a> Script<'a> {
-    pub fn new(
-        task: &'a Task,
-        topology: &'a Topology,
-        shape: Shape,
-        group: usize,
-        steps: &'a mut Steps,
-    ) -> Self {
-        Self { task, topology, shape, group, steps }
-    }
+/// Where each of several blocks lies.
+pub(in crate::plan) type View<'a> = &'a dyn Fn(usize) -> Block;
 
-    /// A place in this chunk's workspace.
-    pub fn scratch(&self, offset: usize) -> Operand {
-        Operand::Scratch(self.group * self.topology.workspace + offset)
-    }
+impl Block {
+    pub const NONE: Self = Self { buffer: Buffer::Scratch, offset: 0, bytes: 0 };
 
-    /// The length of `bytes` of elements while they are being folded.
-    pub fn grown(&self, bytes: usize) -> usize {
-        self.task.grown(bytes, self.shape.wide)
-    }
-
-    /// Whether an input must be converted before it is folded or passed on.
-    pub fn widens(&self) -> bool {
-        self.shape.wide && self.task.partial().widens
-    }
-
-    /// Empty messages are left out, unless the whole call is empty, and so only a meeting.
-    pub fn send(&mut self, peer: usize, from: Operand, bytes: usize) {
-        if bytes > 0 || self.task.longest == 0 {
-            self.steps.push(Step::Send { peer, from, bytes, group: self.group });
+    pub fn at(self) -> Operand {
+        match self.buffer {
+            Buffer::Input => Operand::Input(self.offset),
+            Buffer::Output => Operand::Output(self.offset),
+            Buffer::Scratch => Operand::Scratch(self.offset),
         }
     }
 
-    pub fn recv(&mut self, peer: usize, to: Operand, bytes: usize) {
-        if bytes > 0 || self.task.longest == 0 {
-            self.steps.push(Step::Recv { peer, to, bytes, group: self.group });
+    /// All but the first `bytes`.
+    pub fn skip(self, bytes: usize) -> Self {
+        let bytes = bytes.min(self.bytes);
+        Self { offset: self.offset + bytes, bytes: self.bytes - bytes, ..self }
+    }
+
+    /// At most the first `bytes`.
+    pub fn take(self, bytes: usize) -> Self {
+        Self { bytes: self.bytes.min(bytes), ..self }
+    }
+
+    /// Piece `index`, of pieces of `bytes`. Past the end it is empty.
+    pub fn piece(self, index: usize, bytes: usize) -> Self {
+        self.skip(index * bytes).take(bytes)
+    }
+
+    /// Appends a copy of as much as both blocks hold, unless they are the same memory.
+    pub fn copy_to(self, to: Self, task: &Task, steps: &mut Steps) {
+        if !task.is_same_memory(self.at(), to.at()) {
+            steps.merge(0, Step::Copy { from: self.at(), to: to.at(), bytes: self.bytes.min(to.bytes) });
+        }
+    }
+}
+
+/// Members are numbered from 0 within the team.
+pub(in crate::plan) struct Script<'a> {
+    pub stage: Stage,
+    /// This rank's number in the team, and the root's.
+    pub member: usize,
+    pub root: usize,
+    /// In an all-to-all, each block is received where it is sent from.
+    pub in_place: bool,
+    pub scratch: Block,
+    /// The rest is for the methods.
+    pub rank_of: &'a dyn Fn(usize) -> usize,
+    pub inputs: View<'a>,
+    pub outputs: View<'a>,
+    pub wide: bool,
+    pub group: usize,
+    pub task: &'a Task,
+    pub steps: &'a mut Steps,
+}
+
+impl Script<'_> {
+    /// What this rank has for `receiver`.
+    pub fn input(&self, receiver: usize) -> Block {
+        (self.inputs)(if self.stage.kind.deals() { receiver } else { 0 })
+    }
+
+    /// Where the block of `sender`, or the reduction of all, belongs.
+    pub fn output(&self, sender: usize) -> Block {
+        (self.outputs)(if self.stage.kind.collects() { sender } else { 0 })
+    }
+
+    /// Room for so many of the longest block in the scratch memory, from the `first` on.
+    pub fn slots(&self, first: usize, count: usize) -> Block {
+        self.scratch.skip(first * self.stage.block).take(count * self.stage.block)
+    }
+
+    pub fn send(&mut self, member: usize, from: Block) {
+        self.post(
+            from,
+            Step::Send {
+                peer: (self.rank_of)(member),
+                from: from.at(),
+                bytes: from.bytes,
+                group: self.group,
+            },
+        );
+    }
+
+    pub fn recv(&mut self, member: usize, to: Block) {
+        self.post(
+            to,
+            Step::Recv { peer: (self.rank_of)(member), to: to.at(), bytes: to.bytes, group: self.group },
+        );
+    }
+
+    /// Empty messages are left out, unless the whole call is empty and so a barrier.
+    fn post(&mut self, block: Block, step: Step) {
+        if block.bytes > 0 || self.task.longest == 0 {
+            self.steps.push(step);
         }
     }
 
-    pub fn copy(&mut self, from: Operand, to: Operand, bytes: usize) {
-        self.steps.copy(from, to, bytes);
+    /// Copies as much as both blocks hold.
+    pub fn copy(&mut self, from: Block, to: Block) {
+        from.copy_to(to, self.task, self.steps);
     }
 
-    /// Makes part of the input ready to be folded, in `spare` if it must be converted, and says where.
-    pub fn operand(&mut self, origin: usize, bytes: usize, spare: Operand) -> Operand {
-        if !self.widens() {
-            return Operand::Input(origin);
-        }
-        self.steps.push(Step::Widen { from: Operand::Input(origin), to: spare, bytes });
-        spare
-    }
-
-    /// Like [`operand`](Self::operand), but always puts it in `to`.
-    pub fn load(&mut self, origin: usize, bytes: usize, to: Operand) {
-        if self.operand(origin, bytes, to) != to {
-            self.copy(Operand::Input(origin), to, bytes);
-        }
-    }
-
-    /// Folds operands, in order, into another. `to` may be one of them.
-    pub fn fold(&mut self, operands: impl IntoIterator<Item = Operand>, to: Operand, bytes: usize) {
-        let operands = self.steps.list(operands);
-        self.steps.push(Step::Fold { operands, to, bytes, wide: self.shape.wide });
-    }
-
-    /// Folds the last operands into the result, through `spare` if that must be converted. `spare` may
-    /// be one of them.
-    pub fn conclude(
-        &mut self,
-        operands: impl IntoIterator<Item = Operand>,
-        spare: Operand,
-        to: Operand,
-        bytes: usize,
-    ) {
-        if self.shape.wide && self.task.partial().narrows {
-            self.fold(operands, spare, bytes);
-            self.steps.push(Step::Narrow { from: spare, to, bytes });
-        } else {
-            self.fold(operands, to, bytes);
-        }
+    /// Fills `to` with the reduction of `sources`, in their order. It may be one of them.
+    pub fn reduce(&mut self, sources: impl IntoIterator<Item = Block>, to: Block) {
+        let sources = self.steps.list(&mut sources.into_iter().map(Block::at));
+        self.steps.push(Step::Reduce { sources, to: to.at(), bytes: to.bytes, wide: self.wide });
     }
 }

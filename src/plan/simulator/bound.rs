@@ -4,9 +4,10 @@ use super::cluster::{Link, MEMORY_SPEED, Scenario};
 use crate::plan::Kind;
 
 /// The longest of three times, each of which the call needs.
-pub fn time(scenario: &Scenario, link: Link) -> f64 {
-    let folding = if scenario.kind.reduces() { scenario.bytes() as f64 / MEMORY_SPEED } else { 0.0 };
-    reach(scenario, link).max(volume(scenario) / link.speed).max(folding)
+pub fn time(scenario: &Scenario) -> f64 {
+    let link = scenario.link;
+    let reducing = if scenario.kind.reduces() { scenario.bytes() as f64 / MEMORY_SPEED } else { 0.0 };
+    reach(scenario, link).max(volume(scenario) / link.speed).max(reducing)
 }
 
 /// The bytes that some host must send, or receive. The hosts are equal.

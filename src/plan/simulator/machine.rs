@@ -9,7 +9,7 @@ use std::collections::{BinaryHeap, VecDeque};
 
 use super::cluster::{LOCAL_LATENCY, LOCAL_OVERHEAD, Link, MEMORY_SPEED, STEP, Scenario};
 use crate::plan::pairing::Pairing;
-use crate::plan::{Algorithm, Hosts, Plan, Step, Steps, Task, Topology, select};
+use crate::plan::{Exchange, Hosts, Plan, Step, Steps, Task, Topology};
 
 pub struct Outcome {
     pub algorithm: &'static str,
@@ -27,8 +27,27 @@ pub struct Outcome {
 #[derive(Clone, Copy)]
 enum Action {
     Work(f64),
-    Post { sends: bool, peer: u32, group: u8, bytes: u32 },
+    Post {
+        sends: bool,
+        peer: u32,
+        group: u8,
+        bytes: u32,
+    },
     Await(usize),
+    /// Sets a flag to a number of messages.
+    Raise(Flag, u64),
+    /// Waits until a range of the host's ranks have each set a flag to so many or more.
+    Watch {
+        flag: Flag,
+        count: u64,
+        ranks: (u16, u16),
+    },
+}
+
+#[derive(Clone, Copy)]
+enum Flag {
+    Signal,
+    Release,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -61,6 +80,10 @@ struct Rank {
     next_round: usize,
     actions: VecDeque<Action>,
     groups: [Group; Topology::DEPTH],
+    /// The exchange whose steps were last written, and the number of its first message.
+    exchange: (Exchange, u64),
+    /// By [`Flag`]: when it passed each number of messages.
+    flags: [Vec<f64>; 2],
     /// By rank.
     connected: Vec<bool>,
 }
@@ -76,7 +99,6 @@ struct Host {
 struct Machine<'a> {
     layout: &'a Hosts,
     link: Link,
-    algorithm: &'static dyn Algorithm,
     plan: Plan,
     ranks: Vec<Rank>,
     hosts: Vec<Host>,
@@ -88,21 +110,25 @@ struct Machine<'a> {
     longest_round: usize,
 }
 
-pub fn simulate(scenario: &Scenario, link: Link) -> Outcome {
+pub fn simulate(scenario: &Scenario) -> Outcome {
+    run(scenario, Plan::new(&scenario.task(0), scenario.forced))
+}
+
+pub fn run(scenario: &Scenario, plan: Plan) -> Outcome {
     let rank = |rank| Rank {
         task: scenario.task(rank),
         time: 0.0,
         next_round: 0,
         actions: VecDeque::new(),
         groups: Default::default(),
+        exchange: Default::default(),
+        flags: Default::default(),
         connected: vec![false; scenario.size],
     };
-    let algorithm = select(&scenario.task(0), scenario.forced);
     let mut machine = Machine {
         layout: &scenario.topology.hosts,
-        link,
-        algorithm,
-        plan: algorithm.plan(&scenario.task(0)),
+        link: scenario.link,
+        plan,
         ranks: (0..scenario.size).map(rank).collect(),
         hosts: vec![Host::default(); scenario.topology.hosts.count()],
         pairing: Pairing::new(scenario.size),
@@ -119,10 +145,10 @@ pub fn simulate(scenario: &Scenario, link: Link) -> Outcome {
         machine.carry(event);
     }
     let Machine { ranks, hosts, longest_round, .. } = machine;
-    assert!(ranks.iter().all(|rank| rank.actions.is_empty()), "{} deadlocks", algorithm.name());
+    assert!(ranks.iter().all(|rank| rank.actions.is_empty()), "{} deadlocks", plan.algorithm());
     let connections = |rank: &Rank| rank.connected.iter().filter(|&&is_connected| is_connected).count();
     Outcome {
-        algorithm: algorithm.name(),
+        algorithm: plan.algorithm(),
         time: ranks.iter().map(|rank| rank.time).fold(0.0, f64::max),
         sent: hosts.iter().map(|host| host.sent).max().unwrap_or(0),
         connections: ranks.iter().map(connections).max().unwrap_or(0),
@@ -133,6 +159,7 @@ pub fn simulate(scenario: &Scenario, link: Link) -> Outcome {
 impl Machine<'_> {
     /// Runs a rank until it waits or returns.
     fn advance(&mut self, index: usize) {
+        let neighbours = self.layout.members(self.layout.place(index).0);
         while let Some(action) = self.next_action(index) {
             let rank = &mut self.ranks[index];
             match action {
@@ -148,20 +175,44 @@ impl Machine<'_> {
                     finished.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
                     rank.time = finished.drain(..).fold(rank.time, |now, (time, work)| now.max(time) + work);
                 }
+                Action::Raise(flag, count) => {
+                    rank.time += LOCAL_OVERHEAD;
+                    rank.flags[flag as usize].resize(count as usize, rank.time + LOCAL_LATENCY);
+                    let ranks = &self.ranks;
+                    let is_watching =
+                        |&&other: &&usize| matches!(ranks[other].actions.front(), Some(Action::Watch { .. }));
+                    self.runnable.extend(neighbours.iter().filter(is_watching));
+                }
+                Action::Watch { flag, count, ranks: (first, end) } => {
+                    let mut watched = neighbours
+                        .iter()
+                        .take(end.into())
+                        .skip(first.into())
+                        .filter(|&&other| other != index);
+                    let time_of = |other: usize| {
+                        self.ranks[other].flags[flag as usize].get(count as usize - 1).copied()
+                    };
+                    match watched
+                        .try_fold(self.ranks[index].time, |now, &other| Some(now.max(time_of(other)?)))
+                    {
+                        Some(time) => self.ranks[index].time = time,
+                        None => return self.ranks[index].actions.push_front(action),
+                    }
+                }
             }
         }
     }
 
     fn next_action(&mut self, index: usize) -> Option<Action> {
-        let Rank { task, next_round, actions, .. } = &mut self.ranks[index];
-        while actions.is_empty() && *next_round < self.plan.rounds {
+        let Rank { task, next_round, actions, exchange, .. } = &mut self.ranks[index];
+        while actions.is_empty() && *next_round < self.plan.rounds() {
             self.steps.clear();
-            self.algorithm.round(task, &self.plan, *next_round, &mut self.steps);
+            self.plan.write(task, *next_round, &mut self.steps);
             *next_round += 1;
             let bytes = size_of_val(&self.steps.all[..]) + size_of_val(&self.steps.operands[..]);
             self.longest_round = self.longest_round.max(bytes);
             for step in &self.steps.all {
-                match (action_of(step), actions.back_mut()) {
+                match (action_of(step, exchange), actions.back_mut()) {
                     (Action::Work(more), Some(Action::Work(time))) => *time += more,
                     (action, _) => actions.push_back(action),
                 }
@@ -225,8 +276,13 @@ impl Machine<'_> {
     }
 }
 
-fn action_of(step: &Step) -> Action {
+fn action_of(step: &Step, (exchange, base): &mut (Exchange, u64)) -> Action {
     let work = |bytes: usize| Action::Work(STEP + bytes as f64 / MEMORY_SPEED);
+    let up_to = |message: usize| *base + message as u64 + 1;
+    let credit = |count| match count {
+        0 => Action::Work(0.0),
+        _ => Action::Watch { flag: Flag::Release, count, ranks: (0, u16::MAX) },
+    };
     match *step {
         Step::Send { peer, bytes, group, .. } | Step::Recv { peer, bytes, group, .. } => {
             let sends = matches!(step, Step::Send { .. });
@@ -234,7 +290,21 @@ fn action_of(step: &Step) -> Action {
         }
         Step::Await(group) => Action::Await(group),
         Step::Copy { bytes, .. } => work(bytes),
-        Step::Fold { ref operands, bytes, .. } => work(operands.len() * bytes),
-        _ => unreachable!("a collective on f32 has no {step:?}"),
+        Step::Reduce { ref sources, bytes, .. } => work(sources.len() * bytes),
+        Step::Begin(next) => {
+            (*base, *exchange) = (*base + exchange.messages as u64, next);
+            Action::Work(0.0)
+        }
+        Step::Claim(message) => credit(exchange.tier.credit_for(up_to(message) - 1)),
+        Step::Drain(message) => credit(up_to(message)),
+        Step::Signal(message) => Action::Raise(Flag::Signal, up_to(message)),
+        Step::Release(message) => Action::Raise(Flag::Release, up_to(message)),
+        Step::Wait { ref ranks, message } => Action::Watch {
+            flag: Flag::Signal,
+            count: up_to(message),
+            ranks: (ranks.start as u16, ranks.end as u16),
+        },
+        Step::End => Action::Work(0.0),
+        _ => unreachable!("a composition on f32 has no {step:?}"),
     }
 }

@@ -20,12 +20,13 @@ fn scaled(value: f64, (factor, units): (f64, [&str; 3])) -> String {
     format!("{value:.*} {}", usize::from(value < 10.0 && value.fract() > 0.0), units[power])
 }
 
-fn row(scenario: &Scenario) -> String {
-    let outcomes = Link::EACH.map(|link| (simulate(scenario, link), bound::time(scenario, link)));
+fn row(hosts: &[usize], kind: Kind, bytes: usize) -> String {
+    let scenarios = Link::EACH.map(|link| Scenario::new(hosts, link, kind, bytes));
+    let outcomes = scenarios.each_ref().map(|scenario| (simulate(scenario), bound::time(scenario)));
     let times = outcomes.each_ref().map(|(outcome, bound)| {
         format!("{} ({:.1})", scaled(outcome.time, NANOSECONDS), outcome.time / bound)
     });
-    let (outcome, _) = &outcomes[0];
+    let (scenario, (outcome, _)) = (&scenarios[0], &outcomes[0]);
     let [bytes, sent, memory] =
         [scenario.bytes(), outcome.sent, outcome.memory].map(|bytes| scaled(bytes as f64, BYTES));
     let (kind, times) = (scenario.kind.name(), times.join(" | "));
@@ -51,7 +52,7 @@ fn print() {
         println!("|---|--:|---|--:|--:|--:|--:|--:|");
         for kind in Kind::COLLECTIVES.into_iter().filter(|kind| ["", kind.name()].contains(&collective)) {
             for &bytes in if kind == Kind::Barrier { &SIZES[..1] } else { &SIZES } {
-                println!("{}", row(&Scenario::new(&vec![ranks; hosts], kind, bytes)));
+                println!("{}", row(&vec![ranks; hosts], kind, bytes));
             }
         }
     }

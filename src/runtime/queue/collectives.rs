@@ -1,14 +1,12 @@
 //! The host's protocol for collectives: each call's negotiation, if it needs one, and then its program.
 
-use std::mem;
-
 use oxccl_backend::Result;
 
 use crate::config::backends::CAN_TRACE;
 use crate::config::backends::shm::{Journal, Stamp};
 use crate::exec::host::{Executor, Transfers};
 use crate::plan::Task;
-use crate::plan::call::{Call, Channel, Purpose, Signature};
+use crate::plan::call::{Call, Purpose, Signature};
 use crate::runtime::negotiation::Negotiation;
 use crate::runtime::program::Program;
 use crate::runtime::{Context, Progress, health};
@@ -26,8 +24,8 @@ pub(in crate::runtime) struct Collectives {
 impl Collectives {
     pub fn new(context: &Context) -> Self {
         Self {
-            executor: Executor::new(Channel::Collective, &context.segment),
-            program: Program::new(Channel::Collective, context),
+            executor: Executor::new(&context.segment),
+            program: Program::new(context),
             negotiation: Negotiation::default(),
             unchecked_calls: 0,
         }
@@ -47,10 +45,11 @@ impl Collectives {
         }
     }
 
-    /// Whether `call`, which is on host memory, needs neither a transport nor a negotiation.
+    /// Whether `call`, which is on host memory, needs no negotiation and nothing to be set up.
     #[inline(always)]
     pub fn can_run_inline(&self, call: &Call, context: &Context) -> bool {
-        context.exec.router.is_none() && !self.needs_negotiation(call, context)
+        (context.exec.router.is_none() || self.executor.transfers.is_some())
+            && !self.needs_negotiation(call, context)
     }
 
     /// Starts the call that has been opened, and runs it until it has to wait. Returns whether it has finished.
@@ -61,19 +60,14 @@ impl Collectives {
         program.next_step =
             self.executor.run(&program.steps.all, &program.steps.operands, call, &mut context.exec)?;
         self.count_unchecked(call, context)?;
-        if !self.program.is_over() {
-            return Ok(false);
-        }
-        self.executor.end(mem::take(&mut self.program.unspent_messages));
-        Ok(true)
+        Ok(self.program.is_over())
     }
 
     /// Plans the call that has been opened.
     #[inline(always)]
     pub fn start(&mut self, call: &Call, signature: Signature, context: &mut Context) -> Result<()> {
         if let (Some(router), None) = (&mut context.exec.router, &self.executor.transfers) {
-            self.executor.transfers =
-                Some(Box::new(Transfers::new(Channel::Collective, context.size, router)?));
+            self.executor.transfers = Some(Box::new(Transfers::new(context.size, router)?));
         }
         if self.needs_negotiation(call, context) {
             self.negotiation.begin(call, &mut self.program, &mut self.executor, context);
@@ -118,7 +112,6 @@ impl Collectives {
                 false => Progress::Blocked,
             });
         }
-        self.executor.end(mem::take(&mut program.unspent_messages));
         if self.negotiation.call.is_some() {
             self.negotiation.end(own_call, program, &mut self.executor, context)?;
             return Ok(Progress::Moved);

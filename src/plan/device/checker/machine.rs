@@ -330,7 +330,7 @@ impl<'a> Turn<'a> {
                 let runs: Vec<_> = sources.iter().map(|source| memory.peek(source.skip(done))).collect();
                 let bytes = runs.iter().map(|run| run.bytes).fold(bytes - done, usize::min);
                 let content = match reduces {
-                    true => Content::fold(runs.into_iter().map(|run| run.content), false)?,
+                    true => Content::reduce(runs.into_iter().map(|run| run.content), false)?,
                     false => runs[0].content.clone(),
                 };
                 for to in destinations {

@@ -15,7 +15,7 @@ const SIZE: usize = 3;
 
 /// A call that is long enough to reuse its slots, and in which every rank offers its buffers.
 fn long(kind: Kind) -> Case {
-    let case = Case { lenders: vec![true; SIZE], ..Case::plain(kind, SIZE, 0) };
+    let case = Case { in_window: vec![true; SIZE], ..Case::plain(kind, SIZE, 0) };
     case.with_count(*borders(&case, SEPARATE_GPUS).last().unwrap())
 }
 

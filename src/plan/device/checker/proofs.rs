@@ -206,7 +206,7 @@ fn no_rank_finishes_a_collective_that_one_disagrees_about() {
     let rng = &mut Rng::with_seed(5);
     for (size, links) in [(2, THREADS), (3, SEPARATE_GPUS), (3, THREADS), (4, Links::default())] {
         for kind in Kind::COLLECTIVES {
-            let subject = Case { slot: CHUNKS[2], lenders: vec![true; size], ..Case::plain(kind, size, 0) };
+            let subject = Case { slot: CHUNKS[2], in_window: vec![true; size], ..Case::plain(kind, size, 0) };
             for count in borders(&subject, links) {
                 let case = Case { root: rng.usize(..size), ..subject.with_count(count) };
                 let others = Kind::COLLECTIVES.into_iter().filter(|&other| other != kind);

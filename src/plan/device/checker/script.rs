@@ -23,7 +23,7 @@ pub struct Script {
 }
 
 impl Script {
-    /// A case's `slot` is `OXCCL_CHUNK`, and its `lenders` are the ranks whose buffers their peers can address.
+    /// A case's `slot` is `OXCCL_CHUNK`, and its `in_window` are the ranks whose buffers their peers can address.
     pub fn new(case: &Case, links: Links, (rank, kind): (usize, Kind), call: usize, refusals: u64) -> Self {
         let addresses = |span: Span| span.address.addr()..span.address.addr() + span.bytes;
         let expected = definition::output(case, (rank, kind), call);
@@ -33,7 +33,7 @@ impl Script {
             Self {
                 call,
                 rank,
-                offers: case.lenders[rank] && plan.can_offer(checked),
+                offers: case.in_window[rank] && plan.can_offer(checked),
                 plan,
                 input,
                 output,

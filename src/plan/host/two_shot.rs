@@ -1,17 +1,18 @@
-//! All-reduce and reduce in two hops: owners each fold one slice, and receivers collect the results.
+//! All-reduce and reduce in two hops: owners each reduce one slice, and receivers collect the results.
 //!
 //! The buffer goes in chunks, with a slice for each owner. Message `k` has a part for each rank, with the
 //! sender's input for that rank's slice of chunk `k`. It also carries the sender's result for chunk `k - 1`,
 //! so a chunk costs one exchange of flags, not two. A result lies in the sender's own part or, if it has one
 //! reader and a swap pays, in that reader's.
 
-use super::{Algorithm, Kind, LINE, Operand, Plan, Step, Steps, Swap, Task, parts, piece_of, sync_cost};
+use super::{HostAlgorithm, Shape, Swap, parts};
+use crate::plan::{Kind, LINE, Operand, Step, Steps, Task, piece_of};
 
 pub(super) struct TwoShot;
 
 const MIN_REDUCE_CHUNK: usize = 64 << 10;
 
-/// The ranks that fold. The root of a reduce has enough to do with collecting.
+/// The ranks that reduce. The root of a reduce has enough to do with collecting.
 struct Owners {
     count: usize,
     excused: Option<usize>,
@@ -47,8 +48,8 @@ struct Chunk<'a> {
 }
 
 impl<'a> Chunk<'a> {
-    fn new(task: &Task, plan: &Plan, owners: &'a Owners, index: usize) -> Self {
-        let (start, bytes) = piece_of(task.longest, plan.piece * owners.count, index);
+    fn new(task: &Task, shape: &Shape, owners: &'a Owners, index: usize) -> Self {
+        let (start, bytes) = piece_of(task.longest, shape.piece * owners.count, index);
         let slice_bytes = bytes.div_ceil(owners.count).next_multiple_of(LINE);
         Self { owners, start, bytes, slice_bytes }
     }
@@ -65,7 +66,7 @@ impl<'a> Chunk<'a> {
     }
 }
 
-impl Algorithm for TwoShot {
+impl HostAlgorithm for TwoShot {
     fn name(&self) -> &'static str {
         "two_shot"
     }
@@ -79,9 +80,9 @@ impl Algorithm for TwoShot {
         }
     }
 
-    fn plan(&self, task: &Task) -> Plan {
+    fn shape(&self, task: &Task) -> Shape {
         let owners = Owners::of(task).count;
-        // The root of a reduce only collects, which it can do while the owners fold the next chunk.
+        // The root of a reduce only collects, which it can do while the owners reduce the next chunk.
         let min_chunks =
             if task.kind == Kind::Reduce { (task.longest / MIN_REDUCE_CHUNK).clamp(1, 8) } else { 1 };
         let fans_out = task.gains_by_swaps() && (task.kind == Kind::Reduce || task.size == 2);
@@ -93,7 +94,7 @@ impl Algorithm for TwoShot {
         let chunks = task.longest.div_ceil(piece * owners);
         let (stride, tier) = parts::lay_out(task, task.size, piece * pieces_a_part);
         let (swap, shares_input) = (Swap::Parts(stride).in_tier(tier), task.can_share_input);
-        Plan {
+        Shape {
             rounds: chunks + 1,
             piece,
             stride,
@@ -102,19 +103,18 @@ impl Algorithm for TwoShot {
             swap,
             swapped_messages: chunks,
             fans_out,
-            ..Plan::default()
         }
     }
 
-    fn round(&self, task: &Task, plan: &Plan, round: usize, steps: &mut Steps) {
+    fn round(&self, task: &Task, shape: &Shape, round: usize, steps: &mut Steps) {
         let owners = Owners::of(task);
-        let chunk = |index| Chunk::new(task, plan, &owners, index);
-        let is_last = round + 1 == plan.rounds;
+        let chunk = |index| Chunk::new(task, shape, &owners, index);
+        let is_last = round + 1 == shape.rounds;
 
         steps.push(Step::Claim(round));
-        if !is_last && !plan.shares_input {
+        if !is_last && !shape.shares_input {
             for (owner, slice) in chunk(round).others(task) {
-                let part = Operand::Message { rank: task.rank, message: round, offset: owner * plan.stride };
+                let part = Operand::Message { rank: task.rank, message: round, offset: owner * shape.stride };
                 steps.copy(Operand::Input(slice.origin), part, slice.bytes);
             }
         }
@@ -124,33 +124,37 @@ impl Algorithm for TwoShot {
 
         steps.wait(0..task.size, previous);
         if let Some(Slice { origin, bytes }) = chunk(previous).slice(task.rank) {
-            let (offset, to) = (task.rank * plan.stride, result(task, plan, task.rank, round));
-            steps.push(Step::Reduce { message: previous, offset, origin, to, bytes });
+            let (offset, to) = (task.rank * shape.stride, result(task, shape, task.rank, round));
+            steps.push(Step::ReduceAll { message: previous, offset, origin, to, bytes });
             // Now, since its readers will take it from this core's cache.
             if task.receives() {
                 steps.copy(to, Operand::Output(origin), bytes);
             }
-            steps.push(Step::Confirm);
         }
         steps.push(Step::Signal(round));
 
         let collect = |message: usize, steps: &mut Steps| {
             if task.receives() && message > 0 {
                 for (owner, Slice { origin, bytes }) in chunk(message - 1).others(task) {
-                    steps.copy(result(task, plan, owner, message), Operand::Output(origin), bytes);
+                    steps.copy(result(task, shape, owner, message), Operand::Output(origin), bytes);
                 }
             }
             steps.push(Step::Release(message));
         };
         collect(previous, steps);
         if is_last {
-            // An owner's last message also says that it has finished with lent inputs.
-            if task.receives() || plan.shares_input {
+            // An owner's last message also says that it has finished with shared inputs.
+            if task.receives() || shape.shares_input {
                 steps.wait(0..task.size, round);
             }
             collect(round, steps);
         }
     }
+}
+
+/// What one more exchange of flags between `ranks` costs.
+fn sync_cost(ranks: usize) -> usize {
+    4096 + 512 * ranks
 }
 
 /// Whether a result goes to a rank that is an owner too, and so shares a part with its slice.
@@ -159,13 +163,13 @@ fn result_follows_slice(task: &Task, fans_out: bool) -> bool {
 }
 
 /// Where a message of `owner` holds its result.
-fn result(task: &Task, plan: &Plan, owner: usize, message: usize) -> Operand {
-    let offset = if result_follows_slice(task, plan.fans_out) {
-        (owner ^ 1) * plan.stride + plan.piece
-    } else if plan.fans_out {
-        task.peer * plan.stride
+fn result(task: &Task, shape: &Shape, owner: usize, message: usize) -> Operand {
+    let offset = if result_follows_slice(task, shape.fans_out) {
+        (owner ^ 1) * shape.stride + shape.piece
+    } else if shape.fans_out {
+        task.peer * shape.stride
     } else {
-        owner * plan.stride
+        owner * shape.stride
     };
     Operand::Message { rank: owner, message, offset }
 }

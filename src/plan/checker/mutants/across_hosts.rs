@@ -1,21 +1,22 @@
-//! Broken algorithms for several hosts fail, each for the right reason.
+//! Faults in the network algorithms, and in their composition with the hosts'.
 
 use oxccl_backend::ring::Capacity;
 
-use super::catalogue::LONG;
-use super::check;
+use super::{change, without};
 use crate::plan::checker::case::{Case, Placement};
 use crate::plan::checker::fault::Rule;
-use crate::plan::checker::mutants::{change, without};
+use crate::plan::checker::layouts::LONG;
 use crate::plan::checker::script::{self, Script};
-use crate::plan::{Kind, Operand, Step, network};
+use crate::plan::{Kind, Operand, Step};
 use crate::{DataType, Op, Scalar};
 
 const HOSTS: [usize; 7] = [0, 0, 1, 1, 2, 3, 3];
 
+/// With the algorithm's first composition, which has one rail if it has any.
 fn forced(name: &str, case: Case) -> Case {
-    let forced = network::ALGORITHMS.iter().copied().find(|algorithm| algorithm.name() == name);
-    Case { forced: Some(forced.expect("there is such an algorithm")), ..case }
+    let is_it =
+        |other: &Case| other.composition.is_some_and(|composition| composition.algorithm.name == name);
+    Case { counts: case.counts.clone(), ..case.with_each_composition().into_iter().find(is_it).unwrap() }
 }
 
 fn short(name: &str, kind: Kind) -> Case {
@@ -27,17 +28,14 @@ fn long(name: &str, kind: Kind) -> Case {
     case.with_count(case.count_for(LONG))
 }
 
-/// The call passes as it is, and breaks `rule` once the scripts are edited.
 #[track_caller]
-fn all_break(rule: Rule, case: &Case, edit: impl FnOnce(&mut [Script])) {
-    check(case, |_| ()).unwrap();
-    let fault = check(case, edit).expect_err("the mutant passed");
-    assert_eq!(fault.rule, rule, "{}", fault.detail);
+fn all_break(rule: Rule, case: &Case, edit: impl Fn(&mut [Script])) {
+    super::all_break(rule, std::slice::from_ref(case), edit);
 }
 
 #[track_caller]
-fn breaks(rule: Rule, case: &Case, actor: usize, edit: impl Fn(&mut Script)) {
-    all_break(rule, case, |scripts| edit(&mut scripts[actor]));
+fn breaks(rule: Rule, case: &Case, rank: usize, edit: impl Fn(&mut Script)) {
+    super::breaks(rule, std::slice::from_ref(case), rank, edit);
 }
 
 /// The steps that are right for `other` break `rule` in `case`.
@@ -52,15 +50,21 @@ fn borrowed_steps_break(rule: Rule, case: &Case, other: &Case) {
 
 #[test]
 fn a_dropped_wait() {
-    breaks(Rule::Race, &short("circulant", Kind::AllReduce), 0, without!(Step::Await(_)));
+    breaks(Rule::Race, &short("circulant", Kind::ReduceScatter), 0, without!(Step::Await(_)));
     breaks(Rule::Race, &short("pairwise", Kind::Scatter), 0, without!(Step::Await(_)));
 }
 
 #[test]
 fn a_block_that_is_overwritten_while_it_is_sent() {
-    let apart = short("pairwise", Kind::AllToAll);
-    let in_place = Case { placements: vec![Placement::InPlace; HOSTS.len()], ..apart.clone() };
-    borrowed_steps_break(Rule::Race, &in_place, &apart);
+    let apart = forced(
+        "pairwise",
+        Case::across(Kind::AllToAll, &[0, 1, 2], Capacity::MIN_SLOT, false).with_count(64),
+    );
+    let in_place = Case { placements: vec![Placement::InPlace; 3], ..apart.clone() };
+    all_break(Rule::Race, &in_place, |scripts| {
+        scripts[0].steps = script::write(&apart, 0).unwrap().swap_remove(0).steps;
+        scripts[0].steps.retain(|step| !matches!(step, Step::Copy { .. }));
+    });
 }
 
 #[test]
@@ -118,15 +122,15 @@ fn steps_out_of_bounds() {
 }
 
 #[test]
-fn a_fold_onto_part_of_its_source() {
-    let shift = change!(Step::Fold { to: to @ Operand::Scratch(_), .. } => *to = *to + 4);
-    breaks(Rule::Overlap, &short("doubling", Kind::AllReduce), 0, shift);
+fn a_reduction_onto_part_of_its_source() {
+    let shift = change!(Step::Reduce { to: to @ Operand::Scratch(_), .. } => *to = *to + 4);
+    breaks(Rule::Overlap, &short("circulant", Kind::AllReduce), 0, shift);
 }
 
 #[test]
 fn an_input_that_is_left_out_or_counted_twice() {
     let case = short("tree", Kind::Reduce);
-    breaks(Rule::WrongContent, &case, 0, change!(Step::Fold { operands, .. } => operands.end -= 1));
+    breaks(Rule::WrongContent, &case, 0, change!(Step::Reduce { sources, .. } => sources.end -= 1));
     breaks(Rule::WrongContent, &case, 0, |script| script.operands[1] = script.operands[0]);
 }
 
@@ -137,7 +141,7 @@ fn padding_in_an_output() {
 }
 
 #[test]
-fn a_rank_that_folds_in_its_own_order() {
+fn a_rank_that_reduces_in_its_own_order() {
     breaks(Rule::WrongArithmetic, &short("doubling", Kind::AllReduce), 4, |script| {
         script.operands.swap(0, 1)
     });
@@ -156,7 +160,7 @@ fn elements_where_partials_are_needed() {
 fn a_lost_conversion() {
     let copy_instead = |script: &mut Script| {
         for step in &mut script.steps {
-            if let Step::Widen { from, to, bytes } | Step::Narrow { from, to, bytes } = *step {
+            if let Step::Convert { from, to, bytes, .. } = *step {
                 *step = Step::Copy { from, to, bytes };
             }
         }
@@ -175,7 +179,7 @@ fn too_many_integers_in_one_average() {
 }
 
 #[test]
-fn stages_in_a_reproducible_fold() {
+fn stages_in_a_reproducible_reduction() {
     let case = Case::across(Kind::AllReduce, &HOSTS, Capacity::MIN_SLOT, true).with_count(64);
     borrowed_steps_break(Rule::WrongArithmetic, &case, &short("hierarchical", Kind::AllReduce));
     all_break(Rule::WrongArithmetic, &case, |all| {
@@ -186,12 +190,40 @@ fn stages_in_a_reproducible_fold() {
 #[test]
 fn a_barrier_that_leaves_a_rank_out() {
     all_break(Rule::NoGreeting, &short("doubling", Kind::Barrier), |scripts| {
-        scripts[0].steps.retain(|step| !matches!(step, Step::Recv { peer: 1, .. }));
-        scripts[1].steps.retain(|step| !matches!(step, Step::Send { .. }));
+        scripts[0].steps.retain(|step| !matches!(step, Step::Recv { peer: 2, .. }));
+        scripts[2].steps.retain(|step| !matches!(step, Step::Send { peer: 0, .. }));
     });
 }
 
 #[test]
-fn an_envelope_with_no_seal() {
-    breaks(Rule::WrongContent, &short("stream", Kind::Send), 0, without!(Step::Seal(_)));
+fn a_barrier_whose_leader_does_not_wait_for_its_host() {
+    breaks(Rule::NoGreeting, &short("doubling", Kind::Barrier), 0, without!(Step::Wait { .. }));
+}
+
+#[test]
+fn a_send_from_inside_an_exchange() {
+    breaks(Rule::Unconfirmed, &short("doubling", Kind::AllReduce), 0, |script| {
+        let end = script.steps.iter().position(|step| *step == Step::End).unwrap();
+        script.steps.swap(end, end + 1);
+    });
+}
+
+#[test]
+fn an_output_that_is_shared_before_it_has_been_received() {
+    let case = Case { in_window: vec![true; HOSTS.len()], ..short("tree", Kind::Broadcast).with_count(2000) };
+    breaks(Rule::WrongContent, &case, 2, |script| {
+        script.steps.sort_by_key(|step| matches!(step, Step::Await(_) | Step::Send { .. }));
+    });
+}
+
+#[test]
+fn rails_that_wait_for_each_other_s_flags_before_they_send() {
+    let case = Case::across(Kind::AllGather, &[0, 0, 1, 1], Capacity::MIN_SLOT, false);
+    let has_two_rails =
+        |case: &Case| case.composition.is_some_and(|composition| composition.rails == Some(2));
+    let case = case.with_each_composition().into_iter().find(has_two_rails).unwrap();
+    let is_transfer = |step: &Step| matches!(step, Step::Send { .. } | Step::Recv { .. } | Step::Await(_));
+    all_break(Rule::Deadlock, &case, |scripts| {
+        [0, 3].into_iter().for_each(|rank| scripts[rank].steps.sort_by_key(is_transfer))
+    });
 }

@@ -1,14 +1,14 @@
-//! The layouts, folds and sizes worth checking.
+//! The layouts of hosts, the ops and the sizes that are worth checking across hosts.
 
 use std::sync::Arc;
 
 use fastrand::Rng;
 use oxccl_backend::DataType;
 
-use crate::plan::checker::case::Case;
-use crate::plan::checker::catalogue::{Ranks, doublings};
-use crate::plan::checker::script::preview;
-use crate::plan::{Hosts, Kind, Topology, network};
+use super::case::Case;
+use super::catalogue::{Ranks, doublings};
+use super::script::{Part, preview};
+use crate::plan::{Composition, Hosts, Kind, Link, Plan, Topology};
 use crate::{Op, Scalar};
 
 /// Enough chunks for every workspace to be used again, and one a third time.
@@ -55,7 +55,7 @@ impl Spread {
 }
 
 /// One of each way that a type and an op make partials, round or depend on order.
-fn reduces() -> [(DataType, Op); 14] {
+fn ops() -> [(DataType, Op); 14] {
     use DataType::*;
     let scaled = |data_type| (data_type, Op::PreMulSum(Scalar { data_type, bits: 1, is_address: false }));
     [
@@ -80,46 +80,46 @@ impl Case {
     /// A plain case on ranks with these hosts.
     pub fn across(kind: Kind, labels: &[usize], slot: usize, reproducible: bool) -> Self {
         let hosts = Hosts::new(labels.iter().map(|&label| label as u128));
-        let topology = Some(Arc::new(Topology::new(hosts, slot, reproducible)));
+        let topology = Some(Arc::new(Topology::new(hosts, Link::SOCKETS, slot, reproducible)));
         Self { slot, topology, ..Self::plain(kind, labels.len(), 0) }
     }
 
-    /// The case with each fold, or if it folds nothing, with each size of element.
-    pub fn with_each_fold(&self) -> Vec<Self> {
-        let mut reduces = reduces().to_vec();
+    /// The case with each op, or if it reduces nothing, with each size of element.
+    pub fn with_each_op(&self) -> Vec<Self> {
+        let mut ops = ops().to_vec();
         if !self.kind.reduces() {
-            reduces.sort_by_key(|(data_type, _)| data_type.size());
-            reduces.dedup_by_key(|(data_type, _)| data_type.size());
+            ops.sort_by_key(|(data_type, _)| data_type.size());
+            ops.dedup_by_key(|(data_type, _)| data_type.size());
         }
-        reduces.into_iter().map(|(data_type, op)| Self { data_type, op, ..self.clone() }).collect()
+        ops.into_iter().map(|(data_type, op)| Self { data_type, op, ..self.clone() }).collect()
     }
 
-    /// The case with each algorithm that can do it, forced.
-    pub fn with_each_algorithm(&self) -> Vec<Self> {
-        let forced =
-            network::ALGORITHMS.iter().map(|&forced| Self { forced: Some(forced), ..self.with_count(1) });
-        forced.filter(|case| case.forced.is_some_and(|forced| forced.name() == preview(case).0)).collect()
+    /// The case with each composition that can do it.
+    pub fn with_each_composition(&self) -> Vec<Self> {
+        let (case, mut all) = (self.with_count(1), Vec::new());
+        let topology = self.topology.as_deref().expect("the case has hosts");
+        Composition::for_each(&Part::of(&case, 0).task, topology, self.forced, &mut |_, composition| {
+            all.push(Self { composition: Some(composition), ..case.clone() })
+        });
+        all
     }
 
-    /// A count for which the call has at least so many chunks, or its stream so many pieces.
+    /// A count for which the call has at least so many chunks.
     pub fn count_for(&self, chunks: usize) -> usize {
-        let least = preview(&self.with_count(1)).1.shape.chunks;
-        let is_enough = |&count: &usize| {
-            let (_, plan) = preview(&self.with_count(count));
-            if self.kind.is_collective() {
-                plan.shape.chunks >= chunks + least - 1
-            } else {
-                plan.rounds > chunks
-            }
-        };
+        let is_enough = |&count: &usize| matches!(preview(&self.with_count(count)), Plan::Composed(plan) if plan.chunks >= chunks);
         doublings(0).find(is_enough).unwrap_or(0)
     }
 
     /// With blocks of up to `count` elements, and the rest left to chance.
     pub fn shuffled(&self, count: usize, rng: &mut Rng) -> Self {
-        let (root, receiver) = (rng.usize(..self.size), rng.usize(..self.size));
-        let in_place = Ranks::EACH[rng.usize(..if self.kind.is_collective() { 3 } else { 1 })];
-        Self { root, receiver, ..self.clone() }.vary(count, rng.bool(), in_place, Ranks::None, rng)
+        let [in_place, in_window] = [(); 2].map(|()| Ranks::EACH[rng.usize(..3)]);
+        Self { root: rng.usize(..self.size), ..self.clone() }.vary(
+            count,
+            rng.bool(),
+            in_place,
+            in_window,
+            rng,
+        )
     }
 
     /// Counts that take one short chunk, a few, and `chunks` or more.

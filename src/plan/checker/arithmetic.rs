@@ -1,10 +1,10 @@
-//! The promises about how a fold is staged. It shares no decision with the algorithms.
+//! The promises about how a reduction is staged. It shares no decision with the algorithms.
 
 use oxccl_backend::Fold;
 
+use super::content::Term;
+use super::fault::{Verdict, require};
 use crate::plan::Task;
-use crate::plan::checker::content::Term;
-use crate::plan::checker::fault::{Verdict, require};
 
 /// The most integers that a queue averages at once.
 const MAX_AVERAGED: usize = 256;
@@ -15,19 +15,18 @@ pub fn check(task: &Task, term: &Term) -> Verdict {
     inputs(term, &mut ranks);
     let is_in_order = ranks.is_sorted();
     ranks.sort_unstable();
-    require!(ranks.into_iter().eq(0..task.size), WrongContent, "not every input is folded exactly once");
+    require!(ranks.into_iter().eq(0..task.size), WrongContent, "not every input is reduced exactly once");
 
-    let (last_fold, is_narrowed) =
-        if let Term::Narrowed(sum) = term { (&**sum, true) } else { (term, false) };
-    let is_sound = match last_fold {
-        Term::Fold(operands) => !is_narrowed && may_fold_elements(task, operands),
-        _ => is_narrowed == task.partial().narrows && is_partial(task, last_fold),
+    let (last, is_narrowed) = if let Term::Narrowed(sum) = term { (&**sum, true) } else { (term, false) };
+    let is_sound = match last {
+        Term::Reduction(operands) => !is_narrowed && may_reduce_elements(task, operands),
+        _ => is_narrowed == task.partial().narrows && is_partial(task, last),
     };
     require!(is_sound, WrongArithmetic, "it is scaled, rounded or divided too often or too seldom");
 
     let is_exact = !task.data_type.is_float() || matches!(task.fold, Fold::Min | Fold::Max);
     if !is_exact && task.topology.as_ref().is_some_and(|topology| topology.reproducible) {
-        require!(is_in_order && depth(term) == 1, WrongArithmetic, "it is not the fold of one host");
+        require!(is_in_order && depth(term) == 1, WrongArithmetic, "it is not the reduction of one host");
     }
     Ok(())
 }
@@ -37,13 +36,13 @@ fn is_partial(task: &Task, term: &Term) -> bool {
     match term {
         Term::Input(_) => !task.partial().widens,
         Term::Widened(input) => task.partial().widens && matches!(**input, Term::Input(_)),
-        Term::WideFold(operands) => operands.iter().all(|operand| is_partial(task, operand)),
+        Term::WideReduction(operands) => operands.iter().all(|operand| is_partial(task, operand)),
         _ => false,
     }
 }
 
-/// Whether a result may come from a fold of these elements, which rounds and divides by itself.
-fn may_fold_elements(task: &Task, operands: &[Term]) -> bool {
+/// Whether a result may come from a reduction of these elements, which rounds and divides by itself.
+fn may_reduce_elements(task: &Task, operands: &[Term]) -> bool {
     let is_float = task.data_type.is_float();
     let hosts = &task.topology.as_ref().expect("the case has hosts").hosts;
     let host_of = |term: &Term| if let Term::Input(rank) = *term { Some(hosts.place(rank).0) } else { None };
@@ -54,14 +53,14 @@ fn may_fold_elements(task: &Task, operands: &[Term]) -> bool {
         Fold::Average => operands.iter().all(is_input) && (is_float || operands.len() <= MAX_AVERAGED),
         Fold::Sum | Fold::Product if is_float && task.data_type.size() == 2 => {
             operands.iter().all(|operand| match operand {
-                Term::Fold(local) => {
+                Term::Reduction(local) => {
                     local.iter().all(|term| is_input(term) && host_of(term) == host_of(&local[0]))
                 }
                 _ => is_input(operand),
             })
         }
         _ => operands.iter().all(|operand| match operand {
-            Term::Fold(operands) => may_fold_elements(task, operands),
+            Term::Reduction(operands) => may_reduce_elements(task, operands),
             _ => is_input(operand),
         }),
     }
@@ -72,18 +71,19 @@ fn inputs(term: &Term, ranks: &mut Vec<usize>) {
     match term {
         Term::Input(rank) => ranks.push(*rank),
         Term::Widened(inner) | Term::Narrowed(inner) => inputs(inner, ranks),
-        Term::Fold(operands) | Term::WideFold(operands) => {
+        Term::Reduction(operands) | Term::WideReduction(operands) => {
             operands.iter().for_each(|term| inputs(term, ranks))
         }
-        Term::Seal => {}
     }
 }
 
-/// The most folds that an input goes through.
+/// The most reductions that an input goes through.
 fn depth(term: &Term) -> usize {
     match term {
-        Term::Input(_) | Term::Seal => 0,
+        Term::Input(_) => 0,
         Term::Widened(inner) | Term::Narrowed(inner) => depth(inner),
-        Term::Fold(operands) | Term::WideFold(operands) => 1 + operands.iter().map(depth).max().unwrap_or(0),
+        Term::Reduction(operands) | Term::WideReduction(operands) => {
+            1 + operands.iter().map(depth).max().unwrap_or(0)
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use oxccl_backend::ring::Tier;
 
-use super::Task;
+use crate::plan::Task;
 
 /// A reader's prefetcher runs on to the end of the page, and would take the next part's lines from their reader.
 const GAP: usize = 4096;

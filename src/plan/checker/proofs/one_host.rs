@@ -1,21 +1,13 @@
-//! The production algorithms pass.
+//! The algorithms of one host.
 
 use fastrand::Rng;
 use oxccl_backend::ring::{Capacity, Tier};
 
-use super::case::Case;
-use super::catalogue::{self, Ranks, SLOTS};
-use super::scheduler::check;
-use super::script::preview;
-use crate::plan::{ALGORITHMS, Kind, Machine, Route};
-
-/// Checks `cases` as consecutive calls, mixed so that each follows calls of other kinds and sizes.
-fn prove(mut cases: Vec<Case>, rng: &mut Rng) {
-    rng.shuffle(&mut cases);
-    if let Err(fault) = check(&cases) {
-        panic!("{:?}: {}", fault.rule, fault.detail);
-    }
-}
+use super::prove;
+use crate::plan::checker::case::Case;
+use crate::plan::checker::catalogue::{self, Ranks, SLOTS};
+use crate::plan::host::ALGORITHMS;
+use crate::plan::{Kind, Machine, Route};
 
 /// Proves the cases that `expand` makes of each algorithm and collective.
 fn prove_collectives(size: usize, slot: usize, expand: impl Fn(&Case, &mut Rng) -> Vec<Case>) {
@@ -30,12 +22,11 @@ fn prove_samples(sizes: impl Iterator<Item = usize>) {
 
 #[test]
 fn no_algorithm_and_no_kind_is_left_out() {
-    let kinds = [&Kind::COLLECTIVES[..], &[Kind::Send]].concat();
-    let subjects = catalogue::subjects(&kinds, 5, Capacity::MIN_SLOT, &mut Rng::with_seed(0));
+    let subjects = catalogue::subjects(&Kind::COLLECTIVES, 5, Capacity::MIN_SLOT, &mut Rng::with_seed(0));
     for name in ALGORITHMS.iter().map(|algorithm| algorithm.name()) {
-        assert!(subjects.iter().any(|case| case.forced.unwrap().name() == name), "{name}");
+        assert!(subjects.iter().any(|case| case.forced == Some(name)), "{name}");
     }
-    for kind in kinds {
+    for kind in Kind::COLLECTIVES {
         assert!(subjects.iter().any(|case| case.kind == kind), "{kind:?}");
     }
 }
@@ -50,33 +41,24 @@ fn every_variant_on_1_to_6_ranks() {
 #[test]
 fn every_route_on_1_to_5_and_17_ranks() {
     for size in (1..=5).chain([17]) {
-        let rng = &mut Rng::with_seed(size as u64);
-        let kinds = [&Kind::COLLECTIVES[..], &[Kind::Send]].concat();
-        let (sends, collectives): (Vec<_>, Vec<_>) =
-            catalogue::subjects(&kinds, size, Capacity::MIN_SLOT, rng)
-                .into_iter()
-                .partition(|subject| subject.kind == Kind::Send);
-        for subjects in [sends, collectives] {
+        prove_collectives(size, Capacity::MIN_SLOT, |subject, rng| {
             let mut cases = Vec::new();
-            for subject in &subjects {
-                for (route, has_teams) in
-                    [(Route::Staged, false), (Route::Staged, true), (Route::ZeroCopy, rng.bool())]
-                {
-                    let machine = Machine { has_teams, has_far_caches: rng.bool() };
-                    let (root, has_windows) = (rng.usize(..size), rng.bool());
-                    let subject = Case { route, root, machine, has_windows, ..subject.clone() };
-                    let counts = [subject.borders(catalogue::LONG), vec![17, 1000, 300_001]].concat();
-                    for (count, in_place) in
-                        counts.into_iter().flat_map(|count| Ranks::EACH.map(|ranks| (count, ranks)))
-                    {
-                        let in_place = if subject.kind == Kind::Send { Ranks::None } else { in_place };
-                        let count = if subject.kind == Kind::Barrier { 0 } else { count };
-                        cases.push(subject.vary(count, rng.bool(), in_place, Ranks::Some, rng));
-                    }
+            for (route, has_helpers) in
+                [(Route::Staged, false), (Route::Staged, true), (Route::ZeroCopy, rng.bool())]
+            {
+                let machine = Machine { has_helpers, has_far_caches: rng.bool() };
+                let (root, has_windows) = (rng.usize(..size), rng.bool());
+                let subject = Case { route, root, machine, has_windows, ..subject.clone() };
+                for count in [subject.borders(catalogue::LONG), vec![17, 1000, 300_001]].concat() {
+                    let count = if subject.kind == Kind::Barrier { 0 } else { count };
+                    cases.extend(
+                        Ranks::EACH
+                            .map(|in_place| subject.vary(count, rng.bool(), in_place, Ranks::Some, rng)),
+                    );
                 }
             }
-            prove(cases, rng);
-        }
+            cases
+        });
     }
 }
 
@@ -89,7 +71,7 @@ fn all_gathers_that_fan_out_between_other_calls() {
             if subject.kind != Kind::AllGather {
                 return catalogue::sample(&subject, rng);
             }
-            assert!(preview(&subject.with_count(8192)).1.fans_out);
+            assert!(subject.with_count(8192).host_plan().shape.fans_out);
             catalogue::every_variant(&subject, rng)
         });
     }
@@ -116,7 +98,7 @@ fn two_rounds_on_255_and_256_ranks() {
 }
 
 #[test]
-fn the_selector_s_own_choices() {
+fn the_planner_s_own_choices() {
     for size in [1, 2, 3, 5, 8, 16] {
         prove_collectives(size, SLOTS[1], |subject, rng| {
             let subject = Case { forced: None, ..subject.clone() };
@@ -131,7 +113,7 @@ fn calls_that_outlast_the_ring_of_headers() {
     for size in [2, 3, 8] {
         prove_collectives(size, Capacity::MIN_SLOT, |subject, rng| {
             let count = *subject.borders(2 * Tier::Line.depth() as usize + 1).last().unwrap();
-            Ranks::EACH.map(|lenders| subject.vary(count, true, Ranks::Some, lenders, rng)).into()
+            Ranks::EACH.map(|in_window| subject.vary(count, true, Ranks::Some, in_window, rng)).into()
         });
     }
 }
@@ -144,24 +126,5 @@ fn a_rank_that_runs_ahead_for_many_calls() {
         let borders = subject.borders(2);
         let calls = borders.iter().cycle().take(8 * Tier::Line.depth() as usize);
         prove(calls.map(|&count| subject.with_count(count)).collect(), rng);
-    }
-}
-
-#[test]
-fn lanes_of_every_capacity() {
-    let rng = &mut Rng::with_seed(0);
-    for (size, slot) in (1..=64).chain([255, 256]).flat_map(|size| SLOTS.map(|slot| (size, slot))) {
-        for subject in catalogue::subjects(&[Kind::Send], size, slot, rng) {
-            let root = rng.usize(..size);
-            let receiver = [root, rng.usize(..size)][rng.usize(..2)];
-            let subject = Case { root, receiver, ..subject };
-            let mut cases = Vec::new();
-            for count in subject.borders(Tier::Line.depth() as usize + 2) {
-                cases.extend(
-                    [Ranks::None, Ranks::All].map(|l| subject.vary(count, false, Ranks::None, l, rng)),
-                );
-            }
-            prove(cases, rng);
-        }
     }
 }

@@ -24,7 +24,7 @@ fn start_recv(comm: &Communicator, from: Option<usize>, tag: u64) -> Request<[u3
 fn blocking_sends_of_any_length_can_be_received_in_reverse_into_longer_buffers() {
     run(3, |rank| {
         let comm = rank.join();
-        let tags = (0..LENGTHS.len() as u64).zip(LENGTHS);
+        let tags = LENGTHS.into_iter().enumerate().map(|(tag, bytes)| (tag as u64, bytes));
         if rank.index > 0 {
             return tags
                 .for_each(|(tag, bytes)| comm.send_tagged(message(rank.index, tag, bytes), 0, tag).unwrap());

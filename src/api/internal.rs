@@ -46,3 +46,8 @@ pub fn skip_device_counters(comm: &Communicator, count: u64) {
 pub mod log {
     pub use crate::config::log::{Level, emit, reload, set_level};
 }
+
+/// How many bytes the proxy has copied between this rank's device and whole buffers on the host.
+pub fn mirrored_bytes(comm: &Communicator) -> usize {
+    comm.driver().map_or(0, |driver| driver.gpu.mirrored_bytes.load(std::sync::atomic::Ordering::Relaxed))
+}

@@ -3,6 +3,7 @@
 mod device_windows;
 mod fetch;
 mod handle;
+mod mirror;
 pub(crate) mod peers;
 mod pinned_pool;
 mod scratch;
@@ -17,6 +18,7 @@ use oxccl_backend::{Device, Result, Reuse};
 pub(crate) use device_windows::{DeviceViews, DeviceWindows};
 pub(crate) use fetch::fetch_from;
 pub(crate) use handle::{Handle, PeerMemory};
+pub(crate) use mirror::{Mirror, Mirrors};
 pub(crate) use peers::Peers;
 pub(crate) use pinned_pool::{PinnedBlock, PinnedPool};
 pub(crate) use scratch::{Controls, Pointers, Scratch};

@@ -2,7 +2,8 @@
 //!
 //! A channel starts with the host's protocol. The first rank to put a call of it on a GPU asks for a *cutover*: from
 //! that call on, every rank runs [programs](crate::plan::device), wherever its buffers are. A rank on the host may have
-//! started later calls by then, so the cutover is the first call that no rank has started.
+//! started later calls by then, so the cutover is the first call that no rank has started. A communicator that spans
+//! hosts has no cutover.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -60,6 +61,8 @@ pub(crate) struct PeerState {
     pub tried: AtomicU64,
     pub mapped: AtomicU64,
     pub used_pinned: AtomicU64,
+    /// Between hosts: a digest of its last collective whose stages inside the host its kernels were ready to do.
+    pub offered_stages: AtomicU64,
     /// Not 0 once a graph has recorded one of its calls.
     pub has_graphs: AtomicU64,
     /// By channel: how many calls with invalid arguments it has passed.
@@ -90,7 +93,7 @@ impl PeerState {
     }
 }
 
-/// The ranks of a communicator that can run programs: at most [`MAX_RANKS`], on one host.
+/// The ranks of a communicator on this host, if they can run programs: at most [`MAX_RANKS`]. It numbers them from 0.
 #[derive(Clone)]
 pub(crate) struct Peers(Arc<Segment>);
 

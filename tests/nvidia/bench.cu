@@ -1,7 +1,8 @@
 // Times NCCL's API on GPU 0, with the given libnccl.so.2. compare.py runs it for two libraries.
 //
-//   bench LIBRARY threads|processes RANKS OPERATION,... BYTES,...
+//   bench LIBRARY threads|processes|hosts RANKS OPERATION,... BYTES,...
 //
+// With `hosts`, the processes pretend to be on two hosts, and use sockets on the loopback between those.
 // BYTES is the longest buffer of a rank. Each line has an operation, the bytes, and the microseconds that a call
 // takes in a stream and in a graph. That is the slowest rank's time for calls made back to back, in the best of
 // a few runs. Every run has new inputs, and its whole output is checked.
@@ -257,7 +258,7 @@ static void run_as_processes(int ranks, const std::function<void(int)> &body) {
 
 int main(int argc, char **argv) {
     const std::string mode = argc == 6 ? argv[2] : "";
-    if (mode != "threads" && mode != "processes") fail("usage: LIBRARY threads|processes RANKS OPERATION,... BYTES,...");
+    if (mode != "threads" && mode != "processes" && mode != "hosts") fail("usage: LIBRARY threads|processes|hosts RANKS OPERATION,... BYTES,...");
     const int ranks = std::atoi(argv[3]);
     if (ranks < 1 || ranks > MAX_RANKS) fail("there must be 1 to " + std::to_string(MAX_RANKS) + " ranks");
     std::vector<Operation> operations;
@@ -275,6 +276,9 @@ int main(int argc, char **argv) {
     std::setvbuf(stdout, nullptr, _IOLBF, 0);
     (mode == "threads" ? run_as_threads : run_as_processes)(ranks, [&](int index) {
         alarm(SECONDS_TO_START);
+        for (const char *name : {"NCCL_HOSTID", "OXCCL_HOST_ID"}) {
+            if (mode == "hosts") setenv(name, 2 * index < ranks ? "first" : "second", 1);
+        }
         Rank rank(*static_cast<Shared *>(shared), index, ranks, *std::max_element(sizes.begin(), sizes.end()));
         for (const Operation &operation : operations) {
             for (const size_t bytes : sizes) rank.measure(operation, bytes);

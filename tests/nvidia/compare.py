@@ -77,7 +77,7 @@ def report(args: argparse.Namespace, ranks: int, ours: Times, theirs: Times) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bench", help="the compiled bench.cu")
-    parser.add_argument("mode", choices=["threads", "processes"])
+    parser.add_argument("mode", choices=["threads", "processes", "hosts"])
     parser.add_argument("library", help="the libnccl.so.2 to time")
     parser.add_argument("nvidia", nargs="?", help="NVIDIA's; without it, there are no ratios")
     parser.add_argument("-n", "--ranks", default="2,4,8")

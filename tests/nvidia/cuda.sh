@@ -15,13 +15,16 @@ set -euo pipefail
 # Each part, and the seconds after which it is ended.
 readonly PARTS=(
     backend:40 threads:100 mps:80 turns:80 pinned:60 mixed:60 hosts:60 memory:60 application:60
-    timing_threads:70 timing_mps:70 timing_turns:30 nccl:120 package:120 plugin:60 nccl_tests:90
+    timing_threads:70 timing_mps:70 timing_turns:30 timing_hosts:40 nccl:120 package:120 plugin:60 nccl_tests:90
 )
 # No part runs beyond this many seconds from the start.
 readonly SECONDS_IN_ALL=570
 
 # Under MPS, a process that ends while it has a kernel running takes all the other clients with it.
-readonly ENDS_WITH_A_KERNEL=a_process_that_never_asks_for_the_error_is_ended
+readonly END_WITH_A_KERNEL=(
+    across_hosts::a_process_that_never_asks_for_the_error_is_ended on_two_hosts::a_neighbour_s_death_is_named
+    as_processes::a_process_that_never_asks_for_the_error_is_ended
+)
 
 readonly NCCL_TESTS_PROGRAMS=(all_reduce all_gather broadcast reduce reduce_scatter alltoall gather scatter sendrecv hypercube)
 
@@ -93,7 +96,7 @@ suite() {
         [[ ${tests[*]: -1} == "cuda::$prefix"* ]] || { echo "no test starts with cuda::$prefix" && return 1; }
     done
     mapfile -t tests < <(printf '%s\n' "${tests[@]}" | grep -F -- "${ONLY:-}")
-    [[ -z ${CUDA_MPS_PIPE_DIRECTORY:-} ]] || mapfile -t tests < <(printf '%s\n' "${tests[@]}" | grep -v "^\$\|$ENDS_WITH_A_KERNEL")
+    [[ -z ${CUDA_MPS_PIPE_DIRECTORY:-} ]] || mapfile -t tests < <(printf '%s\n' "${tests[@]}" | grep . | grep -vFf <(printf '%s\n' "${END_WITH_A_KERNEL[@]}"))
     # A failure's output is shown at once, since the part's time may run out before the end.
     ((${#tests[@]} == 0)) || ./conformance --ignored --nocapture --test-threads "$1" --exact "${tests[@]}"
 }
@@ -107,13 +110,13 @@ part_backend() {
 
 # Without MPS, a process whose kernels wait slows every other.
 part_threads() { suite 2 as_threads; }
-part_turns() { suite 4 as_processes:: "across_hosts::$ENDS_WITH_A_KERNEL"; }
+part_turns() { suite 4 as_processes:: "${END_WITH_A_KERNEL[@]:0:2}" on_two_hosts::only; }
 
 # The kernels of a job take up to half of the GPU, and all must be resident.
 part_mps() { start_mps && suite 2 as_processes:: with_device_synchronise; }
 part_pinned() { start_mps && suite 2 on_pinned_memory; }
 part_mixed() { start_mps && suite 2 with_cpu_ranks; }
-part_hosts() { start_mps && suite 4 on_uneven_hosts across_hosts; }
+part_hosts() { start_mps && suite 4 on_uneven_hosts on_two_hosts across_hosts; }
 part_memory() { start_mps && suite 2 in_every_kind_of_memory in_windows; }
 
 # Not under MPS, where a kernel's fault ends every process. The last tests count the GPU's free memory.
@@ -136,6 +139,7 @@ part_timing_threads() { compare threads ${NVIDIA_NCCL:+"$NVIDIA_NCCL"} --worst 1
 part_timing_mps() { start_mps && compare processes ${NVIDIA_NCCL:+"$NVIDIA_NCCL"} --worst 1; }
 # NVIDIA's library takes milliseconds a call here.
 part_timing_turns() { compare processes -n 2 -o all_reduce; }
+part_timing_hosts() { start_mps && compare hosts ${NVIDIA_NCCL:+"$NVIDIA_NCCL"} -n 4 -o all_reduce; }
 
 part_nccl() { nccl/nccl.sh nccl; }
 part_package() { python3 package/torch_backend.py; }

@@ -98,7 +98,7 @@ backend_on_the_test_driver() {
 suite_on_the_test_driver() {
     local some=(level_zero::in_device_memory::{counts_around,sends_of,replays})
     local others=(on_pinned_memory in_windows in_mixed_memory with_cpu_ranks as_threads on_uneven_hosts) setup
-    local chosen=(level_zero::{in_device_memory,across_hosts,another_process,replays} level_zero::on_pinned_memory::an_abort)
+    local chosen=(level_zero::{in_device_memory,across_hosts,on_two_hosts,another_process,replays} level_zero::on_pinned_memory::an_abort)
     for setup in "${others[@]}"; do
         chosen+=("level_zero::$setup::"{every_root,sends_and,replays})
     done

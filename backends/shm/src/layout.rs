@@ -130,7 +130,7 @@ impl Layout {
     /// The part of the file that only ranks with a GPU map. It follows the segment's last page.
     pub(crate) fn device_area(&self) -> Option<Range<usize>> {
         let start = self.bytes().next_multiple_of(rustix::param::page_size());
-        (!self.is_multi_host() && self.ranks <= Self::MAX_DEVICE_RANKS)
+        (self.ranks <= Self::MAX_DEVICE_RANKS && (self.ranks > 1 || !self.is_multi_host()))
             .then(|| start..start + self.ranks * Self::DEVICE_BYTES)
     }
 

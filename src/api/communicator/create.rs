@@ -114,15 +114,8 @@ impl Communicator {
         let cache_share = Caches::detect().share(segment.ranks());
         let spin = Spin { time: settings.spin, is_crowded: crowded };
         let (forced, zero_copy) = (settings.algorithm, ZeroCopy::new(processes));
-        let control_handle =
-            control.as_ref().map(|running: &Arc<crate::control::Running>| Arc::clone(&running.control));
-        let gpu = Arc::new(GpuRuntime::new(
-            (rank, size, name),
-            &segment,
-            &service_thread,
-            control_handle,
-            settings,
-        ));
+        let hosts = router.as_ref().map(|router| (&router.topology.hosts, Arc::clone(&router.control)));
+        let gpu = Arc::new(GpuRuntime::new((rank, size, name), &segment, &service_thread, hosts, settings));
         let trace = settings.trace.as_deref();
         let exec = Resources {
             rank,
@@ -144,7 +137,7 @@ impl Communicator {
             forced,
             cache_share,
             machine,
-            peers: gpu.peers.clone(),
+            peers: gpu.peers.clone().filter(|_| gpu.has_programs()),
             gpu,
             waiting_callers: Arc::default(),
             warn_after: settings.warn_after,

@@ -77,8 +77,11 @@ impl Communicator {
         // On a communicator that has failed, the serving kernel is what stops the stream.
         let has_failed = driver.segment.check().is_err();
         if !(is_own_queue || has_failed && (is_recording || gpu.failure.lets_streams_go())) {
-            let post = &mut |place: &Arc<StreamHold>| self.post_in(place, jobs.drain(..));
-            match state.and_then(|state| gpu.launch_proxy(driver, (queue, state), &calls, post)) {
+            let post = &mut |place: &Arc<StreamHold>, count| self.post_in(place, jobs.drain(..count));
+            // SAFETY: as above.
+            let launch =
+                |state| unsafe { gpu.launch_proxy(driver, (queue, state), (&calls, are_reached), post) };
+            match state.and_then(launch) {
                 Ok(()) => {
                     // Only those that have been recorded are left.
                     jobs.into_iter().for_each(|job| job.complete(true));

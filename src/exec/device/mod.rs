@@ -9,6 +9,6 @@ mod stream_hold;
 
 pub(crate) use kernels::Launcher;
 pub(crate) use on_cpu::{HostRun, RunContext, overlap_error};
-pub(crate) use proxy::Proxy;
+pub(crate) use proxy::{HostStages, Proxy, ProxyLaunch};
 pub(crate) use server::Server;
 pub(crate) use stream_hold::{HoldKind, StreamHold};

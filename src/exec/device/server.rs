@@ -1,18 +1,17 @@
 //! A serving kernel: it says that it has started, and then copies as the host tells it to.
 
 use std::sync::Arc;
-use std::sync::atomic::{Ordering, fence};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::{ptr, thread};
 
 use oxccl_backend::abi::Mailbox;
 use oxccl_backend::{
-    Conversion, Device, DeviceMemory, Hold, Identity, Mark, MemoryKind, Queue, Reduction, Region, Result,
-    Reuse,
+    Conversion, Device, DeviceMemory, Identity, Mark, MemoryKind, Queue, Reduction, Region, Result, Reuse,
 };
 
-use super::{HoldKind, StreamHold};
 use crate::config::backends::{convert_on_host, reduce_on_host};
-use crate::memory::PinnedBlock;
+use crate::memory::{Mirror, PinnedBlock};
+use crate::plan::call::Span;
 
 /// The pinned memory through which data passes. While the kernel fills or empties one half, the CPU does the other.
 pub(super) const BOUNCE_BYTES: usize = 512 << 10;
@@ -23,6 +22,8 @@ pub(crate) struct Server {
     pub(super) block: PinnedBlock,
     pub(super) blocks: usize,
     pub(super) bounce: usize,
+    /// The last run that has been told to end.
+    pub(super) ended: AtomicU64,
 }
 
 impl Server {
@@ -36,18 +37,46 @@ impl Server {
         self.mailbox().runs.load(Ordering::Acquire)
     }
 
+    /// Ends run `run`, now or as soon as it has started, unless that has been done. The programs behind the kernel then
+    /// run only if it `proceeds`.
+    pub fn end(&self, run: u64, proceeds: bool) {
+        if self.ended.swap(run, Ordering::Relaxed) != run {
+            self.mailbox().proceeds.store(proceeds.into(), Ordering::Relaxed);
+            self.post(ptr::null(), ptr::null_mut(), 0);
+        }
+    }
+
+    /// For the programs behind it. See [`end`](Self::end).
+    pub fn condition(&self) -> u64 {
+        self.mailbox().proceeds.as_ptr().expose_provenance() as u64
+    }
+
     /// Makes any later run end at once.
     pub fn close(&self) {
+        self.mailbox().proceeds.store(0, Ordering::Relaxed);
         self.mailbox().is_closed.store(1, Ordering::Release);
     }
 
-    /// The place in which to make calls during the kernel's run `run`.
-    pub fn place(self: &Arc<Self>, run: u64) -> Arc<StreamHold> {
-        Arc::new(StreamHold::new(
-            Box::new(Run { server: Arc::clone(self), run }),
-            self.clone(),
-            HoldKind::Proxy,
-        ))
+    /// Copies a buffer to its place in `mirror`, or else back, with no bounce.
+    ///
+    /// # Safety
+    /// The kernel is running, and both ranges are valid.
+    pub unsafe fn exchange(
+        &self,
+        buffer: Span,
+        (mirror, place): (Mirror, *mut u8),
+        is_inward: bool,
+    ) -> Result<()> {
+        let is_on_host = self.is_host_memory(buffer.address);
+        let place = if is_on_host { place } else { mirror.for_kernels(place) };
+        let (source, destination) = if is_inward { (buffer.address, place) } else { (place, buffer.address) };
+        match buffer.bytes {
+            0 => {}
+            // SAFETY: by this function's own condition.
+            bytes if is_on_host => unsafe { ptr::copy_nonoverlapping(source, destination, bytes) },
+            bytes => self.post(source, destination, bytes),
+        }
+        self.wait()
     }
 
     /// Whether its one run has been told to end, and has.
@@ -167,24 +196,5 @@ unsafe impl DeviceMemory for Server {
 unsafe impl Device for Server {
     fn is_host_memory(&self, address: *const u8) -> bool {
         self.device.is_host_memory(address)
-    }
-}
-
-/// One run of a serving kernel. It ends when this is dropped.
-struct Run {
-    server: Arc<Server>,
-    run: u64,
-}
-
-// SAFETY: the kernel counts its run when it starts, which is after the earlier work in its queue.
-unsafe impl Hold for Run {
-    fn is_reached(&self) -> Result<bool> {
-        Ok(self.server.runs() >= self.run)
-    }
-}
-
-impl Drop for Run {
-    fn drop(&mut self) {
-        self.server.post(ptr::null(), ptr::null_mut(), 0);
     }
 }

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use oxccl_backend::{Device, Hold};
 
+use super::ProxyLaunch;
+
 /// A thread that waits for its place's calls sleeps after this long.
 const SPIN: Duration = Duration::from_micros(200);
 
@@ -25,12 +27,14 @@ pub(crate) struct StreamHold {
     pub hold: Box<dyn Hold>,
     pub device: Arc<dyn Device>,
     pub kind: HoldKind,
+    /// For [`HoldKind::Proxy`]: its kernels, and the number of their run.
+    pub proxy: Option<(Arc<ProxyLaunch>, u64)>,
     waiter: OnceLock<Thread>,
 }
 
 impl StreamHold {
     pub fn new(hold: Box<dyn Hold>, device: Arc<dyn Device>, kind: HoldKind) -> Self {
-        Self { hold, device, kind, waiter: OnceLock::new() }
+        Self { hold, device, kind, proxy: None, waiter: OnceLock::new() }
     }
 
     /// Gives up the application's share, and waits until the jobs have given up theirs.

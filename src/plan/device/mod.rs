@@ -6,8 +6,10 @@
 mod algorithms;
 #[cfg(test)]
 mod checker;
+mod host_stages;
 mod inbox;
 mod program;
 
+pub(crate) use host_stages::own_slice;
 pub(crate) use inbox::InboxLayout;
 pub(crate) use program::{Links, Message, Plan, Planner, Position, ranks_in};

@@ -133,17 +133,17 @@ impl GpuRuntime {
     /// be using this rank's buffers.
     pub fn abort_kernels(&self) -> bool {
         let Some(controls) = self.controls.get() else { return true };
-        (0..self.size).for_each(|rank| controls.of(rank).aborted.store(1, Ordering::Release));
+        (0..self.neighbours.len()).for_each(|rank| controls.of(rank).aborted.store(1, Ordering::Release));
         fence(Ordering::SeqCst);
-        let gates = controls.of(self.rank).gates.iter().flatten().flatten();
+        let gates = controls.of(self.index).gates.iter().flatten().flatten();
         gates.for_each(|gate| gate.closed.store(0, Ordering::Release));
 
         let elapsed = self.failure.aborted_at.get_or_init(Instant::now).elapsed();
         let is_busy = |rank: usize| {
             let has_stopped = self.segment.absence(rank).is_some() && elapsed >= LAST_KERNELS;
-            rank != self.rank && controls.of(rank).is_direct.load(Ordering::Acquire) != 0 && !has_stopped
+            rank != self.index && controls.of(rank).is_direct.load(Ordering::Acquire) != 0 && !has_stopped
         };
-        elapsed >= IN_FLIGHT && !(0..self.size).any(is_busy) || self.has_device_failed()
+        elapsed >= IN_FLIGHT && !(0..self.neighbours.len()).any(is_busy) || self.has_device_failed()
     }
 
     /// After a failure: whether the buffers of a call that was launched behind `mode::ENTER` are their owner's again.
@@ -175,7 +175,7 @@ impl GpuRuntime {
         }
         if failure.lets_streams_go() {
             if let (true, Some(controls)) = (is_quiet, self.controls.get()) {
-                controls.of(self.rank).released.store(1, Ordering::Release);
+                controls.of(self.index).released.store(1, Ordering::Release);
             }
             return is_quiet;
         }

@@ -18,7 +18,7 @@ use oxccl_os::process::lock;
 use super::{Attachment, GpuRuntime};
 use crate::exec::Launcher;
 use crate::memory::{PinnedBlock, PinnedPool};
-use crate::plan::call::{Call, Channel};
+use crate::plan::call::{Call, Channel, Signature};
 use crate::plan::device::{Plan, ranks_in};
 use crate::runtime::Predecessors;
 use crate::runtime::progress::Driver;
@@ -49,12 +49,14 @@ pub(super) struct Submitter {
     pool: PinnedPool,
     /// It keeps its memory from call to call.
     plans: Vec<Plan>,
+    /// What [`GpuRuntime::slice_for_kernels`] has found.
+    pub slices: Vec<(Signature, Option<usize>)>,
 }
 
 impl Default for Submitter {
     fn default() -> Self {
-        let (past_cutover, known, sharers, time_sliced, lists, pool, plans) = Default::default();
-        Self { queues: [0; _], past_cutover, known, sharers, time_sliced, lists, pool, plans }
+        let (past_cutover, known, sharers, time_sliced, lists, pool, plans, slices) = Default::default();
+        Self { queues: [0; _], past_cutover, known, sharers, time_sliced, lists, pool, plans, slices }
     }
 }
 
@@ -85,6 +87,9 @@ impl GpuRuntime {
             if !self.agree(driver.with_all_jobs(|engine| engine.next_number(Channel::Collective)))? {
                 return Ok(None);
             }
+        }
+        if !self.has_programs() {
+            return Ok(None);
         }
         let mut submitter = lock(&self.submitter);
         let mut are_programs = true;
@@ -151,7 +156,7 @@ impl GpuRuntime {
         queueing: Queueing,
     ) -> Result<()> {
         let Attachment { device, limits, .. } = self.attachment.get().expect("the rank has a GPU");
-        self.classify_peers(submitter);
+        let launcher = self.launcher(submitter, queue)?;
         let Submitter { queues, plans, lists, pool, .. } = submitter;
         let channels = calls.iter().fold(0u64, |set, call| set | 1 << Channel::of(call).index());
         let indices = || (0..CHANNELS).filter(move |index| channels >> index & 1 == 1);
@@ -193,15 +198,6 @@ impl GpuRuntime {
             plans.push(plan);
         }
 
-        let context = Context {
-            rank: self.rank as u8,
-            size: self.size as u8,
-            holds_queue: (queueing != Queueing::Own).into(),
-            emulates_f32: (!limits.has_exact_f32).into(),
-            ..Context::default()
-        };
-        let gated = if limits.is_time_sliced { gated } else { 0 };
-        let (controls, sharers) = (self.controls()?, submitter.sharers);
         let runs_beside = |&index: &usize| {
             let channel = Channel::from_index(index);
             channels >> index & 1 == 0
@@ -209,17 +205,9 @@ impl GpuRuntime {
                 && !self.has_finished(channel, self.ticket(channel))
         };
         let concurrent = (0..=2 * self.size).filter(runs_beside).count() as u32;
-        let launcher = Launcher {
-            queue,
-            limits: *limits,
-            context,
-            pointers,
-            controls,
-            sharers,
-            concurrent,
-            gated,
-            condition: 0,
-        };
+        let gated = if limits.is_time_sliced { gated } else { 0 };
+        let mut launcher = Launcher { pointers, concurrent, gated, ..launcher };
+        launcher.context.holds_queue = (queueing != Queueing::Own).into();
         let is_guarded = queueing != Queueing::Unattended && !state.is_recording;
 
         // SAFETY: the programs have been routed, a list is kept until its tickets are in, and the caller vouches for the
@@ -265,6 +253,34 @@ impl GpuRuntime {
         }
     }
 
+    /// For programs that have yet to be routed.
+    pub(super) fn launcher<'a>(
+        self: &'a Arc<Self>,
+        submitter: &mut Submitter,
+        queue: &'a dyn KernelQueue,
+    ) -> Result<Launcher<'a>> {
+        self.classify_peers(submitter);
+        let limits = self.attachment.get().expect("the rank has a GPU").limits;
+        let context = Context {
+            rank: self.index as u8,
+            size: self.neighbours.len() as u8,
+            emulates_f32: (!limits.has_exact_f32).into(),
+            ..Context::default()
+        };
+        let (pointers, controls, sharers) = ([ptr::null_mut(); _], self.controls()?, submitter.sharers);
+        Ok(Launcher {
+            queue,
+            limits,
+            context,
+            pointers,
+            controls,
+            sharers,
+            concurrent: 0,
+            gated: 0,
+            condition: 0,
+        })
+    }
+
     pub(super) fn has_one_queue(&self) -> bool {
         self.attachment.get().is_some_and(|attachment| attachment.limits.has_one_queue)
     }
@@ -278,7 +294,7 @@ impl GpuRuntime {
         let own = peers.own().gpu().expect("the rank has a GPU");
         (submitter.known, submitter.sharers, submitter.time_sliced) = (0, 0, 0);
         for (rank, gpu) in ranks_in(peers.all()).filter_map(|rank| Some((rank, peers.of(rank).gpu()?))) {
-            let takes_turns = rank != self.rank && own.takes_turns_with(&gpu);
+            let takes_turns = rank != self.index && own.takes_turns_with(&gpu);
             submitter.known |= 1 << rank;
             submitter.time_sliced |= Ranks::from(takes_turns) << rank;
             submitter.sharers += usize::from(gpu.chip == own.chip && !takes_turns);

@@ -2,6 +2,7 @@
 
 mod buffers;
 mod failure;
+mod host_stages;
 mod launch;
 mod monitor;
 mod no_stream;
@@ -24,6 +25,7 @@ use oxccl_os::process::{ExitHook, lock};
 use crate::Settings;
 use crate::control::Control;
 use crate::memory::{Controls, DeviceWindows, Scratch};
+use crate::plan::Hosts;
 use crate::plan::call::{Call, Channel};
 use crate::plan::device::{InboxLayout, Plan, Planner};
 use failure::StreamFailure;
@@ -50,12 +52,17 @@ pub(crate) struct GpuRuntime {
     pub size: usize,
     /// The same on every rank, and different for each communicator.
     pub name: u64,
-    /// If the ranks can run programs.
+    /// This rank's index among those of its host, and their ranks.
+    pub index: usize,
+    pub neighbours: Vec<usize>,
+    /// If those can run programs.
     pub peers: Option<Peers>,
     pub failure: StreamFailure,
     pub windows: Mutex<DeviceWindows>,
     /// Sends whose data the proxy has taken from the device, and not yet delivered.
     pub buffered_sends: AtomicUsize,
+    /// What the proxy has copied to and from mirrors.
+    pub mirrored_bytes: AtomicUsize,
     segment: Arc<Segment>,
     service_thread: Arc<ServiceThread>,
     /// If there are several hosts.
@@ -89,19 +96,28 @@ impl GpuRuntime {
         (rank, size, name): (usize, usize, u64),
         segment: &Arc<Segment>,
         service_thread: &Arc<ServiceThread>,
-        control: Option<Arc<Control>>,
+        network: Option<(&Hosts, Arc<Control>)>,
         settings: &Settings,
     ) -> Self {
-        let (peers, layout) = (Peers::new(segment), InboxLayout::new(size, settings.chunk));
+        let (hosts, control) = network.unzip();
+        let neighbours =
+            hosts.map_or_else(|| (0..size).collect(), |hosts| hosts.members(hosts.place(rank).0).to_vec());
+        // A larger host has ranks with no slice of their own, so its stages never run as programs.
+        let peers =
+            Peers::new(segment).filter(|_| hosts.is_none_or(|hosts| hosts.smallest == neighbours.len()));
+        let layout = InboxLayout::new(neighbours.len(), settings.chunk);
         Self {
             rank,
             size,
             name,
+            index: segment.rank(),
+            neighbours,
             scratch: peers.clone().map(|peers| Mutex::new(Scratch::new(Arc::clone(segment), peers, layout))),
             peers,
             failure: StreamFailure::new(settings.stops_streams),
             windows: Mutex::default(),
             buffered_sends: AtomicUsize::new(0),
+            mirrored_bytes: AtomicUsize::new(0),
             segment: Arc::clone(segment),
             service_thread: Arc::clone(service_thread),
             control,
@@ -127,12 +143,17 @@ impl GpuRuntime {
         *lock(&self.timeout) = timeout;
     }
 
+    /// Whether whole calls can be programs, which takes one host.
+    pub fn has_programs(&self) -> bool {
+        self.peers.is_some() && self.control.is_none()
+    }
+
     /// Only if the ranks can run programs, as for the methods that follow.
     pub fn scratch(&self) -> &Mutex<Scratch> {
         self.scratch.as_ref().expect("the ranks can run programs")
     }
 
-    fn peers(&self) -> &Peers {
+    pub fn peers(&self) -> &Peers {
         self.peers.as_ref().expect("the ranks can run programs")
     }
 
@@ -148,7 +169,7 @@ impl GpuRuntime {
 
     /// By channel. There are none until this rank has run a program.
     fn reports(&self) -> &[Report] {
-        self.controls.get().map_or(&[], |controls| &controls.of(self.rank).reports)
+        self.controls.get().map_or(&[], |controls| &controls.of(self.index).reports)
     }
 
     pub fn report(&self, channel: Channel) -> Option<&Report> {
@@ -170,15 +191,18 @@ impl GpuRuntime {
 
     /// For a call at or after its channel's cutover.
     pub fn plan(&self, call: &Call, refusals: u64) -> Plan {
-        let (rank, size, layout, links) =
-            (self.rank, self.size, self.layout, self.peers().links().unwrap_or_default());
-        let windows = lock(&self.windows);
-        Planner { rank, size, layout, links, has_windows: windows.has_had_any() }.plan(call, refusals)
+        self.planner().plan(call, refusals)
+    }
+
+    fn planner(&self) -> Planner {
+        let (links, has_windows) =
+            (self.peers().links().unwrap_or_default(), lock(&self.windows).has_had_any());
+        Planner { rank: self.index, size: self.neighbours.len(), layout: self.layout, links, has_windows }
     }
 
     /// Notes how many calls with invalid arguments the channel has had.
     pub fn count_refusal(&self, channel: Channel, total: u64) {
-        if self.peers.is_some() {
+        if self.has_programs() {
             self.refusals[channel.index()].store(total, Ordering::Relaxed);
         }
     }
@@ -194,7 +218,7 @@ impl GpuRuntime {
         let has_ended = |index: usize| {
             self.has_finished(Channel::from_index(index), self.issued[index].load(Ordering::Acquire))
         };
-        self.controls.get().is_none() || (0..=2 * self.size).all(has_ended)
+        self.controls.get().is_none() || !self.has_programs() || (0..=2 * self.size).all(has_ended)
     }
 
     /// Ends the communicator on every rank.

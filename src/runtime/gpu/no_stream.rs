@@ -19,7 +19,7 @@ impl GpuRuntime {
         call: &Call,
         device: &dyn Device,
     ) -> Result<Option<&dyn KernelQueue>> {
-        let Some(gpu) = device.gpu().filter(|_| self.peers.is_some()) else { return Ok(None) };
+        let Some(gpu) = device.gpu().filter(|_| self.has_programs()) else { return Ok(None) };
         if self.own_queue.get().is_none() {
             let queue = gpu.open_queue()?;
             self.attach(driver, self.own_queue.get_or_init(|| queue).device())?;
@@ -40,7 +40,7 @@ impl GpuRuntime {
     /// Has a transfer that the host makes on `device`'s memory use the inboxes, where a send need not wait for its
     /// receiver.
     pub fn prepare_host_transfer(&self, driver: &Driver, call: &Call, device: &dyn Device) {
-        if !call.kind.is_collective() && self.runs_programs_on(device) {
+        if !call.kind.is_collective() && self.has_programs() && self.runs_programs_on(device) {
             self.is_past_cutover(&mut lock(&self.submitter), driver, Channel::of(call));
         }
     }

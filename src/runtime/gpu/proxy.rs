@@ -10,7 +10,8 @@ use oxccl_backend::gpu::{KernelQueue, QueueState};
 use oxccl_os::process::{ExitHook, lock};
 
 use super::GpuRuntime;
-use crate::exec::{Proxy, Server, StreamHold};
+use crate::exec::{Proxy, ProxyLaunch, StreamHold};
+use crate::memory::Mirror;
 use crate::plan::call::Call;
 use crate::runtime::Job;
 use crate::runtime::progress::Driver;
@@ -22,9 +23,9 @@ pub(super) struct Proxies {
     recordings: Vec<Recording>,
 }
 
-/// A serving kernel in a graph, and the calls to make in each replay.
+/// Kernels in a graph, and the calls to make in each replay.
 struct Recording {
-    server: Arc<Server>,
+    launch: Arc<ProxyLaunch>,
     runs: u64,
     /// They are never run, only copied.
     jobs: Vec<Job>,
@@ -37,16 +38,16 @@ impl Proxies {
 
     /// Makes any later replay end at once.
     pub fn close(&self) {
-        self.recordings.iter().for_each(|recording| recording.server.close());
+        self.recordings.iter().for_each(|recording| recording.launch.close());
     }
 
     /// The jobs of the recorded kernels that have started again, or `None` if no kernel has been recorded.
     pub fn replays(&mut self) -> Option<Vec<Job>> {
         let mut jobs = Vec::new();
-        for Recording { server, runs, jobs: recorded } in &mut self.recordings {
-            if server.runs() != *runs {
+        for Recording { launch, runs, jobs: recorded } in &mut self.recordings {
+            if launch.first.runs() != *runs {
                 *runs += 1;
-                let place = server.place(*runs);
+                let place = launch.place(*runs);
                 // SAFETY: whoever replays a graph keeps its buffers until the replay has ended.
                 let replay = |call: &Call| unsafe { Job::unattended(*call, ()) }.in_place(&place).replayed();
                 jobs.extend(recorded.iter().filter_map(Job::call).map(replay));
@@ -65,34 +66,54 @@ impl Proxies {
 }
 
 impl GpuRuntime {
-    /// Puts a serving kernel in `queue`. Unless the calls are recorded, `post` gets the place in which to make them,
-    /// before another thread can put a later call in the queue.
-    pub fn launch_proxy(
+    /// Puts the proxy's kernels for `calls` in `queue`. Unless they are recorded, `post` gets each launch's place in the
+    /// queue and its number of calls, before another thread can put a later call in the queue.
+    ///
+    /// # Safety
+    /// As for [`launch`](Self::launch).
+    pub unsafe fn launch_proxy(
         self: &Arc<Self>,
         driver: &Driver,
         (queue, state): (&dyn KernelQueue, QueueState),
-        calls: &[Call],
-        post: &mut dyn FnMut(&Arc<StreamHold>),
+        (calls, are_reached): (&[Call], bool),
+        post: &mut dyn FnMut(&Arc<StreamHold>, usize),
     ) -> Result<()> {
-        let _one_at_a_time = lock(&self.submitter);
+        let submitter = &mut *lock(&self.submitter);
         let limits = queue.device().gpu().expect("a queue of kernels is a GPU's").prepare()?;
         self.exit_hook.get_or_init(|| self.deliver_sends_at_exit());
-        self.among_replays(driver, (queue, state, limits), calls, &mut |calls, _| {
-            let mut proxies = lock(&self.proxies);
-            let server = proxies.of(queue)?.launch(queue, limits, state.is_recording)?;
-            if state.is_recording {
-                // SAFETY: these jobs are never run.
-                let copy = |call: &Call| unsafe { Job::unattended(Call { device: None, ..*call }, ()) };
-                proxies.recordings.push(Recording {
-                    server,
-                    runs: 0,
-                    jobs: calls.iter().map(copy).collect(),
+        let serve = || lock(&self.proxies).of(queue)?.launch(queue, limits, state.is_recording);
+        // A group's sends and receives run beside its collectives, and so all share one serving kernel.
+        let may_have_stages = are_reached && calls.iter().all(|call| call.kind.is_collective());
+
+        self.among_replays(driver, (queue, state, limits), calls, &mut |mut calls, _| {
+            while let Some(call) = calls.first() {
+                let mut slice_of =
+                    |call| may_have_stages.then(|| self.slice_for_kernels(submitter, driver, queue, call))?;
+                let slice = slice_of(call);
+                let others =
+                    calls[1..].iter().take_while(|&call| slice.is_none() && slice_of(call).is_none());
+                let together = calls.split_off(..1 + others.count()).expect("it has counted them");
+                // The CPU needs no mirror to run a program.
+                let collectives =
+                    together.iter().filter(|call| call.kind.is_collective() && !self.has_programs());
+                let bytes = slice.or(collectives.map(Mirror::bytes_for).max()).unwrap_or(0);
+                let mirror = lock(&self.proxies).of(queue)?.mirror(bytes);
+                let first = serve()?;
+                // SAFETY: by this function's own condition.
+                let stages = slice.map(|slice| unsafe {
+                    self.launch_host_stages(submitter, queue, (call, slice), (&first, &serve))
                 });
-                drop(proxies);
-                self.watchdog.wake();
-            } else {
-                drop(proxies);
-                post(&server.place(1));
+                let stages = stages.transpose().inspect_err(|_| first.close())?;
+                let launch = Arc::new(ProxyLaunch { first, stages, mirror });
+                if state.is_recording {
+                    // SAFETY: these jobs are never run.
+                    let copy = |call: &Call| unsafe { Job::unattended(Call { device: None, ..*call }, ()) };
+                    let jobs = together.iter().map(copy).collect();
+                    lock(&self.proxies).recordings.push(Recording { launch, runs: 0, jobs });
+                    self.watchdog.wake();
+                } else {
+                    post(&launch.place(1), together.len());
+                }
             }
             Ok(())
         })

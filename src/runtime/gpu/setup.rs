@@ -13,6 +13,7 @@ use super::{Attachment, GpuRuntime, process};
 use crate::config::deadline::{names, warning_time};
 use crate::config::format::pretty_duration;
 use crate::config::log::{Level, log};
+use crate::memory::Peers;
 use crate::memory::peers::GpuInfo;
 use crate::plan::call::Channel;
 use crate::plan::device::ranks_in;
@@ -83,7 +84,7 @@ impl GpuRuntime {
     pub fn may_share_with_a_thread(&self, device: &dyn Device) -> bool {
         let mut threads = (0..self.segment.ranks())
             .filter(|&index| index != self.segment.rank() && self.segment.shares_process_with(index));
-        match &self.peers {
+        match self.peers.as_ref().filter(|_| self.has_programs()) {
             Some(peers) => {
                 threads.any(|rank| peers.of(rank).gpu().is_none_or(|gpu| gpu.chip == device.chip()))
             }
@@ -98,13 +99,15 @@ impl GpuRuntime {
 
     /// Maps the inboxes of `ranks`, if they have published them.
     pub(super) fn map_peers(&self, ranks: Ranks) {
-        if ranks & !(self.peers().own().tried.load(Ordering::Acquire) as Ranks) != 0 {
+        let untried =
+            |peers: &Peers| ranks & peers.all() & !(peers.own().tried.load(Ordering::Acquire) as Ranks);
+        if let Some(ranks @ 1..) = self.peers.as_ref().map(untried) {
             lock(self.scratch()).map_peers(ranks);
         }
     }
 
-    /// Waits until each rank has mapped the others' GPUs, or has come to collective `number` on the host. Returns false
-    /// if a rank of this process stays away, since the calling thread may have yet to make that rank's call.
+    /// Waits until each rank of the host has mapped the others' GPUs, or has come to collective `number` on the CPU.
+    /// Returns false if a rank of this process stays away, since the calling thread may have yet to make that rank's call.
     pub(super) fn agree(&self, number: u64) -> Result<bool> {
         let (peers, rank) = (self.peers(), self.rank);
         let (mut waited, mut last_poll) = (Duration::ZERO, Instant::now());
@@ -115,7 +118,7 @@ impl GpuRuntime {
                 ranks_in(peers.all()).fold(0, |set, rank| set | u64::from(peers.of(rank).has_gpu()) << rank);
             let is_ready = |rank: usize| {
                 let peer = peers.of(rank);
-                peer.claimed(Channel::Collective) >= number
+                peer.claimed(Channel::Collective).max(self.segment.journal(rank).started()) >= number
                     || peer.tried.load(Ordering::Acquire) & on_gpus == on_gpus
             };
             let missing: Vec<_> = ranks_in(peers.all()).filter(|&rank| !is_ready(rank)).collect();
@@ -128,6 +131,7 @@ impl GpuRuntime {
             let absent = missing.iter().filter_map(|&peer| Some((self.segment.absence(peer)?, peer))).min();
             if let Some((how, peer)) = absent.filter(|&(_, peer)| !is_ready(peer) && peers.links().is_none())
             {
+                let peer = self.neighbours[peer];
                 return Err(error!(
                     RankLost,
                     "rank {peer} {how}, but is needed for {call} (noticed by rank {rank})"
@@ -140,7 +144,10 @@ impl GpuRuntime {
             {
                 return Ok(false);
             }
-            let late = || names(if late.is_empty() { &missing } else { &late });
+            let late = || {
+                let late = if late.is_empty() { &missing } else { &late };
+                names(&late.iter().map(|&index| self.neighbours[index]).collect::<Vec<_>>())
+            };
             let (timeout, before) = (*lock(&self.timeout), waited);
             waited += std::mem::replace(&mut last_poll, Instant::now()).elapsed().min(LONGEST_POLL);
             if waited >= timeout {

@@ -64,7 +64,7 @@ impl GpuRuntime {
     }
 
     fn run_watchdog(&self) {
-        let mut monitors = vec![Monitor::default(); if self.peers.is_some() { 1 + 2 * self.size } else { 0 }];
+        let mut monitors = vec![Monitor::default(); if self.has_programs() { 1 + 2 * self.size } else { 0 }];
         let (mut last_tick, mut last_replay) = (Instant::now(), Instant::now());
         while !self.watchdog.is_closing.load(Ordering::Acquire) {
             let mut nap = TICK;

@@ -111,7 +111,12 @@ pub(super) fn examine(queue: &mut OpQueue, context: &mut Context, tick: Tick) ->
     let passed_by = local::passed_by(queue, context);
     // A peer may have done its part just before it left.
     let progress = queue.poll(context)?;
-    match (progress, obstacle) {
+    let wait = if progress == Progress::NeedsPolling && queue.polls_for_peer() {
+        Progress::Blocked
+    } else {
+        progress
+    };
+    match (wait, obstacle) {
         (Progress::Moved | Progress::Finished, _) => return Ok(progress),
         (Progress::Blocked, Err(error))
             if error.kind() == ErrorKind::RankLost && remote::listens_in_vain(queue, context) =>
@@ -128,12 +133,12 @@ pub(super) fn examine(queue: &mut OpQueue, context: &mut Context, tick: Tick) ->
         _ => {}
     }
     let blame = match (queue.awaited(), &context.exec.router) {
-        _ if progress == Progress::NeedsPolling => queue.local_obstacle(),
+        _ if wait == Progress::NeedsPolling => queue.local_obstacle(),
         (Some(peer), Some(router)) => Blame::Rank(remote::culprit(context, &router.control, peer)),
         (peer, _) => peer.map_or(Blame::Nothing, Blame::Rank),
     };
     publish(queue, context, blame);
-    if blame == Blame::Stream {
+    if matches!(blame, Blame::Stream | Blame::Device) {
         context.gpu.check_device()?;
     }
 

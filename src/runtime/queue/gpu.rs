@@ -157,7 +157,7 @@ impl OpQueue {
     pub(super) fn pop(&mut self, context: &Context) -> Option<Job> {
         let job = self.jobs.pop_front()?;
         self.order.host_calls[1] = self.order.host_calls[1].wrapping_add(job.is_host_call().into());
-        self.order.stage = Stage::Unknown;
+        (self.order.stage, self.proxied) = (Stage::Unknown, None);
         self.order.before_replays.1 = self.order.before_replays.1.saturating_sub(1);
         if self.order.has_kernels {
             self.publish_host_calls(context);
@@ -312,6 +312,8 @@ impl OpQueue {
     /// After an error: whether kernels may still be using the buffers of a job that somebody waits for.
     pub(super) fn awaits_kernels(&self, context: &Context) -> bool {
         let attended = self.jobs.iter().filter(|job| !job.is_unattended());
-        attended.filter_map(Job::ticket).any(|ticket| !context.gpu.has_let_go(self.channel, ticket))
+        let is_in_stage = self.proxied.as_ref().is_some_and(|proxied| proxied.has_running_kernels());
+        is_in_stage && context.gpu.check_device().is_ok()
+            || attended.filter_map(Job::ticket).any(|ticket| !context.gpu.has_let_go(self.channel, ticket))
     }
 }

@@ -3,6 +3,7 @@
 mod collectives;
 mod gpu;
 mod pair;
+mod proxy;
 
 use std::collections::VecDeque;
 use std::{hint, mem};
@@ -20,6 +21,7 @@ use crate::plan::call::{Call, Signature};
 use collectives::Collectives;
 use gpu::GpuOrder;
 use pair::Pair;
+use proxy::Proxied;
 
 pub(crate) use gpu::Predecessors;
 
@@ -56,6 +58,7 @@ pub(super) struct OpQueue {
     /// After an error: the end of the work that the device still has.
     abandoned_at: Option<Mark>,
     order: GpuOrder,
+    proxied: Option<Box<Proxied>>,
 }
 
 impl OpQueue {
@@ -75,6 +78,7 @@ impl OpQueue {
             admission: Admission::default(),
             abandoned_at: None,
             order: GpuOrder::default(),
+            proxied: None,
         }
     }
 
@@ -185,7 +189,10 @@ impl OpQueue {
         let number = self.trace_number();
         let step = match (self.jobs.front().and_then(Job::call), &mut self.protocol) {
             (None, _) => Progress::Finished,
-            (Some(call), Protocol::Collectives(collectives)) => collectives.poll(call, number, context)?,
+            (Some(call), Protocol::Collectives(collectives)) => match &mut self.proxied {
+                None => collectives.poll(call, number, context)?,
+                Some(proxied) => proxied.poll(call, number, collectives, context)?,
+            },
             // SAFETY: the job keeps its buffer until it is completed.
             (Some(call), Protocol::Pair(pair)) => unsafe {
                 pair.poll(call, (self.channel, number), context)?
@@ -198,12 +205,16 @@ impl OpQueue {
     #[inline(always)]
     fn start(&mut self, context: &mut Context) -> Result<()> {
         let call = self.jobs[0].call().copied();
+        if !self.jobs[0].is_plain() && self.channel == Channel::Collective {
+            self.proxied = Proxied::begin(&self.jobs[0], self.calls + 1, context);
+        }
         let signature = self.open(call.as_ref(), context)?;
         let [_, shape, count] = signature.entry(0);
         context.exec.record(Event::Start, self.channel, self.trace_number(), [shape, count]);
         let Some(call) = &call else { return Ok(()) };
         self.admission.begin(&self.jobs[0]);
         match &mut self.protocol {
+            Protocol::Collectives(_) if self.proxied.is_some() => {}
             Protocol::Collectives(collectives) => collectives.start(call, signature, context)?,
             Protocol::Pair(pair) => pair.start(call, self.calls, false, context),
         }
@@ -289,9 +300,17 @@ impl OpQueue {
     /// The rank that the first job waits for.
     pub fn awaited(&self) -> Option<usize> {
         match &self.protocol {
+            _ if let Some(proxied) = self.proxied.as_ref().filter(|it| !it.is_in_protocol()) => {
+                proxied.neighbour
+            }
             Protocol::Collectives(collectives) => collectives.executor.awaited(),
             Protocol::Pair(pair) => self.has_started.then_some(pair.peer),
         }
+    }
+
+    /// Whether the first job waits for a rank that will send no wake-up.
+    pub fn polls_for_peer(&self) -> bool {
+        self.proxied.as_ref().is_some_and(|proxied| proxied.neighbour.is_some())
     }
 
     /// Whether a collective's transfer with `peer` has not finished.

@@ -14,6 +14,8 @@ mod graphs;
 mod harness;
 mod host_ordered;
 #[allow(dead_code, reason = "a build may have no backend for devices")]
+mod host_stages;
+#[allow(dead_code, reason = "a build may have no backend for devices")]
 mod kernels;
 #[cfg(feature = "level-zero")]
 mod level_zero;

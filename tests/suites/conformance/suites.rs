@@ -70,6 +70,15 @@ macro_rules! for_each_setup {
             the_first_collective_holds_up_no_send_of_another_thread
         );
     };
+    // For kernels on two hosts, which have the even and the odd ranks.
+    (@host_stages $marks:tt $setup:expr) => {
+        for_each_setup!(@tests $marks $setup; host_stages:
+            only_a_rank_s_own_slice_leaves_its_device,
+            long_all_reduces_of_any_type_and_length,
+            a_neighbour_that_disagrees_or_is_late_is_named,
+            a_neighbour_s_death_is_named
+        );
+    };
     (@failures $marks:tt $setup:expr) => {
         for_each_setup!(@tests $marks $setup; failures:
             disagreements_are_named,

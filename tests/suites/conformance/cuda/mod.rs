@@ -38,6 +38,8 @@ for_each_setup! {
     #[ignore = "needs an NVIDIA GPU"]
     on_uneven_hosts [kernels, graphs]: on_gpu(|_, _| plain).only_at(&[3]).env(uneven_hosts).in_any_order(),
     #[ignore = "needs an NVIDIA GPU"]
+    on_two_hosts [host_stages]: on_gpu(|_, _| plain).env(|rank| on_host_number(rank % 2)).in_any_order(),
+    #[ignore = "needs an NVIDIA GPU"]
     across_hosts [ordered_replays, streams, failures, deaths]: on_gpu(|_, _| plain).env(on_host_number).in_any_order(),
 }
 

@@ -31,6 +31,8 @@ for_each_setup! {
     #[ignore = "needs a Level Zero driver"]
     on_uneven_hosts [kernels, graphs]: on_gpus(in_turn).only_at(&[3]).env(uneven_hosts).in_any_order(),
     #[ignore = "needs a Level Zero driver"]
+    on_two_hosts [host_stages]: on_gpus(in_turn).env(|rank| on_host_number(rank % 2)).in_any_order(),
+    #[ignore = "needs a Level Zero driver"]
     across_hosts [unordered_replays, streams, failures, deaths]: on_gpus(in_turn).env(on_host_number).in_any_order(),
 }
 

@@ -76,6 +76,12 @@ impl Device {
         self.chip.ordinal
     }
 
+    /// Whether `other` is what [`shared`](Self::shared) gives.
+    #[doc(hidden)]
+    pub fn is(&self, other: &dyn oxccl_backend::Device) -> bool {
+        self.shared.identity() == other.identity()
+    }
+
     /// The same, without counting a reference that all threads share.
     pub(crate) fn listed(&self) -> &'static Self {
         &listed().expect("this device was listed")[self.ordinal()]

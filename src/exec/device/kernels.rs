@@ -1,12 +1,13 @@
 //! Runs programs as kernels: chooses the kernel and its blocks, and cuts a program into launches.
 
+use std::mem::offset_of;
 use std::ptr;
 
 use bytemuck::Zeroable;
 use oxccl_backend::Result;
 use oxccl_backend::abi::{
-    CHANNELS, Context, GeneralArguments, INLINE_WORDS, ITEM_BYTES, MAX_RANKS, PROGRAM_WORDS, Program, Ranks,
-    SPIRV_INLINE_WORDS, ShortArguments, TABLE_WORDS, mode,
+    CHANNELS, Context, GeneralArguments, INLINE_WORDS, ITEM_BYTES, MAX_RANKS, MAX_STEPS, PROGRAM_WORDS,
+    Program, Ranks, SPIRV_INLINE_WORDS, ShortArguments, TABLE_WORDS, mode,
 };
 use oxccl_backend::gpu::{Kernel, KernelQueue, Launch, Limits};
 
@@ -57,6 +58,18 @@ impl Launcher<'_> {
         }
     }
 
+    /// The same for one program. If all ranks are on this GPU, one that moves half of the data gets half of their blocks.
+    fn waiting_blocks_for(&self, plan: &Plan) -> usize {
+        let (share, size) = (self.waiting_blocks(), usize::from(self.context.size));
+        let applies =
+            self.limits.blocks_run_together && self.sharers == size && size > 1 && plan.program.offer[0] == 0;
+        match plan.busiest.filter(|_| applies) {
+            Some(root) if root == usize::from(self.context.rank) => share * size / 2,
+            Some(_) => (share * size / 2 / (size - 1)).max(1),
+            None => share,
+        }
+    }
+
     fn blocks_for(&self, bytes: usize, most: usize) -> usize {
         bytes.div_ceil(self.limits.threads * ITEM_BYTES * ITEMS_A_THREAD).clamp(1, most.max(1))
     }
@@ -84,7 +97,8 @@ impl Launcher<'_> {
         unsafe {
             if plan.is_short() {
                 // A thread takes one item.
-                let blocks = self.blocks_for(ITEMS_A_THREAD * self.short_width(plan), self.waiting_blocks());
+                let blocks =
+                    self.blocks_for(ITEMS_A_THREAD * self.short_width(plan), self.waiting_blocks_for(plan));
                 return if is_guarded {
                     self.general(plan, mode::RUN, [0, u32::MAX], blocks)
                 } else {
@@ -96,7 +110,7 @@ impl Launcher<'_> {
                 return self.step_by_step(plan);
             }
             // A transfer may wait for long, and beside others.
-            let most = self.waiting_blocks() / if program.channel == 0 { 1 } else { 2 };
+            let most = self.waiting_blocks_for(plan) / if program.channel == 0 { 1 } else { 2 };
             self.general(plan, mode::RUN, [0, u32::MAX], self.blocks_for_steps(width, most))
         }
     }
@@ -185,7 +199,7 @@ impl Launcher<'_> {
             match last[channel].replace(start) {
                 None => words[(channels & ((1 << channel) - 1)).count_ones() as usize] = start as u64,
                 Some(previous) => {
-                    bytemuck::cast_slice_mut::<_, Program>(&mut words[previous..][..PROGRAM_WORDS])[0].next =
+                    bytemuck::cast_slice_mut(&mut words[previous..])[offset_of!(Program, next) / 4] =
                         start as u32;
                 }
             }
@@ -204,8 +218,8 @@ impl Launcher<'_> {
             arguments.inline[..words.len()].copy_from_slice(&words);
             words.len()
         } else {
-            // The kernel reads a table after every program.
-            words.resize(words.len() + TABLE_WORDS, 0);
+            // The kernel reads all the steps of every program, and a table.
+            words.resize(words.len() + MAX_STEPS + TABLE_WORDS, 0);
             arguments.words = store(&words)?;
             0
         };
@@ -229,10 +243,13 @@ impl Launcher<'_> {
     }
 }
 
-/// Returns how many words it has written.
+/// Returns how many words a kernel needs of it. Those of unused steps would only make the launch slower.
 fn write_plan(plan: &Plan, words: &mut [u64]) -> usize {
-    let table = if plan.has_table() { &plan.table[..] } else { &[] };
-    words[..PROGRAM_WORDS].copy_from_slice(bytemuck::cast_slice(std::slice::from_ref(&plan.program)));
-    words[PROGRAM_WORDS..][..table.len()].copy_from_slice(table);
-    PROGRAM_WORDS + table.len()
+    let program = &plan.program;
+    words[..PROGRAM_WORDS].copy_from_slice(bytemuck::cast_slice(std::slice::from_ref(program)));
+    if !plan.has_table() {
+        return PROGRAM_WORDS - (MAX_STEPS - usize::from(program.prologue) - usize::from(program.looped));
+    }
+    words[PROGRAM_WORDS..][..TABLE_WORDS].copy_from_slice(&plan.table);
+    PROGRAM_WORDS + TABLE_WORDS
 }

@@ -72,6 +72,7 @@ impl Planner {
         let receivers = if call.kind.only_root_receives() { root } else { all };
         let copier = if call.kind.reduces() || call.in_place { 0 } else { senders & receivers & own };
         let roles = Roles { own, all, senders, receivers, copier };
+        plan.busiest = (senders != receivers).then_some(call.peer);
 
         let bytes = plan.program.bytes as usize;
         let has_slices = matches!(call.kind, Kind::AllReduce | Kind::Reduce | Kind::Broadcast);
@@ -111,6 +112,7 @@ impl Planner {
         }
         plan.begin_loop();
         if is_two_shot {
+            plan.busiest = None;
             two_shot(call, roles, plan);
         } else {
             one_shot(call, roles, if has_slices { WHOLE } else { 0 }, plan);

@@ -39,6 +39,8 @@ pub(crate) struct Planner {
 pub(crate) struct Plan {
     pub program: Program,
     pub table: [u64; TABLE_WORDS],
+    /// The root, if it moves as much data as all the other ranks together.
+    pub busiest: Option<usize>,
 }
 
 /// A step in one iteration.
@@ -87,7 +89,7 @@ impl Planner {
             channel: channel.index() as u8,
             ..Program::default()
         };
-        let mut plan = Plan { program, table: [0; TABLE_WORDS] };
+        let mut plan = Plan { program, table: [0; TABLE_WORDS], busiest: None };
         let (sent, received) = call.counts();
         for (half, counts, flag) in
             [(0, sent, program_flags::SENT_TABLE), (1, received, program_flags::RECEIVED_TABLE)]

@@ -64,7 +64,7 @@ pub unsafe fn decode(stream: *mut c_void) -> Result<IdentifiedStream> {
     }
     let wrapped = STREAMS.get(handle)?;
     let identity = wrapped.0.identity;
-    Ok(IdentifiedStream { identity, stream: Box::new(StreamRef(wrapped)) })
+    Ok(IdentifiedStream { identity, stream: std::sync::Arc::new(StreamRef(wrapped)) })
 }
 
 /// The device on which `onecclMemAlloc` allocates after `onecclSetDevice(index)`, or `None` for the host.
@@ -101,7 +101,7 @@ fn create(
     queue: *mut c_void,
     adopt: &dyn Fn() -> Result<native::AnyStream>,
 ) -> Status {
-    publish(function, made, &|| Ok(IdentifiedStream { identity: queue.addr(), stream: adopt()? }))
+    publish(function, made, &|| Ok(IdentifiedStream { identity: queue.addr(), stream: adopt()?.into() }))
 }
 
 #[unsafe(no_mangle)]

@@ -1,5 +1,7 @@
 //! Submitting a collective, a send or a receive: as a blocking call, in a stream, or in a group.
 
+use std::sync::Arc;
+
 use oxccl::backend::Stream;
 use oxccl::{Op, Operation, RawBuffers, Result};
 
@@ -22,10 +24,11 @@ pub struct Arguments<'a> {
 pub type MakeOperation = for<'a> fn(Arguments<'a>) -> Operation<'a>;
 
 /// A stream with its identity. It stays valid even if the pointer or handle that named it does not.
+#[derive(Clone)]
 pub struct IdentifiedStream {
     /// The same for all pointers and handles to one queue: a group takes one turn in each queue.
     pub identity: usize,
-    pub stream: Box<dyn Stream + Send + Sync>,
+    pub stream: Arc<dyn Stream + Send + Sync>,
 }
 
 /// Runs a call, or rejects it. A call that has neither a stream nor an open group blocks.

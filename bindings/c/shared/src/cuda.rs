@@ -1,11 +1,13 @@
 //! CUDA's streams, as calls take them.
 
 use std::ffi::c_void;
+use std::sync::Arc;
 
 use oxccl::Result;
 use oxccl::cuda::{Device, Stream};
 
 use crate::call::IdentifiedStream;
+use crate::group;
 
 /// `cudaStreamLegacy`, which null stands for too.
 const LEGACY: usize = 1;
@@ -25,6 +27,13 @@ pub unsafe fn stream(device: &Device, raw: *mut c_void) -> Result<IdentifiedStre
         default @ (LEGACY | PER_THREAD) => default + 2 * device.ordinal(),
         address => address,
     };
+    // To adopt a stream takes a lock in the driver, on which ranks that are threads would queue for each call.
+    let is_same = |last: &IdentifiedStream| {
+        last.identity == identity && last.stream.kernels().is_some_and(|queue| device.is(&**queue.device()))
+    };
+    if let Some(last) = group::last_stream().filter(is_same) {
+        return Ok(last);
+    }
     // SAFETY: guaranteed by the caller.
-    Ok(IdentifiedStream { identity, stream: Box::new(unsafe { Stream::adopt(device, raw) }?) })
+    Ok(IdentifiedStream { identity, stream: Arc::new(unsafe { Stream::adopt(device, raw) }?) })
 }

@@ -128,6 +128,12 @@ pub fn defer_plain(
     })
 }
 
+/// The stream of the open group's last call.
+#[cfg(feature = "cuda")]
+pub(crate) fn last_stream() -> Option<IdentifiedStream> {
+    GROUP.with(|group| Some(group.calls.borrow().steps.last()?.in_stream()?.1.clone()))
+}
+
 /// Adds a call that has been checked to the open group.
 pub(crate) fn defer(
     comm: Ref<Comm>,

@@ -136,7 +136,7 @@ fn call(comm: Handle, make_operation: MakeOperation, value: &mut u8, chip: &Fake
         comm,
         make_operation,
         value,
-        IdentifiedStream { identity: chip.number as usize, stream: Box::new(chip.clone()) },
+        IdentifiedStream { identity: chip.number as usize, stream: Arc::new(chip.clone()) },
     );
 }
 
@@ -159,7 +159,7 @@ fn sum_in(streams: &[(char, u64, Events)]) -> (Result<Vec<u8>>, Vec<String>) {
     group::open();
     for ((&(name, number, events), &comm), value) in streams.iter().zip(&comms).zip(&mut values) {
         let stream = MockStream { name, chip: FakeGpu { number }, events, log: Arc::clone(&log) };
-        let stream = IdentifiedStream { identity: name as usize, stream: Box::new(stream) };
+        let stream = IdentifiedStream { identity: name as usize, stream: Arc::new(stream) };
         call_in(comm, |args| Operation::AllReduce { op: args.op }, value, stream);
     }
     let outcome = group::end();

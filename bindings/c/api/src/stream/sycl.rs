@@ -101,6 +101,6 @@ pub unsafe fn open(queue: *mut c_void) -> Result<IdentifiedStream> {
     // The id is a small number, so it cannot collide with the address of a native queue.
     Ok(IdentifiedStream {
         identity: id as usize,
-        stream: backend_of(native)?.stream(Queue { bridge, copy, id })?,
+        stream: backend_of(native)?.stream(Queue { bridge, copy, id })?.into(),
     })
 }

@@ -55,7 +55,7 @@ pub(crate) struct State {
     pub refused: [Refusals; 2],
 }
 
-/// The numbers of the last calls on a lane that were refused in a row. Earlier ones do not matter: the
+/// The numbers of the last calls on a channel that were refused in a row. Earlier ones do not matter: the
 /// call that followed them has shown the disagreement.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]

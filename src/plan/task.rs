@@ -142,7 +142,7 @@ pub(crate) enum Route {
     /// In pieces that fit a slot, since some rank may copy its input to messages.
     #[default]
     Staged,
-    /// Every rank shares_input its input, so no piece has to fit a slot.
+    /// Every rank shares its input, so no piece has to fit a slot.
     ZeroCopy,
 }
 

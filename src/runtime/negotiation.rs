@@ -24,11 +24,11 @@ struct Answer {
 
 #[derive(Default)]
 pub(super) struct Negotiation {
-    /// While the all-to-all is under way: its call, which reads_in_place the answers.
+    /// While the all-to-all is under way: its call, which borrows the answers.
     pub call: Option<Call>,
     told: Vec<Answer>,
     heard: Vec<Answer>,
-    /// What this rank has said that it can lend. That holds even if the window is dropped meanwhile.
+    /// Where this rank has said that peers can read its input. That holds even if the window is dropped meanwhile.
     locator: u64,
 }
 

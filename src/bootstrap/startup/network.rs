@@ -152,7 +152,7 @@ impl Plan {
         memory: Result<SharedMemory, JoinError>,
     ) -> Result<(SharedMemory, Option<Network>), JoinError> {
         let Self { rank, ref peers, key, own_ip, .. } = *self;
-        // Even a rank with no seat does this, since a transport may wait for all ranks.
+        // Even a rank that holds no liveness lock does this, since a transport may wait for all ranks.
         let addresses: Vec<_> = peers.iter().map(|peer| peer.endpoints[self.chosen].detail.bytes()).collect();
         let transport = self.endpoint.take().expect("it connects once").connect(rank, &addresses, key);
         let (member, transport, memory) =

@@ -14,7 +14,7 @@ pub(crate) enum Purpose {
     User = 1,
     Split,
     RegisterWindow,
-    /// The last step in registering a window from which some rank can lend.
+    /// The last step in registering a window that some rank's peers can read in place.
     OpenWindow,
     /// A tagged send or receive of the application.
     Tagged,
@@ -22,7 +22,7 @@ pub(crate) enum Purpose {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Signature {
-    /// Purpose, kind, whether uneven, type and fold in a byte each, then the root. 0 if refused. The last byte, and the
+    /// Purpose, kind, whether uneven, type and operation in a byte each, then the root. 0 if refused. The last byte, and the
     /// rest of the third, have [`Call::recorded`].
     shape: u64,
     /// The count, or a digest of the counts that all ranks know.

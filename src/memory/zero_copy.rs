@@ -4,8 +4,8 @@ use oxccl_backend::{Result, error};
 
 use super::windows::{Number, Windows};
 use crate::config::backends::shm::{Process, Segment};
-use crate::plan::MIN_ZERO_COPY;
 use crate::plan::call::{Call, Span};
+use crate::plan::{Kind, MIN_ZERO_COPY, Task};
 
 /// A *locator* tells peers where a buffer is: its window's number, plus one, above its offset there. 0 means nowhere.
 const OFFSET_BITS: u32 = 48;
@@ -75,6 +75,16 @@ impl ZeroCopy {
                 REMOTE | call.input.address.expose_provenance() as u64
             }
             locator => locator,
+        }
+    }
+
+    /// On one host, ranks use the kernel's copy only if all can. Across hosts that would take a round trip to find out.
+    pub fn offer_across_hosts(&self, call: &Call, ranks: usize) -> u64 {
+        let is_copied = call.kind == Kind::AllToAll && !call.in_place;
+        if is_copied && Task::may_gain(call.kind, ranks, call.input.bytes / ranks) {
+            self.offer_anywhere(call)
+        } else {
+            self.offer(call)
         }
     }
 

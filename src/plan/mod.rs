@@ -22,7 +22,7 @@ mod topology;
 use compose::Composition;
 use host::HostPlan;
 
-pub(crate) use host::{Swap, Turns};
+pub(crate) use host::{Location, Swap, Turns};
 pub(crate) use link::Link;
 pub(crate) use step::{Buffer, Exchange, Operand, Step, Steps};
 pub(crate) use task::{Blocks, Kind, MIN_HELPER_THREADS, Machine, Route, Task};

@@ -65,13 +65,15 @@ pub(crate) struct Exchange {
     pub swap: Swap,
     /// How many of the first messages carry the parts that are swapped.
     pub swapped_messages: usize,
-    /// It is one message that fits a cell.
+    /// Each message fits a cell.
     pub is_short: bool,
     /// The buffer that peers read in place. The ranks differ only in this.
     pub shared: Option<Buffer>,
 }
 
+/// It has a tag of its own, which is quicker to dispatch on than one that is folded into an operand's.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[repr(u8)]
 pub(crate) enum Step {
     Copy {
         from: Operand,

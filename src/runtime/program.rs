@@ -51,9 +51,13 @@ impl Program {
     #[inline(always)]
     pub fn load(&mut self, call: &Call, signature: Signature, executor: &mut Executor, context: &Context) {
         let zero_copy = &context.exec.zero_copy;
-        // Only what has crossed the network is passed on from an output.
-        let output = if self.task.topology.is_some() { zero_copy.locate(call, call.output) } else { 0 };
-        let locators = [zero_copy.offer(call), output];
+        let locators = match self.task.topology {
+            None => [zero_copy.offer(call), 0],
+            // Only what has crossed the network is passed on from an output.
+            Some(_) => {
+                [zero_copy.offer_across_hosts(call, context.size), zero_copy.locate(call, call.output)]
+            }
+        };
         let key = Key {
             signature,
             in_place: call.in_place,

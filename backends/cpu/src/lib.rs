@@ -22,4 +22,4 @@ mod threads;
 pub use allowance::{Allowance, Spawn, work_alone};
 pub use cache::Caches;
 pub use isa::Isa;
-pub use queue::Cpu;
+pub use queue::{Cpu, Remote};

@@ -19,6 +19,18 @@ const MIN_WIDE_BYTES: usize = 32;
 /// One core reads less than this in a few microseconds, of which threads would save little.
 const MIN_PARALLEL_BYTES: usize = 64 << 10;
 
+/// A shorter copy has too few pages to read in turn.
+const MIN_INTERLEAVED_BYTES: usize = 32 << 10;
+
+/// Which end of a copy lies in the caches of other cores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Remote {
+    /// Another core has written it.
+    Source,
+    /// Other cores have read what it held before.
+    Destination,
+}
+
 /// A [`Queue`] that has done its work by the time that it returns.
 ///
 /// # Panics
@@ -57,6 +69,30 @@ impl Cpu {
     /// The instruction set in use.
     pub fn isa(&self) -> Isa {
         self.isa
+    }
+
+    /// Like [`Queue::copy`], for memory that other cores share. Where those lie far apart, `memcpy` keeps too few cache
+    /// misses under way.
+    ///
+    /// # Safety
+    /// As for [`Queue::copy`].
+    pub unsafe fn copy_between_cores(
+        &self,
+        source: *const u8,
+        destination: *mut u8,
+        bytes: usize,
+        reuse: Reuse,
+        remote: Remote,
+    ) -> Result<()> {
+        let gains = self.caches.are_far() && bytes >= MIN_INTERLEAVED_BYTES && reuse == Reuse::Soon;
+        if !gains || self.threads_for(bytes).is_some() {
+            // SAFETY: the caller vouches for both ranges.
+            return unsafe { self.copy(source, destination, bytes, reuse) };
+        }
+        let span = Span::cached(0..bytes).interleaved(true).prefetched(remote == Remote::Destination);
+        // SAFETY: as above.
+        unsafe { self.reduce_span(&as_sum(&[source], destination, bytes, reuse), span) };
+        Ok(())
     }
 
     /// Reduces one span of the buffers, which are as [`Queue::reduce`] requires.
@@ -107,10 +143,7 @@ impl Cpu {
         // SAFETY: the caller vouches for both ranges, and that they do not overlap.
         unsafe {
             if should_stream(reuse, count - start) {
-                // The sum of one source of bytes is that source.
-                let (data_type, fold, sources) = (DataType::U8, Fold::Sum, &[source]);
-                let copy = Reduction { data_type, fold, sources, scales: &[], destination, count, reuse };
-                self.reduce_streaming(&copy, bytes);
+                self.reduce_streaming(&as_sum(&[source], destination, count, reuse), bytes);
             } else {
                 source.add(start).copy_to_nonoverlapping(destination.add(start), count - start);
             }
@@ -174,6 +207,12 @@ impl<T> Disjoint<T> {
     fn get(&self) -> &T {
         &self.0
     }
+}
+
+/// A copy, for the kernels: the sum of one source of bytes is that source.
+#[inline(always)]
+fn as_sum(sources: &[*const u8; 1], destination: *mut u8, count: usize, reuse: Reuse) -> Reduction<'_> {
+    Reduction { data_type: DataType::U8, fold: Fold::Sum, sources, scales: &[], destination, count, reuse }
 }
 
 #[inline]

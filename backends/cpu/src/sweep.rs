@@ -21,7 +21,7 @@ const PAGE: usize = 4096;
 const INTERLEAVED_PAGES: usize = 4;
 const PAGE_GROUP: usize = INTERLEAVED_PAGES * PAGE;
 
-/// How far ahead, in each page, the sources of a streamed span are fetched. They are likely to be in DRAM.
+/// How far ahead, in each page, lines are prefetched.
 const PREFETCH_BYTES: usize = 1024;
 
 /// An array with `$value` for each vector of a block. A loop or a closure would leave it to the compiler
@@ -45,25 +45,38 @@ pub struct Span {
     end: usize,
     stream: bool,
     is_interleaved: bool,
+    is_prefetched: bool,
 }
 
 impl Span {
     /// Whole elements, to be written as usual.
     #[inline]
     pub fn cached(bytes: Range<usize>) -> Self {
-        Self { start: bytes.start, end: bytes.end, stream: false, is_interleaved: false }
+        Self {
+            start: bytes.start,
+            end: bytes.end,
+            stream: false,
+            is_interleaved: false,
+            is_prefetched: false,
+        }
     }
 
     /// Whole elements that are also whole cache lines of the destination, to be written past the cache.
     #[inline]
     pub fn streamed(bytes: Range<usize>) -> Self {
-        Self { start: bytes.start, end: bytes.end, stream: true, is_interleaved: false }
+        Self { stream: true, is_prefetched: true, ..Self::cached(bytes) }
     }
 
     /// Sets whether the span is read from several pages in turn.
     #[inline]
     pub fn interleaved(self, is_interleaved: bool) -> Self {
         Self { is_interleaved, ..self }
+    }
+
+    /// Sets whether its lines are asked for ahead: the sources', and the destination's unless that is streamed.
+    #[inline]
+    pub fn prefetched(self, is_prefetched: bool) -> Self {
+        Self { is_prefetched, ..self }
     }
 
     #[inline]
@@ -129,8 +142,8 @@ pub unsafe fn long<S: Simd, K: Kernel>(simd: S, reduction: &Reduction<'_>, span:
             offsets = each_vector!(|vector| offsets[vector].min(end - S::BYTES));
         }
         // Never beyond the span, where another core may be writing.
-        if span.stream && end + ahead <= span.end {
-            prefetch_block::<S>(reduction.sources, offset_at(start + ahead));
+        if span.is_prefetched && end + ahead <= span.end {
+            prefetch_block::<S>(reduction, offset_at(start + ahead), !span.stream);
         }
         // SAFETY: every vector lies within the span, and is aligned if the span is whole cache lines.
         unsafe { block(simd, &kernel, reduction, offsets, span.stream) };
@@ -151,8 +164,13 @@ fn interleave(done: usize, block: usize, interleaved: usize) -> usize {
 }
 
 #[inline(always)]
-fn prefetch_block<S: Simd>(sources: &[*const u8], start: usize) {
-    for source in sources {
+fn prefetch_block<S: Simd>(reduction: &Reduction<'_>, start: usize, with_destination: bool) {
+    if with_destination {
+        for line in 0..BLOCK * S::BYTES / cache::LINE {
+            simd::prefetch_for_writing(reduction.destination.wrapping_add(start + line * cache::LINE));
+        }
+    }
+    for source in reduction.sources {
         keep_rolled();
         for line in 0..BLOCK * S::BYTES / cache::LINE {
             simd::prefetch(source.wrapping_add(start + line * cache::LINE));

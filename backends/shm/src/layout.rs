@@ -99,6 +99,10 @@ impl Layout {
         self.outboxes_start + rank * self.outbox_bytes
     }
 
+    pub(crate) fn outbox_stride(&self) -> usize {
+        self.outbox_bytes
+    }
+
     /// Where the ring of `stream` from `from` to `to` starts, and the capacity of its FIFO.
     pub(crate) fn pair_ring(&self, stream: Stream, from: usize, to: usize) -> (usize, usize) {
         let (start, [plain, tagged]) = (self.pair_start(from, to), self.fifos);

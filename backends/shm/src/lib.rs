@@ -36,7 +36,7 @@ pub use notice::Notice;
 pub use notifier::Notifier;
 pub use pair_ring::{PairReader, PairRing, PairWriter};
 pub use remote::Process;
-pub use ring::{Ring, prefetch, prefetch_for_writing};
+pub use ring::{Outboxes, Ring, prefetch, prefetch_for_writing};
 pub use segment::{DeviceWords, Segment};
 pub use service_thread::{Membership, Offer, ServiceThread};
 pub use transport::ShmTransport;

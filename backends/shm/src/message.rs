@@ -43,11 +43,19 @@ impl Header {
     /// The stamp of a message that the header [`holds`](Self::holds) and this reader has not released.
     #[inline(always)]
     pub fn stamp(&self) -> Stamp {
-        Stamp {
-            digest: self.digest.load(Ordering::Relaxed),
-            zero_copy: self.zero_copy.load(Ordering::Relaxed),
-            note: self.note.load(Ordering::Relaxed),
-        }
+        Stamp { digest: self.digest(), zero_copy: self.zero_copy(), note: self.note.load(Ordering::Relaxed) }
+    }
+
+    /// That of the [`stamp`](Self::stamp). An atomic load is never left out, even if its value is not used.
+    #[inline(always)]
+    pub fn digest(&self) -> u64 {
+        self.digest.load(Ordering::Relaxed)
+    }
+
+    /// That of the [`stamp`](Self::stamp).
+    #[inline(always)]
+    pub fn zero_copy(&self) -> u64 {
+        self.zero_copy.load(Ordering::Relaxed)
     }
 }
 

@@ -1,6 +1,7 @@
 //! A ring buffer of one writer's numbered messages.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use oxccl_backend::ring::{CELLS, Capacity, SLOTS, Tier};
 
@@ -125,6 +126,40 @@ impl<'a> Ring<'a> {
     #[inline(always)]
     fn cell_offset(self, index: u64) -> usize {
         size_of::<Control>() + index as usize * self.cell_stride as usize
+    }
+}
+
+/// The outboxes of a host's ranks. They lie at equal distances, so a loop over them needs no table.
+#[derive(Clone, Copy)]
+pub struct Outboxes<'a> {
+    first: Ring<'a>,
+    stride: usize,
+    ranks: usize,
+}
+
+impl<'a> Outboxes<'a> {
+    /// # Safety
+    /// There are so many rings like `first`, each `stride` bytes after the one before.
+    pub(crate) unsafe fn new(first: Ring<'a>, stride: usize, ranks: usize) -> Self {
+        Self { first, stride, ranks }
+    }
+
+    #[inline(always)]
+    pub fn of(self, rank: usize) -> Ring<'a> {
+        assert!(rank < self.ranks);
+        self.at(rank)
+    }
+
+    /// Those of `ranks`, each with its rank.
+    #[inline(always)]
+    pub fn each(self, ranks: Range<usize>) -> impl Iterator<Item = (usize, Ring<'a>)> {
+        assert!(ranks.end <= self.ranks);
+        ranks.map(move |rank| (rank, self.at(rank)))
+    }
+
+    #[inline(always)]
+    fn at(self, rank: usize) -> Ring<'a> {
+        Ring { start: self.first.start.wrapping_add(rank * self.stride), ..self.first }
     }
 }
 

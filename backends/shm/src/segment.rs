@@ -11,7 +11,7 @@ use oxccl_backend::{Error, Result};
 use crate::liveness::LivenessLock;
 use crate::notifier::Watchers;
 use crate::poison::{Poison, Report};
-use crate::{Absence, Counter, Journal, Layout, Notice, Notifier, PairRing, Ring};
+use crate::{Absence, Counter, Journal, Layout, Notice, Notifier, Outboxes, PairRing, Ring};
 use oxccl_os::Mapping;
 use oxccl_os::process::lock;
 
@@ -99,6 +99,12 @@ impl Segment {
         let start = self.at(self.layout.outbox_start(rank));
         // SAFETY: the layout gives each rank an aligned ring here, and the mapping outlives the borrow.
         unsafe { Ring::new(start, self.layout.outbox()) }
+    }
+
+    /// Every rank's [`outbox`](Self::outbox).
+    pub fn outboxes(&self) -> Outboxes<'_> {
+        // SAFETY: the layout puts them one after another.
+        unsafe { Outboxes::new(self.outbox(0), self.layout.outbox_stride(), self.ranks()) }
     }
 
     /// The ring that carries the plain or the tagged messages from `from` to `to`.

@@ -18,6 +18,7 @@ use std::sync::Arc;
 
 use oxccl_backend::{Device, Mark, Queue, Reduction, Result, Reuse};
 
+use crate::config::backends::Remote;
 use crate::config::backends::shm::{Segment, Stamp};
 use crate::memory::PeerInput;
 use crate::plan::call::Call;
@@ -104,8 +105,8 @@ impl Executor {
         call: &Call,
         resources: &mut Resources,
     ) -> Result<usize> {
-        let mut done = 0;
-        while let Some(step) = steps.get(done) {
+        let mut rest = steps.iter();
+        while let Some(step) = rest.next() {
             let is_done = match *step {
                 Step::Begin(ref exchange) => {
                     let locator = |buffer| self.locators[usize::from(buffer == Buffer::Output)];
@@ -120,6 +121,14 @@ impl Executor {
                 Step::Claim(message) => self.rings.claim(message, resources),
                 Step::Drain(message) => self.rings.drain(message, resources),
                 Step::Wait { ref ranks, message } => {
+                    if let Some(&Step::ReduceAll {
+                        to: Operand::Message { rank, message, offset },
+                        bytes,
+                        ..
+                    }) = rest.as_slice().first()
+                    {
+                        self.rings.prepare_result(rank, message, offset, bytes);
+                    }
                     self.rings.wait(ranks, message, &self.stamp, resources)?
                 }
                 Step::Copy { ref from, ref to, bytes } => {
@@ -143,14 +152,13 @@ impl Executor {
                 _ => self.run_rare(step, operands, call, resources)?,
             };
             if !is_done {
-                break;
+                return Ok(steps.len() - rest.len() - 1);
             }
-            done += 1;
         }
-        Ok(done)
+        Ok(steps.len())
     }
 
-    /// The steps that no call on the memory of one host has.
+    /// The steps that no short call on the memory of one host has.
     #[inline(never)]
     fn run_rare(
         &mut self,
@@ -191,7 +199,7 @@ impl Executor {
         }
         if call.device.is_none() && self.rings.is_short() {
             // SAFETY: the algorithms keep within the buffers and the messages that they have claimed or awaited.
-            // No short exchange uses the kernel's copy, so the source is mapped here.
+            // An exchange that uses the kernel's copy is not short, so the source is mapped here.
             unsafe { source.copy_to_nonoverlapping(destination, bytes) };
             return Ok(());
         }
@@ -211,15 +219,25 @@ impl Executor {
         if let Operand::Message { .. } = to {
             self.rings.prepare_to_write(destination, bytes);
         }
-        // SAFETY: as for a short copy, and the job is not finished until the queue is. Only calls on host memory use
-        // the kernel's copy.
+        let input = match *from {
+            Operand::Offer { rank, origin, .. } => Some((rank, origin, self.rings.input(rank))),
+            _ => None,
+        };
+        // SAFETY: as for a short copy, and the job is not finished until the queue is. A peer whose input is read by the
+        // kernel leaves this rank's part of its message unused, and that is where `source` then points.
         unsafe {
-            match (call.device(), *from) {
+            match (call.device(), input) {
+                (device, Some((rank, origin, PeerInput::Remote(start)))) => {
+                    let on_host = if device.is_some() { source.cast_mut() } else { destination };
+                    resources.read_from(resources.rank_at(rank), start + origin, on_host, bytes)?;
+                    device.map_or(Ok(()), |device| device.copy(source, destination, bytes, reuse))
+                }
                 (Some(device), _) => device.copy(source, destination, bytes, reuse),
-                (_, Operand::Offer { rank, origin, .. })
-                    if let PeerInput::Remote(start) = self.rings.input(rank) =>
-                {
-                    resources.read_from(resources.rank_at(rank), start + origin, destination, bytes)
+                (None, Some((.., PeerInput::Mapped(_)))) => {
+                    resources.cpu.copy_between_cores(source, destination, bytes, reuse, Remote::Source)
+                }
+                _ if matches!(to, Operand::Message { .. }) && self.rings.has_many_readers() => {
+                    resources.cpu.copy_between_cores(source, destination, bytes, reuse, Remote::Destination)
                 }
                 _ => resources.cpu.copy(source, destination, bytes, reuse),
             }

@@ -1,4 +1,4 @@
-//! The steps that only a communicator across hosts has: transfers, and reductions in stages.
+//! Transfers, and the steps of a reduction in stages.
 
 use oxccl_backend::{Conversion, Direction, Partial, Queue, Reduction, Result, Reuse};
 
@@ -75,7 +75,7 @@ impl Executor {
                 // SAFETY: as for a conversion. Offers are in messages that have been awaited, or in mapped windows.
                 unsafe { queue.reduce(&reduction)? };
             }
-            _ => unreachable!("the other steps are the same on one host"),
+            _ => unreachable!("the caller runs the other steps"),
         }
         Ok(true)
     }

@@ -11,10 +11,10 @@ use oxccl_backend::{Error, Result};
 
 use super::Resources;
 use super::poll_delay::PollDelay;
-use crate::config::backends::shm::{Ring, Segment, Stamp, prefetch_for_writing};
+use crate::config::backends::shm::{Outboxes, Ring, Segment, Stamp, prefetch_for_writing};
 use crate::control::history::History;
 use crate::memory::PeerInput;
-use crate::plan::{Exchange, LINE, Swap, Turns};
+use crate::plan::{Exchange, Kind, LINE, Location, Swap, Turns};
 
 /// A new wait polls this often, some microseconds in all, before the engine moves on to other work.
 const EAGER_POLLS: u32 = 64;
@@ -24,11 +24,6 @@ const MAX_PREPARED_BYTES: usize = 16 << 10;
 
 /// About what a receiver has still to read when its sender has finished.
 const MAX_RECLAIMED_BYTES: usize = 64 << 10;
-
-struct Peer {
-    ring: Ring<'static>,
-    input: PeerInput,
-}
 
 /// A flag with all that raising it takes, so that it can wait for a device while later exchanges begin.
 #[derive(Clone, Copy)]
@@ -43,7 +38,9 @@ pub(super) struct Flag {
 pub(crate) struct Rings {
     /// Keeps the rings mapped.
     segment: Arc<Segment>,
-    peers: Vec<Peer>,
+    outboxes: Outboxes<'static>,
+    /// Where each rank's input is, if some rank shares a buffer.
+    inputs: Vec<PeerInput>,
     own: Ring<'static>,
     own_index: usize,
     /// Each rank's scalar for a pre-multiplied sum, from its message 0.
@@ -68,10 +65,10 @@ impl Rings {
     pub fn new(segment: &Arc<Segment>) -> Self {
         // SAFETY: the segment is kept for as long as the rings, which are never handed out.
         let mapped: &'static Segment = unsafe { &*Arc::as_ptr(segment) };
-        let peer = |index| Peer { ring: mapped.outbox(index), input: PeerInput::Staged };
         Self {
             segment: Arc::clone(segment),
-            peers: (0..segment.ranks()).map(peer).collect(),
+            outboxes: mapped.outboxes(),
+            inputs: vec![PeerInput::Staged; segment.ranks()],
             own: mapped.outbox(segment.rank()),
             own_index: segment.rank(),
             scales: vec![0; segment.ranks()],
@@ -91,8 +88,18 @@ impl Rings {
     pub fn begin(&mut self, exchange: &Exchange) {
         (self.exchange, self.reads_in_place) = (*exchange, false);
         // A lone receiver's poll holds up no other reader.
-        let has_rivals = !exchange.kind.has_root() || exchange.kind.only_root_sends() && self.peers.len() > 2;
+        let has_rivals =
+            !exchange.kind.has_root() || exchange.kind.only_root_sends() && self.inputs.len() > 2;
         self.delays_poll = exchange.is_short && has_rivals;
+    }
+
+    /// Before the wait for the operands of a reduction: takes back the lines of the message that will hold its result.
+    #[inline(never)]
+    pub fn prepare_result(&self, rank: usize, message: usize, offset: usize, bytes: usize) {
+        if self.awaited.is_none() && bytes <= MAX_PREPARED_BYTES {
+            self.own.prepare_to_write(self.base + message as u64, 0);
+            prefetch_lines(self.payload(rank, message, offset), bytes);
+        }
     }
 
     /// Peers still share the lines of the next message. Taking them back now, while nobody waits for this
@@ -121,6 +128,12 @@ impl Rings {
         }
     }
 
+    /// Whether all the peers read the whole of this rank's messages, as the root of a broadcast writes them.
+    #[inline(always)]
+    pub fn has_many_readers(&self) -> bool {
+        self.exchange.kind == Kind::Broadcast && self.inputs.len() > 2
+    }
+
     #[inline(always)]
     pub fn is_short(&self) -> bool {
         self.exchange.is_short
@@ -133,13 +146,9 @@ impl Rings {
 
     #[inline(always)]
     pub fn payload(&self, rank: usize, message: usize, offset: usize) -> *mut u8 {
-        let number = self.base + message as u64;
-        let (holder, offset) = if self.swaps() {
-            self.exchange.swap.locate(rank, offset, self.turns.is_swapped(self.base, message))
-        } else {
-            (rank, offset)
-        };
-        self.peers[holder].ring.payload(number, self.exchange.tier).wrapping_add(offset)
+        let Location { holder, tier, number, offset } =
+            self.exchange.locate(self.turns, self.base, rank, message, offset);
+        self.outboxes.of(holder).payload(number, tier).wrapping_add(offset)
     }
 
     /// Asks for all the lines of a short part of a slot at once. A copy would wait for a few at a time.
@@ -152,7 +161,7 @@ impl Rings {
 
     #[inline(always)]
     pub fn input(&self, rank: usize) -> PeerInput {
-        if self.reads_in_place { self.peers[rank].input } else { PeerInput::Staged }
+        if self.reads_in_place { self.inputs[rank] } else { PeerInput::Staged }
     }
 
     /// As if so many messages had been written and read.
@@ -165,12 +174,21 @@ impl Rings {
     /// Where each rank's [`Operand::Offer`](crate::plan::Operand::Offer) lies.
     #[inline(always)]
     pub fn find_offers(&self, message: usize, offset: usize, origin: usize, addresses: &mut [*const u8]) {
+        if self.reads_in_place || self.swaps() {
+            return self.find_moved_offers(message, offset, origin, addresses);
+        }
         let in_ring = self.own.payload_offset(self.base + message as u64, self.exchange.tier) + offset;
-        for (rank, (address, peer)) in addresses.iter_mut().zip(&self.peers).enumerate() {
-            *address = match peer.input {
-                PeerInput::Mapped(start) if self.reads_in_place => start.wrapping_add(origin),
-                _ if self.swaps() => self.payload(rank, message, offset),
-                _ => peer.ring.start().wrapping_add(in_ring),
+        for (rank, ring) in self.outboxes.each(0..addresses.len()) {
+            addresses[rank] = ring.start().wrapping_add(in_ring);
+        }
+    }
+
+    #[inline(never)]
+    fn find_moved_offers(&self, message: usize, offset: usize, origin: usize, addresses: &mut [*const u8]) {
+        for (rank, address) in addresses.iter_mut().enumerate() {
+            *address = match self.input(rank) {
+                PeerInput::Mapped(start) => start.wrapping_add(origin),
+                _ => self.payload(rank, message, offset),
             };
         }
     }
@@ -210,15 +228,15 @@ impl Rings {
     }
 
     fn await_credit(&mut self, needed: u64, resources: &Resources) -> bool {
-        self.await_each(0..self.peers.len(), resources, |ring| ring.released().get() >= needed)
+        self.await_each(0..self.inputs.len(), resources, |ring| ring.released().get() >= needed)
             && self.renew_credit() >= needed
     }
 
     fn renew_credit(&mut self) -> u64 {
         self.credit = u64::MAX;
-        for (index, peer) in self.peers.iter().enumerate() {
+        for (index, ring) in self.outboxes.each(0..self.inputs.len()) {
             if index != self.own_index {
-                self.credit = self.credit.min(peer.ring.released().get());
+                self.credit = self.credit.min(ring.released().get());
             }
         }
         self.credit
@@ -247,16 +265,16 @@ impl Rings {
         if message > 0 {
             return Ok(true);
         }
-        if indices.len() == self.peers.len() {
+        if indices.len() == self.inputs.len() {
             // A rank begins an exchange only after it has released everything before it.
             self.credit = self.credit.max(number);
         }
         // Mostly every digest is this rank's own and no rank shares a buffer.
-        let (own, mut unusual) = (self.own_index.wrapping_sub(indices.start), 0);
-        for (index, peer) in self.peers[indices.clone()].iter().enumerate() {
+        let (own, digest, mut unusual) = (self.own_index, ours.digest, 0);
+        for (index, ring) in self.outboxes.each(indices.clone()) {
             if index != own {
-                let stamp = peer.ring.header(number).stamp();
-                unusual |= (stamp.digest ^ ours.digest) | stamp.zero_copy;
+                let header = ring.header(number);
+                unusual |= (header.digest() ^ digest) | header.zero_copy();
             }
         }
         if unusual != 0 || self.needs_scales {
@@ -268,19 +286,20 @@ impl Rings {
     #[inline(never)]
     fn read_stamps(&mut self, indices: Range<usize>, ours: &Stamp, resources: &Resources) -> Result<()> {
         for index in indices {
-            let peer = &mut self.peers[index];
             let stamp = if index == self.own_index {
                 Stamp { zero_copy: 0, ..*ours }
             } else {
-                peer.ring.header(self.base).stamp()
+                self.outboxes.of(index).header(self.base).stamp()
             };
             if stamp.digest != ours.digest {
                 return Err(self.mismatch(index, resources));
             }
-            (peer.input, self.scales[index]) = (PeerInput::Staged, stamp.note);
+            (self.inputs[index], self.scales[index]) = (PeerInput::Staged, stamp.note);
             if stamp.zero_copy != 0 {
-                peer.input = resources.zero_copy.resolve(resources.rank_at(index), stamp.zero_copy)?;
+                self.inputs[index] =
+                    resources.zero_copy.resolve(resources.rank_at(index), stamp.zero_copy)?;
                 self.reads_in_place = true;
+                self.exchange.is_short &= matches!(self.inputs[index], PeerInput::Mapped(_));
             }
         }
         Ok(())
@@ -313,35 +332,33 @@ impl Rings {
         resources: &Resources,
         is_ready: impl Fn(Ring<'_>) -> bool,
     ) -> Option<u32> {
-        let peers = &self.peers[indices.clone()];
-        let own = self.own_index.wrapping_sub(indices.start);
+        let (outboxes, own) = (self.outboxes, self.own_index);
         let is_eager = self.awaited.is_none() && resources.spins;
         let mut misses = if is_eager { 0 } else { EAGER_POLLS };
         loop {
             // Every flag is read, not just up to the first that is missing, so that the cache misses overlap.
-            let (mut missing, mut index) = (usize::MAX, 0);
-            while index < peers.len() {
+            let mut missing = own;
+            for (index, ring) in outboxes.each(indices.clone()) {
                 if index != own {
-                    missing = hint::select_unpredictable(is_ready(peers[index].ring), missing, index);
+                    missing = hint::select_unpredictable(is_ready(ring), missing, index);
                 }
-                index += 1;
             }
-            let Some(peer) = peers.get(missing) else {
+            if missing == own {
                 self.awaited = None;
                 return Some(misses);
-            };
+            }
             if misses < EAGER_POLLS {
                 misses += 1;
                 hint::spin_loop();
                 continue;
             }
-            self.awaited = Some(resources.rank_at(indices.start + missing));
+            self.awaited = Some(resources.rank_at(missing));
             if !resources.is_about_to_sleep {
                 return None;
             }
             // Asks for a wake-up call, and closes the gap in which the peer may have signalled.
-            self.segment.watch(indices.start + missing);
-            if !is_ready(peer.ring) {
+            self.segment.watch(missing);
+            if !is_ready(outboxes.of(missing)) {
                 return None;
             }
         }

@@ -31,6 +31,13 @@ pub fn check(task: &Task, term: &Term) -> Verdict {
     Ok(())
 }
 
+/// `((a + b) + c)` as the one reduction of `a`, `b` and `c`. They are equal where elements are their own partials.
+pub fn flatten(term: &Term) -> Term {
+    let Term::Reduction(operands) = term else { return term.clone() };
+    let Term::Reduction(first) = flatten(&operands[0]) else { return term.clone() };
+    Term::Reduction(first.iter().chain(&operands[1..]).cloned().collect())
+}
+
 /// Whether `term` is made of partials alone, each input converted once if it has to be.
 fn is_partial(task: &Task, term: &Term) -> bool {
     match term {

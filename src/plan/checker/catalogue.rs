@@ -45,13 +45,18 @@ impl Ranks {
 pub fn subjects(kinds: &[Kind], size: usize, slot: usize, rng: &mut Rng) -> Vec<Case> {
     let mut subjects = Vec::new();
     for (&algorithm, &kind) in ALGORITHMS.iter().flat_map(|a| kinds.iter().map(move |kind| (a, kind))) {
-        let data_type = DataType::ALL[rng.usize(..DataType::ALL.len())];
-        let case = Case { data_type, slot, forced: Some(algorithm.name()), ..Case::plain(kind, size, 0) };
+        let data_types = [DataType::ALL[rng.usize(..DataType::ALL.len())], DataType::F32];
+        let case = |data_type| Case {
+            data_type,
+            slot,
+            forced: Some(algorithm.name()),
+            ..Case::plain(kind, size, 0)
+        };
         let is_done_by_it = |case: &Case| {
             (0..=MAX_COUNT.ilog2())
                 .any(|power| preview(&case.with_count(1 << power)).algorithm() == algorithm.name())
         };
-        subjects.extend(Some(case).filter(is_done_by_it));
+        subjects.extend(data_types.map(case).into_iter().find(is_done_by_it));
     }
     subjects
 }

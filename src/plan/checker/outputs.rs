@@ -50,6 +50,10 @@ fn check_run(
         {
             arithmetic::check(task, term).map_err(|fault| fault.within(format_args!("{term:?}")))?
         }
+        (Content::Data { call, origin, term }, _) if task.kind.reduces() && !task.needs_partials() => {
+            let found = Content::Data { call: *call, origin: *origin, term: arithmetic::flatten(term) };
+            require!(found == wanted, WrongContent, "it is {found:?}, not {wanted:?}")
+        }
         (found, _) => require!(*found == wanted, WrongContent, "it is {found:?}, not {wanted:?}"),
     }
     Ok(found.bytes)

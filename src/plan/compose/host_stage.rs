@@ -116,6 +116,8 @@ impl HostStage<'_> {
             size,
             peer: self.root,
             longest: block,
+            data_type: if chunk.plan.wide { whole.partial().data_type } else { whole.data_type },
+            fold: if chunk.plan.wide { whole.partial().fold } else { whole.fold },
             in_place: kind == Kind::AllToAll && whole.in_place && !chunk.has_hosts(),
             can_share_input: is_in_window && gains_in_place,
             has_windows: whole.has_windows && gains_in_place,
@@ -135,14 +137,9 @@ impl HostStage<'_> {
 
     /// Appends what `step` of `task` comes to.
     fn redirect(&self, step: Step, task: &Task, chunk: &Chunk<'_>, steps: &mut Steps) {
-        let first = steps.all.len();
         match step {
             Step::Copy { from, to, bytes } => {
-                self.for_each_part(from, to, bytes, task, &mut |_, from, to, bytes| {
-                    if !chunk.task.is_same_memory(from, to) {
-                        steps.merge(first, Step::Copy { from, to, bytes });
-                    }
-                })
+                self.redirect_work(1, &|_, _| from, (to, bytes), (task, chunk), steps)
             }
             Step::CopyAll { message, offset, origin, bytes } => {
                 for rank in (task.rank + 1..task.size).chain(0..task.rank) {
@@ -151,37 +148,50 @@ impl HostStage<'_> {
                     self.redirect(Step::Copy { from, to, bytes }, task, chunk, steps);
                 }
             }
+            Step::Reduce { sources, to, bytes, .. } => {
+                let source = &|steps: &Steps, index| steps.operands[sources.start + index];
+                self.redirect_work(sources.len(), source, (to, bytes), (task, chunk), steps);
+            }
             Step::ReduceAll { message, offset, origin, to, bytes } => {
-                let source = |rank| match rank == task.rank {
+                let source = &|_: &Steps, rank| match rank == task.rank {
                     true => Operand::Input(origin),
                     false => Operand::Offer { rank, message, offset, origin },
                 };
-                self.for_each_part(source(0), to, bytes, task, &mut |done, _, to, bytes| {
-                    let ranks = 0..self.senders.min(task.size);
-                    let sources =
-                        steps.list(&mut ranks.map(|rank| self.locate(source(rank) + done, task).at));
-                    steps.merge(first, Step::Reduce { sources, to, bytes, wide: chunk.plan.wide });
-                });
+                self.redirect_work(self.senders.min(task.size), source, (to, bytes), (task, chunk), steps);
             }
             step => steps.push(step),
         }
     }
 
-    /// Visits each stretch that holds data in both operands: its offset in them, where it really lies, and its length.
-    fn for_each_part(
+    /// Appends a copy of one source, or a reduction of several, for each stretch in which all operands hold data.
+    fn redirect_work(
         &self,
-        from: Operand,
-        to: Operand,
-        bytes: usize,
-        task: &Task,
-        visit: &mut dyn FnMut(usize, Operand, Operand, usize),
+        count: usize,
+        source: &dyn Fn(&Steps, usize) -> Operand,
+        (to, bytes): (Operand, usize),
+        (task, chunk): (&Task, &Chunk<'_>),
+        steps: &mut Steps,
     ) {
-        let mut done = 0;
+        let (first, mut done) = (steps.all.len(), 0);
         while done < bytes {
-            let (from, to) = (self.locate(from + done, task), self.locate(to + done, task));
-            let length = (bytes - done).min(from.room).min(to.room);
-            if let data @ 1.. = length.min(from.bytes).min(to.bytes) {
-                visit(done, from.at, to.at, data);
+            let (mut part, start) = (self.locate(to + done, task), steps.operands.len());
+            for index in 0..count {
+                let source = self.locate(source(steps, index) + done, task);
+                (part.bytes, part.room) = (part.bytes.min(source.bytes), part.room.min(source.room));
+                steps.operands.push(source.at);
+            }
+            let (from, to, length) = (steps.operands[start], part.at, part.room.min(bytes - done));
+            let bytes = part.bytes.min(length);
+            if count > 1 && bytes > 0 {
+                steps.merge(
+                    first,
+                    Step::Reduce { sources: start..start + count, to, bytes, wide: chunk.plan.wide },
+                );
+            } else {
+                steps.operands.truncate(start);
+                if !chunk.task.is_same_memory(from, to) {
+                    steps.merge(first, Step::Copy { from, to, bytes });
+                }
             }
             done += length;
         }

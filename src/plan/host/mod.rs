@@ -1,9 +1,10 @@
 //! Algorithms for ranks that share memory.
 //!
 //! A rank copies data into its own messages, or shares its input, and the others read it. None writes a peer's
-//! memory. Message 0 comes from every rank, and every rank that receives anything waits for all of them, which is
+//! buffers. Message 0 comes from every rank, and every rank that receives anything waits for all of them, which is
 //! how a disagreement is found.
 
+mod chain;
 mod one_shot;
 mod parts;
 mod swap;
@@ -15,10 +16,11 @@ use oxccl_backend::ring::{Capacity, Tier};
 
 use super::{Buffer, Exchange, Step, Steps, Task};
 
-pub(crate) use swap::{Swap, Turns};
+pub(crate) use swap::{Location, Swap, Turns};
 
 /// Between equal costs the earlier wins.
-pub(super) static ALGORITHMS: &[&dyn HostAlgorithm] = &[&one_shot::OneShot, &two_shot::TwoShot];
+pub(super) static ALGORITHMS: &[&dyn HostAlgorithm] =
+    &[&one_shot::OneShot, &two_shot::TwoShot, &chain::Chain];
 
 pub(crate) trait HostAlgorithm: Sync {
     /// The name that `OXCCL_ALGO` takes.
@@ -60,9 +62,16 @@ pub(crate) struct Shape {
 }
 
 impl Shape {
-    /// Whether the call is one message that fits a cell. A route with no payloads has a short tier at any length.
+    /// Whether the call is one message that fits a cell.
     fn is_short(&self) -> bool {
-        self.rounds == 1 && matches!(self.tier, Tier::Line | Tier::Cell) && self.piece <= Capacity::CELL
+        self.rounds == 1 && self.fits_cells()
+    }
+
+    /// Data that does not travel in its messages has a short tier at any length.
+    fn fits_cells(&self) -> bool {
+        matches!(self.tier, Tier::Line | Tier::Cell)
+            && self.piece <= Capacity::CELL
+            && self.swap == Swap::Never
     }
 }
 
@@ -92,7 +101,7 @@ impl HostPlan {
                 tier,
                 swap,
                 swapped_messages,
-                is_short: shape.is_short(),
+                is_short: shape.fits_cells(),
                 shared: shape.shares_input.then_some(input),
             }));
         }

@@ -5,6 +5,8 @@
 //! so a chunk costs one exchange of flags, not two. A result lies in the sender's own part or, if it has one
 //! reader and a swap pays, in that reader's.
 
+use std::ops::Range;
+
 use super::{HostAlgorithm, Shape, Swap, parts};
 use crate::plan::{Kind, LINE, Operand, Step, Steps, Task, piece_of};
 
@@ -12,7 +14,14 @@ pub(super) struct TwoShot;
 
 const MIN_REDUCE_CHUNK: usize = 64 << 10;
 
-/// The ranks that reduce. The root of a reduce has enough to do with collecting.
+/// The root of a longer reduce has enough to do with collecting. That of a shorter one gains more by the swaps, which
+/// need every rank to read as much as it writes.
+const MIN_BYTES_TO_EXCUSE_ROOT: usize = 512 << 10;
+
+/// Every owner polls every rank's flag, so a very short reduce is quicker with fewer owners.
+const MIN_REDUCE_SLICE: usize = 256;
+
+/// The ranks that reduce: the first `count`, not counting one that is excused.
 struct Owners {
     count: usize,
     excused: Option<usize>,
@@ -20,16 +29,26 @@ struct Owners {
 
 impl Owners {
     fn of(task: &Task) -> Self {
-        let excused = (task.kind == Kind::Reduce).then_some(task.peer);
-        Self { count: task.size - usize::from(excused.is_some()), excused }
+        let useful = task.longest.div_ceil(MIN_REDUCE_SLICE);
+        if task.kind == Kind::Reduce && (useful < task.size || task.longest >= MIN_BYTES_TO_EXCUSE_ROOT) {
+            Self { count: useful.min(task.size - 1), excused: Some(task.peer) }
+        } else {
+            Self { count: task.size, excused: None }
+        }
     }
 
     fn slice_of(&self, rank: usize) -> Option<usize> {
-        match self.excused {
-            Some(excused) if rank == excused => None,
-            Some(excused) if rank > excused => Some(rank - 1),
-            _ => Some(rank),
-        }
+        let index = match self.excused {
+            Some(excused) if rank == excused => return None,
+            Some(excused) if rank > excused => rank - 1,
+            _ => rank,
+        };
+        (index < self.count).then_some(index)
+    }
+
+    /// It includes the excused rank if there are owners after that.
+    fn ranks(&self) -> Range<usize> {
+        0..self.count + usize::from(self.excused.is_some_and(|excused| excused < self.count))
     }
 }
 
@@ -74,18 +93,21 @@ impl HostAlgorithm for TwoShot {
     fn cost(&self, task: &Task) -> Option<usize> {
         match task.kind {
             _ if task.size == 1 || task.longest == 0 => None,
-            Kind::AllReduce => Some(3 * task.longest - 2 * task.longest / task.size + sync_cost(task.size)),
-            Kind::Reduce => Some(2 * task.longest + sync_cost(task.size)),
+            // One more exchange of flags costs most where every rank polls them all.
+            Kind::AllReduce => {
+                Some(3 * task.longest - 2 * task.longest / task.size + 2048 + 1536 * task.size)
+            }
+            Kind::Reduce => Some(2 * task.longest + 4096 + 512 * task.size),
             _ => None,
         }
     }
 
     fn shape(&self, task: &Task) -> Shape {
-        let owners = Owners::of(task).count;
-        // The root of a reduce only collects, which it can do while the owners reduce the next chunk.
-        let min_chunks =
-            if task.kind == Kind::Reduce { (task.longest / MIN_REDUCE_CHUNK).clamp(1, 8) } else { 1 };
-        let fans_out = task.gains_by_swaps() && (task.kind == Kind::Reduce || task.size == 2);
+        let Owners { count: owners, excused } = Owners::of(task);
+        // A root that only collects can do so while the owners reduce the next chunk.
+        let min_chunks = if excused.is_some() { (task.longest / MIN_REDUCE_CHUNK).clamp(1, 8) } else { 1 };
+        let fans_out =
+            task.gains_by_swaps() && (excused.is_some() || task.kind == Kind::AllReduce && task.size == 2);
         let pieces_a_part = 1 + usize::from(result_follows_slice(task, fans_out));
         let room = task.slot(true) / (task.size * pieces_a_part) / LINE * LINE;
         // Equal chunks, since a short last one would leave its round nothing to overlap with.
@@ -122,8 +144,11 @@ impl HostAlgorithm for TwoShot {
             return steps.push(Step::Signal(round));
         };
 
-        steps.wait(0..task.size, previous);
-        if let Some(Slice { origin, bytes }) = chunk(previous).slice(task.rank) {
+        let slice = chunk(previous).slice(task.rank);
+        if slice.is_some() || task.receives() {
+            steps.wait(0..task.size, previous);
+        }
+        if let Some(Slice { origin, bytes }) = slice {
             let (offset, to) = (task.rank * shape.stride, result(task, shape, task.rank, round));
             steps.push(Step::ReduceAll { message: previous, offset, origin, to, bytes });
             // Now, since its readers will take it from this core's cache.
@@ -145,16 +170,11 @@ impl HostAlgorithm for TwoShot {
         if is_last {
             // An owner's last message also says that it has finished with shared inputs.
             if task.receives() || shape.shares_input {
-                steps.wait(0..task.size, round);
+                steps.wait(owners.ranks(), round);
             }
             collect(round, steps);
         }
     }
-}
-
-/// What one more exchange of flags between `ranks` costs.
-fn sync_cost(ranks: usize) -> usize {
-    4096 + 512 * ranks
 }
 
 /// Whether a result goes to a rank that is an owner too, and so shares a part with its slice.

@@ -50,10 +50,10 @@ for_each_setup! {
     #[ignore = "needs libfabric"]
     over_ofi [all]: Setup::new(|_, _| host).env(|_| oxccl_tests::over_libfabric()).in_any_order(),
     on_uneven_hosts [all]: Setup::new(|rank, _| [window, host][rank % 2]).env(uneven_hosts).in_any_order(),
-    on_two_hosts [all]: Setup::new(|_, _| host).env(|rank| on_host_number(rank % 2)).in_any_order(),
+    on_two_hosts [all]: Setup::new(|_, _| host).env(|rank| [on_host_number(rank % 2), kernel_copy("on")].concat()).in_any_order(),
     in_windows_on_two_hosts [all]: Setup::new(|_, _| window).only_at(&[5]).env(|rank| [on_host_number(rank % 2), kernel_copy("on")].concat()).in_any_order(),
     on_uneven_hosts_reproducibly [all]: Setup::new(|_, _| host).env(|rank| [uneven_hosts(rank), reproducibly()].concat()),
-    on_uneven_hosts_with_late_devices [all]: Setup::new(|rank, _| [late, host][rank % 2]).env(uneven_hosts).in_any_order(),
+    on_uneven_hosts_with_late_devices [all]: Setup::new(|rank, _| [late, host, host][rank % 3]).env(|rank| [uneven_hosts(rank), kernel_copy("on")].concat()).in_any_order(),
 }
 
 #[cfg(feature = "mpi")]

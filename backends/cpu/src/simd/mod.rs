@@ -9,7 +9,7 @@ mod avx512;
 mod baseline;
 mod portable;
 
-pub use baseline::{finish_streaming, prefetch};
+pub use baseline::{finish_streaming, prefetch, prefetch_for_writing};
 use bytemuck::Pod;
 use oxccl_backend::Reduction;
 pub use portable::Portable;

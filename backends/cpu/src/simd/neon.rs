@@ -23,6 +23,13 @@ pub fn prefetch(address: *const u8) {
     unsafe { asm!("prfm pldl1strm, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)) };
 }
 
+/// Starts to take a cache line from the cores that share it.
+#[inline(always)]
+pub fn prefetch_for_writing(address: *const u8) {
+    // SAFETY: a prefetch never faults.
+    unsafe { asm!("prfm pstl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)) };
+}
+
 #[inline(always)]
 pub fn widen_f16(elements: Vector) -> [Vector; 2] {
     let (low, high);

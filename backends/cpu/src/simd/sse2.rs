@@ -27,6 +27,15 @@ pub fn prefetch(address: *const u8) {
     unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
 }
 
+/// Starts to take a cache line from the cores that share it.
+#[inline(always)]
+pub fn prefetch_for_writing(address: *const u8) {
+    // SAFETY: a prefetch never faults, and an x86-64 processor that lacks this one ignores it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags))
+    };
+}
+
 // The conversions are too large to repeat in every kernel.
 #[inline(never)]
 pub fn widen_f16(elements: Vector) -> [Vector; 2] {

@@ -1,6 +1,7 @@
 //! Generated reductions and copies, against the reference.
 
 use oxccl_backend::{Queue, Reuse};
+use oxccl_cpu::Remote;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -75,6 +76,25 @@ proptest! {
             // SAFETY: each buffer has that length, in a mapping of its own.
             unsafe { cpu.copy(source.address(), destination.address(), contents.len(), reuse) }.unwrap();
             prop_assert_eq!(&destination.contents(), &contents);
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 100, ..config() })]
+
+    #[test]
+    fn copies_between_cores_keep_every_bit(
+        (bytes, seed) in (32_700..70_000_usize, any::<u8>()),
+        (from, to) in (placement(), placement()),
+        remote in select(&[Remote::Source, Remote::Destination]),
+    ) {
+        let contents: Vec<u8> = (0..bytes).map(|index| (index % 251) as u8 ^ seed).collect();
+        for cpu in CPUS.iter() {
+            let (source, destination) = (Guarded::new(&contents, from), Guarded::new(&vec![0; bytes], to));
+            // SAFETY: each buffer has that length, in a mapping of its own.
+            unsafe { cpu.copy_between_cores(source.address(), destination.address(), bytes, Reuse::Soon, remote) }.unwrap();
+            prop_assert!(destination.contents() == contents);
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::plan::checker::fault::{Verdict, require};
 use crate::plan::checker::flags::Flags;
 use crate::plan::checker::memory::{Address, Area};
 use crate::plan::checker::order::Actor;
-use crate::plan::{Buffer, Exchange, Swap, Turns};
+use crate::plan::{Buffer, Exchange, Location, Swap, Turns};
 
 /// One rank's ring of messages, and what it knows of its neighbours'.
 #[derive(Default)]
@@ -111,16 +111,16 @@ impl Turn<'_> {
         bytes: usize,
         writes: bool,
     ) -> Verdict<Address> {
-        let (Exchange { tier, swap, .. }, number) = (self.exchange()?, self.number(message)?);
+        let (exchange, number) = (self.exchange()?, self.number(message)?);
         if self.neighbour(index)? != self.rank {
             require!(!writes, ForeignWrite, "a peer's message is written");
             self.is_unreleased(number)?;
         }
-        if let Swap::Parts(part) = swap {
+        if let Swap::Parts(part) = exchange.swap {
             require!(offset % part + bytes <= part, OutOfBounds, "the range spans two parts");
         }
         let Outbox { turns, base, .. } = self.machine.outboxes[self.rank];
-        let (holder, offset) = swap.locate(index, offset, turns.is_swapped(base, message));
+        let Location { holder, tier, number, offset } = exchange.locate(turns, base, index, message, offset);
         let room = room(self.script().task.capacity, tier);
         require!(offset + bytes <= room, OutOfBounds, "a message has only {room} bytes");
         Ok(Address { owner: self.neighbour(holder)?, area: Area::payload(tier, number), offset })

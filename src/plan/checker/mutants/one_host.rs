@@ -3,7 +3,9 @@
 use fastrand::Rng;
 use oxccl_backend::ring::{Capacity, Tier};
 
-use super::{breaks, change, without};
+use oxccl_backend::DataType;
+
+use super::{all_break, breaks, change, without};
 use crate::plan::checker::case::{Case, Placement};
 use crate::plan::checker::catalogue::{self, LONG};
 use crate::plan::checker::fault::Rule;
@@ -157,6 +159,16 @@ fn aliasing_that_is_overlooked() {
         change!(Step::Begin(exchange) => exchange.shared = Some(Buffer::Input))(script);
         script.steps.insert(script.steps.len() - 1, Step::Drain(0));
     });
+}
+
+#[test]
+fn a_chain_that_rounds_at_each_rank_or_leaves_rank_order() {
+    let chain =
+        Case { forced: Some("chain"), data_type: DataType::I16, ..Case::plain(Kind::AllReduce, 6, 100) };
+    all_break(Rule::WrongContent, std::slice::from_ref(&chain), |scripts| {
+        scripts[0].task.data_type = DataType::Bf16
+    });
+    breaks(Rule::WrongContent, &[chain], 3, |script| script.operands.swap(0, 1));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The algorithms of one host.
 
 use fastrand::Rng;
+use oxccl_backend::DataType;
 use oxccl_backend::ring::{Capacity, Tier};
 
 use super::prove;
@@ -22,7 +23,7 @@ fn prove_samples(sizes: impl Iterator<Item = usize>) {
 
 #[test]
 fn no_algorithm_and_no_kind_is_left_out() {
-    let subjects = catalogue::subjects(&Kind::COLLECTIVES, 5, Capacity::MIN_SLOT, &mut Rng::with_seed(0));
+    let subjects = catalogue::subjects(&Kind::COLLECTIVES, 6, Capacity::MIN_SLOT, &mut Rng::with_seed(0));
     for name in ALGORITHMS.iter().map(|algorithm| algorithm.name()) {
         assert!(subjects.iter().any(|case| case.forced == Some(name)), "{name}");
     }
@@ -73,6 +74,28 @@ fn all_gathers_that_fan_out_between_other_calls() {
             }
             assert!(subject.with_count(8192).host_plan().shape.fans_out);
             catalogue::every_variant(&subject, rng)
+        });
+    }
+}
+
+/// Its slots are used again only after many rounds, and then by the calls that follow.
+#[test]
+fn long_chains_between_other_calls() {
+    for size in [6, 7, 16, 33] {
+        prove_collectives(size, Capacity::MIN_SLOT, |subject, rng| {
+            let chain = Case {
+                kind: Kind::AllReduce,
+                data_type: DataType::F32,
+                forced: Some("chain"),
+                ..subject.clone()
+            };
+            let chain =
+                chain.vary(rng.usize(1..100 * Capacity::MIN_SLOT / 4), false, Ranks::Some, Ranks::None, rng);
+            [
+                vec![Case { kind: Kind::Reduce, root: rng.usize(..size), ..chain.clone() }, chain],
+                catalogue::sample(subject, rng),
+            ]
+            .concat()
         });
     }
 }

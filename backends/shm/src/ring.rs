@@ -144,6 +144,7 @@ impl<'a> Outboxes<'a> {
         Self { first, stride, ranks }
     }
 
+    /// That of `rank`.
     #[inline(always)]
     pub fn of(self, rank: usize) -> Ring<'a> {
         assert!(rank < self.ranks);

@@ -22,6 +22,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.utils.flop_counter
 from nccl_parity import ENDINGS, check_dead_peer, check_graphs, check_overlap_in_a_graph
 
 import oxccl.torch
@@ -84,6 +85,9 @@ def collectives(rank, device, _store):
     dist.all_reduce(torch.zeros(0, device=device))
     dist.all_reduce(sparse := torch.eye(2, device=device)[rank].to_sparse())
     same(sparse.to_dense(), torch.ones(2))
+    with torch.utils.flop_counter.FlopCounterMode(display=False):
+        dist.all_reduce(through_the_dispatcher := torch.ones(3, device=device))
+    same(through_the_dispatcher, torch.full([3], 2.0))
     dist.all_gather_object(names := [None, None], f"rank {rank}")
     assert names == ["rank 0", "rank 1"]
 
@@ -151,6 +155,30 @@ def transfers(rank, device, store):
 def one_queue(rank, device, store):
     """All streams share one of the GPU's queues, so whatever stops one stops them all."""
     transfers(rank, device, store)
+
+
+def late_cuda(rank, device, store):
+    """The group is made before CUDA is initialised."""
+    torch.cuda.set_device(device)
+    transfers(rank, device, store)
+
+
+def beside_nccl(rank, device, _store):
+    """The group is "cpu:oxccl,cuda:nccl", and is bound to the device."""
+    for group in dist.group.WORLD, dist.split_group(split_ranks=[[0, 1]]), dist.new_group():
+        ours = oxccl.torch._group.backend_of(group)
+        before = ours._get_sequence_number_for_group()
+        for where in "cpu", device:
+            dist.all_reduce(tensor := values(rank, 1000, where), group=group)
+            same(tensor, values(0, 1000, "cpu") + values(1, 1000, "cpu"))
+            sent, received = values(rank, 1 << 22, where), torch.zeros(1 << 22, device=where)
+            swap = [dist.P2POp(dist.isend, sent, 1 - rank, group)]
+            swap += [dist.P2POp(dist.irecv, received, 1 - rank, group)]
+            assert all(work.wait() for work in dist.batch_isend_irecv(swap))
+            same(received, values(1 - rank, 1 << 22, "cpu"))
+        assert ours._get_sequence_number_for_group() == before + 1, "NCCL has not had the CUDA tensor"
+    dist.barrier()
+    train(rank, device, torch.nn.parallel.DistributedDataParallel)
 
 
 def mixed(rank, device, store):
@@ -307,6 +335,10 @@ def ddp(rank, device, _store):
 
     train(rank, device, lambda model: torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.1))
     train(rank, device, with_hook)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(9, 1).to(device))
+    model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+    model(torch.full([9], rank + 1.0, device=device)).backward()
+    same(model.module.weight.grad, torch.full([1, 9], 1.5))
 
 
 def fsdp(rank, device, _store):
@@ -323,7 +355,7 @@ def fsdp(rank, device, _store):
 
 
 def arrays(rank, device, _store):
-    comm, total = dist.group.WORLD.communicator, values(0, 1000, "cpu") + values(1, 1000, "cpu")
+    comm, total = oxccl.torch.communicator(), values(0, 1000, "cpu") + values(1, 1000, "cpu")
     stream, tensor = torch.cuda.Stream(), values(rank, 1000, device)
     torch.cuda._sleep(SPIN_CYCLES)
     comm.all_reduce(tensor.add_(1))
@@ -377,7 +409,8 @@ def times(rank, device, _store):
 
 
 ANYWHERE = [fsdp, ddp, collectives, transfers, mixed]
-PARTS = {part.__name__: part for part in [*ANYWHERE, streams, graphs, failures, arrays, one_queue, times]}
+ON_A_GPU = [beside_nccl, streams, graphs, failures, arrays, one_queue, late_cuda, times]
+PARTS = {part.__name__: part for part in [*ANYWHERE, *ON_A_GPU]}
 
 
 def run_rank(name, device, rank, meeting):
@@ -385,12 +418,15 @@ def run_rank(name, device, rank, meeting):
     faulthandler.enable()
     if name == "one_queue":
         os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
-    if device != "cpu":
+    options = {"backend": "oxccl", "timeout": timedelta(seconds=PATIENCE / 2)}
+    if name == "beside_nccl":
+        # NCCL lets ranks share a GPU only if it takes them for different hosts.
+        os.environ.update(NCCL_HOSTID=str(rank), NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
+        options |= {"backend": "cpu:oxccl,cuda:nccl", "device_id": torch.device(device)}
+    if device != "cpu" and name != "late_cuda":
         torch.cuda.set_device(device)
     store = dist.FileStore(meeting, 2)
-    dist.init_process_group(
-        "oxccl", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=PATIENCE / 2)
-    )
+    dist.init_process_group(store=store, rank=rank, world_size=2, **options)
     try:
         PARTS[name](rank, device, store)
     except BaseException:  # noqa: BLE001 - pytest's failures are no `Exception`.

@@ -17,7 +17,7 @@ from ._errors import (
     TimeoutError,
 )
 from ._files import include_dir, library_dir, library_path
-from ._native import VERSION, Request, Window
+from ._native import VERSION, Received, Request, Window
 
 __version__ = VERSION
 
@@ -36,6 +36,7 @@ __all__ = [
     "Op",
     "PreMulSum",
     "RankLostError",
+    "Received",
     "Request",
     "TimeoutError",
     "Window",

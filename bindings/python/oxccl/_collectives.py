@@ -82,10 +82,14 @@ class Collectives(Generic[Result]):
         """Finishes once every rank has called it."""
         return self._call("barrier", None)
 
-    def send(self, array: Array, to: int) -> Result:
+    def send(self, array: Array, to: int, *, tag: int | None = None) -> Result:
         """Sends `array`. It may wait for the receive, so ranks that swap should use `start`."""
-        return self._call("send", array, None, None, to)
+        return self._call("send", array, None, None, to, None, None, tag)
 
-    def recv(self, array: Array, source: int) -> Result:
-        """Fills `array` with the next send from `source`, which has the same length and type."""
-        return self._call("recv", array, None, None, source)
+    def recv(self, array: Array, source: int | None, *, tag: int | None = None) -> Result:
+        """Fills `array` with the next send from `source` that has no tag, and has the same length and type.
+
+        With a `tag`, it takes the next with that tag, which may be shorter, and `source` may be None for any rank.
+        It then gives a `Received`.
+        """
+        return self._call("recv", array, None, None, source, None, None, tag)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias
 
 from . import _native
 from ._collectives import Collectives
-from ._errors import InvalidArgumentError
-from ._native import Rank, Request, StartUp, Window
+from ._errors import InvalidArgumentError, RankLostError
+from ._native import Rank, Received, Request, StartUp, Window
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
@@ -28,7 +28,7 @@ def unique_id(**settings: Setting) -> str:
     return _native.unique_id(_as_variables(settings))
 
 
-class Communicator(Collectives[None]):
+class Communicator(Collectives[Received | None]):
     """One rank of a group. Every rank makes the same collectives in the same order.
 
     Its calls block, without the GIL. Ctrl-C in one aborts the communicator. Settings are the `OXCCL_`
@@ -42,7 +42,7 @@ class Communicator(Collectives[None]):
     """The same calls, which return at once. Leave their arrays alone until the request is done."""
 
     def __init__(self, handle: Rank) -> None:
-        """Use `from_env`, `join` or `local`."""
+        """Use `from_env`, `from_mpi`, `join` or `local`."""
         super().__init__(handle.run)
         self._handle = handle
         self.rank, self.size, self.is_on_one_host = handle.place()
@@ -57,6 +57,22 @@ class Communicator(Collectives[None]):
     def join(id: str, rank: int, size: int, **settings: Setting) -> Communicator:
         """Becomes `rank` of the `size` ranks that hold `id`, and waits for the others."""
         return Communicator.start_join(id, rank, size, **settings).wait()
+
+    @staticmethod
+    def from_mpi(comm: Any, **settings: Setting) -> Communicator:
+        """A collective on an intracommunicator of mpi4py, which gives its ranks the same numbers."""
+        if comm.Is_inter():
+            raise InvalidArgumentError("from_mpi needs an intracommunicator")
+        hosts, id = comm.gather(_native.host_label()), None
+        try:
+            if comm.Get_rank() == 0:
+                # On one host, no port is opened.
+                id = _native.local_id() if hosts[0] and len(set(hosts)) == 1 else unique_id(**settings)
+        finally:
+            id = comm.bcast(id)
+        if id is None:
+            raise RankLostError("rank 0 could not make the communicator's id; its own error says why")
+        return Communicator.join(id, comm.Get_rank(), comm.Get_size(), **settings)
 
     @staticmethod
     def start_from_env(**settings: Setting) -> Joining:

@@ -74,6 +74,11 @@ impl Element {
         }
     }
 
+    /// In bytes.
+    pub fn size(self) -> usize {
+        self.parts() * self.data_type().size()
+    }
+
     /// How many of the core's elements make one.
     pub fn parts(self) -> usize {
         if matches!(self, Self::Complex(_)) { 2 } else { 1 }
@@ -90,6 +95,11 @@ impl Element {
                 "op is {op:?}, but must be sum, prod, min, max, avg, and, or, xor or a PreMulSum"
             ))
         })?;
+        self.defined(op)
+    }
+
+    /// The core's op that does what `op` means for these elements.
+    pub fn defined(self, op: Op) -> PyResult<Op> {
         match (self, op) {
             (Self::Number(_), _) | (Self::Complex(_), Op::Sum | Op::Average | Op::PreMulSum(_)) => Ok(op),
             (Self::Bool, Op::Sum | Op::Max | Op::Or) => Ok(Op::Or),
@@ -99,7 +109,7 @@ impl Element {
         }
     }
 
-    fn scaled_sum(self, scalar: &Bound<'_, PyAny>) -> PyResult<Op> {
+    pub fn scaled_sum(self, scalar: &Bound<'_, PyAny>) -> PyResult<Op> {
         let data_type = self.data_type();
         let scalar = match data_type {
             DataType::F16 => f16::from_f64(scalar.extract()?).into(),

@@ -2,6 +2,7 @@
 //!
 //! It has a copy of the core to itself, and so shares nothing with a `libccl.so.2` in the same process.
 
+mod arguments;
 mod array;
 #[cfg(all(target_env = "gnu", not(debug_assertions)))]
 mod backtrace;
@@ -14,6 +15,7 @@ mod launch;
 mod rank;
 mod request;
 mod signals;
+mod torch;
 mod window;
 
 use pyo3::prelude::*;
@@ -29,5 +31,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<joining::StartUp>()?;
     module.add_class::<rank::Rank>()?;
     module.add_class::<request::Request>()?;
-    module.add_class::<window::Window>()
+    module.add_class::<request::Received>()?;
+    module.add_class::<window::Window>()?;
+    torch::register(module)
 }

@@ -1,25 +1,24 @@
 //! The handle inside `oxccl.Communicator`, which documents these methods.
 
+use std::mem;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use oxccl::{Communicator, Error, ErrorKind, Operation};
 use pyo3::prelude::*;
 
-use crate::call::Arguments;
+use crate::arguments::{Argument, Arguments};
 use crate::cuda::Stream;
 use crate::error::raise;
 use crate::joining::{Changes, changed, settings};
 use crate::launch::{Launcher, interrupt};
-use crate::request::{Request, seconds, sweep_orphans};
-use crate::signals::{INTERVAL, interruptibly, lock};
+use crate::request::{Pending, Received, Request, seconds, sweep_orphans};
+use crate::signals::{interruptibly, lock};
 use crate::window::Window;
 
 /// More than the one orphan that a call can add.
 const ORPHANS_SWEPT_BY_A_CALL: usize = 2;
-
-type Object<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
 #[pyclass(frozen, module = "oxccl._native")]
 pub struct Rank {
@@ -28,11 +27,18 @@ pub struct Rank {
     /// The error that it was closed with.
     last_error: OnceLock<Error>,
     has_set_up_gpu: AtomicBool,
+    /// The receives with tags that may be pending. No message need ever come, so `close` withdraws them.
+    receives: Mutex<Vec<Weak<Pending>>>,
 }
 
 impl Rank {
     pub fn new(comm: Communicator) -> Self {
-        Self { comm: Mutex::new(Some(comm)), last_error: OnceLock::new(), has_set_up_gpu: false.into() }
+        Self {
+            comm: Mutex::new(Some(comm)),
+            last_error: OnceLock::new(),
+            has_set_up_gpu: false.into(),
+            receives: Mutex::default(),
+        }
     }
 
     fn comm(&self) -> PyResult<Communicator> {
@@ -40,9 +46,40 @@ impl Rank {
         comm.ok_or_else(|| raise(Error::new(ErrorKind::InvalidUsage, "the communicator is closed")))
     }
 
-    fn launcher<'py>(&self, py: Python<'py>) -> PyResult<Launcher<'_, 'py>> {
+    pub fn launcher<'py>(&self, py: Python<'py>) -> PyResult<Launcher<'_, 'py>> {
         sweep_orphans(py, ORPHANS_SWEPT_BY_A_CALL);
         Ok(Launcher { py, comm: self.comm()?, has_set_up_gpu: &self.has_set_up_gpu })
+    }
+
+    /// The request for a call that has been started. It raises what is known already: that the call was refused, or
+    /// that a stream has been stopped.
+    pub fn request(&self, launcher: &Launcher<'_, '_>, pending: Pending) -> PyResult<Request> {
+        let is_in_stream = pending.is_in_stream;
+        let request = match pending.outcome() {
+            Some(Err(error)) if error.kind() == ErrorKind::InvalidArgument => return Err(raise(error)),
+            Some(outcome) => Request::finished(outcome),
+            None => Request::new(self.track(pending)),
+        };
+        // Often only the stream is waited for, so this is where the program hears of a failure.
+        if is_in_stream {
+            launcher.comm.status_of_calls().map_err(raise)?;
+        }
+        Ok(request)
+    }
+
+    fn track(&self, pending: Pending) -> Arc<Pending> {
+        let pending = Arc::new(pending);
+        if pending.is_tagged_receive {
+            let mut receives = lock(&self.receives);
+            if receives.len() == receives.capacity() {
+                receives.retain(|receive| receive.strong_count() > 0);
+                // The next sweep then comes only after as many pushes as it will cost.
+                let kept = receives.len();
+                receives.reserve(kept);
+            }
+            receives.push(Arc::downgrade(&pending));
+        }
+        pending
     }
 
     /// Does a collective that is not a single call. Ctrl-C fails the communicator.
@@ -69,29 +106,29 @@ impl Rank {
         self.comm().map(|comm| (comm.rank(), comm.size(), comm.is_on_one_host()))
     }
 
-    #[pyo3(signature = (name, array, out = None, op = None, peer = None, counts = None, recv_counts = None, /))]
+    #[pyo3(signature = (
+        name, array, out = None, op = None, peer = None, counts = None, recv_counts = None, tag = None, /
+    ))]
     #[allow(clippy::too_many_arguments, reason = "Python passes positions fastest")]
     fn run<'py>(
         &self,
         py: Python<'py>,
         name: &str,
-        array: Object<'_, 'py>,
-        out: Object<'_, 'py>,
-        op: Object<'_, 'py>,
-        peer: Object<'_, 'py>,
-        counts: Object<'_, 'py>,
-        recv_counts: Object<'_, 'py>,
-    ) -> PyResult<()> {
+        array: Argument<'_, 'py>,
+        out: Argument<'_, 'py>,
+        op: Argument<'_, 'py>,
+        peer: Argument<'_, 'py>,
+        counts: Argument<'_, 'py>,
+        recv_counts: Argument<'_, 'py>,
+        tag: Argument<'_, 'py>,
+    ) -> PyResult<Option<Received>> {
         let launcher = self.launcher(py)?;
-        let pending =
-            launcher.start(&Arguments { name, array, out, op, peer, counts, recv_counts }, INTERVAL)?;
-        // The caller gets its arrays back with the exception, so the call must end first.
-        let outcome = pending.wait(py, Duration::MAX).inspect_err(|_| interrupt(&launcher.comm))?;
-        outcome.expect("the wait has no timeout").map_err(raise)
+        let arguments = Arguments { name, array, out, op, peer, counts, recv_counts, tag };
+        launcher.run(arguments.read_or_refuse(&launcher.comm, Stream::DEFAULT)?)
     }
 
     #[pyo3(signature = (
-        name, array, out = None, op = None, peer = None, counts = None, recv_counts = None, /,
+        name, array, out = None, op = None, peer = None, counts = None, recv_counts = None, tag = None, /,
         *, in_stream = None
     ))]
     #[allow(clippy::too_many_arguments, reason = "as for `run`")]
@@ -99,62 +136,23 @@ impl Rank {
         &self,
         py: Python<'py>,
         name: &str,
-        array: Object<'_, 'py>,
-        out: Object<'_, 'py>,
-        op: Object<'_, 'py>,
-        peer: Object<'_, 'py>,
-        counts: Object<'_, 'py>,
-        recv_counts: Object<'_, 'py>,
+        array: Argument<'_, 'py>,
+        out: Argument<'_, 'py>,
+        op: Argument<'_, 'py>,
+        peer: Argument<'_, 'py>,
+        counts: Argument<'_, 'py>,
+        recv_counts: Argument<'_, 'py>,
+        tag: Argument<'_, 'py>,
         in_stream: Option<usize>,
     ) -> PyResult<Request> {
-        let launcher = self.launcher(py)?;
-        let arguments = Arguments { name, array, out, op, peer, counts, recv_counts };
-        let pending = match in_stream {
-            Some(stream) => launcher.start_in(Stream(stream), &[arguments])?.remove(0),
-            None => launcher.start(&arguments, Duration::ZERO)?,
+        let (launcher, stream) = (self.launcher(py)?, in_stream.map(Stream));
+        let arguments = Arguments { name, array, out, op, peer, counts, recv_counts, tag };
+        let call = arguments.read_or_refuse(&launcher.comm, stream.unwrap_or(Stream::DEFAULT))?;
+        let pending = match stream {
+            Some(stream) => launcher.start_in(stream, vec![call])?.remove(0),
+            None => launcher.start(call, Duration::ZERO)?,
         };
-        let outcome = pending.outcome();
-        let request = Request::new(pending);
-        match outcome {
-            Some(Err(error)) if error.kind() == ErrorKind::InvalidArgument => Err(raise(error)),
-            // Often only the stream is waited for, so this is where the program hears of a failure.
-            _ if in_stream.is_some() => launcher.comm.status_of_calls().map(|()| request).map_err(raise),
-            _ => Ok(request),
-        }
-    }
-
-    /// Starts a short receive. Across hosts, it ends with the array unchanged if either rank leaves first.
-    fn listen<'py>(
-        &self,
-        py: Python<'py>,
-        array: &Bound<'py, PyAny>,
-        peer: &Bound<'py, PyAny>,
-    ) -> PyResult<Request> {
-        let (from, array, peer) = (peer.extract()?, Some(array), Some(peer));
-        let arguments =
-            Arguments { name: "recv", array, out: None, op: None, peer, counts: None, recv_counts: None };
-        self.launcher(py)?.listen(&arguments, from).map(Request::new)
-    }
-
-    /// Puts a call in a stream, with no request. The caller keeps its arrays in place until the stream has run it.
-    #[pyo3(signature = (
-        stream, name, array, out = None, op = None, peer = None, counts = None, recv_counts = None, /
-    ))]
-    #[allow(clippy::too_many_arguments, reason = "as for `run`")]
-    fn enqueue<'py>(
-        &self,
-        py: Python<'py>,
-        stream: usize,
-        name: &str,
-        array: Object<'_, 'py>,
-        out: Object<'_, 'py>,
-        op: Object<'_, 'py>,
-        peer: Object<'_, 'py>,
-        counts: Object<'_, 'py>,
-        recv_counts: Object<'_, 'py>,
-    ) -> PyResult<()> {
-        self.launcher(py)?
-            .enqueue(Stream(stream), &Arguments { name, array, out, op, peer, counts, recv_counts })
+        self.request(&launcher, pending)
     }
 
     /// Starts sends and receives that run side by side in a stream. Each has its name, its array and its peer.
@@ -164,15 +162,23 @@ impl Rank {
         stream: usize,
         transfers: Vec<(String, Bound<'py, PyAny>, Bound<'py, PyAny>)>,
     ) -> PyResult<Vec<Request>> {
-        let arguments = transfers.iter().map(|(name, array, peer)| {
-            let (array, peer) = (Some(array), Some(peer));
-            Arguments { name, array, out: None, op: None, peer, counts: None, recv_counts: None }
+        let (launcher, stream) = (self.launcher(py)?, Stream(stream));
+        let all = transfers.iter().map(|(name, array, peer)| Arguments {
+            name,
+            array: Some(array),
+            peer: Some(peer),
+            ..Arguments::default()
         });
-        let pending = self.launcher(py)?.start_in(Stream(stream), &arguments.collect::<Vec<_>>())?;
-        Ok(pending.into_iter().map(Request::new).collect())
+        let calls = all.clone().map(|each| each.read(launcher.comm.rank(), stream)).collect::<PyResult<_>>();
+        let calls = calls.inspect_err(|_| all.for_each(|each| each.refuse(&launcher.comm)))?;
+        Ok(launcher
+            .start_in(stream, calls)?
+            .into_iter()
+            .map(|pending| Request::new(pending.into()))
+            .collect())
     }
 
-    /// Keeps the place of a collective that Python code has refused.
+    /// Takes a sequence number for a collective that Python code has refused.
     fn refuse(&self) -> PyResult<()> {
         self.comm().map(|comm| comm.refuse(Operation::Barrier))
     }
@@ -252,7 +258,10 @@ impl Rank {
             // Requests keep the communicator alive, so to drop it may not let the stopped streams go on.
             py.detach(|| comm.abort());
         }
-        py.detach(|| comm.stop_listening());
+        let receives = mem::take(&mut *lock(&self.receives));
+        for receive in receives.iter().filter_map(Weak::upgrade) {
+            receive.cancel(py);
+        }
         sweep_orphans(py, usize::MAX);
         py.detach(|| drop(comm));
     }

@@ -11,25 +11,55 @@ use crate::array::Array;
 use crate::error::{invalid, raise};
 use crate::signals::{INTERVAL, lock};
 
+/// What a receive with a tag has taken.
+#[pyclass(frozen, get_all, eq, module = "oxccl")]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Received {
+    /// The rank that sent it.
+    source: usize,
+    /// The whole elements of the array that it filled.
+    count: usize,
+    /// Its length in bytes.
+    nbytes: usize,
+}
+
+#[pymethods]
+impl Received {
+    fn __repr__(&self) -> String {
+        format!("Received(source={}, count={}, nbytes={})", self.source, self.count, self.nbytes)
+    }
+}
+
+/// Only a receive with a tag has a value.
+type Outcome = Result<Option<Received>>;
+
 /// In the order of dropping: the request waits for the engine to let go of the arrays.
 pub struct Pending {
-    request: oxccl::Request<RawBuffers>,
-    _arrays: [Option<Array>; 2],
-    is_in_stream: bool,
+    pub request: oxccl::Request<RawBuffers>,
+    pub arrays: [Option<Array>; 2],
+    pub is_in_stream: bool,
+    pub is_tagged_receive: bool,
 }
 
 impl Pending {
-    pub fn new(request: oxccl::Request<RawBuffers>, arrays: [Option<Array>; 2], is_in_stream: bool) -> Self {
-        Self { request, _arrays: arrays, is_in_stream }
+    /// The outcome, if it is known already.
+    pub fn outcome(&self) -> Option<Outcome> {
+        Some(self.request.outcome()?.map(|()| self.received()))
     }
 
-    /// The outcome, if it is known already.
-    pub fn outcome(&self) -> Option<Result<()>> {
-        self.request.outcome()
+    fn received(&self) -> Option<Received> {
+        let oxccl::Received { from, bytes, .. } =
+            self.is_tagged_receive.then(|| self.request.received())??;
+        Some(Received { source: from, count: bytes / self.arrays[0].as_ref()?.element.size(), nbytes: bytes })
+    }
+
+    /// Withdraws a receive with a tag, unless a message has matched it.
+    pub fn cancel(&self, py: Python<'_>) -> bool {
+        self.is_tagged_receive && py.detach(|| self.request.cancel())
     }
 
     /// The outcome, or `None` after `timeout`. It fails only if a signal's handler raises.
-    pub fn wait(&self, py: Python<'_>, timeout: Duration) -> PyResult<Option<Result<()>>> {
+    pub fn wait(&self, py: Python<'_>, timeout: Duration) -> PyResult<Option<Outcome>> {
         if let Some(outcome) = self.outcome() {
             return Ok(Some(outcome));
         }
@@ -42,7 +72,7 @@ impl Pending {
             let left = timeout.saturating_sub(start.elapsed());
             let outcome = py.detach(|| self.request.wait_timeout(left.min(INTERVAL)));
             if outcome.is_some() || left <= INTERVAL {
-                return Ok(outcome);
+                return Ok(outcome.map(|outcome| outcome.map(|()| self.received())));
             }
             py.check_signals()?;
         }
@@ -69,15 +99,19 @@ pub fn sweep_orphans(_attached: Python<'_>, limit: usize) {
 pub struct Request {
     /// Until the outcome has been seen.
     pending: Mutex<Option<Arc<Pending>>>,
-    outcome: OnceLock<Result<()>>,
+    outcome: OnceLock<Outcome>,
 }
 
 impl Request {
-    pub fn new(pending: Pending) -> Self {
-        Self { pending: Mutex::new(Some(Arc::new(pending))), outcome: OnceLock::new() }
+    pub fn new(pending: Arc<Pending>) -> Self {
+        Self { pending: Mutex::new(Some(pending)), outcome: OnceLock::new() }
     }
 
-    fn settle(&self, py: Python<'_>, timeout: Duration) -> PyResult<Option<&Result<()>>> {
+    pub fn finished(outcome: Outcome) -> Self {
+        Self { pending: Mutex::new(None), outcome: outcome.into() }
+    }
+
+    fn settle(&self, py: Python<'_>, timeout: Duration) -> PyResult<Option<&Outcome>> {
         let pending = lock(&self.pending).clone();
         if let Some(pending) = pending
             && let Some(outcome) = pending.wait(py, timeout)?
@@ -103,6 +137,24 @@ impl Request {
     /// Whether the call has finished, well or badly.
     fn done(&self, py: Python<'_>) -> PyResult<bool> {
         Ok(self.settle(py, Duration::ZERO)?.is_some())
+    }
+
+    /// Whether the call has finished well.
+    fn succeeded(&self, py: Python<'_>) -> PyResult<bool> {
+        Ok(matches!(self.settle(py, Duration::ZERO)?, Some(Ok(_))))
+    }
+
+    /// What a receive with a tag has taken, once it has succeeded. Otherwise None.
+    fn received(&self, py: Python<'_>) -> PyResult<Option<Received>> {
+        Ok(self.settle(py, Duration::ZERO)?.and_then(|outcome| *outcome.as_ref().ok()?))
+    }
+
+    /// Withdraws a receive with a tag, which then ends with `AbortedError`. The communicator goes on.
+    ///
+    /// Returns False, and changes nothing, if a message has matched the receive or the call is of another kind.
+    fn cancel(&self, py: Python<'_>) -> bool {
+        let pending = lock(&self.pending).clone();
+        pending.is_some_and(|pending| pending.cancel(py))
     }
 }
 

@@ -79,7 +79,9 @@ def in_group(size, exit_codes=None, prepare=lambda rank: None, **options):
             def _(rank):
                 prepare(rank)
                 defaults = {"init_method": f"file://{folder}/store", "timeout": timedelta(seconds=PATIENCE)}
-                dist.init_process_group("oxccl", rank=rank, world_size=size, **defaults | options)
+                dist.init_process_group(
+                    rank=rank, world_size=size, **{"backend": "oxccl"} | defaults | options
+                )
                 body(rank)
                 if dist.is_initialized():
                     dist.destroy_process_group()

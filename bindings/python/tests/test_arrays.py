@@ -6,6 +6,7 @@ import gc
 import mmap
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -243,3 +244,50 @@ def test_a_cuda_array_is_told_the_stream_and_needs_its_device(alone):
     with pytest.raises(TypeError, match="'default' is not a CUDA stream"):
         alone.in_stream("default")
     alone.barrier()
+
+
+def test_tags_any_source_and_the_received_count():
+    @on_threads(3)
+    def _(comm):
+        if comm.rank > 0:
+            for tag in 1, 2**64 - 1:
+                comm.send(np.full(comm.rank, tag % 7, "int32"), 0, tag=tag)
+            return
+        inbox = np.full(3, -1, "int32")
+        received = comm.recv(inbox, 2, tag=2**64 - 1)
+        assert (received.source, received.count, received.nbytes, inbox.tolist()) == (2, 2, 8, [1, 1, -1])
+        requests = [comm.start.recv(np.empty(3, "int32"), None, tag=1) for _ in range(2)]
+        assert all(request.wait() and not request.cancel() for request in requests)
+        assert sorted((each.received().source, each.received().count) for each in requests) == [
+            (1, 1),
+            (2, 2),
+        ]
+        with pytest.raises(oxccl.MismatchError, match="has room for 1"):
+            comm.recv(bytearray(1), 1, tag=2**64 - 1)
+
+
+def test_a_receive_with_a_tag_can_be_withdrawn():
+    comm, peer = oxccl.Communicator.local(2)
+    withdrawn, forgotten = (comm.start.recv(bytearray(1), None, tag=0) for _ in range(2))
+    assert withdrawn.cancel() and withdrawn.received() is None
+    for source, tag, message in (None, None, "needs a tag"), (1, -1, "the tag is -1"):
+        with pytest.raises(oxccl.InvalidArgumentError, match=message):
+            comm.recv(bytearray(1), source, tag=tag)
+    comm.close()
+    for request in withdrawn, forgotten:
+        with pytest.raises(oxccl.AbortedError):
+            request.wait()
+    with pytest.raises(oxccl.RankLostError, match="rank 0 has left"):
+        peer.recv(bytearray(1), 0, tag=0)
+
+
+def test_the_bfloat16_of_ml_dtypes():
+    @on_threads(2)
+    def _(comm):
+        # Their sum differs as bfloat16, as float16 and as integers.
+        values = comm.zeros(3, ml_dtypes.bfloat16)
+        values[:] = [256, 1e30, -0.5] if comm.rank else [3, 1e30, 2]
+        comm.all_reduce(values)
+        assert values.tolist() == np.array([260, 2e30, 1.5], ml_dtypes.bfloat16).tolist()
+        with pytest.raises(oxccl.InvalidArgumentError, match="not contiguous"):
+            comm.all_reduce(values[::2])

@@ -71,6 +71,7 @@ def check_collectives(rank, values, lay_out, async_op):
     fills(dist.all_to_all_single, own, values[:, rank])
     mine = torch.cat([each.split(rows)[rank] for each in values])
     fills(dist.all_to_all_single, own, mine, [rows[rank]] * 3, rows)
+    fills(dist.all_to_all_single, own, values[:, rank], *([[1] * 3] * 2 if rank else []))
 
     for blocks in list(own), list(own.split(rows)):
         theirs = [
@@ -122,7 +123,7 @@ def test_unusual_tensors():
             dist.all_gather_into_tensor(whole, whole[own : own + 1])
             assert whole.tolist() == [0, 1]
 
-        conjugate = torch.tensor([1 + 2j]).conj() if rank else torch.tensor([1 + 5j])
+        conjugate = torch.tensor([1 + 5j]) if rank else torch.tensor([1 + 2j]).conj()
         dist.reduce(conjugate, 1)
         assert rank == 0 or conjugate.item() == 2 + 3j
 
@@ -163,7 +164,7 @@ def test_objects_and_subgroups():
         ends = dist.new_group([0, 2], group_desc="ends")
         if rank != 1:
             dist.broadcast(value := torch.tensor(rank), src=2, group=ends)
-            assert (value, ends.size(), ends.name(), ends.group_desc) == (2, 2, "oxccl", "ends")
+            assert (value, ends.size(), dist.get_backend(ends), ends.group_desc) == (2, 2, "oxccl", "ends")
             dist.destroy_process_group(ends)
         alone, _ = dist.new_subgroups(1)
         dist.all_reduce(value := torch.tensor(rank), group=alone)
@@ -256,7 +257,7 @@ def test_a_barrier_waits_for_the_gpu_unless_the_group_has_had_only_cpu_tensors()
     def waits(group, has_cuda):
         current_stream = mock.Mock()
         with mock.patch.multiple(torch.cuda, is_initialized=lambda: has_cuda, current_stream=current_stream):
-            group.barrier().wait()
+            dist.barrier(group)
         return current_stream().record_event().query.called
 
     @in_group(2)

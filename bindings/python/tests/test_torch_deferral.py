@@ -1,4 +1,4 @@
-"""When the mailbox launches the transfers of CUDA tensors. There is no GPU: threads play its streams."""
+"""When the backend launches the transfers of CUDA tensors. There is no GPU: threads play its streams."""
 
 import threading
 from collections import defaultdict
@@ -12,7 +12,10 @@ from ranks import PATIENCE, eventually, in_group
 from torch.utils.dlpack import to_dlpack
 
 import oxccl
-from oxccl.torch import _mailbox, _transfer_streams
+from oxccl.torch import _cuda_messages, _transfer_streams
+from oxccl.torch._backend import Backend
+from oxccl.torch._group import backend_of
+from oxccl.torch._transfer_streams import batch_continues
 
 SHORT, LONG = 3, (1 << 20) + 1
 LENGTHS = pytest.mark.parametrize("length", [SHORT, LONG], ids=["short", "long"])
@@ -43,6 +46,12 @@ class Gpu:
         self.handle, self.kernels, self.joined, self.last = handle, [], [], {}
         self.queues = defaultdict(lambda: ThreadPoolExecutor(1))
         self.driver = threading.Lock()
+
+    def takes(self, tensor):
+        return True
+
+    def finisher(self, device, staging):
+        return staging.finish
 
     def prepare(self, direction, data):
         return _transfer_streams.DeviceTransfer(direction, data, None)
@@ -82,14 +91,20 @@ class Gpu:
 
 @pytest.fixture(autouse=True)
 def with_a_gpu(monkeypatch):
-    monkeypatch.setattr(_mailbox, "TransferStreams", Gpu)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    # Only CUDA tensors are looked at for a batch.
-    monkeypatch.setattr(_mailbox.Mailbox, "is_in_batch", lambda _: True)
+    post = Backend._post
+
+    def post_as_for_a_gpu(backend, direction, tensors, peer, tag):
+        """Only CUDA tensors, and those of a batch that has begun, are looked at for a batch."""
+        backend._messages.batch = backend._messages.batch or (object() if batch_continues() else None)
+        return post(backend, direction, tensors, peer, tag)
+
+    monkeypatch.setattr(_cuda_messages, "TransferStreams", Gpu)
+    monkeypatch.setattr(_cuda_messages, "_gpu_state", lambda: [True, True])
+    monkeypatch.setattr(Backend, "_post", post_as_for_a_gpu)
 
 
 def gpu():
-    return dist.group.WORLD._mailbox._streams
+    return backend_of(dist.group.WORLD)._messages._streams
 
 
 def finish(*works):
@@ -98,8 +113,8 @@ def finish(*works):
 
 
 def leave():
-    """The group drains its mailbox only after real CUDA tensors."""
-    eventually(dist.group.WORLD._mailbox.is_idle)
+    """The group waits for its transfers only after real CUDA tensors."""
+    eventually(backend_of(dist.group.WORLD)._messages.is_idle)
 
 
 @LENGTHS
@@ -229,3 +244,18 @@ def test_a_receive_that_claims_a_message_with_a_tag_fails_on_the_device():
             with pytest.raises(oxccl.MismatchError):
                 work.wait(timedelta(seconds=PATIENCE))
         dist.barrier()
+
+
+def test_a_receive_takes_a_shorter_message_and_one_that_was_not_announced(monkeypatch):
+    monkeypatch.setattr(_cuda_messages, "_gpu_state", lambda: [True, False])
+
+    @in_group(2)
+    def _(rank):
+        for is_on_gpu, tag in (False, 0), (True, 1), (False, 1):
+            if rank == 0:
+                gpu().takes = lambda _, is_on_gpu=is_on_gpu: is_on_gpu
+                finish(dist.isend(torch.ones(2), 1, tag=tag))
+            else:
+                finish(dist.irecv(received := torch.zeros(3), 0, tag=tag))
+                assert received.tolist() == [1, 1, 0]
+        leave()

@@ -15,6 +15,8 @@ from ranks import PATIENCE, eventually, in_group, on_processes, torchrun
 
 import oxccl
 import oxccl.torch
+from _oxccl_autoload import takes_python_backends
+from oxccl.torch._group import backend_of
 
 MOMENT = timedelta(milliseconds=200)
 
@@ -31,10 +33,9 @@ def test_bad_arguments_leave_the_group_usable():
         for call, error, message in [
             (lambda: dist.all_reduce(one, dist.ReduceOp.BAND), ValueError, "op and is for integers"),
             (lambda: dist.all_reduce(one.bool(), dist.ReduceOp.AVG), TypeError, "not defined for bool"),
-            (lambda: dist.all_reduce(one.to("meta")), ValueError, "tensors on cpu or cuda, not on meta"),
             (lambda: dist.all_gather([one], one), ValueError, "1 tensors, but the group has 2 ranks"),
             (lambda: dist.all_to_all_single(one, one), ValueError, "1 rows do not divide"),
-            (lambda: dist.broadcast(one.to_sparse(), 0), ValueError, "dense tensors"),
+            (lambda: dist.all_reduce(one.to_sparse(), dist.ReduceOp.MAX), ValueError, "only be summed"),
             (lambda: dist.isend(one, group_dst=2), ValueError, "peer 2 is not among"),
             (lambda: dist.new_group(pg_options="fast"), TypeError, "a dict of settings"),
         ]:
@@ -47,7 +48,7 @@ def test_bad_arguments_leave_the_group_usable():
 def test_the_id_is_made_with_the_settings():
     @in_group(2)
     def _(rank):
-        oxccl.torch._meeting.host_label = lambda: f"host {rank}"
+        oxccl.torch._rendezvous.host_label = lambda: f"host {rank}"
         with pytest.raises(oxccl.Error, match=["no-such-interface", "rank 0 could not make"][rank]):
             dist.new_group(pg_options={"iface": "no-such-interface"})
 
@@ -56,7 +57,7 @@ def test_a_group_on_one_host_gets_ids_that_open_no_port():
     store = dist.HashStore()
 
     def share(rank):
-        return oxccl.torch._meeting.share_ids(store, rank, 3, 2, lambda: "with a port", PATIENCE)
+        return oxccl.torch._rendezvous.share_ids(store, rank, 3, 2, lambda: "with a port", PATIENCE)
 
     with ThreadPoolExecutor(3) as pool:
         first, *others = pool.map(share, range(3))
@@ -90,6 +91,16 @@ def test_a_slow_callback_does_not_turn_a_clean_end_into_an_abort():
             assert value == 1
 
 
+def test_a_process_that_ends_with_a_collective_pending_finishes_it():
+    @in_group(2)
+    def _(rank):
+        time.sleep(rank / 2)
+        dist.all_reduce(total := torch.ones(1 << 22), async_op=rank == 0)
+        assert rank == 0 or total.eq(2).all()
+        # So that `in_group` does not destroy it.
+        dist.is_initialized = lambda: False
+
+
 def test_a_disagreement_reaches_the_work_and_its_future():
     @in_group(2)
     def _(rank):
@@ -98,7 +109,8 @@ def test_a_disagreement_reaches_the_work_and_its_future():
             work.get_future().wait()
         with pytest.raises(oxccl.MismatchError, match=r"count=1.*count=2|count=2.*count=1"):
             work.wait()
-        assert work.is_completed() and isinstance(work.exception(), oxccl.MismatchError)
+        # From PyTorch 2.16, `exception` is not passed on to a backend in Python.
+        assert work.is_completed() and (takes_python_backends() or isinstance(work.exception(), oxccl.Error))
 
 
 def test_a_death_reaches_ddp():
@@ -119,7 +131,7 @@ def fail_unnoticed(rank):
     if rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     torch.cuda.is_current_stream_capturing = lambda: False
-    dist.group.WORLD._guard.note_gpu(torch.device("cuda", 0))
+    backend_of(dist.group.WORLD)._guard.note_gpu(torch.device("cuda", 0))
     return dist.all_reduce(torch.ones(1), async_op=True)
 
 
@@ -149,10 +161,16 @@ def shorten_and_reduce():
     dist.all_reduce(torch.ones(1))
 
 
+def shorten_as_for_gloo_and_reduce():
+    dist.distributed_c10d._set_pg_timeout(MOMENT)
+    dist.all_reduce(torch.ones(1))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (shorten_and_reduce, "after 200 ms .* waiting for rank 1"),
+        (shorten_as_for_gloo_and_reduce, "after 200 ms .* waiting for rank 1"),
         (lambda: dist.group.WORLD.monitored_barrier(MOMENT), "after 200 ms .* waiting for rank 1"),
         (lambda: dist.group.WORLD.monitored_barrier(timedelta(0)), "after 1 ms .* waiting for rank 1"),
         (lambda: dist.group.WORLD.barrier(timeout=MOMENT).wait(), "after 0.2 s in a collective"),

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from ranks import PATIENCE, in_group
 
 import oxccl
+from oxccl.torch import _cuda_messages
 
 LARGE = 1 << 21
 TRANSPORTS = pytest.mark.parametrize(
@@ -20,6 +21,13 @@ TRANSPORTS = pytest.mark.parametrize(
 HOSTS = pytest.mark.parametrize("hosts", [1, 2, 6], ids=["shm", "mixed", "tcp"])
 NOTICE = 1.0
 """Seconds, within which a rank notices that another has gone."""
+
+
+@pytest.fixture(autouse=True, params=[False, True], ids=["cpu", "beside_a_gpu"])
+def with_and_without_a_gpu(request, monkeypatch):
+    """In a group that has a GPU, CPU tensors with tag 0 to every second rank are announced."""
+    is_odd = lambda: int(multiprocessing.current_process().name.rpartition("-")[2]) % 2 == 1
+    monkeypatch.setattr(_cuda_messages, "_gpu_state", lambda: [request.param, request.param and is_odd()])
 
 
 def on_hosts(size, hosts, **options):
@@ -68,7 +76,6 @@ def test_tags_pair_out_of_order_and_equal_tags_in_order(settings):
 
 @HOSTS
 def test_receives_from_any_rank_outlast_senders_that_leave(hosts):
-    # Between hosts, rank 0 hears the goodbye of neither rank 3 nor rank 4 unless it has asked them something.
     @on_hosts(6, hosts)
     def _(rank):
         if rank in (1, 4):
@@ -88,8 +95,6 @@ def test_receives_from_any_rank_outlast_senders_that_leave(hosts):
 
 @HOSTS
 def test_a_rank_may_leave_after_a_receive_from_any_rank(hosts):
-    """Rank 0 is still listening for rank 2 when it leaves, and ends with `_exit`."""
-
     @on_hosts(3, hosts)
     def _(rank):
         data = torch.tensor(rank)
@@ -136,17 +141,41 @@ def test_a_receive_goes_on_during_a_collective(settings):
         dist.barrier()
 
 
-def test_a_wrong_length_fails_only_that_receive():
+def test_a_receive_may_be_longer_than_its_message_and_a_shorter_one_fails_alone():
     @in_group(2)
     def _(rank):
         if rank == 0:
-            dist.send(torch.ones(2), 1)
-            dist.send(torch.ones(3), 1)
-        else:
-            with pytest.raises(oxccl.MismatchError, match="sent 8 bytes with tag 0, but rank 1 expects 12"):
-                dist.recv(torch.zeros(3), 0)
-            dist.recv(inbox := torch.zeros(3), 0)
-            assert inbox.eq(1).all()
+            for length in 3, 2, 2, 0:
+                dist.send(torch.ones(length), 1)
+            return
+        with pytest.raises(oxccl.MismatchError, match="sent 12 bytes with tag 0, but rank 1 has room for 8"):
+            dist.recv(torch.zeros(2), 0)
+        for inbox, ones in (
+            (torch.full([3], 7.0), 2),
+            (torch.full([3, 2], 7.0)[:, 0], 2),
+            (torch.full([3], 7.0), 0),
+        ):
+            dist.recv(inbox, 0)
+            assert inbox.tolist() == [1] * ones + [7] * (3 - ones)
+
+
+def test_a_receive_that_never_matches_holds_up_nothing():
+    @in_group(2)
+    def _(rank):
+        group = dist.new_group(timeout=timedelta(seconds=PATIENCE))
+        group.set_timeout(timedelta(milliseconds=50))
+        late, never = (
+            dist.irecv(inbox := torch.zeros(1), 1 - rank, group),
+            dist.irecv(torch.zeros(1), group=group, tag=1),
+        )
+        # Only a wait is timed.
+        time.sleep(0.2)
+        group.set_timeout(timedelta(seconds=PATIENCE))
+        dist.send(torch.ones(1), 1 - rank, group)
+        assert late.wait() and inbox == 1
+        dist.destroy_process_group(group)
+        with pytest.raises(oxccl.Error):
+            never.wait()
 
 
 @pytest.mark.parametrize(("call", "words"), [(dist.recv, "recv from"), (dist.send, "send to")])

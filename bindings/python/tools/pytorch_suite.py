@@ -1,6 +1,7 @@
 """Runs the installed PyTorch's own distributed tests on Gloo and on oxccl, and compares the outcomes.
 
-It needs `expecttest`. The status is 1 if Gloo passes a test that oxccl does not.
+Both get the same tests, since oxccl runs as under `OXCCL_REPLACE=gloo`. It needs `expecttest`.
+The status is 1 if Gloo passes a test that oxccl does not.
 """
 
 import argparse
@@ -16,30 +17,23 @@ import unittest
 from pathlib import Path
 from typing import Any
 
+import _oxccl_autoload
+
 BACKENDS = ("gloo", "oxccl")
 OUTCOMES = ("passed", "failed", "skipped")
 FORK = multiprocessing.get_context("fork")
 FIRST_PORT = 24000
 
 
-class AlsoGloo(str):
-    """A backend's name that takes Gloo's branches inside a test. PyTorch itself uses its `lower()`."""
-
-    __hash__ = str.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        return other in ("gloo", str(self))
-
-
 def load_suite(ranks: int) -> Any:
-    """Tests choose their backends by name, on import. They see Gloo's, so that both get the same ones."""
+    """Tests choose their backends by name, on import."""
     os.environ |= {
         "BACKEND": "gloo",
         "WORLD_SIZE": str(ranks),
         "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",
     }
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "OXCCL_IFACE": "lo"}
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "OXCCL_IFACE": "lo", "OXCCL_REPLACE": "off"}
     # Each test would take seconds to import these, and the second may start CUDA, which a child must not.
     import torch._dynamo
     import torch.testing._internal.common_device_type  # noqa: F401
@@ -64,7 +58,8 @@ def test_class(suite: Any) -> Any:
 
 def run_test(suite: Any, backend: str, name: str, number: int, folder: Path) -> None:
     """In a process of its own, which leaves its output and its outcome in `folder`."""
-    suite.BACKEND, os.environ["BACKEND"] = AlsoGloo(backend), backend
+    if backend == "oxccl":
+        _oxccl_autoload.replace_gloo()
     suite.MASTER_PORT = FIRST_PORT + 2 * number
     with (folder / f"{name}.log").open("w") as log:
         for descriptor in 1, 2:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-import multiprocessing.util
 import os
 import sys
 from typing import NoReturn
@@ -20,16 +19,22 @@ from _oxccl_autoload import NAME
 
 from .._errors import Error, InvalidArgumentError
 from .._native import Rank
-from ._mailbox import Mailbox
+from ._messages import Messages
 from ._streams import poll_until
 
 # In seconds: how long a program that ends by an exception waits for its calls.
 _PATIENCE_AFTER_EXCEPTION = 1.0
 
 
+def is_ending_by_exception() -> bool:
+    """The interpreter has printed one, or one is on its way out of a process of `multiprocessing`."""
+    error = getattr(sys, "last_value", None) or sys.exception()
+    return bool(error.code) if isinstance(error, SystemExit) else error is not None
+
+
 class FailureGuard:
-    def __init__(self, handle: Rank, mailbox: Mailbox) -> None:
-        self._handle, self._mailbox = handle, mailbox
+    def __init__(self, handle: Rank, messages: Messages) -> None:
+        self._handle, self._messages = handle, messages
         self.gpu: torch.device | None = None
         """That of the group's last CUDA tensor."""
         self._has_graphs = self._is_reported = self._is_released = False
@@ -38,10 +43,7 @@ class FailureGuard:
         """To be called before a launch. Says whether that is being captured."""
         if self.gpu is None:
             self._handle.require_abort()
-            self._mailbox.require_abort()
-            if multiprocessing.parent_process() is not None:
-                # A process that `multiprocessing` has forked ends without `atexit`.
-                multiprocessing.util.Finalize(None, self.before_exit, exitpriority=0)
+            self._messages.require_abort()
         self.gpu, is_capturing = gpu, bool(torch.cuda.is_current_stream_capturing())
         self._has_graphs |= is_capturing
         return is_capturing
@@ -56,7 +58,7 @@ class FailureGuard:
 
     def check(self) -> None:
         self._handle.check_calls()
-        self._mailbox.check()
+        self._messages.check()
 
     def release(self) -> None:
         """Lets stopped streams go on, since the program has aborted or destroyed the group."""
@@ -64,7 +66,7 @@ class FailureGuard:
         # Both at once: the calls of one may be behind a stream that the other has stopped.
         for check, abort in (
             (self._handle.check_calls, self._handle.abort),
-            (self._mailbox.check, self._mailbox.abort),
+            (self._messages.check, self._messages.abort),
         ):
             try:
                 check()
@@ -83,7 +85,7 @@ class FailureGuard:
     def before_exit(self) -> None:
         """Waits for the calls on CUDA tensors, and ends the process if one fails."""
         try:
-            if not self._drain(_PATIENCE_AFTER_EXCEPTION if hasattr(sys, "last_value") else math.inf):
+            if not self._drain(_PATIENCE_AFTER_EXCEPTION if is_ending_by_exception() else math.inf):
                 _end_process("calls on CUDA tensors are still pending")
         except (Error, KeyboardInterrupt) as error:
             _end_process(f"the process group has failed: {str(error) or 'interrupted'}")
@@ -91,7 +93,7 @@ class FailureGuard:
     def _drain(self, seconds: float) -> bool:
         if self.gpu is None or self._is_released:
             return True
-        if not poll_until(lambda: self._mailbox.is_idle() and self._handle.is_idle(), self.check, seconds):
+        if not poll_until(lambda: self._messages.is_idle() and self._handle.is_idle(), self.check, seconds):
             return False
         if self._has_graphs:
             # Only CUDA knows of pending replays. If one fails, the library ends the process.

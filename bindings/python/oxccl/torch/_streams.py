@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.futures import Future
 
 from ._compiler import never_compiled
-from ._options import seconds_of
 from ._staging import Staging
-from ._work import Wait, Work
+from ._work import Wait, Work, seconds_of
 
 # In seconds.
 _SPIN, _LONGEST_PAUSE = 0.001, 0.01
@@ -55,10 +54,11 @@ class SideCall:
         self._origin = torch.cuda.current_stream(device)
         side.wait_stream(self._origin)
 
-    def finish(self, tensors: list[Tensor], staging: Staging) -> None:
+    def finish(self, tensors: list[Tensor], staging: Staging | None) -> None:
         """To be called after the launch, with the tensors that the kernels use."""
-        self._tensors = [*tensors, *(tensor for tensor, _ in staging.copies_back)]
-        if staging.copies_back:
+        self._tensors = tensors
+        if staging and staging.copies_back:
+            self._tensors += [tensor for tensor, _ in staging.copies_back]
             with torch.cuda.stream(self.side):
                 staging.finish()
         self.end = self.side.record_event()
@@ -79,8 +79,11 @@ class SideCall:
 class StreamWork(Work):
     """Its `wait` orders the current stream, and blocks the host only if it is given a timeout."""
 
-    def __init__(self, join: Callable[[], object], *args: Any, **kwargs: Any) -> None:
-        """`join` makes the current stream wait, and raises a failure that is known already."""
+    def __init__(self, join: Callable[[], bool], *args: Any, **kwargs: Any) -> None:
+        """`join` makes the current stream wait, and raises a failure that is known already.
+
+        If it gives False, the host waits.
+        """
         super().__init__(*args, **kwargs)
         self._join = join
 
@@ -88,11 +91,11 @@ class StreamWork(Work):
         if seconds_of(timeout) is not None or self._error is not None:
             super().wait(timeout)
         try:
-            self._join()
+            is_ordered = self._join()
         except Exception as error:
             self.on_error(error)
             raise
-        return True
+        return is_ordered or super().wait()
 
 
 @never_compiled
@@ -102,9 +105,10 @@ class CollectiveWork(StreamWork):
     def __init__(
         self, call: SideCall, check: Callable[[], None], results: list[Tensor], waits: Sequence[Wait]
     ) -> None:
-        def join() -> None:
+        def join() -> bool:
             call.join()
             check()
+            return True
 
         def wait_for_end(seconds: float) -> bool:
             return poll_until(call.end.query, check, seconds)

@@ -6,7 +6,7 @@ import inspect
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from .._errors import InvalidArgumentError
-from .._native import Rank, Request, new_stream
+from .._native import Rank, Request, is_plain, new_stream
 from ._staging import Staging, as_bytes
 from ._streams import StreamWork
 from ._work import Work
@@ -30,13 +30,13 @@ _Channel: TypeAlias = tuple[int, Direction, int]
 # For each device. They are never destroyed, since the allocator may refer to them.
 _spare_streams: dict[int, list[torch.cuda.Stream]] = defaultdict(list)
 _BATCH = inspect.unwrap(dist.batch_isend_irecv).__code__
-_FRAMES_TO_BATCH = 6
+_FRAMES_TO_BATCH = 9
 
 
 def batch_continues() -> bool:
     """Whether this transfer is from `batch_isend_irecv`, and not its last.
 
-    PyTorch announces a batch only to process groups that are written in C++.
+    PyTorch announces a batch only to a backend that gives one work for all of it.
     """
     frame: FrameType | None = sys._getframe(1)
     for _ in range(_FRAMES_TO_BATCH):
@@ -72,10 +72,10 @@ class TransferStreams:
         self._streams: dict[_Channel, torch.cuda.Stream] = {}
         self._last: dict[_Channel, tuple[torch.cuda.Stream, torch.cuda.Event]] = {}
 
-    def prepare(self, direction: Direction, data: Tensor) -> DeviceTransfer | None:
-        """None for a CPU tensor."""
-        if not data.is_cuda:
-            return None
+    def takes(self, tensor: Tensor) -> bool:
+        return bool(tensor.is_cuda)
+
+    def prepare(self, direction: Direction, data: Tensor) -> DeviceTransfer:
         return DeviceTransfer(direction, data, torch.cuda.current_stream(data.device).record_event())
 
     def launch(self, transfers: Sequence[DeviceTransfer]) -> list[Request]:
@@ -99,6 +99,18 @@ class TransferStreams:
         """Makes the current stream wait for a transfer that has been launched."""
         assert transfer.end is not None
         torch.cuda.current_stream(transfer.data.device).wait_event(transfer.end)
+
+    def finisher(self, gpu: torch.device, staging: Staging) -> Callable[[], None]:
+        """What puts the results in place, in the stream that is current now, after the host has waited."""
+        stream = torch.cuda.current_stream(gpu)
+
+        def finish() -> None:
+            if staging.copies_back:
+                with torch.cuda.stream(stream):
+                    staging.finish()
+                stream.synchronize()
+
+        return finish
 
     def close(self) -> None:
         for (device, _, _), stream in self._streams.items():
@@ -129,9 +141,8 @@ class CapturedTransfers(TransferStreams):
             self._batch = []
             raise InvalidArgumentError(f"a {direction} in a CUDA graph needs tag 0 and one peer")
         staging = Staging()
-        data = as_bytes(staging.read(tensor) if direction == "send" else staging.write(tensor))
-        transfer = self.prepare(direction, data)
-        assert transfer is not None
+        stage = staging.read if direction == "send" else staging.write
+        transfer = self.prepare(direction, as_bytes(tensor if is_plain(tensor) else stage([tensor])))
         transfer.peer = peer
         self._batch.append(transfer)
         if not has_more:
@@ -145,9 +156,10 @@ class CapturedTransfers(TransferStreams):
             request.wait(0)
             transfer.data.record_stream(transfer.stream)
 
-    def _finish(self, transfer: DeviceTransfer, staging: Staging) -> None:
+    def _finish(self, transfer: DeviceTransfer, staging: Staging) -> bool:
         self.end_batch()
         self.join(transfer)
         staging.finish()
         # Every capture ends with such joins, and the next may not wait for this one's events.
         self._last = {channel: last for channel, last in self._last.items() if last[1] is not transfer.end}
+        return True

@@ -12,6 +12,7 @@ that its `wait` need not block, a receive with tag 0 can claim its peer's next m
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -37,18 +38,22 @@ class Transfer:
     on_gpu: DeviceTransfer | None = None
     request: Request | None = None
     """For the bytes. A receive has none until it is matched, and a deferred transfer none until it is launched."""
-    header: Request | None = None
-    """For the header or the clearance that it has sent."""
-    awaits_header: bool = False
-    """A receive has claimed a message, or a send has not been cleared."""
+    match: Request | None = None
+    room: Tensor | None = None
+    """A receive's tagged receive in the core, and its buffer, until its message or its header has come."""
+    has_claimed: bool = False
+    clearance: Request | None = None
+    """A send's receive of the peer's clearance, until that has come."""
     error: Error | None = None
     batch: object = None
     is_in_order: bool = True
     """It pairs with its peer's transfers in the order of `number`."""
     number: int = field(default_factory=itertools.count().__next__)
 
-    def accepts(self, peer: int | None, tag: int) -> bool:
-        return self.peer in (peer, None) and self.tag == tag
+    def announcer(self) -> int | None:
+        """The rank whose announcement this receive has matched."""
+        received = self.match.received() if self.match else None
+        return received.source if received and not received.nbytes else None
 
     def shares_channel(self, other: Transfer) -> bool:
         return self.direction == other.direction and self.peer == other.peer
@@ -60,7 +65,7 @@ def buffered_bytes(comm: Communicator) -> int:
 
 
 def claimants(
-    unmatched: list[Transfer], deferred: list[Transfer], waited_for: Transfer | None, buffered: float
+    unmatched: Iterable[Transfer], deferred: list[Transfer], waited_for: Transfer | None, buffered: float
 ) -> list[Transfer]:
     """The receives to launch with `deferred`, without their headers: those that a stream or a peer may wait for."""
     batches = {each.batch for each in [*deferred, waited_for] if each is not None} - {None}

@@ -16,13 +16,55 @@ from torch.futures import Future
 
 from .._errors import Error, TimeoutError
 from ._compiler import never_compiled
-from ._options import seconds_of
 
 Wait: TypeAlias = Callable[[float], bool]
 """Waits for at most so many seconds, says whether something has finished, and raises its error."""
 
 # A callback that has run for this many seconds may be waiting for a work that is behind its own.
 _STUCK = 1.0
+
+
+def seconds_of(timeout: timedelta | None) -> float | None:
+    """PyTorch says "none" with zero or less."""
+    return seconds if timeout is not None and (seconds := timeout.total_seconds()) > 0 else None
+
+
+@never_compiled
+class Finished(dist.Work):
+    """A call that had succeeded when its method returned, as most short ones have."""
+
+    def __init__(self, results: list[torch.Tensor], source: int | None = None) -> None:
+        dist.Work.__init__(self)
+        self._results, self._source = results, source
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+    def is_completed(self) -> bool:
+        return True
+
+    is_success = is_completed
+
+    def exception(self) -> None:
+        return None
+
+    def result(self) -> list[torch.Tensor]:
+        return self._results
+
+    def source_rank(self) -> int:
+        if self._source is None:
+            raise RuntimeError("only a receive has a source rank")
+        return self._source
+
+    _source_rank = source_rank
+
+    def get_future(self) -> Future[list[torch.Tensor]]:
+        future: Future[list[torch.Tensor]] = Future()
+        future.set_result(self._results)
+        return future
 
 
 @never_compiled

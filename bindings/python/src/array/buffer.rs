@@ -1,16 +1,39 @@
 //! The buffer protocol. PyO3's wrapper is no use here: it refuses scalars and the arrays of `ctypes`.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_int};
 
+use oxccl::DataType;
 use pyo3::exceptions::PyTypeError;
-use pyo3::ffi;
 use pyo3::prelude::*;
+use pyo3::{ffi, intern};
 
 use super::{Array, Owner, strided};
 use crate::element::Element;
 
 /// Boxed, since an exporter may point into it.
 pub struct View(Box<ffi::Py_buffer>);
+
+impl View {
+    fn of(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Self> {
+        let mut view = Self(Box::new(ffi::Py_buffer::new()));
+        // SAFETY: the object is live, and the view is ours to fill.
+        match unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut *view.0, flags) } {
+            0 => Ok(view),
+            _ => Err(PyErr::fetch(object.py())),
+        }
+    }
+
+    fn element(&self, role: &str) -> PyResult<Element> {
+        let raw = &*self.0;
+        // SAFETY: a filled view has no format, which means bytes, or a C string.
+        let format = if raw.format.is_null() { c"B" } else { unsafe { CStr::from_ptr(raw.format) } };
+        Element::of_format(format.to_bytes(), raw.itemsize as usize).ok_or_else(|| {
+            PyTypeError::new_err(format!(
+                "{role} has elements of format {format:?}, but must hold numbers or bools in native byte order"
+            ))
+        })
+    }
+}
 
 impl Drop for View {
     fn drop(&mut self) {
@@ -25,27 +48,33 @@ pub fn is_offered_by(object: &Bound<'_, PyAny>) -> bool {
 }
 
 pub fn borrow(object: &Bound<'_, PyAny>, role: &str) -> PyResult<Array> {
-    let mut view = View(Box::new(ffi::Py_buffer::new()));
-    // SAFETY: the object is live, and the view is ours to fill.
-    if unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut *view.0, ffi::PyBUF_FULL_RO) } != 0 {
-        let cause = PyErr::fetch(object.py());
-        return Err(PyTypeError::new_err(format!(
-            "{role} has no usable buffer: {}",
-            cause.value(object.py())
-        )));
-    }
+    let (view, element) = match View::of(object, ffi::PyBUF_FULL_RO) {
+        Ok(view) => view.element(role).map(|element| (view, element))?,
+        // The protocol has no format for it, so NumPy gives the buffer only to those who ask for none.
+        Err(_) if holds_bfloat16(object) => {
+            (View::of(object, ffi::PyBUF_STRIDES)?, Element::Number(DataType::Bf16))
+        }
+        Err(cause) => {
+            let cause = cause.value(object.py());
+            return Err(PyTypeError::new_err(format!("{role} has no usable buffer: {cause}")));
+        }
+    };
     let raw = &*view.0;
-    // SAFETY: a filled view has no format, which means bytes, or a C string.
-    let format = if raw.format.is_null() { c"B" } else { unsafe { CStr::from_ptr(raw.format) } };
-    let element = Element::of_format(format.to_bytes(), raw.itemsize as usize).ok_or_else(|| {
-        PyTypeError::new_err(format!(
-            "{role} has elements of format {format:?}, but must hold numbers or bools in native byte order"
-        ))
-    })?;
     // SAFETY: the view is filled.
     if unsafe { ffi::PyBuffer_IsContiguous(raw, b'C' as c_char) } == 0 {
         return Err(strided(role));
     }
     let (address, bytes, is_writable) = (raw.buf.cast(), raw.len as usize, raw.readonly == 0);
     Ok(Array::new(address, bytes, element, is_writable, Owner::Buffer(view)))
+}
+
+/// Whether it is a NumPy array of the `bfloat16` of `ml_dtypes`, in this machine's byte order.
+fn holds_bfloat16(object: &Bound<'_, PyAny>) -> bool {
+    let py = object.py();
+    let check = || -> PyResult<bool> {
+        let dtype = object.getattr(intern!(py, "dtype"))?;
+        let name = dtype.getattr(intern!(py, "type"))?.getattr(intern!(py, "__name__"))?;
+        Ok(name.eq(intern!(py, "bfloat16"))? && dtype.getattr(intern!(py, "isnative"))?.is_truthy()?)
+    };
+    check().unwrap_or(false)
 }

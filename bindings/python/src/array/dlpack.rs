@@ -1,12 +1,13 @@
 //! DLPack. A capsule is held and never consumed, so its own destructor gives the tensor back.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 use std::slice;
 
 use pyo3::exceptions::PyTypeError;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
+use pyo3::{ffi, intern};
 
 use super::{Array, Owner, strided};
 use crate::cuda::Stream;
@@ -55,21 +56,46 @@ pub fn borrow(object: &Bound<'_, PyAny>, role: &str, stream: Stream) -> PyResult
         },
     };
     let (tensor, is_writable) = open(&capsule, role)?;
-    let kind = tensor.device_type;
-    let device = CUDA_DEVICES.contains(&kind).then_some(tensor.device_id as usize);
-    if device.is_none() && !HOST_DEVICES.contains(&kind) {
-        return Err(invalid(format!(
-            "{role} is neither in host memory nor in CUDA's (DLPack device {kind})"
-        )));
+    let owner = Owner::Object(capsule.clone().into_any().unbind());
+    tensor.as_array(role, is_writable, owner).map(Some)
+}
+
+/// The table of C functions by which a class describes its arrays, with no capsule and no allocation.
+#[repr(C)]
+pub struct ExchangeApi {
+    major: u32,
+    minor: u32,
+    /// The table of an earlier version, and the functions that allocate.
+    unused: [usize; 4],
+    describe: Option<unsafe extern "C" fn(*mut ffi::PyObject, *mut Tensor) -> c_int>,
+}
+
+impl ExchangeApi {
+    pub fn of(class: &Bound<'_, PyAny>) -> Option<&'static Self> {
+        let capsule = class.getattr("__dlpack_c_exchange_api__").ok()?.cast_into::<PyCapsule>().ok()?;
+        let table = capsule.pointer_checked(Some(c"dlpack_exchange_api")).ok()?;
+        // SAFETY: every version starts with its number, and DLPack has the table live as long as the process.
+        let api: &Self =
+            unsafe { (table.cast::<u32>().read() == MAJOR_VERSION).then(|| table.cast().as_ref())? };
+        api.describe.and(Some(api))
     }
-    let bits = usize::from(tensor.bits) * usize::from(tensor.lanes);
-    let element = Element::of_dlpack(tensor.code, bits).ok_or_else(|| {
-        PyTypeError::new_err(format!("{role} has elements of DLPack type {} and {bits} bits", tensor.code))
-    })?;
-    let bytes = tensor.contiguous_elements().ok_or_else(|| strided(role))? * (bits / 8);
-    let address = tensor.data.wrapping_add(tensor.byte_offset as usize);
-    let owner = Owner::Capsule(capsule.into_any().unbind());
-    Ok(Some(Array { device, ..Array::new(address, bytes, element, is_writable, owner) }))
+
+    /// `None` if the array is not contiguous, or is of a kind that no call takes. No stream is made to wait for it.
+    ///
+    /// # Safety
+    /// `object` is of the class that has this table.
+    pub unsafe fn borrow(&self, object: &Bound<'_, PyAny>) -> Option<Array> {
+        let mut tensor = MaybeUninit::uninit();
+        // SAFETY: by this function's own condition.
+        if unsafe { self.describe?(object.as_ptr(), tensor.as_mut_ptr()) } != 0 {
+            PyErr::take(object.py());
+            return None;
+        }
+        // SAFETY: the call has filled it. Its lists are valid until control returns to Python.
+        let tensor = unsafe { tensor.assume_init_ref() };
+        tensor.contiguous_elements()?;
+        tensor.as_array("the array", true, Owner::Object(object.clone().unbind())).ok()
+    }
 }
 
 pub fn is_on_cuda(object: &Bound<'_, PyAny>) -> bool {
@@ -116,6 +142,23 @@ fn open<'a>(capsule: &'a Bound<'_, PyCapsule>, role: &str) -> PyResult<(&'a Tens
 }
 
 impl Tensor {
+    fn as_array(&self, role: &str, is_writable: bool, owner: Owner) -> PyResult<Array> {
+        let kind = self.device_type;
+        let device = CUDA_DEVICES.contains(&kind).then_some(self.device_id as usize);
+        if device.is_none() && !HOST_DEVICES.contains(&kind) {
+            return Err(invalid(format!(
+                "{role} is neither in host memory nor in CUDA's (DLPack device {kind})"
+            )));
+        }
+        let bits = usize::from(self.bits) * usize::from(self.lanes);
+        let element = Element::of_dlpack(self.code, bits).ok_or_else(|| {
+            PyTypeError::new_err(format!("{role} has elements of DLPack type {} and {bits} bits", self.code))
+        })?;
+        let bytes = self.contiguous_elements().ok_or_else(|| strided(role))? * (bits / 8);
+        let address = self.data.wrapping_add(self.byte_offset as usize);
+        Ok(Array { device, ..Array::new(address, bytes, element, is_writable, owner) })
+    }
+
     /// `None` if it has gaps, or is not in C order.
     fn contiguous_elements(&self) -> Option<usize> {
         let list = |values: *const i64| match values.is_null() {

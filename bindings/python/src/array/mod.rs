@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 use crate::cuda::Stream;
 use crate::element::Element;
 use crate::error::invalid;
+pub use dlpack::ExchangeApi;
 
 /// Contiguous elements, which stay in place until this is dropped.
 pub struct Array {
@@ -19,13 +20,14 @@ pub struct Array {
     /// The ordinal of the CUDA device that holds it.
     pub device: Option<usize>,
     is_writable: bool,
-    _owner: Owner,
+    owner: Owner,
 }
 
 #[allow(dead_code, reason = "they are held to be dropped")]
 enum Owner {
     Buffer(buffer::View),
-    Capsule(Py<PyAny>),
+    /// A capsule, or the array itself.
+    Object(Py<PyAny>),
 }
 
 // SAFETY: only the engine follows the pointer, and each owner attaches to Python to let go.
@@ -55,7 +57,12 @@ impl Array {
 
     fn new(address: *mut u8, bytes: usize, element: Element, is_writable: bool, owner: Owner) -> Self {
         let memory = ptr::slice_from_raw_parts_mut(address, bytes);
-        Self { memory, element, device: None, is_writable, _owner: owner }
+        Self { memory, element, device: None, is_writable, owner }
+    }
+
+    /// What keeps the memory in place, unless that is a buffer.
+    pub fn object(&self) -> Option<&Py<PyAny>> {
+        if let Owner::Object(object) = &self.owner { Some(object) } else { None }
     }
 
     pub fn check_writable(&self, role: &str) -> PyResult<()> {

@@ -1,7 +1,7 @@
 """Times `torch.distributed` on Gloo and on oxccl, in one job: torchrun --nproc-per-node 8 beside_gloo.py
 
 Backends take turns. A time is the median of the rounds, each the mean of back-to-back calls on the
-slowest rank.
+slowest rank. At 1 KiB it also times PyTorch's backend that does nothing, which shows what PyTorch itself costs.
 """
 
 import argparse
@@ -12,6 +12,8 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+import torch.testing._internal.distributed.fake_pg
 
 SIZES = {"1 KiB": 1 << 10, "64 KiB": 1 << 16, "4 MiB": 1 << 22, "64 MiB": 1 << 26}
 ROUNDS = 5
@@ -19,7 +21,7 @@ ROUNDS = 5
 Call = Callable[[dist.ProcessGroup], object]
 
 
-def calls_of(size: int) -> dict[str, Call]:
+def calls_of(size: int, compiles: bool) -> dict[str, Call]:
     """`size` is the bytes of the larger tensor."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     block = torch.zeros(size // 4 // ranks)
@@ -29,6 +31,9 @@ def calls_of(size: int) -> dict[str, Call]:
         for call in [dist.send, dist.recv][:: 1 - 2 * (rank % 2)] if rank ^ 1 < ranks else []:
             call(whole, rank ^ 1, group)
 
+    def out_of_place(group: dist.ProcessGroup) -> torch.Tensor:
+        return functional.wait_tensor(functional.all_reduce(whole, "sum", group))
+
     return {
         "all_reduce": lambda group: dist.all_reduce(whole, group=group),
         "async all_reduce": lambda group: dist.all_reduce(whole, group=group, async_op=True).wait(),
@@ -37,7 +42,8 @@ def calls_of(size: int) -> dict[str, Call]:
         "all_to_all": lambda group: dist.all_to_all_single(other, whole, group=group),
         "broadcast": lambda group: dist.broadcast(whole, 0, group),
         "send and back": ping_pong,
-    }
+        "functional": out_of_place,
+    } | ({"the same, Inductor": torch.compile(out_of_place, fullgraph=True)} if compiles else {})
 
 
 def seconds_a_call(call: Call, group: dist.ProcessGroup, repeats: int) -> float:
@@ -72,20 +78,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--seconds", type=float, default=0.1, help="the length of a round")
+    parser.add_argument("--compile", action="store_true", help="at 1 KiB, also time a call under Inductor")
     options = parser.parse_args()
 
     # The older names of some calls work in more versions.
     warnings.simplefilter("ignore", FutureWarning)
     dist.init_process_group("oxccl")
-    groups = [dist.new_group(backend=backend) for backend in ("gloo", "oxccl")]
+    groups = [dist.new_group(backend=backend) for backend in ("gloo", "oxccl", "fake")]
     say = print if dist.get_rank() == 0 else lambda line: None
     say(f"{dist.get_world_size()} ranks, PyTorch {torch.__version__}")
-    say(f"{'':26}{'Gloo, µs':>12}{'oxccl, µs':>12}{'ratio':>8}")
+    say(f"{'':26}{'Gloo, µs':>12}{'oxccl, µs':>12}{'ratio':>8}{'empty, µs':>12}")
     for label in options.sizes:
-        check_sums(groups, SIZES[label])
-        for name, call in calls_of(SIZES[label]).items():
-            theirs, ours = compare(call, groups, options.seconds)
-            say(f"{name:18}{label:>8}{theirs * 1e6:12.1f}{ours * 1e6:12.1f}{theirs / ours:8.1f}")
+        check_sums(groups[:2], SIZES[label])
+        is_short = label == "1 KiB"
+        for name, call in calls_of(SIZES[label], is_short and options.compile).items():
+            theirs, ours, *empty = (
+                1e6 * each for each in compare(call, groups[: 2 + is_short], options.seconds)
+            )
+            say(
+                f"{name:18}{label:>8}{theirs:12.1f}{ours:12.1f}{theirs / ours:8.1f}"
+                + "".join(f"{each:12.1f}" for each in empty)
+            )
     dist.destroy_process_group()
 
 

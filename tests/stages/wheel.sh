@@ -1,24 +1,46 @@
 # shellcheck shell=bash
-# The Python package, as its users install it. PYTEST_ADDOPTS=--slow adds Inductor and the models.
+# The Python package, as its users install it. PYTEST_ADDOPTS=--slow adds Inductor and the examples.
+
+readonly HUGGING_FACE=(transformers==5.27.1 accelerate==1.16.0)
 
 stage_wheel() {
     local root=$PWD wheel
+    need_component clippy clippy
+    PYO3_NO_PYTHON=1 cargo clippy --locked -p oxccl-python -- -D warnings
+    build_wheel
+    echo "$(basename "$wheel") has $(stat -c %s "$wheel") bytes"
+    (($(stat -c %s "$wheel") < 3600000)) || die "the wheel is over 3.6 MB"
+    (check_wheel_alone "$root" "$wheel")
+    install_beside_pytorch "$wheel" ml_dtypes==0.7.0
+    pytest_beside_pytorch "$root/bindings/python/tests" -k "not (test_frameworks and slow)"
+}
+
+# The other recipes of docs/frameworks.md. It is in no lane.
+stage_frameworks() {
+    local root=$PWD wheel
+    need_system c++ g++
+    build_wheel
+    install_beside_pytorch "$wheel" lightning==2.6.6 deepspeed==0.20.4 torchft==0.2.0 mpi4py mpich \
+        regex cachetools pydantic pyzmq msgspec cloudpickle py-cpuinfo blake3 cbor2 pybase64 pillow aiohttp requests \
+        openai prometheus_client uvloop llguidance meteorjson
+    # The servers' own requirements are gigabytes of CUDA. The other packages are those that their layers import.
+    install_wheel pytorch --no-deps vllm==0.36.0 sglang==1.0.1 triton xgrammar==0.2.9 apache-tvm-ffi==0.1.11 \
+        mistral_common jsonschema pydantic-extra-types tiktoken openai-harmony partial_json_parser gguf fastapi \
+        starlette uvicorn setproctitle
+    pytest_beside_pytorch "$root/bindings/python/tests/test_frameworks.py" --slow -m slow
+}
+
+# Sets `wheel`, and goes to a scratch folder.
+build_wheel() {
     need_system cc gcc
     need_system strip binutils
-    need_component clippy clippy
     need_pypi
     need_conda torchrun 'pytorch=*=cpu_generic*'
     scratch=$(mktemp -d)
     trap 'rm -rf "$scratch"' EXIT
-
-    PYO3_NO_PYTHON=1 cargo clippy --locked -p oxccl-python -- -D warnings
     pip wheel --quiet --disable-pip-version-check --wheel-dir "$scratch" .
     cd "$scratch" || return
     wheel=$(echo "$scratch"/oxccl-*-cp311-abi3-manylinux_*.whl)
-    echo "$(basename "$wheel") has $(stat -c %s "$wheel") bytes"
-    (($(stat -c %s "$wheel") < 3600000)) || die "the wheel is over 3.6 MB"
-    (check_wheel_alone "$root" "$wheel")
-    check_wheel_with_pytorch "$root" "$wheel"
 }
 
 # install_wheel ENVIRONMENT REQUIREMENT...
@@ -44,11 +66,12 @@ check_wheel_alone() {
     timeout 120 oxccl run -n 2 -- ./from_c
 }
 
-# check_wheel_with_pytorch ROOT WHEEL
-check_wheel_with_pytorch() {
-    local extras=("${PYPI[pytest]}")
-    [[ ${PYTEST_ADDOPTS:-} != *--slow* ]] || extras+=(transformers)
+# install_beside_pytorch REQUIREMENT...
+install_beside_pytorch() {
     "$TOOLS/conda/torchrun/bin/python" -m venv --without-pip --system-site-packages pytorch
-    install_wheel pytorch "$2" "${extras[@]}"
-    pytorch/bin/python -m pytest -p no:cacheprovider --quiet --disable-warnings "$1/bindings/python/tests"
+    install_wheel pytorch "${PYPI[pytest]}" "${HUGGING_FACE[@]}" "$@"
+}
+
+pytest_beside_pytorch() {
+    pytorch/bin/python -m pytest -p no:cacheprovider --quiet --disable-warnings "$@"
 }

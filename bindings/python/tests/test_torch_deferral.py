@@ -1,6 +1,7 @@
 """When the backend launches the transfers of CUDA tensors. There is no GPU: threads play its streams."""
 
 import threading
+import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -16,6 +17,7 @@ from oxccl.torch import _cuda_messages, _transfer_streams
 from oxccl.torch._backend import Backend
 from oxccl.torch._group import backend_of
 from oxccl.torch._transfer_streams import batch_continues
+from oxccl.torch._transfers import Transfer
 
 SHORT, LONG = 3, (1 << 20) + 1
 LENGTHS = pytest.mark.parametrize("length", [SHORT, LONG], ids=["short", "long"])
@@ -163,6 +165,32 @@ def test_only_the_first_short_send_is_launched_without_its_receiver():
         received = torch.zeros(40, SHORT)
         finish(*works, *[dist.irecv(room, 1 - rank) for room in received])
         assert received[:, 0].tolist() == list(range(1, 41))
+        leave()
+
+
+@pytest.mark.parametrize("receives", [1, 2])
+def test_order_holds_when_the_core_matches_between_two_looks(receives, monkeypatch):
+    """The first receive seems unmatched until the second has been looked at, or for 50 looks."""
+    announcer, looks = Transfer.announcer, []
+
+    def late(recv):
+        looks.append(recv)
+        return announcer(recv) if len(set(looks)) > 1 or len(looks) > 50 else None
+
+    monkeypatch.setattr(Transfer, "announcer", late)
+
+    @in_group(2)
+    def _(rank):
+        data = torch.tensor([[1.0], [2.0], [3.0]]) * (rank == 0)
+        works = [dist.isend(row, 1) for row in data[:2] if rank == 0]
+        dist.barrier()
+        if rank == 0:
+            time.sleep(0.2)
+            finish(*works, dist.isend(data[2], 1))
+        else:
+            finish(*[dist.irecv(row, 0) for row in data[:receives]])
+            finish(*[dist.irecv(row, 0) for row in data[receives:]])
+        assert data.flatten().tolist() == [1, 2, 3]
         leave()
 
 

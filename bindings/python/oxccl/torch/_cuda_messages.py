@@ -120,9 +120,11 @@ class CudaMessages(Messages):
         plain = tensor if is_plain(tensor) else staging.update([tensor])
         match = None
         if not self._streams.takes(tensor) and self.batch is None:
+            finished = Finished([tensor])
             match = start_message(self._handle, False, plain, peer, tag % USERS_TAGS)
             if plain is tensor and (received := match.received()) and received.nbytes:
-                return Finished([tensor], received.source)
+                finished.source = received.source
+                return finished
         recv = self._new_transfer("recv", peer, tag, plain)
         recv.staging, recv.is_in_order = staging, peer is not None and tag == 0
         # For a message that is not announced. Its pages are touched only then.
@@ -329,7 +331,7 @@ class CudaMessages(Messages):
         if peer in self._claims:
             self._check_claim(_pop(self._claims, peer), tag, length)
             return
-        recv = next((recv for recv in self._unmatched if recv.tag == tag and recv.announcer() == peer), None)
+        recv = self._first_announced(peer, tag)
         if recv is None or (peer, tag) in self._early or len(recv.data) < length:
             room = torch.empty(length, dtype=_type_for(tag), device="cpu")
             self._start_on_host(early := Transfer("recv", peer, tag, room))
@@ -344,10 +346,22 @@ class CudaMessages(Messages):
             self._deferred.append(recv)
             self._is_launch_due = True
 
+    def _first_announced(self, peer: int, tag: int) -> Transfer | None:
+        """The oldest receive that has matched an announcement of `peer` with `tag`."""
+
+        def search() -> Transfer | None:
+            return next(
+                (each for each in self._unmatched if each.tag == tag and each.announcer() == peer), None
+            )
+
+        # The core goes on matching during a search. Once one receive is seen to have matched, so have older ones.
+        return search() and search()
+
     def _check_matches(self) -> None:
-        for recv in list(self._unmatched):
-            self._check_match(recv)
-            if (key := (recv.announcer(), recv.tag)) in self._early:
+        for unmatched in list(self._unmatched):
+            self._check_match(unmatched)
+        for key in list(self._early):
+            while key in self._early and (recv := self._first_announced(*key)):
                 early = _pop(self._early, key)
                 self._take_from_host(recv, early.peer, early.request, early.data)
 
@@ -430,7 +444,8 @@ class CudaMessages(Messages):
         # Kernels that are merely due end soon, and so the watcher can still launch a receive when its header comes.
         buffered = self._buffered if must_launch or self._streams.has_one_queue else math.inf
         for recv in claimants(self._unmatched, self._deferred, waited_for, buffered):
-            if recv.peer is not None and recv.peer in self._announcers:
+            # A message that has come early is this receive's, though the core may not have said so yet.
+            if recv.peer is not None and recv.peer in self._announcers and (recv.peer, 0) not in self._early:
                 del self._unmatched[recv]
                 recv.has_claimed = True
                 self._claims.setdefault(recv.peer, deque()).append(recv)

@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 
 use crate::error::raise;
 use crate::rank::Rank;
+use crate::request::in_seconds;
 use crate::signals::interruptibly;
 
 /// Variables' names, with their values.
@@ -25,6 +26,12 @@ pub fn settings(changes: &Changes) -> PyResult<Settings> {
 #[pyfunction]
 pub fn unique_id(changes: Changes) -> PyResult<String> {
     UniqueId::new_with(&settings(&changes)?).map(|id| id.to_string()).map_err(raise)
+}
+
+/// In seconds, the timeout that a communicator with these changes would have.
+#[pyfunction]
+pub fn timeout_with(changes: Changes) -> PyResult<Option<f64>> {
+    Ok(in_seconds(settings(&changes)?.timeout()))
 }
 
 #[pyfunction]

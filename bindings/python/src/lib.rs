@@ -26,6 +26,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", oxccl::VERSION)?;
     module.add_function(wrap_pyfunction!(cuda::new_stream, module)?)?;
     module.add_function(wrap_pyfunction!(joining::unique_id, module)?)?;
+    module.add_function(wrap_pyfunction!(joining::timeout_with, module)?)?;
     module.add_function(wrap_pyfunction!(joining::local_id, module)?)?;
     module.add_function(wrap_pyfunction!(joining::host_label, module)?)?;
     module.add_class::<joining::StartUp>()?;

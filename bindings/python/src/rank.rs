@@ -13,7 +13,7 @@ use crate::cuda::Stream;
 use crate::error::raise;
 use crate::joining::{Changes, changed, settings};
 use crate::launch::{Launcher, interrupt};
-use crate::request::{Pending, Received, Request, seconds, sweep_orphans};
+use crate::request::{Pending, Received, Request, in_seconds, seconds, sweep_orphans};
 use crate::signals::{interruptibly, lock};
 use crate::window::Window;
 
@@ -210,8 +210,7 @@ impl Rank {
     }
 
     fn timeout(&self) -> PyResult<Option<f64>> {
-        let timeout = self.comm()?.timeout().map_err(raise)?;
-        Ok((timeout != Duration::MAX).then_some(timeout.as_secs_f64()))
+        self.comm()?.timeout().map(in_seconds).map_err(raise)
     }
 
     fn set_timeout(&self, timeout: Option<f64>) -> PyResult<()> {

@@ -173,3 +173,8 @@ pub fn seconds(timeout: Option<f64>) -> PyResult<Duration> {
         _ => Err(invalid("the timeout must be zero or more seconds, or None")),
     }
 }
+
+/// The inverse of [`seconds`].
+pub fn in_seconds(timeout: Duration) -> Option<f64> {
+    (timeout != Duration::MAX).then_some(timeout.as_secs_f64())
+}

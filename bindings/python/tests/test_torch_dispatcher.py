@@ -19,6 +19,7 @@ import _oxccl_autoload
 import oxccl.torch
 
 IS_NEW = _oxccl_autoload.takes_python_backends()
+functional = torch.ops._c10d_functional
 
 
 def step(x):
@@ -104,11 +105,32 @@ def test_an_operator_can_be_called_directly():
 def test_functional_collectives_that_write_to_a_given_tensor():
     @in_group(2)
     def _(rank):
-        functional, name = torch.ops._c10d_functional, dist.group.WORLD.group_name
+        name = dist.group.WORLD.group_name
         functional.all_gather_into_tensor_out(
             torch.tensor([rank]), 2, name, out=(both := torch.tensor([7, 7]))
         )
         assert functional.wait_tensor(both).tolist() == [0, 1]
+
+
+def test_a_functional_all_reduce_is_pending_until_its_wait_on_every_backend():
+    @in_group(2)
+    def _(rank):
+        on_gloo = dist.new_group(backend="gloo")
+        for group in dist.group.WORLD, on_gloo:
+            for operator in functional.all_reduce, functional.all_reduce_:
+                for op, expected in ("sum", 3), ("max", 2):
+                    own = torch.full([2, 3], rank + 1.0)
+                    # Rank 1 calls only after rank 0's call has returned.
+                    if rank == 1:
+                        dist.recv(torch.zeros(1), 0)
+                    result = operator(
+                        own if operator is functional.all_reduce_ else own.t(), op, group.group_name
+                    )
+                    if rank == 0:
+                        dist.send(torch.zeros(1), 1)
+                    assert functional.wait_tensor(result).eq(expected).all() and result.is_contiguous()
+                    assert own.eq(expected if operator is functional.all_reduce_ else rank + 1).all()
+        assert dist.group.WORLD._get_sequence_number_for_group() == 4
 
 
 def test_ddps_built_in_hooks():

@@ -32,14 +32,13 @@ from ._rendezvous import Settings, connect
 from ._sparse import sum_sparse
 from ._streams import CollectiveWork, SideCall, StreamWork, current_handle, new_side_stream, poll_until
 from ._transfer_streams import CapturedTransfers, Direction, batch_continues
-from ._work import Finished, Finisher, Wait, Work, seconds_of
+from ._work import FINISHED, Finished, Finisher, Wait, Work, seconds_of
 
 if takes_python_backends():
     from torch._C._distributed_c10d import Backend as Base
 else:
     from ._older.base import Base
 
-_FINISHED = Finished([])
 _PATIENCE_AT_EXIT = 1.0
 _SHORTEST_TIMEOUT = timedelta(milliseconds=1)
 
@@ -200,7 +199,7 @@ class Backend(Base):
         try:
             progress = collective(self._handle, name, opts, operands)
             if progress is None:
-                return _FINISHED
+                return FINISHED
             if isinstance(progress, list):
                 return Finished(progress)
             return self._work_on_cpu(progress) if progress.device is None else self._enqueue(progress)
@@ -225,7 +224,7 @@ class Backend(Base):
             self._launch(plan, current_handle(gpu.index))
             if plan.staging:
                 plan.staging.finish()
-            return _FINISHED
+            return FINISHED
         call, tensors = SideCall(self._side_stream(gpu), gpu, is_captured), plan.tensors()
         try:
             waits = self._launch(plan, call.side.cuda_stream)
@@ -237,7 +236,7 @@ class Backend(Base):
         call.finish(tensors, plan.staging)
         if not plan.is_async:
             call.join()
-            return _FINISHED
+            return FINISHED
         return self._note(CollectiveWork(call, self._handle.check_calls, plan.results, waits))
 
     def _launch(self, plan: Plan, stream: int) -> list[Wait]:
@@ -285,7 +284,7 @@ class Backend(Base):
         except Error as error:
             self._guard.note_error(error)
             raise
-        return work if type(work) is Finished else self._note(work)
+        return work if work is FINISHED or type(work) is Finished else self._note(work)
 
     def _note(self, work: Work) -> Work:
         work.on_error = self._guard.note_error

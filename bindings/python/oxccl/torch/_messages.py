@@ -16,7 +16,7 @@ from .._errors import Error, TimeoutError
 from .._native import Request, is_plain, start_message
 from ._staging import Staging
 from ._transfer_streams import Direction
-from ._work import Finished, Work
+from ._work import FINISHED, Finished, Work
 
 USERS_TAGS = 1 << 63
 """The tags from here on are the backend's own."""
@@ -33,19 +33,21 @@ class Messages:
 
     def send(self, tensor: Tensor, peer: int, tag: int, has_more: bool = False) -> dist.Work:
         """With `has_more`, the next transfer is of the same batch."""
-        plain = tensor if is_plain(tensor) else Staging().read([tensor])
-        request = start_message(self._handle, True, plain, peer, tag % USERS_TAGS)
+        request = start_message(self._handle, True, tensor, peer, tag % USERS_TAGS)
         if request.succeeded():
-            return Finished([tensor])
+            return FINISHED
         return Work([tensor], [partial(self._wait_for, request, "send", peer, tag)])
 
     def recv(self, tensor: Tensor, peer: int | None, tag: int, has_more: bool = False) -> dist.Work:
         # A shorter message leaves the rest of the tensor as it was.
         staging = None if is_plain(tensor) else Staging()
         plain = staging.update([tensor]) if staging else tensor
+        # Made first, while the message may still be on its way.
+        finished = Finished([tensor])
         request = start_message(self._handle, False, plain, peer, tag % USERS_TAGS)
         if not staging and (received := request.received()):
-            return Finished([tensor], received.source)
+            finished.source = received.source
+            return finished
         waits = [partial(self._wait_for, request, "recv", peer, tag)]
         return Work([tensor], waits, staging.finish if staging else None, source=partial(_source_of, request))
 

@@ -18,9 +18,9 @@ from torch.distributed.constants import default_pg_timeout
 
 from _oxccl_autoload import replaces_gloo
 
-from .._communicator import Communicator, Setting, unique_id
+from .._communicator import Communicator, Setting, _as_variables, unique_id
 from .._errors import RankLostError, TimeoutError
-from .._native import host_label, local_id
+from .._native import host_label, local_id, timeout_with
 from ._work import seconds_of
 
 Settings: TypeAlias = Mapping[str, Setting]
@@ -52,8 +52,9 @@ def connect(
     settings = {**({"timeout": seconds_of(timeout) or "off"} if is_chosen else {}), **(given or {})}
     if size == 1:
         return [Communicator.local(1, **settings)[0] for _ in range(2)]
-    with Communicator.local(1, **settings)[0] as trial:
-        ids = share_ids(store, rank, size, 2, lambda: unique_id(**settings), trial.timeout)
+    ids = share_ids(
+        store, rank, size, 2, lambda: unique_id(**settings), timeout_with(_as_variables(settings))
+    )
     return [Communicator.join(id, rank, size, **settings) for id in ids]
 
 

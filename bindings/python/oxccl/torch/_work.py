@@ -12,7 +12,10 @@ from typing import TypeAlias
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FakeWork
 from torch.futures import Future
+
+from _oxccl_autoload import takes_python_backends
 
 from .._errors import Error, TimeoutError
 from ._compiler import never_compiled
@@ -33,9 +36,11 @@ def seconds_of(timeout: timedelta | None) -> float | None:
 class Finished(dist.Work):
     """A call that had succeeded when its method returned, as most short ones have."""
 
-    def __init__(self, results: list[torch.Tensor], source: int | None = None) -> None:
+    source: int | None = None
+
+    def __init__(self, results: list[torch.Tensor]) -> None:
         dist.Work.__init__(self)
-        self._results, self._source = results, source
+        self._results = results
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
@@ -55,9 +60,9 @@ class Finished(dist.Work):
         return self._results
 
     def source_rank(self) -> int:
-        if self._source is None:
+        if self.source is None:
             raise RuntimeError("only a receive has a source rank")
-        return self._source
+        return self.source
 
     _source_rank = source_rank
 
@@ -65,6 +70,10 @@ class Finished(dist.Work):
         future: Future[list[torch.Tensor]] = Future()
         future.set_result(self._results)
         return future
+
+
+FINISHED: dist.Work = FakeWork() if takes_python_backends() else Finished([])
+"""For a call that has succeeded, and whose results nobody asks for. Where C++ waits for it, it is of a class in C++."""
 
 
 @never_compiled

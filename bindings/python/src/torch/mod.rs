@@ -20,6 +20,7 @@ use crate::request::Request;
 use crate::signals::lock;
 use options::Options;
 use planner::Planner;
+use tensor::{Access, Staging, borrow_plain};
 
 /// A short call that has finished within this time needs no pending work in Python, which costs about as much.
 const INLINE_PATIENCE: Duration = Duration::from_micros(20);
@@ -151,7 +152,7 @@ fn patience_for(call: &Call) -> Duration {
     if call.bytes() <= INLINE_BYTES { INLINE_PATIENCE } else { Duration::ZERO }
 }
 
-/// Starts a tagged send or receive of a plain CPU tensor. A receive with no peer is from any rank.
+/// Starts a tagged send of a CPU tensor, or a receive into a plain one. A receive with no peer is from any rank.
 #[pyfunction]
 #[pyo3(signature = (rank, is_send, tensor, peer, tag, /))]
 fn start_message(
@@ -167,7 +168,8 @@ fn start_message(
         None if is_send => return Err(invalid("send needs a rank, not None")),
         from => Kind::RecvTagged { from, tag },
     };
-    let call = Call::new(kind, [Some(tensor::borrow_plain(tensor)?), None], launcher.comm.rank())?;
+    let array = if is_send { Staging::default().borrow(tensor, Access::Read) } else { borrow_plain(tensor) };
+    let call = Call::new(kind, [Some(array?), None], launcher.comm.rank())?;
     let patience = patience_for(&call);
     rank.get().request(&launcher, launcher.start(call, patience)?)
 }

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _dispatch_tls_local_include_set
 from torch._C import _distributed_c10d as c10d
 from torch.distributed.constants import default_pg_timeout
@@ -24,7 +25,7 @@ from .._backend import Backend
 from .._compiler import never_compiled
 from .._rendezvous import Settings
 from .._transfer_streams import batch_continues
-from . import operators
+from . import functional, operators
 
 # The dispatch keys that a thread has on in inference mode, and outside it, when nothing watches its calls.
 _IN_INFERENCE = DispatchKeySet(DispatchKey.BackendSelect)
@@ -32,19 +33,19 @@ _UNWATCHED = {_IN_INFERENCE.raw_repr(), _IN_INFERENCE.add(DispatchKey.ADInplaceO
 _BackendType = dist.ProcessGroup.BackendType
 
 
-def _method(name: str, last: type, former_name: str | None = None) -> Callable[..., Any]:
-    """The method `name`, whose full form ends with an argument of type `last`."""
+def _method(name: str, options: type, former_name: str | None = None) -> Callable[..., Any]:
+    """The collective `name`, whose full form ends with its `options`."""
     of_backend = getattr(Backend, name)
     of_pytorch = name if former_name is None or hasattr(dist.ProcessGroup, name) else former_name
+    takes_lists = not name.endswith("single")
 
     def method(self: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
         if (
             args
-            and type(args[-1]) is last
+            and type(args[-1]) is options
             and not kwargs
-            and (last is int or type(args[0]) is list or name.endswith("single"))
-            and are_ordinary(args[:-1], self._device_flags)
-            and _dispatch_tls_local_include_set().raw_repr() in _UNWATCHED
+            and (type(args[0]) is list or not takes_lists)
+            and self._goes_direct(args[:-1])
         ):
             return of_backend(self._backend, *args)
         return self._dispatch(of_pytorch, operators.device_of([args, [*kwargs.values()]]), args, kwargs)
@@ -69,6 +70,7 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> None:
         """`_others` has the backends of the other devices."""
         super().__init__(rank, size)
+        self._place = rank, size
         self._backend = Backend(store, rank, size, timeout, settings)
         self.communicator = self._backend.communicator
         self._devices, self._device_flags = _devices, [f"is_{device}" for device in _devices]
@@ -85,7 +87,7 @@ class ProcessGroup(dist.ProcessGroup):
             self._plain._register_backend(torch.device(device), _BackendType.UNDEFINED, refuser)
         for group in self, self._plain:
             operators.backends[group] = dict.fromkeys(_devices, self._backend)
-        operators.watch_functional_collectives()
+        functional.register_kernels()
         if _others:
             self.bound_device_id = _others.bound_device_id
             for device, kind in zip(
@@ -104,9 +106,6 @@ class ProcessGroup(dist.ProcessGroup):
     gather_single = _method("gather_single", c10d.GatherOptions)
     scatter = _method("scatter", c10d.ScatterOptions)
     alltoall = _method("alltoall", c10d.AllToAllOptions)
-    send = _method("send", int)
-    recv = _method("recv", int)
-    recv_anysource = _method("recv_anysource", int)
     # PyTorch 2.13 renamed these.
     all_gather_single = _allgather_base = _method(
         "all_gather_single", c10d.AllgatherOptions, "_allgather_base"
@@ -121,6 +120,27 @@ class ProcessGroup(dist.ProcessGroup):
         "reduce_scatter_single_coalesced", c10d.ReduceScatterOptions, "reduce_scatter_tensor_coalesced"
     )
     all_to_all_single = alltoall_base = _method("all_to_all_single", c10d.AllToAllOptions, "alltoall_base")
+
+    def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Any:
+        if self._goes_direct(tensors):
+            return self._backend._post("send", tensors, dstRank, tag)
+        return self._dispatch("send", operators.device_of(tensors), (tensors, dstRank, tag), {})
+
+    def recv(self, tensors: list[Tensor], srcRank: int, tag: int) -> Any:
+        if self._goes_direct(tensors):
+            return self._backend._post("recv", tensors, srcRank, tag)
+        return self._dispatch("recv", operators.device_of(tensors), (tensors, srcRank, tag), {})
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Any:
+        if self._goes_direct(tensors):
+            return self._backend._post("recv", tensors, None, tag)
+        return self._dispatch("recv_anysource", operators.device_of(tensors), (tensors, tag), {})
+
+    def _goes_direct(self, operands: Sequence[Any]) -> bool:
+        return (
+            are_ordinary(operands, self._device_flags)
+            and _dispatch_tls_local_include_set().raw_repr() in _UNWATCHED
+        )
 
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Any:
         if not isinstance(opts, c10d.BarrierOptions):
@@ -215,6 +235,14 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _parts(self) -> list[Any]:
         return [self._backend, self._others] if self._others else [self._backend]
+
+    # PyTorch's own would first look for an override, which takes a microsecond.
+
+    def rank(self) -> int:
+        return self._place[0]
+
+    def size(self) -> int:
+        return self._place[1]
 
     # PyTorch would ask a backend in C++ for these.
 

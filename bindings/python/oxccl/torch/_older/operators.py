@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from functools import cache, partial
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,7 +17,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
-from torch._C._distributed_c10d import _resolve_process_group
 
 # Each operator's method of the backend.
 _METHODS = {
@@ -60,23 +59,6 @@ def register_kernels() -> torch.library.Library:
         if hasattr(torch.ops.c10d, name):
             operator = getattr(torch.ops.c10d, name).default
             library.impl(name, _kernel(operator, method), with_keyset=True)
-    return library
-
-
-@cache
-def watch_functional_collectives() -> torch.library.Library:
-    """These two call methods of the group that Python cannot override, and so need the kernels."""
-    library = torch.library.Library("_c10d_functional", "IMPL", "BackendSelect")
-
-    def kernel(operator: Any, keys: DispatchKeySet, *arguments: Any, **keywords: Any) -> Any:
-        group = arguments[-1]
-        if (_resolve_process_group(group) if isinstance(group, str) else group) in backends:
-            register_kernels()
-        return operator.redispatch(keys.remove(DispatchKey.BackendSelect), *arguments, **keywords)
-
-    for name in "all_gather_into_tensor_out", "reduce_scatter_tensor_out":
-        if operator := getattr(torch.ops._c10d_functional, name, None):
-            library.impl(name, partial(kernel, operator.default), with_keyset=True)
     return library
 
 

@@ -7,7 +7,8 @@ use std::ops::Range;
 use oxccl_backend::{Error, Result};
 
 use crate::api::buffer::Description;
-use crate::plan::call::{Call, Channel};
+use crate::api::host_call::HostCall;
+use crate::plan::call::Call;
 use crate::runtime::{Completion, GroupCall, Job, Received};
 use crate::{Buffers, Communicator, Operation, RawBuffers};
 
@@ -83,60 +84,80 @@ impl CallList {
         operation: Operation<'_>,
         buffers: Description,
     ) -> Result<()> {
-        let mut call =
-            match comm.driver().and_then(|_| Call::new(operation, buffers, comm.rank(), comm.size())) {
-                Ok(call) => call,
-                Err(error) => {
-                    self.refuse(comm, operation, error.clone());
-                    return Err(error);
-                }
-            };
-        if call.uneven {
-            let (sent, received) = call.counts();
-            (call.sent_counts, call.received_counts) = (self.keep_counts(sent), self.keep_counts(received));
+        match comm.driver().and_then(|_| Call::new(operation, buffers, comm.rank(), comm.size())) {
+            Ok(call) => {
+                self.0.has_special_call |= call.device.is_some();
+                self.push_valid(comm, &call);
+                Ok(())
+            }
+            Err(error) => {
+                self.refuse(comm, operation, error.clone());
+                Err(error)
+            }
         }
-        self.0.has_special_call |= call.device.is_some();
-        self.push(comm, Ok(call), Completion::default());
-        Ok(())
+    }
+
+    /// Like [`add`](Self::add), for a call that has been validated.
+    #[inline(always)]
+    pub fn add_valid(&mut self, comm: &Communicator, call: HostCall<'_>) -> Result<()> {
+        self.push_valid(comm, call.on(comm));
+        // In a forked child the list fails too.
+        comm.driver().map(drop)
+    }
+
+    #[inline(always)]
+    fn push_valid(&mut self, comm: &Communicator, call: &Call) {
+        self.calls_on(comm).push(GroupCall { call: Ok(*call), completion: Completion::default() });
+        if call.uneven {
+            self.keep_counts();
+        }
     }
 
     /// Adds a call whose arguments a binding has rejected with `error`. See [`Communicator::refuse`].
     #[cold]
     pub fn refuse(&mut self, comm: &Communicator, operation: Operation<'_>, error: Error) {
         self.0.has_special_call = true;
-        self.push(comm, Err(operation.channel(comm.size())), Completion::failed(error));
+        let (call, completion) = (Err(operation.channel(comm.size())), Completion::failed(error));
+        self.calls_on(comm).push(GroupCall { call, completion });
     }
 
+    /// The calls, to which one on `comm` is about to be added.
     #[inline(always)]
-    fn push(&mut self, comm: &Communicator, call: Result<Call, Option<Channel>>, completion: Completion) {
+    fn calls_on(&mut self, comm: &Communicator) -> &mut Vec<GroupCall> {
         let Contents { calls, comms, has_started, .. } = &mut **self.0;
         assert!(!*has_started, "the engine points into the calls that have started");
-        if !comms.last().is_some_and(|(last, _)| last.is(comm)) {
+        if !matches!(comms.last(), Some((last, _)) if last.is(comm)) {
             comms.push((comm.clone(), calls.len()));
         }
-        calls.push(GroupCall { call, completion });
+        calls
     }
 
-    fn keep_counts(&mut self, counts: &[usize]) -> *const [usize] {
-        let Contents { counts: copies, used_counts, .. } = &mut **self.0;
-        copies.resize_with(copies.len().max(*used_counts + 1), Vec::new);
-        let copy = &mut copies[*used_counts];
-        *used_counts += 1;
-        counts.clone_into(copy);
-        &copy[..]
+    /// Makes the last call point to copies of its counts.
+    #[cold]
+    fn keep_counts(&mut self) {
+        let Contents { calls, counts: copies, used_counts, .. } = &mut **self.0;
+        let Some(GroupCall { call: Ok(call), .. }) = calls.last_mut() else { return };
+        copies.resize_with(copies.len().max(*used_counts + 2), Vec::new);
+        let [sent, received, ..] = &mut copies[*used_counts..] else { return };
+        *used_counts += 2;
+        call.counts().0.clone_into(sent);
+        call.counts().1.clone_into(received);
+        (call.sent_counts, call.received_counts) = (&sent[..], &received[..]);
     }
 
     /// Makes the calls and waits for them all. Returns the first error.
     pub fn run(&mut self) -> Result<()> {
         if !mem::replace(&mut self.0.has_started, true) {
+            let driver = self.only_communicator().and_then(|comm| comm.driver().ok());
             // SAFETY: the buffers are valid until the list has been waited for, which `run_group` does.
-            let run_inline = |comm: &Communicator| {
-                comm.driver().is_ok_and(|driver| unsafe { driver.run_group(&self.0.calls) })
-            };
-            if !self.only_communicator().is_some_and(run_inline) {
+            if driver.is_none_or(|driver| !unsafe { driver.run_group(&self.0.calls) }) {
                 // This thread drives the first communicator, and the others use their progress threads.
                 self.post(self.0.comms.first().map(|(first, _)| first));
             }
+        }
+        if self.0.calls.iter().all(|call| call.completion.succeeded()) {
+            self.0.done = self.0.calls.len();
+            return Ok(());
         }
         self.wait()
     }
@@ -197,6 +218,7 @@ impl CallList {
     }
 
     /// Starts the calls if they have not started, and waits for every one, also after one has failed. Returns the first error.
+    #[inline(never)]
     pub fn wait(&mut self) -> Result<()> {
         self.start();
         let mut outcome = Ok(());

@@ -7,6 +7,7 @@ mod call_list;
 pub(crate) mod communicator;
 pub(crate) mod device_buffer;
 pub(crate) mod element;
+mod host_call;
 pub mod internal;
 pub(crate) mod operation;
 mod pending;

@@ -93,6 +93,24 @@ impl PeerState {
     }
 }
 
+/// How this rank claims the host's protocol for the calls of one channel.
+pub(crate) struct Claims {
+    claimed: &'static AtomicU64,
+    cutover: &'static AtomicU64,
+    peers: Peers,
+    channel: Channel,
+}
+
+impl Claims {
+    /// Says that this rank has come to call `number` on the host. Returns whether that call has the host's protocol.
+    #[inline(always)]
+    pub fn claim(&self, number: u64) -> bool {
+        // Either this rank sees the request, or whoever chooses the cutover sees the claim.
+        self.claimed.swap(number, Ordering::SeqCst);
+        self.cutover.load(Ordering::SeqCst) == 0 || number < self.peers.cut_over(self.channel)
+    }
+}
+
 /// The ranks of a communicator on this host, if they can run programs: at most [`MAX_RANKS`]. It numbers them from 0.
 #[derive(Clone)]
 pub(crate) struct Peers(Arc<Segment>);
@@ -117,12 +135,11 @@ impl Peers {
         Ranks::MAX >> (MAX_RANKS - self.0.ranks())
     }
 
-    /// Says that this rank has come to call `number` on the host. Returns whether that call has the host's protocol.
-    #[inline(always)]
-    pub fn claim(&self, channel: Channel, number: u64) -> bool {
-        // Either this rank sees the request, or whoever chooses the cutover sees the claim.
-        self.own().claims.0[channel.index()].swap(number, Ordering::SeqCst);
-        self.cutover_word(channel).load(Ordering::SeqCst) == 0 || number < self.cut_over(channel)
+    pub fn claims(&self, channel: Channel) -> Claims {
+        let words = [&self.own().claims.0[channel.index()], self.cutover_word(channel)];
+        // SAFETY: they lie in the segment, which is kept with them.
+        let [claimed, cutover] = words.map(|word| unsafe { &*std::ptr::from_ref(word) });
+        Claims { claimed, cutover, peers: self.clone(), channel }
     }
 
     /// The number of the channel's first call that is a program. It is chosen now, if it has not been.
@@ -147,7 +164,6 @@ impl Peers {
         advance(REQUESTED, claimed + 1)
     }
 
-    #[inline(always)]
     fn cutover_word(&self, channel: Channel) -> &AtomicU64 {
         match channel {
             Channel::Collective => &self.of(0).cutovers.0[0],

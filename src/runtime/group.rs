@@ -31,35 +31,64 @@ impl Engine {
     /// # Safety
     /// `calls` and their buffers stay in place until their completions are done.
     pub(super) unsafe fn start_transfers(&mut self, calls: &[GroupCall], inline: Inline) {
-        let plain = |kind: Kind| select(calls, move |call| call.kind == kind && !call.is_tagged());
-        // Each claim is a memory barrier, which would wait for the stores of the send before it.
-        for (call, _) in select(calls, |call| !call.kind.is_collective() && !call.is_tagged()) {
-            let (queue, context) = self.queue(Channel::of(call));
-            queue.can_run_inline(call, context);
-        }
+        let first_receive = self.claim_all(calls);
         // Sends go first, so that they are on their way while this rank looks for its peers'.
         for (call, completion) in select(calls, Call::is_send) {
             // SAFETY: the caller guarantees it.
             unsafe { self.start(call, completion, inline.among(calls.len())) };
         }
         if inline == Inline::Blocking && self.context.exec.spins && self.is_idle() {
-            // All rings are looked at in each round, so that the cache misses overlap.
-            for _ in 0..INLINE_POLLS {
-                let is_missing = |(call, _): &(&Call, _)| {
-                    self.queue(Channel::From(call.peer)).0.pair().is_some_and(|pair| pair.awaits_neighbour())
-                };
-                if plain(Kind::Recv).filter(is_missing).count() == 0 {
-                    break;
-                }
-                hint::spin_loop();
+            self.await_neighbours(calls);
+        }
+        let (before, rest) = calls.split_at(first_receive);
+        for part in [rest, before] {
+            for (call, completion) in select(part, |call| call.kind == Kind::Recv) {
+                // SAFETY: the caller guarantees it.
+                unsafe { self.start(call, completion, Inline::NonBlocking) };
             }
         }
-        for (call, completion) in select(calls, |call| call.kind == Kind::Recv) {
-            // SAFETY: the caller guarantees it.
-            unsafe { self.start(call, completion, Inline::NonBlocking) };
-        }
-        for (call, _) in plain(Kind::Send).filter(|(_, completion)| completion.is_done()) {
+        for (call, _) in select(calls, |call| call.is_send() && !call.is_tagged()) {
             self.prefetch(call);
+        }
+    }
+
+    /// Claims the host's protocol for the plain sends and receives. A claim is a memory barrier, which would wait for
+    /// the stores of a send before it.
+    ///
+    /// Returns the index from which to start the receives. If their order is free, that is the one from the next
+    /// rank up, so that ranks which list their peers alike do not all read from the same one at once.
+    #[inline(always)]
+    fn claim_all(&mut self, calls: &[GroupCall]) -> usize {
+        let (mut nearest, mut first_receive, mut is_order_free) = (usize::MAX, 0, true);
+        for (index, GroupCall { call, .. }) in calls.iter().enumerate() {
+            let Ok(call) = call else { continue };
+            is_order_free &= !call.is_tagged();
+            if call.is_tagged() || call.kind.is_collective() {
+                continue;
+            }
+            let (queue, context) = self.queue(Channel::of(call));
+            is_order_free &= !queue.is_claimed() & queue.can_transfer_inline(context);
+            let distance = call.peer.wrapping_sub(context.rank + 1);
+            if call.kind == Kind::Recv && distance < nearest {
+                (nearest, first_receive) = (distance, index);
+            }
+        }
+        if is_order_free { first_receive } else { 0 }
+    }
+
+    /// Waits briefly for the messages from this host. Each round looks at all rings, so that the cache misses overlap.
+    #[inline(always)]
+    fn await_neighbours(&mut self, calls: &[GroupCall]) {
+        for _ in 0..INLINE_POLLS {
+            let mut is_any_missing = false;
+            for (call, _) in select(calls, |call| call.kind == Kind::Recv && !call.is_tagged()) {
+                let (queue, context) = self.queue(Channel::From(call.peer));
+                is_any_missing |= matches!(queue.pair(), Some(pair) if pair.awaits_neighbour(context));
+            }
+            if !is_any_missing {
+                return;
+            }
+            hint::spin_loop();
         }
     }
 

@@ -62,7 +62,7 @@ pub(crate) struct Context {
     pub cache_share: usize,
     pub machine: Machine,
     pub gpu: Arc<GpuRuntime>,
-    /// A copy of the GPU runtime's, to save the fast path a load.
+    /// The GPU runtime's, if kernels can make this communicator's calls.
     pub peers: Option<Peers>,
     /// A wait this long is worth a warning, even if it is allowed.
     pub warn_after: Duration,
@@ -105,9 +105,9 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub fn new(context: Context, timeout: Duration) -> Self {
+    pub fn new(mut context: Context, timeout: Duration) -> Self {
         Self {
-            collectives: OpQueue::new(Channel::Collective, &context),
+            collectives: OpQueue::new(Channel::Collective, &mut context),
             pairs: (0..2 * context.size).map(|_| None).collect(),
             busy_pairs: Vec::new(),
             tagged: None,
@@ -152,7 +152,10 @@ impl Engine {
     #[inline(always)]
     fn queue(&mut self, channel: Channel) -> (&mut OpQueue, &mut Context) {
         let Some(index) = channel.pair_index() else { return (&mut self.collectives, &mut self.context) };
-        (self.pairs[index].get_or_insert_with(|| OpQueue::boxed(channel, &self.context)), &mut self.context)
+        (
+            self.pairs[index].get_or_insert_with(|| OpQueue::boxed(channel, &mut self.context)),
+            &mut self.context,
+        )
     }
 
     pub fn has_call_without_stream(&self, channel: Channel) -> bool {
@@ -208,14 +211,14 @@ impl Engine {
             return false;
         }
         // A call that spins inline would hold up the others.
-        let inline = if self.is_idle() { inline } else { Inline::NonBlocking };
+        let inline = if inline == Inline::Blocking && self.is_idle() { inline } else { Inline::NonBlocking };
         self.may_have_signalled = true;
         self.guard(
             #[inline(always)]
             |engine| {
                 let (queue, context) = engine.queue(Channel::of(call));
                 // SAFETY: the caller guarantees it.
-                Ok(queue.can_run_inline(call, context)
+                Ok(queue.can_transfer_inline(context)
                     && unsafe { queue.run_transfer_inline(call, inline, context)? })
             },
         )

@@ -6,17 +6,22 @@ use std::os::fd::OwnedFd;
 use oxccl_backend::Result;
 use oxccl_backend::transport::Stream;
 
+use crate::block_pool::Block;
 use crate::segment::rank_state_start;
-use crate::{MAX_RANKS, PairRing, ring};
+use crate::{BlockPool, MAX_RANKS, PairRing, ring};
 use oxccl_backend::ring::Capacity;
 use oxccl_os::{create_file, grow_file};
 
-/// The bytes that the FIFOs of a rank's plain sends share, however many peers it has. Those of its tagged sends
-/// share half as many.
-const FIFO_BUDGET: usize = 4 << 20;
+/// The bytes that a rank's plain sends may have under way, shared evenly among its peers. Its tagged sends may have
+/// half as many.
+const SEND_BUDGET: usize = 4 << 20;
 
-/// The layout of a segment: the error flag, each rank's state and outbox, and two rings for each ordered pair of
-/// ranks.
+/// A block is at most this long, and a ring for plain sends has at least so many.
+const MAX_BLOCK_BYTES: usize = 32 << 10;
+const MIN_RING_BLOCKS: usize = 8;
+
+/// The layout of a segment: the error flag, each rank's state and outbox, two rings for each ordered pair of ranks,
+/// and the blocks that those carry.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     ranks: usize,
@@ -24,8 +29,9 @@ pub struct Layout {
     outboxes_start: usize,
     outbox_bytes: usize,
     pair_rings_start: usize,
-    /// The capacities of a pair's FIFOs, for plain messages and for tagged ones.
-    fifos: [usize; 2],
+    block_bytes: usize,
+    /// Of a pair's ring for plain messages, and of that for tagged ones.
+    ring_blocks: [usize; 2],
     /// That of the rings of [`ShmTransport`](crate::ShmTransport), if the communicator spans hosts.
     transport_ring: Option<Capacity>,
 }
@@ -42,9 +48,10 @@ impl Layout {
             (1..=MAX_RANKS).contains(&ranks) && (Capacity::MIN_SLOT..=Capacity::MAX_SLOT).contains(&slot)
         );
         let outbox = Capacity::of_outbox(slot);
-        let fifo = |budget: usize| (budget / ranks.next_power_of_two()).min(slot.next_power_of_two());
+        let share = |budget: usize| (budget / ranks.next_power_of_two()).min(slot.next_power_of_two());
+        let block_bytes = (share(SEND_BUDGET) / MIN_RING_BLOCKS).min(MAX_BLOCK_BYTES);
+        let blocks = |budget| (share(budget) / block_bytes).min(PairRing::MAX_BLOCKS);
         // An outbox has pages of its own, so that they can lie on its rank's NUMA node.
-        let whole_pages = |bytes: usize| bytes.next_multiple_of(rustix::param::page_size());
         let (outboxes_start, outbox_bytes) =
             (whole_pages(rank_state_start(ranks)), whole_pages(ring::outbox_bytes(outbox)));
         Self {
@@ -53,7 +60,8 @@ impl Layout {
             outboxes_start,
             outbox_bytes,
             pair_rings_start: outboxes_start + ranks * outbox_bytes,
-            fifos: [fifo(FIFO_BUDGET), fifo(FIFO_BUDGET / 2)],
+            block_bytes,
+            ring_blocks: [blocks(SEND_BUDGET), blocks(SEND_BUDGET / 2)],
             transport_ring: None,
         }
     }
@@ -62,7 +70,7 @@ impl Layout {
     /// have shorter slots and no bulk slots.
     pub fn multi_host(ranks: usize, slot: usize) -> Self {
         let layout @ Self { outbox, outboxes_start, .. } = Self::new(ranks, slot.min(Capacity::MAX_SLOT / 4));
-        let outbox_bytes = ring::ring_bytes(outbox).next_multiple_of(rustix::param::page_size());
+        let outbox_bytes = whole_pages(ring::ring_bytes(outbox));
         let ring =
             Capacity { cell: 192, slot: ((512 << 10) / ranks.next_power_of_two()).min(slot / 256 * 64) };
         Self {
@@ -103,15 +111,13 @@ impl Layout {
         self.outbox_bytes
     }
 
-    /// Where the ring of `stream` from `from` to `to` starts, and the capacity of its FIFO.
-    pub(crate) fn pair_ring(&self, stream: Stream, from: usize, to: usize) -> (usize, usize) {
-        let (start, [plain, tagged]) = (self.pair_start(from, to), self.fifos);
-        if stream == Stream::Tagged { (start + PairRing::bytes(plain), tagged) } else { (start, plain) }
+    pub(crate) fn pair_ring_start(&self, stream: Stream, from: usize, to: usize) -> usize {
+        self.pair_start(from, to) + usize::from(stream == Stream::Tagged) * size_of::<PairRing>()
     }
 
     #[inline(always)]
     pub(crate) fn transport_ring_start(&self, from: usize, to: usize) -> usize {
-        self.pair_start(from, to) + self.fifos.map(PairRing::bytes).iter().sum::<usize>()
+        self.pair_start(from, to) + size_of::<[PairRing; 2]>()
     }
 
     #[inline(always)]
@@ -122,18 +128,42 @@ impl Layout {
 
     #[inline(always)]
     fn pair_bytes(&self) -> usize {
-        self.fifos.map(PairRing::bytes).iter().sum::<usize>()
-            + self.transport_ring.map_or(0, ring::ring_bytes)
+        size_of::<[PairRing; 2]>() + self.transport_ring.map_or(0, ring::ring_bytes)
+    }
+
+    pub(crate) fn block_bytes(&self) -> usize {
+        self.block_bytes
+    }
+
+    pub(crate) fn blocks_start(&self) -> usize {
+        whole_pages(self.pair_rings_start + self.ranks * self.ranks * self.pair_bytes())
+    }
+
+    pub(crate) fn block_count(&self) -> Block {
+        self.pool_blocks(self.ranks).start
+    }
+
+    /// The blocks with which the pool of `rank` starts. Those of its rings follow them.
+    pub(crate) fn pool_blocks(&self, rank: usize) -> Range<Block> {
+        let first = rank * (BlockPool::WARM + self.ranks * (self.ring_blocks[0] + self.ring_blocks[1]));
+        first as Block..(first + BlockPool::WARM) as Block
+    }
+
+    /// The blocks that the ring of `stream` from `from` to `to` adds to its sender's pool.
+    pub(crate) fn ring_blocks(&self, stream: Stream, from: usize, to: usize) -> Range<Block> {
+        let [plain, tagged] = self.ring_blocks.map(|blocks| blocks as Block);
+        let first = self.pool_blocks(from).end + to as Block * (plain + tagged);
+        if stream == Stream::Tagged { first + plain..first + plain + tagged } else { first..first + plain }
     }
 
     /// The size of the segment. Only the pages that are used take memory.
     pub fn bytes(&self) -> usize {
-        self.pair_rings_start + self.ranks * self.ranks * self.pair_bytes()
+        self.blocks_start() + self.block_count() as usize * self.block_bytes
     }
 
     /// The part of the file that only ranks with a GPU map. It follows the segment's last page.
     pub(crate) fn device_area(&self) -> Option<Range<usize>> {
-        let start = self.bytes().next_multiple_of(rustix::param::page_size());
+        let start = whole_pages(self.bytes());
         (self.ranks <= Self::MAX_DEVICE_RANKS && (self.ranks > 1 || !self.is_multi_host()))
             .then(|| start..start + self.ranks * Self::DEVICE_BYTES)
     }
@@ -146,6 +176,10 @@ impl Layout {
         }
         Ok(file)
     }
+}
+
+fn whole_pages(bytes: usize) -> usize {
+    bytes.next_multiple_of(rustix::param::page_size())
 }
 
 #[cfg(all(test, not(loom)))]

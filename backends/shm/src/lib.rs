@@ -5,6 +5,7 @@
 //! to sleep on, its [`Journal`] of calls and its liveness lock, and the first error. Everything is a `memfd`,
 //! so nothing outlives the processes.
 
+mod block_pool;
 mod descriptor_passing;
 mod heap;
 mod journal;
@@ -26,6 +27,7 @@ mod sync;
 mod transport;
 mod view;
 
+pub use block_pool::BlockPool;
 pub use descriptor_passing::{Ticket, fetch};
 pub use heap::Allocation;
 pub use journal::{Entry, Journal};

@@ -11,7 +11,9 @@ use oxccl_backend::{Error, Result};
 use crate::liveness::LivenessLock;
 use crate::notifier::Watchers;
 use crate::poison::{Poison, Report};
-use crate::{Absence, Counter, Journal, Layout, Notice, Notifier, Outboxes, PairRing, Ring};
+use crate::{
+    Absence, BlockPool, Counter, Journal, Layout, Notice, Notifier, Outboxes, PairRing, PairWriter, Ring,
+};
 use oxccl_os::Mapping;
 use oxccl_os::process::lock;
 
@@ -108,10 +110,27 @@ impl Segment {
     }
 
     /// The ring that carries the plain or the tagged messages from `from` to `to`.
-    pub fn pair_ring(&self, stream: Stream, from: usize, to: usize) -> PairRing<'_> {
-        let (start, capacity) = self.layout.pair_ring(stream, from, to);
-        // SAFETY: the layout gives each pair an aligned ring here, and the mapping outlives the borrow.
-        unsafe { PairRing::new(self.at(start), capacity) }
+    pub fn pair_ring(&self, stream: Stream, from: usize, to: usize) -> &PairRing {
+        // SAFETY: the layout gives each pair an aligned ring here, whose fields are atomics, valid for any bytes.
+        unsafe { &*self.at(self.layout.pair_ring_start(stream, from, to)).cast() }
+    }
+
+    /// The sender's end of that ring. Make it once, with the pool of `from`.
+    pub fn pair_writer(
+        &self,
+        stream: Stream,
+        from: usize,
+        to: usize,
+        pool: &mut BlockPool,
+    ) -> PairWriter<'_> {
+        PairWriter::new(self.pair_ring(stream, from, to), self.layout.ring_blocks(stream, from, to), pool)
+    }
+
+    /// The pool of `rank`. Make it once.
+    pub fn block_pool(&self, rank: usize) -> BlockPool {
+        let layout = &self.layout;
+        let start = self.at(layout.blocks_start());
+        BlockPool::new(start, layout.block_bytes(), layout.block_count(), layout.pool_blocks(rank))
     }
 
     #[inline(always)]

@@ -125,6 +125,7 @@ impl Communicator {
             cpu: host,
             zero_copy,
             staging: Staging::default(),
+            blocks: segment.block_pool(segment.rank()),
             spins: spin.is_busy(),
             is_about_to_sleep: false,
             recorder: trace.and_then(|folder| Recorder::open(folder, settings.trace_size, name, rank, size)),

@@ -266,7 +266,7 @@ impl Communicator {
     /// # Safety
     /// The buffers and counts of `call` stay valid until this returns.
     #[inline(never)]
-    unsafe fn run_checked(&self, call: &Call) -> Result<()> {
+    pub(super) unsafe fn run_checked(&self, call: &Call) -> Result<()> {
         // SAFETY: the caller guarantees it.
         unsafe { if call.device.is_none() { self.driver()?.run(call) } else { self.run_on_device(call) } }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use oxccl_backend::Result;
 
 use super::Router;
-use crate::config::backends::shm::Segment;
+use crate::config::backends::shm::{BlockPool, Segment};
 use crate::config::backends::{CAN_TRACE, Host};
 use crate::config::trace::{Event, Recorder};
 use crate::memory::{Staging, ZeroCopy};
@@ -21,6 +21,8 @@ pub(crate) struct Resources {
     pub cpu: Host,
     pub zero_copy: ZeroCopy,
     pub staging: Staging,
+    /// For sends and receives on this host.
+    pub blocks: BlockPool,
     /// Each rank has a core, and so waits may spin.
     pub spins: bool,
     /// The poller is about to sleep, so whoever it waits for must wake it.

@@ -80,9 +80,9 @@ pub(crate) struct Sender {
 }
 
 impl Sender {
-    pub fn new(stream: Stream, peer: usize, resources: &Resources) -> Self {
+    pub fn new(stream: Stream, peer: usize, resources: &mut Resources) -> Self {
         let link = match resources.index_on_host(peer) {
-            Some(index) => Link::Ring(RingSender::new(stream, index, &resources.segment)),
+            Some(index) => Link::Ring(RingSender::new(stream, index, resources)),
             None => Link::Net(Box::new(NetSender::new(stream, peer))),
         };
         Self { link, bytes: 0, bounce: None }
@@ -188,8 +188,8 @@ impl Receiver {
     /// Whether a peer on this host has yet to publish its next message. If it has, that starts on its way
     /// into the cache.
     #[inline(always)]
-    pub fn awaits_neighbour(&self) -> bool {
-        matches!(&self.link, Link::Ring(ring) if !ring.has_message())
+    pub fn awaits_neighbour(&self, resources: &Resources) -> bool {
+        matches!(&self.link, Link::Ring(ring) if !ring.has_message(resources))
     }
 
     /// Whether nothing will happen until the transport completes a receive for the next envelope.

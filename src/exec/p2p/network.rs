@@ -1,6 +1,7 @@
 //! Messages between hosts: a first transfer with the envelope and a short message, then pieces of a long one.
 
 use std::cell::UnsafeCell;
+use std::mem::MaybeUninit;
 
 use oxccl_backend::transport::{Completion, Fault, Posted, Stream, TAG_MASK, Transfer};
 use oxccl_backend::{Result, mix};
@@ -9,10 +10,10 @@ use super::{Envelope, HostPart, copy};
 use crate::exec::host::{Progress, Resources};
 
 const ENVELOPE_BYTES: usize = size_of::<[u64; 2]>();
-const FIRST_TRANSFER_BYTES: usize = 2048;
 
-/// The longest message that travels with its envelope.
-pub(crate) const MAX_ENCLOSED: usize = FIRST_TRANSFER_BYTES - ENVELOPE_BYTES;
+/// The longest message that travels with its envelope. To copy it at both ends takes less time than a second transfer.
+pub(crate) const MAX_ENCLOSED: usize = 16 << 10;
+const FIRST_TRANSFER_BYTES: usize = ENVELOPE_BYTES + MAX_ENCLOSED;
 
 pub(super) const PIECE_BYTES: usize = 512 << 10;
 
@@ -60,18 +61,17 @@ pub(super) struct Transfers {
     pub fault: Option<Fault>,
     /// The bytes of the current message that have been posted.
     posted: usize,
-    /// On the heap, since the transport accesses it while the rest is borrowed.
-    first: Box<UnsafeCell<[u8; FIRST_TRANSFER_BYTES]>>,
+    /// On the heap, since the transport accesses it while the rest is borrowed. Only the pages in use take memory.
+    first: Box<MaybeUninit<UnsafeCell<[u8; FIRST_TRANSFER_BYTES]>>>,
 }
 
 impl Transfers {
     fn new(token: Token) -> Self {
-        let first = Box::new(UnsafeCell::new([0; FIRST_TRANSFER_BYTES]));
-        Self { token, count: 0, pending: 0, fault: None, posted: 0, first }
+        Self { token, count: 0, pending: 0, fault: None, posted: 0, first: Box::new_uninit() }
     }
 
     fn first(&self) -> *mut u8 {
-        self.first.get().cast()
+        UnsafeCell::raw_get(self.first.as_ptr()).cast()
     }
 
     /// Returns false if the transport has no room yet. With `has_more`, another send follows at once.

@@ -1,4 +1,4 @@
-//! Messages between the ranks of one host: copied through their pair's ring, or read in place.
+//! Messages between the ranks of one host: copied through their pair's ring and its blocks, or read in place.
 
 use std::ptr;
 use std::sync::Arc;
@@ -7,7 +7,8 @@ use oxccl_backend::transport::Stream;
 use oxccl_backend::{Queue, Result, Reuse};
 
 use super::{Envelope, HostPart, copy};
-use crate::config::backends::shm::{PairReader, PairRing, PairWriter, Segment, prefetch};
+use crate::config::backends::shm::{BlockPool, PairReader, PairRing, PairWriter, Segment, prefetch};
+use crate::config::backends::{Host, Remote};
 use crate::exec::host::{Progress, Resources};
 use crate::memory::PeerInput;
 use crate::plan::LINE;
@@ -17,38 +18,34 @@ use crate::plan::call::Call;
 const MIN_WINDOW_BYTES: usize = 8 << 10;
 
 /// The same for the kernel's copy, which also costs a system call, and pins each page.
-const MIN_KERNEL_COPY_BYTES: usize = 32 << 10;
+const MIN_KERNEL_COPY_BYTES: usize = 512 << 10;
 
-/// A message that fits the FIFO does not wait for a late receiver: its offer is withdrawn after so many polls.
+/// A message that fits its ring does not wait for a late receiver: its offer is withdrawn after so many polls.
 const OFFER_POLLS: u32 = 512;
 
-/// A message goes into the FIFO in about this many pieces, so that the receiver's copy overlaps the sender's.
+/// A message is published in about this many pieces, so that the receiver's copy overlaps the sender's.
 const PIECES: usize = 8;
 const MIN_PIECE: usize = 4 << 10;
-const MAX_PIECE: usize = 32 << 10;
 
-/// A poll moves at most this much through the FIFO, so that a rank's other transfers keep moving too.
+/// A poll moves at most this much through blocks, so that a rank's other transfers keep moving too.
 const BYTES_PER_POLL: usize = 128 << 10;
 
 /// The same for a message that is read in place, whose sender waits only for the end.
 const IN_PLACE_BYTES_PER_POLL: usize = 2 << 20;
 
-/// The most that a sender prefetches for its next message, and a receiver of one that it has seen.
-const MAX_WRITE_PREFETCH: usize = 16 << 10;
-const MAX_READ_PREFETCH: usize = 512;
+/// The most that a receiver prefetches of a message that it has seen.
+const MAX_PREFETCH: usize = 512;
 
-/// The ring from `from` to `to`, which are numbered as in the segment.
-///
 /// # Safety
-/// The segment outlives the ring.
-unsafe fn ring(segment: &Arc<Segment>, stream: Stream, from: usize, to: usize) -> PairRing<'static> {
+/// The segment outlives whatever is borrowed from it.
+unsafe fn unbounded(segment: &Arc<Segment>) -> &'static Segment {
     // SAFETY: the caller guarantees it.
-    unsafe { &*Arc::as_ptr(segment) }.pair_ring(stream, from, to)
+    unsafe { &*Arc::as_ptr(segment) }
 }
 
 #[derive(Clone, Copy)]
 enum Stage {
-    AwaitingCell,
+    ToOffer,
     Offered { polls: u32 },
     Copying,
 }
@@ -67,15 +64,15 @@ pub(super) struct RingSender {
 }
 
 impl RingSender {
-    pub fn new(stream: Stream, peer: usize, segment: &Arc<Segment>) -> Self {
+    pub fn new(stream: Stream, peer: usize, Resources { segment, blocks, .. }: &mut Resources) -> Self {
         Self {
             // SAFETY: the segment is kept with the writer.
-            writer: PairWriter::new(unsafe { ring(segment, stream, segment.rank(), peer) }),
+            writer: unsafe { unbounded(segment) }.pair_writer(stream, segment.rank(), peer, blocks),
             segment: Arc::clone(segment),
             peer,
             envelope: Envelope::default(),
             locator: 0,
-            stage: Stage::AwaitingCell,
+            stage: Stage::Copying,
             copied: 0,
             offered_bytes_read: 0,
         }
@@ -83,19 +80,22 @@ impl RingSender {
 
     #[inline(always)]
     pub fn start(&mut self, envelope: Envelope, call: &Call, is_alone: bool, resources: &Resources) {
-        (self.envelope, self.stage, self.copied) = (envelope, Stage::AwaitingCell, 0);
-        self.locator =
-            if envelope.bytes() < MIN_WINDOW_BYTES { 0 } else { self.locate(call, is_alone, resources) };
+        (self.envelope, self.stage, self.copied, self.locator) = (envelope, Stage::Copying, 0, 0);
+        if envelope.bytes() >= MIN_WINDOW_BYTES
+            && let locator @ 1.. = self.locate(call, is_alone, resources)
+        {
+            (self.stage, self.locator) = (Stage::ToOffer, locator);
+        }
     }
 
-    /// The locator at which the receiver is to read the input, or 0 if the FIFO is better.
+    /// The locator at which the receiver is to read the input, or 0 if blocks are better.
     #[inline(never)]
     fn locate(&self, call: &Call, is_alone: bool, resources: &Resources) -> u64 {
         if call.device.is_some() {
             0
         } else if self.peer == self.segment.rank() {
             call.input.address.expose_provenance() as u64
-        } else if self.fits() && !resources.spins {
+        } else if self.fits(resources) && !resources.spins {
             // The receiver is probably not running.
             0
         } else if is_alone || call.input.bytes < MIN_KERNEL_COPY_BYTES {
@@ -106,8 +106,9 @@ impl RingSender {
         }
     }
 
-    fn fits(&self) -> bool {
-        self.envelope.bytes() <= self.writer.capacity()
+    /// Whether the whole message can wait in the ring.
+    fn fits(&self, resources: &Resources) -> bool {
+        self.envelope.bytes() <= self.writer.capacity() * resources.blocks.block_bytes()
     }
 
     pub fn locator(&self) -> u64 {
@@ -117,7 +118,7 @@ impl RingSender {
     /// # Safety
     /// `part` can be read.
     #[inline(always)]
-    pub unsafe fn poll(&mut self, part: HostPart, resources: &Resources) -> Progress {
+    pub unsafe fn poll(&mut self, part: HostPart, resources: &mut Resources) -> Progress {
         if resources.is_about_to_sleep {
             self.segment.watch(self.peer);
         }
@@ -136,52 +137,47 @@ impl RingSender {
     /// # Safety
     /// `part` can be read.
     #[inline(never)]
-    unsafe fn poll_long(&mut self, part: HostPart, resources: &Resources) -> Progress {
-        let (before, mut progress) = (self.copied, Progress::Blocked);
+    unsafe fn poll_long(&mut self, part: HostPart, resources: &mut Resources) -> Progress {
         match self.stage {
-            Stage::AwaitingCell if self.writer.free_cell().is_none() => return Progress::Blocked,
-            Stage::AwaitingCell if self.locator != 0 => {
+            Stage::ToOffer if self.writer.free_cell().is_none() => Progress::Blocked,
+            Stage::ToOffer => {
                 self.writer.offer(self.envelope.to_words(), self.locator);
                 self.stage = Stage::Offered { polls: 0 };
                 self.segment.wake_watchers();
-                return Progress::Moved;
+                Progress::Moved
             }
-            Stage::AwaitingCell => {
-                // SAFETY: the caller guarantees it.
-                let staged = unsafe { self.copy_piece(part) };
-                self.writer.publish(self.envelope.to_words(), staged);
-                self.segment.wake_watchers();
-                (self.stage, progress) = (Stage::Copying, Progress::Moved);
-            }
-            Stage::Offered { polls } => return self.poll_offer(polls, resources),
-            Stage::Copying => {}
+            Stage::Offered { polls } => self.poll_offer(polls, resources),
+            // SAFETY: the caller guarantees it.
+            Stage::Copying => unsafe { self.write_blocks(part, &mut resources.blocks) },
         }
-        // SAFETY: the caller guarantees it.
-        while self.copied - before < BYTES_PER_POLL
-            && self.copied < part.end
-            && unsafe { self.copy_piece(part) } > 0
-        {
-            self.segment.wake_watchers();
-            progress = Progress::Moved;
-        }
-        if self.copied == part.end { Progress::Finished } else { progress }
     }
 
-    /// Returns the bytes that it has put into the FIFO, which are none if that is full.
-    ///
     /// # Safety
-    /// `part` can be read.
+    /// `part` can be read. It ends with the message, or with a block.
     #[inline(always)]
-    unsafe fn copy_piece(&mut self, part: HostPart) -> usize {
-        let piece = (self.envelope.bytes() / PIECES).clamp(MIN_PIECE, MAX_PIECE).next_multiple_of(LINE);
-        let (room, bytes) = self.writer.reserve(piece.min(part.end - self.copied));
-        if bytes > 0 {
-            // SAFETY: the caller guarantees the source, and the room has been reserved.
-            unsafe { ptr::copy_nonoverlapping(part.base.wrapping_add(self.copied), room, bytes) };
-            self.writer.commit(bytes);
+    unsafe fn write_blocks(&mut self, part: HostPart, pool: &mut BlockPool) -> Progress {
+        let piece = (self.envelope.bytes() / PIECES).max(MIN_PIECE).next_power_of_two();
+        let (before, end) = (self.copied, part.end.min(self.copied + BYTES_PER_POLL));
+        while self.copied < end
+            && let Some(block) = self.writer.take_block(pool)
+        {
+            let (source, bytes) =
+                (part.base.wrapping_add(self.copied), pool.block_bytes().min(part.end - self.copied));
+            let mut written = 0;
+            while written < bytes {
+                let length = piece.min(bytes - written);
+                // SAFETY: the caller guarantees the source, and this part of the block has not been published.
+                unsafe { ptr::copy_nonoverlapping(source.add(written), block.add(written), length) };
+                match written {
+                    0 => self.writer.publish(self.envelope.to_words(), length),
+                    _ => self.writer.extend(written + length),
+                }
+                written += length;
+                self.segment.wake_watchers();
+            }
             self.copied += bytes;
         }
-        bytes
+        progress(before, self.copied, part)
     }
 
     fn poll_offer(&mut self, polls: u32, resources: &Resources) -> Progress {
@@ -189,7 +185,10 @@ impl RingSender {
             return Progress::Finished;
         }
         self.stage = Stage::Offered { polls: polls.saturating_add(1) };
-        if (polls == OFFER_POLLS || resources.is_about_to_sleep) && self.fits() && self.writer.withdraw() {
+        if (polls == OFFER_POLLS || resources.is_about_to_sleep)
+            && self.fits(resources)
+            && self.writer.withdraw()
+        {
             (self.stage, self.locator) = (Stage::Copying, 0);
             return Progress::Moved;
         }
@@ -202,12 +201,8 @@ impl RingSender {
     }
 
     #[inline(always)]
-    pub fn prefetch(&mut self) {
-        self.writer.prefetch(if self.locator == 0 {
-            self.envelope.bytes().min(MAX_WRITE_PREFETCH)
-        } else {
-            0
-        });
+    pub fn prefetch(&self) {
+        self.writer.prefetch(self.envelope.bytes());
     }
 }
 
@@ -230,7 +225,7 @@ impl RingReceiver {
     pub fn new(stream: Stream, rank: usize, peer: usize, segment: &Arc<Segment>) -> Self {
         Self {
             // SAFETY: the segment is kept with the reader.
-            reader: PairReader::new(unsafe { ring(segment, stream, peer, segment.rank()) }),
+            reader: PairReader::new(unsafe { unbounded(segment) }.pair_ring(stream, peer, segment.rank())),
             segment: Arc::clone(segment),
             rank,
             peer,
@@ -250,11 +245,14 @@ impl RingReceiver {
     }
 
     #[inline(always)]
-    pub fn has_message(&self) -> bool {
+    pub fn has_message(&self, resources: &Resources) -> bool {
         let Some(envelope) = self.reader.peek().map(Envelope::from_words) else { return false };
-        if envelope.bytes() > PairRing::INLINE {
-            let (start, bytes) = self.reader.next_bytes(envelope.bytes().min(MAX_READ_PREFETCH));
-            (0..bytes).step_by(LINE).for_each(|offset| prefetch(start.wrapping_add(offset)));
+        if envelope.bytes() > PairRing::INLINE
+            && let Some((block, bytes)) = self.reader.block(&resources.blocks)
+        {
+            (0..bytes.min(MAX_PREFETCH))
+                .step_by(LINE)
+                .for_each(|offset| prefetch(block.wrapping_add(offset)));
         }
         true
     }
@@ -278,7 +276,7 @@ impl RingReceiver {
     /// # Safety
     /// `part` can be written.
     #[inline(always)]
-    pub unsafe fn poll(&mut self, part: HostPart, resources: &Resources) -> Result<Progress> {
+    pub unsafe fn poll(&mut self, part: HostPart, resources: &mut Resources) -> Result<Progress> {
         if self.bytes > PairRing::INLINE {
             // SAFETY: the caller guarantees it.
             return unsafe { self.poll_long(part, resources) };
@@ -293,7 +291,7 @@ impl RingReceiver {
     /// # Safety
     /// `part` can be written.
     #[inline(never)]
-    unsafe fn poll_long(&mut self, part: HostPart, resources: &Resources) -> Result<Progress> {
+    unsafe fn poll_long(&mut self, part: HostPart, resources: &mut Resources) -> Result<Progress> {
         if resources.is_about_to_sleep {
             self.segment.watch(self.peer);
         }
@@ -301,34 +299,55 @@ impl RingReceiver {
         // SAFETY: the caller guarantees it.
         unsafe {
             match self.input {
-                PeerInput::Staged => self.read_fifo(part, resources)?,
+                PeerInput::Staged => self.read_blocks(part, resources)?,
                 _ => self.read_in_place(part, resources)?,
             }
         }
-        if self.copied == before {
-            return Ok(Progress::Blocked);
+        if self.copied > before {
+            self.segment.wake_watchers();
         }
-        if self.copied == self.bytes {
-            self.reader.release();
-        }
-        self.segment.wake_watchers();
-        Ok(if self.copied == part.end { Progress::Finished } else { Progress::Moved })
+        Ok(progress(before, self.copied, part))
     }
 
     /// # Safety
-    /// `part` can be written.
+    /// `part` can be written. It ends with the message, or with a block.
     #[inline(always)]
-    unsafe fn read_fifo(&mut self, part: HostPart, resources: &Resources) -> Result<()> {
+    unsafe fn read_blocks(
+        &mut self,
+        part: HostPart,
+        Resources { blocks, cpu, .. }: &mut Resources,
+    ) -> Result<()> {
         let end = part.end.min(self.copied + BYTES_PER_POLL);
         while self.copied < end
-            && let (data, bytes @ 1..) = self.reader.readable((end - self.copied).min(MAX_PIECE))
+            && let Some((block, written)) = self.reader.block(blocks)
+            && let offset = self.copied & (blocks.block_bytes() - 1)
+            && written > offset
         {
-            // SAFETY: the caller guarantees the destination, and the data has been committed.
-            unsafe { resources.cpu.copy(data, part.base.wrapping_add(self.copied), bytes, self.reuse)? };
-            self.reader.consume(bytes);
+            let bytes = (written - offset).min(part.end - self.copied);
+            // SAFETY: the caller guarantees the destination, and these bytes have been published.
+            unsafe { self.fetch(cpu, block.add(offset), part.base.wrapping_add(self.copied), bytes)? };
             self.copied += bytes;
+            if written == blocks.block_bytes() || self.copied == self.bytes {
+                self.reader.release_block(blocks);
+            }
         }
         Ok(())
+    }
+
+    /// Copies what the sender has written.
+    ///
+    /// # Safety
+    /// As for [`Queue::copy`].
+    #[inline(always)]
+    unsafe fn fetch(&self, cpu: &Host, source: *const u8, destination: *mut u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller guarantees it.
+        unsafe {
+            if self.peer == self.segment.rank() {
+                cpu.copy(source, destination, bytes, self.reuse)
+            } else {
+                cpu.copy_between_cores(source, destination, bytes, self.reuse, Remote::Source)
+            }
+        }
     }
 
     /// # Safety
@@ -344,9 +363,9 @@ impl RingReceiver {
                     resources.read_from(self.rank, start + offset, destination, bytes)?
                 }
                 PeerInput::Mapped(start) => {
-                    resources.cpu.copy(start.add(offset), destination, bytes, self.reuse)?
+                    self.fetch(&resources.cpu, start.add(offset), destination, bytes)?
                 }
-                PeerInput::Staged => unreachable!("it is read from the FIFO"),
+                PeerInput::Staged => unreachable!("it is read from blocks"),
             }
         }
         // A sender that has failed may have reused its buffer meanwhile.
@@ -354,7 +373,19 @@ impl RingReceiver {
         self.copied += bytes;
         if self.copied < self.bytes {
             self.reader.note_offer_progress(bytes);
+        } else {
+            self.reader.release();
         }
         Ok(())
+    }
+}
+
+/// What a poll has achieved that has advanced `part` from byte `before` to byte `after`.
+#[inline(always)]
+fn progress(before: usize, after: usize, part: HostPart) -> Progress {
+    match after {
+        _ if after == part.end => Progress::Finished,
+        _ if after == before => Progress::Blocked,
+        _ => Progress::Moved,
     }
 }

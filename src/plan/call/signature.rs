@@ -36,10 +36,6 @@ impl Signature {
 
     #[inline(always)]
     pub fn of(call: &Call) -> Self {
-        let [low, high] = (call.peer as u16).to_le_bytes();
-        let (purpose, kind, data_type) = (call.purpose as u8, call.kind as u8, call.data_type as u8);
-        let [uneven, recorded] = (call.recorded << 1 | u16::from(call.uneven)).to_le_bytes();
-        let shape = [purpose, kind, uneven, data_type, call.fold as u8, low, high, recorded];
         let count = match call.counts() {
             _ if !call.uneven => call.count as u64,
             _ if call.has_private_counts() => 0,
@@ -47,7 +43,17 @@ impl Signature {
                 sent.iter().chain(received).fold(0, |digest, &count| mix(digest, count as u64))
             }
         };
-        Self { shape: u64::from_le_bytes(shape), count }
+        let [uneven, recorded] = (call.recorded << 1 | u16::from(call.uneven)).to_le_bytes();
+        let rest = u64::from_le_bytes([0, 0, uneven, 0, call.fold as u8, 0, 0, recorded]);
+        Self { shape: Self::of_transfer(call).shape | rest, count }
+    }
+
+    /// The same in fewer instructions, for a send or a receive that is in no graph.
+    #[inline(always)]
+    pub fn of_transfer(call: &Call) -> Self {
+        let [low, high] = (call.peer as u16).to_le_bytes();
+        let shape = [call.purpose as u8, call.kind as u8, 0, call.data_type as u8, 0, low, high, 0];
+        Self { shape: u64::from_le_bytes(shape), count: call.count as u64 }
     }
 
     /// The digest of all calls up to this one, given that of those before it.

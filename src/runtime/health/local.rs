@@ -15,7 +15,7 @@ pub(super) fn find_obstacle(queue: &OpQueue, context: &Context) -> Result<()> {
     check_counterpart(queue, context, &|peer| {
         // A later refusal hides an earlier one. But it shows that the peer is done with this call, and
         // in shared memory nothing is still on its way.
-        queue.refusals(peer, context).map(|last| last.get().min(queue.calls))
+        queue.refusals(peer, context).each_ref().map(|last| last.get().min(queue.calls))
     })?;
     let owes_work = |rank| channel != Channel::Collective || segment.journal(rank).finished() < queue.calls;
     let absent = channel

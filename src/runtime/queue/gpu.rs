@@ -172,18 +172,17 @@ impl OpQueue {
 
     /// Says that this rank has come to its next call. Returns whether that has the host's protocol.
     #[inline(always)]
-    pub(super) fn claim(&self, purpose: Purpose, context: &Context) -> bool {
-        let is_before_cutover =
-            context.peers.as_ref().is_none_or(|peers| peers.claim(self.channel, self.calls + 1));
+    pub(super) fn claim(&self, purpose: Purpose) -> bool {
+        let Some(claims) = &self.claims else { return true };
         // All ranks make the library's own collectives on the host.
-        is_before_cutover || purpose != Purpose::User
+        claims.claim(self.calls + 1) || purpose != Purpose::User
     }
 
     /// Whether the first job can start with the host's protocol at once.
     #[inline(always)]
-    pub(super) fn is_ready_for_host(&self, context: &Context) -> bool {
+    pub(super) fn is_ready_for_host(&self) -> bool {
         let job = &self.jobs[0];
-        job.is_plain() && self.claim(job.call().map_or(Purpose::User, |call| call.purpose), context)
+        job.is_plain() && self.claim(job.call().map_or(Purpose::User, |call| call.purpose))
     }
 
     /// Whether the watchdog, and not the queue, finds out why the first job waits.
@@ -220,7 +219,7 @@ impl OpQueue {
                 self.order.stage = Stage::AwaitingProxy;
                 return Ok(Some(Progress::NeedsPolling));
             }
-            if self.claim(job.call().map_or(Purpose::User, |call| call.purpose), context) {
+            if self.claim(job.call().map_or(Purpose::User, |call| call.purpose)) {
                 self.order.stage = Stage::Unknown;
                 return if is_proxied { self.buffer_send(context).map(|()| None) } else { Ok(None) };
             }

@@ -17,7 +17,8 @@ use super::{Channel, Context, HoldKind, Job, Progress};
 use crate::config::backends::CAN_TRACE;
 use crate::config::backends::shm::Counter;
 use crate::config::trace::Event;
-use crate::plan::call::{Call, Signature};
+use crate::memory::peers::Claims;
+use crate::plan::call::{Call, Purpose, Signature};
 use collectives::Collectives;
 use gpu::GpuOrder;
 use pair::Pair;
@@ -49,6 +50,8 @@ pub(super) struct OpQueue {
     pub stall: Stall,
     /// How many calls have started, including those with invalid arguments.
     pub calls: u64,
+    /// If kernels could make the channel's calls.
+    claims: Option<Claims>,
     /// The last call that is known to have the host's protocol.
     claimed: u64,
     jobs: VecDeque<Job>,
@@ -62,7 +65,7 @@ pub(super) struct OpQueue {
 }
 
 impl OpQueue {
-    pub fn new(channel: Channel, context: &Context) -> Self {
+    pub fn new(channel: Channel, context: &mut Context) -> Self {
         Self {
             channel,
             protocol: match channel {
@@ -72,6 +75,7 @@ impl OpQueue {
             },
             stall: Stall::default(),
             calls: 0,
+            claims: context.peers.as_ref().map(|peers| peers.claims(channel)),
             claimed: 0,
             jobs: VecDeque::new(),
             has_started: false,
@@ -83,7 +87,7 @@ impl OpQueue {
     }
 
     #[cold]
-    pub fn boxed(channel: Channel, context: &Context) -> Box<Self> {
+    pub fn boxed(channel: Channel, context: &mut Context) -> Box<Self> {
         Box::new(Self::new(channel, context))
     }
 
@@ -107,22 +111,36 @@ impl OpQueue {
         Ok(progress)
     }
 
-    /// Whether `call` is next, and needs no device and no trace. If so, the host's protocol has been claimed for it.
+    /// Whether the collective `call` is next, and needs no device and no trace. If so, the host's protocol has been claimed for it.
     #[inline(always)]
     pub fn can_run_inline(&mut self, call: &Call, context: &Context) -> bool {
         let is_plain = call.device.is_none() && !call.scale_is_address;
-        let is_supported = || match &self.protocol {
-            Protocol::Collectives(collectives) => collectives.can_run_inline(call, context),
-            Protocol::Pair(_) => true,
-        };
-        if !(is_plain && self.is_idle() && !(CAN_TRACE && context.exec.recorder.is_some()) && is_supported())
-        {
+        is_plain
+            && matches!(&self.protocol, Protocol::Collectives(collectives) if collectives.can_run_inline(call, context))
+            && self.claim_inline(call.purpose, context)
+    }
+
+    /// The same for a send or a receive on host memory.
+    #[inline(always)]
+    pub fn can_transfer_inline(&mut self, context: &Context) -> bool {
+        self.claim_inline(Purpose::User, context)
+    }
+
+    #[inline(always)]
+    fn claim_inline(&mut self, purpose: Purpose, context: &Context) -> bool {
+        if !self.is_idle() || CAN_TRACE && context.exec.recorder.is_some() {
             return false;
         }
         // A claim is a memory barrier, so a batch makes them all before it writes to its peers.
-        if self.claimed <= self.calls && self.claim(call.purpose, context) {
+        if !self.is_claimed() && self.claim(purpose) {
             self.claimed = self.calls + 1;
         }
+        self.is_claimed()
+    }
+
+    /// Whether the next call is known to have the host's protocol.
+    #[inline(always)]
+    pub fn is_claimed(&self) -> bool {
         self.claimed > self.calls
     }
 
@@ -149,7 +167,8 @@ impl OpQueue {
         inline: Inline,
         context: &mut Context,
     ) -> Result<bool> {
-        self.open(Some(call), context)?;
+        self.take_number(context)?;
+        context.log_transfer(Signature::of_transfer(call));
         let Protocol::Pair(pair) = &mut self.protocol else { return Ok(false) };
         pair.start(call, self.calls, inline == Inline::Blocking, context);
         let may_spin = inline == Inline::Blocking && context.exec.spins && !pair.is_remote();
@@ -170,7 +189,7 @@ impl OpQueue {
     fn advance(&mut self, context: &mut Context) -> Result<Progress> {
         let mut progress = Progress::Blocked;
         if !self.has_started {
-            if !self.is_ready_for_host(context)
+            if !self.is_ready_for_host()
                 && let Some(progress) = self.advance_beside_gpu(context)?
             {
                 return Ok(progress);
@@ -225,9 +244,7 @@ impl OpQueue {
     /// were invalid.
     #[inline(always)]
     fn open(&mut self, call: Option<&Call>, context: &Context) -> Result<Signature> {
-        context.segment.check()?;
-        self.has_started = true;
-        self.calls += 1;
+        self.take_number(context)?;
         let signature = if let Some(call) = call { Signature::of(call) } else { Signature::REFUSED };
         match (&mut self.protocol, call) {
             (Protocol::Collectives(collectives), _) => collectives.open(call, self.calls, signature, context),
@@ -235,6 +252,13 @@ impl OpQueue {
             (Protocol::Pair(_), None) => self.note_refusal(context),
         }
         Ok(signature)
+    }
+
+    #[inline(always)]
+    fn take_number(&mut self, context: &Context) -> Result<()> {
+        context.segment.check()?;
+        (self.has_started, self.calls) = (true, self.calls + 1);
+        Ok(())
     }
 
     /// Tells the peer that this send or receive had invalid arguments, so that its own does not wait for it.
@@ -250,7 +274,7 @@ impl OpQueue {
 
     /// On one host: the numbers of the last send and the last receive between this queue and that of `peer` that
     /// had invalid arguments.
-    pub fn refusals<'a>(&self, peer: usize, context: &'a Context) -> [&'a Counter; 2] {
+    pub fn refusals<'a>(&self, peer: usize, context: &'a Context) -> &'a [Counter; 2] {
         let (from, to) =
             if self.channel == Channel::To(peer) { (context.rank, peer) } else { (peer, context.rank) };
         context.segment.pair_ring(Stream::PointToPoint, from, to).refused()

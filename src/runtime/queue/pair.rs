@@ -29,8 +29,8 @@ pub(in crate::runtime) struct Pair {
 }
 
 impl Pair {
-    pub fn sender(peer: usize, context: &Context) -> Self {
-        let end = End::Send(Sender::new(Stream::PointToPoint, peer, &context.exec));
+    pub fn sender(peer: usize, context: &mut Context) -> Self {
+        let end = End::Send(Sender::new(Stream::PointToPoint, peer, &mut context.exec));
         Self { peer, end, envelope: Envelope::default() }
     }
 
@@ -107,8 +107,8 @@ impl Pair {
 
     /// Whether the next receive would have to wait for a peer on this host.
     #[inline(always)]
-    pub fn awaits_neighbour(&self) -> bool {
-        matches!(&self.end, End::Receive { receiver, .. } if receiver.awaits_neighbour())
+    pub fn awaits_neighbour(&self, context: &Context) -> bool {
+        matches!(&self.end, End::Receive { receiver, .. } if receiver.awaits_neighbour(&context.exec))
     }
 
     #[inline(always)]

@@ -127,7 +127,7 @@ impl Tagged {
         if call.is_send() {
             let destination = self.destinations[peer].get_or_insert_with(|| {
                 let (sender, (sends, stall)) =
-                    (Sender::new(Stream::Tagged, peer, &context.exec), Default::default());
+                    (Sender::new(Stream::Tagged, peer, &mut context.exec), Default::default());
                 Box::new(Destination { sender, sends, has_started: false, stall })
             });
             if destination.sends.is_empty() {

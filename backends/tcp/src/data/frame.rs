@@ -7,8 +7,8 @@ use crate::mailbox::ChannelId;
 pub(super) const HEADER: usize = size_of::<Header>();
 
 /// A message up to this long is one piece, on the first connection. It is read with its header, and copied. A longer
-/// one goes straight to its buffer, at the price of another system call.
-pub(super) const SHORT: usize = 16 << 10;
+/// one goes straight to its buffer, at the price of another system call. It is 16 KiB, and room for an envelope.
+pub(super) const SHORT: usize = (16 << 10) + 64;
 
 /// What a piece counts against its channel's window, beyond its length. It covers the receiver's bookkeeping.
 pub(super) const OVERHEAD: u64 = 256;

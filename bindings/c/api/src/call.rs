@@ -4,13 +4,13 @@ use std::ffi::{c_int, c_void};
 use std::{ptr, slice};
 
 use oxccl::backend::error;
+use oxccl::internal::HostCall;
 use oxccl::{RawBuffers, Result};
 use oxccl_c_shared::boundary::boundary;
-use oxccl_c_shared::call::{self, Arguments, MakeOperation, without_arguments};
+use oxccl_c_shared::call::{self, Arguments, MakeOperation};
 use oxccl_c_shared::comm::{COMMS, Comm};
 use oxccl_c_shared::group;
 use oxccl_c_shared::op::SUM;
-use oxccl_c_shared::plain::StatusOut;
 use oxccl_c_shared::table::{Handle, Ref};
 
 use crate::status::Status;
@@ -80,22 +80,22 @@ impl Call {
             #[inline(always)]
             || {
                 let (comm, make_operation) = (COMMS.get(comm)?, make_operation());
-                if !stream.is_null() || group::is_open() {
+                let group = group::current();
+                if stream.is_null()
+                    && !group.has_steps()
                     // SAFETY: guaranteed by the caller.
-                    return unsafe { self.submit(comm, stream, make_operation) };
+                    && let Ok((arguments, buffers)) = unsafe { self.decode(&comm) }
+                    && let Some(call) = HostCall::new(&comm.core, make_operation(arguments), buffers)
+                {
+                    return if group.is_open() { group.defer(comm, call) } else { call.run(&comm.core) };
                 }
                 // SAFETY: as above.
-                match unsafe { self.decode(&comm) } {
-                    Ok((arguments, buffers)) => comm.core.run(make_operation(arguments), buffers),
-                    Err(error) => {
-                        Err(group::refuse(comm, without_arguments(make_operation, self.rank as usize), error))
-                    }
-                }
+                unsafe { self.submit(comm, stream, make_operation) }
             },
         )
     }
 
-    /// Adds the call to the open group, or enqueues it in its stream.
+    /// Enqueues the call in its stream, adds it to a group's steps, or refuses it.
     ///
     /// # Safety
     /// As for `make`.
@@ -107,12 +107,7 @@ impl Call {
         make_operation: MakeOperation,
     ) -> Result<()> {
         // SAFETY: guaranteed by the caller.
-        let decoded = match unsafe { self.decode(&comm) } {
-            Ok((arguments, buffers)) if stream.is_null() && group::takes_plain_calls() => {
-                return group::defer_plain(comm, make_operation(arguments), buffers, StatusOut::NONE);
-            }
-            decoded => decoded,
-        };
+        let decoded = unsafe { self.decode(&comm) };
         // SAFETY: as above.
         let open_stream = || (!stream.is_null()).then(|| unsafe { stream::decode(stream) }).transpose();
         call::submit(comm, make_operation, self.rank as usize, decoded, open_stream)

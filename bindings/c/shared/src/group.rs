@@ -2,9 +2,11 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
-use std::mem::{self, ManuallyDrop};
+use std::mem::ManuallyDrop;
+use std::ptr;
 
 use oxccl::backend::error;
+use oxccl::internal::HostCall;
 use oxccl::{Error, Op, Operation, RawBuffers, Result, Turn};
 
 use crate::call::{Arguments, IdentifiedStream, MakeOperation, without_arguments};
@@ -18,24 +20,58 @@ use crate::turns::Turns;
 // It has no destructor, so calls from `atexit` handlers can still use it.
 thread_local! {
     static GROUP: ManuallyDrop<Group> = const {
-        ManuallyDrop::new(Group { depth: Cell::new(0), calls: RefCell::new(Calls::NONE) })
+        ManuallyDrop::new(Group { depth: Cell::new(0), plain: RefCell::new(None), steps: RefCell::new(Vec::new()) })
     };
 }
 
-struct Group {
+/// A thread's open group, if it has one.
+pub struct Group {
     depth: Cell<usize>,
-    calls: RefCell<Calls>,
-}
-
-struct Calls {
     /// They start before the steps.
-    plain: Option<PlainCalls>,
-    /// From the first call that has a stream, is set-up or is rejected by the binding, every call that keeps an order.
-    steps: Vec<Step>,
+    plain: RefCell<Option<PlainCalls>>,
+    /// From the first call that has a stream, is set-up or is invalid, every call that keeps an order.
+    steps: RefCell<Vec<Step>>,
 }
 
-impl Calls {
-    const NONE: Self = Self { plain: None, steps: Vec::new() };
+impl Group {
+    /// Adds a call to the group, which is open and has no steps.
+    #[inline(never)]
+    pub fn defer(&self, comm: Ref<Comm>, call: HostCall<'_>) -> Result<()> {
+        self.plain.borrow_mut().get_or_insert_with(PlainCalls::new).add_valid(comm, call)
+    }
+
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        self.depth.get() > 0
+    }
+
+    /// Whether later calls have to be steps too.
+    #[inline(always)]
+    pub fn has_steps(&self) -> bool {
+        self.is_open() && !self.steps.borrow().is_empty()
+    }
+
+    /// Ends a group. Returns whether it was the outermost.
+    #[inline]
+    fn close(&self) -> Result<bool> {
+        let depth = self.depth.get().checked_sub(1);
+        self.depth.set(depth.ok_or_else(|| error!(InvalidUsage, "this thread has no open group"))?);
+        Ok(!self.is_open())
+    }
+
+    fn start(&self, streams: Streams) -> Started {
+        let (mut plain, steps) = (self.plain.take(), self.steps.take());
+        plain.iter_mut().for_each(PlainCalls::start);
+        let started = if steps.is_empty() { Started::default() } else { start_steps(steps, streams) };
+        started.after(plain)
+    }
+}
+
+/// This thread's group. To look it up is a call into the dynamic loader, so a short call does that once.
+#[inline(always)]
+pub fn current() -> &'static Group {
+    // SAFETY: it is never dropped, and is not `Sync`, so the reference stays on its thread.
+    GROUP.with(|group| unsafe { &*ptr::from_ref(&**group) })
 }
 
 enum Step {
@@ -64,7 +100,7 @@ impl Step {
     }
 
     fn defer(self) {
-        GROUP.with(|group| group.calls.borrow_mut().steps.push(self));
+        current().steps.borrow_mut().push(self);
     }
 }
 
@@ -101,13 +137,13 @@ impl Deferred {
 
 #[inline]
 pub fn is_open() -> bool {
-    GROUP.with(|group| group.depth.get() > 0)
+    current().is_open()
 }
 
 /// Whether a group is open, to which [`defer_plain`] can add any call that has no stream.
 #[inline]
 pub fn takes_plain_calls() -> bool {
-    GROUP.with(|group| group.depth.get() > 0 && group.calls.borrow().steps.is_empty())
+    is_open() && !current().has_steps()
 }
 
 /// Validates a call that has no stream, and adds it to the open group, ahead of any step.
@@ -118,20 +154,13 @@ pub fn defer_plain(
     buffers: RawBuffers,
     status: StatusOut,
 ) -> Result<()> {
-    GROUP.with(|group| {
-        group
-            .calls
-            .borrow_mut()
-            .plain
-            .get_or_insert_with(PlainCalls::new)
-            .add(comm, operation, buffers, status)
-    })
+    current().plain.borrow_mut().get_or_insert_with(PlainCalls::new).add(comm, operation, buffers, status)
 }
 
 /// The stream of the open group's last call.
 #[cfg(feature = "cuda")]
 pub(crate) fn last_stream() -> Option<IdentifiedStream> {
-    GROUP.with(|group| Some(group.calls.borrow().steps.last()?.in_stream()?.1.clone()))
+    Some(current().steps.borrow().last()?.in_stream()?.1.clone())
 }
 
 /// Adds a call that has been checked to the open group.
@@ -182,42 +211,37 @@ pub fn set_up_collective<A: Send + 'static>(
 
 #[inline]
 pub fn open() {
-    GROUP.with(|group| group.depth.set(group.depth.get() + 1));
+    current().depth.update(|depth| depth + 1);
 }
 
 /// Ends a group. The outermost runs its calls, and waits for those that have no stream.
 pub fn end() -> Result<()> {
-    match close()? {
-        Calls { plain, steps } if steps.is_empty() => plain.map_or(Ok(()), |mut plain| plain.finish()),
-        calls => start(calls, Streams::NotAwaited).wait(),
+    let group = current();
+    if !group.close()? {
+        Ok(())
+    } else if group.steps.borrow().is_empty() {
+        group.plain.take().as_mut().map_or(Ok(()), PlainCalls::finish)
+    } else {
+        group.start(Streams::NotAwaited).wait()
     }
 }
 
 /// Ends the outermost group, and leaves its calls running.
 pub fn end_async() -> Result<Started> {
-    if GROUP.with(|group| group.depth.get()) > 1 {
+    let group = current();
+    if group.depth.get() > 1 {
         return Err(error!(InvalidUsage, "only the outermost group can end with a request"));
     }
-    Ok(start(close()?, Streams::Awaited))
+    group.close().map(|_| group.start(Streams::Awaited))
 }
 
 /// Ends a group. The outermost discards its calls.
 pub fn discard() -> Result<()> {
-    close().map(drop)
-}
-
-/// Ends a group. Returns the calls if it was the outermost, and else none.
-fn close() -> Result<Calls> {
-    GROUP.with(|group| {
-        let Group { depth, calls } = &**group;
-        depth.set(
-            depth
-                .get()
-                .checked_sub(1)
-                .ok_or_else(|| error!(InvalidUsage, "this thread has no open group"))?,
-        );
-        Ok(if depth.get() > 0 { Calls::NONE } else { mem::replace(&mut *calls.borrow_mut(), Calls::NONE) })
-    })
+    let group = current();
+    if group.close()? {
+        drop((group.plain.take(), group.steps.take()));
+    }
+    Ok(())
 }
 
 /// Whether [`Started`] waits for the calls in streams too.
@@ -234,12 +258,6 @@ fn give_turn(step: Step, turns: &mut Turns) -> Step {
         Ok(turn) => Step::Call(comm, Deferred { turn, ..call }, buffers),
         Err(error) => Step::Refused(comm, without_arguments(call.make_operation, call.rank), error),
     }
-}
-
-fn start(Calls { mut plain, steps }: Calls, streams: Streams) -> Started {
-    plain.iter_mut().for_each(PlainCalls::start);
-    let started = if steps.is_empty() { Started::default() } else { start_steps(steps, streams) };
-    started.after(plain)
 }
 
 /// Starts the calls, and finishes the set-up. This thread may hold several ranks that wait for each other, so

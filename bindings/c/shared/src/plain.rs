@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use oxccl::internal::CallList;
+use oxccl::internal::{CallList, HostCall};
 use oxccl::{Operation, RawBuffers, Received, Result};
 
 use crate::comm::Comm;
@@ -69,12 +69,24 @@ impl PlainCalls {
             self.statuses.push((self.list.count(), status));
         }
         let outcome = self.list.add(&comm.core, operation, buffers);
+        self.keep(comm);
+        outcome
+    }
+
+    #[inline(always)]
+    pub fn add_valid(&mut self, comm: Ref<Comm>, call: HostCall<'_>) -> Result<()> {
+        let outcome = self.list.add_valid(&comm.core, call);
+        self.keep(comm);
+        outcome
+    }
+
+    #[inline(always)]
+    fn keep(&mut self, comm: Ref<Comm>) {
         match self.other_comms.last().or(self.first_comm.as_ref()) {
             None => self.first_comm = Some(comm),
             Some(last) if last.handle() != comm.handle() => self.other_comms.push(comm),
             Some(_) => {}
         }
-        outcome
     }
 
     /// Leaves the calls running in the background, where their communicators count them as pending.

@@ -31,23 +31,14 @@ pub(crate) struct PendingOperation<B> {
 // SAFETY: `&self` gives no access to the buffers, and the completion is `Sync`.
 unsafe impl<B> Sync for PendingOperation<B> {}
 
-/// How a call gets to the engine.
-#[derive(Clone, Copy)]
-pub(crate) enum Launch<'a> {
-    Now,
-    InTurn(&'a Turn),
-    /// As a receive that may succeed without a message.
-    Listening,
-}
-
 impl<B: Buffers> PendingOperation<B> {
-    /// Starts a call, and says how soon the progress thread has to look at it.
+    /// Starts a call, now or in `turn`, and says how soon the progress thread has to look at it.
     #[inline]
     pub fn start(
         comm: &Communicator,
         operation: Operation<'_>,
         buffers: B,
-        launch: Launch<'_>,
+        turn: Option<&Turn>,
     ) -> (Self, Urgency) {
         let owned =
             Recycled::new(Owned { completion: Completion::default(), counts: Default::default(), buffers });
@@ -55,50 +46,45 @@ impl<B: Buffers> PendingOperation<B> {
         let Owned { completion, counts, buffers } = unsafe { &mut *owned.as_ptr() };
         let call = Call::new(operation, buffers.describe(), comm.rank(), comm.size());
         // SAFETY: `owned` is freed only after a wait.
-        let (turn, urgency) = unsafe { launch.start(comm, operation, call, counts, completion) };
+        let (turn, urgency) = unsafe { launch(comm, operation, call, turn, counts, completion) };
         (Self { comm: comm.clone(), owned, turn }, urgency)
     }
 }
 
-impl Launch<'_> {
-    /// # Safety
-    /// `counts`, `completion` and the call's buffers stay in place until the completion is done.
-    unsafe fn start(
-        self,
-        comm: &Communicator,
-        operation: Operation<'_>,
-        call: Result<Call>,
-        counts: &mut [Vec<usize>; 2],
-        completion: *mut Completion,
-    ) -> (Weak<Group>, Urgency) {
-        let checked = call.and_then(|call| {
-            let driver = comm.driver()?;
-            if let Self::InTurn(turn) = self {
-                turn.check(&call)?;
+/// # Safety
+/// `counts`, `completion` and the call's buffers stay in place until the completion is done.
+unsafe fn launch(
+    comm: &Communicator,
+    operation: Operation<'_>,
+    call: Result<Call>,
+    turn: Option<&Turn>,
+    counts: &mut [Vec<usize>; 2],
+    completion: *mut Completion,
+) -> (Weak<Group>, Urgency) {
+    let checked = call.and_then(|call| {
+        let driver = comm.driver()?;
+        turn.map_or(Ok(()), |turn| turn.check(&call))?;
+        Ok((driver, call))
+    });
+    let (driver, mut call) = match checked {
+        Ok(checked) => checked,
+        // SAFETY: no job points to the completion.
+        Err(error) => return (Weak::new(), refuse(comm, operation, error, unsafe { &mut *completion })),
+    };
+    if call.uneven {
+        *counts = <[_; 2]>::from(call.counts()).map(<[_]>::to_vec);
+        (call.sent_counts, call.received_counts) = (&counts[0][..], &counts[1][..]);
+    }
+    // SAFETY: the caller guarantees it.
+    unsafe {
+        match turn {
+            Some(turn) => (turn.add(comm, Job::new(call, &*completion)), Urgency::Never),
+            None if call.device.is_none() => (Weak::new(), driver.start(&call, &*completion)),
+            None => {
+                comm.post(Job::new(call, &*completion)).expect("the communicator is this process's");
+                (Weak::new(), Urgency::Now)
             }
-            Ok((driver, call))
-        });
-        let (driver, mut call) = match checked {
-            Ok(checked) => checked,
-            // SAFETY: no job points to the completion.
-            Err(error) => return (Weak::new(), refuse(comm, operation, error, unsafe { &mut *completion })),
-        };
-        if call.uneven {
-            *counts = <[_; 2]>::from(call.counts()).map(<[_]>::to_vec);
-            (call.sent_counts, call.received_counts) = (&counts[0][..], &counts[1][..]);
         }
-        // SAFETY: the caller guarantees it.
-        unsafe {
-            let completion = &*completion;
-            let job = match self {
-                Self::InTurn(turn) => return (turn.add(comm, Job::new(call, completion)), Urgency::Never),
-                Self::Now if call.device.is_none() => return (Weak::new(), driver.start(&call, completion)),
-                Self::Now => Job::new(call, completion),
-                Self::Listening => Job::new(call, completion).listening(),
-            };
-            comm.post(job).expect("the communicator is this process's");
-        }
-        (Weak::new(), Urgency::Now)
     }
 }
 

@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use oxccl_backend::{Error, Result};
 
-use crate::api::pending::{Launch, PendingOperation};
-use crate::runtime::Engine;
-use crate::{Buffers, Communicator, Operation, Received};
+use crate::api::pending::PendingOperation;
+use crate::{Buffers, Communicator, Operation, Received, Turn};
 
 /// A call from [`Communicator::start`], which owns its buffers until it has finished.
 ///
@@ -17,8 +16,13 @@ pub struct Request<B>(PendingOperation<B>);
 
 impl<B: Buffers> Request<B> {
     #[inline]
-    pub(crate) fn new(comm: &Communicator, operation: Operation<'_>, buffers: B, launch: Launch<'_>) -> Self {
-        let (pending, urgency) = PendingOperation::start(comm, operation, buffers, launch);
+    pub(crate) fn new(
+        comm: &Communicator,
+        operation: Operation<'_>,
+        buffers: B,
+        turn: Option<&Turn>,
+    ) -> Self {
+        let (pending, urgency) = PendingOperation::start(comm, operation, buffers, turn);
         comm.notify_background(urgency);
         Self(pending)
     }
@@ -125,7 +129,7 @@ impl Communicator {
     /// # Ok::<(), oxccl::Error>(())
     /// ```
     pub fn start<B: Buffers + Send + 'static>(&self, operation: Operation<'_>, buffers: B) -> Request<B> {
-        Request::new(self, operation, buffers, Launch::Now)
+        Request::new(self, operation, buffers, None)
     }
 
     /// Like [`start`](Self::start) and then [`Request::wait_timeout`], but a call that finishes in that time
@@ -137,29 +141,11 @@ impl Communicator {
         buffers: B,
         timeout: Duration,
     ) -> Request<B> {
-        let (pending, urgency) = PendingOperation::start(self, operation, buffers, Launch::Now);
+        let (pending, urgency) = PendingOperation::start(self, operation, buffers, None);
         let request = Request(pending);
         if request.wait_timeout(timeout).is_none() {
             self.notify_background(urgency);
         }
         request
-    }
-
-    /// Starts a short receive of host memory, for a message that may never be sent. Across hosts, it succeeds and
-    /// leaves the buffers as they were if `from` leaves without sending. A death still fails the communicator.
-    #[doc(hidden)]
-    pub fn listen<B: Buffers + Send + 'static>(&self, from: usize, buffers: B) -> Request<B> {
-        let request = Request::new(self, Operation::Recv { from }, buffers, Launch::Listening);
-        request.is_done();
-        request
-    }
-
-    /// Across hosts, ends the receives of [`listen`](Self::listen) as if their peers had left, so that this rank
-    /// can leave. It must receive nothing afterwards.
-    #[doc(hidden)]
-    pub fn stop_listening(&self) {
-        if let (Ok(driver), false) = (self.driver(), self.is_on_one_host()) {
-            driver.with_all_jobs(Engine::stop_listening);
-        }
     }
 }

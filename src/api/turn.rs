@@ -8,7 +8,6 @@ use oxccl_backend::gpu::KernelQueue;
 use oxccl_backend::{Device, Hold, Result, Stream, error};
 use oxccl_os::process::{Generation, lock};
 
-use crate::api::pending::Launch;
 use crate::plan::call::Call;
 use crate::runtime::gpu::{BufferCheck, Queueing};
 use crate::runtime::{HoldKind, Job, StreamHold};
@@ -225,7 +224,7 @@ impl Communicator {
         operation: Operation<'_>,
         buffers: B,
     ) -> Request<B> {
-        Request::new(self, operation, buffers, Launch::InTurn(turn))
+        Request::new(self, operation, buffers, Some(turn))
     }
 
     /// Makes a call in a turn, with nothing to wait for but the stream. The call has finished, as far as

@@ -8,7 +8,6 @@ use oxccl_backend::{Hold, Result};
 
 use super::{Channel, Completion, HoldKind, Received, StreamHold};
 use crate::config::unwind;
-use crate::exec::p2p::MAX_ENCLOSED;
 use crate::plan::call::Call;
 
 pub(crate) struct Job {
@@ -31,7 +30,6 @@ struct Extras {
     /// If kernels make the call, and the job only waits for them.
     ticket: Option<u64>,
     is_replay: bool,
-    is_listener: bool,
 }
 
 // SAFETY: a call is `Send`, and a completion is an atomic.
@@ -96,20 +94,6 @@ impl Job {
     pub fn replayed(mut self) -> Self {
         self.extras().is_replay = true;
         self
-    }
-
-    /// Lets a receive end with no message. Its transfer then stays pending, so only a receive that the transport
-    /// puts into the queue's own memory can: any other stays as it is.
-    pub fn listening(mut self) -> Self {
-        let is_enclosed = |call: &Call| call.count * call.data_type.size() <= MAX_ENCLOSED;
-        if self.call().is_some_and(|call| call.device.is_none() && is_enclosed(call)) {
-            self.extras().is_listener = true;
-        }
-        self
-    }
-
-    pub(super) fn is_listener(&self) -> bool {
-        self.extras.as_ref().is_some_and(|extras| extras.is_listener)
     }
 
     #[inline(always)]

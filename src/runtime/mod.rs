@@ -233,16 +233,6 @@ impl Engine {
         }
     }
 
-    /// Ends every receive that is listening.
-    #[cold]
-    pub fn stop_listening(&mut self) {
-        // Some may not have started.
-        self.poll();
-        if !self.failed {
-            self.guard(|engine| engine.each_busy_pair(&mut |pair, context| Ok(pair.stop_listening(context))));
-        }
-    }
-
     /// How long a queue may stand still.
     pub fn timeout(&mut self) -> &mut Duration {
         &mut self.clock.timeout

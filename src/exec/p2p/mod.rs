@@ -20,7 +20,7 @@ use bounce::BounceBuffers;
 use network::{NetReceiver, NetSender};
 use shared::{RingReceiver, RingSender};
 
-pub(crate) use network::{MAX_ENCLOSED, Token};
+pub(crate) use network::Token;
 
 /// What a receiver learns of a message before it takes it.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

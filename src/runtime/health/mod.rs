@@ -10,7 +10,7 @@ mod remote;
 use std::time::{Duration, Instant};
 
 use crate::config::backends::shm::Segment;
-use oxccl_backend::{ErrorKind, Result, error};
+use oxccl_backend::{Result, error};
 
 use super::queue::OpQueue;
 use super::{Channel, Context, Progress};
@@ -118,11 +118,6 @@ pub(super) fn examine(queue: &mut OpQueue, context: &mut Context, tick: Tick) ->
     };
     match (wait, obstacle) {
         (Progress::Moved | Progress::Finished, _) => return Ok(progress),
-        (Progress::Blocked, Err(error))
-            if error.kind() == ErrorKind::RankLost && remote::listens_in_vain(queue, context) =>
-        {
-            return Ok(queue.stop_listening(context));
-        }
         (Progress::Blocked, Err(error)) => return Err(error),
         (Progress::Blocked, _)
             if let Some(peer) = passed_by

@@ -75,13 +75,11 @@ pub(super) fn find_obstacle(queue: &OpQueue, context: &mut Context, stalled: Dur
         return Err(lost(queue, context, dead, &Absence::Died));
     }
     let has_waited = stalled >= FOR_A_DISTANT_CAUSE;
-    // A goodbye may come well after the end of the data, and would spare a listener the error.
-    let awaits_goodbye = queue.is_listening() && stalled < control.host_timeout;
     match (fault, news.absence) {
         (Some((_, Fault::Lost(_))), Some(absence)) => Err(lost(queue, context, peer, &absence)),
         (_, Some(absence)) if has_peer_ended => Err(lost(queue, context, peer, &absence)),
         _ if has_peer_ended => Err(lost(queue, context, peer, &"has died or left")),
-        (Some((_, Fault::Lost(cause))), _) if has_waited && !awaits_goodbye => {
+        (Some((_, Fault::Lost(cause))), _) if has_waited => {
             Err(lost(queue, context, peer, &format_args!("is lost ({cause})")))
         }
         (Some((_, Fault::Unexpected)), _) if has_waited => Err(own.out_of_step(theirs)),
@@ -98,17 +96,6 @@ fn host_shows_unfinished(context: &Context, dead: usize) -> bool {
         number > if rank == dead { journal.finished() } else { journal.started() }
     };
     router.control.knew_of_death_before(number) || router.neighbours().iter().enumerate().any(is_behind)
-}
-
-/// Whether the queue is listening for a rank that has left, and not died.
-pub(super) fn listens_in_vain(queue: &OpQueue, context: &Context) -> bool {
-    let (Channel::From(peer), Some(Router { control, .. })) = (queue.channel, &context.exec.router) else {
-        return false;
-    };
-    let news = control.ask(peer, RAREST_QUESTION);
-    // A goodbye reaches only the ranks that had a link to it, but news of a death is passed on.
-    let has_left_unheard = news.gone_since.is_some() && control.dead().is_none();
-    queue.is_listening() && news.absence.map_or(has_left_unheard, |absence| absence != Absence::Died)
 }
 
 /// A queue's wait for the network.

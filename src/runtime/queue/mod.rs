@@ -353,21 +353,6 @@ impl OpQueue {
         }
     }
 
-    /// Whether the first job is a receive that may end with no message.
-    pub fn is_listening(&self) -> bool {
-        self.has_started && self.jobs.front().is_some_and(Job::is_listener)
-    }
-
-    /// Ends the first job with no message, if it is listening.
-    #[cold]
-    pub fn stop_listening(&mut self, context: &mut Context) -> Progress {
-        if !self.is_listening() {
-            return Progress::Blocked;
-        }
-        self.stall.end(&context.segment);
-        self.finish(context)
-    }
-
     /// Whether a stream waits for the first job.
     pub fn holds_stream(&self) -> bool {
         self.jobs.front().is_some_and(|job| job.hold().is_some())

@@ -10,9 +10,13 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
+import busy as busy_machine
+import interfaces
 import kit
 import plot
+import sweep as sweeps
 import tables
+from interfaces import INTERFACES
 from results import COLLECTIVES, MODES, Results, load
 from timing import Run, time_oxccl, time_peer
 
@@ -35,12 +39,15 @@ def parser() -> argparse.ArgumentParser:
         added.set_defaults(action=action)
         if action is not report:
             added.add_argument("--kit", type=Path, default=DEFAULT_KIT, metavar="DIR", help="(%(default)s)")
-        if action is not prepare:
+        if action in (run, report):
             added.add_argument("--plot", type=Path, metavar="FILE", help="also draw the ratios as an SVG")
         return added.add_argument
 
+    all_interfaces = ", ".join(INTERFACES)
     option = command(prepare)
     option("--oxccl", type=Path, metavar="FILE", help="the command to time (a release build of this source)")
+    option("-i", "--interfaces", type=names_in(INTERFACES), help=f"for sweep and busy: of {all_interfaces}")
+    option("--profile", default="release", help="cargo's (release)")
     option("--pack", type=Path, metavar="FILE", help="also write the kit as a .tar.gz, for another machine")
 
     option = command(run)
@@ -59,25 +66,45 @@ def parser() -> argparse.ArgumentParser:
     option("--limits", action="store_true", help="also show the share of the machine's limits")
     option("-o", "--output", type=Path, metavar="FILE", help="store the results, after each library's turn")
 
+    option = command(sweep)
+    option("-n", "--ranks", type=list_of(count), default="2", help="such as 3,7: at most one a CPU (2)")
+    option("-m", "--modes", type=names_in(MODES), default="plain", help=f"of {', '.join(MODES)} (plain)")
+    option(
+        "-c",
+        "--calls",
+        type=names_in(sweeps.CALLS),
+        default="all",
+        help=f"of {', '.join(sweeps.CALLS)} (all)",
+    )
+    option("-i", "--interfaces", type=names_in(INTERFACES), default="all", help=f"of {all_interfaces} (all)")
+    option("-s", "--sizes", type=list_of(size), default="100,40004,3000004", help="(%(default)s)")
+    option("-r", "--rounds", type=count, default=2, help="each library keeps its best of so many (2)")
+    option("-t", "--time", type=duration, default="5ms", help="for each cell in each round (5ms)")
+
+    option = command(busy)
+    option("-n", "--ranks", type=count, default=2, help="(2)")
+    option("--cpus", type=count, default=2, help="that the ranks and the busy processes share (2)")
+    option("--hogs", type=int, default=1, choices=range(9), metavar="N", help="busy processes (1)")
+    option("--pin", action="store_true", help="bind each rank and each busy process to one CPU")
+    option("-w", "--work", type=list_of(count), default="1,20,100,1000", help="µs in a step (%(default)s)")
+    option("-t", "--time", type=duration, default="1s", help="for each of those (1s)")
+
     command(report)("files", type=Path, nargs="+", metavar="FILE")
     return top
 
 
 def prepare(options: argparse.Namespace) -> None:
     """Fetch the peers and build oxccl, into a folder that needs only Python to run."""
-    kit.prepare(options.kit.resolve(), options.oxccl)
+    kit.prepare(options.kit.resolve(), options.oxccl, options.profile)
+    if options.interfaces:
+        interfaces.prepare(options.kit.resolve(), options.interfaces, options.profile)
     if options.pack:
         kit.pack(options.kit, options.pack)
 
 
 def run(options: argparse.Namespace) -> None:
     """Time every library, in turns, and print the ratios."""
-    folder, cpus = options.kit.resolve(), len(os.sched_getaffinity(0))
-    if not all(kit.timer(folder, peer).exists() for peer in kit.PEERS):
-        raise RuntimeError(f"there is no kit in {folder}: run `{sys.argv[0]} prepare` first")
-    for ranks in options.ranks:
-        if not 2 <= ranks <= min(cpus, MAX_RANKS):
-            raise RuntimeError(f"-n is {ranks}, but must be from 2 to {MAX_RANKS}, and there are {cpus} CPUs")
+    folder, cpus = find_kit(options), require_cpus(options.ranks)
     for file in filter(None, [options.output, options.plot]):
         if file.is_dir() or not os.access(file.parent, os.W_OK):
             raise RuntimeError(f"cannot write {file}")
@@ -102,6 +129,51 @@ def run(options: argparse.Namespace) -> None:
                 if options.output:
                     results.save(options.output)
     show(results, options.plot)
+
+
+def sweep(options: argparse.Namespace) -> None:
+    """Time every kind of call through each interface, beside the faster MPI."""
+    folder = find_kit(options)
+    require_cpus(options.ranks)
+    chosen = list(dict.fromkeys(["C", *options.interfaces]))
+    all_sweeps = [
+        # Only the C API's timer has windows.
+        sweeps.Sweep(
+            Run(folder, ranks, mode, options.calls, options.sizes, options.time),
+            ["C"] if mode == "windows" else chosen,
+        )
+        for mode in options.modes
+        for ranks in options.ranks
+    ]
+    for each in all_sweeps:
+        for _ in range(options.rounds):
+            each.add_round()
+    print(sweeps.report(all_sweeps))
+
+
+def busy(options: argparse.Namespace) -> None:
+    """Time short steps beside busy processes, or with more ranks than CPUs."""
+    if options.cpus > (cpus := len(os.sched_getaffinity(0))) or options.ranks > MAX_RANKS:
+        raise RuntimeError(f"--cpus can be at most {cpus}, and -n at most {MAX_RANKS}")
+    one = Run(
+        find_kit(options), options.ranks, "plain", [], [], options.time, "timer" if options.pin else "nobody"
+    )
+    print(busy_machine.report(one, options.cpus, options.hogs, options.work))
+
+
+def find_kit(options: argparse.Namespace) -> Path:
+    folder: Path = options.kit.resolve()
+    if not all(kit.timer(folder, peer).exists() for peer in kit.PEERS):
+        raise RuntimeError(f"there is no kit in {folder}: run `{sys.argv[0]} prepare` first")
+    return folder
+
+
+def require_cpus(all_ranks: list[int]) -> int:
+    cpus = len(os.sched_getaffinity(0))
+    for ranks in all_ranks:
+        if not 2 <= ranks <= min(cpus, MAX_RANKS):
+            raise RuntimeError(f"-n is {ranks}, but must be from 2 to {MAX_RANKS}, and there are {cpus} CPUs")
+    return cpus
 
 
 def report(options: argparse.Namespace) -> None:

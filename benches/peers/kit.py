@@ -1,6 +1,7 @@
 """Makes the kit: a folder with the peers, a timer for each, oxccl and these scripts. It can be moved."""
 
 import json
+import os
 import platform
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
 PROJECT = HERE.parent.parent
+SOURCES = HERE / "timer"
 
 
 class Wheel(NamedTuple):
@@ -52,26 +54,34 @@ def timer(kit: Path, peer: str) -> Path:
     return kit / f"timer-{peer.lower().replace(' ', '-')}"
 
 
-def prepare(kit: Path, oxccl: Path | None) -> None:
+def prepare(kit: Path, oxccl: Path | None, profile: str) -> None:
     if platform.machine() != "x86_64":
         raise RuntimeError("Intel publishes its libraries only for x86-64")
-    if not (HERE / "timer.c").exists():
+    if not SOURCES.exists():
         raise RuntimeError("this is a kit's copy of the script: prepare with the one in oxccl's source")
     kit.mkdir(parents=True, exist_ok=True)
-    shutil.copy(oxccl or build_oxccl(), kit / "oxccl")
+    shutil.copy(oxccl or build(profile, "-p", "oxccl-cli"), kit / "oxccl")
     install_peers(kit)
     for peer, (_, library, headers) in PEERS.items():
-        compiler = ["cc", "-O2", "-Wall", *["-DONECCL"] * (peer == "oneCCL"), f"-I{kit / headers}"]
+        source = SOURCES / ("oneccl.c" if peer == "oneCCL" else "mpi.c")
         linking = [str(kit / library), f"-Wl,-rpath,$ORIGIN/{Path(library).parent}"]
-        subprocess.run([*compiler, HERE / "timer.c", *linking, "-o", timer(kit, peer)], check=True)
+        compile_timer(timer(kit, peer), f"-I{kit / headers}", str(source), *linking)
     for script in HERE.glob("*.py"):
         shutil.copy(script, kit)
 
 
-def build_oxccl() -> Path:
-    cargo = ["cargo", "build", "--release", "--locked", "-p", "oxccl-cli"]
-    said = subprocess.check_output([*cargo, "--message-format=json-render-diagnostics"], cwd=PROJECT)
-    return Path(next(filter(None, (json.loads(line).get("executable") for line in said.splitlines()))))
+def compile_timer(output: Path, *arguments: str, has_main: bool = True) -> None:
+    common = [SOURCES / name for name in ["timer.c", "cell.c", *["main.c"] * has_main]]
+    subprocess.run(["cc", "-O2", "-Wall", *common, *arguments, "-o", output], check=True)
+
+
+def build(profile: str, *target: str) -> Path:
+    """The program or the shared library that cargo makes."""
+    cargo = ["cargo", "build", "--profile", profile, "--locked", "--message-format=json-render-diagnostics"]
+    # Python's stable ABI needs no interpreter.
+    said = subprocess.check_output([*cargo, *target], cwd=PROJECT, env=os.environ | {"PYO3_NO_PYTHON": "1"})
+    *_, last = (each for each in map(json.loads, said.splitlines()) if each["reason"] == "compiler-artifact")
+    return Path(last["executable"] or next(name for name in last["filenames"] if name.endswith(".so")))
 
 
 def install_peers(kit: Path) -> None:
@@ -106,5 +116,5 @@ def pack(kit: Path, file: Path) -> None:
     scripts = [kit / script.name for script in HERE.glob("*.py")]
     parts = [kit / "oxccl", kit / "intel", kit / "openmpi", *(timer(kit, peer) for peer in PEERS), *scripts]
     with tarfile.open(file, "w:gz", compresslevel=6) as archive:
-        for part in parts:
+        for part in [*parts, *kit.glob("interfaces")]:
             archive.add(part, f"peers/{part.name}", filter=lambda m: None if "/include" in m.name else m)

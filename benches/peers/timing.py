@@ -7,10 +7,13 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from kit import timer
+import interfaces
+from kit import PEERS, timer
 from results import Cell, Figure
 
+MPIS = ["Intel MPI", "Open MPI"]
 WARMUP_CALLS = "2"
 PATIENCE_SECONDS = 900
 
@@ -26,6 +29,8 @@ class Run:
     collectives: list[str]
     sizes: list[int]
     seconds: float
+    # Who pins each rank to a CPU. Only the timer keeps to the affinity of this process.
+    binding: Literal["launcher", "timer", "nobody"] = "launcher"
 
     def cells(self, collectives: list[str]) -> list[Cell]:
         return [Cell(self.mode, self.ranks, each, size) for each in collectives for size in self.sizes]
@@ -35,7 +40,7 @@ def time_oxccl(run: Run, has_limits: bool) -> Iterator[Figure]:
     command = [str(run.kit / "oxccl"), "bench", "-n", str(run.ranks), "--per-call", "-w", WARMUP_CALLS]
     command += ["-s", ",".join(map(str, run.sizes)), "--time", f"{round(run.seconds * 1e6)}us", "--json", "-"]
     command += ["--windows"] * (run.mode == "windows") + ["--no-limits"] * (not has_limits)
-    settings = {"OXCCL_TRANSPORT": "tcp" if run.mode == "tcp" else "auto", "OXCCL_IFACE": "lo"}
+    settings = oxccl_settings(run)
     # MPI has a broadcast only in place.
     for placement, is_broadcast in ("out-of-place", False), ("in-place", True):
         collectives = [each for each in run.collectives if (each == "broadcast") == is_broadcast]
@@ -46,16 +51,41 @@ def time_oxccl(run: Run, has_limits: bool) -> Iterator[Figure]:
                 yield Figure(cell, "oxccl", figures["time_us"], figures["limit_us"])
 
 
+def oxccl_settings(run: Run) -> dict[str, str]:
+    return {"OXCCL_TRANSPORT": "tcp" if run.mode == "tcp" else "auto", "OXCCL_IFACE": "lo"}
+
+
 def time_peer(run: Run, peer: str) -> Iterator[Figure]:
-    launcher, settings = open_mpi(run) if peer == "Open MPI" else intel_mpi(run)
-    cells = {f"{cell.collective}:{cell.size}": cell for cell in run.cells(run.collectives)}
-    with tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="oxccl-compare-") as board:
-        command = [str(timer(run.kit, peer)), board.name, str(run.seconds), WARMUP_CALLS, *cells]
-        said = output_of(launcher + command, settings)
-    times = dict(line.split()[1:] for line in said.splitlines() if line.startswith("cell "))
-    if times.keys() != cells.keys():
-        raise RuntimeError(f"{peer} did not time every cell:\n{said}")
-    return (Figure(cell, peer, float(times[name])) for name, cell in cells.items())
+    cells = run.cells(run.collectives)
+    figures = run_timer(run, peer, [f"{cell.collective}:{cell.size}" for cell in cells])
+    return (Figure(cell, peer, time) for cell, (time,) in zip(cells, figures))
+
+
+def run_timer(run: Run, library: str, cells: list[str]) -> list[list[float]]:
+    """Each cell's figures, from the timer of a peer or of one of oxccl's interfaces."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm", prefix="oxccl-compare-") as scratch:
+        if library in PEERS:
+            command, settings = open_mpi(run) if library == "Open MPI" else intel_mpi(run)
+            command.append(str(timer(run.kit, library)))
+        else:
+            command, settings = oxccl(run, library, scratch)
+        board = Path(scratch, "board")
+        board.touch()
+        command += ["-p"] * (run.binding == "timer") + [str(board), str(run.seconds), WARMUP_CALLS, *cells]
+        said = output_of(command, settings)
+    lines = [line.split()[1:] for line in said.splitlines() if line.startswith("cell ")]
+    if [name for name, *_ in lines] != cells:
+        raise RuntimeError(f"{library} did not time every cell:\n{said}")
+    return [list(map(float, figures)) for _, *figures in lines]
+
+
+def oxccl(run: Run, interface: str, scratch: str) -> tuple[list[str], dict[str, str]]:
+    if not interfaces.program(run.kit, interface).exists():
+        raise RuntimeError(f"the kit has no timer for {interface}: prepare it with `-i {interface}`")
+    launcher = [str(run.kit / "oxccl"), "run", "-n", str(run.ranks), *["--pin"] * (run.binding == "launcher")]
+    command = [*launcher, "--", *interfaces.command(run.kit, interface), *["-w"] * (run.mode == "windows")]
+    trace = {"OXCCL_TRACE": scratch} if interface == "Traced" else {}
+    return command, oxccl_settings(run) | {"LD_LIBRARY_PATH": ""} | trace
 
 
 def intel_mpi(run: Run) -> tuple[list[str], dict[str, str]]:
@@ -78,6 +108,10 @@ def intel_mpi(run: Run) -> tuple[list[str], dict[str, str]]:
     }
     if run.mode == "tcp":
         settings.update(I_MPI_FABRICS="ofi", I_MPI_SHM="off", I_MPI_COLL_INTRANODE="pt2pt")
+    if run.binding != "launcher":
+        settings.update(I_MPI_PIN="0")
+    if is_crowded(run):
+        settings.update(I_MPI_THREAD_YIELD="2")
     place = ["-launcher", "fork", "-host", "127.0.0.1", "-n", str(run.ranks)]
     return [f"{root}/bin/mpiexec.hydra", *place], settings
 
@@ -91,8 +125,16 @@ def open_mpi(run: Run) -> tuple[list[str], dict[str, str]]:
     }
     # As oxccl does, it takes a thread of each core before any second one.
     unit = "core" if run.ranks <= physical_cores() else "hwthread"
-    place = ["--use-hwthread-cpus", "--map-by", unit, "--bind-to", "hwthread", "-n", str(run.ranks)]
-    return [f"{run.kit}/openmpi/bin/mpirun", "--allow-run-as-root", *place], settings
+    place = ["--use-hwthread-cpus", "--map-by", unit, "--bind-to", "hwthread"]
+    if run.binding != "launcher":
+        place = ["--oversubscribe", "--bind-to", "none"]
+        settings.update(OMPI_MCA_mpi_yield_when_idle=str(int(is_crowded(run))))
+    return [f"{run.kit}/openmpi/bin/mpirun", "--allow-run-as-root", *place, "-n", str(run.ranks)], settings
+
+
+def is_crowded(run: Run) -> bool:
+    """Neither MPI finds out by itself that it should then yield."""
+    return run.ranks > len(os.sched_getaffinity(0))
 
 
 def physical_cores() -> int:

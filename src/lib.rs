@@ -75,6 +75,7 @@ pub use config::settings::{self, Settings};
 pub use config::trace;
 pub use half;
 pub use oxccl_backend::{self as backend, DataType, Error, ErrorKind, Result};
+pub use oxccl_backend::{F8E4M3, F8E5M2};
 pub use runtime::Received;
 
 /// The ways in to private parsers, for the targets in `fuzz/`.

@@ -1,12 +1,13 @@
 //! The Rust types that buffers hold, and the ways to reduce them.
 
-use oxccl_backend::{DataType, Fold};
+use oxccl_backend::{DataType, F8E4M3, F8E5M2, Fold};
 
 mod sealed {
     pub trait Sealed {}
 }
 
-/// A type that collectives carry: the integers of 8 to 64 bits, `f32`, `f64`, and `half`'s two floats.
+/// A type that collectives carry: the integers of 8 to 64 bits, `f32`, `f64`, `half`'s two floats, [`F8E4M3`] and
+/// [`F8E5M2`].
 pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
     /// This type, as a value.
     const DATA_TYPE: DataType;
@@ -23,7 +24,7 @@ macro_rules! elements {
 
 elements! {
     i8 => I8, u8 => U8, i16 => I16, u16 => U16, i32 => I32, u32 => U32, i64 => I64, u64 => U64,
-    half::f16 => F16, half::bf16 => Bf16, f32 => F32, f64 => F64
+    half::f16 => F16, half::bf16 => Bf16, f32 => F32, f64 => F64, F8E4M3 => F8E4M3, F8E5M2 => F8E5M2
 }
 
 /// One element of any type.
@@ -74,7 +75,7 @@ impl<T: Element> From<T> for Scalar {
 /// How a reduction combines the ranks' elements.
 ///
 /// A result has the same bits on every rank and in every run. On one host, or with `OXCCL_REPRODUCIBLE`,
-/// inputs are reduced in rank order at every message size, and `f16` and `bf16` round once.
+/// inputs are reduced in rank order at every message size, and floats of 8 and 16 bits round once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[doc(alias = "ReduceOp")]

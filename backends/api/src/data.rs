@@ -21,20 +21,22 @@ pub enum DataType {
     Bf16,
     F32,
     F64,
+    F8E4M3,
+    F8E5M2,
 }
 
 impl DataType {
     /// Every type, in the order of its discriminant.
     pub const ALL: &[Self] = {
         use DataType::*;
-        &[I8, U8, I16, U16, I32, U32, I64, U64, F16, Bf16, F32, F64]
+        &[I8, U8, I16, U16, I32, U32, I64, U64, F16, Bf16, F32, F64, F8E4M3, F8E5M2]
     };
 
     /// The bytes in one element.
     #[inline]
     pub const fn size(self) -> usize {
         match self {
-            Self::I8 | Self::U8 => 1,
+            Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 => 1,
             Self::I16 | Self::U16 | Self::F16 | Self::Bf16 => 2,
             Self::I32 | Self::U32 | Self::F32 => 4,
             Self::I64 | Self::U64 | Self::F64 => 8,
@@ -44,12 +46,15 @@ impl DataType {
     /// Whether this is a floating-point type.
     #[inline]
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
+        matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64 | Self::F8E4M3 | Self::F8E5M2)
     }
 
-    /// The name of the Rust type, such as `bf16`.
+    /// The name of the Rust type in lower case, such as `bf16`.
     pub const fn name(self) -> &'static str {
-        ["i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "f16", "bf16", "f32", "f64"][self as usize]
+        [
+            "i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "f16", "bf16", "f32", "f64", "f8e4m3",
+            "f8e5m2",
+        ][self as usize]
     }
 }
 
@@ -62,8 +67,8 @@ impl fmt::Display for DataType {
 /// A reduction op, like `ncclRedOp_t` or `MPI_Op`: how a [`Reduction`](crate::Reduction) combines its
 /// sources, first to last.
 ///
-/// `f16` and `bf16` accumulate in `f32` and round once. Nothing is fused or reordered, subnormals are
-/// kept, and every NaN result is the type's positive quiet NaN with no payload.
+/// Floats of 8 and 16 bits accumulate in `f32` and round once, and the former saturate. Nothing is fused or reordered,
+/// subnormals are kept, and every NaN result is the type's positive quiet NaN with no payload.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[repr(u8)]
 #[non_exhaustive]

@@ -6,6 +6,7 @@ mod data;
 mod device;
 mod digest;
 mod error;
+mod float8;
 pub mod gpu;
 mod memory;
 mod partial;
@@ -20,6 +21,9 @@ pub use device::Device;
 #[doc(hidden)]
 pub use digest::mix;
 pub use error::{Error, ErrorKind, Result};
+#[doc(hidden)]
+pub use float8::Float8Format;
+pub use float8::{F8E4M3, F8E5M2};
 pub use memory::{Allocation, DeviceMemory, Export, Identity, MemoryKind, Region, chip_of};
 pub use partial::{Conversion, Direction, Partial};
 pub use queue::{Mark, Queue, Reduction, Reuse};

@@ -6,7 +6,7 @@ use crate::{DataType, Fold};
 ///
 /// | elements | op | partial |
 /// |---|---|---|
-/// | `f16`, `bf16` | all but min and max | `f32` |
+/// | floats of 8 or 16 bits | all but min and max | `f32` |
 /// | integers of 8 or 16 bits | average | `i32` |
 /// | integers of 32 bits | average | `i64` |
 /// | integers of 64 bits | average | two `i64`: the low 32 bits, then the rest |
@@ -35,7 +35,7 @@ impl Partial {
     pub fn of(data_type: DataType, fold: Fold) -> Self {
         let (wide, growth) = match (data_type.size(), fold) {
             (_, Fold::Min | Fold::Max) => (data_type, 1),
-            (2, _) if data_type.is_float() => (DataType::F32, 2),
+            (size @ (1 | 2), _) if data_type.is_float() => (DataType::F32, 4 / size),
             _ if data_type.is_float() || fold != Fold::Average => (data_type, 1),
             (size @ (1 | 2), _) => (DataType::I32, 4 / size),
             _ => (DataType::I64, 2),

@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
-use oxccl_backend::{Conversion, DataType, Direction, Fold};
+use oxccl_backend::{Conversion, DataType, Direction, Float8Format, Fold};
 
 /// How many elements are converted at a time, in aligned arrays on the stack.
 const RUN: usize = 64;
@@ -35,6 +35,11 @@ fn widen(buffers: Buffers<'_>, scale: Option<u64>) {
             let scale = scale.map_or(1.0, |bits| to_f32(bits as u16));
             buffers.map(|bits| to_f32(bits) * scale);
         }
+        DataType::F8E4M3 | DataType::F8E5M2 => {
+            let format = Float8Format::of(buffers.0.data_type);
+            let scale = scale.map_or(1.0, |bits| format.widen(bits as u32));
+            buffers.map(|bits: u8| format.widen(bits.into()) * scale);
+        }
         DataType::I8 => buffers.map(|value: i8| i32::from(value)),
         DataType::U8 => buffers.map(|value: u8| i32::from(value)),
         DataType::I16 => buffers.map(|value: i16| i32::from(value)),
@@ -59,6 +64,10 @@ fn narrow(buffers: Buffers<'_>, divisor: usize) {
             halves.convert_from_f32_slice(&wide.map(quotient));
         }),
         DataType::Bf16 => buffers.map(|sum| bf16::from_f32(quotient(sum))),
+        DataType::F8E4M3 | DataType::F8E5M2 => {
+            let format = Float8Format::of(buffers.0.data_type);
+            buffers.map(|sum| format.narrow(quotient(sum)) as u8);
+        }
         DataType::F32 => buffers.map(quotient),
         DataType::F64 => buffers.map(|sum: f64| {
             let quotient = sum / divisor as f64;

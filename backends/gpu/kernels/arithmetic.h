@@ -1,11 +1,11 @@
 // Every reduction, on 16 bytes at a time, with the bits that the CPU backend gives.
 //
-// An accumulator has 32 bytes, since halves accumulate as f32 and integers are averaged exactly.
+// An accumulator has 32 bytes, since halves accumulate as f32 and integers are averaged exactly. 8-bit floats take two.
 
 #pragma OPENCL FP_CONTRACT OFF
 
 // As in oxccl_backend::{DataType, Fold}.
-enum { I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32, F64 };
+enum { I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32, F64, E4M3, E5M2 };
 enum { SUM, PRODUCT, MIN, MAX, AVERAGE, PRE_MUL_SUM, AND, OR, XOR };
 
 typedef struct {
@@ -66,9 +66,38 @@ INLINE uint4 narrow(uint8 wide, uint type) {
     return wide.lo | wide.hi << 16;
 }
 
+// As oxccl_backend::Float8Format, for the four 8-bit floats of a word.
+typedef struct {
+    uint extra_bits, rebias, max, nan;
+} Float8Format;
+
+INLINE Float8Format format_of(uint type) {
+    return type == E4M3 ? (Float8Format){20, 120 << 23, 0x7e, 0x7f} : (Float8Format){21, 112 << 23, 0x7b, 0x7e};
+}
+
+OUTLINED float4 widen_float8s(uint word, uint type) {
+    const Float8Format format = format_of(type);
+    const uint4 bits = (uint4)(word) >> (uint4)(0, 8, 16, 24), magnitude = bits & 0x7f;
+    const float4 normal = as_float4((magnitude << format.extra_bits) + format.rebias);
+    const float4 subnormal = normal + normal - as_float(format.rebias + (1 << 23));
+    const uint4 finite = as_uint4(subnormal < normal ? subnormal : normal);
+    return as_float4((bits & 0x80) << 24 | finite | (as_uint4(magnitude > format.max) & 0x7f800000));
+}
+
+OUTLINED uint narrow_float8s(float4 wide, uint type) {
+    const Float8Format format = format_of(type);
+    const uint min_normal = format.rebias + (1 << 23), base = min_normal + (format.extra_bits << 23);
+    const uint4 magnitude = as_uint4(wide) & 0x7fffffff, rebiased = magnitude - format.rebias;
+    uint4 bits = (rebiased + (1 << (format.extra_bits - 1)) - 1 + (rebiased >> format.extra_bits & 1)) >> format.extra_bits;
+    bits = bits < format.max ? bits : (uint4)(format.max);
+    bits = magnitude < min_normal ? as_uint4(as_float4(magnitude) + as_float(base)) - base : bits;
+    bits = magnitude > 0x7f800000 ? (uint4)(format.nan) : bits | (as_uint4(wide) >> 24 & 0x80);
+    return bits.x | bits.y << 8 | bits.z << 16 | bits.w << 24;
+}
+
 // The other reductions work on words of 64 bits, whose lanes are elements.
 
-INLINE uint lane_bits(uint type) { return type < F16 ? 8 << type / 2 : type < F32 ? 16 : type == F32 ? 32 : 64; }
+INLINE uint lane_bits(uint type) { return type < F16 ? 8 << type / 2 : type < F32 ? 16 : type <= F64 ? 32 << (type - F32) : 8; }
 INLINE bool is_signed_integer(uint type) { return type < F16 && type % 2 == 0; }
 
 // The highest bit of each lane.
@@ -76,8 +105,10 @@ INLINE ulong sign_bits(uint bits) {
     return bits == 8 ? 0x8080808080808080 : bits == 16 ? 0x8000800080008000 : bits == 32 ? 0x8000000080000000 : 1ul << 63;
 }
 
-// The bits of a float's fraction, all set, in an element that has been shifted to the top of a word.
+// The bits of a float's fraction, all set, in an element that has been shifted to the top of a word. E4M3 counts as
+// having one, since it has one NaN of each sign.
 INLINE ulong fraction_mask(uint type) {
+    if (type >= E4M3) return (type == E4M3 ? 1ul : 3ul) << 56;
     return type < F16 ? 0 : type == F16 ? 0x3fful << 48 : type == BF16 ? 0x7ful << 48 : type == F32 ? 0x7ffffful << 32 : ~0ul >> 12;
 }
 
@@ -150,17 +181,19 @@ OUTLINED ulong finish_float_lanes(uint type, uint fold, uint ranks, ulong word) 
 }
 
 INLINE bool accumulates_as_f32(Reduction reduction) {
-    return reduction.type >= F16 && reduction.type <= F32 && reduction.fold != MIN && reduction.fold != MAX;
+    return reduction.type >= F16 && reduction.type != F64 && reduction.fold != MIN && reduction.fold != MAX;
 }
 
-// Takes in the next rank's elements. `scale` is that rank's scalar.
+INLINE uint8 accumulate_floats(Reduction reduction, uint8 accumulator, float8 wide, float scale, bool is_first) {
+    if (reduction.fold == PRE_MUL_SUM) wide = add_or_multiply(reduction, true, wide, scale);
+    return as_uint8(is_first ? wide : add_or_multiply(reduction, reduction.fold == PRODUCT, as_float8(accumulator), wide));
+}
+
+// For all but sums and products of 8-bit floats.
 INLINE uint8 accumulate(Reduction reduction, uint8 accumulator, uint4 next, ulong scale, bool is_first) {
     const uint type = reduction.type, fold = reduction.fold;
-    if (accumulates_as_f32(reduction)) {
-        float8 wide = widen(next, type);
-        if (fold == PRE_MUL_SUM) wide = add_or_multiply(reduction, true, wide, widen((uint)scale, type).s0);
-        return as_uint8(is_first ? wide : add_or_multiply(reduction, fold == PRODUCT, as_float8(accumulator), wide));
-    }
+    if (accumulates_as_f32(reduction))
+        return accumulate_floats(reduction, accumulator, widen(next, type), widen((uint)scale, type).s0, is_first);
     const ulong4 old = as_ulong4(accumulator);
     ulong2 words = as_ulong2(next);
     if (fold == AVERAGE && type < F16)
@@ -191,4 +224,31 @@ INLINE uint4 finish(Reduction reduction, uint8 accumulator) {
         return as_uint4((ulong2)(finish_float_lanes(type, fold, ranks, all.x), finish_float_lanes(type, fold, ranks, all.y)));
     if (fold != AVERAGE) return accumulator.lo;
     return as_uint4((ulong2)(average_lanes(type, ranks, all.x, all.y), average_lanes(type, ranks, all.z, all.w)));
+}
+
+INLINE bool takes_two_accumulators(Reduction reduction) { return reduction.type >= E4M3 && accumulates_as_f32(reduction); }
+
+// Takes in the next rank's elements, of any type. `scale` is that rank's scalar.
+INLINE uint16 accumulate_any(Reduction reduction, uint16 both, uint4 next, ulong scale, bool is_first) {
+    const uint type = reduction.type;
+    if (!takes_two_accumulators(reduction)) return (uint16)(accumulate(reduction, both.lo, next, scale, is_first), both.hi);
+    const float factor = reduction.fold == PRE_MUL_SUM ? widen_float8s(scale, type).x : 1;
+#pragma unroll 1
+    for (int pass = 0; pass < 2; pass++, next = next.zwxy) {
+        const float8 wide = (float8)(widen_float8s(next.x, type), widen_float8s(next.y, type));
+        both = (uint16)(both.hi, accumulate_floats(reduction, both.lo, wide, factor, is_first));
+    }
+    return both;
+}
+
+INLINE uint4 finish_any(Reduction reduction, uint16 both) {
+    if (!takes_two_accumulators(reduction)) return finish(reduction, both.lo);
+    uint4 item = 0;
+#pragma unroll 1
+    for (int pass = 0; pass < 4; pass++, both = (uint16)(both.lo.hi, both.hi, both.lo.lo)) {
+        float4 wide = as_float4(both.lo.lo);
+        if (reduction.fold == AVERAGE) wide = divide_floats(wide, reduction.ranks);
+        item = (uint4)(item.yzw, narrow_float8s(wide, reduction.type));
+    }
+    return item;
 }

@@ -150,14 +150,14 @@ INLINE void move(Operands operands, bool reduces, Reduction reduction, uint part
         const uint length = lesser(operands.bytes - at, ITEM_BYTES);
         uint4 item = load_item(operands.sources[0] + at, length);
         if (reduces) {
-            uint8 accumulator = 0;
+            uint16 accumulator = 0;
 #pragma unroll 1
             for (uint i = 0; i < operands.source_count; i++) {
                 const uint4 current = item;
                 if (i + 1 < operands.source_count) item = load_item(operands.sources[i + 1] + at, length);
-                accumulator = accumulate(reduction, accumulator, current, operands.scales[i], i == 0);
+                accumulator = accumulate_any(reduction, accumulator, current, operands.scales[i], i == 0);
             }
-            item = finish(reduction, accumulator);
+            item = finish_any(reduction, accumulator);
         }
 #pragma unroll 1
         for (uint i = 0; i < operands.destination_count; i++) store_item(operands.destinations[i] + at, length, item);

@@ -94,15 +94,15 @@ INLINE bool reduce_short(Team team, Short call, Reduction reduction, local const
         const uint length = short_length(call, team.rank, call.sent_stride, item);
         if (length == 0 && item > 0) break;
         const uint4 own = load_item(call.input + team.rank * call.sent_stride + item * ITEM_BYTES, length);
-        uint8 accumulator = 0;
+        uint16 accumulator = 0;
 #pragma unroll 1
         for (uint peer = 0; peer < team.size; peer++) {
             uint4 bits = own;
             const ulong address = short_address(team, call, inboxes, peer, team.rank, 0, item);
             if (peer != team.rank && !receive_item(team, call, address, peer, tag, &bits)) return false;
-            accumulator = accumulate(reduction, accumulator, bits, 0, peer == 0);
+            accumulator = accumulate_any(reduction, accumulator, bits, 0, peer == 0);
         }
-        const uint4 result = finish(reduction, accumulator);
+        const uint4 result = finish_any(reduction, accumulator);
         store_item(call.output + team.rank * call.received_stride + item * ITEM_BYTES, length, result);
 #pragma unroll 1
         for (uint peer = 0; call.has_second_hop && peer < team.size; peer++)

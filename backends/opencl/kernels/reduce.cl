@@ -8,7 +8,7 @@
 #pragma OPENCL FP_CONTRACT OFF
 
 // As in oxccl_backend::{DataType, Fold}.
-enum { I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32 };
+enum { I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32, E4M3 = F32 + 2, E5M2 };
 enum { SUM, PRODUCT, MIN, MAX, AVERAGE, PRE_MUL_SUM, AND, OR, XOR };
 
 typedef global const uchar *Source;
@@ -137,12 +137,58 @@ kernel void reduce_halves(PARAMETERS) {
     FINISH(narrow_halves(result, type));
 }
 
+// As oxccl_backend::Float8Format.
+#define FLOAT8_FORMAT \
+    const uint extra_bits = type == E4M3 ? 20 : 21, greatest = type == E4M3 ? 0x7e : 0x7b; \
+    const uint rebias = (type == E4M3 ? 120 : 112) << 23, min_normal = rebias + (1 << 23)
+
+static float4 widen_float8s(uint word, uint type) {
+    FLOAT8_FORMAT;
+    const uint4 bits = (uint4)(word) >> (uint4)(0, 8, 16, 24), magnitude = bits & 0x7f;
+    const float4 normal = as_float4((magnitude << extra_bits) + rebias);
+    const float4 subnormal = normal + normal - as_float(min_normal);
+    const uint4 finite = as_uint4(subnormal < normal ? subnormal : normal);
+    return as_float4((bits & 0x80) << 24 | finite | (as_uint4(magnitude > greatest) & 0x7f800000));
+}
+
+static uint narrow_float8s(float4 wide, uint type) {
+    FLOAT8_FORMAT;
+    const uint base = min_normal + (extra_bits << 23);
+    const uint4 magnitude = as_uint4(wide) & 0x7fffffff, rebiased = magnitude - rebias;
+    uint4 bits = min((rebiased + (1 << (extra_bits - 1)) - 1 + (rebiased >> extra_bits & 1)) >> extra_bits, greatest);
+    bits = magnitude < min_normal ? as_uint4(as_float4(magnitude) + as_float(base)) - base : bits;
+    bits = magnitude > 0x7f800000 ? (uint4)(type == E4M3 ? 0x7f : 0x7e) : bits | (as_uint4(wide) >> 24 & 0x80);
+    return bits.x | bits.y << 8 | bits.z << 16 | bits.w << 24;
+}
+
+// 8-bit floats, four to a work-item. Their partials are floats.
+kernel void reduce_float8s(PARAMETERS) {
+    CLAIM_BYTES(4);
+    const size_t partial_offset = ITEM * 16;
+    float4 result = 0;
+    if (reads_partials) result = as_float4(load(s0 + partial_offset, 4 * length));
+    for (uint i = reads_partials; i < sources; i++) {
+        float4 next = widen_float8s(load(SOURCE(i) + offset, length).x, type);
+        if (op == PRE_MUL_SUM) next *= widen_float8s(SCALE(i), type).x;
+        if (i == 0) result = next;
+        else if (op == PRODUCT) result *= next;
+        else result += next;
+    }
+    if (writes_partials) {
+        store(destination + partial_offset, 4 * length, as_uint4(result));
+        return;
+    }
+    if (divisor > 1) result /= (float)divisor;
+    FINISH((uint4)(narrow_float8s(result, type)));
+}
+
 static bool is_unsigned(uint type) {
     return type < F16 && type % 2 == 1;
 }
 
-// The bits of a float's fraction, all set. An integer has none.
+// The bits of a float's fraction, all set. An integer has none, and E4M3 counts as having one.
 static ulong fraction_of(uint type) {
+    if (type >= E4M3) return type == E4M3 ? 1 : 3;
     return type < F16 ? 0 : type == F16 ? 0x3ff : type == BF16 ? 0x7f : type == F32 ? 0x7fffff : 0xfffffffffffff;
 }
 
@@ -157,7 +203,7 @@ static ulong fraction_of(uint type) {
     kernel void name(PARAMETERS) { \
         CLAIM_BYTES(16); \
         const u##Signed all = ~(u##Signed)0, sign = all ^ all >> 1; \
-        const u##Signed fraction = sizeof(Signed) == 1 ? 0 : fraction_of(type); \
+        const u##Signed fraction = fraction_of(type); \
         const u##Signed magnitude = fraction ? all >> 1 : 0; \
         const u##Signed flip = (is_unsigned(type) ? sign : 0) ^ (op == MIN ? all : 0); \
         uint4 result = 0; \

@@ -15,16 +15,11 @@ use crate::config::Config;
 use crate::hazards;
 use crate::rank::RANKS;
 
-const FLOAT8_E4M3: c_int = 10;
-const FLOAT8_E5M2: c_int = 11;
-
-fn data_type(code: c_int, is_reduced: bool) -> Result<DataType> {
+fn data_type(code: c_int) -> Result<DataType> {
     match code {
-        FLOAT8_E4M3 | FLOAT8_E5M2 if is_reduced => {
-            Err(error!(InvalidArgument, "oxccl can copy 8-bit floats, but does not support reducing them"))
-        }
-        FLOAT8_E4M3 | FLOAT8_E5M2 => Ok(DataType::U8),
         0..=9 => Ok(DATA_TYPES[code as usize]),
+        10 => Ok(DataType::F8E4M3),
+        11 => Ok(DataType::F8E5M2),
         _ => Err(error!(InvalidArgument, "{code} is not a data type")),
     }
 }
@@ -68,7 +63,7 @@ impl Call {
         let own = RANKS.get(comm)?;
         let (comm, rank) = (own.comm()?, self.rank as usize);
         let decoded = config.check_for_call().and_then(|()| {
-            let data_type = data_type(self.data_type, self.op.is_some())?;
+            let data_type = data_type(self.data_type)?;
             let op = self.op.map_or(Ok(Op::Sum), |code| op::decode(code, &comm))?;
             if group::is_open() {
                 let (buffers, block) =
@@ -168,7 +163,7 @@ calls! {
 
 export! {
     fn ncclRedOpCreatePreMulSum(made: Out<c_int>, scalar: In, dtype: c_int, residence: c_int, comm: Handle) {
-        let (comm, out, data_type) = (RANKS.get(comm)?.comm()?, made.named("op")?, data_type(dtype, true)?);
+        let (comm, out, data_type) = (RANKS.get(comm)?.comm()?, made.named("op")?, data_type(dtype)?);
         // SAFETY: the header asks for what this needs.
         unsafe { op::create(&comm, scalar, data_type, residence) }.map(|code| out.set(code))
     }

@@ -39,7 +39,7 @@ pub struct Options {
     #[arg(short = 's', long, value_name = "SIZES", value_parser = sizes)]
     #[arg(conflicts_with_all = ["minbytes", "maxbytes", "stepfactor", "stepbytes"])]
     pub sizes: Option<List<usize>>,
-    /// i8, u8, i16, u16, i32, u32, i64, u64, f16, bf16, f32 or f64; a list, or all
+    /// i8, u8, i16, u16, i32, u32, i64, u64, f16, bf16, f32, f64, f8e4m3 or f8e5m2; a list, or all
     #[arg(short = 'd', long, value_name = "TYPES", default_value = "f32", value_parser = data_types)]
     pub datatype: List<DataType>,
     /// sum, prod, min, max, avg, premulsum, and, or, xor; a list, or all

@@ -2,7 +2,7 @@
 
 use oxccl::backend::Fold;
 use oxccl::half::{bf16, f16};
-use oxccl::{DataType, Op, Scalar};
+use oxccl::{DataType, F8E4M3, F8E5M2, Op, Scalar};
 
 use super::collective::Content;
 
@@ -77,13 +77,15 @@ impl Pattern {
     }
 
     fn float(&self, rank: usize, block: usize, index: usize) -> f64 {
-        let largest = match (self.op, self.contributes(rank, index)) {
+        let largest: u64 = match (self.op, self.contributes(rank, index)) {
             (Some(Fold::Min | Fold::Max), _) => 256,
             (Some(Fold::Product), true) => 2,
             (Some(Fold::Product), false) => return 1.0,
             (_, true) => 16,
             (_, false) => return 0.0,
         };
+        // Every 8-bit float has the integers up to 8.
+        let largest = if self.data_type.size() == 1 { largest.min(8) } else { largest };
         let random = self.random(rank, block, index);
         ((random % largest + 1) as f64).copysign(random as i64 as f64)
     }
@@ -101,6 +103,8 @@ impl Pattern {
 
     fn float_bits(&self, value: f64) -> u64 {
         match self.data_type {
+            DataType::F8E4M3 => F8E4M3::from_f32(value as f32).to_bits().into(),
+            DataType::F8E5M2 => F8E5M2::from_f32(value as f32).to_bits().into(),
             DataType::F16 => f16::from_f32(value as f32).to_bits().into(),
             DataType::Bf16 => bf16::from_f32(value as f32).to_bits().into(),
             DataType::F32 => (value as f32).to_bits().into(),

@@ -59,7 +59,7 @@ fn every_collective_type_and_op_is_right() {
 
 #[test]
 fn results_stay_exact_with_many_ranks() {
-    let document = document(&format!("-n 19 -d bf16,f16,i8,u64 -o all -b 2K -e 2K {QUICK}"));
+    let document = document(&format!("-n 19 -d bf16,f8e5m2,i8,u64 -o all -b 2K -e 2K {QUICK}"));
     assert_eq!((results(&document).len(), &document["wrong"]), (30, &json!(0)));
 }
 

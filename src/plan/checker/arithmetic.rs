@@ -58,6 +58,7 @@ fn may_reduce_elements(task: &Task, operands: &[Term]) -> bool {
         // Across hosts, a queue is given no scales.
         Fold::PreMulSum => false,
         Fold::Average => operands.iter().all(is_input) && (is_float || operands.len() <= MAX_AVERAGED),
+        Fold::Sum | Fold::Product if is_float && task.data_type.size() == 1 => operands.iter().all(is_input),
         Fold::Sum | Fold::Product if is_float && task.data_type.size() == 2 => {
             operands.iter().all(|operand| match operand {
                 Term::Reduction(local) => {

@@ -64,6 +64,7 @@ fn ops() -> [(DataType, Op); 14] {
         (F16, Op::Max),
         (Bf16, Op::Sum),
         (F16, Op::Product),
+        (F8E4M3, Op::Sum),
         (F64, Op::Average),
         (Bf16, Op::Average),
         (I8, Op::Average),

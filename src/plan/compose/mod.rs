@@ -124,7 +124,9 @@ impl Composition {
             let is_long_average = task.fold == Fold::Average && task.size > MAX_AVERAGED;
             return Some(task.kind.reduces() && (task.fold == Fold::PreMulSum || is_long_average));
         }
+        // An 8-bit float has too few digits for that, and would saturate on the way.
         let may_round_twice = matches!(task.fold, Fold::Sum | Fold::Product)
+            && task.data_type.size() > 1
             && task.longest > MAX_WIDENED
             && (is_at_once || self.hosts(topology).count() == 2);
         (!(topology.reproducible && task.order_matters())).then(|| task.needs_partials() && !may_round_twice)

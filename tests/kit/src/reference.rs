@@ -66,6 +66,7 @@ fn reduce_floats(data_type: DataType, fold: Fold, elements: &[u64], scales: &[u6
         return if result.is_nan() { 0x7ff8_0000_0000_0000 } else { result.to_bits() };
     }
     let value = |&bits: &u64| match data_type {
+        DataType::F8E4M3 | DataType::F8E5M2 => float8_value(data_type, bits) as f32,
         DataType::F16 => f16::from_bits(bits as u16).to_f32(),
         DataType::Bf16 => bf16::from_bits(bits as u16).to_f32(),
         _ => f32::from_bits(bits as u32),
@@ -74,17 +75,49 @@ fn reduce_floats(data_type: DataType, fold: Fold, elements: &[u64], scales: &[u6
     match data_type {
         DataType::F16 if result.is_nan() => 0x7e00,
         DataType::Bf16 if result.is_nan() => 0x7fc0,
+        DataType::F8E4M3 if result.is_nan() => 0x7f,
+        DataType::F8E5M2 if result.is_nan() => 0x7e,
         _ if result.is_nan() => 0x7fc0_0000,
+        DataType::F8E5M2 if !matches!(fold, Fold::Min | Fold::Max) => {
+            float_bits(data_type, result.clamp(f32::MIN, f32::MAX).into())
+        }
         _ => float_bits(data_type, result.into()),
     }
 }
 
-/// The bits of `value` as a float of `data_type`. The 16-bit types are rounded by way of `f32`.
+/// The bits of `value` as a float of `data_type`. The 16-bit types are rounded by way of `f32`, and the 8-bit
+/// ones saturate, but for an infinity that the type has.
 pub fn float_bits(data_type: DataType, value: f64) -> u64 {
     match data_type {
+        DataType::F8E4M3 | DataType::F8E5M2 => nearest_float8(data_type, value),
         DataType::F16 => f16::from_f32(value as f32).to_bits().into(),
         DataType::Bf16 => bf16::from_f32(value as f32).to_bits().into(),
         DataType::F32 => (value as f32).to_bits().into(),
         _ => value.to_bits(),
     }
+}
+
+fn float8_value(data_type: DataType, bits: u64) -> f64 {
+    let (steps, bias) = if data_type == DataType::F8E4M3 { (8, 7) } else { (4, 15) };
+    let (exponent, fraction) = ((bits & 0x7f) / steps, (bits % steps) as f64 / steps as f64);
+    let magnitude = match (data_type, bits & 0x7f) {
+        (DataType::F8E4M3, 0x7f) | (DataType::F8E5M2, 0x7d..) => f64::NAN,
+        (DataType::F8E5M2, 0x7c) => f64::INFINITY,
+        _ if exponent == 0 => fraction * 2f64.powi(1 - bias),
+        _ => (1.0 + fraction) * 2f64.powi(exponent as i32 - bias),
+    };
+    if bits & 0x80 == 0 { magnitude } else { -magnitude }
+}
+
+fn nearest_float8(data_type: DataType, value: f64) -> u64 {
+    let (numbers, magnitude) = (if data_type == DataType::F8E4M3 { 0x7f } else { 0x7c }, value.abs());
+    let value_of = |bits| float8_value(data_type, bits);
+    // The greatest number that is no greater, found bit by bit.
+    let below = (0..7).rev().fold(0, |bits, place| {
+        let next = bits | 1 << place;
+        if next < numbers && value_of(next) <= magnitude { next } else { bits }
+    });
+    let middle = (value_of(below) + value_of(below + 1)) / 2.0;
+    let rounds_up = magnitude > middle || magnitude == middle && below % 2 == 1;
+    (below + u64::from(rounds_up)) | u64::from(value.is_sign_negative()) << 7
 }

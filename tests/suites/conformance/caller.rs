@@ -47,7 +47,7 @@ impl Caller {
         self.buffers_of(DataType::U32, first, count)
     }
 
-    /// Likewise, for any type of that size.
+    /// Likewise, for any type. `first` still counts in 4 bytes.
     pub fn buffers_of(&self, data_type: DataType, first: usize, count: usize) -> RawBuffers {
         let address = self.memory.address().wrapping_add(4 * first);
         // SAFETY: each test keeps within the buffer, and waits for the stream.

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use oxccl::{DeviceBuffer, Operation};
+use oxccl::{DataType, DeviceBuffer, Op, Operation, Scalar};
+use oxccl_testkit::reference::reduce;
 use oxccl_tests::conformance::case::{Case, Shape, seeded};
 use oxccl_tests::conformance::counts::{CHUNK, TIERS, beyond_the_rings, every_shape, in_every_octave};
 use oxccl_tests::conformance::runner::{IN_FLIGHT, Mode, Runner};
@@ -49,6 +50,28 @@ pub fn counters_wrap(setup: &Setup) {
             }
             rng.shuffle(&mut cases);
             Runner::run_all(&comm, setup, &cases);
+        }
+    });
+}
+
+pub fn every_pair_of_8_bit_floats(setup: &Setup) {
+    const PAIRS: usize = 1 << 16;
+    setup.run(setup.job(2), |rank| {
+        let (caller, comm) = (Caller::new(setup, rank, PAIRS), rank.join());
+        let pairs = || (0..=u16::MAX).map(u16::to_le_bytes);
+        let (input, scales): (Vec<_>, _) = (pairs().map(|pair| pair[rank.index]).collect(), [0x39, 0xb3]);
+        for data_type in [DataType::F8E4M3, DataType::F8E5M2] {
+            let scaled = Op::PreMulSum(Scalar::from_bytes(data_type, &[scales[rank.index]]).unwrap());
+            for op in [Op::Sum, Op::Product, Op::Min, Op::Max, Op::Average, scaled] {
+                caller.memory.write(0, &input);
+                let buffers = caller.buffers_of(data_type, 0, PAIRS);
+                comm.enqueue_in(caller.stream.stream(), Operation::AllReduce { op }, buffers).unwrap();
+                caller.stream.finish(&comm).unwrap();
+                for (pair, result) in pairs().zip(caller.memory.read(0, PAIRS)) {
+                    let expected = reduce(data_type, op.fold(), &pair.map(u64::from), &scales.map(u64::from));
+                    assert_eq!(u64::from(result), expected, "{data_type} {} of {pair:x?}", op.fold());
+                }
+            }
         }
     });
 }

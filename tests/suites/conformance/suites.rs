@@ -40,6 +40,10 @@ macro_rules! for_each_setup {
             counters_wrap
         );
     };
+    // The kernels' arithmetic, which is the same in every set-up.
+    (@arithmetic $marks:tt $setup:expr) => {
+        for_each_setup!(@tests $marks $setup; kernels: every_pair_of_8_bit_floats);
+    };
     (@graphs $marks:tt $setup:expr) => {
         for_each_setup!(@tests $marks $setup; graphs: replays_of_graphs_mix_with_direct_calls);
     };

@@ -118,7 +118,9 @@ mod tests {
                 let values = Values { case: &Case { fold, ..any }, floats };
                 values.reduce(0..3, 0) != values.reduce((0..3).rev(), 0)
             };
-            assert!(order_shows(Fold::Sum, Floats::OrderSensitive), "{data_type}");
+            // An `f32` holds any sum of a few of these exactly.
+            let is_exact = data_type == DataType::F8E4M3;
+            assert_eq!(order_shows(Fold::Sum, Floats::OrderSensitive), !is_exact, "{data_type}");
             for &fold in Fold::ALL.iter().filter(|fold| fold.supports(data_type)) {
                 assert!(!order_shows(fold, Floats::Exact), "{data_type} {fold}");
             }

@@ -59,6 +59,9 @@ impl<T: Integer> Kernel for FloatExtreme<T> {
     #[inline(always)]
     fn new(reduction: &Reduction<'_>) -> Self {
         let fraction_bits = match reduction.data_type {
+            // It has one NaN at each end, and its greatest number stands in for the infinity.
+            DataType::F8E4M3 => 1,
+            DataType::F8E5M2 => 2,
             DataType::F16 => 10,
             DataType::Bf16 => 7,
             DataType::F32 => 23,

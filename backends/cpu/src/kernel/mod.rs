@@ -3,14 +3,16 @@
 mod arithmetic;
 mod bitwise;
 mod extreme;
+mod float8;
 mod format;
 mod integer_average;
 mod number;
 
-use arithmetic::{FloatAverage, PreMulSum, Product, Sum};
+use arithmetic::{Add, FloatAverage, Multiply, PreMulSum, Product, Sum};
 use bitwise::{And, Or, Xor};
 use bytemuck::Pod;
 use extreme::{FloatExtreme, IntegerExtreme};
+use float8::Float8;
 use format::{Bf16, F16, Format};
 use integer_average::{Divide, IntegerAverage};
 use number::Float;
@@ -65,6 +67,7 @@ pub unsafe fn dispatch<S: Simd>(reduction: &Reduction<'_>, span: Span) {
             DataType::Bf16 => for_floats::<S, Bf16>(fold)(reduction, span),
             DataType::F32 => for_floats::<S, f32>(fold)(reduction, span),
             DataType::F64 => for_floats::<S, f64>(fold)(reduction, span),
+            DataType::F8E4M3 | DataType::F8E5M2 => for_float8::<S>(fold)(reduction, span),
             _ => unreachable!("every type is listed"),
         }
     }
@@ -97,6 +100,16 @@ fn for_floats<S: Simd, F: Format<Lane: Float>>(fold: Fold) -> Run {
         Fold::Min | Fold::Max => S::ForRareOps::run::<FloatExtreme<F::Bits>>,
         Fold::Average => S::run::<FloatAverage<F>>,
         Fold::PreMulSum => S::ForRareOps::run::<PreMulSum<F>>,
+        _ => panic!("bitwise ops are not defined for floats"),
+    }
+}
+
+#[inline(always)]
+fn for_float8<S: Simd>(fold: Fold) -> Run {
+    match fold {
+        Fold::Sum | Fold::Average | Fold::PreMulSum => S::ForRareOps::run::<Float8<Add>>,
+        Fold::Product => Portable::run::<Float8<Multiply>>,
+        Fold::Min | Fold::Max => S::ForRareOps::run::<FloatExtreme<i8>>,
         _ => panic!("bitwise ops are not defined for floats"),
     }
 }

@@ -52,6 +52,20 @@ fn every_16_bit_float() {
 }
 
 #[test]
+fn every_pair_of_8_bit_floats() {
+    let [first, second] =
+        [0, 8].map(|shift| (0..1 << 16).map(|pair| pair >> shift & 0xff).collect::<Vec<u64>>());
+    let is_8_bit_float = |(data_type, _): &(DataType, _)| data_type.is_float() && data_type.size() == 1;
+    for (data_type, fold) in operations().into_iter().filter(is_8_bit_float) {
+        for sources in [&[&first, &second][..], &[&first, &second, &second]] {
+            let scales = [0.3, 1.7, -1.0].map(|scale| float_bits(data_type, scale)).to_vec();
+            let sources = sources.iter().map(|&source| source.clone()).collect();
+            Case { scales, ..Case::new(data_type, fold, sources) }.check();
+        }
+    }
+}
+
+#[test]
 fn every_divisor_of_an_integer_average() {
     for &data_type in DataType::ALL.iter().filter(|data_type| !data_type.is_float()) {
         let mask = mask(data_type);

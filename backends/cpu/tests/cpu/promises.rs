@@ -83,6 +83,16 @@ fn short_floats_round_once() {
     check_floats(Bf16, Sum, &[256.0, 1.0, 1.0], &[], 258.0);
     check_floats(F16, Average, &[65504.0, 65504.0], &[], 65504.0);
     check_floats(F16, PreMulSum, &[1024.0, 1023.0], &[1024.0, -1024.0], 1024.0);
+    check_floats(DataType::F8E4M3, Sum, &[16.0, 1.0, 1.0], &[], 18.0);
+}
+
+#[test]
+fn floats_of_8_bits_saturate_at_the_end() {
+    check_floats(DataType::F8E4M3, Sum, &[448.0, 448.0], &[], 448.0);
+    check_floats(DataType::F8E4M3, Sum, &[448.0, 448.0, -448.0], &[], 448.0);
+    check_floats(DataType::F8E5M2, Product, &[57344.0, -2.0], &[], -57344.0);
+    check_floats(DataType::F8E5M2, Sum, &[f64::INFINITY, 1.0], &[], 57344.0);
+    check_floats(DataType::F8E5M2, Max, &[f64::INFINITY, 1.0], &[], f64::INFINITY);
 }
 
 #[test]

@@ -39,6 +39,7 @@ static MODULES: [Module; 2] = [
             c"reduce_64",
             c"average_integers",
             c"reduce_halves",
+            c"reduce_float8s",
             c"reduce_f32",
         ],
     },
@@ -48,10 +49,11 @@ static MODULES: [Module; 2] = [
 // Indices into the kernels above. The first four are the logarithms of their sizes.
 const AVERAGE_INTEGERS: usize = 4;
 const REDUCE_HALVES: usize = 5;
-const REDUCE_F32: usize = 6;
-const REDUCE_F64: usize = 7;
+const REDUCE_FLOAT8S: usize = 6;
+const REDUCE_F32: usize = 7;
+const REDUCE_F64: usize = 8;
 
-/// What a work-item takes of each source, in all kernels but the average of integers.
+/// What a work-item takes of each source, in all kernels but the average of integers, and that of 8-bit floats.
 pub const VECTOR_BYTES: usize = 16;
 
 impl Module {
@@ -102,12 +104,17 @@ impl Pass {
         let kernel = match (self.data_type, self.fold) {
             (_, Fold::Min | Fold::Max) => size.ilog2() as usize,
             (DataType::F16 | DataType::Bf16, _) => REDUCE_HALVES,
+            (DataType::F8E4M3 | DataType::F8E5M2, _) => REDUCE_FLOAT8S,
             (DataType::F32, _) => REDUCE_F32,
             (DataType::F64, _) => REDUCE_F64,
             (_, Fold::Average) => AVERAGE_INTEGERS,
             _ => size.ilog2() as usize,
         };
-        let items = if kernel == AVERAGE_INTEGERS { self.count } else { bytes.div_ceil(VECTOR_BYTES) };
+        let items = match kernel {
+            AVERAGE_INTEGERS => self.count,
+            REDUCE_FLOAT8S => self.count.div_ceil(4),
+            _ => bytes.div_ceil(VECTOR_BYTES),
+        };
         let scalars = [
             bytes as u32,
             self.source_count as u32,

@@ -20,6 +20,7 @@ macro_rules! checks {
             use super::*;
 
             checks!(@ $device; every_reduction_gives_the_cpus_bits, buffers_lie_anywhere_at_any_alignment);
+            checks!(@ $device; every_pair_of_8_bit_floats_is_exact);
             checks!(@ $device; every_half_is_exact, long_buffers_go_in_pieces, conversions_give_the_cpus_bits);
 
             #[test]

@@ -29,6 +29,11 @@ static void types(ncclComm_t comm, int rank) {
     OK(ncclAllReduce(&half, &half, 1, ncclFloat16, ncclSum, comm, NULL));
     OK(ncclAllReduce(&brain, &brain, 1, ncclBfloat16, ncclSum, comm, NULL));
     CHECK(half == 0x4200 && brain == 0x4040);
+    /* 1 + 1 + 1, and a sum of the greatest number, which saturates. */
+    uint8_t e4m3[] = {0x38, 0x7e}, e5m2[] = {0x3c, 0xfb};
+    OK(ncclAllReduce(e4m3, e4m3, 2, ncclFloat8e4m3, ncclSum, comm, NULL));
+    OK(ncclAllReduce(e5m2, e5m2, 2, ncclFloat8e5m2, ncclSum, comm, NULL));
+    CHECK(!memcmp(e4m3, "\x44\x7e", 2) && !memcmp(e5m2, "\x42\xfb", 2));
     for (int type = ncclFloat8e4m3; type <= ncclFloat8e5m2; type++) {
         uint8_t own = 0xfd + rank, all[RANKS + 1] = {0};
         OK(ncclAllGather(&own, all, 1, type, comm, NULL));

@@ -19,8 +19,7 @@ ncclResult_t ncclAllReduceConfig(const void *, void *, size_t, int, int, ncclCom
 static void body(ncclComm_t comm, int rank) {
     int value = rank;
     ncclRedOp_t op;
-    REFUSED(ncclAllReduce(&value, &value, 1, ncclFloat8e4m3, ncclSum, comm, NULL), "can copy 8-bit floats");
-    REFUSED(ncclRedOpCreatePreMulSum(&op, &value, ncclFloat8e5m2, 1, comm), "can copy 8-bit floats");
+    REFUSED(ncclRedOpCreatePreMulSum(&op, &value, ncclNumTypes, 1, comm), "12 is not a data type");
     REFUSED(ncclBcast(&value, 1, ncclNumTypes, 0, comm, NULL), "12 is not a data type");
     REFUSED(ncclAllReduce(&value, &value, 1, ncclInt, 0x100, comm, NULL), "256 is not a reduction op");
     REFUSED(ncclAllReduce(NULL, &value, 1, ncclInt, ncclSum, comm, NULL), "null pointer");

@@ -104,6 +104,14 @@ pub fn every_half_is_exact(device: &dyn Device) {
     }
 }
 
+pub fn every_pair_of_8_bit_floats_is_exact(device: &dyn Device) {
+    let mut rng = Rng::with_seed(6);
+    let contents = [0, 1].map(|byte| (0..=u16::MAX).map(|pair| pair.to_le_bytes()[byte]).collect::<Vec<_>>());
+    for operation in operations().filter(|(data_type, _)| data_type.is_float() && data_type.size() == 1) {
+        Case::new(operation, 2, 1 << 16).check_with(device, &mut rng, &contents, &[0x39, 0xb3]);
+    }
+}
+
 /// Buffers that go round the bounce memory more than once.
 pub fn long_buffers_go_in_pieces(device: &dyn Device) {
     let mut rng = Rng::with_seed(4);

@@ -33,6 +33,8 @@ impl Values {
         let rng = &mut self.rng;
         let max = u64::MAX >> (65 - 8 * self.data_type.size());
         let fraction_bits = match self.data_type {
+            DataType::F8E4M3 => 3,
+            DataType::F8E5M2 => 2,
             DataType::F16 => 10,
             DataType::Bf16 => 7,
             DataType::F32 => 23,

@@ -20,7 +20,7 @@ use crate::{kernels, on_host_number, uneven_hosts, without_mapping};
 
 for_each_setup! {
     #[ignore = "needs an NVIDIA GPU"]
-    as_threads [kernels, graphs, ordered_replays, streams, buffering, failures]: threads().only_at(&[2, 3, 8]),
+    as_threads [kernels, arithmetic, graphs, ordered_replays, streams, buffering, failures]: threads().only_at(&[2, 3, 8]),
     #[ignore = "needs an NVIDIA GPU"]
     as_threads_on_one_connection [results]: threads().only_at(&[3]).env(|_| connections("1")),
     #[ignore = "needs an NVIDIA GPU"]

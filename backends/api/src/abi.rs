@@ -189,7 +189,9 @@ pub struct Context {
     /// How many channels have programs.
     pub channels: u8,
     /// Block `b` works on the channels whose index is `b` modulo this. It is 1 for one block, or else `channels`.
-    pub teams: u16,
+    pub teams: u8,
+    /// 1 if each block runs one inline program: a transfer of one slot to device memory, which wakes nobody.
+    pub are_short_transfers: u8,
 }
 
 /// The structure of the short kernel. Its pointers are each rank's inbox, the [`State`] and the controls.
@@ -211,7 +213,7 @@ pub struct GeneralArguments {
     pub context: Context,
     /// The first step to run, and the one to stop before. Only a launch of one program may run part of it.
     pub steps: [u32; 2],
-    /// The address of a word without which the kernel does nothing, or 0. See [`Mailbox::proceeds`].
+    /// The address of a [`Mailbox`], or 0. The kernel does nothing unless that [proceeds](MailboxLine::proceeds).
     pub condition: u64,
     /// The address of the words, or 0 if they are `inline`.
     pub words: u64,
@@ -282,7 +284,7 @@ pub struct ChannelState {
     /// Likewise, the host.
     pub has_host: u64,
     /// Zero at first, and then only the kernels' concern.
-    pub private: [u32; 68],
+    pub private: [u32; 70],
 }
 
 /// What only a rank's own executors use.
@@ -355,16 +357,23 @@ pub struct Control {
 pub struct Mailbox {
     /// How often the kernel has started.
     pub runs: AtomicU64,
+    /// Not 0 once there will be no more commands.
+    pub is_closed: AtomicU64,
+    /// By block. A GPU's reads of one line of host memory take turns, at microseconds each.
+    pub lines: [MailboxLine; MAX_SERVING_BLOCKS],
+}
+
+/// One block's copy of a [`Mailbox`]'s last command.
+#[repr(C, align(128))]
+pub struct MailboxLine {
     /// How many commands have been given.
     pub posted: AtomicU64,
-    /// Not 0 once there will be no more.
-    pub is_closed: AtomicU64,
-    /// Once the kernel has ended: whether the programs that follow it are to run.
-    pub proceeds: AtomicU64,
     /// The last one's source, destination and length. A length of 0 ends the kernel.
     pub command: [AtomicU64; 3],
-    /// By block: how many commands it has finished.
-    pub finished: [AtomicU64; MAX_SERVING_BLOCKS],
+    /// How many commands the block has finished.
+    pub finished: AtomicU64,
+    /// Once the kernel has ended: whether the programs that follow it are to run. Every line has it.
+    pub proceeds: AtomicU64,
 }
 
 pub use crate::mix;
@@ -382,5 +391,5 @@ pub const fn short_tag(signature: u64, calls: u64) -> u32 {
 
 // `kernels/abi.h` asserts the same sizes.
 const _: () = assert!(size_of::<Program>() == 224 && size_of::<GeneralArguments>() == 32 + 8 * INLINE_WORDS);
-const _: () = assert!(size_of::<Edge>() == 1152 && size_of::<State>() == 18224);
-const _: () = assert!(size_of::<Control>() == 4736 && size_of::<Mailbox>() == 256);
+const _: () = assert!(size_of::<Edge>() == 1152 && size_of::<State>() == 18488);
+const _: () = assert!(size_of::<Control>() == 4736 && size_of::<Mailbox>() == 2176);

@@ -28,8 +28,7 @@ typedef struct {
 } Program;
 
 typedef struct {
-    uchar rank, size, holds_queue, emulates_f32, mode, channels;
-    ushort teams;
+    uchar rank, size, holds_queue, emulates_f32, mode, channels, teams, are_short_transfers;
 } Context;
 
 typedef struct {
@@ -58,6 +57,8 @@ typedef struct {
     ulong verdict;
     // Twice the number of the last call that has announced its direct step, plus 1 if the communicator had failed.
     ulong announced;
+    // How many of the current program's steps the first block has waited for, if it polls host memory for the others.
+    ulong awaited;
     // Whether the current program's direct step has moved the data.
     uint was_direct;
     // How many kernels have locked the channel.
@@ -95,15 +96,20 @@ typedef struct __attribute__((aligned(128))) {
 } Control;
 
 typedef struct __attribute__((aligned(128))) {
-    ulong runs, posted, is_closed, proceeds, command[3], finished[MAX_SERVING_BLOCKS];
+    ulong posted, command[3], finished, proceeds;
+} MailboxLine;
+
+typedef struct {
+    ulong runs, is_closed;
+    MailboxLine lines[MAX_SERVING_BLOCKS];
 } Mailbox;
 
 _Static_assert(sizeof(Program) == 224, "as in abi.rs");
 _Static_assert(sizeof(GeneralArguments) == 32 + 8 * INLINE_WORDS, "as in abi.rs");
 _Static_assert(sizeof(Edge) == 1152, "as in abi.rs");
-_Static_assert(sizeof(State) == 18224, "as in abi.rs");
+_Static_assert(sizeof(State) == 18488, "as in abi.rs");
 _Static_assert(sizeof(Control) == 4736, "as in abi.rs");
-_Static_assert(sizeof(Mailbox) == 256, "as in abi.rs");
+_Static_assert(sizeof(Mailbox) == 2176, "as in abi.rs");
 
 INLINE ulong mix_digest(ulong digest, ulong value) {
     const ulong product = ((digest ^ value) + 1) * 0x9e3779b97f4a7c15;

@@ -54,6 +54,8 @@ typedef struct {
     local const ulong *sources, *scales, *destinations;
     uint source_count, destination_count;
     ulong bytes;
+    // No peer will read the destinations.
+    bool is_final;
 } Operands;
 
 // The loops for aligned buffers keep so many loads under way in each thread, which it takes to fill a link.
@@ -72,7 +74,7 @@ INLINE void store_batch(Operands operands, Share share, const private uint4 *ite
         const ulong destination = operands.destinations[to] + share.at;
 #pragma unroll
         for (int i = 0; i < width; i++)
-            if (i * share.stride < left) *AT(uint4, destination + i * share.stride) = items[i];
+            if (i * share.stride < left) store_aligned(AT(uint4, destination + i * share.stride), items[i], operands.is_final);
     }
 }
 
@@ -84,7 +86,7 @@ INLINE void copy_aligned(Operands operands, Share share) {
         uint4 items[LOADS] = {};
 #pragma unroll
         for (int i = 0; i < LOADS; i++)
-            if (i * share.stride < left) items[i] = *AT(uint4, source + i * share.stride);
+            if (i * share.stride < left) items[i] = load_once(AT(uint4, source + i * share.stride));
         store_batch(operands, share, items, LOADS, left);
     }
 }
@@ -107,8 +109,8 @@ INLINE void sum_aligned(Operands operands, Share share, uint type) {
             const ulong a = operands.sources[first] + share.at, b = operands.sources[first + has_odd] + share.at;
 #pragma unroll
             for (int i = 0; i < width; i++) {
-                if (i * share.stride < left) even[i] = *AT(uint4, a + i * share.stride);
-                if (i * share.stride < left && has_odd) odd[i] = *AT(uint4, b + i * share.stride);
+                if (i * share.stride < left) even[i] = load_once(AT(uint4, a + i * share.stride));
+                if (i * share.stride < left && has_odd) odd[i] = load_once(AT(uint4, b + i * share.stride));
             }
 #pragma unroll
             for (int i = 0; i < width; i++) {

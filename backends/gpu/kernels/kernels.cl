@@ -16,6 +16,7 @@
 
 #include "short.h"
 #include "steps.h"
+#include "transfer.h"
 
 // Runs one collective of the short protocol.
 kernel void oxccl_short(POINTERS(18), ShortArguments arguments) {
@@ -50,13 +51,6 @@ kernel void oxccl_short(POINTERS(18), ShortArguments arguments) {
 // How a block's work on a program has ended.
 typedef enum { FINISHED, BLOCKED, FAILED } Outcome;
 
-// Where a block is in a channel. Only the first threads use `slots`.
-typedef struct {
-    uint step;
-    bool was_direct;
-    ulong slots;
-} Cursor;
-
 // Closes this thread's gate, unless its edge is ready. It looks again afterwards, since a peer that came just before
 // will not open the gate. Nor will the host, which may have aborted and gone.
 INLINE void arm_gate(Team team, local Shared *shared, Message message, Cursor cursor) {
@@ -64,7 +58,7 @@ INLINE void arm_gate(Team team, local Shared *shared, Message message, Cursor cu
     const uint peer = THREAD % MAX_RANKS;
 #pragma unroll 1
     for (uint is_closed = 0; message.has_message && is_closed < 2; is_closed++) {
-        if (poll_edge(team, shared, message, cursor.slots, sends, peer, 2) || (is_closed && is_aborted(team))) {
+        if (poll_edge(team, shared, message, cursor, sends, peer, 2) || (is_closed && is_aborted(team))) {
             if (is_closed) open_gate(gate_of(team, team.rank, sends, peer));
             return;
         }
@@ -74,27 +68,32 @@ INLINE void arm_gate(Team team, local Shared *shared, Message message, Cursor cu
 }
 
 // Waits until the edges of a step are ready. A block that `yields` has other channels to serve meanwhile.
+//
+// Only the first block reports to the host, and looks for an abort: accesses to one word of its memory take turns.
 INLINE Outcome await_step(Team team, local Shared *shared, Message message, Cursor cursor, bool yields, private ulong *inbox) {
-    const bool sends = THREAD >= MAX_RANKS;
+    const bool sends = THREAD >= MAX_RANKS, is_first = team.member == 0;
     const uint peer = THREAD % MAX_RANKS;
     bool is_waiting = message.has_message, has_reported = false;
 #pragma unroll 1
     for (;;) {
         if (is_waiting) {
-            *inbox = poll_edge(team, shared, message, cursor.slots, sends, peer, yields ? 2 : PATIENCE);
+            *inbox = poll_edge(team, shared, message, cursor, sends, peer, yields ? 2 : PATIENCE);
             is_waiting = *inbox == 0;
             // An earlier visit may have closed the gate.
             if (!is_waiting && (has_reported || yields)) open_gate(gate_of(team, team.rank, sends, peer));
         }
-        if (!synchronize_any(is_waiting)) return FINISHED;
-        if (is_waiting) {
+        if (!synchronize_any(is_waiting)) break;
+        has_reported = is_waiting && is_first;
+        if (has_reported) {
             report_difference(team, shared, message, cursor.slots, sends, peer);
             report_wait(team, shared, message, cursor.slots, sends, peer, cursor.step);
         }
-        has_reported = is_waiting;
-        if (synchronize_any(THREAD == 0 && is_aborted(team))) return FAILED;
+        if (synchronize_any(THREAD == 0 && (is_first ? is_aborted(team) : load_flag(&team.state->failed)))) return FAILED;
         if (yields) return BLOCKED;
     }
+    if (BLOCKS_RUN_TOGETHER && THREAD == 0 && is_first && team.members > 1 && shared->program.from_pinned)
+        fence_device(), store_flag(&state_of(team)->awaited, cursor.step + 1ul);
+    return FINISHED;
 }
 
 INLINE Outcome run_steps(Team team, local Shared *shared, Context context, uint end, bool yields, private Cursor *cursor) {
@@ -212,6 +211,7 @@ INLINE uint visit(Team team, local Shared *shared, Context context, uint index, 
             const bool has_failed = team.members == 1 ? outcome == FAILED : load_flag(&team.state->failed);
             store_flag(&state->calls, team.calls + (outcome == FINISHED && reaches_end));
             store_flag32(&state->was_direct, cursor.was_direct);
+            store_flag(&state->awaited, 0);
             if (program->offer[0] && (has_failed || outcome == BLOCKED)) end_direct(team);
             if (has_failed) stop(team);
             if (has_failed || (outcome == FINISHED && !program->next)) *ending = 1 | has_failed << 1 | reaches_end << 2;
@@ -238,10 +238,25 @@ kernel void oxccl_general(POINTERS(34), GeneralArguments arguments) {
     local ulong tickets[CHANNELS];
 
     const Context context = arguments.context;
-    if (arguments.condition && !synchronize_any(THREAD == 0 && load_flag(AT(ulong, arguments.condition)))) return;
+    if (arguments.condition) {
+        global MailboxLine *line = &AT(Mailbox, arguments.condition)->lines[BLOCK % MAX_SERVING_BLOCKS];
+        if (!synchronize_any(THREAD == 0 && load_flag(&line->proceeds))) return;
+    }
+    Team team = {
+        AT(State, POINTER(34, STATE)), AT(Control, POINTER(34, CONTROLS)), context.rank, context.size, 0, 0, 1,
+        context.holds_queue, 0,
+    };
+    if (context.are_short_transfers) {
+        private const Program *program = (private const Program *)&arguments.inlined[arguments.inlined[BLOCK]];
+        team.channel = program->channel;
+        if (try_transfer(team, &shared, program, POINTER(34, team.rank), POINTER(34, (team.channel - 1) / 2))) return;
+    }
+
     const bool locks = !ORDERS_REPLAYS && arguments.first_step == 0 && (context.mode == WAIT || arguments.end_step == ~0u);
     global const ulong *words = AT(ulong, arguments.words);
-    if (THREAD < 34) shared.pointers[THREAD] = POINTER(34, THREAD);
+    // A warp reads its words of the arguments one after another, so each gets few.
+    const uint spread = THREADS / 64, word = THREAD % spread == 0 ? THREAD / spread : ~0u;
+    if (word < 34) shared.pointers[word] = POINTER(34, word);
     const uint teams = context.teams, member = BLOCK / teams, first = BLOCK - member * teams;
     if (THREAD < context.channels) {
         programs[THREAD] = arguments.inlined[THREAD];
@@ -249,10 +264,7 @@ kernel void oxccl_general(POINTERS(34), GeneralArguments arguments) {
         steps[THREAD] = arguments.first_step;
         endings[THREAD] = 0, channels[THREAD] = CHANNELS;
     }
-    Team team = {
-        AT(State, POINTER(34, STATE)), AT(Control, POINTER(34, CONTROLS)), context.rank, context.size, 0,
-        member, BLOCKS / teams, context.holds_queue, 0,
-    };
+    team.member = member, team.members = BLOCKS / teams;
 
     uint unfinished = teams == 1 ? context.channels : 1;
 #pragma unroll 1
@@ -260,9 +272,8 @@ kernel void oxccl_general(POINTERS(34), GeneralArguments arguments) {
         synchronize();
         const uint index = programs[at];
         if (index == 0) continue;
-        // A list ends with room for a table. A warp reads its words of the arguments one after another, so each gets few.
-        const uint spread = THREADS / 64, word = THREAD / spread;
-        if (THREAD % spread == 0 && word < PROGRAM_WORDS + TABLE_WORDS) {
+        // A list ends with room for a table.
+        if (word < PROGRAM_WORDS + TABLE_WORDS) {
             shared.words[word] = arguments.inlined[lesser(index + word, INLINE_WORDS - 1)];
             if (words) shared.words[word] = words[index + word];
         }
@@ -296,8 +307,9 @@ kernel void oxccl_general(POINTERS(34), GeneralArguments arguments) {
 // Does the copies that the proxy thread posts, until it posts an empty one.
 kernel void oxccl_serve(global Mailbox *mailbox, ulong unused) {
     local ulong command[3];
+    global MailboxLine *line = &mailbox->lines[BLOCK];
     ulong finished = 0;
-    if (THREAD == 0) finished = load_flag(&mailbox->finished[BLOCK]);
+    if (THREAD == 0) finished = load_flag(&line->finished);
     if (THREAD == 0 && BLOCK == 0) {
         const ulong runs = load_flag(&mailbox->runs);
         fence_system();
@@ -306,14 +318,14 @@ kernel void oxccl_serve(global Mailbox *mailbox, ulong unused) {
     }
     for (bool goes_on = true; goes_on;) {
         bool is_closed = false;
-        for (uint polls = 1; THREAD == 0 && !is_closed && load_acquire(&mailbox->posted) == finished; polls++)
+        for (uint polls = 1; THREAD == 0 && !is_closed && load_acquire(&line->posted) == finished; polls++)
             is_closed = polls % PATIENCE == 0 && load_flag(&mailbox->is_closed);
         if (synchronize_any(is_closed)) return;
-        if (THREAD < 3) command[THREAD] = load_flag(&mailbox->command[THREAD]);
+        if (THREAD < 3) command[THREAD] = load_flag(&line->command[THREAD]);
         synchronize();
         goes_on = command[2] != 0;
-        move((Operands){&command[0], command, &command[1], 1, 1, command[2]}, false, (Reduction){}, BLOCK, BLOCKS);
+        move((Operands){&command[0], command, &command[1], 1, 1, command[2], false}, false, (Reduction){}, BLOCK, BLOCKS);
         synchronize();
-        if (THREAD == 0) fence_system(), store_flag(&mailbox->finished[BLOCK], ++finished), flush_stores();
+        if (THREAD == 0) fence_system(), store_flag(&line->finished, ++finished), flush_stores();
     }
 }

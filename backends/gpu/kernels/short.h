@@ -42,21 +42,26 @@ INLINE void send_item(ulong address, Short call, ulong tag, uint4 bits) {
 }
 
 // Returns false if the communicator has failed.
-INLINE bool receive_item(Team team, Short call, ulong address, uint peer, ulong tag, private uint4 *bits) {
+//
+// Accesses to one word of the host's memory take turns. So the thread with a peer's first item reports a wait and looks
+// for an abort, and the others seldom, in case that item has come without theirs.
+INLINE bool receive_item(Team team, Short call, ulong address, uint peer, uint item, ulong tag, private uint4 *bits) {
     global ulong2 *first = AT(ulong2, address), *second = AT(ulong2, address + call.slot / 2);
     global Gate *gate = gate_of(team, team.rank, false, peer);
     ulong2 low, high;
-    uint polls = 1;
+    bool has_reported = false;
 #pragma unroll 1
-    for (;; polls++) {
+    for (uint polls = 1;; polls++) {
         low = load_flag_pair(first), high = load_flag_pair(second);
         if (((low.x ^ tag) | (low.y ^ tag) | (high.x ^ tag) | (high.y ^ tag)) >> 32 == 0) break;
         if (polls % (8 * PATIENCE) != 0) continue;
-        if (is_aborted(team)) return false;
+        if (load_flag(&team.state->failed)) return false;
+        if (item > 0 && polls % (512 * PATIENCE) != 0) continue;
+        if (is_aborted(team)) return store_flag(&team.state->failed, 1), flush_stores(), false;
         close_gate(team, gate, call.signature, call.shape, call.count, 0);
-        polls = 8 * PATIENCE;
+        has_reported = true;
     }
-    if (polls > 8 * PATIENCE) open_gate(gate);
+    if (has_reported) open_gate(gate);
     store_flag_pair(first, 0);
     store_flag_pair(second, 0);
     *bits = (uint4)((uint)low.x, (uint)low.y, (uint)high.x, (uint)high.y);
@@ -99,7 +104,7 @@ INLINE bool reduce_short(Team team, Short call, Reduction reduction, local const
         for (uint peer = 0; peer < team.size; peer++) {
             uint4 bits = own;
             const ulong address = short_address(team, call, inboxes, peer, team.rank, 0, item);
-            if (peer != team.rank && !receive_item(team, call, address, peer, tag, &bits)) return false;
+            if (peer != team.rank && !receive_item(team, call, address, peer, item, tag, &bits)) return false;
             accumulator = accumulate_any(reduction, accumulator, bits, 0, peer == 0);
         }
         const uint4 result = finish_any(reduction, accumulator);
@@ -122,7 +127,7 @@ INLINE bool gather_short(Team team, Short call, local const ulong *inboxes) {
         if (peer == team.rank || (length == 0 && item > 0)) continue;
         uint4 bits;
         const ulong address = short_address(team, call, inboxes, peer, team.rank, call.has_second_hop, item);
-        if (!receive_item(team, call, address, peer, short_tag(team, call), &bits)) return false;
+        if (!receive_item(team, call, address, peer, item, short_tag(team, call), &bits)) return false;
         store_item(call.output + peer * call.received_stride + item * ITEM_BYTES, length, bits);
     }
     flush_stores();

@@ -25,6 +25,13 @@ typedef struct {
     ulong start, bytes;
 } Block;
 
+// Where a block is in a channel. Only the first threads use `slots`.
+typedef struct {
+    uint step;
+    bool was_direct;
+    ulong slots;
+} Cursor;
+
 // What one of the first threads does in a step.
 typedef struct {
     bool has_message;
@@ -72,23 +79,32 @@ INLINE ulong inbox_of(local Shared *shared, uint peer) {
     return shared->pointers[(shared->program.to_pinned >> peer & 1) * MAX_RANKS + peer];
 }
 
-INLINE ulong tag_of(Team team, local Shared *shared, Message message, ulong slots) {
-    return mix_digest(mix_digest(mix_digest(shared->program.signature, team.calls), message.note), slots);
+INLINE ulong tag_of(Team team, ulong signature, ulong note, ulong slots) {
+    return mix_digest(mix_digest(mix_digest(signature, team.calls), note), slots);
+}
+
+// After `slots`: whether there is credit for `wanted` more, or else whether the message with `tag` has come.
+INLINE bool is_edge_ready(global Edge *edge, bool sends, ulong slots, uint wanted, ulong tag) {
+    const ulong flag = load_acquire(sends ? &edge->credit : &edge->headers[slots % SLOTS].tag);
+    return sends ? (long)(flag + SLOTS - slots - wanted) >= 0 : flag == tag;
 }
 
 // Polls for the message of `peer`, or for its credit. Returns the inbox that has it, or 0.
 //
-// A peer that could not yet map this rank's device memory has written to its pinned inbox, which is slow to poll.
-INLINE ulong poll_edge(Team team, local Shared *shared, Message message, ulong slots, bool sends, uint peer, uint polls) {
+// A peer that could not yet map this rank's device memory has written to its pinned inbox. That is slow to poll, so the
+// first block does it for all.
+INLINE ulong poll_edge(Team team, local Shared *shared, Message message, Cursor cursor, bool sends, uint peer, uint polls) {
     const bool may_be_pinned = shared->program.from_pinned >> peer & 1, may_be_on_device = shared->program.from_device >> peer & 1;
-    const ulong tag = tag_of(team, shared, message, slots);
+    const bool follows = BLOCKS_RUN_TOGETHER && may_be_pinned && team.member != 0;
+    const ulong tag = tag_of(team, shared->program.signature, message.note, cursor.slots);
 #pragma unroll 1
     for (uint poll = 0; poll < polls; poll++) {
-        const bool is_pinned = may_be_pinned && (!may_be_on_device || poll % 16 == 15 || poll + 1 == polls);
+        const bool has_come = follows && load_acquire(&state_of(team)->awaited) > cursor.step;
+        const bool is_pinned = may_be_pinned && !follows && (!may_be_on_device || poll % 16 == 15 || poll + 1 == polls);
         const ulong inbox = shared->pointers[is_pinned * MAX_RANKS + team.rank];
-        global Edge *edge = edge_in(team, inbox, peer);
-        const ulong flag = load_acquire(sends ? &edge->credit : &edge->headers[slots % SLOTS].tag);
-        if (sends ? (long)(flag + SLOTS - slots - message.slots) >= 0 : flag == tag) return inbox;
+        if ((is_pinned || may_be_on_device) && is_edge_ready(edge_in(team, inbox, peer), sends, cursor.slots, message.slots, tag))
+            return inbox;
+        if (has_come) return shared->pointers[MAX_RANKS + team.rank];
     }
     return 0;
 }
@@ -177,26 +193,31 @@ INLINE void move_step(Team team, local Shared *shared, Step step, Reduction redu
     const bool combines = step.action == COMBINE;
     // Each rank starts after itself, so that they do not all write to the same peer at once.
     const uint peers = combines ? 1 : step.from | step.to, later = peers >> team.rank >> 1 << 1 << team.rank;
+    // Short pieces of different peers go to different blocks, so that each block has whole passes of one piece.
+    const uint least_parts = peers & (peers - 1) ? team.members / team.size : team.members;
 #pragma unroll 1
     for (uint left = later | (peers ^ later) << MAX_RANKS; left; left &= left - 1) {
         const uint peer = lowest_one(left) % MAX_RANKS;
+        const ulong bytes = shared->lengths[peer], passes = bytes / (THREADS * ITEM_BYTES * LOADS);
+        const uint parts = passes >= team.members ? team.members : passes > least_parts ? passes : least_parts + !least_parts;
+        uint part = team.member + peer * team.members / team.size;
+        if (part >= team.members) part -= team.members;
+        if (part >= parts) continue;
         const Operands operands = {
             &shared->sources[peer], shared->scales, &shared->destinations[peer],
-            combines ? count_ones(step.from) : 1, combines ? count_ones(step.to) : 1, shared->lengths[peer],
+            combines ? count_ones(step.from) : 1, combines ? count_ones(step.to) : 1, bytes, !(step.to & ~(1 << team.rank)),
         };
-        // Short pieces go to different blocks.
-        const uint part = team.member + peer * team.members / team.size;
-        move(operands, step.flags & REDUCES, reduction, part < team.members ? part : part - team.members, team.members);
+        move(operands, step.flags & REDUCES, reduction, part, parts);
     }
 }
 
 // Once all blocks have finished the step.
 INLINE void signal_edge(Team team, local Shared *shared, Message message, ulong slots, bool sends, uint peer) {
     global Edge *edge = edge_in(team, inbox_of(shared, peer), team.rank);
-    const ulong after = slots + message.slots;
+    const ulong after = slots + message.slots, tag = tag_of(team, shared->program.signature, message.note, slots);
     // Credit needs no fence: what the step has read, it has used before a barrier.
     if (sends) fence_system();
-    store_flag(sends ? &edge->headers[slots % SLOTS].tag : &edge->credit, sends ? tag_of(team, shared, message, slots) : after);
+    store_flag(sends ? &edge->headers[slots % SLOTS].tag : &edge->credit, sends ? tag : after);
     flush_stores();
     if (!(shared->program.woken >> peer & 1)) return;
     // Either the peer sees the flag after it has closed its gate, or this sees what it wants.

@@ -6,6 +6,7 @@
 #define BLOCKS ((uint)__nvvm_read_ptx_sreg_nctaid_x())
 #define HAS_F64 1
 #define ORDERS_REPLAYS 1
+#define BLOCKS_RUN_TOGETHER 1
 #define INLINE_WORDS 472
 
 // One array, which each thread can index in the constant bank.
@@ -45,6 +46,17 @@ INLINE ulong2 load_flag_pair(global ulong2 *pair) {
 
 INLINE void store_flag_pair(global ulong2 *pair, ulong2 value) {
     __asm__ volatile("st.volatile.global.v2.u64 [%0], {%1, %2};" ::"l"(pair), "l"(value.x), "l"(value.y) : "memory");
+}
+
+INLINE uint4 load_once(global const uint4 *item) {
+    uint x, y, z, w;
+    __asm__ volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(item) : "memory");
+    return (uint4)(x, y, z, w);
+}
+
+INLINE void store_aligned(global uint4 *item, uint4 bits, bool is_final) {
+    if (!is_final) *item = bits;
+    else __asm__ volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(item), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w) : "memory");
 }
 
 INLINE uint count_block(global uint *counter, uint blocks) {

@@ -10,6 +10,8 @@
 #define HAS_F64 0
 // As `Limits::orders_replays`. If it is 0, kernels lock their channels.
 #define ORDERS_REPLAYS 0
+// As `Limits::blocks_run_together`. If it is 0, no block may wait for another.
+#define BLOCKS_RUN_TOGETHER 0
 // The words of programs that fit in the arguments.
 #define INLINE_WORDS 92
 
@@ -61,6 +63,10 @@ INLINE void store_flag_pair(global ulong2 *pair, ulong2 value) {
     store_flag((global ulong *)pair, value.x);
     store_flag((global ulong *)pair + 1, value.y);
 }
+
+// Accesses to data. A device with a cache evicts first what has been loaded, or is final, and so keeps the inboxes.
+INLINE uint4 load_once(global const uint4 *item) { return *item; }
+INLINE void store_aligned(global uint4 *item, uint4 bits, bool is_final) { *item = bits; }
 
 // Counts a block in this device's own memory, with a release and an acquire. Returns how many came before it. The last
 // leaves the counter at 0.

@@ -173,7 +173,9 @@ impl Launcher<'_> {
 
     /// Launches some steps of one program.
     pub unsafe fn general(&self, plan: &Plan, mode: u8, steps: [u32; 2], blocks: usize) -> Result<()> {
-        let context = Context { mode, channels: 1, teams: 1, ..self.context };
+        let is_whole = mode == mode::RUN && steps == [0, u32::MAX];
+        let are_short_transfers = (is_whole && is_short_transfer(&plan.program)).into();
+        let context = Context { mode, channels: 1, teams: 1, are_short_transfers, ..self.context };
         let mut arguments =
             GeneralArguments { context, steps, condition: self.condition, ..Zeroable::zeroed() };
         arguments.inline[0] = 1;
@@ -211,9 +213,12 @@ impl Launcher<'_> {
         // If the channels' blocks cannot all be resident, one block serves the channels in turn.
         let has_room = self.limits.blocks_run_together && count <= self.limits.blocks / self.sharers;
         let (teams, most) = if has_room { (count, self.waiting_blocks() / count) } else { (1, 1) };
-        let context = Context { mode: mode::RUN, channels: count as u8, teams: teams as u16, ..self.context };
-        let mut arguments = GeneralArguments { context, steps: [0, u32::MAX], ..Zeroable::zeroed() };
         let room = if self.limits.has_long_arguments { INLINE_WORDS } else { SPIRV_INLINE_WORDS };
+        let are_short = plans.iter().all(|plan| is_short_transfer(&plan.program));
+        let are_short_transfers = (are_short && teams == plans.len() && words.len() <= room).into();
+        let (channels, mode) = (count as u8, mode::RUN);
+        let context = Context { mode, channels, teams: teams as u8, are_short_transfers, ..self.context };
+        let mut arguments = GeneralArguments { context, steps: [0, u32::MAX], ..Zeroable::zeroed() };
         let used = if words.len() <= room {
             arguments.inline[..words.len()].copy_from_slice(&words);
             words.len()
@@ -241,6 +246,13 @@ impl Launcher<'_> {
             })
         }
     }
+}
+
+/// See [`Context::are_short_transfers`]. It then gets one block.
+fn is_short_transfer(program: &Program) -> bool {
+    program.channel != 0
+        && program.bytes <= program.slot.min(ONE_BLOCK_BYTES as u64)
+        && program.to_pinned | program.woken == 0
 }
 
 /// Returns how many words a kernel needs of it. Those of unused steps would only make the launch slower.

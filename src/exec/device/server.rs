@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::{ptr, thread};
 
-use oxccl_backend::abi::Mailbox;
+use oxccl_backend::abi::{Mailbox, MailboxLine};
 use oxccl_backend::{
     Conversion, Device, DeviceMemory, Identity, Mark, MemoryKind, Queue, Reduction, Region, Result, Reuse,
 };
@@ -41,19 +41,23 @@ impl Server {
     /// run only if it `proceeds`.
     pub fn end(&self, run: u64, proceeds: bool) {
         if self.ended.swap(run, Ordering::Relaxed) != run {
-            self.mailbox().proceeds.store(proceeds.into(), Ordering::Relaxed);
+            self.set_proceeds(proceeds);
             self.post(ptr::null(), ptr::null_mut(), 0);
         }
     }
 
     /// For the programs behind it. See [`end`](Self::end).
     pub fn condition(&self) -> u64 {
-        self.mailbox().proceeds.as_ptr().expose_provenance() as u64
+        self.block.address.expose_provenance() as u64
+    }
+
+    fn set_proceeds(&self, proceeds: bool) {
+        self.mailbox().lines.iter().for_each(|line| line.proceeds.store(proceeds.into(), Ordering::Relaxed));
     }
 
     /// Makes any later run end at once.
     pub fn close(&self) {
-        self.mailbox().proceeds.store(0, Ordering::Relaxed);
+        self.set_proceeds(false);
         self.mailbox().is_closed.store(1, Ordering::Release);
     }
 
@@ -87,23 +91,30 @@ impl Server {
         is_told && self.is_done()
     }
 
+    fn lines(&self) -> &[MailboxLine] {
+        &self.mailbox().lines[..self.blocks]
+    }
+
     fn is_done(&self) -> bool {
-        let Mailbox { posted, finished, .. } = self.mailbox();
-        finished[..self.blocks]
+        self.lines()
             .iter()
-            .all(|finished| finished.load(Ordering::Acquire) == posted.load(Ordering::Relaxed))
+            .all(|line| line.finished.load(Ordering::Acquire) == line.posted.load(Ordering::Relaxed))
     }
 
     /// The last command is done.
     fn post(&self, source: *const u8, destination: *mut u8, bytes: usize) {
-        let Mailbox { posted, command, .. } = self.mailbox();
-        for (word, value) in
-            command.iter().zip([source.expose_provenance(), destination.expose_provenance(), bytes])
-        {
-            word.store(value as u64, Ordering::Relaxed);
+        let command = [source.expose_provenance(), destination.expose_provenance(), bytes];
+        for line in self.lines() {
+            line.command
+                .iter()
+                .zip(command)
+                .for_each(|(word, value)| word.store(value as u64, Ordering::Relaxed));
         }
         // A full fence, since the bounce may have been written with streaming stores.
-        posted.fetch_add(1, Ordering::SeqCst);
+        fence(Ordering::SeqCst);
+        for MailboxLine { posted, .. } in self.lines() {
+            posted.store(posted.load(Ordering::Relaxed) + 1, Ordering::Release);
+        }
     }
 
     fn wait(&self) -> Result<()> {

@@ -51,13 +51,14 @@ impl Server {
     }
 
     fn post(&self, command: [usize; 3]) -> u64 {
-        self.mailbox.command.iter().zip(command).for_each(|(word, value)| word.store(value as u64, Relaxed));
-        self.mailbox.posted.fetch_add(1, Release) + 1
+        let line = &self.mailbox.lines[0];
+        line.command.iter().zip(command).for_each(|(word, value)| word.store(value as u64, Relaxed));
+        line.posted.fetch_add(1, Release) + 1
     }
 
     pub fn copy(&self, from: &Region, to: &Region, bytes: usize) {
         let posted = self.post([from.address().addr(), to.address().addr(), bytes]);
-        wait_until(|| self.mailbox.finished[0].load(Acquire) == posted);
+        wait_until(|| self.mailbox.lines[0].finished.load(Acquire) == posted);
     }
 
     pub fn end(&self) {

@@ -41,6 +41,7 @@ readonly SIDE_STAGES=(
     sanitizer
     fuzz
     features
+    instructions
     archives
     crates
     wheel

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The threads of long calls, and the comparison with the peers. Nothing here judges a time.
+# The threads of long calls, the instructions of short ones, and the comparison with the peers. Nothing here judges a time.
 
 stage_threads() {
     local folder=$TARGET/threads cpus build
@@ -31,6 +31,14 @@ stage_threads() {
     helped_by nobody OMP_WAIT_POLICY=PASSIVE "$folder/openmp"
     # The child of a process that has used its team.
     helped_by nobody "$folder/openmp" 1
+}
+
+stage_instructions() {
+    need_system valgrind valgrind
+    need_system python3 python3
+    [[ $(uname -m) == x86_64 ]] || missing "x86-64, whose counts are recorded"
+    cargo build --locked --release -p oxccl-c --no-default-features
+    tests/suites/instructions/count.py ${RECORD_COUNTS:+--record} "$TARGET/release/libccl.so"
 }
 
 # The kit is packed, and run from elsewhere, as it would be on another machine.

@@ -23,7 +23,13 @@ def count(library: Path, folder: Path) -> dict[str, int]:
     (folder / "libccl.so.2").symlink_to(library.resolve())
     build = ["cc", "-O2", "-Wall", "-Wextra", "-Werror", f"-I{HERE}/../../../bindings/c/include"]
     subprocess.run([*build, HERE / "calls.c", folder / "libccl.so.2", "-o", folder / "calls"], check=True)
-    callgrind = ["valgrind", "--quiet", "--tool=callgrind", "--toggle-collect=counted", "--dump-after=counted"]
+    callgrind = [
+        "valgrind",
+        "--quiet",
+        "--tool=callgrind",
+        "--toggle-collect=counted",
+        "--dump-after=counted",
+    ]
     names = subprocess.check_output(
         [*callgrind, f"--callgrind-out-file={folder}/counts", folder / "calls"],
         # Without spinning, a call does the same whether or not each rank has a core.

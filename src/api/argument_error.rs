@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use oxccl_backend::{DataType, Fold};
+use oxccl_backend::{DataType, ReduceOp};
 
 use crate::plan::Kind;
 
@@ -25,7 +25,7 @@ pub(crate) enum ArgumentError {
     NoSuchRank(usize),
     TwoTypes { input: DataType, output: DataType },
     ScalarType { scalar: DataType, buffers: DataType },
-    NotIntegers(Fold, DataType),
+    NotIntegers(ReduceOp, DataType),
     PartOfElement(usize, DataType),
     Indivisible(usize),
     NumberOfCounts(usize),

@@ -1,6 +1,6 @@
 //! The Rust types that buffers hold, and the ways to reduce them.
 
-use oxccl_backend::{DataType, F8E4M3, F8E5M2, Fold};
+use oxccl_backend::{DataType, F8E4M3, F8E5M2, ReduceOp};
 
 mod sealed {
     pub trait Sealed {}
@@ -112,17 +112,17 @@ pub enum Op {
 impl Op {
     /// The op without its scalar.
     #[inline]
-    pub fn fold(self) -> Fold {
+    pub fn kind(self) -> ReduceOp {
         match self {
-            Self::Sum => Fold::Sum,
-            Self::Product => Fold::Product,
-            Self::Min => Fold::Min,
-            Self::Max => Fold::Max,
-            Self::Average => Fold::Average,
-            Self::PreMulSum(_) => Fold::PreMulSum,
-            Self::And => Fold::And,
-            Self::Or => Fold::Or,
-            Self::Xor => Fold::Xor,
+            Self::Sum => ReduceOp::Sum,
+            Self::Product => ReduceOp::Product,
+            Self::Min => ReduceOp::Min,
+            Self::Max => ReduceOp::Max,
+            Self::Average => ReduceOp::Average,
+            Self::PreMulSum(_) => ReduceOp::PreMulSum,
+            Self::And => ReduceOp::And,
+            Self::Or => ReduceOp::Or,
+            Self::Xor => ReduceOp::Xor,
         }
     }
 }

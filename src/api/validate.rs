@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 
-use oxccl_backend::{DataType, Device, Error, Fold, Result, error};
+use oxccl_backend::{DataType, Device, Error, ReduceOp, Result, error};
 
 use super::argument_error::{ArgumentError, Checked, MAX_BYTES, Side};
 use crate::api::buffer::{Description, Extent};
@@ -141,8 +141,8 @@ fn check(arguments: Arguments<'_>, buffers: Description, rank: usize, size: usiz
         output_usage = Usage::Unused;
     }
     let data_type = element_type(&buffers, input_usage, output_usage)?;
-    let (fold, scale) = op_and_scale(op, data_type)?;
     let scale_is_address = matches!(op, Op::PreMulSum(scalar) if scalar.is_address);
+    let (op, scale) = op_and_scale(op, data_type)?;
     let count = block_count(&buffers, data_type, input_usage, output_usage, rank, size)?;
 
     let width = data_type.size();
@@ -194,7 +194,7 @@ fn check(arguments: Arguments<'_>, buffers: Description, rank: usize, size: usiz
         purpose: if tag.is_some() { Purpose::Tagged } else { Purpose::User },
         tag: tag.unwrap_or(0),
         data_type,
-        fold,
+        op,
         scale,
         scale_is_address,
         recorded: 0,
@@ -246,14 +246,14 @@ fn element_type(buffers: &Description, input: Usage<'_>, output: Usage<'_>) -> C
 }
 
 #[inline(always)]
-fn op_and_scale(op: Op, data_type: DataType) -> Checked<(Fold, u64)> {
-    match (op, op.fold()) {
-        (Op::PreMulSum(scalar), fold) if scalar.data_type == data_type => Ok((fold, scalar.bits)),
+fn op_and_scale(op: Op, data_type: DataType) -> Checked<(ReduceOp, u64)> {
+    match (op, op.kind()) {
+        (Op::PreMulSum(scalar), kind) if scalar.data_type == data_type => Ok((kind, scalar.bits)),
         (Op::PreMulSum(scalar), _) => {
             Err(ArgumentError::ScalarType { scalar: scalar.data_type, buffers: data_type })
         }
-        (_, fold) if fold.supports(data_type) => Ok((fold, 0)),
-        (_, fold) => Err(ArgumentError::NotIntegers(fold, data_type)),
+        (_, kind) if kind.supports(data_type) => Ok((kind, 0)),
+        (_, kind) => Err(ArgumentError::NotIntegers(kind, data_type)),
     }
 }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use oxccl_backend::ring::Capacity;
-use oxccl_backend::{DataType, Fold, Partial};
+use oxccl_backend::{DataType, Partial, ReduceOp};
 
 use super::{Operand, Topology};
 
@@ -188,7 +188,7 @@ pub(crate) struct Task {
     /// The blocks may differ in length.
     pub uneven: bool,
     pub data_type: DataType,
-    pub fold: Fold,
+    pub op: ReduceOp,
 }
 
 impl Task {
@@ -236,7 +236,7 @@ impl Task {
 
     /// What stands for an element between the stages of a reduction.
     pub fn partial(&self) -> Partial {
-        Partial::of(self.data_type, self.fold)
+        Partial::of(self.data_type, self.op)
     }
 
     /// Whether reducing plain elements in stages would round, overflow, scale or divide too often.
@@ -246,7 +246,7 @@ impl Task {
 
     /// Whether the order in which ranks are reduced can change the result.
     pub fn order_matters(&self) -> bool {
-        self.kind.reduces() && self.data_type.is_float() && !matches!(self.fold, Fold::Min | Fold::Max)
+        self.kind.reduces() && self.data_type.is_float() && !matches!(self.op, ReduceOp::Min | ReduceOp::Max)
     }
 
     /// The length of `bytes` of elements, or if `wide` of their partials.

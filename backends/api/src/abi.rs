@@ -134,8 +134,8 @@ pub struct Program {
     pub flags: u16,
     /// A [`DataType`](crate::DataType).
     pub data_type: u8,
-    /// A [`Fold`](crate::Fold).
-    pub fold: u8,
+    /// A [`ReduceOp`](crate::ReduceOp).
+    pub op: u8,
     /// 0 for collectives, `1 + 2 * peer` for sends and `2 + 2 * peer` for receives.
     pub channel: u8,
     /// How many steps come before the loop.

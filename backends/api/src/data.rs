@@ -72,8 +72,7 @@ impl fmt::Display for DataType {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[repr(u8)]
 #[non_exhaustive]
-#[doc(alias = "ReduceOp")]
-pub enum Fold {
+pub enum ReduceOp {
     /// Integers wrap.
     #[default]
     Sum,
@@ -95,10 +94,10 @@ pub enum Fold {
     Xor,
 }
 
-impl Fold {
+impl ReduceOp {
     /// Every op, in the order of its discriminant.
     pub const ALL: &[Self] = {
-        use Fold::*;
+        use ReduceOp::*;
         &[Sum, Product, Min, Max, Average, PreMulSum, And, Or, Xor]
     };
 
@@ -114,7 +113,7 @@ impl Fold {
     }
 }
 
-impl fmt::Display for Fold {
+impl fmt::Display for ReduceOp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
     }

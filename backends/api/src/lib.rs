@@ -16,7 +16,7 @@ pub mod ring;
 mod stream;
 pub mod transport;
 
-pub use data::{DataType, Fold};
+pub use data::{DataType, ReduceOp};
 pub use device::Device;
 #[doc(hidden)]
 pub use digest::mix;

@@ -1,6 +1,6 @@
 //! Reductions that are done in stages, as between hosts, with no rounding or overflow between the stages.
 
-use crate::{DataType, Fold};
+use crate::{DataType, ReduceOp};
 
 /// The type in which a partial result is sent, and the op that reduces it further.
 ///
@@ -17,7 +17,7 @@ pub struct Partial {
     /// The element type of a partial result.
     pub data_type: DataType,
     /// The op that combines partial results.
-    pub fold: Fold,
+    pub op: ReduceOp,
     /// How many times longer a partial is than an element.
     pub growth: usize,
     /// An input must go through [`Direction::Widen`] first.
@@ -30,22 +30,22 @@ impl Partial {
     /// The most ranks whose partials cannot overflow.
     pub const MAX_RANKS: usize = 1 << 15;
 
-    /// The partial results of reducing `data_type` with `fold`.
+    /// The partial results of reducing `data_type` with `op`.
     #[inline]
-    pub fn of(data_type: DataType, fold: Fold) -> Self {
-        let (wide, growth) = match (data_type.size(), fold) {
-            (_, Fold::Min | Fold::Max) => (data_type, 1),
+    pub fn of(data_type: DataType, op: ReduceOp) -> Self {
+        let (wide, growth) = match (data_type.size(), op) {
+            (_, ReduceOp::Min | ReduceOp::Max) => (data_type, 1),
             (size @ (1 | 2), _) if data_type.is_float() => (DataType::F32, 4 / size),
-            _ if data_type.is_float() || fold != Fold::Average => (data_type, 1),
+            _ if data_type.is_float() || op != ReduceOp::Average => (data_type, 1),
             (size @ (1 | 2), _) => (DataType::I32, 4 / size),
             _ => (DataType::I64, 2),
         };
         Self {
             data_type: wide,
-            fold: if matches!(fold, Fold::Average | Fold::PreMulSum) { Fold::Sum } else { fold },
+            op: if matches!(op, ReduceOp::Average | ReduceOp::PreMulSum) { ReduceOp::Sum } else { op },
             growth,
-            widens: growth > 1 || fold == Fold::PreMulSum,
-            narrows: growth > 1 || fold == Fold::Average,
+            widens: growth > 1 || op == ReduceOp::PreMulSum,
+            narrows: growth > 1 || op == ReduceOp::Average,
         }
     }
 }
@@ -58,7 +58,7 @@ pub struct Conversion {
     /// The type of the elements.
     pub data_type: DataType,
     /// The op of the whole reduction.
-    pub fold: Fold,
+    pub op: ReduceOp,
     /// Which way.
     pub direction: Direction,
     /// What is read.

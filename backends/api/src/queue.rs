@@ -1,6 +1,6 @@
 //! The compute interface: copies and reductions, which may be asynchronous.
 
-use crate::{Conversion, DataType, Fold, Result};
+use crate::{Conversion, DataType, ReduceOp, Result};
 
 /// Runs copies and reductions in the order in which they are given.
 ///
@@ -61,10 +61,10 @@ pub struct Reduction<'a> {
     /// The type of the sources, the scales and the destination.
     pub data_type: DataType,
     /// The op, which supports `data_type`.
-    pub fold: Fold,
+    pub op: ReduceOp,
     /// At least one, in the order in which they are reduced.
     pub sources: &'a [*const u8],
-    /// For [`Fold::PreMulSum`], the bits of one element for each source, zero-extended. Else ignored.
+    /// For [`ReduceOp::PreMulSum`], the bits of one element for each source, zero-extended. Else ignored.
     pub scales: &'a [u64],
     /// Where the result goes.
     pub destination: *mut u8,

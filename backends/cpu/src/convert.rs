@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
-use oxccl_backend::{Conversion, DataType, Direction, Float8Format, Fold};
+use oxccl_backend::{Conversion, DataType, Direction, Float8Format, ReduceOp};
 
 /// How many elements are converted at a time, in aligned arrays on the stack.
 const RUN: usize = 64;
@@ -13,10 +13,10 @@ const RUN: usize = 64;
 #[inline(never)]
 pub unsafe fn convert(conversion: &Conversion) {
     let buffers = Buffers(conversion);
-    match (conversion.direction, conversion.fold) {
-        (Direction::Widen { scale }, Fold::PreMulSum) => widen(buffers, Some(scale)),
+    match (conversion.direction, conversion.op) {
+        (Direction::Widen { scale }, ReduceOp::PreMulSum) => widen(buffers, Some(scale)),
         (Direction::Widen { .. }, _) => widen(buffers, None),
-        (Direction::Narrow { ranks }, Fold::Average) => narrow(buffers, ranks),
+        (Direction::Narrow { ranks }, ReduceOp::Average) => narrow(buffers, ranks),
         (Direction::Narrow { .. }, _) => narrow(buffers, 1),
     }
 }

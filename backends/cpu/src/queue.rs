@@ -3,7 +3,9 @@
 use std::fmt;
 use std::ops::Range;
 
-use oxccl_backend::{Conversion, DataType, Direction, Fold, Mark, Partial, Queue, Reduction, Result, Reuse};
+use oxccl_backend::{
+    Conversion, DataType, Direction, Mark, Partial, Queue, ReduceOp, Reduction, Result, Reuse,
+};
 
 use crate::float_mode::DefaultFloatMode;
 use crate::sweep::Span;
@@ -212,7 +214,7 @@ impl<T> Disjoint<T> {
 /// A copy, for the kernels: the sum of one source of bytes is that source.
 #[inline(always)]
 fn as_sum(sources: &[*const u8; 1], destination: *mut u8, count: usize, reuse: Reuse) -> Reduction<'_> {
-    Reduction { data_type: DataType::U8, fold: Fold::Sum, sources, scales: &[], destination, count, reuse }
+    Reduction { data_type: DataType::U8, op: ReduceOp::Sum, sources, scales: &[], destination, count, reuse }
 }
 
 #[inline]
@@ -248,13 +250,13 @@ unsafe impl Queue for Cpu {
     }
 
     unsafe fn convert(&self, conversion: &Conversion) -> Result<()> {
-        let Conversion { data_type, fold, direction, source, destination, count } = *conversion;
-        if let (Direction::Widen { scale }, 1) = (direction, Partial::of(data_type, fold).growth) {
+        let Conversion { data_type, op, direction, source, destination, count } = *conversion;
+        if let (Direction::Widen { scale }, 1) = (direction, Partial::of(data_type, op).growth) {
             // Only scaling is left, which is the pre-multiplied sum of one source.
             let (sources, scales, reuse) = (&[source], &[scale], Reuse::Soon);
             // SAFETY: the caller vouches for both buffers.
             return unsafe {
-                self.reduce(&Reduction { data_type, fold, sources, scales, destination, count, reuse })
+                self.reduce(&Reduction { data_type, op, sources, scales, destination, count, reuse })
             };
         }
         let _mode = DefaultFloatMode::enter();

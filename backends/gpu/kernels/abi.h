@@ -21,7 +21,7 @@ typedef struct {
     ulong bytes, sent_stride, received_stride, limit, ring, slot, offer[3], ticket;
     uint length, next;
     ushort flags;
-    uchar type, fold, channel, prologue;
+    uchar type, op, channel, prologue;
     ushort looped, greeted, heard, to_pinned, from_pinned, from_device, woken;
     uint host_calls;
     Step steps[8];

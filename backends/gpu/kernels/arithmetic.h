@@ -4,12 +4,12 @@
 
 #pragma OPENCL FP_CONTRACT OFF
 
-// As in oxccl_backend::{DataType, Fold}.
+// As in oxccl_backend::{DataType, ReduceOp}.
 enum { I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32, F64, E4M3, E5M2 };
 enum { SUM, PRODUCT, MIN, MAX, AVERAGE, PRE_MUL_SUM, AND, OR, XOR };
 
 typedef struct {
-    uint type, fold, ranks;
+    uint type, op, ranks;
     bool emulates_f32;
 } Reduction;
 
@@ -114,29 +114,29 @@ INLINE ulong fraction_mask(uint type) {
 
 // A signed integer that is greater the more an element deserves to win a minimum or a maximum. In IEEE 754's total
 // order the NaNs lie at both ends, and subtracting the number at one end wraps the lower ones round to the top.
-INLINE long key_of(ulong element, uint type, uint fold, ulong lane) {
+INLINE long key_of(ulong element, uint type, uint op, ulong lane) {
     const ulong sign = 1ul << 63;
     if (type >= F16 && element & sign) element ^= lane ^ sign;
     if (type < F16 && !is_signed_integer(type)) element ^= sign;
-    return (fold == MIN ? element ^ lane : element) - fraction_mask(type);
+    return (op == MIN ? element ^ lane : element) - fraction_mask(type);
 }
 
-OUTLINED ulong combine_lanes(uint type, uint fold, ulong a, ulong b) {
+OUTLINED ulong combine_lanes(uint type, uint op, ulong a, ulong b) {
     const uint bits = lane_bits(type);
     const ulong signs = sign_bits(bits), lane = ~0ul << (64 - bits);
-    if (fold == AND) return a & b;
-    if (fold == OR) return a | b;
-    if (fold == XOR) return a ^ b;
-    if (fold != MIN && fold != MAX) {
-        if (type == F64) return fold == PRODUCT ? multiply_f64(a, b) : add_f64(a, b);
-        if (fold != PRODUCT) return ((a & ~signs) + (b & ~signs)) ^ ((a ^ b) & signs);
+    if (op == AND) return a & b;
+    if (op == OR) return a | b;
+    if (op == XOR) return a ^ b;
+    if (op != MIN && op != MAX) {
+        if (type == F64) return op == PRODUCT ? multiply_f64(a, b) : add_f64(a, b);
+        if (op != PRODUCT) return ((a & ~signs) + (b & ~signs)) ^ ((a ^ b) & signs);
     }
     ulong result = 0;
 #pragma unroll 1
     for (uint shift = 0; shift < 64; shift += bits) {
         const ulong x = a << shift & lane, y = b << shift & lane;
-        const bool y_wins = key_of(y, type, fold, lane) > key_of(x, type, fold, lane);
-        result |= (fold == PRODUCT ? x * (y >> (64 - bits)) : y_wins ? y : x) >> shift;
+        const bool y_wins = key_of(y, type, op, lane) > key_of(x, type, op, lane);
+        result |= (op == PRODUCT ? x * (y >> (64 - bits)) : y_wins ? y : x) >> shift;
     }
     return result;
 }
@@ -168,10 +168,10 @@ OUTLINED ulong average_lanes(uint type, uint ranks, ulong even, ulong odd) {
     return result;
 }
 
-OUTLINED ulong finish_float_lanes(uint type, uint fold, uint ranks, ulong word) {
+OUTLINED ulong finish_float_lanes(uint type, uint op, uint ranks, ulong word) {
     const uint bits = lane_bits(type);
     const ulong lane = ~0ul << (64 - bits), magnitude = lane << 1 >> 1, fraction = fraction_mask(type);
-    if (fold == AVERAGE) word = divide_f64(word, ranks);
+    if (op == AVERAGE) word = divide_f64(word, ranks);
 #pragma unroll 1
     for (uint shift = 0; shift < 64; shift += bits) {
         const ulong nan = (magnitude ^ fraction >> 1) & lane;
@@ -181,39 +181,39 @@ OUTLINED ulong finish_float_lanes(uint type, uint fold, uint ranks, ulong word) 
 }
 
 INLINE bool accumulates_as_f32(Reduction reduction) {
-    return reduction.type >= F16 && reduction.type != F64 && reduction.fold != MIN && reduction.fold != MAX;
+    return reduction.type >= F16 && reduction.type != F64 && reduction.op != MIN && reduction.op != MAX;
 }
 
 INLINE uint8 accumulate_floats(Reduction reduction, uint8 accumulator, float8 wide, float scale, bool is_first) {
-    if (reduction.fold == PRE_MUL_SUM) wide = add_or_multiply(reduction, true, wide, scale);
-    return as_uint8(is_first ? wide : add_or_multiply(reduction, reduction.fold == PRODUCT, as_float8(accumulator), wide));
+    if (reduction.op == PRE_MUL_SUM) wide = add_or_multiply(reduction, true, wide, scale);
+    return as_uint8(is_first ? wide : add_or_multiply(reduction, reduction.op == PRODUCT, as_float8(accumulator), wide));
 }
 
 // For all but sums and products of 8-bit floats.
 INLINE uint8 accumulate(Reduction reduction, uint8 accumulator, uint4 next, ulong scale, bool is_first) {
-    const uint type = reduction.type, fold = reduction.fold;
+    const uint type = reduction.type, op = reduction.op;
     if (accumulates_as_f32(reduction))
         return accumulate_floats(reduction, accumulator, widen(next, type), widen((uint)scale, type).s0, is_first);
     const ulong4 old = as_ulong4(accumulator);
     ulong2 words = as_ulong2(next);
-    if (fold == AVERAGE && type < F16)
+    if (op == AVERAGE && type < F16)
         return as_uint8((is_first ? 0 : old) + (ulong4)(spread_lanes(words.x, type), spread_lanes(words.y, type)));
-    if (fold == PRE_MUL_SUM) {
+    if (op == PRE_MUL_SUM) {
         const uint bits = lane_bits(type);
         scale *= sign_bits(bits) >> (bits - 1);
         words = (ulong2)(combine_lanes(type, PRODUCT, words.x, scale), combine_lanes(type, PRODUCT, words.y, scale));
     }
-    if (!is_first) words = (ulong2)(combine_lanes(type, fold, old.x, words.x), combine_lanes(type, fold, old.y, words.y));
+    if (!is_first) words = (ulong2)(combine_lanes(type, op, old.x, words.x), combine_lanes(type, op, old.y, words.y));
     return as_uint8((ulong4)(words, words));
 }
 
 INLINE uint4 finish(Reduction reduction, uint8 accumulator) {
-    const uint type = reduction.type, fold = reduction.fold, ranks = reduction.ranks;
+    const uint type = reduction.type, op = reduction.op, ranks = reduction.ranks;
     if (accumulates_as_f32(reduction)) {
         float8 wide = as_float8(accumulator);
-        if (fold == AVERAGE && (ranks & (ranks - 1)) == 0) {
+        if (op == AVERAGE && (ranks & (ranks - 1)) == 0) {
             wide = add_or_multiply(reduction, true, wide, as_float((127 - lowest_one(ranks)) << 23));
-        } else if (fold == AVERAGE) {
+        } else if (op == AVERAGE) {
             wide.lo = divide_floats(wide.lo, ranks);
             if (type != F32) wide.hi = divide_floats(wide.hi, ranks);
         }
@@ -221,8 +221,8 @@ INLINE uint4 finish(Reduction reduction, uint8 accumulator) {
     }
     const ulong4 all = as_ulong4(accumulator);
     if (type >= F16)
-        return as_uint4((ulong2)(finish_float_lanes(type, fold, ranks, all.x), finish_float_lanes(type, fold, ranks, all.y)));
-    if (fold != AVERAGE) return accumulator.lo;
+        return as_uint4((ulong2)(finish_float_lanes(type, op, ranks, all.x), finish_float_lanes(type, op, ranks, all.y)));
+    if (op != AVERAGE) return accumulator.lo;
     return as_uint4((ulong2)(average_lanes(type, ranks, all.x, all.y), average_lanes(type, ranks, all.z, all.w)));
 }
 
@@ -232,7 +232,7 @@ INLINE bool takes_two_accumulators(Reduction reduction) { return reduction.type 
 INLINE uint16 accumulate_any(Reduction reduction, uint16 both, uint4 next, ulong scale, bool is_first) {
     const uint type = reduction.type;
     if (!takes_two_accumulators(reduction)) return (uint16)(accumulate(reduction, both.lo, next, scale, is_first), both.hi);
-    const float factor = reduction.fold == PRE_MUL_SUM ? widen_float8s(scale, type).x : 1;
+    const float factor = reduction.op == PRE_MUL_SUM ? widen_float8s(scale, type).x : 1;
 #pragma unroll 1
     for (int pass = 0; pass < 2; pass++, next = next.zwxy) {
         const float8 wide = (float8)(widen_float8s(next.x, type), widen_float8s(next.y, type));
@@ -247,7 +247,7 @@ INLINE uint4 finish_any(Reduction reduction, uint16 both) {
 #pragma unroll 1
     for (int pass = 0; pass < 4; pass++, both = (uint16)(both.lo.hi, both.hi, both.lo.lo)) {
         float4 wide = as_float4(both.lo.lo);
-        if (reduction.fold == AVERAGE) wide = divide_floats(wide, reduction.ranks);
+        if (reduction.op == AVERAGE) wide = divide_floats(wide, reduction.ranks);
         item = (uint4)(item.yzw, narrow_float8s(wide, reduction.type));
     }
     return item;

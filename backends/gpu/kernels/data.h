@@ -136,7 +136,7 @@ INLINE void move(Operands operands, bool reduces, Reduction reduction, uint part
     for (uint i = 0; i < operands.destination_count; i++) misalignment |= operands.destinations[i] % ITEM_BYTES;
 
     // Copies, and the sums that models use most, have loops of their own.
-    const bool is_common_sum = reduction.fold == SUM && !reduction.emulates_f32 && (reduction.type == F32 || reduction.type == BF16);
+    const bool is_common_sum = reduction.op == SUM && !reduction.emulates_f32 && (reduction.type == F32 || reduction.type == BF16);
     if (!misalignment && (!reduces || is_common_sum)) {
         const Share share = {at, operands.bytes / ITEM_BYTES * ITEM_BYTES, stride};
         if (!reduces) copy_aligned(operands, share);

@@ -98,7 +98,7 @@ INLINE Outcome await_step(Team team, local Shared *shared, Message message, Curs
 
 INLINE Outcome run_steps(Team team, local Shared *shared, Context context, uint end, bool yields, private Cursor *cursor) {
     local const Program *program = &shared->program;
-    const Reduction reduction = {program->type, program->fold, context.size, context.emulates_f32};
+    const Reduction reduction = {program->type, program->op, context.size, context.emulates_f32};
     const bool sends = THREAD >= MAX_RANKS;
     const uint peer = THREAD % MAX_RANKS;
 

@@ -19,7 +19,7 @@ typedef struct {
         (program).signature, (program).description[0], (program).description[1], (program).input, (program).output, \
             (program).ring, (program).bytes, (program).sent_stride, (program).received_stride, (program).limit, \
             (program).slot, (program).steps[0].to, (program).steps[1].from, (program).steps[1].action == COMBINE, \
-            (program).looped == 3, {(program).type, (program).fold, (context).size, (context).emulates_f32} \
+            (program).looped == 3, {(program).type, (program).op, (context).size, (context).emulates_f32} \
     }
 
 // The first halves of a buffer's items lie together, and then the second halves. A second hop's are in the middle of each.
@@ -140,7 +140,7 @@ INLINE bool finish_short(Team team, Short call, local const ulong *inboxes, bool
     synchronize();
     if (call.reduces && !has_failed) {
         const Reduction sum = {F32, SUM, 1, false};
-        const bool is_sum = call.reduction.type == F32 && call.reduction.fold == SUM && !call.reduction.emulates_f32;
+        const bool is_sum = call.reduction.type == F32 && call.reduction.op == SUM && !call.reduction.emulates_f32;
         has_failed = is_sum ? !reduce_short(team, call, sum, inboxes) : !reduce_short(team, call, call.reduction, inboxes);
     }
     if (call.has_second_hop) synchronize();

@@ -168,7 +168,7 @@ INLINE bool locate(Team team, local Shared *shared, Step step, Message message, 
             is_offered = key == program->offer[0];
         } else {
             input = payload;
-            if (program->fold == PRE_MUL_SUM) scale = header->scale;
+            if (program->op == PRE_MUL_SUM) scale = header->scale;
         }
     }
 

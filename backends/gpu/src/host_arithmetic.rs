@@ -35,8 +35,8 @@ pub unsafe fn reduce_on_host(device: &dyn Device, reduction: &Reduction<'_>) -> 
 /// # Safety
 /// As for [`Queue::convert`].
 pub unsafe fn convert_on_host(device: &dyn Device, conversion: &Conversion) -> Result<()> {
-    let Conversion { data_type, fold, direction, source, destination, count } = *conversion;
-    let (narrow, wide) = (data_type.size(), data_type.size() * Partial::of(data_type, fold).growth);
+    let Conversion { data_type, op, direction, source, destination, count } = *conversion;
+    let (narrow, wide) = (data_type.size(), data_type.size() * Partial::of(data_type, op).growth);
     let (from, to) =
         if matches!(direction, Direction::Widen { .. }) { (narrow, wide) } else { (wide, narrow) };
     // SAFETY: as for a reduction.

@@ -6,7 +6,7 @@
 use std::env;
 use std::time::Instant;
 
-use oxccl_backend::{DataType, Device, Fold, MemoryKind, Reduction, Result, Reuse};
+use oxccl_backend::{DataType, Device, MemoryKind, ReduceOp, Reduction, Result, Reuse};
 
 const ROUNDS: usize = 7;
 const CALLS: usize = 10;
@@ -45,26 +45,26 @@ fn main() -> Result<()> {
     println!("{}, {} MiB: a copy moves {copy_rate:.0} GB/s", device.name(), bytes >> 20);
 
     use DataType::{Bf16, F16, F32, F64, I32, I64, U8};
-    let sums = [F32, Bf16, F16, F64, U8, I32, I64].map(|data_type| (data_type, Fold::Sum, 2, 0));
+    let sums = [F32, Bf16, F16, F64, U8, I32, I64].map(|data_type| (data_type, ReduceOp::Sum, 2, 0));
     let others = [
-        (F32, Fold::Sum, 8, 0),
-        (Bf16, Fold::Sum, 8, 0),
-        (F32, Fold::Average, 3, 0),
-        (Bf16, Fold::Average, 3, 0),
-        (Bf16, Fold::PreMulSum, 2, 0),
-        (F32, Fold::Max, 2, 0),
-        (Bf16, Fold::Max, 2, 0),
-        (U8, Fold::Max, 2, 0),
-        (I32, Fold::Average, 2, 0),
-        (F32, Fold::Sum, 2, 4),
-        (Bf16, Fold::Sum, 2, 2),
-        (U8, Fold::Sum, 2, 1),
+        (F32, ReduceOp::Sum, 8, 0),
+        (Bf16, ReduceOp::Sum, 8, 0),
+        (F32, ReduceOp::Average, 3, 0),
+        (Bf16, ReduceOp::Average, 3, 0),
+        (Bf16, ReduceOp::PreMulSum, 2, 0),
+        (F32, ReduceOp::Max, 2, 0),
+        (Bf16, ReduceOp::Max, 2, 0),
+        (U8, ReduceOp::Max, 2, 0),
+        (I32, ReduceOp::Average, 2, 0),
+        (F32, ReduceOp::Sum, 2, 4),
+        (Bf16, ReduceOp::Sum, 2, 2),
+        (U8, ReduceOp::Sum, 2, 1),
     ];
     println!("type  op         sources  offset    GB/s  of a copy");
-    for (data_type, fold, sources, offset) in sums.into_iter().chain(others) {
+    for (data_type, op, sources, offset) in sums.into_iter().chain(others) {
         let reduction = Reduction {
             data_type,
-            fold,
+            op,
             sources: &(1..=sources).map(|index| at(index, offset).cast_const()).collect::<Vec<_>>(),
             scales: &[0x3f00; MAX_SOURCES],
             destination: at(0, offset),
@@ -74,7 +74,7 @@ fn main() -> Result<()> {
         // SAFETY: as above.
         let rate = rate(device, (sources + 1) * bytes, || unsafe { device.reduce(&reduction) })?;
         let share = 100.0 * rate / copy_rate;
-        println!("{data_type:5} {fold:10} {sources:7} {offset:7} {rate:7.0} {share:9.0}%");
+        println!("{data_type:5} {op:10} {sources:7} {offset:7} {rate:7.0} {share:9.0}%");
     }
     Ok(())
 }

@@ -7,7 +7,7 @@
 
 #pragma OPENCL FP_CONTRACT OFF
 
-// As in oxccl_backend::{DataType, Fold}.
+// As in oxccl_backend::{DataType, ReduceOp}.
 enum { I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32, E4M3 = F32 + 2, E5M2 };
 enum { SUM, PRODUCT, MIN, MAX, AVERAGE, PRE_MUL_SUM, AND, OR, XOR };
 

@@ -10,7 +10,7 @@ use std::ops::Range;
 /// The number of a block in its segment.
 pub type Block = u32;
 
-/// The blocks that one rank owns: [`WARM`](Self::WARM) of them, and one for each that it may still send.
+/// The blocks that one rank owns: `WARM` of them, and one for each that it may still send.
 pub struct BlockPool {
     start: *mut u8,
     block_bytes: usize,

@@ -37,10 +37,8 @@ pub fn session(is_control: bool, bytes: &dyn Fn(ChannelId) -> Vec<u8>) -> Vec<Co
         token: 0,
     };
     // SAFETY: neither has any bytes.
-    assert_eq!(
-        unsafe { [peer.send(first), me.receive(Transfer { peer: 1, ..first })] },
-        [(); 2].map(|()| Ok(Posted::Pending))
-    );
+    let posted = unsafe { [peer.send(first), me.receive(Transfer { peer: 1, ..first })] };
+    assert_eq!(posted, [(); 2].map(|()| Ok(Posted::Pending)));
     while finished.len() < 2 && is_in_time() {
         peer.poll(&mut finished).and(me.poll(&mut finished)).unwrap();
         std::thread::yield_now();

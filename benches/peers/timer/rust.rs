@@ -103,7 +103,7 @@ unsafe fn make(comm: &Communicator, call: &Call) -> Result<Outcome> {
         Kind::GatherV => comm.gather_v((input(1), output(ranks)), 0, counts)?,
         Kind::ScatterV => comm.scatter_v((input(ranks), output(1)), 0, counts)?,
         Kind::Request => {
-            drop(comm.start(Operation::AllReduce { op: Op::Sum }, (input(1), output(1))).wait()?)
+            _ = comm.start(Operation::AllReduce { op: Op::Sum }, (input(1), output(1))).wait()?
         }
         Kind::RoundTrip if rank ^ 1 == ranks => {}
         Kind::RoundTrip if rank % 2 == 0 => {

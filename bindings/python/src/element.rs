@@ -105,7 +105,7 @@ impl Element {
             (Self::Bool, Op::Sum | Op::Max | Op::Or) => Ok(Op::Or),
             (Self::Bool, Op::Product | Op::Min | Op::And) => Ok(Op::And),
             (Self::Bool, Op::Xor) => Ok(op),
-            _ => Err(PyTypeError::new_err(format!("op {} is not defined for {self}", op.fold()))),
+            _ => Err(PyTypeError::new_err(format!("op {} is not defined for {self}", op.kind()))),
         }
     }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use oxccl::backend::Fold;
+use oxccl::backend::ReduceOp;
 use oxccl::{DataType, internal};
 
 use super::collective::Collective;
@@ -44,7 +44,7 @@ pub struct Options {
     pub datatype: List<DataType>,
     /// sum, prod, min, max, avg, premulsum, and, or, xor; a list, or all
     #[arg(short = 'o', long, value_name = "OPS", default_value = "sum", value_parser = ops)]
-    pub op: List<Fold>,
+    pub op: List<ReduceOp>,
     /// The root, where there is one; a list, or all
     #[arg(short = 'r', long, value_name = "RANKS", default_value = "0", value_parser = roots)]
     pub root: Roots,
@@ -176,14 +176,14 @@ fn data_types(text: &str) -> Result<Vec<DataType>, String> {
     })
 }
 
-fn ops(text: &str) -> Result<Vec<Fold>, String> {
+fn ops(text: &str) -> Result<Vec<ReduceOp>, String> {
     let canonical = |name: &str| match name {
         "product" => "prod".into(),
         "average" | "mean" => "avg".into(),
         "mulsum" => "premulsum".into(),
         _ => name.into(),
     };
-    names(text, Fold::ALL, Fold::name, canonical)
+    names(text, ReduceOp::ALL, ReduceOp::name, canonical)
 }
 
 /// Reads `all`, or a list of names that `canonical` turns from other spellings into ours.
@@ -227,7 +227,10 @@ mod tests {
             data_types("Float, half,bfloat16,uint8,int64,fp32,float64,I16").unwrap(),
             [F32, F16, Bf16, U8, I64, F32, F64, I16]
         );
-        assert_eq!(ops("Product,mean,mulsum").unwrap(), [Fold::Product, Fold::Average, Fold::PreMulSum]);
+        assert_eq!(
+            ops("Product,mean,mulsum").unwrap(),
+            [ReduceOp::Product, ReduceOp::Average, ReduceOp::PreMulSum]
+        );
         assert_eq!(
             collectives("AllReduce,all_to_all,bcast,send/recv").unwrap(),
             [Collective::AllReduce, Collective::AllToAll, Collective::Broadcast, Collective::SendRecv]

@@ -1,6 +1,6 @@
 //! The inputs of a call, and the results that they must give, worked out without the library.
 
-use oxccl::backend::Fold;
+use oxccl::backend::ReduceOp;
 use oxccl::half::{bf16, f16};
 use oxccl::{DataType, F8E4M3, F8E5M2, Op, Scalar};
 
@@ -17,7 +17,7 @@ const MAX_TERMS: usize = 8;
 #[derive(Clone, Copy)]
 pub struct Pattern {
     pub data_type: DataType,
-    pub op: Option<Fold>,
+    pub op: Option<ReduceOp>,
     pub ranks: usize,
     /// Differs between checks, so that data left from an earlier call does not match.
     pub seed: u64,
@@ -39,16 +39,16 @@ impl Pattern {
 
     /// The op that `rank` calls with.
     pub fn op(&self, rank: usize) -> Op {
-        match self.op.unwrap_or(Fold::Sum) {
-            Fold::Sum => Op::Sum,
-            Fold::Product => Op::Product,
-            Fold::Min => Op::Min,
-            Fold::Max => Op::Max,
-            Fold::Average => Op::Average,
-            Fold::And => Op::And,
-            Fold::Or => Op::Or,
-            Fold::Xor => Op::Xor,
-            Fold::PreMulSum => {
+        match self.op.unwrap_or(ReduceOp::Sum) {
+            ReduceOp::Sum => Op::Sum,
+            ReduceOp::Product => Op::Product,
+            ReduceOp::Min => Op::Min,
+            ReduceOp::Max => Op::Max,
+            ReduceOp::Average => Op::Average,
+            ReduceOp::And => Op::And,
+            ReduceOp::Or => Op::Or,
+            ReduceOp::Xor => Op::Xor,
+            ReduceOp::PreMulSum => {
                 let scale = self.scale(rank);
                 let bits =
                     if self.data_type.is_float() { self.float_bits(scale.into()) } else { scale.into() };
@@ -60,7 +60,7 @@ impl Pattern {
     }
 
     fn scale(&self, rank: usize) -> u8 {
-        if self.op == Some(Fold::PreMulSum) && rank.is_multiple_of(2) { 2 } else { 1 }
+        if self.op == Some(ReduceOp::PreMulSum) && rank.is_multiple_of(2) { 2 } else { 1 }
     }
 
     fn random(&self, rank: usize, block: usize, index: usize) -> u64 {
@@ -78,9 +78,9 @@ impl Pattern {
 
     fn float(&self, rank: usize, block: usize, index: usize) -> f64 {
         let largest: u64 = match (self.op, self.contributes(rank, index)) {
-            (Some(Fold::Min | Fold::Max), _) => 256,
-            (Some(Fold::Product), true) => 2,
-            (Some(Fold::Product), false) => return 1.0,
+            (Some(ReduceOp::Min | ReduceOp::Max), _) => 256,
+            (Some(ReduceOp::Product), true) => 2,
+            (Some(ReduceOp::Product), false) => return 1.0,
             (_, true) => 16,
             (_, false) => return 0.0,
         };
@@ -93,10 +93,10 @@ impl Pattern {
     fn reduce_floats(&self, block: usize, index: usize) -> f64 {
         let terms = (0..self.ranks).map(|rank| self.float(rank, block, index) * f64::from(self.scale(rank)));
         match self.op {
-            Some(Fold::Product) => terms.product(),
-            Some(Fold::Min) => terms.fold(f64::MAX, f64::min),
-            Some(Fold::Max) => terms.fold(f64::MIN, f64::max),
-            Some(Fold::Average) => terms.sum::<f64>() / self.ranks as f64,
+            Some(ReduceOp::Product) => terms.product(),
+            Some(ReduceOp::Min) => terms.fold(f64::MAX, f64::min),
+            Some(ReduceOp::Max) => terms.fold(f64::MIN, f64::max),
+            Some(ReduceOp::Average) => terms.sum::<f64>() / self.ranks as f64,
             _ => terms.sum(),
         }
     }
@@ -115,10 +115,10 @@ impl Pattern {
     fn integer(&self, rank: usize, block: usize, index: usize) -> i128 {
         use DataType::{I8, I16, I32, I64};
         let bits = match (self.op, self.contributes(rank, index)) {
-            (Some(Fold::And), false) => u64::MAX,
-            (Some(Fold::Or), false) => 0,
+            (Some(ReduceOp::And), false) => u64::MAX,
+            (Some(ReduceOp::Or), false) => 0,
             // Even factors would soon wrap a product to zero.
-            (Some(Fold::Product), _) => self.random(rank, block, index) | 1,
+            (Some(ReduceOp::Product), _) => self.random(rank, block, index) | 1,
             _ => self.random(rank, block, index),
         };
         let spare = 64 - 8 * self.data_type.size();
@@ -132,13 +132,13 @@ impl Pattern {
         let terms =
             (0..self.ranks).map(|rank| self.integer(rank, block, index) * i128::from(self.scale(rank)));
         match self.op {
-            Some(Fold::Product) => terms.fold(1, i128::wrapping_mul),
-            Some(Fold::Min) => terms.fold(i128::MAX, i128::min),
-            Some(Fold::Max) => terms.fold(i128::MIN, i128::max),
-            Some(Fold::Average) => terms.sum::<i128>() / self.ranks as i128,
-            Some(Fold::And) => terms.fold(-1, |all, term| all & term),
-            Some(Fold::Or) => terms.fold(0, |all, term| all | term),
-            Some(Fold::Xor) => terms.fold(0, |all, term| all ^ term),
+            Some(ReduceOp::Product) => terms.fold(1, i128::wrapping_mul),
+            Some(ReduceOp::Min) => terms.fold(i128::MAX, i128::min),
+            Some(ReduceOp::Max) => terms.fold(i128::MIN, i128::max),
+            Some(ReduceOp::Average) => terms.sum::<i128>() / self.ranks as i128,
+            Some(ReduceOp::And) => terms.fold(-1, |all, term| all & term),
+            Some(ReduceOp::Or) => terms.fold(0, |all, term| all | term),
+            Some(ReduceOp::Xor) => terms.fold(0, |all, term| all ^ term),
             _ => terms.sum(),
         }
     }

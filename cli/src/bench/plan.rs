@@ -4,7 +4,7 @@ use std::iter;
 
 use anyhow::{Result, ensure};
 use oxccl::DataType;
-use oxccl::backend::Fold;
+use oxccl::backend::ReduceOp;
 
 use super::collective::Collective;
 use super::options::{Options, Roots};
@@ -17,7 +17,7 @@ const MAX_CASES: usize = 1_000_000;
 pub struct Case {
     pub collective: Collective,
     pub data_type: DataType,
-    pub op: Option<Fold>,
+    pub op: Option<ReduceOp>,
     pub root: Option<usize>,
     /// The elements in a block.
     pub count: usize,

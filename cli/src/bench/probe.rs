@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use oxccl::DataType;
-use oxccl::backend::{Fold, Queue, Reduction, Reuse};
+use oxccl::backend::{Queue, ReduceOp, Reduction, Reuse};
 use oxccl_cpu::Cpu;
 
 use super::memory::PAGE;
@@ -111,7 +111,7 @@ impl<'a> Prober<'a> {
             let (data_type, count) = (DataType::U32, slice(rank).len() / size_of::<u32>());
             let reduction = Reduction {
                 data_type,
-                fold: Fold::Sum,
+                op: ReduceOp::Sum,
                 sources: &sources,
                 scales: &[],
                 destination,

@@ -214,7 +214,7 @@ impl Side {
 mod tests {
     use std::thread;
 
-    use oxccl::backend::Fold;
+    use oxccl::backend::ReduceOp;
     use oxccl::{DataType, Op};
 
     use super::super::pattern::PERIOD;
@@ -227,7 +227,7 @@ mod tests {
         let case = Case {
             collective,
             data_type: DataType::F32,
-            op: collective.reduces().then_some(Fold::Sum),
+            op: collective.reduces().then_some(ReduceOp::Sum),
             root: collective.has_root().then_some(1),
             count: COUNT,
             bytes: 4 * COUNT * collective.blocks(RANKS),

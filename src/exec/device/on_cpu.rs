@@ -11,7 +11,7 @@ use oxccl_backend::abi::{
     self, ChannelState, Counters, Edge, Gate, Header, ITEM_BYTES, MAX_RANKS, RING_SLOTS, SHORT_BUFFERS,
     SLOTS, State, action, edge_offset, step_flags,
 };
-use oxccl_backend::{Device, Error, Fold, Queue, Reduction, Result, Reuse, error};
+use oxccl_backend::{Device, Error, Queue, ReduceOp, Reduction, Result, Reuse, error};
 use oxccl_os::process::lock;
 
 use super::location::Location;
@@ -251,7 +251,7 @@ impl<'a> Attempt<'a> {
             let header = read()?;
             if header.tag == self.tag(message, false, peer) {
                 // The other words may have been read before the tag was set.
-                let scale = if self.context.call.fold == Fold::PreMulSum { read()?.scale } else { 0 };
+                let scale = if self.context.call.op == ReduceOp::PreMulSum { read()?.scale } else { 0 };
                 self.received[peer] = (payload, scale);
                 return Ok(true);
             }
@@ -379,7 +379,7 @@ impl<'a> Attempt<'a> {
         let destination = self.run.buffers[MAX_RANKS].as_mut_ptr();
         let reduction = Reduction {
             data_type: call.data_type,
-            fold: call.fold,
+            op: call.op,
             sources: &sources[..step.from.count_ones() as usize],
             scales: &self.received.map(|(_, scale)| scale)[..step.from.count_ones() as usize],
             destination,

@@ -21,7 +21,7 @@ impl Channel {
         }
     }
 
-    /// Those of `ranks` to wait for. Only on a lane can a rank wait for itself.
+    /// Those of `ranks` to wait for. Only on a channel of sends can a rank wait for itself.
     #[inline(always)]
     pub fn peers(self, segment: &Segment, ranks: Range<usize>) -> impl Iterator<Item = usize> + use<> {
         let own = if self == Self::Collective { segment.rank() } else { usize::MAX };

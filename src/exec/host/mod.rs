@@ -93,7 +93,7 @@ impl Executor {
     #[inline(always)]
     pub fn start(&mut self, call: &Call, reuse: Reuse, locators: [u64; 2]) {
         (self.reuse, self.locators, self.rings.needs_scales) =
-            (reuse, locators, call.fold == oxccl_backend::Fold::PreMulSum);
+            (reuse, locators, call.op == oxccl_backend::ReduceOp::PreMulSum);
     }
 
     /// Runs steps until one has to wait, and says how many are done. That one can be tried again.
@@ -267,7 +267,7 @@ impl Executor {
     fn reduce_all(&self, to: &Operand, bytes: usize, call: &Call, resources: &Resources) -> Result<()> {
         let reduction = Reduction {
             data_type: call.data_type,
-            fold: call.fold,
+            op: call.op,
             sources: &self.offers,
             scales: &self.rings.scales,
             destination: self.address(to, call),

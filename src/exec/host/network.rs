@@ -16,7 +16,7 @@ impl Executor {
         resources: &mut Resources,
     ) -> Result<bool> {
         let queue = call.device().map_or(&resources.cpu as &dyn Queue, |device| device);
-        let Call { data_type, fold, .. } = *call;
+        let Call { data_type, op, .. } = *call;
         match *step {
             Step::Send { peer, from: operand, bytes, group }
             | Step::Recv { peer, to: operand, bytes, group } => {
@@ -51,7 +51,7 @@ impl Executor {
                 // SAFETY: the algorithms keep within the buffers and the scratch memory, and the job is not
                 // finished until the queue is.
                 unsafe {
-                    queue.convert(&Conversion { data_type, fold, direction, source, destination, count })?
+                    queue.convert(&Conversion { data_type, op, direction, source, destination, count })?
                 };
             }
             Step::Reduce { ref sources, ref to, bytes, wide } => {
@@ -59,12 +59,11 @@ impl Executor {
                 for operand in &operands[sources.clone()] {
                     self.sources.push(self.address(operand, call));
                 }
-                let partial = Partial::of(data_type, fold);
-                let (data_type, fold) =
-                    if wide { (partial.data_type, partial.fold) } else { (data_type, fold) };
+                let partial = Partial::of(data_type, op);
+                let (data_type, op) = if wide { (partial.data_type, partial.op) } else { (data_type, op) };
                 let reduction = Reduction {
                     data_type,
-                    fold,
+                    op,
                     sources: &self.sources,
                     scales: &[],
                     destination: self.address(to, call),

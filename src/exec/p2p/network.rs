@@ -43,7 +43,7 @@ impl Token {
     /// `None` if the transfer belongs to a collective.
     #[inline]
     pub fn of(&Completion { token, .. }: &Completion) -> Option<Self> {
-        (token & Self::POINT_TO_POINT != 0).then(|| Self {
+        (token & Self::POINT_TO_POINT != 0).then_some(Self {
             stream: if token & Self::TAGGED != 0 { Stream::Tagged } else { Stream::PointToPoint },
             peer: (token >> 8) as u32 as usize,
             sends: token & Self::SENDS != 0,

@@ -5,7 +5,7 @@ mod signature;
 
 use std::ptr::NonNull;
 
-use oxccl_backend::{DataType, Device, Fold};
+use oxccl_backend::{DataType, Device, ReduceOp};
 
 use crate::plan::{Blocks, Kind, Route, Task};
 
@@ -38,7 +38,7 @@ pub(crate) struct Call {
     pub kind: Kind,
     pub purpose: Purpose,
     pub data_type: DataType,
-    pub fold: Fold,
+    pub op: ReduceOp,
     /// This rank's scalar for a pre-multiplied sum.
     pub scale: u64,
     /// The scalar has yet to be read, and `scale` says where.
@@ -105,7 +105,7 @@ impl Call {
         Self {
             kind,
             data_type: DataType::U8,
-            fold: Fold::Sum,
+            op: ReduceOp::Sum,
             count,
             uneven: false,
             sent_counts: &[],
@@ -139,6 +139,6 @@ impl Call {
         (task.route, task.is_network_only) = (Route::Staged, self.is_network_only);
         task.longest = task.sent.longest().max(task.received.longest());
         (task.kind, task.peer, task.in_place) = (self.kind, self.peer, self.in_place);
-        (task.uneven, task.data_type, task.fold) = (self.uneven, self.data_type, self.fold);
+        (task.uneven, task.data_type, task.op) = (self.uneven, self.data_type, self.op);
     }
 }

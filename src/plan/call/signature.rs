@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use oxccl_backend::{DataType, Fold, mix};
+use oxccl_backend::{DataType, ReduceOp, mix};
 
 use super::{ANY_RANK, Call};
 use crate::plan::Kind;
@@ -44,7 +44,7 @@ impl Signature {
             }
         };
         let [uneven, recorded] = (call.recorded << 1 | u16::from(call.uneven)).to_le_bytes();
-        let rest = u64::from_le_bytes([0, 0, uneven, 0, call.fold as u8, 0, 0, recorded]);
+        let rest = u64::from_le_bytes([0, 0, uneven, 0, call.op as u8, 0, 0, recorded]);
         Self { shape: Self::of_transfer(call).shape | rest, count }
     }
 
@@ -99,16 +99,16 @@ impl Signature {
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [purpose, _, uneven, data_type, fold, low, high, recorded] = self.shape.to_le_bytes();
+        let [purpose, _, uneven, data_type, op, low, high, recorded] = self.shape.to_le_bytes();
         let is_tagged = purpose == Purpose::Tagged as u8;
-        let known = (self.kind(), DataType::ALL.get(data_type as usize), Fold::ALL.get(fold as usize));
-        let (kind, data_type, fold) = match known {
+        let known = (self.kind(), DataType::ALL.get(data_type as usize), ReduceOp::ALL.get(op as usize));
+        let (kind, data_type, op) = match known {
             _ if purpose == Purpose::Split as u8 => return f.write_str("split"),
             _ if purpose == Purpose::RegisterWindow as u8 || purpose == Purpose::OpenWindow as u8 => {
                 return f.write_str("register_window");
             }
-            (Some(kind), Some(data_type), Some(fold)) if purpose == Purpose::User as u8 || is_tagged => {
-                (kind, data_type, fold)
+            (Some(kind), Some(data_type), Some(op)) if purpose == Purpose::User as u8 || is_tagged => {
+                (kind, data_type, op)
             }
             _ => return f.write_str("a call with an invalid argument"),
         };
@@ -123,7 +123,7 @@ impl fmt::Display for Signature {
             (_, _, digest) => write!(f, "_v(hash of counts={:08x}, type={data_type}", digest as u32)?,
         }
         if kind.reduces() {
-            write!(f, ", op={fold}")?;
+            write!(f, ", op={op}")?;
         }
         let peer = u16::from_le_bytes([low, high]);
         match kind {

@@ -1,6 +1,6 @@
 //! The promises about how a reduction is staged. It shares no decision with the algorithms.
 
-use oxccl_backend::Fold;
+use oxccl_backend::ReduceOp;
 
 use super::content::Term;
 use super::fault::{Verdict, require};
@@ -24,7 +24,7 @@ pub fn check(task: &Task, term: &Term) -> Verdict {
     };
     require!(is_sound, WrongArithmetic, "it is scaled, rounded or divided too often or too seldom");
 
-    let is_exact = !task.data_type.is_float() || matches!(task.fold, Fold::Min | Fold::Max);
+    let is_exact = !task.data_type.is_float() || matches!(task.op, ReduceOp::Min | ReduceOp::Max);
     if !is_exact && task.topology.as_ref().is_some_and(|topology| topology.reproducible) {
         require!(is_in_order && depth(term) == 1, WrongArithmetic, "it is not the reduction of one host");
     }
@@ -54,12 +54,14 @@ fn may_reduce_elements(task: &Task, operands: &[Term]) -> bool {
     let hosts = &task.topology.as_ref().expect("the case has hosts").hosts;
     let host_of = |term: &Term| if let Term::Input(rank) = *term { Some(hosts.place(rank).0) } else { None };
     let is_input = |term: &Term| host_of(term).is_some();
-    match task.fold {
+    match task.op {
         // Across hosts, a queue is given no scales.
-        Fold::PreMulSum => false,
-        Fold::Average => operands.iter().all(is_input) && (is_float || operands.len() <= MAX_AVERAGED),
-        Fold::Sum | Fold::Product if is_float && task.data_type.size() == 1 => operands.iter().all(is_input),
-        Fold::Sum | Fold::Product if is_float && task.data_type.size() == 2 => {
+        ReduceOp::PreMulSum => false,
+        ReduceOp::Average => operands.iter().all(is_input) && (is_float || operands.len() <= MAX_AVERAGED),
+        ReduceOp::Sum | ReduceOp::Product if is_float && task.data_type.size() == 1 => {
+            operands.iter().all(is_input)
+        }
+        ReduceOp::Sum | ReduceOp::Product if is_float && task.data_type.size() == 2 => {
             operands.iter().all(|operand| match operand {
                 Term::Reduction(local) => {
                     local.iter().all(|term| is_input(term) && host_of(term) == host_of(&local[0]))

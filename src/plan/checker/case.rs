@@ -161,6 +161,6 @@ impl std::fmt::Display for Case {
         write!(f, "{placements:?}, in_window {in_window:?}, {:?}", self.route)?;
         let Some(Topology { hosts, reproducible, .. }) = self.topology.as_deref() else { return Ok(()) };
         let hosts: Vec<_> = (0..hosts.count()).map(|host| hosts.members(host)).collect();
-        write!(f, ", {}, hosts {hosts:?}, reproducible {reproducible}", self.op.fold())
+        write!(f, ", {}, hosts {hosts:?}, reproducible {reproducible}", self.op.kind())
     }
 }

@@ -55,7 +55,7 @@ impl Spread {
 }
 
 /// One of each way that a type and an op make partials, round or depend on order.
-fn ops() -> [(DataType, Op); 14] {
+fn ops() -> [(DataType, Op); 15] {
     use DataType::*;
     let scaled = |data_type| (data_type, Op::PreMulSum(Scalar { data_type, bits: 1, is_address: false }));
     [

@@ -117,7 +117,7 @@ impl HostStage<'_> {
             peer: self.root,
             longest: block,
             data_type: if chunk.plan.wide { whole.partial().data_type } else { whole.data_type },
-            fold: if chunk.plan.wide { whole.partial().fold } else { whole.fold },
+            op: if chunk.plan.wide { whole.partial().op } else { whole.op },
             in_place: kind == Kind::AllToAll && whole.in_place && !chunk.has_hosts(),
             can_share_input: is_in_window && gains_in_place,
             has_windows: whole.has_windows && gains_in_place,

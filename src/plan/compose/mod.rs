@@ -11,7 +11,7 @@ mod host_stage;
 mod node_aware;
 mod slices;
 
-use oxccl_backend::Fold;
+use oxccl_backend::ReduceOp;
 
 use super::network::{ALGORITHMS, Algorithm, Teams};
 use super::{Hosts, Kind, LINE, Step, Steps, Task, Topology};
@@ -121,11 +121,11 @@ impl Composition {
             return Some(false);
         }
         if is_at_once && self.rails.is_none() {
-            let is_long_average = task.fold == Fold::Average && task.size > MAX_AVERAGED;
-            return Some(task.kind.reduces() && (task.fold == Fold::PreMulSum || is_long_average));
+            let is_long_average = task.op == ReduceOp::Average && task.size > MAX_AVERAGED;
+            return Some(task.kind.reduces() && (task.op == ReduceOp::PreMulSum || is_long_average));
         }
         // An 8-bit float has too few digits for that, and would saturate on the way.
-        let may_round_twice = matches!(task.fold, Fold::Sum | Fold::Product)
+        let may_round_twice = matches!(task.op, ReduceOp::Sum | ReduceOp::Product)
             && task.data_type.size() > 1
             && task.longest > MAX_WIDENED
             && (is_at_once || self.hosts(topology).count() == 2);

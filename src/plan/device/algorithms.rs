@@ -6,7 +6,7 @@
 //! In every collective each rank hears from every other, if only by an empty message. So none finishes a call that
 //! another disagrees about.
 
-use oxccl_backend::Fold;
+use oxccl_backend::ReduceOp;
 use oxccl_backend::abi::action::{COMBINE, GATHER, SCATTER};
 use oxccl_backend::abi::step_flags::{ALL, DIRECT, GREETS, HEARS, REDUCES, WHOLE};
 use oxccl_backend::abi::{ITEM_BYTES, Ranks, mix, program_flags};
@@ -78,7 +78,7 @@ impl Planner {
         let has_slices = matches!(call.kind, Kind::AllReduce | Kind::Reduce | Kind::Broadcast);
         let sent = bytes.saturating_mul(self.size - 1);
         let slice = bytes.div_ceil(self.size).next_multiple_of(SLICE_ALIGNMENT);
-        if !call.uneven && call.fold != Fold::PreMulSum && !self.links.is_time_sliced {
+        if !call.uneven && call.op != ReduceOp::PreMulSum && !self.links.is_time_sliced {
             let has_two_hops = call.kind == Kind::AllReduce && self.size > 2 && sent > SHORT_ONE_SHOT_BYTES;
             let room = self.layout.short_buffer() / if has_two_hops { 4 } else { 2 };
             let is_rooted = senders != receivers;

@@ -18,11 +18,9 @@ impl Planner {
         let elements = |index| own_slice(call, slice, index).bytes / call.data_type.size();
         let counts: Vec<_> = (0..self.size).map(elements).collect();
         // The network's stage divides an average.
-        let fold = Partial::of(call.data_type, call.fold).fold;
-        let (own, stage) = (
-            own_slice(call, slice, self.rank),
-            Call { count: counts[self.rank], uneven: true, fold, ..*call },
-        );
+        let op = Partial::of(call.data_type, call.op).op;
+        let (own, stage) =
+            (own_slice(call, slice, self.rank), Call { count: counts[self.rank], uneven: true, op, ..*call });
         let scatter = Call { kind: Kind::ReduceScatter, sent_counts: &counts[..], output: own, ..stage };
         let gather =
             Call { kind: Kind::AllGather, received_counts: &counts[..], input: own, in_place: true, ..stage };

@@ -85,7 +85,7 @@ impl Planner {
             limit: u64::MAX,
             flags: if call.scale_is_address { program_flags::SCALE_IS_ADDRESS } else { 0 },
             data_type: call.data_type as u8,
-            fold: call.fold as u8,
+            op: call.op as u8,
             channel: channel.index() as u8,
             ..Program::default()
         };

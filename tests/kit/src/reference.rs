@@ -1,14 +1,14 @@
 //! The documented rules, one element at a time. Elements are their bits, zero-extended.
 
 use half::{bf16, f16};
-use oxccl_backend::{DataType, Fold};
+use oxccl_backend::{DataType, ReduceOp};
 
 /// Reduces `elements`, which has one from each source.
-pub fn reduce(data_type: DataType, fold: Fold, elements: &[u64], scales: &[u64]) -> u64 {
+pub fn reduce(data_type: DataType, op: ReduceOp, elements: &[u64], scales: &[u64]) -> u64 {
     if data_type.is_float() {
-        reduce_floats(data_type, fold, elements, scales)
+        reduce_floats(data_type, op, elements, scales)
     } else {
-        reduce_integers(data_type, fold, elements, scales)
+        reduce_integers(data_type, op, elements, scales)
     }
 }
 
@@ -17,7 +17,7 @@ pub fn mask(data_type: DataType) -> u64 {
     u64::MAX >> (64 - 8 * data_type.size())
 }
 
-fn reduce_integers(data_type: DataType, fold: Fold, elements: &[u64], scales: &[u64]) -> u64 {
+fn reduce_integers(data_type: DataType, op: ReduceOp, elements: &[u64], scales: &[u64]) -> u64 {
     let value = |&bits: &u64| match data_type {
         DataType::I8 => i128::from(bits as i8),
         DataType::I16 => i128::from(bits as i16),
@@ -26,43 +26,43 @@ fn reduce_integers(data_type: DataType, fold: Fold, elements: &[u64], scales: &[
         _ => i128::from(bits),
     };
     let values = elements.iter().map(value);
-    let result = match fold {
-        Fold::Sum => values.reduce(i128::wrapping_add),
-        Fold::Product => values.reduce(i128::wrapping_mul),
-        Fold::Min => values.min(),
-        Fold::Max => values.max(),
-        Fold::Average => Some(values.sum::<i128>() / elements.len() as i128),
-        Fold::PreMulSum => {
+    let result = match op {
+        ReduceOp::Sum => values.reduce(i128::wrapping_add),
+        ReduceOp::Product => values.reduce(i128::wrapping_mul),
+        ReduceOp::Min => values.min(),
+        ReduceOp::Max => values.max(),
+        ReduceOp::Average => Some(values.sum::<i128>() / elements.len() as i128),
+        ReduceOp::PreMulSum => {
             values.zip(scales).map(|(x, s)| x.wrapping_mul(value(s))).reduce(i128::wrapping_add)
         }
-        Fold::And => values.reduce(|a, b| a & b),
-        Fold::Or => values.reduce(|a, b| a | b),
-        Fold::Xor => values.reduce(|a, b| a ^ b),
+        ReduceOp::And => values.reduce(|a, b| a & b),
+        ReduceOp::Or => values.reduce(|a, b| a | b),
+        ReduceOp::Xor => values.reduce(|a, b| a ^ b),
         _ => None,
     };
     result.unwrap() as u64 & mask(data_type)
 }
 
-macro_rules! fold_floats {
-    ($float:ty, $value:expr, $fold:expr, $elements:expr, $scales:expr) => {{
+macro_rules! reduce_floats_as {
+    ($float:ty, $value:expr, $op:expr, $elements:expr, $scales:expr) => {{
         let values = $elements.iter().map($value);
-        let result = match $fold {
-            Fold::Sum => values.reduce(|a, b| a + b),
-            Fold::Product => values.reduce(|a, b| a * b),
-            Fold::Min | Fold::Max if values.clone().any(<$float>::is_nan) => Some(<$float>::NAN),
-            Fold::Min => values.min_by(<$float>::total_cmp),
-            Fold::Max => values.max_by(<$float>::total_cmp),
-            Fold::Average => values.reduce(|a, b| a + b).map(|sum| sum / $elements.len() as $float),
-            Fold::PreMulSum => values.zip($scales).map(|(x, s)| x * $value(s)).reduce(|a, b| a + b),
+        let result = match $op {
+            ReduceOp::Sum => values.reduce(|a, b| a + b),
+            ReduceOp::Product => values.reduce(|a, b| a * b),
+            ReduceOp::Min | ReduceOp::Max if values.clone().any(<$float>::is_nan) => Some(<$float>::NAN),
+            ReduceOp::Min => values.min_by(<$float>::total_cmp),
+            ReduceOp::Max => values.max_by(<$float>::total_cmp),
+            ReduceOp::Average => values.reduce(|a, b| a + b).map(|sum| sum / $elements.len() as $float),
+            ReduceOp::PreMulSum => values.zip($scales).map(|(x, s)| x * $value(s)).reduce(|a, b| a + b),
             _ => None,
         };
         result.unwrap()
     }};
 }
 
-fn reduce_floats(data_type: DataType, fold: Fold, elements: &[u64], scales: &[u64]) -> u64 {
+fn reduce_floats(data_type: DataType, op: ReduceOp, elements: &[u64], scales: &[u64]) -> u64 {
     if data_type == DataType::F64 {
-        let result = fold_floats!(f64, |&bits: &u64| f64::from_bits(bits), fold, elements, scales);
+        let result = reduce_floats_as!(f64, |&bits: &u64| f64::from_bits(bits), op, elements, scales);
         return if result.is_nan() { 0x7ff8_0000_0000_0000 } else { result.to_bits() };
     }
     let value = |&bits: &u64| match data_type {
@@ -71,14 +71,14 @@ fn reduce_floats(data_type: DataType, fold: Fold, elements: &[u64], scales: &[u6
         DataType::Bf16 => bf16::from_bits(bits as u16).to_f32(),
         _ => f32::from_bits(bits as u32),
     };
-    let result = fold_floats!(f32, value, fold, elements, scales);
+    let result = reduce_floats_as!(f32, value, op, elements, scales);
     match data_type {
         DataType::F16 if result.is_nan() => 0x7e00,
         DataType::Bf16 if result.is_nan() => 0x7fc0,
         DataType::F8E4M3 if result.is_nan() => 0x7f,
         DataType::F8E5M2 if result.is_nan() => 0x7e,
         _ if result.is_nan() => 0x7fc0_0000,
-        DataType::F8E5M2 if !matches!(fold, Fold::Min | Fold::Max) => {
+        DataType::F8E5M2 if !matches!(op, ReduceOp::Min | ReduceOp::Max) => {
             float_bits(data_type, result.clamp(f32::MIN, f32::MAX).into())
         }
         _ => float_bits(data_type, result.into()),

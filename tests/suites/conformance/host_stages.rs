@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use oxccl::backend::Fold;
+use oxccl::backend::ReduceOp;
 use oxccl::internal::mirrored_bytes;
 use oxccl::{Communicator, DataType, ErrorKind, Op, Operation};
 use oxccl_tests::conformance::case::{Case, InPlace, Shape, seeded};
@@ -54,12 +54,16 @@ pub fn only_a_rank_s_own_slice_leaves_its_device(setup: &Setup) {
 pub fn long_all_reduces_of_any_type_and_length(setup: &Setup) {
     setup.run(setup.job(RANKS), |rank| {
         let (comm, mut rng) = (rank.join(), seeded("host stages"));
-        let usual = [(DataType::F32, Fold::Average), (DataType::Bf16, Fold::Sum), (DataType::I8, Fold::Max)];
+        let usual = [
+            (DataType::F32, ReduceOp::Average),
+            (DataType::Bf16, ReduceOp::Sum),
+            (DataType::I8, ReduceOp::Max),
+        ];
         let mut cases = Vec::new();
         for index in 0..12 {
             let any = Case::any(Shape::AllReduce, RANKS, &mut rng);
-            let (data_type, fold) = usual.get(index / 3).copied().unwrap_or((any.data_type, any.fold));
-            let case = Case { data_type, fold, in_place: InPlace::ALL[index % 3], ..any };
+            let (data_type, op) = usual.get(index / 3).copied().unwrap_or((any.data_type, any.op));
+            let case = Case { data_type, op, in_place: InPlace::ALL[index % 3], ..any };
             cases.push(case.of_bytes(rng.usize(256 << 10..2 << 20)));
         }
         cases.insert(4, Case::any(Shape::AllGather, RANKS, &mut rng));

@@ -68,8 +68,8 @@ pub fn every_pair_of_8_bit_floats(setup: &Setup) {
                 comm.enqueue_in(caller.stream.stream(), Operation::AllReduce { op }, buffers).unwrap();
                 caller.stream.finish(&comm).unwrap();
                 for (pair, result) in pairs().zip(caller.memory.read(0, PAIRS)) {
-                    let expected = reduce(data_type, op.fold(), &pair.map(u64::from), &scales.map(u64::from));
-                    assert_eq!(u64::from(result), expected, "{data_type} {} of {pair:x?}", op.fold());
+                    let expected = reduce(data_type, op.kind(), &pair.map(u64::from), &scales.map(u64::from));
+                    assert_eq!(u64::from(result), expected, "{data_type} {} of {pair:x?}", op.kind());
                 }
             }
         }

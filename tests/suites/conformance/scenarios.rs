@@ -6,7 +6,7 @@
 use std::time::Duration;
 use std::{fs, thread};
 
-use oxccl::backend::Fold;
+use oxccl::backend::ReduceOp;
 use oxccl::{Communicator, DataType, Op, Operation, RawBuffers, UniqueId};
 use oxccl_tests::Job;
 use oxccl_tests::conformance::case::{Case, InPlace, Shape, seeded, types_and_reductions};
@@ -84,26 +84,26 @@ pub fn every_type_and_op_on_every_instruction_set(setup: &Setup) {
         let job = ranks.fold(job(setup, size), |job, (rank, isa)| job.rank_env(rank, "OXCCL_ISA", isa));
         setup.run(job, |rank| {
             let (mut cases, mut rng) = (Vec::new(), seeded(&isas));
-            let (folds, copies): (Vec<_>, Vec<_>) = Shape::ALL.into_iter().partition(|shape| shape.reduces());
-            let mut add = |shapes: &[Shape], data_type, fold| {
+            let (reductions, copies): (Vec<_>, Vec<_>) =
+                Shape::ALL.into_iter().partition(|shape| shape.reduces());
+            let mut add = |shapes: &[Shape], data_type, op| {
                 let any = Case::any(*rng.choice(shapes).unwrap(), size, &mut rng);
                 let bytes =
                     if rng.u8(..4) == 0 { rng.usize(CHUNK / 2..2 * CHUNK) } else { rng.usize(200..600) };
-                cases.push(Case { data_type, fold, ..any }.of_bytes(bytes));
+                cases.push(Case { data_type, op, ..any }.of_bytes(bytes));
             };
-            for (data_type, fold) in types_and_reductions() {
-                add(&[Shape::AllReduce], data_type, fold);
-                add(&folds[1..], data_type, fold);
+            for (data_type, op) in types_and_reductions() {
+                add(&[Shape::AllReduce], data_type, op);
+                add(&reductions[1..], data_type, op);
             }
-            DataType::ALL.iter().for_each(|&data_type| add(&copies, data_type, Fold::Sum));
+            DataType::ALL.iter().for_each(|&data_type| add(&copies, data_type, ReduceOp::Sum));
             if setup.runs_kernels {
                 // Each kernel has its own reductions.
-                for (bytes, (data_type, fold)) in
+                for (bytes, (data_type, op)) in
                     types_and_reductions().into_iter().flat_map(|pair| [(333, pair), (CHUNK, pair)])
                 {
                     cases.push(
-                        Case { data_type, fold, ..Case::any(Shape::AllReduce, size, &mut rng) }
-                            .of_bytes(bytes),
+                        Case { data_type, op, ..Case::any(Shape::AllReduce, size, &mut rng) }.of_bytes(bytes),
                     );
                 }
             }

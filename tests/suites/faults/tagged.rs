@@ -82,7 +82,8 @@ fn many_posted_receives_are_served_in_the_order_of_posting() {
             return;
         }
         // Of each tag's two receives, the one from any rank is first for every other tag.
-        let post = |index: u32| start_recv(&comm, (index % 4 % 3 != 0).then_some(1), (index / 2).into());
+        let post =
+            |index: u32| start_recv(&comm, matches!(index % 4, 1 | 2).then_some(1), (index / 2).into());
         let requests: Vec<_> = (0..2 * COUNT).map(post).collect();
         comm.barrier().unwrap();
         requests

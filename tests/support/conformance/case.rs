@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use fastrand::Rng;
 use oxccl::DataType;
-use oxccl::backend::Fold;
+use oxccl::backend::ReduceOp;
 
 /// Who sends what to whom.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -92,7 +92,7 @@ pub struct Case {
     pub shape: Shape,
     pub size: usize,
     pub data_type: DataType,
-    pub fold: Fold,
+    pub op: ReduceOp,
     /// The elements in the longest block.
     pub count: usize,
     pub root: usize,
@@ -110,14 +110,14 @@ impl Case {
     pub fn any(shape: Shape, size: usize, rng: &mut Rng) -> Self {
         // Aligned sums of these types are what models use, and have loops of their own.
         let (is_aligned, usual) =
-            (rng.u8(..4) == 0, [DataType::F32, DataType::Bf16].map(|it| (it, Fold::Sum)));
-        let (data_type, fold) =
+            (rng.u8(..4) == 0, [DataType::F32, DataType::Bf16].map(|it| (it, ReduceOp::Sum)));
+        let (data_type, op) =
             rng.choice(if is_aligned { usual.into() } else { types_and_reductions() }).unwrap();
         Self {
             shape,
             size,
             data_type,
-            fold,
+            op,
             count: rng.usize(1..100),
             root: rng.usize(..size),
             receiver: rng.usize(..size),
@@ -185,11 +185,11 @@ impl Case {
 }
 
 /// Every type, with every reduction that it supports.
-pub fn types_and_reductions() -> Vec<(DataType, Fold)> {
-    let folds_of = |&data_type| {
-        Fold::ALL.iter().filter(move |fold| fold.supports(data_type)).map(move |&fold| (data_type, fold))
+pub fn types_and_reductions() -> Vec<(DataType, ReduceOp)> {
+    let ops_of = |&data_type| {
+        ReduceOp::ALL.iter().filter(move |op| op.supports(data_type)).map(move |&op| (data_type, op))
     };
-    DataType::ALL.iter().flat_map(folds_of).collect()
+    DataType::ALL.iter().flat_map(ops_of).collect()
 }
 
 /// The same numbers in every process that gives the same `key`.

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use oxccl::DataType;
-use oxccl::backend::Fold;
+use oxccl::backend::ReduceOp;
 
 use super::case::{Case, Shape};
 use super::setup::Setup;
@@ -90,7 +90,7 @@ pub fn beyond_the_rings(size: usize, rng: &mut Rng) -> Vec<Case> {
     let sliced = [Shape::AllReduce, Shape::Reduce, Shape::Broadcast];
     let sliced = sliced.map(|shape| Case::any(shape, size, rng).of_bytes(size * bytes));
     let cases = [every_shape(size, &[bytes], rng), sliced.into()].concat();
-    let usual = |case: &Case| Case { data_type: DataType::F32, fold: Fold::Sum, is_aligned: true, ..*case };
+    let usual = |case: &Case| Case { data_type: DataType::F32, op: ReduceOp::Sum, is_aligned: true, ..*case };
     let usual =
         cases.iter().filter(|case| case.shape.reduces()).map(|case| usual(case).of_bytes(bytes / 16 * 16));
     usual.chain(cases.iter().copied()).collect()

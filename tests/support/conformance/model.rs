@@ -1,6 +1,6 @@
 //! What each rank gives and must get, worked out from the documentation of [`Operation`] alone.
 
-use oxccl::backend::Fold;
+use oxccl::backend::ReduceOp;
 use oxccl::{Op, Operation, Scalar};
 
 use super::case::{Case, Shape};
@@ -115,16 +115,16 @@ impl<'a> Role<'a> {
 
     fn op(&self) -> Op {
         let scale = self.values.scale(self.rank).to_le_bytes();
-        match self.case.fold {
-            Fold::Sum => Op::Sum,
-            Fold::Product => Op::Product,
-            Fold::Min => Op::Min,
-            Fold::Max => Op::Max,
-            Fold::Average => Op::Average,
-            Fold::PreMulSum => Op::PreMulSum(Scalar::from_bytes(self.case.data_type, &scale).unwrap()),
-            Fold::And => Op::And,
-            Fold::Or => Op::Or,
-            Fold::Xor => Op::Xor,
+        match self.case.op {
+            ReduceOp::Sum => Op::Sum,
+            ReduceOp::Product => Op::Product,
+            ReduceOp::Min => Op::Min,
+            ReduceOp::Max => Op::Max,
+            ReduceOp::Average => Op::Average,
+            ReduceOp::PreMulSum => Op::PreMulSum(Scalar::from_bytes(self.case.data_type, &scale).unwrap()),
+            ReduceOp::And => Op::And,
+            ReduceOp::Or => Op::Or,
+            ReduceOp::Xor => Op::Xor,
             other => panic!("the model has no {other}"),
         }
     }

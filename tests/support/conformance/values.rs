@@ -46,7 +46,7 @@ impl Values<'_> {
         let reduce = |index: usize| {
             column.clear();
             column.extend(periods.iter().map(|period| period[index]));
-            reference::reduce(self.case.data_type, self.case.fold, &column, &scales)
+            reference::reduce(self.case.data_type, self.case.op, &column, &scales)
         };
         (0..periods[0].len()).map(reduce).collect()
     }
@@ -104,7 +104,7 @@ impl Values<'_> {
 #[cfg(test)]
 mod tests {
     use oxccl::DataType;
-    use oxccl::backend::Fold;
+    use oxccl::backend::ReduceOp;
 
     use super::*;
     use crate::conformance::case::{Shape, seeded};
@@ -114,15 +114,15 @@ mod tests {
         for &data_type in DataType::ALL.iter().filter(|data_type| data_type.is_float()) {
             let any =
                 Case { data_type, count: PERIOD, ..Case::any(Shape::AllReduce, 3, &mut seeded("order")) };
-            let order_shows = |fold, floats| {
-                let values = Values { case: &Case { fold, ..any }, floats };
+            let order_shows = |op, floats| {
+                let values = Values { case: &Case { op, ..any }, floats };
                 values.reduce(0..3, 0) != values.reduce((0..3).rev(), 0)
             };
             // An `f32` holds any sum of a few of these exactly.
             let is_exact = data_type == DataType::F8E4M3;
-            assert_eq!(order_shows(Fold::Sum, Floats::OrderSensitive), !is_exact, "{data_type}");
-            for &fold in Fold::ALL.iter().filter(|fold| fold.supports(data_type)) {
-                assert!(!order_shows(fold, Floats::Exact), "{data_type} {fold}");
+            assert_eq!(order_shows(ReduceOp::Sum, Floats::OrderSensitive), !is_exact, "{data_type}");
+            for &op in ReduceOp::ALL.iter().filter(|op| op.supports(data_type)) {
+                assert!(!order_shows(op, Floats::Exact), "{data_type} {op}");
             }
         }
     }

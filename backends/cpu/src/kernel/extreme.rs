@@ -4,7 +4,7 @@
 //! greatest key. One kernel then serves both ops, and all the types of one kind and size.
 
 use bytemuck::Pod;
-use oxccl_backend::{DataType, Fold, Reduction};
+use oxccl_backend::{DataType, ReduceOp, Reduction};
 
 use super::number::Integer;
 use super::{Kernel, is_signed};
@@ -23,7 +23,7 @@ impl<T: Integer> Kernel for IntegerExtreme<T> {
     #[inline(always)]
     fn new(reduction: &Reduction<'_>) -> Self {
         let to_signed = if is_signed(reduction.data_type) { T::zeroed() } else { T::MIN };
-        Self { flip: to_signed ^ reversal(reduction.fold) }
+        Self { flip: to_signed ^ reversal(reduction.op) }
     }
 
     #[inline(always)]
@@ -67,7 +67,7 @@ impl<T: Integer> Kernel for FloatExtreme<T> {
             DataType::F32 => 23,
             _ => 52,
         };
-        Self { reversal: reversal(reduction.fold), fraction: T::truncate((1 << fraction_bits) - 1) }
+        Self { reversal: reversal(reduction.op), fraction: T::truncate((1 << fraction_bits) - 1) }
     }
 
     #[inline(always)]
@@ -92,10 +92,10 @@ impl<T: Integer> Kernel for FloatExtreme<T> {
     }
 }
 
-/// The bits to flip so that the result of `fold` has the greatest key.
+/// The bits to flip so that the result of `op` has the greatest key.
 #[inline(always)]
-fn reversal<T: Integer>(fold: Fold) -> T {
-    if fold == Fold::Min { !T::zeroed() } else { T::zeroed() }
+fn reversal<T: Integer>(op: ReduceOp) -> T {
+    if op == ReduceOp::Min { !T::zeroed() } else { T::zeroed() }
 }
 
 /// Turns the bits of a float into an integer that sorts as the float does, and back.

@@ -5,7 +5,7 @@
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
-use oxccl_backend::{Float8Format, Fold, Reduction};
+use oxccl_backend::{Float8Format, ReduceOp, Reduction};
 
 use super::Kernel;
 use super::arithmetic::Rule;
@@ -26,7 +26,7 @@ impl<R: Rule<f32>> Kernel for Float8<R> {
 
     #[inline(always)]
     fn new(reduction: &Reduction<'_>) -> Self {
-        let divisor = if reduction.fold == Fold::Average { reduction.sources.len() as i32 } else { 1 };
+        let divisor = if reduction.op == ReduceOp::Average { reduction.sources.len() as i32 } else { 1 };
         Self { format: Float8Format::of(reduction.data_type), divisor: divisor as f32, rule: PhantomData }
     }
 
@@ -63,8 +63,10 @@ impl<R: Rule<f32>> Kernel for Float8<R> {
     /// As the bits of an `f32`.
     #[inline(always)]
     fn scale(reduction: &Reduction<'_>, index: usize) -> u64 {
-        let scale = match reduction.fold {
-            Fold::PreMulSum => Float8Format::of(reduction.data_type).widen(reduction.scales[index] as u32),
+        let scale = match reduction.op {
+            ReduceOp::PreMulSum => {
+                Float8Format::of(reduction.data_type).widen(reduction.scales[index] as u32)
+            }
             _ => 1.0,
         };
         scale.to_bits().into()

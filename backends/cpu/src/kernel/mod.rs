@@ -16,7 +16,7 @@ use float8::Float8;
 use format::{Bf16, F16, Format};
 use integer_average::{Divide, IntegerAverage};
 use number::Float;
-use oxccl_backend::{DataType, Fold, Reduction};
+use oxccl_backend::{DataType, ReduceOp, Reduction};
 
 use crate::simd::{Portable, Simd};
 use crate::sweep::Span;
@@ -55,19 +55,19 @@ pub trait Kernel {
 #[inline(always)]
 pub unsafe fn dispatch<S: Simd>(reduction: &Reduction<'_>, span: Span) {
     assert!(!reduction.sources.is_empty(), "a reduction needs a source");
-    let fold = reduction.fold;
+    let op = reduction.op;
     // SAFETY: guaranteed by the caller, and each kernel has the size of the type.
     unsafe {
         match reduction.data_type {
-            DataType::I8 | DataType::U8 => for_integers::<S, i8>(fold)(reduction, span),
-            DataType::I16 | DataType::U16 => for_integers::<S, i16>(fold)(reduction, span),
-            DataType::I32 | DataType::U32 => for_integers::<S, i32>(fold)(reduction, span),
-            DataType::I64 | DataType::U64 => for_integers::<S, i64>(fold)(reduction, span),
-            DataType::F16 => for_floats::<S, F16>(fold)(reduction, span),
-            DataType::Bf16 => for_floats::<S, Bf16>(fold)(reduction, span),
-            DataType::F32 => for_floats::<S, f32>(fold)(reduction, span),
-            DataType::F64 => for_floats::<S, f64>(fold)(reduction, span),
-            DataType::F8E4M3 | DataType::F8E5M2 => for_float8::<S>(fold)(reduction, span),
+            DataType::I8 | DataType::U8 => for_integers::<S, i8>(op)(reduction, span),
+            DataType::I16 | DataType::U16 => for_integers::<S, i16>(op)(reduction, span),
+            DataType::I32 | DataType::U32 => for_integers::<S, i32>(op)(reduction, span),
+            DataType::I64 | DataType::U64 => for_integers::<S, i64>(op)(reduction, span),
+            DataType::F16 => for_floats::<S, F16>(op)(reduction, span),
+            DataType::Bf16 => for_floats::<S, Bf16>(op)(reduction, span),
+            DataType::F32 => for_floats::<S, f32>(op)(reduction, span),
+            DataType::F64 => for_floats::<S, f64>(op)(reduction, span),
+            DataType::F8E4M3 | DataType::F8E5M2 => for_float8::<S>(op)(reduction, span),
             _ => unreachable!("every type is listed"),
         }
     }
@@ -77,39 +77,39 @@ type Run = unsafe fn(&Reduction<'_>, Span);
 
 /// Signed and unsigned integers share their kernels, to keep the library small.
 #[inline(always)]
-fn for_integers<S: Simd, T: Format + Divide>(fold: Fold) -> Run {
-    match fold {
-        Fold::Sum => S::run::<Sum<T>>,
-        Fold::Product => S::ForRareOps::run::<Product<T>>,
-        Fold::Min | Fold::Max => S::ForRareOps::run::<IntegerExtreme<T>>,
+fn for_integers<S: Simd, T: Format + Divide>(op: ReduceOp) -> Run {
+    match op {
+        ReduceOp::Sum => S::run::<Sum<T>>,
+        ReduceOp::Product => S::ForRareOps::run::<Product<T>>,
+        ReduceOp::Min | ReduceOp::Max => S::ForRareOps::run::<IntegerExtreme<T>>,
         // Seldom used, and by far the longest kernel.
-        Fold::Average => Portable::run::<IntegerAverage<T>>,
-        Fold::PreMulSum => S::ForRareOps::run::<PreMulSum<T>>,
-        Fold::And => S::ForRareOps::run::<And>,
-        Fold::Or => S::ForRareOps::run::<Or>,
-        Fold::Xor => S::ForRareOps::run::<Xor>,
+        ReduceOp::Average => Portable::run::<IntegerAverage<T>>,
+        ReduceOp::PreMulSum => S::ForRareOps::run::<PreMulSum<T>>,
+        ReduceOp::And => S::ForRareOps::run::<And>,
+        ReduceOp::Or => S::ForRareOps::run::<Or>,
+        ReduceOp::Xor => S::ForRareOps::run::<Xor>,
         _ => unreachable!("every op is listed"),
     }
 }
 
 #[inline(always)]
-fn for_floats<S: Simd, F: Format<Lane: Float>>(fold: Fold) -> Run {
-    match fold {
-        Fold::Sum => S::run::<Sum<F>>,
-        Fold::Product => S::ForRareOps::run::<Product<F>>,
-        Fold::Min | Fold::Max => S::ForRareOps::run::<FloatExtreme<F::Bits>>,
-        Fold::Average => S::run::<FloatAverage<F>>,
-        Fold::PreMulSum => S::ForRareOps::run::<PreMulSum<F>>,
+fn for_floats<S: Simd, F: Format<Lane: Float>>(op: ReduceOp) -> Run {
+    match op {
+        ReduceOp::Sum => S::run::<Sum<F>>,
+        ReduceOp::Product => S::ForRareOps::run::<Product<F>>,
+        ReduceOp::Min | ReduceOp::Max => S::ForRareOps::run::<FloatExtreme<F::Bits>>,
+        ReduceOp::Average => S::run::<FloatAverage<F>>,
+        ReduceOp::PreMulSum => S::ForRareOps::run::<PreMulSum<F>>,
         _ => panic!("bitwise ops are not defined for floats"),
     }
 }
 
 #[inline(always)]
-fn for_float8<S: Simd>(fold: Fold) -> Run {
-    match fold {
-        Fold::Sum | Fold::Average | Fold::PreMulSum => S::ForRareOps::run::<Float8<Add>>,
-        Fold::Product => Portable::run::<Float8<Multiply>>,
-        Fold::Min | Fold::Max => S::ForRareOps::run::<FloatExtreme<i8>>,
+fn for_float8<S: Simd>(op: ReduceOp) -> Run {
+    match op {
+        ReduceOp::Sum | ReduceOp::Average | ReduceOp::PreMulSum => S::ForRareOps::run::<Float8<Add>>,
+        ReduceOp::Product => Portable::run::<Float8<Multiply>>,
+        ReduceOp::Min | ReduceOp::Max => S::ForRareOps::run::<FloatExtreme<i8>>,
         _ => panic!("bitwise ops are not defined for floats"),
     }
 }

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::rc::Rc;
 use std::sync::LazyLock;
 
-use oxccl_backend::{Conversion, DataType, Direction, Fold, Partial, Queue, Reduction, Reuse};
+use oxccl_backend::{Conversion, DataType, Direction, Partial, Queue, ReduceOp, Reduction, Reuse};
 use oxccl_cpu::{Caches, Cpu, Isa};
 use oxccl_testkit::reference;
 
@@ -21,15 +21,15 @@ pub static CPUS: LazyLock<Vec<Cpu>> = LazyLock::new(|| {
 });
 
 /// Every type, with every reduction that it supports.
-pub fn operations() -> Vec<(DataType, Fold)> {
+pub fn operations() -> Vec<(DataType, ReduceOp)> {
     let all =
-        DataType::ALL.iter().flat_map(|&data_type| Fold::ALL.iter().map(move |&fold| (data_type, fold)));
-    all.filter(|&(data_type, fold)| fold.supports(data_type)).collect()
+        DataType::ALL.iter().flat_map(|&data_type| ReduceOp::ALL.iter().map(move |&op| (data_type, op)));
+    all.filter(|&(data_type, op)| op.supports(data_type)).collect()
 }
 
 pub struct Case {
     pub data_type: DataType,
-    pub fold: Fold,
+    pub op: ReduceOp,
     /// The bits of each element of each source.
     pub sources: Vec<Vec<u64>>,
     pub scales: Vec<u64>,
@@ -41,14 +41,14 @@ pub struct Case {
 }
 
 impl Case {
-    pub fn new(data_type: DataType, fold: Fold, sources: Vec<Vec<u64>>) -> Self {
+    pub fn new(data_type: DataType, op: ReduceOp, sources: Vec<Vec<u64>>) -> Self {
         let placements = vec![Placement::BeforeGuard(0), Placement::AfterGuard(0)];
-        Self { data_type, fold, sources, scales: Vec::new(), placements, in_place: None, reuse: Reuse::Soon }
+        Self { data_type, op, sources, scales: Vec::new(), placements, in_place: None, reuse: Reuse::Soon }
     }
 
     /// What the reference gives.
     pub fn expected(&self) -> Vec<u64> {
-        let reduce = |index| reference::reduce(self.data_type, self.fold, &self.column(index), &self.scales);
+        let reduce = |index| reference::reduce(self.data_type, self.op, &self.column(index), &self.scales);
         (0..self.sources[0].len()).map(reduce).collect()
     }
 
@@ -65,7 +65,7 @@ impl Case {
                     "{:?} {} {}, element {index} of {}: {:x?} scaled by {:x?} gave {actual:x}, not {expected:x}",
                     cpu.isa(),
                     self.data_type,
-                    self.fold,
+                    self.op,
                     self.sources[0].len(),
                     self.column(index),
                     self.scales,
@@ -76,8 +76,8 @@ impl Case {
 
     /// Widens each source, reduces the partial results one at a time, and narrows, as several hosts would.
     pub fn run_in_stages(&self, cpu: &Cpu) -> Vec<u64> {
-        let Self { data_type, fold, .. } = *self;
-        let (partial, count) = (Partial::of(data_type, fold), self.sources[0].len());
+        let Self { data_type, op, .. } = *self;
+        let (partial, count) = (Partial::of(data_type, op), self.sources[0].len());
         let wide_bytes = count * data_type.size() * partial.growth;
         let convert = |from: Guarded, needed: bool, direction, bytes| {
             if !needed {
@@ -86,7 +86,7 @@ impl Case {
             let to = Guarded::new(&vec![0x5a; bytes], self.placements[0]);
             let (source, destination) = (from.address(), to.address());
             // SAFETY: each buffer holds `count` of its kind, in a mapping of its own.
-            unsafe { cpu.convert(&Conversion { data_type, fold, direction, source, destination, count }) }
+            unsafe { cpu.convert(&Conversion { data_type, op, direction, source, destination, count }) }
                 .unwrap();
             to
         };
@@ -104,7 +104,7 @@ impl Case {
         for operand in operands {
             let reduction = Reduction {
                 data_type: partial.data_type,
-                fold: partial.fold,
+                op: partial.op,
                 sources: &[total.address(), operand.address()].map(<*mut u8>::cast_const),
                 scales: &[],
                 destination: total.address(),
@@ -143,7 +143,7 @@ impl Case {
         let destination = self.in_place.map_or(&out_of_place, |index| &sources[index]);
         let reduction = Reduction {
             data_type: self.data_type,
-            fold: self.fold,
+            op: self.op,
             sources: &sources.iter().map(|source| source.address().cast_const()).collect::<Vec<_>>(),
             scales: &self.scales,
             destination: destination.address(),

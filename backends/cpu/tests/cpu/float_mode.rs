@@ -36,10 +36,10 @@ unsafe fn swap_mode(mode: u64) -> u64 {
 
 #[test]
 fn the_mode_is_ignored_and_restored() {
-    for (data_type, fold) in operations() {
+    for (data_type, op) in operations() {
         let mut values = Values::new(data_type, 3);
         for (count, reuse) in [(3, Reuse::Soon), (4100, Reuse::Late)] {
-            let case = Case { reuse, ..values.case(fold, 3, count) };
+            let case = Case { reuse, ..values.case(op, 3, count) };
             let expected = case.expected();
             for mode in MODES {
                 // SAFETY: the check handles only bits, and the default is back before anything else runs.

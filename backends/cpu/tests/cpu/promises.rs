@@ -1,8 +1,8 @@
 //! Each documented rule, with expected values that do not come from the reference implementation.
 
 use oxccl_backend::DataType::{self, *};
-use oxccl_backend::Fold::{self, *};
 use oxccl_backend::Queue;
+use oxccl_backend::ReduceOp::{self, *};
 use oxccl_cpu::{Caches, Cpu, Isa};
 use oxccl_testkit::reference::{float_bits, mask};
 
@@ -11,23 +11,23 @@ use crate::case::Case;
 const FLOATS: [DataType; 4] = [F16, Bf16, F32, F64];
 
 /// Checks one element of each source, alone and repeated through a block and its remainder.
-fn check_bits(data_type: DataType, fold: Fold, elements: &[u64], scales: &[u64], expected: u64) {
+fn check_bits(data_type: DataType, op: ReduceOp, elements: &[u64], scales: &[u64], expected: u64) {
     for count in [1, 301] {
         let sources = elements.iter().map(|&bits| vec![bits; count]).collect();
-        let case = Case { scales: scales.to_vec(), ..Case::new(data_type, fold, sources) };
+        let case = Case { scales: scales.to_vec(), ..Case::new(data_type, op, sources) };
         case.check_against(&vec![expected; count]);
     }
 }
 
-fn check_floats(data_type: DataType, fold: Fold, elements: &[f64], scales: &[f64], expected: f64) {
+fn check_floats(data_type: DataType, op: ReduceOp, elements: &[f64], scales: &[f64], expected: f64) {
     let bits = |values: &[f64]| values.iter().map(|&value| float_bits(data_type, value)).collect::<Vec<_>>();
-    check_bits(data_type, fold, &bits(elements), &bits(scales), float_bits(data_type, expected));
+    check_bits(data_type, op, &bits(elements), &bits(scales), float_bits(data_type, expected));
 }
 
-fn check_integers(data_type: DataType, fold: Fold, elements: &[i128], scales: &[i128], expected: i128) {
+fn check_integers(data_type: DataType, op: ReduceOp, elements: &[i128], scales: &[i128], expected: i128) {
     let bits =
         |values: &[i128]| values.iter().map(|&value| value as u64 & mask(data_type)).collect::<Vec<_>>();
-    check_bits(data_type, fold, &bits(elements), &bits(scales), expected as u64 & mask(data_type));
+    check_bits(data_type, op, &bits(elements), &bits(scales), expected as u64 & mask(data_type));
 }
 
 #[test]
@@ -146,10 +146,10 @@ fn nans_win_and_are_canonical() {
     for (data_type, canonical) in FLOATS.into_iter().zip([0x7e00, 0x7fc0, 0x7fc0_0000, 0x7ff8 << 48]) {
         let [one, high, low] = [1.0, f64::INFINITY, f64::NEG_INFINITY].map(|x| float_bits(data_type, x));
         check_bits(data_type, Sum, &[high, low], &[], canonical);
-        for fold in [Sum, Product, Min, Max, Average, PreMulSum] {
+        for op in [Sum, Product, Min, Max, Average, PreMulSum] {
             for nan in [high + 1, low + 1, mask(data_type), mask(data_type) >> 1] {
                 for elements in [&[nan][..], &[nan, high], &[low, nan, one]] {
-                    check_bits(data_type, fold, elements, &[one; 3], canonical);
+                    check_bits(data_type, op, elements, &[one; 3], canonical);
                 }
             }
         }

@@ -40,7 +40,7 @@ proptest! {
 
     #[test]
     fn reductions_match_the_reference(
-        (data_type, fold) in select(operations()),
+        (data_type, op) in select(operations()),
         sources in prop_oneof![40 => 1..=9_usize, 2 => 10..=256_usize, 1 => Just(256)],
         bytes in bytes(),
         placements in vec(placement(), 1..5),
@@ -48,19 +48,19 @@ proptest! {
         reuse in reuse(),
         seed: u64,
     ) {
-        let case = Values::new(data_type, seed).case(fold, sources, bytes / data_type.size());
+        let case = Values::new(data_type, seed).case(op, sources, bytes / data_type.size());
         Case { placements, in_place: in_place.map(|index| index.index(sources)), reuse, ..case }.check();
     }
 
     #[test]
     fn reductions_in_stages_match_the_reference(
-        (data_type, fold) in select(operations()),
+        (data_type, op) in select(operations()),
         sources in prop_oneof![100 => 2..=9_usize, 1 => Just(300)],
         bytes in 0..700_usize,
         placements in vec(placement(), 2),
         seed: u64,
     ) {
-        let case = Case { placements, ..Values::new(data_type, seed).case(fold, sources, bytes / data_type.size()) };
+        let case = Case { placements, ..Values::new(data_type, seed).case(op, sources, bytes / data_type.size()) };
         prop_assert_eq!(case.run_in_stages(&CPUS[CPUS.len() - 1]), case.expected());
     }
 

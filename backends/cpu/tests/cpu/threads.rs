@@ -20,15 +20,15 @@ fn with_threads(threads: usize) -> Cpu {
 #[test]
 fn reductions_give_the_bits_of_one_thread() {
     let (alone, helped) = (Cpu::new(None), [2, 5].map(with_threads));
-    for (index, (data_type, fold)) in operations().into_iter().enumerate() {
+    for (index, (data_type, op)) in operations().into_iter().enumerate() {
         let case = Case {
             reuse: [Reuse::Soon, Reuse::Late][index % 2],
             in_place: [None, Some(0), Some(2)][index % 3],
             placements: vec![Placement::BeforeGuard(index % 5), Placement::AfterGuard(index % 7)],
-            ..Values::new(data_type, 5).case(fold, 3, 30_000 / data_type.size() + index)
+            ..Values::new(data_type, 5).case(op, 3, 30_000 / data_type.size() + index)
         };
         let expected = case.run(&alone);
-        assert!(helped.iter().all(|cpu| case.run(cpu) == expected), "{data_type} {fold}");
+        assert!(helped.iter().all(|cpu| case.run(cpu) == expected), "{data_type} {op}");
     }
 }
 

@@ -1,6 +1,6 @@
 //! Random elements that are likely to find a mistake.
 
-use oxccl_backend::{DataType, Fold};
+use oxccl_backend::{DataType, ReduceOp};
 use oxccl_testkit::reference::{float_bits, mask};
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
@@ -18,13 +18,13 @@ impl Values {
     }
 
     /// A reduction of `sources` with `count` elements each.
-    pub fn case(&mut self, fold: Fold, sources: usize, count: usize) -> Case {
+    pub fn case(&mut self, op: ReduceOp, sources: usize, count: usize) -> Case {
         // A position keeps to one kind of value, or with many sources nearly every result would be NaN.
         let kinds: Vec<_> = (0..count).map(|_| self.rng.next_u32()).collect();
         let elements = (0..sources).map(|_| kinds.iter().map(|&kind| self.of_kind(kind)).collect()).collect();
         let scale_kind = self.rng.next_u32();
         let scales = (0..sources).map(|_| self.of_kind(scale_kind)).collect();
-        Case { scales, ..Case::new(self.data_type, fold, elements) }
+        Case { scales, ..Case::new(self.data_type, op, elements) }
     }
 
     fn of_kind(&mut self, kind: u32) -> u64 {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oxccl_backend::{DataType, ErrorKind, Fold, MemoryKind, Reduction, Reuse};
+use oxccl_backend::{DataType, ErrorKind, MemoryKind, ReduceOp, Reduction, Reuse};
 use oxccl_level_zero::Device;
 
 use crate::application::{Application, copy, filled, read, wait_until};
@@ -62,8 +62,8 @@ fn copies_and_reductions_reach_each_kind_of_memory() {
         }
         let (destination, sources) =
             (target.address(), &sources.each_ref().map(|it| it.address().cast_const()));
-        let (data_type, fold, reuse) = (DataType::U8, Fold::Sum, Reuse::Soon);
-        let reduction = Reduction { data_type, fold, sources, scales: &[], destination, count: BYTES, reuse };
+        let (data_type, op, reuse) = (DataType::U8, ReduceOp::Sum, Reuse::Soon);
+        let reduction = Reduction { data_type, op, sources, scales: &[], destination, count: BYTES, reuse };
         // SAFETY: each region is that long.
         unsafe { device.shared().reduce(&reduction) }.unwrap();
         assert_eq!(read(&device, destination, BYTES), [12; BYTES]);

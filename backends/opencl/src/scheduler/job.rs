@@ -1,6 +1,6 @@
 //! Submitted copies, reductions and conversions, and how much of each is left.
 
-use oxccl_backend::{Conversion, DataType, Direction, Fold, Partial, Reduction};
+use oxccl_backend::{Conversion, DataType, Direction, Partial, ReduceOp, Reduction};
 
 use super::{Driver, Location};
 
@@ -32,7 +32,7 @@ pub enum Task {
 pub struct Job {
     pub task: Task,
     pub data_type: DataType,
-    pub fold: Fold,
+    pub op: ReduceOp,
     pub sources: Vec<Operand>,
     pub destination: Operand,
     pub count: usize,
@@ -51,40 +51,40 @@ impl Job {
     ) -> Self {
         list.push(Operand::new(driver, source, 1, 0));
         let destination = Operand::new(driver, destination, 1, 0);
-        let (data_type, fold) = (DataType::U8, Fold::Sum);
-        Self::new(Task::Copy, (data_type, fold), list, destination, bytes)
+        let (data_type, op) = (DataType::U8, ReduceOp::Sum);
+        Self::new(Task::Copy, (data_type, op), list, destination, bytes)
     }
 
     pub fn reduce(driver: &dyn Driver, reduction: &Reduction<'_>, mut list: Vec<Operand>) -> Self {
-        let Reduction { data_type, fold, sources, scales, destination, count, .. } = *reduction;
+        let Reduction { data_type, op, sources, scales, destination, count, .. } = *reduction;
         for (index, &source) in sources.iter().enumerate() {
-            let scale = if fold == Fold::PreMulSum { scales[index] } else { 0 };
+            let scale = if op == ReduceOp::PreMulSum { scales[index] } else { 0 };
             list.push(Operand::new(driver, source, 1, scale));
         }
         let destination = Operand::new(driver, destination, 1, 0);
-        Self::new(Task::Reduce, (data_type, fold), list, destination, count)
+        Self::new(Task::Reduce, (data_type, op), list, destination, count)
     }
 
     pub fn convert(driver: &dyn Driver, conversion: &Conversion, mut list: Vec<Operand>) -> Self {
-        let Conversion { data_type, fold, direction, source, destination, count } = *conversion;
-        let growth = Partial::of(data_type, fold).growth;
+        let Conversion { data_type, op, direction, source, destination, count } = *conversion;
+        let growth = Partial::of(data_type, op).growth;
         let (from, to, scale) = match direction {
             Direction::Widen { scale } => (1, growth, scale),
             Direction::Narrow { .. } => (growth, 1, 0),
         };
         list.push(Operand::new(driver, source, from, scale));
         let destination = Operand::new(driver, destination, to, 0);
-        Self::new(Task::Convert(direction), (data_type, fold), list, destination, count)
+        Self::new(Task::Convert(direction), (data_type, op), list, destination, count)
     }
 
     fn new(
         task: Task,
-        (data_type, fold): (DataType, Fold),
+        (data_type, op): (DataType, ReduceOp),
         sources: Vec<Operand>,
         destination: Operand,
         count: usize,
     ) -> Self {
-        Self { task, data_type, fold, sources, destination, count }
+        Self { task, data_type, op, sources, destination, count }
     }
 
     pub fn operands(&self) -> impl Iterator<Item = &Operand> {

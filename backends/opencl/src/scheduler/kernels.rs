@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use bytemuck::bytes_of;
-use oxccl_backend::{DataType, Fold};
+use oxccl_backend::{DataType, ReduceOp};
 
 use super::{Argument, Arithmetic, Launch};
 
@@ -64,12 +64,12 @@ impl Module {
 }
 
 /// Whether the kernels give the CPU's bits on a device with `arithmetic`.
-pub fn are_exact(arithmetic: Arithmetic, data_type: DataType, fold: Fold) -> bool {
-    match (data_type, fold) {
-        (_, Fold::Min | Fold::Max) => true,
+pub fn are_exact(arithmetic: Arithmetic, data_type: DataType, op: ReduceOp) -> bool {
+    match (data_type, op) {
+        (_, ReduceOp::Min | ReduceOp::Max) => true,
         (DataType::F64, _) => arithmetic.f64,
         _ if !data_type.is_float() => true,
-        (_, Fold::Average) => arithmetic.f32 && arithmetic.f32_division,
+        (_, ReduceOp::Average) => arithmetic.f32 && arithmetic.f32_division,
         _ => arithmetic.f32,
     }
 }
@@ -78,7 +78,7 @@ pub fn are_exact(arithmetic: Arithmetic, data_type: DataType, fold: Fold) -> boo
 #[derive(Clone, Copy, Debug)]
 pub struct Pass {
     pub data_type: DataType,
-    pub fold: Fold,
+    pub op: ReduceOp,
     pub sources: [*const u8; Self::MAX_SOURCES],
     pub scales: [u64; Self::MAX_SOURCES],
     pub source_count: usize,
@@ -101,13 +101,13 @@ impl Pass {
     pub fn launch<T>(&self, group_size: usize, submit: impl FnOnce(Launch<'_>) -> T) -> T {
         let size = self.data_type.size();
         let bytes = self.count * size;
-        let kernel = match (self.data_type, self.fold) {
-            (_, Fold::Min | Fold::Max) => size.ilog2() as usize,
+        let kernel = match (self.data_type, self.op) {
+            (_, ReduceOp::Min | ReduceOp::Max) => size.ilog2() as usize,
             (DataType::F16 | DataType::Bf16, _) => REDUCE_HALVES,
             (DataType::F8E4M3 | DataType::F8E5M2, _) => REDUCE_FLOAT8S,
             (DataType::F32, _) => REDUCE_F32,
             (DataType::F64, _) => REDUCE_F64,
-            (_, Fold::Average) => AVERAGE_INTEGERS,
+            (_, ReduceOp::Average) => AVERAGE_INTEGERS,
             _ => size.ilog2() as usize,
         };
         let items = match kernel {
@@ -119,7 +119,7 @@ impl Pass {
             bytes as u32,
             self.source_count as u32,
             self.data_type as u32,
-            self.fold as u32,
+            self.op as u32,
             self.divisor as u32,
             self.reads_partials.into(),
             self.writes_partials.into(),

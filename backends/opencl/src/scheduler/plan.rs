@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use oxccl_backend::{Conversion, Direction, Fold, MemoryKind, Partial, Result};
+use oxccl_backend::{Conversion, Direction, MemoryKind, Partial, ReduceOp, Result};
 
 use super::bounce::Bounce;
 use super::job::{Job, Operand, Task};
@@ -51,7 +51,7 @@ impl Planner {
     }
 
     fn plan_reduction(&mut self, job: &Job, steps: &mut VecDeque<Step>) -> usize {
-        let is_exact = kernels::are_exact(self.arithmetic, job.data_type, job.fold);
+        let is_exact = kernels::are_exact(self.arithmetic, job.data_type, job.op);
         let uses_host = !is_exact || job.operands().all(|operand| operand.location.is_on_host());
         let (bounce, bounce_location) = match &mut self.on_host {
             Some(on_host) if uses_host => (on_host, Location::Pinned),
@@ -65,7 +65,7 @@ impl Planner {
             lengths += operand.growth;
         }
         let is_chained = !uses_host && job.sources.len() > Pass::MAX_SOURCES;
-        let partial_slots = if is_chained { Partial::of(job.data_type, job.fold).growth } else { 0 };
+        let partial_slots = if is_chained { Partial::of(job.data_type, job.op).growth } else { 0 };
         let most = if uses_host {
             1 << (HOST_STEP_BYTES / lengths).ilog2()
         } else {
@@ -147,10 +147,10 @@ struct Piece<'a> {
 impl Piece<'_> {
     fn on_host(&self) -> HostStep {
         let Self { job, sources, destination, bytes } = *self;
-        let (data_type, fold, count) = (job.data_type, job.fold, bytes / job.data_type.size());
+        let (data_type, op, count) = (job.data_type, job.op, bytes / job.data_type.size());
         if let Task::Convert(direction) = job.task {
             return HostStep::Convert {
-                conversion: Conversion { data_type, fold, direction, source: sources[0], destination, count },
+                conversion: Conversion { data_type, op, direction, source: sources[0], destination, count },
                 read: bytes * job.sources[0].growth,
                 written: bytes * job.destination.growth,
             };
@@ -158,7 +158,7 @@ impl Piece<'_> {
         let scales = job.sources.iter().map(|source| source.scale).collect();
         HostStep::Reduce(HostReduction {
             data_type,
-            fold,
+            op,
             sources: sources.to_vec(),
             scales,
             destination,
@@ -176,7 +176,7 @@ impl Piece<'_> {
         };
         let mut pass = Pass {
             data_type: job.data_type,
-            fold: job.fold,
+            op: job.op,
             sources: [partials; _],
             scales: [0; _],
             source_count: 0,
@@ -195,7 +195,7 @@ impl Piece<'_> {
             pass.scales[pass.source_count] = source.scale;
             pass.source_count += 1;
         }
-        let divisor = if job.fold == Fold::Average { ranks } else { 1 };
+        let divisor = if job.op == ReduceOp::Average { ranks } else { 1 };
         steps.push_back(Step::Launch(Pass { destination, divisor, writes_partials, ..pass }));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use oxccl_backend::{Conversion, DataType, Fold, Partial, Queue, Reduction, Result, Reuse};
+use oxccl_backend::{Conversion, DataType, Partial, Queue, ReduceOp, Reduction, Result, Reuse};
 use oxccl_cpu::Cpu;
 
 use super::kernels::Pass;
@@ -55,7 +55,7 @@ pub enum HostStep {
 
 pub struct HostReduction {
     pub data_type: DataType,
-    pub fold: Fold,
+    pub op: ReduceOp,
     pub sources: Vec<*const u8>,
     pub scales: Vec<u64>,
     pub destination: *mut u8,
@@ -76,12 +76,12 @@ impl HostStep {
                 Self::Convert { ref conversion, .. } => cpu.convert(conversion),
                 Self::Reduce(HostReduction {
                     data_type,
-                    fold,
+                    op,
                     ref sources,
                     ref scales,
                     destination,
                     count,
-                }) => cpu.reduce(&Reduction { data_type, fold, sources, scales, destination, count, reuse }),
+                }) => cpu.reduce(&Reduction { data_type, op, sources, scales, destination, count, reuse }),
             }
         }
     }
@@ -117,7 +117,7 @@ impl Footprint {
             }
             Step::Launch(ref pass) => {
                 let bytes = pass.count * pass.data_type.size();
-                let growth = Partial::of(pass.data_type, pass.fold).growth;
+                let growth = Partial::of(pass.data_type, pass.op).growth;
                 let length = |holds_partials| if holds_partials { bytes * growth } else { bytes };
                 let write = range(pass.destination, length(pass.writes_partials));
                 let mut footprint = Self::new(&pass.sources[..pass.source_count], bytes, write);

@@ -9,7 +9,7 @@ use opencl3::context::Context;
 use opencl3::event::{CL_COMPLETE, Event, create_user_event, set_user_event_status};
 use opencl3::memory::{CL_MEM_READ_WRITE, svm_alloc, svm_free};
 use opencl3::types::cl_event;
-use oxccl_backend::{DataType, Fold, Reduction, Reuse, Stream as _};
+use oxccl_backend::{DataType, ReduceOp, Reduction, Reuse, Stream as _};
 use oxccl_opencl::{Device, Stream};
 use oxccl_testkit::device as contract;
 
@@ -61,9 +61,9 @@ fn a_call_runs_between_the_work_before_and_after_it() {
             assert!(began.elapsed() < Duration::from_secs(60), "the hold is never reached");
             thread::yield_now();
         }
-        let (data_type, fold, destination) = (DataType::U32, Fold::Sum, svm.cast::<u8>());
+        let (data_type, op, destination) = (DataType::U32, ReduceOp::Sum, svm.cast::<u8>());
         let (sources, count, reuse) = (&[destination.cast_const(); 2], input.len(), Reuse::Soon);
-        let doubling = Reduction { data_type, fold, sources, scales: &[], destination, count, reuse };
+        let doubling = Reduction { data_type, op, sources, scales: &[], destination, count, reuse };
         // SAFETY: the queue is held, and the work is waited for.
         unsafe { stream.device().reduce(&doubling) }.unwrap();
         contract::wait(&*stream.device());

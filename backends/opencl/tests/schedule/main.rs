@@ -5,7 +5,7 @@ mod simulated;
 use std::sync::Arc;
 use std::{slice, thread};
 
-use oxccl_backend::{DataType, DeviceMemory, Fold, MemoryKind, Queue, Reduction, Region, Result, Reuse};
+use oxccl_backend::{DataType, DeviceMemory, MemoryKind, Queue, ReduceOp, Reduction, Region, Result, Reuse};
 use oxccl_opencl::scheduler::{Engine, Gpu};
 use oxccl_testkit::device as contract;
 
@@ -21,14 +21,14 @@ fn gpu(seed: u64) -> (Simulated, Gpu) {
 /// Uploads, sums and downloads one piece of the two regions.
 fn stage(gpu: &Gpu, host: &Region, device: &Region, piece: usize) -> Result<()> {
     let [host, device] = [host, device].map(|region| region.address().wrapping_add(piece * PIECE));
-    let (data_type, fold, reuse) = (DataType::U8, Fold::Sum, Reuse::Soon);
+    let (data_type, op, reuse) = (DataType::U8, ReduceOp::Sum, Reuse::Soon);
     let sources = &[device.cast_const(); 2];
     // SAFETY: the regions hold that piece, and each test waits before it drops them.
     unsafe {
         gpu.copy(host, device, PIECE, reuse)?;
         gpu.reduce(&Reduction {
             data_type,
-            fold,
+            op,
             sources,
             scales: &[],
             destination: device,

@@ -10,7 +10,7 @@ use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use fastrand::Rng;
-use oxccl_backend::{DataType, DeviceMemory, Fold, Identity, MemoryKind, Region, Result, error};
+use oxccl_backend::{DataType, DeviceMemory, Identity, MemoryKind, ReduceOp, Region, Result, error};
 use oxccl_opencl::scheduler::{
     Argument, Arithmetic, Command, Driver, Engine, Engines, Event, Location, Module,
 };
@@ -156,8 +156,8 @@ unsafe impl Engines for Simulated {
                     }
                     Argument::Value(bytes) => u32::from_ne_bytes(bytes.try_into().unwrap()) as usize,
                 };
-                let [bytes, sources, data_type, fold] = [10, 11, 12, 13].map(argument);
-                assert_eq!((data_type, fold), (DataType::U8 as usize, Fold::Sum as usize));
+                let [bytes, sources, data_type, op] = [10, 11, 12, 13].map(argument);
+                assert_eq!((data_type, op), (DataType::U8 as usize, ReduceOp::Sum as usize));
                 ((0..sources).map(argument).collect(), argument(8), bytes)
             }
         };

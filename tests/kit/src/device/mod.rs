@@ -6,7 +6,9 @@ mod values;
 use std::ptr;
 
 use fastrand::Rng;
-use oxccl_backend::{Conversion, DataType, Device, Direction, Fold, MemoryKind, Partial, Reduction, Reuse};
+use oxccl_backend::{
+    Conversion, DataType, Device, Direction, MemoryKind, Partial, ReduceOp, Reduction, Reuse,
+};
 
 use twin::Twins;
 pub use twin::wait;
@@ -19,16 +21,16 @@ const ON_DEVICE: &[Home] = &[Some(MemoryKind::Device)];
 const ANYWHERE: &[Home] = &[Some(MemoryKind::Device), None, Some(MemoryKind::Shared), Some(MemoryKind::Host)];
 
 /// Every type, with every reduction that it supports.
-fn operations() -> impl Iterator<Item = (DataType, Fold)> {
+fn operations() -> impl Iterator<Item = (DataType, ReduceOp)> {
     let all =
-        DataType::ALL.iter().flat_map(|&data_type| Fold::ALL.iter().map(move |&fold| (data_type, fold)));
-    all.filter(|&(data_type, fold)| fold.supports(data_type))
+        DataType::ALL.iter().flat_map(|&data_type| ReduceOp::ALL.iter().map(move |&op| (data_type, op)));
+    all.filter(|&(data_type, op)| op.supports(data_type))
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
     data_type: DataType,
-    fold: Fold,
+    op: ReduceOp,
     sources: usize,
     count: usize,
     /// Each buffer is in one of these, at random.
@@ -38,8 +40,8 @@ struct Case {
 }
 
 impl Case {
-    fn new((data_type, fold): (DataType, Fold), sources: usize, count: usize) -> Self {
-        Self { data_type, fold, sources, count, homes: ON_DEVICE, is_aligned: true, in_place: false }
+    fn new((data_type, op): (DataType, ReduceOp), sources: usize, count: usize) -> Self {
+        Self { data_type, op, sources, count, homes: ON_DEVICE, is_aligned: true, in_place: false }
     }
 
     fn check(self, device: &dyn Device, rng: &mut Rng) {
@@ -50,7 +52,7 @@ impl Case {
     }
 
     fn check_with(self, device: &dyn Device, rng: &mut Rng, contents: &[Vec<u8>], scales: &[u64]) {
-        let Self { data_type, fold, count, .. } = self;
+        let Self { data_type, op, count, .. } = self;
         let bytes = count * data_type.size();
         let mut twins = Twins::new(device, self.homes, self.sources + 1, bytes);
         let mut location = |rng: &mut Rng| twins.location(rng, bytes, self.is_aligned);
@@ -61,9 +63,7 @@ impl Case {
             let sources = &sources.iter().map(|&source| address(source).cast_const()).collect::<Vec<_>>();
             let (destination, reuse) = (address(destination), Reuse::Soon);
             // SAFETY: every buffer has `count` elements, and outlives the work.
-            unsafe {
-                queue.reduce(&Reduction { data_type, fold, sources, scales, destination, count, reuse })
-            }
+            unsafe { queue.reduce(&Reduction { data_type, op, sources, scales, destination, count, reuse }) }
         });
     }
 }
@@ -95,9 +95,9 @@ pub fn every_half_is_exact(device: &dyn Device) {
     let all = |step: u16| (0..=u16::MAX).flat_map(|bits| bits.wrapping_mul(step).to_le_bytes()).collect();
     let contents: [Vec<u8>; 3] = [all(1), all(3), all(40_503)];
     for data_type in [DataType::F16, DataType::Bf16] {
-        for fold in Fold::ALL.iter().copied().filter(|fold| fold.supports(data_type)) {
+        for op in ReduceOp::ALL.iter().copied().filter(|op| op.supports(data_type)) {
             for sources in 1..=3 {
-                let case = Case::new((data_type, fold), sources, 1 << 16);
+                let case = Case::new((data_type, op), sources, 1 << 16);
                 case.check_with(device, &mut rng, &contents[..sources], &[0x3c01, 0xbf81, 0x3555]);
             }
         }
@@ -117,9 +117,9 @@ pub fn long_buffers_go_in_pieces(device: &dyn Device) {
     let mut rng = Rng::with_seed(4);
     let homes = &[None, None, Some(MemoryKind::Device)];
     for (operation, sources, count) in [
-        ((DataType::F32, Fold::Average), 3, (5 << 20) + 1),
-        ((DataType::Bf16, Fold::PreMulSum), 17, (1 << 20) + 3),
-        ((DataType::I16, Fold::Average), 256, 100_001),
+        ((DataType::F32, ReduceOp::Average), 3, (5 << 20) + 1),
+        ((DataType::Bf16, ReduceOp::PreMulSum), 17, (1 << 20) + 3),
+        ((DataType::I16, ReduceOp::Average), 256, 100_001),
     ] {
         // Values that repeat with an odd period are quick to make, and still show a piece out of place.
         let mut values = Values::new(operation.0, 10_007, rng.fork());
@@ -134,7 +134,7 @@ pub fn long_buffers_go_in_pieces(device: &dyn Device) {
     }
     // One buffer is equally misaligned with itself, so its first bytes go apart.
     for _ in 0..2 {
-        let case = Case::new((DataType::U8, Fold::PreMulSum), 1, 3 << 20);
+        let case = Case::new((DataType::U8, ReduceOp::PreMulSum), 1, 3 << 20);
         Case { is_aligned: false, in_place: true, ..case }.check(device, &mut rng);
     }
 }
@@ -143,8 +143,8 @@ pub fn long_buffers_go_in_pieces(device: &dyn Device) {
 /// since it may be the one that takes them further.
 pub fn conversions_give_the_cpus_bits(device: &dyn Device) {
     let mut rng = Rng::with_seed(5);
-    for (data_type, fold) in operations() {
-        let partial = Partial::of(data_type, fold);
+    for (data_type, op) in operations() {
+        let partial = Partial::of(data_type, op);
         for (homes, ranks) in [(ON_DEVICE, 3), (ANYWHERE, 2), (ON_DEVICE, Partial::MAX_RANKS - 1)] {
             let count = rng.usize(500..600);
             let (bytes, wide_bytes) = (count * data_type.size(), count * data_type.size() * partial.growth);
@@ -156,7 +156,7 @@ pub fn conversions_give_the_cpus_bits(device: &dyn Device) {
             twins.fill(a, &values.buffer());
             twins.fill(b, &values.buffer());
             let scales = [values.scale(), values.scale()];
-            twins.run(&format!("{data_type} {fold} of {ranks} ranks"), |queue, address| {
+            twins.run(&format!("{data_type} {op} of {ranks} ranks"), |queue, address| {
                 let step = |is_needed: bool, direction, source, destination| {
                     let (source, destination) = (address(source).cast_const(), address(destination));
                     // SAFETY: each buffer is as long as its side of the conversion, and outlives the work.
@@ -164,22 +164,22 @@ pub fn conversions_give_the_cpus_bits(device: &dyn Device) {
                         if !is_needed {
                             return queue.copy(source, destination, bytes, Reuse::Soon);
                         }
-                        queue.convert(&Conversion { data_type, fold, direction, source, destination, count })
+                        queue.convert(&Conversion { data_type, op, direction, source, destination, count })
                     }
                 };
-                let fold_partials = |sources: &[*const u8], destination| {
-                    let Partial { data_type, fold, .. } = partial;
+                let reduce_partials = |sources: &[*const u8], destination| {
+                    let Partial { data_type, op, .. } = partial;
                     let (count, reuse) = (wide_bytes / data_type.size(), Reuse::Soon);
                     let reduction =
-                        Reduction { data_type, fold, sources, scales: &[], destination, count, reuse };
+                        Reduction { data_type, op, sources, scales: &[], destination, count, reuse };
                     // SAFETY: as above.
                     unsafe { queue.reduce(&reduction) }
                 };
                 step(partial.widens, Direction::Widen { scale: scales[0] }, a, wide_a)?;
                 step(partial.widens, Direction::Widen { scale: scales[1] }, b, wide_b)?;
                 // A partial's NaNs may have any payload, until it is reduced.
-                fold_partials(&[address(wide_b)], address(wide_b))?;
-                fold_partials(&[address(wide_a), address(wide_b)], address(wide_a))?;
+                reduce_partials(&[address(wide_b)], address(wide_b))?;
+                reduce_partials(&[address(wide_a), address(wide_b)], address(wide_a))?;
                 step(partial.narrows, Direction::Narrow { ranks }, wide_a, result)
             });
         }
@@ -211,14 +211,14 @@ pub fn work_seems_to_run_in_order(device: &dyn Device, seed: u64) {
                 .map(|&(buffer, offset)| address(buffer).wrapping_add(offset).cast_const())
                 .collect();
             let (destination, sources, reuse) = (addresses[0].cast_mut(), &addresses[1..], Reuse::Soon);
-            let (fold, count) = (Fold::Sum, bytes / data_type.size());
+            let (op, count) = (ReduceOp::Sum, bytes / data_type.size());
             // SAFETY: the ranges are in different buffers, which outlive the work.
             unsafe {
                 match *sources {
                     [source] => queue.copy(source, destination, bytes, reuse),
                     _ => queue.reduce(&Reduction {
                         data_type,
-                        fold,
+                        op,
                         sources,
                         scales: &[],
                         destination,

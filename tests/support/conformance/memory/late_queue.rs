@@ -71,7 +71,7 @@ unsafe impl Queue for LateQueue {
     }
 
     unsafe fn reduce(&self, reduction: &Reduction<'_>) -> Result<()> {
-        let Reduction { data_type, fold, count, reuse, .. } = *reduction;
+        let Reduction { data_type, op, count, reuse, .. } = *reduction;
         let sources: Vec<_> = reduction.sources.iter().map(|&source| resolve(source)).collect();
         let (scales, destination) = (reduction.scales.to_vec(), resolve(reduction.destination));
         let overlaps = |source: &usize| (1..count * data_type.size()).contains(&source.abs_diff(destination));
@@ -80,17 +80,17 @@ unsafe impl Queue for LateQueue {
             let sources = &sources.iter().map(|&source| source as *const u8).collect::<Vec<_>>();
             let (scales, destination) = (&scales, destination as *mut u8);
             // SAFETY: the caller keeps all ranges valid until the work has finished.
-            unsafe { cpu.reduce(&Reduction { data_type, fold, sources, scales, destination, count, reuse }) }
+            unsafe { cpu.reduce(&Reduction { data_type, op, sources, scales, destination, count, reuse }) }
         })
     }
 
     unsafe fn convert(&self, conversion: &Conversion) -> Result<()> {
-        let Conversion { data_type, fold, direction, count, .. } = *conversion;
+        let Conversion { data_type, op, direction, count, .. } = *conversion;
         let (source, destination) = (resolve(conversion.source), resolve(conversion.destination));
         self.enqueue(move |cpu| {
             let (source, destination) = (source as *const u8, destination as *mut u8);
             // SAFETY: the caller keeps both ranges valid until the work has finished.
-            unsafe { cpu.convert(&Conversion { data_type, fold, direction, source, destination, count }) }
+            unsafe { cpu.convert(&Conversion { data_type, op, direction, source, destination, count }) }
         })
     }
 

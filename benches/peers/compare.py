@@ -18,7 +18,7 @@ import sweep as sweeps
 import tables
 from interfaces import INTERFACES
 from results import COLLECTIVES, MODES, Results, load
-from timing import Run, time_oxccl, time_peer
+from timing import Binding, Run, time_oxccl, time_peer
 
 T = TypeVar("T")
 
@@ -68,6 +68,7 @@ def parser() -> argparse.ArgumentParser:
 
     option = command(sweep)
     option("-n", "--ranks", type=list_of(count), default="2", help="such as 3,7: at most one a CPU (2)")
+    option("--hosts", type=count, default=1, help="pretend ones, with loopback TCP between them (1)")
     option("-m", "--modes", type=names_in(MODES), default="plain", help=f"of {', '.join(MODES)} (plain)")
     option(
         "-c",
@@ -135,11 +136,15 @@ def sweep(options: argparse.Namespace) -> None:
     """Time every kind of call through each interface, beside the faster MPI."""
     folder = find_kit(options)
     require_cpus(options.ranks)
+    if any(ranks % options.hosts for ranks in options.ranks):
+        raise RuntimeError(f"--hosts is {options.hosts}, but must divide each number of ranks")
+    # Intel's launcher would give each pretend host the same CPUs.
+    binding: Binding = "launcher" if options.hosts == 1 else "timer"
     chosen = list(dict.fromkeys(["C", *options.interfaces]))
     all_sweeps = [
         # Only the C API's timer has windows.
         sweeps.Sweep(
-            Run(folder, ranks, mode, options.calls, options.sizes, options.time),
+            Run(folder, ranks, mode, options.calls, options.sizes, options.time, binding, options.hosts),
             ["C"] if mode == "windows" else chosen,
         )
         for mode in options.modes

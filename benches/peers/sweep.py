@@ -83,7 +83,7 @@ class Sweep:
 
     def add_round(self) -> None:
         rows = rows_of(self.run.collectives, self.run.sizes)
-        for library in [*MPIS, *self.interfaces]:
+        for library in [*self.run.mpis(), *self.interfaces]:
             print(f"{self.run.ranks} ranks, {self.run.mode}: {library}", file=sys.stderr)
             # All interfaces have the same kernels.
             own = [row for row in rows if not row.suffix or library in [*MPIS, "C"]]
@@ -112,6 +112,7 @@ class Sweep:
                 ]
             )
         title = f"{MODES[self.run.mode]}, {self.run.ranks} ranks"
+        title += f" on {self.run.hosts} hosts" * (self.run.hosts > 1)
         return (
             f"{title}. Other interfaces add so many µs to the C API's time, or multiply it.\n\n{table(lines)}"
         )

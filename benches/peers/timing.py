@@ -20,6 +20,9 @@ PATIENCE_SECONDS = 900
 # The user's own settings for the peers would change the comparison unseen. Those for oxccl are recorded.
 PEERS_VARIABLES = ("I_MPI_", "FI_", "CCL_", "OMPI_", "PRTE_", "PMIX_", "PMI_", "OPAL_")
 
+# Who pins each rank to a CPU. Only the timer keeps to the affinity of this process.
+Binding = Literal["launcher", "timer", "nobody"]
+
 
 @dataclass(frozen=True)
 class Run:
@@ -29,8 +32,13 @@ class Run:
     collectives: list[str]
     sizes: list[int]
     seconds: float
-    # Who pins each rank to a CPU. Only the timer keeps to the affinity of this process.
-    binding: Literal["launcher", "timer", "nobody"] = "launcher"
+    binding: Binding = "launcher"
+    # Pretend ones, with shared memory inside each and loopback TCP between them.
+    hosts: int = 1
+
+    def mpis(self) -> list[str]:
+        """Open MPI's launcher cannot take loopback addresses for hosts."""
+        return MPIS if self.hosts == 1 else ["Intel MPI"]
 
     def cells(self, collectives: list[str]) -> list[Cell]:
         return [Cell(self.mode, self.ranks, each, size) for each in collectives for size in self.sizes]
@@ -83,7 +91,11 @@ def oxccl(run: Run, interface: str, scratch: str) -> tuple[list[str], dict[str, 
     if not interfaces.program(run.kit, interface).exists():
         raise RuntimeError(f"the kit has no timer for {interface}: prepare it with `-i {interface}`")
     launcher = [str(run.kit / "oxccl"), "run", "-n", str(run.ranks), *["--pin"] * (run.binding == "launcher")]
-    command = [*launcher, "--", *interfaces.command(run.kit, interface), *["-w"] * (run.mode == "windows")]
+    launcher.append("--")
+    if run.hosts > 1:
+        on_host = f'OXCCL_HOST_ID=host$((OXCCL_RANK / {run.ranks // run.hosts})) exec "$@"'
+        launcher += ["sh", "-c", on_host, "sh"]
+    command = [*launcher, *interfaces.command(run.kit, interface), *["-w"] * (run.mode == "windows")]
     trace = {"OXCCL_TRACE": scratch} if interface == "Traced" else {}
     return command, oxccl_settings(run) | {"LD_LIBRARY_PATH": ""} | trace
 
@@ -112,8 +124,13 @@ def intel_mpi(run: Run) -> tuple[list[str], dict[str, str]]:
         settings.update(I_MPI_PIN="0")
     if is_crowded(run):
         settings.update(I_MPI_THREAD_YIELD="2")
-    place = ["-launcher", "fork", "-host", "127.0.0.1", "-n", str(run.ranks)]
-    return [f"{root}/bin/mpiexec.hydra", *place], settings
+    place = ["-launcher", "fork", "-host", "127.0.0.1"]
+    if run.hosts > 1:
+        addresses = ",".join(f"127.0.0.{host + 1}" for host in range(run.hosts))
+        place = ["-launcher", "ssh", "-launcher-exec", f"{run.kit}/local_shell.py", "-hosts", addresses]
+        place += ["-ppn", str(run.ranks // run.hosts)]
+        settings.update(I_MPI_FABRICS="ofi" if run.mode == "tcp" else "shm:ofi")
+    return [f"{root}/bin/mpiexec.hydra", *place, "-n", str(run.ranks)], settings
 
 
 def open_mpi(run: Run) -> tuple[list[str], dict[str, str]]:

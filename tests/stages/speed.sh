@@ -50,7 +50,8 @@ stage_compare() {
     cargo build --locked -p oxccl-cli
     rm -rf "$folder" && mkdir -p "$folder"
     strip -o "$folder/oxccl" "$TARGET/debug/oxccl"
-    benches/peers/compare.py prepare --kit "$TOOLS/peers-test" --oxccl "$folder/oxccl" --pack "$folder/kit.tgz"
+    benches/peers/compare.py prepare --kit "$TOOLS/peers-test" --oxccl "$folder/oxccl" -i C --profile dev \
+        --pack "$folder/kit.tgz"
     (($(stat -c %s "$folder/kit.tgz") < 35000000)) || die "the packed kit has outgrown 35 MB"
     tar -xzf "$folder/kit.tgz" -C "$folder"
     timeout 300 "$folder/peers/compare.py" run -s 8,1000 -r 1 -t 1ms --limits -o "$folder/results.json"

@@ -64,6 +64,19 @@ def format_1_is_read_whole():
     assert [row[-1] for row in rows_of(report)[-3:]] == ["Open MPI", "Open MPI", "Intel MPI"], report
 
 
+def the_sweep_times_every_call_beside_mpi():
+    for more in [[], ["--hosts", "2"]]:
+        done = compare("sweep", "-i", "C", "-s", "100", "-r", "1", "-t", "1ms", *more)
+        ratios = {row[0].partition(",")[0]: row[3] for row in rows_of(done.stdout) if len(row) == 4}
+        for call in ["all-reduce", "barrier", "scatter-v", "mesh", "tagged", "max of i16"]:
+            assert float(ratios[call]) > 0, done
+
+
+def busy_times_every_library():
+    done = compare("busy", "-w", "20", "-t", "10ms")
+    assert [row[0] for row in rows_of(done.stdout)[-3:]] == ["oxccl", *PEERS[:2]], done
+
+
 def bad_input_is_refused():
     for arguments, complaint in [
         (["run", "-n", "100000"], "must be from 2 to"),
@@ -71,6 +84,7 @@ def bad_input_is_refused():
         (["run", "-c", "shuffle"], "is not one of all-reduce"),
         (["run", "-o", FOLDER / "missing/out"], "cannot write"),
         (["run", "--kit", FOLDER], "there is no kit"),
+        (["sweep", "--hosts", "3"], "must divide"),
         (["report", SCRIPT], "does not hold the results"),
         (["report", stored("later", [], format=2)], "has format 2"),
         (["report", stored("here", []), stored("there", [], machine="D")], "but 'D' in"),
@@ -82,4 +96,6 @@ def bad_input_is_refused():
 every_library_was_timed_in_every_cell()
 ratios_are_against_the_fastest_peer_at_its_best()
 format_1_is_read_whole()
+the_sweep_times_every_call_beside_mpi()
+busy_times_every_library()
 bad_input_is_refused()

@@ -340,7 +340,7 @@ pub struct Report {
 /// What a rank's kernels share with the hosts, in pinned memory. The controls of all ranks lie in an array.
 #[repr(C, align(128))]
 pub struct Control {
-    /// 1 once the communicator has failed. Every wait polls it.
+    /// 1 once the communicator has failed. The first block of every wait polls it, and tells the others.
     pub aborted: AtomicU32,
     /// 1 once failed calls may let their queues go on.
     pub released: AtomicU32,

@@ -66,8 +66,10 @@ impl Proxy {
         limits: Limits,
         is_recording: bool,
     ) -> Result<Arc<Server>> {
-        while let Some(server) = self.launched.pop_front_if(|server| Server::has_ended(server)) {
-            Arc::into_inner(server).into_iter().for_each(|server| self.pool.give_back(server.block));
+        // A program may read a mailbox after its kernel has ended, but not after the next serving kernel has.
+        let ended = self.launched.iter().take_while(|server| server.has_ended()).count();
+        for server in self.launched.drain(..ended.saturating_sub(1)).filter_map(Arc::into_inner) {
+            self.pool.give_back(server.block);
         }
         let block = self.pool.take(&*self.device, size_of::<Mailbox>())?;
         let blocks = if limits.blocks_run_together { BLOCKS } else { 1 };

@@ -61,6 +61,12 @@ impl Server {
         self.mailbox().is_closed.store(1, Ordering::Release);
     }
 
+    /// For a kernel that will get no call. A command ends its first run, so that its mailbox is kept until then.
+    pub fn abandon(&self) {
+        self.end(1, false);
+        self.close();
+    }
+
     /// Copies a buffer to its place in `mirror`, or else back, with no bounce.
     ///
     /// # Safety

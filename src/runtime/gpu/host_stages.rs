@@ -76,7 +76,7 @@ impl GpuRuntime {
         };
         let [scatter, gather] = planner.host_stages(call, slice);
         let network = launch(scatter, first)?;
-        let last = launch(gather, &network).inspect_err(|_| network.close())?;
+        let last = launch(gather, &network).inspect_err(|_| network.abandon())?;
         Ok(HostStages { slice, servers: [network, last] })
     }
 

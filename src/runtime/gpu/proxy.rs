@@ -103,7 +103,7 @@ impl GpuRuntime {
                 let stages = slice.map(|slice| unsafe {
                     self.launch_host_stages(submitter, queue, (call, slice), (&first, &serve))
                 });
-                let stages = stages.transpose().inspect_err(|_| first.close())?;
+                let stages = stages.transpose().inspect_err(|_| first.abandon())?;
                 let launch = Arc::new(ProxyLaunch { first, stages, mirror });
                 if state.is_recording {
                     // SAFETY: these jobs are never run.

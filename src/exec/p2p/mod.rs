@@ -139,6 +139,11 @@ impl Sender {
         }
     }
 
+    /// Whether the transport has finished with the message's memory, well or badly.
+    pub fn is_quiet(&self) -> bool {
+        !matches!(&self.link, Link::Net(net) if !net.transfers.is_quiet())
+    }
+
     /// Why a transfer failed. The message then stays pending, so that the cause can be looked for.
     pub fn fault(&self) -> Option<&Fault> {
         if let Link::Net(net) = &self.link { net.transfers.fault.as_ref() } else { None }
@@ -243,6 +248,11 @@ impl Receiver {
         if let Link::Net(net) = &mut self.link {
             net.transfers.settle(completion);
         }
+    }
+
+    /// As [`Sender::is_quiet`].
+    pub fn is_quiet(&self) -> bool {
+        !matches!(&self.link, Link::Net(net) if !net.transfers.is_quiet())
     }
 
     /// As [`Sender::fault`].

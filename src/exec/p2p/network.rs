@@ -58,6 +58,8 @@ pub(super) struct Transfers {
     count: u64,
     /// A bit for each slot whose transfer has not succeeded yet.
     pending: u8,
+    /// Those of them that have failed.
+    failed: u8,
     pub fault: Option<Fault>,
     /// The bytes of the current message that have been posted.
     posted: usize,
@@ -67,7 +69,7 @@ pub(super) struct Transfers {
 
 impl Transfers {
     fn new(token: Token) -> Self {
-        Self { token, count: 0, pending: 0, fault: None, posted: 0, first: Box::new_uninit() }
+        Self { token, count: 0, pending: 0, failed: 0, fault: None, posted: 0, first: Box::new_uninit() }
     }
 
     fn first(&self) -> *mut u8 {
@@ -121,8 +123,15 @@ impl Transfers {
     pub fn settle(&mut self, Completion { token, outcome }: Completion) {
         match outcome {
             Ok(()) => self.pending &= !(1 << token as u8),
-            Err(fault) => _ = self.fault.get_or_insert(fault),
+            Err(fault) => {
+                self.failed |= 1 << token as u8;
+                self.fault.get_or_insert(fault);
+            }
         }
+    }
+
+    pub fn is_quiet(&self) -> bool {
+        self.pending == self.failed
     }
 }
 

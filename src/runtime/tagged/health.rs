@@ -1,8 +1,9 @@
 //! Ends the tagged calls that can never finish, or have waited too long.
 //!
-//! A receive that has no message yet fails alone if its peer has left or it times out. Everything else ends the
-//! communicator: a death, and a message that is stuck on its way.
+//! A call fails alone if its peer has left, and so does a receive that times out with no message. Everything else ends
+//! the communicator: a death, and a message that is stuck on its way.
 
+use std::mem;
 use std::time::Duration;
 
 use oxccl_backend::{Error, Result, error};
@@ -47,11 +48,29 @@ impl Tagged {
         let (gone, call) =
             (departure(peer, &wait, destination.sender.fault(), context)?, *destination.sends[0].call());
         // The peer may have done its part just before it left.
-        match (self.send(index, context)?, gone) {
+        let progress = self.send(index, context)?;
+        let is_quiet =
+            self.destinations[peer].as_ref().is_some_and(|destination| destination.sender.is_quiet());
+        match (progress, gone) {
+            (Progress::Blocked, Some(Departure::Left)) if is_quiet => Ok(self.fail_sends(index, context)),
             (Progress::Blocked, Some(gone)) => Err(lost(peer, &gone, &describe(&call), context)),
             (Progress::Blocked, None) => wait.check(&describe(&call), context).map(|()| Progress::Blocked),
             (progress, _) => Ok(progress),
         }
+    }
+
+    /// Fails the sends to the peer at `index` in `sending`, which has left.
+    #[cold]
+    pub(super) fn fail_sends(&mut self, index: usize, context: &mut Context) -> Progress {
+        let peer = self.sending.swap_remove(index);
+        let destination = self.destinations[peer].as_mut().expect("it has sends");
+        destination.has_left = true;
+        destination.stall.end(&context.segment);
+        for send in mem::take(&mut destination.sends) {
+            let error = lost(peer, &Departure::Left, &describe(send.call()), context);
+            self.complete(send, Err(error), context);
+        }
+        Progress::Finished
     }
 
     fn examine_source(&mut self, peer: usize, context: &mut Context, tick: Tick) -> Result<Progress> {
@@ -127,6 +146,14 @@ impl Tagged {
         match gone {
             _ if progress > Progress::Blocked => {}
             Some(Departure::Left) if source.matched_call().is_none() => source.has_left = true,
+            Some(Departure::Left) if source.receiver.is_quiet() => {
+                source.has_left = true;
+                let receive = source.incoming.take().and_then(|(_, target)| target.into_receive());
+                let receive = receive.expect("it has been matched");
+                let error = lost(peer, &Departure::Left, &describe(receive.call()), context);
+                self.complete(receive, Err(error), context);
+                return Ok(Progress::Finished);
+            }
             Some(gone) => {
                 let call =
                     source.matched_call().or_else(|| self.oldest_receive(wait.peer.unwrap_or(ANY_RANK)));
@@ -186,8 +213,12 @@ impl Tagged {
 impl Source {
     /// Describes the receive that the incoming message has matched.
     fn matched_call(&self) -> Option<String> {
-        let Some((_, Target::Receive(receive))) = &self.incoming else { return None };
-        Some(describe(receive.call()))
+        match &self.incoming.as_ref()?.1 {
+            Target::Receive(receive) | Target::Heap { too_short: Some(receive), .. } => {
+                Some(describe(receive.call()))
+            }
+            Target::Heap { .. } => None,
+        }
     }
 }
 

@@ -42,17 +42,28 @@ struct Destination {
     sender: Sender,
     sends: VecDeque<Pending>,
     has_started: bool,
+    /// It left in the middle of a message, so no other can be started.
+    has_left: bool,
     stall: Stall,
 }
 
 /// Where the message that is being received goes.
 enum Target {
     Receive(Pending),
-    /// It is unexpected, or it is dropped because it was too long for its receive.
+    /// It is unexpected, or too long for its receive. That fails only at the end, so that the sender can finish.
     Heap {
         data: Vec<u8>,
-        is_kept: bool,
+        too_short: Option<Pending>,
     },
+}
+
+impl Target {
+    fn into_receive(self) -> Option<Pending> {
+        match self {
+            Self::Receive(receive) => Some(receive),
+            Self::Heap { too_short, .. } => too_short,
+        }
+    }
 }
 
 /// The messages from one peer.
@@ -128,7 +139,7 @@ impl Tagged {
             let destination = self.destinations[peer].get_or_insert_with(|| {
                 let (sender, (sends, stall)) =
                     (Sender::new(Stream::Tagged, peer, &mut context.exec), Default::default());
-                Box::new(Destination { sender, sends, has_started: false, stall })
+                Box::new(Destination { sender, sends, has_started: false, has_left: false, stall })
             });
             if destination.sends.is_empty() {
                 self.sending.push(peer);
@@ -221,6 +232,9 @@ impl Tagged {
     fn send(&mut self, index: usize, context: &mut Context) -> Result<Progress> {
         let is_alone = self.jobs == 1;
         let destination = self.destinations[self.sending[index]].as_mut().expect("it has sends");
+        if destination.has_left {
+            return Ok(self.fail_sends(index, context));
+        }
         let call = destination.sends[0].call();
         if !mem::replace(&mut destination.has_started, true) {
             destination.sender.start(Envelope::new(call.tag, call), call, is_alone, &context.exec);
@@ -247,7 +261,8 @@ impl Tagged {
         for index in 0..context.segment.ranks() {
             let peer = context.exec.rank_at(index);
             let source = self.source(peer, context);
-            if !source.is_announced && source.receiver.probe(&mut context.exec)?.is_some() {
+            if !source.is_announced && !source.has_left && source.receiver.probe(&mut context.exec)?.is_some()
+            {
                 self.announce(peer, context);
             }
         }
@@ -268,7 +283,7 @@ impl Tagged {
         let (mut progress, has_wildcard) = (Progress::Blocked, self.wildcards > 0);
         let source = self.source(peer, context);
         if source.incoming.is_none() {
-            if source.receives == 0 && !(source.is_announced && has_wildcard) {
+            if source.has_left || source.receives == 0 && !(source.is_announced && has_wildcard) {
                 return Ok(Progress::Blocked);
             }
             let Some(envelope) = source.receiver.probe(&mut context.exec)? else {
@@ -276,7 +291,8 @@ impl Tagged {
                 source.is_announced &= source.receiver.is_remote();
                 return Ok(Progress::Blocked);
             };
-            progress = self.open(peer, envelope, context)?;
+            self.open(peer, envelope, context)?;
+            progress = Progress::Moved;
         }
         let source = self.sources[peer].as_mut().expect("it has a message");
         let output = match &mut source.incoming {
@@ -300,7 +316,9 @@ impl Tagged {
             Target::Receive(receive) => {
                 self.complete(receive, Ok(Some(Received { from: peer, bytes: envelope.bytes() })), context)
             }
-            Target::Heap { is_kept: false, .. } => {}
+            Target::Heap { too_short: Some(receive), .. } => {
+                self.refuse_too_long(receive, peer, envelope.bytes(), context)
+            }
             Target::Heap { mut data, .. } => {
                 // SAFETY: the receiver has written them all.
                 unsafe { data.set_len(envelope.bytes()) };
@@ -318,7 +336,7 @@ impl Tagged {
     }
 
     /// Chooses where the message with `envelope` goes, and starts on it.
-    fn open(&mut self, peer: usize, envelope: Envelope, context: &mut Context) -> Result<Progress> {
+    fn open(&mut self, peer: usize, envelope: Envelope, context: &mut Context) -> Result<()> {
         let (bytes, id) = (envelope.bytes(), self.matcher.find_receive((peer, envelope.key)));
         let fits = id
             .and_then(|id| self.matcher.receive(id))
@@ -333,16 +351,12 @@ impl Tagged {
         }
         let reuse = if bytes >= context.cache_share { Reuse::Late } else { Reuse::Soon };
         self.source(peer, context).receiver.start(envelope, reuse, &context.exec)?;
-        let (target, progress) = match id.map(|id| self.take_receive(id, context)) {
-            Some(receive) if fits => (Target::Receive(receive), Progress::Moved),
-            Some(receive) => {
-                self.refuse_too_long(receive, peer, bytes, context);
-                (Target::Heap { data, is_kept: false }, Progress::Finished)
-            }
-            None => (Target::Heap { data, is_kept: true }, Progress::Moved),
+        let target = match id.map(|id| self.take_receive(id, context)) {
+            Some(receive) if fits => Target::Receive(receive),
+            too_short => Target::Heap { data, too_short },
         };
         self.source(peer, context).incoming = Some((envelope, target));
-        Ok(progress)
+        Ok(())
     }
 
     /// Completes `receive` with a message from the heap.
@@ -387,9 +401,7 @@ impl Tagged {
             jobs.extend(destination.sends.drain(..));
         }
         for source in self.sources.iter_mut().flatten() {
-            if let Some((_, Target::Receive(receive))) = source.incoming.take() {
-                jobs.push(receive);
-            }
+            jobs.extend(source.incoming.take().and_then(|(_, target)| target.into_receive()));
         }
         self.sending.clear();
         self.jobs = 0;

@@ -121,7 +121,9 @@ fn a_message_that_is_too_long_fails_only_its_receive() {
     run(2, |rank| {
         let comm = rank.join();
         if rank.index == 0 {
-            for (tag, count) in [(1, LARGE), (2, 2), (1, 1)] {
+            comm.send_tagged(vec![7u32; LARGE], 1, 1).unwrap();
+            assert_works(&comm);
+            for (tag, count) in [(2, 2), (1, 1)] {
                 comm.send_tagged(vec![7u32; count], 1, tag).unwrap();
             }
         } else {
@@ -129,6 +131,7 @@ fn a_message_that_is_too_long_fails_only_its_receive() {
             let words = format!("rank 0 sent {} bytes with tag 1, but rank 1 has room for 4", 4 * LARGE);
             assert_fails(comm.recv_tagged(&mut word, Some(0), 1), ErrorKind::Mismatch, &[&words]);
             assert_eq!(word, [0]);
+            assert_works(&comm);
             comm.recv_tagged(&mut word, Some(0), 1).unwrap();
             assert_eq!(word, [7]);
             assert_fails(
@@ -200,6 +203,23 @@ fn a_rank_that_leaves_fails_only_the_receives_that_name_it() {
         assert_eq!(senders, [1, 4, 5]);
         assert_fails(comm.recv_tagged([0u32], None, 0), ErrorKind::RankLost, &["every other rank has left"]);
         assert_eq!(comm.status(), Ok(()));
+    });
+}
+
+#[test]
+fn a_rank_that_leaves_fails_only_the_sends_to_it() {
+    run(3, |rank| {
+        let comm = rank.join();
+        match rank.index {
+            0 => comm.recv_tagged([0u32], Some(1), 0).map(drop).unwrap(),
+            1 => return comm.send_tagged([0u32], 0, 0).unwrap(),
+            _ => return comm.recv_tagged([0u32], Some(0), 0).map(drop).unwrap(),
+        }
+        for count in [8 * LARGE, 1] {
+            let words = "rank 1 has left, but is needed for send to rank 1 with tag 4";
+            assert_fails(comm.send_tagged(vec![0u32; count], 1, 4), ErrorKind::RankLost, &[words]);
+        }
+        comm.send_tagged([0u32], 2, 0).unwrap();
     });
 }
 

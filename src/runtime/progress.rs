@@ -73,6 +73,8 @@ pub(crate) struct Driver {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Poller {
     Caller,
+    /// A caller that gives up after this long, and so never sleeps for longer.
+    Impatient(Duration),
     Background,
 }
 
@@ -281,7 +283,9 @@ impl Driver {
     /// Drives for about `patience`, and for one poll at least.
     pub fn wait_timeout(&self, completion: &Completion, patience: Duration) {
         let start = Instant::now();
-        self.drive(None, Poller::Caller, |_| completion.is_done() || start.elapsed() >= patience);
+        self.drive(None, Poller::Impatient(patience), |_| {
+            completion.is_done() || start.elapsed() >= patience
+        });
     }
 
     /// Polls once, unless another thread is polling. Returns whether the engine is known to be idle.
@@ -431,7 +435,7 @@ impl Driver {
         poller: Poller,
         is_done: &dyn Fn(Option<&Engine>) -> bool,
     ) {
-        let spin = if poller == Poller::Caller { self.spin } else { self.background_spin() };
+        let spin = if poller == Poller::Background { self.background_spin() } else { self.spin };
         let (mut backoff, mut is_counted, mut has_finished_job) = (Backoff::new(spin), false, false);
         unwind::forbid(|| {
             loop {
@@ -452,10 +456,10 @@ impl Driver {
                 }
                 if must_wait {
                     self.leave_to_wait(guard.take());
-                    if poller == Poller::Caller && !mem::replace(&mut is_counted, true) {
+                    if poller != Poller::Background && !mem::replace(&mut is_counted, true) {
                         self.waiting_callers.fetch_add(1, Ordering::Relaxed);
                     }
-                    moved = backoff.yield_or_nap().is_some_and(|nap| self.sleep(nap, is_done));
+                    moved = backoff.yield_or_nap().is_some_and(|nap| self.sleep(nap, poller, is_done));
                 }
                 if moved {
                     backoff = Backoff::new(spin);
@@ -471,7 +475,7 @@ impl Driver {
     /// Sleeps until a peer, another thread or the next tick may have changed something. Returns whether the last
     /// poll before that made progress.
     #[cold]
-    fn sleep(&self, nap: Duration, is_done: &dyn Fn(Option<&Engine>) -> bool) -> bool {
+    fn sleep(&self, nap: Duration, poller: Poller, is_done: &dyn Fn(Option<&Engine>) -> bool) -> bool {
         self.sleepers.fetch_add(1, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         let ticket = self.segment.notifier().ticket();
@@ -488,9 +492,9 @@ impl Driver {
         if progress == Progress::Finished {
             self.wake_sleepers();
         } else if !moved {
-            self.segment
-                .notifier()
-                .sleep(ticket, if progress == Progress::NeedsPolling { nap } else { TICK });
+            let length = if progress == Progress::NeedsPolling { nap } else { TICK };
+            let longest = if let Poller::Impatient(patience) = poller { patience } else { length };
+            self.segment.notifier().sleep(ticket, length.min(longest));
         }
         self.sleepers.fetch_sub(1, Ordering::Relaxed);
         moved

@@ -13,7 +13,7 @@ use crate::cuda::Stream;
 use crate::error::raise;
 use crate::joining::{Changes, changed, settings};
 use crate::launch::{Launcher, interrupt};
-use crate::request::{Pending, Received, Request, in_seconds, seconds, sweep_orphans};
+use crate::request::{Pending, Received, Request, State, in_seconds, seconds, sweep_orphans};
 use crate::signals::{interruptibly, lock};
 use crate::window::Window;
 
@@ -27,8 +27,8 @@ pub struct Rank {
     /// The error that it was closed with.
     last_error: OnceLock<Error>,
     has_set_up_gpu: AtomicBool,
-    /// The receives with tags that may be pending. No message need ever come, so `close` withdraws them.
-    receives: Mutex<Vec<Weak<Pending>>>,
+    /// Those that may be pending, for `close`.
+    requests: Mutex<Vec<Weak<State>>>,
 }
 
 impl Rank {
@@ -37,7 +37,7 @@ impl Rank {
             comm: Mutex::new(Some(comm)),
             last_error: OnceLock::new(),
             has_set_up_gpu: false.into(),
-            receives: Mutex::default(),
+            requests: Mutex::default(),
         }
     }
 
@@ -58,7 +58,7 @@ impl Rank {
         let request = match pending.outcome() {
             Some(Err(error)) if error.kind() == ErrorKind::InvalidArgument => return Err(raise(error)),
             Some(outcome) => Request::finished(outcome),
-            None => Request::new(self.track(pending)),
+            None => self.track(pending),
         };
         // Often only the stream is waited for, so this is where the program hears of a failure.
         if is_in_stream {
@@ -67,19 +67,16 @@ impl Rank {
         Ok(request)
     }
 
-    fn track(&self, pending: Pending) -> Arc<Pending> {
-        let pending = Arc::new(pending);
-        if pending.is_tagged_receive {
-            let mut receives = lock(&self.receives);
-            if receives.len() == receives.capacity() {
-                receives.retain(|receive| receive.strong_count() > 0);
-                // The next sweep then comes only after as many pushes as it will cost.
-                let kept = receives.len();
-                receives.reserve(kept);
-            }
-            receives.push(Arc::downgrade(&pending));
+    fn track(&self, pending: Pending) -> Request {
+        let (state, mut requests) = (State::new(pending), lock(&self.requests));
+        if requests.len() == requests.capacity() {
+            requests.retain(|request| request.strong_count() > 0);
+            // The next sweep then comes only after as many pushes as it will cost.
+            let kept = requests.len();
+            requests.reserve(kept);
         }
-        pending
+        requests.push(Arc::downgrade(&state));
+        Request::new(state)
     }
 
     /// Does a collective that is not a single call. Ctrl-C fails the communicator.
@@ -171,11 +168,7 @@ impl Rank {
         });
         let calls = all.clone().map(|each| each.read(launcher.comm.rank(), stream)).collect::<PyResult<_>>();
         let calls = calls.inspect_err(|_| all.for_each(|each| each.refuse(&launcher.comm)))?;
-        Ok(launcher
-            .start_in(stream, calls)?
-            .into_iter()
-            .map(|pending| Request::new(pending.into()))
-            .collect())
+        Ok(launcher.start_in(stream, calls)?.into_iter().map(|pending| self.track(pending)).collect())
     }
 
     /// Takes a sequence number for a collective that Python code has refused.
@@ -257,10 +250,8 @@ impl Rank {
             // Requests keep the communicator alive, so to drop it may not let the stopped streams go on.
             py.detach(|| comm.abort());
         }
-        let receives = mem::take(&mut *lock(&self.receives));
-        for receive in receives.iter().filter_map(Weak::upgrade) {
-            receive.cancel(py);
-        }
+        let requests = mem::take(&mut *lock(&self.requests));
+        requests.iter().filter_map(Weak::upgrade).for_each(|request| request.close(py));
         sweep_orphans(py, usize::MAX);
         py.detach(|| drop(comm));
     }

@@ -80,7 +80,7 @@ impl Pending {
 }
 
 /// Calls whose requests were dropped too soon. To wait for them would hang the garbage collector.
-static ORPHANS: Mutex<VecDeque<Arc<Pending>>> = Mutex::new(VecDeque::new());
+static ORPHANS: Mutex<VecDeque<Arc<State>>> = Mutex::new(VecDeque::new());
 
 /// Looks at up to `limit` orphans, and lets go of those that have finished.
 pub fn sweep_orphans(_attached: Python<'_>, limit: usize) {
@@ -88,7 +88,7 @@ pub fn sweep_orphans(_attached: Python<'_>, limit: usize) {
     for _ in 0..limit.min(orphans) {
         // An array's release can run any Python code, so none is dropped under the lock.
         let Some(orphan) = lock(&ORPHANS).pop_front() else { return };
-        if orphan.outcome().is_none() {
+        if orphan.is_pending() {
             lock(&ORPHANS).push_back(orphan);
         }
     }
@@ -96,19 +96,56 @@ pub fn sweep_orphans(_attached: Python<'_>, limit: usize) {
 
 /// A call that runs in the background. It goes on if this is dropped.
 #[pyclass(frozen, module = "oxccl")]
-pub struct Request {
-    /// Until the outcome has been seen.
+pub struct Request(Phase);
+
+enum Phase {
+    Started(Arc<State>),
+    Finished(Outcome),
+}
+
+impl Request {
+    pub fn new(state: Arc<State>) -> Self {
+        Self(Phase::Started(state))
+    }
+
+    pub fn finished(outcome: Outcome) -> Self {
+        Self(Phase::Finished(outcome))
+    }
+
+    fn settle(&self, py: Python<'_>, timeout: Duration) -> PyResult<Option<&Outcome>> {
+        match &self.0 {
+            Phase::Started(state) => state.settle(py, timeout),
+            Phase::Finished(outcome) => Ok(Some(outcome)),
+        }
+    }
+}
+
+/// What a request shares with its rank.
+pub struct State {
+    /// Until the outcome has been seen. It keeps the communicator alive.
     pending: Mutex<Option<Arc<Pending>>>,
     outcome: OnceLock<Outcome>,
 }
 
-impl Request {
-    pub fn new(pending: Arc<Pending>) -> Self {
-        Self { pending: Mutex::new(Some(pending)), outcome: OnceLock::new() }
+impl State {
+    pub fn new(pending: Pending) -> Arc<Self> {
+        Arc::new(Self { pending: Mutex::new(Some(pending.into())), outcome: OnceLock::new() })
     }
 
-    pub fn finished(outcome: Outcome) -> Self {
-        Self { pending: Mutex::new(None), outcome: outcome.into() }
+    fn is_pending(&self) -> bool {
+        lock(&self.pending).as_ref().is_some_and(|pending| pending.outcome().is_none())
+    }
+
+    fn cancel(&self, py: Python<'_>) -> bool {
+        let pending = lock(&self.pending).clone();
+        pending.is_some_and(|pending| pending.cancel(py))
+    }
+
+    /// Withdraws a receive with a tag, for which no message need ever come. A finished call lets go of the communicator.
+    pub fn close(&self, py: Python<'_>) {
+        self.cancel(py);
+        // With no wait, no signal's handler runs.
+        _ = self.settle(py, Duration::ZERO);
     }
 
     fn settle(&self, py: Python<'_>, timeout: Duration) -> PyResult<Option<&Outcome>> {
@@ -153,15 +190,16 @@ impl Request {
     ///
     /// Returns False, and changes nothing, if a message has matched the receive or the call is of another kind.
     fn cancel(&self, py: Python<'_>) -> bool {
-        let pending = lock(&self.pending).clone();
-        pending.is_some_and(|pending| pending.cancel(py))
+        matches!(&self.0, Phase::Started(state) if state.cancel(py))
     }
 }
 
 impl Drop for Request {
     fn drop(&mut self) {
-        if let Some(orphan) = lock(&self.pending).take().filter(|pending| pending.outcome().is_none()) {
-            lock(&ORPHANS).push_back(orphan);
+        if let Phase::Started(state) = &self.0
+            && state.is_pending()
+        {
+            lock(&ORPHANS).push_back(Arc::clone(state));
         }
     }
 }

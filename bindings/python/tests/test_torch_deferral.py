@@ -97,7 +97,7 @@ def with_a_gpu(monkeypatch):
 
     def post_as_for_a_gpu(backend, direction, tensors, peer, tag):
         """Only CUDA tensors, and those of a batch that has begun, are looked at for a batch."""
-        backend._messages.batch = backend._messages.batch or (object() if batch_continues() else None)
+        backend._messages.batch = backend._messages.batch or (object() if batch_continues(["cpu"]) else None)
         return post(backend, direction, tensors, peer, tag)
 
     monkeypatch.setattr(_cuda_messages, "TransferStreams", Gpu)

@@ -13,6 +13,7 @@ from ranks import PATIENCE, in_group
 
 import oxccl
 from oxccl.torch import _cuda_messages
+from oxccl.torch._transfer_streams import batch_continues
 
 LARGE = 1 << 21
 TRANSPORTS = pytest.mark.parametrize(
@@ -176,6 +177,48 @@ def test_a_receive_that_never_matches_holds_up_nothing():
         dist.destroy_process_group(group)
         with pytest.raises(oxccl.Error):
             never.wait()
+
+
+def test_a_wait_may_be_longer_than_the_timeout_of_its_group():
+    @in_group(2)
+    def _(rank):
+        dist.barrier()
+        if rank == 0:
+            dist.group.WORLD.set_timeout(timedelta(milliseconds=50))
+            assert dist.irecv(inbox := torch.zeros(1), 1).wait(timedelta(seconds=PATIENCE)) and inbox == 1
+        else:
+            time.sleep(0.3)
+            dist.send(torch.ones(1), 0)
+
+
+def test_a_group_is_left_although_a_work_is_kept():
+    @in_group(2)
+    def _(rank):
+        group = dist.new_group()
+        if rank == 0:
+            kept = dist.irecv(torch.zeros(1), 1, group, tag=1)
+            dist.destroy_process_group(group)
+        else:
+            with pytest.raises(oxccl.RankLostError, match="rank 0 has left"):
+                dist.recv(torch.zeros(1), 0, group, tag=1)
+        dist.barrier()
+        assert rank == 1 or kept.is_completed()
+
+
+def test_a_batch_ends_with_its_last_transfer_on_a_device():
+    @in_group(1)
+    def _(rank):
+        answers = []
+
+        def note(tensor, *args, **kwargs):
+            answers.append(batch_continues([tensor.device.type]))
+
+        tensors = [torch.zeros(1, device=device) for device in ("cpu", "meta", "meta", "cpu")]
+        ops = [dist.P2POp(dist.isend, tensor, 0) for tensor in tensors]
+        for op in ops:
+            op.op = note
+        dist.batch_isend_irecv(ops)
+        assert answers == [True, True, False, False]
 
 
 @pytest.mark.parametrize(("call", "words"), [(dist.recv, "recv from"), (dist.send, "send to")])

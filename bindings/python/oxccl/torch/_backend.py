@@ -276,7 +276,7 @@ class Backend(Base):
         post = self._messages.send if direction == "send" else self._messages.recv
         has_more = False
         if tensor.is_cuda or self._messages.batch is not None:
-            has_more = self._coalesced is not None or batch_continues()
+            has_more = self._coalesced is not None or batch_continues(["cuda", tensor.device.type])
             if tensor.is_cuda and self._guard.note_gpu(tensor.device):
                 post = partial(self._captured.post, direction)
         try:

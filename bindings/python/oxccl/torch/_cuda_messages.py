@@ -231,7 +231,7 @@ class CudaMessages(Messages):
                 time.sleep(min(pause, waited / 10, _WATCHER_PAUSES[1]))
             elif bytes_.wait(pause):
                 return True
-            if self.timeout is not None and waited > self.timeout:
+            if seconds == math.inf and self.timeout is not None and waited > self.timeout:
                 self._give_up(transfer)
             elif waited >= seconds:
                 return False

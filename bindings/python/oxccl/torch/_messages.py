@@ -6,6 +6,7 @@ They have a communicator of their own with no timeout, because PyTorch times onl
 from __future__ import annotations
 
 import contextlib
+import math
 from functools import partial
 
 import torch.distributed as dist
@@ -74,13 +75,15 @@ class Messages:
         self, request: Request, direction: Direction, peer: int | None, tag: int, seconds: float
     ) -> bool:
         timeout = self.timeout
-        if timeout is None or seconds <= timeout:
+        if timeout is None or seconds != math.inf:
             return request.wait(seconds)
         if request.wait(timeout):
             return True
         error = self._timed_out(direction, peer, tag)
         # Once a message is under way, only the end of the communicator takes its tensor back from the engine.
         if not request.cancel():
+            if request.done():
+                return request.wait()
             self._handle.fail(str(error))
             with contextlib.suppress(Error):
                 request.wait()

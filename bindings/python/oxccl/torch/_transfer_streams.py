@@ -6,7 +6,7 @@ import inspect
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
@@ -33,8 +33,8 @@ _BATCH = inspect.unwrap(dist.batch_isend_irecv).__code__
 _FRAMES_TO_BATCH = 9
 
 
-def batch_continues() -> bool:
-    """Whether this transfer is from `batch_isend_irecv`, and not its last.
+def batch_continues(devices: Container[str]) -> bool:
+    """Whether this transfer is from `batch_isend_irecv`, and not its last on those types of device.
 
     PyTorch announces a batch only to a backend that gives one work for all of it.
     """
@@ -44,7 +44,8 @@ def batch_continues() -> bool:
             break
         if frame.f_code is _BATCH:
             names = frame.f_locals
-            return "p2p_op" in names and names["p2p_op"] is not names["p2p_op_list"][-1]
+            ops = (op for op in reversed(names["p2p_op_list"]) if op.tensor.device.type in devices)
+            return "p2p_op" in names and names["p2p_op"] is not next(ops)
         frame = frame.f_back
     return False
 

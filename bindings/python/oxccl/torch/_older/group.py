@@ -184,7 +184,9 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> Any:
         """`batch_isend_irecv` coalesces only for a group in C++, and NCCL may deadlock without that."""
         has_more = (
-            name in ("send", "recv") and others._get_backend(device).supports_coalescing and batch_continues()
+            name in ("send", "recv")
+            and others._get_backend(device).supports_coalescing
+            and batch_continues([device.type])
         )
         if has_more and not self._is_in_others_batch:
             others._start_coalescing(device)

@@ -6,7 +6,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::config::backends::shm::Absence;
 use oxccl_backend::transport::Drain;
@@ -39,7 +39,7 @@ static AT_EXIT: extern "C" fn() = {
         }
         let open: Vec<_> = lock(OPEN.get()).iter().filter_map(Weak::upgrade).collect();
         open.iter().for_each(|control| control.close(Absence::Exited));
-        open.iter().for_each(|control| control.await_delivery());
+        await_delivery(open.iter().map(|control| &**control));
     }
     leave_all
 };
@@ -77,51 +77,88 @@ impl Control {
             departure.drain.iter().for_each(|drain| drain.shut_down());
         }
     }
+}
+
+/// Waits for all of them side by side, so that a stopped peer costs one timeout.
+pub(super) fn await_delivery<'a>(controls: impl IntoIterator<Item = &'a Control>) {
+    let (start, mut waits) = (Instant::now(), Vec::from_iter(controls.into_iter().filter_map(Delivery::new)));
+    loop {
+        waits.retain_mut(Delivery::goes_on);
+        if waits.is_empty() {
+            return;
+        }
+        thread::sleep((start.elapsed() / 4).clamp(PAUSES.0, PAUSES.1));
+    }
+}
+
+/// The wait for one communicator's data and goodbye.
+struct Delivery<'a> {
+    control: &'a Control,
+    drain: Option<&'a dyn Drain>,
+    timeout: Duration,
+    waited: Deadline,
+    progress: Deadline,
+    sign_of_life: Deadline,
+    /// The fewest bytes that have been unacknowledged.
+    least: usize,
+    warning: Option<Duration>,
+}
+
+impl<'a> Delivery<'a> {
+    fn new(control: &'a Control) -> Option<Self> {
+        let Departure { drain, timeout, warn_after } = control.departure.get()?;
+        let (timeout, waited) = (finite_timeout(*timeout), Deadline::after(control.host_timeout));
+        Some(Self {
+            control,
+            drain: drain.as_deref(),
+            timeout,
+            waited,
+            progress: Deadline::after(timeout),
+            sign_of_life: waited,
+            least: usize::MAX,
+            warning: Some(warning_time(*warn_after, timeout)),
+        })
+    }
 
     /// The wait ends early if the communicator fails, since every pending call then does.
-    pub(super) fn await_delivery(&self) {
-        let Some(Departure { drain, timeout, warn_after }) = self.departure.get() else { return };
-        let timeout = finite_timeout(*timeout);
-        let (rank, waited) = (self.peers().directory.rank, Deadline::after(self.host_timeout));
-        let (mut progress, mut sign_of_life) = (Deadline::after(timeout), waited);
-        let (mut least, mut warning) = (usize::MAX, Some(warning_time(*warn_after, timeout)));
-        while self.segment.check().is_ok() {
-            let mut missing = drain.as_ref().map(|drain| drain.unacknowledged()).unwrap_or_default();
-            // Most waits are over too soon to be worth a query to each peer.
-            if waited.elapsed() >= QUERY_INTERVAL {
-                missing.retain(|&(peer, _)| {
-                    let news = self.ask(peer, QUERY_INTERVAL);
-                    if news.is_reachable {
-                        sign_of_life = Deadline::after(self.host_timeout);
-                    }
-                    news.gone_since.is_none()
-                });
-            }
-            if missing.is_empty() && (waited.left().is_zero() || self.peers().is_acknowledged()) {
-                return;
-            }
-            let bytes = missing.iter().map(|&(_, bytes)| bytes).sum();
-            if bytes < least {
-                (least, progress, sign_of_life) =
-                    (bytes, Deadline::after(timeout), Deadline::after(self.host_timeout));
-            }
-            let has_given_up = progress.left().is_zero() || sign_of_life.left().is_zero();
-            if bytes > 0 && (has_given_up || warning.take_if(|after| progress.elapsed() >= *after).is_some())
-            {
-                let mut peers: Vec<_> = missing.iter().map(|&(peer, _)| peer).collect();
-                peers.dedup();
-                log!(
-                    Level::Warn,
-                    "rank {rank} {} after {}: its last {bytes} bytes have not reached {}",
-                    if has_given_up { "leaves" } else { "is still waiting to leave" },
-                    pretty_duration(Duration::from_secs(waited.elapsed().as_secs())),
-                    names(&peers)
-                );
-            }
-            if has_given_up {
-                return;
-            }
-            thread::sleep((waited.elapsed() / 4).clamp(PAUSES.0, PAUSES.1));
+    fn goes_on(&mut self) -> bool {
+        let Self { control, timeout, waited, .. } = *self;
+        if control.segment.check().is_err() {
+            return false;
         }
+        let mut missing = self.drain.map(Drain::unacknowledged).unwrap_or_default();
+        // Most waits are over too soon to be worth a query to each peer.
+        if waited.elapsed() >= QUERY_INTERVAL {
+            missing.retain(|&(peer, _)| {
+                let news = control.ask(peer, QUERY_INTERVAL);
+                if news.is_reachable {
+                    self.sign_of_life = Deadline::after(control.host_timeout);
+                }
+                news.gone_since.is_none()
+            });
+        }
+        if missing.is_empty() && (waited.left().is_zero() || control.peers().is_acknowledged()) {
+            return false;
+        }
+        let bytes = missing.iter().map(|&(_, bytes)| bytes).sum();
+        if bytes < self.least {
+            (self.least, self.progress) = (bytes, Deadline::after(timeout));
+            self.sign_of_life = Deadline::after(control.host_timeout);
+        }
+        let has_given_up = self.progress.left().is_zero() || self.sign_of_life.left().is_zero();
+        let is_due = |after: &mut Duration| self.progress.elapsed() >= *after;
+        if bytes > 0 && (has_given_up || self.warning.take_if(is_due).is_some()) {
+            let mut peers: Vec<_> = missing.iter().map(|&(peer, _)| peer).collect();
+            peers.dedup();
+            let rank = control.peers().directory.rank;
+            log!(
+                Level::Warn,
+                "rank {rank} {} after {}: its last {bytes} bytes have not reached {}",
+                if has_given_up { "leaves" } else { "is still waiting to leave" },
+                pretty_duration(Duration::from_secs(waited.elapsed().as_secs())),
+                names(&peers)
+            );
+        }
+        !has_given_up
     }
 }

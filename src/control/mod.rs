@@ -179,7 +179,7 @@ impl Wake for Control {
 impl Drop for Running {
     fn drop(&mut self) {
         self.control.close(Absence::Left);
-        self.control.await_delivery();
+        departure::await_delivery([&*self.control]);
         self.control.member.leave();
     }
 }

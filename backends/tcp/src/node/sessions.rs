@@ -127,7 +127,9 @@ impl State {
         drop(data);
         if let Err(cause) = outcome {
             session.control.send(Kind::Retire, 0, cause.raw_os_error() as u64, &[]);
-            self.retire(id, cause);
+            // The peer still answers the requests that went before that frame, so none is taken back.
+            lock(&session.data).end(cause);
+            self.release(id, 0);
         }
     }
 

@@ -150,6 +150,8 @@ pub unsafe trait Transport: Send {
 
     /// Moves what it can, and appends the transfers that have finished, in any order. Returns whether
     /// any byte moved.
+    ///
+    /// The loss of one peer is the [`Fault`] of a completion. An error, here or from a post, ends the communicator.
     fn poll(&mut self, finished: &mut Vec<Completion>) -> Result<bool>;
 
     /// Appends the peers whose next message on [`Stream::Tagged`] has begun to arrive, and has no receive. If this
@@ -202,7 +204,8 @@ pub trait Endpoint: Send {
     /// What peers need to reach this rank: at most [`MAX_ADDRESS`] bytes.
     fn address(&self) -> Vec<u8>;
 
-    /// Every rank calls this at about the same time, with all ranks' addresses in rank order.
+    /// Every rank calls this at about the same time, with all ranks' addresses in rank order. It may wait
+    /// for them. A transport that strangers can reach must refuse those who lack `key`.
     fn connect(self: Box<Self>, rank: usize, addresses: &[&[u8]], key: Key) -> Result<Box<dyn Transport>>;
 }
 

@@ -128,7 +128,7 @@ impl Stage {
         self.one_way(messages, bytes) + self.link.cpu(messages, bytes)
     }
 
-    /// The estimate of an algorithm in which a member waits once in each hop.
+    /// The estimate of an algorithm in which a member waits once in each hop. The arguments are its fields.
     fn in_hops(&self, hops: usize, scratch: usize, work: f64) -> Option<Estimate> {
         Some(Estimate { hops, scratch, work, delay: hops as f64 * self.link.latency })
     }
@@ -137,10 +137,10 @@ impl Stage {
 #[derive(Clone, Copy)]
 pub(super) struct Estimate {
     pub hops: usize,
-    /// The scratch memory that it needs, in proportion to the block. It is at least twice its longest message, or else
-    /// that message is one block.
+    /// The bytes of scratch memory that it needs, in proportion to the block. If a message can be longer than a block,
+    /// this must be at least twice the longest.
     pub scratch: usize,
-    /// How long the busiest member is busy.
+    /// For how many nanoseconds the busiest member is busy.
     pub work: f64,
     /// How much longer the stage takes. A pipeline of chunks pays this only once.
     pub delay: f64,

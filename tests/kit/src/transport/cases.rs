@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use oxccl_backend::transport::Stream::{Collective, PointToPoint};
+use oxccl_backend::transport::Stream::{Collective, PointToPoint, Tagged};
 use oxccl_backend::transport::{Fault, MAX_ADDRESS, MAX_TRANSFER, Rest, TAG_MASK, Transfer};
 
 use super::Subject;
@@ -81,7 +81,7 @@ pub fn a_receive_takes_a_shorter_message(subject: Subject) {
 pub fn many_transfers_are_in_flight_both_ways(subject: Subject) {
     let message = |number: usize| {
         let bytes = if number % 200 == 7 { MAX_TRANSFER } else { number * 7919 % (1 << (number % 17)) };
-        Message::new(number, bytes).on(if number.is_multiple_of(3) { PointToPoint } else { Collective })
+        Message::new(number, bytes).on([Collective, PointToPoint, Collective, Tagged][number % 4])
     };
     let messages: Vec<_> = (0..2000).map(message).collect();
     subject.run(2, |me| exchange_all(me, &messages));
@@ -91,7 +91,7 @@ pub fn every_rank_reaches_every_other(subject: Subject) {
     subject.run(8, |me| {
         for (number, bytes) in [8, 300_000, 0, 5000].into_iter().enumerate() {
             let message = Message::new(number, bytes);
-            exchange_all(me, &[message, message.on(PointToPoint)]);
+            exchange_all(me, &[message, message.on(PointToPoint), message.on(Tagged)]);
         }
     });
 }

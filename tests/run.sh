@@ -41,8 +41,8 @@ readonly SIDE_STAGES=(
     sanitizer
     fuzz
     features
-    instructions
     archives
+    instructions
     crates
     wheel
 )

@@ -18,6 +18,7 @@ impl Link {
     pub const SOCKETS: Self = Self { latency: 10_000.0, overhead: 3_000.0, rank_speed: 4.0, host_speed: 6.0 };
 
     /// InfiniBand and its like, whose NICs move the data.
+    #[allow(dead_code, reason = "a build may have no such network")]
     pub const RDMA: Self = Self { latency: 1_500.0, overhead: 300.0, rank_speed: 50.0, host_speed: 25.0 };
 
     /// Its speed is that of any copy or reduction.

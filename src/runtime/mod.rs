@@ -20,6 +20,7 @@ mod tagged;
 #[cfg(test)]
 mod wrap_around;
 
+use std::cell::Cell;
 use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -61,6 +62,8 @@ pub(crate) struct Context {
     /// The output of a call whose buffers have this many bytes will not stay in the cache.
     pub cache_share: usize,
     pub machine: Machine,
+    /// A window has been registered, which changes the plans.
+    pub has_windows: Cell<bool>,
     pub gpu: Arc<GpuRuntime>,
     /// The GPU runtime's, if kernels can make this communicator's calls.
     pub peers: Option<Peers>,

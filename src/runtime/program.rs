@@ -106,8 +106,9 @@ impl Program {
     }
 
     /// All ranks call this at the same collective, since it changes their plans.
-    pub fn expect_windows(&mut self) {
-        if !mem::replace(&mut self.task.has_windows, true) {
+    pub fn expect_windows(&mut self, context: &Context) {
+        if !context.has_windows.replace(true) {
+            self.task.has_windows = true;
             self.forget_steps();
             self.cache = PlanCache::default();
         }
@@ -181,6 +182,7 @@ impl Context {
             size: self.size,
             capacity,
             machine: self.machine,
+            has_windows: self.has_windows.get(),
             topology,
             ..Task::default()
         }

@@ -37,8 +37,9 @@ stage_instructions() {
     need_system valgrind valgrind
     need_system python3 python3
     [[ $(uname -m) == x86_64 ]] || missing "x86-64, whose counts are recorded"
-    cargo build --locked --release -p oxccl-c --no-default-features
-    tests/suites/instructions/count.py ${RECORD_COUNTS:+--record} "$TARGET/release/libccl.so"
+    # The library that is shipped, which the stage `archives` has just built.
+    install/release.sh cpu >/dev/null
+    tests/suites/instructions/count.py ${RECORD_COUNTS:+--record} "$TARGET/x86_64-unknown-linux-gnu/archive/libccl.so"
 }
 
 # The kit is packed, and run from elsewhere, as it would be on another machine.

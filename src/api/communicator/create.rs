@@ -140,6 +140,7 @@ impl Communicator {
             machine,
             peers: gpu.peers.clone().filter(|_| gpu.has_programs()),
             gpu,
+            has_windows: false.into(),
             waiting_callers: Arc::default(),
             warn_after: settings.warn_after,
         };

@@ -104,6 +104,7 @@ pub(crate) struct Network {
 
 /// What a network needs to open an endpoint.
 pub(crate) struct Site<'a> {
+    #[cfg_attr(not(feature = "ofi"), expect(dead_code, reason = "no other network has settings here"))]
     pub settings: &'a Settings,
     /// An address that peers are known to reach.
     #[cfg_attr(not(feature = "ofi"), expect(dead_code, reason = "no other network binds to it"))]
@@ -116,7 +117,7 @@ pub(crate) struct Site<'a> {
 
 pub(crate) struct Opened {
     pub endpoint: Box<dyn Endpoint>,
-    /// Never empty. Two endpoints can communicate if it is the same, as a libfabric provider's name is.
+    /// Of 1 to 32 bytes. Two endpoints can communicate if it is the same, as a libfabric provider's name is.
     pub flavour: String,
     /// The costs by which algorithms are chosen. They must follow from the flavour, which all ranks share.
     pub link: Link,

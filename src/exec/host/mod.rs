@@ -2,7 +2,6 @@
 //!
 //! The library is built for size, so what lies on the way of a short call is inlined by hand.
 
-mod channel;
 mod network;
 mod poll_delay;
 mod resources;

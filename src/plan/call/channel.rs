@@ -12,6 +12,12 @@ pub(crate) enum Channel {
 }
 
 impl Channel {
+    /// Among the channels of sends and receives.
+    #[inline(always)]
+    pub fn pair_index(self) -> Option<usize> {
+        self.index().checked_sub(1)
+    }
+
     #[inline(always)]
     pub fn of(call: &Call) -> Self {
         match call.kind {

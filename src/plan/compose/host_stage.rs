@@ -48,37 +48,17 @@ impl HostStage<'_> {
 
     /// The collective that the host's algorithm runs, unless one rank has only to copy.
     fn collective(&self) -> Option<Kind> {
-        let (reduces, deals) = (self.kind.reduces(), self.kind.deals());
-        Some(match (self.senders == 1, self.receivers == 1) {
-            (true, true) => return None,
-            (true, false) => {
-                if deals {
-                    Kind::Scatter
-                } else {
-                    Kind::Broadcast
-                }
-            }
-            (false, true) => {
-                if reduces {
-                    Kind::Reduce
-                } else {
-                    Kind::Gather
-                }
-            }
-            _ if reduces => {
-                if deals {
-                    Kind::ReduceScatter
-                } else {
-                    Kind::AllReduce
-                }
-            }
-            _ => {
-                if deals {
-                    Kind::AllToAll
-                } else {
-                    Kind::AllGather
-                }
-            }
+        let (has_one_sender, has_one_receiver) = (self.senders == 1, self.receivers == 1);
+        Some(match (self.kind.reduces(), self.kind.deals()) {
+            _ if has_one_sender && has_one_receiver => return None,
+            (_, true) if has_one_sender => Kind::Scatter,
+            (_, false) if has_one_sender => Kind::Broadcast,
+            (true, _) if has_one_receiver => Kind::Reduce,
+            (false, _) if has_one_receiver => Kind::Gather,
+            (true, true) => Kind::ReduceScatter,
+            (true, false) => Kind::AllReduce,
+            (false, true) => Kind::AllToAll,
+            (false, false) => Kind::AllGather,
         })
     }
 

@@ -18,8 +18,12 @@ pub(super) fn find_obstacle(queue: &OpQueue, context: &Context) -> Result<()> {
         queue.refusals(peer, context).each_ref().map(|last| last.get().min(queue.calls))
     })?;
     let owes_work = |rank| channel != Channel::Collective || segment.journal(rank).finished() < queue.calls;
-    let absent = channel
-        .peers(segment, channel.ranks(segment))
+    let peers = match channel {
+        Channel::Collective => 0..segment.ranks(),
+        Channel::To(peer) | Channel::From(peer) => peer..peer + 1,
+    };
+    let absent = peers
+        .filter(|&rank| channel != Channel::Collective || rank != segment.rank())
         .filter_map(|rank| Some((segment.absence(rank)?, rank)));
     // A death comes first: those who left may have left because of it.
     let first = absent.filter(|&(_, rank)| owes_work(rank)).min();

@@ -41,7 +41,7 @@ impl Collectives {
         self.executor.stamp =
             Stamp { digest: history, zero_copy: 0, note: call.map_or(0, |call| call.scale) };
         if call.is_some_and(|call| call.purpose == Purpose::OpenWindow) {
-            self.program.expect_windows();
+            self.program.expect_windows(context);
         }
     }
 

@@ -150,7 +150,8 @@ fn a_rank_that_exits_or_destroys_its_communicator_too_early_is_named() {
 fn a_rank_that_has_done_its_part_may_go_in_any_way() {
     let body = |rank: &Rank| {
         let comm = rank.join();
-        if rank.index < 3 {
+        // The late rank shares the root's host, so no other has to pass its data on.
+        if [0, 1, 3].contains(&rank.index) {
             comm.gather(Input([rank.index as u8]), 4).unwrap();
             comm.send([rank.index as u8], 4).unwrap();
             match rank.index {
@@ -161,18 +162,18 @@ fn a_rank_that_has_done_its_part_may_go_in_any_way() {
             rank.hang();
         }
         // libfabric's software providers finish a send only once its receiver is in the library.
-        if rank.index == 3 || SET_UP.get() != "ofi" {
+        if rank.index == 2 || SET_UP.get() != "ofi" {
             rank.wait_for("gone");
         }
-        if rank.index == 3 {
+        if rank.index == 2 {
             // Long enough for the root to look at who is still there.
             settle();
-            return comm.gather(Input([3u8]), 4).unwrap();
+            return comm.gather(Input([2u8]), 4).unwrap();
         }
         let mut all = [4u8; 5];
         comm.gather(&mut all, 4).unwrap();
         assert_eq!(all, [0, 1, 2, 3, 4]);
-        for from in 0..3 {
+        for from in [0, 1, 3] {
             comm.recv(&mut all[..1], from).unwrap();
             assert_eq!(all[0] as usize, from);
         }
@@ -181,7 +182,7 @@ fn a_rank_that_has_done_its_part_may_go_in_any_way() {
         job.supervise(body, |job| {
             job.wait_for("finished");
             job.kill(0);
-            assert!(job.wait(1).success() && job.wait(2).success());
+            assert!(job.wait(1).success() && job.wait(3).success());
             job.signal("gone");
         })
     });

@@ -207,6 +207,8 @@ fn too_few_descriptors_fail_every_rank_and_leak_none() {
                 let limit = limit_descriptors((before + if rank.index == poor { spare } else { 100 }) as u64);
                 let outcome = join_impatiently(rank);
                 limit_descriptors(limit);
+                // The first call connects, which takes a descriptor of the peer's too.
+                rank.meet_at(&format!("after {spare}"));
                 match outcome {
                     Ok(comm) => return assert_works(&comm),
                     Err(_) if rank.index != poor => {}

@@ -65,8 +65,8 @@ fn the_sender_and_the_stream_are_part_of_the_match() {
 fn a_stream_that_is_full_leaves_room_for_the_other() {
     run(&open, 2, |me| {
         let peer = 1 - me.rank;
-        // More messages than tcp keeps for receives that have not been posted.
-        (0..100).for_each(|number| _ = me.send(peer, Message::new(number, 8).on(PointToPoint)));
+        // More messages than tcp keeps for receives that have not been posted, but within the stream's share of its queue.
+        (0..80).for_each(|number| _ = me.send(peer, Message::new(number, 8).on(PointToPoint)));
         let is_busy = |tag| {
             let empty =
                 Transfer { address: ptr::null_mut(), ..transfer(peer, PointToPoint, tag, &mut [], 1 << 20) };

@@ -46,7 +46,9 @@ def prepare(kit: Path, interfaces: list[str], profile: str) -> None:
         library = add_library("libnccl.so.2", "-p", "oxccl-nccl")
         add_timer("NCCL", f"-I{PROJECT}/bindings/nccl/include", f"{SOURCES}/nccl.c", library)
     if "Rust" in interfaces:
-        add_library("librust.so", "-p", "oxccl", "--example", "timer")
+        # The crate that is linked last sets the passes of LTO, and a program's default has the vectoriser.
+        as_a_program = ["--config", "profile.release.package.oxccl.opt-level=3"]
+        add_library("librust.so", "-p", "oxccl", "--example", "timer", *as_a_program)
         add_timer("Rust", f"-L{folder}", "-lrust")
     if "Python" in interfaces:
         shutil.copytree(PROJECT / "bindings/python/oxccl", folder / "oxccl")

@@ -44,7 +44,7 @@ pub struct Window {
     /// windows.
     on_devices: Option<(DeviceViews, (usize, u32))>,
     /// Keeps the addresses from being used for other memory.
-    _allocation: Option<Arc<Allocation>>,
+    allocation: Option<Arc<Allocation>>,
 }
 
 // SAFETY: the address is only handed out, never dereferenced.
@@ -91,7 +91,13 @@ impl Window {
 impl Drop for Window {
     fn drop(&mut self) {
         if let Some(driver) = self.driver.upgrade().filter(|_| self.generation.is_current()) {
-            driver.with_engine(|engine| engine.context.exec.zero_copy.windows.close(self.number));
+            driver.with_engine(|engine| {
+                let exec = &mut engine.context.exec;
+                exec.zero_copy.windows.close(self.number);
+                if let Some(router) = exec.router.as_mut().filter(|_| self.allocation.is_some()) {
+                    router.deregister(self.address, self.sizes[self.rank]);
+                }
+            });
             self.on_devices.iter().for_each(|&(_, key)| lock(&driver.gpu.windows).close(key));
         }
         if let Some((views, _)) = self.on_devices.take().filter(|_| self.generation.is_current()) {
@@ -213,7 +219,15 @@ impl Communicator {
             (),
         )?;
         let shared = address.addr()..address.addr() + if allocation.is_some() { bytes } else { 0 };
-        driver.with_engine(|engine| engine.context.exec.zero_copy.windows.open(number, shared));
+        driver.with_engine(|engine| {
+            let exec = &mut engine.context.exec;
+            exec.zero_copy.windows.open(number, shared);
+            // Ordinary memory may be freed while its window lasts, and a NIC would go on using the old pages.
+            if let Some(router) = exec.router.as_mut().filter(|_| allocation.is_some()) {
+                // SAFETY: the window keeps the allocation, and deregisters the memory when it is dropped.
+                unsafe { router.register(address, bytes) };
+            }
+        });
         let on_devices = device_views.map(|views| {
             let key = lock(&driver.gpu.windows).open(buffer, &views);
             (views, key)
@@ -228,7 +242,7 @@ impl Communicator {
             neighbours,
             views,
             on_devices,
-            _allocation: allocation,
+            allocation,
         })
     }
 

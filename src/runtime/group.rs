@@ -32,11 +32,13 @@ impl Engine {
     /// `calls` and their buffers stay in place until their completions are done.
     pub(super) unsafe fn start_transfers(&mut self, calls: &[GroupCall], inline: Inline) {
         let first_receive = self.claim_all(calls);
+        self.context.exec.batch_bytes = select(calls, Call::is_send).map(|(call, _)| call.input.bytes).sum();
         // Sends go first, so that they are on their way while this rank looks for its peers'.
         for (call, completion) in select(calls, Call::is_send) {
             // SAFETY: the caller guarantees it.
             unsafe { self.start(call, completion, inline.among(calls.len())) };
         }
+        self.context.exec.batch_bytes = 0;
         if inline == Inline::Blocking && self.context.exec.spins && self.is_idle() {
             self.await_neighbours(calls);
         }

@@ -23,7 +23,7 @@ stage_nccl_net() {
     : >"$folder/broken/libfabric.so.1"
     LD_LIBRARY_PATH=$folder/broken drive_plugin 6 declines "cannot load libfabric"
     export LD_LIBRARY_PATH=$new
-    FI_PROVIDER=%s%n drive_plugin 11 declines 'no provider of reliable tagged messages (FI_PROVIDER is "%s%n")'
+    FI_PROVIDER=%s%n drive_plugin 11 declines 'no provider of reliable messages (FI_PROVIDER is "%s%n")'
     NCCL_SOCKET_IFNAME=absent0 drive_plugin 9 declines "NCCL_SOCKET_IFNAME=absent0 matches no interface"
     OXCCL_IFACE=absent1 drive_plugin 11 declines "OXCCL_IFACE=absent1 matches no interface"
     OXCCL_OFI_NICS=absent2 drive_plugin 11 declines 'has no NIC called "absent2"'

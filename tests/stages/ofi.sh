@@ -21,6 +21,7 @@ stage_ofi() {
     done
     TEST_OFI_REGISTER=1 test_ofi tcp "$new/lib" "registered memory"
     test_ofi tcp "$TARGET/strict-libfabric" "registered memory"
+    FI_PROVIDER=tcp LD_LIBRARY_PATH=$TARGET/strict-libfabric cargo test --locked --quiet --test ofi -- --ignored registration::
     # How many descriptors a provider needs is its own affair.
     FI_PROVIDER=tcp LD_LIBRARY_PATH=$new/lib TEST_SET_UPS=ofi \
         cargo test --locked --quiet --test faults -- --skip descriptor
@@ -32,17 +33,15 @@ test_ofi() (
     export FI_PROVIDER=$1 LD_LIBRARY_PATH=$2 TEST_OFI_EXPECT=$3
     # With its default buffer, the sockets provider can deadlock: see docs/libfabric.md.
     export FI_SOCKETS_MAX_BUF_SZ=4194304
-    timeout 900 cargo test --locked --quiet --test ofi -- --ignored --skip ipv6
+    timeout 900 cargo test --locked --quiet --test ofi -- --ignored --skip ipv6 --skip registration::
     # That provider has no IP addresses.
     [[ $1 == shm ]] || cargo test --locked --quiet --test ofi -- --ignored ipv6
     cargo test --locked --quiet --test conformance -- --ignored over_ofi::
 )
 
 build_strict_libfabric() {
-    local system
-    system=$(realpath "$(cc -print-file-name=libfabric.so)")
     mkdir -p "$TARGET/strict-libfabric"
-    cc -Wall -Wextra -Werror -O1 -shared -fPIC "-DREAL_LIBRARY=\"$system\"" backends/ofi/tests/strict.c \
+    cc -Wall -Wextra -Werror -O1 -shared -fPIC "-DREAL_LIBRARY=\"$TOOLS/libfabric/lib/libfabric.so.1\"" backends/ofi/tests/strict.c \
         -Wl,--version-script=backends/ofi/tests/strict.map -o "$TARGET/strict-libfabric/libfabric.so.1"
 }
 

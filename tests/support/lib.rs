@@ -10,6 +10,7 @@ pub mod leaving;
 mod mpirun;
 pub mod process;
 mod rank;
+pub mod run_ahead;
 mod running;
 
 pub use job::{Job, over_libfabric};

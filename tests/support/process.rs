@@ -119,3 +119,10 @@ impl<F: Fn(Level, String) + 'static> Subscriber for Listener<F> {
     fn enter(&self, _: &span::Id) {}
     fn exit(&self, _: &span::Id) {}
 }
+
+/// The bytes of this process that are in memory.
+pub fn resident_bytes() -> usize {
+    let pages =
+        fs::read_to_string("/proc/self/statm").unwrap().split(' ').nth(1).unwrap().parse::<usize>().unwrap();
+    pages * rustix::param::page_size()
+}

@@ -1,10 +1,13 @@
 //! A rank of a job, as its own closure sees it.
 
 use std::cell::Cell;
+use std::fs::File;
 use std::path::Path;
-use std::{env, thread};
+use std::sync::atomic::AtomicUsize;
+use std::{env, ptr, thread};
 
 use oxccl::{Communicator, Result, UniqueId, settings};
+use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::events::{self, Events};
 use crate::job::ASSIGNMENT;
@@ -90,6 +93,16 @@ impl Rank {
     /// A folder that the job shares, and that goes with it.
     pub fn folder(&self) -> &Path {
         self.events.folder()
+    }
+
+    /// A counter that the job shares, for a barrier that no transport takes part in. It starts at zero.
+    pub fn shared_counter(&self) -> &'static AtomicUsize {
+        let file =
+            File::options().read(true).append(true).create(true).open(self.folder().join("counter")).unwrap();
+        let (bytes, access) = (size_of::<AtomicUsize>(), ProtFlags::READ | ProtFlags::WRITE);
+        file.set_len(bytes as u64).unwrap();
+        // SAFETY: the mapping is new, starts as zeros, and is never removed.
+        unsafe { &*mm::mmap(ptr::null_mut(), bytes, access, MapFlags::SHARED, file, 0).unwrap().cast() }
     }
 
     /// A rank that is a thread of this process.

@@ -173,13 +173,17 @@ pub unsafe trait Transport: Send {
     /// Called once, before the first transfer. A transport that has no descriptor may call `waker` from any thread.
     fn set_waker(&mut self, _waker: Waker) {}
 
-    /// Says that many transfers will use this memory, so that it can be registered once.
+    /// Says that many transfers will use this memory, so that it can be registered once. After an error, they still
+    /// work.
     ///
     /// # Safety
-    /// The memory stays valid until the transport has been abandoned or dropped.
+    /// The memory stays valid until it has been deregistered, or the transport has been abandoned or dropped.
     unsafe fn register(&mut self, _address: *mut u8, _bytes: usize) -> Result<()> {
         Ok(())
     }
+
+    /// Undoes one [`register`](Self::register) with these arguments, even one that failed. Pending transfers go on.
+    fn deregister(&mut self, _address: *mut u8, _bytes: usize) {}
 
     /// What may become of the pending transfers with `peer`, which is known to have gone. It follows a poll.
     fn delivery(&mut self, _peer: usize, _stream: Stream) -> Result<Delivery> {
@@ -204,10 +208,16 @@ pub trait Endpoint: Send {
     /// What peers need to reach this rank: at most [`MAX_ADDRESS`] bytes.
     fn address(&self) -> Vec<u8>;
 
+    /// Fails within seconds unless this endpoint reaches these ranks, at these addresses. If it succeeds by giving up a
+    /// path, it returns why, and has a new address.
+    fn prove(&mut self, _peers: &[(usize, &[u8])]) -> Result<Option<Error>> {
+        Ok(None)
+    }
+
     /// Every rank calls this at about the same time, with all ranks' addresses in rank order. It may wait
     /// for them. A transport that strangers can reach must refuse those who lack `key`.
     fn connect(self: Box<Self>, rank: usize, addresses: &[&[u8]], key: Key) -> Result<Box<dyn Transport>>;
 }
 
 /// The longest [`Endpoint::address`].
-pub const MAX_ADDRESS: usize = 127;
+pub const MAX_ADDRESS: usize = 191;

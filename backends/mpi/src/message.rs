@@ -32,22 +32,16 @@ pub(crate) struct Message {
 unsafe impl Send for Message {}
 
 impl Message {
-    /// Starts to send `parts` as one message.
+    /// Starts to send `parts` as one message. An empty one finishes only once it has been received.
     pub fn send(group: Group, to: Envelope, parts: [&[u8]; 2], pool: &mut BufferPool) -> Result<Self> {
+        let is_empty = parts.iter().all(|part| part.is_empty());
+        let send = if is_empty { ffi::MPI_Issend } else { ffi::MPI_Isend };
         let mut message = Self::new(group.library, parts.iter().map(|part| part.len()).sum(), pool)?;
         parts.into_iter().for_each(|part| message.buffer.extend_from_slice(part));
         let (address, bytes) = (message.buffer.as_ptr().cast(), message.bytes as c_int);
         // SAFETY: the message keeps the buffer for as long as MPI uses it.
         group.library.call("send", || unsafe {
-            ffi::MPI_Isend(
-                address,
-                bytes,
-                ffi::RSMPI_UINT8_T,
-                to.process,
-                to.tag,
-                group.comm,
-                &mut message.request,
-            )
+            send(address, bytes, ffi::RSMPI_UINT8_T, to.process, to.tag, group.comm, &mut message.request)
         })?;
         Ok(message)
     }

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::{ptr, slice};
 
 use oxccl_backend::Result;
-use oxccl_backend::transport::{Completion, Fault, MAX_TRANSFER, Transfer};
+use oxccl_backend::transport::{Completion, Fault, MAX_TRANSFER, Stream, Transfer};
 
 use crate::group::Group;
 use crate::message::{BufferPool, Envelope, Message};
@@ -15,6 +15,36 @@ use crate::message::{BufferPool, Envelope, Message};
 /// A queue posts nothing more while it has this many messages, or bytes, in flight.
 const WINDOW_MESSAGES: usize = 16;
 const WINDOW_BYTES: usize = 2 * MAX_TRANSFER;
+
+/// What a sender may send between two markers, and what each message counts for beside its bytes.
+const MARKER_INTERVAL: usize = 256 << 10;
+const MESSAGE_COST: usize = 256;
+
+/// Keeps a sender from running far ahead, since MPI would buffer its short messages without limit. An empty message
+/// marks each interval, and the sender waits until the one before it has been received.
+#[derive(Default)]
+pub(crate) struct FlowControl {
+    cost: usize,
+    marker: Option<Box<Message>>,
+}
+
+impl FlowControl {
+    /// Whether a message of so many bytes may be sent now. It must then be.
+    fn admits(&mut self, bytes: usize, group: Group, to: Envelope) -> Result<bool> {
+        if self.cost >= MARKER_INTERVAL {
+            if let Some(marker) = &mut self.marker
+                && marker.test()?.is_none()
+            {
+                return Ok(false);
+            }
+            let marker = Message::send(group, to, [&[], &[]], &mut BufferPool::default())?;
+            *self = Self { cost: 0, marker: Some(Box::new(marker)) };
+        }
+        // MPI itself has a long message wait for its receive.
+        self.cost += (bytes + MESSAGE_COST).min(MARKER_INTERVAL / WINDOW_MESSAGES);
+        Ok(true)
+    }
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Route {
@@ -40,14 +70,29 @@ impl TransferQueue {
         self.transfers.is_empty()
     }
 
-    /// Starts what the window has room for. Returns whether there was anything.
-    pub fn start(&mut self, group: Group, route: Route, pool: &mut BufferPool) -> Result<bool> {
+    /// Starts what the window has room for. Returns whether there was anything. `flows` is by peer.
+    pub fn start(
+        &mut self,
+        group: Group,
+        route: Route,
+        pool: &mut BufferPool,
+        flows: &mut [[FlowControl; Stream::COUNT]],
+    ) -> Result<bool> {
         let before = self.messages.len();
         while let Some(transfer) = self.transfers.get(self.messages.len())
             && self.messages.len() < WINDOW_MESSAGES
             && self.messages.iter().map(Message::bytes).sum::<usize>() < WINDOW_BYTES
         {
             let message = match route {
+                Route::To(to)
+                    if !flows[transfer.peer][transfer.stream as usize].admits(
+                        transfer.bytes,
+                        group,
+                        to,
+                    )? =>
+                {
+                    None
+                }
                 Route::To(to) => {
                     // SAFETY: by the condition of `push`.
                     let payload = unsafe { payload(transfer) };
@@ -56,7 +101,8 @@ impl TransferQueue {
                 Route::From(from) => Message::receive(group, from, pool)?,
             };
             let Some(message) = message else { break };
-            self.messages.push_back(message);
+            // A marker belongs to no transfer.
+            self.messages.extend((message.bytes() > 0).then_some(message));
         }
         Ok(self.messages.len() > before)
     }

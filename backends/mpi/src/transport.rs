@@ -9,7 +9,7 @@ use oxccl_backend::transport::{Completion, Posted, Rest, Stream, Transfer, Trans
 
 use crate::group::Group;
 use crate::message::{BufferPool, Envelope};
-use crate::queue::{Route, TransferQueue};
+use crate::queue::{FlowControl, Route, TransferQueue};
 
 /// One tag for each stream.
 pub(crate) const TAGS_PER_RANK: i64 = Stream::COUNT as i64;
@@ -36,11 +36,22 @@ pub(crate) struct MpiTransport {
     busy: Vec<(Route, TransferQueue)>,
     idle: Vec<TransferQueue>,
     pool: BufferPool,
+    /// By peer.
+    flows: Vec<[FlowControl; Stream::COUNT]>,
 }
 
 impl MpiTransport {
     pub fn new(group: Group, first_tag: c_int, peers: Vec<Address>) -> Self {
-        Self { group, first_tag, peers, busy: Vec::new(), idle: Vec::new(), pool: BufferPool::default() }
+        let flows = peers.iter().map(|_| Default::default()).collect();
+        Self {
+            group,
+            first_tag,
+            peers,
+            busy: Vec::new(),
+            idle: Vec::new(),
+            pool: BufferPool::default(),
+            flows,
+        }
     }
 
     fn queue(&mut self, route: Route) -> usize {
@@ -58,7 +69,7 @@ unsafe impl Transport for MpiTransport {
         let (route, queue) = &mut self.busy[index];
         // SAFETY: the caller's contract is that of `push`, since `abandon` drops the queues.
         unsafe { queue.push(transfer) };
-        queue.start(self.group, *route, &mut self.pool).map(|_| Posted::Pending)
+        queue.start(self.group, *route, &mut self.pool, &mut self.flows).map(|_| Posted::Pending)
     }
 
     unsafe fn receive(&mut self, transfer: Transfer) -> Result<Posted> {
@@ -72,7 +83,7 @@ unsafe impl Transport for MpiTransport {
     fn poll(&mut self, finished: &mut Vec<Completion>) -> Result<bool> {
         let mut moved = false;
         for (route, queue) in &mut self.busy {
-            moved |= queue.start(self.group, *route, &mut self.pool)?;
+            moved |= queue.start(self.group, *route, &mut self.pool, &mut self.flows)?;
             while let Some(completion) = queue.finish(*route, &mut self.pool)? {
                 finished.push(completion);
                 moved = true;

@@ -1,146 +1,179 @@
-//! Opening a rank's endpoint, and turning it into a transport.
+//! A rank's channels before it knows its peers: opening them, their address, and the proof that they work.
 
-use std::env;
-use std::net::IpAddr;
+use std::thread;
+use std::time::{Duration, Instant};
 
-use oxccl_backend::transport::{Endpoint, Key, Transport};
+use oxccl_backend::transport::{Endpoint, Key, MAX_ADDRESS, Transport};
 use oxccl_backend::{Error, Result, error};
 
-use crate::domain::{Domain, Port};
-use crate::library::{Info, InfoList, Library};
-use crate::memory::Registry;
-use crate::peers::{self, Peers, Tags};
-use crate::process_guard::ProcessGuard;
-use crate::quirks::Quirks;
-use crate::resources::{Owner, Resources};
-use crate::selection::{choose, uses_sockets};
-use crate::slots::Slots;
+use crate::Options;
+use crate::channel::Channel;
+use crate::fabric::{Address, Library, ProcessGuard};
+use crate::node::Node;
+use crate::peer::Remote;
+use crate::selection::select;
 use crate::transport::OfiTransport;
 
-/// The most sends, and the most receives, that one stream has pending.
-const MAX_DEPTH: usize = 1024;
-
-/// How to choose and use a provider. libfabric's own variables, such as `FI_PROVIDER`, apply as well.
-#[derive(Clone, Debug)]
-pub struct Options {
-    /// Providers that run over IP sockets listen here, and nowhere else.
-    pub address: IpAddr,
-    /// Accepts only a hardware fabric: nothing that runs over sockets or shared memory.
-    pub fast_only: bool,
-    /// The rank's index on its host. NICs are assigned to ranks round-robin.
-    pub local_rank: usize,
-    /// The NICs to choose from, separated by commas. A name may end in `*`.
-    pub nics: Option<String>,
-    /// Registers memory even if the provider does not ask for it, so that tests take a real fabric's path.
-    pub always_register: bool,
-}
-
-impl Options {
-    /// Takes any provider and NIC.
-    pub fn new(address: IpAddr) -> Self {
-        Self { address, fast_only: false, local_rank: 0, nics: None, always_register: false }
-    }
-}
+/// How long a NIC has to carry its first message.
+pub const PROOF_TIME: Duration = Duration::from_secs(8);
 
 /// A libfabric endpoint that does not know its peers yet.
 pub struct OfiEndpoint {
-    pub(crate) owner: Owner,
-    provider: String,
-    description: String,
-    address: Vec<u8>,
+    /// One on each of the rank's NICs. There is at least one, and all have the same id.
+    pub(crate) rails: Vec<Channel>,
 }
 
 impl OfiEndpoint {
     /// Loads libfabric and opens the best provider. The error says in one line why there is none.
     pub fn open(options: &Options) -> Result<Self> {
-        Self::open_with(options, Quirks::of, MAX_DEPTH)
-    }
-
-    pub(crate) fn open_with(options: &Options, quirks_of: fn(&str) -> Quirks, depth: usize) -> Result<Self> {
         let _guard = ProcessGuard::new();
-        let library = Library::get()?;
-        let (infos, info) = select(library, options)?;
-        let mut location = format!("provider {} on {}", info.provider, info.nic);
-        if uses_sockets(&info) {
-            location += &format!(" ({})", options.address);
+        let (id, mut endpoint) = (oxccl_os::random()?, Self { rails: Vec::new() });
+        for info in select(options)? {
+            match Node::get(info, options) {
+                Ok(node) => endpoint.rails.push(Channel::new(node, id)),
+                Err(cause) if endpoint.rails.is_empty() => return Err(cause),
+                Err(_) => break,
+            }
         }
-        let with_location = |cause: Error| Error::new(cause.kind(), format!("{cause}, with {location}"));
-
-        let quirks = quirks_of(&info.provider);
-        // SAFETY: `info` is an entry of `infos`.
-        let domain = unsafe { Domain::open(infos, &info, quirks, options.always_register, depth) }
-            .map_err(with_location)?;
-        // SAFETY: the ports are dropped before the domain, here and in `Resources`.
-        let ports =
-            (0..quirks.endpoints()).map(|_| unsafe { Port::open(&domain, &info) }.map_err(with_location));
-        let ports = ports.collect::<Result<Vec<_>>>()?;
-        let address = peers::encode(domain.wire_format, &ports).map_err(with_location)?;
-
-        let memory = if domain.registers() { ", registered memory" } else { "" };
-        let description = format!("{}, {location}{memory}", library.name());
-        let slots = Slots::new(domain.depth);
-        let resources = Resources { ports, registry: Registry::default(), domain, slots, quirks };
-        Ok(Self { owner: Owner::new(resources, &address), provider: info.provider, description, address })
+        while endpoint.address().len() > MAX_ADDRESS {
+            endpoint.rails.pop();
+        }
+        Ok(endpoint)
     }
 
-    /// The provider's name, such as `verbs;ofi_rxm`. All ranks must have the same.
+    /// The provider's name, such as `verbs`. All ranks must have the same.
     pub fn provider(&self) -> &str {
-        &self.provider
+        &self.rails[0].node.provider
+    }
+
+    fn wire_format(&self) -> [u8; 2] {
+        self.rails[0].node.lock().fabric.wire_format()
+    }
+
+    /// One for each of a peer's rails, if its address is of this endpoint's kind.
+    pub(crate) fn decode(&self, address: &[u8]) -> Option<Vec<Remote>> {
+        decode(self.wire_format(), address)
+    }
+
+    fn decode_rank(&self, rank: usize, address: &[u8]) -> Result<Vec<Remote>> {
+        self.decode(address)
+            .ok_or_else(|| error!(Mismatch, "rank {rank} uses another libfabric provider or address family"))
     }
 }
 
-/// The providers of reliable tagged messages on this host. It loads libfabric.
+fn decode(wire_format: [u8; 2], address: &[u8]) -> Option<Vec<Remote>> {
+    let (channel, mut rest) = address.strip_prefix(&wire_format)?.split_first_chunk()?;
+    let mut remotes = Vec::new();
+    while remotes.is_empty() || !rest.is_empty() {
+        let (id, [bytes, tail @ ..]) = rest.split_first_chunk()? else { return None };
+        let name;
+        (name, rest) = tail.split_at_checked((*bytes).into())?;
+        let port = Address::new(u64::from_le_bytes(*id), name)?;
+        remotes.push(Remote { port, channel: u64::from_le_bytes(*channel) });
+    }
+    Some(remotes)
+}
+
+/// The providers of reliable messages on this host. It loads libfabric.
 pub fn providers() -> Result<Vec<String>> {
     let _guard = ProcessGuard::new();
-    let mut providers: Vec<_> =
-        Library::get()?.infos(None)?.list().into_iter().map(|info| info.provider).collect();
+    let mut providers: Vec<_> = Library::get()?.infos(None)?.into_iter().map(|info| info.provider).collect();
     providers.sort();
     providers.dedup();
     Ok(providers)
 }
 
-/// The entry to open, and the list that owns it.
-fn select(library: &'static Library, options: &Options) -> Result<(InfoList, Info)> {
-    let refusal = |reason: String| refusal(library, &reason);
-    let infos = library.infos(None)?;
-    let best = choose(&infos.list(), options).map_err(refusal)?.clone();
-    if !uses_sockets(&best) {
-        return Ok((infos, best));
-    }
-    let infos = library.infos(Some(options.address))?;
-    match infos.list().into_iter().find(|info| info.provider == best.provider) {
-        Some(bound) => Ok((infos, bound)),
-        None => Err(refusal(format!("cannot use provider {} on {}", best.provider, options.address))),
-    }
-}
-
-pub(crate) fn refusal(library: &Library, reason: &str) -> Error {
-    match env::var("FI_PROVIDER") {
-        Ok(providers) => error!(System, "{} {reason} (FI_PROVIDER is {providers:?})", library.name()),
-        Err(_) => error!(System, "{} {reason}", library.name()),
+/// Whether the goodbyes of `probe` have all arrived.
+fn has_arrived(probe: &Channel, start: Instant) -> Result<bool> {
+    let (mut lost, mut awaited) = (None, None);
+    probe.inspect(|peer| {
+        lost = lost.take().or_else(|| peer.lost.clone());
+        awaited = awaited.or(peer.awaits_goodbye.then_some(peer.rank()));
+    })?;
+    match (lost, awaited) {
+        (Some(cause), _) => Err(error!(System, "{}", cause.message())),
+        (None, Some(rank)) if start.elapsed() > PROOF_TIME => {
+            let (nic, seconds) = (&probe.node.location, PROOF_TIME.as_secs());
+            Err(error!(System, "libfabric cannot reach rank {rank} from NIC {nic}: no answer in {seconds} s"))
+        }
+        _ => Ok(awaited.is_none()),
     }
 }
 
 impl Endpoint for OfiEndpoint {
     fn describe(&self) -> String {
-        self.description.clone()
+        let library = Library::get().map(Library::name).unwrap_or_default();
+        let nics: Vec<_> = self.rails.iter().map(|rail| &*rail.node.location).collect();
+        let memory = if self.rails[0].node.lock().fabric.registers() { ", registered memory" } else { "" };
+        format!("{library}, provider {} on {}{memory}", self.provider(), nics.join(" and "))
     }
 
+    /// The wire format and the channel's id, and then for each rail its port's id and its name, after that name's length.
     fn address(&self) -> Vec<u8> {
-        self.address.clone()
+        let mut address = [&self.wire_format()[..], &self.rails[0].id().to_le_bytes()].concat();
+        for rail in &self.rails {
+            let port = rail.node.lock().fabric.address();
+            address.extend([&port.id.to_le_bytes()[..], &[port.name().len() as u8], port.name()].concat());
+        }
+        address
     }
 
-    fn connect(self: Box<Self>, rank: usize, addresses: &[&[u8]], key: Key) -> Result<Box<dyn Transport>> {
-        let mut owner = self.owner;
-        let mut peers = Peers::decode(owner.domain.wire_format, owner.ports.len(), addresses)?;
-        owner.retain_local_peers(addresses)?;
-        if !owner.quirks.allows_lazy_insert {
-            for port in 0..owner.ports.len() {
-                for peer in 0..addresses.len() {
-                    peers.resolve(peer, &owner.ports, port)?;
+    /// A NIC that fails, and those after it, are given up if the first one works.
+    fn prove(&mut self, peers: &[(usize, &[u8])]) -> Result<Option<Error>> {
+        let (id, mut probes) = (oxccl_os::random()?, Vec::new());
+        for (index, rail) in self.rails.iter().enumerate() {
+            let mut remotes = Vec::new();
+            for &(rank, address) in peers {
+                remotes.resize(remotes.len().max(rank + 1), None);
+                // No channel has that id, so the peer's node drops the message.
+                remotes[rank] = self
+                    .decode_rank(rank, address)?
+                    .get(index)
+                    .map(|&remote| Remote { channel: 0, ..remote });
+            }
+            let probe = probes.push_mut(Channel::new(rail.node.clone(), id));
+            probe.connect(0, remotes);
+            probe.say_goodbye(false);
+        }
+        let start = Instant::now();
+        for (index, probe) in probes.iter().enumerate() {
+            loop {
+                match has_arrived(probe, start) {
+                    Ok(true) => break,
+                    Ok(false) => thread::sleep((start.elapsed() / 8).min(Duration::from_millis(5))),
+                    Err(cause) if index == 0 => return Err(cause),
+                    Err(cause) => {
+                        self.rails.truncate(index);
+                        return Ok(Some(cause));
+                    }
                 }
             }
         }
-        Ok(Box::new(OfiTransport::new(owner, peers, Tags::new(key), Some(rank))))
+        Ok(None)
+    }
+
+    /// The ids in the addresses keep strangers out, in place of the key.
+    fn connect(self: Box<Self>, rank: usize, addresses: &[&[u8]], _: Key) -> Result<Box<dyn Transport>> {
+        let decode = |(rank, address): (usize, &&[u8])| self.decode_rank(rank, address);
+        let remotes = addresses.iter().enumerate().map(decode).collect::<Result<Vec<_>>>()?;
+        for (index, rail) in self.rails.iter().enumerate() {
+            rail.connect(rank as u32, remotes.iter().map(|rails| rails.get(index).copied()).collect());
+        }
+        Ok(Box::new(OfiTransport::new(self.rails, remotes.iter().map(Vec::len))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_whole_address_of_the_same_format_is_taken() {
+        let good = [&[2, 11][..], &[7; 8], &[8; 8], &[1, 9], &[5; 8], &[2, 3, 4]].concat();
+        let remotes = decode([2, 11], &good).unwrap();
+        assert_eq!(remotes.iter().map(|remote| remote.port.name()).collect::<Vec<_>>(), [&[9][..], &[3, 4]]);
+        assert!(decode([3, 11], &good).is_none());
+        let whole: Vec<_> = (0..=good.len()).filter(|&end| decode([2, 11], &good[..end]).is_some()).collect();
+        assert_eq!(whole, [20, good.len()]);
     }
 }

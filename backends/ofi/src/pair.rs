@@ -1,21 +1,16 @@
-//! Ordered messages between two endpoints, for callers that have connections and no ranks, such as NCCL's net
-//! plugin.
+//! Ordered messages between two ends, for callers that have connections and no ranks, such as NCCL's net plugin.
 //!
-//! Each end has an endpoint to itself, since closing an endpoint is the only way to stop its transfers. So
-//! one pair can be abandoned while others carry on, and none can block another.
+//! A process's pairs on one NIC share its endpoints. One pair can be dropped while the others carry on.
 
-use oxccl_backend::transport::{Endpoint, Fault, Key, MAX_TRANSFER, Posted, Stream, TAG_MASK, Transfer};
+use std::path::PathBuf;
+
+use oxccl_backend::transport::{Delivery, Endpoint, Fault, Stream, Transfer};
 use oxccl_backend::{Result, error};
 
-use crate::endpoint::refusal;
-use crate::library::Library;
-use crate::peers::{Peers, Tags};
-use crate::process_guard::ProcessGuard;
-use crate::quirks::Quirks;
-use crate::resources::Resources;
-use crate::selection::{best_nics, uses_sockets};
-use crate::slots::Direction;
-use crate::transport::OfiTransport;
+use crate::channel::Channel;
+use crate::fabric::ProcessGuard;
+use crate::peer::{Finished, NO_RANK};
+use crate::selection::{Card, candidates, uses_sockets};
 use crate::{OfiEndpoint, Options};
 
 /// What the best provider runs on.
@@ -23,21 +18,27 @@ use crate::{OfiEndpoint, Options};
 pub enum Nic {
     /// The kernel's sockets, at any [`Options::address`].
     Sockets,
-    /// A device of that name.
-    Named(String),
+    /// A device.
+    Named {
+        /// As [`Options::nics`] takes it.
+        name: String,
+        /// Its folder in sysfs.
+        folder: PathBuf,
+        /// Its speed, if the driver says.
+        gigabits: Option<u32>,
+    },
 }
 
 impl Nic {
-    /// The NICs that `options` allow, in the order of [`Options::local_rank`]. There is at least one.
+    /// The NICs that `options` allow. There is at least one.
     pub fn all(options: &Options) -> Result<Vec<Self>> {
         let _guard = ProcessGuard::new();
-        let library = Library::get()?;
-        let infos = library.infos(None)?.list();
-        let best = best_nics(&infos, options).map_err(|reason| refusal(library, &reason))?;
-        if uses_sockets(best[0]) {
+        let best = candidates(options)?;
+        if uses_sockets(&best[0]) {
             return Ok(vec![Self::Sockets]);
         }
-        Ok(best.iter().map(|info| Self::Named(info.nic.clone())).collect())
+        let named = |Card { name, folder, gigabits, .. }| Self::Named { name, folder, gigabits };
+        Ok(best.iter().map(|info| named(Card::read(&info.nic))).collect())
     }
 }
 
@@ -45,12 +46,11 @@ impl Nic {
 pub struct PairEndpoint(OfiEndpoint);
 
 impl PairEndpoint {
-    /// Has room for `depth` pending sends and as many receives, if the provider does.
-    pub fn open(options: &Options, depth: usize) -> Result<Self> {
-        // There is one stream, and nobody sleeps.
-        let quirks =
-            |provider: &str| Quirks { wakes: false, endpoint_per_stream: false, ..Quirks::of(provider) };
-        OfiEndpoint::open_with(options, quirks, depth).map(Self)
+    /// It takes the first NIC that `options` give.
+    pub fn open(options: &Options) -> Result<Self> {
+        let mut endpoint = OfiEndpoint::open(options)?;
+        endpoint.rails.truncate(1);
+        Ok(Self(endpoint))
     }
 
     /// One line for the log, with the provider and the NIC.
@@ -58,91 +58,71 @@ impl PairEndpoint {
         self.0.describe()
     }
 
-    /// What the other end needs: at most [`MAX_ADDRESS`](oxccl_backend::transport::MAX_ADDRESS) bytes.
+    /// What the other end needs: at most [`MAX_ADDRESS`](oxccl_backend::transport::MAX_ADDRESS) bytes. Whoever has it
+    /// can send to this end.
     pub fn address(&self) -> Vec<u8> {
         self.0.address()
     }
 
-    /// The most bytes in one message.
-    pub fn longest_message(&self) -> usize {
-        longest_message(&self.0.owner)
+    /// Takes the other end's address.
+    pub fn connect(mut self, address: &[u8]) -> Result<Pair> {
+        let Some(remotes) = self.0.decode(address) else {
+            return Err(error!(
+                Mismatch,
+                "the peer uses another provider or address family than {}",
+                self.describe()
+            ));
+        };
+        let channel = self.0.rails.remove(0);
+        channel.connect(NO_RANK, vec![Some(remotes[0])]);
+        Ok(Pair(channel))
     }
-
-    /// Both ends call this with the same key.
-    pub fn connect(self, address: &[u8], key: Key) -> Result<Pair> {
-        let (own, mut owner) = (self.describe(), self.0.owner);
-        let mut peers = Peers::decode(owner.domain.wire_format, 1, &[address])
-            .map_err(|_| error!(Mismatch, "the peer uses another provider or address family than {own}"))?;
-        owner.retain_local_peers(&[address]).map_err(|_| error!(RankLost, "the peer has left"))?;
-        peers.resolve(0, &owner.ports, 0).map_err(|_| error!(System, "{own}, refuses the peer's address"))?;
-        Ok(Pair { transport: OfiTransport::new(owner, peers, Tags::new(key), None), posted: [0; 2] })
-    }
-}
-
-fn longest_message(resources: &Resources) -> usize {
-    if resources.quirks.copies_everything { MAX_TRANSFER } else { resources.domain.longest_message }
 }
 
 /// One end of a connection. Its nth receive takes the other end's nth send.
 ///
-/// No method waits, and only a call makes progress. After an error it is only dropped. Once it has been
-/// dropped, nothing touches the memory of any transfer.
-pub struct Pair {
-    transport: OfiTransport,
-    /// The number of sends, and of receives, so far.
-    posted: [u64; 2],
-}
+/// No method waits. After an error it is only dropped. Once it has been dropped, nothing touches the memory of any
+/// transfer.
+pub struct Pair(Channel);
 
 impl Pair {
-    /// Starts a send. Returns false if there is no room now: poll, and try again.
+    /// The most bytes in one message.
+    pub const LONGEST_MESSAGE: usize = 1 << 30;
+
+    /// How long a NIC may take to carry its first message.
+    pub const PROOF_TIME: std::time::Duration = crate::endpoint::PROOF_TIME;
+
+    /// Starts a send.
     ///
     /// # Safety
     /// The memory stays valid and unchanged until the send has finished, or the pair is dropped.
-    pub unsafe fn send(&mut self, address: *mut u8, bytes: usize, token: u64) -> Result<bool> {
-        let longest = longest_message(&self.transport.owner);
-        if bytes > longest {
+    pub unsafe fn send(&mut self, address: *mut u8, bytes: usize, token: u64) -> Result<()> {
+        if bytes > Self::LONGEST_MESSAGE {
             return Err(error!(
                 InvalidUsage,
-                "a message has {bytes} bytes, and the provider carries {longest}"
+                "a message has {bytes} bytes, and may have {}",
+                Self::LONGEST_MESSAGE
             ));
         }
         // SAFETY: guaranteed by the caller.
-        unsafe { self.post(Direction::Send, address, bytes, token) }
+        unsafe { self.0.post(transfer(address, bytes, token), true) };
+        Ok(())
     }
 
-    /// Starts a receive, which also takes a shorter message. Returns false as [`Pair::send`] does.
+    /// Starts a receive, which also takes a shorter message.
     ///
     /// # Safety
     /// The memory stays valid and untouched until the receive has finished, or the pair is dropped.
-    pub unsafe fn receive(&mut self, address: *mut u8, bytes: usize, token: u64) -> Result<bool> {
-        let bytes = bytes.min(longest_message(&self.transport.owner));
+    pub unsafe fn receive(&mut self, address: *mut u8, bytes: usize, token: u64) {
         // SAFETY: guaranteed by the caller.
-        unsafe { self.post(Direction::Receive, address, bytes, token) }
-    }
-
-    /// # Safety
-    /// As for [`Pair::send`] or [`Pair::receive`].
-    unsafe fn post(
-        &mut self,
-        direction: Direction,
-        address: *mut u8,
-        bytes: usize,
-        token: u64,
-    ) -> Result<bool> {
-        let count = &mut self.posted[direction as usize];
-        let transfer =
-            Transfer { peer: 0, stream: Stream::Collective, tag: *count & TAG_MASK, address, bytes, token };
-        // SAFETY: guaranteed by the caller.
-        let is_pending = unsafe { self.transport.post(transfer, direction) }? == Posted::Pending;
-        *count += u64::from(is_pending);
-        Ok(is_pending)
+        unsafe { self.0.post(transfer(address, bytes, token), false) }
     }
 
     /// Moves what it can, and reports the token of each transfer that has finished, in any order. With
     /// that of a receive comes the length of its message.
     pub fn poll(&mut self, mut finished: impl FnMut(u64, usize)) -> Result<()> {
         let mut fault = None;
-        self.transport.collect(|completion, bytes| match completion.outcome {
+        self.0.poll(|Finished { completion, bytes }| match completion.outcome {
             Ok(()) => finished(completion.token, bytes),
             Err(cause) => _ = fault.get_or_insert(cause),
         })?;
@@ -153,25 +133,38 @@ impl Pair {
         }
     }
 
-    /// Whether a send is pending that the other end may have received already.
-    pub fn awaits_acknowledgement(&self) -> bool {
-        self.transport.awaits_acknowledgement(0, Stream::Collective)
+    /// The NIC's name.
+    pub fn nic(&self) -> &str {
+        &self.0.node.location
     }
 
-    /// Says that many transfers will use this memory, so that it can be registered once.
+    /// Whether a pending transfer may still finish, if the other end has closed.
+    pub fn may_finish(&self) -> bool {
+        self.0.delivery(NO_RANK) != Delivery::Ended
+    }
+
+    /// Tells the other end that nothing follows.
+    pub fn say_goodbye(&self) {
+        if self.0.node.lock().fabric.quirks().is_tcp {
+            self.0.say_goodbye(true);
+        }
+    }
+
+    /// Lets long messages be written from and to this memory with no copy.
     ///
     /// # Safety
-    /// The memory stays valid until it is deregistered, or the pair is dropped.
+    /// The memory stays valid until it is deregistered and its transfers have finished, or the pair is dropped.
     pub unsafe fn register(&mut self, address: *mut u8, bytes: usize) -> Result<()> {
         // SAFETY: guaranteed by the caller.
-        unsafe { self.transport.owner.register(address, bytes) }
+        unsafe { self.0.register(address, bytes) }
     }
 
     /// Undoes one [`Pair::register`] with these arguments.
-    ///
-    /// # Safety
-    /// No pending transfer uses the memory.
-    pub unsafe fn deregister(&mut self, address: *mut u8, bytes: usize) {
-        self.transport.owner.registry.forget(address.addr()..address.addr() + bytes);
+    pub fn deregister(&mut self, address: *mut u8, bytes: usize) {
+        self.0.deregister(address, bytes);
     }
+}
+
+fn transfer(address: *mut u8, bytes: usize, token: u64) -> Transfer {
+    Transfer { peer: NO_RANK as usize, stream: Stream::Collective, tag: 0, address, bytes, token }
 }

@@ -1,198 +1,127 @@
-//! Posting transfers, and collecting their completions.
+//! A rank's channels, one on each of its NICs, as a transport.
 
-use std::mem;
-use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::task::Waker;
 
-use oxccl_backend::transport::{Completion, Delivery, Fault, Posted, Rest, Stream, Transfer, Transport};
-use oxccl_backend::{Error, Result, error};
+use oxccl_backend::Result;
+use oxccl_backend::transport::{Completion, Delivery, Drain, Posted, Rest, Stream, Transfer, Transport};
 
-use crate::buffers::ProviderBuffer;
-use crate::domain::Events;
-use crate::library::{explain, failure};
-use crate::peers::{Peers, Tags};
-use crate::resources::Owner;
-use crate::slots::Direction;
-use crate::sys;
-
-/// Completions taken in one read.
-const BATCH: usize = 16;
+use crate::channel::Channel;
 
 pub struct OfiTransport {
-    pub owner: Owner,
-    peers: Peers,
-    tags: Tags,
-    /// The ends of a [`Pair`](crate::Pair) have none.
-    rank: Option<usize>,
-    /// Whether the provider has been too busy for a transfer since the last call of `rest`.
-    refused: bool,
+    rails: Arc<Rails>,
+    /// By rank. It is empty with one rail.
+    rotations: Vec<Rotation>,
+}
+
+struct Rails(Vec<Channel>);
+
+/// Two ranks use the rails that both have in turn. They post their transfers in the same order, so they agree.
+#[derive(Clone, Copy)]
+struct Rotation {
+    rails: u8,
+    /// By stream: the rail of the next receive, and of the next send.
+    next: [[u8; 2]; Stream::COUNT],
 }
 
 impl OfiTransport {
-    pub fn new(owner: Owner, peers: Peers, tags: Tags, rank: Option<usize>) -> Self {
-        Self { owner, peers, tags, rank, refused: false }
+    /// `counts` has each rank's number of rails.
+    pub fn new(rails: Vec<Channel>, counts: impl Iterator<Item = usize>) -> Self {
+        let rotation =
+            |count: usize| Rotation { rails: count.min(rails.len()) as u8, next: Default::default() };
+        let rotations = counts.filter(|_| rails.len() > 1).map(rotation).collect();
+        Self { rails: Arc::new(Rails(rails)), rotations }
     }
 
     /// # Safety
     /// As for [`Transport::send`] or [`Transport::receive`].
-    pub unsafe fn post(&mut self, transfer: Transfer, direction: Direction) -> Result<Posted> {
-        let Some(index) = self.owner.slots.take(transfer.stream, direction) else {
-            return Ok(Posted::Busy);
-        };
-        // SAFETY: guaranteed by the caller.
-        let posted = unsafe { self.post_in(index, transfer, direction) };
-        match posted {
-            Ok(Posted::Pending) => self.owner.slots.get(index).transfer = Some(transfer),
-            _ => self.owner.slots.release(index),
-        }
-        posted
-    }
-
-    /// # Safety
-    /// As for [`Self::post`].
-    unsafe fn post_in(&mut self, index: usize, transfer: Transfer, direction: Direction) -> Result<Posted> {
-        let Transfer { peer, stream, tag, .. } = transfer;
-        let port = if self.owner.quirks.endpoint_per_stream { stream as usize } else { 0 };
-        let (endpoint, context) = (self.owner.ports[port].endpoint.get(), self.owner.slots.context(index));
-        // SAFETY: the caller vouches for its memory, and the slot is left alone until the completion.
-        let status = unsafe {
-            let ProviderBuffer { buffer, bytes, descriptor } =
-                self.owner.prepare_buffer(index, port, transfer, direction)?;
-            let calls = &*(*endpoint).tagged;
-            match direction {
-                Direction::Send => {
-                    let target = self.peers.resolve(peer, &self.owner.ports, port)?;
-                    let tag = self.tags.on_wire(tag, self.rank.unwrap_or(0), stream);
-                    (calls.send)(endpoint, buffer, bytes, descriptor, target, tag, context)
-                }
-                Direction::Receive => {
-                    let tag = self.tags.on_wire(tag, peer, stream);
-                    (calls.recv)(endpoint, buffer, bytes, descriptor, sys::FI_ADDR_UNSPEC, tag, 0, context)
-                }
-            }
-        };
-        match -status as i32 {
-            0 => Ok(Posted::Pending),
-            code if code == sys::FI_EAGAIN || code == libc::ENOMEM && self.owner.quirks.full_is_enomem => {
-                self.refused = true;
-                Ok(Posted::Busy)
-            }
-            code => Err(self.lost(peer, direction, code)),
-        }
-    }
-
-    /// Ends the transfer with that context. `result` is the length of a receive, or an error code.
-    fn finish(&mut self, context: usize, result: Result<usize, i32>) -> Result<Completion> {
-        let Some((index, transfer)) = self.owner.slots.pending(context) else {
-            return Err(match result {
-                Ok(_) => error!(Internal, "libfabric finished a transfer that was not pending"),
-                Err(code) => failure("make progress", code),
-            });
-        };
-        let direction = self.owner.slots.direction(index);
-        let outcome = match (direction, result) {
-            (Direction::Send, Ok(_)) => Ok(()),
-            (Direction::Receive, Ok(bytes)) if bytes <= transfer.bytes => {
-                let slot = self.owner.slots.get(index);
-                if slot.uses_bounce && bytes > 0 {
-                    // SAFETY: the provider has written these bytes, and the caller's memory has room.
-                    unsafe { transfer.address.copy_from_nonoverlapping(slot.bounce.as_ptr(), bytes) };
-                }
-                Ok(())
-            }
-            (Direction::Receive, Ok(_) | Err(sys::FI_ETRUNC)) => Err(Fault::Unexpected),
-            (_, Err(code)) => Err(Fault::Lost(self.lost(transfer.peer, direction, code))),
-        };
-        self.owner.slots.release(index);
-        Ok(Completion { token: transfer.token, outcome })
-    }
-
-    /// Makes progress, and reports each transfer that has finished, with its length if it is a receive.
-    #[inline]
-    pub fn collect(&mut self, mut report: impl FnMut(Completion, usize)) -> Result<()> {
-        let mut room = [sys::fi_cq_msg_entry::default(); BATCH];
-        loop {
-            match self.owner.domain.read(&mut room)? {
-                Events::Finished(entries) => {
-                    for entry in entries {
-                        report(self.finish(entry.op_context, Ok(entry.len))?, entry.len);
-                    }
-                    if entries.len() < BATCH {
-                        return Ok(());
-                    }
-                }
-                Events::Failed(entry)
-                    if entry.op_context == 0 && self.owner.quirks.reports_spurious_errors => {}
-                // shm (2.6) negates some codes.
-                Events::Failed(entry) => report(self.finish(entry.op_context, Err(entry.err.abs()))?, 0),
-            }
-        }
-    }
-
-    /// Whether `peer` may have received a message whose acknowledgement is still on its way. The same
-    /// acknowledgements mean that all of the peer's own finished sends are here.
-    pub fn awaits_acknowledgement(&self, peer: usize, stream: Stream) -> bool {
-        !self.owner.quirks.shares_mappings && self.owner.slots.has_pending_send(peer, stream)
-    }
-
-    #[cold]
-    fn lost(&self, peer: usize, direction: Direction, code: i32) -> Error {
-        let verb = if direction == Direction::Send { "send" } else { "receive" };
-        let action = match (self.rank, direction) {
-            (None, _) => verb.into(),
-            (_, Direction::Send) => format!("{verb} to rank {peer}"),
-            (_, Direction::Receive) => format!("{verb} from rank {peer}"),
-        };
-        match code {
-            libc::ENOMEM | libc::EINVAL | libc::EFAULT => failure(&action, code),
-            _ => error!(RankLost, "libfabric cannot {action}: {}", explain(code)),
-        }
+    unsafe fn post(&mut self, transfer: Transfer, sends: bool) -> Result<Posted> {
+        let rail = self.rotations.get_mut(transfer.peer).map_or(0, |Rotation { rails, next }| {
+            let next = &mut next[transfer.stream as usize][usize::from(sends)];
+            std::mem::replace(next, (*next + 1) % *rails)
+        });
+        // SAFETY: guaranteed by the caller. Dropping the transport stops its channels.
+        unsafe { self.rails.0[usize::from(rail)].post(transfer, sends) };
+        Ok(Posted::Pending)
     }
 }
 
-// SAFETY: a transfer is reported once, when the provider has done with it, or is given up by `abandon`.
+// SAFETY: a channel reports a transfer once, when the NIC has finished with it, and `abandon` stops every channel.
 unsafe impl Transport for OfiTransport {
     unsafe fn send(&mut self, transfer: Transfer) -> Result<Posted> {
         // SAFETY: guaranteed by the caller.
-        unsafe { self.post(transfer, Direction::Send) }
+        unsafe { self.post(transfer, true) }
     }
 
     unsafe fn receive(&mut self, transfer: Transfer) -> Result<Posted> {
         // SAFETY: guaranteed by the caller.
-        unsafe { self.post(transfer, Direction::Receive) }
+        unsafe { self.post(transfer, false) }
     }
 
     fn poll(&mut self, finished: &mut Vec<Completion>) -> Result<bool> {
-        let before = finished.len();
-        self.collect(|completion, _| finished.push(completion))?;
-        Ok(finished.len() > before)
+        let mut has_moved = false;
+        for rail in &self.rails.0 {
+            has_moved |= rail.poll(|each| finished.push(each.completion))?;
+        }
+        Ok(has_moved)
     }
 
     fn rest(&mut self) -> Rest {
-        // No completion announces that a connection is ready, or that the provider has room again.
-        if mem::take(&mut self.refused) || self.owner.domain.wakeup().is_none() {
-            return Rest::Briefly;
-        }
-        match -self.owner.domain.try_wait() {
-            0 => Rest::UntilWoken,
-            sys::FI_EAGAIN => Rest::No,
-            _ => Rest::Briefly,
-        }
+        self.rails
+            .0
+            .iter()
+            .map(Channel::rest)
+            .find(|&rest| rest != Rest::UntilWoken)
+            .unwrap_or(Rest::UntilWoken)
     }
 
-    fn wakeup(&self) -> Option<BorrowedFd<'_>> {
-        self.owner.domain.wakeup()
+    fn set_waker(&mut self, waker: Waker) {
+        self.rails.0.iter().for_each(|rail| rail.set_waker(waker.clone()));
     }
 
     unsafe fn register(&mut self, address: *mut u8, bytes: usize) -> Result<()> {
         // SAFETY: guaranteed by the caller.
-        unsafe { self.owner.register(address, bytes) }
+        self.rails.0.iter().try_for_each(|rail| unsafe { rail.register(address, bytes) })
     }
 
-    fn delivery(&mut self, peer: usize, stream: Stream) -> Result<Delivery> {
-        Ok(if self.awaits_acknowledgement(peer, stream) { Delivery::Unknown } else { Delivery::Ended })
+    fn deregister(&mut self, address: *mut u8, bytes: usize) {
+        self.rails.0.iter().for_each(|rail| rail.deregister(address, bytes));
+    }
+
+    fn delivery(&mut self, peer: usize, _: Stream) -> Result<Delivery> {
+        let mut deliveries = self.rails.0.iter().map(|rail| rail.delivery(peer as u32));
+        Ok(deliveries.find(|&delivery| delivery != Delivery::Ended).unwrap_or(Delivery::Ended))
+    }
+
+    fn drain(&self) -> Option<Arc<dyn Drain>> {
+        self.rails.0[0].node.lock().fabric.quirks().is_tcp.then(|| Arc::clone(&self.rails) as _)
     }
 
     fn abandon(&mut self) {
-        self.owner.abandon();
+        self.rails.0.iter().for_each(Channel::stop);
+    }
+}
+
+impl Drop for OfiTransport {
+    /// A [`Drain`] may keep the channels.
+    fn drop(&mut self) {
+        self.abandon();
+    }
+}
+
+impl Drain for Rails {
+    fn shut_down(&self) {
+        self.0.iter().for_each(|rail| rail.say_goodbye(true));
+    }
+
+    /// The provider does not say how many bytes are missing.
+    fn unacknowledged(&self) -> Vec<(usize, usize)> {
+        let mut missing = Vec::new();
+        for rail in &self.0 {
+            // After an error, nothing more will arrive.
+            let _ =
+                rail.inspect(|peer| missing.extend(peer.awaits_goodbye.then_some((peer.rank() as usize, 1))));
+        }
+        missing
     }
 }

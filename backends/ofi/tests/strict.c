@@ -1,11 +1,12 @@
-// A libfabric.so.1 that makes the real one, at REAL_LIBRARY, as demanding as a hardware provider.
+// A libfabric.so.1 that makes the real one, at REAL_LIBRARY, as demanding as efa and cxi together.
 //
-// It asks for FI_CONTEXT2, FI_MR_LOCAL and FI_MR_ENDPOINT, matches 48 tag bits, and aborts at the first
-// broken rule. Registrations are kept here, and never reach the real provider.
+// It has no connected endpoints, asks for FI_CONTEXT2, FI_MR_LOCAL and FI_MR_ENDPOINT, reports completions out of
+// order, and aborts at the first broken rule.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <pthread.h>
-#include <rdma/fi_tagged.h>
+#include <rdma/fi_rma.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,10 +23,13 @@
     } while (0)
 #define ORIGINAL(table) ((table)[1])
 
-enum { DEMANDS = FI_MR_LOCAL | FI_MR_ENDPOINT | FI_MR_VIRT_ADDR };
+enum { DEMANDS = FI_MR_LOCAL | FI_MR_ENDPOINT };
+
+// Tests read these.
+atomic_size_t strict_registrations, strict_written_bytes;
 
 struct region {
-    struct fid_mr mr;
+    struct fid_mr mr, *real;
     struct region *next;
     struct fid *domain, *endpoint;
     const char *start, *end;
@@ -44,6 +48,15 @@ _Static_assert(sizeof(struct context) == sizeof(struct fi_context2), "a context 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct region *regions;
 
+// Returns `wanted` if it is open.
+static struct region *find(const void *wanted) {
+    pthread_mutex_lock(&lock);
+    struct region *region = regions;
+    while (region && region != wanted) region = region->next;
+    pthread_mutex_unlock(&lock);
+    return region;
+}
+
 static int region_close(struct fid *fid) {
     struct region *region = (struct region *)fid, **link = &regions;
     REQUIRE(region->transfers == 0 || region->closing);
@@ -51,8 +64,8 @@ static int region_close(struct fid *fid) {
     while (*link != region) link = &(*link)->next;
     *link = region->next;
     pthread_mutex_unlock(&lock);
-    free(region);
-    return 0;
+    // The region itself stays, for contexts that still name it.
+    return fi_close(&region->real->fid);
 }
 
 static int region_bind(struct fid *fid, struct fid *endpoint, uint64_t flags) {
@@ -67,6 +80,7 @@ static int region_control(struct fid *fid, int command, void *argument) {
     REQUIRE(command == FI_ENABLE && !argument && region->endpoint);
     region->enabled = true;
     region->mr.mem_desc = region;
+    region->mr.key = fi_mr_key(region->real);
     return 0;
 }
 
@@ -78,31 +92,30 @@ static int region_open(struct fid *domain, const void *start, size_t bytes, uint
     // As if the provider used some keys itself.
     if (key % 5 == 0) return -FI_ENOKEY;
 
+    struct fid_mr *real;
+    int status = ORIGINAL(((struct fid_domain *)domain)->mr).reg(domain, start, bytes, access, 0, key, 0, &real, NULL);
+    if (status) return status;
     struct region *region = calloc(1, sizeof *region);
-    region->mr = (struct fid_mr){.fid = {FI_CLASS_MR, context, &ops}, .key = key};
-    region->domain = domain;
-    region->start = start;
-    region->end = region->start + bytes;
-    region->access = access;
+    *region = (struct region){.mr = {.fid = {FI_CLASS_MR, context, &ops}, .key = FI_KEY_NOTAVAIL},
+                              .real = real,
+                              .domain = domain,
+                              .start = start,
+                              .end = (const char *)start + bytes,
+                              .access = access};
     pthread_mutex_lock(&lock);
-    for (struct region *other = regions; other; other = other->next)
-        REQUIRE(other->domain != domain || other->mr.key != key);
     region->next = regions;
     regions = region;
     pthread_mutex_unlock(&lock);
+    strict_registrations++;
     *out = &region->mr;
     return 0;
 }
 
 static void begin(struct fid_ep *endpoint, const char *start, size_t bytes, void *descriptor, uint64_t access,
-                  uint64_t tag, struct context *context) {
-    pthread_mutex_lock(&lock);
-    struct region *region = regions;
-    while (region && region != descriptor) region = region->next;
-    pthread_mutex_unlock(&lock);
+                  struct context *context) {
+    struct region *region = find(descriptor);
     REQUIRE(region && region->enabled && region->endpoint == &endpoint->fid && (region->access & access));
     REQUIRE(region->start <= start && start + bytes <= region->end);
-    REQUIRE(tag >> 48 == 0);
     REQUIRE(context && context->self[0] != context);
     region->transfers++;
     context->region = region;
@@ -115,20 +128,38 @@ static void end(struct context *context) {
     *context = (struct context){0};
 }
 
-static ssize_t tagged_send(struct fid_ep *endpoint, const void *start, size_t bytes, void *descriptor,
-                           fi_addr_t peer, uint64_t tag, void *context) {
-    begin(endpoint, start, bytes, descriptor, FI_SEND, tag, context);
-    ssize_t status = ORIGINAL(endpoint->tagged).send(endpoint, start, bytes, NULL, peer, tag, context);
+static ssize_t posted(ssize_t status, void *context) {
     if (status) end(context);
     return status;
 }
 
-static ssize_t tagged_receive(struct fid_ep *endpoint, void *start, size_t bytes, void *descriptor,
-                              fi_addr_t peer, uint64_t tag, uint64_t ignore, void *context) {
-    begin(endpoint, start, bytes, descriptor, FI_RECV, tag, context);
-    ssize_t status = ORIGINAL(endpoint->tagged).recv(endpoint, start, bytes, NULL, peer, tag, ignore, context);
-    if (status) end(context);
-    return status;
+static ssize_t send(struct fid_ep *endpoint, const void *start, size_t bytes, void *descriptor, fi_addr_t peer,
+                    void *context) {
+    begin(endpoint, start, bytes, descriptor, FI_SEND, context);
+    return posted(ORIGINAL(endpoint->msg).send(endpoint, start, bytes, NULL, peer, context), context);
+}
+
+static ssize_t send_message(struct fid_ep *endpoint, const struct fi_msg *message, uint64_t flags) {
+    struct fi_msg plain = *message;
+    plain.desc = NULL;
+    REQUIRE(message->iov_count == 1);
+    begin(endpoint, plain.msg_iov->iov_base, plain.msg_iov->iov_len, *message->desc, FI_SEND, plain.context);
+    return posted(ORIGINAL(endpoint->msg).sendmsg(endpoint, &plain, flags), plain.context);
+}
+
+static ssize_t receive(struct fid_ep *endpoint, void *start, size_t bytes, void *descriptor, fi_addr_t peer,
+                       void *context) {
+    begin(endpoint, start, bytes, descriptor, FI_RECV, context);
+    return posted(ORIGINAL(endpoint->msg).recv(endpoint, start, bytes, NULL, peer, context), context);
+}
+
+static ssize_t write_with_data(struct fid_ep *endpoint, const void *start, size_t bytes, void *descriptor,
+                               uint64_t data, fi_addr_t peer, uint64_t address, uint64_t key, void *context) {
+    REQUIRE(data <= UINT32_MAX && key != FI_KEY_NOTAVAIL);
+    begin(endpoint, start, bytes, descriptor, FI_WRITE, context);
+    ssize_t status = ORIGINAL(endpoint->rma).writedata(endpoint, start, bytes, NULL, data, peer, address, key, context);
+    if (!status) strict_written_bytes += bytes;
+    return posted(status, context);
 }
 
 // Like cxi, refuses while regions are bound.
@@ -146,17 +177,29 @@ static int endpoint_open(struct fid_domain *domain, struct fi_info *info, struct
     int status = ORIGINAL(domain->ops).endpoint(domain, info, out, context);
     info->domain_attr->mr_mode |= DEMANDS;
     if (status) return status;
-    OWN_TABLE((*out)->tagged);
+    OWN_TABLE((*out)->msg);
+    OWN_TABLE((*out)->rma);
     OWN_TABLE((*out)->fid.ops);
-    (*out)->tagged->send = tagged_send;
-    (*out)->tagged->recv = tagged_receive;
+    (*out)->msg->send = send;
+    (*out)->msg->sendmsg = send_message;
+    (*out)->msg->recv = receive;
+    // Writes arrive in any order, so one without data could never be known to have arrived.
+    (*out)->rma->write = NULL;
+    (*out)->rma->writedata = write_with_data;
     (*out)->fid.ops->close = endpoint_close;
     return 0;
 }
 
-static ssize_t queue_read(struct fid_cq *queue, void *entries, size_t room) {
-    ssize_t count = ORIGINAL(queue->ops).read(queue, entries, room);
-    for (ssize_t index = 0; index < count; index++) end(((struct fi_cq_msg_entry *)entries)[index].op_context);
+static ssize_t queue_read(struct fid_cq *queue, void *room, size_t most) {
+    struct fi_cq_data_entry *entries = room;
+    ssize_t count = ORIGINAL(queue->ops).read(queue, entries, most);
+    for (ssize_t index = 0; index < count; index++)
+        if (!(entries[index].flags & FI_REMOTE_WRITE)) end(entries[index].op_context);
+    for (ssize_t index = 0; index < count / 2; index++) {
+        struct fi_cq_data_entry first = entries[index];
+        entries[index] = entries[count - 1 - index];
+        entries[count - 1 - index] = first;
+    }
     return count;
 }
 
@@ -168,7 +211,7 @@ static ssize_t queue_read_error(struct fid_cq *queue, struct fi_cq_err_entry *en
 
 static int queue_open(struct fid_domain *domain, struct fi_cq_attr *attributes, struct fid_cq **out,
                       void *context) {
-    REQUIRE(attributes->format == FI_CQ_FORMAT_MSG);
+    REQUIRE(attributes->format == FI_CQ_FORMAT_DATA);
     int status = ORIGINAL(domain->ops).cq_open(domain, attributes, out, context);
     if (status) return status;
     OWN_TABLE((*out)->ops);
@@ -209,13 +252,13 @@ int fi_fabric(struct fi_fabric_attr *attributes, struct fid_fabric **out, void *
 
 int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t flags,
                const struct fi_info *hints, struct fi_info **out) {
-    int accepted = DEMANDS | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_HMEM;
+    int accepted = DEMANDS | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_HMEM;
     REQUIRE((hints->domain_attr->mr_mode & accepted) == accepted && (hints->mode & FI_CONTEXT2));
+    if (hints->ep_attr->type != FI_EP_RDM) return -FI_ENODATA;
     int status = REAL(fi_getinfo, "FABRIC_1.3")(version, node, service, flags, hints, out);
     for (struct fi_info *info = status ? NULL : *out; info; info = info->next) {
         info->mode |= FI_CONTEXT2;
         info->domain_attr->mr_mode |= DEMANDS;
-        info->ep_attr->mem_tag_format = 0xaaaaaaaaaaaa;
     }
     return status;
 }

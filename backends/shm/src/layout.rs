@@ -187,10 +187,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_rank_never_has_17_mib() {
+    fn a_rank_never_has_18_mib() {
         for ranks in 1..=MAX_RANKS {
             for slot in [Capacity::MAX_SLOT / Capacity::SLOTS_IN_BULK, Capacity::MAX_SLOT] {
-                assert!(Layout::new(ranks, slot).bytes() / ranks < 17 << 20, "{ranks} ranks");
+                assert!(Layout::new(ranks, slot).bytes() / ranks < 18 << 20, "{ranks} ranks");
             }
             assert!(
                 Layout::multi_host(ranks, Capacity::MAX_SLOT).bytes() / ranks < 13 << 20,

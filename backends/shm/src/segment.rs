@@ -83,6 +83,11 @@ impl Segment {
         (self.at(0), self.layout.bytes().next_multiple_of(rustix::param::page_size()))
     }
 
+    /// The first byte of this rank's outbox, and the length of its pages.
+    pub fn own_outbox_pages(&self) -> (*mut u8, usize) {
+        (self.at(self.layout.outbox_start(self.rank)), self.layout.outbox_stride())
+    }
+
     /// The rank that this mapping belongs to.
     #[inline(always)]
     pub fn rank(&self) -> usize {

@@ -1,11 +1,13 @@
 //! One end of a connection, and its requests.
 
+use std::sync::Once;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use oxccl_backend::{Error, Result, error};
 use oxccl_ofi::Pair;
 
 use crate::liveness::PeerMonitor;
+use crate::log;
 
 /// `NCCL_NET_MAX_REQUESTS`.
 pub const MAX_REQUESTS: usize = 32;
@@ -109,23 +111,22 @@ impl Connection {
             let posted = unsafe {
                 match kind {
                     RequestKind::Send => pair.send(span.address, span.bytes, token),
-                    RequestKind::Receive => pair.receive(span.address, span.bytes, token),
+                    RequestKind::Receive => {
+                        pair.receive(span.address, span.bytes, token);
+                        Ok(())
+                    }
                     RequestKind::PolledReceive => {
                         request.bounce.reserve(span.bytes.div_ceil(8));
-                        pair.receive(request.bounce.as_mut_ptr().cast(), span.bytes, token)
+                        pair.receive(request.bounce.as_mut_ptr().cast(), span.bytes, token);
+                        Ok(())
                     }
                 }
             };
-            match posted {
-                Ok(true) => {
-                    request.state = State::Pending(kind, span);
-                    return Ok(Some(index));
-                }
-                Ok(false) => {}
-                Err(cause) => return Err(self.fail(&cause)),
-            }
+            posted.map_err(|cause| self.fail(&cause))?;
+            self.requests[index].state = State::Pending(kind, span);
+            return Ok(Some(index));
         }
-        // NCCL may have no request to test, and only a poll makes room.
+        // It reports the error that has closed the connection, if one has.
         self.poll().map(|()| None)
     }
 
@@ -144,8 +145,13 @@ impl Connection {
     /// # Safety
     /// The memory stays valid until it is deregistered, or this is dropped.
     pub unsafe fn register(&mut self, span: Span) -> Result<()> {
+        let pair = self.pair.as_mut().map_err(|cause| cause.clone())?;
         // SAFETY: guaranteed by the caller.
-        unsafe { self.pair.as_mut().map_err(|cause| cause.clone())?.register(span.address, span.bytes) }
+        if let Err(cause) = unsafe { pair.register(span.address, span.bytes) } {
+            static WARNING: Once = Once::new();
+            WARNING.call_once(|| log::warn(&format!("messages are copied, which is slower: {cause}")));
+        }
+        Ok(())
     }
 
     /// Afterwards nothing touches the memory. NCCL frees it next, even if it has aborted with requests pending.
@@ -156,8 +162,7 @@ impl Connection {
             self.fail(&error!(InvalidUsage, "memory was deregistered while a request used it"));
         }
         if let Ok(pair) = &mut self.pair {
-            // SAFETY: no pending request uses it.
-            unsafe { pair.deregister(span.address, span.bytes) };
+            pair.deregister(span.address, span.bytes);
         }
     }
 
@@ -168,7 +173,7 @@ impl Connection {
             is_idle = false;
         });
         if is_idle {
-            outcome = outcome.and_then(|()| self.monitor.note_idleness(|| pair.awaits_acknowledgement()));
+            outcome = outcome.and_then(|()| self.monitor.note_idleness(|| pair.may_finish()));
         } else {
             self.monitor.note_progress();
         }
@@ -191,7 +196,10 @@ impl Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         let is_pending = |request: &Request| matches!(request.state, State::Pending(..));
-        if self.pair.is_ok() && !self.requests.iter().any(is_pending) {
+        if let Ok(pair) = &self.pair
+            && !self.requests.iter().any(is_pending)
+        {
+            pair.say_goodbye();
             self.monitor.say_goodbye();
         }
     }

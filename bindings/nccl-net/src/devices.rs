@@ -3,20 +3,17 @@
 use std::ffi::{CString, c_int};
 use std::fs;
 use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
 use std::sync::OnceLock;
 
 use oxccl_backend::{Error, Result, error};
 use oxccl_ofi::{Nic, Options, PairEndpoint};
 
-use crate::connection::MAX_REQUESTS;
 use crate::settings;
 
 /// What a NIC is taken to have if it does not say, in Mbit/s.
 const SPEED_OF_SOCKETS: c_int = 10_000;
 const SPEED_OF_FABRICS: c_int = 100_000;
-
-/// Lengths come back to NCCL as `int`.
-const LONGEST_MESSAGE: usize = 1 << 30;
 
 pub struct Device {
     pub name: CString,
@@ -24,7 +21,6 @@ pub struct Device {
     pub pci_path: Option<CString>,
     /// In Mbit/s.
     pub speed: c_int,
-    pub longest_message: usize,
     pub description: String,
     pub options: Options,
 }
@@ -43,36 +39,27 @@ impl Device {
     }
 
     pub fn open(&self) -> Result<PairEndpoint> {
-        PairEndpoint::open(&self.options, MAX_REQUESTS)
+        PairEndpoint::open(&self.options)
     }
 
     fn find() -> Result<Vec<Self>> {
         let interfaces = settings::interfaces()?;
         let options = settings::options(&interfaces[0])?;
         let mut devices = Vec::new();
-        for (local_rank, nic) in Nic::all(&options)?.into_iter().enumerate() {
+        for nic in Nic::all(&options)? {
             match nic {
                 Nic::Sockets => {
                     for interface in &interfaces {
                         let options = Options { address: interface.address, ..options.clone() };
-                        let folder = format!("/sys/class/net/{}", interface.name);
-                        let speed = leading_number(&format!("{folder}/speed")).unwrap_or(SPEED_OF_SOCKETS);
+                        let folder = Path::new("/sys/class/net").join(&interface.name);
+                        let speed = positive_number(&folder.join("speed")).unwrap_or(SPEED_OF_SOCKETS);
                         devices.push(Self::probe(&interface.name, &folder, speed, options)?);
                     }
                 }
-                Nic::Named(name) => {
-                    // efa calls its domains "NIC-rdm".
-                    let name = name.strip_suffix("-rdm").unwrap_or(&name);
-                    let class = if name.starts_with("cxi") { "cxi" } else { "infiniband" };
-                    let folder = format!("/sys/class/{class}/{name}");
-                    let gigabits = leading_number(&format!("{folder}/ports/1/rate"));
-                    let speed = gigabits.map_or(SPEED_OF_FABRICS, |rate| rate.saturating_mul(1000));
-                    devices.push(Self::probe(
-                        name,
-                        &folder,
-                        speed,
-                        Options { local_rank, ..options.clone() },
-                    )?);
+                Nic::Named { name, folder, gigabits } => {
+                    let speed = gigabits.map_or(SPEED_OF_FABRICS, |rate| rate as c_int * 1000);
+                    let options = Options { nics: Some(name.clone()), ..options.clone() };
+                    devices.push(Self::probe(&name, &folder, speed, options)?);
                 }
             }
         }
@@ -80,22 +67,19 @@ impl Device {
     }
 
     /// Opens it once, so that one that does not work fails while NCCL can still choose another network.
-    fn probe(name: &str, folder: &str, speed: c_int, options: Options) -> Result<Self> {
-        let endpoint = PairEndpoint::open(&options, MAX_REQUESTS)?;
-        let pci_path = fs::canonicalize(format!("{folder}/device")).ok();
+    fn probe(name: &str, folder: &Path, speed: c_int, options: Options) -> Result<Self> {
+        let endpoint = PairEndpoint::open(&options)?;
+        let pci_path = fs::canonicalize(folder.join("device")).ok();
         Ok(Self {
             name: CString::new(name).unwrap_or_default(),
             pci_path: pci_path.and_then(|path| CString::new(path.into_os_string().into_vec()).ok()),
             speed,
-            longest_message: endpoint.longest_message().min(LONGEST_MESSAGE),
             description: endpoint.describe(),
             options,
         })
     }
 }
 
-/// The positive whole number with which a file starts.
-fn leading_number(path: &str) -> Option<c_int> {
-    let text = fs::read_to_string(path).ok()?;
-    text.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok().filter(|&number| number > 0)
+fn positive_number(file: &Path) -> Option<c_int> {
+    fs::read_to_string(file).ok()?.trim().parse().ok().filter(|&number| number > 0)
 }

@@ -7,27 +7,23 @@ use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::transport::{Key, MAX_ADDRESS};
 use oxccl_backend::{Error, Result, error};
-use oxccl_ofi::PairEndpoint;
+use oxccl_ofi::{Pair, PairEndpoint};
 use oxccl_os::net::{self, Socket, WireAddress};
 
 use crate::connection::{Connection, RequestKind, Span};
 use crate::devices::Device;
 use crate::liveness::PeerMonitor;
-use crate::log;
 
 /// Ends in the version of the handshake.
-const MAGIC: [u8; 4] = *b"oxN1";
+const MAGIC: [u8; 4] = *b"oxN2";
 
 /// The most unauthenticated connections that one listener keeps.
 const MAX_PENDING: usize = 8;
-
-/// After this, a fabric that has carried nothing is worth a warning.
-const LONG_WAIT: Duration = Duration::from_secs(30);
 
 /// What a sender needs to find a listener.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -88,13 +84,13 @@ impl HandshakeSocket {
     }
 
     fn into_probe(self, endpoint: PairEndpoint, kind: RequestKind) -> Result<Probe> {
-        let Hello { key, length, address } = self.hello;
+        let Hello { length, address, .. } = self.hello;
         let monitor = PeerMonitor::new(self.inner)?;
         let pair = endpoint
-            .connect(&address[..length.into()], key)
+            .connect(&address[..length.into()])
             .map_err(|cause| Error::new(cause.kind(), monitor.with_peer(cause.message())))?;
-        let connection = Box::new(Connection::new(pair, monitor));
-        Ok(Probe { connection, kind, request: None, warn_at: Some(Instant::now() + LONG_WAIT) })
+        let (nic, connection) = (pair.nic().into(), Box::new(Connection::new(pair, monitor)));
+        Ok(Probe { connection, kind, request: None, nic, start: Instant::now() })
     }
 }
 
@@ -103,22 +99,25 @@ struct Probe {
     connection: Box<Connection>,
     kind: RequestKind,
     request: Option<usize>,
-    warn_at: Option<Instant>,
+    nic: String,
+    start: Instant,
 }
 
 impl Probe {
     fn is_done(&mut self) -> Result<bool> {
-        if self.warn_at.take_if(|time| *time < Instant::now()).is_some() {
-            let advice = "the peer is there, but libfabric has carried nothing for 30 s; check the provider's \
-                          routes and firewalls, or set FI_LOG_LEVEL=info";
-            log::warn(&self.connection.monitor.with_peer(advice));
-        }
         if self.request.is_none() {
             // SAFETY: there is no memory.
             self.request = unsafe { self.connection.post(self.kind, Span::EMPTY) }?;
         }
         let Some(request) = self.request else { return Ok(false) };
-        Ok(self.connection.test(request)?.is_some())
+        let is_done = self.connection.test(request)?.is_some();
+        // The receiver waits for a sender that may be slow to come back. The sender waits only for the NICs.
+        if !is_done && self.kind == RequestKind::Send && self.start.elapsed() > Pair::PROOF_TIME {
+            let (nic, seconds) = (&self.nic, Pair::PROOF_TIME.as_secs());
+            let text = format!("libfabric cannot reach the peer from NIC {nic}: no answer in {seconds} s");
+            return Err(error!(System, "{}", self.connection.monitor.with_peer(&text)));
+        }
+        Ok(is_done)
     }
 }
 

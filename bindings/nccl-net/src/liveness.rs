@@ -57,17 +57,16 @@ impl PeerMonitor {
     }
 
     /// Called after a poll that finished nothing. It fails if nothing more will finish. A peer that has said
-    /// goodbye may have received a send that still `awaits_acknowledgement`, which packet loss can delay.
-    pub fn note_idleness(&mut self, awaits_acknowledgement: impl FnOnce() -> bool) -> Result<()> {
+    /// goodbye may have messages or acknowledgements on their way, so that a transfer `may_finish` yet.
+    pub fn note_idleness(&mut self, may_finish: impl FnOnce() -> bool) -> Result<()> {
         let now = Instant::now();
         if now - *self.idle_since.get_or_insert(now) < CHECK_INTERVAL {
             return Ok(());
         }
         self.idle_since = None;
         if let Some((end, since)) = &self.end {
-            let may_finish =
-                self.has_heard_goodbye && now - *since < HOST_TIMEOUT && awaits_acknowledgement();
-            return if may_finish { Ok(()) } else { Err(end.clone()) };
+            let goes_on = self.has_heard_goodbye && now - *since < HOST_TIMEOUT && may_finish();
+            return if goes_on { Ok(()) } else { Err(end.clone()) };
         }
         let end = match (&self.socket).read(&mut [0]) {
             Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(()),

@@ -172,8 +172,8 @@ unsafe fn describe<T>(index: c_int, target: *mut T, convert: fn(PropertiesV9) ->
             offload_version: 0,
             physical_count: 1,
             physical_devices: [index, 0, 0, 0],
-            max_point_to_point_bytes: device.longest_message,
-            max_collective_bytes: device.longest_message,
+            max_point_to_point_bytes: oxccl_ofi::Pair::LONGEST_MESSAGE,
+            max_collective_bytes: oxccl_ofi::Pair::LONGEST_MESSAGE,
         };
         // SAFETY: NCCL has room for it.
         unsafe { target.write(convert(properties)) };

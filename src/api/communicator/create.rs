@@ -128,6 +128,7 @@ impl Communicator {
             blocks: segment.block_pool(segment.rank()),
             spins: spin.is_busy(),
             is_about_to_sleep: false,
+            batch_bytes: 0,
             recorder: trace.and_then(|folder| Recorder::open(folder, settings.trace_size, name, rank, size)),
         };
         let context = Context {

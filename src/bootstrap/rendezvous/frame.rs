@@ -52,14 +52,3 @@ impl Reader {
         }
     }
 }
-
-/// A socket on which these bytes have come so far.
-#[cfg(fuzzing)]
-pub(super) struct Arrived<'a>(pub &'a [u8]);
-
-#[cfg(fuzzing)]
-impl Read for Arrived<'_> {
-    fn read(&mut self, space: &mut [u8]) -> io::Result<usize> {
-        if self.0.is_empty() { Err(io::ErrorKind::WouldBlock.into()) } else { self.0.read(space) }
-    }
-}

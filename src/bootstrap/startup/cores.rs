@@ -44,6 +44,10 @@ impl Cores {
         Self { affinity, quota: quota(Path::new("/sys/fs/cgroup"), &groups).unwrap_or(u64::MAX) }
     }
 
+    pub fn affinity(&self) -> &[u64] {
+        &self.affinity
+    }
+
     fn count(&self) -> usize {
         self.affinity.iter().map(|word| word.count_ones() as usize).sum()
     }

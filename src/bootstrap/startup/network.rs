@@ -1,7 +1,7 @@
 //! The part of a start-up that only several hosts need: choosing a transport, and linking the ranks.
 
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Once, OnceLock};
 
 use crate::config::backends::shm::Ticket;
 use bytemuck::{Pod, Zeroable};
@@ -53,6 +53,20 @@ struct Candidate {
     detail: Text<200>,
 }
 
+impl Candidate {
+    fn of(opened: &Result<Opened>) -> Self {
+        match opened {
+            Ok(Opened { endpoint, flavour, .. }) => {
+                Self { flavour: Text::new(flavour), detail: Text::of_bytes(&endpoint.address()) }
+            }
+            Err(error) => Self { flavour: Text::new(""), detail: Text::new(error.message()) },
+        }
+    }
+}
+
+/// Why this process has fallen back from a network whose hardware it has. Later start-ups do not wait for it again.
+static FALLBACK: OnceLock<(&str, Error)> = OnceLock::new();
+
 /// Everything is open, and every address is known.
 pub(super) struct Plan {
     rank: usize,
@@ -75,6 +89,7 @@ pub(super) fn exchange_addresses(
     joiner: &Joiner<'_>,
     hosts: Hosts,
     ticket: Ticket,
+    (cpus_on_host, index_on_host): (Vec<Vec<u64>>, usize),
 ) -> Result<Plan> {
     const { assert!(MAX_ADDRESS < 200) };
     let (rank, settings, own_ip) = (joiner.rank, joiner.settings, exchange.own_ip());
@@ -82,47 +97,83 @@ pub(super) fn exchange_addresses(
     let options =
         tcp::Options { ip: own_ip, ports: settings.ports.clone(), host_timeout: settings.host_timeout };
     let member = tcp::Member::new(&options, exchange.key()).inspect(|member| own.control = member.address());
-    let site = Site { settings, own_ip, member: &member, index_on_host: hosts.place(rank).1 };
-    let mut candidates: Vec<_> =
-        backends::candidates(settings).map(|network| (network.name, (network.open)(&site))).collect();
-    for ((_, opened), entry) in candidates.iter().zip(&mut own.endpoints) {
-        *entry = match opened {
-            Ok(Opened { endpoint, flavour, .. }) => {
-                Candidate { flavour: Text::new(flavour), detail: Text::of_bytes(&endpoint.address()) }
-            }
-            Err(error) => Candidate { flavour: Text::new(""), detail: Text::new(error.message()) },
+    let site = Site { settings, own_ip, member: &member, index_on_host, cpus_on_host };
+    let open = |network: &'static backends::Network| {
+        let detected = match FALLBACK.get() {
+            _ if settings.transport.is_some() => Ok(()),
+            Some((name, cause)) if *name == network.name => Err(cause.clone()),
+            _ => (network.detect)(),
         };
-    }
-    let peers = all_gather(exchange, own)?;
+        (network, detected.is_ok(), detected.and_then(|()| (network.open)(&site)))
+    };
+    let candidates: Vec<_> = backends::candidates(settings).map(open).collect();
+    own.endpoints
+        .iter_mut()
+        .zip(&candidates)
+        .for_each(|(entry, (.., opened))| *entry = Candidate::of(opened));
+    let mut peers = all_gather(exchange, own)?;
 
     let level = if rank == 0 { Level::Info } else { Level::Debug };
-    let mut rejection = String::new();
-    for (chosen, (name, opened)) in candidates.drain(..).enumerate() {
-        match (find_rejection(&peers, chosen), opened) {
+    let (mut rejection, last) = (String::new(), candidates.len() - 1);
+    for (chosen, (&backends::Network { name, needs_proof, .. }, is_detected, mut opened)) in
+        candidates.into_iter().enumerate()
+    {
+        if needs_proof && find_rejection(&peers, chosen).is_none() {
+            opened = opened.and_then(|opened| prove(opened, rank, &hosts, &peers, chosen));
+            let proved = all_gather(exchange, Candidate::of(&opened))?;
+            peers.iter_mut().zip(proved).for_each(|(peer, candidate)| peer.endpoints[chosen] = candidate);
+        }
+        let reason = match (find_rejection(&peers, chosen), opened) {
             (None, Ok(Opened { endpoint, link, .. })) => {
                 let (others, description) = (hosts.count() - 1, format!("{name}: {}", endpoint.describe()));
                 let plural = if others == 1 { "" } else { "s" };
                 log!(level, "rank {rank} reaches {others} other host{plural} by {description}");
+                let (member, endpoint, key) = (member.map(Some), Some(endpoint), exchange.key());
                 return Ok(Plan {
                     rank,
                     hosts,
                     peers,
-                    member: member.map(Some),
-                    endpoint: Some(endpoint),
+                    member,
+                    endpoint,
                     chosen,
                     link,
-                    key: exchange.key(),
+                    key,
                     own_ip,
                     description,
                 });
             }
-            (reason, _) => {
-                rejection = format!("the {name} transport is of no use: {}", reason.unwrap_or_default())
-            }
+            (reason, _) => reason.unwrap_or_default(),
+        };
+        rejection = format!("the {name} transport is of no use: {reason}");
+        let is_fallback =
+            is_detected && chosen < last && FALLBACK.set((name, error!(System, "{reason}"))).is_ok();
+        match is_fallback && rank == 0 {
+            true => log!(Level::Warn, "{rejection}; a slower transport takes its place"),
+            false => log!(level, "{rejection}"),
         }
-        log!(level, "{rejection}");
     }
     Err(Error::new(ErrorKind::System, rejection))
+}
+
+/// Tries two ranks of the next host. Those pairs join all ranks, so if each pair can talk then all NICs are on one network.
+fn prove(
+    mut opened: Opened,
+    rank: usize,
+    hosts: &Hosts,
+    peers: &[PeerAddresses],
+    candidate: usize,
+) -> Result<Opened> {
+    let (host, index) = hosts.place(rank);
+    let next = hosts.members((host + 1) % hosts.count());
+    let partners = [index, index + 1].map(|index| next[index % next.len()]);
+    if let Some(cause) = opened
+        .endpoint
+        .prove(&partners.map(|peer| (peer, peers[peer].endpoints[candidate].detail.bytes())))?
+    {
+        static WARNING: Once = Once::new();
+        WARNING.call_once(|| log!(Level::Warn, "rank {rank} goes on with fewer NICs: {cause}"));
+    }
+    Ok(opened)
 }
 
 fn find_rejection(peers: &[PeerAddresses], candidate: usize) -> Option<String> {

@@ -83,6 +83,12 @@ pub(super) fn compare_settings(peers: &[PeerInfo]) -> Result<()> {
     Ok(())
 }
 
+/// The CPUs of each rank that shares a kernel with `rank`, and so its NICs, and the index of `rank` among them.
+pub(super) fn cpus_on_host(peers: &[PeerInfo], rank: usize) -> (Vec<Vec<u64>>, usize) {
+    let cpus = co_located(peers, rank).map(|cores| cores.affinity().into()).collect();
+    (cpus, co_located(&peers[..=rank], rank).count() - 1)
+}
+
 /// Whether the ranks that share a kernel with `rank` are more than their cores.
 pub(super) fn is_crowded(peers: &[PeerInfo], rank: usize) -> bool {
     co_located(peers, rank).count() > cores::usable(co_located(peers, rank))

@@ -36,9 +36,9 @@ const LOCAL_TRANSPORT_NAME: &str = "shm";
 
 /// The transports between hosts. Unless one is named, those that are `automatic` are tried in order.
 pub(crate) static NETWORKS: &[Network] = &[
-    Network { name: "ofi", automatic: true, survives_deaths: true, about: ABOUT_OFI, open: open_ofi },
-    Network { name: "tcp", automatic: true, survives_deaths: true, about: "IPv4 and IPv6", open: open_tcp },
-    Network { name: "mpi", automatic: false, survives_deaths: false, about: ABOUT_MPI, open: open_mpi },
+    Network { detect: detect_ofi, needs_proof: true, ..Network::new("ofi", ABOUT_OFI, open_ofi) },
+    Network::new("tcp", "IPv4 and IPv6", open_tcp),
+    Network { automatic: false, survives_deaths: false, ..Network::new("mpi", ABOUT_MPI, open_mpi) },
 ];
 
 /// The backends of devices. Each opens its vendor's library only when it is asked to list them.
@@ -99,7 +99,25 @@ pub(crate) struct Network {
     /// It can go on without one of its processes, so a communicator can shrink.
     survives_deaths: bool,
     about: &'static str,
+    /// Fails if this host lacks its hardware. It is asked only if no network has been named.
+    pub detect: fn() -> Result<()>,
     pub open: fn(&Site<'_>) -> Result<Opened>,
+    /// It may not reach the hosts that the ranks' own addresses do, so its endpoints are asked to prove it.
+    pub needs_proof: bool,
+}
+
+impl Network {
+    const fn new(name: &'static str, about: &'static str, open: fn(&Site<'_>) -> Result<Opened>) -> Self {
+        Self {
+            name,
+            automatic: true,
+            survives_deaths: true,
+            about,
+            detect: || Ok(()),
+            open,
+            needs_proof: false,
+        }
+    }
 }
 
 /// What a network needs to open an endpoint.
@@ -113,6 +131,9 @@ pub(crate) struct Site<'a> {
     pub member: &'a Result<tcp::Member>,
     #[cfg_attr(not(feature = "ofi"), expect(dead_code, reason = "no other network chooses among NICs"))]
     pub index_on_host: usize,
+    /// For each rank of this host, the CPUs that it may run on, a bit each.
+    #[cfg_attr(not(feature = "ofi"), expect(dead_code, reason = "no other network chooses among NICs"))]
+    pub cpus_on_host: Vec<Vec<u64>>,
 }
 
 pub(crate) struct Opened {
@@ -126,15 +147,19 @@ pub(crate) struct Opened {
 const ABOUT_OFI: &str =
     if cfg!(feature = "ofi") { "libfabric, opened at run time" } else { "libfabric is not in this build" };
 
+fn detect_ofi() -> Result<()> {
+    #[cfg(feature = "ofi")]
+    return oxccl_ofi::require_fast_fabric();
+    #[cfg(not(feature = "ofi"))]
+    Err(error!(System, "{ABOUT_OFI}"))
+}
+
 #[cfg(feature = "ofi")]
 fn open_ofi(site: &Site<'_>) -> Result<Opened> {
-    let fast_only = site.settings.transport.is_none();
-    if fast_only {
-        oxccl_ofi::require_fabric_device()?;
-    }
     let endpoint = oxccl_ofi::OfiEndpoint::open(&oxccl_ofi::Options {
         address: site.own_ip,
-        fast_only,
+        fast_only: site.settings.transport.is_none(),
+        local_cpus: site.cpus_on_host.clone(),
         local_rank: site.index_on_host,
         nics: site.settings.backends.ofi_nics.clone(),
         always_register: site.settings.backends.ofi_register,

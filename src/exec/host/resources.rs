@@ -27,6 +27,8 @@ pub(crate) struct Resources {
     pub spins: bool,
     /// The poller is about to sleep, so whoever it waits for must wake it.
     pub is_about_to_sleep: bool,
+    /// While a batch starts its sends: their bytes in all.
+    pub batch_bytes: usize,
     pub recorder: Option<Recorder>,
 }
 

@@ -9,6 +9,7 @@ use oxccl_backend::transport::{Completion, Delivery, Posted, Rest, Stream, Trans
 
 use super::Progress;
 use super::slow_links::SlowLinks;
+use crate::config::log::{Level, log};
 use crate::control::Control;
 use crate::plan::Topology;
 
@@ -16,8 +17,9 @@ pub(crate) struct Router {
     pub topology: Arc<Topology>,
     pub control: Arc<Control>,
     host: usize,
-    local: ShmTransport,
+    /// Before `local`, which keeps the segment that its transfers may use.
     remote: Box<dyn Transport>,
+    local: ShmTransport,
     /// When it was first noticed that the network has moved nothing since.
     quiet_since: Option<Instant>,
     slow_links: Option<Box<SlowLinks>>,
@@ -83,11 +85,19 @@ impl Router {
         self.remote.probe(peers)
     }
 
+    /// Lets the network use this memory with no copy, if it can.
+    ///
     /// # Safety
-    /// The memory outlives the router.
-    pub unsafe fn register(&mut self, address: *mut u8, bytes: usize) -> Result<()> {
+    /// The memory stays valid until it has been deregistered, or the router is dropped.
+    pub unsafe fn register(&mut self, address: *mut u8, bytes: usize) {
         // SAFETY: by this function's own condition.
-        unsafe { self.remote.register(address, bytes) }
+        if let Err(cause) = unsafe { self.remote.register(address, bytes) } {
+            log!(Level::Info, "{bytes} bytes are copied on their way to the network: {cause}");
+        }
+    }
+
+    pub fn deregister(&mut self, address: *mut u8, bytes: usize) {
+        self.remote.deregister(address, bytes);
     }
 
     pub fn poll(&mut self) -> Result<Progress> {

@@ -4,6 +4,7 @@ use oxccl_backend::transport::{Completion, Fault, Posted, Stream, TAG_MASK, Tran
 use oxccl_backend::{Device, Result, mix};
 
 use super::router::Router;
+use crate::config::backends::shm::Segment;
 use crate::memory::{Block, Bounces, Staging};
 use crate::plan::Topology;
 
@@ -38,12 +39,14 @@ pub(crate) struct Transfers {
 }
 
 impl Transfers {
-    pub fn new(ranks: usize, router: &mut Router) -> Result<Self> {
+    pub fn new(ranks: usize, router: &mut Router, segment: &Segment) -> Self {
         let bytes = Topology::DEPTH * router.topology.workspace;
         let scratch = Block::new(bytes);
-        // SAFETY: the engine drops its router before its queues.
-        unsafe { router.register(scratch.start(), bytes)? };
-        Ok(Self { groups: Default::default(), counts: vec![[0; 2]; ranks], scratch, fault: None })
+        for (address, bytes) in [(scratch.start(), bytes), segment.own_outbox_pages()] {
+            // SAFETY: the engine drops its router before its queues and its segment.
+            unsafe { router.register(address, bytes) };
+        }
+        Self { groups: Default::default(), counts: vec![[0; 2]; ranks], scratch, fault: None }
     }
 
     #[cfg(test)]

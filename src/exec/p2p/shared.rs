@@ -17,8 +17,10 @@ use crate::plan::call::Call;
 /// A shorter message is copied twice in less time than it takes to hear that it has been read in place.
 const MIN_WINDOW_BYTES: usize = 8 << 10;
 
-/// The same for the kernel's copy, which also costs a system call, and pins each page.
+/// The same for the kernel's copy, which also costs a system call, and pins each page. It is for all the sends of a
+/// batch together, whose blocks would spill out of the cache, if each has at least the second.
 const MIN_KERNEL_COPY_BYTES: usize = 512 << 10;
+const MIN_KERNEL_COPY_IN_BATCH: usize = 32 << 10;
 
 /// A message that fits its ring does not wait for a late receiver: its offer is withdrawn after so many polls.
 const OFFER_POLLS: u32 = 512;
@@ -98,7 +100,10 @@ impl RingSender {
         } else if self.fits(resources) && !resources.spins {
             // The receiver is probably not running.
             0
-        } else if is_alone || call.input.bytes < MIN_KERNEL_COPY_BYTES {
+        } else if is_alone
+            || call.input.bytes < MIN_KERNEL_COPY_IN_BATCH
+            || call.input.bytes.max(resources.batch_bytes) < MIN_KERNEL_COPY_BYTES
+        {
             // Two cores that copy side by side are faster than the kernel on one.
             resources.zero_copy.offer(call)
         } else {

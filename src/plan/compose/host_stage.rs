@@ -8,9 +8,6 @@ use crate::plan::host::HostPlan;
 use crate::plan::network::Block;
 use crate::plan::{Buffer, Kind, Link, MIN_ZERO_COPY, Machine, Operand, Step, Steps, Task, link};
 
-/// Where cores lie far apart, a shorter block of an all-gather is better copied for each reader than read in place.
-const MIN_ZERO_COPY_FOR_MANY: usize = 128 << 10;
-
 /// Ranks are named by their indices on the host.
 #[derive(Clone, Copy)]
 pub(super) struct HostStage<'a> {
@@ -85,7 +82,8 @@ impl HostStage<'_> {
             Buffer::Scratch => false,
         };
         let gains_in_place = match kind {
-            Kind::AllGather if whole.machine.has_far_caches => block >= MIN_ZERO_COPY_FOR_MANY,
+            // An owner waits for all who read its block in place, and so is late for the network's next chunk.
+            Kind::AllGather if whole.machine.has_far_caches => false,
             _ => block * if kind.deals() { size } else { 1 } >= MIN_ZERO_COPY,
         };
         // A few senders would take too long to write a copy for each reader.

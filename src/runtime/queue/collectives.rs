@@ -67,7 +67,8 @@ impl Collectives {
     #[inline(always)]
     pub fn start(&mut self, call: &Call, signature: Signature, context: &mut Context) -> Result<()> {
         if let (Some(router), None) = (&mut context.exec.router, &self.executor.transfers) {
-            self.executor.transfers = Some(Box::new(Transfers::new(context.size, router)?));
+            self.executor.transfers =
+                Some(Box::new(Transfers::new(context.size, router, &context.exec.segment)));
         }
         if self.needs_negotiation(call, context) {
             self.negotiation.begin(call, &mut self.program, &mut self.executor, context);

@@ -173,6 +173,7 @@ pub fn replays_that_overlap_another_call_are_named(setup: &Setup) {
             let (comm, streams) = (caller.join_and_warm_up(rank), [&*caller.stream, &*other]);
             let twins = Twins { caller: &caller, comm: &comm, streams, operation: SUM, count };
             let graphs = [0, 1].map(|call| twins.record(call));
+            rank.meet();
             let mut request = None;
             for (call, way) in ways.into_iter().enumerate().filter(|_| rank.index == 0) {
                 match way {

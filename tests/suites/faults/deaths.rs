@@ -161,10 +161,7 @@ fn a_rank_that_has_done_its_part_may_go_in_any_way() {
             }
             rank.hang();
         }
-        // libfabric's software providers finish a send only once its receiver is in the library.
-        if rank.index == 2 || SET_UP.get() != "ofi" {
-            rank.wait_for("gone");
-        }
+        rank.wait_for("gone");
         if rank.index == 2 {
             // Long enough for the root to look at who is still there.
             settle();

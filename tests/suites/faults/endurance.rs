@@ -1,18 +1,14 @@
 //! A long life: memory stays flat.
 
-use std::fs;
 use std::time::Duration;
 
 use oxccl::{Batch, Communicator, Input, Op, Operation};
+use oxccl_tests::process::resident_bytes;
+use oxccl_tests::run_ahead::short_gathers_leave_the_root_s_memory_flat;
 
-use crate::{across_hosts, jobs};
+use crate::{across_hosts, heavy_jobs, jobs};
 
 const CALLS_A_ROUND: usize = 100;
-
-fn resident_bytes() -> usize {
-    let pages = fs::read_to_string("/proc/self/statm").unwrap();
-    pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
-}
 
 /// Blocking, batched, background and refused calls, whose lengths change from round to round.
 fn mixed_calls(comm: &Communicator, round: usize) {
@@ -53,5 +49,13 @@ fn a_million_mixed_calls_leave_memory_flat() {
             let grown = resident_bytes().saturating_sub(before);
             assert!(grown < 256 << 10, "{grown} bytes more after {rounds} rounds");
         })
+    });
+}
+
+#[test]
+fn ranks_that_run_ahead_do_not_fill_the_root_s_memory() {
+    heavy_jobs(3, |job| {
+        job.deadline(Duration::from_secs(600))
+            .run(|rank| short_gathers_leave_the_root_s_memory_flat(&rank.join()));
     });
 }

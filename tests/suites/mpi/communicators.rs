@@ -152,3 +152,9 @@ fn a_communicator_may_outlive_mpi() {
         }
     });
 }
+
+#[test]
+fn ranks_that_run_ahead_do_not_fill_the_root_s_memory() {
+    let job = over_mpi(Job::with_mpi(3)).deadline(Duration::from_secs(600));
+    job.run(|_| oxccl_tests::run_ahead::short_gathers_leave_the_root_s_memory_flat(&from_world().unwrap()));
+}

@@ -2,13 +2,13 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
-use std::ptr;
 
 use oxccl_backend::transport::Stream::{self, Collective, PointToPoint};
 use oxccl_backend::transport::{MAX_TRANSFER, Posted, Transfer};
-use oxccl_testkit::transport::rank::{MOMENT, Message, run, until};
+use oxccl_testkit::transport::rank::{MOMENT, Message, until};
+use oxccl_tests::Job;
 
-use crate::open;
+use crate::{join, run};
 
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
@@ -41,7 +41,7 @@ fn transfer(peer: usize, stream: Stream, tag: u64, memory: &mut [u8], token: usi
 #[ignore = "needs libfabric"]
 fn the_sender_and_the_stream_are_part_of_the_match() {
     let flows = [(1, Collective), (1, PointToPoint), (2, Collective), (2, PointToPoint)];
-    run(&open, 3, |me| {
+    run(3, |me| {
         let rank = me.rank;
         for (flow, (_, stream)) in flows.into_iter().enumerate().filter(|(_, (sender, _))| *sender == rank) {
             let mut byte = [flow as u8];
@@ -63,18 +63,16 @@ fn the_sender_and_the_stream_are_part_of_the_match() {
 #[test]
 #[ignore = "needs libfabric"]
 fn a_stream_that_is_full_leaves_room_for_the_other() {
-    run(&open, 2, |me| {
+    run(2, |me| {
         let peer = 1 - me.rank;
-        // More messages than tcp keeps for receives that have not been posted, but within the stream's share of its queue.
-        (0..80).for_each(|number| _ = me.send(peer, Message::new(number, 8).on(PointToPoint)));
-        let is_busy = |tag| {
-            let empty =
-                Transfer { address: ptr::null_mut(), ..transfer(peer, PointToPoint, tag, &mut [], 1 << 20) };
-            // SAFETY: there is no memory.
-            unsafe { me.transport().receive(empty) }.unwrap() == Posted::Busy
-        };
-        assert!((1..=2000).any(is_busy));
+        let sends: Vec<_> =
+            (0..5000).map(|number| me.send(peer, Message::new(number, 8).on(PointToPoint))).collect();
         me.exchange(peer, Message::new(0, 100_000));
+        me.poll_for(MOMENT);
+        assert!(
+            me.outcome(sends[0]).is_some() && me.outcome(sends[4999]).is_none(),
+            "a window holds some, not all"
+        );
         me.meet();
         me.close();
     });
@@ -83,7 +81,7 @@ fn a_stream_that_is_full_leaves_room_for_the_other() {
 #[test]
 #[ignore = "needs libfabric"]
 fn an_abandoned_send_never_delivers_later_contents() {
-    run(&open, 2, |me| {
+    run(2, |me| {
         me.exchange(1 - me.rank, Message::new(0, 8));
         me.meet();
         let mut memory = vec![if me.rank == 0 { 1 } else { 0 }; MAX_TRANSFER];
@@ -109,27 +107,68 @@ fn an_abandoned_send_never_delivers_later_contents() {
 
 #[test]
 #[ignore = "needs libfabric"]
-fn a_warm_transfer_allocates_nothing() {
-    run(&open, 2, |me| {
+fn warm_transfers_allocate_no_more() {
+    run(2, |me| {
         let (mut outgoing, mut incoming) = (vec![1; 300_000], vec![0; 300_000]);
         let (peer, mut finished, mut warm) = (1 - me.rank, Vec::with_capacity(2), 0);
-        for (round, bytes) in [8, 5000, 300_000].into_iter().cycle().take(30).enumerate() {
-            if round == 3 {
+        for (round, bytes) in [8, 5000, 300_000].into_iter().cycle().take(90).enumerate() {
+            if round == 30 {
                 warm = ALLOCATIONS.get();
             }
             let send = transfer(peer, Collective, round as u64, &mut outgoing[..bytes], 0);
             let receive = transfer(peer, Collective, round as u64, &mut incoming[..bytes], 1);
-            let (transport, mut sent) = (me.transport(), false);
+            let transport = me.transport();
             // SAFETY: both buffers outlive the wait.
-            assert_eq!(unsafe { transport.receive(receive) }.unwrap(), Posted::Pending);
+            let posted = unsafe { [transport.receive(receive).unwrap(), transport.send(send).unwrap()] };
+            assert_eq!(posted, [Posted::Pending; 2]);
             until("both transfers", || {
-                // SAFETY: as above.
-                sent = sent || unsafe { transport.send(send) }.unwrap() == Posted::Pending;
                 transport.poll(&mut finished).unwrap();
                 finished.len() == 2
             });
             assert!(finished.drain(..).all(|completion| completion.outcome.is_ok()));
         }
-        assert_eq!(ALLOCATIONS.get(), warm);
+        // A queue is first needed when a message first comes early, which may be late.
+        assert!(ALLOCATIONS.get() - warm < 10, "{} allocations", ALLOCATIONS.get() - warm);
+    });
+}
+
+/// To abandon a write ends every write of the process, so the other channel's go on in segments.
+#[test]
+#[ignore = "needs libfabric"]
+fn abandoning_writes_leaves_their_memory_alone_and_other_channels_whole() {
+    const PIECES: usize = 8;
+    Job::new(2).run(|process| {
+        let (mut other, peer) = (join(process), 1 - process.index);
+        for round in 0..12 {
+            let mut doomed = join(process);
+            let mut memories = [(); 2].map(|()| vec![process.index as u8 + 1; 2 * PIECES * MAX_TRANSFER]);
+            let mut tokens = Vec::new();
+            for (rank, memory) in [&mut doomed, &mut other].into_iter().zip(&mut memories) {
+                // SAFETY: the memory is left alone until its transfers have finished, or been abandoned.
+                unsafe {
+                    rank.transport().register(memory.as_mut_ptr(), memory.len()).unwrap();
+                    tokens.clear();
+                    for (index, piece) in memory.chunks_mut(MAX_TRANSFER).enumerate() {
+                        let piece =
+                            transfer(peer, Collective, index as u64 / 2, piece, 2 * PIECES * round + index);
+                        tokens.push(rank.submit(piece, index % 2 == 0));
+                    }
+                }
+            }
+            let [abandoned, kept] = &mut memories;
+            // Both ends abandon, one at once and one later.
+            (0..round * (1 + 20 * ((round + peer) % 2))).for_each(|_| _ = doomed.poll());
+            doomed.transport().abandon();
+            abandoned.fill(9);
+            tokens.into_iter().for_each(|token| other.wait(token).unwrap());
+            process.meet();
+            other.transport().deregister(kept.as_mut_ptr(), kept.len());
+            let received = kept.chunks(MAX_TRANSFER).skip(1).step_by(2);
+            assert!(
+                received.into_iter().all(|piece| piece == vec![peer as u8 + 1; MAX_TRANSFER]),
+                "round {round}"
+            );
+            assert!(*abandoned == vec![9; abandoned.len()], "round {round}");
+        }
     });
 }

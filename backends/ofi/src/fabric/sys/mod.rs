@@ -40,14 +40,20 @@ type Pointer = *mut c_void;
 type Unused = usize;
 
 constants! {
-    FI_TAGGED: u64 = 1 << 3;
+    FI_MSG: u64 = 1 << 1;
+    FI_RMA: u64 = 1 << 2;
+    FI_WRITE: u64 = 1 << 9;
     FI_RECV: u64 = 1 << 10;
     FI_SEND: u64 = 1 << 11;
+    FI_REMOTE_WRITE: u64 = 1 << 13;
+    FI_REMOTE_CQ_DATA: u64 = 1 << 17;
+    FI_COMPLETION: u64 = 1 << 24;
     FI_TRANSMIT_COMPLETE: u64 = 1 << 27;
     FI_NUMERICHOST: u64 = 1 << 55;
     FI_SOURCE: u64 = 1 << 57;
 
     FI_CONTEXT2: u64 = 1 << 52;
+    FI_RX_CQ_DATA: u64 = 1 << 56;
     FI_CONTEXT: u64 = 1 << 59;
 
     FI_MR_LOCAL: c_int = 1 << 2;
@@ -62,20 +68,26 @@ constants! {
     FI_ADDR_UNSPEC: fi_addr_t = u64::MAX;
     FI_ADDR_NOTAVAIL: fi_addr_t = u64::MAX;
 
+    FI_SHARED_CONTEXT: usize = usize::MAX;
+
+    FI_EP_MSG: c_int = 1;
     FI_EP_RDM: c_int = 3;
     FI_THREAD_DOMAIN: c_int = 3;
     FI_PROGRESS_MANUAL: c_int = 2;
     FI_RM_ENABLED: c_int = 2;
-    FI_CQ_FORMAT_MSG: c_int = 2;
+    FI_CQ_FORMAT_DATA: c_int = 3;
     FI_WAIT_NONE: c_int = 0;
     FI_WAIT_FD: c_int = 3;
     FI_GETWAIT: c_int = 5;
     FI_ENABLE: c_int = 6;
 
+    FI_CONNREQ: u32 = 1;
+    FI_CONNECTED: u32 = 2;
+    FI_SHUTDOWN: u32 = 3;
+
     FI_EAGAIN: c_int = libc::EAGAIN;
     FI_ENODATA: c_int = libc::ENODATA;
     FI_EAVAIL: c_int = 259;
-    FI_ETRUNC: c_int = 265;
     FI_ENOKEY: c_int = 266;
 }
 
@@ -88,8 +100,8 @@ structures! {
         src_addrlen: usize,
         dest_addrlen: usize,
         src_addr: Unused,
-        dest_addr: Unused,
-        handle: Unused,
+        dest_addr: *const u8,
+        handle: *mut fid,
         tx_attr: *mut fi_tx_attr,
         rx_attr: *mut fi_rx_attr,
         ep_attr: *mut fi_ep_attr,
@@ -127,6 +139,8 @@ structures! {
         max_order_war_size: usize,
         max_order_waw_size: usize,
         mem_tag_format: u64,
+        tx_ctx_cnt: usize,
+        rx_ctx_cnt: usize,
     }
 
     struct fi_domain_attr {
@@ -138,6 +152,8 @@ structures! {
         resource_mgmt: c_int,
         av_type: c_int,
         mr_mode: c_int,
+        mr_key_size: usize,
+        cq_data_size: usize,
     }
 
     struct fi_fabric_attr {
@@ -167,8 +183,8 @@ structures! {
     struct fi_ops_fabric {
         size: usize,
         domain: unsafe extern "C" fn(*mut fid_fabric, *mut fi_info, *mut *mut fid_domain, Pointer) -> c_int,
-        passive_ep: Unused,
-        eq_open: Unused,
+        passive_ep: unsafe extern "C" fn(*mut fid_fabric, *mut fi_info, *mut *mut fid_pep, Pointer) -> c_int,
+        eq_open: unsafe extern "C" fn(*mut fid_fabric, *mut fi_eq_attr, *mut *mut fid_eq, Pointer) -> c_int,
         wait_open: Unused,
         trywait: unsafe extern "C" fn(*mut fid_fabric, *mut *mut fid, c_int) -> c_int,
     }
@@ -184,6 +200,11 @@ structures! {
         av_open: unsafe extern "C" fn(*mut fid_domain, *mut fi_av_attr, *mut *mut fid_av, Pointer) -> c_int,
         cq_open: unsafe extern "C" fn(*mut fid_domain, *mut fi_cq_attr, *mut *mut fid_cq, Pointer) -> c_int,
         endpoint: unsafe extern "C" fn(*mut fid_domain, *mut fi_info, *mut *mut fid_ep, Pointer) -> c_int,
+        scalable_ep: Unused,
+        cntr_open: Unused,
+        poll_open: Unused,
+        stx_ctx: Unused,
+        srx_ctx: unsafe extern "C" fn(*mut fid_domain, *mut fi_rx_attr, *mut *mut fid_ep, Pointer) -> c_int,
     }
 
     struct fi_ops_mr {
@@ -197,6 +218,7 @@ structures! {
     struct fid_mr {
         fid: fid,
         mem_desc: Pointer,
+        key: u64,
     }
 
     #[derive(Default)]
@@ -238,16 +260,18 @@ structures! {
 
     struct fi_ops_cq {
         size: usize,
-        read: unsafe extern "C" fn(*mut fid_cq, *mut fi_cq_msg_entry, usize) -> isize,
+        read: unsafe extern "C" fn(*mut fid_cq, *mut fi_cq_data_entry, usize) -> isize,
         readfrom: Unused,
         readerr: unsafe extern "C" fn(*mut fid_cq, *mut fi_cq_err_entry, u64) -> isize,
     }
 
     #[derive(Clone, Copy, Default)]
-    struct fi_cq_msg_entry {
+    struct fi_cq_data_entry {
         op_context: usize,
         flags: u64,
         len: usize,
+        buf: Unused,
+        data: u64,
     }
 
     #[derive(Clone, Copy, Default)]
@@ -265,32 +289,109 @@ structures! {
         err_data_size: usize,
     }
 
+    #[derive(Default)]
+    struct fi_eq_attr {
+        size: usize,
+        flags: u64,
+        wait_obj: c_int,
+        signaling_vector: c_int,
+        wait_set: Unused,
+    }
+
+    struct fid_eq {
+        fid: fid,
+        ops: *const fi_ops_eq,
+    }
+
+    struct fi_ops_eq {
+        size: usize,
+        read: unsafe extern "C" fn(*mut fid_eq, *mut u32, *mut fi_eq_cm_entry, usize, u64) -> isize,
+        readerr: unsafe extern "C" fn(*mut fid_eq, *mut fi_eq_err_entry, u64) -> isize,
+    }
+
+    #[derive(Default)]
+    struct fi_eq_cm_entry {
+        fid: *mut fid,
+        info: *mut fi_info,
+    }
+
+    #[derive(Default)]
+    struct fi_eq_err_entry {
+        fid: *mut fid,
+        context: Unused,
+        data: u64,
+        err: c_int,
+        prov_errno: c_int,
+        err_data: Unused,
+        err_data_size: usize,
+    }
+
+    struct fid_pep {
+        fid: fid,
+        ops: Unused,
+        cm: *const fi_ops_cm,
+    }
+
     struct fid_ep {
         fid: fid,
         ops: Unused,
         cm: *const fi_ops_cm,
-        msg: Unused,
-        rma: Unused,
-        tagged: *const fi_ops_tagged,
+        msg: *const fi_ops_msg,
+        rma: *const fi_ops_rma,
     }
 
     struct fi_ops_cm {
         size: usize,
         setname: Unused,
         getname: unsafe extern "C" fn(*mut fid, *mut u8, *mut usize) -> c_int,
+        getpeer: Unused,
+        connect: unsafe extern "C" fn(*mut fid_ep, *const u8, *const u8, usize) -> c_int,
+        listen: unsafe extern "C" fn(*mut fid_pep) -> c_int,
+        accept: unsafe extern "C" fn(*mut fid_ep, *const u8, usize) -> c_int,
+        reject: unsafe extern "C" fn(*mut fid_pep, *mut fid, *const u8, usize) -> c_int,
+        shutdown: unsafe extern "C" fn(*mut fid_ep, u64) -> c_int,
     }
 
-    struct fi_ops_tagged {
+    struct fi_msg {
+        msg_iov: *const libc::iovec,
+        desc: *mut Pointer,
+        iov_count: usize,
+        addr: fi_addr_t,
+        context: *mut fi_context2,
+        data: u64,
+    }
+
+    struct fi_ops_msg {
         size: usize,
         recv: unsafe extern "C" fn(
             endpoint: *mut fid_ep, buffer: *mut u8, bytes: usize, descriptor: Pointer, source: fi_addr_t,
-            tag: u64, ignore: u64, context: *mut fi_context2,
+            context: *mut fi_context2,
         ) -> isize,
         recvv: Unused,
         recvmsg: Unused,
         send: unsafe extern "C" fn(
             endpoint: *mut fid_ep, buffer: *const u8, bytes: usize, descriptor: Pointer, target: fi_addr_t,
-            tag: u64, context: *mut fi_context2,
+            context: *mut fi_context2,
+        ) -> isize,
+        sendv: Unused,
+        sendmsg: unsafe extern "C" fn(*mut fid_ep, *const fi_msg, u64) -> isize,
+    }
+
+    struct fi_ops_rma {
+        size: usize,
+        read: Unused,
+        readv: Unused,
+        readmsg: Unused,
+        write: unsafe extern "C" fn(
+            endpoint: *mut fid_ep, buffer: *const u8, bytes: usize, descriptor: Pointer, target: fi_addr_t,
+            address: u64, key: u64, context: *mut fi_context2,
+        ) -> isize,
+        writev: Unused,
+        writemsg: Unused,
+        inject: Unused,
+        writedata: unsafe extern "C" fn(
+            endpoint: *mut fid_ep, buffer: *const u8, bytes: usize, descriptor: Pointer, data: u64,
+            target: fi_addr_t, address: u64, key: u64, context: *mut fi_context2,
         ) -> isize,
     }
 

@@ -10,7 +10,7 @@ use std::ffi::c_int;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{array, mem, ptr};
 
-use crate::library::text;
+use super::library::text;
 
 /// The signals below the real-time ones.
 const SIGNALS: usize = 32;

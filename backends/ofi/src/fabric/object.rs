@@ -5,8 +5,8 @@ use std::ptr;
 
 use oxccl_backend::Result;
 
-use crate::library::check;
-use crate::sys::{self, fid};
+use super::library::{check, failure};
+use super::sys::{self, fid};
 
 /// An object that is closed when dropped. `T` starts with a [`fid`].
 pub struct Object<T>(*mut T);
@@ -19,9 +19,20 @@ impl<T> Object<T> {
     /// # Safety
     /// If `open` succeeds, it has stored a new object, which is dropped before those that it depends on.
     pub unsafe fn open(action: &str, open: impl FnOnce(*mut *mut T) -> c_int) -> Result<Self> {
+        // SAFETY: guaranteed by the caller.
+        unsafe { Self::try_open(open) }.map_err(|code| failure(action, code))
+    }
+
+    /// Like [`open`](Self::open), but an error is libfabric's code.
+    ///
+    /// # Safety
+    /// As for [`open`](Self::open).
+    pub unsafe fn try_open(open: impl FnOnce(*mut *mut T) -> c_int) -> Result<Self, c_int> {
         let mut object = ptr::null_mut();
-        check(action, open(&mut object))?;
-        Ok(Self(object))
+        match open(&mut object) {
+            0 => Ok(Self(object)),
+            status => Err(status.abs()),
+        }
     }
 
     pub fn get(&self) -> *mut T {

@@ -12,7 +12,7 @@ fn headers_confirm(claims: &[String], diagnostics: Stdio) -> bool {
         .spawn()
         .unwrap();
     let mut source = compiler.stdin.take().unwrap();
-    writeln!(source, "#include <rdma/fi_cm.h>\n#include <rdma/fi_tagged.h>").unwrap();
+    writeln!(source, "#include <rdma/fi_cm.h>\n#include <rdma/fi_rma.h>").unwrap();
     for claim in claims {
         writeln!(source, "_Static_assert({claim}, \"{claim}\");").unwrap();
     }
@@ -32,12 +32,16 @@ fn the_declarations_match_the_headers() {
     let allocated_here = [
         ("fi_av_attr", size_of::<fi_av_attr>()),
         ("fi_cq_attr", size_of::<fi_cq_attr>()),
-        ("fi_cq_msg_entry", size_of::<fi_cq_msg_entry>()),
+        ("fi_cq_data_entry", size_of::<fi_cq_data_entry>()),
+        ("fi_eq_attr", size_of::<fi_eq_attr>()),
+        ("fi_eq_cm_entry", size_of::<fi_eq_cm_entry>()),
+        ("fi_eq_err_entry", size_of::<fi_eq_err_entry>()),
+        ("fi_msg", size_of::<fi_msg>()),
         ("fi_context2", size_of::<fi_context2>()),
     ];
     claims.extend(allocated_here.map(|(name, size)| format!("sizeof(struct {name}) == {size}")));
     claims.push(format!("sizeof(struct fi_cq_err_entry) <= {}", size_of::<[fi_cq_err_entry; 2]>()));
 
     assert!(headers_confirm(&claims, Stdio::inherit()));
-    assert!(!headers_confirm(&["FI_TAGGED == 1".into()], Stdio::null()), "a false claim must be caught");
+    assert!(!headers_confirm(&["FI_MSG == 1".into()], Stdio::null()), "a false claim must be caught");
 }

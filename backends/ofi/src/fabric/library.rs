@@ -2,16 +2,19 @@
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::net::IpAddr;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::{iter, mem, ptr};
 
-use oxccl_backend::transport::{MAX_TRANSFER, TAG_MASK};
+use oxccl_backend::transport::MAX_TRANSFER;
 use oxccl_backend::{Error, ErrorKind, Result, error};
 
-use crate::sys::{self, fi_info};
+use super::sys::{self, fi_info};
 
 /// The newest interface version that this crate knows.
 const NEWEST_INTERFACE: u32 = 1 << 16 | 18;
+
+/// The flag with which libfabric's layered providers (1.6 to 2.6) ask for the providers beneath them.
+const CORE_PROVIDERS_ONLY: u64 = 1 << 59;
 
 /// libfabric's entry points. Everything else is reached through its objects.
 pub struct Library {
@@ -55,16 +58,25 @@ impl Library {
     }
 
     /// The endpoints that can carry the transport, bound to `source` if it is given.
-    pub fn infos(&'static self, source: Option<IpAddr>) -> Result<InfoList> {
+    pub fn infos(&'static self, source: Option<IpAddr>) -> Result<Vec<Info>> {
+        let mut infos = self.query(false, source, 0)?;
+        // `FI_PROVIDER="verbs;ofi_rxm"` would hide the connected endpoints on which ofi_rxm itself runs.
+        infos.extend(self.query(true, source, CORE_PROVIDERS_ONLY)?);
+        Ok(infos)
+    }
+
+    fn query(&'static self, is_connected: bool, source: Option<IpAddr>, flags: u64) -> Result<Vec<Info>> {
         // SAFETY: null asks for a zeroed entry.
         let hints = InfoList { library: self, first: unsafe { (self.dupinfo)(ptr::null()) } };
         // SAFETY: nothing else refers to the entry, which comes with all its attributes.
-        unsafe { fill_hints(hints.first.as_mut().ok_or_else(|| failure("start", libc::ENOMEM))?) };
+        unsafe {
+            fill_hints(hints.first.as_mut().ok_or_else(|| failure("start", libc::ENOMEM))?, is_connected)
+        };
 
         let node = source.and_then(|address| CString::new(address.to_string()).ok());
         let (node, flags) = match &node {
-            Some(node) => (node.as_ptr(), sys::FI_SOURCE | sys::FI_NUMERICHOST),
-            None => (ptr::null(), 0),
+            Some(node) => (node.as_ptr(), flags | sys::FI_SOURCE | sys::FI_NUMERICHOST),
+            None => (ptr::null(), flags),
         };
         let (interface, mut first) = (self.version.min(NEWEST_INTERFACE), ptr::null_mut());
         // SAFETY: the node and the hints outlive the call.
@@ -72,7 +84,28 @@ impl Library {
         if status != -sys::FI_ENODATA {
             check("list its providers", status)?;
         }
-        Ok(InfoList { library: self, first })
+        let (list, mut next) = (Arc::new(InfoList { library: self, first }), first);
+        // SAFETY: the list is alive, and every entry has all its attributes.
+        let entries = iter::from_fn(|| unsafe {
+            let entry = next.as_ref()?;
+            Some(Info {
+                provider: text((*entry.fabric_attr).prov_name),
+                fabric: text((*entry.fabric_attr).name),
+                nic: text((*entry.domain_attr).name),
+                address_format: entry.addr_format,
+                is_connected,
+                raw: mem::replace(&mut next, entry.next),
+                _list: Some(Arc::clone(&list)),
+            })
+        });
+        Ok(entries.collect())
+    }
+
+    /// # Safety
+    /// `info` came with a connection request, and is not used again.
+    pub unsafe fn free(&self, info: *mut fi_info) {
+        // SAFETY: guaranteed by the caller.
+        unsafe { (self.freeinfo)(info) }
     }
 }
 
@@ -80,18 +113,22 @@ impl Library {
 ///
 /// # Safety
 /// The attributes of `hints` are allocated.
-unsafe fn fill_hints(hints: &mut fi_info) {
-    hints.caps = sys::FI_TAGGED | sys::FI_SEND | sys::FI_RECV;
+unsafe fn fill_hints(hints: &mut fi_info, is_connected: bool) {
+    hints.caps =
+        sys::FI_MSG | sys::FI_SEND | sys::FI_RECV | sys::FI_RMA | sys::FI_WRITE | sys::FI_REMOTE_WRITE;
     hints.mode = sys::FI_CONTEXT | sys::FI_CONTEXT2;
     // SAFETY: guaranteed by the caller.
     let (endpoint, sends, domain) =
         unsafe { (&mut *hints.ep_attr, &mut *hints.tx_attr, &mut *hints.domain_attr) };
-    endpoint.r#type = sys::FI_EP_RDM;
     endpoint.max_msg_size = MAX_TRANSFER;
-    // With `FI_INJECT_COMPLETE`, a finished send may still lie in a buffer that only its sender's polls
-    // empty. With `FI_DELIVERY_COMPLETE`, it may wait for its receive. ofi_rxm (1.17 to 2.6) passes the level
-    // to its core provider only from here, and not from the flags of a send.
-    sends.op_flags = sys::FI_TRANSMIT_COMPLETE;
+    if is_connected {
+        hints.mode |= sys::FI_RX_CQ_DATA;
+        (endpoint.r#type, endpoint.rx_ctx_cnt) = (sys::FI_EP_MSG, sys::FI_SHARED_CONTEXT);
+    } else {
+        endpoint.r#type = sys::FI_EP_RDM;
+        // Otherwise a finished send may still lie in a buffer that is lost when its sender exits.
+        sends.op_flags = sys::FI_TRANSMIT_COMPLETE;
+    }
     domain.threading = sys::FI_THREAD_DOMAIN;
     domain.data_progress = sys::FI_PROGRESS_MANUAL;
     domain.resource_mgmt = sys::FI_RM_ENABLED;
@@ -104,47 +141,39 @@ unsafe fn fill_hints(hints: &mut fi_info) {
 }
 
 /// A list of `fi_info` that libfabric allocated.
-pub struct InfoList {
+struct InfoList {
     library: &'static Library,
     first: *mut fi_info,
 }
 
 // SAFETY: the list is plain memory, which any thread may read and free.
 unsafe impl Send for InfoList {}
+// SAFETY: it has no methods.
+unsafe impl Sync for InfoList {}
 
 /// One `fi_info`: a provider on a NIC.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Info {
-    /// Such as "verbs;ofi_rxm".
+    /// Such as "verbs", or "udp;ofi_rxd" for one that is layered on another.
     pub provider: String,
     /// The network. NICs on different ones may not reach each other.
     pub fabric: String,
     pub nic: String,
     pub address_format: u32,
-    /// Valid as long as the list is.
+    /// Whether its endpoints are connections (`FI_EP_MSG`), or else reach any peer (`FI_EP_RDM`).
+    pub is_connected: bool,
     pub raw: *mut fi_info,
+    /// Keeps `raw` alive.
+    _list: Option<Arc<InfoList>>,
 }
 
-impl InfoList {
-    /// The entries whose tags are wide enough, in libfabric's order of preference.
-    pub fn list(&self) -> Vec<Info> {
-        let mut next = self.first;
-        // SAFETY: the list is alive, and every entry has all its attributes.
-        let entries = iter::from_fn(|| unsafe {
-            let entry = next.as_ref()?;
-            let info = Info {
-                provider: text((*entry.fabric_attr).prov_name),
-                fabric: text((*entry.fabric_attr).name),
-                nic: text((*entry.domain_attr).name),
-                address_format: entry.addr_format,
-                raw: mem::replace(&mut next, entry.next),
-            };
-            // The highest set bit of the format is the highest tag bit that is matched. Zero means that all
-            // are.
-            let tags = (*entry.ep_attr).mem_tag_format;
-            Some((tags == 0 || tags > TAG_MASK >> 1).then_some(info))
-        });
-        entries.flatten().collect()
+#[cfg(test)]
+impl Info {
+    /// From "provider fabric NIC", and " connected" if it is.
+    pub fn parse(line: &str) -> Self {
+        let words: Vec<_> = line.split(' ').map(String::from).collect();
+        let [provider, fabric, nic] = words.first_chunk().unwrap().clone();
+        Self { provider, fabric, nic, is_connected: words.len() > 3, ..Self::default() }
     }
 }
 
@@ -167,10 +196,20 @@ pub fn failure(action: &str, code: c_int) -> Error {
     Error::new(kind, format!("libfabric cannot {action}: {}", explain(code)))
 }
 
-/// The text of an error code.
+/// The text of an error code. A NIC's memory is locked, so that limit is what it usually runs out of.
 pub fn explain(code: c_int) -> String {
     // SAFETY: every code has a string.
-    Library::get().map_or_else(|_| code.to_string(), |library| unsafe { text((library.strerror)(code)) })
+    let cause =
+        Library::get().map_or_else(|_| code.to_string(), |library| unsafe { text((library.strerror)(code)) });
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: the call only fills the structure.
+    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+    match code {
+        libc::ENOMEM | libc::EPERM if limit.rlim_cur != libc::RLIM_INFINITY => {
+            format!("{cause} (`ulimit -l` is {} KiB)", limit.rlim_cur >> 10)
+        }
+        _ => cause,
+    }
 }
 
 /// # Safety

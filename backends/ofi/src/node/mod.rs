@@ -1,0 +1,95 @@
+//! A process's presence on one NIC, which all its communicators share.
+
+mod service;
+mod state;
+
+use std::mem::{self, ManuallyDrop};
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::thread::JoinHandle;
+
+use oxccl_backend::{Error, Result};
+use oxccl_os::EventFd;
+use oxccl_os::process::{ExitHook, Generation, PerProcess, lock, spawn};
+
+pub use state::{ChannelState, State};
+
+use crate::Options;
+use crate::fabric::{Fabric, Info};
+use crate::selection::uses_sockets;
+
+static NODES: PerProcess<Mutex<Vec<Weak<Node>>>> = PerProcess::new();
+
+pub struct Shared {
+    state: Mutex<State>,
+    alarm: EventFd,
+}
+
+/// It closes with its last channel.
+pub struct Node {
+    pub shared: ManuallyDrop<Arc<Shared>>,
+    /// Such as "roce0", or "lo (127.0.0.1)".
+    pub location: String,
+    pub provider: String,
+    always_registers: bool,
+    pub generation: Generation,
+    thread: Option<JoinHandle<()>>,
+    /// libfabric takes itself apart at exit.
+    _exit: ExitHook,
+}
+
+impl Node {
+    /// The process's node for that entry, opened if need be. The caller holds a `ProcessGuard`.
+    pub fn get(info: Info, options: &Options) -> Result<Arc<Self>> {
+        let (provider, location) = (info.provider.clone(), location(&info, options.address));
+        let mut nodes = lock(NODES.get());
+        nodes.retain(|node| node.strong_count() > 0);
+        let wanted = (&provider, &location, options.always_register);
+        let fits = |node: &Arc<Self>| (&node.provider, &node.location, node.always_registers) == wanted;
+        if let Some(node) = nodes.iter().filter_map(Weak::upgrade).find(fits) {
+            return Ok(node);
+        }
+
+        let fabric = Fabric::open(info, options.always_register).map_err(|cause| {
+            Error::new(cause.kind(), format!("{cause}, with provider {provider} on {location}"))
+        })?;
+        let mut state = State::new(fabric);
+        state.service.descriptors = state.fabric.descriptors();
+        let shared = Arc::new(Shared { state: Mutex::new(state), alarm: EventFd::new()? });
+        let (served, at_exit) = (Arc::clone(&shared), Arc::downgrade(&shared));
+        let node = Arc::new(Self {
+            thread: Some(spawn("oxccl-ofi", Box::new(move || served.serve()))?),
+            _exit: ExitHook::new(Arc::new(move || {
+                at_exit.upgrade().iter().for_each(|shared| shared.end_service())
+            })),
+            shared: ManuallyDrop::new(shared),
+            location,
+            provider,
+            always_registers: options.always_register,
+            generation: Generation::current(),
+        });
+        nodes.push(Arc::downgrade(&node));
+        Ok(node)
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        lock(&self.shared.state)
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        // In a forked child, closing anything would end the parent's connections.
+        if !self.generation.is_current() {
+            return mem::forget(self.thread.take());
+        }
+        self.shared.end_service();
+        let _ = self.thread.take().map(JoinHandle::join);
+        // SAFETY: this is its last use.
+        unsafe { ManuallyDrop::drop(&mut self.shared) };
+    }
+}
+
+fn location(info: &Info, address: IpAddr) -> String {
+    if uses_sockets(info) { format!("{} ({address})", info.nic) } else { info.nic.clone() }
+}

@@ -69,8 +69,9 @@ init() {
     mount -t proc proc /proc && mount -t sysfs sysfs /sys && mount -t devtmpfs dev /dev && mount -t tmpfs run /run
     mkdir -m 1777 /dev/shm /run/tmp /run/share && mount -t tmpfs shm /dev/shm && ln -s /proc/self/fd /dev/fd
     mount -t 9p -o trans=virtio share /run/share
-    hostname localhost && ip link set lo up && ip link add switch up type bridge
+    hostname localhost && ip link set lo up && ip link add switch up type bridge forward_delay 0
     # All the addresses are local, so packets between two NICs cross the switch only if these rules come first.
+    echo 1 | tee /proc/sys/net/ipv4/conf/all/{accept_local,arp_ignore} >/dev/null
     ip rule add pref 100 table local && ip rule del pref 0
     for ((nic = 0; nic < NICS; nic++)); do add_nic "$nic"; done
     chmod 666 /dev/infiniband/*
@@ -85,7 +86,6 @@ init() {
 add_nic() {
     local address=10.77.0.$(($1 + 1))
     ip link add "eth$1" mtu 9000 type veth peer "port$1" mtu 9000
-    echo 1 | tee "/proc/sys/net/ipv4/conf/eth$1"/{accept_local,arp_ignore} >/dev/null
     ip address add "$address/24" dev "eth$1"
     ip link set "port$1" master switch up && ip link set "eth$1" up
     ip route add 10.77.0.0/24 dev "eth$1" table $(($1 + 1))

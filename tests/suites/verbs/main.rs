@@ -41,17 +41,20 @@ struct Cut(String);
 impl Cut {
     fn new(nic: usize) -> Self {
         let port = format!("port{nic}");
-        assert!(Command::new("ip").args(["link", "set", &port, "nomaster"]).status().unwrap().success());
+        ip(&["link", "set", &port, "nomaster"]);
         Self(port)
     }
 }
 
 impl Drop for Cut {
     fn drop(&mut self) {
-        assert!(
-            Command::new("ip").args(["link", "set", &self.0, "master", "switch"]).status().unwrap().success()
-        );
+        ip(&["link", "set", &self.0, "master", "switch"]);
+        ip(&["neighbour", "flush", "all"]);
     }
+}
+
+fn ip(arguments: &[&str]) {
+    assert!(Command::new("ip").args(arguments).status().unwrap().success());
 }
 
 /// Runs a job whose ranks start once that NIC has been cut off, and checks rank 0's output.
@@ -134,10 +137,9 @@ fn spare_nics_are_used_unless_they_are_cut_off() {
 fn any_limit_on_locked_memory_either_works_or_is_named() {
     for limit in [0, 64, 2048, 4096] {
         let named = format!("`ulimit -l` is {limit} KiB");
-        let falls_back = |rank: &Rank| {
+        let falls_back = |_: &Rank| {
             become_user(limit);
             assert_works_over(&Communicator::from_env().unwrap(), "tcp: TCP");
-            rank.signal("done");
         };
         job(2).supervise(falls_back, |job| {
             job.finish();

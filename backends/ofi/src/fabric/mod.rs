@@ -1,7 +1,7 @@
 //! libfabric's objects on one NIC, behind a few operations and a queue of events. It knows no ranks and no tags.
 //!
 //! There are two ports. Messages use only this module's buffers, so their port never has to stop. RDMA writes use the
-//! callers' memory, and the only way to stop one is to close its endpoint, so they have a port that can be replaced.
+//! callers' memory, and the only way to stop one is to close its endpoint, so they have a port of their own.
 
 mod domain;
 mod endpoints;
@@ -309,24 +309,34 @@ impl<T> Fabric<T> {
     /// [`Target`] is void.
     #[cold]
     pub fn stop_writes(&mut self) -> Result<()> {
-        // While the old port is open, the new one cannot get its name.
-        let new = {
+        let mut new = None;
+        let closed = if self.info().is_connected {
+            // The listener stays, since tcp (2.6) crashes if one closes while a request is coming in.
+            self.writes.iter_mut().for_each(Port::renumber);
+            self.close_connections(Role::Writes, None)
+        } else {
+            // While the old endpoint is open, the new one cannot get its name.
             let _guard = ProcessGuard::new();
-            self.writes.is_some().then(|| self.open_write_port().ok()).flatten()
+            new = Some(self.writes.is_some().then(|| self.open_write_port().ok()).flatten());
+            self.close_write_port();
+            self.drain()
         };
-        let closed = self.close_connections(Role::Writes, None);
+        if let Some(port) = &mut self.writes {
+            self.events.extend(port.cancel(None, libc::ECANCELED));
+        }
+        if let Some(new) = new {
+            self.writes = new;
+        }
+        closed
+    }
+
+    fn close_write_port(&mut self) {
         if let Some(port) = &mut self.writes {
             port.endpoints.close(|| {
                 port.pool.deregister();
                 self.memory.deregister();
             });
         }
-        let drained = self.drain();
-        if let Some(port) = &mut self.writes {
-            self.events.extend(port.cancel(None, libc::ECANCELED));
-        }
-        self.writes = new;
-        closed.and(drained)
     }
 
     /// Makes progress, and adds to the events. The caller has handled all earlier ones.
@@ -365,31 +375,39 @@ impl<T> Fabric<T> {
             Completions::Finished([]) => return Ok(false),
             Completions::Finished(entries) => {
                 for entry in entries {
-                    let receive = self.receives.index_of(entry.op_context);
-                    // With verbs, a signal takes a receive, and is not marked as a write's.
-                    if entry.flags & sys::FI_REMOTE_CQ_DATA != 0 {
-                        receive.into_iter().for_each(|buffer| self.repost(buffer));
-                        self.events.push_back(Event::Written(entry.data as u32));
-                    } else if let Some(buffer) = receive {
-                        self.events.push_back(Event::Received { buffer, bytes: entry.len });
-                    } else {
-                        self.finish(entry.op_context, Ok(()));
-                    }
+                    self.report(entry);
                 }
             }
             // A receive fails with its connection, or with a stranger's message.
             Completions::Failed(entry) => match self.receives.index_of(entry.op_context) {
                 Some(buffer) => self.unposted.push(buffer),
                 // shm (2.6) negates some codes.
-                None => self.finish(entry.op_context, Err(entry.err.abs())),
+                None => _ = self.finish(entry.op_context, Err(entry.err.abs())),
             },
         }
         Ok(true)
     }
 
-    fn finish(&mut self, context: usize, outcome: Result<(), i32>) {
-        let event = self.messages.finish(context, outcome);
-        self.events.extend(event.or_else(|| self.writes.as_mut()?.finish(context, outcome)));
+    /// The context says what has finished, since flags are unreliable: verbs does not mark a signal as a write's, and
+    /// sockets marks the write itself as a signal.
+    fn report(&mut self, entry: &sys::fi_cq_data_entry) {
+        let receive = self.receives.index_of(entry.op_context);
+        if receive.is_none() && self.finish(entry.op_context, Ok(())) {
+            return;
+        }
+        if entry.flags & sys::FI_REMOTE_CQ_DATA == 0 {
+            return self.events.extend(receive.map(|buffer| Event::Received { buffer, bytes: entry.len }));
+        }
+        // With verbs, a signal takes a receive.
+        receive.into_iter().for_each(|buffer| self.repost(buffer));
+        self.events.push_back(Event::Written(entry.data as u32));
+    }
+
+    /// Returns whether a send or a write had that context.
+    fn finish(&mut self, context: usize, outcome: Result<(), i32>) -> bool {
+        let event =
+            self.messages.finish(context, outcome).or_else(|| self.writes.as_mut()?.finish(context, outcome));
+        event.map(|event| self.events.push_back(event)).is_some()
     }
 
     /// This ends, since no receive is posted again meanwhile.
@@ -460,12 +478,7 @@ impl<T> Fabric<T> {
 
 impl<T> Drop for Fabric<T> {
     fn drop(&mut self) {
-        if let Some(port) = &mut self.writes {
-            port.endpoints.close(|| {
-                port.pool.deregister();
-                self.memory.deregister();
-            });
-        }
+        self.close_write_port();
         self.messages.endpoints.close(|| {
             self.domain.connected = None;
             self.messages.pool.deregister();

@@ -164,6 +164,12 @@ impl<T> Port<T> {
         })
     }
 
+    /// Takes a new id and forgets every link, so that no peer can connect with the old address.
+    pub fn renumber(&mut self) {
+        self.address.id = self.address.id.wrapping_add(1);
+        (self.links, self.broken) = Default::default();
+    }
+
     /// The next operation for `remote` makes a new link.
     pub fn forget(&mut self, remote: u64) {
         self.links.remove(remote);

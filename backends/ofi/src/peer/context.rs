@@ -31,7 +31,10 @@ pub enum Operation {
     /// With its send's token.
     Eager(u64),
     /// Part of a long send.
-    Segment(u32),
+    Segment {
+        id: u32,
+        is_last: bool,
+    },
     Write(u32),
     /// It ends a receive of so many bytes, since the receiver may exit after that.
     Acknowledgement {

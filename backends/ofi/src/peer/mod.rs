@@ -50,6 +50,7 @@ pub struct Peer {
     /// The `sequence` of the peer's next message, and those that have overtaken it.
     expected: u32,
     overtakers: Vec<(Header, Vec<u8>)>,
+    spare_buffers: Vec<Vec<u8>>,
     /// Whether it is in its node's list of those that wait for the provider.
     pub is_listed: bool,
     /// Whether this rank's goodbye has yet to reach it.
@@ -132,7 +133,9 @@ impl Peer {
     pub fn hear(&mut self, header: Header, data: &[u8], context: &mut Context<'_>) {
         context.local.has_moved = true;
         if header.sequence != self.expected {
-            return self.overtakers.push((header, data.into()));
+            let mut copy = self.spare_buffers.pop().unwrap_or_default();
+            data.clone_into(&mut copy);
+            return self.overtakers.push((header, copy));
         }
         self.handle(header, data, context);
         while let Some(index) =
@@ -140,6 +143,7 @@ impl Peer {
         {
             let (header, data) = self.overtakers.swap_remove(index);
             self.handle(header, &data, context);
+            self.spare_buffers.push(data);
         }
     }
 
@@ -203,7 +207,7 @@ impl Peer {
                 let outcome = outcome.map_err(|code| Fault::Lost(self.loss(code, context)));
                 context.local.finish(token, 0, outcome);
             }
-            Operation::Segment(id) | Operation::Write(id) => {
+            Operation::Segment { id, .. } | Operation::Write(id) => {
                 let Some(send) = self.long_sends.iter_mut().find(|send| send.id == id) else { return };
                 context.local.has_moved = true;
                 match (operation, outcome) {

@@ -126,8 +126,8 @@ impl LongSend {
                     let data = &rest[..rest.len().min(context.fabric.quirks().segment_bytes())];
                     let mut header = Header::new(Kind::Segment);
                     (header.transfer, header.offset) = (self.id, self.posted as u32);
-                    if !wire.send(context, (header, data), Some(SEGMENT_WINDOW), Operation::Segment(self.id))
-                    {
+                    let operation = Operation::Segment { id: self.id, is_last: data.len() == rest.len() };
+                    if !wire.send(context, (header, data), Some(SEGMENT_WINDOW), operation) {
                         return;
                     }
                     (self.posted, self.segments) = (self.posted + data.len(), self.segments + 1);

@@ -54,8 +54,10 @@ impl Wire {
         (header.channel, header.rank) = (remote.channel, context.local.rank);
         (header.sequence, header.consumed) = (self.sequence, self.consumed);
         let owner = Owner { channel: context.local.id, rank: self.rank, operation };
+        // A socket that closes with data still in it can lose that.
+        let is_confirmed = matches!(operation, Operation::Goodbye | Operation::Segment { is_last: true, .. });
         let parts = [bytemuck::bytes_of(&header), data];
-        if !context.fabric.send(&remote.port, parts, matches!(operation, Operation::Goodbye), owner) {
+        if !context.fabric.send(&remote.port, parts, is_confirmed, owner) {
             context.is_backlogged = true;
             return false;
         }

@@ -28,6 +28,7 @@ readonly STAGES=(
     ze_driver
     level_zero
     sycl
+    verbs
 )
 readonly SIDE_STAGES=(
     fmt

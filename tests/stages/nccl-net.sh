@@ -8,7 +8,7 @@ stage_nccl_net() {
     build_strict_libfabric
     cargo build --locked
     mkdir -p "$folder/broken"
-    cc -Wall -Wextra -Werror -O1 -pthread bindings/nccl-net/tests/driver.c -ldl -o "$folder/driver"
+    build_plugin_driver "$folder/driver"
 
     export NCCL_SOCKET_IFNAME="=lo" FI_PROVIDER=tcp
     for version in 6 9 11; do
@@ -28,6 +28,10 @@ stage_nccl_net() {
     OXCCL_IFACE=absent1 drive_plugin 11 declines "OXCCL_IFACE=absent1 matches no interface"
     OXCCL_OFI_NICS=absent2 drive_plugin 11 declines 'has no NIC called "absent2"'
     OXCCL_OFI_FORCE_REGISTRATION=maybe drive_plugin 11 declines "must be 1 or 0"
+}
+
+build_plugin_driver() {
+    cc -Wall -Wextra -Werror -O1 -pthread bindings/nccl-net/tests/driver.c -ldl -o "$1"
 }
 
 # drive_plugin VERSION works|declines PART-OF-THE-LOG

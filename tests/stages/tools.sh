@@ -38,6 +38,12 @@ apt_install() {
         DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$@"
 }
 
+# For a stage that downloads packages itself. Another user than root has to do with the lists that are there.
+need_package_lists() {
+    flock 9
+    command -v apt-get >/dev/null && { ((EUID != 0)) || apt-get update -qq; }
+} 9>"$TOOLS/lock"
+
 # need_system COMMAND DEBIAN-PACKAGE
 need_system() {
     flock 9

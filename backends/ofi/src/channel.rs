@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 use std::task::Waker;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use oxccl_backend::Result;
 use oxccl_backend::transport::{Delivery, Rest, Transfer};
@@ -123,6 +125,23 @@ impl Channel {
             }
         }
         state.conclude();
+    }
+
+    /// Returns a rank whose goodbye has not arrived by `deadline`, if there is one. It fails if one never will.
+    pub fn await_goodbyes(&self, deadline: Instant) -> Result<Option<u32>> {
+        let start = Instant::now();
+        loop {
+            let (mut lost, mut awaited) = (None, None);
+            self.inspect(|peer| {
+                lost = lost.take().or_else(|| peer.lost.clone());
+                awaited = awaited.or(peer.awaits_goodbye.then_some(peer.rank()));
+            })?;
+            match lost {
+                Some(cause) => return Err(cause),
+                None if awaited.is_none() || Instant::now() > deadline => return Ok(awaited),
+                None => thread::sleep((start.elapsed() / 8).min(Duration::from_millis(5))),
+            }
+        }
     }
 
     /// Makes progress, and lets `look` see each peer that has been used.

@@ -1,6 +1,5 @@
 //! A rank's channels before it knows its peers: opening them, their address, and the proof that they work.
 
-use std::thread;
 use std::time::{Duration, Instant};
 
 use oxccl_backend::transport::{Endpoint, Key, MAX_ADDRESS, Transport};
@@ -83,23 +82,6 @@ pub fn providers() -> Result<Vec<String>> {
     Ok(providers)
 }
 
-/// Whether the goodbyes of `probe` have all arrived.
-fn has_arrived(probe: &Channel, start: Instant) -> Result<bool> {
-    let (mut lost, mut awaited) = (None, None);
-    probe.inspect(|peer| {
-        lost = lost.take().or_else(|| peer.lost.clone());
-        awaited = awaited.or(peer.awaits_goodbye.then_some(peer.rank()));
-    })?;
-    match (lost, awaited) {
-        (Some(cause), _) => Err(error!(System, "{}", cause.message())),
-        (None, Some(rank)) if start.elapsed() > PROOF_TIME => {
-            let (nic, seconds) = (&probe.node.location, PROOF_TIME.as_secs());
-            Err(error!(System, "libfabric cannot reach rank {rank} from NIC {nic}: no answer in {seconds} s"))
-        }
-        _ => Ok(awaited.is_none()),
-    }
-}
-
 impl Endpoint for OfiEndpoint {
     fn describe(&self) -> String {
         let library = Library::get().map(Library::name).unwrap_or_default();
@@ -135,19 +117,22 @@ impl Endpoint for OfiEndpoint {
             probe.connect(0, remotes);
             probe.say_goodbye(false);
         }
-        let start = Instant::now();
+        let (deadline, seconds) = (Instant::now() + PROOF_TIME, PROOF_TIME.as_secs());
         for (index, probe) in probes.iter().enumerate() {
-            loop {
-                match has_arrived(probe, start) {
-                    Ok(true) => break,
-                    Ok(false) => thread::sleep((start.elapsed() / 8).min(Duration::from_millis(5))),
-                    Err(cause) if index == 0 => return Err(cause),
-                    Err(cause) => {
-                        self.rails.truncate(index);
-                        return Ok(Some(cause));
-                    }
-                }
+            let nic = &probe.node.location;
+            let cause = match probe.await_goodbyes(deadline) {
+                Ok(None) => continue,
+                Ok(Some(rank)) => error!(
+                    System,
+                    "libfabric cannot reach rank {rank} from NIC {nic}: no answer in {seconds} s"
+                ),
+                Err(cause) => error!(System, "{}", cause.message()),
+            };
+            if index == 0 {
+                return Err(cause);
             }
+            self.rails.truncate(index);
+            return Ok(Some(cause));
         }
         Ok(None)
     }

@@ -3,6 +3,7 @@
 //! A process's pairs on one NIC share its endpoints. One pair can be dropped while the others carry on.
 
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use oxccl_backend::transport::{Delivery, Endpoint, Fault, Stream, Transfer};
 use oxccl_backend::{Result, error};
@@ -90,7 +91,7 @@ impl Pair {
     pub const LONGEST_MESSAGE: usize = 1 << 30;
 
     /// How long a NIC may take to carry its first message.
-    pub const PROOF_TIME: std::time::Duration = crate::endpoint::PROOF_TIME;
+    pub const PROOF_TIME: Duration = crate::endpoint::PROOF_TIME;
 
     /// Starts a send.
     ///
@@ -143,10 +144,12 @@ impl Pair {
         self.0.delivery(NO_RANK) != Delivery::Ended
     }
 
-    /// Tells the other end that nothing follows.
-    pub fn say_goodbye(&self) {
+    /// Waits, for up to `patience`, until the other end's process has all the finished sends. A socket that closes
+    /// sooner can lose them.
+    pub fn flush(&self, patience: Duration) {
         if self.0.node.lock().fabric.quirks().is_tcp {
             self.0.say_goodbye(true);
+            let _ = self.0.await_goodbyes(Instant::now() + patience);
         }
     }
 

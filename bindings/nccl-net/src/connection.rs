@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use oxccl_backend::{Error, Result, error};
 use oxccl_ofi::Pair;
 
-use crate::liveness::PeerMonitor;
+use crate::liveness::{HOST_TIMEOUT, PeerMonitor};
 use crate::log;
 
 /// `NCCL_NET_MAX_REQUESTS`.
@@ -199,7 +199,7 @@ impl Drop for Connection {
         if let Ok(pair) = &self.pair
             && !self.requests.iter().any(is_pending)
         {
-            pair.say_goodbye();
+            pair.flush(HOST_TIMEOUT);
             self.monitor.say_goodbye();
         }
     }

@@ -9,7 +9,7 @@ use oxccl_backend::{Error, Result, error};
 use oxccl_os::net::{self, Socket};
 
 /// How long a host may be silent before it counts as vanished.
-const HOST_TIMEOUT: Duration = Duration::from_secs(30);
+pub const HOST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// How long a connection is idle between checks of the socket.
 const CHECK_INTERVAL: Duration = Duration::from_millis(300);

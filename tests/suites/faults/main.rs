@@ -22,7 +22,7 @@ mod waits;
 
 use std::cell::Cell;
 use std::fmt::Debug;
-use std::sync::{PoisonError, RwLock};
+use std::sync::{LazyLock, PoisonError, RwLock};
 use std::time::Duration;
 use std::{env, thread};
 
@@ -55,8 +55,10 @@ fn across_hosts() -> bool {
 /// More `u32` than a transport buffers, so that a call needs both ends.
 const LARGE: usize = 4 << 20;
 
-/// The timeout where a test wants one to happen.
-const SHORT_TIMEOUT: Duration = Duration::from_millis(500);
+/// The timeout where a test wants one to happen. `TEST_SLOWDOWN` multiplies it, for an emulated machine.
+static SHORT_TIMEOUT: LazyLock<Duration> = LazyLock::new(|| {
+    Duration::from_millis(500) * env::var("TEST_SLOWDOWN").map_or(1, |factor| factor.parse().unwrap())
+});
 
 /// A job that takes the whole machine must not run beside those with a promise about time.
 static MACHINE: RwLock<()> = RwLock::new(());
@@ -77,6 +79,10 @@ fn for_each_set_up(size: usize, test: impl Fn(Job)) {
     for name in env::var("TEST_SET_UPS").unwrap_or(USUAL_SET_UPS.into()).split(',') {
         let (name, set_up) = SET_UPS.iter().find(|(known, _)| *known == name).expect("a set-up's name");
         SET_UP.set(name);
+        if *name == "ofi" {
+            // It takes a while, and the descriptors that it opens stay. Neither is what a test measures.
+            oxccl::internal::fabric_providers().unwrap();
+        }
         println!("{size} ranks over {name}");
         let variables = (0..size).flat_map(|rank| set_up(rank).into_iter().map(move |pair| (rank, pair)));
         let job = Job::new(size).env("OXCCL_TIMEOUT", "30s").env("OXCCL_KERNEL_COPY", "on");
@@ -123,4 +129,13 @@ fn assert_works(comm: &Communicator) {
     let mut sum = [1 + comm.rank() as u64];
     comm.all_reduce(&mut sum, Op::Sum).unwrap();
     assert_eq!(sum[0] as usize, (1..=comm.size()).sum());
+}
+
+/// `text`, with [`SHORT_TIMEOUT`] in place of "TIME", as errors give it.
+fn with_short_timeout(text: &str) -> String {
+    let time = match SHORT_TIMEOUT.as_millis() {
+        millis @ ..1000 => format!("{millis} ms"),
+        millis => format!("{} s", millis / 1000),
+    };
+    text.replace("after TIME", &format!("after {time}"))
 }

@@ -15,7 +15,7 @@ use crate::{
 fn later_barrier(comm: &Communicator) -> Result<()> {
     let start = Instant::now();
     while across_hosts() && comm.status().is_ok() {
-        assert!(start.elapsed() < 20 * SHORT_TIMEOUT, "the error never came");
+        assert!(start.elapsed() < 20 * *SHORT_TIMEOUT, "the error never came");
         thread::yield_now();
     }
     comm.barrier()
@@ -26,11 +26,12 @@ fn the_timeout_ends_every_kind_of_wait_and_reaches_the_late_rank() {
     run(2, |rank| {
         rank.meet_at("started");
         let stages = waits::prepare(|| join_impatiently(rank).unwrap());
-        let phrases = ["rank 0 timed out after 500 ms (OXCCL_TIMEOUT)", "waiting for rank 1"];
+        let timed_out = crate::with_short_timeout("rank 0 timed out after TIME (OXCCL_TIMEOUT)");
+        let phrases = [&timed_out, "waiting for rank 1"];
         if rank.index == 0 {
             let start = Instant::now();
             waits::fail_all(&stages, 1, |error| {
-                assert!((SHORT_TIMEOUT..20 * SHORT_TIMEOUT).contains(&start.elapsed()));
+                assert!((*SHORT_TIMEOUT..20 * *SHORT_TIMEOUT).contains(&start.elapsed()));
                 assert_fails(Err::<(), _>(error), ErrorKind::Timeout, &phrases);
             });
         }
@@ -64,7 +65,7 @@ fn time_spent_outside_the_library_does_not_count() {
         rank.meet_at("started");
         let comm = join_impatiently(rank).unwrap();
         assert_works(&comm);
-        thread::sleep(2 * SHORT_TIMEOUT);
+        thread::sleep(2 * *SHORT_TIMEOUT);
         rank.meet_at("computed");
         if rank.index == 1 {
             settle();

@@ -55,7 +55,9 @@ fn a_timeout_lists_the_missing_ranks_on_every_rank() {
                 index if index == impatient => join_impatiently(rank),
                 _ => Communicator::from_env(),
             };
-            let message = "timed out after 500 ms (OXCCL_TIMEOUT), waiting for rank 1, rank 3";
+            let message = &crate::with_short_timeout(
+                "timed out after TIME (OXCCL_TIMEOUT), waiting for rank 1, rank 3",
+            );
             assert_fails(outcome, ErrorKind::Timeout, &[message]);
         });
     }

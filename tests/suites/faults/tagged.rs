@@ -156,8 +156,10 @@ fn a_receive_that_is_cancelled_or_times_out_takes_no_later_message() {
             assert_fails(request.wait().map_err(|failed| failed.error), ErrorKind::Aborted, &[words]);
 
             let patience = comm.timeout().unwrap();
-            comm.set_timeout(SHORT_TIMEOUT).unwrap();
-            let words = "after 500 ms (OXCCL_TIMEOUT) in recv from rank 1 with tag 5, waiting for rank 1";
+            comm.set_timeout(*SHORT_TIMEOUT).unwrap();
+            let words = &crate::with_short_timeout(
+                "after TIME (OXCCL_TIMEOUT) in recv from rank 1 with tag 5, waiting for rank 1",
+            );
             assert_fails(comm.recv_tagged([0u32], Some(1), 5), ErrorKind::Timeout, &[words]);
             comm.set_timeout(patience).unwrap();
             assert!(comm.is_idle());
@@ -255,7 +257,7 @@ fn a_send_that_no_rank_takes_ends_the_communicator() {
         if rank.index == 1 {
             return drop(rank.wait_for("timed out"));
         }
-        comm.set_timeout(SHORT_TIMEOUT).unwrap();
+        comm.set_timeout(*SHORT_TIMEOUT).unwrap();
         let outcome = comm.send_tagged(vec![0u32; LARGE], 1, 3);
         assert_fails(
             outcome.clone(),

@@ -7,7 +7,7 @@
 # The guest sees this machine's files read-only, and has no other network.
 set -euo pipefail
 
-readonly NICS=4 SECONDS_AT_MOST=${GUEST_SECONDS:-900}
+readonly NICS=4 SECONDS_AT_MOST=${GUEST_SECONDS:-1800}
 readonly MODULES=(virtio_pci 9pnet_virtio 9p crc32_generic veth bridge rdma_rxe rdma_ucm ib_uverbs)
 
 build() {

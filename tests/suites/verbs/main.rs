@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use oxccl::{Communicator, ErrorKind, Input, Op, Result, SharedBuffer};
 use oxccl_tests::{Job, Rank};
-use rustix::process::{Resource, Rlimit, Uid, setrlimit};
+use rustix::process::{DumpableBehavior, Resource, Rlimit, geteuid, set_dumpable_behavior, setrlimit};
 
 const COUNT: usize = 1 << 18;
 
@@ -77,14 +77,19 @@ fn assert_one_warning(output: &str, phrase: &str) {
     assert!(matches!(warnings[..], [warning] if warning.contains(phrase)), "{output}");
 }
 
-/// As that user, with so much lockable memory.
-fn become_user(locked_kib: u64) {
-    // The library's folder may be closed to other users.
-    oxccl::internal::fabric_providers().unwrap();
-    setrlimit(Resource::Memlock, Rlimit { current: Some(locked_kib << 10), maximum: Some(locked_kib << 10) })
-        .unwrap();
-    // SAFETY: it has no preconditions.
-    assert_eq!(unsafe { libc::setuid(Uid::from_raw(65534).as_raw()) }, 0);
+fn limit_locked_memory(kib: u64) {
+    assert!(!geteuid().is_root(), "root may lock any amount");
+    setrlimit(Resource::Memlock, Rlimit { current: Some(kib << 10), maximum: Some(kib << 10) }).unwrap();
+}
+
+/// As after a change of user. This kernel then closes `/proc/self/auxv` to the process.
+#[test]
+#[ignore = "needs the guest"]
+fn as_a_user_a_process_that_cannot_be_dumped_works() {
+    job(2).run(|rank| {
+        set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
+        assert_works_over(&rank.join(), "provider verbs");
+    });
 }
 
 #[test]
@@ -134,11 +139,11 @@ fn spare_nics_are_used_unless_they_are_cut_off() {
 
 #[test]
 #[ignore = "needs the guest"]
-fn any_limit_on_locked_memory_either_works_or_is_named() {
+fn as_a_user_any_limit_on_locked_memory_either_works_or_is_named() {
     for limit in [0, 64, 2048, 4096] {
         let named = format!("`ulimit -l` is {limit} KiB");
         let falls_back = |_: &Rank| {
-            become_user(limit);
+            limit_locked_memory(limit);
             assert_works_over(&Communicator::from_env().unwrap(), "tcp: TCP");
         };
         job(2).supervise(falls_back, |job| {
@@ -147,13 +152,13 @@ fn any_limit_on_locked_memory_either_works_or_is_named() {
         });
     }
     job(2).env("OXCCL_TRANSPORT", "ofi").run(|_| {
-        become_user(64);
+        limit_locked_memory(64);
         let error = Communicator::from_env().unwrap_err().to_string();
         assert!(error.contains("`ulimit -l` is 64 KiB") && error.contains("roce0"), "{error}");
     });
     for limit in [4608, 8192, 12_000, 38_000] {
         job(3).run(|_| {
-            become_user(limit);
+            limit_locked_memory(limit);
             (0..2)
                 .map(|_| Communicator::from_env().unwrap())
                 .for_each(|comm| assert_works_over(&comm, "provider verbs"));

@@ -74,7 +74,7 @@ impl Message {
     }
 
     fn new(library: Library, bytes: usize, pool: &mut BufferPool) -> Result<Self> {
-        let mut buffer = pool.0.pop().unwrap_or_default();
+        let mut buffer = pool.0.pop_if(|_| bytes > 0).unwrap_or_default();
         buffer
             .try_reserve_exact(bytes)
             .map_err(|_| error!(OutOfMemory, "cannot allocate {bytes} bytes for MPI"))?;

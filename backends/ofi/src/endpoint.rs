@@ -25,7 +25,6 @@ pub struct OfiEndpoint {
 impl OfiEndpoint {
     /// Loads libfabric and opens the best provider. The error says in one line why there is none.
     pub fn open(options: &Options) -> Result<Self> {
-        let _guard = ProcessGuard::new();
         let (id, mut endpoint) = (oxccl_os::random()?, Self { rails: Vec::new() });
         for info in select(options)? {
             match Node::get(info, options) {

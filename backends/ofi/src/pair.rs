@@ -129,7 +129,11 @@ impl Pair {
         })?;
         match fault {
             None => Ok(()),
-            Some(Fault::Lost(cause)) => Err(cause),
+            Some(Fault::Lost(cause)) => Err(error!(
+                RankLost,
+                "the peer has died or closed, or the network has failed: {}",
+                cause.message()
+            )),
             Some(Fault::Unexpected) => Err(error!(Mismatch, "a message is longer than its receive")),
         }
     }

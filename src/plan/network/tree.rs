@@ -3,6 +3,9 @@
 use super::{Estimate, NetworkAlgorithm, Script, Stage};
 use crate::plan::{Kind, link};
 
+/// A receiver takes a message in while it is being sent, and so is only this many bytes behind at its end.
+const LAST_PACKETS: usize = 16 << 10;
+
 /// A rule for a tree over `0..nodes`, with its root at 0.
 #[derive(Clone, Copy)]
 pub(super) enum Tree {
@@ -83,7 +86,7 @@ impl NetworkAlgorithm for Tree {
         let (each_child, other_end) = (stage.one_way(1, block) + reducing, link.cpu(1, block));
         // A node that passes a chunk on has to take it in too.
         let work = fan as f64 * each_child + if depth > 1 { other_end } else { 0.0 };
-        let delay = self.time(size, each_child, link.latency + other_end) - work;
+        let delay = self.time(size, each_child, link.latency + link.cpu(1, block.min(LAST_PACKETS))) - work;
         Some(Estimate { hops: 2, scratch: slots * block, work, delay })
     }
 

@@ -8,7 +8,7 @@ export FI_PROVIDER=verbs TEST_SIZES=3 TEST_SET_UPS=ofi TEST_SLOWDOWN=4 RUST_BACK
 
 # It may read the checkout, and has no other privilege.
 as_user() {
-    setpriv --reuid nobody --regid nogroup --clear-groups --{inh,ambient}-caps +dac_read_search "$@"
+    setpriv --reuid nobody --regid nogroup --clear-groups --{inh,ambient}-caps=+dac_read_search "$@"
 }
 
 # With the limit that most distributions give.

@@ -112,7 +112,8 @@ impl Domain {
     /// Whether a write can tell its target that it has arrived.
     pub fn can_signal_writes(&self) -> bool {
         // SAFETY: the entry is alive.
-        unsafe { (*(*self.info.raw).domain_attr).cq_data_size >= size_of::<u32>() }
+        !self.quirks.refuses_signals
+            && unsafe { (*(*self.info.raw).domain_attr).cq_data_size } >= size_of::<u32>()
     }
 
     /// The address format and the protocol, which all ranks must share.

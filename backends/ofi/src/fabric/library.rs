@@ -201,15 +201,17 @@ pub fn explain(code: c_int) -> String {
     // SAFETY: every code has a string.
     let cause =
         Library::get().map_or_else(|_| code.to_string(), |library| unsafe { text((library.strerror)(code)) });
+    match (code, locked_memory_limit()) {
+        (libc::ENOMEM | libc::EPERM, Some(bytes)) => format!("{cause} (`ulimit -l` is {} KiB)", bytes >> 10),
+        _ => cause,
+    }
+}
+
+pub fn locked_memory_limit() -> Option<libc::rlim_t> {
     let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
     // SAFETY: the call only fills the structure.
     unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
-    match code {
-        libc::ENOMEM | libc::EPERM if limit.rlim_cur != libc::RLIM_INFINITY => {
-            format!("{cause} (`ulimit -l` is {} KiB)", limit.rlim_cur >> 10)
-        }
-        _ => cause,
-    }
+    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
 }
 
 /// # Safety

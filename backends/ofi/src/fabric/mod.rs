@@ -24,17 +24,20 @@ use oxccl_backend::Result;
 
 use domain::{Completions, ConnectionEvent, Domain};
 pub use endpoints::Address;
+use library::locked_memory_limit;
 pub use library::{Info, Library, explain};
 pub use memory::MemoryId;
 use memory::Registry;
-use pool::Pool;
+use pool::{Pool, SLAB_BUFFERS};
 use port::Port;
 pub use process_guard::ProcessGuard;
-pub use quirks::Quirks;
+pub use quirks::{Quirks, is_switched_on};
 pub use sys::{FI_SOCKADDR, FI_SOCKADDR_IN6};
 
 /// A message has room for this beside a segment: for its header, and for what callers add to a power of two.
 pub const SPARE_BYTES: usize = 128;
+
+const HEADROOM_BYTES: usize = 2 << 20;
 
 /// Completions taken in one read.
 const BATCH: usize = 16;
@@ -227,11 +230,13 @@ impl<T> Fabric<T> {
     pub unsafe fn register(&mut self, range: Range<*mut u8>) -> Result<Option<MemoryId>> {
         let is_free = self.registers_for_free();
         let Some(port) = self.writes.as_ref().filter(|_| !is_free) else { return Ok(None) };
-        // Locked memory must be left for later connections and buffers. Only the driver knows how much is left, so as
-        // much as the receive buffers take is held meanwhile.
-        // SAFETY: these regions are never used, and are closed at once.
-        let hold = |range| unsafe { self.domain.register(range, sys::FI_RECV, None) };
-        let _headroom = self.receives.ranges().map(hold).collect::<Result<Vec<_>>>()?;
+        // Locked memory must be left for later connections and buffers. Only the driver knows how much is left, so some
+        // is held meanwhile.
+        let mut headroom = Pool::new(HEADROOM_BYTES / SLAB_BUFFERS);
+        if locked_memory_limit().is_some() {
+            // SAFETY: the pool is never used, and is dropped at once.
+            unsafe { headroom.grow(&mut self.domain, None)? };
+        }
         // SAFETY: guaranteed by the caller. The regions are closed with the port.
         unsafe {
             let id = self.memory.add(range);
@@ -347,6 +352,9 @@ impl<T> Fabric<T> {
             self.repost(buffer);
         }
         self.polls = self.polls.wrapping_add(1);
+        if self.polls.is_multiple_of(POLLS_PER_EVENT_READ) {
+            self.poll_connections();
+        }
         if self.read_completions()? {
             return Ok(());
         }
@@ -354,9 +362,6 @@ impl<T> Fabric<T> {
             if let Some((remote, code)) = self.port(role).and_then(|port| port.broken.pop()) {
                 return self.close_link(role, remote, code);
             }
-        }
-        if self.polls.is_multiple_of(POLLS_PER_EVENT_READ) {
-            self.poll_connections();
         }
         Ok(())
     }

@@ -94,10 +94,6 @@ impl Pool {
         Some(slab * SLAB_BUFFERS + (context - self.slabs[slab].memory.start.addr()) / self.stride)
     }
 
-    pub fn ranges(&self) -> impl Iterator<Item = Range<*mut u8>> {
-        self.slabs.iter().map(|slab| slab.memory.clone())
-    }
-
     pub fn deregister(&mut self) {
         self.slabs.iter_mut().for_each(|slab| slab.region = None);
     }

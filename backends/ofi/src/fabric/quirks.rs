@@ -11,6 +11,8 @@ pub struct Quirks {
     /// Peers read a sender's memory themselves, even after it has closed its endpoint. So the provider gets none of
     /// the caller's memory.
     pub peers_read_memory: bool,
+    /// `fi_writedata` fails, whatever the attributes say.
+    pub refuses_signals: bool,
 }
 
 impl Quirks {
@@ -18,6 +20,7 @@ impl Quirks {
         Self {
             is_tcp: info.is_connected && info.provider == "tcp",
             peers_read_memory: matches!(&*info.provider, "shm" | "sm2"),
+            refuses_signals: info.provider == "cxi" && !is_switched_on("FI_CXI_ENABLE_WRITEDATA"),
         }
     }
 
@@ -30,4 +33,9 @@ impl Quirks {
     pub fn receive_slabs(self) -> usize {
         if self.is_tcp { 1 } else { 6 }
     }
+}
+
+/// Whether one of libfabric's boolean variables is set, and true.
+pub fn is_switched_on(name: &str) -> bool {
+    std::env::var(name).is_ok_and(|value| !["0", "no", "false", "off"].contains(&&*value.to_lowercase()))
 }

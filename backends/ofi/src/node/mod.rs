@@ -15,10 +15,13 @@ use oxccl_os::process::{ExitHook, Generation, PerProcess, lock, spawn};
 pub use state::{ChannelState, State};
 
 use crate::Options;
-use crate::fabric::{Fabric, Info};
+use crate::fabric::{Fabric, Info, ProcessGuard};
 use crate::selection::uses_sockets;
 
-static NODES: PerProcess<Mutex<Vec<Weak<Node>>>> = PerProcess::new();
+/// A node's provider and location, and whether it always registers.
+type Key = (String, String, bool);
+
+static NODES: PerProcess<Mutex<Vec<(Key, Weak<Node>)>>> = PerProcess::new();
 
 pub struct Shared {
     state: Mutex<State>,
@@ -31,7 +34,6 @@ pub struct Node {
     /// Such as "roce0", or "lo (127.0.0.1)".
     pub location: String,
     pub provider: String,
-    always_registers: bool,
     pub generation: Generation,
     thread: Option<JoinHandle<()>>,
     /// libfabric takes itself apart at exit.
@@ -39,17 +41,20 @@ pub struct Node {
 }
 
 impl Node {
-    /// The process's node for that entry, opened if need be. The caller holds a `ProcessGuard`.
+    /// The process's node for that entry, opened if need be.
     pub fn get(info: Info, options: &Options) -> Result<Arc<Self>> {
         let (provider, location) = (info.provider.clone(), location(&info, options.address));
         let mut nodes = lock(NODES.get());
-        nodes.retain(|node| node.strong_count() > 0);
-        let wanted = (&provider, &location, options.always_register);
-        let fits = |node: &Arc<Self>| (&node.provider, &node.location, node.always_registers) == wanted;
-        if let Some(node) = nodes.iter().filter_map(Weak::upgrade).find(fits) {
+        nodes.retain(|(_, node)| node.strong_count() > 0);
+        let key = (provider.clone(), location.clone(), options.always_register);
+        if let Some(node) =
+            nodes.iter().filter(|(known, _)| *known == key).find_map(|(_, node)| node.upgrade())
+        {
             return Ok(node);
         }
 
+        // No node may be locked under this, since a node that is locked may ask for it.
+        let _guard = ProcessGuard::new();
         let fabric = Fabric::open(info, options.always_register).map_err(|cause| {
             Error::new(cause.kind(), format!("{cause}, with provider {provider} on {location}"))
         })?;
@@ -65,10 +70,9 @@ impl Node {
             shared: ManuallyDrop::new(shared),
             location,
             provider,
-            always_registers: options.always_register,
             generation: Generation::current(),
         });
-        nodes.push(Arc::downgrade(&node));
+        nodes.push((key, Arc::downgrade(&node)));
         Ok(node)
     }
 

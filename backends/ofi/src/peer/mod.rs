@@ -259,6 +259,8 @@ impl Peer {
     /// Has the transfers go on in segments, after the writes have been stopped.
     pub fn forget_writes(&mut self, context: &mut Context<'_>) {
         self.long_sends.iter_mut().for_each(|send| send.stop_writing(context));
+        // A target that was made meanwhile is valid, and so must not outlive its withdrawal.
+        self.controls.iter_mut().for_each(|control| control.target = None);
         for index in 0..self.long_receives.len() {
             if self.long_receives[index].withdraw(context) {
                 self.queue(Kind::ClearToSend, self.long_receives[index].id, None, Operation::Control);

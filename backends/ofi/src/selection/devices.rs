@@ -1,9 +1,11 @@
 //! Whether this host could have a fast fabric, and whether a process may use it.
 
 use std::ffi::{c_int, c_void};
-use std::{env, fs, mem};
+use std::{fs, mem};
 
 use oxccl_backend::{Result, error};
+
+use crate::fabric::is_switched_on;
 
 /// How the entries of `/dev` start: for verbs, efa and psm3; cxi; psm2 and opx; gni.
 const DEVICES: [&str; 4] = ["infiniband", "cxi", "hfi1", "kgni"];
@@ -26,9 +28,6 @@ pub fn require_fabric_device() -> Result<()> {
 pub fn require_safe_forks() -> Result<()> {
     /// `IBV_FORK_DISABLED`.
     const UNPREPARED: c_int = 0;
-    let is_on = |name| {
-        env::var(name).is_ok_and(|value| !["0", "no", "false", "off"].contains(&&*value.to_lowercase()))
-    };
     // SAFETY: the provider has loaded that library, whose function has this type from version 35 on.
     let is_safe = unsafe {
         let library = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
@@ -40,7 +39,7 @@ pub fn require_safe_forks() -> Result<()> {
         mem::transmute::<*mut c_void, Option<extern "C" fn() -> c_int>>(function)
             .is_some_and(|status| status() != UNPREPARED)
     };
-    if is_safe || ["FI_EFA_FORK_SAFE", "RDMAV_FORK_SAFE", "IBV_FORK_SAFE"].into_iter().any(is_on) {
+    if is_safe || ["FI_EFA_FORK_SAFE", "RDMAV_FORK_SAFE", "IBV_FORK_SAFE"].into_iter().any(is_switched_on) {
         return Ok(());
     }
     Err(error!(System, "EFA would abort this process at a fork: set FI_EFA_FORK_SAFE=1"))

@@ -56,6 +56,8 @@ fn medium(info: &Info) -> Option<Medium> {
     Some(match (&*info.provider, info.is_connected) {
         // XRC connections need another protocol to set up.
         ("verbs", true) if nic.ends_with("-xrc") => return None,
+        // Its sends have at most 8 KiB.
+        ("efa", _) if info.fabric == "efa-direct" => return None,
         // Soft-RoCE and soft-iWARP are the kernel's sockets behind the verbs interface.
         ("verbs", true) | ("psm3", false) if nic.starts_with("rxe") || nic.starts_with("siw") => {
             Medium::Other
@@ -92,6 +94,7 @@ pub fn require_fast_fabric() -> Result<()> {
 
 /// The entries for this rank's NICs. There is at least one.
 pub fn select(options: &Options) -> Result<Vec<Info>> {
+    let _guard = ProcessGuard::new();
     let mut infos = candidates(options)?;
     if uses_sockets(&infos[0]) {
         let is_alike =
@@ -237,7 +240,7 @@ mod tests {
 
     #[test]
     fn a_filter_takes_whole_names_or_patterns() {
-        let lines = ["efa efa rdmap10-rdm", "efa efa rdmap1-rdm"];
+        let lines = ["efa efa-direct rdmap2-rdm", "efa efa rdmap10-rdm", "efa efa rdmap1-rdm"];
         let with = |filter: &str| pick(&lines, |options| options.nics = Some(filter.into()));
         assert_eq!(with("ib0, rdmap1").unwrap(), "efa rdmap1-rdm");
         assert_eq!(with("rdmap*").unwrap(), "efa rdmap10-rdm, rdmap1-rdm");

@@ -198,7 +198,7 @@ impl Task {
     #[inline(always)]
     pub fn may_gain(kind: Kind, size: usize, block: usize) -> bool {
         let min_block = match kind {
-            Kind::AllToAll | Kind::Scatter => 16 << 10,
+            Kind::AllToAll => 16 << 10,
             Kind::AllGather => 256 << 10,
             _ => return false,
         };

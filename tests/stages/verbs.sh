@@ -16,6 +16,6 @@ stage_verbs() {
         sed -nE 's/.*"kind":\["test"\].*"name":"([a-z]+)".*"executable":"([^"]+)".*/\1 \2/p' |
         while read -r name path; do strip -o "$folder/$name" "$path"; done
     strip -o "$folder/libnccl-net.so" "$TARGET/debug/libnccl_net.so"
-    tests/suites/verbs/guest.sh run "$guest" "TEST_KILLS=${TEST_KILLS:-50}" \
+    tests/suites/verbs/guest.sh run "$guest" "TEST_KILLS=${TEST_KILLS:-50}" "TEST_VERBS_ALL=${TEST_VERBS_ALL:-}" \
         tests/suites/verbs/suites.sh "$folder" "$TOOLS/libfabric/lib"
 }

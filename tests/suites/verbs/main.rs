@@ -7,6 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use oxccl::{Communicator, ErrorKind, Input, Op, Result, SharedBuffer};
+use oxccl_tests::process::{assert_succeeds, fork};
 use oxccl_tests::{Job, Rank};
 use rustix::process::{DumpableBehavior, Resource, Rlimit, geteuid, set_dumpable_behavior, setrlimit};
 
@@ -164,6 +165,20 @@ fn as_a_user_any_limit_on_locked_memory_either_works_or_is_named() {
                 .for_each(|comm| assert_works_over(&comm, "provider verbs"));
         });
     }
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn a_forked_child_falls_back_at_once() {
+    job(2).run(|rank| {
+        let parent = rank.join();
+        assert_succeeds(fork(|| {
+            let start = Instant::now();
+            assert_works_over(&rank.join_across(), "tcp: TCP");
+            assert!(start.elapsed() < Duration::from_secs(6));
+        }));
+        assert_works_over(&parent, "provider verbs");
+    });
 }
 
 /// One of the calls that are under way when a rank is killed.

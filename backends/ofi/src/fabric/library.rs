@@ -7,6 +7,7 @@ use std::{iter, mem, ptr};
 
 use oxccl_backend::transport::MAX_TRANSFER;
 use oxccl_backend::{Error, ErrorKind, Result, error};
+use oxccl_os::process::Generation;
 
 use super::sys::{self, fi_info};
 
@@ -19,6 +20,8 @@ const CORE_PROVIDERS_ONLY: u64 = 1 << 59;
 /// libfabric's entry points. Everything else is reached through its objects.
 pub struct Library {
     version: u32,
+    /// That of the process that loaded it.
+    pub generation: Generation,
     strerror: sys::fi_strerror,
     getinfo: sys::fi_getinfo,
     dupinfo: sys::fi_dupinfo,
@@ -43,6 +46,7 @@ impl Library {
             }
             Ok(Self {
                 version: function::<sys::fi_version>(handle, c"fi_version", c"FABRIC_1.0")?(),
+                generation: Generation::current(),
                 strerror: function(handle, c"fi_strerror", c"FABRIC_1.0")?,
                 getinfo: function(handle, c"fi_getinfo", c"FABRIC_1.3")?,
                 dupinfo: function(handle, c"fi_dupinfo", c"FABRIC_1.3")?,

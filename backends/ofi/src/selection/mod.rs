@@ -121,6 +121,10 @@ pub fn select(options: &Options) -> Result<Vec<Info>> {
 pub fn candidates(options: &Options) -> Result<Vec<Info>> {
     let infos = Library::get()?.infos(None)?;
     let best = best_nics(&infos, options).map_err(refusal)?;
+    // The kernel takes a verbs device's commands only from the process that opened it, and libfabric keeps those open.
+    if matches!(&*best[0].provider, "verbs" | "efa") && !Library::get()?.generation.is_current() {
+        return Err(error!(System, "a forked child cannot use the NICs that libfabric opened in its parent"));
+    }
     if best[0].provider == "efa" {
         devices::require_safe_forks()?;
     }

@@ -133,6 +133,15 @@ def test_a_functional_all_reduce_is_pending_until_its_wait_on_every_backend():
         assert dist.group.WORLD._get_sequence_number_for_group() == 4
 
 
+def test_functional_all_reduces_on_gloo_do_not_deadlock_beside_oxccl():
+    @in_group(2)
+    def _(rank):
+        on_gloo = dist.new_group(backend="gloo")
+        for _ in range(2000):
+            total = functional.wait_tensor(functional.all_reduce(torch.ones(256), "sum", on_gloo.group_name))
+            assert total[0] == 2
+
+
 def test_ddps_built_in_hooks():
     @in_group(2)
     def _(rank):

@@ -21,7 +21,9 @@ use crate::selection::uses_sockets;
 /// A node's provider and location, and whether it always registers.
 type Key = (String, String, bool);
 
-static NODES: PerProcess<Mutex<Vec<(Key, Weak<Node>)>>> = PerProcess::new();
+type Entry = (Key, Weak<Node>);
+
+static NODES: PerProcess<Mutex<Vec<Entry>>> = PerProcess::new();
 
 pub struct Shared {
     state: Mutex<State>,

@@ -32,7 +32,7 @@ def register_kernels() -> torch.library.Library:
         if operator := getattr(torch.ops._c10d_functional, name, None):
             library.impl(name, partial(_watch, operator.default), "BackendSelect", with_keyset=True)
     for name in "all_reduce", "all_reduce_":
-        library.impl(name, _AllReduce(name).kernel, "CPU", with_keyset=True)
+        library.impl(name, _AllReduce(name).kernel, "BackendSelect", with_keyset=True)
     return library
 
 
@@ -52,13 +52,14 @@ class _AllReduce:
     """Tensor parallelism makes two in each layer. PyTorch's kernel would call Python twice, for the call and the wait."""
 
     def __init__(self, name: str) -> None:
-        self._of_pytorch = torch.library.get_kernel(f"_c10d_functional::{name}", "CPU")
+        self._operator = getattr(torch.ops._c10d_functional, name).default
         self._is_in_place = name.endswith("_")
 
     def kernel(self, keys: DispatchKeySet, tensor: Tensor, op: Any, group: Any) -> Tensor:
-        backends = _backends_of(group)
+        backends = keys.has(DispatchKey.CPU) and _backends_of(group)
         if not (backends and "cpu" in backends and type(op) is str and op in _OPTIONS):
-            return self._of_pytorch.call_boxed(keys, tensor, op, group)
+            # This releases the GIL, for which Gloo's thread may be waiting while it holds a lock.
+            return self._operator.redispatch(keys.remove(DispatchKey.BackendSelect), tensor, op, group)
         result = tensor if self._is_in_place else tensor.clone(memory_format=torch.contiguous_format)
         work = backends["cpu"]._make("allreduce", _OPTIONS[op], ([result],))
         if type(work) is not Finished:

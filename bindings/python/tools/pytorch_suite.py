@@ -60,6 +60,8 @@ def run_test(suite: Any, backend: str, name: str, number: int, folder: Path) -> 
     """In a process of its own, which leaves its output and its outcome in `folder`."""
     if backend == "oxccl":
         _oxccl_autoload.replace_gloo()
+        # As for any other backend, the tests then do not look for Gloo's own events in the profiler.
+        suite.PROFILING_SUPPORTED_BACKENDS = suite.SEND_RECV_PROFILING_SUPPORTED_BACKENDS = []
     suite.MASTER_PORT = FIRST_PORT + 2 * number
     with (folder / f"{name}.log").open("w") as log:
         for descriptor in 1, 2:

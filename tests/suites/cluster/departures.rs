@@ -56,12 +56,15 @@ fn the_last_data_counts_however_its_sender_leaves() {
 
 #[test]
 #[ignore = "needs root and libfabric"]
-fn libfabric_waits_for_the_acknowledgement_from_a_rank_that_has_left() {
+fn over_libfabric_too_the_last_data_counts() {
     for leaving in [Leaving::Destroy, Leaving::Exit] {
-        let job = oxccl_tests::over_libfabric()
-            .into_iter()
-            .fold(job(&[0, 1]), |job, (name, value)| job.env(name, value));
-        with_late_data(job, leaving, |comm| comm.broadcast([1u8], 0).unwrap());
+        let job = || {
+            oxccl_tests::over_libfabric()
+                .into_iter()
+                .fold(job(&[0, 1]), |job, (name, value)| job.env(name, value))
+        };
+        with_late_data(job(), leaving, |comm| comm.barrier().unwrap());
+        with_late_data(job(), leaving, first_message);
     }
 }
 

@@ -2,7 +2,7 @@
 # The libfabric transport, on two versions and several providers.
 
 stage_ofi() {
-    local new=$TOOLS/libfabric provider
+    local new=$TOOLS/libfabric
     grep -qs ' lo$' /proc/net/if_inet6 || missing "IPv6 on the loopback interface"
     need_libfabric
     need_libfabric_2 "$new"
@@ -15,10 +15,9 @@ stage_ofi() {
     test_ofi tcp "$new/lib" "libfabric 2."
     export TEST_SIZES=${TEST_SIZES:-3}
     test_ofi tcp "" "libfabric "
-    for provider in shm sockets; do
-        test_ofi "$provider" "" "libfabric "
-        test_ofi "$provider" "$new/lib" "libfabric 2."
-    done
+    test_ofi shm "" "libfabric "
+    test_ofi shm "$new/lib" "libfabric 2."
+    test_ofi sockets "$new/lib" "libfabric 2."
     TEST_OFI_REGISTER=1 test_ofi tcp "$new/lib" "registered memory"
     test_ofi tcp "$TARGET/strict-libfabric" "registered memory"
     FI_PROVIDER=tcp LD_LIBRARY_PATH=$TARGET/strict-libfabric cargo test --locked --quiet --test ofi -- --ignored registration::

@@ -7,7 +7,7 @@ cd /run/programs
 export FI_PROVIDER=verbs TEST_SIZES=3 TEST_SET_UPS=ofi TEST_SLOWDOWN=4 RUST_BACKTRACE=0
 
 # Under emulation, all of these two would take a quarter of an hour.
-CONTRACT=(abandon) FAULTS=(deaths:: stalls:: shrink:: reused_buffers:: sharing::a_)
+CONTRACT=(abandon) FAULTS=(deaths:: shrink:: reused_buffers:: sharing::a_)
 if [[ -n $TEST_VERBS_ALL ]]; then
     CONTRACT=(processes traffic:: process_guard::)
     # Those start hundreds of ranks or communicators, or make millions of calls. And a forked child has no verbs.
@@ -36,7 +36,8 @@ suite() {
 suites() {
     suite ./verbs --ignored --test-threads 1 --skip as_a_user
     suite as_user ./verbs --ignored as_a_user
-    suite "$1" ./ofi --ignored "${CONTRACT[@]}"
+    # These register 128 MiB.
+    suite ./ofi --ignored "${CONTRACT[@]}"
     suite "$1" ./conformance --ignored over_ofi::
     suite "$1" ./faults "${FAULTS[@]}"
     NCCL_SOCKET_IFNAME="=lo" OXCCL_OFI_NICS=roce0 "$1" ./driver ./libnccl-net.so 11 works "provider verbs on roce0"

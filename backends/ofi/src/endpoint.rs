@@ -1,5 +1,7 @@
 //! A rank's channels before it knows its peers: opening them, their address, and the proof that they work.
 
+use std::iter;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use oxccl_backend::transport::{Endpoint, Key, MAX_ADDRESS, Transport};
@@ -10,7 +12,7 @@ use crate::channel::Channel;
 use crate::fabric::{Address, Library, ProcessGuard};
 use crate::node::Node;
 use crate::peer::Remote;
-use crate::selection::select;
+use crate::selection::{MAX_RAILS, select};
 use crate::transport::OfiTransport;
 
 /// How long a NIC has to carry its first message.
@@ -25,14 +27,9 @@ pub struct OfiEndpoint {
 impl OfiEndpoint {
     /// Loads libfabric and opens the best provider. The error says in one line why there is none.
     pub fn open(options: &Options) -> Result<Self> {
-        let (id, mut endpoint) = (oxccl_os::random()?, Self { rails: Vec::new() });
-        for info in select(options)? {
-            match Node::get(info, options) {
-                Ok(node) => endpoint.rails.push(Channel::new(node, id)),
-                Err(cause) if endpoint.rails.is_empty() => return Err(cause),
-                Err(_) => break,
-            }
-        }
+        let id = oxccl_os::random()?;
+        let mut endpoint =
+            Self { rails: nodes(options)?.into_iter().map(|node| Channel::new(node, id)).collect() };
         while endpoint.address().len() > MAX_ADDRESS {
             endpoint.rails.pop();
         }
@@ -56,6 +53,23 @@ impl OfiEndpoint {
     fn decode_rank(&self, rank: usize, address: &[u8]) -> Result<Vec<Remote>> {
         self.decode(address)
             .ok_or_else(|| error!(Mismatch, "rank {rank} uses another libfabric provider or address family"))
+    }
+}
+
+/// Those of the rank's NICs. There is at least one.
+fn nodes(options: &Options) -> Result<Vec<Arc<Node>>> {
+    let (infos, share) = select(options)?;
+    let open: Vec<_> = infos.iter().filter_map(|info| Node::find(info, options)).take(MAX_RAILS).collect();
+    // A part of a job cannot see the host's other ranks, which still need their NICs.
+    if open.iter().any(|node| node.local_ranks > options.local_cpus.len()) {
+        return Ok(open);
+    }
+    let mut new = share.into_iter().map(|index| Node::get(infos[index].clone(), options));
+    match new.next().expect("a share is not empty") {
+        Ok(first) => Ok(iter::once(first).chain(new.map_while(Result::ok)).collect()),
+        Err(cause) if open.is_empty() => Err(cause),
+        // There may be no locked memory left for another NIC's buffers.
+        Err(_) => Ok(open),
     }
 }
 

@@ -181,6 +181,16 @@ fn a_forked_child_falls_back_at_once() {
     });
 }
 
+#[test]
+#[ignore = "needs the guest"]
+fn a_part_of_a_job_keeps_its_nics() {
+    job(4).env("OXCCL_OFI_NICS", "auto").run(|rank| {
+        let whole = rank.join();
+        let half = whole.split(Some(rank.index as u32 / 2), 0).unwrap().unwrap();
+        assert_works_over(&half, &format!("on roce{}, ", rank.index));
+    });
+}
+
 /// One of the calls that are under way when a rank is killed.
 fn call(comm: &Communicator, kind: usize, data: &mut [u32]) -> Result<()> {
     data.fill(1);

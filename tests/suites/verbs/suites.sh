@@ -40,7 +40,7 @@ suites() {
     suite ./ofi --ignored "${CONTRACT[@]}"
     suite "$1" ./conformance --ignored over_ofi::
     suite "$1" ./faults "${FAULTS[@]}"
-    NCCL_SOCKET_IFNAME="=lo" OXCCL_OFI_NICS=roce0 "$1" ./driver ./libnccl-net.so 11 works "provider verbs on roce0"
+    NCCL_SOCKET_IFNAME="=lo" OXCCL_OFI_NICS=roce0 as_user ./driver ./libnccl-net.so 11 works "provider verbs on roce0"
 }
 
 echo "The system's libfabric, as root"

@@ -36,6 +36,8 @@ pub struct Node {
     /// Such as "roce0", or "lo (127.0.0.1)".
     pub location: String,
     pub provider: String,
+    /// Among how many ranks the host's NICs were divided when it was opened.
+    pub local_ranks: usize,
     pub generation: Generation,
     thread: Option<JoinHandle<()>>,
     /// libfabric takes itself apart at exit.
@@ -43,15 +45,18 @@ pub struct Node {
 }
 
 impl Node {
+    /// The process's node for that entry, if it is open.
+    pub fn find(info: &Info, options: &Options) -> Option<Arc<Self>> {
+        find(&lock(NODES.get()), &key(info, options))
+    }
+
     /// The process's node for that entry, opened if need be.
     pub fn get(info: Info, options: &Options) -> Result<Arc<Self>> {
         let (provider, location) = (info.provider.clone(), location(&info, options.address));
         let mut nodes = lock(NODES.get());
         nodes.retain(|(_, node)| node.strong_count() > 0);
-        let key = (provider.clone(), location.clone(), options.always_register);
-        if let Some(node) =
-            nodes.iter().filter(|(known, _)| *known == key).find_map(|(_, node)| node.upgrade())
-        {
+        let key = key(&info, options);
+        if let Some(node) = find(&nodes, &key) {
             return Ok(node);
         }
 
@@ -72,6 +77,7 @@ impl Node {
             shared: ManuallyDrop::new(shared),
             location,
             provider,
+            local_ranks: options.local_cpus.len(),
             generation: Generation::current(),
         });
         nodes.push((key, Arc::downgrade(&node)));
@@ -94,6 +100,14 @@ impl Drop for Node {
         // SAFETY: this is its last use.
         unsafe { ManuallyDrop::drop(&mut self.shared) };
     }
+}
+
+fn key(info: &Info, options: &Options) -> Key {
+    (info.provider.clone(), location(info, options.address), options.always_register)
+}
+
+fn find(nodes: &[Entry], key: &Key) -> Option<Arc<Node>> {
+    nodes.iter().filter(|(known, _)| known == key).find_map(|(_, node)| node.upgrade())
 }
 
 fn location(info: &Info, address: IpAddr) -> String {

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 /// The most NICs that one rank uses.
-const MAX_RAILS: usize = 4;
+pub const MAX_RAILS: usize = 4;
 
 #[derive(Clone, Default)]
 pub struct Card {

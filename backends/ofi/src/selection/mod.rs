@@ -8,7 +8,7 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use oxccl_backend::{Error, Result, error};
 
-pub use cards::Card;
+pub use cards::{Card, MAX_RAILS};
 use cards::{assign, device_name};
 
 use crate::fabric::{FI_SOCKADDR, FI_SOCKADDR_IN6, Info, Library, ProcessGuard};
@@ -92,8 +92,8 @@ pub fn require_fast_fabric() -> Result<()> {
     best_nics(&Library::get()?.infos(None)?, &options).map(drop).map_err(refusal)
 }
 
-/// The entries for this rank's NICs. There is at least one.
-pub fn select(options: &Options) -> Result<Vec<Info>> {
+/// The entries for the NICs that this rank may use, and the indices of its share. There is at least one.
+pub fn select(options: &Options) -> Result<(Vec<Info>, Vec<usize>)> {
     let _guard = ProcessGuard::new();
     let mut infos = candidates(options)?;
     if uses_sockets(&infos[0]) {
@@ -102,7 +102,7 @@ pub fn select(options: &Options) -> Result<Vec<Info>> {
         let bound = Library::get()?.infos(Some(options.address))?.into_iter().find(is_alike);
         let refusal =
             || refusal(error!(System, "cannot use provider {} on {}", infos[0].provider, options.address));
-        return Ok(vec![bound.ok_or_else(refusal)?]);
+        return Ok((vec![bound.ok_or_else(refusal)?], vec![0]));
     }
     // A host's slower NICs, or those of another kind, are on another network.
     let mut cards: Vec<_> = infos.iter().map(|info| Card::read(&info.nic)).collect();
@@ -111,10 +111,7 @@ pub fn select(options: &Options) -> Result<Vec<Info>> {
     let mut alike = cards.iter().map(is_alike);
     infos.retain(|_| alike.next() == Some(true));
     cards.retain(is_alike);
-    Ok(assign(&cards, &options.local_cpus, options.local_rank)
-        .into_iter()
-        .map(|card| infos[card].clone())
-        .collect())
+    Ok((infos, assign(&cards, &options.local_cpus, options.local_rank)))
 }
 
 /// The best provider's entry for each of its NICs that `options` allow. There is at least one.

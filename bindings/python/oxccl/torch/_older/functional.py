@@ -56,10 +56,12 @@ class _AllReduce:
         self._is_in_place = name.endswith("_")
 
     def kernel(self, keys: DispatchKeySet, tensor: Tensor, op: Any, group: Any) -> Tensor:
-        backends = keys.has(DispatchKey.CPU) and _backends_of(group)
+        keys = keys.remove(DispatchKey.BackendSelect)
+        # A fake tensor has the CPU's key too, behind that of `meta`.
+        backends = keys.highestPriorityTypeId() == DispatchKey.CPU and _backends_of(group)
         if not (backends and "cpu" in backends and type(op) is str and op in _OPTIONS):
             # This releases the GIL, for which Gloo's thread may be waiting while it holds a lock.
-            return self._operator.redispatch(keys.remove(DispatchKey.BackendSelect), tensor, op, group)
+            return self._operator.redispatch(keys, tensor, op, group)
         result = tensor if self._is_in_place else tensor.clone(memory_format=torch.contiguous_format)
         work = backends["cpu"]._make("allreduce", _OPTIONS[op], ([result],))
         if type(work) is not Finished:

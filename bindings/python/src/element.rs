@@ -3,7 +3,7 @@
 use std::fmt;
 
 use oxccl::half::{bf16, f16};
-use oxccl::{DataType, Op, Scalar};
+use oxccl::{DataType, F8E4M3, F8E5M2, Op, Scalar};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
@@ -16,7 +16,7 @@ pub enum Element {
     Bool,
     /// With the type of each part.
     Complex(DataType),
-    /// A small float that can only be moved, with its code in DLPack.
+    /// Another small float, which can only be moved, with its code in DLPack.
     Byte(u8),
 }
 
@@ -62,6 +62,8 @@ impl Element {
             (4, 16) => Some(Self::Number(DataType::Bf16)),
             (5, _) => number(Family::Float, bits / 2).map(Self::Complex),
             (6, 8) => Some(Self::Bool),
+            (10, 8) => Some(Self::Number(DataType::F8E4M3)),
+            (12, 8) => Some(Self::Number(DataType::F8E5M2)),
             (7.., 8) => Some(Self::Byte(code)),
             _ => None,
         }
@@ -114,6 +116,8 @@ impl Element {
         let scalar = match data_type {
             DataType::F16 => f16::from_f64(scalar.extract()?).into(),
             DataType::Bf16 => bf16::from_f64(scalar.extract()?).into(),
+            DataType::F8E4M3 => F8E4M3::from_f32(scalar.extract()?).into(),
+            DataType::F8E5M2 => F8E5M2::from_f32(scalar.extract()?).into(),
             DataType::F32 => scalar.extract::<f32>()?.into(),
             DataType::F64 => scalar.extract::<f64>()?.into(),
             _ => {

@@ -127,9 +127,11 @@ def test_complex_counts_and_small_floats():
         out = np.zeros(3, complex)
         comm.all_gather(np.full(comm.rank + 1, comm.rank + 1j), out=out, counts=[1, 2])
         assert_array_equal(out, [1j, 1 + 1j, 1 + 1j])
-        small = torch.tensor([comm.rank + 1.5]).to(torch.float8_e5m2)
+        small = torch.tensor([comm.rank + 1.5]).to(torch.float8_e5m2fnuz)
         comm.broadcast(small, root=1)
         assert small.float() == 2.5
+        with pytest.raises(TypeError, match="op sum is not defined for a float of 8 bits"):
+            comm.all_reduce(small)
 
 
 def test_a_rank_that_only_sends_may_pass_read_only_memory():
@@ -291,3 +293,22 @@ def test_the_bfloat16_of_ml_dtypes():
         assert values.tolist() == np.array([260, 2e30, 1.5], ml_dtypes.bfloat16).tolist()
         with pytest.raises(oxccl.InvalidArgumentError, match="not contiguous"):
             comm.all_reduce(values[::2])
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2"])
+@pytest.mark.parametrize("is_tensor", [False, True])
+def test_every_pair_of_8_bit_floats(name, is_tensor):
+    dtype = np.dtype(getattr(ml_dtypes, name))
+    pairs = np.indices((256, 256), np.uint8).reshape(2, -1)
+    (first, second), greatest = pairs.view(dtype).astype(np.float32), float(ml_dtypes.finfo(dtype).max)
+    with np.errstate(invalid="ignore"):
+        wide = [first + second, first * second, (first + second) / 2, first * -0.75 + second * -0.75]
+    results = [*np.clip(wide, -greatest, greatest), np.minimum(first, second), np.maximum(first, second)]
+
+    @on_threads(2)
+    def _(comm):
+        for op, result in zip(["sum", "prod", "avg", oxccl.PreMulSum(-0.75), "min", "max"], results):
+            bits = pairs[comm.rank].copy()
+            values = torch.from_numpy(bits).view(getattr(torch, name)) if is_tensor else bits.view(dtype)
+            comm.all_reduce(values, op=op)
+            assert_array_equal(bits.view(dtype).astype(np.float32), result.astype(dtype).astype(np.float32))

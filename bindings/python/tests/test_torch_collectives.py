@@ -275,3 +275,20 @@ def test_the_profiler_sees_calls():
         with torch.autograd.profiler.profile() as profile:
             dist.all_reduce(torch.ones(1))
         assert "oxccl:all_reduce" in [event.name for event in profile.function_events]
+
+
+def test_8_bit_floats_are_rounded_once_and_saturate():
+    @in_group(3)
+    def _(rank):
+        # To add the ones in turn would lose both.
+        for dtype, large in [(torch.float8_e4m3fn, 16), (torch.float8_e5m2, 8)]:
+            greatest = torch.finfo(dtype).max
+            own = torch.tensor([1 if rank else large, greatest, rank]).to(dtype)
+            total = [large + 2, greatest, 3]
+            for tensor in [own.clone(), own.repeat_interleave(2)[::2]]:
+                dist.all_reduce(tensor)
+                assert tensor.tolist() == total
+            dist.reduce_scatter_tensor(part := torch.zeros(1, dtype=dtype), own)
+            assert part.tolist() == [total[rank]]
+            dist.all_reduce(own, ReduceOp.MAX)
+            assert own.tolist() == [large, greatest, 2]

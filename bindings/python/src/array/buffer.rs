@@ -50,14 +50,14 @@ pub fn is_offered_by(object: &Bound<'_, PyAny>) -> bool {
 pub fn borrow(object: &Bound<'_, PyAny>, role: &str) -> PyResult<Array> {
     let (view, element) = match View::of(object, ffi::PyBUF_FULL_RO) {
         Ok(view) => view.element(role).map(|element| (view, element))?,
-        // The protocol has no format for it, so NumPy gives the buffer only to those who ask for none.
-        Err(_) if holds_bfloat16(object) => {
-            (View::of(object, ffi::PyBUF_STRIDES)?, Element::Number(DataType::Bf16))
-        }
-        Err(cause) => {
-            let cause = cause.value(object.py());
-            return Err(PyTypeError::new_err(format!("{role} has no usable buffer: {cause}")));
-        }
+        Err(cause) => match ml_dtype_of(object) {
+            // The protocol has no format for it, so NumPy gives the buffer only to those who ask for none.
+            Some(data_type) => (View::of(object, ffi::PyBUF_STRIDES)?, Element::Number(data_type)),
+            None => {
+                let cause = cause.value(object.py());
+                return Err(PyTypeError::new_err(format!("{role} has no usable buffer: {cause}")));
+            }
+        },
     };
     let raw = &*view.0;
     // SAFETY: the view is filled.
@@ -68,13 +68,16 @@ pub fn borrow(object: &Bound<'_, PyAny>, role: &str) -> PyResult<Array> {
     Ok(Array::new(address, bytes, element, is_writable, Owner::Buffer(view)))
 }
 
-/// Whether it is a NumPy array of the `bfloat16` of `ml_dtypes`, in this machine's byte order.
-fn holds_bfloat16(object: &Bound<'_, PyAny>) -> bool {
+/// The type of a NumPy array of `ml_dtypes`, if it is one of the core's, in this machine's byte order.
+fn ml_dtype_of(object: &Bound<'_, PyAny>) -> Option<DataType> {
     let py = object.py();
-    let check = || -> PyResult<bool> {
-        let dtype = object.getattr(intern!(py, "dtype"))?;
-        let name = dtype.getattr(intern!(py, "type"))?.getattr(intern!(py, "__name__"))?;
-        Ok(name.eq(intern!(py, "bfloat16"))? && dtype.getattr(intern!(py, "isnative"))?.is_truthy()?)
+    let dtype = object.getattr(intern!(py, "dtype")).ok()?;
+    let name = dtype.getattr(intern!(py, "type")).ok()?.getattr(intern!(py, "__name__")).ok()?;
+    let data_type = match name.extract().ok()? {
+        "bfloat16" => DataType::Bf16,
+        "float8_e4m3fn" => DataType::F8E4M3,
+        "float8_e5m2" => DataType::F8E5M2,
+        _ => return None,
     };
-    check().unwrap_or(false)
+    dtype.getattr(intern!(py, "isnative")).ok()?.is_truthy().ok()?.then_some(data_type)
 }

@@ -12,6 +12,7 @@ use super::votes::Votes;
 use crate::config::backends::shm::{Absence, Journal, Segment};
 use crate::config::backends::tcp::{ChannelId, Event, Member};
 use crate::config::format::pretty_duration;
+use crate::config::log::{Level, log};
 use crate::plan::call::Channel;
 
 /// A link for queries is closed once it has not been used for this long.
@@ -180,6 +181,7 @@ impl Peers {
                     let link = self.links.remove(index);
                     self.lose(&link, cause);
                 }
+                Event::Warning(text) => log!(Level::Warn, "rank {}: {text}", self.directory.rank),
                 Event::Readable => self.segment.notifier().notify(),
                 _ => {}
             }

@@ -14,7 +14,12 @@ use crate::config::backends::shm::Layout;
 use crate::config::backends::tcp::{ChannelId, Event, Options};
 
 fn member() -> Member {
-    let options = Options { ip: Ipv4Addr::LOCALHOST.into(), ports: None, host_timeout: Duration::MAX };
+    let options = Options {
+        ip: Ipv4Addr::LOCALHOST.into(),
+        other_ips: Vec::new(),
+        ports: None,
+        host_timeout: Duration::MAX,
+    };
     Member::new(&options, [7; 16]).unwrap()
 }
 

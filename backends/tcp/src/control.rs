@@ -39,10 +39,14 @@ pub(crate) enum Kind {
     Drain,
     /// The data connections have failed with the value as their error, so new channels need a new session.
     Retire,
+    /// Asks the node that dials for as many data connections as the value says.
+    Widen,
+    /// The body lists where else the sender listens for data connections.
+    Paths,
 }
 
 impl Kind {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 10] = [
         Self::Open,
         Self::Accept,
         Self::Refuse,
@@ -51,6 +55,8 @@ impl Kind {
         Self::Credit,
         Self::Drain,
         Self::Retire,
+        Self::Widen,
+        Self::Paths,
     ];
 }
 
@@ -167,12 +173,23 @@ impl ControlConnection {
         lock(&self.open).as_ref().is_none_or(|open| open.connection.acknowledged() >= position)
     }
 
-    #[cfg(any(test, fuzzing))]
-    pub fn with_connection(&self, act: &mut dyn FnMut(&mut Connection)) {
-        lock(&self.open).iter_mut().for_each(|open| act(&mut open.connection));
+    /// `None` if it has ended.
+    pub fn with_connection<T>(&self, act: impl FnOnce(&mut Connection) -> T) -> Option<T> {
+        lock(&self.open).as_mut().map(|open| act(&mut open.connection))
+    }
+
+    /// Goes on over a new socket.
+    pub fn move_to(&self, new: Connection) {
+        let Some(open) = &mut *lock(&self.open) else { return };
+        self.poller.unwatch(open.connection.as_fd());
+        let _ = net::keep_alive(&new.socket, self.host_timeout);
+        let _ = self.poller.watch(new.as_fd(), self.token, EventFlags::IN);
+        open.connection.move_to(new);
+        open.had_backlog = false;
+        self.write(open);
     }
 
     pub fn close(&self) {
-        *lock(&self.open) = None;
+        lock(&self.open).take().inspect(|open| open.connection.discard_input());
     }
 }

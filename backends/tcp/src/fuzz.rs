@@ -14,8 +14,12 @@ const MARGIN: usize = 64;
 /// Writes what `bytes` gives for the data channel's id to a session's control or data connection, and then ends the
 /// session. Returns how receives of [`CAPACITIES`] with tag 0 have ended. All must, and none may write past its buffer.
 pub fn session(is_control: bool, bytes: &dyn Fn(ChannelId) -> Vec<u8>) -> Vec<Completion> {
-    let options =
-        Options { ip: Ipv4Addr::LOCALHOST.into(), ports: None, host_timeout: Duration::from_secs(30) };
+    let options = Options {
+        ip: Ipv4Addr::LOCALHOST.into(),
+        other_ips: Vec::new(),
+        ports: None,
+        host_timeout: Duration::from_secs(30),
+    };
     // All calls have the same key, so none shares a node with another.
     let key = [7; 16];
     let members = [(); 2].map(|()| Member::new(&options, key).unwrap());
@@ -116,7 +120,7 @@ mod tests {
 
     #[test]
     fn a_bad_control_frame_ends_the_session() {
-        for header in [[8_u32, 0, 0, 0, 0, 0], [4, u32::MAX, 0, 0, 0, 0]] {
+        for header in [[10_u32, 0, 0, 0, 0, 0], [4, u32::MAX, 0, 0, 0, 0]] {
             assert!(
                 session(true, &|_| bytemuck::bytes_of(&header).into()).iter().all(|end| end.outcome.is_err())
             );

@@ -79,6 +79,8 @@ pub(crate) struct Hello {
     pub session: u128,
     /// 0 for the control connection. Each data connection has a new number.
     pub serial: u32,
+    /// If it takes over from a connection whose path has failed, one more than that one's serial. Else 0.
+    pub replaces: u32,
     pub proof: Proof,
 }
 

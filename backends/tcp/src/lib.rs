@@ -8,11 +8,15 @@
 //! Both ends of a channel prove that they hold its communicator's key, so sharing a session gives no communicator
 //! access to another. Each data channel has its own flow control, so none can block another.
 //!
+//! Long messages are striped over as many data connections as pay, and over every interface that reaches the peer. If a
+//! path fails, its connections move to another.
+//!
 //! Locks are taken in this order: the node's state, a session's data side, its control connection.
 
 mod connection;
 mod control;
 mod data;
+mod failover;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod handshake;

@@ -32,6 +32,8 @@ pub enum Event {
     Closed(ChannelId, Errno),
     /// The descriptor that was given to [`Member::watch`](crate::Member::watch) is readable.
     Readable,
+    /// Something that the user should know, though all goes on.
+    Warning(String),
 }
 
 #[derive(Default)]

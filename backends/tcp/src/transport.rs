@@ -191,7 +191,7 @@ impl TcpTransport {
                 let route = self.routes.get(id);
                 (route.error, route.must_try) = (Some(cause), true);
             }
-            Event::Message(..) | Event::Readable => {}
+            Event::Message(..) | Event::Readable | Event::Warning(_) => {}
         }
         Ok(())
     }
@@ -223,7 +223,8 @@ impl TcpTransport {
             if let Some((data, channel)) = &route.channel {
                 let mut data = lock(data);
                 data.add_sockets(set, id.0, id.direction(), is_probe.then_some(*channel));
-                route.must_try |= is_probe && data.has_buffered();
+                route.must_try |= id.direction() == Direction::Inbound
+                    && data.can_read_buffered(is_probe.then_some(*channel));
             }
         }
         set.take_ready().for_each(|id| routes.get(RouteId(id)).must_try = true);

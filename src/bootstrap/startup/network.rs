@@ -7,6 +7,7 @@ use crate::config::backends::shm::Ticket;
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::transport::{Endpoint, Key, MAX_ADDRESS, Transport};
 use oxccl_backend::{Error, ErrorKind, Result, error};
+use oxccl_os::net;
 
 use super::text::Text;
 use super::{Exchange, JoinError, Joiner, SharedMemory, all_gather};
@@ -15,6 +16,9 @@ use crate::config::backends::{self, MAX_CANDIDATES, Opened, Site, tcp};
 use crate::config::log::{Level, log};
 use crate::control::{self, Control, Departure, Directory};
 use crate::plan::{Hosts, Link, Topology};
+
+/// The most interfaces that TCP spreads over.
+const MAX_INTERFACES: usize = 8;
 
 /// What a rank has for reaching other hosts.
 pub(crate) struct Network {
@@ -94,8 +98,12 @@ pub(super) fn exchange_addresses(
     const { assert!(MAX_ADDRESS < 200) };
     let (rank, settings, own_ip) = (joiner.rank, joiner.settings, exchange.own_ip());
     let mut own = PeerAddresses { ticket, ..PeerAddresses::zeroed() };
-    let options =
-        tcp::Options { ip: own_ip, ports: settings.ports.clone(), host_timeout: settings.host_timeout };
+    let options = tcp::Options {
+        ip: own_ip,
+        other_ips: other_ips(settings, own_ip),
+        ports: settings.ports.clone(),
+        host_timeout: settings.host_timeout,
+    };
     let member = tcp::Member::new(&options, exchange.key()).inspect(|member| own.control = member.address());
     let site = Site { settings, own_ip, member: &member, index_on_host, cpus_on_host };
     let open = |network: &'static backends::Network| {
@@ -174,6 +182,26 @@ fn prove(
         WARNING.call_once(|| log!(Level::Warn, "rank {rank} goes on with fewer NICs: {cause}"));
     }
     Ok(opened)
+}
+
+/// One address for each other interface that TCP may use: those of `OXCCL_IFACE`, or else the real ones.
+fn other_ips(settings: &Settings, own_ip: IpAddr) -> Vec<IpAddr> {
+    if own_ip.is_loopback() || settings.transport.is_some_and(|name| name != "tcp") {
+        return Vec::new();
+    }
+    let all = net::interfaces().unwrap_or_default();
+    let mut seen: Vec<_> =
+        all.iter().filter(|own| own.address == own_ip).map(|own| own.name.clone()).collect();
+    let mut others = match &settings.iface {
+        Some(filter) => filter.select(&all).unwrap_or_default(),
+        None => all.into_iter().filter(|interface| !interface.is_virtual).collect(),
+    };
+    others.retain(|other| {
+        let is_new = !other.is_loopback && !net::is_link_local(other.address) && !seen.contains(&other.name);
+        seen.extend(is_new.then(|| other.name.clone()));
+        is_new
+    });
+    others.iter().take(MAX_INTERFACES - 1).map(|other| other.address).collect()
 }
 
 fn find_rejection(peers: &[PeerAddresses], candidate: usize) -> Option<String> {

@@ -89,7 +89,7 @@ pub struct Hosts {
     hosts: Vec<File>,
 }
 
-/// Bytes that have crossed a host's `eth0`.
+/// Bytes that have crossed a host's interface.
 #[derive(Clone, Copy, Debug)]
 pub struct Traffic {
     pub sent: u64,
@@ -145,9 +145,31 @@ impl Hosts {
         ip(&self.switch, &format!("link set port{host} master switch"));
     }
 
+    /// Like [`cut`](Self::cut), for `eth1`.
+    pub fn cut_second(&self, host: usize) {
+        ip(&self.switch, &format!("link set other{host} nomaster"));
+    }
+
+    /// Lets every host send so many megabits a second on `interface`.
+    pub fn limit(&self, interface: &str, megabits: u32) {
+        let rule =
+            format!("qdisc replace dev {interface} root tbf rate {megabits}mbit burst 128k latency 50ms");
+        for namespace in &self.hosts {
+            let mut command = Command::new("tc");
+            place(namespace, command.args(rule.split(' ')));
+            assert!(command.status().expect("these tests need `tc`, from iproute2").success());
+        }
+    }
+
+    /// On `eth0`.
     pub fn traffic(&self, host: usize) -> Traffic {
+        self.traffic_on(host, "eth0")
+    }
+
+    pub fn traffic_on(&self, host: usize, interface: &str) -> Traffic {
         let table = self.run(host, || fs::read_to_string("/proc/thread-self/net/dev").unwrap());
-        let row = table.lines().find_map(|line| line.trim().strip_prefix("eth0:")).unwrap();
+        let row =
+            table.lines().find_map(|line| line.trim().strip_prefix(interface)?.strip_prefix(':')).unwrap();
         let counters: Vec<u64> = row.split_whitespace().map(|counter| counter.parse().unwrap()).collect();
         Traffic { received: counters[0], sent: counters[8] }
     }

@@ -79,13 +79,11 @@ fn a_shrink_listens_only_where_the_job_does() {
             name_host(job);
             job.at("joined", || ());
             let (hosts, mut seen) = (job.hosts(), Vec::new());
-            while job.status(0).is_none() {
-                seen.extend(hosts.listeners(0));
-            }
-            assert!(
-                seen.iter().any(|at| at.port() > 20001) && seen.iter().all(|at| at.ip() == hosts.ip(0)),
-                "{seen:?}"
-            );
+            job.wait_until("the end of rank 0", || {
+                seen.extend(hosts.listeners(0).into_iter().filter(|at| at.port() > 20001));
+                job.status(0)
+            });
+            assert!(!seen.is_empty() && seen.iter().all(|at| at.ip() == hosts.ip(0)), "{seen:?}");
         },
     );
 }

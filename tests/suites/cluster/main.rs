@@ -7,6 +7,7 @@ mod libfabric;
 mod outages;
 mod settings;
 mod strays;
+mod striping;
 mod traffic;
 
 use std::time::Duration;

@@ -1,6 +1,7 @@
 //! The kernel's measurements of a TCP connection.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -8,7 +9,12 @@ use bytemuck::{Pod, Zeroable};
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Statistics {
-    _before_window: [u32; 57],
+    _states: [u8; 2],
+    retransmissions: u8,
+    probes: u8,
+    _before_round_trip: [u32; 36],
+    least_round_trip: u32,
+    _before_window: [u32; 19],
     send_window: u32,
 }
 
@@ -28,6 +34,23 @@ impl Statistics {
             )
         };
         statistics
+    }
+
+    /// How many retransmissions or probes in a row have had no answer.
+    pub fn unanswered(&self) -> u8 {
+        Some(self.retransmissions.max(self.probes)).filter(|&count| count != u8::MAX).unwrap_or(0)
+    }
+
+    /// The shortest that has been seen, or zero.
+    pub fn round_trip(&self) -> Duration {
+        Duration::from_micros(
+            Some(self.least_round_trip).filter(|&time| time != u32::MAX).unwrap_or(0).into(),
+        )
+    }
+
+    /// How many unacknowledged bytes the peer's host has room for.
+    pub fn window(&self) -> usize {
+        self.send_window as usize
     }
 
     /// Whether the peer's host has said that it has no room for more.

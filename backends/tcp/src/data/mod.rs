@@ -7,8 +7,9 @@ mod frame;
 mod receiver;
 mod sender;
 mod sleepers;
+mod striping;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,7 +19,7 @@ use oxccl_backend::transport::{Completion, Fault, Posted, Rest, Transfer};
 use oxccl_os::net::Socket;
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
-use rustix::net::{Shutdown, shutdown};
+use rustix::net::{Shutdown, shutdown, sockopt};
 
 use crate::connection::Connection;
 use crate::control::{ControlConnection, Kind};
@@ -27,12 +28,16 @@ use crate::poller::PollSet;
 use receiver::{Reasons, Receiver};
 use sender::{Piece, Sender};
 use sleepers::Sleepers;
+use striping::Sample;
 
 /// The most data connections of a session.
 pub(crate) const MAX_FLOWS: usize = 16;
 
 /// Inside a host, a send buffer this small keeps the bytes in flight in cache. The kernel doubles it.
 const LOCAL_SEND_BUFFER: libc::c_int = 256 << 10;
+
+/// The most that the kernel sends as one packet.
+const PACKET: usize = 64 << 10;
 
 /// How long a send waits behind another channel's data before the peer is asked to read that.
 const STALL: Duration = Duration::from_millis(10);
@@ -61,6 +66,10 @@ pub(crate) fn loss(was_connected: bool, peer: usize, address: SocketAddr, cause:
 /// A data connection, and the pieces that are on their way through it.
 struct Flow {
     connection: Connection,
+    /// From its hello.
+    serial: u32,
+    /// The index of the first connection that leads to the same address.
+    path: usize,
     piece: Option<Piece>,
     /// The part of a piece that is still to be read.
     incoming: Option<frame::Header>,
@@ -68,6 +77,38 @@ struct Flow {
     read_error: Option<Errno>,
     /// The events for which the node's thread will be woken, once.
     armed: EventFlags,
+}
+
+impl Flow {
+    #[inline]
+    fn is_writing(&self) -> bool {
+        self.piece.is_some() || self.connection.has_backlog()
+    }
+
+    fn sample(&self) -> Sample {
+        let Connection { socket, written, .. } = &self.connection;
+        let (acknowledged, unsent) = (self.connection.acknowledged(), socket.unsent());
+        let in_flight = ((written - acknowledged) as usize).saturating_sub(unsent);
+        let is_held_back = unsent > 0 && in_flight + unsent.min(PACKET) <= socket.statistics().window();
+        Sample {
+            path: self.path,
+            written: *written,
+            acknowledged,
+            is_busy: is_held_back || in_flight > frame::SHORT,
+            is_held_back,
+        }
+    }
+
+    /// Whether reading gets further although the socket is not readable.
+    fn has_buffered(&self) -> bool {
+        self.connection.has_buffered(if self.incoming.is_some() { 1 } else { frame::HEADER })
+    }
+}
+
+impl Drop for Flow {
+    fn drop(&mut self) {
+        self.connection.discard_input();
+    }
 }
 
 /// What a poll has found for one channel.
@@ -101,6 +142,9 @@ pub(crate) struct Multiplexer {
     stall: Option<(Instant, u64)>,
     /// The position up to which the peer has been asked to read.
     drained: u64,
+    /// A connection other than the first has woken a sleeper, and has not been read since.
+    has_news_on_stripes: bool,
+    poll_set: PollSet,
 }
 
 impl Multiplexer {
@@ -117,6 +161,8 @@ impl Multiplexer {
             error: None,
             stall: None,
             drained: 0,
+            has_news_on_stripes: false,
+            poll_set: PollSet::default(),
         }
     }
 
@@ -129,6 +175,10 @@ impl Multiplexer {
         self.flows.len() + self.dials
     }
 
+    pub fn is_connected(&self) -> bool {
+        !self.flows.is_empty()
+    }
+
     pub fn start_dial(&mut self) {
         self.dials += 1;
     }
@@ -139,12 +189,60 @@ impl Multiplexer {
         self.fail_receives_if_ended();
     }
 
-    pub fn add_connection(&mut self, connection: Connection) {
+    /// With `can_fail_over`, this host has several interfaces.
+    pub fn add_connection(&mut self, mut connection: Connection, serial: u32, can_fail_over: bool) {
         self.control.poller.unwatch(connection.as_fd());
         tune(&connection.socket);
+        if can_fail_over {
+            connection.allow_failover();
+            // The end that dials must notice a failure even if it only receives.
+            connection.socket.probe_each_second();
+        }
         let armed = EventFlags::empty();
-        self.flows.push(Flow { connection, piece: None, incoming: None, read_error: None, armed });
+        self.flows.push(Flow {
+            connection,
+            serial,
+            path: 0,
+            piece: None,
+            incoming: None,
+            read_error: None,
+            armed,
+        });
+        self.number_paths();
         self.sleepers.wake_all();
+        self.control.poller.tick_in(Duration::ZERO);
+        // A drain may be waiting for what the peer has sent on it.
+        let _ = self.arm();
+    }
+
+    /// Each connection's serial, the peer's address, and whether it has stopped answering there.
+    pub fn paths(&self) -> impl Iterator<Item = (u32, (IpAddr, bool))> {
+        self.flows.iter().filter_map(|flow| Some((flow.serial, flow.connection.path()?)))
+    }
+
+    pub fn can_move(&mut self, serial: u32) -> bool {
+        self.flows.iter_mut().any(|flow| flow.serial == serial && flow.connection.can_move())
+    }
+
+    /// Lets a connection go on over a new socket.
+    pub fn move_to(&mut self, serial: u32, new: Connection) {
+        let Some(flow) = self.flows.iter_mut().find(|flow| flow.serial == serial) else { return };
+        [&flow.connection, &new]
+            .into_iter()
+            .for_each(|connection| self.control.poller.unwatch(connection.as_fd()));
+        let _ = sockopt::set_tcp_user_timeout(&new, 0);
+        new.socket.probe_each_second();
+        flow.connection.move_to(new);
+        flow.armed = EventFlags::empty();
+        self.number_paths();
+        self.serve();
+    }
+
+    fn number_paths(&mut self) {
+        let ips: Vec<_> = self.flows.iter().map(|flow| flow.connection.path().map(|(ip, _)| ip)).collect();
+        for (flow, ip) in self.flows.iter_mut().zip(&ips) {
+            flow.path = ips.iter().position(|other| other == ip).unwrap_or(0);
+        }
     }
 
     pub fn add_channel(&mut self, channel: ChannelId, direction: Direction, owner: Owner) {
@@ -217,6 +315,12 @@ impl Multiplexer {
         self.sleepers.wake_all();
     }
 
+    /// Fails the receives too, since a connection has been cut off for good.
+    pub fn time_out(&mut self) {
+        self.flows.iter_mut().for_each(|flow| flow.read_error = Some(Errno::TIMEDOUT));
+        self.end(Errno::TIMEDOUT);
+    }
+
     fn fail_receives_if_ended(&mut self) {
         if let Some(cause) = self.error
             && self.dials == 0
@@ -231,7 +335,7 @@ impl Multiplexer {
     /// As for [`Transport::send`](oxccl_backend::transport::Transport::send).
     #[inline]
     pub unsafe fn send(&mut self, channel: ChannelId, transfer: Transfer, has_more: bool) -> Posted {
-        self.sender.post(channel, transfer, has_more);
+        self.queue_send(channel, transfer, has_more);
         self.flush();
         let is_done = self.sender.channels.get(channel).is_some_and(|outbound| outbound.take_only_send());
         if is_done { Posted::Done } else { Posted::Pending }
@@ -252,7 +356,7 @@ impl Multiplexer {
     /// As for [`send`](Self::send) or [`receive`](Self::receive).
     pub unsafe fn post(&mut self, channel: ChannelId, direction: Direction, transfer: Transfer) {
         match direction {
-            Direction::Outbound => self.sender.post(channel, transfer, false),
+            Direction::Outbound => self.queue_send(channel, transfer, false),
             Direction::Inbound => self.receiver.post(channel, transfer, &self.control),
         }
     }
@@ -301,6 +405,15 @@ impl Multiplexer {
     }
 
     #[inline]
+    fn queue_send(&mut self, channel: ChannelId, transfer: Transfer, has_more: bool) {
+        if transfer.bytes > frame::SHORT && self.sender.striping.start(Instant::now()) {
+            self.control.poller.tick_in(Duration::ZERO);
+        }
+        // The next send may take another connection.
+        self.sender.post(channel, transfer, has_more && self.flows.len() == 1);
+    }
+
+    #[inline]
     fn flush(&mut self) {
         match self.sender.flush(&mut self.flows, &mut self.sleepers) {
             Ok(true) => {}
@@ -311,18 +424,38 @@ impl Multiplexer {
 
     #[inline]
     fn reasons(&self, probed: Option<ChannelId>) -> Reasons {
-        Reasons { probed, has_prober: self.sleepers.any_probes(), is_ending: self.error.is_some() }
+        let is_ending = self.error.is_some();
+        let is_thorough = is_ending || self.sleepers.count() > 0 || self.has_news_on_stripes;
+        Reasons { probed, has_prober: self.sleepers.any_probes(), is_ending, is_thorough }
     }
 
     #[inline]
     fn read(&mut self, probed: Option<ChannelId>) {
-        for index in 0..self.flows.len() {
+        let ready = if self.flows.len() > 1 { self.find_readable(probed) } else { 1 };
+        for index in (0..self.flows.len()).filter(|index| ready >> index & 1 == 1) {
             let (reasons, flow) = (self.reasons(probed), &mut self.flows[index]);
             if let Err(cause) = self.receiver.read((index, flow), reasons, &self.control, &mut self.sleepers)
             {
                 flow.read_error = Some(cause);
                 self.end(cause);
             }
+        }
+        self.has_news_on_stripes = false;
+    }
+
+    /// A bit for each connection that is worth reading. The first is always tried, so short messages pay for no other.
+    fn find_readable(&mut self, probed: Option<ChannelId>) -> u32 {
+        let (reasons, mut ready, mut is_any_wanted) = (self.reasons(probed), 1, false);
+        for (index, flow) in self.flows.iter().enumerate().skip(1) {
+            if self.receiver.wants(index, flow, reasons) {
+                self.poll_set.add(index, flow.connection.as_fd(), EventFlags::IN);
+                (ready, is_any_wanted) = (ready | u32::from(flow.has_buffered()) << index, true);
+            }
+        }
+        if is_any_wanted {
+            self.poll_set.take_ready().fold(ready, |ready, index| ready | 1 << index)
+        } else {
+            ready
         }
     }
 
@@ -349,19 +482,19 @@ impl Multiplexer {
         }
     }
 
-    /// Whether bytes have been read ahead that no event will announce.
-    pub fn has_buffered(&mut self) -> bool {
-        let has_buffered = |flow: &mut Flow| {
-            let needed = if flow.incoming.is_some() { 1 } else { frame::HEADER };
-            flow.connection.peek(0, 0).is_ok_and(|bytes| bytes.len() >= needed)
-        };
-        self.flows.iter_mut().any(has_buffered)
+    /// Whether somebody waits for bytes that have been read ahead, which no event will announce.
+    pub fn can_read_buffered(&mut self, probed: Option<ChannelId>) -> bool {
+        let reasons = self.reasons(probed);
+        self.flows
+            .iter()
+            .enumerate()
+            .any(|(index, flow)| flow.has_buffered() && self.receiver.wants(index, flow, reasons))
     }
 
     /// Has the member woken when the channel has news.
     pub fn rest(&mut self, channel: ChannelId, member: &Arc<Mailbox>, is_probing: bool) -> Rest {
         self.sleepers.add(member, is_probing);
-        if is_probing && self.has_buffered() {
+        while self.can_read_buffered(None) {
             self.read(None);
         }
         if self.sender.channels.get(channel).is_some_and(|outbound| outbound.has_completion())
@@ -395,6 +528,7 @@ impl Multiplexer {
     /// Connection `index` has had the event for which it was armed.
     pub fn on_ready(&mut self, index: usize) {
         self.flows[index].armed = EventFlags::empty();
+        self.has_news_on_stripes |= index > 0;
         // A single sleeper moves its own bytes, into its own core's cache. Many would all wake for one's message.
         if self.sleepers.count() > 1 || self.has_background_work() {
             self.serve();
@@ -406,6 +540,9 @@ impl Multiplexer {
     fn serve(&mut self) {
         self.flush();
         self.read(None);
+        while self.can_read_buffered(None) {
+            self.read(None);
+        }
         if self.arm().is_err() {
             self.sleepers.wake_all();
         }
@@ -422,7 +559,22 @@ impl Multiplexer {
         }
     }
 
-    pub fn tick(&mut self) {
+    /// Returns how many connections it wants, if that has grown.
+    pub fn tick(&mut self) -> Option<usize> {
+        self.check_stall();
+        let (striping, now, mut has_grown) = (&mut self.sender.striping, Instant::now(), false);
+        if let Some(first) = self.flows.first().filter(|_| striping.due.is_some_and(|due| due <= now)) {
+            let round_trip = first.connection.socket.statistics().round_trip();
+            has_grown = striping.sample(now, self.flows.iter().map(Flow::sample).collect(), round_trip);
+            self.flows[0].connection.spare_copies(striping.is_cpu_bound);
+        }
+        if let Some(due) = striping.due.filter(|_| !self.flows.is_empty()) {
+            self.control.poller.tick_in(due.saturating_duration_since(now));
+        }
+        has_grown.then_some(striping.width())
+    }
+
+    fn check_stall(&mut self) {
         let Some((since, position)) = self.stall else { return };
         if since.elapsed() < STALL {
             return self.control.poller.tick_in(STALL.saturating_sub(since.elapsed()));
@@ -463,7 +615,7 @@ impl Multiplexer {
             let _ = shutdown(connection, Shutdown::Write);
         };
         if is_control {
-            self.control.with_connection(write)
+            self.control.with_connection(write);
         } else {
             write(&mut self.flows[0].connection)
         }

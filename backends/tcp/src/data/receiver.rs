@@ -19,7 +19,7 @@ use crate::mailbox::ChannelId;
 use crate::table::Table;
 
 /// A window grows to this as its channel is used. Credit is sent when half of the window is left.
-const LARGEST_WINDOW: u64 = 8 << 20;
+const LARGEST_WINDOW: u64 = 32 << 20;
 
 /// A message for which there is a receive, a piece, or both.
 #[derive(Default)]
@@ -178,6 +178,8 @@ pub(super) struct Reasons {
     pub has_prober: bool,
     /// A connection has ended, so a waiting receive must find the ends of the others.
     pub is_ending: bool,
+    /// A short receive looks at every connection, since a message that is too long for it may come on any.
+    pub is_thorough: bool,
 }
 
 impl Receiver {
@@ -274,7 +276,7 @@ impl Receiver {
     #[inline]
     pub fn wants(&mut self, index: usize, flow: &Flow, reasons: Reasons) -> bool {
         let Demand([short, long]) = self.demand;
-        let is_awaited = long > 0 || short > 0 && (index == 0 || reasons.is_ending);
+        let is_awaited = long > 0 || short > 0 && (index == 0 || reasons.is_thorough);
         let is_probed = reasons.probed.is_some() || reasons.has_prober;
         flow.read_error.is_none()
             && (is_awaited || is_probed || self.is_draining())
@@ -341,7 +343,7 @@ impl Receiver {
         let (index, bytes) = (piece.sequence.wrapping_sub(inbound.first) as usize, piece.bytes as usize);
         inbound.charged += piece.cost();
         if inbound.charged > inbound.limit
-            || index > inbound.posted + (LARGEST_WINDOW / OVERHEAD) as usize
+            || index > inbound.posted + ((inbound.limit - inbound.consumed) / OVERHEAD) as usize
             || bytes > MAX_TRANSFER
             || piece.offset as usize + piece.length as usize > bytes
         {
@@ -403,7 +405,7 @@ impl Receiver {
             }
             Some(message) => (message.spill(piece, connection)?, false),
             None => {
-                let bytes = connection.peek(1, SHORT)?.len().min(length);
+                let bytes = connection.peek(1, length.min(SHORT) - 1)?.len().min(length);
                 connection.consume(bytes);
                 (bytes, false)
             }
@@ -417,6 +419,6 @@ impl Receiver {
                 inbound.settle(piece.sequence, &mut self.demand, sleepers);
             }
         }
-        Ok(piece.length > 0 && (is_direct || bytes == 0))
+        Ok(piece.length > 0 && (bytes == 0 || is_direct && !connection.has_buffered(1)))
     }
 }

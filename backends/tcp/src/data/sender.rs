@@ -9,12 +9,16 @@ use rustix::io::{Errno, Result};
 
 use super::frame::{FIRST_WINDOW, HEADER, Header, OVERHEAD, SHORT};
 use super::sleepers::Sleepers;
+use super::striping::Striping;
 use super::{Flow, MAX_FLOWS, Owner, Status};
 use crate::mailbox::ChannelId;
 use crate::table::Table;
 
 /// The longest that one channel keeps a connection from the others.
 const PIECE: usize = 1 << 20;
+
+/// The length of a piece when there are several connections. With its header, the kernel takes it as one packet.
+const STRIPE: usize = 63 << 10;
 
 /// A channel that has written this much in a row is not waiting behind another's data, but for its own receiver.
 const OWN_SHARE: u64 = 256 << 10;
@@ -143,6 +147,7 @@ pub(super) struct Sender {
     run: (ChannelId, u64),
     /// The bytes of all pieces that connections have begun, headers included.
     pub position: u64,
+    pub striping: Striping,
 }
 
 impl Sender {
@@ -182,15 +187,23 @@ impl Sender {
         }
     }
 
-    /// Whether connection `index` has something to write.
+    /// How many connections may take the next piece.
     #[inline]
-    pub fn wants(&mut self, index: usize, flow: &Flow) -> bool {
-        let may_take = |outbound: &mut Outbound| {
-            index == 0 || outbound.queue.get(outbound.next.0).is_some_and(|send| send.transfer.bytes > SHORT)
+    fn width(&mut self) -> usize {
+        let Some(&channel) = self.ready.front() else { return 0 };
+        let is_long = |outbound: &mut Outbound| {
+            outbound.queue.get(outbound.next.0).is_some_and(|send| send.transfer.bytes > SHORT)
         };
-        flow.piece.is_some()
-            || flow.connection.has_backlog()
-            || self.ready.front().is_some_and(|&channel| self.channels.get(channel).is_none_or(may_take))
+        if self.striping.width() > 1 && self.channels.get(channel).is_some_and(is_long) {
+            self.striping.width()
+        } else {
+            1
+        }
+    }
+
+    /// Whether connection `index` has something to write.
+    pub fn wants(&mut self, index: usize, flow: &Flow) -> bool {
+        flow.is_writing() || index < self.width()
     }
 
     /// Whether a send may be waiting only because another channel's data fills the kernel's buffers.
@@ -203,19 +216,45 @@ impl Sender {
     /// Writes until the connections are full. Returns whether nothing is left that could be written.
     #[inline]
     pub fn flush(&mut self, flows: &mut [Flow], sleepers: &mut Sleepers) -> Result<bool> {
+        // A bit for each connection that takes no more.
         let mut full = 0_u32;
-        loop {
-            let mut has_written = false;
-            for (index, flow) in flows.iter_mut().enumerate() {
-                if full >> index & 1 == 0 && self.wants(index, flow) {
-                    has_written = true;
-                    full |= u32::from(!self.write(index, flow, sleepers)?) << index;
-                }
-            }
-            if !has_written || self.ready.is_empty() {
-                return Ok(full == 0);
-            }
+        for (index, flow) in flows.iter_mut().enumerate().filter(|(_, flow)| flow.is_writing()) {
+            let has_room = if flow.piece.is_some() {
+                self.write(index, flow, sleepers)?
+            } else {
+                flow.connection.flush()?
+            };
+            full |= u32::from(!has_room) << index;
         }
+        let mut acknowledged = None;
+        loop {
+            let index = match self.width().min(flows.len()) {
+                0 => None,
+                1 => Some(0).filter(|_| full & 1 == 0),
+                width => self.choose(&flows[..width], full, &mut acknowledged),
+            };
+            let Some(index) = index else { return Ok(full == 0) };
+            full |= u32::from(!self.write(index, &mut flows[index], sleepers)?) << index;
+        }
+    }
+
+    /// The connection for the next piece. The kernel is asked about them only once in a flush.
+    fn choose(
+        &self,
+        flows: &[Flow],
+        full: u32,
+        acknowledged: &mut Option<[u64; MAX_FLOWS]>,
+    ) -> Option<usize> {
+        (0..flows.len()).find(|index| full >> index & 1 == 0)?;
+        let acknowledged = acknowledged.get_or_insert_with(|| {
+            std::array::from_fn(|index| flows.get(index).map_or(0, |flow| flow.connection.acknowledged()))
+        });
+        let mut states = [(0, 0, false); MAX_FLOWS];
+        for (index, flow) in flows.iter().enumerate() {
+            states[index] =
+                (flow.path, flow.connection.written - acknowledged[index], full >> index & 1 == 0);
+        }
+        self.striping.choose(&states[..flows.len()], STRIPE)
     }
 
     /// Writes the connection's piece, or else the next. Returns false if the connection is full.
@@ -227,9 +266,10 @@ impl Sender {
             return flow.connection.flush();
         };
         let outbound = self.channels.get(channel).expect("a channel is stopped before it is removed");
-        let is_new = flow.piece.is_none();
+        let (is_new, longest) =
+            (flow.piece.is_none(), if self.striping.width() > 1 { STRIPE } else { PIECE });
         let next =
-            flow.piece.take().map(|piece| (piece, false)).or_else(|| outbound.next_piece(channel, PIECE));
+            flow.piece.take().map(|piece| (piece, false)).or_else(|| outbound.next_piece(channel, longest));
         let Some((mut piece, has_more)) = next else {
             outbound.is_ready = false;
             self.ready.pop_front();

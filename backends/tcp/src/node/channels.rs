@@ -200,6 +200,22 @@ impl State {
         (id, Arc::clone(self.multiplexer(id).expect("it is open")))
     }
 
+    /// Gives a warning to one of the communicators that use the session. `text` gets the peer's rank there.
+    pub(super) fn warn(&mut self, session: u64, text: &dyn Fn(usize) -> String) {
+        let Some((_, channel)) = self.channels.iter().find(|(_, channel)| channel.session == Some(session))
+        else {
+            return;
+        };
+        let (Some(member), peer) = (self.members.get(channel.member), channel.peer) else { return };
+        // A transport shares its key with the member that has a log.
+        let key = member.key;
+        if let Some(&member) =
+            self.members.select(&|member| member.key == key && !member.is_transport).first()
+        {
+            self.tell(member, Event::Warning(text(peer)));
+        }
+    }
+
     /// Ends a transport's channels behind the sends that have finished.
     pub fn shut_down(&mut self, member: u64) {
         self.members.get(member).into_iter().for_each(|member| member.is_shut_down = true);
@@ -228,6 +244,9 @@ impl State {
         let channel = self.channels.get(id).filter(|channel| channel.session == Some(session_id));
         match (kind, channel.map(|channel| (channel.member, channel.is_data, channel.request))) {
             (Kind::Open, _) => self.accept_channel(session_id, &body),
+            (Kind::Widen, _) if session.paths.is_some() => self.widen(session_id, value as usize),
+            (Kind::Paths, _) => self.learn_paths(session_id, &body),
+            (Kind::Retire, _) if value == Errno::TIMEDOUT.raw_os_error() as u64 => self.time_out(session_id),
             (Kind::Retire, _) => {
                 self.retire(session_id, Errno::from_raw_os_error(value.clamp(1, 4095) as i32))
             }

@@ -25,7 +25,7 @@ const LONGEST_PATIENCE: Duration = Duration::from_secs(2);
 const TRIES: u32 = 3;
 
 pub(super) struct Dial {
-    address: SocketAddr,
+    pub address: SocketAddr,
     pub hello: Hello,
     pub key: Key,
     host_timeout: Duration,
@@ -110,7 +110,7 @@ impl Dial {
                 poller.tick_in(left);
                 return Ok(None);
             }
-            if self.hello.serial == 0 {
+            if self.hello.serial == 0 || self.hello.replaces > 0 {
                 net::keep_alive(&attempt.socket, self.host_timeout).map_err(errno)?;
             }
             // A new socket has room for all of it.

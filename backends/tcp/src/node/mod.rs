@@ -3,6 +3,7 @@
 mod channels;
 mod dial;
 mod listener;
+mod paths;
 mod sessions;
 
 use std::net::{IpAddr, SocketAddr};
@@ -13,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use oxccl_backend::transport::Key;
 use oxccl_backend::{Result, error};
-use oxccl_os::net;
+use oxccl_os::net::{self, WireAddress};
 use oxccl_os::process::{Generation, PerProcess, lock, spawn};
 
 use crate::handshake::NodeId;
@@ -42,6 +43,8 @@ static NODES: PerProcess<Mutex<Vec<Weak<Node>>>> = PerProcess::new();
 pub struct Options {
     /// Where it listens. Peers must be able to reach this address.
     pub ip: IpAddr,
+    /// The addresses of the host's other interfaces, over which data may flow too.
+    pub other_ips: Vec<IpAddr>,
     /// The ports that it may listen on. `None` allows any.
     pub ports: Option<RangeInclusive<u16>>,
     /// A host that is silent for this long has vanished.
@@ -74,6 +77,8 @@ pub(crate) struct State {
     id: NodeId,
     options: Options,
     data_port: u16,
+    /// Where else it listens for data connections.
+    other_listeners: Vec<WireAddress>,
     poller: Arc<Poller>,
     listener: Listener,
     must_retry_accept: bool,
@@ -121,13 +126,19 @@ impl Node {
         let (data, data_listener) = net::listen(ip, options.ports.clone())?;
         let (id, poller) =
             (NodeId { number: oxccl_os::random()?, listener: address.into() }, Arc::new(Poller::new()?));
+        let port = data_listener.port();
+        let others = options.other_ips.iter().filter_map(|&ip| net::listen(ip, Some(port..=port)).ok());
+        let (mut sockets, other_listeners): (Vec<_>, _) =
+            others.map(|(socket, at)| (socket, WireAddress::from(at))).unzip();
+        sockets.extend([control, data]);
         let (members, channels, dials, sessions, to_wake) = Default::default();
         let mut state = State {
             id,
             options: options.clone(),
-            data_port: data_listener.port(),
+            data_port: port,
+            other_listeners,
             poller: Arc::clone(&poller),
-            listener: Listener::new(vec![control, data])?,
+            listener: Listener::new(sockets)?,
             must_retry_accept: false,
             last_id: LISTENER,
             last_channel: oxccl_os::random()?,

@@ -14,6 +14,7 @@ use oxccl_os::process::lock;
 use rustix::io::{Errno, Result};
 
 use super::dial::{Dial, errno};
+use super::paths::Paths;
 use super::{State, member_id};
 use crate::connection::Connection;
 use crate::control::{ControlConnection, Kind};
@@ -26,16 +27,18 @@ const FIRST_USE: Duration = Duration::from_secs(10);
 pub(super) struct Session {
     pub peer: NodeId,
     /// The [`Hello::session`] of its connections.
-    name: u128,
+    pub name: u128,
     pub secret: Key,
     /// Where the peer listens for data connections, if it is for this node to dial them.
-    data_listener: Option<SocketAddr>,
+    pub paths: Option<Paths>,
     /// Those of its data connections so far.
     serials: Vec<u32>,
     pub control: Arc<ControlConnection>,
     pub data: Arc<Mutex<Multiplexer>>,
     /// How many channels use it.
     pub channels: usize,
+    /// How many data connections it has beyond the first, with those that are being dialled.
+    pub stripes: usize,
     started: Instant,
 }
 
@@ -43,6 +46,19 @@ impl Session {
     /// Whether new channels may use it.
     pub fn is_usable(&self) -> bool {
         lock(&self.data).error().is_none()
+    }
+
+    /// Whether the connection with this serial can go on over another path.
+    pub fn can_move(&self, serial: u32) -> bool {
+        if serial == 0 {
+            self.control.with_connection(Connection::can_move) == Some(true)
+        } else {
+            lock(&self.data).can_move(serial)
+        }
+    }
+
+    pub fn move_to(&self, serial: u32, new: Connection) {
+        if serial == 0 { self.control.move_to(new) } else { lock(&self.data).move_to(serial, new) }
     }
 }
 
@@ -62,27 +78,48 @@ impl State {
     pub(super) fn dial_control(&mut self, to: Address, key: Key) {
         let Ok(session) = oxccl_os::random() else { return self.fail_unsent(to.node, None, Errno::IO) };
         let hello = Hello { magic: MAGIC, from: self.id, to, session, ..Hello::zeroed() };
-        self.start_dial(to.node.listener.seen_from(self.options.ip), hello, key);
+        self.start_dial(Dial::new(
+            to.node.listener.seen_from(self.options.ip),
+            hello,
+            key,
+            self.options.host_timeout,
+        ));
     }
 
     /// Gives the session a data connection, if it has none and this node is the one to dial.
     pub(super) fn connect_data(&mut self, id: u64) {
         let Some(session) = self.sessions.get(id) else { return };
-        let mut data = lock(&session.data);
-        if let Some(address) = session.data_listener.filter(|_| data.connections() == 0) {
-            data.start_dial();
-            drop(data);
-            let serial = *session.serials.push_mut(session.serials.len() as u32 + 1);
-            let (to, key) = (Address { node: session.peer, member: 0 }, session.secret);
-            let hello =
-                Hello { magic: MAGIC, from: self.id, to, session: session.name, serial, ..Hello::zeroed() };
-            self.start_dial(address, hello, key);
+        if let Some(address) =
+            session.paths.as_ref().map(Paths::first).filter(|_| lock(&session.data).connections() == 0)
+        {
+            self.dial_data(id, address, None, self.options.host_timeout);
         }
     }
 
-    fn start_dial(&mut self, address: SocketAddr, hello: Hello, key: Key) {
+    /// Dials a data connection, or one that `replaces` the connection with that serial.
+    pub(super) fn dial_data(&mut self, id: u64, address: SocketAddr, replaces: Option<u32>, limit: Duration) {
+        let Some(session) = self.sessions.get(id) else { return };
+        if replaces.is_none() {
+            lock(&session.data).start_dial();
+        }
+        let (serial, replaces) =
+            (*session.serials.push_mut(session.serials.len() as u32 + 1), replaces.map_or(0, |old| old + 1));
+        let (to, key) = (Address { node: session.peer, member: 0 }, session.secret);
+        let hello = Hello {
+            magic: MAGIC,
+            from: self.id,
+            to,
+            session: session.name,
+            serial,
+            replaces,
+            ..Hello::zeroed()
+        };
+        self.start_dial(Dial::new(address, hello, key, limit));
+    }
+
+    fn start_dial(&mut self, dial: Dial) {
         let id = self.new_id();
-        self.dials.insert(id, Dial::new(address, hello, key, self.options.host_timeout));
+        self.dials.insert(id, dial);
         // The thread dials, since it is in the node's network namespace.
         self.poller.tick_in(Duration::ZERO);
     }
@@ -94,12 +131,12 @@ impl State {
     pub(super) fn poll_dial(&mut self, id: u64) {
         let Some(dial) = self.dials.get(id) else { return };
         let Some(outcome) = dial.poll(&self.poller, id).transpose() else { return };
-        let (hello, key, peer) = (dial.hello, dial.key, dial.hello.to.node);
+        let (hello, key, peer, address) = (dial.hello, dial.key, dial.hello.to.node, dial.address);
         self.dials.remove(id);
         let is_refused = matches!(outcome, Ok((_, Reply { status: Reply::REFUSED, .. })));
         let outcome = if is_refused { Err(Errno::CONNREFUSED) } else { outcome };
         if hello.serial > 0 {
-            return self.finish_data_dial(&hello, outcome.map(|(connection, _)| connection));
+            return self.finish_data_dial(&hello, address, outcome.map(|(connection, _)| connection));
         }
         let started = outcome.and_then(|(connection, reply)| {
             let mut data_listener = peer.listener.seen_from(self.options.ip);
@@ -119,18 +156,27 @@ impl State {
         self.send_opens(peer);
     }
 
-    fn finish_data_dial(&mut self, hello: &Hello, outcome: Result<Connection>) {
+    fn finish_data_dial(&mut self, hello: &Hello, address: SocketAddr, outcome: Result<Connection>) {
+        let can_fail_over = !self.other_listeners.is_empty();
         let Some((id, session)) = self.session_of(hello) else { return };
+        let width = session.paths.as_mut().and_then(|paths| paths.note_dial(address, outcome.is_ok()));
+        if let Some(serial) = hello.replaces.checked_sub(1) {
+            return outcome.into_iter().for_each(|connection| self.finish_move(id, serial, connection));
+        }
         let mut data = lock(&session.data);
-        let outcome = outcome.map(|connection| data.add_connection(connection));
+        let outcome = outcome.map(|connection| data.add_connection(connection, hello.serial, can_fail_over));
         data.finish_dial();
-        drop(data);
-        if let Err(cause) = outcome {
+        session.stripes = data.connections().saturating_sub(1);
+        // The session can do without any connection but the first.
+        if let (Err(cause), false) = (outcome, data.is_connected()) {
+            drop(data);
             session.control.send(Kind::Retire, 0, cause.raw_os_error() as u64, &[]);
             // The peer still answers the requests that went before that frame, so none is taken back.
             lock(&session.data).end(cause);
-            self.release(id, 0);
+            return self.release(id, 0);
         }
+        drop(data);
+        width.into_iter().for_each(|width| self.widen(id, width));
     }
 
     /// Answers the hello of a connection that has been accepted. One with a wrong proof gets no answer.
@@ -155,15 +201,11 @@ impl State {
         // Both directions share one session, so that data carries the acknowledgements.
         let is_crossed = { self.id.number } < { peer.number }
             && self.dial_to(peer).is_some_and(|(_, dial)| dial.has_sent_hello);
-        match self.session_of(hello) {
-            Some((_, session)) => {
-                let (mut data, serial) = (lock(&session.data), hello.serial);
-                let is_new = serial > 0 && !session.serials.contains(&serial);
-                if is_new && data.error().is_none() && data.connections() < MAX_FLOWS && send(reply) {
-                    session.serials.push(serial);
-                    data.add_connection(connection);
-                }
+        match self.session_of(hello).map(|(id, _)| id) {
+            Some(id) if !self.has_room_for(id, hello) => {
+                send(Reply { status: Reply::REFUSED, ..Reply::zeroed() });
             }
+            Some(id) if send(reply) => self.accept_data(id, hello, connection),
             None if is_crossed => {
                 send(Reply { status: Reply::CROSSED, ..Reply::zeroed() });
             }
@@ -176,25 +218,59 @@ impl State {
                     self.send_opens(peer);
                 }
             }
-            None => {}
+            _ => {}
         }
+    }
+
+    /// Whether the session can take another connection.
+    fn has_room_for(&mut self, id: u64, hello: &Hello) -> bool {
+        let (has_spare, serial) = (self.spare_descriptors() > 0, hello.serial);
+        let is_new = |session: &&mut Session| serial > 0 && !session.serials.contains(&serial);
+        match (
+            self.sessions.get(id).filter(is_new).filter(|session| session.is_usable()),
+            hello.replaces.checked_sub(1),
+        ) {
+            (None, _) => false,
+            (Some(session), Some(old)) => session.can_move(old),
+            (Some(session), None) => {
+                let connections = lock(&session.data).connections();
+                connections == 0 || has_spare && connections < MAX_FLOWS
+            }
+        }
+    }
+
+    fn accept_data(&mut self, id: u64, hello: &Hello, connection: Connection) {
+        let Some(session) = self.sessions.get(id) else { return };
+        session.serials.push(hello.serial);
+        if let Some(old) = hello.replaces.checked_sub(1) {
+            return session.move_to(old, connection);
+        }
+        let mut data = lock(&session.data);
+        data.add_connection(connection, hello.serial, !self.other_listeners.is_empty());
+        session.stripes = data.connections() - 1;
     }
 
     fn start_session(
         &mut self,
-        connection: Connection,
+        mut connection: Connection,
         peer: NodeId,
         name: u128,
         secret: Key,
         data_listener: Option<SocketAddr>,
     ) -> Result<()> {
+        if !self.other_listeners.is_empty() {
+            connection.allow_failover();
+        }
         let (id, poller) = (self.new_id(), Arc::clone(&self.poller));
         let control = Arc::new(ControlConnection::new(connection, poller, id, self.options.host_timeout)?);
         let data = Arc::new(Mutex::new(Multiplexer::new(Arc::clone(&control), id + 1)));
-        let (serials, started) = (Vec::new(), Instant::now());
+        if data_listener.is_none() && !self.other_listeners.is_empty() {
+            control.send(Kind::Paths, 0, 0, bytemuck::cast_slice(&self.other_listeners));
+        }
+        let (paths, serials, started) = (data_listener.map(Paths::new), Vec::new(), Instant::now());
         self.sessions.insert(
             id,
-            Session { peer, name, secret, data_listener, serials, control, data, channels: 0, started },
+            Session { peer, name, secret, paths, serials, control, data, channels: 0, stripes: 0, started },
         );
         self.poller.tick_in(FIRST_USE);
         Ok(())
@@ -248,9 +324,12 @@ impl State {
         for id in self.sessions.select(&|_| true) {
             let Some(session) = self.sessions.get(id) else { continue };
             session.control.tick();
-            lock(&session.data).tick();
+            let width = lock(&session.data).tick();
             match FIRST_USE.checked_sub(session.started.elapsed()) {
-                _ if session.channels > 0 => {}
+                _ if session.channels > 0 => {
+                    width.into_iter().for_each(|width| self.widen(id, width));
+                    self.check_paths(id);
+                }
                 Some(left) => self.poller.tick_in(left),
                 None => self.release(id, 0),
             }

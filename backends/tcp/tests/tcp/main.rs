@@ -26,6 +26,7 @@ fn process(ip: IpAddr) -> Options {
     static COUNT: AtomicU64 = AtomicU64::new(0);
     Options {
         ip,
+        other_ips: Vec::new(),
         ports: None,
         host_timeout: Duration::from_millis(30_000 + COUNT.fetch_add(1, Ordering::Relaxed)),
     }

@@ -10,7 +10,7 @@ declare -rA BUDGET=([full]=2050000 [cpu]=1530000)
 declare -rA NCCL_BUDGET=([libnccl.so.2]=1750000 [libnccl-net.so]=300000)
 
 # A profile has the default features but for these, so a new backend joins `full` by itself.
-declare -rA LEFT_OUT=([full]='' [cpu]='level-zero opencl cuda rayon')
+declare -rA LEFT_OUT=([full]='' [cpu]='level-zero opencl cuda rayon encryption')
 
 has_nccl() {
     [[ " ${LEFT_OUT[$1]} " != *" cuda "* ]]

@@ -10,6 +10,7 @@ use super::Directory;
 use super::message::{Message, Record, Refusals, State};
 use super::votes::Votes;
 use crate::config::backends::shm::{Absence, Journal, Segment};
+use crate::config::backends::tcp::encryption::{FORGED, forgery};
 use crate::config::backends::tcp::{ChannelId, Event, Member};
 use crate::config::format::pretty_duration;
 use crate::config::log::{Level, log};
@@ -230,6 +231,9 @@ impl Peers {
     /// Draws the conclusions from the end of a link.
     fn lose(&mut self, link: &Link, cause: Errno) {
         let (peer, has_said_goodbye) = (link.peer, self.news[link.peer].absence.is_some());
+        if cause == FORGED {
+            self.fail(&forgery(peer));
+        }
         match link.role {
             Role::Answering => return,
             Role::Neighbour if !link.is_open => return self.unreachable = Some((peer, cause)),

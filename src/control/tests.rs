@@ -18,6 +18,7 @@ fn member() -> Member {
         ip: Ipv4Addr::LOCALHOST.into(),
         other_ips: Vec::new(),
         ports: None,
+        encrypts: false,
         host_timeout: Duration::MAX,
     };
     Member::new(&options, [7; 16]).unwrap()

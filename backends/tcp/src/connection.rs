@@ -1,245 +1,145 @@
-//! The bytes of one TCP connection, with a read buffer for headers and short messages.
+//! One connection's stream: a read buffer for headers and short messages, a backlog, and encryption.
 
-use std::io::IoSlice;
-use std::mem::MaybeUninit;
-use std::net::IpAddr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::ptr;
+use std::mem::{self, MaybeUninit};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use oxccl_os::net::Socket;
-use rustix::io::{Errno, Result};
-use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags};
+use rustix::io::Result;
 
-use crate::failover::Failover;
+use crate::byte_queue::ByteQueue;
+use crate::encryption::{Cipher, RECORD};
+use crate::wire::{Wire, as_output};
 
-/// After this many retransmissions or probes with no answer, a connection's path may have failed.
-const UNANSWERED: u8 = 3;
-
-/// Up to this many bytes are cheaper to copy behind their header than to gather.
-const JOIN: usize = 1088;
+/// With each record, this much of what follows is read too: a short message, or the start of the next record.
+const RECORD_READ_AHEAD: usize = 2048;
 
 /// Its methods move 0 bytes where they would have to wait, and report the orderly end of the peer's data as
-/// [`Errno::PIPE`].
+/// [`Errno::PIPE`](rustix::io::Errno::PIPE).
 pub(crate) struct Connection {
-    pub socket: Socket,
-    /// Bytes that have been read ahead, of which the first `taken` have been used.
-    buffer: Vec<u8>,
-    taken: usize,
-    /// Bytes that must be written before any others.
-    backlog: Vec<u8>,
-    /// How many bytes the kernel has taken.
-    pub written: u64,
-    /// A write consumes the socket's error, which a read must still report after the data that came before it.
-    write_error: Option<Errno>,
-    /// If this host has several interfaces.
-    failover: Option<Box<Failover>>,
+    pub wire: Wire,
+    /// Plain bytes that have been read ahead.
+    buffer: ByteQueue,
+    /// Bytes for the wire, which must be written before any others.
+    backlog: ByteQueue,
+    cipher: Option<Box<Cipher>>,
+    /// The backlog holds the byte that the caller will offer next. A write leaves the last byte of a record uncounted
+    /// until the kernel has all of that record, so that no send ends while its data would die with the process.
+    has_uncounted_byte: bool,
 }
 
 impl Connection {
     pub fn new(socket: Socket) -> Self {
-        Self {
-            socket,
-            buffer: Vec::new(),
-            taken: 0,
-            backlog: Vec::new(),
-            written: 0,
-            write_error: None,
-            failover: None,
-        }
+        let (buffer, backlog) = Default::default();
+        Self { wire: Wire::new(socket), buffer, backlog, cipher: None, has_uncounted_byte: false }
     }
 
-    /// Writes what fits of `header` and then `payload`. With `has_more`, the kernel waits for the next write.
+    /// Follows the handshake, of which nothing may have been read ahead.
+    pub fn encrypt(&mut self, cipher: Option<Cipher>) {
+        self.cipher = cipher.map(Box::new);
+    }
+
+    /// Writes what fits of `header` and then `payload`. With `has_more`, the kernel waits for the next write. If it takes
+    /// a part, the next write or [`queue`](Self::queue) must begin with the rest.
     #[inline]
     pub fn write(&mut self, header: &[u8], payload: &[u8], has_more: bool) -> Result<usize> {
-        if self.has_backlog() && !self.flush()? {
-            return Ok(0);
+        if self.cipher.is_some() {
+            return self.write_encrypted([header, payload]);
         }
-        let flags = if has_more { SendFlags::NOSIGNAL | SendFlags::MORE } else { SendFlags::NOSIGNAL };
-        let sent = if header.len() + payload.len() <= JOIN {
-            let mut joined = [MaybeUninit::uninit(); JOIN];
-            let joined = &mut joined[..header.len() + payload.len()];
-            joined[..header.len()].write_copy_of_slice(header);
-            joined[header.len()..].write_copy_of_slice(payload);
-            // SAFETY: both parts were just written.
-            net::send(&self.socket, unsafe { joined.assume_init_ref() }, flags)
-        } else {
-            let parts = [IoSlice::new(header), IoSlice::new(payload)];
-            net::sendmsg(&self.socket, &parts, &mut SendAncillaryBuffer::default(), flags)
-        };
-        let bytes = self.count(sent)?;
-        if let Some(failover) = self.failover.as_mut().filter(|_| bytes > 0) {
-            failover.record(&self.socket, [header, payload], bytes);
-        }
-        Ok(bytes)
+        if self.has_backlog() && !self.flush()? { Ok(0) } else { self.wire.write(header, payload, has_more) }
     }
 
-    #[inline]
-    fn count(&mut self, sent: Result<usize>) -> Result<usize> {
-        match sent {
-            Ok(bytes) => self.written += bytes as u64,
-            Err(Errno::AGAIN) => return Ok(0),
-            Err(cause) => {
-                self.write_error.get_or_insert(cause);
-                self.backlog = Vec::new();
+    fn write_encrypted(&mut self, parts: [&[u8]; 2]) -> Result<usize> {
+        let mut counted = 0;
+        while self.flush()? {
+            counted += usize::from(mem::take(&mut self.has_uncounted_byte));
+            let [header, payload] = skip(parts, counted);
+            let payload = &payload[..payload.len().min(RECORD)];
+            let Some(all_but_one) = (header.len() + payload.len()).checked_sub(1) else { break };
+            self.queue(header, payload);
+            (counted, self.has_uncounted_byte) = (counted + all_but_one, true);
+        }
+        Ok(counted)
+    }
+
+    /// Copies both parts to the backlog. Returns what [`Wire::written`] will be after them.
+    pub fn queue(&mut self, header: &[u8], payload: &[u8]) -> u64 {
+        for part in skip([header, payload], mem::take(&mut self.has_uncounted_byte).into()) {
+            match &mut self.cipher {
+                Some(cipher) => cipher.encrypt_into(part, &mut self.backlog),
+                None => self.backlog.append(part),
             }
         }
-        sent
-    }
-
-    /// Copies both parts to the backlog. Returns what [`written`](Self::written) will be after them.
-    pub fn queue(&mut self, header: &[u8], payload: &[u8]) -> u64 {
-        self.backlog.extend_from_slice(header);
-        self.backlog.extend_from_slice(payload);
-        self.written + self.backlog.len() as u64
+        self.wire.written + self.backlog.len() as u64
     }
 
     #[inline]
     pub fn has_backlog(&self) -> bool {
-        !self.backlog.is_empty() || self.failover.as_ref().is_some_and(|failover| !failover.resend.is_empty())
+        !self.backlog.is_empty() || self.wire.to_resend() > 0
     }
 
     /// Writes what fits of the backlog. Returns whether that was all.
     pub fn flush(&mut self) -> Result<bool> {
-        let is_clear = self.failover.as_mut().map_or(Ok(true), |failover| failover.flush(&self.socket))?;
-        if is_clear && self.has_backlog() {
-            let sent = self.count(net::send(&self.socket, &self.backlog, SendFlags::NOSIGNAL))?;
-            if let Some(failover) = self.failover.as_mut().filter(|_| sent > 0) {
-                failover.record(&self.socket, [&self.backlog, &[]], sent);
-            }
-            self.backlog.drain(..sent);
-            self.backlog.shrink_to(self.backlog.len().max(JOIN) * 2);
+        if self.wire.resend()? && !self.backlog.is_empty() {
+            let sent = self.wire.write(&[], self.backlog.bytes(), false);
+            self.backlog.consume(sent.unwrap_or(self.backlog.len()));
+            sent?;
         }
         Ok(!self.has_backlog())
     }
 
-    /// How many of the [`written`](Self::written) bytes the peer's host has acknowledged.
-    pub fn acknowledged(&self) -> u64 {
-        let to_resend = self.failover.as_ref().map_or(0, |failover| failover.resend.len());
-        self.written.saturating_sub((self.socket.unacknowledged() + to_resend) as u64)
-    }
-
-    /// Both ends must call this straight after the handshake.
-    pub fn allow_failover(&mut self) {
-        self.failover.get_or_insert_default();
-    }
-
-    /// See [`Failover::spares_copies`].
-    pub fn spare_copies(&mut self, spares: bool) {
-        self.failover.iter_mut().for_each(|failover| failover.spares_copies = spares);
-    }
-
-    /// The peer's address, and whether it has stopped answering there.
-    pub fn path(&self) -> Option<(IpAddr, bool)> {
-        Some((self.socket.peer_address().ok()?.ip(), self.socket.statistics().unanswered() >= UNANSWERED))
-    }
-
-    /// Whether it can [move](Self::move_to) now. If so, that stays true.
-    pub fn can_move(&mut self) -> bool {
-        self.failover.as_mut().is_some_and(|failover| failover.prepare_to_leave(&self.socket))
-    }
-
-    /// Goes on over the socket of `new`, which has carried only its handshake.
-    pub fn move_to(&mut self, new: Self) {
-        let old = std::mem::replace(&mut self.socket, new.socket);
-        self.failover.get_or_insert_default().leave(old);
-    }
-
-    /// Whether `wanted` bytes can be read although the socket is not readable.
+    /// Whether `wanted` bytes may be read although the socket is not readable.
     #[inline]
     pub fn has_buffered(&self, wanted: usize) -> bool {
-        self.buffer.len() - self.taken >= wanted
-            || self.failover.as_ref().is_some_and(|failover| !failover.salvaged.is_empty())
-    }
-
-    /// Throws away unread data, which would make a close reset the connection.
-    pub fn discard_input(&self) {
-        // SAFETY: with this flag TCP discards data, and writes nothing.
-        unsafe { libc::recv(self.as_fd().as_raw_fd(), ptr::null_mut(), i32::MAX as usize, libc::MSG_TRUNC) };
-    }
-
-    /// Sends the acknowledgement that the kernel may be delaying.
-    pub fn acknowledge(&self) {
-        let _ = net::sockopt::set_tcp_quickack(&self.socket, true);
+        self.buffer.len() >= wanted
+            || self.wire.has_buffered()
+            || self.cipher.as_deref().is_some_and(Cipher::has_buffered)
     }
 
     /// The bytes that have come and are unused. If they are fewer than `wanted`, it first tries to read up to that, and
     /// `read_ahead` more.
     #[inline]
     pub fn peek(&mut self, wanted: usize, read_ahead: usize) -> Result<&[u8]> {
-        while self.buffer.len() - self.taken < wanted {
-            if self.taken == self.buffer.len() {
-                self.buffer.clear();
-            } else {
-                self.buffer.drain(..self.taken);
-            }
-            self.taken = 0;
-            let held = self.buffer.len();
-            let room = wanted - held + read_ahead;
-            self.buffer.reserve_exact(room);
-            let bytes = read(
-                &self.socket,
-                &mut self.failover,
-                &mut self.buffer.spare_capacity_mut()[..room],
-                self.write_error,
-            )?;
-            // SAFETY: the kernel has written these bytes.
-            unsafe { self.buffer.set_len(held + bytes) };
-            if bytes == 0 {
+        while self.buffer.len() < wanted {
+            let fill = |room: &mut [u8]| read(&mut self.wire, &mut self.cipher, as_output(room));
+            if self.buffer.append_with(wanted - self.buffer.len() + read_ahead, fill)? == 0 {
                 break;
             }
         }
-        Ok(&self.buffer[self.taken..])
+        Ok(self.buffer.bytes())
     }
 
     /// Steps over bytes that [`peek`](Self::peek) gave.
     #[inline]
     pub fn consume(&mut self, bytes: usize) {
-        self.taken += bytes;
+        self.buffer.consume(bytes);
     }
 
-    /// Fills the front of `payload`. What has not been read ahead goes straight there from the kernel.
+    /// Fills the front of `payload`. Plain bytes that have not been read ahead go straight there from the kernel.
     #[inline]
     pub fn read(&mut self, payload: &mut [MaybeUninit<u8>]) -> Result<usize> {
-        let buffered = &self.buffer[self.taken..];
-        let (front, back) = payload.split_at_mut(buffered.len().min(payload.len()));
-        front.write_copy_of_slice(&buffered[..front.len()]);
-        self.taken += front.len();
-        Ok(front.len()
-            + if back.is_empty() {
-                0
-            } else {
-                read(&self.socket, &mut self.failover, back, self.write_error)?
-            })
+        let (front, back) = payload.split_at_mut(self.buffer.len().min(payload.len()));
+        front.write_copy_of_slice(&self.buffer.bytes()[..front.len()]);
+        self.buffer.consume(front.len());
+        Ok(front.len() + if back.is_empty() { 0 } else { read(&mut self.wire, &mut self.cipher, back)? })
     }
 }
 
 impl AsFd for Connection {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
+        self.wire.socket.as_fd()
     }
 }
 
 #[inline]
-fn read(
-    socket: &Socket,
-    failover: &mut Option<Box<Failover>>,
-    buffer: &mut [MaybeUninit<u8>],
-    write_error: Option<Errno>,
-) -> Result<usize> {
-    let outcome = match failover {
-        Some(failover) => failover.receive(socket, buffer),
-        None => receive(socket, buffer),
-    };
-    outcome.map_err(|cause| write_error.filter(|_| cause == Errno::PIPE).unwrap_or(cause))
+fn read(wire: &mut Wire, cipher: &mut Option<Box<Cipher>>, output: &mut [MaybeUninit<u8>]) -> Result<usize> {
+    match cipher {
+        Some(cipher) => cipher.read(output, RECORD_READ_AHEAD, &mut |room| wire.read(as_output(room))),
+        None => wire.read(output),
+    }
 }
 
-/// Gives 0 where it would have to wait, and [`Errno::PIPE`] at the end.
+/// What is left of both parts after `bytes`.
 #[inline]
-pub(crate) fn receive(socket: &Socket, buffer: &mut [MaybeUninit<u8>]) -> Result<usize> {
-    match net::recv(socket, buffer, RecvFlags::empty()) {
-        Ok((_, 0)) => Err(Errno::PIPE),
-        Ok((_, bytes)) => Ok(bytes),
-        Err(Errno::AGAIN) => Ok(0),
-        Err(cause) => Err(cause),
-    }
+pub(crate) fn skip([first, second]: [&[u8]; 2], bytes: usize) -> [&[u8]; 2] {
+    [&first[bytes.min(first.len())..], &second[bytes.saturating_sub(first.len())..]]
 }

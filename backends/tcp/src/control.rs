@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable, bytes_of};
-use oxccl_os::net;
+use oxccl_os::net::{self, Socket};
 use oxccl_os::process::lock;
 use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, Result};
@@ -126,7 +126,7 @@ impl ControlConnection {
             // If the process dies now, the peer must see a reset: an orderly end says that nothing was lost.
             let _ = sockopt::set_socket_linger(&open.connection, has_backlog.then_some(Duration::ZERO));
         }
-        if !open.had_unsent && open.connection.socket.unsent() > 0 {
+        if !open.had_unsent && open.connection.wire.socket.unsent() > 0 {
             open.had_unsent = true;
             self.poller.tick_in(WINDOW_CHECK);
         }
@@ -137,7 +137,7 @@ impl ControlConnection {
     pub fn tick(&self) {
         let mut open = lock(&self.open);
         let Some(open) = open.as_mut().filter(|open| open.had_unsent) else { return };
-        let socket = &open.connection.socket;
+        let socket = &open.connection.wire.socket;
         open.had_unsent = socket.unsent() > 0;
         if open.had_unsent && socket.statistics().is_window_closed() {
             let _ = sockopt::set_tcp_user_timeout(socket, 0);
@@ -163,14 +163,14 @@ impl ControlConnection {
         connection.consume(end);
         if matches!(kind, Kind::Close | Kind::Message | Kind::Drain) {
             // A rank that is leaving waits for this.
-            connection.acknowledge();
+            connection.wire.acknowledge();
         }
         Ok(Some(Frame { kind, channel, value, body }))
     }
 
     /// Whether the peer's host has all bytes up to `position`, or the connection has ended.
     pub fn is_acknowledged(&self, position: u64) -> bool {
-        lock(&self.open).as_ref().is_none_or(|open| open.connection.acknowledged() >= position)
+        lock(&self.open).as_ref().is_none_or(|open| open.connection.wire.acknowledged() >= position)
     }
 
     /// `None` if it has ended.
@@ -179,17 +179,17 @@ impl ControlConnection {
     }
 
     /// Goes on over a new socket.
-    pub fn move_to(&self, new: Connection) {
+    pub fn move_to(&self, new: Socket) {
         let Some(open) = &mut *lock(&self.open) else { return };
         self.poller.unwatch(open.connection.as_fd());
-        let _ = net::keep_alive(&new.socket, self.host_timeout);
+        let _ = net::keep_alive(&new, self.host_timeout);
         let _ = self.poller.watch(new.as_fd(), self.token, EventFlags::IN);
-        open.connection.move_to(new);
+        open.connection.wire.move_to(new);
         open.had_backlog = false;
         self.write(open);
     }
 
     pub fn close(&self) {
-        lock(&self.open).take().inspect(|open| open.connection.discard_input());
+        lock(&self.open).take().inspect(|open| open.connection.wire.discard_input());
     }
 }

@@ -11,7 +11,7 @@ use oxccl_os::net::Socket;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, SendFlags};
 
-use crate::connection::receive;
+use crate::wire::receive;
 
 /// A write up to this long is copied in any case.
 const ALWAYS_COPIED: usize = 17 << 10;
@@ -151,9 +151,9 @@ mod tests {
         let stream: Vec<u8> = (0..3_000_000_u32).map(|index| (index % 251) as u8).collect();
         for read_between in [0, 1, 50_000, 400_000] {
             let mut ends = pair();
-            ends.iter_mut().for_each(Connection::allow_failover);
+            ends.iter_mut().for_each(|end| end.wire.allow_failover());
             let [mut sender, mut receiver] = ends;
-            sender.socket.suggest::<libc::c_int>(libc::SOL_SOCKET, libc::SO_SNDBUF, &100_000);
+            sender.wire.socket.suggest::<libc::c_int>(libc::SOL_SOCKET, libc::SO_SNDBUF, &100_000);
             let (mut sent, mut received) = (0, Vec::new());
             for wanted in [read_between, 2 * read_between + 1, stream.len()] {
                 loop {
@@ -165,14 +165,14 @@ mod tests {
                             receiver.peek(1, (wanted - received.len() - 1).min(9000)).unwrap().to_vec();
                         receiver.consume(bytes.len());
                         received.extend(bytes);
-                    } else if sent == stream.len() || sender.socket.unsent() > 0 {
+                    } else if sent == stream.len() || sender.wire.socket.unsent() > 0 {
                         break;
                     }
                 }
-                assert!(sender.can_move() && receiver.can_move());
+                assert!(sender.wire.can_move() && receiver.wire.can_move());
                 let [near, far] = pair();
-                sender.move_to(near);
-                receiver.move_to(far);
+                sender.wire.move_to(near.wire.socket);
+                receiver.wire.move_to(far.wire.socket);
             }
             assert!(received == stream, "{read_between}");
         }
@@ -181,9 +181,9 @@ mod tests {
     #[test]
     fn a_stream_cannot_move_while_a_long_write_that_was_not_copied_is_unacknowledged() {
         let [mut sender, _receiver] = pair();
-        sender.allow_failover();
-        sender.spare_copies(true);
+        sender.wire.allow_failover();
+        sender.wire.spare_copies(true);
         while sender.write(&[], &[0; 100_000], false).unwrap() > 0 {}
-        assert!(!sender.can_move());
+        assert!(!sender.wire.can_move());
     }
 }

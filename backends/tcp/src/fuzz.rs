@@ -6,6 +6,13 @@ use std::time::{Duration, Instant};
 use oxccl_backend::transport::{Completion, Endpoint, Posted, Stream, Transfer};
 use oxccl_os::process::lock;
 
+#[cfg(feature = "encryption")]
+use {
+    crate::encryption::{Cipher, Initiator, respond},
+    rustix::io::Errno,
+    std::{io::Read, mem::MaybeUninit},
+};
+
 use crate::{ChannelId, Member, Options, TcpEndpoint};
 
 const CAPACITIES: [usize; 4] = [0, 9, 100, 20_000];
@@ -13,12 +20,13 @@ const MARGIN: usize = 64;
 
 /// Writes what `bytes` gives for the data channel's id to a session's control or data connection, and then ends the
 /// session. Returns how receives of [`CAPACITIES`] with tag 0 have ended. All must, and none may write past its buffer.
-pub fn session(is_control: bool, bytes: &dyn Fn(ChannelId) -> Vec<u8>) -> Vec<Completion> {
+pub fn session(encrypts: bool, is_control: bool, bytes: &dyn Fn(ChannelId) -> Vec<u8>) -> Vec<Completion> {
     let options = Options {
         ip: Ipv4Addr::LOCALHOST.into(),
         other_ips: Vec::new(),
         ports: None,
         host_timeout: Duration::from_secs(30),
+        encrypts,
     };
     // All calls have the same key, so none shares a node with another.
     let key = [7; 16];
@@ -65,6 +73,48 @@ pub fn session(is_control: bool, bytes: &dyn Fn(ChannelId) -> Vec<u8>) -> Vec<Co
     finished
 }
 
+/// Both ends of a new encrypted stream.
+#[cfg(feature = "encryption")]
+pub fn ciphers() -> [Cipher; 2] {
+    let (initiator, offer) = Initiator::new(&[7; 32]).unwrap();
+    let (responder, secret, answer) = respond(&[7; 32], &offer).unwrap();
+    let (initiator, same) = initiator.finish(&answer).unwrap();
+    assert_eq!(secret, same);
+    [initiator, responder]
+}
+
+/// What `cipher` makes of a stream that comes `step` bytes at a time, and the error that ends it.
+#[cfg(feature = "encryption")]
+pub fn decrypt_all(cipher: &mut Cipher, mut stream: &[u8], step: usize) -> (Vec<u8>, Errno) {
+    let (mut plain, mut output) = (Vec::new(), [MaybeUninit::uninit(); 5000]);
+    let mut source = |room: &mut [u8]| {
+        let bytes = room.len().min(step);
+        Some(stream.read(&mut room[..bytes]).unwrap()).filter(|&bytes| bytes > 0).ok_or(Errno::PIPE)
+    };
+    loop {
+        match cipher.read(&mut output, 100, &mut source) {
+            // SAFETY: it has written these bytes.
+            Ok(bytes) => plain.extend(unsafe { output[..bytes].assume_init_ref() }),
+            Err(cause) => return (plain, cause),
+        }
+    }
+}
+
+/// `data` is no handshake. And of genuine records that it has changed, only those before the first change are read.
+#[cfg(feature = "encryption")]
+pub fn encryption(data: &[u8]) {
+    assert!(respond(&[7; 32], data).is_none());
+    assert!(Initiator::new(&[7; 32]).unwrap().0.finish(data).is_none());
+    let Some((&[length, step], changes)) = data.split_first_chunk() else { return };
+    let ([mut sender, mut receiver], plain) = (ciphers(), vec![1; usize::from(length) + 1]);
+    let record = sender.encrypt(&plain);
+    let mut stream = [record.clone(), sender.encrypt(&plain), sender.encrypt(&plain)].concat();
+    let genuine = changes.iter().position(|&change| change != 0).map_or(3, |at| (at / record.len()).min(3));
+    stream.resize(stream.len().max(changes.len()), 0);
+    stream.iter_mut().zip(changes).for_each(|(byte, change)| *byte ^= change);
+    assert_eq!(decrypt_all(&mut receiver, &stream, usize::from(step) + 1).0, plain.repeat(genuine));
+}
+
 #[cfg(test)]
 mod tests {
     use oxccl_backend::transport::Fault;
@@ -89,7 +139,7 @@ mod tests {
             Err(Fault::Lost(_)) => 'l',
             Err(Fault::Unexpected) => 'u',
         };
-        session(false, &encode).iter().map(letter).collect()
+        session(false, false, &encode).iter().map(letter).collect()
     }
 
     #[test]
@@ -122,7 +172,9 @@ mod tests {
     fn a_bad_control_frame_ends_the_session() {
         for header in [[10_u32, 0, 0, 0, 0, 0], [4, u32::MAX, 0, 0, 0, 0]] {
             assert!(
-                session(true, &|_| bytemuck::bytes_of(&header).into()).iter().all(|end| end.outcome.is_err())
+                session(false, true, &|_| bytemuck::bytes_of(&header).into())
+                    .iter()
+                    .all(|end| end.outcome.is_err())
             );
         }
     }

@@ -2,13 +2,16 @@
 //!
 //! The dialling node sends a [`Hello`], and the other node's thread answers with a [`Reply`]. A control connection is
 //! authenticated with the key of the communicator that first needs it. Its handshake yields the session's secret, which
-//! authenticates the data connections, and to which each channel's proofs are bound.
+//! authenticates the data connections, and to which each channel's proofs are bound. With encryption, the hello and the
+//! reply also carry that handshake, and the session's secret is derived from the one that it yields.
 
 use bytemuck::{Pod, Zeroable, bytes_of};
 use hmac::{Hmac, Mac};
 use oxccl_backend::transport::Key;
 use oxccl_os::net::WireAddress;
 use sha2::Sha256;
+
+use crate::encryption::{Answer, Offer, PreSharedKey};
 
 /// Ends in the version of the wire format.
 pub(crate) const MAGIC: [u8; 4] = *b"oxT2";
@@ -44,6 +47,7 @@ pub(crate) enum Label {
     Secret,
     Open,
     Accept,
+    PreSharedKey,
 }
 
 pub(crate) type Proof = [u8; 32];
@@ -81,10 +85,16 @@ pub(crate) struct Hello {
     pub serial: u32,
     /// If it takes over from a connection whose path has failed, one more than that one's serial. Else 0.
     pub replaces: u32,
+    /// Zeros, without encryption.
+    pub offer: Offer,
     pub proof: Proof,
 }
 
 impl Hello {
+    pub fn pre_shared_key(&self, key: &Key) -> PreSharedKey {
+        prove(key, Label::PreSharedKey, &{ self.session }.to_le_bytes(), &{ self.serial }.to_le_bytes())
+    }
+
     pub fn signed(self, key: &Key) -> Self {
         Self { proof: prove(key, Label::Hello, &[], claim_of(&self)), ..self }
     }
@@ -100,6 +110,7 @@ pub(crate) struct Reply {
     pub status: u8,
     pub data_port: u16,
     pub nonce: u128,
+    pub answer: Answer,
     pub proof: Proof,
 }
 

@@ -13,9 +13,11 @@
 //!
 //! Locks are taken in this order: the node's state, a session's data side, its control connection.
 
+mod byte_queue;
 mod connection;
 mod control;
 mod data;
+pub mod encryption;
 mod failover;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -26,6 +28,7 @@ mod node;
 mod poller;
 mod table;
 mod transport;
+mod wire;
 
 pub use control::MAX_MESSAGE;
 pub use handshake::Address;

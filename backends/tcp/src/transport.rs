@@ -13,6 +13,7 @@ use oxccl_os::process::lock;
 use rustix::io::Errno;
 
 use crate::data::{self, Direction, Multiplexer};
+use crate::encryption::forgery;
 use crate::handshake::Address;
 use crate::mailbox::{ChannelId, Event};
 use crate::member::Member;
@@ -260,7 +261,7 @@ unsafe impl Transport for TcpTransport {
         if !try_all {
             Self::find_ready(&mut self.routes, &self.busy, &mut self.poll_set, false);
         }
-        let mut has_moved = false;
+        let (mut has_moved, mut forged_peer) = (false, None);
         self.busy.retain(|&id| {
             let route = self.routes.get(id);
             let must_try = mem::take(&mut route.must_try) || try_all;
@@ -271,6 +272,7 @@ unsafe impl Transport for TcpTransport {
                 }
                 let status = data.collect(*channel, id.direction(), finished);
                 has_moved |= status.has_moved;
+                forged_peer = forged_peer.or(data.is_forged.then_some(id.peer()));
                 route.is_busy = status.is_busy;
             } else if let Some(cause) = route.error {
                 let fault = data::loss(false, id.peer(), self.peers[id.peer()].listener(), cause);
@@ -281,7 +283,7 @@ unsafe impl Transport for TcpTransport {
             }
             route.is_busy
         });
-        Ok(has_moved)
+        forged_peer.map_or(Ok(has_moved), |peer| Err(forgery(peer)))
     }
 
     fn probe(&mut self, peers: &mut Vec<usize>) -> Result<bool> {
@@ -294,10 +296,12 @@ unsafe impl Transport for TcpTransport {
         for &id in &self.tagged {
             let route = self.routes.get(id);
             let must_try = mem::take(&mut route.must_try) || try_all;
-            let has_message = |(data, channel): &(Arc<Mutex<Multiplexer>>, _)| {
-                lock(data).probe(*channel, &self.member.mailbox, must_try)
-            };
-            peers.extend(route.channel.iter().any(has_message).then_some(id.peer()));
+            let Some((data, channel)) = &route.channel else { continue };
+            let mut data = lock(data);
+            peers.extend(data.probe(*channel, &self.member.mailbox, must_try).then_some(id.peer()));
+            if data.is_forged {
+                return Err(forgery(id.peer()));
+            }
         }
         Ok(true)
     }

@@ -3,11 +3,12 @@
 use std::net::IpAddr;
 
 use bytemuck::{Pod, Zeroable};
-use oxccl_backend::Result;
 use oxccl_backend::transport::Key;
+use oxccl_backend::{Result, error};
 
 use crate::bootstrap::startup::{self, Exchange, MAX_RECORD};
 use crate::config::deadline::Deadline;
+use crate::config::settings::ENCRYPT;
 use crate::plan::call::Purpose;
 use crate::{Communicator, Settings};
 
@@ -55,6 +56,12 @@ impl Communicator {
         let deadline = Deadline::after(settings.timeout);
         let group = color.map(|_| startup::form(&mut exchange, rank, size, settings, deadline)).transpose();
         exchange.wait_for_other_colors()?;
+        if settings.encrypts && !self.settings().encrypts && self.member.own_ip.is_some() && color.is_some() {
+            return Err(error!(
+                InvalidUsage,
+                "a split sends its key over its parent, so {ENCRYPT} must be on for the parent too"
+            ));
+        }
         Ok(group?.map(|mut group| {
             // The parent's other ranks still compete for the same cores.
             group.crowded |= self.member.crowded;

@@ -13,7 +13,7 @@ use crate::Settings;
 use crate::bootstrap::rendezvous::Rendezvous;
 
 pub(crate) use addresses::Addresses;
-pub(crate) use secret::needs_secret;
+pub(crate) use secret::{encryption_needs_secret, needs_secret};
 
 const PREFIX: &str = "oxccl";
 const FORMAT: &str = "1";

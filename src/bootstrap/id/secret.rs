@@ -5,7 +5,7 @@ use std::env;
 use oxccl_backend::{Error, error};
 use sha2::{Digest, Sha256};
 
-use crate::config::settings::{OPEN, SECRET};
+use crate::config::settings::{ENCRYPT, OPEN, SECRET};
 use crate::{Settings, UniqueId};
 
 /// Empty if there is none. A secret that comes from a file often ends in a newline.
@@ -33,6 +33,14 @@ impl UniqueId {
     pub(crate) fn admits_only_its_user(&self, settings: &Settings) -> bool {
         !self.has_secret() && !settings.open
     }
+}
+
+pub(crate) fn encryption_needs_secret() -> Error {
+    error!(
+        InvalidUsage,
+        "{ENCRYPT} is on, but the job has no secret to derive keys from: give all ranks the same {SECRET}, such as \
+         the output of `openssl rand -hex 16`"
+    )
 }
 
 pub(crate) fn needs_secret() -> Error {

@@ -12,12 +12,13 @@ use oxccl_os::net;
 use rustix::io::Errno;
 
 use super::frame::gibberish;
-use super::handshake::{ADDRESS_SERVER, Hello, RELEASE};
+use super::handshake::{ADDRESS_SERVER, Hello, RELEASE, encryption_mismatch};
 use super::link::{Frame, Link, PollSet, Tag};
-use super::proof::{Proof, Purpose};
+use super::proof::{PROOF, Proof, Purpose};
 use super::user::{self, User};
 use super::{Participant, network};
 use crate::bootstrap::id::{Addresses, needs_secret};
+use crate::config::backends::tcp::encryption::{Initiator, forgery};
 use crate::config::deadline::Deadline;
 
 /// How long a route has to itself before the next one is tried too.
@@ -40,7 +41,7 @@ enum Target {
 enum Awaited {
     Connection,
     Challenge,
-    Proof(Box<Proof>),
+    Proof(Box<Proof>, Option<Initiator>),
     Answer,
 }
 
@@ -95,6 +96,7 @@ pub(super) struct Connector {
     age: Deadline,
     host_timeout: Duration,
     is_one_user: bool,
+    encrypts: bool,
     /// No address that the user has named is this host's.
     is_remote: bool,
 }
@@ -109,8 +111,19 @@ impl Connector {
         // An id's maker need not be a rank, nor have the ranks' environment.
         let (secret, host_timeout) =
             (if callee == ADDRESS_SERVER { id.secret } else { participant.secret }, settings.host_timeout);
-        let mut connector =
-            Self { secret, hello, request, routes, skipped, age, host_timeout, is_one_user, is_remote: true };
+        let encrypts = settings.encrypts && callee != ADDRESS_SERVER;
+        let mut connector = Self {
+            secret,
+            hello,
+            request,
+            routes,
+            skipped,
+            age,
+            host_timeout,
+            is_one_user,
+            encrypts,
+            is_remote: true,
+        };
         connector.add(Target::Unix(socket_name), callee != ADDRESS_SERVER);
         connector
     }
@@ -311,21 +324,23 @@ impl Connector {
         let Some(frame) = call.link.try_receive(0)? else { return Ok(None) };
         match (mem::replace(&mut call.awaited, Awaited::Answer), frame.failure(), frame) {
             (Awaited::Answer, Some(error), _) => return Err(Failure::Failed(error)),
-            (Awaited::Proof(_), Some(error), _) => return Err(Failure::Rejected(error)),
+            (Awaited::Proof(..), Some(error), _) => return Err(Failure::Rejected(error)),
             (Awaited::Challenge, _, Frame { tag: Tag::Handshake, body: challenge }) => {
                 // A refusal from before it listened must not be taken for its end.
                 (route.was_open, route.last_failure, route.silence) = (true, None, None);
                 route.dial_patience = net::FIRST_DIAL_PATIENCE;
                 let hello = Hello { nonce: oxccl_os::random().map_err(Failure::Failed)?, ..self.hello };
                 let prove = |purpose| hello.proof(self.secret, purpose, &challenge);
-                call.link.tell(
-                    Tag::Handshake,
-                    &[bytemuck::bytes_of(&hello), &prove(Purpose::Caller).bytes()].concat(),
-                );
-                call.awaited = Awaited::Proof(Box::new(prove(Purpose::Listener)));
+                let mut body = [bytemuck::bytes_of(&hello), &prove(Purpose::Caller).bytes()].concat();
+                let offered = self.encrypts.then(|| Initiator::new(&prove(Purpose::Encryption).bytes()));
+                let (initiator, offer) = offered.flatten().unzip();
+                body.extend(offer.iter().flatten());
+                call.link.tell(Tag::Handshake, &body);
+                call.awaited = Awaited::Proof(Box::new(prove(Purpose::Listener)), initiator);
             }
-            (Awaited::Proof(expected), _, Frame { tag: Tag::Handshake, body: shown }) => {
-                if !expected.matches(&shown) {
+            (Awaited::Proof(expected, initiator), _, Frame { tag: Tag::Handshake, body }) => {
+                let (shown, answer) = body.split_at(body.len().min(PROOF));
+                if !expected.matches(shown) {
                     let callee = self.hello.callee;
                     let role = if callee == ADDRESS_SERVER {
                         "the id's maker".into()
@@ -341,6 +356,15 @@ impl Connector {
                     User::Other => return Err(Failure::Failed(user::refusal(self.hello.callee))),
                     User::Remote => return Err(Failure::Failed(needs_secret())),
                     User::Unknown => return Err(io::Error::other("its user is unknown").into()),
+                }
+                if self.encrypts {
+                    let Some((cipher, _)) = initiator.and_then(|initiator| initiator.finish(answer)) else {
+                        return Err(Failure::Failed(match answer {
+                            [] => encryption_mismatch(self.hello, false),
+                            _ => forgery(self.hello.callee as usize),
+                        }));
+                    };
+                    call.link.encrypt(cipher);
                 }
                 call.link.tell(Tag::Handshake, &self.request);
                 let others = self.routes.iter_mut().enumerate().filter(|&(other, _)| other != index);

@@ -3,11 +3,16 @@
 //! The listener sends a nonce. The caller answers with a [`Hello`], which has a nonce of its own, and a
 //! MAC over both. The listener answers with another MAC over both. A caller may get this far by several
 //! routes at once, so nothing counts until it has sent its request over one of them.
+//!
+//! With encryption, the caller's MAC is followed by the offer of that handshake, and the listener's by the answer. All
+//! later frames are encrypted.
 
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::transport::Key;
+use oxccl_backend::{Error, error};
 
 use super::proof::{Proof, Purpose};
+use crate::config::settings::{ENCRYPT, show_switch};
 
 /// This release's three numbers, in 16 bits each. All ranks must have the same: any release may change the
 /// frames, the segment's layout or a choice of algorithm. The handshake itself never changes, so that any two
@@ -50,6 +55,12 @@ impl Hello {
     pub fn proof(&self, secret: u128, purpose: Purpose, challenge: &[u8]) -> Proof {
         Proof::new(&secret.to_le_bytes(), purpose, bytemuck::bytes_of(self), challenge)
     }
+}
+
+/// The caller has the opposite of `callee_encrypts`.
+pub(super) fn encryption_mismatch(Hello { rank, callee, .. }: Hello, callee_encrypts: bool) -> Error {
+    let [callee_has, caller_has] = [callee_encrypts, !callee_encrypts].map(show_switch);
+    error!(Mismatch, "{ENCRYPT} is {callee_has} on rank {callee}, but {caller_has} on rank {rank}")
 }
 
 /// The key of the start-up for which the root drew `nonce`.

@@ -1,6 +1,6 @@
 //! One connection of a start-up.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::io::{self, Write};
 use std::net::IpAddr;
 use std::os::fd::AsFd;
@@ -13,6 +13,7 @@ use rustix::net::{Shutdown, shutdown};
 
 use super::frame::{self, Reader};
 use crate::bootstrap::startup::Abort;
+use crate::config::backends::tcp::encryption::Cipher;
 use crate::config::deadline::{Deadline, LONGEST_SLEEP};
 use crate::control::{decode_error, encode_error};
 
@@ -55,6 +56,7 @@ pub(super) struct Link {
     reader: Reader,
     /// The tag of the next frame has been sent.
     has_begun: Cell<bool>,
+    cipher: Option<RefCell<Cipher>>,
 }
 
 impl Link {
@@ -62,7 +64,12 @@ impl Link {
     pub fn new(socket: Socket, host_timeout: Duration) -> Self {
         // A Unix socket refuses this, and has no need of it.
         let _ = keep_alive(&socket, host_timeout);
-        Self { socket, reader: Reader::default(), has_begun: Cell::new(false) }
+        Self { socket, reader: Reader::default(), has_begun: Cell::new(false), cipher: None }
+    }
+
+    /// Encrypts all later frames, in both directions.
+    pub fn encrypt(&mut self, cipher: Cipher) {
+        self.cipher = Some(cipher.into());
     }
 
     /// This end's address, if the other end is on another host.
@@ -78,7 +85,10 @@ impl Link {
     /// Fails with `WouldBlock` at the deadline, or on an abort.
     pub fn send(&self, tag: Tag, body: &[u8], deadline: Deadline, abort: Option<&Abort>) -> io::Result<()> {
         let may_wait = || !deadline.left().is_zero() && !abort.is_some_and(Abort::is_raised);
-        let frame = frame::encode(tag as u8, body);
+        let mut frame = frame::encode(tag as u8, body);
+        if let Some(cipher) = &self.cipher {
+            frame = cipher.borrow_mut().encrypt(&frame);
+        }
         let mut rest = &frame[usize::from(self.has_begun.take())..];
         while !rest.is_empty() {
             match (&self.socket).write(rest) {
@@ -112,7 +122,10 @@ impl Link {
     pub fn try_receive(&mut self, max_data: usize) -> io::Result<Option<Frame>> {
         let limit =
             |code| Tag::from_code(code).map(|tag| if tag == Tag::Data { max_data } else { MAX_NOTICE });
-        let frame = self.reader.next(&mut &self.socket, &limit)?;
+        let frame = match &mut self.cipher {
+            Some(cipher) => self.reader.next(&mut cipher.get_mut().reader(&self.socket), &limit)?,
+            None => self.reader.next(&mut &self.socket, &limit)?,
+        };
         Ok(frame.and_then(|(code, body)| Some(Frame { tag: Tag::from_code(code)?, body })))
     }
 }

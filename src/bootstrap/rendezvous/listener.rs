@@ -7,11 +7,12 @@ use oxccl_backend::{Error, Result, error};
 use oxccl_os::net::{self, Socket};
 
 use super::Participant;
-use super::handshake::{ADDRESS_SERVER, Hello, Nonce};
+use super::handshake::{ADDRESS_SERVER, Hello, Nonce, encryption_mismatch};
 use super::link::{Link, PollSet, Tag};
-use super::proof::Purpose;
+use super::proof::{PROOF, Purpose};
 use super::user::{self, User};
 use crate::bootstrap::id::needs_secret;
+use crate::config::backends::tcp::encryption::respond;
 use crate::config::deadline::Deadline;
 use crate::config::log::{Level, log};
 
@@ -48,17 +49,18 @@ pub(super) struct Listener {
     host_timeout: Duration,
     /// See [`Participant::is_one_user`].
     is_one_user: bool,
+    encrypts: bool,
 }
 
 impl Listener {
     pub fn new(owner: u64, listeners: Vec<Socket>, host_timeout: Duration) -> Self {
         let (callers, patience) = (VecDeque::new(), Deadline::after(PATIENCE));
-        Self { owner, listeners, callers, patience, host_timeout, is_one_user: false }
+        Self { owner, listeners, callers, patience, host_timeout, is_one_user: false, encrypts: false }
     }
 
     pub fn of_rank(participant: Participant<'_>, listeners: Vec<Socket>) -> Self {
         let listener = Self::new(participant.rank as u64, listeners, participant.settings.host_timeout);
-        Self { is_one_user: participant.is_one_user, ..listener }
+        Self { is_one_user: participant.is_one_user, encrypts: participant.settings.encrypts, ..listener }
     }
 
     pub fn add_listeners(&mut self, listeners: Vec<Socket>) {
@@ -66,7 +68,7 @@ impl Listener {
     }
 
     /// Does all that needs no waiting. Strangers are turned away. It fails if a rank of this job calls
-    /// from another host, and there is no secret to know it by.
+    /// from another host and there is no secret to know it by, or if it disagrees about encryption.
     pub fn answer(&mut self, secrets: Secrets<'_>) -> Result<Vec<Request>> {
         let (mut requests, was_stuck) = (Vec::new(), self.is_stuck());
         for _ in 0..self.callers.len() {
@@ -77,7 +79,7 @@ impl Listener {
                     requests.push(Request { link: caller.link, hello, request: frame.body });
                 }
                 (Ok(Some(frame)), None) => {
-                    caller.proven = self.check(&caller, &frame.body, secrets).inspect_err(|error| {
+                    caller.proven = self.check(&mut caller, &frame.body, secrets).inspect_err(|error| {
                         requests.iter().for_each(|incoming: &Request| incoming.link.report(error));
                     })?;
                     if caller.proven.is_some() {
@@ -151,18 +153,16 @@ impl Listener {
     }
 
     /// Answers a caller's proof with this side's, or with a refusal.
-    fn check(&self, caller: &Caller, shown: &[u8], secrets: Secrets<'_>) -> Result<Option<Hello>> {
-        let Some((hello, proof)) = shown.split_at_checked(size_of::<Hello>()) else { return Ok(None) };
+    fn check(&self, caller: &mut Caller, shown: &[u8], secrets: Secrets<'_>) -> Result<Option<Hello>> {
+        let Some((hello, rest)) = shown.split_at_checked(size_of::<Hello>()) else { return Ok(None) };
+        let Some((proof, offer)) = rest.split_at_checked(PROOF) else { return Ok(None) };
         let (hello, owner): (Hello, _) = (bytemuck::pod_read_unaligned(hello), self.owner);
         let prove = |secret, purpose| hello.proof(secret, purpose, &caller.challenge);
         let user = || if self.is_one_user { user::at_other_end(&caller.link.socket) } else { User::Same };
         // The caller takes `InvalidArgument` to mean that it has found its job, and that no route will do.
         let refusal = match secrets(hello.name).filter(|_| hello.callee == owner) {
             Some(secret) if prove(secret, Purpose::Caller).matches(proof) => match user() {
-                User::Same => {
-                    caller.link.tell(Tag::Handshake, &prove(secret, Purpose::Listener).bytes());
-                    return Ok(Some(hello));
-                }
+                User::Same => return self.admit(caller, hello, secret, offer),
                 User::Unknown => return Ok(None),
                 User::Remote => {
                     caller.link.report(&needs_secret());
@@ -187,5 +187,24 @@ impl Listener {
         };
         caller.link.report(&refusal);
         Ok(None)
+    }
+
+    /// Sends this side's proof to a caller that holds the secret, and starts encryption if both want it.
+    fn admit(&self, caller: &mut Caller, hello: Hello, secret: u128, offer: &[u8]) -> Result<Option<Hello>> {
+        let Caller { link, challenge, .. } = caller;
+        let prove = |purpose| hello.proof(secret, purpose, challenge).bytes();
+        if self.encrypts && !offer.is_empty() {
+            let Some((cipher, _, answer)) = respond(&prove(Purpose::Encryption), offer) else {
+                return Ok(None);
+            };
+            link.tell(Tag::Handshake, &[&prove(Purpose::Listener)[..], &answer].concat());
+            link.encrypt(cipher);
+            return Ok(Some(hello));
+        }
+        link.tell(Tag::Handshake, &prove(Purpose::Listener));
+        if self.encrypts || !offer.is_empty() {
+            return Err(encryption_mismatch(hello, self.encrypts)).inspect_err(|error| link.report(error));
+        }
+        Ok(Some(hello))
     }
 }

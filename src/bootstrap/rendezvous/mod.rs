@@ -34,7 +34,7 @@ use oxccl_backend::transport::Key;
 use oxccl_backend::{ErrorKind, Result};
 
 use super::startup::{Abort, Exchange};
-use crate::bootstrap::id::RootLocation;
+use crate::bootstrap::id::{RootLocation, encryption_needs_secret};
 use crate::config::deadline::Deadline;
 use crate::{Settings, UniqueId};
 use tree::Tree;
@@ -98,6 +98,9 @@ impl Rendezvous {
         deadline: Deadline,
         abort: Option<&Arc<Abort>>,
     ) -> Result<Self> {
+        if settings.encrypts && !id.has_secret() {
+            return Err(encryption_needs_secret());
+        }
         let participant = Participant { abort, ..Participant::new(id, rank, size, settings, deadline) };
         let chosen_ip = network::chosen_ips(settings)?.map(|ips| ips[0]);
         let listener = if rank == 0 { network::listen_locally(&network::socket_name(id, 0))? } else { None };

@@ -10,7 +10,10 @@ pub(super) enum Purpose {
     Caller,
     Listener,
     Key,
+    Encryption,
 }
+
+pub(super) const PROOF: usize = 32;
 
 pub(super) struct Proof(Hmac<Sha256>);
 
@@ -21,7 +24,7 @@ impl Proof {
         Self(mac.chain_update([purpose as u8]).chain_update(claim).chain_update(challenge))
     }
 
-    pub fn bytes(self) -> [u8; 32] {
+    pub fn bytes(self) -> [u8; PROOF] {
         self.0.finalize().into_bytes().into()
     }
 

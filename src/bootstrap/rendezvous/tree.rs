@@ -16,6 +16,7 @@ use super::Participant;
 use super::handshake::Nonce;
 use super::link::{Frame, Link, PollSet, Tag};
 use crate::bootstrap::startup::Abort;
+use crate::config::backends::tcp::encryption::{FORGED, forgery};
 use crate::config::deadline::{Deadline, LongWait, names};
 
 pub(super) const MAX_STAR: usize = 256;
@@ -96,6 +97,7 @@ impl Peer {
     fn broken(&self, cause: &io::Error) -> Error {
         use io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
         match cause.kind() {
+            _ if cause.raw_os_error() == Some(FORGED.raw_os_error()) => forgery(self.rank),
             TimedOut | HostUnreachable | NetworkUnreachable => {
                 error!(RankLost, "the host of rank {} stopped answering during start-up", self.rank)
             }

@@ -14,6 +14,7 @@ use super::{Exchange, JoinError, Joiner, SharedMemory, all_gather};
 use crate::Settings;
 use crate::config::backends::{self, MAX_CANDIDATES, Opened, Site, tcp};
 use crate::config::log::{Level, log};
+use crate::config::settings::ENCRYPT;
 use crate::control::{self, Control, Departure, Directory};
 use crate::plan::{Hosts, Link, Topology};
 
@@ -103,11 +104,15 @@ pub(super) fn exchange_addresses(
         other_ips: other_ips(settings, own_ip),
         ports: settings.ports.clone(),
         host_timeout: settings.host_timeout,
+        encrypts: settings.encrypts,
     };
     let member = tcp::Member::new(&options, exchange.key()).inspect(|member| own.control = member.address());
     let site = Site { settings, own_ip, member: &member, index_on_host, cpus_on_host };
     let open = |network: &'static backends::Network| {
         let detected = match FALLBACK.get() {
+            _ if settings.encrypts && !network.can_encrypt => {
+                Err(error!(InvalidUsage, "it cannot encrypt, and {ENCRYPT} is on"))
+            }
             _ if settings.transport.is_some() => Ok(()),
             Some((name, cause)) if *name == network.name => Err(cause.clone()),
             _ => (network.detect)(),

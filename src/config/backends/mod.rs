@@ -37,7 +37,7 @@ const LOCAL_TRANSPORT_NAME: &str = "shm";
 /// The transports between hosts. Unless one is named, those that are `automatic` are tried in order.
 pub(crate) static NETWORKS: &[Network] = &[
     Network { detect: detect_ofi, needs_proof: true, ..Network::new("ofi", ABOUT_OFI, open_ofi) },
-    Network::new("tcp", "IPv4 and IPv6", open_tcp),
+    Network { can_encrypt: true, ..Network::new("tcp", ABOUT_TCP, open_tcp) },
     Network { automatic: false, survives_deaths: false, ..Network::new("mpi", ABOUT_MPI, open_mpi) },
 ];
 
@@ -104,6 +104,7 @@ pub(crate) struct Network {
     pub open: fn(&Site<'_>) -> Result<Opened>,
     /// It may not reach the hosts that the ranks' own addresses do, so its endpoints are asked to prove it.
     pub needs_proof: bool,
+    pub can_encrypt: bool,
 }
 
 impl Network {
@@ -116,6 +117,7 @@ impl Network {
             detect: || Ok(()),
             open,
             needs_proof: false,
+            can_encrypt: false,
         }
     }
 }
@@ -175,6 +177,9 @@ fn open_ofi(site: &Site<'_>) -> Result<Opened> {
 fn open_ofi(_: &Site<'_>) -> Result<Opened> {
     Err(error!(System, "{ABOUT_OFI}"))
 }
+
+const ABOUT_TCP: &str =
+    if tcp::encryption::IS_AVAILABLE { "IPv4 and IPv6, encrypted on request" } else { "IPv4 and IPv6" };
 
 fn open_tcp(site: &Site<'_>) -> Result<Opened> {
     let endpoint = tcp::TcpEndpoint::new(site.member.as_ref().map_err(Clone::clone)?);

@@ -31,6 +31,7 @@ pub const ADDR: &str = "OXCCL_ADDR";
 pub const SECRET: &str = "OXCCL_SECRET";
 
 pub(crate) const OPEN: &str = "OXCCL_OPEN";
+pub(crate) const ENCRYPT: &str = "OXCCL_ENCRYPT";
 const LOG: &str = log::VARIABLE;
 /// The Python package reads it.
 const REPLACE: &str = "OXCCL_REPLACE";
@@ -47,7 +48,7 @@ const TRACE: &str = "OXCCL_TRACE";
 const MAX_VALUE: usize = 4096;
 
 /// The settings that decide what a rank sends, on which all ranks must agree.
-pub(crate) const SHARED: [&str; 4] = [ALGO, CHUNK, TRANSPORT, REPRODUCIBLE];
+pub(crate) const SHARED: [&str; 5] = [ALGO, CHUNK, TRANSPORT, REPRODUCIBLE, ENCRYPT];
 
 /// How a communicator behaves.
 ///
@@ -82,6 +83,7 @@ pub struct Settings {
     pub(crate) own_ip: Option<IpAddr>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
     pub(crate) open: bool,
+    pub(crate) encrypts: bool,
     pub(crate) backends: backends::Options,
 }
 
@@ -111,6 +113,7 @@ impl Default for Settings {
             own_ip: None,
             ports: None,
             open: false,
+            encrypts: false,
             backends: backends::Options::default(),
         }
     }

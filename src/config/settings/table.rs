@@ -6,7 +6,10 @@ use std::time::Duration;
 use oxccl_backend::ring::Capacity;
 use oxccl_os::net::InterfaceFilter;
 
-use super::{ALGO, CHUNK, HOST_ID, IFACE, LOG, OPEN, PORTS, REPRODUCIBLE, Settings, TRACE, TRANSPORT};
+use super::{
+    ALGO, CHUNK, ENCRYPT, HOST_ID, IFACE, LOG, OPEN, PORTS, REPRODUCIBLE, Settings, TRACE, TRANSPORT,
+};
+use crate::config::backends::tcp::encryption::IS_AVAILABLE as CAN_ENCRYPT;
 use crate::config::backends::{self, Isa, NETWORKS};
 use crate::config::environment::is_off;
 use crate::config::format::{pretty_duration, pretty_size, quoted};
@@ -253,6 +256,22 @@ static SETTINGS: &[Setting] = &[
         },
     },
     switch!(OPEN, open, "whether anyone may join a job that has no secret"),
+    Setting {
+        name: ENCRYPT,
+        meaning: "whether traffic between hosts is encrypted and authenticated",
+        accepts: || {
+            if CAN_ENCRYPT {
+                "1 or 0, on or off"
+            } else {
+                "off, since this build lacks the feature `encryption`"
+            }
+            .into()
+        },
+        parse: |settings, text| {
+            parse_switch(text).filter(|&is_on| CAN_ENCRYPT || !is_on).map(|is_on| settings.encrypts = is_on)
+        },
+        show: |settings| show_switch(settings.encrypts),
+    },
 ];
 
 fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {

@@ -122,6 +122,16 @@ fn with_no_secret_a_job_across_hosts_is_refused_on_every_rank() {
 
 #[test]
 #[ignore = "needs root"]
+fn encryption_needs_a_secret_even_in_an_open_job() {
+    let body = |rank: &Rank| {
+        let error = join_at_address(rank).unwrap_err();
+        assert!(error.message().contains("OXCCL_ENCRYPT is on, but the job has no secret"), "{error}");
+    };
+    job(&[0, 1]).env("OXCCL_OPEN", "on").env("OXCCL_ENCRYPT", "on").supervise(body, |job| name_host(job));
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_secret_or_the_open_setting_lets_other_hosts_and_users_join() {
     for (name, value) in [("OXCCL_SECRET", "s"), ("OXCCL_OPEN", "on")] {
         let body = |rank: &Rank| {

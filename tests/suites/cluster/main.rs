@@ -1,6 +1,7 @@
 //! Whole communicators across network namespaces. `tests/run.sh hosts` runs these, as root.
 
 mod departures;
+mod encryption;
 mod joining;
 mod layouts;
 mod libfabric;

@@ -23,8 +23,10 @@ use rustix::net::{Shutdown, shutdown, sockopt};
 
 use crate::connection::Connection;
 use crate::control::{ControlConnection, Kind};
+use crate::encryption::FORGED;
 use crate::mailbox::{ChannelId, Mailbox};
 use crate::poller::PollSet;
+use crate::wire::Wire;
 use receiver::{Reasons, Receiver};
 use sender::{Piece, Sender};
 use sleepers::Sleepers;
@@ -86,8 +88,8 @@ impl Flow {
     }
 
     fn sample(&self) -> Sample {
-        let Connection { socket, written, .. } = &self.connection;
-        let (acknowledged, unsent) = (self.connection.acknowledged(), socket.unsent());
+        let Wire { socket, written, .. } = &self.connection.wire;
+        let (acknowledged, unsent) = (self.connection.wire.acknowledged(), socket.unsent());
         let in_flight = ((written - acknowledged) as usize).saturating_sub(unsent);
         let is_held_back = unsent > 0 && in_flight + unsent.min(PACKET) <= socket.statistics().window();
         Sample {
@@ -107,7 +109,7 @@ impl Flow {
 
 impl Drop for Flow {
     fn drop(&mut self) {
-        self.connection.discard_input();
+        self.connection.wire.discard_input();
     }
 }
 
@@ -138,6 +140,8 @@ pub(crate) struct Multiplexer {
     sleepers: Sleepers,
     /// Why nothing more can be sent.
     error: Option<Errno>,
+    /// Bytes have come that the peer has not sent.
+    pub is_forged: bool,
     /// Since when the sender's position has been this, while a channel may be blocked by another.
     stall: Option<(Instant, u64)>,
     /// The position up to which the peer has been asked to read.
@@ -159,6 +163,7 @@ impl Multiplexer {
             receiver,
             sleepers,
             error: None,
+            is_forged: false,
             stall: None,
             drained: 0,
             has_news_on_stripes: false,
@@ -192,11 +197,11 @@ impl Multiplexer {
     /// With `can_fail_over`, this host has several interfaces.
     pub fn add_connection(&mut self, mut connection: Connection, serial: u32, can_fail_over: bool) {
         self.control.poller.unwatch(connection.as_fd());
-        tune(&connection.socket);
+        tune(&connection.wire.socket);
         if can_fail_over {
-            connection.allow_failover();
+            connection.wire.allow_failover();
             // The end that dials must notice a failure even if it only receives.
-            connection.socket.probe_each_second();
+            connection.wire.socket.probe_each_second();
         }
         let armed = EventFlags::empty();
         self.flows.push(Flow {
@@ -217,29 +222,30 @@ impl Multiplexer {
 
     /// Each connection's serial, the peer's address, and whether it has stopped answering there.
     pub fn paths(&self) -> impl Iterator<Item = (u32, (IpAddr, bool))> {
-        self.flows.iter().filter_map(|flow| Some((flow.serial, flow.connection.path()?)))
+        self.flows.iter().filter_map(|flow| Some((flow.serial, flow.connection.wire.path()?)))
     }
 
     pub fn can_move(&mut self, serial: u32) -> bool {
-        self.flows.iter_mut().any(|flow| flow.serial == serial && flow.connection.can_move())
+        self.flows.iter_mut().any(|flow| flow.serial == serial && flow.connection.wire.can_move())
     }
 
     /// Lets a connection go on over a new socket.
-    pub fn move_to(&mut self, serial: u32, new: Connection) {
+    pub fn move_to(&mut self, serial: u32, new: Socket) {
         let Some(flow) = self.flows.iter_mut().find(|flow| flow.serial == serial) else { return };
-        [&flow.connection, &new]
+        [flow.connection.as_fd(), new.as_fd()]
             .into_iter()
-            .for_each(|connection| self.control.poller.unwatch(connection.as_fd()));
+            .for_each(|socket| self.control.poller.unwatch(socket));
         let _ = sockopt::set_tcp_user_timeout(&new, 0);
-        new.socket.probe_each_second();
-        flow.connection.move_to(new);
+        new.probe_each_second();
+        flow.connection.wire.move_to(new);
         flow.armed = EventFlags::empty();
         self.number_paths();
         self.serve();
     }
 
     fn number_paths(&mut self) {
-        let ips: Vec<_> = self.flows.iter().map(|flow| flow.connection.path().map(|(ip, _)| ip)).collect();
+        let ips: Vec<_> =
+            self.flows.iter().map(|flow| flow.connection.wire.path().map(|(ip, _)| ip)).collect();
         for (flow, ip) in self.flows.iter_mut().zip(&ips) {
             flow.path = ips.iter().position(|other| other == ip).unwrap_or(0);
         }
@@ -294,7 +300,7 @@ impl Multiplexer {
             }
         }
         // A rank that is leaving waits for this.
-        self.flows.iter().for_each(|flow| flow.connection.acknowledge());
+        self.flows.iter().for_each(|flow| flow.connection.wire.acknowledge());
     }
 
     /// Fails all sends. Receives go on until the connections have ended.
@@ -305,7 +311,7 @@ impl Multiplexer {
             for flow in &mut self.flows {
                 flow.piece = None;
                 let _ = shutdown(&flow.connection, Shutdown::Write);
-                flow.connection.socket.probe_each_second();
+                flow.connection.wire.socket.probe_each_second();
             }
             for channel in self.sender.channels.select(&|_| true) {
                 self.sender.stop(channel, cause, &mut self.flows, &mut self.sleepers);
@@ -438,6 +444,7 @@ impl Multiplexer {
             {
                 flow.read_error = Some(cause);
                 self.end(cause);
+                self.is_forged |= cause == FORGED;
             }
         }
         self.has_news_on_stripes = false;
@@ -507,7 +514,9 @@ impl Multiplexer {
 
     /// Whether bytes must move although no member may poll or sleep.
     fn has_background_work(&self) -> bool {
-        self.receiver.is_draining() || self.flows.iter().any(|flow| flow.connection.has_backlog())
+        // A piece that is under way has a member that waits for it.
+        let has_orphans = |flow: &Flow| flow.connection.has_backlog() && flow.piece.is_none();
+        self.receiver.is_draining() || self.flows.iter().any(has_orphans)
     }
 
     fn arm(&mut self) -> rustix::io::Result<()> {
@@ -564,9 +573,9 @@ impl Multiplexer {
         self.check_stall();
         let (striping, now, mut has_grown) = (&mut self.sender.striping, Instant::now(), false);
         if let Some(first) = self.flows.first().filter(|_| striping.due.is_some_and(|due| due <= now)) {
-            let round_trip = first.connection.socket.statistics().round_trip();
+            let round_trip = first.connection.wire.socket.statistics().round_trip();
             has_grown = striping.sample(now, self.flows.iter().map(Flow::sample).collect(), round_trip);
-            self.flows[0].connection.spare_copies(striping.is_cpu_bound);
+            self.flows[0].connection.wire.spare_copies(striping.is_cpu_bound);
         }
         if let Some(due) = striping.due.filter(|_| !self.flows.is_empty()) {
             self.control.poller.tick_in(due.saturating_duration_since(now));
@@ -597,7 +606,7 @@ impl Multiplexer {
     pub fn unacknowledged(&mut self, channel: ChannelId) -> usize {
         let Some(outbound) = self.sender.channels.get(channel) else { return 0 };
         let missing =
-            |(flow, mark): (&Flow, u64)| mark.saturating_sub(flow.connection.acknowledged()) as usize;
+            |(flow, mark): (&Flow, u64)| mark.saturating_sub(flow.connection.wire.acknowledged()) as usize;
         let bytes = self.flows.iter().zip(outbound.marks).map(missing).sum();
         if bytes > 0 {
             self.ask_to_drain();

@@ -7,10 +7,11 @@ use bytemuck::bytes_of;
 use oxccl_backend::transport::{Completion, Fault, Transfer};
 use rustix::io::{Errno, Result};
 
-use super::frame::{FIRST_WINDOW, HEADER, Header, OVERHEAD, SHORT};
+use super::frame::{FIRST_WINDOW, Header, OVERHEAD, SHORT};
 use super::sleepers::Sleepers;
 use super::striping::Striping;
 use super::{Flow, MAX_FLOWS, Owner, Status};
+use crate::connection::skip;
 use crate::mailbox::ChannelId;
 use crate::table::Table;
 
@@ -38,14 +39,14 @@ unsafe impl Send for Piece {}
 impl Piece {
     /// What is left of the header and of the payload.
     #[inline]
-    fn rest(&self) -> (&[u8], &[u8]) {
+    fn rest(&self) -> [&[u8]; 2] {
         let Header { offset, length, .. } = self.header;
         let payload = match length {
             0 => &[],
             // SAFETY: the piece lies within a send, and is dropped before that is reported or abandoned.
             _ => unsafe { slice::from_raw_parts(self.address.add(offset as usize), length as usize) },
         };
-        (&bytes_of(&self.header)[self.written.min(HEADER)..], &payload[self.written.saturating_sub(HEADER)..])
+        skip([bytes_of(&self.header), payload], self.written)
     }
 }
 
@@ -247,12 +248,14 @@ impl Sender {
     ) -> Option<usize> {
         (0..flows.len()).find(|index| full >> index & 1 == 0)?;
         let acknowledged = acknowledged.get_or_insert_with(|| {
-            std::array::from_fn(|index| flows.get(index).map_or(0, |flow| flow.connection.acknowledged()))
+            std::array::from_fn(|index| {
+                flows.get(index).map_or(0, |flow| flow.connection.wire.acknowledged())
+            })
         });
         let mut states = [(0, 0, false); MAX_FLOWS];
         for (index, flow) in flows.iter().enumerate() {
             states[index] =
-                (flow.path, flow.connection.written - acknowledged[index], full >> index & 1 == 0);
+                (flow.path, flow.connection.wire.written - acknowledged[index], full >> index & 1 == 0);
         }
         self.striping.choose(&states[..flows.len()], STRIPE)
     }
@@ -275,7 +278,7 @@ impl Sender {
             self.ready.pop_front();
             return Ok(true);
         };
-        let (header, payload) = piece.rest();
+        let [header, payload] = piece.rest();
         let (left, written) =
             (header.len() + payload.len(), flow.connection.write(header, payload, has_more)?);
         outbound.has_moved |= written > 0;
@@ -302,7 +305,7 @@ impl Sender {
             flow.piece = Some(piece);
             return Ok(false);
         }
-        outbound.marks[index] = flow.connection.written;
+        outbound.marks[index] = flow.connection.wire.written;
         outbound.queue[send].pieces -= 1;
         if outbound.is_finished(0) {
             sleepers.wake(&outbound.owner.member);
@@ -319,7 +322,7 @@ impl Sender {
         for flow in flows {
             // Other channels' pieces can only follow a whole one.
             if let Some(piece) = flow.piece.take_if(|piece| piece.header.channel == channel) {
-                let (header, payload) = piece.rest();
+                let [header, payload] = piece.rest();
                 flow.connection.queue(header, payload);
             }
         }

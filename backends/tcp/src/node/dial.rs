@@ -12,6 +12,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, Result};
 
 use crate::connection::Connection;
+use crate::encryption::Initiator;
 use crate::handshake::{Hello, Reply};
 use crate::poller::Poller;
 
@@ -27,7 +28,10 @@ const TRIES: u32 = 3;
 pub(super) struct Dial {
     pub address: SocketAddr,
     pub hello: Hello,
+    /// What the session's secret is derived from: the key of the hello, or the secret of an encrypted reply.
     pub key: Key,
+    encrypts: bool,
+    initiator: Option<Initiator>,
     host_timeout: Duration,
     started: Instant,
     attempt: Option<Connection>,
@@ -41,11 +45,15 @@ pub(super) struct Dial {
 }
 
 impl Dial {
-    pub fn new(address: SocketAddr, hello: Hello, key: Key, host_timeout: Duration) -> Self {
+    pub fn new(address: SocketAddr, hello: Hello, key: Key, encrypts: bool, host_timeout: Duration) -> Self {
+        let offered = encrypts.then(|| Initiator::new(&hello.pre_shared_key(&key))).flatten();
+        let (initiator, offer) = offered.unzip();
         Self {
             address,
-            hello: hello.signed(&key),
+            hello: Hello { offer: offer.unwrap_or(hello.offer), ..hello }.signed(&key),
             key,
+            encrypts,
+            initiator,
             host_timeout,
             started: Instant::now(),
             attempt: None,
@@ -59,7 +67,7 @@ impl Dial {
 
     /// Whether the peer's host has the hello.
     pub fn is_acknowledged(&self) -> bool {
-        self.has_sent_hello && self.attempt.iter().all(|attempt| attempt.socket.unacknowledged() == 0)
+        self.has_sent_hello && self.attempt.iter().all(|attempt| attempt.wire.socket.unacknowledged() == 0)
     }
 
     /// Goes as far as it can now. The reply is an acceptance or a refusal, and an error is final.
@@ -102,7 +110,7 @@ impl Dial {
             }
         };
         if !self.has_sent_hello {
-            if !attempt.socket.is_connected().map_err(errno)? {
+            if !attempt.wire.socket.is_connected().map_err(errno)? {
                 let Some(left) = self.patience.checked_sub(self.since.elapsed()) else {
                     self.patience = net::next_dial_patience(self.patience).min(LONGEST_PATIENCE);
                     return Err(Errno::TIMEDOUT);
@@ -111,7 +119,7 @@ impl Dial {
                 return Ok(None);
             }
             if self.hello.serial == 0 || self.hello.replaces > 0 {
-                net::keep_alive(&attempt.socket, self.host_timeout).map_err(errno)?;
+                net::keep_alive(&attempt.wire.socket, self.host_timeout).map_err(errno)?;
             }
             // A new socket has room for all of it.
             attempt.write(bytes_of(&self.hello), &[], false)?;
@@ -126,7 +134,16 @@ impl Dial {
         match reply.status {
             Reply::REFUSED => Ok(Some(reply)),
             Reply::EXHAUSTED => Err(Errno::MFILE),
-            Reply::ACCEPTED if reply.is_signed(&self.key, &self.hello) => Ok(Some(reply)),
+            Reply::ACCEPTED if reply.is_signed(&self.key, &self.hello) => {
+                if self.encrypts {
+                    let finished =
+                        self.initiator.take().and_then(|initiator| initiator.finish(&reply.answer));
+                    let (cipher, secret) = finished.ok_or(Errno::ACCESS)?;
+                    attempt.encrypt(Some(cipher));
+                    self.key = secret;
+                }
+                Ok(Some(reply))
+            }
             _ => Err(Errno::PROTO),
         }
     }

@@ -49,6 +49,8 @@ pub struct Options {
     pub ports: Option<RangeInclusive<u16>>,
     /// A host that is silent for this long has vanished.
     pub host_timeout: Duration,
+    /// Whether its connections are encrypted. It talks only to nodes that have the same.
+    pub encrypts: bool,
 }
 
 /// It lasts as long as any member holds it.

@@ -137,7 +137,7 @@ impl State {
         }
         paths.checked_at = Instant::now();
         self.poller.tick_in(CHECK);
-        let control = session.control.with_connection(|connection| connection.path()).flatten();
+        let control = session.control.with_connection(|connection| connection.wire.path()).flatten();
         let connections: Vec<_> = lock(&session.data).paths().chain(control.map(|path| (0, path))).collect();
         let (name, mut moves) = (session.name, Vec::new());
         for &(serial, (ip, _)) in &connections {
@@ -163,10 +163,10 @@ impl State {
     pub(super) fn finish_move(&mut self, id: u64, serial: u32, new: Connection) {
         let Some(session) = self.sessions.get(id) else { return };
         let from = match serial {
-            0 => session.control.with_connection(|connection| connection.path()).flatten(),
+            0 => session.control.with_connection(|connection| connection.wire.path()).flatten(),
             _ => lock(&session.data).paths().find(|&(known, _)| known == serial).map(|(_, path)| path),
         };
-        let to = new.path();
+        let to = new.wire.path();
         session.move_to(serial, new);
         if let (Some((from, _)), Some((to, _)), Some(paths)) = (from, to, &mut session.paths)
             && let Some(path) = paths.get(from).filter(|path| path.failed_at.is_none())

@@ -19,6 +19,7 @@ use super::{State, member_id};
 use crate::connection::Connection;
 use crate::control::{ControlConnection, Kind};
 use crate::data::{MAX_FLOWS, Multiplexer};
+use crate::encryption;
 use crate::handshake::{Address, Hello, MAGIC, NodeId, Reply};
 
 /// A session on which no channel has been opened by then was started by a replayed hello, or is not needed any more.
@@ -51,13 +52,15 @@ impl Session {
     /// Whether the connection with this serial can go on over another path.
     pub fn can_move(&self, serial: u32) -> bool {
         if serial == 0 {
-            self.control.with_connection(Connection::can_move) == Some(true)
+            self.control.with_connection(|connection| connection.wire.can_move()) == Some(true)
         } else {
             lock(&self.data).can_move(serial)
         }
     }
 
+    /// The stream keeps its cipher, so that of `new` is not used.
     pub fn move_to(&self, serial: u32, new: Connection) {
+        let new = new.wire.socket;
         if serial == 0 { self.control.move_to(new) } else { lock(&self.data).move_to(serial, new) }
     }
 }
@@ -78,12 +81,7 @@ impl State {
     pub(super) fn dial_control(&mut self, to: Address, key: Key) {
         let Ok(session) = oxccl_os::random() else { return self.fail_unsent(to.node, None, Errno::IO) };
         let hello = Hello { magic: MAGIC, from: self.id, to, session, ..Hello::zeroed() };
-        self.start_dial(Dial::new(
-            to.node.listener.seen_from(self.options.ip),
-            hello,
-            key,
-            self.options.host_timeout,
-        ));
+        self.start_dial(to.node.listener.seen_from(self.options.ip), hello, key, self.options.host_timeout);
     }
 
     /// Gives the session a data connection, if it has none and this node is the one to dial.
@@ -114,12 +112,12 @@ impl State {
             replaces,
             ..Hello::zeroed()
         };
-        self.start_dial(Dial::new(address, hello, key, limit));
+        self.start_dial(address, hello, key, limit);
     }
 
-    fn start_dial(&mut self, dial: Dial) {
+    fn start_dial(&mut self, address: SocketAddr, hello: Hello, key: Key, limit: Duration) {
         let id = self.new_id();
-        self.dials.insert(id, dial);
+        self.dials.insert(id, Dial::new(address, hello, key, self.options.encrypts, limit));
         // The thread dials, since it is in the node's network namespace.
         self.poller.tick_in(Duration::ZERO);
     }
@@ -197,7 +195,14 @@ impl State {
         if !hello.is_signed(&key) {
             return;
         }
-        let (reply, peer) = (reply.signed(&key, hello), hello.from);
+        let (cipher, secret, answer) = match self.options.encrypts {
+            false => (None, key, Zeroable::zeroed()),
+            true => match encryption::respond(&hello.pre_shared_key(&key), &hello.offer) {
+                Some((cipher, secret, answer)) => (Some(cipher), secret, answer),
+                None => return,
+            },
+        };
+        let (reply, peer) = (Reply { answer, ..reply }.signed(&key, hello), hello.from);
         // Both directions share one session, so that data carries the acknowledgements.
         let is_crossed = { self.id.number } < { peer.number }
             && self.dial_to(peer).is_some_and(|(_, dial)| dial.has_sent_hello);
@@ -205,13 +210,17 @@ impl State {
             Some(id) if !self.has_room_for(id, hello) => {
                 send(Reply { status: Reply::REFUSED, ..Reply::zeroed() });
             }
-            Some(id) if send(reply) => self.accept_data(id, hello, connection),
+            Some(id) if send(reply) => {
+                connection.encrypt(cipher);
+                self.accept_data(id, hello, connection);
+            }
             None if is_crossed => {
                 send(Reply { status: Reply::CROSSED, ..Reply::zeroed() });
             }
             None if send(reply) => {
-                let secret = reply.secret(&key, hello);
-                let started = net::keep_alive(&connection.socket, self.options.host_timeout)
+                connection.encrypt(cipher);
+                let secret = reply.secret(&secret, hello);
+                let started = net::keep_alive(&connection.wire.socket, self.options.host_timeout)
                     .map_err(errno)
                     .and_then(|()| self.start_session(connection, peer, hello.session, secret, None));
                 if started.is_ok() {
@@ -259,7 +268,7 @@ impl State {
         data_listener: Option<SocketAddr>,
     ) -> Result<()> {
         if !self.other_listeners.is_empty() {
-            connection.allow_failover();
+            connection.wire.allow_failover();
         }
         let (id, poller) = (self.new_id(), Arc::clone(&self.poller));
         let control = Arc::new(ControlConnection::new(connection, poller, id, self.options.host_timeout)?);

@@ -28,6 +28,7 @@ fn process(ip: IpAddr) -> Options {
         ip,
         other_ips: Vec::new(),
         ports: None,
+        encrypts: false,
         host_timeout: Duration::from_millis(30_000 + COUNT.fetch_add(1, Ordering::Relaxed)),
     }
 }
@@ -97,12 +98,17 @@ fn side_by_side(first: impl FnOnce() + Send, second: impl FnOnce()) {
 }
 
 /// All ranks of all cases that run at a time share a few nodes and their sessions.
-fn open_shared() -> Box<TcpEndpoint> {
+fn open_shared(encrypts: bool) -> Box<TcpEndpoint> {
     thread_local!(static CASE: Key = oxccl_os::random().unwrap());
-    open_in(&Options { host_timeout: Duration::from_secs(29), ..process(V4) }, CASE.with(|key| *key))
+    open_in(
+        &Options { host_timeout: Duration::from_secs(29), encrypts, ..process(V4) },
+        CASE.with(|key| *key),
+    )
 }
 
-oxccl_testkit::transport_suite!(shared, || open_shared());
+oxccl_testkit::transport_suite!(shared, || open_shared(false));
+#[cfg(feature = "encryption")]
+oxccl_testkit::transport_suite!(encrypted, || open_shared(true));
 oxccl_testkit::transport_suite!(ipv4, || open(V4));
 oxccl_testkit::transport_suite!(
     #[ignore = "needs IPv6"]

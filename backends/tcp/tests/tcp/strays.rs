@@ -11,7 +11,8 @@ use oxccl_testkit::transport::rank::{KEY, until};
 
 use crate::{V4, connect, open, open_in, process, ranks, small};
 
-const HELLO: usize = 116;
+const HELLO: usize = 164;
+const REPLY: usize = 115;
 
 fn call(address: SocketAddr, bytes: &[u8]) -> TcpStream {
     let mut stream = TcpStream::connect(address).unwrap();
@@ -56,7 +57,7 @@ fn a_listener_without_the_key_is_told_nothing() {
     let (_member, mut stream, hello) = dial_an_impostor();
     assert!(hello.starts_with(b"oxT2") && !hello.windows(KEY.len()).any(|bytes| bytes == KEY));
     // An acceptance, with a wrong proof.
-    stream.write_all(&[1; 51]).unwrap();
+    stream.write_all(&[1; REPLY]).unwrap();
     assert_eq!(stream.read(&mut [0]).unwrap(), 0);
 }
 
@@ -80,5 +81,5 @@ fn a_hello_may_come_byte_by_byte_and_is_good_for_one_node() {
         thread::sleep(Duration::from_micros(200));
     }
     stream.read_to_end(&mut reply).unwrap();
-    assert_eq!(reply, [&[2][..], &[0; 50]].concat(), "a refusal");
+    assert_eq!(reply, [&[2][..], &[0; REPLY - 1]].concat(), "a refusal");
 }

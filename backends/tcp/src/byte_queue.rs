@@ -1,0 +1,68 @@
+//! A queue of bytes that is always one slice.
+
+/// An empty queue gives back its memory if it has more than this.
+const KEPT: usize = 256 << 10;
+
+#[derive(Default)]
+pub(crate) struct ByteQueue {
+    memory: Vec<u8>,
+    start: usize,
+    end: usize,
+}
+
+impl ByteQueue {
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        &self.memory[self.start..self.end]
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.end - self.start
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.start == self.end
+    }
+
+    #[inline]
+    pub fn consume(&mut self, bytes: usize) {
+        self.start += bytes;
+        if self.is_empty() {
+            (self.start, self.end) = (0, 0);
+            if self.memory.len() > KEPT {
+                self.memory = Vec::new();
+            }
+        }
+    }
+
+    /// Appends as many bytes as `fill` says that it has written, of `room`.
+    #[inline]
+    pub fn append_with<E>(
+        &mut self,
+        room: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<usize, E>,
+    ) -> Result<usize, E> {
+        if self.memory.len() - self.end < room {
+            self.make_room(room);
+        }
+        fill(&mut self.memory[self.end..][..room]).inspect(|bytes| self.end += bytes)
+    }
+
+    pub fn append(&mut self, bytes: &[u8]) {
+        let Ok(_) = self.append_with::<std::convert::Infallible>(bytes.len(), |room| {
+            room.copy_from_slice(bytes);
+            Ok(room.len())
+        });
+    }
+
+    fn make_room(&mut self, room: usize) {
+        // Otherwise a long queue would be moved for each few bytes.
+        if self.start >= self.len() {
+            self.memory.copy_within(self.start..self.end, 0);
+            (self.start, self.end) = (0, self.len());
+        }
+        self.memory.resize(self.memory.len().max(self.end + room), 0);
+    }
+}

@@ -38,6 +38,9 @@ class Launched:
             raise error
         return True
 
+    def done(self):
+        return self.kernel.done()
+
 
 class Gpu:
     """Stands in for `TransferStreams`, and takes every tensor for a CUDA tensor."""
@@ -59,20 +62,31 @@ class Gpu:
         return _transfer_streams.DeviceTransfer(direction, data, None)
 
     def launch(self, transfers):
+        calls = [(each.direction, each.data, each.peer) for each in transfers]
+        with self.driver:
+            self.kernels.append(kernel := self.run_in_order(self.has_one_queue or calls[0][::2], calls))
+        for transfer in transfers:
+            transfer.end = kernel
+        return [Launched(kernel) for _ in transfers]
+
+    def start_on_host(self, direction, data, peer):
+        return Launched(self.run_in_order(("host", direction, peer), [(direction, data, peer)]))
+
+    def run_in_order(self, queue, calls):
+        """As in the core, a call follows its channel's last, whether that runs in a stream or on the host."""
+
         def run():
-            for kernel in before:
-                kernel.result()
-            calls = [(each.direction, to_dlpack(each.data), None, None, each.peer) for each in transfers]
-            for request in [self.handle.start(*call) for call in calls]:
+            for earlier in before:
+                earlier.result()
+            arguments = [(direction, to_dlpack(data), None, None, peer) for direction, data, peer in calls]
+            for request in [self.handle.start(*each) for each in arguments]:
                 request.wait()
 
-        channels = [(each.direction, each.peer) for each in transfers]
+        channels = [(direction, peer) for direction, _, peer in calls]
         before = [self.last[channel] for channel in channels if channel in self.last]
-        with self.driver:
-            self.kernels.append(kernel := self.queues[self.has_one_queue or channels[0]].submit(run))
-        for channel, transfer in zip(channels, transfers, strict=True):
-            self.last[channel] = transfer.end = kernel
-        return [Launched(kernel) for _ in transfers]
+        future = self.queues[queue].submit(run)
+        self.last.update(dict.fromkeys(channels, future))
+        return future
 
     def join(self, transfer):
         self.joined.append(transfer.end)
@@ -165,6 +179,22 @@ def test_only_the_first_short_send_is_launched_without_its_receiver():
         received = torch.zeros(40, SHORT)
         finish(*works, *[dist.irecv(room, 1 - rank) for room in received])
         assert received[:, 0].tolist() == list(range(1, 41))
+        leave()
+
+
+def test_a_receive_on_the_host_follows_a_kernel_that_starts_late():
+    @in_group(2)
+    def _(rank):
+        data = torch.tensor([[1.0], [2.0]]) * (rank == 0)
+        if rank == 0:
+            finish(*[dist.isend(row, 1) for row in data])
+        else:
+            gpu().queues["recv", 0].submit(time.sleep, 0.3)
+            first = dist.irecv(data[0], 0)
+            eventually(lambda: gpu().kernels)
+            gpu().takes = lambda _: False
+            finish(first, dist.irecv(data[1], 0))
+        assert data.flatten().tolist() == [1, 2]
         leave()
 
 

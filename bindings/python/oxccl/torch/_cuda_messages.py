@@ -23,7 +23,6 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from _oxccl_autoload import NAME
 
@@ -412,9 +411,8 @@ class CudaMessages(Messages):
         if any(map(transfer.shares_channel, self._deferred)):
             self._launch_deferred(may_hold_back=False)
             self._is_launch_due = True
-        start = self._comm.start.send if transfer.direction == "send" else self._comm.start.recv
         assert transfer.peer is not None
-        transfer.request = start(to_dlpack(transfer.data), transfer.peer)
+        transfer.request = self._streams.start_on_host(transfer.direction, transfer.data, transfer.peer)
         if transfer.direction == "recv":
             self._host_receives[transfer.peer] = transfer.request
 

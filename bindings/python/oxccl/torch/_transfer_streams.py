@@ -96,6 +96,10 @@ class TransferStreams:
             self._last[channel] = transfer.stream, transfer.end = stream, end
         return requests
 
+    def start_on_host(self, direction: Direction, data: Tensor, peer: int) -> Request:
+        """The core makes it wait for the transfers that have been launched for that peer and direction."""
+        return self._handle.start(direction, to_dlpack(data), None, None, peer)
+
     def join(self, transfer: DeviceTransfer) -> None:
         """Makes the current stream wait for a transfer that has been launched."""
         assert transfer.end is not None

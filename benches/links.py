@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 MTU = 9000
 TUNSETIFF, IFF_TUN, IFF_NO_PI = 0x400454CA, 0x1, 0x1000
@@ -31,7 +31,6 @@ class Scenario:
     flow_limit: float | None = None
     delay: float = 0
     """In seconds, one way."""
-    settings: dict[str, str] = field(default_factory=dict)
 
 
 SCENARIOS = {
@@ -40,7 +39,7 @@ SCENARIOS = {
     "two": Scenario([1, 1]),
     "fast+slow": Scenario([1, 0.25]),
     "slow+fast": Scenario([0.25, 1]),
-    "delay": Scenario([0.5], delay=0.02),
+    "delay": Scenario([1], delay=0.02),
 }
 
 
@@ -131,7 +130,7 @@ def measure(scenario: Scenario, options: argparse.Namespace) -> float:
     bench = [options.oxccl, "bench", "--sizes", options.size, "--iters", "5", "--warmup-iters", "3"]
     bench += ["--per-call", "--out-of-place", "--no-limits", "--no-pin", "--json", "-"]
     job = {"OXCCL_ADDR": "10.0.0.1:20000", "OXCCL_PORTS": "20001-20009", "OXCCL_SIZE": "2", "OXCCL_TIMEOUT": "60s"}
-    job |= {"OXCCL_SECRET": os.urandom(16).hex(), **scenario.settings}
+    job |= {"OXCCL_SECRET": os.urandom(16).hex()}
     with two_hosts(scenario, options.megabits) as hosts:
         ranks = [
             subprocess.Popen(

@@ -11,19 +11,29 @@ pub(crate) struct Link {
     pub(super) rank_speed: f64,
     /// How fast all the ranks of a host together can.
     pub(super) host_speed: f64,
+    /// How many chunks are under way at a time, each with its workspace and its group of transfers.
+    pub(super) depth: usize,
 }
 
 impl Link {
+    pub const MAX_DEPTH: usize = 16;
+
     /// The kernel copies each byte, so one rank cannot fill a fast NIC.
-    pub const SOCKETS: Self = Self { latency: 10_000.0, overhead: 3_000.0, rank_speed: 4.0, host_speed: 6.0 };
+    pub const SOCKETS: Self =
+        Self { latency: 10_000.0, overhead: 3_000.0, rank_speed: 4.0, host_speed: 6.0, depth: 4 };
+
+    /// Sockets other than loopback. Several MiB must be on their way, to fill many connections or a link with delay.
+    /// Over loopback they would only fall out of the cache.
+    pub const ETHERNET: Self = Self { depth: Self::MAX_DEPTH, ..Self::SOCKETS };
 
     /// InfiniBand and its like, whose NICs move the data.
     #[allow(dead_code, reason = "a build may have no such network")]
-    pub const RDMA: Self = Self { latency: 1_500.0, overhead: 300.0, rank_speed: 50.0, host_speed: 25.0 };
+    pub const RDMA: Self =
+        Self { latency: 1_500.0, overhead: 300.0, rank_speed: 50.0, host_speed: 25.0, depth: 4 };
 
     /// Its speed is that of any copy or reduction.
     pub(super) const SHARED_MEMORY: Self =
-        Self { latency: 400.0, overhead: 20.0, rank_speed: 10.0, host_speed: f64::INFINITY };
+        Self { latency: 400.0, overhead: 20.0, rank_speed: 10.0, host_speed: f64::INFINITY, depth: 0 };
 
     /// The time that one end spends on `messages` that hold `bytes` in all.
     pub(super) fn cpu(&self, messages: usize, bytes: usize) -> f64 {

@@ -77,8 +77,10 @@ pub(crate) struct Topology {
 }
 
 impl Topology {
-    /// How many chunks are under way at a time, each with its workspace and its group of transfers.
-    pub const DEPTH: usize = 4;
+    /// The scratch memory for all chunks that are under way.
+    pub fn scratch(&self) -> usize {
+        self.link.depth * self.workspace
+    }
 
     pub fn new(hosts: Hosts, link: Link, chunk: usize, reproducible: bool) -> Self {
         let ranks = hosts.places.len();

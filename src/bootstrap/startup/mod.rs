@@ -6,6 +6,7 @@
 
 mod abort;
 mod cores;
+mod interfaces;
 mod network;
 mod peer_info;
 mod text;

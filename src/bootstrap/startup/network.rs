@@ -7,8 +7,8 @@ use crate::config::backends::shm::Ticket;
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::transport::{Endpoint, Key, MAX_ADDRESS, Transport};
 use oxccl_backend::{Error, ErrorKind, Result, error};
-use oxccl_os::net;
 
+use super::interfaces::other_ips;
 use super::text::Text;
 use super::{Exchange, JoinError, Joiner, SharedMemory, all_gather};
 use crate::Settings;
@@ -17,9 +17,6 @@ use crate::config::log::{Level, log};
 use crate::config::settings::ENCRYPT;
 use crate::control::{self, Control, Departure, Directory};
 use crate::plan::{Hosts, Link, Topology};
-
-/// The most interfaces that TCP spreads over.
-const MAX_INTERFACES: usize = 8;
 
 /// What a rank has for reaching other hosts.
 pub(crate) struct Network {
@@ -141,6 +138,8 @@ pub(super) fn exchange_addresses(
                 let (others, description) = (hosts.count() - 1, format!("{name}: {}", endpoint.describe()));
                 let plural = if others == 1 { "" } else { "s" };
                 log!(level, "rank {rank} reaches {others} other host{plural} by {description}");
+                let is_loopback = peers.iter().all(|peer| peer.control.listener().ip().is_loopback());
+                let link = if link == Link::SOCKETS && !is_loopback { Link::ETHERNET } else { link };
                 let (member, endpoint, key) = (member.map(Some), Some(endpoint), exchange.key());
                 return Ok(Plan {
                     rank,
@@ -187,26 +186,6 @@ fn prove(
         WARNING.call_once(|| log!(Level::Warn, "rank {rank} goes on with fewer NICs: {cause}"));
     }
     Ok(opened)
-}
-
-/// One address for each other interface that TCP may use: those of `OXCCL_IFACE`, or else the real ones.
-fn other_ips(settings: &Settings, own_ip: IpAddr) -> Vec<IpAddr> {
-    if own_ip.is_loopback() || settings.transport.is_some_and(|name| name != "tcp") {
-        return Vec::new();
-    }
-    let all = net::interfaces().unwrap_or_default();
-    let mut seen: Vec<_> =
-        all.iter().filter(|own| own.address == own_ip).map(|own| own.name.clone()).collect();
-    let mut others = match &settings.iface {
-        Some(filter) => filter.select(&all).unwrap_or_default(),
-        None => all.into_iter().filter(|interface| !interface.is_virtual).collect(),
-    };
-    others.retain(|other| {
-        let is_new = !other.is_loopback && !net::is_link_local(other.address) && !seen.contains(&other.name);
-        seen.extend(is_new.then(|| other.name.clone()));
-        is_new
-    });
-    others.iter().take(MAX_INTERFACES - 1).map(|other| other.address).collect()
 }
 
 fn find_rejection(peers: &[PeerAddresses], candidate: usize) -> Option<String> {

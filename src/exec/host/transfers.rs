@@ -6,7 +6,7 @@ use oxccl_backend::{Device, Result, mix};
 use super::router::Router;
 use crate::config::backends::shm::Segment;
 use crate::memory::{Block, Bounces, Staging};
-use crate::plan::Topology;
+use crate::plan::Link;
 
 /// In place of the peer of a transfer that has finished.
 const SETTLED: usize = usize::MAX;
@@ -30,7 +30,7 @@ pub(crate) struct Order {
 }
 
 pub(crate) struct Transfers {
-    groups: [Group; Topology::DEPTH],
+    groups: [Group; Link::MAX_DEPTH],
     /// By peer: the receives and the sends so far.
     counts: Vec<[u64; 2]>,
     scratch: Block,
@@ -40,7 +40,7 @@ pub(crate) struct Transfers {
 
 impl Transfers {
     pub fn new(ranks: usize, router: &mut Router, segment: &Segment) -> Self {
-        let bytes = Topology::DEPTH * router.topology.workspace;
+        let bytes = router.topology.scratch();
         let scratch = Block::new(bytes);
         for (address, bytes) in [(scratch.start(), bytes), segment.own_outbox_pages()] {
             // SAFETY: the engine drops its router before its queues and its segment.
@@ -69,7 +69,7 @@ impl Transfers {
     pub unsafe fn post(&mut self, order: Order, digest: u64, router: &mut Router) -> Result<bool> {
         let Order { sends, peer, address, bytes, .. } = order;
         let (group, count) = (&mut self.groups[order.group], &mut self.counts[peer][usize::from(sends)]);
-        let slot = group.peers.len() * Topology::DEPTH + order.group;
+        let slot = group.peers.len() * Link::MAX_DEPTH + order.group;
         let transfer = Transfer {
             peer,
             stream: Stream::Collective,
@@ -113,8 +113,8 @@ impl Transfers {
 
     pub fn settle(&mut self, completion: Completion) {
         let slot = completion.token as u32 as usize;
-        let group = &mut self.groups[slot % Topology::DEPTH];
-        let peer = &mut group.peers[slot / Topology::DEPTH];
+        let group = &mut self.groups[slot % Link::MAX_DEPTH];
+        let peer = &mut group.peers[slot / Link::MAX_DEPTH];
         match completion.outcome {
             Ok(()) => (*peer, group.pending) = (SETTLED, group.pending - 1),
             Err(fault) => _ = self.fault.get_or_insert((*peer, fault)),

@@ -3,7 +3,7 @@
 use oxccl_backend::transport::MAX_TRANSFER;
 
 use super::fault::{Verdict, require};
-use crate::plan::{Buffer, Operand, Step, Task, Topology};
+use crate::plan::{Buffer, Operand, Step, Task};
 
 /// One rank's task, and the lengths of its buffers.
 pub struct Bounds<'a> {
@@ -29,7 +29,8 @@ impl Bounds<'_> {
 
     fn check_step(&self, step: &Step, operands: &[Operand], group: usize) -> Verdict {
         let task = self.task;
-        require!(group < Topology::DEPTH, OutOfBounds, "there is no such group");
+        let groups = task.topology.as_ref().map_or(1, |topology| topology.link.depth);
+        require!(group < groups, OutOfBounds, "there is no such group");
         if let Step::Send { peer, bytes, group: posted, .. } | Step::Recv { peer, bytes, group: posted, .. } =
             *step
         {

@@ -12,7 +12,7 @@ use crate::plan::{Composition, Hosts, Kind, Link, Plan, Topology};
 use crate::{Op, Scalar};
 
 /// Enough chunks for every workspace to be used again, and one a third time.
-pub const LONG: usize = 2 * Topology::DEPTH + 1;
+pub const LONG: usize = 2 * Link::SOCKETS.depth + 1;
 
 /// How ranks lie on hosts.
 #[derive(Clone, Copy, Debug)]

@@ -40,6 +40,8 @@ pub(crate) struct Composition {
     /// The most bytes of one block in one chunk.
     pub(super) piece: usize,
     pub(super) chunks: usize,
+    /// How many chunks are under way at once. Chunk `c` has the workspace and the transfers of group `c % groups`.
+    groups: usize,
     /// Of one chunk, in all its stages.
     pub(super) hops: usize,
     /// `OXCCL_ALGO`, which may also name the hosts' algorithm.
@@ -69,8 +71,17 @@ impl Composition {
         for algorithm in ALGORITHMS.iter().filter(|algorithm| (algorithm.applies)(kind_of(task))) {
             for rails in rail_counts(algorithm.teams, task, &topology.hosts) {
                 for splits in [false, true] {
-                    let draft =
-                        Self { algorithm, rails, splits, wide: false, piece: 0, chunks: 0, hops: 0, forced };
+                    let draft = Self {
+                        algorithm,
+                        rails,
+                        splits,
+                        wide: false,
+                        piece: 0,
+                        chunks: 0,
+                        groups: 0,
+                        hops: 0,
+                        forced,
+                    };
                     draft
                         .cut(task, topology)
                         .into_iter()
@@ -103,7 +114,8 @@ impl Composition {
             if best.is_some_and(|(least, _)| least <= time) {
                 break;
             }
-            best = Some((time, Self { hops: cost.hops, ..self }));
+            best =
+                Some((time, Self { hops: cost.hops, groups: self.chunks.min(topology.link.depth), ..self }));
             // Where data flows one way, a host can start on the first chunk while the next is on its way.
             room = if task.kind.has_root() && self.piece > MIN_PIPELINED_PIECE {
                 self.piece / 2 + LINE
@@ -175,23 +187,18 @@ impl Composition {
             .then(|| self.chunks * self.piece * self.pieces_a_block(task, topology) / ranks)
     }
 
-    /// How many chunks are under way at once. Chunk `c` has the workspace and the transfers of group `c % groups`.
-    fn groups(&self) -> usize {
-        self.chunks.min(Topology::DEPTH)
-    }
-
     /// The groups start at different rounds, so that they are at different stages.
     fn first_round(&self, group: usize) -> usize {
-        group * self.hops / self.groups()
+        group * self.hops / self.groups
     }
 
     pub(super) fn rounds(&self) -> usize {
-        self.first_round(self.groups() - 1) + self.chunks.div_ceil(self.groups()) * self.hops + 1
+        self.first_round(self.groups - 1) + self.chunks.div_ceil(self.groups) * self.hops + 1
     }
 
     /// Takes each group one hop further. A chunk's last phase posts nothing, so the group's next chunk starts with it.
     pub(super) fn write(&self, task: &Task, round: usize, steps: &mut Steps) {
-        let (topology, groups) = (task.topology.as_deref().expect("the task spans hosts"), self.groups());
+        let (topology, groups) = (task.topology.as_deref().expect("the task spans hosts"), self.groups);
         for group in 0..groups {
             let Some(turn) = round.checked_sub(self.first_round(group)) else { break };
             let (chunk, phase) = (turn / self.hops * groups + group, turn % self.hops);

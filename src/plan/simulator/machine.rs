@@ -9,7 +9,7 @@ use std::collections::{BinaryHeap, VecDeque};
 
 use super::cluster::{LOCAL_LATENCY, LOCAL_OVERHEAD, Link, MEMORY_SPEED, STEP, Scenario};
 use crate::plan::pairing::Pairing;
-use crate::plan::{Exchange, Hosts, Plan, Step, Steps, Task, Topology};
+use crate::plan::{Exchange, Hosts, Plan, Step, Steps, Task};
 
 pub struct Outcome {
     pub algorithm: &'static str,
@@ -79,7 +79,7 @@ struct Rank {
     time: f64,
     next_round: usize,
     actions: VecDeque<Action>,
-    groups: [Group; Topology::DEPTH],
+    groups: [Group; crate::plan::Link::MAX_DEPTH],
     /// The exchange whose steps were last written, and the number of its first message.
     exchange: (Exchange, u64),
     /// By [`Flag`]: when it passed each number of messages.
@@ -152,7 +152,7 @@ pub fn run(scenario: &Scenario, plan: Plan) -> Outcome {
         time: ranks.iter().map(|rank| rank.time).fold(0.0, f64::max),
         sent: hosts.iter().map(|host| host.sent).max().unwrap_or(0),
         connections: ranks.iter().map(connections).max().unwrap_or(0),
-        memory: Topology::DEPTH * scenario.topology.workspace + longest_round,
+        memory: scenario.topology.scratch() + longest_round,
     }
 }
 

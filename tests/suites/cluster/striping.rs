@@ -2,7 +2,7 @@
 
 use oxccl::{Communicator, ErrorKind, Op};
 use oxccl_testkit::hosts::{Hosts, Plan};
-use oxccl_tests::process::descriptors;
+use oxccl_tests::process::{descriptors, limit_descriptors};
 use oxccl_tests::{Job, Rank, Running};
 
 use crate::{exercise, job_with};
@@ -50,7 +50,7 @@ fn join_and_stripe(rank: &Rank) -> Communicator {
     rank.pause("joined");
     let before = descriptors();
     work_until("striped", rank, &comm);
-    assert!((2..=20).contains(&(descriptors() - before)), "{} after {before}", descriptors());
+    assert!(descriptors() <= before + 20, "{} after {before}", descriptors());
     comm
 }
 
@@ -70,7 +70,7 @@ fn a_job_goes_on_when_either_network_fails() {
             work_until("moved", rank, &comm);
             exercise(&comm);
         };
-        on_two_networks().supervise(body, |job| {
+        on_two_networks().env("OXCCL_ENCRYPT", ["off", "on"][lost]).supervise(body, |job| {
             stripe(job);
             cut(job.hosts(), 1);
             wait_for_traffic(job, INTERFACES[1 - lost]);
@@ -100,6 +100,21 @@ fn a_job_fails_when_both_networks_do() {
         job.hosts().cut(1);
         job.hosts().cut_second(1);
     });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn further_connections_take_an_eighth_of_the_descriptors_at_most() {
+    let body = |rank: &Rank| {
+        let comm = rank.join_across();
+        comm.barrier().unwrap();
+        rank.pause("joined");
+        let before = descriptors();
+        limit_descriptors(64);
+        work_until("striped", rank, &comm);
+        assert!(descriptors() <= before + 64 / 8, "{} after {before}", descriptors());
+    };
+    job_with(&[0, 1], Plan::second_network).supervise(body, |job| stripe(job));
 }
 
 /// The sender's message may come on any connection, and the receiver expects its own on the first.

@@ -91,7 +91,9 @@ impl Flow {
         let Wire { socket, written, .. } = &self.connection.wire;
         let (acknowledged, unsent) = (self.connection.wire.acknowledged(), socket.unsent());
         let in_flight = ((written - acknowledged) as usize).saturating_sub(unsent);
-        let is_held_back = unsent > 0 && in_flight + unsent.min(PACKET) <= socket.statistics().window();
+        // A receiver may delay its acknowledgement of up to two packets.
+        let is_held_back = in_flight > 2 * PACKET
+            || unsent > 0 && in_flight + unsent.min(PACKET) <= socket.statistics().window();
         Sample {
             path: self.path,
             written: *written,

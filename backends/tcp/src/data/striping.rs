@@ -46,7 +46,7 @@ pub(super) struct Sample {
     pub acknowledged: u64,
     /// It has bytes on the wire.
     pub is_busy: bool,
-    /// It has unsent bytes for which the receiver has room. So it waits for the network, and not for either process.
+    /// Its bytes wait although the receiver has room for them. So it waits for the network, and not for either process.
     pub is_held_back: bool,
 }
 

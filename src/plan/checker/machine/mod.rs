@@ -11,7 +11,7 @@ use super::memory::{Address, Area, Memory};
 use super::order::{Actor, Clock, Epoch};
 use super::script::Script;
 use crate::plan::pairing::Pairing;
-use crate::plan::{Kind, Operand, Step, Topology};
+use crate::plan::{Kind, Link, Operand, Step};
 use exchanges::Outbox;
 use transfers::{End, Group};
 
@@ -25,7 +25,7 @@ pub struct Machine {
     /// The rest is by rank.
     clocks: Vec<Clock>,
     outboxes: Vec<Outbox>,
-    groups: Vec<[Group; Topology::DEPTH]>,
+    groups: Vec<[Group; Link::MAX_DEPTH]>,
     /// When it entered the current call.
     entries: Vec<Epoch>,
 }

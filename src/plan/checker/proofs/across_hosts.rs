@@ -10,7 +10,7 @@ use crate::plan::checker::case::Case;
 use crate::plan::checker::catalogue::{Ranks, SLOTS};
 use crate::plan::checker::layouts::{LONG, Spread};
 use crate::plan::checker::script::{self, Script, preview};
-use crate::plan::{Kind, Machine, Operand, Step, Steps, Task, host, network};
+use crate::plan::{Hosts, Kind, Link, Machine, Operand, Step, Steps, Task, Topology, host, network};
 
 /// Every way to put `size` ranks on two hosts or more.
 fn every_layout(size: usize) -> Vec<Vec<usize>> {
@@ -68,6 +68,21 @@ fn no_algorithm_and_no_kind_is_left_out() {
 fn every_composition_on_every_layout_of_2_to_5_ranks() {
     let rng = &mut Rng::with_seed(0);
     (2..=5).flat_map(every_layout).for_each(|labels| prove_samples(&labels, usize::MAX, rng));
+}
+
+#[test]
+fn the_most_chunks_that_are_ever_under_way() {
+    let (rng, mut cases) = (&mut Rng::with_seed(0), Vec::new());
+    for labels in [&[0, 1][..], &[0, 1, 0, 2, 1]] {
+        for mut case in each_kind(labels, false, rng) {
+            let hosts = Hosts::new(labels.iter().map(|&label| label as u128));
+            case.topology = Some(Topology::new(hosts, Link::ETHERNET, case.slot, false).into());
+            for subject in case.with_each_composition() {
+                cases.push(subject.shuffled(subject.counts(Link::MAX_DEPTH + 2, rng)[2], rng));
+            }
+        }
+    }
+    prove(cases, rng);
 }
 
 #[test]

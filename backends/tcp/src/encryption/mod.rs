@@ -210,7 +210,8 @@ mod tests {
 
     #[test]
     fn a_record_that_is_changed_replayed_dropped_or_reflected_ends_the_stream() {
-        let check = |forge: &dyn Fn([Vec<u8>; 3], &mut Cipher) -> Vec<u8>| {
+        type Records = [Vec<u8>; 3];
+        let check = |forge: &dyn Fn(Records, &mut Cipher) -> Vec<u8>| {
             let [mut sender, mut receiver] = ciphers();
             let records = [b"one", b"two", b"end"].map(|plain| sender.encrypt(plain));
             let stream = [records[0].clone(), forge(records, &mut receiver)].concat();

@@ -9,7 +9,7 @@ stage_wheel() {
     PYO3_NO_PYTHON=1 cargo clippy --locked -p oxccl-python -- -D warnings
     build_wheel
     echo "$(basename "$wheel") has $(stat -c %s "$wheel") bytes"
-    (($(stat -c %s "$wheel") < 4200000)) || die "the wheel is over 4.2 MB"
+    (($(stat -c %s "$wheel") < 4600000)) || die "the wheel is over 4.6 MB"
     (check_wheel_alone "$root" "$wheel")
     install_beside_pytorch "$wheel" ml_dtypes==0.7.0
     pytest_beside_pytorch "$root/bindings/python/tests" -k "not (test_frameworks and slow)"

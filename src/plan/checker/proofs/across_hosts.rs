@@ -72,8 +72,9 @@ fn every_composition_on_every_layout_of_2_to_5_ranks() {
 
 #[test]
 fn the_most_chunks_that_are_ever_under_way() {
-    let (rng, mut cases) = (&mut Rng::with_seed(0), Vec::new());
+    let rng = &mut Rng::with_seed(0);
     for labels in [&[0, 1][..], &[0, 1, 0, 2, 1]] {
+        let mut cases = Vec::new();
         for mut case in each_kind(labels, false, rng) {
             let hosts = Hosts::new(labels.iter().map(|&label| label as u128));
             case.topology = Some(Topology::new(hosts, Link::ETHERNET, case.slot, false).into());
@@ -81,8 +82,8 @@ fn the_most_chunks_that_are_ever_under_way() {
                 cases.push(subject.shuffled(subject.counts(Link::MAX_DEPTH + 2, rng)[2], rng));
             }
         }
+        prove(cases, rng);
     }
-    prove(cases, rng);
 }
 
 #[test]

@@ -331,7 +331,17 @@ TABLE(Driver, ze_driver_dditable_t) {
     table.pfnGetExtensionFunctionAddress = zeDriverGetExtensionFunctionAddress;
 }
 
+// SYCL reads these for each command of a queue that profiles.
+static ze_result_t zeDeviceGetGlobalTimestamps(ze_device_handle_t device, uint64_t *on_host, uint64_t *on_device) {
+    ENTER();
+    get<Device>(device);
+    *on_host = std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+    *on_device = uint32_t(*on_host);
+    return SUCCESS;
+}
+
 TABLE(Device, ze_device_dditable_t) {
+    table.pfnGetGlobalTimestamps = zeDeviceGetGlobalTimestamps;
     table.pfnGet = zeDeviceGet;
     table.pfnGetSubDevices = zeDeviceGetSubDevices;
     table.pfnGetProperties = zeDeviceGetProperties;

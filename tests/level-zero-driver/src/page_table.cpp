@@ -125,6 +125,7 @@ Lookup add_functions(Additions &add) {
 
 bool add_page_lookups(std::vector<uint32_t> &words) {
     Additions add{words[BOUND_WORD]};
+    // The storage class of each type that is a pointer.
     std::map<uint32_t, uint32_t> classes;
     std::optional<Lookup> lookup;
     std::vector<uint32_t> head(words.begin(), words.begin() + HEADER_WORDS), bodies;
@@ -139,12 +140,18 @@ bool add_page_lookups(std::vector<uint32_t> &words) {
             add.types[{op, op == TYPE_INT ? operands[1] : 0}] = operands[0];
         if (op == TYPE_POINTER)
             classes[operands[0]] = operands[1];
-        if (uint32_t to = op == TO_POINTER ? classes[operands[0]] : 0;
+        if (uint32_t to = op == TO_POINTER || op == LOAD ? classes[operands[0]] : 0;
             to == CROSS_WORKGROUP_CLASS || to == GENERIC_CLASS) {
             if (!lookup)
                 lookup = add_functions(add);
             // A generic pointer may also be to private or local memory.
             uint32_t shift = to == GENERIC_CLASS ? lookup->lenient : lookup->strict;
+            if (op == LOAD) {
+                // The pointer that is loaded becomes an integer, and then the result.
+                uint32_t type = operands[0], loaded = add.value(bodies, LOAD, type, {operands.begin() + 2, operands.end()});
+                operands = {type, operands[1], add.value(bodies, TO_INTEGER, lookup->ulong, {loaded})};
+                op = TO_POINTER;
+            }
             operands[2] = add.value(bodies, CALL, lookup->ulong, {lookup->function, operands[2], shift});
         }
         add.emit(op == FUNCTION || !bodies.empty() ? bodies : head, op, operands);

@@ -1,5 +1,6 @@
 // Lets kernels follow addresses that they find in memory, though the application's addresses are not those of
-// the bytes. Each conversion of an integer to a pointer looks the page up, and faults if it is not resident.
+// the bytes. Each load of a pointer, and each conversion of an integer to one, looks the page up. An access
+// then faults if that is not resident.
 #pragma once
 
 #include "memory.hpp"
@@ -15,7 +16,7 @@ const uint64_t *page_table();
 
 // The kernel that `add_page_lookups` adds. It takes the page table, and the bits that other kernels may use.
 constexpr auto SET_PAGE_TABLE = "ze_test_set_page_table";
-// Returns false, and changes nothing, if the module converts no integer to a pointer.
+// Returns false, and changes nothing, if the module does neither.
 bool add_page_lookups(std::vector<uint32_t> &words);
 
 } // namespace driver

@@ -34,6 +34,7 @@ enum Op : uint32_t {
     VARIABLE = 59,
     LOAD = 61,
     STORE = 62,
+    TO_INTEGER = 117,
     TO_POINTER = 120,
     ADD = 128,
     SELECT = 169,

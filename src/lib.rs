@@ -24,6 +24,7 @@
 //! | match messages by tag, or receive from any rank | [`Communicator::recv_tagged`] |
 //! | use a GPU's memory, in order with other work on it | [`devices`], [`DeviceBuffer`] and [`Turn`] |
 //! | let peers read a buffer with no copy | [`SharedBuffer`] and [`Communicator::register`] |
+//! | write and read a peer's memory, with no call of its own | [`Communicator::allocate_window`] |
 //!
 //! # Errors
 //!
@@ -62,6 +63,7 @@ pub use api::device_buffer::DeviceBuffer;
 pub use api::element::{Element, Op, Scalar};
 #[doc(hidden)]
 pub use api::internal;
+pub use api::one_sided::{OneSidedWindow, SIGNALS};
 pub use api::operation::Operation;
 pub use api::request::{Failed, Request};
 pub use api::shared_buffer::SharedBuffer;

@@ -9,6 +9,7 @@ pub(crate) mod device_buffer;
 pub(crate) mod element;
 mod host_call;
 pub mod internal;
+pub(crate) mod one_sided;
 pub(crate) mod operation;
 mod pending;
 mod recycle;

@@ -10,7 +10,7 @@ use oxccl_os::process::{Generation, lock};
 
 use crate::config::log::{Level, log};
 use crate::config::unwind;
-use crate::memory::{DeviceViews, Handle, Views, WindowNumber, fetch_from};
+use crate::memory::{DeviceViews, Handle, Serial, Target, Views, WindowNumber, check_range, fetch_from};
 use crate::plan::call::{Purpose, Span};
 use crate::runtime::gpu::retire_views;
 use crate::runtime::progress::Driver;
@@ -26,8 +26,20 @@ struct Registration {
     /// How many windows the rank has closed since the last registration.
     closed: u64,
     /// Both are 0 for ordinary memory, which peers cannot map.
-    is_shared: u32,
-    is_on_device: u32,
+    is_shared: u16,
+    is_on_device: u16,
+    /// An [`Access`].
+    access: u32,
+}
+
+/// Which one-sided calls of the host a window takes. All ranks must agree.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Access {
+    None,
+    /// Those of a C program, which answers for the memory.
+    Foreign,
+    /// Those of safe code. No reference to the memory exists on any rank.
+    Safe,
 }
 
 /// A registered buffer. Dropping it needs no peer.
@@ -35,9 +47,10 @@ pub struct Window {
     driver: Weak<Driver>,
     generation: Generation,
     number: WindowNumber,
+    pub(super) serial: Serial,
     rank: usize,
-    address: *mut u8,
-    sizes: Vec<usize>,
+    pub(super) address: *mut u8,
+    pub(super) sizes: Vec<usize>,
     neighbours: Vec<usize>,
     views: Views,
     /// If any rank's buffer is on a device: each rank's mapping, and the window's key among the device
@@ -58,23 +71,41 @@ impl Window {
     /// host. It is valid while both ranks keep the window, and
     /// access through it is the caller's to synchronise.
     pub fn peer_pointer(&self, rank: usize, offset: usize) -> Result<Option<*mut u8>> {
-        let Some(&bytes) = self.sizes.get(rank) else {
-            let size = self.sizes.len();
-            return Err(error!(InvalidArgument, "peer {} is not among the {size} ranks", rank as isize));
-        };
+        check_peer(rank, self.sizes.len())?;
+        let bytes = self.sizes[rank];
         if offset >= bytes {
             return Err(error!(
                 InvalidArgument,
                 "offset {offset} is outside the {bytes} bytes that rank {rank} registered"
             ));
         }
+        self.locate(rank, offset, 0)
+    }
+
+    /// Like [`peer_pointer`](Self::peer_pointer), for a range, which may be empty.
+    pub(super) fn locate(&self, rank: usize, offset: usize, bytes: usize) -> Result<Option<*mut u8>> {
+        check_peer(rank, self.sizes.len())?;
+        check_range(offset, bytes, self.sizes[rank], rank)?;
         let start = if rank == self.rank {
             Some(self.address)
         } else {
-            let on_device = || Some(self.on_devices.as_ref()?.0[rank].as_ref()?.address);
-            self.views[rank].as_ref().map(View::address).or_else(on_device)
+            self.views[rank].as_ref().map(View::address).or_else(|| self.device_pointer(rank))
         };
         Ok(start.map(|start| start.wrapping_add(offset)))
+    }
+
+    /// The start of a rank's part, if that is device memory which this rank's device can use.
+    pub(super) fn device_pointer(&self, rank: usize) -> Option<*mut u8> {
+        Some(self.on_devices.as_ref()?.0[rank].as_ref()?.address)
+    }
+
+    pub(super) fn belongs_to(&self, driver: &Arc<Driver>) -> bool {
+        self.driver.as_ptr() == Arc::as_ptr(driver)
+    }
+
+    /// Whether any rank's part is on a device.
+    pub(super) fn has_device_memory(&self) -> bool {
+        self.on_devices.is_some()
     }
 
     /// The ranks of this host, in order: those whose buffers can have a pointer here.
@@ -88,6 +119,14 @@ impl Window {
     }
 }
 
+pub(super) fn check_peer(peer: usize, size: usize) -> Result<()> {
+    if peer < size {
+        Ok(())
+    } else {
+        Err(error!(InvalidArgument, "peer {} is not among the {size} ranks", peer as isize))
+    }
+}
+
 impl Drop for Window {
     fn drop(&mut self) {
         if let Some(driver) = self.driver.upgrade().filter(|_| self.generation.is_current()) {
@@ -98,6 +137,7 @@ impl Drop for Window {
                     router.deregister(self.address, self.sizes[self.rank]);
                 }
             });
+            lock(&driver.gpu.targets).close(self.serial);
             self.on_devices.iter().for_each(|&(_, key)| lock(&driver.gpu.windows).close(key));
         }
         if let Some((views, _)) = self.on_devices.take().filter(|_| self.generation.is_current()) {
@@ -142,21 +182,44 @@ impl Communicator {
     /// collective lie in such windows, its kernels use them in place. Free the memory only once every rank has dropped
     /// its window.
     pub fn register_on(&self, device: Option<&dyn Device>, address: *mut u8, bytes: usize) -> Result<Window> {
+        self.register_for(Access::None, device, Span { address, bytes }, None)
+    }
+
+    /// `target` is what ranks on other hosts reach through the window.
+    pub(super) fn register_for(
+        &self,
+        access: Access,
+        device: Option<&dyn Device>,
+        buffer: Span,
+        target: Option<Target>,
+    ) -> Result<Window> {
         let driver = self.driver()?;
+        let target = target.filter(|_| !self.is_on_one_host());
         // Ranks agree on a window's number only if the collectives of two registrations do not interleave.
         let _one_at_a_time = lock(self.registering());
-        let outcome = unwind::catch(|| self.open_window(driver, device, Span { address, bytes }));
+        let outcome = unwind::catch(|| self.open_window(driver, access, device, buffer, target));
         // A rank that cannot go on must not leave the others waiting.
         outcome
             .unwrap_or_else(|| Err(error!(Internal, "rank {} panicked", self.rank())))
             .inspect_err(|error| self.poison(error))
     }
 
-    fn open_window(&self, driver: &Arc<Driver>, device: Option<&dyn Device>, buffer: Span) -> Result<Window> {
+    fn open_window(
+        &self,
+        driver: &Arc<Driver>,
+        access: Access,
+        device: Option<&dyn Device>,
+        buffer: Span,
+        target: Option<Target>,
+    ) -> Result<Window> {
         let Span { address, bytes } = buffer;
         let closed = driver.with_engine(|engine| engine.take_closed_windows());
-        let mut own =
-            Registration { bytes: bytes as u64, closed: closed.len() as u64, ..Registration::default() };
+        let mut own = Registration {
+            bytes: bytes as u64,
+            closed: closed.len() as u64,
+            access: access as u32,
+            ..Registration::default()
+        };
         let (mut allocation, mut _offer) = (None, None);
         match Allocation::containing(address, bytes) {
             _ if bytes == 0 => {}
@@ -173,6 +236,13 @@ impl Communicator {
             ),
         }
         let registrations = self.all_gather_values(Purpose::RegisterWindow, own)?;
+        if let Some(other) = registrations.iter().position(|theirs| theirs.access != registrations[0].access)
+        {
+            return Err(error!(
+                Mismatch,
+                "rank 0 and rank {other} disagree about whether a window takes one-sided calls"
+            ));
+        }
         let released = self.all_gather_closed(&closed, &registrations)?;
 
         let neighbours: Vec<_> = driver.with_engine(|engine| match &engine.context.exec.router {
@@ -213,11 +283,10 @@ impl Communicator {
         }
         // No rank reads from the window, or withdraws its descriptor, before all have mapped it.
         let can_share = registrations.iter().any(|registration| registration.is_shared != 0);
-        self.run_for(
-            if can_share { Purpose::OpenWindow } else { Purpose::RegisterWindow },
-            Operation::Barrier,
-            (),
-        )?;
+        let serial = lock(&driver.gpu.targets).open(target);
+        let purpose = if can_share { Purpose::OpenWindow } else { Purpose::RegisterWindow };
+        self.run_for(purpose, Operation::Barrier, ())
+            .inspect_err(|_| lock(&driver.gpu.targets).close(serial))?;
         let shared = address.addr()..address.addr() + if allocation.is_some() { bytes } else { 0 };
         driver.with_engine(|engine| {
             let exec = &mut engine.context.exec;
@@ -236,6 +305,7 @@ impl Communicator {
             driver: Arc::downgrade(driver),
             generation: Generation::current(),
             number,
+            serial,
             rank: self.rank(),
             address,
             sizes: registrations.iter().map(|registration| registration.bytes as usize).collect(),

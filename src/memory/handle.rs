@@ -40,6 +40,12 @@ unsafe impl Send for PeerMemory {}
 // SAFETY: as above.
 unsafe impl Sync for PeerMemory {}
 
+impl From<Region> for PeerMemory {
+    fn from(region: Region) -> Self {
+        Self { address: region.address(), _mapping: Some(region) }
+    }
+}
+
 impl Handle {
     /// One that names only the device.
     pub fn empty(device: &dyn Device, service_thread: &ServiceThread) -> Self {

@@ -3,11 +3,13 @@
 mod device_windows;
 mod fetch;
 mod handle;
+mod mailbox;
 mod mirror;
 pub(crate) mod peers;
 mod pinned_pool;
 mod scratch;
 mod staging;
+mod targets;
 mod windows;
 mod zero_copy;
 
@@ -18,11 +20,13 @@ use oxccl_backend::{Device, Result, Reuse};
 pub(crate) use device_windows::{DeviceViews, DeviceWindows};
 pub(crate) use fetch::fetch_from;
 pub(crate) use handle::{Handle, PeerMemory};
+pub(crate) use mailbox::{COMMANDS, Command, Mailbox};
 pub(crate) use mirror::{Mirror, Mirrors};
 pub(crate) use peers::Peers;
 pub(crate) use pinned_pool::{PinnedBlock, PinnedPool};
 pub(crate) use scratch::{Controls, Pointers, Scratch};
 pub(crate) use staging::{Block, Bounces, Staging};
+pub(crate) use targets::{Serial, Target, Targets, check_range, copy_shared};
 pub(crate) use windows::{Number as WindowNumber, Views};
 pub(crate) use zero_copy::{PeerInput, ZeroCopy};
 

@@ -16,6 +16,7 @@ mod plan_cache;
 mod program;
 pub(crate) mod progress;
 mod queue;
+mod signal_wait;
 mod tagged;
 #[cfg(test)]
 mod wrap_around;
@@ -50,6 +51,7 @@ pub(crate) use group::GroupCall;
 pub(crate) use health::TICK;
 pub(crate) use job::Job;
 pub(crate) use queue::Predecessors;
+pub(crate) use signal_wait::{SignalWait, poll_until};
 
 /// What all queues share.
 pub(crate) struct Context {

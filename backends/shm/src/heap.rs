@@ -26,6 +26,8 @@ struct Arena {
     file: Arc<OwnedFd>,
     mapping: Mapping,
     space: Mutex<Space>,
+    /// It is for one allocation, whose bytes last until every process has unmapped it.
+    is_exclusive: bool,
 }
 
 #[derive(Default)]
@@ -38,7 +40,7 @@ struct Space {
 
 impl Arena {
     /// An arena of `wanted` bytes, or of as few as `needed` if a resource limit forbids that.
-    fn new(needed: usize, wanted: usize) -> Result<Arc<Self>> {
+    fn new(needed: usize, wanted: usize, is_exclusive: bool) -> Result<Arc<Self>> {
         let (file, mut bytes) = (create_file(c"oxccl-heap")?, whole_pages(wanted).max(needed));
         let mapping = loop {
             match grow_file(&file, bytes as u64).and_then(|()| Mapping::new(&file, 0, bytes)) {
@@ -48,7 +50,13 @@ impl Arena {
         };
         let mut space = Space::default();
         space.free.give(0, bytes);
-        Ok(Arc::new(Self { id: random()?, file: Arc::new(file), mapping, space: Mutex::new(space) }))
+        Ok(Arc::new(Self {
+            id: random()?,
+            file: Arc::new(file),
+            mapping,
+            space: Mutex::new(space),
+            is_exclusive,
+        }))
     }
 
     fn allocate(self: Arc<Self>, bytes: usize) -> Option<Arc<Allocation>> {
@@ -77,6 +85,15 @@ pub struct Allocation {
 impl Allocation {
     /// At least `bytes`.
     pub fn new(bytes: usize) -> Result<Arc<Self>> {
+        Self::allocate(bytes, false)
+    }
+
+    /// Like [`new`](Self::new), in a file of its own. Peers that have mapped it may go on using it after it is dropped.
+    pub fn exclusive(bytes: usize) -> Result<Arc<Self>> {
+        Self::allocate(bytes, true)
+    }
+
+    fn allocate(bytes: usize, is_exclusive: bool) -> Result<Arc<Self>> {
         // The kernel would accept any size for a sparse file, and kill the process later.
         let system = rustix::system::sysinfo();
         let memory = (system.totalram as usize + system.totalswap as usize) * system.mem_unit as usize;
@@ -86,13 +103,19 @@ impl Allocation {
         let (bytes, mut heap_bytes) = (whole_pages(bytes), 0);
 
         let mut arenas = lock(ARENAS.get());
-        for arena in arenas.iter().filter_map(Weak::upgrade) {
+        for arena in
+            arenas.iter().filter_map(Weak::upgrade).filter(|arena| !is_exclusive && !arena.is_exclusive)
+        {
             heap_bytes += arena.mapping.bytes();
             if let Some(allocation) = arena.allocate(bytes) {
                 return Ok(allocation);
             }
         }
-        let arena = Arena::new(bytes, MIN_ARENA.max(heap_bytes / 2))?;
+        let arena = Arena::new(
+            bytes,
+            if is_exclusive { bytes } else { MIN_ARENA.max(heap_bytes / 2) },
+            is_exclusive,
+        )?;
         arenas.retain(|known| known.strong_count() > 0);
         arenas.push(Arc::downgrade(&arena));
         Ok(arena.allocate(bytes).expect("a new arena has room"))
@@ -123,7 +146,7 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         // A forked child shares these pages, and must not take them from its parent.
-        if !self.generation.is_current() {
+        if !self.generation.is_current() || self.arena.is_exclusive {
             return;
         }
         let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;

@@ -150,6 +150,7 @@ impl Communicator {
         let (background, settings) = (Arc::<Background>::default(), settings.clone());
         driver.gpu.set_engine(&driver, &background);
         let member = Member {
+            one_sided: Default::default(),
             background,
             control,
             _membership: membership,

@@ -21,9 +21,10 @@ use oxccl_backend::{Error, Result, error};
 use oxccl_os::process::Generation;
 
 use crate::api::argument_error::ArgumentError;
+use crate::api::one_sided::OneSided;
 use crate::plan::call::{Call, Purpose};
 use crate::runtime::progress::{Background, Driver, Urgency};
-use crate::runtime::{Completion, Job, Received};
+use crate::runtime::{Completion, Job, Received, Spin};
 use crate::{Buffers, Operation, Settings, control};
 
 pub use joining::Joining;
@@ -50,6 +51,7 @@ pub struct Communicator {
 /// The state that a communicator's clones share. The order of the fields is the order in which they must be
 /// dropped.
 struct Member {
+    one_sided: OneSided,
     background: Arc<Background>,
     /// The control thread, if there are several hosts.
     control: Option<Arc<control::Running>>,
@@ -322,6 +324,14 @@ impl Communicator {
 
     pub(crate) fn service_thread(&self) -> &ServiceThread {
         &self.member.service_thread
+    }
+
+    pub(crate) fn one_sided(&self) -> &OneSided {
+        &self.member.one_sided
+    }
+
+    pub(crate) fn spin(&self) -> Spin {
+        Spin { time: self.settings().spin, is_crowded: self.member.crowded }
     }
 
     /// Held while a window is being registered.

@@ -18,6 +18,8 @@ pub(crate) enum Purpose {
     OpenWindow,
     /// A tagged send or receive of the application.
     Tagged,
+    /// The first step in creating a device communicator.
+    DeviceComm,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,6 +105,7 @@ impl fmt::Display for Signature {
         let is_tagged = purpose == Purpose::Tagged as u8;
         let known = (self.kind(), DataType::ALL.get(data_type as usize), ReduceOp::ALL.get(op as usize));
         let (kind, data_type, op) = match known {
+            _ if purpose == Purpose::DeviceComm as u8 => return f.write_str("a device communicator"),
             _ if purpose == Purpose::Split as u8 => return f.write_str("split"),
             _ if purpose == Purpose::RegisterWindow as u8 || purpose == Purpose::OpenWindow as u8 => {
                 return f.write_str("register_window");

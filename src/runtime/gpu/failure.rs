@@ -105,7 +105,9 @@ impl GpuRuntime {
             return Ok(());
         }
         if let Err(error) = driver.flush() {
-            let has_stopped = self.has_pending_kernels() || !lock(&failure.stopped).is_empty();
+            let has_stopped = self.has_pending_kernels()
+                || self.has_stopped_user_kernel()
+                || !lock(&failure.stopped).is_empty();
             return if has_stopped { Err(error) } else { Ok(()) };
         }
         if !self.has_untracked_kernels.load(Ordering::Acquire) {
@@ -169,11 +171,15 @@ impl GpuRuntime {
         let is_reached = |place: &Arc<StreamHold>| {
             crate::config::unwind::catch(|| place.hold.is_reached()) != Some(Ok(false))
         };
-        if self.has_stopped_kernel() || lock(&failure.stopped).iter().any(is_reached) {
+        if self.has_stopped_kernel()
+            || self.has_stopped_user_kernel()
+            || lock(&failure.stopped).iter().any(is_reached)
+        {
             failure.note_stopped();
             self.log_failure(error);
         }
         if failure.lets_streams_go() {
+            self.release_user_kernels();
             if let (true, Some(controls)) = (is_quiet, self.controls.get()) {
                 controls.of(self.index).released.store(1, Ordering::Release);
             }

@@ -10,13 +10,14 @@ mod process;
 mod proxy;
 mod replays;
 mod setup;
+mod user_kernels;
 mod watchdog;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use crate::config::backends::shm::{Segment, ServiceThread};
+use crate::config::backends::shm::{Absence, Segment, ServiceThread};
 use oxccl_backend::abi::{CHANNELS, Report};
 use oxccl_backend::gpu::{KernelQueue, Limits};
 use oxccl_backend::{Device, Error, Result};
@@ -24,7 +25,7 @@ use oxccl_os::process::{ExitHook, lock};
 
 use crate::Settings;
 use crate::control::Control;
-use crate::memory::{Controls, DeviceWindows, Scratch};
+use crate::memory::{Controls, DeviceWindows, Scratch, Targets};
 use crate::plan::Hosts;
 use crate::plan::call::{Call, Channel};
 use crate::plan::device::{InboxLayout, Plan, Planner};
@@ -32,6 +33,7 @@ use failure::StreamFailure;
 use launch::Submitter;
 use proxy::Proxies;
 use replays::Replays;
+use user_kernels::UserKernels;
 use watchdog::Watchdog;
 
 use crate::memory::Peers;
@@ -59,6 +61,9 @@ pub(crate) struct GpuRuntime {
     pub peers: Option<Peers>,
     pub failure: StreamFailure,
     pub windows: Mutex<DeviceWindows>,
+    pub targets: Mutex<Targets>,
+    /// Why no more signals can come from other hosts.
+    pub no_remote_signals: OnceLock<Error>,
     /// Sends whose data the proxy has taken from the device, and not yet delivered.
     pub buffered_sends: AtomicUsize,
     /// What the proxy has copied to and from mirrors.
@@ -82,6 +87,7 @@ pub(crate) struct GpuRuntime {
     /// When a first collective began to wait for a rank of this process.
     first_waited: OnceLock<Instant>,
     watchdog: Watchdog,
+    user_kernels: Mutex<Vec<UserKernels>>,
     exit_hook: OnceLock<ExitHook>,
     // These are locked in this order, with the engine after the second.
     submitter: Mutex<Submitter>,
@@ -116,6 +122,8 @@ impl GpuRuntime {
             peers,
             failure: StreamFailure::new(settings.stops_streams),
             windows: Mutex::default(),
+            targets: Mutex::default(),
+            no_remote_signals: OnceLock::new(),
             buffered_sends: AtomicUsize::new(0),
             mirrored_bytes: AtomicUsize::new(0),
             segment: Arc::clone(segment),
@@ -132,6 +140,7 @@ impl GpuRuntime {
             has_untracked_kernels: AtomicBool::new(false),
             first_waited: OnceLock::new(),
             watchdog: Watchdog::default(),
+            user_kernels: Mutex::default(),
             exit_hook: OnceLock::new(),
             submitter: Mutex::default(),
             replays: Replays::default(),
@@ -141,6 +150,21 @@ impl GpuRuntime {
 
     pub fn set_timeout(&self, timeout: Duration) {
         *lock(&self.timeout) = timeout;
+    }
+
+    /// `OXCCL_WARN_AFTER`, and the timeout.
+    pub fn patience(&self) -> (Duration, Duration) {
+        (self.settings.warn_after, *lock(&self.timeout))
+    }
+
+    /// The error that has ended the communicator.
+    pub fn check(&self) -> Result<()> {
+        self.segment.check()
+    }
+
+    /// How `peer` has gone, if it is on this host.
+    pub fn absence(&self, peer: usize) -> Option<Absence> {
+        self.segment.absence(self.neighbours.binary_search(&peer).ok()?)
     }
 
     /// Whether whole calls can be programs, which takes one host.

@@ -94,6 +94,7 @@ impl GpuRuntime {
 
     fn examine(&self, monitors: &mut [Monitor], tick: Duration) -> Result<()> {
         self.check_overlap()?;
+        self.examine_user_kernels(tick)?;
         let mut waited = Duration::ZERO;
         if let Some(controls) = self.controls.get() {
             for (index, monitor) in monitors.iter_mut().enumerate() {

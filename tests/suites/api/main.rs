@@ -5,6 +5,7 @@ mod buffers;
 mod ids;
 #[cfg(sanitized)]
 mod misuse;
+mod one_sided;
 mod requests;
 mod settings;
 mod threads;

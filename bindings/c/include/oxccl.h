@@ -77,6 +77,36 @@ onecclResult_t oxcclSendTagged(const void *sendbuff, size_t bytes, int peer, uin
 onecclResult_t oxcclRecvTagged(void *recvbuff, size_t bytes, int peer, uint64_t tag, onecclComm_t comm,
                                oxcclStatus_t *status);
 
+/* One-sided calls of the host
+ *
+ * They take no stream, and run at once, even in a group. `buff` is host memory, or memory of the window's GPU. */
+
+/* A flag of onecclCommWindowRegister, which all ranks give or none. The first such window sets up the signals. */
+#define OXCCL_WINDOW_ONE_SIDED 0x100
+
+/* How many separate signals there are for each pair of ranks. */
+#define OXCCL_SIGNALS 32
+
+/* Writes or reads `bytes` at `offset` in the part of `peer`, which must keep its window and its memory until then.
+ * When they return, `buff` is the caller's again. */
+onecclResult_t oxcclPut(const void *buff, size_t bytes, int peer, onecclWindow_t window, size_t offset,
+                        onecclComm_t comm);
+onecclResult_t oxcclGet(void *buff, size_t bytes, int peer, onecclWindow_t window, size_t offset, onecclComm_t comm);
+
+/* Gives `peer` the signal `index`, after this rank's puts to it. */
+onecclResult_t oxcclSignal(int peer, int index, onecclComm_t comm);
+
+/* Waits for `count` more of those signals from `peer`. */
+onecclResult_t oxcclWaitSignal(int peer, int index, int count, onecclComm_t comm);
+
+/* Waits until all of this rank's puts have been written. */
+onecclResult_t oxcclFlushPuts(onecclComm_t comm);
+
+/* Like onecclDevCommCreate, for kernels that use <oxccl/device.hpp> on the GPU of `stream`, which may be CUDA's. With
+ * NULL it takes the communicator's SYCL device. onecclDevCommDestroy frees the result. */
+onecclResult_t oxcclDevCommCreate(onecclComm_t comm, int barrier_count, int signal_count, void *stream,
+                                  onecclDevComm_t *dev_comm);
+
 /* Streams of CUDA, OpenCL and Level Zero
  *
  * Each makes a handle that any call takes as its `stream`, in place of a sycl::queue *. */

@@ -16,6 +16,7 @@ c_programs! {
         refusals: "error: onecclAllReduce: 99 is not a data type\n",
         failures: "error: onecclAllReduce: rank 1 ",
         tagged: "error: oxcclRecvTagged: ranks disagree: rank 1 sent 9 bytes with tag 2",
+        one_sided: "error: oxcclWaitSignal: rank 1 died, but is needed for a wait for a signal",
         limits: "a process is limited to 65536 live requests",
         survival: "error: oxcclCommShrink: no quorum",
         lifetime: "a forked child cannot use its parent's communicator"

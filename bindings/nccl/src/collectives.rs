@@ -15,7 +15,7 @@ use crate::config::Config;
 use crate::hazards;
 use crate::rank::RANKS;
 
-fn data_type(code: c_int) -> Result<DataType> {
+pub fn data_type(code: c_int) -> Result<DataType> {
     match code {
         0..=9 => Ok(DATA_TYPES[code as usize]),
         10 => Ok(DataType::F8E4M3),

@@ -18,6 +18,7 @@ mod gpu;
 mod hazards;
 mod init;
 mod memory;
+mod one_sided;
 mod rank;
 mod status;
 mod subsets;

@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::ptr;
 
 use oxccl::Result;
+use oxccl::internal::HostCalls;
 use oxccl_c_shared::abi::Out;
 use oxccl_c_shared::memory::{self, Peer, pointer_into};
 use oxccl_c_shared::table::Handle;
@@ -40,7 +41,7 @@ export! {
 
     fn ncclCommWindowRegister(comm: Handle, address: *mut u8, bytes: usize, made: Out<Handle>, flags: c_int) {
         let location = memory::check_flags(flags, WINDOW_FLAGS).map(|()| gpu::location_of(address));
-        memory::open_window(comm_handle(comm)?, address, bytes, location, made)
+        memory::open_window(comm_handle(comm)?, address, bytes, location, (HostCalls::OnHostMemory, false), made)
     }
 
     fn ncclCommWindowDeregister(comm: Handle, window: Handle) {

@@ -45,7 +45,6 @@ refuse!(DEVICE_API, giving Team = Team([0; 3]) =>
 );
 refuse!(DEVICE_API, giving c_int = -1 => ncclTeamRankToWorld ncclTeamRankToLsa ncclLLA2ACalcSlots);
 refuse!("multicast memory" => ncclGetMultimemDevicePointer ncclGetLsaMultimemDevicePointer);
-refuse!("one-sided calls" => ncclPutSignal ncclSignal ncclWaitSignal);
 refuse!("growing a communicator" => ncclCommGetUniqueId ncclCommGrow);
 refuse!("suspending a communicator" => ncclCommSuspend ncclCommResume);
 refuse!("statistics of memory" => ncclCommMemStats);

@@ -18,6 +18,7 @@ c_programs! {
         ending: "error: ncclCommGetAsyncError: rank 2 died\n",
         limits: "a process is limited to 8192 live communicators",
         memory: "error: ncclMemFree: ",
+        one_sided: "error: ncclSignal: ctx is 1, but must be 0\n",
         refusals: "error: ncclDevCommCreate: oxccl does not support NCCL's device API\n"
 }
 
@@ -104,7 +105,7 @@ fn nvidias_header_agrees() {
 #[test]
 #[ignore = "needs NVIDIA's header"]
 fn programs_built_with_nvidias_header_run() {
-    for name in ["collectives", "starting", "subsets", "memory"] {
+    for name in ["collectives", "starting", "subsets", "memory", "one_sided"] {
         LIBRARY.program(name, &nvidias("")).run(&[]);
     }
 }

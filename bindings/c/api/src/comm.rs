@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 
 use oxccl::{Communicator, Result, UniqueId};
 use oxccl_c_shared::abi::{NonNullOut, Out};
-use oxccl_c_shared::boundary::{boundary, report};
+use oxccl_c_shared::boundary::boundary;
 use oxccl_c_shared::comm::{COMMS, Comm, color_of, destroy};
 use oxccl_c_shared::group;
 use oxccl_c_shared::table::Handle;
@@ -159,19 +159,4 @@ extern "C" fn onecclCommDevice(comm: Handle, device: Out<c_int>) -> Status {
 extern "C" fn onecclSetDevice(index: u32) -> Status {
     DEVICE.set(Some(index as c_int));
     boundary("onecclSetDevice", || stream::prepare(DEVICE.get()))
-}
-
-fn no_device_comms(function: &str) -> Status {
-    report(function, "device communicators are not implemented");
-    Status::NotImplemented
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn onecclDevCommCreate(_comm: Handle, _needs: *const c_void, _made: *mut c_void) -> Status {
-    no_device_comms("onecclDevCommCreate")
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn onecclDevCommDestroy(_comm: Handle, _made: *const c_void) -> Status {
-    no_device_comms("onecclDevCommDestroy")
 }

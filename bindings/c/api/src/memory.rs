@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::ptr;
 
+use oxccl::internal::HostCalls;
 use oxccl_c_shared::abi::Out;
 use oxccl_c_shared::boundary::boundary;
 use oxccl_c_shared::memory::{self, Peer, pointer_into};
@@ -13,6 +14,7 @@ use crate::status::Status;
 use crate::stream;
 
 const WINDOW_COLL_SYMMETRIC: c_int = 1;
+const WINDOW_ONE_SIDED: c_int = 0x100;
 
 #[unsafe(no_mangle)]
 extern "C" fn onecclMemAlloc(address: Out<*mut u8>, bytes: usize) -> Status {
@@ -47,9 +49,10 @@ extern "C" fn onecclCommWindowRegister(
     flags: c_int,
 ) -> Status {
     boundary("onecclCommWindowRegister", || {
-        let device =
-            memory::check_flags(flags, WINDOW_COLL_SYMMETRIC).and_then(|()| stream::device_of(address));
-        memory::open_window(comm, address, bytes, device, window)
+        let device = memory::check_flags(flags, WINDOW_COLL_SYMMETRIC | WINDOW_ONE_SIDED)
+            .and_then(|()| stream::device_of(address));
+        let host_calls = if flags & WINDOW_ONE_SIDED == 0 { HostCalls::Never } else { HostCalls::Always };
+        memory::open_window(comm, address, bytes, device, (host_calls, true), window)
     })
 }
 

@@ -57,7 +57,7 @@ impl<T: Object> Object for Owned<T> {
 /// The handles of all [`Owned`] objects, indexed by their communicator's handle.
 static OWNED: Index = Index::new();
 
-impl<T: Object> Table<Owned<T>> {
+impl<T: Object, const N: usize> Table<Owned<T>, N> {
     pub fn insert_for(&'static self, comm: &Ref<Comm>, value: T) -> Result<Handle> {
         let handle = self.insert(Owned { owner: comm.handle(), value })?;
         OWNED.add(comm.handle().0 as usize, handle);
@@ -82,7 +82,8 @@ impl<T: Object> Table<Owned<T>> {
 fn release_owned(comm: &Ref<Comm>) {
     while let Some(handle) = OWNED.pop(comm.handle().0 as usize) {
         // A handle's tag matches only one of the tables.
-        let _ = memory::WINDOWS.try_get(handle).map(|window| window.close());
+        let _ = memory::DEVICE_COMMS.try_get(handle).map(|device_comm| device_comm.close());
+        let _ = memory::WINDOWS.try_get(handle).inspect(memory::forget_address).map(|window| window.close());
         let _ = memory::REGISTRATIONS.try_get(handle).map(|registration| registration.close());
         let _ = op::SCALARS.try_get(handle).map(|scalar| scalar.close());
     }

@@ -23,7 +23,11 @@ impl Index {
         self.pairs().remove(&(key, handle.0 as usize));
     }
 
-    /// Removes one of the key's handles.
+    pub fn first(&'static self, key: usize) -> Option<Handle> {
+        self.pairs().range((key, 0)..).next().filter(|pair| pair.0 == key).map(|pair| Handle(pair.1 as u64))
+    }
+
+    /// Removes the least of the key's handles.
     pub fn pop(&'static self, key: usize) -> Option<Handle> {
         let mut pairs = self.pairs();
         let pair = *pairs.range((key, 0)..).next().filter(|pair| pair.0 == key)?;

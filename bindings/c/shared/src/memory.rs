@@ -5,13 +5,14 @@ use std::ptr;
 use std::sync::Arc;
 
 use oxccl::backend::{Device, MemoryKind, Region, error};
-use oxccl::{Result, SharedBuffer, Window};
+use oxccl::internal::{DeviceComm, ForeignWindow, HostCalls};
+use oxccl::{Result, SharedBuffer};
 
 use crate::abi::Out;
 use crate::comm::{COMMS, Owned};
 use crate::group;
 use crate::index::Index;
-use crate::table::{Handle, Object, Table};
+use crate::table::{Handle, Object, Ref, Table};
 
 /// Where memory lies: on a device, or with `None` on the host.
 pub type Location = Option<Arc<dyn Device>>;
@@ -29,7 +30,14 @@ impl Object for Registration {
     const TAG: u64 = 0xc5 << 48;
 }
 
-impl Object for Box<Window> {
+/// Its tag is below a window's, so a communicator releases it first. That ends the kernels which may use the windows.
+impl Object for Box<DeviceComm> {
+    const NAME: &str = "device communicator";
+    const TAG: u64 = 0xbf << 48;
+}
+
+/// `oxccl/device.hpp` knows this tag, to tell a window that kernels cannot use.
+impl Object for Box<ForeignWindow> {
     const NAME: &str = "window";
     const TAG: u64 = 0xc7 << 48;
 }
@@ -37,7 +45,10 @@ impl Object for Box<Window> {
 static ALLOCATIONS: Table<Region> = Table::new();
 static ALLOCATIONS_BY_ADDRESS: Index = Index::new();
 pub(crate) static REGISTRATIONS: Table<Owned<Registration>> = Table::new();
-pub(crate) static WINDOWS: Table<Owned<Box<Window>>> = Table::new();
+pub(crate) static WINDOWS: Table<Owned<Box<ForeignWindow>>> = Table::new();
+pub static DEVICE_COMMS: Table<Owned<Box<DeviceComm>>, 4096> = Table::new();
+/// C knows a window that kernels can use by an address in device memory, and not by its handle.
+static WINDOWS_BY_ADDRESS: Index = Index::new();
 
 pub fn allocate(location: Location, bytes: usize) -> Result<*mut u8> {
     let region = match location {
@@ -96,6 +107,7 @@ pub fn open_window(
     address: *mut u8,
     bytes: usize,
     location: Result<Location>,
+    (host_calls, is_for_kernels): (HostCalls, bool),
     made: Out<Handle>,
 ) -> Result<()> {
     let out = made.cleared("window", Handle::NULL);
@@ -103,14 +115,54 @@ pub fn open_window(
         out.and_then(|out| check_buffer(address, bytes).and(location).map(|location| (out, location)));
     let address = address.expose_provenance();
     group::set_up_collective(comm, arguments, move |comm, (out, location)| {
+        let buffer = (ptr::with_exposed_provenance_mut(address), bytes);
+        // SAFETY: the headers ask this of the caller.
         let window =
-            comm.core.register_on(location.as_deref(), ptr::with_exposed_provenance_mut(address), bytes)?;
-        WINDOWS.insert_for(comm, Box::new(window)).map(|handle| out.set(handle))
+            unsafe { ForeignWindow::register(&comm.core, location, buffer, host_calls, is_for_kernels) }?;
+        let on_device = window.device_handle().map(<*mut u8>::expose_provenance);
+        let handle = WINDOWS.insert_for(comm, Box::new(window))?;
+        on_device.inspect(|&address| WINDOWS_BY_ADDRESS.add(address, handle));
+        out.set(on_device.map_or(handle, |address| Handle(address as u64)));
+        Ok(())
     })
 }
 
+/// The handle in [`WINDOWS`] for what C has.
+fn handle_of(window: Handle) -> Handle {
+    match WINDOWS.try_get(window) {
+        Some(_) => window,
+        None => WINDOWS_BY_ADDRESS.first(window.0 as usize).unwrap_or(window),
+    }
+}
+
+pub(crate) fn forget_address(window: &Ref<Owned<Box<ForeignWindow>>>) {
+    window
+        .value
+        .device_handle()
+        .inspect(|address| WINDOWS_BY_ADDRESS.remove(address.addr(), window.handle()));
+}
+
 pub fn close_window(comm: Handle, window: Handle) -> Result<()> {
-    WINDOWS.close_for(&COMMS.get(comm)?, window)
+    let (comm, window) = (COMMS.get(comm)?, handle_of(window));
+    forget_address(&WINDOWS.get_for(&comm, window)?);
+    WINDOWS.close_for(&comm, window)
+}
+
+/// A put from `address`, or a get to it.
+///
+/// # Safety
+/// As for [`ForeignWindow::transfer`].
+pub unsafe fn transfer(
+    comm: Handle,
+    is_put: bool,
+    (window, peer, offset): (Handle, c_int, usize),
+    (address, bytes): (*mut u8, usize),
+) -> Result<()> {
+    let comm = COMMS.get(comm)?;
+    let window = WINDOWS.get_for(&comm, handle_of(window))?;
+    check_buffer(address, bytes)?;
+    // SAFETY: by this function's own condition.
+    unsafe { window.value.transfer(&comm.core, is_put, (peer as usize, offset), (address, bytes)) }
 }
 
 pub enum Peer {
@@ -121,14 +173,15 @@ pub enum Peer {
 }
 
 pub fn pointer_into(window: Handle, offset: usize, peer: Peer, address: Out<*mut u8>) -> Result<()> {
-    let (out, window) = (address.cleared("out_ptr", ptr::null_mut())?, WINDOWS.get(window)?);
-    let rank = match (peer, window.value.neighbours()) {
-        (Peer::Own, _) => window.value.rank(),
+    let (out, window) = (address.cleared("out_ptr", ptr::null_mut())?, WINDOWS.get(handle_of(window))?);
+    let window = window.value.window();
+    let rank = match (peer, window.neighbours()) {
+        (Peer::Own, _) => window.rank(),
         (Peer::Rank(rank), _) => rank as usize,
         (Peer::Neighbour(index), ranks) => *ranks.get(index as usize).ok_or_else(|| {
             error!(InvalidArgument, "peer {index} is not among the {} ranks of this host", ranks.len())
         })?,
     };
-    out.set(window.value.peer_pointer(rank, offset)?.unwrap_or_default());
+    out.set(window.peer_pointer(rank, offset)?.unwrap_or_default());
     Ok(())
 }

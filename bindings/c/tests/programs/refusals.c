@@ -95,8 +95,7 @@ static void bad_local_calls(onecclComm_t comm, int x) {
     REFUSED(onecclRedOpCreatePreMulSum(&op, NULL, onecclInt, onecclScalarDevice, comm), "scalar is a null");
     REFUSED(onecclRedOpCreatePreMulSum(&op, &x, onecclInt, 2, comm), "residence");
     REFUSED(onecclRedOpDestroy(onecclSum, comm), "reduction op");
-    FAILS(onecclDevCommCreate(comm, NULL, NULL), onecclNotImplemented, "not implemented");
-    FAILS(onecclDevCommDestroy(comm, NULL), onecclNotImplemented, "not implemented");
+    REFUSED(onecclDevCommDestroy(comm, NULL), "dev_comm is a null");
     void *stream = &x;
     FAILS(oxcclStreamFromCuda(&stream, NULL), onecclFailureGPU, "CUDA");
     CHECK(!stream);

@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias
 
 from . import _native
-from ._collectives import Collectives
+from ._collectives import Array, Collectives
 from ._errors import InvalidArgumentError, RankLostError
 from ._native import Rank, Received, Request, StartUp, Window
 
@@ -114,11 +114,34 @@ class Communicator(Collectives[Received | None]):
         handle, former_ranks = self._handle.shrink(patience)
         return Communicator(handle), former_ranks
 
-    def window(self, nbytes: int) -> Window:
-        """A collective that allocates zeroed bytes, which peers read with no copy. Sizes may differ."""
+    def window(self, nbytes: int, *, one_sided: bool = False) -> Window:
+        """A collective that allocates zeroed bytes, which peers read with no copy. Sizes may differ.
+
+        If every rank says `one_sided`, it takes `put` and `get`.
+        """
         if not 0 <= nbytes < 2**63:
             raise InvalidArgumentError(f"a window cannot have {nbytes} bytes")
-        return self._handle.window(nbytes)
+        return self._handle.window(nbytes, one_sided)
+
+    def put(self, array: Array, peer: int, window: Window, offset: int = 0) -> None:
+        """Writes `array` at byte `offset` of the peer's part. It is there after a signal, or `flush_puts`."""
+        self._handle.transfer(True, array, peer, window, offset)
+
+    def get(self, array: Array, peer: int, window: Window, offset: int = 0) -> None:
+        """Fills `array` from byte `offset` of the peer's part."""
+        self._handle.transfer(False, array, peer, window, offset)
+
+    def signal(self, peer: int, index: int = 0) -> None:
+        """Gives `peer` one of 32 signals, after this rank's puts to it. It needs a one-sided `window`."""
+        self._handle.signal(peer, index)
+
+    def wait_signal(self, peer: int, index: int = 0, count: int = 1) -> None:
+        """Waits for `count` more of those signals from `peer`. Ctrl-C fails the communicator."""
+        self._handle.wait_signal(peer, index, count)
+
+    def flush_puts(self) -> None:
+        """Waits until all of this rank's puts have been written."""
+        self._handle.flush_puts()
 
     def zeros(self, shape: Shape, dtype: DTypeLike = "float64") -> NDArray[Any]:
         """A collective that allocates a NumPy array in a `window`."""

@@ -15,7 +15,7 @@ use crate::joining::{Changes, changed, settings};
 use crate::launch::{Launcher, interrupt};
 use crate::request::{Pending, Received, Request, State, in_seconds, seconds, sweep_orphans};
 use crate::signals::{interruptibly, lock};
-use crate::window::Window;
+use crate::window::{Window, wait_signal};
 
 /// More than the one orphan that a call can add.
 const ORPHANS_SWEPT_BY_A_CALL: usize = 2;
@@ -194,8 +194,33 @@ impl Rank {
         Ok((Self::new(shrunk.comm), shrunk.former_ranks))
     }
 
-    fn window(&self, py: Python<'_>, bytes: usize) -> PyResult<Window> {
-        self.together(py, move |comm| Window::open(comm, bytes))
+    fn window(&self, py: Python<'_>, bytes: usize, is_one_sided: bool) -> PyResult<Window> {
+        self.together(py, move |comm| Window::open(comm, bytes, is_one_sided))
+    }
+
+    fn transfer(
+        &self,
+        is_put: bool,
+        array: &Bound<'_, PyAny>,
+        peer: isize,
+        window: &Window,
+        offset: isize,
+    ) -> PyResult<()> {
+        window.transfer(&self.comm()?, is_put, array, peer as usize, offset as usize)
+    }
+
+    fn signal(&self, py: Python<'_>, peer: isize, index: isize) -> PyResult<()> {
+        let comm = self.comm()?;
+        py.detach(|| comm.signal(peer as usize, index as usize)).map_err(raise)
+    }
+
+    fn wait_signal(&self, py: Python<'_>, peer: isize, index: isize, count: isize) -> PyResult<()> {
+        wait_signal(py, &self.comm()?, peer as usize, index as usize, count as usize)
+    }
+
+    fn flush_puts(&self, py: Python<'_>) -> PyResult<()> {
+        let comm = self.comm()?;
+        py.detach(|| comm.flush_puts()).map_err(raise)
     }
 
     fn flush(&self, py: Python<'_>) -> PyResult<()> {

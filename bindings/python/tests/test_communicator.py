@@ -203,3 +203,36 @@ def test_dropped_windows_and_requests_leave_nothing_while_a_receive_is_pending()
     assert mappings() <= before + 1 and not any(array() is not None for array in arrays)
     comm.send(np.zeros(1), 0)
     assert pending.wait()
+
+
+def test_one_sided_calls():
+    @on_threads(2)
+    def _(comm):
+        peer, plain, window = 1 - comm.rank, comm.window(8), comm.window(24, one_sided=True)
+        cells, back = np.frombuffer(window), np.zeros(2)
+        cells[0] = 5 + comm.rank
+        comm.put(cells[:1], peer, window, offset=16)
+        comm.signal(peer, 3)
+        comm.wait_signal(peer, 3)
+        comm.get(back, peer, window, offset=8)
+        comm.flush_puts()
+        assert cells.tolist() == [5 + comm.rank, 0, 5 + peer] and back.tolist() == [0, 5 + comm.rank]
+        for call, cause in [
+            (lambda: comm.put(back, peer, window, 9), "16 bytes at offset 9 are outside the 24 bytes"),
+            (lambda: comm.put(back, peer, window, -1), "at offset -1 are outside"),
+            (lambda: comm.put(b"x", peer, plain), "not made with one_sided=True"),
+            (lambda: comm.get(b"x", peer, window), "read-only"),
+            (lambda: comm.signal(-1), "peer -1 is not among"),
+        ]:
+            with pytest.raises(oxccl.InvalidArgumentError, match=cause):
+                call()
+
+
+def test_ctrl_c_ends_a_wait_for_a_signal():
+    comm = oxccl.Communicator.local(1, timeout=PATIENCE)[0]
+    comm.window(0, one_sided=True)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+        comm.wait_signal(0)
+    with pytest.raises(oxccl.AbortedError):
+        comm.check()

@@ -40,6 +40,8 @@ stage_sycl() {
     local icpx=("$SYCL/bin/icpx" -fsycl -Xspirv-translator --spirv-max-version=1.2)
     link_to_ccl program "${icpx[@]}" "$ROOT/bindings/sycl/tests/program.cpp"
     link_to_ccl example "${icpx[@]}" "$ROOT/examples/sycl/all_reduce.cpp"
+    link_to_ccl device_api "${icpx[@]}" -I "$ROOT/bindings/cpp/include" "$ROOT/tests/suites/device-api/sycl.cpp"
+    link_to_ccl fused "${icpx[@]}" -DNDEBUG -I "$ROOT/bindings/cpp/include" "$ROOT/examples/fused/sycl.cpp"
     link_to_ccl cpu cc "$ROOT/bindings/sycl/tests/cpu.c"
     link_to_ccl handles cc "$ROOT/bindings/sycl/tests/handles.c" -lze_loader
 
@@ -48,6 +50,7 @@ stage_sycl() {
     ./handles
     sycl_on_opencl
     sycl_on_the_test_driver
+    sycl_device_api
     sycl_on_capture pvc HardwareInfoOverride=8x8x8
 }
 
@@ -82,6 +85,20 @@ sycl_on_the_test_driver() {
     ZE_TEST_DRIVER_TILES=2 ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE "$OXCCL" run -n 2 -- ./program launched
     ZE_TEST_DRIVER_DEVICES=1 ./program threads 2
     timeout 240 "$OXCCL" run -n 2 -- ./example
+}
+
+sycl_device_api() {
+    local -x ONEAPI_DEVICE_SELECTOR=level_zero:gpu ZE_TEST_DRIVER_OVERLOOK=$BREACHES_OF_SYCL ZE_TEST_DRIVER_DEVICES=3
+    local -x OXCCL_LOG=off OXCCL_IFACE=lo
+    echo "Kernels that put, signal and wait: in threads, in processes, and on two hosts"
+    ./device_api threads 2
+    "$OXCCL" run -n 3 -- ./device_api
+    # shellcheck disable=SC2016 # Each rank expands it.
+    "$OXCCL" run -n 3 -- sh -c 'OXCCL_HOST_ID=$((OXCCL_RANK / 2)) exec ./device_api'
+    ZE_TEST_DRIVER_WITHOUT=peer-access "$OXCCL" run -n 2 -- ./device_api refused "cannot map the memory of rank 1"
+    ZE_TEST_DRIVER_DEVICES=1 ./device_api threads 2 refused "take turns on one GPU"
+    # shellcheck disable=SC2016 # As above.
+    timeout 240 "$OXCCL" run -n 3 -- sh -c 'OXCCL_HOST_ID=$((OXCCL_RANK % 2)) exec ./fused'
 }
 
 # The first has two ranks.

@@ -2,6 +2,7 @@
 
 #[doc(hidden)]
 pub mod abi;
+mod compression;
 mod data;
 mod device;
 mod digest;
@@ -16,6 +17,7 @@ pub mod ring;
 mod stream;
 pub mod transport;
 
+pub use compression::Compression;
 pub use data::{DataType, ReduceOp};
 pub use device::Device;
 #[doc(hidden)]

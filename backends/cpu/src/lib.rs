@@ -8,6 +8,7 @@ compile_error!("oxccl runs on x86-64 and little-endian AArch64");
 
 mod allowance;
 mod cache;
+mod compression;
 mod convert;
 mod float_mode;
 mod isa;
@@ -21,5 +22,6 @@ mod threads;
 
 pub use allowance::{Allowance, Spawn, work_alone};
 pub use cache::Caches;
+pub use compression::{Decompression, Elements};
 pub use isa::Isa;
 pub use queue::{Cpu, Remote};

@@ -4,9 +4,10 @@ use std::fmt;
 use std::ops::Range;
 
 use oxccl_backend::{
-    Conversion, DataType, Direction, Mark, Partial, Queue, ReduceOp, Reduction, Result, Reuse,
+    Compression, Conversion, DataType, Direction, Mark, Partial, Queue, ReduceOp, Reduction, Result, Reuse,
 };
 
+use crate::compression::{Decompression, Elements, Pass};
 use crate::float_mode::DefaultFloatMode;
 use crate::sweep::Span;
 use crate::threads::Threads;
@@ -95,6 +96,30 @@ impl Cpu {
         // SAFETY: as above.
         unsafe { self.reduce_span(&as_sum(&[source], destination, bytes, reuse), span) };
         Ok(())
+    }
+
+    /// Writes [`Compression::bytes_for`] `count` elements to `destination`. `compression` is not `Off`.
+    ///
+    /// # Safety
+    /// Both ranges are valid, and do not overlap.
+    pub unsafe fn compress(
+        &self,
+        compression: Compression,
+        source: Elements,
+        destination: *mut u8,
+        count: usize,
+    ) {
+        // SAFETY: the processor has `self.isa`, and the caller vouches for the buffers.
+        unsafe { Pass::Compress { compression, source, destination, count }.run(self.isa) }
+    }
+
+    /// Adds up what [`compress`](Self::compress) has written.
+    ///
+    /// # Safety
+    /// The ranges are valid. The destination overlaps no other, unless it is the addend and has its type.
+    pub unsafe fn decompress(&self, decompression: &Decompression<'_>) {
+        // SAFETY: as above.
+        unsafe { Pass::Decompress(decompression).run(self.isa) }
     }
 
     /// Reduces one span of the buffers, which are as [`Queue::reduce`] requires.

@@ -15,7 +15,7 @@ use extreme::{FloatExtreme, IntegerExtreme};
 use float8::Float8;
 use format::{Bf16, F16, Format};
 use integer_average::{Divide, IntegerAverage};
-use number::Float;
+pub use number::Float;
 use oxccl_backend::{DataType, ReduceOp, Reduction};
 
 use crate::simd::{Portable, Simd};

@@ -5,6 +5,7 @@ use std::arch::asm;
 use oxccl_backend::Reuse;
 
 use crate::case::{Case, operations};
+use crate::compression::{FORMS, average, compress};
 use crate::values::Values;
 
 /// Flush to zero, round down, round toward zero, and trap on every exception.
@@ -50,6 +51,26 @@ fn the_mode_is_ignored_and_restored() {
                 };
                 assert_eq!(left, mode);
             }
+        }
+    }
+}
+
+#[test]
+fn compression_ignores_and_restores_it_too() {
+    // Subnormals, and then numbers of all sizes with infinities and NaNs.
+    let bits =
+        (0..300u32).map(|index| if index < 128 { index * 1001 } else { index.wrapping_mul(0x9e37_79b9) });
+    let elements: Vec<_> = bits.chain([0x7f80_0000, 0x7f80_0001]).flat_map(u32::to_le_bytes).collect();
+    for form in FORMS {
+        let work = || average(form, &elements, true, &[&compress(form, &elements)]);
+        let expected = work();
+        for mode in MODES {
+            // SAFETY: as above.
+            let (found, left) = unsafe {
+                let default = swap_mode(mode);
+                (work(), swap_mode(default))
+            };
+            assert!((found, left) == (expected.clone(), mode), "{form:?} in mode {mode:x}");
         }
     }
 }

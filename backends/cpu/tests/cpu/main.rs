@@ -1,6 +1,7 @@
 //! The CPU backend, through its public interface, on every instruction set that the machine has.
 
 mod case;
+mod compression;
 mod exhaustive;
 mod float_mode;
 mod guarded;

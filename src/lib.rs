@@ -23,6 +23,7 @@
 //! | send and receive in any order, or drive several ranks from one thread | [`Batch`] |
 //! | match messages by tag, or receive from any rank | [`Communicator::recv_tagged`] |
 //! | use a GPU's memory, in order with other work on it | [`devices`], [`DeviceBuffer`] and [`Turn`] |
+//! | send fewer bytes between hosts | [`Op::CompressedSum`], or `OXCCL_COMPRESSION` in the [`Settings`] |
 //! | let peers read a buffer with no copy | [`SharedBuffer`] and [`Communicator::register`] |
 //! | write and read a peer's memory, with no call of its own | [`Communicator::allocate_window`] |
 //!
@@ -76,7 +77,7 @@ pub use config::backends::*;
 pub use config::settings::{self, Settings};
 pub use config::trace;
 pub use half;
-pub use oxccl_backend::{self as backend, DataType, Error, ErrorKind, Result};
+pub use oxccl_backend::{self as backend, Compression, DataType, Error, ErrorKind, Result};
 pub use oxccl_backend::{F8E4M3, F8E5M2};
 pub use runtime::Received;
 

@@ -1,6 +1,6 @@
 //! The Rust types that buffers hold, and the ways to reduce them.
 
-use oxccl_backend::{DataType, F8E4M3, F8E5M2, ReduceOp};
+use oxccl_backend::{Compression, DataType, F8E4M3, F8E5M2, ReduceOp};
 
 mod sealed {
     pub trait Sealed {}
@@ -75,7 +75,7 @@ impl<T: Element> From<T> for Scalar {
 /// How a reduction combines the ranks' elements.
 ///
 /// A result has the same bits on every rank and in every run. On one host, or with `OXCCL_REPRODUCIBLE`,
-/// inputs are reduced in rank order at every message size, and floats of 8 and 16 bits round once.
+/// inputs are reduced in rank order at every message size, floats of 8 and 16 bits round once, and nothing is compressed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[doc(alias = "ReduceOp")]
@@ -107,22 +107,45 @@ pub enum Op {
     Or,
     /// Integers only.
     Xor,
+    /// A sum that is sent between hosts in this form, whatever `OXCCL_COMPRESSION` says. All ranks name the same.
+    ///
+    /// Short calls stay exact, and so do types that the form does not [shorten](Compression::shortens).
+    ///
+    /// ```
+    /// # use oxccl::{Communicator, Compression, Op};
+    /// # let comm = Communicator::from_env()?;
+    /// let mut gradient = vec![1.0f32; 1 << 20];
+    /// comm.all_reduce(&mut gradient, Op::CompressedSum(Compression::Int8))?;
+    /// assert!((gradient[0] / comm.size() as f32 - 1.0).abs() <= 1.0 / 125.0);
+    /// # Ok::<(), oxccl::Error>(())
+    /// ```
+    CompressedSum(Compression),
+    /// The same for an average.
+    CompressedAverage(Compression),
 }
 
 impl Op {
-    /// The op without its scalar.
+    /// The op without its scalar or its compression.
     #[inline]
     pub fn kind(self) -> ReduceOp {
         match self {
-            Self::Sum => ReduceOp::Sum,
+            Self::Sum | Self::CompressedSum(_) => ReduceOp::Sum,
             Self::Product => ReduceOp::Product,
             Self::Min => ReduceOp::Min,
             Self::Max => ReduceOp::Max,
-            Self::Average => ReduceOp::Average,
+            Self::Average | Self::CompressedAverage(_) => ReduceOp::Average,
             Self::PreMulSum(_) => ReduceOp::PreMulSum,
             Self::And => ReduceOp::And,
             Self::Or => ReduceOp::Or,
             Self::Xor => ReduceOp::Xor,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn compression(self) -> Option<Compression> {
+        match self {
+            Self::CompressedSum(compression) | Self::CompressedAverage(compression) => Some(compression),
+            _ => None,
         }
     }
 }

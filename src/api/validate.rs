@@ -141,8 +141,15 @@ fn check(arguments: Arguments<'_>, buffers: Description, rank: usize, size: usiz
         output_usage = Usage::Unused;
     }
     let data_type = element_type(&buffers, input_usage, output_usage)?;
-    let scale_is_address = matches!(op, Op::PreMulSum(scalar) if scalar.is_address);
-    let (op, scale) = op_and_scale(op, data_type)?;
+    // Nearly every call is a plain sum, or reduces nothing.
+    let (compression, scale_is_address, (op, scale)) = match op {
+        Op::Sum => (None, false, (ReduceOp::Sum, 0)),
+        _ => (
+            op.compression(),
+            matches!(op, Op::PreMulSum(scalar) if scalar.is_address),
+            op_and_scale(op, data_type)?,
+        ),
+    };
     let count = block_count(&buffers, data_type, input_usage, output_usage, rank, size)?;
 
     let width = data_type.size();
@@ -195,6 +202,7 @@ fn check(arguments: Arguments<'_>, buffers: Description, rank: usize, size: usiz
         tag: tag.unwrap_or(0),
         data_type,
         op,
+        compression,
         scale,
         scale_is_address,
         recorded: 0,

@@ -5,6 +5,7 @@
 
 use std::ops::{Add, Range};
 
+use oxccl_backend::Compression;
 use oxccl_backend::ring::Tier;
 
 use super::{Kind, Swap};
@@ -95,6 +96,32 @@ pub(crate) enum Step {
         bytes: usize,
         widens: bool,
     },
+    /// Compresses elements, or partials if `wide`. Here and in the next two, `bytes` is the length of the elements.
+    ///
+    /// The CPU does all three. So on a device they touch only scratch memory, and each follows a `Flush`.
+    Compress {
+        from: Operand,
+        to: Operand,
+        bytes: usize,
+        wide: bool,
+        compression: Compression,
+    },
+    /// Turns what has been compressed into elements.
+    Decompress {
+        from: Operand,
+        to: Operand,
+        bytes: usize,
+        compression: Compression,
+    },
+    /// The last reduction of a sum or an average, which gives elements. The first of the [list](Steps::list) holds
+    /// elements, or partials if `wide`, and the others are compressed.
+    ReduceCompressed {
+        sources: Range<usize>,
+        to: Operand,
+        bytes: usize,
+        wide: bool,
+        compression: Compression,
+    },
     /// Short for a `Copy` of every other rank's [`Operand::Offer`] to that rank's block of the output.
     CopyAll {
         message: usize,
@@ -145,8 +172,27 @@ pub(crate) enum Step {
     /// Waits for all the transfers of a group.
     Await(usize),
 
-    /// Keeps the call open until a device has finished its copies and reductions. The runtime adds it.
+    /// Holds up the CPU's next work, and the end of the call, until a device has finished its copies and reductions.
+    /// The runtime adds the last.
     Flush,
+}
+
+impl Step {
+    /// Whether it is work on no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        matches!(
+            self,
+            Self::Copy { bytes: 0, .. }
+                | Self::Reduce { bytes: 0, .. }
+                | Self::Convert { bytes: 0, .. }
+                | Self::Compress { bytes: 0, .. }
+                | Self::Decompress { bytes: 0, .. }
+                | Self::ReduceCompressed { bytes: 0, .. }
+                | Self::CopyAll { bytes: 0, .. }
+                | Self::ReduceAll { bytes: 0, .. }
+        )
+    }
 }
 
 /// A list of steps. It keeps its memory when it is cleared.
@@ -165,15 +211,9 @@ impl Steps {
 
     /// Work on no bytes is left out.
     pub fn push(&mut self, step: Step) {
-        use Step::{Convert, Copy, CopyAll, Reduce, ReduceAll};
-        let (Copy { bytes: 0, .. }
-        | Reduce { bytes: 0, .. }
-        | Convert { bytes: 0, .. }
-        | CopyAll { bytes: 0, .. }
-        | ReduceAll { bytes: 0, .. }) = step
-        else {
-            return self.all.push(step);
-        };
+        if !step.is_empty() {
+            self.all.push(step);
+        }
     }
 
     /// Like [`push`](Self::push), but lengthens the last step instead if `step` continues it and its index is at least

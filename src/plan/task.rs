@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use oxccl_backend::ring::Capacity;
-use oxccl_backend::{DataType, Partial, ReduceOp};
+use oxccl_backend::{Compression, DataType, Partial, ReduceOp};
 
 use super::{Operand, Topology};
 
@@ -178,6 +178,8 @@ pub(crate) struct Task {
     pub can_share_output: bool,
     /// A device does the stages inside the host. See [`Plan::slice_per_rank`](super::Plan::slice_per_rank).
     pub is_network_only: bool,
+    /// The CPU may be unable to reach this rank's input and output.
+    pub is_on_device: bool,
     pub route: Route,
     pub capacity: Capacity,
     pub machine: Machine,
@@ -189,6 +191,8 @@ pub(crate) struct Task {
     pub uneven: bool,
     pub data_type: DataType,
     pub op: ReduceOp,
+    /// What the call asks for, in place of the [communicator's](Topology::compression).
+    pub compression: Option<Compression>,
 }
 
 impl Task {

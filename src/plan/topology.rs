@@ -1,5 +1,7 @@
 //! Which ranks share a host, and what joins the hosts.
 
+use oxccl_backend::Compression;
+
 use super::Link;
 
 /// Ranks in hosts of any sizes, in any order. Hosts are numbered in the order of their lowest ranks.
@@ -74,6 +76,8 @@ pub(crate) struct Topology {
     pub workspace: usize,
     /// Every reduction must give the bits that it would on one host.
     pub reproducible: bool,
+    /// For the calls that name none of their own.
+    pub compression: Compression,
 }
 
 impl Topology {
@@ -86,6 +90,7 @@ impl Topology {
         let ranks = hosts.places.len();
         // Some algorithms need a few cache lines for each rank.
         let workspace = (4 * chunk).min(1 << 20).max(256 * ranks) / 256 * 256;
-        Self { hosts, flat: Hosts::new(0..ranks as u128), link, workspace, reproducible }
+        let flat = Hosts::new(0..ranks as u128);
+        Self { hosts, flat, link, workspace, reproducible, compression: Compression::Off }
     }
 }

@@ -2,7 +2,7 @@
 
 use oxccl::backend::ReduceOp;
 use oxccl::half::{bf16, f16};
-use oxccl::{DataType, F8E4M3, F8E5M2, Op, Scalar};
+use oxccl::{Compression, DataType, F8E4M3, F8E5M2, Op, Scalar};
 
 use super::collective::Content;
 
@@ -13,6 +13,9 @@ pub const PERIOD: usize = 1021;
 /// The most ranks that contribute to one element. With so few, float results are exact in any order, even in
 /// `bf16`.
 const MAX_TERMS: usize = 8;
+
+/// The greatest magnitude of a float that is added.
+const MAX_ADDEND: u64 = 16;
 
 #[derive(Clone, Copy)]
 pub struct Pattern {
@@ -59,6 +62,25 @@ impl Pattern {
         }
     }
 
+    /// Whether an element that is not the one `wanted` is within the bound that the manual gives for `compression`.
+    pub fn is_close(&self, compression: Compression, got: &[u8], wanted: &[u8]) -> bool {
+        let terms = match self.op {
+            _ if !compression.shortens(self.data_type) => return false,
+            Some(ReduceOp::Sum | ReduceOp::PreMulSum) => {
+                (0..self.ranks).map(|rank| f32::from(self.scale(rank))).sum()
+            }
+            Some(ReduceOp::Average) => 1.0,
+            _ => return false,
+        };
+        let value = |bytes: &[u8]| match (self.data_type, bytes) {
+            (DataType::F16, &[low, high]) => f16::from_le_bytes([low, high]).to_f32(),
+            (_, &[low, high]) => bf16::from_le_bytes([low, high]).to_f32(),
+            _ => f32::from_le_bytes(bytes.try_into().expect("it is an f32")),
+        };
+        let roundings = if self.data_type.size() == 2 { 3.0 / 256.0 } else { 0.0 };
+        (value(got) - value(wanted)).abs() <= terms * MAX_ADDEND as f32 * (1.0 / 125.0 + roundings)
+    }
+
     fn scale(&self, rank: usize) -> u8 {
         if self.op == Some(ReduceOp::PreMulSum) && rank.is_multiple_of(2) { 2 } else { 1 }
     }
@@ -81,7 +103,7 @@ impl Pattern {
             (Some(ReduceOp::Min | ReduceOp::Max), _) => 256,
             (Some(ReduceOp::Product), true) => 2,
             (Some(ReduceOp::Product), false) => return 1.0,
-            (_, true) => 16,
+            (_, true) => MAX_ADDEND,
             (_, false) => return 0.0,
         };
         // Every 8-bit float has the integers up to 8.

@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use oxccl::{Batch, Buffers, Communicator, DeviceBuffer, Input, Operation, RawBuffers, Result, Untyped};
+use oxccl::{
+    Batch, Buffers, Communicator, Compression, DeviceBuffer, Input, Operation, RawBuffers, Result, Untyped,
+};
 
 use super::collective::{Collective, Content};
 use super::memory::PAGE;
@@ -124,14 +126,18 @@ impl<'a> Trial<'a> {
             .map_or(Ok(()), |device_buffer| device_buffer.read(bytes.start, &mut self.memory[bytes]))
     }
 
-    /// The elements of the output that differ in any bit from what one call after `fill` must give.
+    /// The elements of the output that differ in any bit from what one call after `fill` must give, or by more than
+    /// compression explains.
     pub fn count_wrong(&self) -> u64 {
         let width = self.case.data_type.size();
+        let compression =
+            if self.comm.is_on_one_host() { Compression::Off } else { self.comm.settings().compression() };
+        let is_wrong =
+            |&(got, want): &(&[u8], &[u8])| got != want && !self.pattern.is_close(compression, got, want);
         let mut wrong = 0;
         for (bytes, tile) in self.output.tiles(&self.pattern, self.case.count) {
             for chunk in self.memory[bytes].chunks(tile.len()).filter(|chunk| !tile.starts_with(chunk)) {
-                wrong +=
-                    chunk.chunks(width).zip(tile.chunks(width)).filter(|(got, want)| got != want).count();
+                wrong += chunk.chunks(width).zip(tile.chunks(width)).filter(is_wrong).count();
             }
         }
         wrong as u64
@@ -278,6 +284,20 @@ mod tests {
                 });
             }
         }
+    }
+
+    #[test]
+    fn compression_excuses_only_an_error_within_its_bound() {
+        let sum = Pattern { data_type: DataType::F32, op: Some(ReduceOp::Sum), ranks: 2, seed: 0 };
+        let is_close = |pattern: Pattern, compression, got: f32| {
+            pattern.is_close(compression, &got.to_le_bytes(), &3f32.to_le_bytes())
+        };
+        assert_eq!(
+            [3.25, 3.26, f32::NAN].map(|got| is_close(sum, Compression::Int8, got)),
+            [true, false, false]
+        );
+        assert!(!is_close(sum, Compression::Off, 3.01));
+        assert!(!is_close(Pattern { op: Some(ReduceOp::Max), ..sum }, Compression::Int8, 3.01));
     }
 
     #[test]

@@ -237,12 +237,10 @@ impl Plan {
             &settings.network_advice(),
             &keep_waiting,
         )?;
-        let topology = Arc::new(Topology::new(
-            std::mem::take(&mut self.hosts),
-            self.link,
-            settings.chunk,
-            settings.reproducible,
-        ));
+        let topology = Arc::new(Topology {
+            compression: settings.compression,
+            ..Topology::new(std::mem::take(&mut self.hosts), self.link, settings.chunk, settings.reproducible)
+        });
         let description = std::mem::take(&mut self.description);
         Ok((memory, Some(Network { topology, transport, control, own_ip, description })))
     }

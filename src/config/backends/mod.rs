@@ -9,7 +9,9 @@ use oxccl_backend::transport::Endpoint;
 use oxccl_backend::{Device, Result, error};
 use oxccl_os::net::interfaces;
 
-pub(crate) use oxccl_cpu::{Allowance, Caches, Cpu as Host, Isa, Remote, work_alone};
+pub(crate) use oxccl_cpu::{
+    Allowance, Caches, Cpu as Host, Decompression, Elements, Isa, Remote, work_alone,
+};
 pub(crate) use oxccl_gpu::{convert_on_host, reduce_on_host};
 #[cfg(feature = "mpi")]
 pub(crate) use oxccl_mpi as mpi;

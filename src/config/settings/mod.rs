@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{env, fmt};
 
-use oxccl_backend::{Result, error};
+use oxccl_backend::{Compression, Result, error};
 use oxccl_os::net::InterfaceFilter;
 
 use crate::config::backends::{self, Isa};
@@ -41,6 +41,7 @@ const ALGO: &str = "OXCCL_ALGO";
 const CHUNK: &str = "OXCCL_CHUNK";
 const TRANSPORT: &str = "OXCCL_TRANSPORT";
 const REPRODUCIBLE: &str = "OXCCL_REPRODUCIBLE";
+const COMPRESSION: &str = "OXCCL_COMPRESSION";
 const HOST_ID: &str = "OXCCL_HOST_ID";
 const TRACE: &str = "OXCCL_TRACE";
 
@@ -48,7 +49,7 @@ const TRACE: &str = "OXCCL_TRACE";
 const MAX_VALUE: usize = 4096;
 
 /// The settings that decide what a rank sends, on which all ranks must agree.
-pub(crate) const SHARED: [&str; 5] = [ALGO, CHUNK, TRANSPORT, REPRODUCIBLE, ENCRYPT];
+pub(crate) const SHARED: [&str; 6] = [ALGO, CHUNK, TRANSPORT, REPRODUCIBLE, COMPRESSION, ENCRYPT];
 
 /// How a communicator behaves.
 ///
@@ -76,6 +77,7 @@ pub struct Settings {
     pub(crate) trace_size: usize,
     pub(crate) transport: Option<&'static str>,
     pub(crate) reproducible: bool,
+    pub(crate) compression: Compression,
     pub(crate) host_id: String,
     pub(crate) host_timeout: Duration,
     pub(crate) iface: Option<InterfaceFilter>,
@@ -107,6 +109,7 @@ impl Default for Settings {
             trace_size: 4 << 20,
             transport: None,
             reproducible: false,
+            compression: Compression::Off,
             host_id: String::new(),
             host_timeout: Duration::from_secs(30),
             iface: None,
@@ -169,6 +172,11 @@ impl Settings {
     /// The longest that start-up, or any wait for a peer, may take. [`Duration::MAX`] if it is off.
     pub fn timeout(&self) -> Duration {
         self.timeout
+    }
+
+    /// What long sums and averages of floats send between hosts, unless a call names its own.
+    pub fn compression(&self) -> Compression {
+        self.compression
     }
 
     /// The variable that has chosen the interfaces, or that would.

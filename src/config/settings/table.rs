@@ -7,7 +7,8 @@ use oxccl_backend::ring::Capacity;
 use oxccl_os::net::InterfaceFilter;
 
 use super::{
-    ALGO, CHUNK, ENCRYPT, HOST_ID, IFACE, LOG, OPEN, PORTS, REPRODUCIBLE, Settings, TRACE, TRANSPORT,
+    ALGO, CHUNK, COMPRESSION, ENCRYPT, HOST_ID, IFACE, LOG, OPEN, PORTS, REPRODUCIBLE, Settings, TRACE,
+    TRANSPORT,
 };
 use crate::config::backends::tcp::encryption::IS_AVAILABLE as CAN_ENCRYPT;
 use crate::config::backends::{self, Isa, NETWORKS};
@@ -209,6 +210,13 @@ static SETTINGS: &[Setting] = &[
         reproducible,
         "whether several hosts give the bits that one would, at some cost; the same on all ranks"
     ),
+    Setting {
+        name: COMPRESSION,
+        meaning: "what long sums and averages of floats send between hosts, at a loss; the same on all ranks",
+        accepts: || "off, bf16 or int8".into(),
+        parse: |settings, text| text.parse().ok().map(|compression| settings.compression = compression),
+        show: |settings| settings.compression.name().into(),
+    },
     Setting {
         name: HOST_ID,
         meaning: "the host that this rank counts as: ranks that differ in it share no memory",

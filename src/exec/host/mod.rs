@@ -2,6 +2,7 @@
 //!
 //! The library is built for size, so what lies on the way of a short call is inlined by hand.
 
+mod compression;
 mod network;
 mod poll_delay;
 mod resources;
@@ -41,7 +42,7 @@ enum Awaited {
 enum Deferred {
     Flag(Flag),
     Transfer(Order),
-    /// The end of the call.
+    /// The end of the call, or work for the CPU.
     Nothing,
 }
 
@@ -170,6 +171,9 @@ impl Executor {
             Step::Signal(message) => Deferred::Flag(self.rings.signal(message, self.stamp)),
             Step::Release(message) => Deferred::Flag(self.rings.release(message)),
             Step::Flush => Deferred::Nothing,
+            Step::Compress { .. } | Step::Decompress { .. } | Step::ReduceCompressed { .. } => {
+                return Ok(self.run_compression(step, operands, call, resources));
+            }
             _ => return self.run_network(step, operands, call, resources),
         };
         call.device().map_or(Ok(()), |device| self.defer(deferred, device, resources)).map(|()| true)

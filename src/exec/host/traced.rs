@@ -60,8 +60,12 @@ fn describe(step: &Step, ranks: usize) -> Option<Summary> {
         Step::Await(_) => (Event::AwaitTransfers, 0, 0),
         Step::Copy { bytes, .. } => (Event::Copy, bytes, 0),
         Step::CopyAll { bytes, .. } => (Event::Copy, bytes * (ranks - 1), 0),
-        Step::Reduce { bytes, .. } | Step::ReduceAll { bytes, .. } => (Event::Reduce, bytes, 0),
-        Step::Convert { bytes, .. } => (Event::Convert, bytes, 0),
+        Step::Reduce { bytes, .. } | Step::ReduceAll { bytes, .. } | Step::ReduceCompressed { bytes, .. } => {
+            (Event::Reduce, bytes, 0)
+        }
+        Step::Convert { bytes, .. } | Step::Compress { bytes, .. } | Step::Decompress { bytes, .. } => {
+            (Event::Convert, bytes, 0)
+        }
         Step::Send { peer, bytes, .. } => (Event::Send, bytes, peer + 1),
         Step::Recv { peer, bytes, .. } => (Event::Receive, bytes, peer + 1),
         Step::Begin(_) | Step::Claim(_) | Step::Signal(_) | Step::Release(_) | Step::End | Step::Flush => {

@@ -5,7 +5,7 @@ mod signature;
 
 use std::ptr::NonNull;
 
-use oxccl_backend::{DataType, Device, ReduceOp};
+use oxccl_backend::{Compression, DataType, Device, ReduceOp};
 
 use crate::plan::{Blocks, Kind, Route, Task};
 
@@ -39,6 +39,8 @@ pub(crate) struct Call {
     pub purpose: Purpose,
     pub data_type: DataType,
     pub op: ReduceOp,
+    /// `None` leaves it to the communicator's setting.
+    pub compression: Option<Compression>,
     /// This rank's scalar for a pre-multiplied sum.
     pub scale: u64,
     /// The scalar has yet to be read, and `scale` says where.
@@ -106,6 +108,7 @@ impl Call {
             kind,
             data_type: DataType::U8,
             op: ReduceOp::Sum,
+            compression: None,
             count,
             uneven: false,
             sent_counts: &[],
@@ -140,5 +143,6 @@ impl Call {
         task.longest = task.sent.longest().max(task.received.longest());
         (task.kind, task.peer, task.in_place) = (self.kind, self.peer, self.in_place);
         (task.uneven, task.data_type, task.op) = (self.uneven, self.data_type, self.op);
+        (task.compression, task.is_on_device) = (self.compression, self.device.is_some());
     }
 }

@@ -2,10 +2,12 @@
 
 use std::fmt;
 
-use oxccl_backend::{DataType, ReduceOp, mix};
+use oxccl_backend::{Compression, DataType, ReduceOp, mix};
 
 use super::{ANY_RANK, Call};
 use crate::plan::Kind;
+
+const _: () = assert!(ReduceOp::ALL.len() <= 16, "a signature has 4 bits for the op");
 
 /// Whose collective it is, so that the library's own never pair with a user's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +27,7 @@ pub(crate) enum Purpose {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Signature {
     /// Purpose, kind, whether uneven, type and operation in a byte each, then the root. 0 if refused. The last byte, and the
-    /// rest of the third, have [`Call::recorded`].
+    /// rest of the third, have [`Call::recorded`]. The operation's upper half has [`Call::compression`].
     shape: u64,
     /// The count, or a digest of the counts that all ranks know.
     count: u64,
@@ -46,7 +48,8 @@ impl Signature {
             }
         };
         let [uneven, recorded] = (call.recorded << 1 | u16::from(call.uneven)).to_le_bytes();
-        let rest = u64::from_le_bytes([0, 0, uneven, 0, call.op as u8, 0, 0, recorded]);
+        let op = call.op as u8 | call.compression.map_or(0, |compression| compression as u8) << 4;
+        let rest = u64::from_le_bytes([0, 0, uneven, 0, op, 0, 0, recorded]);
         Self { shape: Self::of_transfer(call).shape | rest, count }
     }
 
@@ -103,6 +106,7 @@ impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [purpose, _, uneven, data_type, op, low, high, recorded] = self.shape.to_le_bytes();
         let is_tagged = purpose == Purpose::Tagged as u8;
+        let (op, compression) = (op & 0xf, Compression::ALL.iter().find(|&&known| known as u8 == op >> 4));
         let known = (self.kind(), DataType::ALL.get(data_type as usize), ReduceOp::ALL.get(op as usize));
         let (kind, data_type, op) = match known {
             _ if purpose == Purpose::DeviceComm as u8 => return f.write_str("a device communicator"),
@@ -127,6 +131,9 @@ impl fmt::Display for Signature {
         }
         if kind.reduces() {
             write!(f, ", op={op}")?;
+        }
+        if let Some(compression) = compression {
+            write!(f, ", compression={compression}")?;
         }
         let peer = u16::from_le_bytes([low, high]);
         match kind {

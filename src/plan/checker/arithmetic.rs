@@ -1,6 +1,6 @@
 //! The promises about how a reduction is staged. It shares no decision with the algorithms.
 
-use oxccl_backend::ReduceOp;
+use oxccl_backend::{Compression, ReduceOp};
 
 use super::content::Term;
 use super::fault::{Verdict, require};
@@ -19,6 +19,7 @@ pub fn check(task: &Task, term: &Term) -> Verdict {
 
     let (last, is_narrowed) = if let Term::Narrowed(sum) = term { (&**sum, true) } else { (term, false) };
     let is_sound = match last {
+        Term::Decompressed(..) | Term::LastReduction(_) => !is_narrowed && may_compress(task, last),
         Term::Reduction(operands) => !is_narrowed && may_reduce_elements(task, operands),
         _ => is_narrowed == task.partial().narrows && is_partial(task, last),
     };
@@ -46,6 +47,33 @@ fn is_partial(task: &Task, term: &Term) -> bool {
         Term::WideReduction(operands) => operands.iter().all(|operand| is_partial(task, operand)),
         _ => false,
     }
+}
+
+/// Whether this is the compression that was asked for: once for each host's sum but the owner's, and once for a result
+/// that the owner passes on.
+fn may_compress(task: &Task, term: &Term) -> bool {
+    let topology = task.topology.as_ref().expect("the case has hosts");
+    let asked = task.compression.unwrap_or(topology.compression);
+    let restored = |term: &Term| match term {
+        Term::Decompressed(inner, form) if *form == asked => Some(Term::clone(inner)),
+        _ => None,
+    };
+    let is_sum_of_a_host = |term: &Term| {
+        let mut ranks = Vec::new();
+        inputs(term, &mut ranks);
+        ranks == topology.hosts.members(topology.hosts.place(ranks[0]).0)
+            && match term {
+                Term::Input(_) => task.op != ReduceOp::PreMulSum,
+                Term::Reduction(operands) => task.op == ReduceOp::Sum && may_reduce_elements(task, operands),
+                _ => is_partial(task, term),
+            }
+    };
+    let sum = if task.kind.deals() { Some(term.clone()) } else { restored(term) };
+    let Some(Term::LastReduction(operands)) = sum else { return false };
+    asked != Compression::Off
+        && !topology.reproducible
+        && is_sum_of_a_host(&operands[0])
+        && operands[1..].iter().all(|operand| restored(operand).as_ref().is_some_and(is_sum_of_a_host))
 }
 
 /// Whether a result may come from a reduction of these elements, which rounds and divides by itself.
@@ -80,8 +108,11 @@ fn may_reduce_elements(task: &Task, operands: &[Term]) -> bool {
 fn inputs(term: &Term, ranks: &mut Vec<usize>) {
     match term {
         Term::Input(rank) => ranks.push(*rank),
-        Term::Widened(inner) | Term::Narrowed(inner) => inputs(inner, ranks),
-        Term::Reduction(operands) | Term::WideReduction(operands) => {
+        Term::Widened(inner)
+        | Term::Narrowed(inner)
+        | Term::Compressed { term: inner, .. }
+        | Term::Decompressed(inner, _) => inputs(inner, ranks),
+        Term::Reduction(operands) | Term::WideReduction(operands) | Term::LastReduction(operands) => {
             operands.iter().for_each(|term| inputs(term, ranks))
         }
     }
@@ -91,8 +122,11 @@ fn inputs(term: &Term, ranks: &mut Vec<usize>) {
 fn depth(term: &Term) -> usize {
     match term {
         Term::Input(_) => 0,
-        Term::Widened(inner) | Term::Narrowed(inner) => depth(inner),
-        Term::Reduction(operands) | Term::WideReduction(operands) => {
+        Term::Widened(inner)
+        | Term::Narrowed(inner)
+        | Term::Compressed { term: inner, .. }
+        | Term::Decompressed(inner, _) => depth(inner),
+        Term::Reduction(operands) | Term::WideReduction(operands) | Term::LastReduction(operands) => {
             1 + operands.iter().map(depth).max().unwrap_or(0)
         }
     }

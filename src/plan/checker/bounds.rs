@@ -1,5 +1,8 @@
 //! The rules that one rank's steps can be held to without running them.
 
+use std::slice;
+
+use oxccl_backend::Compression;
 use oxccl_backend::transport::MAX_TRANSFER;
 
 use super::fault::{Verdict, require};
@@ -17,13 +20,31 @@ impl Bounds<'_> {
     pub fn check(&self, steps: &[Step], operands: &[Operand]) -> Verdict {
         // A chunk's steps follow the wait for its group.
         let mut group = 0;
-        for step in steps {
+        for (index, step) in steps.iter().enumerate() {
             if let Step::Await(awaited) = *step {
                 group = awaited;
             }
-            let verdict = self.check_step(step, operands, group);
+            let verdict = self
+                .check_step(step, operands, group)
+                .and_then(|()| self.check_reach(&steps[..=index], operands));
             verdict.map_err(|fault| fault.within(format_args!("{step:?} of rank {}", self.task.rank)))?;
         }
+        Ok(())
+    }
+
+    /// The CPU does the last of `steps` even if a device has done those before it, and has the buffers.
+    fn check_reach(&self, steps: &[Step], operands: &[Operand]) -> Verdict {
+        let (sources, to) = match steps.last() {
+            _ if !self.task.is_on_device => return Ok(()),
+            Some(Step::Compress { from, to, .. } | Step::Decompress { from, to, .. }) => {
+                (slice::from_ref(from), to)
+            }
+            Some(Step::ReduceCompressed { sources, to, .. }) => (&operands[sources.clone()], to),
+            _ => return Ok(()),
+        };
+        require!(matches!(steps, [.., Step::Flush, _]), Race, "the device may still be at work");
+        let is_reached = sources.iter().chain([to]).all(|operand| matches!(operand, Operand::Scratch(_)));
+        require!(is_reached, OutOfBounds, "the CPU cannot reach a device's memory");
         Ok(())
     }
 
@@ -50,6 +71,8 @@ impl Bounds<'_> {
             );
             read(operand, bytes, wide)
         };
+        let compressed =
+            |bytes, compression: Compression| compression.bytes_for(bytes / task.data_type.size());
         match *step {
             Step::Send { from, bytes, .. } => read(from, bytes, false),
             Step::Recv { to, bytes, .. } => write(to, bytes, false),
@@ -60,6 +83,22 @@ impl Bounds<'_> {
                 .iter()
                 .try_for_each(|&from| read(from, bytes, wide))
                 .and(write(to, bytes, wide)),
+            Step::Compress { from, to, bytes, wide, compression } => read(
+                from,
+                task.grown(bytes, wide),
+                wide,
+            )
+            .and(write(to, compressed(bytes, compression), false)),
+            Step::Decompress { from, to, bytes, compression } => {
+                read(from, compressed(bytes, compression), false).and(write(to, bytes, false))
+            }
+            Step::ReduceCompressed { ref sources, to, bytes, wide, compression } => {
+                read(operands[sources.start], task.grown(bytes, wide), wide)?;
+                operands[sources.clone()][1..]
+                    .iter()
+                    .try_for_each(|&from| read(from, compressed(bytes, compression), false))
+                    .and(write(to, bytes, false))
+            }
             Step::ReduceAll { origin, to, bytes, .. } => {
                 read(Operand::Input(origin), bytes, false).and(write(to, bytes, false))
             }

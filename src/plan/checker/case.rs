@@ -41,6 +41,8 @@ pub struct Case {
     pub placements: Vec<Placement>,
     /// By rank: whether its buffers are in a window.
     pub in_window: Vec<bool>,
+    /// By rank: whether its buffers are a device's, whose queue does the host's steps.
+    pub on_device: Vec<bool>,
     /// What a negotiation would find, if the call can take it.
     pub route: Route,
     pub slot: usize,
@@ -70,6 +72,7 @@ impl Case {
             counts: Counts::Equal(count),
             placements: vec![Placement::Apart; size],
             in_window: vec![false; size],
+            on_device: vec![false; size],
             route: Route::Staged,
             slot: Capacity::MIN_SLOT,
             machine: Machine::default(),

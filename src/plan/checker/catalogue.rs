@@ -29,7 +29,7 @@ pub enum Ranks {
 impl Ranks {
     pub const EACH: [Self; 3] = [Self::None, Self::All, Self::Some];
 
-    fn pick(self, size: usize, rng: &mut Rng) -> Vec<bool> {
+    pub fn pick(self, size: usize, rng: &mut Rng) -> Vec<bool> {
         let chosen = match self {
             Self::None => 0,
             Self::Some if size > 1 => rng.usize(1..size),

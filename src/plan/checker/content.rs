@@ -2,6 +2,8 @@
 
 use std::rc::Rc;
 
+use oxccl_backend::Compression;
+
 use super::fault::{Verdict, require};
 
 /// Whose inputs, combined how. A reduction of reductions is not a flat one: it rounds differently.
@@ -14,13 +16,24 @@ pub enum Term {
     /// A reduction of partials.
     WideReduction(Rc<[Term]>),
     Narrowed(Rc<Term>),
+    /// The compressed form of `term`, over so many `bytes` of elements from `origin` on.
+    Compressed {
+        term: Rc<Term>,
+        origin: usize,
+        bytes: usize,
+        compression: Compression,
+    },
+    /// What has been compressed and decompressed.
+    Decompressed(Rc<Term>, Compression),
+    /// A reduction that divides an average by all ranks, and gives elements.
+    LastReduction(Rc<[Term]>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Content {
     Garbage,
     /// `term`, over the bytes from `origin` on in the inputs of the numbered call. For partials,
-    /// `origin` counts as if the whole input had been widened.
+    /// `origin` counts as if the whole input had been widened. For what is compressed, it counts the compressed bytes.
     Data {
         call: usize,
         origin: usize,
@@ -48,6 +61,10 @@ impl Content {
 
     /// The reduction of `sources` in their order. They must be the same elements of one call.
     pub fn reduce(sources: impl Iterator<Item = Self>, wide: bool) -> Verdict<Self> {
+        Self::reduce_as(sources, if wide { Term::WideReduction } else { Term::Reduction })
+    }
+
+    pub fn reduce_as(sources: impl Iterator<Item = Self>, kind: fn(Rc<[Term]>) -> Term) -> Verdict<Self> {
         let (mut elements, mut terms) = (None, Vec::new());
         for (index, source) in sources.enumerate() {
             if let Self::Data { call, origin, term } = &source
@@ -58,7 +75,6 @@ impl Content {
             require!(terms.len() > index, WrongContent, "source {index} of a reduction is {source:?}");
         }
         let (call, origin) = elements.expect("a reduction has a source");
-        let term = if wide { Term::WideReduction(terms.into()) } else { Term::Reduction(terms.into()) };
-        Ok(Self::Data { call, origin, term })
+        Ok(Self::Data { call, origin, term: kind(terms.into()) })
     }
 }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use oxccl_backend::DataType;
+use oxccl_backend::{Compression, DataType};
 
-use super::case::Case;
+use super::case::{Case, Counts};
 use super::catalogue::{Ranks, doublings};
 use super::script::{Part, preview};
 use crate::plan::{Composition, Hosts, Kind, Link, Plan, Topology};
@@ -85,6 +85,14 @@ impl Case {
         Self { slot, topology, ..Self::plain(kind, labels.len(), 0) }
     }
 
+    /// One that is long enough to be compressed, on a communicator that is set to.
+    pub fn compressed(kind: Kind, labels: &[usize], slot: usize, compression: Compression) -> Self {
+        let mut case = Self::across(kind, labels, slot, false);
+        case.topology.as_mut().and_then(Arc::get_mut).expect("it has just been made").compression =
+            compression;
+        Self { counts: Counts::Equal(1 << 22), ..case }
+    }
+
     /// The case with each op, or if it reduces nothing, with each size of element.
     pub fn with_each_op(&self) -> Vec<Self> {
         let mut ops = ops().to_vec();
@@ -97,8 +105,12 @@ impl Case {
 
     /// The case with each composition that can do it.
     pub fn with_each_composition(&self) -> Vec<Self> {
-        let (case, mut all) = (self.with_count(1), Vec::new());
         let topology = self.topology.as_deref().expect("the case has hosts");
+        // A short call would not be compressed.
+        let (case, mut all) = (
+            if topology.compression == Compression::Off { self.with_count(1) } else { self.clone() },
+            Vec::new(),
+        );
         Composition::for_each(&Part::of(&case, 0).task, topology, self.forced, &mut |_, composition| {
             all.push(Self { composition: Some(composition), ..case.clone() })
         });

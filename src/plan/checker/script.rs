@@ -105,6 +105,7 @@ impl Part {
                 ..Task::default()
             };
             call.describe(&mut task);
+            task.is_on_device = case.on_device.get(rank) == Some(&true);
             Self { task, input: addresses(call.input), output: addresses(call.output) }
         })
     }

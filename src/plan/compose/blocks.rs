@@ -1,6 +1,7 @@
 //! The collectives whose buffers have a block for each rank. A rail carries the blocks of the ranks that it serves.
 
 use super::composer::NetworkStage;
+use super::compressed::Compressed;
 use super::host_stage::HostStage;
 use super::{Chunk, Composer};
 use crate::plan::Kind;
@@ -117,22 +118,32 @@ pub(super) fn scatter(chunk: &Chunk<'_>, composer: &mut Composer<'_>) {
 
     let (own, span) = (chunk.output(task.rank), |host| chunk.span(host, input_for));
     let result = if served > 1 { composer.scratch(served * piece).take(span(chunk.host)) } else { own };
-    let sum = composer.sum_for(chunk, result, served * piece);
-    let on_rails = NetworkStage {
-        kind,
-        block,
-        is_packed: chunk.is_packed(chunk.has_hosts()),
-        inputs: &|host| {
-            if chunk.has_hosts() {
-                all.piece(host, block).take(span(host) * growth)
-            } else {
-                operand(0, host)
+    if let Some(compressed) = Compressed::new(chunk, composer, served, piece) {
+        let partial = |number| match chunk.has_hosts() {
+            true => {
+                all.piece(number, piece * growth).take(chunk.numbered(rail, number, input_for).bytes * growth)
             }
-        },
-        outputs: &|_| sum,
-    };
-    composer.on_rails(chunk, on_rails);
-    composer.narrow(chunk, sum, result, rail < rails);
+            false => operand(0, number),
+        };
+        compressed.reduce_scatter(composer, &partial, &|unit| result.piece(unit, piece));
+    } else {
+        let sum = composer.sum_for(chunk, result, served * piece);
+        let on_rails = NetworkStage {
+            kind,
+            block,
+            is_packed: chunk.is_packed(chunk.has_hosts()),
+            inputs: &|host| {
+                if chunk.has_hosts() {
+                    all.piece(host, block).take(span(host) * growth)
+                } else {
+                    operand(0, host)
+                }
+            },
+            outputs: &|_| sum,
+        };
+        composer.on_rails(chunk, on_rails);
+        composer.narrow(chunk, sum, result, rail < rails);
+    }
 
     let on_host = HostStage {
         kind: Kind::AllToAll,

@@ -100,7 +100,7 @@ impl<'a> Composer<'a> {
     }
 
     /// Counts work that has no hop, and gives the steps to append to if it is in the phase to write.
-    fn local_work(&mut self, time: f64) -> Option<&mut Steps> {
+    pub fn local_work(&mut self, time: f64) -> Option<&mut Steps> {
         let cost = self.cost.as_mut()?;
         (cost.host, cost.longest_on_host) = (cost.host + time, cost.longest_on_host.max(time));
         self.output.as_mut().filter(|((phase, _), _)| *phase == cost.hops).map(|(_, steps)| &mut **steps)
@@ -193,7 +193,9 @@ impl<'a> Composer<'a> {
                 stage,
                 member,
                 root: team.root,
-                in_place: kind == Kind::AllToAll && self.task.in_place && self.plan.rails.is_none(),
+                in_place: [kind, self.task.kind] == [Kind::AllToAll; 2]
+                    && self.task.in_place
+                    && self.plan.rails.is_none(),
                 scratch,
                 rank_of: team.rank_of,
                 inputs,

@@ -7,11 +7,12 @@
 mod blocks;
 mod chunk;
 mod composer;
+mod compressed;
 mod host_stage;
 mod node_aware;
 mod slices;
 
-use oxccl_backend::ReduceOp;
+use oxccl_backend::{Compression, ReduceOp};
 
 use super::network::{ALGORITHMS, Algorithm, Teams};
 use super::{Hosts, Kind, LINE, Step, Steps, Task, Topology};
@@ -37,6 +38,8 @@ pub(crate) struct Composition {
     pub(super) splits: bool,
     /// Ranks reduce and send partials, not elements.
     pub(super) wide: bool,
+    /// What they send in place of either.
+    pub(super) compression: Compression,
     /// The most bytes of one block in one chunk.
     pub(super) piece: usize,
     pub(super) chunks: usize,
@@ -68,25 +71,33 @@ impl Composition {
         forced: Option<&'static str>,
         visit: &mut dyn FnMut(f64, Self),
     ) {
-        for algorithm in ALGORITHMS.iter().filter(|algorithm| (algorithm.applies)(kind_of(task))) {
-            for rails in rail_counts(algorithm.teams, task, &topology.hosts) {
-                for splits in [false, true] {
-                    let draft = Self {
-                        algorithm,
-                        rails,
-                        splits,
-                        wide: false,
-                        piece: 0,
-                        chunks: 0,
-                        groups: 0,
-                        hops: 0,
-                        forced,
-                    };
-                    draft
-                        .cut(task, topology)
-                        .into_iter()
-                        .for_each(|(time, composition)| visit(time, composition));
+        // A workspace can be too small for a block from each host. The call is then exact.
+        for compression in [compressed::choose(task, topology), Compression::Off] {
+            let mut has_any = false;
+            for algorithm in ALGORITHMS.iter().filter(|algorithm| (algorithm.applies)(kind_of(task))) {
+                for rails in rail_counts(algorithm.teams, task, &topology.hosts) {
+                    for splits in [false, true] {
+                        let draft = Self {
+                            algorithm,
+                            rails,
+                            splits,
+                            wide: false,
+                            compression,
+                            piece: 0,
+                            chunks: 0,
+                            groups: 0,
+                            hops: 0,
+                            forced,
+                        };
+                        if let Some((time, composition)) = draft.cut(task, topology) {
+                            visit(time, composition);
+                            has_any = true;
+                        }
+                    }
                 }
+            }
+            if has_any {
+                return;
             }
         }
     }
@@ -101,13 +112,21 @@ impl Composition {
         {
             return None;
         }
-        (self.wide, self.piece, self.chunks) = (self.needs_partials(task, topology)?, LINE, 1);
+        let block = match self.compression {
+            Compression::Off => None,
+            _ if self.can_compress(topology) && self.splits == can_split => {
+                Some(Compression::BLOCK * task.data_type.size())
+            }
+            _ => return None,
+        };
+        (self.wide, self.piece, self.chunks) =
+            (self.needs_partials(task, topology)?, block.unwrap_or(LINE), 1);
         // Scratch memory grows with the piece, but for the padding that aligns each of a few blocks.
         let scratch_a_byte = self.cost(task, topology)?.scratch.div_ceil(self.piece).max(1);
         let mut room = (topology.workspace - 8 * LINE) / scratch_a_byte;
         let longest = task.longest.div_ceil(self.pieces_a_block(task, topology));
         let mut best: Option<(f64, Self)> = None;
-        while let Some(pieces) = divide(longest, room, longest == task.longest) {
+        while let Some(pieces) = divide(longest, room, block, longest == task.longest) {
             (self.piece, self.chunks) = pieces;
             let Some(cost) = self.cost(task, topology) else { break };
             let time = cost.time(self.chunks, kind_of(task).has_root());
@@ -124,6 +143,13 @@ impl Composition {
             };
         }
         best
+    }
+
+    /// Whether each host's sum goes straight to the owner of its piece, and nothing else crosses the network.
+    fn can_compress(&self, topology: &Topology) -> bool {
+        self.algorithm.network.reduces_at_once()
+            && self.algorithm.teams != Teams::NodeAware
+            && self.hosts(topology).count() == topology.hosts.count()
     }
 
     /// Whether the stages must pass on partials, to keep the promises on rounding. `None` if even that would not.
@@ -235,9 +261,9 @@ fn rail_counts(teams: Teams, task: &Task, hosts: &Hosts) -> impl Iterator<Item =
 }
 
 /// The piece for blocks of `longest` bytes if there is `room` for it, and how many pieces a block has. Pieces are about
-/// equal, and hold whole elements of any type. A block that `is_whole` holds whole elements itself.
-fn divide(longest: usize, room: usize, is_whole: bool) -> Option<(usize, usize)> {
-    let unit = if room >= 16 * LINE && longest >= 16 * LINE { LINE } else { 8 };
+/// equal, and hold whole elements of any type, or else whole `unit`s. A block that `is_whole` holds whole elements itself.
+fn divide(longest: usize, room: usize, unit: Option<usize>, is_whole: bool) -> Option<(usize, usize)> {
+    let unit = unit.unwrap_or(if room >= 16 * LINE && longest >= 16 * LINE { LINE } else { 8 });
     let room = Some(room / unit * unit).filter(|&room| room > 0)?;
     if is_whole && longest <= room {
         return Some((longest, 1));

@@ -1,6 +1,7 @@
 //! All-reduce, reduce and broadcast. Each rail carries one slice of the buffer.
 
 use super::composer::NetworkStage;
+use super::compressed::Compressed;
 use super::host_stage::HostStage;
 use super::{Chunk, Composer};
 use crate::plan::network::Block;
@@ -22,7 +23,7 @@ impl Chunk<'_> {
 /// Reduce-scatter to the rails, all-reduce or reduce along each, and all-gather or gather from the rails.
 pub(super) fn reduce(chunk: &Chunk<'_>, composer: &mut Composer<'_>) {
     let Chunk { kind, rails, growth, .. } = *chunk;
-    let (rail, width, piece, splits) = (chunk.rail(), chunk.width(), chunk.plan.piece, chunk.plan.splits);
+    let (rail, width) = (chunk.rail(), chunk.width());
     let operands = composer.operands(rails, width, &|rail| chunk.slice(Buffer::Input, rail));
     let operand = |rail| operands.get(rail, chunk.slice(Buffer::Input, rail));
 
@@ -47,26 +48,8 @@ pub(super) fn reduce(chunk: &Chunk<'_>, composer: &mut Composer<'_>) {
         composer.on_host(chunk, HostStage { output: &|_, _| partial, ..on_host });
     }
 
-    let share = result.piece(if splits { chunk.host } else { 0 }, piece);
-    let sum = composer.sum_for(chunk, share, piece);
-    let on_rails = NetworkStage {
-        kind: if splits { Kind::ReduceScatter } else { kind },
-        block: piece * growth,
-        is_packed: true,
-        inputs: &|host| partial.piece(host, piece * growth),
-        outputs: &|_| sum,
-    };
-    composer.on_rails(chunk, on_rails);
     let wants_result = !kind.has_root() || chunk.is_on_root_host();
-    composer.narrow(chunk, sum, share, splits || wants_result);
-    if splits {
-        let kind = if kind.has_root() { Kind::Gather } else { Kind::AllGather };
-        let outputs = &|host| result.piece(host, piece);
-        composer.on_rails(
-            chunk,
-            NetworkStage { kind, block: piece, is_packed: true, inputs: &|_| share, outputs },
-        );
-    }
+    reduce_on_rails(chunk, composer, partial, result, wants_result);
 
     let slice_of = |sender| chunk.slice(Buffer::Output, chunk.position(sender));
     let on_host = HostStage {
@@ -80,6 +63,42 @@ pub(super) fn reduce(chunk: &Chunk<'_>, composer: &mut Composer<'_>) {
         ..on_host
     };
     composer.on_host(chunk, on_host);
+}
+
+/// From this host's `partial` sum of a rail's slice to the `result`.
+fn reduce_on_rails(
+    chunk: &Chunk<'_>,
+    composer: &mut Composer<'_>,
+    partial: Block,
+    result: Block,
+    wants_result: bool,
+) {
+    let (Chunk { kind, growth, .. }, piece, splits) = (*chunk, chunk.plan.piece, chunk.plan.splits);
+    let collects = if kind.has_root() { Kind::Gather } else { Kind::AllGather };
+    if let Some(compressed) = Compressed::new(chunk, composer, 1, piece) {
+        compressed
+            .reduce_scatter(composer, &|host| partial.piece(host, piece * growth), &|_| compressed.spare);
+        return compressed.collect(composer, collects, result);
+    }
+
+    let share = result.piece(if splits { chunk.host } else { 0 }, piece);
+    let sum = composer.sum_for(chunk, share, piece);
+    let on_rails = NetworkStage {
+        kind: if splits { Kind::ReduceScatter } else { kind },
+        block: piece * growth,
+        is_packed: true,
+        inputs: &|host| partial.piece(host, piece * growth),
+        outputs: &|_| sum,
+    };
+    composer.on_rails(chunk, on_rails);
+    composer.narrow(chunk, sum, share, splits || wants_result);
+    if splits {
+        let outputs = &|host| result.piece(host, piece);
+        composer.on_rails(
+            chunk,
+            NetworkStage { kind: collects, block: piece, is_packed: true, inputs: &|_| share, outputs },
+        );
+    }
 }
 
 /// Scatter from the root to its host's rails, broadcast along each, and all-gather from the rails.

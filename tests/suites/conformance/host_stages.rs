@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use oxccl::backend::ReduceOp;
 use oxccl::internal::mirrored_bytes;
-use oxccl::{Communicator, DataType, ErrorKind, Op, Operation};
+use oxccl::{Communicator, Compression, DataType, ErrorKind, Op, Operation};
 use oxccl_tests::conformance::case::{Case, InPlace, Shape, seeded};
 use oxccl_tests::conformance::runner::{Mode, Runner};
 use oxccl_tests::conformance::setup::Setup;
@@ -47,6 +47,21 @@ pub fn only_a_rank_s_own_slice_leaves_its_device(setup: &Setup) {
         });
         assert_eq!(is_half(bytes), rank.index % 2 == 1, "{bytes} bytes");
         assert!(is_half(mirrored_by(&caller, &comm, &enqueue)));
+
+        // The proxy compresses only its slice too. A third is no level beside a 1000.
+        let average = Operation::AllReduce { op: Op::CompressedAverage(Compression::Int8) };
+        let buffers = || caller.buffers_of(DataType::F32, 0, COUNT);
+        let enqueue = || comm.enqueue_in(caller.stream.stream(), average, buffers()).unwrap();
+        let graph = caller.stream.record(&mut || enqueue());
+        for make in [&*graph, &enqueue] {
+            let before = mirrored_bytes(&comm);
+            caller
+                .write(0, &[1.0 / 3.0, 400.0 * (1 + rank.index) as f32].map(f32::to_bits).repeat(COUNT / 2));
+            make();
+            caller.stream.finish(&comm).unwrap();
+            assert!(caller.read(0, COUNT) == [0.0, 1000.0].map(f32::to_bits).repeat(COUNT / 2));
+            assert!(is_half(mirrored_bytes(&comm) - before));
+        }
         rank.meet();
     });
 }

@@ -6,6 +6,7 @@
 mod suites;
 
 mod caller;
+mod compression;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod failures;
@@ -40,20 +41,20 @@ for_each_setup! {
     on_a_late_device [all, streams, failures, deaths]: Setup::new(|_, _| late),
     as_threads_on_late_devices [results, streams]: Setup::new(|_, _| late).only_at(&[3]).as_threads(),
     in_windows_on_a_late_device [all]: Setup::new(|_, _| late_window).only_at(&[3]),
-    on_late_devices_over_tcp [streams, failures]: Setup::new(|_, _| late).env(|_| vec![("OXCCL_TRANSPORT", "tcp".into())]).in_any_order(),
+    on_late_devices_over_tcp [streams, failures, compression]: Setup::new(|_, _| late).env(|_| vec![("OXCCL_TRANSPORT", "tcp".into())]).in_any_order(),
     on_a_late_device_and_the_host [all]: Setup::new(|rank, side| match (rank % 3, side) {
         (0, _) | (2, Side::Output) => late,
         (1, Side::Input) => window,
         _ => host,
     }),
-    over_tcp [all]: Setup::new(|_, _| host).env(|_| vec![("OXCCL_TRANSPORT", "tcp".into())]).in_any_order(),
+    over_tcp [all, compression]: Setup::new(|_, _| host).env(|_| vec![("OXCCL_TRANSPORT", "tcp".into())]).in_any_order(),
     #[ignore = "needs libfabric"]
     over_ofi [all]: Setup::new(|_, _| host).env(|_| oxccl_tests::over_libfabric()).in_any_order(),
-    on_uneven_hosts [all]: Setup::new(|rank, _| [window, host][rank % 2]).env(uneven_hosts).in_any_order(),
-    on_two_hosts [all]: Setup::new(|_, _| host).env(|rank| [on_host_number(rank % 2), kernel_copy("on")].concat()).in_any_order(),
+    on_uneven_hosts [all, compression]: Setup::new(|rank, _| [window, host][rank % 2]).env(uneven_hosts).in_any_order(),
+    on_two_hosts [all, compression, choice_of_compression]: Setup::new(|_, _| host).env(|rank| [on_host_number(rank % 2), kernel_copy("on")].concat()).in_any_order(),
     in_windows_on_two_hosts [all]: Setup::new(|_, _| window).only_at(&[5]).env(|rank| [on_host_number(rank % 2), kernel_copy("on")].concat()).in_any_order(),
     on_uneven_hosts_reproducibly [all]: Setup::new(|_, _| host).env(|rank| [uneven_hosts(rank), reproducibly()].concat()),
-    on_uneven_hosts_with_late_devices [all]: Setup::new(|rank, _| [late, host, host][rank % 3]).env(|rank| [uneven_hosts(rank), kernel_copy("on")].concat()).in_any_order(),
+    on_uneven_hosts_with_late_devices [all, compression]: Setup::new(|rank, _| [late, host, host][rank % 3]).env(|rank| [uneven_hosts(rank), kernel_copy("on")].concat()).in_any_order(),
 }
 
 #[cfg(feature = "mpi")]

@@ -83,6 +83,18 @@ macro_rules! for_each_setup {
             a_neighbour_s_death_is_named
         );
     };
+    // For ranks on several hosts.
+    (@compression $marks:tt $setup:expr) => {
+        for_each_setup!(@tests $marks $setup; compression:
+            compressed_results_keep_their_bound_and_are_the_same_on_every_rank
+        );
+    };
+    (@choice_of_compression $marks:tt $setup:expr) => {
+        for_each_setup!(@tests $marks $setup; compression:
+            only_long_calls_that_ask_are_compressed,
+            ranks_that_disagree_about_compression_are_named
+        );
+    };
     (@failures $marks:tt $setup:expr) => {
         for_each_setup!(@tests $marks $setup; failures:
             disagreements_are_named,

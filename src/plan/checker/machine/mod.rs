@@ -1,5 +1,6 @@
 //! What each step does: the symbolic twin of the host executor.
 
+mod compression;
 mod exchanges;
 mod transfers;
 
@@ -69,6 +70,16 @@ impl<'a> Turn<'a> {
                 self.reduce(&operands[sources.clone()], to, bytes, wide)?
             }
             Step::Convert { from, to, bytes, widens } => self.convert(from, to, bytes, widens)?,
+            Step::Compress { from, to, bytes, wide, compression } => {
+                self.compress((from, to), bytes, wide, compression)?
+            }
+            Step::Decompress { from, to, bytes, compression } => {
+                self.decompress(None, &[from], (to, bytes), compression)?
+            }
+            Step::ReduceCompressed { ref sources, to, bytes, wide, compression } => {
+                let sources = &operands[sources.clone()];
+                self.decompress(Some((sources[0], wide)), &sources[1..], (to, bytes), compression)?
+            }
             Step::CopyAll { message, offset, origin, bytes } => {
                 for rank in (0..task.size).filter(|&rank| rank != own) {
                     self.copy(
@@ -146,9 +157,7 @@ impl<'a> Turn<'a> {
         let (times, over, wrap): (_, _, fn(_) -> _) =
             if widens { (growth, 1, Term::Widened) } else { (1, growth, Term::Narrowed) };
         let (source, destination) = (self.source(from, bytes * over)?, self.destination(to, bytes * times)?);
-        let is_before = |first: Address, bytes, second: Address| first.offset + bytes <= second.offset;
-        let is_apart =
-            is_before(source, bytes * over, destination) || is_before(destination, bytes * times, source);
+        let is_apart = are_apart((source, bytes * over), (destination, bytes * times));
         require!(is_apart, Overlap, "a conversion overlaps itself");
         let (mut results, mut start) = (Vec::new(), 0);
         for Run { bytes, content } in self.load(source, bytes * over) {
@@ -220,6 +229,11 @@ impl<'a> Turn<'a> {
     fn script(&self) -> &'a Script {
         &self.scripts[self.rank]
     }
+}
+
+/// For two ranges of one rank's buffers.
+fn are_apart((first, bytes): (Address, usize), (second, more): (Address, usize)) -> bool {
+    first.offset + bytes <= second.offset || second.offset + more <= first.offset
 }
 
 pub fn buffer(owner: Actor, offset: usize) -> Address {

@@ -1,6 +1,7 @@
 //! Broken algorithms fail, each for the right reason.
 
 mod across_hosts;
+mod compressed;
 mod one_host;
 
 use super::case::Case;

@@ -13,7 +13,7 @@ use crate::plan::checker::script::{self, Script, preview};
 use crate::plan::{Hosts, Kind, Link, Machine, Operand, Step, Steps, Task, Topology, host, network};
 
 /// Every way to put `size` ranks on two hosts or more.
-fn every_layout(size: usize) -> Vec<Vec<usize>> {
+pub fn every_layout(size: usize) -> Vec<Vec<usize>> {
     let mut layouts = vec![vec![0]];
     for _ in 1..size {
         let extend = |labels: &Vec<usize>| {
@@ -170,35 +170,43 @@ fn the_network_stage_alone_has_the_same_transfers_and_keeps_to_its_slice() {
     let (rng, mut checked) = (&mut Rng::with_seed(0), 0);
     let case = Case::across(Kind::AllReduce, &[0, 1, 2, 0, 1, 2, 2], Capacity::MIN_SLOT, false);
     for subject in case.with_each_op().iter().flat_map(Case::with_each_composition) {
-        let case = at_some_count(&subject, rng);
-        for Script { task, plan, steps: whole, neighbours, .. } in script::write(&case, 0).unwrap() {
-            let Some(slice) = plan.slice_per_rank(&task) else { continue };
-            let (task, mut alone) = (Task { is_network_only: true, ..task }, Steps::default());
-            (0..plan.rounds()).for_each(|round| plan.write(&task, round, &mut alone));
-            let is_transfer =
-                |step: &&Step| matches!(step, Step::Send { .. } | Step::Recv { .. } | Step::Await(_));
-            assert!(alone.all.iter().filter(is_transfer).eq(whole.iter().filter(is_transfer)), "{case}");
-
-            let start = slice * neighbours.binary_search(&task.rank).unwrap();
-            let is_own = |operand, bytes| match operand {
-                Operand::Output(offset) => start <= offset && offset + bytes <= start + slice,
-                _ => matches!(operand, Operand::Scratch(_)),
-            };
-            let keeps_to_slice = |step: &Step| match *step {
-                Step::Send { from: operand, bytes, .. } | Step::Recv { to: operand, bytes, .. } => {
-                    is_own(operand, bytes)
-                }
-                Step::Copy { from, to, bytes } | Step::Convert { from, to, bytes, .. } => {
-                    is_own(from, bytes) && is_own(to, bytes)
-                }
-                Step::Reduce { ref sources, to, bytes, .. } => {
-                    alone.operands[sources.clone()].iter().chain([&to]).all(|&operand| is_own(operand, bytes))
-                }
-                _ => matches!(step, Step::Await(_)),
-            };
-            assert!(alone.all.iter().all(keeps_to_slice), "{case}");
-            checked += 1;
-        }
+        checked += check_network_stage_alone(&at_some_count(&subject, rng));
     }
     assert!(checked > 50, "{checked}");
+}
+
+/// Returns how many of the ranks can leave the stages inside their hosts to a device.
+pub fn check_network_stage_alone(case: &Case) -> usize {
+    let mut checked = 0;
+    for Script { task, plan, steps: whole, neighbours, .. } in script::write(case, 0).unwrap() {
+        let Some(slice) = plan.slice_per_rank(&task) else { continue };
+        let (task, mut alone) = (Task { is_network_only: true, ..task }, Steps::default());
+        (0..plan.rounds()).for_each(|round| plan.write(&task, round, &mut alone));
+        let is_transfer =
+            |step: &&Step| matches!(step, Step::Send { .. } | Step::Recv { .. } | Step::Await(_));
+        assert!(alone.all.iter().filter(is_transfer).eq(whole.iter().filter(is_transfer)), "{case}");
+
+        let start = slice * neighbours.binary_search(&task.rank).unwrap();
+        let is_own = |operand, bytes| match operand {
+            Operand::Output(offset) => start <= offset && offset + bytes <= start + slice,
+            _ => matches!(operand, Operand::Scratch(_)),
+        };
+        let keeps_to_slice = |step: &Step| match *step {
+            Step::Send { from: operand, bytes, .. } | Step::Recv { to: operand, bytes, .. } => {
+                is_own(operand, bytes)
+            }
+            Step::Copy { from, to, bytes }
+            | Step::Convert { from, to, bytes, .. }
+            | Step::Compress { from, to, bytes, .. }
+            | Step::Decompress { from, to, bytes, .. } => is_own(from, bytes) && is_own(to, bytes),
+            Step::Reduce { ref sources, to, bytes, .. }
+            | Step::ReduceCompressed { ref sources, to, bytes, .. } => {
+                alone.operands[sources.clone()].iter().chain([&to]).all(|&operand| is_own(operand, bytes))
+            }
+            _ => matches!(step, Step::Await(_) | Step::Flush),
+        };
+        assert!(alone.all.iter().all(keeps_to_slice), "{case}");
+        checked += 1;
+    }
+    checked
 }

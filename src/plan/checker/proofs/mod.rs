@@ -1,6 +1,7 @@
 //! The production algorithms pass.
 
 mod across_hosts;
+mod compressed;
 mod limits;
 mod one_host;
 

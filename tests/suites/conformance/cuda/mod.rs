@@ -36,7 +36,7 @@ for_each_setup! {
     #[ignore = "needs an NVIDIA GPU"]
     in_windows [kernels, graphs]: on_gpu(|_, _| registered).only_at(&[3]),
     #[ignore = "needs an NVIDIA GPU"]
-    on_uneven_hosts [kernels, graphs]: on_gpu(|_, _| plain).only_at(&[3]).env(uneven_hosts).in_any_order(),
+    on_uneven_hosts [kernels, graphs, compression]: on_gpu(|_, _| plain).only_at(&[3]).env(uneven_hosts).in_any_order(),
     #[ignore = "needs an NVIDIA GPU"]
     on_two_hosts [host_stages]: on_gpu(|_, _| plain).env(|rank| on_host_number(rank % 2)).in_any_order(),
     #[ignore = "needs an NVIDIA GPU"]

@@ -29,7 +29,7 @@ for_each_setup! {
     #[ignore = "needs a Level Zero driver"]
     as_threads [kernels]: on_gpus(in_turn).only_at(&[2, 3]).as_threads(),
     #[ignore = "needs a Level Zero driver"]
-    on_uneven_hosts [kernels, graphs]: on_gpus(in_turn).only_at(&[3]).env(uneven_hosts).in_any_order(),
+    on_uneven_hosts [kernels, graphs, compression]: on_gpus(in_turn).only_at(&[3]).env(uneven_hosts).in_any_order(),
     #[ignore = "needs a Level Zero driver"]
     on_two_hosts [host_stages]: on_gpus(in_turn).env(|rank| on_host_number(rank % 2)).in_any_order(),
     #[ignore = "needs a Level Zero driver"]

@@ -28,6 +28,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--batch", type=int, default=2, help="sequences in a step, on each rank")
     parser.add_argument("--length", type=int, default=64, help="tokens in a sequence")
+    parser.add_argument("--compression", help="for oxccl between hosts: off, bf16 or int8")
     parser.add_argument("--save", type=Path, help="a folder for the result")
     options = parser.parse_args()
     if min(options.steps, options.batch, options.length - 1) < 1:
@@ -37,7 +38,8 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    dist.init_process_group(options.backend)
+    settings = {"compression": options.compression} if options.compression else None
+    dist.init_process_group(options.backend, pg_options=settings)
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(rank)
 

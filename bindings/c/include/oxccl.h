@@ -23,6 +23,14 @@ extern "C" {
 #define oxcclOr ((onecclRedOp_t)0x101)
 #define oxcclXor ((onecclRedOp_t)0x102)
 
+/* Sums and averages that say what a long call on floats sends between hosts, whatever OXCCL_COMPRESSION is. */
+#define oxcclSumUncompressed ((onecclRedOp_t)0x110)
+#define oxcclSumAsBf16 ((onecclRedOp_t)0x111)
+#define oxcclSumAsInt8 ((onecclRedOp_t)0x112)
+#define oxcclAvgUncompressed ((onecclRedOp_t)0x120)
+#define oxcclAvgAsBf16 ((onecclRedOp_t)0x121)
+#define oxcclAvgAsInt8 ((onecclRedOp_t)0x122)
+
 /* oxccl's own version, as a static string such as "1.2.3". */
 const char *oxcclGetVersionString(void);
 

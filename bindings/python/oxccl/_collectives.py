@@ -18,8 +18,14 @@ class PreMulSum(NamedTuple):
     scalar: float
 
 
+class _Compressed(NamedTuple):
+    op: object
+    compression: object
+
+
 Array: TypeAlias = _Buffer | _DLPack
 Op: TypeAlias = Literal["sum", "prod", "min", "max", "avg", "and", "or", "xor"] | PreMulSum
+Compression: TypeAlias = Literal["off", "bf16", "int8"] | None
 Counts: TypeAlias = Iterable[SupportsIndex] | None
 
 Result = TypeVar("Result")
@@ -30,24 +36,53 @@ class Collectives(Generic[Result]):
 
     A block is what one rank sends to one other, and blocks lie in rank order. They are equal, unless
     every rank passes counts: the elements in each. Without `out`, a call works in place.
+
+    `compression` says what a long sum or average of floats sends between hosts, in place of the setting.
     """
 
     def __init__(self, call: Callable[..., Result]) -> None:
         self._call = call
 
-    def all_reduce(self, array: Array, op: Op = "sum", *, out: Array | None = None) -> Result:
+    def all_reduce(
+        self, array: Array, op: Op = "sum", *, out: Array | None = None, compression: Compression = None
+    ) -> Result:
         """Gives every rank the reduction of all arrays."""
-        return self._call("all_reduce", array, out, op)
+        return self._call(
+            "all_reduce", array, out, op if compression is None else _Compressed(op, compression)
+        )
 
-    def reduce(self, array: Array, op: Op = "sum", *, root: int, out: Array | None = None) -> Result:
+    def reduce(
+        self,
+        array: Array,
+        op: Op = "sum",
+        *,
+        root: int,
+        out: Array | None = None,
+        compression: Compression = None,
+    ) -> Result:
         """Gives `root` the reduction of all arrays."""
-        return self._call("reduce", array, out, op, root)
+        return self._call(
+            "reduce", array, out, op if compression is None else _Compressed(op, compression), root
+        )
 
     def reduce_scatter(
-        self, array: Array, op: Op = "sum", *, out: Array | None = None, counts: Counts = None
+        self,
+        array: Array,
+        op: Op = "sum",
+        *,
+        out: Array | None = None,
+        counts: Counts = None,
+        compression: Compression = None,
     ) -> Result:
         """Gives rank i the reduction of every block i. In place, that replaces its own block."""
-        return self._call("reduce_scatter", array, out, op, None, counts)
+        return self._call(
+            "reduce_scatter",
+            array,
+            out,
+            op if compression is None else _Compressed(op, compression),
+            None,
+            counts,
+        )
 
     def all_gather(self, array: Array, *, out: Array | None = None, counts: Counts = None) -> Result:
         """Gives every rank all blocks. In place, `array` has room for them all, and holds this rank's."""

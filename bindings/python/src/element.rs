@@ -8,7 +8,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
-use crate::error::invalid;
+use crate::error::{invalid, raise};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Element {
@@ -86,11 +86,15 @@ impl Element {
         if matches!(self, Self::Complex(_)) { 2 } else { 1 }
     }
 
-    /// The core's op that does what `op`, a name or a `PreMulSum`, means for these elements.
+    /// The core's op that does what `op`, a name, a `PreMulSum` or a `_Compressed`, means for these elements.
     pub fn op(self, op: &Bound<'_, PyAny>) -> PyResult<Op> {
         let op = match op.cast::<PyString>() {
             Ok(name) => named_op(name.to_str()?),
-            Err(_) => op.getattr_opt("scalar")?.map(|scalar| self.scaled_sum(&scalar)).transpose()?,
+            Err(_) if let Some(scalar) = op.getattr_opt("scalar")? => Some(self.scaled_sum(&scalar)?),
+            Err(_) if let Some(compression) = op.getattr_opt("compression")? => {
+                return compressed(self.op(&op.getattr("op")?)?, &compression);
+            }
+            Err(_) => None,
         }
         .ok_or_else(|| {
             invalid(format!(
@@ -132,6 +136,15 @@ impl Element {
             }
         };
         Ok(Op::PreMulSum(scalar))
+    }
+}
+
+fn compressed(op: Op, compression: &Bound<'_, PyAny>) -> PyResult<Op> {
+    let compression = compression.str()?.to_str()?.parse().map_err(raise)?;
+    match op {
+        Op::Sum => Ok(Op::CompressedSum(compression)),
+        Op::Average => Ok(Op::CompressedAverage(compression)),
+        _ => Err(invalid(format!("a call's compression is for sum and avg, not for {}", op.kind()))),
     }
 }
 

@@ -32,6 +32,24 @@ static void short_integers_and_bits(onecclComm_t comm, int rank) {
     CHECK(out == 0x000a);
 }
 
+/* A transport that is named carries all traffic. A third is no bf16, and is no level beside a 1000. */
+static void compressed_ops(onecclComm_t local, int rank) {
+    enum { COUNT = 1 << 14 };
+    static float values[COUNT];
+    const char *const settings[] = {"OXCCL_TRANSPORT=tcp", "OXCCL_COMPRESSION=int8", NULL};
+    const onecclRedOp_t ops[] = {onecclSum,     oxcclSumUncompressed, oxcclSumAsBf16, oxcclSumAsInt8,
+                                 oxcclAvgAsInt8, oxcclAvgUncompressed, oxcclAvgAsBf16};
+    const float sums[] = {0, 2.f / 3, 171.f / 256, 0, 0, 1.f / 3, 171.f / 512};
+    onecclComm_t comm;
+    OK(oxcclCommSplitWith(local, 0, rank, &comm, settings));
+    EACH(op, 7) {
+        EACH(i, COUNT) values[i] = i % 2 ? 1000 : 1.f / 3;
+        OK(onecclAllReduce(values, values, COUNT, onecclFloat, ops[op], comm, NULL));
+        CHECK(values[0] == sums[op] && values[1] == (op < 4 ? 2000 : 1000));
+    }
+    OK(onecclCommDestroy(comm));
+}
+
 static void requests(void) {
     onecclComm_t comms[2];
     oxcclRequest_t request;
@@ -77,6 +95,7 @@ int main(void) {
     CHECK(!strcmp(oxcclGetVersionString(), OXCCL_VERSION_STRING));
     on_ranks(3, gathers_and_uneven_blocks);
     on_ranks(2, short_integers_and_bits);
+    on_ranks(2, compressed_ops);
     on_ranks(2, finalize_waits);
     requests();
     OK(oxcclCommInitFromEnv(&alone));

@@ -88,6 +88,10 @@ impl Paths {
 
 impl State {
     pub(super) fn learn_paths(&mut self, id: u64, body: &[u8]) {
+        // With one interface, this node keeps no copies for a failover, so another path would only be one more to fail.
+        if self.other_listeners.is_empty() {
+            return;
+        }
         let Some(paths) = self.sessions.get(id).and_then(|session| session.paths.as_mut()) else { return };
         let Ok(addresses) = bytemuck::try_cast_slice::<_, WireAddress>(body) else { return };
         for address in addresses.iter().take(MAX_FLOWS).map(|&address| SocketAddr::from(address)) {

@@ -22,8 +22,13 @@ pub fn ptx() -> Vec<u8> {
 
 /// SPIR-V 1.2, which needs no `f64`. Its kernels follow addresses that they find in memory.
 pub fn spirv() -> Vec<u32> {
-    let mut words = vec![0; SPIRV_BYTES / size_of::<u32>()];
-    inflate(include_bytes!(concat!(env!("OUT_DIR"), "/kernels.spv")), bytemuck::cast_slice_mut(&mut words));
+    inflate_spirv(include_bytes!(concat!(env!("OUT_DIR"), "/kernels.spv")), SPIRV_BYTES)
+}
+
+/// A module of so many `bytes`.
+pub fn inflate_spirv(deflated: &[u8], bytes: usize) -> Vec<u32> {
+    let mut words = vec![0; bytes / size_of::<u32>()];
+    inflate(deflated, bytemuck::cast_slice_mut(&mut words));
     words
 }
 

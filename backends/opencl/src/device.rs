@@ -4,11 +4,10 @@ use std::ffi::c_void;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::scheduler::{Arithmetic, Gpu};
-use opencl3::device::{CL_DEVICE_TYPE_ALL, get_device_ids};
-use opencl3::error_codes::CL_PLATFORM_NOT_FOUND_KHR;
-use opencl3::platform::platform::get_platform_ids;
+use opencl_sys::CL_PLATFORM_NOT_FOUND_KHR;
 use oxccl_backend::{Result, error};
 
+use crate::api;
 use crate::driver::OpenCl;
 use crate::handle::StatusExt;
 
@@ -112,14 +111,15 @@ impl Device {
 }
 
 fn list() -> Result<Vec<Device>> {
-    let platforms = match get_platform_ids() {
+    let platforms = match api::platforms() {
         Err(CL_PLATFORM_NOT_FOUND_KHR) => Vec::new(),
         platforms => platforms.context("clGetPlatformIDs")?,
     };
     let (mut devices, mut cpus, mut refusal) = (Vec::new(), Vec::new(), None);
     for platform in platforms {
         // A driver for hardware that is not here must not hide the others.
-        for id in get_device_ids(platform, CL_DEVICE_TYPE_ALL).unwrap_or_default() {
+        // SAFETY: platforms are always alive.
+        for id in unsafe { api::devices(platform) }.unwrap_or_default() {
             // SAFETY: a platform's own devices are always alive.
             match unsafe { OpenCl::new(None, id) } {
                 Ok(driver) if driver.properties.is_cpu => cpus.push(Device::new(driver)),

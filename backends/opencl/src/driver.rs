@@ -4,11 +4,10 @@ use std::ptr;
 use std::sync::{Arc, OnceLock};
 
 use crate::scheduler::{Arithmetic, Driver, Engines, Location, Module};
-use opencl3::context::context::{create_context, release_context, retain_context};
-use opencl3::device::{release_device, retain_device};
-use opencl3::types::{cl_context, cl_device_id};
+use opencl_sys::{cl_context, cl_device_id};
 use oxccl_backend::{DeviceMemory, Identity, MemoryKind, Region, Result};
 
+use crate::api::{create_context, release_context, release_device, retain_context, retain_device};
 use crate::engines::Queues;
 use crate::handle::{Handle, StatusExt};
 use crate::memory::Memory;
@@ -58,10 +57,9 @@ impl OpenCl {
 
     pub fn memory(&self) -> Result<&Arc<Memory>> {
         let memory = self.memory.get_or_init(|| {
-            let context = create_context(&[self.id()], ptr::null(), None, ptr::null_mut())
-                .context("clCreateContext")?;
-            // SAFETY: the context is ours, and was made for the device.
+            // SAFETY: the device is alive, and the context is ours and is made for it.
             unsafe {
+                let context = create_context(self.id()).context("clCreateContext")?;
                 Memory::new(Handle::new(context, release_context), retain(self.id())?, &self.properties)
             }
         });

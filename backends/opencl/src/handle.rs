@@ -1,19 +1,15 @@
 //! Owned OpenCL objects, and errors that name the call.
 
 use std::ffi::c_void;
-use std::ptr;
 
 use bytemuck::Pod;
-use opencl3::command_queue::{create_command_queue_with_properties, release_command_queue};
-use opencl3::error_codes::{
-    CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_HOST_MEMORY, DLOPEN_RUNTIME_LOAD_FAILED, error_text,
+use opencl_sys::{
+    CL_COMPLETE, CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_HOST_MEMORY, cl_context, cl_device_id, cl_event,
+    cl_int,
 };
-use opencl3::event::{CL_COMPLETE, CL_EVENT_COMMAND_EXECUTION_STATUS, get_event_info};
-use opencl3::types::{cl_context, cl_device_id, cl_event, cl_int};
 use oxccl_backend::{Error, Result, error};
 
-/// What a call to OpenCL gives.
-pub type Status<T = ()> = std::result::Result<T, cl_int>;
+use crate::api::{self, Status};
 
 pub trait StatusExt<T> {
     /// Turns a failure into an error that names `call`.
@@ -29,16 +25,18 @@ impl<T> StatusExt<T> for Status<T> {
 #[cold]
 #[inline(never)]
 fn failure(call: &str, code: cl_int) -> Error {
+    let name = api::name_of(code).unwrap_or("an error");
     match code {
-        DLOPEN_RUNTIME_LOAD_FAILED => error!(
+        api::NO_LOADER => error!(
             Device,
             "cannot load libOpenCL.so.1: install an OpenCL loader (such as the package ocl-icd-libopencl1) \
              and the device's OpenCL driver"
         ),
+        api::NO_FUNCTION => error!(Device, "{call} is missing: libOpenCL.so.1 is older than OpenCL 2.1"),
         CL_MEM_OBJECT_ALLOCATION_FAILURE | CL_OUT_OF_HOST_MEMORY => {
-            error!(OutOfMemory, "{call} failed: {}", error_text(code))
+            error!(OutOfMemory, "{call} failed: {name}")
         }
-        _ => error!(Device, "{call} failed: {} ({code})", error_text(code)),
+        _ => error!(Device, "{call} failed: {name} ({code})"),
     }
 }
 
@@ -77,8 +75,8 @@ impl Handle {
     pub unsafe fn queue(context: cl_context, device: cl_device_id) -> Result<Self> {
         // SAFETY: the caller vouches for both, and the new reference is ours.
         unsafe {
-            let queue = create_command_queue_with_properties(context, device, ptr::null());
-            Ok(Self::new(queue.context("clCreateCommandQueueWithProperties")?, release_command_queue))
+            let queue = api::create_queue(context, device);
+            Ok(Self::new(queue.context("clCreateCommandQueueWithProperties")?, api::release_queue))
         }
     }
 
@@ -95,7 +93,11 @@ impl Drop for Handle {
 }
 
 /// Whether the command of `event` has finished. If it has failed, the error calls it `what`.
-pub fn is_complete(event: cl_event, what: &str) -> Result<bool> {
-    let status = get_event_info(event, CL_EVENT_COMMAND_EXECUTION_STATUS).context("clGetEventInfo")?.to_int();
+///
+/// # Safety
+/// The event is alive.
+pub unsafe fn is_complete(event: cl_event, what: &str) -> Result<bool> {
+    // SAFETY: guaranteed by the caller.
+    let status = unsafe { api::event_status(event) }.context("clGetEventInfo")?;
     if status < 0 { Err(failure(what, status)) } else { Ok(status == CL_COMPLETE) }
 }

@@ -2,6 +2,7 @@
 //!
 //! `libOpenCL.so.1` is opened when a device is first asked for.
 
+mod api;
 mod device;
 mod driver;
 mod engines;

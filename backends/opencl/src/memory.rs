@@ -5,17 +5,15 @@ use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::scheduler::Location;
-use opencl3::command_queue::{CL_BLOCKING, enqueue_map_buffer, enqueue_unmap_mem_object};
-use opencl3::error_codes::{CL_INVALID_BUFFER_SIZE, CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_RESOURCES};
-use opencl3::event::{release_event, wait_for_events};
-use opencl3::memory::{
-    CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_WRITE, CL_MEM_SVM_FINE_GRAIN_BUFFER,
-    CL_MEM_USE_HOST_PTR, create_buffer, release_mem_object, svm_alloc, svm_free,
+use opencl_sys::{
+    CL_INVALID_BUFFER_SIZE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_MEM_READ_WRITE,
+    CL_MEM_SVM_FINE_GRAIN_BUFFER, CL_MEM_USE_HOST_PTR, CL_OUT_OF_RESOURCES, cl_context, cl_device_id,
+    cl_mem_flags, cl_uint,
 };
-use opencl3::types::{cl_context, cl_device_id, cl_mem_flags, cl_uint};
 use oxccl_backend::{MemoryKind, Region, Result, error};
 
-use crate::handle::{Handle, Status, StatusExt};
+use crate::api::{self, Status};
+use crate::handle::{Handle, StatusExt};
 use crate::properties::Properties;
 use crate::usm::Usm;
 
@@ -116,15 +114,13 @@ impl Memory {
         static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
         let _guard = ONE_AT_A_TIME.lock();
         // SAFETY: the context is alive.
-        let address = unsafe { svm_alloc(self.context(), CL_MEM_READ_WRITE | flags, bytes, ALIGNMENT) };
-        // `clSVMAlloc` returns no error code.
-        let address = address.map_err(|_| CL_MEM_OBJECT_ALLOCATION_FAILURE)?;
+        let address = unsafe { api::svm_alloc(self.context(), CL_MEM_READ_WRITE | flags, bytes, ALIGNMENT) }?;
         let free = |memory: &Self, address: *mut u8| {
             let _guard = ONE_AT_A_TIME.lock();
             // SAFETY: no work uses a region that is dropped.
-            _ = unsafe { svm_free(memory.context(), address.cast()) };
+            _ = unsafe { api::svm_free(memory.context(), address) };
         };
-        Ok(self.remember(address.cast(), bytes, Location::Device, free))
+        Ok(self.remember(address, bytes, Location::Device, free))
     }
 
     /// # Safety
@@ -132,41 +128,23 @@ impl Memory {
     unsafe fn buffer(&self, flags: cl_mem_flags, host: *mut u8, bytes: usize) -> Status<Handle> {
         // SAFETY: the caller vouches for the arguments, and the new reference is ours.
         unsafe {
-            let buffer = create_buffer(self.context(), CL_MEM_READ_WRITE | flags, bytes, host.cast())?;
-            Ok(Handle::new(buffer, release_mem_object))
+            let buffer = api::create_buffer(self.context(), CL_MEM_READ_WRITE | flags, bytes, host)?;
+            Ok(Handle::new(buffer, api::release_buffer))
         }
     }
 
     /// A buffer that stays mapped, which is how drivers without USM are asked for pinned memory.
     fn allocate_mapped(self: &Arc<Self>, bytes: usize) -> Status<Region> {
-        let (queue, access, mut address) = (self.queue.raw(), CL_MAP_READ | CL_MAP_WRITE, ptr::null_mut());
-        // SAFETY: the driver provides the memory, and the event is ours.
-        let buffer = unsafe {
+        // SAFETY: the driver provides the memory, and the queue is alive.
+        let (address, buffer) = unsafe {
             let buffer = self.buffer(CL_MEM_ALLOC_HOST_PTR, ptr::null_mut(), bytes)?;
-            let (raw, none) = (buffer.raw(), ptr::null());
-            release_event(enqueue_map_buffer(
-                queue,
-                raw,
-                CL_BLOCKING,
-                access,
-                0,
-                bytes,
-                &mut address,
-                0,
-                none,
-            )?)?;
-            buffer
+            (api::map(self.queue.raw(), buffer.raw(), bytes)?, buffer)
         };
-        // SAFETY: that is the mapping, and no work uses a region that is dropped.
-        let unmap = move |memory: &Self, address: *mut u8| unsafe {
-            if let Ok(event) =
-                enqueue_unmap_mem_object(memory.queue.raw(), buffer.raw(), address.cast(), 0, ptr::null())
-            {
-                _ = wait_for_events(&[event]);
-                _ = release_event(event);
-            }
+        let unmap = move |memory: &Self, address| {
+            // SAFETY: that is the mapping, and no work uses a region that is dropped.
+            _ = unsafe { api::unmap(memory.queue.raw(), buffer.raw(), address) }
         };
-        Ok(self.remember(address.cast(), bytes, Location::Host, unmap))
+        Ok(self.remember(address, bytes, Location::Host, unmap))
     }
 
     /// A region that is recorded as being at `location`. Dropping it removes the record, and calls `release`.

@@ -3,16 +3,15 @@
 use std::ptr;
 
 use crate::scheduler::Arithmetic;
-use opencl3::device::{
+use opencl_sys::{
     CL_DEVICE_DOUBLE_FP_CONFIG, CL_DEVICE_EXTENSIONS, CL_DEVICE_IL_VERSION, CL_DEVICE_NAME,
     CL_DEVICE_PLATFORM, CL_DEVICE_SINGLE_FP_CONFIG, CL_DEVICE_SVM_CAPABILITIES,
     CL_DEVICE_SVM_COARSE_GRAIN_BUFFER, CL_DEVICE_SVM_FINE_GRAIN_BUFFER, CL_DEVICE_TYPE, CL_DEVICE_TYPE_CPU,
-    CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT, CL_FP_DENORM, CL_FP_INF_NAN, CL_FP_ROUND_TO_NEAREST,
-    get_device_data,
+    CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT, CL_FP_DENORM, CL_FP_INF_NAN, CL_FP_ROUND_TO_NEAREST, cl_device_id,
 };
-use opencl3::types::cl_device_id;
 use oxccl_backend::{Result, error};
 
+use crate::api;
 use crate::handle::{text_of, value_of};
 use crate::usm::Usm;
 
@@ -28,9 +27,14 @@ pub struct Properties {
 
 impl Properties {
     /// Fails for a device that has neither USM nor SVM, since its memory has no addresses.
-    pub fn of(device: cl_device_id) -> Result<Self> {
-        let text = |parameter| text_of(get_device_data(device, parameter));
-        let bits = |parameter| value_of::<u64>(get_device_data(device, parameter));
+    ///
+    /// # Safety
+    /// `device` is alive.
+    pub unsafe fn of(device: cl_device_id) -> Result<Self> {
+        // SAFETY: guaranteed by the caller.
+        let info = |parameter| unsafe { api::device_info(device, parameter) };
+        let text = |parameter| text_of(info(parameter));
+        let bits = |parameter| value_of::<u64>(info(parameter));
         let has = |parameter, wanted| bits(parameter) & wanted == wanted;
 
         let name = text(CL_DEVICE_NAME);

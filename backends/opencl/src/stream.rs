@@ -4,14 +4,11 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 
-use opencl3::command_queue::{
-    CL_QUEUE_CONTEXT, CL_QUEUE_DEVICE, enqueue_barrier_with_wait_list, enqueue_marker_with_wait_list, finish,
-    flush, get_command_queue_data, release_command_queue, retain_command_queue,
-};
-use opencl3::event::{CL_COMPLETE, create_user_event, release_event, set_user_event_status};
+use opencl_sys::{CL_QUEUE_CONTEXT, CL_QUEUE_DEVICE};
 use oxccl_backend::{Hold, Result};
 
 use crate::Device;
+use crate::api::{self, release_event};
 use crate::handle::{Handle, StatusExt, is_complete, value_of};
 
 /// A `cl_command_queue`, in order or out of order.
@@ -32,13 +29,15 @@ impl Stream {
     /// # Safety
     /// The queue is alive.
     pub unsafe fn adopt(queue: *mut c_void) -> Result<Self> {
-        let ask =
-            |parameter| ptr::with_exposed_provenance_mut(value_of(get_command_queue_data(queue, parameter)));
+        let ask = |parameter| {
+            // SAFETY: the caller vouches for the queue.
+            ptr::with_exposed_provenance_mut(value_of(unsafe { api::queue_info(queue, parameter) }))
+        };
         // SAFETY: the caller vouches for the queue, which keeps its context and its device alive.
         let (queue, device) = unsafe {
-            retain_command_queue(queue).context("clRetainCommandQueue")?;
+            api::retain_queue(queue).context("clRetainCommandQueue")?;
             (
-                Handle::new(queue, release_command_queue),
+                Handle::new(queue, api::release_queue),
                 Device::adopt(ask(CL_QUEUE_CONTEXT), ask(CL_QUEUE_DEVICE))?,
             )
         };
@@ -53,7 +52,8 @@ impl Stream {
 
     /// Waits for everything in the queue.
     pub fn finish(&self) -> Result<()> {
-        finish(self.raw()).context("clFinish")
+        // SAFETY: the queue is alive.
+        unsafe { api::finish(self.raw()) }.context("clFinish")
     }
 }
 
@@ -67,14 +67,13 @@ unsafe impl oxccl_backend::Stream for Stream {
         let gate = HostEvent::new(&self.device)?;
         // SAFETY: the queue and the events are alive, and the new references are ours.
         let marker = unsafe {
-            // With no list, a marker waits for everything before it, even in an out-of-order queue.
-            let marker = enqueue_marker_with_wait_list(self.raw(), 0, ptr::null());
-            let marker = Handle::new(marker.context("clEnqueueMarkerWithWaitList")?, release_event);
-            let barrier = enqueue_barrier_with_wait_list(self.raw(), 2, [marker.raw(), gate.raw()].as_ptr());
-            drop(Handle::new(barrier.context("clEnqueueBarrierWithWaitList")?, release_event));
+            let marker = api::enqueue_marker(self.raw()).context("clEnqueueMarkerWithWaitList")?;
+            let marker = Handle::new(marker, release_event);
+            api::enqueue_barrier(self.raw(), &[marker.raw(), gate.raw()])
+                .context("clEnqueueBarrierWithWaitList")?;
+            api::flush(self.raw()).context("clFlush")?;
             marker
         };
-        flush(self.raw()).context("clFlush")?;
         Ok(Box::new(QueueHold { marker, _gate: gate }))
     }
 }
@@ -87,7 +86,8 @@ struct QueueHold {
 // SAFETY: the marker has completed only when all before it has, and the gate opens when this is dropped.
 unsafe impl Hold for QueueHold {
     fn is_reached(&self) -> Result<bool> {
-        is_complete(self.marker.raw(), "the work before the call in its OpenCL queue")
+        // SAFETY: the marker is ours.
+        unsafe { is_complete(self.marker.raw(), "the work before the call in its OpenCL queue") }
     }
 }
 
@@ -98,9 +98,11 @@ impl HostEvent {
     /// One in the context of `device`, whose kernels it loads first, since a queue is about to wait.
     pub fn new(device: &Device) -> Result<Self> {
         device.gpu.prepare()?;
-        let event = create_user_event(device.context()?).context("clCreateUserEvent")?;
-        // SAFETY: the new reference is ours.
-        Ok(Self(unsafe { Handle::new(event, release_event) }))
+        // SAFETY: the device keeps its context alive, and the new reference is ours.
+        unsafe {
+            let event = api::create_user_event(device.context()?).context("clCreateUserEvent")?;
+            Ok(Self(Handle::new(event, release_event)))
+        }
     }
 
     /// Its `cl_event`. Whoever keeps it must retain it.
@@ -112,6 +114,7 @@ impl HostEvent {
 impl Drop for HostEvent {
     fn drop(&mut self) {
         // Never with an error, which would make the queue and its context useless.
-        _ = set_user_event_status(self.raw(), CL_COMPLETE);
+        // SAFETY: the event is ours.
+        _ = unsafe { api::complete_user_event(self.raw()) };
     }
 }

@@ -1,18 +1,18 @@
 //! The functions of `cl_intel_unified_shared_memory`.
 //!
-//! `opencl3` looks for them in the loader, which has none: each platform hands out its own.
+//! The loader has none of them: each platform hands out its own.
 
 use std::ffi::{CStr, c_void};
 use std::{mem, ptr};
 
 use crate::scheduler::Location;
-use opencl3::command_queue::CL_NON_BLOCKING;
-use opencl3::types::{
-    cl_bool, cl_command_queue, cl_context, cl_device_id, cl_event, cl_int, cl_kernel, cl_platform_id, cl_uint,
+use opencl_sys::{
+    CL_NON_BLOCKING, cl_bool, cl_command_queue, cl_context, cl_device_id, cl_event, cl_int, cl_kernel,
+    cl_platform_id, cl_uint,
 };
 use oxccl_backend::MemoryKind;
 
-use crate::handle::Status;
+use crate::api::{self, Status, check};
 
 const ALLOC_TYPE: cl_uint = 0x419a;
 const ALLOC_DEVICE: cl_uint = 0x419d;
@@ -43,17 +43,16 @@ pub struct Usm {
     ) -> cl_int,
 }
 
-fn check(code: cl_int) -> Status {
-    if code == 0 { Ok(()) } else { Err(code) }
-}
-
 /// # Safety
 /// `F` is the type of the function called `name`.
 unsafe fn find<F>(platform: cl_platform_id, name: &CStr) -> Option<F> {
-    let loader = cl3::load_library().as_ref().ok()?;
-    let address = loader.clGetExtensionFunctionAddressForPlatform(platform, name.as_ptr())?;
-    // SAFETY: the caller vouches for the type.
-    (!address.is_null()).then(|| unsafe { mem::transmute_copy(&address) })
+    // SAFETY: platforms are always alive, and the caller vouches for the type.
+    unsafe {
+        api::extension(platform, name)
+            .ok()
+            .filter(|address| !address.is_null())
+            .map(|address| mem::transmute_copy(&address))
+    }
 }
 
 impl Usm {
@@ -140,13 +139,12 @@ impl Usm {
         queue: cl_command_queue,
         (source, destination): (*const u8, *mut u8),
         bytes: usize,
-        (waits, after): (cl_uint, *const cl_event),
+        after: &[cl_event],
     ) -> Status<cl_event> {
-        let mut event = ptr::null_mut();
+        let (waits, after) = api::wait_list(after);
         // SAFETY: guaranteed by the caller.
-        check(unsafe {
-            (self.copy)(queue, CL_NON_BLOCKING, destination, source, bytes, waits, after, &mut event)
-        })?;
-        Ok(event)
+        api::enqueued(|event| unsafe {
+            (self.copy)(queue, CL_NON_BLOCKING, destination, source, bytes, waits, after, event)
+        })
     }
 }

@@ -14,24 +14,29 @@ pub struct Module {
     pub source: &'static str,
     /// The compiler's options for `source`.
     pub options: &'static str,
-    /// SPIR-V 1.2 or older, aligned to its words.
-    pub spirv: &'static [u8],
+    /// SPIR-V 1.2 or older.
+    pub spirv: fn() -> Vec<u32>,
     /// The names of the kernels.
     pub kernels: &'static [&'static CStr],
 }
 
-#[repr(C, align(4))]
-struct Words<T: ?Sized>(T);
+/// A file of `kernels/`, which `build.rs` has deflated.
+macro_rules! spirv {
+    ($name:literal) => {
+        oxccl_gpu::inflate_spirv(
+            include_bytes!(concat!(env!("OUT_DIR"), "/", $name)),
+            const { include_bytes!(concat!("../../kernels/", $name)).len() },
+        )
+    };
+}
 
 static SOURCE: &str = include_str!("../../kernels/reduce.cl");
-static SPIRV: &Words<[u8]> = &Words(*include_bytes!("../../kernels/reduce.spv"));
-static SPIRV_F64: &Words<[u8]> = &Words(*include_bytes!("../../kernels/reduce_f64.spv"));
 
 static MODULES: [Module; 2] = [
     Module {
         source: SOURCE,
         options: "",
-        spirv: &SPIRV.0,
+        spirv: || spirv!("reduce.spv"),
         kernels: &[
             c"reduce_8",
             c"reduce_16",
@@ -43,7 +48,12 @@ static MODULES: [Module; 2] = [
             c"reduce_f32",
         ],
     },
-    Module { source: SOURCE, options: "-DF64", spirv: &SPIRV_F64.0, kernels: &[c"reduce_f64"] },
+    Module {
+        source: SOURCE,
+        options: "-DF64",
+        spirv: || spirv!("reduce_f64.spv"),
+        kernels: &[c"reduce_f64"],
+    },
 ];
 
 // Indices into the kernels above. The first four are the logarithms of their sizes.

@@ -43,10 +43,14 @@ pub(crate) enum Kind {
     Widen,
     /// The body lists where else the sender listens for data connections.
     Paths,
+    /// The node that dials uses the stripe whose serial is the value.
+    Adopt,
+    /// It has given that stripe up.
+    Discard,
 }
 
 impl Kind {
-    const ALL: [Self; 10] = [
+    const ALL: [Self; 12] = [
         Self::Open,
         Self::Accept,
         Self::Refuse,
@@ -57,6 +61,8 @@ impl Kind {
         Self::Retire,
         Self::Widen,
         Self::Paths,
+        Self::Adopt,
+        Self::Discard,
     ];
 }
 

@@ -170,7 +170,7 @@ mod tests {
 
     #[test]
     fn a_bad_control_frame_ends_the_session() {
-        for header in [[10_u32, 0, 0, 0, 0, 0], [4, u32::MAX, 0, 0, 0, 0]] {
+        for header in [[u32::MAX, 0, 0, 0, 0, 0], [4, u32::MAX, 0, 0, 0, 0]] {
             assert!(
                 session(false, true, &|_| bytemuck::bytes_of(&header).into())
                     .iter()

@@ -22,6 +22,8 @@ pub(crate) const MAGIC: [u8; 4] = *b"oxT2";
 pub(crate) struct NodeId {
     pub number: u64,
     pub listener: WireAddress,
+    /// A listener on another interface, for when the first does not answer. Its port is 0 if there is none.
+    pub fallback: WireAddress,
 }
 
 /// What peers need to open a channel to a [`Member`](crate::Member).

@@ -41,7 +41,6 @@ pub(super) struct PeerAddresses {
     /// From the first rank of a host, for its segment.
     ticket: Ticket,
     control: tcp::Address,
-    padding: [u8; 2],
     endpoints: [Candidate; MAX_CANDIDATES],
 }
 

@@ -26,7 +26,7 @@ fn every_call_works_and_so_do_a_split_and_a_shrink() {
         exercise(&comm);
         let half = comm.split(Some(rank.index as u32 % 2), 0).unwrap().unwrap();
         exercise_with(&half, &[5000]);
-        comm.barrier().unwrap();
+        rank.meet();
         if rank.index > 0 {
             comm.barrier().unwrap_err();
             exercise_with(&comm.shrink(Duration::from_secs(60)).unwrap().comm, &[5000]);

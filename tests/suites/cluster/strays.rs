@@ -11,7 +11,7 @@ const SILENT_CALLERS: usize = 80;
 
 /// What a listener must hang up on. The last is a hello with no proof, and data behind it.
 fn garbage() -> [Vec<u8>; 3] {
-    let hello = [&b"oxT2"[..], &[0; 160], &[7; 100]].concat();
+    let hello = [&b"oxT2"[..], &[0; 196], &[7; 100]].concat();
     [b"GET / HTTP/1.1\r\nHost: cluster\r\nUser-Agent: a health check\r\n\r\n".into(), vec![0xff; 5000], hello]
 }
 

@@ -1,6 +1,6 @@
 //! Long messages over several connections and interfaces.
 
-use oxccl::{Communicator, ErrorKind, Op};
+use oxccl::{Communicator, ErrorKind, Op, Operation};
 use oxccl_testkit::hosts::{Hosts, Plan};
 use oxccl_tests::process::{descriptors, limit_descriptors};
 use oxccl_tests::{Job, Rank, Running};
@@ -81,6 +81,22 @@ fn a_job_goes_on_when_either_network_fails() {
             assert!(warns(0) || warns(1));
         });
     }
+}
+
+/// With this many ranks, some have had no connection to each other before.
+#[test]
+#[ignore = "needs root"]
+fn ranks_connect_over_the_second_network_when_the_first_has_failed() {
+    let body = |rank: &Rank| {
+        let comm = rank.join_across();
+        rank.pause("joined");
+        let mut blocks = vec![rank.index as u32; rank.size];
+        comm.run(Operation::AllToAll, &mut blocks[..]).unwrap();
+        assert_eq!(blocks, Vec::from_iter(0..rank.size as u32));
+        rank.meet();
+    };
+    let job = job_with(&[0, 1, 0, 1, 0, 1, 0, 1], Plan::second_network).env("OXCCL_TRANSPORT", "tcp");
+    job.env("OXCCL_ALGO", "direct").supervise(body, |job| job.at("joined", || job.hosts().cut(1)));
 }
 
 #[test]

@@ -87,6 +87,14 @@ impl Flow {
         self.piece.is_some() || self.connection.has_backlog()
     }
 
+    fn stop_writing(&mut self) {
+        self.piece = None;
+        let socket = &self.connection.wire.socket;
+        let _ = shutdown(socket, Shutdown::Write);
+        let _ = sockopt::set_tcp_user_timeout(socket, 0);
+        socket.probe_each_second();
+    }
+
     fn sample(&self) -> Sample {
         let Wire { socket, written, .. } = &self.connection.wire;
         let (acknowledged, unsent) = (self.connection.wire.acknowledged(), socket.unsent());
@@ -196,17 +204,16 @@ impl Multiplexer {
         self.fail_receives_if_ended();
     }
 
-    /// With `can_fail_over`, this host has several interfaces.
+    /// With `can_fail_over`, both hosts have several interfaces.
     pub fn add_connection(&mut self, mut connection: Connection, serial: u32, can_fail_over: bool) {
         self.control.poller.unwatch(connection.as_fd());
         tune(&connection.wire.socket);
         if can_fail_over {
             connection.wire.allow_failover();
-            // The end that dials must notice a failure even if it only receives.
-            connection.wire.socket.probe_each_second();
+            watch_path(&connection.wire.socket);
         }
         let armed = EventFlags::empty();
-        self.flows.push(Flow {
+        let flow = self.flows.push_mut(Flow {
             connection,
             serial,
             path: 0,
@@ -215,6 +222,9 @@ impl Multiplexer {
             read_error: None,
             armed,
         });
+        if self.error.is_some() {
+            flow.stop_writing();
+        }
         self.number_paths();
         self.sleepers.wake_all();
         self.control.poller.tick_in(Duration::ZERO);
@@ -237,8 +247,7 @@ impl Multiplexer {
         [flow.connection.as_fd(), new.as_fd()]
             .into_iter()
             .for_each(|socket| self.control.poller.unwatch(socket));
-        let _ = sockopt::set_tcp_user_timeout(&new, 0);
-        new.probe_each_second();
+        watch_path(&new);
         flow.connection.wire.move_to(new);
         flow.armed = EventFlags::empty();
         self.number_paths();
@@ -308,13 +317,10 @@ impl Multiplexer {
     /// Fails all sends. Receives go on until the connections have ended.
     #[cold]
     pub fn end(&mut self, cause: Errno) {
+        self.is_forged |= cause == FORGED;
         if self.error.is_none() {
             self.error = Some(cause);
-            for flow in &mut self.flows {
-                flow.piece = None;
-                let _ = shutdown(&flow.connection, Shutdown::Write);
-                flow.connection.wire.socket.probe_each_second();
-            }
+            self.flows.iter_mut().for_each(Flow::stop_writing);
             for channel in self.sender.channels.select(&|_| true) {
                 self.sender.stop(channel, cause, &mut self.flows, &mut self.sleepers);
             }
@@ -418,7 +424,7 @@ impl Multiplexer {
             self.control.poller.tick_in(Duration::ZERO);
         }
         // The next send may take another connection.
-        self.sender.post(channel, transfer, has_more && self.flows.len() == 1);
+        self.sender.post(channel, transfer, has_more && self.sender.striping.width() == 1);
     }
 
     #[inline]
@@ -446,7 +452,6 @@ impl Multiplexer {
             {
                 flow.read_error = Some(cause);
                 self.end(cause);
-                self.is_forged |= cause == FORGED;
             }
         }
         self.has_news_on_stripes = false;
@@ -632,6 +637,12 @@ impl Multiplexer {
         }
         self.end(Errno::PIPE);
     }
+}
+
+/// Lets the end that dials notice a failure even if it only receives. It is for the host timeout to end the connection.
+fn watch_path(socket: &Socket) {
+    socket.probe_each_second();
+    let _ = sockopt::set_tcp_user_timeout(socket, i32::MAX as u32);
 }
 
 /// Leaves connections between hosts to the kernel and its administrator, who know the path.

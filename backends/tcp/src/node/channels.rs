@@ -245,6 +245,9 @@ impl State {
         match (kind, channel.map(|channel| (channel.member, channel.is_data, channel.request))) {
             (Kind::Open, _) => self.accept_channel(session_id, &body),
             (Kind::Widen, _) if session.paths.is_some() => self.widen(session_id, value as usize),
+            (Kind::Adopt | Kind::Discard, _) => {
+                self.settle_stripes(session_id, Some(value as u32), kind == Kind::Adopt)
+            }
             (Kind::Paths, _) => self.learn_paths(session_id, &body),
             (Kind::Retire, _) if value == Errno::TIMEDOUT.raw_os_error() as u64 => self.time_out(session_id),
             (Kind::Retire, _) => {

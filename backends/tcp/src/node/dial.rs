@@ -1,9 +1,9 @@
 //! Making a connection, as far as the peer's reply, with as many attempts as lost packets need.
 
-use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
 use bytemuck::bytes_of;
 use oxccl_backend::transport::Key;
@@ -11,6 +11,7 @@ use oxccl_os::net;
 use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, Result};
 
+use super::Options;
 use crate::connection::Connection;
 use crate::encryption::Initiator;
 use crate::handshake::{Hello, Reply};
@@ -25,8 +26,27 @@ const LONGEST_PATIENCE: Duration = Duration::from_secs(2);
 /// Fewer failures than this show nothing: the process may have been stopped, or have met another's lost packets.
 const TRIES: u32 = 3;
 
+/// For how long a connection that the session can do without is tried, and its reply awaited.
+const OPTIONAL: Duration = Duration::from_secs(1);
+const OPTIONAL_REPLY: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    /// A session's control connection, or its first for data.
+    Essential,
+    Stripe,
+    /// It takes over from the connection with this serial.
+    Replaces(u32),
+}
+
 pub(super) struct Dial {
+    /// That of this attempt.
     pub address: SocketAddr,
+    /// If there is a fallback, attempts go to it and to the peer's own address in turn.
+    other_address: Option<SocketAddr>,
+    /// During an attempt at the fallback, why the one before it has failed.
+    first_cause: Option<Errno>,
+    pub purpose: Purpose,
     pub hello: Hello,
     /// What the session's secret is derived from: the key of the hello, or the secret of an encrypted reply.
     pub key: Key,
@@ -45,16 +65,25 @@ pub(super) struct Dial {
 }
 
 impl Dial {
-    pub fn new(address: SocketAddr, hello: Hello, key: Key, encrypts: bool, host_timeout: Duration) -> Self {
+    pub fn new(
+        (address, fallback): (SocketAddr, Option<SocketAddr>),
+        hello: Hello,
+        key: Key,
+        purpose: Purpose,
+        &Options { encrypts, host_timeout, .. }: &Options,
+    ) -> Self {
         let offered = encrypts.then(|| Initiator::new(&hello.pre_shared_key(&key))).flatten();
         let (initiator, offer) = offered.unzip();
         Self {
             address,
+            other_address: fallback,
+            first_cause: None,
+            purpose,
             hello: Hello { offer: offer.unwrap_or(hello.offer), ..hello }.signed(&key),
             key,
             encrypts,
             initiator,
-            host_timeout,
+            host_timeout: if purpose == Purpose::Essential { host_timeout } else { OPTIONAL },
             started: Instant::now(),
             attempt: None,
             since: Instant::now(),
@@ -78,9 +107,24 @@ impl Dial {
         };
         let is_rejection =
             cause == Errno::HOSTUNREACH && !net::may_be_packet_loss(&cause.into(), self.since.elapsed());
-        self.rejections = if is_rejection { self.rejections + 1 } else { 0 };
         (self.attempt, self.has_sent_hello, self.since) = (None, false, Instant::now());
-        self.failures += 1;
+        // The fallback may lead to another host or to none, so only an acceptance counts there.
+        let cause = if let Some(first_cause) = self.first_cause.take() {
+            self.other_address.iter_mut().for_each(|other| mem::swap(other, &mut self.address));
+            first_cause
+        } else {
+            self.rejections = if is_rejection { self.rejections + 1 } else { 0 };
+            self.failures += 1;
+            if let (Some(other), Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH) =
+                (&mut self.other_address, cause)
+            {
+                mem::swap(other, &mut self.address);
+                self.first_cause = Some(cause);
+                poller.tick_in(PAUSE);
+                return Ok(None);
+            }
+            cause
+        };
         let may_pass = matches!(
             cause,
             Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::PIPE | Errno::CONNRESET | Errno::PROTO
@@ -118,7 +162,7 @@ impl Dial {
                 poller.tick_in(left);
                 return Ok(None);
             }
-            if self.hello.serial == 0 || self.hello.replaces > 0 {
+            if self.hello.serial == 0 {
                 net::keep_alive(&attempt.wire.socket, self.host_timeout).map_err(errno)?;
             }
             // A new socket has room for all of it.
@@ -128,11 +172,14 @@ impl Dial {
         }
         let Ok(reply) = bytemuck::try_pod_read_unaligned::<Reply>(attempt.peek(size_of::<Reply>(), 0)?)
         else {
+            if self.purpose != Purpose::Essential || self.first_cause.is_some() {
+                poller.tick_in(OPTIONAL_REPLY.checked_sub(self.since.elapsed()).ok_or(Errno::TIME)?);
+            }
             return Ok(None);
         };
         attempt.consume(size_of::<Reply>());
         match reply.status {
-            Reply::REFUSED => Ok(Some(reply)),
+            Reply::REFUSED if self.first_cause.is_none() => Ok(Some(reply)),
             Reply::EXHAUSTED => Err(Errno::MFILE),
             Reply::ACCEPTED if reply.is_signed(&self.key, &self.hello) => {
                 if self.encrypts {

@@ -5,6 +5,7 @@ mod dial;
 mod listener;
 mod paths;
 mod sessions;
+mod stripes;
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -12,6 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use bytemuck::Zeroable;
 use oxccl_backend::transport::Key;
 use oxccl_backend::{Result, error};
 use oxccl_os::net::{self, WireAddress};
@@ -126,12 +128,13 @@ impl Node {
         }
         let (control, address) = net::listen(ip, options.ports.clone())?;
         let (data, data_listener) = net::listen(ip, options.ports.clone())?;
-        let (id, poller) =
-            (NodeId { number: oxccl_os::random()?, listener: address.into() }, Arc::new(Poller::new()?));
         let port = data_listener.port();
         let others = options.other_ips.iter().filter_map(|&ip| net::listen(ip, Some(port..=port)).ok());
-        let (mut sockets, other_listeners): (Vec<_>, _) =
+        let (mut sockets, other_listeners): (Vec<_>, Vec<_>) =
             others.map(|(socket, at)| (socket, WireAddress::from(at))).unzip();
+        let fallback = other_listeners.first().copied().unwrap_or(WireAddress::zeroed());
+        let id = NodeId { number: oxccl_os::random()?, listener: address.into(), fallback };
+        let poller = Arc::new(Poller::new()?);
         sockets.extend([control, data]);
         let (members, channels, dials, sessions, to_wake) = Default::default();
         let mut state = State {

@@ -8,18 +8,12 @@ use std::time::{Duration, Instant};
 use oxccl_os::net::WireAddress;
 use oxccl_os::process::lock;
 use rustix::io::Errno;
-use rustix::process::{Resource, getrlimit};
 
 use super::State;
+use super::dial::Purpose;
 use crate::connection::Connection;
 use crate::control::Kind;
 use crate::data::MAX_FLOWS;
-
-/// Connections beyond each session's first may take this fraction of the process's descriptors.
-const DESCRIPTOR_SHARE: u64 = 8;
-
-/// How long a connection that the session can do without is dialled.
-const DIAL_LIMIT: Duration = Duration::from_secs(1);
 
 /// How often the connections of a session with several paths are checked.
 const CHECK: Duration = Duration::from_millis(500);
@@ -30,11 +24,13 @@ struct Path {
     is_unreachable: bool,
     /// Since when it is known not to work while another does.
     failed_at: Option<Instant>,
+    /// Since when some connection on it has had no answer.
+    silent_since: Option<Instant>,
 }
 
 impl Path {
     fn new(address: SocketAddr) -> Self {
-        Self { address, is_unreachable: false, failed_at: None }
+        Self { address, is_unreachable: false, failed_at: None, silent_since: None }
     }
 
     fn works(&self) -> bool {
@@ -47,7 +43,7 @@ pub(super) struct Paths {
     /// The first is the one that the peer was found at.
     all: Vec<Path>,
     /// The most data connections that either node has wanted.
-    width: usize,
+    pub width: usize,
     /// Counts dials, which take turns on the paths.
     turn: usize,
     checked_at: Instant,
@@ -75,7 +71,7 @@ impl Paths {
     }
 
     /// The next path other than `avoided`, and one that works if there is any.
-    fn next(&mut self, avoided: Option<IpAddr>) -> SocketAddr {
+    pub fn next(&mut self, avoided: Option<IpAddr>) -> SocketAddr {
         let mut paths: Vec<_> = self.all.iter().filter(|path| Some(path.address.ip()) != avoided).collect();
         let works = |path: &&Path| path.works();
         if paths.iter().any(works) {
@@ -88,11 +84,8 @@ impl Paths {
 
 impl State {
     pub(super) fn learn_paths(&mut self, id: u64, body: &[u8]) {
-        // With one interface, this node keeps no copies for a failover, so another path would only be one more to fail.
-        if self.other_listeners.is_empty() {
-            return;
-        }
-        let Some(paths) = self.sessions.get(id).and_then(|session| session.paths.as_mut()) else { return };
+        let session = self.sessions.get(id).filter(|session| session.can_fail_over);
+        let Some(paths) = session.and_then(|session| session.paths.as_mut()) else { return };
         let Ok(addresses) = bytemuck::try_cast_slice::<_, WireAddress>(body) else { return };
         for address in addresses.iter().take(MAX_FLOWS).map(|&address| SocketAddr::from(address)) {
             if paths.all.len() < MAX_FLOWS
@@ -102,33 +95,6 @@ impl State {
                 paths.all.push(Path::new(address));
                 self.poller.tick_in(CHECK);
             }
-        }
-    }
-
-    /// How many more data connections the node may have, beyond each session's first.
-    pub(super) fn spare_descriptors(&mut self) -> usize {
-        let allowed = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / DESCRIPTOR_SHARE;
-        let used = self.sessions.iter().map(|(_, session)| session.stripes).sum();
-        (allowed as usize).saturating_sub(used)
-    }
-
-    /// Brings the session's data connections up to `width`, or asks the peer to.
-    pub(super) fn widen(&mut self, id: u64, width: usize) {
-        for _ in 0..self.spare_descriptors().min(MAX_FLOWS) {
-            let Some(session) = self.sessions.get(id).filter(|session| session.is_usable()) else { return };
-            let Some(paths) = &mut session.paths else {
-                session.control.send(Kind::Widen, 0, width as u64, &[]);
-                return;
-            };
-            let data = lock(&session.data);
-            if !data.is_connected() || data.connections() >= width.min(MAX_FLOWS) {
-                return;
-            }
-            drop(data);
-            paths.width = paths.width.max(width);
-            let address = paths.next(None);
-            session.stripes += 1;
-            self.dial_data(id, address, None, DIAL_LIMIT);
         }
     }
 
@@ -144,9 +110,15 @@ impl State {
         let control = session.control.with_connection(|connection| connection.wire.path()).flatten();
         let connections: Vec<_> = lock(&session.data).paths().chain(control.map(|path| (0, path))).collect();
         let (name, mut moves) = (session.name, Vec::new());
+        for path in &mut paths.all {
+            let is_silent = connections.iter().any(|&(_, state)| state == (path.address.ip(), true));
+            path.silent_since = is_silent.then(|| path.silent_since.unwrap_or_else(Instant::now));
+        }
         for &(serial, (ip, _)) in &connections {
-            let failed_at = paths.get(ip).and_then(|path| path.failed_at);
-            if failed_at.is_some_and(|at| at.elapsed() > self.options.host_timeout) {
+            let Some(since) = paths.get(ip).and_then(|path| path.failed_at.or(path.silent_since)) else {
+                continue;
+            };
+            if since.elapsed() > self.options.host_timeout {
                 session.control.send(Kind::Retire, 0, Errno::TIMEDOUT.raw_os_error() as u64, &[]);
                 return self.time_out(id);
             }
@@ -154,13 +126,14 @@ impl State {
                 .dials
                 .iter()
                 .any(|(_, dial)| { dial.hello.session } == name && dial.hello.replaces == serial + 1);
-            if !is_moving && (failed_at.is_some() || connections.iter().any(|&(_, path)| path == (ip, true)))
-            {
+            if !is_moving {
                 moves.push((serial, paths.next(Some(ip))));
             }
         }
         moves.retain(|&(serial, _)| session.can_move(serial));
-        moves.into_iter().for_each(|(serial, address)| self.dial_data(id, address, Some(serial), DIAL_LIMIT));
+        moves
+            .into_iter()
+            .for_each(|(serial, address)| self.dial_data(id, address, Purpose::Replaces(serial)));
     }
 
     /// The peer has moved its end of the connection with this serial to `new`.
@@ -185,6 +158,7 @@ impl State {
     /// Ends a session of which a data connection has been cut off, and could not move.
     pub(super) fn time_out(&mut self, id: u64) {
         self.sessions.get(id).into_iter().for_each(|session| lock(&session.data).time_out());
+        self.settle_stripes(id, None, false);
         self.retire(id, Errno::TIMEDOUT);
     }
 }

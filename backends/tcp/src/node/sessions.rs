@@ -13,12 +13,12 @@ use oxccl_os::net;
 use oxccl_os::process::lock;
 use rustix::io::{Errno, Result};
 
-use super::dial::{Dial, errno};
+use super::dial::{Dial, Purpose, errno};
 use super::paths::Paths;
 use super::{State, member_id};
 use crate::connection::Connection;
 use crate::control::{ControlConnection, Kind};
-use crate::data::{MAX_FLOWS, Multiplexer};
+use crate::data::Multiplexer;
 use crate::encryption;
 use crate::handshake::{Address, Hello, MAGIC, NodeId, Reply};
 
@@ -33,13 +33,17 @@ pub(super) struct Session {
     /// Where the peer listens for data connections, if it is for this node to dial them.
     pub paths: Option<Paths>,
     /// Those of its data connections so far.
-    serials: Vec<u32>,
+    pub serials: Vec<u32>,
     pub control: Arc<ControlConnection>,
     pub data: Arc<Mutex<Multiplexer>>,
     /// How many channels use it.
     pub channels: usize,
-    /// How many data connections it has beyond the first, with those that are being dialled.
+    /// How many data connections it has beyond the first, with those that are being dialled or are unsettled.
     pub stripes: usize,
+    /// The stripes that this node has accepted, and the peer has yet to adopt or discard, each with its serial.
+    pub unsettled: Vec<(u32, Connection)>,
+    /// Both hosts have several interfaces.
+    pub can_fail_over: bool,
     started: Instant,
 }
 
@@ -81,7 +85,7 @@ impl State {
     pub(super) fn dial_control(&mut self, to: Address, key: Key) {
         let Ok(session) = oxccl_os::random() else { return self.fail_unsent(to.node, None, Errno::IO) };
         let hello = Hello { magic: MAGIC, from: self.id, to, session, ..Hello::zeroed() };
-        self.start_dial(to.node.listener.seen_from(self.options.ip), hello, key, self.options.host_timeout);
+        self.start_dial(to.node.listener.seen_from(self.options.ip), hello, key, Purpose::Essential);
     }
 
     /// Gives the session a data connection, if it has none and this node is the one to dial.
@@ -90,18 +94,17 @@ impl State {
         if let Some(address) =
             session.paths.as_ref().map(Paths::first).filter(|_| lock(&session.data).connections() == 0)
         {
-            self.dial_data(id, address, None, self.options.host_timeout);
+            self.dial_data(id, address, Purpose::Essential);
         }
     }
 
-    /// Dials a data connection, or one that `replaces` the connection with that serial.
-    pub(super) fn dial_data(&mut self, id: u64, address: SocketAddr, replaces: Option<u32>, limit: Duration) {
+    pub(super) fn dial_data(&mut self, id: u64, address: SocketAddr, purpose: Purpose) {
         let Some(session) = self.sessions.get(id) else { return };
-        if replaces.is_none() {
+        if purpose == Purpose::Essential {
             lock(&session.data).start_dial();
         }
-        let (serial, replaces) =
-            (*session.serials.push_mut(session.serials.len() as u32 + 1), replaces.map_or(0, |old| old + 1));
+        let serial = *session.serials.push_mut(session.serials.len() as u32 + 1);
+        let replaces = if let Purpose::Replaces(old) = purpose { old + 1 } else { 0 };
         let (to, key) = (Address { node: session.peer, member: 0 }, session.secret);
         let hello = Hello {
             magic: MAGIC,
@@ -112,14 +115,21 @@ impl State {
             replaces,
             ..Hello::zeroed()
         };
-        self.start_dial(address, hello, key, limit);
+        self.start_dial(address, hello, key, purpose);
     }
 
-    fn start_dial(&mut self, address: SocketAddr, hello: Hello, key: Key, limit: Duration) {
-        let id = self.new_id();
-        self.dials.insert(id, Dial::new(address, hello, key, self.options.encrypts, limit));
+    fn start_dial(&mut self, address: SocketAddr, hello: Hello, key: Key, purpose: Purpose) {
+        let (id, fallback) =
+            (self.new_id(), self.fallback_of(hello.to.node).filter(|_| purpose == Purpose::Essential));
+        self.dials.insert(id, Dial::new((address, fallback), hello, key, purpose, &self.options));
         // The thread dials, since it is in the node's network namespace.
         self.poller.tick_in(Duration::ZERO);
+    }
+
+    /// Another way to `peer`, if both hosts have several interfaces.
+    fn fallback_of(&self, peer: NodeId) -> Option<SocketAddr> {
+        Some(peer.fallback.into())
+            .filter(|at: &SocketAddr| at.port() != 0 && !self.other_listeners.is_empty())
     }
 
     fn session_of(&mut self, hello: &Hello) -> Option<(u64, &mut Session)> {
@@ -129,15 +139,21 @@ impl State {
     pub(super) fn poll_dial(&mut self, id: u64) {
         let Some(dial) = self.dials.get(id) else { return };
         let Some(outcome) = dial.poll(&self.poller, id).transpose() else { return };
-        let (hello, key, peer, address) = (dial.hello, dial.key, dial.hello.to.node, dial.address);
+        let Dial { hello, key, address, purpose, .. } = *dial;
+        let peer = hello.to.node;
         self.dials.remove(id);
         let is_refused = matches!(outcome, Ok((_, Reply { status: Reply::REFUSED, .. })));
         let outcome = if is_refused { Err(Errno::CONNREFUSED) } else { outcome };
         if hello.serial > 0 {
-            return self.finish_data_dial(&hello, address, outcome.map(|(connection, _)| connection));
+            return self.finish_data_dial(
+                &hello,
+                address,
+                purpose,
+                outcome.map(|(connection, _)| connection),
+            );
         }
         let started = outcome.and_then(|(connection, reply)| {
-            let mut data_listener = peer.listener.seen_from(self.options.ip);
+            let mut data_listener = address;
             data_listener.set_port(reply.data_port);
             self.start_session(
                 connection,
@@ -154,27 +170,33 @@ impl State {
         self.send_opens(peer);
     }
 
-    fn finish_data_dial(&mut self, hello: &Hello, address: SocketAddr, outcome: Result<Connection>) {
-        let can_fail_over = !self.other_listeners.is_empty();
+    fn finish_data_dial(
+        &mut self,
+        hello: &Hello,
+        address: SocketAddr,
+        purpose: Purpose,
+        outcome: Result<Connection>,
+    ) {
         let Some((id, session)) = self.session_of(hello) else { return };
-        let width = session.paths.as_mut().and_then(|paths| paths.note_dial(address, outcome.is_ok()));
-        if let Some(serial) = hello.replaces.checked_sub(1) {
-            return outcome.into_iter().for_each(|connection| self.finish_move(id, serial, connection));
+        match purpose {
+            Purpose::Essential => {}
+            Purpose::Stripe => return self.finish_stripe_dial(id, hello.serial, address, outcome),
+            Purpose::Replaces(serial) => {
+                session.paths.iter_mut().for_each(|paths| _ = paths.note_dial(address, outcome.is_ok()));
+                return outcome.into_iter().for_each(|connection| self.finish_move(id, serial, connection));
+            }
         }
         let mut data = lock(&session.data);
-        let outcome = outcome.map(|connection| data.add_connection(connection, hello.serial, can_fail_over));
+        let outcome =
+            outcome.map(|connection| data.add_connection(connection, hello.serial, session.can_fail_over));
         data.finish_dial();
-        session.stripes = data.connections().saturating_sub(1);
-        // The session can do without any connection but the first.
-        if let (Err(cause), false) = (outcome, data.is_connected()) {
-            drop(data);
+        drop(data);
+        if let Err(cause) = outcome {
             session.control.send(Kind::Retire, 0, cause.raw_os_error() as u64, &[]);
             // The peer still answers the requests that went before that frame, so none is taken back.
             lock(&session.data).end(cause);
-            return self.release(id, 0);
+            self.release(id, 0);
         }
-        drop(data);
-        width.into_iter().for_each(|width| self.widen(id, width));
     }
 
     /// Answers the hello of a connection that has been accepted. One with a wrong proof gets no answer.
@@ -233,7 +255,7 @@ impl State {
 
     /// Whether the session can take another connection.
     fn has_room_for(&mut self, id: u64, hello: &Hello) -> bool {
-        let (has_spare, serial) = (self.spare_descriptors() > 0, hello.serial);
+        let (has_spare, serial) = (self.has_room_for_stripe(id), hello.serial);
         let is_new = |session: &&mut Session| serial > 0 && !session.serials.contains(&serial);
         match (
             self.sessions.get(id).filter(is_new).filter(|session| session.is_usable()),
@@ -241,10 +263,7 @@ impl State {
         ) {
             (None, _) => false,
             (Some(session), Some(old)) => session.can_move(old),
-            (Some(session), None) => {
-                let connections = lock(&session.data).connections();
-                connections == 0 || has_spare && connections < MAX_FLOWS
-            }
+            (Some(session), None) => has_spare || !lock(&session.data).is_connected(),
         }
     }
 
@@ -254,9 +273,10 @@ impl State {
         if let Some(old) = hello.replaces.checked_sub(1) {
             return session.move_to(old, connection);
         }
-        let mut data = lock(&session.data);
-        data.add_connection(connection, hello.serial, !self.other_listeners.is_empty());
-        session.stripes = data.connections() - 1;
+        if lock(&session.data).is_connected() {
+            return self.accept_stripe(id, hello.serial, connection);
+        }
+        lock(&session.data).add_connection(connection, hello.serial, session.can_fail_over);
     }
 
     fn start_session(
@@ -267,19 +287,33 @@ impl State {
         secret: Key,
         data_listener: Option<SocketAddr>,
     ) -> Result<()> {
-        if !self.other_listeners.is_empty() {
+        let can_fail_over = self.fallback_of(peer).is_some();
+        if can_fail_over {
             connection.wire.allow_failover();
         }
         let (id, poller) = (self.new_id(), Arc::clone(&self.poller));
         let control = Arc::new(ControlConnection::new(connection, poller, id, self.options.host_timeout)?);
         let data = Arc::new(Mutex::new(Multiplexer::new(Arc::clone(&control), id + 1)));
-        if data_listener.is_none() && !self.other_listeners.is_empty() {
+        if data_listener.is_none() && can_fail_over {
             control.send(Kind::Paths, 0, 0, bytemuck::cast_slice(&self.other_listeners));
         }
         let (paths, serials, started) = (data_listener.map(Paths::new), Vec::new(), Instant::now());
         self.sessions.insert(
             id,
-            Session { peer, name, secret, paths, serials, control, data, channels: 0, stripes: 0, started },
+            Session {
+                peer,
+                name,
+                secret,
+                paths,
+                serials,
+                control,
+                data,
+                channels: 0,
+                stripes: 0,
+                unsettled: Vec::new(),
+                can_fail_over,
+                started,
+            },
         );
         self.poller.tick_in(FIRST_USE);
         Ok(())
@@ -299,6 +333,7 @@ impl State {
                 Ok(None) => return,
                 Err(cause) => {
                     control.close();
+                    self.settle_stripes(id, None, false);
                     self.close_control_channels(id, cause);
                     return self.retire(id, cause);
                 }

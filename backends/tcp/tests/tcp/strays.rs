@@ -11,7 +11,7 @@ use oxccl_testkit::transport::rank::{KEY, until};
 
 use crate::{V4, connect, open, open_in, process, ranks, small};
 
-const HELLO: usize = 164;
+const HELLO: usize = 200;
 const REPLY: usize = 115;
 
 fn call(address: SocketAddr, bytes: &[u8]) -> TcpStream {

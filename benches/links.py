@@ -85,7 +85,9 @@ def join_with_delay(hosts: list[Host], name: str, delay: float) -> None:
     ends = [os.open("/dev/net/tun", os.O_RDWR) for _ in hosts]
     for end, host in zip(ends, hosts, strict=True):
         fcntl.ioctl(end, TUNSETIFF, struct.pack("16sH22x", f"ox{host.pid}".encode(), IFF_TUN | IFF_NO_PI))
-        subprocess.run(["ip", "link", "set", f"ox{host.pid}", "netns", str(host.pid), "name", name], check=True)
+        subprocess.run(
+            ["ip", "link", "set", f"ox{host.pid}", "netns", str(host.pid), "name", name], check=True
+        )
         host.configure("ip", f"link set {name} txqueuelen 10000")
     delay_packets(ends[0], ends[1], delay)
     delay_packets(ends[1], ends[0], delay)
@@ -117,7 +119,9 @@ def two_hosts(scenario: Scenario, megabits: float) -> Iterator[list[Host]]:
             else:
                 hosts[0].configure("ip", f"link add {name} type veth peer name {name} netns {hosts[1].pid}")
             for number, host in enumerate(hosts, 1):
-                host.configure("ip", f"address add 10.0.{link}.{number}/24 dev {name}", f"link set {name} mtu {MTU} up")
+                host.configure(
+                    "ip", f"address add 10.0.{link}.{number}/24 dev {name}", f"link set {name} mtu {MTU} up"
+                )
                 flow_limit = scenario.flow_limit and scenario.flow_limit * megabits
                 host.configure("tc", *limits(name, share * megabits, flow_limit))
         # The kernel may take a second to see a carrier.
@@ -129,7 +133,12 @@ def measure(scenario: Scenario, options: argparse.Namespace) -> float:
     """The median call's megabits a second."""
     bench = [options.oxccl, "bench", "--sizes", options.size, "--iters", "5", "--warmup-iters", "3"]
     bench += ["--per-call", "--out-of-place", "--no-limits", "--no-pin", "--json", "-"]
-    job = {"OXCCL_ADDR": "10.0.0.1:20000", "OXCCL_PORTS": "20001-20009", "OXCCL_SIZE": "2", "OXCCL_TIMEOUT": "60s"}
+    job = {
+        "OXCCL_ADDR": "10.0.0.1:20000",
+        "OXCCL_PORTS": "20001-20009",
+        "OXCCL_SIZE": "2",
+        "OXCCL_TIMEOUT": "60s",
+    }
     job |= {"OXCCL_SECRET": os.urandom(16).hex()}
     with two_hosts(scenario, options.megabits) as hosts:
         ranks = [

@@ -1,11 +1,14 @@
 //! Jobs that need no settings, however their hosts are made.
 
+use std::net::SocketAddr;
+
 use oxccl_testkit::hosts::{Plan, cover};
 
 use crate::{UNEVEN, exercise, exercise_with, job, job_with, neighbours, sharers};
 
-/// Ranks share memory inside a host, and listen only on the interface that connects.
-fn works_on(equip: fn(Plan) -> Plan) {
+/// Ranks share memory inside a host, and listen on the interface that connects. Where there is another real one,
+/// each rank has its data port there too.
+fn works_on(other_interfaces: usize, equip: fn(Plan) -> Plan) {
     job_with(&UNEVEN, equip).supervise(
         |rank| {
             let comm = rank.join_across();
@@ -16,9 +19,12 @@ fn works_on(equip: fn(Plan) -> Plan) {
         |job| {
             job.at("done", || {
                 for host in 0..job.hosts().count() {
-                    let listeners = job.hosts().listeners(host);
-                    assert_eq!(listeners.len(), 2 * UNEVEN.iter().filter(|&&at| at == host).count());
-                    assert!(listeners.iter().all(|at| at.ip() == job.hosts().ip(host)), "{listeners:?}");
+                    let (hosts, ranks) = (job.hosts(), UNEVEN.iter().filter(|&&at| at == host).count());
+                    let mut expected = [hosts.ip(host); 2].repeat(ranks);
+                    expected.extend([hosts.dead_ip(host)].repeat(ranks * other_interfaces));
+                    let mut found: Vec<_> = hosts.listeners(host).iter().map(SocketAddr::ip).collect();
+                    found.sort();
+                    assert_eq!(found, expected);
                 }
             })
         },
@@ -28,19 +34,19 @@ fn works_on(equip: fn(Plan) -> Plan) {
 #[test]
 #[ignore = "needs root"]
 fn uneven_hosts_with_interleaved_ranks() {
-    works_on(|plan| plan);
+    works_on(0, |plan| plan);
 }
 
 #[test]
 #[ignore = "needs root"]
 fn a_decoy_bridge_and_a_dead_link() {
-    works_on(|plan| plan.decoy_bridge().dead_link());
+    works_on(1, |plan| plan.decoy_bridge().dead_link());
 }
 
 #[test]
 #[ignore = "needs root"]
 fn ipv6_only() {
-    works_on(|plan| plan.ipv6_only().decoy_bridge().dead_link());
+    works_on(1, |plan| plan.ipv6_only().decoy_bridge().dead_link());
 }
 
 #[test]

@@ -74,6 +74,17 @@ impl Socket {
         bytes as usize
     }
 
+    /// The memory of the packets that TCP has sent, and that still wait in this host for a qdisc or a NIC.
+    pub fn queued_for_device(&self) -> usize {
+        let mut counters = [0_u32; libc::SK_MEMINFO_WMEM_ALLOC as usize + 1];
+        let (answer, mut bytes) = (counters.as_mut_ptr().cast(), size_of_val(&counters) as libc::socklen_t);
+        // SAFETY: the kernel writes no more than `bytes`.
+        unsafe {
+            libc::getsockopt(self.0.as_raw_fd(), libc::SOL_SOCKET, libc::SO_MEMINFO, answer, &mut bytes)
+        };
+        counters[libc::SK_MEMINFO_WMEM_ALLOC as usize] as usize
+    }
+
     /// What the kernel has measured on a TCP connection.
     pub fn statistics(&self) -> Statistics {
         Statistics::of(self.as_fd())

@@ -3,6 +3,7 @@
 //! Whoever holds it moves the bytes of all channels, and wakes the members whose transfers have finished. That is
 //! mostly a caller that polls. The node's thread does it only for several sleepers, or where no caller would.
 
+mod flow;
 mod frame;
 mod receiver;
 mod sender;
@@ -19,27 +20,19 @@ use oxccl_backend::transport::{Completion, Fault, Posted, Rest, Transfer};
 use oxccl_os::net::Socket;
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
-use rustix::net::{Shutdown, shutdown, sockopt};
 
 use crate::connection::Connection;
 use crate::control::{ControlConnection, Kind};
 use crate::encryption::FORGED;
 use crate::mailbox::{ChannelId, Mailbox};
 use crate::poller::PollSet;
-use crate::wire::Wire;
+use flow::Flow;
 use receiver::{Reasons, Receiver};
-use sender::{Piece, Sender};
+use sender::Sender;
 use sleepers::Sleepers;
-use striping::Sample;
 
 /// The most data connections of a session.
 pub(crate) const MAX_FLOWS: usize = 16;
-
-/// Inside a host, a send buffer this small keeps the bytes in flight in cache. The kernel doubles it.
-const LOCAL_SEND_BUFFER: libc::c_int = 256 << 10;
-
-/// The most that the kernel sends as one packet.
-const PACKET: usize = 64 << 10;
 
 /// How long a send waits behind another channel's data before the peer is asked to read that.
 const STALL: Duration = Duration::from_millis(10);
@@ -63,64 +56,6 @@ pub(crate) fn loss(was_connected: bool, peer: usize, address: SocketAddr, cause:
     let what = if was_connected { "lost the connection to" } else { "cannot connect to" };
     let cause: &dyn std::fmt::Display = if cause == Errno::PIPE { &"it has closed" } else { &cause };
     Fault::Lost(error!(RankLost, "{what} rank {peer} at {address}: {cause}"))
-}
-
-/// A data connection, and the pieces that are on their way through it.
-struct Flow {
-    connection: Connection,
-    /// From its hello.
-    serial: u32,
-    /// The index of the first connection that leads to the same address.
-    path: usize,
-    piece: Option<Piece>,
-    /// The part of a piece that is still to be read.
-    incoming: Option<frame::Header>,
-    /// Why nothing more can be read.
-    read_error: Option<Errno>,
-    /// The events for which the node's thread will be woken, once.
-    armed: EventFlags,
-}
-
-impl Flow {
-    #[inline]
-    fn is_writing(&self) -> bool {
-        self.piece.is_some() || self.connection.has_backlog()
-    }
-
-    fn stop_writing(&mut self) {
-        self.piece = None;
-        let socket = &self.connection.wire.socket;
-        let _ = shutdown(socket, Shutdown::Write);
-        let _ = sockopt::set_tcp_user_timeout(socket, 0);
-        socket.probe_each_second();
-    }
-
-    fn sample(&self) -> Sample {
-        let Wire { socket, written, .. } = &self.connection.wire;
-        let (acknowledged, unsent) = (self.connection.wire.acknowledged(), socket.unsent());
-        let in_flight = ((written - acknowledged) as usize).saturating_sub(unsent);
-        // A receiver may delay its acknowledgement of up to two packets.
-        let is_held_back = in_flight > 2 * PACKET
-            || unsent > 0 && in_flight + unsent.min(PACKET) <= socket.statistics().window();
-        Sample {
-            path: self.path,
-            written: *written,
-            acknowledged,
-            is_busy: is_held_back || in_flight > frame::SHORT,
-            is_held_back,
-        }
-    }
-
-    /// Whether reading gets further although the socket is not readable.
-    fn has_buffered(&self) -> bool {
-        self.connection.has_buffered(if self.incoming.is_some() { 1 } else { frame::HEADER })
-    }
-}
-
-impl Drop for Flow {
-    fn drop(&mut self) {
-        self.connection.wire.discard_input();
-    }
 }
 
 /// What a poll has found for one channel.
@@ -205,23 +140,9 @@ impl Multiplexer {
     }
 
     /// With `can_fail_over`, both hosts have several interfaces.
-    pub fn add_connection(&mut self, mut connection: Connection, serial: u32, can_fail_over: bool) {
+    pub fn add_connection(&mut self, connection: Connection, serial: u32, can_fail_over: bool) {
         self.control.poller.unwatch(connection.as_fd());
-        tune(&connection.wire.socket);
-        if can_fail_over {
-            connection.wire.allow_failover();
-            watch_path(&connection.wire.socket);
-        }
-        let armed = EventFlags::empty();
-        let flow = self.flows.push_mut(Flow {
-            connection,
-            serial,
-            path: 0,
-            piece: None,
-            incoming: None,
-            read_error: None,
-            armed,
-        });
+        let flow = self.flows.push_mut(Flow::new(connection, serial, can_fail_over));
         if self.error.is_some() {
             flow.stop_writing();
         }
@@ -247,9 +168,7 @@ impl Multiplexer {
         [flow.connection.as_fd(), new.as_fd()]
             .into_iter()
             .for_each(|socket| self.control.poller.unwatch(socket));
-        watch_path(&new);
-        flow.connection.wire.move_to(new);
-        flow.armed = EventFlags::empty();
+        flow.move_to(new);
         self.number_paths();
         self.serve();
     }
@@ -628,7 +547,7 @@ impl Multiplexer {
     pub fn write_raw(&mut self, is_control: bool, bytes: &[u8]) {
         let write = &mut |connection: &mut Connection| {
             let _ = connection.write(bytes, &[], false);
-            let _ = shutdown(connection, Shutdown::Write);
+            let _ = rustix::net::shutdown(connection, rustix::net::Shutdown::Write);
         };
         if is_control {
             self.control.with_connection(write);
@@ -636,22 +555,5 @@ impl Multiplexer {
             write(&mut self.flows[0].connection)
         }
         self.end(Errno::PIPE);
-    }
-}
-
-/// Lets the end that dials notice a failure even if it only receives. It is for the host timeout to end the connection.
-fn watch_path(socket: &Socket) {
-    socket.probe_each_second();
-    let _ = sockopt::set_tcp_user_timeout(socket, i32::MAX as u32);
-}
-
-/// Leaves connections between hosts to the kernel and its administrator, who know the path.
-fn tune(socket: &Socket) {
-    if let (Ok(near), Ok(far)) = (socket.local_address(), socket.peer_address())
-        && (far.ip().is_loopback() || far.ip() == near.ip())
-    {
-        socket.suggest(libc::SOL_SOCKET, libc::SO_SNDBUF, &LOCAL_SEND_BUFFER);
-        // Nothing here can congest, and pacing only costs time. Every user may choose Reno.
-        socket.suggest(libc::IPPROTO_TCP, libc::TCP_CONGESTION, b"reno");
     }
 }

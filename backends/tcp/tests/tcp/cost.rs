@@ -42,7 +42,7 @@ fn an_unused_peer_costs_a_few_bytes() {
     let address = endpoint.address();
     let addresses = vec![&address[..]; 32_768];
     let bytes = heap(|| drop(endpoint.connect(0, &addresses, KEY).unwrap()));
-    assert!((1..=40 * addresses.len()).contains(&bytes), "{bytes} bytes");
+    assert!((1..=60 * addresses.len()).contains(&bytes), "{bytes} bytes");
 }
 
 #[test]

@@ -41,6 +41,10 @@ impl Mirror {
         (bytes <= self.bytes).then(|| Span { address: self.at(0), bytes })
     }
 
+    pub fn whole(self) -> Span {
+        Span { address: self.at(0), bytes: self.bytes }
+    }
+
     /// Where kernels find an address of the mirror.
     pub fn for_kernels(self, address: *mut u8) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(address.addr() - self.on_host + self.on_device)

@@ -25,7 +25,7 @@ pub(crate) use mirror::{Mirror, Mirrors};
 pub(crate) use peers::Peers;
 pub(crate) use pinned_pool::{PinnedBlock, PinnedPool};
 pub(crate) use scratch::{Controls, Pointers, Scratch};
-pub(crate) use staging::{Block, Bounces, Staging};
+pub(crate) use staging::{Block, Bounces, DeviceBlocks, Staging};
 pub(crate) use targets::{Serial, Target, Targets, check_range, copy_shared};
 pub(crate) use windows::{Number as WindowNumber, Views};
 pub(crate) use zero_copy::{PeerInput, ZeroCopy};

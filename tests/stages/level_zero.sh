@@ -26,6 +26,12 @@ stage_level_zero() {
     export LD_LIBRARY_PATH=$SYCL/lib
     backend_on_the_test_driver
     suite_on_the_test_driver
+    echo "With a NIC that reaches device memory"
+    need_libfabric
+    need_libfabric_2 "$TOOLS/libfabric"
+    build_strict_libfabric
+    FI_PROVIDER=tcp LD_LIBRARY_PATH=$TARGET/strict-libfabric:$LD_LIBRARY_PATH passes "$SUITE" level_zero::devices_have \
+        level_zero::with_fi_hmem::{long_messages,where_device,a_nic,a_collective,sends_and,a_death}
 }
 
 # Not part of a full run: it is for the owner of an Intel GPU.
@@ -33,7 +39,7 @@ stage_intel_gpu() {
     build_for_level_zero
     "$TARGET/debug/oxccl" info
     passes "$BACKEND" --test-threads 1 listed_devices copies_and_ a_kernel_runs_between synchronize_waits
-    passes "$SUITE" --test-threads 1 level_zero:: --skip that_overlap
+    passes "$SUITE" --test-threads 1 level_zero:: --skip that_overlap --skip with_fi_hmem --skip devices_have
     timeout 600 "$TARGET/debug/oxccl" bench -n 2 --device level-zero -b 4K -e 4M -f 32
 }
 
@@ -102,7 +108,7 @@ suite_on_the_test_driver() {
     for setup in "${others[@]}"; do
         chosen+=("level_zero::$setup::"{every_root,sends_and,replays})
     done
-    [[ -z ${TEST_LEVEL_ZERO_ALL:-} ]] || chosen=(level_zero::)
+    [[ -z ${TEST_LEVEL_ZERO_ALL:-} ]] || chosen=(level_zero:: --skip with_fi_hmem)
     echo "With peer access"
     rm -f "$ZE_TEST_DRIVER_IMPORT_LOG"
     passes "$SUITE" "${chosen[@]}"

@@ -39,9 +39,14 @@ test_ofi() (
 )
 
 build_strict_libfabric() {
-    mkdir -p "$TARGET/strict-libfabric"
-    cc -Wall -Wextra -Werror -O1 -shared -fPIC "-DREAL_LIBRARY=\"$TOOLS/libfabric/lib/libfabric.so.1\"" backends/ofi/tests/strict.c \
-        -Wl,--version-script=backends/ofi/tests/strict.map -o "$TARGET/strict-libfabric/libfabric.so.1"
+    wrap_libfabric_2 strict.c "$TARGET/strict-libfabric"
+}
+
+# wrap_libfabric_2 SOURCE FOLDER
+wrap_libfabric_2() {
+    mkdir -p "$2"
+    cc -Wall -Wextra -Werror -O1 -shared -fPIC "-DREAL_LIBRARY=\"$TOOLS/libfabric/lib/libfabric.so.1\"" "backends/ofi/tests/$1" \
+        -Wl,--version-script=backends/ofi/tests/strict.map -o "$2/libfabric.so.1"
 }
 
 need_libfabric() {

@@ -11,7 +11,7 @@ stage_verbs() {
         missing "Debian's QEMU and kernel"
     mkdir -p "$folder"
     cargo build --locked
-    build_plugin_driver "$folder/driver"
+    build_plugin_driver "$folder"
     cargo test --locked --no-run --test ofi --test verbs --test conformance --test faults --message-format json |
         sed -nE 's/.*"kind":\["test"\].*"name":"([a-z]+)".*"executable":"([^"]+)".*/\1 \2/p' |
         while read -r name path; do strip -o "$folder/$name" "$path"; done

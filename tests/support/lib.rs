@@ -12,6 +12,7 @@ pub mod process;
 mod rank;
 pub mod run_ahead;
 mod running;
+pub mod strict_libfabric;
 
 pub use job::{Job, over_libfabric};
 pub use rank::Rank;

@@ -6,14 +6,15 @@ use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Device, Region, Result};
+use crate::{Device, DmaBuf, Region, Result};
 
 /// The part of a [`Device`] that lets calls run as kernels.
 ///
 /// Except where it says so, no method waits for a kernel: that kernel may be waiting for the caller.
 ///
 /// # Safety
-/// Kernels can use the memory from [`allocate_scratch`](Self::allocate_scratch), [`pin`](Self::pin),
+/// Kernels can use the memory from [`allocate_scratch`](Self::allocate_scratch),
+/// [`allocate_dma_buf`](Self::allocate_dma_buf), [`pin`](Self::pin),
 /// [`import`](crate::DeviceMemory::import) and [`allocate`](crate::DeviceMemory::allocate), and whatever
 /// [`reaches`](Self::reaches) accepts. Only pinned memory has to be among a launch's pointers for that.
 pub unsafe trait Gpu: Send + Sync {
@@ -23,6 +24,9 @@ pub unsafe trait Gpu: Send + Sync {
     /// Device memory, with any contents, that can be [exported](crate::DeviceMemory::export). A peer's
     /// mapping of it stays valid after it has been dropped here.
     fn allocate_scratch(&self, bytes: usize) -> Result<Region>;
+
+    /// Device memory, with any contents, for a NIC. `bytes` is a multiple of 2 MiB.
+    fn allocate_dma_buf(&self, bytes: usize) -> Result<(Region, DmaBuf)>;
 
     /// Lets kernels use host memory that other processes map too, at the address of the result.
     ///

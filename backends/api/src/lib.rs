@@ -6,6 +6,7 @@ mod compression;
 mod data;
 mod device;
 mod digest;
+mod dma_buf;
 mod error;
 mod float8;
 pub mod gpu;
@@ -22,6 +23,7 @@ pub use data::{DataType, ReduceOp};
 pub use device::Device;
 #[doc(hidden)]
 pub use digest::mix;
+pub use dma_buf::{DmaBuf, Exporter, PciAddress};
 pub use error::{Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use float8::Float8Format;

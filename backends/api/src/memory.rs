@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::{fmt, mem, process};
 
-use crate::{Error, Result, error};
+use crate::{Error, PciAddress, Result, error};
 
 /// The memory management of a [`Device`](crate::Device). Each method is a thin wrapper of a driver call.
 ///
@@ -28,6 +28,11 @@ pub unsafe trait DeviceMemory: Send + Sync {
     /// share a GPU.
     fn chip(&self) -> u64 {
         0
+    }
+
+    /// Where it lies on the PCI bus, if that is known. A rank takes the NIC nearest to its device.
+    fn pci_address(&self) -> Option<PciAddress> {
+        None
     }
 
     /// Pins host memory, if the device can, so that copies to and from it are fast until the result is

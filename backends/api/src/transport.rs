@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::task::Waker;
 
-use crate::{Error, Result};
+use crate::{DmaBuf, Error, PciAddress, Result, error};
 
 /// The bits of a [`Transfer::tag`] that may be set.
 pub const TAG_MASK: u64 = (1 << 48) - 1;
@@ -34,7 +34,7 @@ impl Stream {
     pub const COUNT: usize = 3;
 }
 
-/// A send or a receive of host memory.
+/// A send or a receive of host memory, or of [registered device memory](Transport::register_device).
 ///
 /// Receives from a peer on a stream are posted in the order of that peer's sends. Tags look random and
 /// are never used twice, and a message goes only to the receive with its tag. So a transport may rely on
@@ -182,8 +182,22 @@ pub unsafe trait Transport: Send {
         Ok(())
     }
 
-    /// Undoes one [`register`](Self::register) with these arguments, even one that failed. Pending transfers go on.
+    /// Undoes one registration of this memory, even one that failed. Pending transfers go on.
     fn deregister(&mut self, _address: *mut u8, _bytes: usize) {}
+
+    /// Whether it is worth trying to [register memory](Self::register_device) of a device at that place.
+    fn reaches_device(&self, _place: Option<PciAddress>) -> bool {
+        false
+    }
+
+    /// Lets transfers use device memory. It fails unless the NIC reads `proof`, which the device has put at its start.
+    /// What a receive has written is visible to the device once the receive has finished.
+    ///
+    /// # Safety
+    /// As for [`register`](Self::register), and no transfer is using the memory when it is deregistered.
+    unsafe fn register_device(&mut self, _memory: &DmaBuf, _proof: &[u8]) -> Result<()> {
+        Err(error!(System, "this transport takes only host memory"))
+    }
 
     /// What may become of the pending transfers with `peer`, which is known to have gone. It follows a poll.
     fn delivery(&mut self, _peer: usize, _stream: Stream) -> Result<Delivery> {
@@ -198,6 +212,15 @@ pub unsafe trait Transport: Send {
     /// Gives up every transfer, whatever the peers are doing. Afterwards nothing touches their memory,
     /// and the transport is only dropped.
     fn abandon(&mut self);
+}
+
+/// Where a rank runs within its host, by which it gets a NIC.
+#[derive(Clone, Debug, Default)]
+pub struct Locality {
+    /// Those that it may run on, a bit each.
+    pub cpus: Vec<u64>,
+    /// Its GPU, if that is known.
+    pub device: Option<PciAddress>,
 }
 
 /// A transport that does not know its peers yet.

@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, OnceLock};
 
-use oxccl_backend::{Result, chip_of, error};
+use oxccl_backend::{PciAddress, Result, chip_of, error};
 use oxccl_gpu::KERNELS;
 
 use crate::call::{Context, Handle, check, lock, open, text};
@@ -82,6 +82,17 @@ impl Chip {
         self.copy_stream
             .get(|| self.primary()?.enter().and_then(|_entered| new_stream()))
             .map(|stream| stream.0)
+    }
+
+    pub fn pci_address(&self) -> Result<PciAddress> {
+        // SAFETY: the device exists.
+        let part = |name| unsafe { get!(cuDeviceGetAttribute(name, self.handle)) }.map(|part| part as u32);
+        Ok(PciAddress {
+            domain: part(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?,
+            bus: part(Attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?,
+            device: part(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?,
+            function: 0,
+        })
     }
 
     /// Whether this process's kernels run beside those of other processes.

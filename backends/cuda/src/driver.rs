@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use oxccl_backend::gpu::{Gpu, KernelQueue, Limits};
 use oxccl_backend::{
-    Allocation, Conversion, Device, DeviceMemory, Export, Identity, Mark, MemoryKind, Queue, Reduction,
-    Region, Result, Reuse,
+    Allocation, Conversion, Device, DeviceMemory, DmaBuf, Export, Identity, Mark, MemoryKind, PciAddress,
+    Queue, Reduction, Region, Result, Reuse,
 };
 
 use crate::call::number_of;
@@ -35,6 +35,10 @@ unsafe impl DeviceMemory for Cuda {
 
     fn chip(&self) -> u64 {
         self.0.number
+    }
+
+    fn pci_address(&self) -> Option<PciAddress> {
+        self.0.pci_address().ok()
     }
 
     fn locate(&self, address: *const u8, bytes: usize) -> Option<Allocation> {
@@ -111,6 +115,10 @@ unsafe impl Gpu for Cuda {
 
     fn allocate_scratch(&self, bytes: usize) -> Result<Region> {
         ipc::allocate_shareable(self.0, bytes)
+    }
+
+    fn allocate_dma_buf(&self, bytes: usize) -> Result<(Region, DmaBuf)> {
+        memory::allocate_dma_buf(self.0, bytes)
     }
 
     unsafe fn pin(&self, address: *mut u8, bytes: usize) -> Result<Region> {

@@ -1,10 +1,12 @@
 //! Allocating and pinning memory, and telling its kinds apart.
 
 use std::ops::Range;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 
-use oxccl_backend::{MemoryKind, Region, Result, error};
+use oxccl_backend::{DmaBuf, Exporter, MemoryKind, Region, Result, error};
 
 use crate::call::{Context, address_of, number_of};
+use crate::chip::Chip;
 use crate::sys::{self, CUmemAllocationHandleType as HandleType, CUmemorytype};
 
 /// Every context has it, at the host's address. The flags for allocating and registering are the same.
@@ -125,6 +127,19 @@ pub fn allocate(context: Context, kind: MemoryKind, bytes: usize) -> Result<Regi
         };
         Ok(Region::new(address_of(number), context.later(free)))
     }
+}
+
+/// Only NVIDIA's open kernel modules export one.
+pub fn allocate_dma_buf(chip: &Chip, bytes: usize) -> Result<(Region, DmaBuf)> {
+    let region = allocate(chip.primary()?, MemoryKind::Device, bytes)?;
+    let (address, mut fd, _entered) = (region.address(), -1 as RawFd, chip.primary()?.enter()?);
+    let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
+    // SAFETY: every driver from 11.7 on has the function, which stores a new descriptor.
+    let file = unsafe {
+        call!(cuMemGetHandleForAddressRange((&raw mut fd).cast(), number_of(address), bytes, kind, 0))?;
+        OwnedFd::from_raw_fd(fd).into()
+    };
+    Ok((region, DmaBuf { file, offset: 0, address, bytes, exporter: Exporter::Cuda(chip.ordinal as i32) }))
 }
 
 /// To unpin it waits for all the work in `context`.

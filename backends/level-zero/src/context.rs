@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, OnceLock};
 use std::{process, ptr};
 
-use oxccl_backend::{Result, error};
+use oxccl_backend::{PciAddress, Result, error};
 
 use crate::call::{Handle, lock, text};
 use crate::engines::Engines;
@@ -115,6 +115,15 @@ impl Context {
 
     pub fn device(&self) -> ze_device_handle_t {
         self.device.raw()
+    }
+
+    pub fn pci_address(&self) -> Result<PciAddress> {
+        let empty =
+            ze_pci_ext_properties_t { stype: ZE_STRUCTURE_TYPE_PCI_EXT_PROPERTIES, ..Default::default() };
+        // SAFETY: a listed device lasts as long as the process.
+        let ze_pci_address_ext_t { domain, bus, device, function } =
+            unsafe { get!(zeDevicePciGetPropertiesExt(self.device()), empty) }?.address;
+        Ok(PciAddress { domain, bus, device, function })
     }
 
     pub fn shares_memory_with(&self, device: ze_device_handle_t) -> bool {

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use oxccl_backend::gpu::{self, KernelQueue, Limits};
 use oxccl_backend::{
-    Allocation, Conversion, Device, DeviceMemory, Export, Identity, Mark, MemoryKind, Queue, Reduction,
-    Region, Result, Reuse,
+    Allocation, Conversion, Device, DeviceMemory, DmaBuf, Export, Exporter, Identity, Mark, MemoryKind,
+    PciAddress, Queue, Reduction, Region, Result, Reuse,
 };
 
 use crate::batches::{Batch, Batches};
@@ -164,6 +164,10 @@ unsafe impl DeviceMemory for Gpu {
         oxccl_backend::chip_of(self.context.uuid)
     }
 
+    fn pci_address(&self) -> Option<PciAddress> {
+        self.context.pci_address().ok()
+    }
+
     fn locate(&self, address: *const u8, bytes: usize) -> Option<Allocation> {
         ipc::locate(&self.context, address, bytes)
     }
@@ -197,6 +201,13 @@ unsafe impl gpu::Gpu for Gpu {
     fn allocate_scratch(&self, bytes: usize) -> Result<Region> {
         ipc::require_support(&self.context)?;
         self.scratch.allocate(&self.context, bytes)
+    }
+
+    fn allocate_dma_buf(&self, bytes: usize) -> Result<(Region, DmaBuf)> {
+        let region = self.allocate_scratch(bytes)?;
+        let address = region.address();
+        let file = self.scratch.descriptor_of(address).expect("it is scratch memory")?.into();
+        Ok((region, DmaBuf { file, offset: 0, address, bytes, exporter: Exporter::LevelZero }))
     }
 
     unsafe fn pin(&self, address: *mut u8, bytes: usize) -> Result<Region> {

@@ -31,6 +31,7 @@ struct Api {
     ENTRY(zeDeviceGetProperties)
     ENTRY(zeDeviceGetStatus)
     ENTRY(zeDeviceGetSubDevices)
+    ENTRY(zeDevicePciGetPropertiesExt)
     ENTRY(zeDeviceSynchronize)
     ENTRY(zeContextCreate)
     ENTRY(zeContextDestroy)

@@ -5,8 +5,8 @@ use std::task::Waker;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use oxccl_backend::Result;
 use oxccl_backend::transport::{Delivery, Rest, Transfer};
+use oxccl_backend::{DmaBuf, Result};
 
 use crate::node::{ChannelState, Node, State};
 use crate::peer::{Finished, Local, NO_RANK, Peer, Remote};
@@ -91,9 +91,34 @@ impl Channel {
         Ok(())
     }
 
-    /// Undoes one [`register`](Self::register) with these arguments.
+    pub fn takes_device_memory(&self) -> bool {
+        self.node.lock().fabric.takes_device_memory()
+    }
+
+    /// # Safety
+    /// The memory stays valid until it is deregistered, when no transfer is using it, or until the channel has stopped.
+    pub unsafe fn register_device(&self, memory: &DmaBuf, proof: &[u8]) -> Result<()> {
+        let (mut state, start) = (self.node.lock(), memory.address.addr());
+        // SAFETY: guaranteed by the caller.
+        let id = unsafe { state.register_device(memory, proof) }?;
+        self.own(&mut state).local.on_devices.push((start..start + memory.bytes, id));
+        Ok(())
+    }
+
+    pub fn is_on_device(&self, address: *mut u8, bytes: usize) -> bool {
+        self.own(&mut self.node.lock()).local.on_device(address, bytes).is_some()
+    }
+
+    /// Undoes one registration of this memory.
     pub fn deregister(&self, address: *mut u8, bytes: usize) {
         let mut state = self.node.lock();
+        let on_devices = &mut self.own(&mut state).local.on_devices;
+        if let Some(index) =
+            on_devices.iter().position(|(range, _)| *range == (address.addr()..address.addr() + bytes))
+        {
+            let (_, memory) = on_devices.remove(index);
+            return state.fabric.memory.release(memory);
+        }
         let (registrations, start) = (&mut self.own(&mut state).local.registrations, address.addr());
         let first = registrations.partition_point(|(range, _)| range.start < start);
         let mut same_start = registrations[first..].iter().take_while(|(range, _)| range.start == start);
@@ -163,8 +188,9 @@ impl Channel {
         }
         let channel = self.own(&mut state);
         channel.waker = None;
-        let registrations = std::mem::take(&mut channel.local.registrations);
-        state.released.extend(registrations.into_iter().map(|(_, memory)| memory));
+        let registrations =
+            [&mut channel.local.registrations, &mut channel.local.on_devices].map(std::mem::take);
+        state.released.extend(registrations.into_iter().flatten().map(|(_, memory)| memory));
         state.conclude();
     }
 }

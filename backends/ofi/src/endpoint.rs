@@ -42,7 +42,7 @@ impl OfiEndpoint {
     }
 
     fn wire_format(&self) -> [u8; 2] {
-        self.rails[0].node.lock().fabric.wire_format()
+        self.rails[0].node.lock().fabric.info().wire_format()
     }
 
     /// One for each of a peer's rails, if its address is of this endpoint's kind.
@@ -61,7 +61,7 @@ fn nodes(options: &Options) -> Result<Vec<Arc<Node>>> {
     let (infos, share) = select(options)?;
     let open: Vec<_> = infos.iter().filter_map(|info| Node::find(info, options)).take(MAX_RAILS).collect();
     // A part of a job cannot see the host's other ranks, which still need their NICs.
-    if open.iter().any(|node| node.local_ranks > options.local_cpus.len()) {
+    if open.iter().any(|node| node.local_ranks > options.localities.len()) {
         return Ok(open);
     }
     let mut new = share.into_iter().map(|index| Node::get(infos[index].clone(), options));
@@ -99,8 +99,10 @@ impl Endpoint for OfiEndpoint {
     fn describe(&self) -> String {
         let library = Library::get().map(Library::name).unwrap_or_default();
         let nics: Vec<_> = self.rails.iter().map(|rail| &*rail.node.location).collect();
-        let memory = if self.rails[0].node.lock().fabric.registers() { ", registered memory" } else { "" };
-        format!("{library}, provider {} on {}{memory}", self.provider(), nics.join(" and "))
+        let fabric = &self.rails[0].node.lock().fabric;
+        let memory = if fabric.registers() { ", registered memory" } else { "" };
+        let device = if fabric.takes_device_memory() { ", FI_HMEM" } else { "" };
+        format!("{library}, provider {} on {}{memory}{device}", self.provider(), nics.join(" and "))
     }
 
     /// The wire format and the channel's id, and then for each rail its port's id and its name, after that name's length.

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use oxccl_backend::transport::{Delivery, Endpoint, Fault, Stream, Transfer};
-use oxccl_backend::{Result, error};
+use oxccl_backend::{DmaBuf, Result, error};
 
 use crate::channel::Channel;
 use crate::fabric::ProcessGuard;
@@ -57,6 +57,19 @@ impl PairEndpoint {
     /// One line for the log, with the provider and the NIC.
     pub fn describe(&self) -> String {
         self.0.describe()
+    }
+
+    /// Whether its provider has `FI_HMEM`.
+    pub fn takes_device_memory(&self) -> bool {
+        self.0.rails[0].takes_device_memory()
+    }
+
+    /// Fails unless the NIC can register this memory, and reads `proof` at its start.
+    pub fn prove_device(&self, memory: &DmaBuf, proof: &[u8]) -> Result<()> {
+        let channel = &self.0.rails[0];
+        // SAFETY: only the NIC reads the memory, which its descriptor keeps.
+        unsafe { channel.register_device(memory, proof) }
+            .map(|()| channel.deregister(memory.address, memory.bytes))
     }
 
     /// What the other end needs: at most [`MAX_ADDRESS`](oxccl_backend::transport::MAX_ADDRESS) bytes. Whoever has it
@@ -166,7 +179,21 @@ impl Pair {
         unsafe { self.0.register(address, bytes) }
     }
 
-    /// Undoes one [`Pair::register`] with these arguments.
+    /// Lets messages use device memory. What a receive has written is visible to the device once it has finished.
+    ///
+    /// # Safety
+    /// The memory stays valid until the pair is dropped, or until it is deregistered, when no transfer is using it.
+    pub unsafe fn register_device(&mut self, memory: &DmaBuf) -> Result<()> {
+        // SAFETY: guaranteed by the caller.
+        unsafe { self.0.register_device(memory, &[]) }
+    }
+
+    /// Whether the range lies in registered device memory.
+    pub fn is_on_device(&self, address: *mut u8, bytes: usize) -> bool {
+        self.0.is_on_device(address, bytes)
+    }
+
+    /// Undoes one registration of this memory.
     pub fn deregister(&mut self, address: *mut u8, bytes: usize) {
         self.0.deregister(address, bytes);
     }

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use oxccl_backend::Result;
 use oxccl_backend::transport::{Completion, Delivery, Drain, Posted, Rest, Stream, Transfer, Transport};
+use oxccl_backend::{DmaBuf, PciAddress, Result};
 
 use crate::channel::Channel;
+use crate::selection::Card;
 
 pub struct OfiTransport {
     rails: Arc<Rails>,
@@ -82,6 +83,18 @@ unsafe impl Transport for OfiTransport {
     unsafe fn register(&mut self, address: *mut u8, bytes: usize) -> Result<()> {
         // SAFETY: guaranteed by the caller.
         self.rails.0.iter().try_for_each(|rail| unsafe { rail.register(address, bytes) })
+    }
+
+    fn reaches_device(&self, place: Option<PciAddress>) -> bool {
+        let is_close =
+            |rail: &Channel| place.is_none_or(|place| !Card::read(&rail.node.location).is_far_from(place));
+        self.rails.0.iter().all(|rail| rail.takes_device_memory() && is_close(rail))
+    }
+
+    unsafe fn register_device(&mut self, memory: &DmaBuf, proof: &[u8]) -> Result<()> {
+        // SAFETY: guaranteed by the caller.
+        let outcome = self.rails.0.iter().try_for_each(|rail| unsafe { rail.register_device(memory, proof) });
+        outcome.inspect_err(|_| self.deregister(memory.address, memory.bytes))
     }
 
     fn deregister(&mut self, address: *mut u8, bytes: usize) {

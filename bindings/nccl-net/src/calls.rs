@@ -5,6 +5,7 @@
 //! threads may register memory with a connection while another sends on it.
 
 use std::ffi::{c_int, c_void};
+use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::{self, null_mut};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard};
@@ -17,10 +18,12 @@ use crate::connection::{Connection, MAX_REQUESTS, RequestKind, Span};
 use crate::devices::Device;
 use crate::handshake::{ConnectProgress, Connector, Listener, ListenerInfo};
 use crate::log::{self, Logger, Status, boundary};
-use crate::settings;
+use crate::{gpu_direct, settings};
 
-/// `NCCL_PTR_HOST`.
+/// `NCCL_PTR_HOST`, `NCCL_PTR_CUDA` and `NCCL_PTR_DMABUF`.
 pub const HOST_MEMORY: c_int = 1;
+pub const DEVICE_MEMORY: c_int = 2;
+pub const DMA_BUF: c_int = 4;
 
 /// `NCCL_NET_OPTIONAL_RECV_COMPLETION`: NCCL puts it in place of the request if the GPU polls the receive's
 /// memory, and does not wait for its completion.
@@ -133,18 +136,49 @@ pub unsafe extern "C" fn register(
     registration: &mut *mut Span,
 ) -> Status {
     boundary(|| {
-        if kind != HOST_MEMORY {
-            return Err(error!(
-                InvalidArgument,
-                "only host memory can be registered, not memory of type {kind}"
-            ));
-        }
         let span = Span { address, bytes };
         // SAFETY: NCCL keeps the memory until it has deregistered it.
-        unsafe { comm.lock().register(span) }?;
+        unsafe {
+            if kind == HOST_MEMORY {
+                comm.lock().register(span)?;
+            } else {
+                let memory = require_device_memory(kind).and_then(|()| gpu_direct::export(span))?;
+                comm.lock().register_device(&memory)?;
+            }
+        }
         *registration = Box::into_raw(Box::new(span));
         Ok(())
     })
+}
+
+/// NCCL closes `file` afterwards.
+pub unsafe extern "C" fn register_dma_buf(
+    comm: &Comm,
+    address: *mut u8,
+    bytes: usize,
+    kind: c_int,
+    offset: u64,
+    file: RawFd,
+    registration: &mut *mut Span,
+) -> Status {
+    // SAFETY: the descriptor is open, and NCCL keeps the memory until it has deregistered it.
+    boundary(|| unsafe {
+        require_device_memory(kind)?;
+        let file = BorrowedFd::borrow_raw(file).try_clone_to_owned();
+        let (file, span) =
+            (file.map_err(|cause| Error::system("keep a dma-buf", cause))?, Span { address, bytes });
+        let memory = gpu_direct::describe(span, file, offset as usize)?;
+        comm.lock().register_device(&memory)?;
+        *registration = Box::into_raw(Box::new(span));
+        Ok(())
+    })
+}
+
+fn require_device_memory(kind: c_int) -> Result<()> {
+    if kind == DEVICE_MEMORY && Device::all()?.iter().any(|device| device.takes_device_memory) {
+        return Ok(());
+    }
+    Err(error!(InvalidArgument, "only host memory can be registered, not memory of type {kind}"))
 }
 
 pub extern "C" fn deregister(comm: &Comm, registration: Option<Box<Span>>) -> Status {
@@ -190,7 +224,7 @@ pub unsafe extern "C" fn receive(
     })
 }
 
-/// Host memory needs no flush, which a null request says.
+/// A null request says that no flush is needed: a receive of device memory finishes only after its own.
 pub extern "C" fn flush(
     _comm: &Comm,
     _buffers: c_int,

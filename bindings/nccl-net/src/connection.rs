@@ -3,7 +3,7 @@
 use std::sync::Once;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use oxccl_backend::{Error, Result, error};
+use oxccl_backend::{DmaBuf, Error, Result, error};
 use oxccl_ofi::Pair;
 
 use crate::liveness::{HOST_TIMEOUT, PeerMonitor};
@@ -12,7 +12,7 @@ use crate::log;
 /// `NCCL_NET_MAX_REQUESTS`.
 pub const MAX_REQUESTS: usize = 32;
 
-/// Host memory of NCCL's.
+/// Memory of NCCL's.
 #[derive(Clone, Copy)]
 pub struct Span {
     pub address: *mut u8,
@@ -102,6 +102,12 @@ impl Connection {
         let free = self.requests.iter().position(|request| matches!(request.state, State::Free));
         if let (Some(index), Ok(pair)) = (free, &mut self.pair) {
             let (request, token) = (&mut self.requests[index], index as u64);
+            if kind == RequestKind::PolledReceive && pair.is_on_device(span.address, span.bytes) {
+                return Err(error!(
+                    InvalidUsage,
+                    "the GPU polls a receive in its own memory: set OXCCL_OFI_DEVICE_MEMORY=off"
+                ));
+            }
             if kind == RequestKind::PolledReceive
                 && (span.bytes == 0 || !span.address.cast::<u64>().is_aligned())
             {
@@ -152,6 +158,16 @@ impl Connection {
             WARNING.call_once(|| log::warn(&format!("messages are copied, which is slower: {cause}")));
         }
         Ok(())
+    }
+
+    /// # Safety
+    /// As for [`register`](Self::register).
+    pub unsafe fn register_device(&mut self, memory: &DmaBuf) -> Result<()> {
+        let pair = self.pair.as_mut().map_err(|cause| cause.clone())?;
+        // SAFETY: guaranteed by the caller. If a request is using the memory, `deregister` drops the pair.
+        unsafe { pair.register_device(memory) }.map_err(|cause| {
+            Error::new(cause.kind(), format!("{cause}; OXCCL_OFI_DEVICE_MEMORY=off has NCCL use host memory"))
+        })
     }
 
     /// Afterwards nothing touches the memory. NCCL frees it next, even if it has aborted with requests pending.

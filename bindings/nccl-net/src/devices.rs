@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 use oxccl_backend::{Error, Result, error};
 use oxccl_ofi::{Nic, Options, PairEndpoint};
 
-use crate::settings;
+use crate::{gpu_direct, settings};
 
 /// What a NIC is taken to have if it does not say, in Mbit/s.
 const SPEED_OF_SOCKETS: c_int = 10_000;
@@ -23,6 +23,7 @@ pub struct Device {
     pub speed: c_int,
     pub description: String,
     pub options: Options,
+    pub takes_device_memory: bool,
 }
 
 impl Device {
@@ -70,12 +71,20 @@ impl Device {
     fn probe(name: &str, folder: &Path, speed: c_int, options: Options) -> Result<Self> {
         let endpoint = PairEndpoint::open(&options)?;
         let pci_path = fs::canonicalize(folder.join("device")).ok();
+        let proved = endpoint.takes_device_memory().then(|| gpu_direct::prove(&endpoint));
+        let description = match &proved {
+            None => endpoint.describe(),
+            Some(Ok(())) => format!("{}, with device memory", endpoint.describe()),
+            Some(Err(cause)) => format!("{}, with host memory only: {cause}", endpoint.describe()),
+        };
+        let takes_device_memory = matches!(proved, Some(Ok(())));
         Ok(Self {
             name: CString::new(name).unwrap_or_default(),
             pci_path: pci_path.and_then(|path| CString::new(path.into_os_string().into_vec()).ok()),
             speed,
-            description: endpoint.describe(),
-            options,
+            description,
+            options: Options { device_memory: takes_device_memory, ..options },
+            takes_device_memory,
         })
     }
 }

@@ -9,6 +9,7 @@ mod calls;
 mod connecting;
 mod connection;
 mod devices;
+mod gpu_direct;
 mod handshake;
 mod liveness;
 mod log;

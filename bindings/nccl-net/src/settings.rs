@@ -7,7 +7,6 @@ use oxccl_ofi::Options;
 use oxccl_os::net::{self, Interface, InterfaceFilter};
 
 const IFACE: &str = "OXCCL_IFACE";
-const FORCE_REGISTRATION: &str = "OXCCL_OFI_FORCE_REGISTRATION";
 
 /// One address of each interface that the user chose, or else of the best. There is at least one.
 pub fn interfaces() -> Result<Vec<Interface>> {
@@ -32,18 +31,21 @@ pub fn interfaces() -> Result<Vec<Interface>> {
 }
 
 pub fn options(interface: &Interface) -> Result<Options> {
-    let always_register = match variable(FORCE_REGISTRATION).map(|text| text.to_ascii_lowercase()).as_deref()
-    {
-        Some("1" | "on" | "yes" | "true") => true,
-        None | Some("0" | "off" | "no" | "false" | "none") => false,
-        Some(text) => {
-            return Err(error!(
-                InvalidArgument,
-                "{FORCE_REGISTRATION} is {text:?}, but must be 1 or 0, on or off"
-            ));
-        }
-    };
-    Ok(Options { nics: variable("OXCCL_OFI_NICS"), always_register, ..Options::new(interface.address) })
+    Ok(Options {
+        nics: variable("OXCCL_OFI_NICS"),
+        always_register: switch("OXCCL_OFI_FORCE_REGISTRATION")?.unwrap_or(false),
+        device_memory: switch("OXCCL_OFI_DEVICE_MEMORY")?.unwrap_or(true),
+        ..Options::new(interface.address)
+    })
+}
+
+fn switch(name: &str) -> Result<Option<bool>> {
+    match variable(name).map(|text| text.to_ascii_lowercase()).as_deref() {
+        None => Ok(None),
+        Some("1" | "on" | "yes" | "true") => Ok(Some(true)),
+        Some("0" | "off" | "no" | "false" | "none") => Ok(Some(false)),
+        Some(text) => Err(error!(InvalidArgument, "{name} is {text:?}, but must be 1 or 0, on or off")),
+    }
 }
 
 /// Whether NCCL may mark the receives that a GPU polls. NCCL reads a value that is not a number as 0.

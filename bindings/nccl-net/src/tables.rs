@@ -11,7 +11,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
 
-use crate::calls::{self, Comm, HOST_MEMORY, Handle};
+use crate::calls::{self, Comm, DEVICE_MEMORY, DMA_BUF, HOST_MEMORY, Handle};
 use crate::connecting::{self, Context};
 use crate::connection::Span;
 use crate::devices::Device;
@@ -64,7 +64,7 @@ impl<const MORE: usize> Table<MORE> {
             connect: connect_v9 as _,
             accept: accept_v9 as _,
             register: calls::register as _,
-            register_dma_buf: ABSENT,
+            register_dma_buf: calls::register_dma_buf as _,
             deregister: calls::deregister as _,
             send: calls::send as _,
             receive: calls::receive as _,
@@ -157,7 +157,7 @@ unsafe fn describe<T>(index: c_int, target: *mut T, convert: fn(PropertiesV9) ->
         let pci_path = device.pci_path.as_deref().map_or(ptr::null(), CStr::as_ptr);
         let properties = PropertiesV9 {
             identity: Identity { name: device.name.as_ptr(), pci_path, guid: index as u64 },
-            memory_kinds: HOST_MEMORY,
+            memory_kinds: HOST_MEMORY | if device.takes_device_memory { DEVICE_MEMORY | DMA_BUF } else { 0 },
             registration_is_global: 0,
             force_flush: 0,
             // Grouped receives serve only GPUs that send through one another, from device memory.

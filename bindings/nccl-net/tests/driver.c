@@ -2,6 +2,8 @@
 //
 //   driver PLUGIN VERSION works TEXT      runs every scenario; the log must hold TEXT
 //   driver PLUGIN VERSION declines TEXT   `init` must fail, with TEXT in its warning
+//   driver PLUGIN VERSION stages TEXT     with CUDA loaded, only host memory is offered
+//   driver PLUGIN VERSION direct TEXT     runs the scenarios for device memory, and `loses` those in which it fails
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <dirent.h>
@@ -19,10 +21,10 @@
 
 #include "interface.h"
 
-enum { HOST = 1, CUDA = 2, WARN = 2, MAX_REQUESTS = 32, HANDLE_BYTES = 128, UNTOUCHED = 0xee };
+enum { HOST = 1, CUDA = 2, DMABUF = 4, WARN = 2, MAX_REQUESTS = 32, HANDLE_BYTES = 128, UNTOUCHED = 0xee };
 enum { INVALID_ARGUMENT = 4, INVALID_USAGE = 5, REMOTE_ERROR = 6 };
 
-static int version, rank, bootstrap;
+static int version, rank, bootstrap, memory_kinds = HOST;
 static void *table, *context;
 static size_t longest = 1 << 21;
 static char last_warning[1024], last_info[1024];
@@ -198,7 +200,7 @@ static void exchange(struct link link, size_t size, size_t spare, bool is_watche
         struct { type properties; char after; } room = {.after = 1};                                         \
         type *properties = memset(&room.properties, 0xff, sizeof room.properties);                           \
         OK(net->getProperties(0, properties));                                                               \
-        CHECK(*properties->name && !properties->pciPath && properties->ptrSupport == HOST);                  \
+        CHECK(*properties->name && !properties->pciPath && properties->ptrSupport == memory_kinds);          \
         CHECK(properties->speed >= 10000 && properties->maxComms > 1000 && properties->maxRecvs == 1);       \
         CHECK(room.after == 1 && (more));                                                                    \
         FAILS(net->getProperties(1, properties), INVALID_ARGUMENT, "no device 1");                           \
@@ -212,7 +214,7 @@ static void it_has_one_device(void) {
     int count;
     OK(NET(devices(&count)));
     CHECK(count == 1 && !strcmp(NET(name), "oxccl"));
-    if (version == 6) CHECK_PROPERTIES(V6, ncclNetProperties_v6_t, !V6->regMrDmaBuf);
+    if (version == 6) CHECK_PROPERTIES(V6, ncclNetProperties_v6_t, V6->regMrDmaBuf);
     if (version == 9) CHECK_PROPERTIES(V9, ncclNetProperties_v9_t, HAS_NO_OFFLOAD(V9));
     if (version == 11)
         CHECK_PROPERTIES(V11, ncclNetProperties_v11_t,
@@ -414,6 +416,8 @@ static void a_dead_peer_is_reported_after_its_last_message(void) {
     close_link(link);
 }
 
+#include "device_memory.h"
+
 static void *load(const char *path) {
     char symbol[32];
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
@@ -438,7 +442,9 @@ int main(int count, char **words) {
     rank = fork() == 0;
     bootstrap = ends[rank];
     close(ends[!rank]);
-    alarm(60);
+    alarm(60 * atoi(getenv("TEST_SLOWDOWN") ?: "1"));
+    if (strcmp(words[3], "works")) CHECK((cuda = dlopen("libcuda.so.1", RTLD_NOW)));
+    if (cuda && strcmp(words[3], "stages")) memory_kinds = HOST | CUDA | DMABUF;
     // NCCL unloads the plugin with its last communicator, and loads it again for the next.
     for (int round = 0; round < 2; round++) {
         void *library = load(words[1]);
@@ -449,6 +455,15 @@ int main(int count, char **words) {
         OK(dlclose(library));
     }
     it_has_one_device();
+    if (cuda) {
+        if (!strcmp(words[3], "direct")) messages_use_device_memory();
+        if (!strcmp(words[3], "loses")) a_receive_that_cannot_be_flushed_fails();
+        struct link link = open_link(false);
+        exchange(link, 70000, 0, false);
+        close_link(link);
+        CHECK(rank || (wait(&status) > 0 && status == 0));
+        return 0;
+    }
     messages_have_any_size();
     a_backlog_keeps_its_order();
     another_thread_registers_meanwhile();

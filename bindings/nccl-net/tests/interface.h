@@ -36,7 +36,7 @@ typedef struct {
     int (*connect)(int device, void *handle, void **comm);
     int (*accept)(void *listener, void **comm);
     int (*regMr)(void *comm, void *data, int size, int type, void **region);
-    void *regMrDmaBuf;
+    int (*regMrDmaBuf)(void *comm, void *data, size_t size, int type, uint64_t offset, int fd, void **region);
     int (*deregMr)(void *comm, void *region);
     int (*isend)(void *comm, void *data, int size, int tag, void *region, void **request);
     int (*irecv)(void *comm, int n, void **data, int *sizes, int *tags, void **regions, void **request);
@@ -50,7 +50,7 @@ typedef struct {
     int (*connect)(int device, void *handle, void **comm, void *offload);
     int (*accept)(void *listener, void **comm, void *offload);
     int (*regMr)(void *comm, void *data, size_t size, int type, void **region);
-    void *regMrDmaBuf;
+    int (*regMrDmaBuf)(void *comm, void *data, size_t size, int type, uint64_t offset, int fd, void **region);
     int (*deregMr)(void *comm, void *region);
     int (*isend)(void *comm, void *data, size_t size, int tag, void *region, void **request);
     int (*irecv)(void *comm, int n, void **data, size_t *sizes, int *tags, void **regions, void **request);
@@ -66,7 +66,7 @@ typedef struct {
     int (*connect)(void *context, int device, void *handle, void **comm, void *offload);
     int (*accept)(void *listener, void **comm, void *offload);
     int (*regMr)(void *comm, void *data, size_t size, int type, void **region);
-    void *regMrDmaBuf;
+    int (*regMrDmaBuf)(void *comm, void *data, size_t size, int type, uint64_t offset, int fd, void **region);
     int (*deregMr)(void *comm, void *region);
     int (*isend)(void *comm, void *data, size_t size, int tag, void *region, void *profile, void **request);
     int (*irecv)(void *comm, int n, void **data, size_t *sizes, int *tags, void **regions, void **profiles,

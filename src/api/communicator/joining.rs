@@ -55,13 +55,13 @@ impl Communicator {
     /// Like [`join_with`](Self::join_with), but it returns at once.
     pub fn start_join(id: &UniqueId, rank: usize, size: usize, settings: &Settings) -> Result<Joining> {
         check_rank(rank, size)?;
-        let (launch, settings) = (Launch { id: id.clone(), rank, size }, settings.clone());
+        let (launch, settings) = (Launch { id: id.clone(), rank, size }, settings.for_another_thread());
         Joining::start(Box::new(move |abort| Self::connect(&launch, &settings, Some(abort))))
     }
 
     /// Like [`from_env_with`](Self::from_env_with), but it returns at once.
     pub fn start_from_env(settings: &Settings) -> Result<Joining> {
-        let settings = settings.clone();
+        let settings = settings.for_another_thread();
         Joining::start(Box::new(move |abort| {
             Self::connect(&Launch::from_env(&settings)?, &settings, Some(abort))
         }))

@@ -76,6 +76,7 @@ impl Drop for Member {
         gpu.close();
         // The watchdog may have restarted the progress thread for a graph replay.
         self.background.close();
+        gpu.deregister(&self.driver);
         gpu.retire();
     }
 }

@@ -146,8 +146,8 @@ pub(crate) fn form(
         let outcome = if hosts.count() == 1 {
             joiner.attach(exchange, &offer, peers[0].ticket, 0, layout, rank).map(|memory| (memory, None))
         } else {
-            let (ticket, cpus) = (ticket_of(&offer_here), peer_info::cpus_on_host(&peers, rank));
-            let plan = plan.insert(network::exchange_addresses(exchange, &joiner, hosts, ticket, cpus)?);
+            let (ticket, here) = (ticket_of(&offer_here), peer_info::localities(&peers, rank));
+            let plan = plan.insert(network::exchange_addresses(exchange, &joiner, hosts, ticket, here)?);
             let (leader, ticket) = plan.leader();
             let memory = joiner.attach(exchange, &offer_here, ticket, leader, layout_here, index);
             plan.connect(exchange, &joiner, memory)

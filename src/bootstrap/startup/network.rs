@@ -5,7 +5,7 @@ use std::sync::{Arc, Once, OnceLock};
 
 use crate::config::backends::shm::Ticket;
 use bytemuck::{Pod, Zeroable};
-use oxccl_backend::transport::{Endpoint, Key, MAX_ADDRESS, Transport};
+use oxccl_backend::transport::{Endpoint, Key, Locality, MAX_ADDRESS, Transport};
 use oxccl_backend::{Error, ErrorKind, Result, error};
 
 use super::interfaces::other_ips;
@@ -90,7 +90,7 @@ pub(super) fn exchange_addresses(
     joiner: &Joiner<'_>,
     hosts: Hosts,
     ticket: Ticket,
-    (cpus_on_host, index_on_host): (Vec<Vec<u64>>, usize),
+    (localities, index_on_host): (Vec<Locality>, usize),
 ) -> Result<Plan> {
     const { assert!(MAX_ADDRESS < 200) };
     let (rank, settings, own_ip) = (joiner.rank, joiner.settings, exchange.own_ip());
@@ -103,7 +103,7 @@ pub(super) fn exchange_addresses(
         encrypts: settings.encrypts,
     };
     let member = tcp::Member::new(&options, exchange.key()).inspect(|member| own.control = member.address());
-    let site = Site { settings, own_ip, member: &member, index_on_host, cpus_on_host };
+    let site = Site { settings, own_ip, member: &member, index_on_host, localities };
     let open = |network: &'static backends::Network| {
         let detected = match FALLBACK.get() {
             _ if settings.encrypts && !network.can_encrypt => {

@@ -4,7 +4,8 @@ use std::fs;
 
 use crate::config::backends::shm::{Process, Ticket};
 use bytemuck::{Pod, Zeroable};
-use oxccl_backend::{Result, error};
+use oxccl_backend::transport::Locality;
+use oxccl_backend::{PciAddress, Result, error};
 use oxccl_os::net;
 use sha2::{Digest, Sha256};
 
@@ -23,6 +24,8 @@ pub(super) struct PeerInfo {
     pub ticket: Ticket,
     pub process: Process,
     cores: Cores,
+    /// Zeroes if the rank's GPU is not known.
+    device: PciAddress,
     /// Equal for ranks that compete for the same cores.
     kernel: Label,
     /// Equal for ranks that should share memory.
@@ -53,6 +56,7 @@ impl PeerInfo {
             ticket,
             process: Process::own(),
             cores: Cores::own(),
+            device: settings.device().unwrap_or(PciAddress::zeroed()),
             kernel: label(&[&kernel]),
             host: label(&[&kernel, &namespace.to_le_bytes(), settings.host_id.as_bytes()]),
             settings: SHARED.map(|name| Text::new(&settings.show(name))),
@@ -83,10 +87,13 @@ pub(super) fn compare_settings(peers: &[PeerInfo]) -> Result<()> {
     Ok(())
 }
 
-/// The CPUs of each rank that shares a kernel with `rank`, and so its NICs, and the index of `rank` among them.
-pub(super) fn cpus_on_host(peers: &[PeerInfo], rank: usize) -> (Vec<Vec<u64>>, usize) {
-    let cpus = co_located(peers, rank).map(|cores| cores.affinity().into()).collect();
-    (cpus, co_located(&peers[..=rank], rank).count() - 1)
+/// Where each rank runs that shares a kernel with `rank`, and so its NICs, and the index of `rank` among them.
+pub(super) fn localities(peers: &[PeerInfo], rank: usize) -> (Vec<Locality>, usize) {
+    let here = peers.iter().filter(|info| info.kernel == peers[rank].kernel).map(|info| Locality {
+        cpus: info.cores.affinity().into(),
+        device: Some(info.device).filter(|&device| device != PciAddress::zeroed()),
+    });
+    (here.collect(), co_located(&peers[..=rank], rank).count() - 1)
 }
 
 /// Whether the ranks that share a kernel with `rank` are more than their cores.

@@ -5,8 +5,8 @@ pub(crate) mod inventory;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use oxccl_backend::transport::Endpoint;
-use oxccl_backend::{Device, Result, error};
+use oxccl_backend::transport::{Endpoint, Locality};
+use oxccl_backend::{Device, PciAddress, Result, error};
 use oxccl_os::net::interfaces;
 
 pub(crate) use oxccl_cpu::{
@@ -70,15 +70,27 @@ pub(crate) static SETTINGS: &[Setting] = &[
         backends.ofi_register,
         "whether memory is registered with libfabric even if the provider does not ask for it"
     ),
+    switch!(
+        "OXCCL_OFI_DEVICE_MEMORY",
+        backends.ofi_device_memory,
+        "whether a NIC reads and writes device memory, where libfabric can"
+    ),
 ];
 
 /// The setting that chooses among a host's NICs.
 pub(crate) const NICS: &str = "OXCCL_OFI_NICS";
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) struct Options {
     ofi_nics: Option<String>,
     ofi_register: bool,
+    ofi_device_memory: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { ofi_nics: None, ofi_register: false, ofi_device_memory: true }
+    }
 }
 
 type ListDevices = fn() -> Result<Vec<Arc<dyn Device>>>;
@@ -135,9 +147,9 @@ pub(crate) struct Site<'a> {
     pub member: &'a Result<tcp::Member>,
     #[cfg_attr(not(feature = "ofi"), expect(dead_code, reason = "no other network chooses among NICs"))]
     pub index_on_host: usize,
-    /// For each rank of this host, the CPUs that it may run on, a bit each.
+    /// One for each rank of this host.
     #[cfg_attr(not(feature = "ofi"), expect(dead_code, reason = "no other network chooses among NICs"))]
-    pub cpus_on_host: Vec<Vec<u64>>,
+    pub localities: Vec<Locality>,
 }
 
 pub(crate) struct Opened {
@@ -163,10 +175,11 @@ fn open_ofi(site: &Site<'_>) -> Result<Opened> {
     let endpoint = oxccl_ofi::OfiEndpoint::open(&oxccl_ofi::Options {
         address: site.own_ip,
         fast_only: site.settings.transport.is_none(),
-        local_cpus: site.cpus_on_host.clone(),
+        localities: site.localities.clone(),
         local_rank: site.index_on_host,
         nics: site.settings.backends.ofi_nics.clone(),
         always_register: site.settings.backends.ofi_register,
+        device_memory: site.settings.backends.ofi_device_memory,
     })?;
     let has_sockets =
         ["tcp", "udp", "net", "sockets"].iter().any(|name| endpoint.provider().starts_with(name));
@@ -229,6 +242,14 @@ pub fn devices(backend: &str) -> Result<Vec<Arc<dyn Device>>> {
             ))
         }
     }
+}
+
+/// The GPU that this thread has chosen with its driver. It loads no library.
+pub(crate) fn current_device() -> Option<PciAddress> {
+    #[cfg(feature = "cuda")]
+    return cuda::Device::current().ok()??.shared().pci_address();
+    #[cfg(not(feature = "cuda"))]
+    None
 }
 
 /// Fails if the network cannot go on without one of its processes.

@@ -86,6 +86,7 @@ pub struct Settings {
     pub(crate) ports: Option<RangeInclusive<u16>>,
     pub(crate) open: bool,
     pub(crate) encrypts: bool,
+    device: Option<oxccl_backend::PciAddress>,
     pub(crate) backends: backends::Options,
 }
 
@@ -117,6 +118,7 @@ impl Default for Settings {
             ports: None,
             open: false,
             encrypts: false,
+            device: None,
             backends: backends::Options::default(),
         }
     }
@@ -167,6 +169,22 @@ impl Settings {
             Some(_) => Err(error!(InvalidArgument, "{LOG} can be set only in the environment")),
             None => Err(error!(InvalidArgument, "{} is not a setting", quoted(name))),
         }
+    }
+
+    /// Says which device the rank will use, so that it takes the NIC nearest to that. The default is the device of the
+    /// calling thread's CUDA context, if it has one.
+    pub fn set_device(&mut self, device: &dyn oxccl_backend::Device) {
+        self.device = device.pci_address();
+    }
+
+    /// The rank's device, if it is known.
+    pub(crate) fn device(&self) -> Option<oxccl_backend::PciAddress> {
+        self.device.or_else(backends::current_device)
+    }
+
+    /// A copy that has this thread's device.
+    pub(crate) fn for_another_thread(&self) -> Self {
+        Self { device: self.device(), ..self.clone() }
     }
 
     /// The longest that start-up, or any wait for a peer, may take. [`Duration::MAX`] if it is off.

@@ -26,7 +26,7 @@ impl Executor {
                 if bytes > 0 && !matches!(operand, Operand::Scratch(_)) {
                     let transfers = self.transfers.as_mut().expect("the call has started");
                     // SAFETY: the range is in the call's buffers, and the job is not finished until the device is.
-                    order.address = unsafe { transfers.bounce(order, device, &mut resources.staging)? };
+                    order.address = unsafe { transfers.bounce(order, device, resources)? };
                 }
                 self.defer(Deferred::Transfer(order), device, resources)?;
             }

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use oxccl_backend::Result;
+use oxccl_backend::{Device, Result};
 
 use super::Router;
 use crate::config::backends::shm::{BlockPool, Segment};
 use crate::config::backends::{CAN_TRACE, Host};
 use crate::config::trace::{Event, Recorder};
-use crate::memory::{Staging, ZeroCopy};
+use crate::memory::{Block, Staging, ZeroCopy};
 use crate::plan::call::Channel;
 
 pub(crate) struct Resources {
@@ -42,6 +42,22 @@ impl Resources {
     #[inline(always)]
     pub fn rank_at(&self, index: usize) -> usize {
         self.router.as_ref().map_or(index, |router| router.neighbours()[index])
+    }
+
+    /// A block that `device` has pinned and the network has registered. A new one has at least `bytes`. It is kept until
+    /// the router has been dropped, in [`Staging::spare_blocks`] while it is not in use.
+    #[cold]
+    pub fn take_block(&mut self, bytes: usize, device: &dyn Device) -> Block {
+        let mut block = self.staging.spare_blocks.pop().unwrap_or_else(|| {
+            let block = Block::new(bytes.max(Block::BOUNCE_BYTES));
+            if let Some(router) = &mut self.router {
+                // SAFETY: the engine drops its router before its staging memory and its queues.
+                unsafe { router.register(block.start(), block.bytes()) };
+            }
+            block
+        });
+        block.pin(device);
+        block
     }
 
     /// Has the kernel copy from `source` in the process of `rank`, which is on this host.

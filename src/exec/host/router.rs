@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::config::backends::shm::ShmTransport;
-use oxccl_backend::Result;
 use oxccl_backend::transport::{Completion, Delivery, Posted, Rest, Stream, Transfer, Transport};
+use oxccl_backend::{DmaBuf, PciAddress, Result};
 
 use super::Progress;
 use super::slow_links::SlowLinks;
@@ -94,6 +94,18 @@ impl Router {
         if let Err(cause) = unsafe { self.remote.register(address, bytes) } {
             log!(Level::Info, "{bytes} bytes are copied on their way to the network: {cause}");
         }
+    }
+
+    /// See [`Transport::reaches_device`].
+    pub fn reaches_device(&self, place: Option<PciAddress>) -> bool {
+        self.remote.reaches_device(place)
+    }
+
+    /// # Safety
+    /// As for [`Transport::register_device`], and only transfers with other hosts use the memory.
+    pub unsafe fn register_device(&mut self, memory: &DmaBuf, proof: &[u8]) -> Result<()> {
+        // SAFETY: by this function's own condition.
+        unsafe { self.remote.register_device(memory, proof) }
     }
 
     pub fn deregister(&mut self, address: *mut u8, bytes: usize) {

@@ -3,7 +3,7 @@
 use oxccl_backend::transport::{Completion, Fault, Posted, Stream, TAG_MASK, Transfer};
 use oxccl_backend::{Device, Result, mix};
 
-use super::router::Router;
+use super::{Resources, Router};
 use crate::config::backends::shm::Segment;
 use crate::memory::{Block, Bounces, Staging};
 use crate::plan::Link;
@@ -99,11 +99,12 @@ impl Transfers {
         &mut self,
         order: Order,
         device: &dyn Device,
-        staging: &mut Staging,
+        resources: &mut Resources,
     ) -> Result<*mut u8> {
-        let bounces = &mut self.groups[order.group].bounces;
+        let (bounces, take_block) =
+            (&mut self.groups[order.group].bounces, &mut |bytes| resources.take_block(bytes, device));
         // SAFETY: by this function's own condition.
-        unsafe { bounces.add((order.address, order.bytes), order.sends, device, &mut staging.spare_blocks) }
+        unsafe { bounces.add((order.address, order.bytes), order.sends, device, take_block) }
     }
 
     /// Once the device is idle.

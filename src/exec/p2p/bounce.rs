@@ -1,13 +1,13 @@
 //! Messages in a device's memory, which pass through two pinned buffers: the device copies one chunk while the
-//! link moves the other.
+//! link moves the other. Where the network can use device memory, the two buffers lie there.
 
 use oxccl_backend::{Device, Mark, Result, Reuse};
 
-use super::network::{NetReceiver, NetSender, PIECE_BYTES};
+use super::network::{MAX_ENCLOSED, NetReceiver, NetSender, PIECE_BYTES};
 use super::shared::{RingReceiver, RingSender};
 use super::{HostPart, Link};
 use crate::exec::host::{Progress, Resources};
-use crate::memory::Block;
+use crate::memory::{Block, DeviceBlocks};
 use crate::plan::call::Span;
 
 const CHUNK: usize = Block::BOUNCE_BYTES;
@@ -19,6 +19,8 @@ const _: () = assert!(CHUNK.is_multiple_of(PIECE_BYTES));
 pub(super) struct BounceBuffers {
     /// Chunk `i` uses block `i % 2`. They go back to the pool after each message.
     blocks: Vec<Block>,
+    /// In their place.
+    on_device: Option<DeviceBlocks>,
     /// For each block, the end of the device's last copy, until the device has reached it.
     marks: [Option<Mark>; 2],
     /// The chunks that the device has been told to copy, and those that the link has moved.
@@ -38,6 +40,7 @@ impl BounceBuffers {
         resources: &mut Resources,
     ) -> Result<Progress> {
         let (chunks, mut progress) = (input.bytes.div_ceil(CHUNK), Progress::Blocked);
+        self.choose_blocks(link, input.bytes, device, resources);
         while self.copied < chunks.min(self.moved + 2) {
             let (start, part) = self.chunk(self.copied, input.bytes, device, resources);
             let (source, block) = (input.address.wrapping_add(start), part.base.wrapping_add(start));
@@ -78,6 +81,7 @@ impl BounceBuffers {
         if !self.is_idle(self.moved % 2, device)? {
             return Ok(Progress::NeedsPolling);
         }
+        self.choose_blocks(link, bytes, device, resources);
         let (start, part) = self.chunk(self.moved, bytes, device, resources);
         // SAFETY: the device has finished with the block, which is kept until the link has too.
         let progress = unsafe { link.receive(part, resources)? };
@@ -91,7 +95,26 @@ impl BounceBuffers {
         Ok(progress.min(Progress::Moved))
     }
 
-    /// Where chunk `index` of a message of `bytes` starts, and where it lies on the host.
+    /// A message that has no blocks yet takes some in device memory, unless the CPU copies it or there are none.
+    fn choose_blocks<Ring, Net>(
+        &mut self,
+        link: &Link<Ring, Net>,
+        bytes: usize,
+        device: &dyn Device,
+        resources: &mut Resources,
+    ) {
+        let spare = &mut resources.staging.device_blocks;
+        if self.blocks.is_empty()
+            && self.on_device.is_none()
+            && matches!(link, Link::Net(_))
+            && bytes > MAX_ENCLOSED
+        {
+            let index = spare.iter().position(|blocks| blocks.device == device.identity());
+            self.on_device = index.map(|index| spare.swap_remove(index));
+        }
+    }
+
+    /// Where chunk `index` of a message of `bytes` starts, and where it lies for the link.
     fn chunk(
         &mut self,
         index: usize,
@@ -99,19 +122,13 @@ impl BounceBuffers {
         device: &dyn Device,
         resources: &mut Resources,
     ) -> (usize, HostPart) {
-        if self.blocks.len() <= index % 2 {
-            let mut block = resources.staging.spare_blocks.pop().unwrap_or_else(|| Block::new(CHUNK));
-            block.pin(device);
-            self.blocks.push(block);
-        }
+        let block = match &self.on_device {
+            Some(blocks) => std::ptr::with_exposed_provenance_mut(blocks.address + index % 2 * CHUNK),
+            None if index % 2 < self.blocks.len() => self.blocks[index % 2].start(),
+            None => self.blocks.push_mut(resources.take_block(CHUNK, device)).start(),
+        };
         let start = index * CHUNK;
-        (
-            start,
-            HostPart {
-                base: self.blocks[index % 2].start().wrapping_sub(start),
-                end: bytes.min(start + CHUNK),
-            },
-        )
+        (start, HostPart { base: block.wrapping_sub(start), end: bytes.min(start + CHUNK) })
     }
 
     /// Whether the device has finished with `block`.
@@ -126,6 +143,7 @@ impl BounceBuffers {
 
     fn finish(&mut self, resources: &mut Resources) -> Progress {
         resources.staging.spare_blocks.append(&mut self.blocks);
+        resources.staging.device_blocks.extend(self.on_device.take());
         (self.copied, self.moved) = (0, 0);
         Progress::Finished
     }

@@ -61,6 +61,7 @@ impl Envelope {
 
 /// The part of a message that is in host memory: byte `i` lies at `base + i`, from the first that has not been
 /// moved up to `end`. A link reports [`Progress::Finished`] once it has moved all of that part.
+/// The part of a long message to or from another host may also be in device memory that the network has registered.
 #[derive(Clone, Copy)]
 struct HostPart {
     base: *mut u8,

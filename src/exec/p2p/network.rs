@@ -12,7 +12,7 @@ use crate::exec::host::{Progress, Resources};
 const ENVELOPE_BYTES: usize = size_of::<[u64; 2]>();
 
 /// The longest message that travels with its envelope. To copy it at both ends takes less time than a second transfer.
-const MAX_ENCLOSED: usize = 16 << 10;
+pub(super) const MAX_ENCLOSED: usize = 16 << 10;
 const FIRST_TRANSFER_BYTES: usize = ENVELOPE_BYTES + MAX_ENCLOSED;
 
 pub(super) const PIECE_BYTES: usize = 512 << 10;

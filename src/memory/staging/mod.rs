@@ -5,14 +5,22 @@ mod pinned;
 use std::sync::Arc;
 
 use crate::config::backends::shm::Segment;
-use oxccl_backend::{Device, Region};
+use oxccl_backend::{Device, Identity, Region};
 
 pub(crate) use pinned::{Block, Bounces};
+
+/// Two blocks of [`Block::BOUNCE_BYTES`] in a device's memory, one after the other.
+pub(crate) struct DeviceBlocks {
+    pub device: Identity,
+    pub address: usize,
+}
 
 #[derive(Default)]
 pub(crate) struct Staging {
     /// Pinned memory that no queue is using.
     pub spare_blocks: Vec<Block>,
+    /// Device memory that the network has registered, and that no message is using.
+    pub device_blocks: Vec<DeviceBlocks>,
     /// Once a device has been asked to pin the segment. The pin is dropped first.
     pinned_segment: Option<(Option<Region>, Arc<Segment>)>,
 }

@@ -36,6 +36,10 @@ impl Block {
         self.start
     }
 
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     pub fn pin(&mut self, device: &dyn Device) {
         // SAFETY: these are whole pages of the block's own memory.
         self.pin.get_or_insert_with(|| unsafe { device.pin(self.start, self.bytes) });
@@ -70,13 +74,13 @@ impl Bounces {
         (on_device, bytes): (*mut u8, usize),
         is_sent: bool,
         device: &dyn Device,
-        spare: &mut Vec<Block>,
+        take_block: &mut dyn FnMut(usize) -> Block,
     ) -> Result<*mut u8> {
         let is_same = |other: &&Bounce| other.is_sent && (other.on_device, other.bytes) == (on_device, bytes);
         if let Some(sent_to_another) = self.all.iter().find(is_same) {
             return Ok(sent_to_another.on_host);
         }
-        let on_host = self.reserve(bytes, device, spare);
+        let on_host = self.reserve(bytes, take_block);
         self.all.push(Bounce { on_device, on_host, bytes, is_sent });
         if is_sent {
             // SAFETY: by this function's own condition; the block is kept until the device is idle.
@@ -85,7 +89,7 @@ impl Bounces {
         Ok(on_host)
     }
 
-    fn reserve(&mut self, bytes: usize, device: &dyn Device, spare: &mut Vec<Block>) -> *mut u8 {
+    fn reserve(&mut self, bytes: usize, take_block: &mut dyn FnMut(usize) -> Block) -> *mut u8 {
         loop {
             let (index, used) = self.filled;
             match self.blocks.get(index) {
@@ -94,11 +98,7 @@ impl Bounces {
                     return block.start.wrapping_add(used);
                 }
                 Some(_) => self.filled = (index + 1, 0),
-                None => {
-                    let mut block = spare.pop().unwrap_or_else(|| Block::new(bytes.max(Block::BOUNCE_BYTES)));
-                    block.pin(device);
-                    self.blocks.push(block);
-                }
+                None => self.blocks.push(take_block(bytes)),
             }
         }
     }

@@ -51,12 +51,25 @@ pub(super) struct Submitter {
     plans: Vec<Plan>,
     /// What [`GpuRuntime::slice_for_kernels`] has found.
     pub slices: Vec<(Signature, Option<usize>)>,
+    pub network_memory: super::network_memory::NetworkMemory,
 }
 
 impl Default for Submitter {
     fn default() -> Self {
-        let (past_cutover, known, sharers, time_sliced, lists, pool, plans, slices) = Default::default();
-        Self { queues: [0; _], past_cutover, known, sharers, time_sliced, lists, pool, plans, slices }
+        let (past_cutover, known, sharers, time_sliced, lists, pool, plans, slices, network_memory) =
+            Default::default();
+        Self {
+            queues: [0; _],
+            past_cutover,
+            known,
+            sharers,
+            time_sliced,
+            lists,
+            pool,
+            plans,
+            slices,
+            network_memory,
+        }
     }
 }
 

@@ -5,6 +5,7 @@ mod failure;
 mod host_stages;
 mod launch;
 mod monitor;
+mod network_memory;
 mod no_stream;
 mod process;
 mod proxy;

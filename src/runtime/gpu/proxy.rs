@@ -81,6 +81,7 @@ impl GpuRuntime {
         let submitter = &mut *lock(&self.submitter);
         let limits = queue.device().gpu().expect("a queue of kernels is a GPU's").prepare()?;
         self.exit_hook.get_or_init(|| self.deliver_sends_at_exit());
+        submitter.network_memory.add_device(driver, &**queue.device(), limits);
         let serve = || lock(&self.proxies).of(queue)?.launch(queue, limits, state.is_recording);
         // A group's sends and receives run beside its collectives, and so all share one serving kernel.
         let may_have_stages = are_reached && calls.iter().all(|call| call.kind.is_collective());
@@ -98,6 +99,7 @@ impl GpuRuntime {
                     together.iter().filter(|call| call.kind.is_collective() && !self.has_programs());
                 let bytes = slice.or(collectives.map(Mirror::bytes_for).max()).unwrap_or(0);
                 let mirror = lock(&self.proxies).of(queue)?.mirror(bytes);
+                mirror.into_iter().for_each(|mirror| submitter.network_memory.add_mirror(driver, mirror));
                 let first = serve()?;
                 // SAFETY: by this function's own condition.
                 let stages = slice.map(|slice| unsafe {

@@ -6,7 +6,7 @@
 
 namespace driver {
 
-// The first page of the file that holds an allocation.
+// The last page of the file that holds an allocation. Like a dma-buf, the file starts with the memory.
 struct Label {
     static constexpr uint64_t MAGIC = 0x7a65'7465'7374'6d65;
     uint64_t magic, id, bytes, type, card, parts;
@@ -52,13 +52,14 @@ void create_file(Allocation &allocation) {
                 parts_of(allocation)};
     allocation.file = memfd_create("ze-test-driver", MFD_CLOEXEC);
     REQUIRE(ftruncate(allocation.file, PAGE + whole_pages(allocation.bytes)) == 0 &&
-                pwrite(allocation.file, &label, sizeof label, 0) == sizeof label,
+                pwrite(allocation.file, &label, sizeof label, whole_pages(allocation.bytes)) == sizeof label,
             "no file for the memory: %m");
 }
 
 static Label label_of(int file) {
     Label label{};
-    REQUIRE(pread(file, &label, sizeof label, 0) == sizeof label && label.magic == Label::MAGIC,
+    off_t last_page = lseek(file, 0, SEEK_END) - PAGE;
+    REQUIRE(pread(file, &label, sizeof label, last_page) == sizeof label && label.magic == Label::MAGIC,
             "descriptor %d of this process is not exported memory", file);
     return label;
 }

@@ -22,7 +22,7 @@ static auto &vacancies = forever<std::vector<std::pair<char *, size_t>>>();
 static char *map(void *at, size_t bytes, int protection, int file = -1) {
     int flags = (at ? MAP_FIXED : 0) | (file < 0 ? MAP_ANONYMOUS | MAP_NORESERVE : 0) |
                 (protection == PROT_NONE ? MAP_PRIVATE : MAP_SHARED);
-    void *address = mmap(at, bytes, protection, flags, file, file < 0 ? 0 : PAGE);
+    void *address = mmap(at, bytes, protection, flags, file, 0);
     REQUIRE(address != MAP_FAILED, "mmap failed: %m");
     return static_cast<char *>(address);
 }

@@ -23,6 +23,8 @@ mod level_zero;
 mod limits;
 #[cfg(feature = "opencl")]
 mod opencl;
+#[cfg(feature = "level-zero")]
+mod over_nics;
 mod queue_faults;
 mod scenarios;
 mod staging;

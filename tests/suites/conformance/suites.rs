@@ -95,6 +95,15 @@ macro_rules! for_each_setup {
             ranks_that_disagree_about_compression_are_named
         );
     };
+    // For a GPU with dma-bufs, under libfabric's stand-in.
+    (@over_nics $marks:tt $setup:expr) => {
+        for_each_setup!(@tests $marks $setup; over_nics:
+            long_messages_go_from_device_to_device,
+            where_device_memory_fails_messages_use_registered_pinned_memory,
+            a_nic_that_loses_the_device_fails_the_call,
+            a_collective_s_pinned_copy_is_written_in_place
+        );
+    };
     (@failures $marks:tt $setup:expr) => {
         for_each_setup!(@tests $marks $setup; failures:
             disagreements_are_named,

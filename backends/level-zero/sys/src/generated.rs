@@ -4,7 +4,9 @@ pub const ZE_MEMORY_TYPE_HOST_IMPORTED: u32 = 4;
 pub const ZE_RESULT_QUERY_TRUE: u32 = 2013265954;
 pub const ZEX_HOST_MEM_ALLOC_FLAG_USE_HOST_PTR: u32 = 1073741824;
 pub type __uint8_t = ::core::ffi::c_uchar;
+pub type __int32_t = ::core::ffi::c_int;
 pub type __uint32_t = ::core::ffi::c_uint;
+pub type __int64_t = ::core::ffi::c_long;
 pub type __uint64_t = ::core::ffi::c_ulong;
 pub type ze_bool_t = u8;
 #[repr(C)]
@@ -235,6 +237,9 @@ pub type ze_kernel_uuid_t = _ze_kernel_uuid_t;
 pub type ze_kernel_properties_t = _ze_kernel_properties_t;
 pub type ze_group_count_t = _ze_group_count_t;
 pub type ze_relaxed_allocation_limits_exp_desc_t = _ze_relaxed_allocation_limits_exp_desc_t;
+pub type ze_pci_address_ext_t = _ze_pci_address_ext_t;
+pub type ze_pci_speed_ext_t = _ze_pci_speed_ext_t;
+pub type ze_pci_ext_properties_t = _ze_pci_ext_properties_t;
 pub type ze_memory_compression_hints_ext_desc_t = _ze_memory_compression_hints_ext_desc_t;
 pub type ze_memory_free_ext_desc_t = _ze_memory_free_ext_desc_t;
 pub type ze_init_flags_t = u32;
@@ -775,6 +780,38 @@ impl Default for _ze_relaxed_allocation_limits_exp_desc_t {
         }
     }
 }
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct _ze_pci_address_ext_t {
+    pub domain: u32,
+    pub bus: u32,
+    pub device: u32,
+    pub function: u32,
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct _ze_pci_speed_ext_t {
+    pub genVersion: i32,
+    pub width: i32,
+    pub maxBandwidth: i64,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct _ze_pci_ext_properties_t {
+    pub stype: ze_structure_type_t,
+    pub pNext: *mut ::core::ffi::c_void,
+    pub address: ze_pci_address_ext_t,
+    pub maxSpeed: ze_pci_speed_ext_t,
+}
+impl Default for _ze_pci_ext_properties_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 pub type ze_memory_compression_hints_ext_flags_t = u32;
 pub const ZE_MEMORY_COMPRESSION_HINTS_EXT_FLAG_COMPRESSED: _ze_memory_compression_hints_ext_flag_t = 1;
 pub const ZE_MEMORY_COMPRESSION_HINTS_EXT_FLAG_UNCOMPRESSED: _ze_memory_compression_hints_ext_flag_t = 2;
@@ -869,6 +906,9 @@ pub struct Api {
             arg2: *mut u32,
             arg3: *mut ze_device_handle_t,
         ) -> ze_result_t,
+    >,
+    pub zeDevicePciGetPropertiesExt: ::core::option::Option<
+        unsafe extern "C" fn(arg1: ze_device_handle_t, arg2: *mut ze_pci_ext_properties_t) -> ze_result_t,
     >,
     pub zeDeviceSynchronize:
         ::core::option::Option<unsafe extern "C" fn(arg1: ze_device_handle_t) -> ze_result_t>,
@@ -1151,6 +1191,7 @@ pub(crate) const NAMES: &str = "\
     zeDeviceGetProperties\0\
     zeDeviceGetStatus\0\
     zeDeviceGetSubDevices\0\
+    zeDevicePciGetPropertiesExt\0\
     zeDeviceSynchronize\0\
     zeContextCreate\0\
     zeContextDestroy\0\

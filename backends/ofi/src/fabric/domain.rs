@@ -2,10 +2,10 @@
 
 use std::ffi::c_void;
 use std::ops::Range;
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::ptr::null_mut;
 
-use oxccl_backend::Result;
+use oxccl_backend::{DmaBuf, Exporter, Result};
 
 use super::library::{Info, Library, failure};
 use super::object::Object;
@@ -116,17 +116,14 @@ impl Domain {
             && unsafe { (*(*self.info.raw).domain_attr).cq_data_size } >= size_of::<u32>()
     }
 
-    /// The address format and the protocol, which all ranks must share.
-    pub fn wire_format(&self) -> [u8; 2] {
-        // SAFETY: the entry is alive.
-        [self.info.address_format as u8, unsafe { (*(*self.info.raw).ep_attr).protocol } as u8]
-    }
-
+    /// With `device`, the range is that device memory.
+    ///
     /// # Safety
     /// The memory and `endpoint` outlive the region's use, and the domain outlives the region.
     pub unsafe fn register(
         &mut self,
         range: Range<*mut u8>,
+        device: Option<&DmaBuf>,
         access: u64,
         endpoint: Option<&Object<sys::fid_ep>>,
     ) -> Result<Region> {
@@ -138,7 +135,20 @@ impl Domain {
                 let (start, key) = (range.start.cast(), self.last_key.into());
                 // SAFETY: guaranteed by the caller.
                 let status = unsafe {
-                    ((*(*parent).mr).reg)(parent.cast(), start, bytes, access, 0, key, 0, out, null_mut())
+                    match device {
+                        Some(memory) => register_dma_buf(parent, memory, access, key, out),
+                        None => ((*(*parent).mr).reg)(
+                            parent.cast(),
+                            start,
+                            bytes,
+                            access,
+                            0,
+                            key,
+                            0,
+                            out,
+                            null_mut(),
+                        ),
+                    }
                 };
                 if status != -sys::FI_ENOKEY || self.mr_mode & sys::FI_MR_PROV_KEY != 0 {
                     return status;
@@ -229,5 +239,40 @@ impl Domain {
         unsafe {
             ((*(*fabric).ops).trywait)(fabric, [self.completions.fid(), events.fid()].as_mut_ptr(), 2) == 0
         }
+    }
+}
+
+/// # Safety
+/// The domain is open, and has `FI_HMEM`.
+unsafe fn register_dma_buf(
+    domain: *mut sys::fid_domain,
+    memory: &DmaBuf,
+    access: u64,
+    requested_key: u64,
+    out: *mut *mut sys::fid_mr,
+) -> i32 {
+    let (iface, device) = match memory.exporter {
+        Exporter::Cuda(ordinal) => (sys::FI_HMEM_CUDA, ordinal as u64),
+        // A provider needs the device's number only to copy with its driver.
+        Exporter::LevelZero => (sys::FI_HMEM_ZE, 0),
+    };
+    let file = sys::fi_mr_dmabuf {
+        fd: memory.file.as_raw_fd(),
+        offset: memory.offset as u64,
+        len: memory.bytes,
+        base_addr: memory.address.wrapping_sub(memory.offset),
+    };
+    let attributes = sys::fi_mr_attr {
+        mr_iov: &file,
+        iov_count: 1,
+        access,
+        requested_key,
+        iface,
+        device,
+        ..Default::default()
+    };
+    // SAFETY: guaranteed by the caller, and the attributes outlive the call.
+    unsafe {
+        ((*(*domain).mr).regattr)(domain.cast(), &sys::Padded(attributes, [0; _]), sys::FI_MR_DMABUF, out)
     }
 }

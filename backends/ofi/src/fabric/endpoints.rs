@@ -87,6 +87,15 @@ impl Endpoints {
             })?;
             endpoint.bind("bind an address vector", &vector, 0)?;
             endpoint.bind("bind a completion queue", &domain.completions, sys::FI_SEND | sys::FI_RECV)?;
+            if domain.info.has_device_memory {
+                // A call of CUDA's may wait for a kernel that waits for the transfer. verbs makes none.
+                let (set, is_permitted) = ((*(*endpoint.get()).ops).setopt, false);
+                let option = sys::FI_OPT_CUDA_API_PERMITTED;
+                check(
+                    "do without CUDA's calls",
+                    set(endpoint.fid(), sys::FI_OPT_ENDPOINT, option, &is_permitted, 1),
+                )?;
+            }
             endpoint.enable("enable an endpoint")?;
             let address = address_of(endpoint.fid(), &*(*endpoint.get()).cm)?;
             Ok((Self::Connectionless { endpoint, vector }, address))

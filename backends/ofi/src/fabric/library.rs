@@ -9,10 +9,17 @@ use oxccl_backend::transport::MAX_TRANSFER;
 use oxccl_backend::{Error, ErrorKind, Result, error};
 use oxccl_os::process::Generation;
 
+use super::quirks::Quirks;
 use super::sys::{self, fi_info};
 
-/// The newest interface version that this crate knows.
+/// The newest interface version that is asked for, but for device memory.
 const NEWEST_INTERFACE: u32 = 1 << 16 | 18;
+
+/// The first with `FI_MR_DMABUF`.
+const DMA_BUF_INTERFACE: u32 = 1 << 16 | 20;
+
+/// A NIC copies and flushes device memory by reading it.
+const DEVICE_CAPABILITIES: u64 = sys::FI_HMEM | sys::FI_READ | sys::FI_REMOTE_READ;
 
 /// The flag with which libfabric's layered providers (1.6 to 2.6) ask for the providers beneath them.
 const CORE_PROVIDERS_ONLY: u64 = 1 << 59;
@@ -63,26 +70,49 @@ impl Library {
 
     /// The endpoints that can carry the transport, bound to `source` if it is given.
     pub fn infos(&'static self, source: Option<IpAddr>) -> Result<Vec<Info>> {
-        let mut infos = self.query(false, source, 0)?;
+        let mut infos = self.query(false, source, 0, false)?;
         // `FI_PROVIDER="verbs;ofi_rxm"` would hide the connected endpoints on which ofi_rxm itself runs.
-        infos.extend(self.query(true, source, CORE_PROVIDERS_ONLY)?);
+        infos.extend(self.query(true, source, CORE_PROVIDERS_ONLY, false)?);
         Ok(infos)
     }
 
-    fn query(&'static self, is_connected: bool, source: Option<IpAddr>, flags: u64) -> Result<Vec<Info>> {
+    /// The entry that is like `info` but also takes device memory, if there is one.
+    pub fn with_device_memory(&'static self, info: &Info, source: Option<IpAddr>) -> Option<Info> {
+        let quirks = Quirks::of(info);
+        // Those would copy it with the GPU's driver, which may wait for a kernel that waits for the transfer.
+        if self.version < DMA_BUF_INTERFACE || quirks.is_tcp || quirks.peers_read_memory {
+            return None;
+        }
+        let flags = if info.is_connected { CORE_PROVIDERS_ONLY } else { 0 };
+        self.query(info.is_connected, source, flags, true).ok()?.into_iter().find(|other| {
+            (&other.provider, &other.fabric, &other.nic, other.wire_format())
+                == (&info.provider, &info.fabric, &info.nic, info.wire_format())
+        })
+    }
+
+    fn query(
+        &'static self,
+        is_connected: bool,
+        source: Option<IpAddr>,
+        flags: u64,
+        has_device_memory: bool,
+    ) -> Result<Vec<Info>> {
         // SAFETY: null asks for a zeroed entry.
         let hints = InfoList { library: self, first: unsafe { (self.dupinfo)(ptr::null()) } };
         // SAFETY: nothing else refers to the entry, which comes with all its attributes.
         unsafe {
-            fill_hints(hints.first.as_mut().ok_or_else(|| failure("start", libc::ENOMEM))?, is_connected)
-        };
+            let hints = hints.first.as_mut().ok_or_else(|| failure("start", libc::ENOMEM))?;
+            fill_hints(hints, is_connected);
+            hints.caps |= if has_device_memory { DEVICE_CAPABILITIES } else { 0 };
+        }
 
         let node = source.and_then(|address| CString::new(address.to_string()).ok());
         let (node, flags) = match &node {
             Some(node) => (node.as_ptr(), flags | sys::FI_SOURCE | sys::FI_NUMERICHOST),
             None => (ptr::null(), flags),
         };
-        let (interface, mut first) = (self.version.min(NEWEST_INTERFACE), ptr::null_mut());
+        let newest = if has_device_memory { DMA_BUF_INTERFACE } else { NEWEST_INTERFACE };
+        let (interface, mut first) = (self.version.min(newest), ptr::null_mut());
         // SAFETY: the node and the hints outlive the call.
         let status = unsafe { (self.getinfo)(interface, node, ptr::null(), flags, hints.first, &mut first) };
         if status != -sys::FI_ENODATA {
@@ -98,6 +128,7 @@ impl Library {
                 nic: text((*entry.domain_attr).name),
                 address_format: entry.addr_format,
                 is_connected,
+                has_device_memory,
                 raw: mem::replace(&mut next, entry.next),
                 _list: Some(Arc::clone(&list)),
             })
@@ -166,14 +197,22 @@ pub struct Info {
     pub address_format: u32,
     /// Whether its endpoints are connections (`FI_EP_MSG`), or else reach any peer (`FI_EP_RDM`).
     pub is_connected: bool,
+    /// Whether it has `FI_HMEM`.
+    pub has_device_memory: bool,
     pub raw: *mut fi_info,
     /// Keeps `raw` alive.
     _list: Option<Arc<InfoList>>,
 }
 
-#[cfg(test)]
 impl Info {
+    /// The address format and the protocol, which all ranks must share.
+    pub fn wire_format(&self) -> [u8; 2] {
+        // SAFETY: the entry is alive.
+        [self.address_format as u8, unsafe { (*(*self.raw).ep_attr).protocol } as u8]
+    }
+
     /// From "provider fabric NIC", and " connected" if it is.
+    #[cfg(test)]
     pub fn parse(line: &str) -> Self {
         let words: Vec<_> = line.split(' ').map(String::from).collect();
         let [provider, fabric, nic] = words.first_chunk().unwrap().clone();

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use oxccl_backend::Result;
+use oxccl_backend::{DmaBuf, Result};
 
 use super::domain::{Domain, Region};
 use super::object::Object;
@@ -14,8 +14,16 @@ use super::sys;
 #[derive(Clone, Copy)]
 pub struct MemoryId(usize);
 
+pub enum Memory {
+    Host,
+    /// The host's end of the NIC's copies from and to device memory.
+    Bounce,
+    Device(DmaBuf),
+}
+
 struct Entry {
     range: Range<*mut u8>,
+    memory: Memory,
     /// `None` until it is needed, also after the endpoint to which it was bound has closed.
     region: Option<Region>,
     users: usize,
@@ -32,8 +40,8 @@ impl Registry {
     ///
     /// # Safety
     /// The memory is valid for as long as it has users.
-    pub unsafe fn add(&mut self, range: Range<*mut u8>) -> MemoryId {
-        let entry = Entry { range, region: None, users: 1 };
+    pub unsafe fn add(&mut self, range: Range<*mut u8>, memory: Memory) -> MemoryId {
+        let entry = Entry { range, memory, region: None, users: 1 };
         let Some(index) = self.free.pop() else {
             self.entries.push(entry);
             return MemoryId(self.entries.len() - 1);
@@ -51,7 +59,7 @@ impl Registry {
         let entry = &mut self.entries[index];
         entry.users -= 1;
         if entry.users == 0 {
-            entry.region = None;
+            (entry.region, entry.memory) = (None, Memory::Host);
             self.free.push(index);
         }
     }
@@ -64,12 +72,17 @@ impl Registry {
         domain: &mut Domain,
         endpoint: Option<&Object<sys::fid_ep>>,
     ) -> Result<&Region> {
-        let Entry { range, region, .. } = &mut self.entries[index];
-        let access = sys::FI_WRITE | sys::FI_REMOTE_WRITE;
+        let Entry { range, memory, region, .. } = &mut self.entries[index];
+        let (writes, reads) = (sys::FI_WRITE | sys::FI_REMOTE_WRITE, sys::FI_READ | sys::FI_REMOTE_READ);
+        let (access, device) = match memory {
+            Memory::Host => (writes, None),
+            Memory::Bounce => (reads, None),
+            Memory::Device(memory) => (writes | reads, Some(&*memory)),
+        };
         match region {
             Some(region) => Ok(region),
             // SAFETY: guaranteed by this function's caller, and by that of `add`.
-            None => Ok(region.insert(unsafe { domain.register(range.clone(), access, endpoint)? })),
+            None => Ok(region.insert(unsafe { domain.register(range.clone(), device, access, endpoint)? })),
         }
     }
 

@@ -3,6 +3,7 @@
 //! There are two ports. Messages use only this module's buffers, so their port never has to stop. RDMA writes use the
 //! callers' memory, and the only way to stop one is to close its endpoint, so they have a port of their own.
 
+mod device_memory;
 mod domain;
 mod endpoints;
 mod library;
@@ -21,11 +22,13 @@ use std::slice;
 
 use oxccl_backend::Result;
 
+use device_memory::Loopback;
+pub use device_memory::Place;
 use domain::Domain;
 pub use endpoints::Address;
 pub use library::{Info, Library, explain};
-pub use memory::MemoryId;
 use memory::Registry;
+pub use memory::{Memory, MemoryId};
 use pool::Pool;
 use port::Port;
 pub use process_guard::ProcessGuard;
@@ -59,6 +62,9 @@ pub struct Fabric<T> {
     /// `None` if RDMA writes cannot be used.
     writes: Option<Port<T>>,
     pub memory: Registry,
+    loopback: Loopback,
+    /// Whether a copy of device memory has failed, and so has stopped all writes.
+    pub has_stopped_writes: bool,
     pub events: VecDeque<Event<T>>,
     receives: Pool,
     /// Receive buffers that the provider has yet to take.
@@ -79,6 +85,8 @@ impl<T> Fabric<T> {
             messages: unsafe { Port::open(&mut domain, bytes, false)? },
             writes: None,
             memory: Registry::default(),
+            loopback: Loopback::default(),
+            has_stopped_writes: false,
             events: VecDeque::new(),
             receives: Pool::new(bytes),
             unposted: Vec::new(),
@@ -107,11 +115,6 @@ impl<T> Fabric<T> {
 
     pub fn address(&self) -> Address {
         self.messages.address
-    }
-
-    /// See [`Domain::wire_format`].
-    pub fn wire_format(&self) -> [u8; 2] {
-        self.domain.wire_format()
     }
 
     /// Whether the NIC reads only registered memory.

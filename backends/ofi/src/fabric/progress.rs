@@ -79,10 +79,14 @@ impl<T> Fabric<T> {
         self.events.push_back(Event::Written(entry.data as u32));
     }
 
-    /// Returns whether a send or a write had that context.
+    /// Returns whether a send, a write or a read had that context.
     fn finish(&mut self, context: usize, outcome: Result<(), i32>) -> bool {
         let event =
             self.messages.finish(context, outcome).or_else(|| self.writes.as_mut()?.finish(context, outcome));
+        if event.is_some() && self.loopback.context == Some(context) {
+            self.loopback.outcome = Some(outcome);
+            return true;
+        }
         event.map(|event| self.events.push_back(event)).is_some()
     }
 

@@ -6,10 +6,11 @@ use std::ptr;
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::Result;
 
-use super::library::locked_memory_limit;
+use super::domain::Region;
+use super::library::{failure, locked_memory_limit};
 use super::pool::{Pool, SLAB_BUFFERS};
 use super::port::Port;
-use super::{Address, Fabric, MemoryId, ProcessGuard, Role};
+use super::{Address, Fabric, Memory, MemoryId, ProcessGuard, Role};
 
 const HEADROOM_BYTES: usize = 2 << 20;
 
@@ -46,7 +47,9 @@ impl<T> Fabric<T> {
     /// As for `Registry::add`.
     pub unsafe fn register(&mut self, range: Range<*mut u8>) -> Result<Option<MemoryId>> {
         let is_free = self.registers_for_free();
-        let Some(port) = self.writes.as_ref().filter(|_| !is_free) else { return Ok(None) };
+        if is_free || self.writes.is_none() {
+            return Ok(None);
+        }
         // Locked memory must be left for later connections and buffers. Only the driver knows how much is left, so some
         // is held meanwhile.
         let mut headroom = Pool::new(HEADROOM_BYTES / SLAB_BUFFERS);
@@ -54,22 +57,28 @@ impl<T> Fabric<T> {
             // SAFETY: the pool is never used, and is dropped at once.
             unsafe { headroom.grow(&mut self.domain, None)? };
         }
-        // SAFETY: guaranteed by the caller. The regions are closed with the port.
-        unsafe {
-            let id = self.memory.add(range);
-            let registered =
-                self.memory.region(id, &mut self.domain, port.endpoints.only()).map(|_| Some(id));
-            registered.inspect_err(|_| self.memory.release(id))
-        }
+        // SAFETY: guaranteed by the caller.
+        unsafe { self.register_now(range, Memory::Host) }.map(Some)
+    }
+
+    /// # Safety
+    /// As for `Registry::add`.
+    pub(super) unsafe fn register_now(&mut self, range: Range<*mut u8>, memory: Memory) -> Result<MemoryId> {
+        // SAFETY: guaranteed by the caller.
+        let id = unsafe { self.memory.add(range, memory) };
+        self.region(id).map(|_| id).inspect_err(|_| self.memory.release(id))
+    }
+
+    pub(super) fn region(&mut self, id: MemoryId) -> Result<&Region> {
+        let port = self.writes.as_ref().ok_or_else(|| failure("write", libc::EOPNOTSUPP))?;
+        // SAFETY: the regions are closed with the port, and the domain is dropped last.
+        unsafe { self.memory.region(id, &mut self.domain, port.endpoints.only()) }
     }
 
     /// Where a peer may write to reach `address`, which lies in `memory`.
     pub fn target(&mut self, memory: MemoryId, address: *mut u8, signal: u32) -> Option<Target> {
-        let port = self.writes.as_ref()?;
-        // SAFETY: the regions are closed with the port, and the domain is dropped last.
-        let region = unsafe { self.memory.region(memory, &mut self.domain, port.endpoints.only()) }.ok()?;
-        let (address, key) = region.remote(address);
-        Some(Target { port: port.address, address, key, signal: signal.into() })
+        let (address, key) = self.region(memory).ok()?.remote(address);
+        Some(Target { port: self.writes.as_ref()?.address, address, key, signal: signal.into() })
     }
 
     /// How many signals a transfer of so many writes gives. On a connection, the last write arrives last.
@@ -80,30 +89,27 @@ impl<T> Fabric<T> {
     /// Starts one write of a transfer. Returns whether it has started, or `None` if it never can.
     ///
     /// # Safety
-    /// In place, `data` is valid and lies in its registration until the write has finished.
+    /// `data` is valid. In place, it stays so and lies in its registration until the write has finished.
     pub unsafe fn write(
         &mut self,
-        (data, source): (&[u8], Source),
+        (data, source): (*const [u8], Source),
         (target, offset): (&Target, usize),
         is_last: bool,
         owner: T,
     ) -> Option<bool> {
         let (signals, most) = (is_last || !self.info().is_connected, self.quirks().segment_bytes());
-        let port = self.writes.as_mut()?;
         let own_descriptor = match source {
-            Source::InPlace(Some(id)) => {
-                // SAFETY: as in `target`.
-                unsafe { self.memory.region(id, &mut self.domain, port.endpoints.only()) }.ok()?.descriptor()
-            }
+            Source::InPlace(Some(id)) => self.region(id).ok()?.descriptor(),
             _ => ptr::null_mut(),
         };
+        let port = self.writes.as_mut()?;
         // SAFETY: the caller vouches for its memory, and the buffer is the provider's until the write has finished.
         Some(port.post(&mut self.domain, &target.port, owner, |route, buffer| unsafe {
             let (start, descriptor) = match source {
-                Source::InPlace(_) => (data.as_ptr(), own_descriptor),
+                Source::InPlace(_) => (data.cast(), own_descriptor),
                 Source::Staged => {
                     assert!(data.len() <= most);
-                    buffer.start.copy_from_nonoverlapping(data.as_ptr(), data.len());
+                    buffer.start.copy_from_nonoverlapping(data.cast(), data.len());
                     (buffer.start.cast_const(), buffer.descriptor)
                 }
             };

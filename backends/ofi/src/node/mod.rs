@@ -15,11 +15,12 @@ use oxccl_os::process::{ExitHook, Generation, PerProcess, lock, spawn};
 pub use state::{ChannelState, State};
 
 use crate::Options;
-use crate::fabric::{Fabric, Info, ProcessGuard};
+use crate::fabric::{Fabric, Info, Library, ProcessGuard};
+use crate::peer::Owner;
 use crate::selection::uses_sockets;
 
-/// A node's provider and location, and whether it always registers.
-type Key = (String, String, bool);
+/// A node's provider and location, whether it always registers, and whether it may take device memory.
+type Key = (String, String, bool, bool);
 
 type Entry = (Key, Weak<Node>);
 
@@ -62,7 +63,7 @@ impl Node {
 
         // No node may be locked under this, since a node that is locked may ask for it.
         let _guard = ProcessGuard::new();
-        let fabric = Fabric::open(info, options.always_register).map_err(|cause| {
+        let fabric = open_fabric(info, options).map_err(|cause| {
             Error::new(cause.kind(), format!("{cause}, with provider {provider} on {location}"))
         })?;
         let mut state = State::new(fabric);
@@ -77,7 +78,7 @@ impl Node {
             shared: ManuallyDrop::new(shared),
             location,
             provider,
-            local_ranks: options.local_cpus.len(),
+            local_ranks: options.localities.len(),
             generation: Generation::current(),
         });
         nodes.push((key, Arc::downgrade(&node)));
@@ -102,8 +103,20 @@ impl Drop for Node {
     }
 }
 
+/// With device memory if it can be had.
+fn open_fabric(info: Info, options: &Options) -> Result<Fabric<Owner>> {
+    let source = uses_sockets(&info).then_some(options.address);
+    if options.device_memory
+        && let Some(info) = Library::get()?.with_device_memory(&info, source)
+        && let Ok(fabric) = Fabric::open(info, options.always_register)
+    {
+        return Ok(fabric);
+    }
+    Fabric::open(info, options.always_register)
+}
+
 fn key(info: &Info, options: &Options) -> Key {
-    (info.provider.clone(), location(info, options.address), options.always_register)
+    (info.provider.clone(), location(info, options.address), options.always_register, options.device_memory)
 }
 
 fn find(nodes: &[Entry], key: &Key) -> Option<Arc<Node>> {

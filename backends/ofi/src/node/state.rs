@@ -3,7 +3,7 @@
 use std::mem;
 use std::task::Waker;
 
-use oxccl_backend::{Error, Result};
+use oxccl_backend::{DmaBuf, Error, Result};
 
 use crate::fabric::{Event, Fabric, MemoryId};
 use crate::peer::{Context, Header, Local, NO_RANK, Owner, Peer, Remote, Signals};
@@ -152,10 +152,22 @@ impl State {
         }
     }
 
+    /// See [`Fabric::register_device`].
+    ///
+    /// # Safety
+    /// As for that.
+    pub unsafe fn register_device(&mut self, memory: &DmaBuf, proof: &[u8]) -> Result<MemoryId> {
+        // SAFETY: guaranteed by the caller.
+        let outcome = unsafe { self.fabric.register_device(memory, proof) };
+        self.conclude();
+        outcome
+    }
+
     /// Makes sure that the NIC has finished with the memory of every transfer that has ended.
     #[inline]
     pub fn conclude(&mut self) {
-        while self.must_stop_writes {
+        // The peers have to learn of a stop that the fabric has made by itself.
+        while self.must_stop_writes | mem::take(&mut self.fabric.has_stopped_writes) {
             self.stop_writes();
         }
         while let Some(memory) = self.released.pop() {

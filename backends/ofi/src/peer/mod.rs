@@ -112,14 +112,11 @@ impl Peer {
             self.queue(Kind::ClearToSend, receive.id, target, Operation::Control);
             self.long_receives.push(receive);
         } else {
-            if bytes > 0 {
-                // SAFETY: whoever posted the transfer vouches for its memory, which has room for both parts.
-                unsafe {
-                    transfer.address.copy_from_nonoverlapping(front.as_ptr(), front.len());
-                    transfer.address.add(front.len()).copy_from_nonoverlapping(back.as_ptr(), back.len());
-                }
-            }
-            context.local.finish(transfer.token, bytes, Ok(()));
+            let rest = transfer.address.wrapping_add(front.len());
+            // SAFETY: whoever posted the transfer vouches for its memory, which has room for both parts.
+            let stored =
+                unsafe { context.store(front, transfer.address).and_then(|()| context.store(back, rest)) };
+            context.local.finish(transfer.token, bytes, stored.map_err(Fault::Lost));
         }
     }
 
@@ -166,10 +163,11 @@ impl Peer {
                 // There is none if its writes had all arrived when the sender gave them up.
                 if let Some(index) =
                     self.long_receives.iter().position(|receive| receive.id == header.transfer)
-                    && self.long_receives[index].fill(header.offset as usize, data, context)
+                    && let Some(outcome) =
+                        self.long_receives[index].fill(header.offset as usize, data, context)
                 {
                     let LongReceive { token, bytes, .. } = self.long_receives.remove(index);
-                    context.local.finish(token, bytes, Ok(()));
+                    context.local.finish(token, bytes, outcome.map_err(Fault::Lost));
                 }
             }
             Some(Kind::Acknowledgement) => send.into_iter().for_each(LongSend::acknowledge),
@@ -193,8 +191,13 @@ impl Peer {
     pub fn hear_signal(&mut self, signal: u32, context: &mut Context<'_>) {
         context.local.has_moved = true;
         if let Some(index) = self.long_receives.iter_mut().position(|receive| receive.hear(signal, context)) {
-            let LongReceive { id, token, bytes, .. } = self.long_receives.remove(index);
-            self.queue(Kind::Acknowledgement, id, None, Operation::Acknowledgement { token, bytes });
+            let receive @ LongReceive { id, token, bytes, .. } = self.long_receives.remove(index);
+            match receive.flush(context) {
+                Ok(()) => {
+                    self.queue(Kind::Acknowledgement, id, None, Operation::Acknowledgement { token, bytes })
+                }
+                Err(cause) => context.local.finish(token, 0, Err(Fault::Lost(cause))),
+            }
         }
     }
 
@@ -284,7 +287,12 @@ impl Peer {
             }
             self.controls.pop_front();
         }
-        self.long_sends.iter_mut().for_each(|send| send.advance(&mut self.wire, context));
+        if let Err(cause) =
+            self.long_sends.iter_mut().try_for_each(|send| send.advance(&mut self.wire, context))
+        {
+            self.lost = Some(cause.clone());
+            return self.fail(&cause, context);
+        }
         for stream in 0..Stream::COUNT {
             while let Some(&transfer) = self.flows[stream].sends.front()
                 && self.start(transfer, context)
@@ -300,7 +308,9 @@ impl Peer {
     /// Returns false if the send must wait.
     fn start(&mut self, transfer: Transfer, context: &mut Context<'_>) -> bool {
         let Transfer { stream, tag, address, bytes, token, .. } = transfer;
-        if size_of::<Header>() + bytes > context.fabric.quirks().segment_bytes() + SPARE_BYTES {
+        if size_of::<Header>() + bytes > context.fabric.quirks().segment_bytes() + SPARE_BYTES
+            || context.local.on_device(address, bytes).is_some()
+        {
             return LongSend::request(transfer, &mut self.wire, context)
                 .map(|send| self.long_sends.push(send))
                 .is_some();

@@ -1,17 +1,18 @@
-//! Transfers that are longer than a message.
+//! Transfers that are longer than a message, or that are sent from device memory.
 //!
 //! The sender requests, and the receiver answers once it has a receive. If the NIC can write that memory, the sender
 //! writes it, and the receiver acknowledges. Otherwise the data follows in segments. Either end can fall back to segments
 //! until the acknowledgement, which is how a transfer survives the end of its writes.
 
-use std::slice;
+use std::ptr;
 
+use oxccl_backend::Result;
 use oxccl_backend::transport::{MAX_TRANSFER, Stream, Transfer};
 
 use super::header::{Header, Kind};
 use super::wire::Wire;
 use super::{Context, Operation, Owner};
-use crate::fabric::{MemoryId, Source, Target};
+use crate::fabric::{Memory, MemoryId, Source, Target};
 
 pub const SEGMENT_WINDOW: usize = Stream::COUNT;
 
@@ -97,16 +98,15 @@ impl LongSend {
         self.phase = Phase::Acknowledged;
     }
 
-    /// Posts what there is room for.
-    pub fn advance(&mut self, wire: &mut Wire, context: &mut Context<'_>) {
+    /// Posts what there is room for. It fails if the NIC cannot read device memory.
+    pub fn advance(&mut self, wire: &mut Wire, context: &mut Context<'_>) -> Result<()> {
         while self.posted < self.transfer.bytes {
-            // SAFETY: whoever posted the transfer vouches for its memory until it has finished.
-            let rest =
-                &unsafe { slice::from_raw_parts(self.transfer.address, self.transfer.bytes) }[self.posted..];
+            let (start, rest) =
+                (self.transfer.address.wrapping_add(self.posted), self.transfer.bytes - self.posted);
             match self.phase {
-                Phase::Requested | Phase::Acknowledged => return,
+                Phase::Requested | Phase::Acknowledged => break,
                 Phase::Writing(target) => {
-                    let data = &rest[..rest.len().min(self.write_bytes(context))];
+                    let data = ptr::slice_from_raw_parts(start, rest.min(self.write_bytes(context)));
                     let owner = Owner {
                         channel: context.local.id,
                         rank: wire.rank,
@@ -114,26 +114,35 @@ impl LongSend {
                     };
                     let (from, to) = ((data, self.source), (&target, self.posted));
                     // SAFETY: the transfer ends only once its writes have finished, or have been stopped.
-                    match unsafe { context.fabric.write(from, to, data.len() == rest.len(), owner) } {
+                    match unsafe { context.fabric.write(from, to, data.len() == rest, owner) } {
                         Some(true) => {
                             (self.posted, self.writes) = (self.posted + data.len(), self.writes + 1)
                         }
-                        Some(false) => return context.is_backlogged = true,
+                        Some(false) => {
+                            context.is_backlogged = true;
+                            break;
+                        }
                         None => self.stop_writing(context),
                     }
                 }
                 Phase::Segments => {
-                    let data = &rest[..rest.len().min(context.fabric.quirks().segment_bytes())];
+                    let bytes = rest.min(context.fabric.quirks().segment_bytes());
+                    if !wire.has_room(context, SEGMENT_WINDOW, bytes) {
+                        break;
+                    }
+                    // SAFETY: whoever posted the transfer vouches for its memory, and the send copies the data.
+                    let data = unsafe { context.load(start, bytes) }?;
                     let mut header = Header::new(Kind::Segment);
                     (header.transfer, header.offset) = (self.id, self.posted as u32);
-                    let operation = Operation::Segment { id: self.id, is_last: data.len() == rest.len() };
+                    let operation = Operation::Segment { id: self.id, is_last: bytes == rest };
                     if !wire.send(context, (header, data), Some(SEGMENT_WINDOW), operation) {
-                        return;
+                        break;
                     }
-                    (self.posted, self.segments) = (self.posted + data.len(), self.segments + 1);
+                    (self.posted, self.segments) = (self.posted + bytes, self.segments + 1);
                 }
             }
         }
+        Ok(())
     }
 
     pub fn is_finished(&self) -> bool {
@@ -183,7 +192,7 @@ impl LongReceive {
             Some(memory) => context.fabric.memory.retain(memory),
             None if !context.fabric.registers_for_free() => return (receive, None),
             // SAFETY: the registration ends with the transfer.
-            None => unsafe { context.fabric.memory.add(address..address.wrapping_add(bytes)) },
+            None => unsafe { context.fabric.memory.add(address..address.wrapping_add(bytes), Memory::Host) },
         };
         let signal = context.signals.add(context.local.id, request.rank);
         let target = context.fabric.target(memory, address, signal);
@@ -203,6 +212,15 @@ impl LongReceive {
         exposure.signals_left == 0 && self.withdraw(context)
     }
 
+    /// Makes what has been written visible, if the memory is a device's.
+    pub fn flush(&self, context: &mut Context<'_>) -> Result<()> {
+        match context.local.on_device(self.address, self.bytes) {
+            // SAFETY: whoever posted the transfer vouches for its memory.
+            Some(_) => unsafe { context.load(self.address, 1) }.map(drop),
+            None => Ok(()),
+        }
+    }
+
     /// Takes no more writes. Returns whether it did until now.
     pub fn withdraw(&mut self, context: &mut Context<'_>) -> bool {
         let Some(Exposure { memory, signal, .. }) = self.exposure.take() else { return false };
@@ -211,15 +229,17 @@ impl LongReceive {
         true
     }
 
-    /// Takes a segment. Returns whether it was the last.
-    pub fn fill(&mut self, offset: usize, data: &[u8], context: &mut Context<'_>) -> bool {
+    /// Takes a segment. Returns the receive's outcome if it has ended.
+    pub fn fill(&mut self, offset: usize, data: &[u8], context: &mut Context<'_>) -> Option<Result<()>> {
         // The sender has given up its writes, but some may still be on their way.
         context.must_stop_writes |= self.withdraw(context);
         if offset == self.received && data.len() <= self.bytes - offset {
             // SAFETY: whoever posted the transfer vouches for its memory, which has room.
-            unsafe { self.address.add(offset).copy_from_nonoverlapping(data.as_ptr(), data.len()) };
+            if let Err(cause) = unsafe { context.store(data, self.address.wrapping_add(offset)) } {
+                return Some(Err(cause));
+            }
             self.received += data.len();
         }
-        self.received == self.bytes
+        (self.received == self.bytes).then_some(Ok(()))
     }
 }

@@ -36,6 +36,11 @@ impl Wire {
         Self { rank, remote, ..Self::default() }
     }
 
+    pub fn has_room(&self, context: &Context<'_>, window: usize, bytes: usize) -> bool {
+        self.sent[window].wrapping_sub(self.released[window]) + (bytes + MESSAGE_COST) as u32
+            <= window_cost(context)
+    }
+
     /// Returns false if the message must wait: for room in its `window`, or for the provider.
     pub fn send(
         &mut self,
@@ -45,9 +50,7 @@ impl Wire {
         operation: Operation,
     ) -> bool {
         let (Some(remote), cost) = (&self.remote, (data.len() + MESSAGE_COST) as u32) else { return false };
-        if window
-            .is_some_and(|at| self.sent[at].wrapping_sub(self.released[at]) + cost > window_cost(context))
-        {
+        if window.is_some_and(|window| !self.has_room(context, window, data.len())) {
             return false;
         }
         let mut header = header;

@@ -6,10 +6,11 @@ mod devices;
 use std::env;
 use std::net::{IpAddr, Ipv4Addr};
 
+use oxccl_backend::transport::Locality;
 use oxccl_backend::{Error, Result, error};
 
 pub use cards::{Card, MAX_RAILS};
-use cards::{assign, device_name};
+use cards::{Position, assign, device_name};
 
 use crate::fabric::{FI_SOCKADDR, FI_SOCKADDR_IN6, Info, Library, ProcessGuard};
 
@@ -23,21 +24,31 @@ pub struct Options {
     pub address: IpAddr,
     /// Accepts only a hardware fabric: nothing that runs over sockets or shared memory.
     pub fast_only: bool,
-    /// For each rank on the host, the CPUs that it may run on, a bit each. The NICs are divided among those ranks.
-    pub local_cpus: Vec<Vec<u64>>,
+    /// One for each rank on the host. The NICs are divided among those ranks.
+    pub localities: Vec<Locality>,
     /// This rank's index among them.
     pub local_rank: usize,
     /// The NICs to choose from, separated by commas. A name may end in `*`.
     pub nics: Option<String>,
     /// Registers memory even if the provider does not ask for it, so that tests take a real fabric's path.
     pub always_register: bool,
+    /// Asks the provider for `FI_HMEM`, and goes on without if it has none.
+    pub device_memory: bool,
 }
 
 impl Options {
     /// Takes any provider and NIC, for a rank that is alone on its host.
     pub fn new(address: IpAddr) -> Self {
-        let local_cpus = vec![Vec::new()];
-        Self { address, fast_only: false, local_cpus, local_rank: 0, nics: None, always_register: false }
+        let localities = vec![Locality::default()];
+        Self {
+            address,
+            fast_only: false,
+            localities,
+            local_rank: 0,
+            nics: None,
+            always_register: false,
+            device_memory: true,
+        }
     }
 }
 
@@ -111,7 +122,9 @@ pub fn select(options: &Options) -> Result<(Vec<Info>, Vec<usize>)> {
     let mut alike = cards.iter().map(is_alike);
     infos.retain(|_| alike.next() == Some(true));
     cards.retain(is_alike);
-    Ok((infos, assign(&cards, &options.local_cpus, options.local_rank)))
+    let ranks: Vec<_> = options.localities.iter().map(Position::of_rank).collect();
+    let cards: Vec<_> = cards.into_iter().map(|card| card.position).collect();
+    Ok((infos, assign(&cards, &ranks, options.local_rank)))
 }
 
 /// The best provider's entry for each of its NICs that `options` allow. There is at least one.

@@ -1,21 +1,10 @@
 //! What a communicator asks of a provider that needs registered memory, by the counters of `strict.c`.
 
-use std::ffi::CStr;
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use oxccl::{Op, SharedBuffer};
 use oxccl_tests::Job;
+use oxccl_tests::strict_libfabric::counter;
 
 const COUNT: usize = 1 << 20;
-
-fn counter(name: &CStr) -> usize {
-    // SAFETY: the library is loaded, and the symbol is an atomic of that size.
-    unsafe {
-        let library = libc::dlopen(c"libfabric.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        let counter = libc::dlsym(library, name.as_ptr()).cast::<AtomicUsize>();
-        counter.as_ref().expect("the strict stand-in").load(Ordering::Relaxed)
-    }
-}
 
 #[test]
 #[ignore = "needs the strict stand-in for libfabric"]

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 
-use oxccl::{Communicator, Result, UniqueId};
+use oxccl::{Communicator, Result, Settings, UniqueId};
 use oxccl_c_shared::abi::{NonNullOut, Out};
 use oxccl_c_shared::boundary::boundary;
 use oxccl_c_shared::comm::{COMMS, Comm, color_of, destroy};
@@ -24,15 +24,27 @@ pub fn publish(core: Communicator, device: c_int, out: &NonNullOut<Handle>) -> R
     COMMS.insert(Comm::new(core, device)).map(|handle| out.set(handle))
 }
 
-pub fn init(comm: Out<Handle>, join: impl FnOnce() -> Result<Communicator> + Send + 'static) -> Result<()> {
+pub fn init(
+    comm: Out<Handle>,
+    settings: Result<Settings>,
+    join: impl FnOnce(&Settings) -> Result<Communicator> + Send + 'static,
+) -> Result<()> {
     let (out, device) = (comm.cleared("comm", Handle::NULL)?, DEVICE.get().unwrap_or(0));
     stream::prepare(DEVICE.get())?;
-    group::set_up(None, move || publish(join()?, device, &out))
+    // Any index is accepted, also one with no device.
+    let chosen = DEVICE.get().and_then(|index| stream::chosen_device(index).ok()?);
+    group::set_up(None, move || {
+        let mut settings = settings?;
+        chosen.iter().for_each(|device| settings.set_device(&**device));
+        publish(join(&settings)?, device, &out)
+    })
 }
 
 fn init_rank(comm: Out<Handle>, size: usize, id: &Id, rank: c_int) -> Result<()> {
     let id = id.parse();
-    init(comm, move || Communicator::join(&id?, rank as usize, size))
+    init(comm, Settings::from_env(), move |settings| {
+        Communicator::join_with(&id?, rank as usize, size, settings)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -62,7 +74,7 @@ extern "C" fn onecclCommInitRankConfig(
 
 #[unsafe(no_mangle)]
 extern "C" fn oxcclCommInitFromEnv(comm: Out<Handle>) -> Status {
-    boundary("oxcclCommInitFromEnv", || init(comm, Communicator::from_env))
+    boundary("oxcclCommInitFromEnv", || init(comm, Settings::from_env(), Communicator::from_env_with))
 }
 
 #[unsafe(no_mangle)]

@@ -59,9 +59,9 @@ extern "C" fn oxcclCommInitWith(
     boundary("oxcclCommInitWith", || {
         let (id, settings) =
             (id.map(Id::parse), Settings::from_env().and_then(|base| overrides.applied_to(base)));
-        comm::init(made, move || match id {
-            Some(id) => Communicator::join_with(&id?, rank as usize, size, &settings?),
-            None => Communicator::from_env_with(&settings?),
+        comm::init(made, settings, move |settings| match id {
+            Some(id) => Communicator::join_with(&id?, rank as usize, size, settings),
+            None => Communicator::from_env_with(settings),
         })
     })
 }

@@ -34,6 +34,8 @@ for_each_setup! {
     on_two_hosts [host_stages]: on_gpus(in_turn).env(|rank| on_host_number(rank % 2)).in_any_order(),
     #[ignore = "needs a Level Zero driver"]
     across_hosts [unordered_replays, streams, failures, deaths]: on_gpus(in_turn).env(on_host_number).in_any_order(),
+    #[ignore = "needs a Level Zero driver, and the strict stand-in for libfabric"]
+    with_fi_hmem [over_nics, kernels, deaths]: on_gpus(in_turn).only_at(&[3]).env(|_| oxccl_tests::over_libfabric()).in_any_order(),
 }
 
 /// A kernel that waits holds up every other queue on its engine.
@@ -86,6 +88,12 @@ fn mixed(rank: usize, side: Side) -> Allocator {
 fn replays_that_overlap_another_call_are_named() {
     let side_by_side = |_| vec![("ZE_TEST_DRIVER_WITHOUT", "shared-rings".into())];
     crate::graphs::replays_that_overlap_another_call_are_named(&on_gpus(in_turn).env(side_by_side));
+}
+
+#[test]
+#[ignore = "needs a Level Zero driver with two devices"]
+fn devices_have_their_own_places_on_the_pci_bus() {
+    assert_ne!(numbered(0).pci_address().unwrap(), numbered(1).pci_address().unwrap());
 }
 
 /// The set-ups pass whether data is mapped or staged.

@@ -42,13 +42,16 @@ type Unused = usize;
 constants! {
     FI_MSG: u64 = 1 << 1;
     FI_RMA: u64 = 1 << 2;
+    FI_READ: u64 = 1 << 8;
     FI_WRITE: u64 = 1 << 9;
     FI_RECV: u64 = 1 << 10;
     FI_SEND: u64 = 1 << 11;
+    FI_REMOTE_READ: u64 = 1 << 12;
     FI_REMOTE_WRITE: u64 = 1 << 13;
     FI_REMOTE_CQ_DATA: u64 = 1 << 17;
     FI_COMPLETION: u64 = 1 << 24;
     FI_TRANSMIT_COMPLETE: u64 = 1 << 27;
+    FI_HMEM: u64 = 1 << 47;
     FI_NUMERICHOST: u64 = 1 << 55;
     FI_SOURCE: u64 = 1 << 57;
 
@@ -81,6 +84,10 @@ constants! {
     FI_GETWAIT: c_int = 5;
     FI_ENABLE: c_int = 6;
 
+    FI_OPT_ENDPOINT: c_int = 0;
+    FI_HMEM_CUDA: c_int = 1;
+    FI_HMEM_ZE: c_int = 3;
+
     FI_CONNREQ: u32 = 1;
     FI_CONNECTED: u32 = 2;
     FI_SHUTDOWN: u32 = 3;
@@ -90,6 +97,22 @@ constants! {
     FI_EAVAIL: c_int = 259;
     FI_ENOKEY: c_int = 266;
 }
+
+// What libfabric 1.20 has added for device memory. The headers of the test may be older.
+pub const FI_MR_DMABUF: u64 = 1 << 40;
+pub const FI_OPT_CUDA_API_PERMITTED: c_int = 10;
+
+#[repr(C)]
+pub struct fi_mr_dmabuf {
+    pub fd: c_int,
+    pub offset: u64,
+    pub len: usize,
+    pub base_addr: *mut u8,
+}
+
+/// It has room for the members of later versions, which some providers copy whatever version was asked for.
+#[repr(C)]
+pub struct Padded<T>(pub T, pub [usize; 8]);
 
 structures! {
     struct fi_info {
@@ -213,6 +236,22 @@ structures! {
             domain: *mut fid, buffer: Pointer, bytes: usize, access: u64, offset: u64, key: u64, flags: u64,
             region: *mut *mut fid_mr, context: Pointer,
         ) -> c_int,
+        regv: Unused,
+        regattr: unsafe extern "C" fn(*mut fid, *const Padded<fi_mr_attr>, u64, *mut *mut fid_mr) -> c_int,
+    }
+
+    #[derive(Default)]
+    struct fi_mr_attr {
+        mr_iov: *const fi_mr_dmabuf,
+        iov_count: usize,
+        access: u64,
+        offset: u64,
+        requested_key: u64,
+        context: Unused,
+        auth_key_size: usize,
+        auth_key: Unused,
+        iface: c_int,
+        device: u64,
     }
 
     struct fid_mr {
@@ -332,9 +371,16 @@ structures! {
         cm: *const fi_ops_cm,
     }
 
+    struct fi_ops_ep {
+        size: usize,
+        cancel: Unused,
+        getopt: Unused,
+        setopt: unsafe extern "C" fn(*mut fid, c_int, c_int, *const bool, usize) -> c_int,
+    }
+
     struct fid_ep {
         fid: fid,
-        ops: Unused,
+        ops: *const fi_ops_ep,
         cm: *const fi_ops_cm,
         msg: *const fi_ops_msg,
         rma: *const fi_ops_rma,
@@ -379,7 +425,10 @@ structures! {
 
     struct fi_ops_rma {
         size: usize,
-        read: Unused,
+        read: unsafe extern "C" fn(
+            endpoint: *mut fid_ep, buffer: *mut u8, bytes: usize, descriptor: Pointer, source: fi_addr_t,
+            address: u64, key: u64, context: *mut fi_context2,
+        ) -> isize,
         readv: Unused,
         readmsg: Unused,
         write: unsafe extern "C" fn(

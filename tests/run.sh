@@ -7,11 +7,12 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 # A full run has two lanes. Those of the second are mostly builds with flags of their own, and take the time
-# that the first spends waiting for ranks.
+# that the first spends waiting for ranks. Its guests have clocks of their own, and so can share the cores too.
 readonly STAGES=(
     test
     hosts
     ofi
+    verbs_build
     nccl
     nccl_net
     mpi
@@ -28,7 +29,6 @@ readonly STAGES=(
     ze_driver
     level_zero
     sycl
-    verbs
 )
 readonly SIDE_STAGES=(
     fmt
@@ -46,6 +46,7 @@ readonly SIDE_STAGES=(
     instructions
     crates
     wheel
+    verbs_guests
 )
 # shellcheck disable=SC2034 # The stages use them.
 readonly TOOLS=$PWD/.tools TARGET=${CARGO_TARGET_DIR:-$PWD/target} SKIPPED=77
@@ -72,10 +73,13 @@ main() {
 run_both_lanes() {
     local side log=$TARGET/side-lane.log failed=0
     echo "Meanwhile, in $log: ${SIDE_STAGES[*]}"
+    rm -f "$TARGET/verbs.status"
     # A background job would ignore Ctrl-C.
-    CARGO_TARGET_DIR=$TARGET/side env --default-signal=INT nice -n 5 tests/run.sh "${SIDE_STAGES[@]}" &>"$log" &
+    MAIN_TARGET=$TARGET CARGO_TARGET_DIR=$TARGET/side env --default-signal=INT nice -n 5 tests/run.sh "${SIDE_STAGES[@]}" &>"$log" &
     side=$!
     tests/run.sh "${STAGES[@]}" | tee "$TARGET/main-lane.log" || failed=1
+    # The second lane waits for this, even if the first has ended early.
+    [[ -s $TARGET/verbs.status ]] || echo 1 >"$TARGET/verbs.status"
     wait "$side" || failed=1
     cat "$log"
     sed -n '/^== summary/,$p' "$TARGET/main-lane.log" | tail -n +2

@@ -144,7 +144,8 @@ impl Job {
     fn start(self, number: usize) -> Running {
         let test = thread::current().name().expect("a job starts on its test's thread").to_owned();
         let (id, size) = (UniqueId::local().unwrap(), self.environments.len());
-        let mut running = Running::new(self.deadline, self.cluster.as_ref().map(|(plan, _)| plan.build()));
+        let mut running =
+            Running::new(slowed(self.deadline), self.cluster.as_ref().map(|(plan, _)| plan.build()));
         let mut commands = Vec::new();
         for (rank, environment) in self.environments.into_iter().enumerate() {
             let mut command = Command::new(env::current_exe().unwrap());
@@ -178,6 +179,11 @@ impl Job {
 pub fn over_libfabric() -> Vec<(&'static str, String)> {
     let register = env::var("TEST_OFI_REGISTER").unwrap_or_default();
     vec![("OXCCL_TRANSPORT", "ofi".into()), ("OXCCL_OFI_FORCE_REGISTRATION", register)]
+}
+
+/// `time`, multiplied by `TEST_SLOWDOWN` for an emulated machine.
+pub fn slowed(time: Duration) -> Duration {
+    time * env::var("TEST_SLOWDOWN").map_or(1, |factor| factor.parse().unwrap())
 }
 
 fn is_setting(name: &OsStr) -> bool {

@@ -14,6 +14,6 @@ pub mod run_ahead;
 mod running;
 pub mod strict_libfabric;
 
-pub use job::{Job, over_libfabric};
+pub use job::{Job, over_libfabric, slowed};
 pub use rank::Rank;
 pub use running::Running;

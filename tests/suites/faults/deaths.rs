@@ -8,7 +8,7 @@ use oxccl::{ErrorKind, Input, Op, Operation, SharedBuffer};
 use oxccl_tests::process::{Listener, fork, stop_on_touching};
 use oxccl_tests::{Rank, Running};
 
-use crate::{LARGE, SET_UP, across_hosts, assert_fails, assert_works, jobs, run, settle, waits};
+use crate::{A_SECOND, LARGE, SET_UP, across_hosts, assert_fails, assert_works, jobs, run, settle, waits};
 
 /// Kills `victim`, and gives each of the others a second to signal that it has noticed.
 fn kill_and_time(job: &mut Running, victim: usize) {
@@ -19,7 +19,7 @@ fn kill_and_time(job: &mut Running, victim: usize) {
         job.wait_for(&format!("noticed {rank}"));
     }
     println!("noticed after {:?}", death.elapsed());
-    assert!(death.elapsed() < Duration::from_secs(1), "it took {:?}", death.elapsed());
+    assert!(death.elapsed() < *A_SECOND, "it took {:?}", death.elapsed());
 }
 
 fn signal_noticed(rank: &Rank) {
@@ -246,7 +246,7 @@ fn a_stopped_rank_does_not_hide_a_death() {
                 }
                 let start = Instant::now();
                 job.wait_for("noticed 0");
-                assert!(start.elapsed() < Duration::from_secs(1), "it took {:?}", start.elapsed());
+                assert!(start.elapsed() < *A_SECOND, "it took {:?}", start.elapsed());
                 [1, 3].into_iter().for_each(|rank| job.kill(rank));
             })
         });

@@ -27,7 +27,7 @@ use std::time::Duration;
 use std::{env, thread};
 
 use oxccl::{Communicator, ErrorKind, Op, Result, Settings};
-use oxccl_tests::{Job, Rank};
+use oxccl_tests::{Job, Rank, slowed};
 
 /// A way to connect the ranks: the variables that each one gets.
 type SetUp = fn(rank: usize) -> Vec<(&'static str, String)>;
@@ -55,10 +55,11 @@ fn across_hosts() -> bool {
 /// More `u32` than a transport buffers, so that a call needs both ends.
 const LARGE: usize = 4 << 20;
 
-/// The timeout where a test wants one to happen. `TEST_SLOWDOWN` multiplies it, for an emulated machine.
-static SHORT_TIMEOUT: LazyLock<Duration> = LazyLock::new(|| {
-    Duration::from_millis(500) * env::var("TEST_SLOWDOWN").map_or(1, |factor| factor.parse().unwrap())
-});
+/// The timeout where a test wants one to happen.
+static SHORT_TIMEOUT: LazyLock<Duration> = LazyLock::new(|| slowed(Duration::from_millis(500)));
+
+/// The time in which a death must be noticed.
+static A_SECOND: LazyLock<Duration> = LazyLock::new(|| slowed(Duration::from_secs(1)));
 
 /// A job that takes the whole machine must not run beside those with a promise about time.
 static MACHINE: RwLock<()> = RwLock::new(());
@@ -85,7 +86,9 @@ fn for_each_set_up(size: usize, test: impl Fn(Job)) {
         }
         println!("{size} ranks over {name}");
         let variables = (0..size).flat_map(|rank| set_up(rank).into_iter().map(move |pair| (rank, pair)));
-        let job = Job::new(size).env("OXCCL_TIMEOUT", "30s").env("OXCCL_KERNEL_COPY", "on");
+        let job = Job::new(size)
+            .env("OXCCL_TIMEOUT", format!("{}s", slowed(Duration::from_secs(30)).as_secs()))
+            .env("OXCCL_KERNEL_COPY", "on");
         test(variables.fold(job, |job, (rank, (name, value))| job.rank_env(rank, name, value)));
     }
 }

@@ -7,13 +7,15 @@ use oxccl::{Communicator, ErrorKind, Op, Settings};
 use oxccl_tests::Rank;
 use oxccl_tests::process::{descriptors, mappings, stop, threads};
 
-use crate::{assert_fails, assert_works, jobs, run, settle};
+use crate::{A_SECOND, assert_fails, assert_works, jobs, run, settle};
 
 /// For a test in which nobody should be waited for in vain: it outlasts the job's deadline.
 const FOR_EVER: Duration = Duration::MAX;
 
 /// For a test in which somebody is.
-const BRIEF: Duration = Duration::from_secs(2);
+fn brief() -> Duration {
+    Duration::from_secs(1) + *A_SECOND
+}
 
 /// Returns once every rank has joined.
 fn join(rank: &Rank) -> Communicator {
@@ -119,13 +121,13 @@ fn a_stopped_rank_is_left_out_and_refused_when_it_wakes() {
                 2 => {
                     rank.wait_for("two have died");
                     stop();
-                    assert_fails(comm.shrink(BRIEF), ErrorKind::Excluded, &["rank 2", "2 of its 5 ranks"]);
+                    assert_fails(comm.shrink(brief()), ErrorKind::Excluded, &["rank 2", "2 of its 5 ranks"]);
                     assert!(comm.barrier().is_err());
                     rank.signal("refused");
                 }
                 _ => {
                     rank.wait_for("stopped");
-                    let child = shrink_to(&comm, BRIEF, &[3, 4]).split(Some(0), 0).unwrap().unwrap();
+                    let child = shrink_to(&comm, brief(), &[3, 4]).split(Some(0), 0).unwrap().unwrap();
                     drop(comm);
                     rank.signal(&format!("shrunk {}", rank.index));
                     if !have_exited {
@@ -162,11 +164,11 @@ fn half_is_no_quorum() {
     run(4, |rank| {
         let comm = join(rank);
         if rank.index < 2 {
-            assert_fails(comm.shrink(BRIEF), ErrorKind::NoQuorum, &["no quorum"]);
+            assert_fails(comm.shrink(brief()), ErrorKind::NoQuorum, &["no quorum"]);
         }
         rank.meet_at("refused");
         if rank.index >= 2 {
-            assert_fails(comm.shrink(BRIEF), ErrorKind::NoQuorum, &["no quorum"]);
+            assert_fails(comm.shrink(brief()), ErrorKind::NoQuorum, &["no quorum"]);
         }
         rank.meet_at("all refused");
     });
@@ -199,6 +201,6 @@ fn the_mpi_transport_is_refused_and_the_communicator_goes_on() {
     let mut settings = Settings::default();
     settings.set("OXCCL_TRANSPORT", "mpi").unwrap();
     let comm = Communicator::local_with(1, &settings).unwrap().remove(0);
-    assert_fails(comm.shrink(BRIEF), ErrorKind::InvalidUsage, &["mpi transport"]);
+    assert_fails(comm.shrink(brief()), ErrorKind::InvalidUsage, &["mpi transport"]);
     assert_works(&comm);
 }

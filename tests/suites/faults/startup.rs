@@ -115,7 +115,7 @@ fn a_death_while_others_are_still_awaited() {
                 job.kill(victim);
                 let death = Instant::now();
                 job.finish();
-                assert!(death.elapsed() < Duration::from_secs(1));
+                assert!(death.elapsed() < *crate::A_SECOND);
             })
         });
     }

@@ -8,7 +8,14 @@
 set -euo pipefail
 
 readonly NICS=4 SECONDS_AT_MOST=${GUEST_SECONDS:-1800}
+# A busy guest's clock counts its instructions, so a busy host cannot make a test late. QEMU does that only on one thread,
+# and so GUEST_CPUS, for races between CPUs, gives the guest the host's clock.
+CPUS=(-icount shift=0)
+[[ -z ${GUEST_CPUS:-} ]] || CPUS=(-smp "$GUEST_CPUS")
 readonly MODULES=(virtio_pci 9pnet_virtio 9p crc32_generic veth bridge rdma_rxe rdma_ucm ib_uverbs)
+# QEMU translates code again at each new address, so addresses are not random. The others leave out costly hardening.
+readonly FOR_SPEED="norandmaps mitigations=off init_on_alloc=0 hardened_usercopy=off randomize_kstack_offset=off \
+apparmor=0 audit=0 cgroup_disable=memory,pressure tsc=reliable"
 
 build() {
     local root=$1/root initramfs=$1/initramfs packages package version
@@ -53,9 +60,9 @@ run() {
     printf '%q ' env -C "$PWD" "${@:2}" >"$share/command"
     QEMU_MODULE_DIR=$1/root/usr/lib/x86_64-linux-gnu/qemu unpacked "$1" timeout --foreground "$SECONDS_AT_MOST" \
         "$1/root/usr/bin/qemu-system-x86_64" -L "$1/root/usr/share/qemu" -L "$1/root/usr/share/seabios" \
-        -accel tcg -cpu Nehalem -smp 2 -m 4G -nodefaults -nic none -display none -no-reboot \
+        -accel tcg -cpu Nehalem "${CPUS[@]}" -m 4G -nodefaults -nic none -display none -no-reboot \
         -serial "file:$share/console" -serial stdio -kernel "$1/kernel" -initrd "$1/initrd" \
-        -append "console=ttyS0 quiet panic=-1 mitigations=off script=\"$(realpath "$0")\"" \
+        -append "console=ttyS0 quiet panic=-1 $FOR_SPEED script=\"$(realpath "$0")\"" \
         -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
         -virtfs "local,path=$share,mount_tag=share,security_model=none" </dev/null || true
     status=$(cat "$share/status" 2>/dev/null) || { echo "the guest did not finish:" && tail -n 40 "$share/console" && exit 1; }
@@ -69,6 +76,9 @@ init() {
     mount -t proc proc /proc && mount -t sysfs sysfs /sys && mount -t devtmpfs dev /dev && mount -t tmpfs run /run
     mkdir -m 1777 /dev/shm /run/tmp /run/share && mount -t tmpfs shm /dev/shm && ln -s /proc/self/fd /dev/fd
     mount -t 9p -o trans=virtio share /run/share
+    # libfabric searches all the kernel's symbols for these at each start, which would take most of a short test's time.
+    grep -E 'ib_umem_dmabuf_get|ib_register_peer_memory_client' /proc/kallsyms >/run/kallsyms
+    mount --bind /run/kallsyms /proc/kallsyms
     hostname localhost && ip link set lo up && ip link add switch up type bridge forward_delay 0
     # All the addresses are local, so packets between two NICs cross the switch only if these rules come first.
     echo 1 | tee /proc/sys/net/ipv4/conf/all/{accept_local,arp_ignore} >/dev/null

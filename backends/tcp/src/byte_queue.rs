@@ -37,26 +37,27 @@ impl ByteQueue {
         }
     }
 
-    /// Appends as many bytes as `fill` says that it has written, of `room`.
-    #[inline]
-    pub fn append_with<E>(
-        &mut self,
-        room: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<usize, E>,
-    ) -> Result<usize, E> {
-        if self.memory.len() - self.end < room {
-            self.make_room(room);
+    /// So many bytes behind the last, to be filled and then [committed](Self::commit).
+    #[inline(always)]
+    pub fn room(&mut self, bytes: usize) -> &mut [u8] {
+        if self.memory.len() - self.end < bytes {
+            self.make_room(bytes);
         }
-        fill(&mut self.memory[self.end..][..room]).inspect(|bytes| self.end += bytes)
+        &mut self.memory[self.end..][..bytes]
+    }
+
+    /// Appends the front of the last [`room`](Self::room).
+    #[inline]
+    pub fn commit(&mut self, bytes: usize) {
+        self.end += bytes;
     }
 
     pub fn append(&mut self, bytes: &[u8]) {
-        let Ok(_) = self.append_with::<std::convert::Infallible>(bytes.len(), |room| {
-            room.copy_from_slice(bytes);
-            Ok(room.len())
-        });
+        self.room(bytes.len()).copy_from_slice(bytes);
+        self.commit(bytes.len());
     }
 
+    #[cold]
     fn make_room(&mut self, room: usize) {
         // Otherwise a long queue would be moved for each few bytes.
         if self.start >= self.len() {

@@ -48,6 +48,7 @@ impl Connection {
         if self.has_backlog() && !self.flush()? { Ok(0) } else { self.wire.write(header, payload, has_more) }
     }
 
+    #[inline(never)]
     fn write_encrypted(&mut self, parts: [&[u8]; 2]) -> Result<usize> {
         let mut counted = 0;
         while self.flush()? {
@@ -100,8 +101,10 @@ impl Connection {
     #[inline]
     pub fn peek(&mut self, wanted: usize, read_ahead: usize) -> Result<&[u8]> {
         while self.buffer.len() < wanted {
-            let fill = |room: &mut [u8]| read(&mut self.wire, &mut self.cipher, as_output(room));
-            if self.buffer.append_with(wanted - self.buffer.len() + read_ahead, fill)? == 0 {
+            let room = self.buffer.room(wanted - self.buffer.len() + read_ahead);
+            let bytes = read(&mut self.wire, &mut self.cipher, as_output(room))?;
+            self.buffer.commit(bytes);
+            if bytes == 0 {
                 break;
             }
         }
@@ -130,7 +133,7 @@ impl AsFd for Connection {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn read(wire: &mut Wire, cipher: &mut Option<Box<Cipher>>, output: &mut [MaybeUninit<u8>]) -> Result<usize> {
     match cipher {
         Some(cipher) => cipher.read(output, RECORD_READ_AHEAD, &mut |room| wire.read(as_output(room))),

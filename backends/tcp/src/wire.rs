@@ -19,7 +19,7 @@ const UNANSWERED: u8 = 3;
 const JOIN: usize = 1088;
 
 /// Its methods move 0 bytes where they would have to wait, and report the orderly end of the peer's data as
-/// [`Errno::PIPE`].
+/// [`Errno::PIPE`]. They are inlined, since each return after a system call is mispredicted.
 pub(crate) struct Wire {
     pub socket: Socket,
     /// How many bytes the kernel has taken.
@@ -36,7 +36,7 @@ impl Wire {
     }
 
     /// Writes what fits of `header` and then `payload`. With `has_more`, the kernel waits for the next write.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, header: &[u8], payload: &[u8], has_more: bool) -> Result<usize> {
         let flags = if has_more { SendFlags::NOSIGNAL | SendFlags::MORE } else { SendFlags::NOSIGNAL };
         let sent = if header.len() + payload.len() <= JOIN {
@@ -63,7 +63,7 @@ impl Wire {
         sent
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self, buffer: &mut [MaybeUninit<u8>]) -> Result<usize> {
         let outcome = match &mut self.failover {
             Some(failover) => failover.receive(&self.socket, buffer),
@@ -134,7 +134,7 @@ impl Wire {
 }
 
 /// Gives 0 where it would have to wait, and [`Errno::PIPE`] at the end.
-#[inline]
+#[inline(always)]
 pub(crate) fn receive(socket: &Socket, buffer: &mut [MaybeUninit<u8>]) -> Result<usize> {
     match net::recv(socket, buffer, RecvFlags::empty()) {
         Ok((_, 0)) => Err(Errno::PIPE),

@@ -337,7 +337,7 @@ impl Multiplexer {
         self.receiver.channels.get(channel).is_some_and(|inbound| inbound.is_waiting())
     }
 
-    #[inline]
+    #[inline(always)]
     fn queue_send(&mut self, channel: ChannelId, transfer: Transfer, has_more: bool) {
         if transfer.bytes > frame::SHORT && self.sender.striping.start(Instant::now()) {
             self.control.poller.tick_in(Duration::ZERO);
@@ -377,6 +377,7 @@ impl Multiplexer {
     }
 
     /// A bit for each connection that is worth reading. The first is always tried, so short messages pay for no other.
+    #[inline(never)]
     fn find_readable(&mut self, probed: Option<ChannelId>) -> u32 {
         let (reasons, mut ready, mut is_any_wanted) = (self.reasons(probed), 1, false);
         for (index, flow) in self.flows.iter().enumerate().skip(1) {

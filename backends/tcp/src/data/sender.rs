@@ -218,18 +218,12 @@ impl Sender {
     #[inline]
     pub fn flush(&mut self, flows: &mut [Flow], sleepers: &mut Sleepers) -> Result<bool> {
         // A bit for each connection that takes no more.
-        let mut full = 0_u32;
-        for (index, flow) in flows.iter_mut().enumerate().filter(|(_, flow)| flow.is_writing()) {
-            let has_room = if flow.piece.is_some() {
-                self.write(index, flow, sleepers)?
-            } else {
-                flow.connection.flush()?
-            };
-            full |= u32::from(!has_room) << index;
-        }
-        let mut acknowledged = None;
+        let (mut full, mut acknowledged) = (0_u32, None);
         loop {
+            let unfinished =
+                (0..flows.len()).find(|&index| full >> index & 1 == 0 && flows[index].is_writing());
             let index = match self.width().min(flows.len()) {
+                _ if unfinished.is_some() => unfinished,
                 0 => None,
                 1 => Some(0).filter(|_| full & 1 == 0),
                 width => self.choose(&flows[..width], full, &mut acknowledged),
@@ -240,6 +234,7 @@ impl Sender {
     }
 
     /// The connection for the next piece. The kernel is asked about them only once in a flush.
+    #[inline(never)]
     fn choose(
         &self,
         flows: &[Flow],
@@ -260,12 +255,11 @@ impl Sender {
         self.striping.choose(&states[..flows.len()], STRIPE)
     }
 
-    /// Writes the connection's piece, or else the next. Returns false if the connection is full.
-    #[inline]
+    /// Writes the connection's piece or backlog, or else the next piece. Returns false if the connection is full.
+    #[inline(always)]
     fn write(&mut self, index: usize, flow: &mut Flow, sleepers: &mut Sleepers) -> Result<bool> {
-        let Some(channel) =
-            flow.piece.as_ref().map(|piece| piece.header.channel).or(self.ready.front().copied())
-        else {
+        let next_in_turn = self.ready.front().copied().filter(|_| !flow.connection.has_backlog());
+        let Some(channel) = flow.piece.as_ref().map(|piece| piece.header.channel).or(next_in_turn) else {
             return flow.connection.flush();
         };
         let outbound = self.channels.get(channel).expect("a channel is stopped before it is removed");

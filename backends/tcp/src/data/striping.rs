@@ -120,7 +120,7 @@ impl Striping {
     /// How many connections to send on, if there are as many.
     #[inline]
     pub fn width(&self) -> usize {
-        GROWTH.pow(self.level)
+        1 << (self.level * GROWTH.ilog2())
     }
 
     /// Of the connections that have room, the one that would deliver `bytes` first: on the path that would, since its

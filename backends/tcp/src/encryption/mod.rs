@@ -97,14 +97,11 @@ impl Cipher {
 
     pub(crate) fn encrypt_into(&mut self, plain: &[u8], records: &mut ByteQueue) {
         for part in plain.chunks(RECORD) {
-            let Ok(_) =
-                records.append_with::<std::convert::Infallible>(PREFIX + part.len() + TAG, |record| {
-                    let (prefix, message) = record.split_at_mut(PREFIX);
-                    let length = message.len() as u16;
-                    prefix.copy_from_slice([length, !length].map(u16::to_le_bytes).as_flattened());
-                    self.keys.encrypt(part, message);
-                    Ok(record.len())
-                });
+            let length = (part.len() + TAG) as u16;
+            let (prefix, message) = records.room(PREFIX + usize::from(length)).split_at_mut(PREFIX);
+            prefix.copy_from_slice([length, !length].map(u16::to_le_bytes).as_flattened());
+            self.keys.encrypt(part, message);
+            records.commit(PREFIX + usize::from(length));
         }
     }
 
@@ -136,7 +133,10 @@ impl Cipher {
                 Ok(_) if is_dry => break,
                 Ok(length) => {
                     let room = length - self.input.len() + read_ahead;
-                    self.input.append_with(room, &mut *source).map(|bytes| is_dry = bytes < room)
+                    source(self.input.room(room)).map(|bytes| {
+                        self.input.commit(bytes);
+                        is_dry = bytes < room;
+                    })
                 }
                 Err(cause) => return if filled > 0 { Ok(filled) } else { Err(cause) },
             };
@@ -162,7 +162,8 @@ impl Cipher {
 
     fn decrypt(&mut self, length: usize) -> Result<()> {
         let message = &self.input.bytes()[PREFIX..length];
-        self.plain.append_with(message.len(), |plain| self.keys.decrypt(message, plain).ok_or(FORGED))?;
+        let bytes = self.keys.decrypt(message, self.plain.room(message.len())).ok_or(FORGED)?;
+        self.plain.commit(bytes);
         self.input.consume(length);
         Ok(())
     }

@@ -81,6 +81,6 @@ export! {
     }
 
     fn ncclGroupEnd() {
-        group::end()
+        crate::one_sided::end_group()
     }
 }

@@ -1,6 +1,8 @@
 //! NCCL's one-sided calls, on windows of host memory. They run at once, except that a group's waits come at its end.
 
+use std::cell::RefCell;
 use std::ffi::{c_int, c_uint, c_void};
+use std::mem::ManuallyDrop;
 use std::{ptr, slice};
 
 use oxccl::Result;
@@ -21,6 +23,37 @@ struct Wait {
     peer: c_int,
     index: c_int,
     context: c_int,
+}
+
+/// The waits of one call.
+type Waits = (Ref<Comm>, Vec<Wait>);
+
+thread_local! {
+    /// Those of the open group. It has no destructor, so calls from `atexit` handlers can still use it.
+    static DEFERRED: ManuallyDrop<RefCell<Vec<Waits>>> = const { ManuallyDrop::new(RefCell::new(Vec::new())) };
+}
+
+fn run((comm, waits): Waits) -> Result<()> {
+    waits.iter().try_for_each(|&Wait { count, peer, index, .. }| {
+        comm.core.wait_signal(peer as usize, index as usize, count as usize)
+    })
+}
+
+/// The group's waits, if it has just ended and was the outermost.
+fn take_deferred() -> Vec<Waits> {
+    if group::is_open() { Vec::new() } else { DEFERRED.with(|deferred| deferred.take()) }
+}
+
+/// Ends a group. The outermost discards its calls.
+pub fn discard_group() -> Result<()> {
+    group::discard().inspect(|()| drop(take_deferred()))
+}
+
+/// Ends a group. The outermost runs its waits last: its other calls may lead to their signals, and no peer can depend
+/// on a wait. They all run after an error too, or later waits would take their signals.
+pub fn end_group() -> Result<()> {
+    let outcome = group::end();
+    take_deferred().into_iter().map(run).fold(outcome, Result::and)
 }
 
 /// The communicator, unless the call would have to keep an order with work on a GPU.
@@ -85,11 +118,11 @@ export! {
                 return Err(error!(InvalidArgument, "opCnt is {}, but must not be negative", wait.count));
             }
         }
-        // The group's later calls, which may give these signals, come first.
-        group::set_up(Some(comm.handle()), move || {
-            waits.iter().try_for_each(|&Wait { count, peer, index, .. }| {
-                comm.core.wait_signal(peer as usize, index as usize, count as usize)
-            })
-        })
+        if group::is_open() {
+            DEFERRED.with(|deferred| deferred.borrow_mut().push((comm, waits)));
+            Ok(())
+        } else {
+            run((comm, waits))
+        }
     }
 }

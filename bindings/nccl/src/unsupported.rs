@@ -5,7 +5,6 @@ use std::ffi::c_int;
 
 use oxccl::Result;
 use oxccl::backend::error;
-use oxccl_c_shared::group;
 
 use crate::status::{Status, enter};
 
@@ -59,6 +58,6 @@ refuse!(PARAMETERS, giving () = {} => ncclParamDumpAll);
 export! {
     // The group still ends, and its calls are not made.
     fn ncclGroupSimulateEnd() {
-        group::discard().and(unsupported("estimating the time of a group"))
+        crate::one_sided::discard_group().and(unsupported("estimating the time of a group"))
     }
 }

@@ -32,6 +32,20 @@ static void body(ncclComm_t comm, int rank) {
     OK(ncclPutSignal(values, 2, ncclInt, peer, window, sizeof(int), 1, 0, 0, comm, NULL));
     OK(ncclGroupEnd());
     CHECK(cells[0] == 0 && cells[1] == 10 + peer && cells[2] == 20 + peer);
+
+    /* The signal comes only after the group's later send, and the inner group's end does not wait for it. */
+    if (rank == 0) {
+        OK(ncclGroupStart());
+        OK(ncclGroupStart());
+        OK(ncclWaitSignal(1, &waits[1], comm, NULL));
+        OK(ncclGroupEnd());
+        OK(ncclSend(values, 1, ncclInt, peer, comm, NULL));
+        OK(ncclGroupEnd());
+        CHECK(cells[0] == 10);
+    } else {
+        OK(ncclRecv(values, 1, ncclInt, peer, comm, NULL));
+        OK(ncclPutSignal(values, 1, ncclInt, peer, window, 0, 0, 0, 0, comm, NULL));
+    }
 }
 
 int main(void) { on_ranks(2, body); }

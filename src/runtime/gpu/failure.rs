@@ -105,9 +105,9 @@ impl GpuRuntime {
             return Ok(());
         }
         if let Err(error) = driver.flush() {
-            let has_stopped = self.has_pending_kernels()
-                || self.has_stopped_user_kernel()
-                || !lock(&failure.stopped).is_empty();
+            // Whether one of the application's kernels is waiting cannot be known at once.
+            let has_stopped =
+                self.has_pending_kernels() || self.has_device_comm() || !lock(&failure.stopped).is_empty();
             return if has_stopped { Err(error) } else { Ok(()) };
         }
         if !self.has_untracked_kernels.load(Ordering::Acquire) {

@@ -19,6 +19,7 @@ pub(super) struct UserKernels {
     mailbox: Mailbox,
     /// By peer, with the clock at which it was first seen to have gone.
     waits: Vec<(SignalWait, Option<u32>)>,
+    has_looked_since_failure: bool,
 }
 
 impl UserKernels {
@@ -40,6 +41,13 @@ impl UserKernels {
             wait.check_time(runtime, Duration::from_millis(waited.into()))?;
         }
         Ok(())
+    }
+
+    /// One look after a failure. The reports that the first finds may be of waits that have ended, but a kernel that
+    /// is still waiting writes its report again.
+    fn has_stopped(&mut self) -> bool {
+        let reports = self.mailbox.waits().iter().fold(0, |all, report| all | report.swap(0, Relaxed));
+        std::mem::replace(&mut self.has_looked_since_failure, true) && reports != 0
     }
 }
 
@@ -63,7 +71,11 @@ impl GpuRuntime {
     pub fn watch_mailbox(self: &Arc<Self>, mailbox: Mailbox) -> Result<()> {
         self.watch()?;
         let waits = (0..self.size).map(|peer| (SignalWait::new(peer, "a kernel's wait or barrier"), None));
-        lock(&self.user_kernels).push(UserKernels { mailbox, waits: waits.collect() });
+        lock(&self.user_kernels).push(UserKernels {
+            mailbox,
+            waits: waits.collect(),
+            has_looked_since_failure: false,
+        });
         Ok(())
     }
 
@@ -75,12 +87,13 @@ impl GpuRuntime {
         lock(&self.user_kernels).iter_mut().try_for_each(|kernels| kernels.examine(self, tick))
     }
 
-    /// After a failure: whether a kernel has reported a wait since the last tick before it. It goes on waiting until
-    /// the streams are let go.
+    pub(super) fn has_device_comm(&self) -> bool {
+        !lock(&self.user_kernels).is_empty()
+    }
+
+    /// The watchdog's look after a failure: whether a kernel is waiting. It goes on until the streams are let go.
     pub(super) fn has_stopped_user_kernel(&self) -> bool {
-        let is_waiting =
-            |kernels: &UserKernels| kernels.mailbox.waits().iter().any(|wait| wait.load(Relaxed) != 0);
-        lock(&self.user_kernels).iter().any(is_waiting)
+        lock(&self.user_kernels).iter_mut().any(UserKernels::has_stopped)
     }
 
     /// After a failure: makes every wait that is not over return false.
@@ -88,5 +101,22 @@ impl GpuRuntime {
         for kernels in lock(&self.user_kernels).iter() {
             kernels.mailbox.head().released.store(1, Release);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_wait_that_is_reported_again_after_a_failure_has_stopped() {
+        let mut memory = vec![0u64; Mailbox::flags_offset(2) / 8];
+        // SAFETY: the memory is zeroed, and outlives it.
+        let mailbox = unsafe { Mailbox::new(memory.as_mut_ptr().cast(), 2) };
+        let mut kernels = UserKernels { mailbox, waits: Vec::new(), has_looked_since_failure: false };
+        mailbox.waits().iter().for_each(|report| report.store(1, Relaxed));
+        assert!(!kernels.has_stopped() && !kernels.has_stopped());
+        mailbox.waits()[1].store(1, Relaxed);
+        assert!(kernels.has_stopped());
     }
 }

@@ -5,7 +5,7 @@ use std::mem;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::{Device, Error, ErrorKind, Result, error};
@@ -180,8 +180,14 @@ pub(super) fn spawn_for(
 
 impl Endpoint {
     fn serve(&self) -> Result<()> {
-        let mut message = vec![0; HEADER + PIECE];
+        let (mut message, mut closing_since) = (vec![0; HEADER + PIECE], None);
         loop {
+            // It answers what has come already, but a peer that goes on asking must not keep this rank.
+            if self.is_closing.load(Ordering::Relaxed)
+                && closing_since.get_or_insert_with(Instant::now).elapsed() >= TICK
+            {
+                return Ok(());
+            }
             match self.receive(&mut message) {
                 Ok(peer) => self.answer(peer, &mut message).inspect_err(|error| self.comm.poison(error))?,
                 // As with any loss of a rank, only a call that needs it fails.

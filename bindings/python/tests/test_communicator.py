@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import weakref
 from datetime import timedelta
@@ -20,8 +21,19 @@ def pair():
 
 
 def press_ctrl_c_soon():
-    """It takes another thread, which can run only if the wait has released the GIL."""
-    threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+    """It takes another thread, which can run only once the wait has released the GIL, however late that is.
+
+    The caller must have a process of its own, since its threads no longer take turns.
+    """
+    sys.setswitchinterval(PATIENCE)
+    has_started = threading.Event()
+
+    def press():
+        has_started.wait()
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Timer(0.2, press).start()
+    has_started.set()
 
 
 def test_processes_join_by_id_and_split():
@@ -229,10 +241,12 @@ def test_one_sided_calls():
 
 
 def test_ctrl_c_ends_a_wait_for_a_signal():
-    comm = oxccl.Communicator.local(1, timeout=PATIENCE)[0]
-    comm.window(0, one_sided=True)
-    with pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
-        comm.wait_signal(0)
-    with pytest.raises(oxccl.AbortedError):
-        comm.check()
+    @on_processes(1)
+    def _(_rank):
+        comm = oxccl.Communicator.local(1, timeout=PATIENCE)[0]
+        comm.window(0, one_sided=True)
+        press_ctrl_c_soon()
+        with pytest.raises(KeyboardInterrupt):
+            comm.wait_signal(0)
+        with pytest.raises(oxccl.AbortedError):
+            comm.check()

@@ -8,12 +8,12 @@ use bytemuck::{Pod, Zeroable};
 use oxccl_backend::{Device, MemoryKind, Result, error};
 use oxccl_os::process::lock;
 
-use super::foreign::{Retiring, address_of, are_consecutive, require_mapped};
+use super::foreign::{Retiring, address_of, are_consecutive, has_device_api, require_mapped};
 use super::remote::{Local, Place, Remote, spawn_for};
 use crate::api::window::{Access, check_peer};
 use crate::memory::{COMMANDS, Command, Mailbox, Serial, Target, copy_and_wait};
 use crate::plan::call::{Purpose, Span};
-use crate::runtime::gpu::GpuRuntime;
+use crate::runtime::gpu::{GpuRuntime, KeepMemory};
 use crate::runtime::{Spin, poll_until};
 use crate::{Communicator, Window};
 
@@ -42,7 +42,7 @@ struct Offer {
 }
 
 const OBSTACLES: [&str; 3] = [
-    "has no GPU on CUDA or Level Zero",
+    "has no GPU on Level Zero, which is the only kind that has the device API",
     "has a GPU that cannot copy while a kernel waits, as the proxy between hosts needs",
     "is on a host whose ranks are not consecutive, as oneCCL's device API needs",
 ];
@@ -93,6 +93,7 @@ pub struct DeviceComm {
     mailbox: Mailbox,
     proxy: Option<(Arc<AtomicBool>, JoinHandle<()>)>,
     // These are dropped in order.
+    _keep_memory: KeepMemory,
     _inboxes: Window,
     memory: Retiring,
     _pinned: Retiring,
@@ -142,6 +143,8 @@ impl DeviceComm {
         let flags =
             Target { address: pinned.address().wrapping_add(flags_offset), bytes: flag_bytes, device: None };
         let inbox = Span { address: memory.address(), bytes: 4 * layout.inboxes };
+        // Before the collective, after which a rank of this process may drop the inbox that this one has borrowed.
+        let keep_memory = KeepMemory::new();
         let inboxes = comm.register_for(Access::None, Some(&*device), inbox, Some(flags))?;
 
         let mut image = vec![0u32; layout.words];
@@ -177,6 +180,7 @@ impl DeviceComm {
             layout,
             mailbox,
             proxy: None,
+            _keep_memory: keep_memory,
             _inboxes: inboxes,
             memory,
             _pinned: pinned,
@@ -253,6 +257,7 @@ fn offer(
     needs: DeviceCommNeeds,
     needs_consecutive_ranks: bool,
 ) -> Result<Offer> {
+    let device = device.filter(|device| has_device_api(*device));
     let Some((device, gpu)) = device.and_then(|device| Some((device, device.gpu()?))) else {
         return Ok(Offer { needs, queue: 0, obstacle: 1 });
     };

@@ -48,20 +48,20 @@ pub enum HostCalls {
     Never,
     /// It does, and every rank says so.
     Always,
-    /// It does if no rank's part is on a device.
-    OnHostMemory,
+    /// It does if every rank says so. Some may say `Never`.
+    IfAllAgree,
 }
 
 /// A window whose memory the application answers for.
 pub struct ForeignWindow {
     window: Window,
     device: Option<Arc<dyn Device>>,
-    takes_host_calls: bool,
     descriptor: Option<Retiring>,
 }
 
 impl ForeignWindow {
-    /// A collective. If kernels are to use it, and `device` is a GPU, it gets a [handle](Self::device_handle).
+    /// A collective. If kernels are to use it, and `device` has the device API, it gets a
+    /// [handle](Self::device_handle).
     ///
     /// # Safety
     /// If any rank makes a one-sided call on the window, the memory stays valid until the window is dropped.
@@ -77,24 +77,24 @@ impl ForeignWindow {
         let kernels_device = comm.one_sided().device.get();
         // A rank with no part of its own may still use the others'.
         let device = device.or_else(|| kernels_device.filter(|_| bytes == 0).cloned());
-        let access = if host_calls == HostCalls::Always { Access::Foreign } else { Access::None };
+        let access = match host_calls {
+            HostCalls::Never => Access::None,
+            HostCalls::Always => Access::Foreign,
+            HostCalls::IfAllAgree => Access::Optional,
+        };
         let window = comm.expose(access, device.clone(), Span { address, bytes })?;
         let has_device_memory = window.has_device_memory();
-        let takes_host_calls = match host_calls {
-            HostCalls::OnHostMemory => !has_device_memory,
-            _ => access == Access::Foreign,
-        };
-        if takes_host_calls {
+        if window.takes_host_calls {
             comm.set_up_signals()?;
         }
         if has_device_memory && kernels_device.is_some() {
             require_mapped(comm, &window)?;
         }
         let device = device.filter(|_| has_device_memory);
-        let gpu = device.as_deref().filter(|device| is_for_kernels && device.gpu().is_some());
+        let gpu = device.as_deref().filter(|device| is_for_kernels && has_device_api(*device));
         let descriptor =
             gpu.map(|device| describe(comm, &window, device).inspect_err(|error| comm.poison(error)));
-        Ok(Self { descriptor: descriptor.transpose()?, window, device, takes_host_calls })
+        Ok(Self { descriptor: descriptor.transpose()?, window, device })
     }
 
     /// The window itself.
@@ -118,7 +118,7 @@ impl ForeignWindow {
         place: (usize, usize),
         (address, bytes): (*mut u8, usize),
     ) -> Result<()> {
-        if !self.takes_host_calls {
+        if !self.window.takes_host_calls {
             return Err(error!(InvalidArgument, "the window was not registered for one-sided calls"));
         }
         // SAFETY: by this function's own condition.
@@ -126,6 +126,10 @@ impl ForeignWindow {
             comm.transfer(is_put, (&self.window, self.device.as_deref()), place, Span { address, bytes })
         }
     }
+}
+
+pub(super) fn has_device_api(device: &dyn Device) -> bool {
+    device.gpu().is_some_and(|gpu| gpu.has_device_api())
 }
 
 /// A collective, which fails on every rank unless each GPU can use all the parts on its host.

@@ -46,8 +46,9 @@ struct Flags {
 }
 
 impl Communicator {
-    /// Adds 1 to this rank's signal `index` at `peer`, after all the puts that it has made to `peer`. It does not
-    /// wait for the peer. There are [`SIGNALS`] indices, once there has been a [window](Self::allocate_window).
+    /// Adds 1 to this rank's signal `index` at `peer`, after all the puts that it has made to `peer`. It needs no
+    /// call of the peer, but after a put to another host it waits until the library's thread there has confirmed that.
+    /// There are [`SIGNALS`] indices, once there has been a [window](Self::allocate_window).
     pub fn signal(&self, peer: usize, index: usize) -> Result<()> {
         let flags = self.flags(peer, index)?;
         let offset = (self.rank() * SIGNALS + index) * size_of::<u32>();

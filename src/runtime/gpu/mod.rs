@@ -40,7 +40,7 @@ use watchdog::Watchdog;
 use crate::memory::Peers;
 pub(crate) use buffers::BufferCheck;
 pub(crate) use launch::Queueing;
-pub(crate) use process::retire_views;
+pub(crate) use process::{KeepMemory, retire_views};
 
 /// The GPU on which a rank's programs run: the first that one of its calls has used.
 struct Attachment {

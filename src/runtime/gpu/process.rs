@@ -18,6 +18,20 @@ struct Runtimes {
     dropped: Vec<Arc<GpuRuntime>>,
     /// The mappings of windows that have been closed.
     views: Vec<DeviceViews>,
+    /// Each [`KeepMemory`] has a clone.
+    keepers: Arc<()>,
+}
+
+/// While one lasts, the process frees nothing that is retired. A device communicator has one: the host cannot know
+/// when the application's kernels run, and they use windows and the inboxes of this process's other ranks.
+pub(crate) struct KeepMemory {
+    _clone: Arc<()>,
+}
+
+impl KeepMemory {
+    pub fn new() -> Self {
+        Self { _clone: Arc::clone(&lock(RUNTIMES.get()).keepers) }
+    }
 }
 
 static RUNTIMES: PerProcess<Mutex<Runtimes>> = PerProcess::new();
@@ -58,12 +72,12 @@ pub(crate) fn retire_views(views: DeviceViews) {
     free_unused();
 }
 
-/// Frees all that has been retired, unless a kernel is pending.
+/// Frees all that has been retired, unless a kernel is pending, or may be.
 pub(super) fn free_unused() {
     let mut runtimes = lock(RUNTIMES.get());
     // Under the same lock, or one that is retired meanwhile would be freed while this holds its submitter.
     let live = runtimes.live();
-    if runtimes.dropped.is_empty() && runtimes.views.is_empty() {
+    if runtimes.dropped.is_empty() && runtimes.views.is_empty() || Arc::strong_count(&runtimes.keepers) > 1 {
         return;
     }
     let Some(_no_launches) = live.iter().map(|it| it.submitter.try_lock().ok()).collect::<Option<Vec<_>>>()

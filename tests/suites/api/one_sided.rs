@@ -2,8 +2,9 @@
 
 use std::sync::Barrier;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use oxccl::internal::{ForeignWindow, HostCalls};
 use oxccl::{Communicator, ErrorKind, Result, SharedBuffer, UniqueId};
 
 use crate::{assert_refused, eventually, on_ranks, patient_settings};
@@ -79,20 +80,55 @@ fn the_target_makes_no_call_and_a_flush_waits_for_it() {
 
 #[test]
 fn a_rank_may_leave_once_it_has_its_signal() {
+    let has_left = Barrier::new(2);
     on_hosts(&[0, 1], |comm| {
         let window = comm.allocate_window::<u8>(1)?;
         if comm.rank() == 1 {
-            return comm.wait_signal(0, 0, 1);
+            let outcome = comm.wait_signal(0, 0, 1);
+            drop((window, comm));
+            has_left.wait();
+            return outcome;
         }
-        comm.put(&[1], 1, &window, 0)?;
-        comm.signal(1, 0)?;
-        thread::sleep(Duration::from_millis(300));
-        comm.flush_puts()?;
+        let outcome = comm.put(&[1], 1, &window, 0).and_then(|()| comm.signal(1, 0));
+        has_left.wait();
+        outcome.and_then(|()| comm.flush_puts())?;
         let error = comm.wait_signal(1, 0, 1).unwrap_err();
         assert_eq!(
             error.message(),
             "rank 0 needs rank 1 for a wait for a signal, but every other rank has left"
         );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rank_can_leave_while_a_peer_keeps_asking() {
+    on_hosts(&[0, 1], |comm| {
+        let (window, start) = (comm.allocate_window::<u8>(1)?, Instant::now());
+        if comm.rank() == 1 {
+            comm.wait_signal(0, 0, 1)?;
+            // Before the window, so that every get is valid.
+            drop(comm);
+            return Ok(());
+        }
+        let mut outcome = comm.signal(1, 0);
+        while outcome.is_ok() && start.elapsed() < Duration::from_secs(60) {
+            outcome = comm.get(&mut [0], 1, &window, 0);
+        }
+        assert_eq!(outcome.map_err(|error| error.kind()), Err(ErrorKind::RankLost));
+        Ok(())
+    });
+}
+
+#[test]
+fn one_rank_that_declines_spares_all_the_set_up() {
+    on_hosts(&[0, 1], |comm| {
+        for decliner in [0, 1, 2] {
+            let host_calls = if comm.rank() == decliner { HostCalls::Never } else { HostCalls::IfAllAgree };
+            // SAFETY: the window has no memory.
+            unsafe { ForeignWindow::register(&comm, None, (std::ptr::null_mut(), 0), host_calls, false) }?;
+            assert_eq!(comm.check_signal(0, 0).is_ok(), decliner == 2);
+        }
         Ok(())
     });
 }
@@ -164,25 +200,30 @@ fn bad_arguments_are_refused_and_the_communicator_goes_on() {
 #[test]
 fn a_wait_ends_on_a_timeout_that_names_the_peer_or_on_an_abort() {
     for (hosts, aborts) in PAIRS.into_iter().flat_map(|hosts| [(hosts, false), (hosts, true)]) {
+        // Neither rank fails the communicator while the other is in a collective, or leaves before it has seen why.
+        let step = Barrier::new(2);
         on_hosts(&hosts, |comm| {
             let _window = comm.allocate_window::<u8>(0)?;
-            comm.barrier()?;
+            step.wait();
             if comm.rank() == 1 {
-                comm.wait_signal(0, 1, 1).or_else(|error| if aborts { Err(error) } else { Ok(()) })?;
                 if aborts {
+                    // So that rank 0 is mostly waiting by then. It gets the same error if it is not.
+                    thread::sleep(Duration::from_millis(20));
                     comm.abort();
                 }
+                step.wait();
                 eventually(|| comm.status().is_err());
                 return Ok(());
             }
-            let signalled = comm.signal(1, 1);
             let expected = if aborts {
                 "rank 1 aborted the communicator"
             } else {
                 comm.set_timeout(Duration::from_millis(200))?;
                 "rank 0 timed out after 200 ms (OXCCL_TIMEOUT) in a wait for a signal, waiting for rank 1"
             };
-            let error = signalled.and_then(|()| comm.wait_signal(1, 0, 1)).unwrap_err();
+            let outcome = comm.wait_signal(1, 0, 1);
+            step.wait();
+            let error = outcome.unwrap_err();
             assert!(error.message().ends_with(expected), "{error}");
             Ok(())
         });

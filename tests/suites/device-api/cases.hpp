@@ -193,6 +193,18 @@ inline void bad_requirements_are_refused(Rank &r) {
     FAILS(onecclDevCommDestroy(r.comm, &made), onecclInvalidArgument, "not a live device communicator");
 }
 
+// Rank 1 is done with its own, and the others' kernels still write its inbox.
+inline void a_signal_may_follow_the_peers_destroy(Rank &r) {
+    if (r.rank == 1)
+        OK(onecclDevCommDestroy(r.comm, &r.kernels));
+    r.meet();
+    if (r.rank == 1)
+        return;
+    r.gpu.launch([comm = r.kernels] KERNEL(dev::Block block) { dev::signal(block, comm, 1); });
+    r.gpu.finish();
+    OK(onecclDevCommDestroy(r.comm, &r.kernels));
+}
+
 enum Mistake { NO_SIGNAL, LEFT, PEER, SIGNAL, BARRIER, RANGE, WINDOW };
 
 // Rank 0's kernel makes a mistake. It stops its stream until the abort, and its call then returns false.
@@ -245,7 +257,7 @@ inline void all_cases(Rank &r) {
     barriers_order_third_parties(r);
     peer_pointers(r);
     the_host_puts_into_device_memory(r);
-    OK(onecclDevCommDestroy(r.comm, &r.kernels));
+    a_signal_may_follow_the_peers_destroy(r);
     // It is slow, so not every job has it.
     if (r.size == 2)
         a_mistake_fails(r, NO_SIGNAL, "5 s (OXCCL_TIMEOUT) in a kernel's wait or barrier, waiting for rank 1");

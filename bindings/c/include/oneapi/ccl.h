@@ -144,7 +144,7 @@ onecclResult_t onecclCommDeregister(onecclComm_t comm, void *handle);
 
 /* A collective. Peers then read inputs in the window with no copy, if it is from onecclMemAlloc.
  * Ranks may give different sizes, or none. Deregistering needs no peer, but free device memory only after
- * every rank has deregistered. Kernels can use the window of a GPU's memory. */
+ * every rank has deregistered. Kernels can use the window of a Level Zero GPU's memory. */
 onecclResult_t onecclCommWindowRegister(onecclComm_t comm, void *buff, size_t size, onecclWindow_t *window,
                                         onecclWindowFlags_t flags);
 onecclResult_t onecclCommWindowDeregister(onecclComm_t comm, onecclWindow_t window);
@@ -157,7 +157,7 @@ onecclResult_t onecclGetLocalDevicePointer(onecclWindow_t window, size_t offset,
 
 /* A collective, for kernels that use <oneapi/ccl/v2/device_api.hpp> on the communicator's SYCL device. All ranks give
  * the same requirements. It returns onecclNotImplemented on all if the GPUs of a host cannot map each other's memory.
- * Destroying needs no peer, and no kernel may be using it by then. */
+ * Destroying needs no peer, and this rank's kernels that use it must have ended. */
 onecclResult_t onecclDevCommCreate(onecclComm_t comm, const onecclDevCommRequirements_t *reqs,
                                    onecclDevComm_t *dev_comm);
 onecclResult_t onecclDevCommDestroy(onecclComm_t comm, const onecclDevComm_t *dev_comm);

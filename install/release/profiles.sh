@@ -4,10 +4,10 @@
 readonly PROFILES=(full cpu) OLDEST_GLIBC=2.28
 
 # The most bytes in the stripped library.
-declare -rA BUDGET=([full]=2300000 [cpu]=1750000)
+declare -rA BUDGET=([full]=2300000 [cpu]=1700000)
 
 # The same for those in lib/oxccl, which come with CUDA.
-declare -rA NCCL_BUDGET=([libnccl.so.2]=2100000 [libnccl-net.so]=320000)
+declare -rA NCCL_BUDGET=([libnccl.so.2]=2070000 [libnccl-net.so]=320000)
 
 # A profile has the default features but for these, so a new backend joins `full` by itself.
 declare -rA LEFT_OUT=([full]='' [cpu]='level-zero opencl cuda rayon encryption')

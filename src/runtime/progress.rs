@@ -52,7 +52,7 @@ pub(crate) struct Driver {
     pub segment: Arc<Segment>,
     pub gpu: Arc<GpuRuntime>,
     pub is_traced: bool,
-    spans_hosts: bool,
+    pub spans_hosts: bool,
     engine: Mutex<Engine>,
     /// Jobs from threads that must not wait for the engine's lock.
     inbox: Mutex<Vec<Job>>,

@@ -32,7 +32,9 @@ pub unsafe trait Gpu: Send + Sync {
     fn allocate_scratch(&self, bytes: usize) -> Result<Region>;
 
     /// Device memory, with any contents, for a NIC. `bytes` is a multiple of 2 MiB.
-    fn allocate_dma_buf(&self, bytes: usize) -> Result<(Region, DmaBuf)>;
+    ///
+    /// The memory is returned even if it cannot be exported, since to free it may wait for the whole device.
+    fn allocate_dma_buf(&self, bytes: usize) -> Result<(Region, Result<DmaBuf>)>;
 
     /// Lets kernels use host memory that other processes map too, at the address of the result.
     ///

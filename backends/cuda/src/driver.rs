@@ -117,7 +117,7 @@ unsafe impl Gpu for Cuda {
         ipc::allocate_shareable(self.0, bytes)
     }
 
-    fn allocate_dma_buf(&self, bytes: usize) -> Result<(Region, DmaBuf)> {
+    fn allocate_dma_buf(&self, bytes: usize) -> Result<(Region, Result<DmaBuf>)> {
         memory::allocate_dma_buf(self.0, bytes)
     }
 

@@ -130,16 +130,21 @@ pub fn allocate(context: Context, kind: MemoryKind, bytes: usize) -> Result<Regi
 }
 
 /// Only NVIDIA's open kernel modules export one.
-pub fn allocate_dma_buf(chip: &Chip, bytes: usize) -> Result<(Region, DmaBuf)> {
+pub fn allocate_dma_buf(chip: &Chip, bytes: usize) -> Result<(Region, Result<DmaBuf>)> {
     let region = allocate(chip.primary()?, MemoryKind::Device, bytes)?;
-    let (address, mut fd, _entered) = (region.address(), -1 as RawFd, chip.primary()?.enter()?);
+    let exported = export_dma_buf(chip, region.address(), bytes);
+    Ok((region, exported))
+}
+
+fn export_dma_buf(chip: &Chip, address: *mut u8, bytes: usize) -> Result<DmaBuf> {
+    let (mut fd, _entered) = (-1 as RawFd, chip.primary()?.enter()?);
     let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
     // SAFETY: every driver from 11.7 on has the function, which stores a new descriptor.
     let file = unsafe {
         call!(cuMemGetHandleForAddressRange((&raw mut fd).cast(), number_of(address), bytes, kind, 0))?;
         OwnedFd::from_raw_fd(fd).into()
     };
-    Ok((region, DmaBuf { file, offset: 0, address, bytes, exporter: Exporter::Cuda(chip.ordinal as i32) }))
+    Ok(DmaBuf { file, offset: 0, address, bytes, exporter: Exporter::Cuda(chip.ordinal as i32) })
 }
 
 /// To unpin it waits for all the work in `context`.

@@ -207,11 +207,12 @@ unsafe impl gpu::Gpu for Gpu {
         self.scratch.allocate(&self.context, bytes)
     }
 
-    fn allocate_dma_buf(&self, bytes: usize) -> Result<(Region, DmaBuf)> {
+    fn allocate_dma_buf(&self, bytes: usize) -> Result<(Region, Result<DmaBuf>)> {
         let region = self.allocate_scratch(bytes)?;
         let address = region.address();
-        let file = self.scratch.descriptor_of(address).expect("it is scratch memory")?.into();
-        Ok((region, DmaBuf { file, offset: 0, address, bytes, exporter: Exporter::LevelZero }))
+        let file = self.scratch.descriptor_of(address).expect("it is scratch memory");
+        let exporter = Exporter::LevelZero;
+        Ok((region, file.map(|file| DmaBuf { file: file.into(), offset: 0, address, bytes, exporter })))
     }
 
     unsafe fn pin(&self, address: *mut u8, bytes: usize) -> Result<Region> {

@@ -148,6 +148,8 @@ impl Communicator {
         let engine = Engine::new(context, settings.timeout);
         let driver = Arc::new(Driver::new(engine, spin));
         let (background, settings) = (Arc::<Background>::default(), settings.clone());
+        // A shrink chooses its NICs on another thread.
+        let settings = if own_ip.is_some() { settings.for_another_thread() } else { settings };
         driver.gpu.set_engine(&driver, &background);
         let member = Member {
             one_sided: Default::default(),

@@ -26,7 +26,7 @@ impl NetworkMemory {
     pub fn add_mirror(&mut self, driver: &Driver, mirror: Mirror) {
         let span = mirror.whole();
         let range = (span.address.expose_provenance(), span.bytes);
-        if !self.registered.contains(&range) {
+        if driver.spans_hosts && !self.registered.contains(&range) {
             self.registered.push(range);
             driver.with_engine(|engine| {
                 if let Some(router) = &mut engine.context.exec.router {
@@ -40,7 +40,7 @@ impl NetworkMemory {
     /// Does nothing for a device that it knows. This comes before the device's first serving kernel, since the proxy
     /// thread may not enter the driver.
     pub fn add_device(&mut self, driver: &Driver, device: &dyn Device, limits: Limits) {
-        if self.devices.iter().any(|(known, _)| *known == device.identity()) {
+        if !driver.spans_hosts || self.devices.iter().any(|(known, _)| *known == device.identity()) {
             return;
         }
         let place = device.pci_address();
@@ -65,7 +65,8 @@ impl NetworkMemory {
     ) -> Result<()> {
         let gpu = device.gpu().expect("only a GPU has a proxy");
         let (region, memory) = gpu.allocate_dma_buf(MESSAGES * MESSAGE_BYTES)?;
-        let (address, proof) = (kept.insert(region).address(), oxccl_os::random::<[u8; 16]>()?);
+        let address = kept.insert(region).address();
+        let (memory, proof) = (memory?, oxccl_os::random::<[u8; 16]>()?);
         // SAFETY: the memory has room, and nothing else uses it yet.
         unsafe { copy_and_wait(device, proof.as_ptr(), address, proof.len()) }?;
         driver.with_engine(|engine| {

@@ -83,6 +83,10 @@ impl Library {
         if self.version < DMA_BUF_INTERFACE || quirks.is_tcp || quirks.peers_read_memory {
             return None;
         }
+        // Device memory is reached only by RDMA writes.
+        if quirks.refuses_signals {
+            return None;
+        }
         let flags = if info.is_connected { CORE_PROVIDERS_ONLY } else { 0 };
         self.query(info.is_connected, source, flags, true).ok()?.into_iter().find(|other| {
             (&other.provider, &other.fabric, &other.nic, other.wire_format())

@@ -97,6 +97,10 @@ impl<T> Fabric<T> {
         is_last: bool,
         owner: T,
     ) -> Option<bool> {
+        // Until every peer has given up the writes that were lost, a last write could signal a message with a hole.
+        if self.has_stopped_writes {
+            return Some(false);
+        }
         let (signals, most) = (is_last || !self.info().is_connected, self.quirks().segment_bytes());
         let own_descriptor = match source {
             Source::InPlace(Some(id)) => self.region(id).ok()?.descriptor(),

@@ -31,13 +31,16 @@ pub fn init(
 ) -> Result<()> {
     let (out, device) = (comm.cleared("comm", Handle::NULL)?, DEVICE.get().unwrap_or(0));
     stream::prepare(DEVICE.get())?;
-    // Any index is accepted, also one with no device.
-    let chosen = DEVICE.get().and_then(|index| stream::chosen_device(index).ok()?);
-    group::set_up(None, move || {
-        let mut settings = settings?;
-        chosen.iter().for_each(|device| settings.set_device(&**device));
-        publish(join(&settings)?, device, &out)
-    })
+    let settings = settings.map(with_chosen_device);
+    group::set_up(None, move || publish(join(&settings?)?, device, &out))
+}
+
+/// Names the device of `onecclSetDevice`, near which NICs are chosen. Any index is accepted, also one with no device.
+pub fn with_chosen_device(mut settings: Settings) -> Settings {
+    if let Some(device) = DEVICE.get().and_then(|index| stream::chosen_device(index).ok()?) {
+        settings.set_device(&*device);
+    }
+    settings
 }
 
 fn init_rank(comm: Out<Handle>, size: usize, id: &Id, rank: c_int) -> Result<()> {

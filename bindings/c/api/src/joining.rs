@@ -36,6 +36,7 @@ extern "C" fn oxcclInitStart(
         let out = init.cleared("init", Handle::NULL)?;
         let settings = overrides.applied_to(Settings::from_env()?)?;
         crate::stream::prepare(DEVICE.get())?;
+        let settings = crate::comm::with_chosen_device(settings);
         let joining = match id {
             Some(id) => Communicator::start_join(&id.parse()?, rank as usize, size, &settings),
             None => Communicator::start_from_env(&settings),

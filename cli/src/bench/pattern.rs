@@ -66,6 +66,8 @@ impl Pattern {
     pub fn is_close(&self, compression: Compression, got: &[u8], wanted: &[u8]) -> bool {
         let terms = match self.op {
             _ if !compression.shortens(self.data_type) => return false,
+            // These sums fit its digits.
+            Some(ReduceOp::Sum | ReduceOp::PreMulSum) if compression == Compression::Bf16 => return false,
             Some(ReduceOp::Sum | ReduceOp::PreMulSum) => {
                 (0..self.ranks).map(|rank| f32::from(self.scale(rank))).sum()
             }

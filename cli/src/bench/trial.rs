@@ -32,6 +32,9 @@ pub struct Trial<'a> {
     input_tiles: Vec<(Range<usize>, Vec<u8>)>,
 }
 
+/// A shorter input is exact, on any number of hosts.
+const SHORTEST_COMPRESSED: usize = 32 << 10;
+
 /// The input or the output.
 struct Side {
     bytes: Range<usize>,
@@ -130,8 +133,8 @@ impl<'a> Trial<'a> {
     /// compression explains.
     pub fn count_wrong(&self) -> u64 {
         let width = self.case.data_type.size();
-        let compression =
-            if self.comm.is_on_one_host() { Compression::Off } else { self.comm.settings().compression() };
+        let is_exact = self.comm.is_on_one_host() || self.input.bytes.len() < SHORTEST_COMPRESSED;
+        let compression = if is_exact { Compression::Off } else { self.comm.settings().compression() };
         let is_wrong =
             |&(got, want): &(&[u8], &[u8])| got != want && !self.pattern.is_close(compression, got, want);
         let mut wrong = 0;
@@ -296,7 +299,7 @@ mod tests {
             [3.25, 3.26, f32::NAN].map(|got| is_close(sum, Compression::Int8, got)),
             [true, false, false]
         );
-        assert!(!is_close(sum, Compression::Off, 3.01));
+        assert!(!is_close(sum, Compression::Off, 3.01) && !is_close(sum, Compression::Bf16, 3.01));
         assert!(!is_close(Pattern { op: Some(ReduceOp::Max), ..sum }, Compression::Int8, 3.01));
     }
 

@@ -192,9 +192,10 @@ impl Settings {
         self.timeout
     }
 
-    /// What long sums and averages of floats send between hosts, unless a call names its own.
+    /// What long sums and averages of floats send between hosts, unless a call names its own. `OXCCL_REPRODUCIBLE`
+    /// turns it off.
     pub fn compression(&self) -> Compression {
-        self.compression
+        if self.reproducible { Compression::Off } else { self.compression }
     }
 
     /// The variable that has chosen the interfaces, or that would.

@@ -21,6 +21,9 @@ use crate::table::Table;
 /// A window grows to this as its channel is used. Credit is sent when half of the window is left.
 const LARGEST_WINDOW: u64 = 32 << 20;
 
+/// Short messages need less to fill a link, and each that waits takes memory of its own.
+const LARGEST_SHORT_WINDOW: u64 = 4 << 20;
+
 /// A message for which there is a receive, a piece, or both.
 #[derive(Default)]
 struct Message {
@@ -132,7 +135,8 @@ impl Inbound {
     #[inline]
     fn consume(&mut self, channel: ChannelId, cost: u64, control: &ControlConnection) {
         self.consumed += cost;
-        let window = (2 * self.consumed).clamp(FIRST_WINDOW, LARGEST_WINDOW);
+        let largest = if cost > SHORT as u64 + OVERHEAD { LARGEST_WINDOW } else { LARGEST_SHORT_WINDOW };
+        let window = (2 * self.consumed).clamp(FIRST_WINDOW, largest);
         if self.limit - self.consumed < window / 2 {
             self.limit = self.consumed + window;
             control.send(Kind::Credit, channel, self.limit, &[]);

@@ -115,9 +115,10 @@ impl Dial {
         } else {
             self.rejections = if is_rejection { self.rejections + 1 } else { 0 };
             self.failures += 1;
-            if let (Some(other), Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH) =
-                (&mut self.other_address, cause)
-            {
+            // One lost packet must not put a connection on an interface that may be slower.
+            let is_cut_off = matches!(cause, Errno::HOSTUNREACH | Errno::NETUNREACH)
+                || cause == Errno::TIMEDOUT && self.failures > 1;
+            if let Some(other) = self.other_address.as_mut().filter(|_| is_cut_off) {
                 mem::swap(other, &mut self.address);
                 self.first_cause = Some(cause);
                 poller.tick_in(PAUSE);
@@ -162,7 +163,8 @@ impl Dial {
                 poller.tick_in(left);
                 return Ok(None);
             }
-            if self.hello.serial == 0 {
+            // The peer uses these as soon as it has the hello, so their replies are awaited for as long as its host answers.
+            if self.hello.serial == 0 || self.hello.replaces > 0 || self.first_cause.is_some() {
                 net::keep_alive(&attempt.wire.socket, self.host_timeout).map_err(errno)?;
             }
             // A new socket has room for all of it.
@@ -172,7 +174,7 @@ impl Dial {
         }
         let Ok(reply) = bytemuck::try_pod_read_unaligned::<Reply>(attempt.peek(size_of::<Reply>(), 0)?)
         else {
-            if self.purpose != Purpose::Essential || self.first_cause.is_some() {
+            if self.purpose == Purpose::Stripe || self.hello.serial == 0 && self.first_cause.is_some() {
                 poller.tick_in(OPTIONAL_REPLY.checked_sub(self.since.elapsed()).ok_or(Errno::TIME)?);
             }
             return Ok(None);

@@ -153,7 +153,7 @@ impl State {
             );
         }
         let started = outcome.and_then(|(connection, reply)| {
-            let mut data_listener = address;
+            let mut data_listener = peer.listener.seen_from(self.options.ip);
             data_listener.set_port(reply.data_port);
             self.start_session(
                 connection,

@@ -115,7 +115,8 @@ release_profile() {
 
     # First, so that the folder of the crates exists when the flags name it.
     cargo fetch --locked --target "$triple"
-    CARGO_ENCODED_RUSTFLAGS=$(rust_flags) cargo build --locked --profile archive --target "$triple" \
+    # The line tables of ring's C and assembly would name this machine's folders.
+    CFLAGS="${CFLAGS:-} -g0" CARGO_ENCODED_RUSTFLAGS=$(rust_flags) cargo build --locked --profile archive --target "$triple" \
         --target-dir "$target" "${packages[@]/#/--package=}" --no-default-features --features "$features"
     # The SYCL bridge is tied to a SYCL runtime, so it is built where that is.
     install/install.sh --from "$built" --libdir lib --destdir '' --without "$without" "$prefix" >/dev/null

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds and audits the archives of a release. See docs/packaging.md.
+# Builds and audits the archives of a release. See docs/install.md.
 set -euo pipefail
 # shellcheck source=install/files.sh
 source "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/files.sh"

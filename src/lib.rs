@@ -34,6 +34,10 @@
 //! later ones return its first error, and their outputs are unspecified. A rank's buffers are its own
 //! again as soon as a call has returned, whatever its peers are doing.
 //!
+//! If an application's `Device` or `Hold` panics during a call, the communicator ends with [`ErrorKind::Internal`], and
+//! every pending call gives its buffers back. A panic in their destructors, or in a `tracing` subscriber, does not
+//! change the call's outcome.
+//!
 //! # Logging
 //!
 //! Events go to the application's `tracing` subscriber. If there is none, those at the level of
@@ -41,7 +45,7 @@
 //!
 //! # Stability
 //!
-//! Later releases keep what these pages show, except `backend::transport`. Hidden items are for oxccl's own
+//! Later releases keep what these pages show, except the traits for backends. Hidden items are for oxccl's own
 //! bindings and command, and may change in any release. The manual's `stability.md` has the whole promise.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]

@@ -29,8 +29,10 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Start a program as several ranks on this host
+    #[command(after_long_help = include_str!("launch/help.txt"))]
     Run(RunOptions),
     /// Time collectives and check their results
+    #[command(after_long_help = include_str!("bench/help.txt"))]
     Bench(Box<bench::Options>),
     /// Check the hosts of a job: what they have, where they differ, and how fast their links are
     Doctor(doctor::Options),

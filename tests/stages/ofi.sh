@@ -30,7 +30,7 @@ stage_ofi() {
 test_ofi() (
     echo "$1 from ${2:-the system}${TEST_OFI_REGISTER:+, registering}"
     export FI_PROVIDER=$1 LD_LIBRARY_PATH=$2 TEST_OFI_EXPECT=$3
-    # With its default buffer, the sockets provider can deadlock: see docs/libfabric.md.
+    # With its default buffer, the sockets provider can deadlock: see docs/networks.md.
     export FI_SOCKETS_MAX_BUF_SZ=4194304
     timeout 900 cargo test --locked --quiet --test ofi -- --ignored --skip ipv6 --skip registration::
     # That provider has no IP addresses.

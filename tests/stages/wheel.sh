@@ -15,7 +15,7 @@ stage_wheel() {
     pytest_beside_pytorch "$root/bindings/python/tests" -k "not (test_frameworks and slow)"
 }
 
-# The other recipes of docs/frameworks.md. It is in no lane.
+# The other recipes of docs/pytorch.md. It is in no lane.
 stage_frameworks() {
     local root=$PWD wheel
     need_system c++ g++

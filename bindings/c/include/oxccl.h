@@ -145,7 +145,8 @@ typedef struct oxcclRequest *oxcclRequest_t;
 /* Ends the outermost group, and leaves its calls running in the background, in order with this
  * rank's later ones. Inits, splits and window registrations finish before it returns. The errors of
  * the calls come from oxcclRequestWait. If it refuses its argument or a nested group, the group
- * stays open. */
+ * stays open. If the process has too many requests, it makes the calls, waits for them, and returns
+ * onecclInvalidUsage. */
 onecclResult_t oxcclGroupEndAsync(oxcclRequest_t *request);
 
 /* Sets `done` to 1 if oxcclRequestWait would return at once, and else to 0. */

@@ -1,7 +1,12 @@
 /* NCCL's API, on oxccl. Programs that were built with NVIDIA's header work too.
  *
  * A function that fails logs why, and leaves the same text for ncclGetLastError. A null or stale handle,
- * or a null pointer for a result, gives ncclInvalidArgument. */
+ * or a null pointer for a result, gives ncclInvalidArgument.
+ *
+ * The library also has these from later releases, which need NVIDIA's header: the collectives' Config forms
+ * (without launchCompletionEvent), ncclWinGetUserPtr, ncclGetPeerDevicePointer, ncclGetLsaDevicePointer,
+ * ncclPutSignal, ncclSignal and ncclWaitSignal. For the last three, a communicator's first window takes a
+ * second window, and between hosts an internal communicator, a thread and 512 KiB on each rank. */
 #ifndef NCCL_H_
 #define NCCL_H_
 

@@ -173,7 +173,10 @@ class Communicator(Collectives[Received | None]):
         self._handle.abort()
 
     def close(self) -> None:
-        """Leaves, once pending calls have finished. It waits neither for them nor for peers."""
+        """Leaves, once pending calls have finished. It waits neither for them nor for peers.
+
+        It withdraws tagged receives that no message has matched.
+        """
         self._handle.close()
 
     def __enter__(self) -> Self:

@@ -1,4 +1,4 @@
-"""The recipes of `docs/frameworks.md`. Those that are marked slow need the packages of the stage `frameworks`."""
+"""The recipes of `docs/pytorch.md`. Those that are marked slow need the packages of the stage `frameworks`."""
 
 import json
 import os

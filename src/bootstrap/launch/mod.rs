@@ -28,6 +28,21 @@ use crate::{Settings, UniqueId};
 /// }
 /// # Ok::<(), oxccl::Error>(())
 /// ```
+///
+/// # MPI in the same process
+///
+/// `from_env` may come before or after `MPI_Init`, but not while another thread is in a call that uses the launcher,
+/// such as `MPI_Init`, `MPI_Finalize` or `MPI_Comm_spawn`. After an exchange through the launcher has failed, later
+/// ones fail too. oxccl finalises PMI or PMIx in an exit handler.
+///
+/// - Open MPI 5 shares PMIx only between `MPI_Init` and `MPI_Finalize`. At other times oxccl uses the variables of
+///   `srun` or `mpirun`, and under `mpirun` a job on several hosts then needs `OXCCL_ADDR` and `OXCCL_SECRET`. Load
+///   Open MPI 5 before `from_env`, or its `MPI_Init` fails.
+/// - Under PMI-1, `MPI_Finalize` closes the link to `mpirun`. After it, `from_env` fails, unless the job is on one
+///   host and has called it before.
+/// - `srun --mpi=pmi2` answers one client in each task. If an MPI library is loaded, oxccl leaves the link to it and
+///   uses Slurm's variables. So load MPI on all ranks or on none, and before `from_env`, or its `MPI_Init` fails.
+/// - oxccl finds MPI by its exported symbols. It does not see one that is linked statically and hides them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Launcher {

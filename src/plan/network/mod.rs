@@ -5,6 +5,33 @@
 //! chunks or wider types, which [`compose`](super::compose) adds.
 //!
 //! Two ranks must post the transfers between them in the same order, and a send may wait for its receive.
+//!
+//! A phase is called for 0 to `hops` inclusive, and the last posts no transfer. This algorithm broadcasts straight from
+//! the root, and `Algorithm::new("star", &star::Star)` in `ALGORITHMS` would add it:
+//!
+//! ```text
+//! impl NetworkAlgorithm for Star {
+//!     fn estimate(&self, stage: &Stage) -> Option<Estimate> {
+//!         let work = stage.one_way(stage.size - 1, (stage.size - 1) * stage.block);
+//!         // One hop, and no scratch memory.
+//!         stage.in_hops(1, 0, work).filter(|_| stage.kind == Kind::Broadcast)
+//!     }
+//!
+//!     fn phase(&self, phase: usize, script: &mut Script<'_>) {
+//!         let (root, input, output) = (script.root, script.input(0), script.output(0));
+//!         if phase == 0 && script.member == root {
+//!             for member in (0..script.stage.size).filter(|&member| member != root) {
+//!                 script.send(member, input);
+//!             }
+//!             script.copy(input, output);
+//!         } else if phase == 0 {
+//!             script.recv(root, output);
+//!         }
+//!     }
+//! }
+//! ```
+//!
+//! Entries with one name are variants of one algorithm. Ranks compare only the first 15 bytes of a name.
 
 mod bruck;
 mod butterfly;

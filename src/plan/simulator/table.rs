@@ -1,4 +1,12 @@
-//! Prints the tables of `docs/scale.md`.
+//! Prints the simulated cost of each collective on up to 4,096 ranks, in several minutes:
+//!
+//! ```text
+//! cargo test --release -p oxccl --lib simulator::table -- --ignored --nocapture
+//! ```
+//!
+//! Each time is followed by its ratio to the lower bound. The algorithm, and the most bytes that a host sends and the
+//! most connections and memory that a rank has, are those on Ethernet. The model leaves out noise, making connections,
+//! the kernel's copies and the time to plan.
 
 use super::bound;
 use super::cluster::{Link, Scenario};

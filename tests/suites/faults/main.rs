@@ -47,7 +47,7 @@ thread_local! {
     static SET_UP: Cell<&str> = const { Cell::new("") };
 }
 
-/// Whether the ranks use a network. docs/clusters.md lists what then differs.
+/// Whether the ranks use a network. docs/failures.md says what then differs.
 fn across_hosts() -> bool {
     SET_UP.get() != "shm"
 }

@@ -34,7 +34,8 @@ void onecclResetDebugInit(void);
  * program that has loaded SYCL. A call runs on the device of its stream. */
 onecclResult_t onecclSetDevice(uint32_t index);
 
-/* One process makes an id and gives it to all ranks. It is a secret: whoever holds it can join. */
+/* One process makes an id and gives it to all ranks. It is a secret: whoever holds it can join.
+ * Its `data` is a C string of under 128 bytes. */
 onecclResult_t onecclGetUniqueId(onecclUniqueId *uniqueId);
 
 /* Joins as `rank`, and waits for the other ranks. */
@@ -65,7 +66,8 @@ onecclResult_t onecclCommFinalize(onecclComm_t comm);
  * not had the error, it frees the communicator and returns that error. */
 onecclResult_t onecclCommDestroy(onecclComm_t comm);
 
-/* Fails the pending and later calls of every rank, and destroys it. Other threads may be in calls. */
+/* Fails the pending and later calls of every rank, and destroys it. Other threads may be in calls,
+ * which return onecclError. */
 onecclResult_t onecclCommAbort(onecclComm_t comm);
 
 /* Moving data
@@ -122,7 +124,12 @@ onecclResult_t onecclRecv(void *recvbuff, size_t count, onecclDataType_t datatyp
 
 /* Between these, this thread's collectives, sends, receives, inits, splits and window registrations
  * are deferred. The outermost end starts them together, waits, and returns the first error. Their
- * buffers and result pointers must stay valid until then. It does not wait for calls with a stream. */
+ * buffers and result pointers must stay valid until then. It does not wait for calls with a stream,
+ * whose buffers must stay valid until the stream has passed them.
+ *
+ * A handle that is made in a group exists only after its end. Arrays of counts and immediate scalars are
+ * copied at the call. Other functions act at once, but destroying a communicator does not cancel the calls
+ * that a group or a request holds. */
 onecclResult_t onecclGroupStart(void);
 onecclResult_t onecclGroupEnd(void);
 
@@ -134,7 +141,8 @@ onecclResult_t onecclRedOpDestroy(onecclRedOp_t redop, onecclComm_t comm);
 /* Memory and windows */
 
 /* Memory that peers can map. After onecclSetDevice, in a program that has loaded SYCL, it is on that device
- * and has any contents. Otherwise it is zeroed, page-aligned host memory. Freeing NULL does nothing. */
+ * and has any contents. Otherwise it is zeroed, page-aligned host memory. Freeing NULL does nothing.
+ * Freed host memory goes back to the system once this rank has no window in it. */
 onecclResult_t onecclMemAlloc(void **ptr, size_t size);
 onecclResult_t onecclMemFree(void *ptr);
 
@@ -147,6 +155,9 @@ onecclResult_t onecclCommDeregister(onecclComm_t comm, void *handle);
  * every rank has deregistered. Kernels can use the window of a Level Zero GPU's memory. */
 onecclResult_t onecclCommWindowRegister(onecclComm_t comm, void *buff, size_t size, onecclWindow_t *window,
                                         onecclWindowFlags_t flags);
+
+/* A rank keeps the addresses of its peers' parts until the first registration after all have deregistered, or
+ * until it destroys the communicator. A later window of a GPU's memory may have the same handle. */
 onecclResult_t onecclCommWindowDeregister(onecclComm_t comm, onecclWindow_t window);
 
 /* The address here of byte `offset` in a rank's part of the window, or NULL if it cannot be mapped.

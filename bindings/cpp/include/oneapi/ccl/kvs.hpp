@@ -71,7 +71,8 @@ public:
 
 }  // namespace detail
 
-// A store of the program's own, which all ranks can reach.
+// A store of the program's own, which all ranks can reach. Rank 0 sets a record for each other rank, which
+// polls for it until OXCCL_TIMEOUT, and then removes it.
 class kvs_interface {
 public:
     virtual ~kvs_interface() = default;
@@ -89,6 +90,9 @@ private:
     virtual std::shared_ptr<detail::id_chain> built_in_chain() { return nullptr; }
 };
 
+// The built-in store. It serves any number of communicators, one after the other. Each gives it a new address
+// on the ranks that took part, so a process that was left out must be sent `get_address()` again. Rank 0 of
+// the last one listens on a TCP port for the next, for an hour or OXCCL_TIMEOUT if that is longer.
 class kvs : public kvs_interface, public detail::address_limit<> {
 public:
     using address_type = array_class<char, address_max_size>;

@@ -45,8 +45,8 @@
 //!
 //! # Stability
 //!
-//! Later releases keep what these pages show, except the traits for backends. Hidden items are for oxccl's own
-//! bindings and command, and may change in any release. The manual's `stability.md` has the whole promise.
+//! Later releases keep what these pages show, except `backend::transport` and `backend::gpu`. Hidden items are for
+//! oxccl's own bindings and command, and may change in any release. The manual's `stability.md` has the whole promise.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("oxccl runs on 64-bit Linux only");

@@ -9,6 +9,7 @@ OXCCL_BEGIN_NAMESPACE
 
 namespace detail {
 
+// As in oneCCL, these are made from a float's bits, and not from its value.
 template <class Format>
 class float_bits {
 public:

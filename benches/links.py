@@ -97,15 +97,24 @@ def limits(name: str, megabits: float, flow_megabits: float | None) -> Iterator[
     if flow_megabits is None:
         yield f"qdisc add dev {name} root tbf rate {megabits}mbit burst 256k latency 100ms"
         return
+    mask = 0x8000 + 2 * (FLOW_CLASSES - 1)
+    classes = [
+        [f"match ip {port} {0x8000 + 2 * flow} {mask:#x}" for port in ("sport", "dport")]
+        for flow in range(FLOW_CLASSES)
+    ]
+    yield from flow_limits(name, megabits, flow_megabits, classes)
+
+
+def flow_limits(name: str, megabits: float, flow_megabits: float, classes: list[list[str]]) -> Iterator[str]:
+    """A class of flows is a list of filters, of which a packet must pass one."""
     bursts = "burst 256k cburst 256k quantum 65536"
     yield f"qdisc add dev {name} root handle 1: htb"
-    yield f"class add dev {name} parent 1: classid 1:ff htb rate {megabits}mbit {bursts}"
-    for flow in range(FLOW_CLASSES):
-        rates = f"rate {megabits / FLOW_CLASSES}mbit ceil {flow_megabits}mbit"
-        yield f"class add dev {name} parent 1:ff classid 1:{flow + 1} htb {rates} {bursts}"
-        for port in ("sport", "dport"):
-            match = f"match ip {port} {0x8000 + 2 * flow} {0x8000 + 2 * (FLOW_CLASSES - 1):#x}"
-            yield f"filter add dev {name} parent 1: protocol ip prio 1 u32 {match} flowid 1:{flow + 1}"
+    yield f"class add dev {name} parent 1: classid 1:ffff htb rate {megabits}mbit {bursts}"
+    for number, matches in enumerate(classes, 1):
+        rates = f"rate {megabits / len(classes)}mbit ceil {flow_megabits}mbit"
+        yield f"class add dev {name} parent 1:ffff classid 1:{number} htb {rates} {bursts}"
+        for match in matches:
+            yield f"filter add dev {name} parent 1: protocol ip prio 1 u32 {match} flowid 1:{number}"
 
 
 @contextmanager

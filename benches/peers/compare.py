@@ -13,6 +13,7 @@ from typing import TypeVar
 import busy as busy_machine
 import interfaces
 import kit
+import logs
 import plot
 import sweep as sweeps
 import tables
@@ -37,7 +38,7 @@ def parser() -> argparse.ArgumentParser:
         about = action.__doc__
         added = commands.add_parser(action.__name__, help=about, description=about)
         added.set_defaults(action=action)
-        if action is not report:
+        if action not in (report, draw):
             added.add_argument("--kit", type=Path, default=DEFAULT_KIT, metavar="DIR", help="(%(default)s)")
         if action in (run, report):
             added.add_argument("--plot", type=Path, metavar="FILE", help="also draw the ratios as an SVG")
@@ -81,6 +82,7 @@ def parser() -> argparse.ArgumentParser:
     option("-s", "--sizes", type=list_of(size), default="100,40004,3000004", help="(%(default)s)")
     option("-r", "--rounds", type=count, default=2, help="each library keeps its best of so many (2)")
     option("-t", "--time", type=duration, default="5ms", help="for each cell in each round (5ms)")
+    option("-o", "--output", type=Path, metavar="FILE", help="store the times of the C API and the MPIs")
 
     option = command(busy)
     option("-n", "--ranks", type=count, default=2, help="(2)")
@@ -91,6 +93,11 @@ def parser() -> argparse.ArgumentParser:
     option("-t", "--time", type=duration, default="1s", help="for each of those (1s)")
 
     command(report)("files", type=Path, nargs="+", metavar="FILE")
+
+    option = command(draw)
+    option("logs", type=Path, nargs="+", metavar="LOG")
+    option("--plot", type=Path, required=True, metavar="FILE", help="the SVG to write")
+    option("--note", default="", help="a line under the plot, such as the machine's name")
     return top
 
 
@@ -106,9 +113,7 @@ def prepare(options: argparse.Namespace) -> None:
 def run(options: argparse.Namespace) -> None:
     """Time every library, in turns, and print the ratios."""
     folder, cpus = find_kit(options), require_cpus(options.ranks)
-    for file in filter(None, [options.output, options.plot]):
-        if file.is_dir() or not os.access(file.parent, os.W_OK):
-            raise RuntimeError(f"cannot write {file}")
+    require_writable(options.output, options.plot)
 
     # The peers have no windows, so one run on plain buffers serves both modes.
     peers_modes = dict.fromkeys("tcp" if mode == "tcp" else "plain" for mode in options.modes)
@@ -134,8 +139,8 @@ def run(options: argparse.Namespace) -> None:
 
 def sweep(options: argparse.Namespace) -> None:
     """Time every kind of call through each interface, beside the faster MPI."""
-    folder = find_kit(options)
-    require_cpus(options.ranks)
+    folder, cpus = find_kit(options), require_cpus(options.ranks)
+    require_writable(options.output)
     if any(ranks % options.hosts for ranks in options.ranks):
         raise RuntimeError(f"--hosts is {options.hosts}, but must divide each number of ranks")
     # Intel's launcher would give each pretend host the same CPUs.
@@ -150,9 +155,15 @@ def sweep(options: argparse.Namespace) -> None:
         for mode in options.modes
         for ranks in options.ranks
     ]
+    # `run` times the Rust API, so its files and these must not be merged.
+    results = Results(describe_setup(folder, cpus) | {"interface": "C"})
     for each in all_sweeps:
         for _ in range(options.rounds):
             each.add_round()
+        for figure in each.figures():
+            results.add(figure)
+        if options.output:
+            results.save(options.output)
     print(sweeps.report(all_sweeps))
 
 
@@ -181,6 +192,17 @@ def require_cpus(all_ranks: list[int]) -> int:
     return cpus
 
 
+def require_writable(*files: Path | None) -> None:
+    for file in filter(None, files):
+        if file.is_dir() or not os.access(file.parent, os.W_OK):
+            raise RuntimeError(f"cannot write {file}")
+
+
+def draw(options: argparse.Namespace) -> None:
+    """Plot what tests/nvidia/compare.py or beside_gloo.py has printed."""
+    options.plot.write_text(plot.svg(logs.chart_of(options.logs, options.note)), encoding="utf-8")
+
+
 def report(options: argparse.Namespace) -> None:
     """Print the ratios in stored results, from one machine."""
     show(load(options.files), options.plot)
@@ -190,7 +212,7 @@ def show(results: Results, picture: Path | None) -> None:
     if not results.ratios():
         raise RuntimeError("no cell has a time for both oxccl and a peer")
     if picture:
-        picture.write_text(plot.svg(results), encoding="utf-8")
+        picture.write_text(plot.svg(plot.chart_of(results)), encoding="utf-8")
     print(tables.report(results))
 
 

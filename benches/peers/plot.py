@@ -1,4 +1,4 @@
-"""The ratios as an SVG: a panel for each mode and number of ranks, with a line for each collective.
+"""Ratios as an SVG: rows of panels, each with lines of the ratio against the size.
 
 It has no background, and colours that stand out from both white and near-black.
 """
@@ -7,28 +7,42 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from html import escape
+from statistics import geometric_mean
+from typing import NamedTuple
 
-from results import COLLECTIVES, MODES, Ratio, Results, mean, pretty_size
+from results import Results, pretty_size
 
 INK = "#767f8a"
-COLOURS = dict(zip(COLLECTIVES, ["#2f81f7", "#d9730d", "#2da44e", "#a371f7", "#e5484d", "#12a0ad"]))
 # Each line has a mark of its own too, for those who cannot tell the colours apart.
-MARKS = dict(
-    zip(
-        COLLECTIVES,
-        [
-            "m-3 0a3 3 0 1 0 6 0a3 3 0 1 0-6 0",
-            "m-2.6-2.6h5.2v5.2h-5.2z",
-            "m0-3.6l3.4 6h-6.8z",
-            "m0-3.7l3.7 3.7l-3.7 3.7l-3.7-3.7z",
-            "m0 3.6l3.4-6h-6.8z",
-            "m-1.2-3.6h2.4v2.4h2.4v2.4h-2.4v2.4h-2.4v-2.4h-2.4v-2.4h2.4z",
-        ],
-    )
-)
-WIDTH, LEFT, TOP, GAP = 900, 40, 92, 24
-PANEL_HEIGHT, ROW_HEIGHT = 150, 212
+STYLES = [
+    ("#2f81f7", "m-3 0a3 3 0 1 0 6 0a3 3 0 1 0-6 0"),
+    ("#d9730d", "m-2.6-2.6h5.2v5.2h-5.2z"),
+    ("#2da44e", "m0-3.6l3.4 6h-6.8z"),
+    ("#a371f7", "m0-3.7l3.7 3.7l-3.7 3.7l-3.7-3.7z"),
+    ("#e5484d", "m0 3.6l3.4-6h-6.8z"),
+    ("#12a0ad", "m-1.2-3.6h2.4v2.4h2.4v2.4h-2.4v2.4h-2.4v-2.4h-2.4v-2.4h2.4z"),
+    ("#db61a2", "m3.6 0l-6 3.4v-6.8z"),
+    ("#9a8700", "m-3.6 0l6 3.4v-6.8z"),
+    (INK, "m-4-1.5h8v3h-8z"),
+]
+WIDTH, LEFT, TOP, GAP = 900, 44, 104, 24
+PANEL_HEIGHT, ROW_HEIGHT, NOTE_HEIGHT = 150, 222, 17
 MIN_LABEL_GAP = 38
+AXES = "Across: the size of a rank's larger buffer. Up: the peer's time over oxccl's. Below 1×, the peer is faster."
+
+
+class Point(NamedTuple):
+    line: str
+    size: int
+    ratio: float
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    # Each panel's title and points. Points of one line and size are drawn as their mean and their range.
+    rows: list[dict[str, list[Point]]]
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -49,36 +63,44 @@ class Panel:
         return self.top + PANEL_HEIGHT * (self.doublings[-1] - math.log2(ratio)) / (len(self.doublings) - 1)
 
 
-def svg(results: Results) -> str:
-    groups = results.ratios()
-    everything = [ratio for ratios in groups.values() for ratio in ratios]
-    modes, counts = list(dict.fromkeys(mode for mode, _ in groups)), sorted({ranks for _, ranks in groups})
-    # With one number of ranks, the modes go side by side.
-    columns, rows = (len(modes), 1) if len(counts) == 1 else (len(counts), len(modes))
-    sizes = sorted({ratio.ours.cell.size for ratio in everything})
-    logs = [math.log2(ratio.value) for ratio in everything]
-    doublings = range(min(-1, math.floor(min(logs))), max(2, math.ceil(max(logs))) + 1)
-    width, height = (WIDTH - LEFT) / columns - GAP, TOP + rows * ROW_HEIGHT - 14
+def chart_of(results: Results) -> Chart:
+    """A row for each mode. With one panel in each, the modes go side by side."""
+    by_mode: dict[str, dict[str, list[Point]]] = {}
+    for job, ratios in results.ratios().items():
+        points = [Point(r.ours.cell.collective, r.ours.cell.size, r.value) for r in ratios]
+        # A barrier has no size.
+        if points := [point for point in points if point.size]:
+            by_mode.setdefault(job.mode, {})[job.title()] = points
+    rows = list(by_mode.values())
+    if all(len(row) == 1 for row in rows):
+        rows = [{title: points for row in rows for title, points in row.items()}]
+    *others, last = sorted({library for _, library in results.best} - {"oxccl"}, key=str.lower)
+    peers = f"the {'faster' if len(others) == 1 else 'fastest'} of {', '.join(others)} and " * bool(others)
+    return Chart(
+        f"How many times as fast oxccl is as {peers}{last}", rows, [results.setup.get("machine", "")]
+    )
 
-    title = "How many times as fast oxccl is as the fastest of Intel MPI, Open MPI and oneCCL"
-    parts = [f"<title>{title}</title>", text(LEFT, 22, title, 'font-size="16" font-weight="bold"')]
-    parts += legend({ratio.ours.cell.collective for ratio in everything})
-    for (mode, ranks), ratios in groups.items():
-        row, column = divmod(modes.index(mode) * len(counts) + counts.index(ranks), columns)
-        panel = Panel(LEFT + column * (width + GAP), TOP + row * ROW_HEIGHT, width, sizes, doublings)
-        parts.append(
-            text(
-                panel.left,
-                panel.top - 10,
-                f"{MODES[mode]}, {ranks} ranks",
-                'font-size="13" font-weight="bold"',
-            )
-        )
-        parts.append(
-            text(panel.left + width, panel.top - 10, f"mean {mean(ratios):.2f}×", 'text-anchor="end"')
-        )
-        parts += [*axes(panel, is_labelled=column == 0), *lines(panel, ratios)]
-    parts.append(text(LEFT, height - 8, f"{results.setup.get('machine', '')}. Below 1×, a peer is faster."))
+
+def svg(chart: Chart) -> str:
+    everything = [point for row in chart.rows for points in row.values() for point in points]
+    names = list(dict.fromkeys(point.line for point in everything))
+    if not 1 <= len(names) <= len(STYLES):
+        raise RuntimeError(f"a plot has room for 1 to {len(STYLES)} calls with a size, and not {len(names)}")
+    sizes = sorted({point.size for point in everything})
+    logs = [math.log2(point.ratio) for point in everything]
+    doublings = range(min(-1, math.floor(min(logs))), max(2, math.ceil(max(logs))) + 1)
+    width = (WIDTH - LEFT) / max(map(len, chart.rows)) - GAP
+    notes, bottom = [AXES, *filter(None, chart.notes)], TOP + len(chart.rows) * ROW_HEIGHT - 28
+    height = bottom + len(notes) * NOTE_HEIGHT - 6
+
+    parts = [f"<title>{escape(chart.title)}</title>"]
+    parts += [text(LEFT, 22, chart.title, 'font-size="16" font-weight="bold"'), *legend(names)]
+    for number, row in enumerate(chart.rows):
+        for column, (title, points) in enumerate(row.items()):
+            panel = Panel(LEFT + column * (width + GAP), TOP + number * ROW_HEIGHT, width, sizes, doublings)
+            parts += [*heading(panel, title, points), *axes(panel, is_labelled=column == 0)]
+            parts += lines(panel, points, names)
+    parts += [text(LEFT, bottom + number * NOTE_HEIGHT, note) for number, note in enumerate(notes)]
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" '
         f'role="img" font-family="Helvetica, Arial, sans-serif" font-size="12" fill="{INK}">\n'
@@ -87,11 +109,17 @@ def svg(results: Results) -> str:
     )
 
 
-def legend(collectives: set[str]) -> Iterator[str]:
+def legend(names: list[str]) -> Iterator[str]:
     x = LEFT + 4
-    for name in filter(collectives.__contains__, COLLECTIVES):
-        yield mark(name, x, 44) + text(x + 10, 48, name)
-        x += 40 + 6 * len(name)
+    for style, name in enumerate(names):
+        yield mark(style, x, 44) + text(x + 10, 48, name)
+        x += 28 + 6 * len(name)
+
+
+def heading(panel: Panel, title: str, points: list[Point]) -> Iterator[str]:
+    ratios = [point.ratio for point in points]
+    yield text(panel.left, panel.top - 25, title, 'font-size="13" font-weight="bold"')
+    yield text(panel.left, panel.top - 9, f"mean {geometric_mean(ratios):.2f}×, worst {min(ratios):.2f}×")
 
 
 def axes(panel: Panel, is_labelled: bool) -> Iterator[str]:
@@ -111,20 +139,27 @@ def axes(panel: Panel, is_labelled: bool) -> Iterator[str]:
             yield text(last, bottom + 16, pretty_size(size), 'font-size="10" text-anchor="middle"')
 
 
-def lines(panel: Panel, ratios: list[Ratio]) -> Iterator[str]:
-    # All-reduce comes last, and so lies on top.
-    for name in reversed(COLLECTIVES):
-        points = [
-            (panel.x(r.ours.cell.size), panel.y(r.value)) for r in ratios if r.ours.cell.collective == name
-        ]
-        if points:
-            path = "L".join(f"{x:.1f} {y:.1f}" for x, y in points)
-            yield f'<path d="M{path}" fill="none" stroke="{COLOURS[name]}" stroke-width="1.5"/>'
-            yield "".join(mark(name, x, y) for x, y in points)
+def lines(panel: Panel, points: list[Point], names: list[str]) -> Iterator[str]:
+    has_ranges = len({(point.line, point.size) for point in points}) < len(points)
+    # The first line is drawn last, and so lies on top.
+    for style, name in reversed(list(enumerate(names))):
+        # Bars side by side do not hide each other.
+        shift = 3 * (style - (len(names) - 1) / 2) * has_ranges
+        means, bars = [], ""
+        for size in panel.sizes:
+            if ratios := [point.ratio for point in points if (point.line, point.size) == (name, size)]:
+                x = panel.x(size) + shift
+                means.append((x, panel.y(geometric_mean(ratios))))
+                bars += f"M{x:.1f} {panel.y(min(ratios)):.1f}V{panel.y(max(ratios)):.1f}" * (len(ratios) > 1)
+        if means:
+            path = "L".join(f"{x:.1f} {y:.1f}" for x, y in means)
+            yield f'<path d="M{path}{bars}" fill="none" stroke="{STYLES[style][0]}" stroke-width="1.5"/>'
+            yield "".join(mark(style, x, y) for x, y in means)
 
 
-def mark(collective: str, x: float, y: float) -> str:
-    return f'<path d="M{x:.1f} {y:.1f}{MARKS[collective]}" fill="{COLOURS[collective]}"/>'
+def mark(style: int, x: float, y: float) -> str:
+    colour, shape = STYLES[style]
+    return f'<path d="M{x:.1f} {y:.1f}{shape}" fill="{colour}"/>'
 
 
 def text(x: float, y: float, words: str, style: str = "") -> str:

@@ -13,14 +13,36 @@ MODES = {"plain": "Plain buffers", "windows": "Windows", "tcp": "Loopback TCP"}
 COLLECTIVES = ["all-reduce", "all-gather", "reduce-scatter", "all-to-all", "broadcast", "reduce"]
 
 
+class Job(NamedTuple):
+    mode: str
+    ranks: int
+    hosts: int
+
+    def layout(self) -> str:
+        return f"{self.ranks} ranks" + f" on {self.hosts} hosts" * (self.hosts > 1)
+
+    def title(self) -> str:
+        return f"{MODES[self.mode]}, {self.layout()}"
+
+
 class Cell(NamedTuple):
     mode: str
     ranks: int
+    # In a sweep's results, any of its calls.
     collective: str
     size: int
+    hosts: int = 1
 
-    def order(self) -> tuple[int, int, int, int]:
-        return list(MODES).index(self.mode), self.ranks, COLLECTIVES.index(self.collective), self.size
+    def for_peers(self) -> "Cell":
+        """The peers have no windows, so their plain buffers stand against oxccl's."""
+        return self._replace(mode="plain") if self.mode == "windows" else self
+
+    def job(self) -> Job:
+        return Job(self.mode, self.ranks, self.hosts)
+
+    def order(self) -> tuple[int, int, int, int, str, int]:
+        place = [*COLLECTIVES, self.collective].index(self.collective)
+        return list(MODES).index(self.mode), self.hosts, self.ranks, place, self.collective, self.size
 
 
 class Figure(NamedTuple):
@@ -55,17 +77,15 @@ class Results:
         self.best[figure.cell, figure.library] = least
 
     def peers_in(self, cell: Cell) -> list[Figure]:
-        """The peers have no windows, so their plain buffers stand against oxccl's."""
-        cell = cell._replace(mode="plain") if cell.mode == "windows" else cell
+        cell = cell.for_peers()
         return [each for each in self.best.values() if each.cell == cell and each.library != "oxccl"]
 
-    def ratios(self) -> dict[tuple[str, int], list[Ratio]]:
-        """By mode and number of ranks."""
-        groups: dict[tuple[str, int], list[Ratio]] = {}
+    def ratios(self) -> dict[Job, list[Ratio]]:
+        groups: dict[Job, list[Ratio]] = {}
         for ours in sorted(self.best.values(), key=lambda figure: figure.cell.order()):
             if ours.library == "oxccl" and (peers := self.peers_in(ours.cell)):
                 ratio = Ratio(ours, min(peers, key=lambda figure: figure.time_us))
-                groups.setdefault((ours.cell.mode, ours.cell.ranks), []).append(ratio)
+                groups.setdefault(ours.cell.job(), []).append(ratio)
         return groups
 
     def save(self, file: Path) -> None:
@@ -110,7 +130,7 @@ def load_one(file: Path) -> Results:
             raise RuntimeError(f"{file} has format {document['format']}, and this script reads {FORMAT}")
         results = Results(dict(document["setup"]))
         for row in document["figures"]:
-            cell = Cell(*(row[name] for name in Cell._fields))
+            cell = Cell(*((Cell._field_defaults | row)[name] for name in Cell._fields))
             results.add(Figure(cell, row["library"], float(row["time_us"]), row["limit_us"]))
         return results
     except (ValueError, KeyError, TypeError) as cause:
@@ -118,7 +138,6 @@ def load_one(file: Path) -> Results:
 
 
 def pretty_size(size: int) -> str:
-    shift, unit = next(
-        each for each in [(30, "GiB"), (20, "MiB"), (10, "KiB"), (0, "B")] if size % (1 << each[0]) == 0
-    )
+    units = [(30, "GiB"), (20, "MiB"), (10, "KiB")]
+    shift, unit = next((each for each in units if size and size % (1 << each[0]) == 0), (0, "B"))
     return f"{size >> shift} {unit}"

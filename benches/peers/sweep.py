@@ -2,11 +2,12 @@
 
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import geometric_mean, median
 from typing import NamedTuple
 
-from results import COLLECTIVES, MODES, pretty_size
+from results import COLLECTIVES, MODES, Cell, Figure, Job, pretty_size
 from tables import digits, table
 from timing import MPIS, Run, run_timer
 
@@ -92,6 +93,13 @@ class Sweep:
                 if figure:
                     self.times[row][library] = min(figure[0], self.times[row].get(library, figure[0]))
 
+    def figures(self) -> Iterator[Figure]:
+        """Of the C API and the MPIs."""
+        for row, times in self.times.items():
+            cell = Cell(self.run.mode, self.run.ranks, row.call, row.size, self.run.hosts)
+            yield Figure(cell, "oxccl", times["C"])
+            yield from (Figure(cell.for_peers(), mpi, times[mpi]) for mpi in MPIS if mpi in times)
+
     def ratios(self) -> dict[Row, float]:
         """The faster MPI's time over that of the C API."""
         return {row: mpi / times["C"] for row, times in self.times.items() if (mpi := faster_mpi(times))}
@@ -111,8 +119,7 @@ class Sweep:
                     *(beside_c(row, times, each) for each in others),
                 ]
             )
-        title = f"{MODES[self.run.mode]}, {self.run.ranks} ranks"
-        title += f" on {self.run.hosts} hosts" * (self.run.hosts > 1)
+        title = Job(self.run.mode, self.run.ranks, self.run.hosts).title()
         return (
             f"{title}. Other interfaces add so many µs to the C API's time, or multiply it.\n\n{table(lines)}"
         )

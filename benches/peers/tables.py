@@ -8,19 +8,19 @@ from results import MODES, Ratio, Results, ceiling, mean, pretty_size
 def report(results: Results) -> str:
     groups = results.ratios()
     parts = ["\n".join(f"- {name}: {value}" for name, value in results.setup.items())]
-    for (mode, ranks), ratios in groups.items():
-        parts.append(f"{MODES[mode]}, {ranks} ranks: oxccl's µs, and the fastest peer's time over that")
+    for job, ratios in groups.items():
+        parts.append(f"{job.title()}: oxccl's µs, and the fastest peer's time over that")
         parts.append(grid(ratios, lambda ratio: f"{digits(ratio.ours.time_us)} ({ratio.value:.2f})"))
         if any(ratio.ours.limit_us for ratio in ratios):
             parts += ["The share of the machine's limit that this reaches", grid(ratios, share)]
     summary = [["", "Ranks", "Mean", "Ceiling", "Worst", "Worst cell", "Against"]]
-    for (mode, ranks), ratios in groups.items():
+    for job, ratios in groups.items():
         worst = min(ratios, key=lambda ratio: ratio.value)
         where = f"{worst.ours.cell.collective}, {pretty_size(worst.ours.cell.size)}"
         summary.append(
             [
-                MODES[mode],
-                str(ranks),
+                MODES[job.mode],
+                str(job.ranks) if job.hosts == 1 else job.layout(),
                 f"{mean(ratios):.2f}",
                 f"{most:.2f}" if (most := ceiling(ratios)) else "",
                 f"{worst.value:.2f}",

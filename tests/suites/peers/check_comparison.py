@@ -15,6 +15,20 @@ FOLDER = RESULTS.parent
 # What the first release wrote for `run -n 2 -c all-reduce -s 1K --limits`.
 FORMAT_1 = Path(__file__).parents[2] / "data/format-1.comparison.json"
 PEERS = ["Intel MPI", "Open MPI", "oneCCL"]
+NCCL_LOG = """\
+4 hosts                             1024           67108864
+stream all_reduce         40.0/20.0=0.5010000.0/20000.0=2.00
+graph  all_reduce                      -  1000.0/8000.0=8.00
+2 hosts                             1024           67108864
+stream all_reduce                  240.4                  -
+hosts all_reduce      1.00x in a stream,  8.00x in a graph; worst 0.50x (4 ranks, 1024 bytes, stream)
+"""
+GLOO_LOG = """\
+8 ranks, PyTorch 2.13.0
+                              Gloo, µs   oxccl, µs   ratio   empty, µs
+all_reduce           1 KiB       500.0        10.0    50.0         5.6
+send and back        4 MiB      2000.0      1000.0     2.0
+"""
 
 
 def compare(*arguments):
@@ -30,6 +44,10 @@ def stored(name, figures, machine="A <b> & c", format=1):
     rows = [dict(zip(fields, [*each, None]), ranks=2, collective="reduce") for each in figures]
     (FOLDER / name).write_text(json.dumps({"format": format, "setup": {"machine": machine}, "figures": rows}))
     return FOLDER / name
+
+
+def words_in(plot):
+    return [each.strip() for each in ElementTree.parse(plot).getroot().itertext()]
 
 
 def every_library_was_timed_in_every_cell():
@@ -50,8 +68,9 @@ def ratios_are_against_the_fastest_peer_at_its_best():
         ["Plain buffers", "2", "2.00", "", "0.50", "reduce, 1 KiB", "oneCCL"],
         ["Windows", "2", "4.00", "16.00", "4.00", "reduce, 8 B", "Open MPI"],
     ], summary
-    words = "".join(ElementTree.parse(FOLDER / "plot.svg").getroot().itertext())
-    assert all(each in words for each in ["mean 2.00×", "mean 4.00×", "A <b> & c"]), words
+    words = words_in(FOLDER / "plot.svg")
+    assert {"mean 2.00×, worst 0.50×", "mean 4.00×, worst 4.00×", "A <b> & c"} <= set(words), words
+    assert "How many times as fast oxccl is as the faster of oneCCL and Open MPI" in words, words
 
 
 def format_1_is_read_whole():
@@ -65,11 +84,29 @@ def format_1_is_read_whole():
 
 
 def the_sweep_times_every_call_beside_mpi():
-    for more in [[], ["--hosts", "2"]]:
-        done = compare("sweep", "-i", "C", "-s", "100", "-r", "1", "-t", "1ms", *more)
+    files, swept = [FOLDER / "1-host", FOLDER / "2-hosts"], []
+    for file in files:
+        flags = ["-i", "C", "-s", "100", "-r", "1", "-t", "1ms", "--hosts", file.name[0], "-o", file]
+        done = compare("sweep", *flags)
         ratios = {row[0].partition(",")[0]: row[3] for row in rows_of(done.stdout) if len(row) == 4}
         for call in ["all-reduce", "barrier", "scatter-v", "mesh", "tagged", "max of i16"]:
             assert float(ratios[call]) > 0, done
+        swept += [row[2:4] for row in rows_of(done.stdout) if row[:2] == ["Plain buffers", "2"]]
+    summary = rows_of(compare("report", *files).stdout)[-2:]
+    assert [row[1] for row in summary] == ["2", "2 ranks on 2 hosts"], summary
+    assert [[row[2], row[4]] for row in summary] == swept, (summary, swept)
+    assert "room for 1 to 9 calls" in compare("report", *files, "--plot", FOLDER / "plot.svg").stderr
+    assert "interface is None" in compare("report", RESULTS, *files).stderr
+
+
+def printed_tables_are_drawn():
+    for log, expected in [
+        (NCCL_LOG, ["all_reduce", "mean 2.00×, worst 0.50×", "hosts, in a graph", "64 MiB"]),
+        (GLOO_LOG, ["8 ranks", "mean 10.00×, worst 2.00×", "send and back", "4 MiB"]),
+    ]:
+        (FOLDER / "log").write_text(log, encoding="utf-8")
+        done = compare("draw", FOLDER / "log", "--plot", FOLDER / "drawn.svg", "--note", "Here")
+        assert {*expected, "Here"} <= set(words_in(FOLDER / "drawn.svg")), done
 
 
 def busy_times_every_library():
@@ -85,6 +122,8 @@ def bad_input_is_refused():
         (["run", "-o", FOLDER / "missing/out"], "cannot write"),
         (["run", "--kit", FOLDER], "there is no kit"),
         (["sweep", "--hosts", "3"], "must divide"),
+        (["sweep", "-o", FOLDER], "cannot write"),
+        (["draw", SCRIPT, "--plot", FOLDER / "none.svg"], "must have ratios"),
         (["report", SCRIPT], "does not hold the results"),
         (["report", stored("later", [], format=2)], "has format 2"),
         (["report", stored("here", []), stored("there", [], machine="D")], "but 'D' in"),
@@ -97,5 +136,6 @@ every_library_was_timed_in_every_cell()
 ratios_are_against_the_fastest_peer_at_its_best()
 format_1_is_read_whole()
 the_sweep_times_every_call_beside_mpi()
+printed_tables_are_drawn()
 busy_times_every_library()
 bad_input_is_refused()

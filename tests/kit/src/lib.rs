@@ -8,3 +8,19 @@ pub mod device;
 pub mod hosts;
 pub mod reference;
 pub mod transport;
+
+use std::env;
+use std::process::Command;
+
+/// Cargo, without the variables that describe the running test's package. `ring` watches those, and would be
+/// compiled again, with all that depends on it, for this build and then for the next one outside a test.
+pub fn cargo() -> Command {
+    let mut cargo = Command::new(env!("CARGO"));
+    for (name, _) in env::vars_os() {
+        let starts_with = |start| name.to_string_lossy().starts_with(start);
+        if ["CARGO_PKG_", "CARGO_MANIFEST_", "OUT_DIR"].into_iter().any(starts_with) {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
+}

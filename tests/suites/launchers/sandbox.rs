@@ -17,7 +17,7 @@ pub const BENCH: &str = "./oxccl bench -b 1K -e 1K --iters 2";
 static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
     let target = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap();
     let packages = ["build", "--locked", "-p", "oxccl-cli", "-p", "oxccl-c", "--target-dir"];
-    assert!(Command::new(env!("CARGO")).args(packages).arg(target).status().unwrap().success());
+    assert!(oxccl_testkit::cargo().args(packages).arg(target).status().unwrap().success());
     target.join("debug")
 });
 

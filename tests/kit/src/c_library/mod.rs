@@ -55,7 +55,7 @@ impl Library {
     pub fn path(&self) -> &Path {
         self.built.get_or_init(|| {
             let target = Path::new(self.target_tmpdir).parent().unwrap();
-            let mut cargo = Command::new(env!("CARGO"));
+            let mut cargo = crate::cargo();
             cargo
                 .args(["build", "--locked", "-p", "oxccl-c", "-p", self.package, "--target-dir"])
                 .arg(target);

@@ -4,12 +4,14 @@ import os
 import platform
 import re
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+# install/release.sh names its own, to share the build of the archives.
+PROFILE = os.environ.get("WHEEL_CARGO_PROFILE", "release")
 
 
 class NativeParts(BuildHookInterface):
@@ -23,6 +25,7 @@ class NativeParts(BuildHookInterface):
         install = [
             "bash",
             str(root / "install/install.sh"),
+            f"--profile={PROFILE}",
             "--without=static,sycl,nccl,nccl-net",
             "--libdir=lib",
             "--destdir=",
@@ -40,11 +43,8 @@ class NativeParts(BuildHookInterface):
             str(script): "oxccl/lib/libccl.so",
             str(prefix / "include"): "oxccl/include",
         }
-        licences = [sys.executable, "-B", str(root / "install/release/licences.py"), str(prefix / "licences")]
-        if (
-            subprocess.run([*licences, "--features=default", "--also=oxccl-python"], check=False).returncode
-            == 0
-        ):
+        licences = ["bash", str(root / "xtask/run"), "licences", str(prefix / "licences")]
+        if subprocess.run([*licences, "oxccl-c", "oxccl-cli", "oxccl-python"], check=False).returncode == 0:
             build_data["extra_metadata"][str(prefix / "licences/dependencies")] = "licences"
         else:
             self.app.display_warning("This wheel lacks its dependencies' licences: do not distribute it.")
@@ -58,12 +58,18 @@ class NativeParts(BuildHookInterface):
 
 def _build_module(root: Path) -> Path:
     target = Path(os.environ.get("CARGO_TARGET_DIR", root / "target")).resolve()
-    build = [os.environ.get("CARGO", "cargo"), "build", "--release", "--locked", "--target-dir", str(target)]
+    build = [
+        os.environ.get("CARGO", "cargo"),
+        "build",
+        "--locked",
+        f"--profile={PROFILE}",
+        "-p",
+        "oxccl-python",
+    ]
     # The stable ABI needs no interpreter, and pip's changes with each build, which would rebuild PyO3.
-    subprocess.run(
-        [*build, "-p", "oxccl-python"], cwd=root, env=os.environ | {"PYO3_NO_PYTHON": "1"}, check=True
-    )
-    return target / os.environ.get("CARGO_BUILD_TARGET", "") / "release/liboxccl_native.so"
+    variables = os.environ | {"PYO3_NO_PYTHON": "1", "CARGO_TARGET_DIR": str(target)}
+    subprocess.run(build, cwd=root, env=variables, check=True)
+    return target / os.environ.get("CARGO_BUILD_TARGET", "") / PROFILE / "liboxccl_native.so"
 
 
 def _platform_tag(binaries: list[Path]) -> str:

@@ -7,9 +7,7 @@ stage_test() {
 
 stage_hosts() {
     unshare --net true 2>/dev/null || missing "root, to make network namespaces"
-    need_system ip iproute2
-    need_system nft nftables
-    need_libfabric
+    need iproute2 nftables libfabric
     # A new namespace has ::1 even where the machine has turned IPv6 off.
     unshare --net sh -c 'ip link set lo up && cargo test --locked --test tcp -- --ignored'
     cargo test --locked --lib -- --ignored across_hosts

@@ -3,11 +3,7 @@
 
 stage_cpp() {
     local compiler
-    need_system g++ g++
-    need_system clang++ clang
-    need_system mpirun.mpich mpich
-    need_package libmpich-dev
-    need_system ip iproute2
+    need g++ clang mpich libmpich-dev iproute2
     install_for_cpp
     for compiler in g++ clang++; do
         echo "With $compiler"
@@ -22,8 +18,7 @@ stage_cpp() {
 # DPC++ is a clang. The two files without SYCL come from g++ both times.
 stage_cpp_sycl() {
     local file objects=()
-    need_system g++ g++
-    need_sycl
+    need g++ sycl
     install_for_cpp
     SYCL_ROOT=$SYCL CMPLR_ROOT='' bindings/sycl/build.sh "$CPP/lib"
     for file in main without_sycl; do

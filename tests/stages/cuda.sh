@@ -3,7 +3,7 @@
 
 stage_cuda() {
     local work=$TARGET/cuda image
-    need_package clang-15 llvm-15 llvm-spirv-15 spirv-tools
+    need clang-15 llvm-15 llvm-spirv-15 spirv-tools
     mkdir -p "$work"
 
     backends/gpu/kernels/build.sh "$work"

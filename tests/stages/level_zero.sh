@@ -2,9 +2,7 @@
 # The Level Zero backend: on Intel's driver with no GPU, on the test driver, and on a real GPU.
 
 stage_level_zero() {
-    need_package intel-opencl-icd libze-dev bindgen
-    need_component rustfmt fmt
-    need_sycl
+    need intel-opencl-icd libze-dev bindgen rustfmt sycl
     backends/level-zero/sys/generate.sh | diff - backends/level-zero/sys/src/generated.rs ||
         die "the bindings are not what backends/level-zero/sys/generate.sh prints"
     build_for_level_zero
@@ -27,8 +25,7 @@ stage_level_zero() {
     backend_on_the_test_driver
     suite_on_the_test_driver
     echo "With a NIC that reaches device memory"
-    need_libfabric
-    need_libfabric_2 "$TOOLS/libfabric"
+    need libfabric libfabric-2
     build_strict_libfabric
     FI_PROVIDER=tcp LD_LIBRARY_PATH=$TARGET/strict-libfabric:$LD_LIBRARY_PATH passes "$SUITE" level_zero::devices_have \
         level_zero::with_fi_hmem::{long_messages,where_device,a_nic,a_collective,sends_and,a_death}
@@ -45,10 +42,8 @@ stage_intel_gpu() {
 
 # Sets WORK to an empty folder, and BACKEND and SUITE to the programs of those tests.
 build_for_level_zero() {
-    local built
-    built=$(cargo test --locked --no-run --test level_zero --test conformance --message-format json-render-diagnostics)
-    BACKEND=$(sed -n 's/.*"executable":"\(.*\/level_zero-[0-9a-f]*\)".*/\1/p' <<<"$built")
-    SUITE=$(sed -n 's/.*"executable":"\(.*\/conformance-[0-9a-f]*\)".*/\1/p' <<<"$built")
+    BACKEND=$("$XTASK" test-program level_zero)
+    SUITE=$("$XTASK" test-program conformance)
     cargo build --locked
     WORK=$TARGET/level-zero
     rm -rf "$WORK"
@@ -58,8 +53,7 @@ build_for_level_zero() {
 
 # passes PROGRAM ARGUMENT...: at least one of its ignored tests runs, and none fails.
 passes() {
-    timeout 1800 "$@" --ignored --quiet 2>&1 | tee "$WORK/log"
-    grep -q '^test result: ok\. [1-9]' "$WORK/log" || die "no test matches ${*:2}"
+    "$XTASK" passes timeout 1800 "$@" --ignored --quiet 2>&1 | tee "$WORK/log"
 }
 
 # No test here can show a stale cache, so this reads what Intel's compiler makes of the kernels for pvc. Only

@@ -2,14 +2,14 @@
 # Formatters, linters and the docs.
 
 stage_fmt() {
-    need_component rustfmt fmt
+    need rustfmt
     cargo fmt --all --check
 }
 
 stage_shell() {
     local scripts
-    mapfile -d '' scripts < <(sources -name '*.sh' -o -path ./.ci/run)
-    need_pypi shellcheck
+    mapfile -d '' scripts < <(sources -name '*.sh' -o -path ./.ci/run -o -path ./xtask/run)
+    need shellcheck
     shellcheck --external-sources "${scripts[@]}"
 }
 
@@ -17,15 +17,22 @@ stage_python() {
     local all typed
     mapfile -d '' all < <(sources -name '*.py' -o -name '*.pyi')
     mapfile -d '' typed < <(sources -name '*.py' ! -path '*/tests/*' ! -name 'test_*' ! -name conftest.py)
-    need_pypi ruff mypy
+    need ruff mypy
     ruff check --cache-dir "$TOOLS/cache/ruff" "${all[@]}"
     ruff format --cache-dir "$TOOLS/cache/ruff" --check "${all[@]}"
     mypy --cache-dir "$TOOLS/cache/mypy" "${typed[@]}"
 }
 
 stage_clippy() {
-    need_component clippy clippy
+    need clippy
     cargo clippy --locked --all-targets -- -D warnings
+    PYO3_NO_PYTHON=1 cargo clippy --locked -p oxccl-python -- -D warnings
+}
+
+stage_xtask() {
+    need clippy gcc binutils python3
+    cargo clippy --locked -p xtask --all-targets -- -D warnings
+    test_xtask --bins --test audit --test stages
 }
 
 stage_doc() {
@@ -35,7 +42,7 @@ stage_doc() {
 stage_links() {
     local pages
     mapfile -d '' pages < <(sources -name '*.md')
-    need_system python3 python3
+    need python3
     python3 tests/suites/links.py "${pages[@]}"
 }
 

@@ -3,9 +3,7 @@
 
 stage_mpi() {
     local flavour
-    need_system mpirun.openmpi openmpi-bin
-    need_system mpirun.mpich mpich
-    need_package libopenmpi-dev libmpich-dev libclang-dev
+    need openmpi-bin mpich libopenmpi-dev libmpich-dev libclang-dev
     for flavour in openmpi mpich; do
         export MPICC=mpicc.$flavour MPIRUN=mpirun.$flavour
         # Its build script does not watch MPICC. Another target folder would mean building everything again.
@@ -22,7 +20,7 @@ stage_mpi() {
 # In the lane of `clippy`, which has checked the dependencies. No other target has code for the feature.
 stage_mpi_lint() {
     need_mpi_to_build
-    need_component clippy clippy
+    need clippy
     cargo clippy --locked --features mpi -p oxccl -p oxccl-mpi -p oxccl-tests --lib --test mpi --test conformance \
         -- -D warnings
 }
@@ -30,8 +28,7 @@ stage_mpi_lint() {
 # With a copy of the program, since the target folder may be closed to other users.
 test_mpi_as_nobody() (
     local program folder
-    program=$(cargo test --locked --features mpi --test mpi --no-run --message-format json |
-        sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
+    program=$("$XTASK" test-program mpi --features mpi)
     folder=$(mktemp -d)
     trap 'rm -rf "$folder"' EXIT
     cp "$program" "$folder/mpi"

@@ -3,8 +3,7 @@
 
 stage_nccl_net() {
     local folder=$TARGET/nccl-net new=$TOOLS/libfabric/lib version
-    need_libfabric
-    need_libfabric_2 "$TOOLS/libfabric"
+    need libfabric libfabric-2
     build_strict_libfabric
     cargo build --locked
     mkdir -p "$folder/broken"

@@ -4,8 +4,7 @@
 stage_ofi() {
     local new=$TOOLS/libfabric
     grep -qs ' lo$' /proc/net/if_inet6 || missing "IPv6 on the loopback interface"
-    need_libfabric
-    need_libfabric_2 "$new"
+    need libfabric libfabric-2
     build_strict_libfabric
 
     cargo test --locked --lib -- --ignored sys::tests::
@@ -47,17 +46,4 @@ wrap_libfabric_2() {
     mkdir -p "$2"
     cc -Wall -Wextra -Werror -O1 -shared -fPIC "-DREAL_LIBRARY=\"$TOOLS/libfabric/lib/libfabric.so.1\"" "backends/ofi/tests/$1" \
         -Wl,--version-script=backends/ofi/tests/strict.map -o "$2/libfabric.so.1"
-}
-
-need_libfabric() {
-    cc -E -include rdma/fabric.h -xc /dev/null &>/dev/null || need_package libfabric-dev
-}
-
-# need_libfabric_2 PREFIX: conda-forge's build if micromamba is here, or else Intel's from PyPI.
-need_libfabric_2() {
-    [[ -e $1/lib/libfabric.so.1 ]] && return
-    command -v micromamba >/dev/null && micromamba create -qy -p "$1" -c conda-forge libfabric=2.6 && return
-    need_pypi
-    pip install --quiet --disable-pip-version-check --prefix "$1" modified-libfabric==2.6.14 ||
-        missing "libfabric 2: install micromamba, or modified-libfabric from PyPI"
 }

@@ -3,8 +3,7 @@
 
 stage_opencl() {
     local work=$TARGET/opencl module
-    need_package clang-15 llvm-spirv-15 spirv-tools ocl-icd-opencl-dev pocl-opencl-icd
-    need_sycl
+    need clang-15 llvm-spirv-15 spirv-tools ocl-icd-opencl-dev pocl-opencl-icd sycl
     mkdir -p "$work"
 
     backends/opencl/kernels/build.sh "$work"

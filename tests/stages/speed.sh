@@ -34,8 +34,7 @@ stage_threads() {
 }
 
 stage_instructions() {
-    need_system valgrind valgrind
-    need_system python3 python3
+    need valgrind python3
     [[ $(uname -m) == x86_64 ]] || missing "x86-64, whose counts are recorded"
     # The library that is shipped, which the stage `archives` has just built.
     install/release.sh cpu >/dev/null
@@ -47,7 +46,7 @@ stage_compare() {
     local folder=$TARGET/compare cpus
     need_two_cpus
     [[ $(uname -m) == x86_64 ]] || missing "x86-64, for Intel's libraries"
-    need_pypi
+    need pip
     cargo build --locked -p oxccl-cli
     rm -rf "$folder" && mkdir -p "$folder"
     strip -o "$folder/oxccl" "$TARGET/debug/oxccl"
@@ -61,7 +60,7 @@ stage_compare() {
 
 # Sets $cpus to a list of them.
 need_two_cpus() {
-    need_system python3 python3
+    need python3
     cpus=$(python3 -c 'import os; print(*sorted(os.sched_getaffinity(0))[:2], sep=",")')
     [[ $cpus == *,* ]] || missing "two CPUs"
 }

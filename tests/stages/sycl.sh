@@ -1,19 +1,6 @@
 # shellcheck shell=bash
 # The SYCL bridge, under Intel's SYCL runtime.
 
-# Puts DPC++, Intel's OpenCL for CPUs, and a recent Level Zero loader, in $SYCL.
-need_sycl() {
-    local packages=(dpcpp_impl_linux-64=2025.3.2 intel-opencl-rt=2025.3.2 level-zero=1.33)
-    SYCL=$TOOLS/sycl
-    [[ -f $SYCL/installed && $(<"$SYCL/installed") == "${packages[*]}" ]] && return
-    [[ $(uname -m) == x86_64 ]] || missing "an x86-64 machine, for Intel's runtimes"
-    command -v micromamba >/dev/null || missing "micromamba, to install DPC++ with"
-    rm -rf "$SYCL"
-    micromamba create --yes --quiet --prefix "$SYCL" --channel conda-forge "${packages[@]}" ||
-        missing "${packages[*]} from conda-forge"
-    echo "${packages[*]}" >"$SYCL/installed"
-}
-
 # Builds what a SYCL program on Intel's OpenCL must preload, and prints its path.
 keep_queues() {
     cc -shared -fPIC "${ROOT:-.}/bindings/sycl/tests/keep_queues.c" "$SYCL/lib/libOpenCL.so.1" \
@@ -24,7 +11,7 @@ keep_queues() {
 stage_sycl() {
     local out=$TARGET/sycl
     ROOT=$PWD OXCCL=$TARGET/debug/oxccl
-    need_package intel-opencl-icd
+    need intel-opencl-icd
     need_ze_driver
     cargo build --locked
     rm -rf "$out"

@@ -8,33 +8,23 @@ stage_verbs() {
 }
 
 stage_verbs_build() {
-    local guest=$TOOLS/guest folder=$TARGET/verbs name path
-    trap 'echo $? >"$TARGET/verbs.status"' EXIT
-    [[ $(uname -m) == x86_64 ]] || missing "x86-64, for the guest's kernel"
-    need_libfabric
-    need_libfabric_2 "$TOOLS/libfabric"
-    need_package ibverbs-providers iproute2
-    [[ -f $guest/kernel ]] || { need_package_lists && tests/suites/verbs/guest.sh build "$guest"; } ||
-        missing "Debian's QEMU and kernel"
+    local folder=$TARGET/verbs name path
+    need guest libfabric libfabric-2 ibverbs-providers iproute2
     mkdir -p "$folder"
     cargo build --locked
     build_plugin_driver "$folder"
     wrap_libfabric_2 mapped_dma_bufs.c "$folder/mapped"
-    cargo test --locked --no-run --test ofi --test verbs --test conformance --test faults --message-format json |
-        sed -nE 's/.*"kind":\["test"\].*"name":"([a-z]+)".*"executable":"([^"]+)".*/\1 \2/p' |
-        while read -r name path; do strip -o "$folder/$name" "$path"; done
+    for name in ofi verbs conformance faults; do
+        path=$("$XTASK" test-program $name)
+        strip -o "$folder/$name" "$path"
+    done
     strip -o "$folder/libnccl-net.so" "$TARGET/debug/libnccl_net.so"
     strip -o "$folder/oxccl" "$TARGET/debug/oxccl"
 }
 
 stage_verbs_guests() {
-    local folder=${MAIN_TARGET:-$TARGET}/verbs other status
-    until [[ -s $folder.status ]]; do
-        [[ -n ${MAIN_TARGET:-} ]] || die "run the stage verbs_build first"
-        sleep 1
-    done
-    status=$(<"$folder.status")
-    ((status == 0)) || return "$status"
+    local folder=$MAIN_TARGET/verbs other status=0
+    [[ -f $folder/oxccl ]] || die "run the stage verbs_build first"
     echo "The system's libfabric as root, and meanwhile libfabric 2 as an ordinary user"
     in_guest user "$folder" "$TOOLS/libfabric/lib" &>"$folder.log" &
     other=$!

@@ -1,15 +1,13 @@
 # shellcheck shell=bash
 # The Python package, as its users install it. PYTEST_ADDOPTS=--slow adds Inductor and the examples.
 
-readonly HUGGING_FACE=(transformers==5.27.1 accelerate==1.16.0)
+readonly BESIDE_PYTORCH=(pytest==9.2.0 transformers==5.27.1 accelerate==1.16.0)
 
 stage_wheel() {
     local root=$PWD wheel
-    need_component clippy clippy
-    PYO3_NO_PYTHON=1 cargo clippy --locked -p oxccl-python -- -D warnings
+    need auditwheel
     build_wheel
-    echo "$(basename "$wheel") has $(stat -c %s "$wheel") bytes"
-    (($(stat -c %s "$wheel") < 4600000)) || die "the wheel is over 4.6 MB"
+    auditwheel show "$wheel" | tr -s ' \n' ' ' | grep -oE 'consistent with the following platform tag: "manylinux_2_28_\w+"'
     (check_wheel_alone "$root" "$wheel")
     install_beside_pytorch "$wheel" ml_dtypes==0.7.0
     pytest_beside_pytorch "$root/bindings/python/tests" -k "not (test_frameworks and slow)"
@@ -18,7 +16,7 @@ stage_wheel() {
 # The other recipes of docs/pytorch.md. It is in no lane.
 stage_frameworks() {
     local root=$PWD wheel
-    need_system c++ g++
+    need g++
     build_wheel
     install_beside_pytorch "$wheel" lightning==2.6.6 deepspeed==0.20.4 torchft==0.2.0 mpi4py mpich \
         regex cachetools pydantic pyzmq msgspec cloudpickle py-cpuinfo blake3 cbor2 pybase64 pillow aiohttp requests \
@@ -32,15 +30,12 @@ stage_frameworks() {
 
 # Sets `wheel`, and goes to a scratch folder.
 build_wheel() {
-    need_system cc gcc
-    need_system strip binutils
-    need_pypi
-    need_conda torchrun 'pytorch=*=cpu_generic*'
+    need gcc binutils glibc pip pytorch
     scratch=$(mktemp -d)
     trap 'rm -rf "$scratch"' EXIT
-    pip wheel --quiet --disable-pip-version-check --wheel-dir "$scratch" .
+    install/release.sh --out "$scratch" wheel
     cd "$scratch" || return
-    wheel=$(echo "$scratch"/oxccl-*-cp311-abi3-manylinux_*.whl)
+    wheel=$(echo "$scratch"/oxccl-*-cp311-abi3-manylinux_2_28_*.whl)
 }
 
 # install_wheel ENVIRONMENT REQUIREMENT...
@@ -48,15 +43,15 @@ install_wheel() {
     pip --python "$1/bin/python" install --quiet --disable-pip-version-check --no-compile "${@:2}"
 }
 
-# check_wheel_alone ROOT WHEEL: with no other package.
+# check_wheel_alone ROOT WHEEL: with no other package, and with no Rust, compiler or any other program on the PATH.
 check_wheel_alone() {
-    local include library
+    local include library alone=(timeout 120 env -i "PATH=$PWD/clean/bin")
     python3 -m venv --without-pip clean
-    install_wheel clean --no-index "$2"
-    PATH=$PWD/clean/bin:$PATH
-    timeout 120 oxccl run -n 2 -- python "$1/examples/python/all_reduce.py" | grep 'rank 1: 1 + ... + 2 = 3'
-    timeout 120 oxccl run -n 2 -- python "$1/bindings/python/tests/beside_libccl.py"
+    install_wheel clean --no-index --only-binary :all: "$2"
+    "${alone[@]}" oxccl run -n 2 -- python "$1/examples/python/all_reduce.py" | grep 'rank 1: 1 + ... + 2 = 3'
+    "${alone[@]}" oxccl run -n 2 -- python "$1/bindings/python/tests/beside_libccl.py"
 
+    PATH=$PWD/clean/bin:$PATH
     include=$(python -c 'import oxccl; print(oxccl.include_dir())')
     library=$(python -c 'import oxccl; print(oxccl.library_dir())')
     [[ -f $library/../py.typed && -f $library/../_native.pyi ]] || die "the wheel has no types"
@@ -69,7 +64,7 @@ check_wheel_alone() {
 # install_beside_pytorch REQUIREMENT...
 install_beside_pytorch() {
     "$TOOLS/conda/torchrun/bin/python" -m venv --without-pip --system-site-packages pytorch
-    install_wheel pytorch "${PYPI[pytest]}" "${HUGGING_FACE[@]}" "$@"
+    install_wheel pytorch "${BESIDE_PYTORCH[@]}" "$@"
 }
 
 pytest_beside_pytorch() {

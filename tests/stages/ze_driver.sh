@@ -34,9 +34,7 @@ stage_ze_driver() {
 
 # Builds the driver, and makes it the only one that a loader finds.
 need_ze_driver() {
-    need_sycl
-    need_system c++ g++
-    need_package libze-dev opencl-c-headers
+    need sycl g++ libze-dev opencl-c-headers
     tests/level-zero-driver/build.sh "$TARGET/level-zero-driver" "$SYCL/lib/intel-ocl-cpu/libintelocl.so"
     export ZE_ENABLE_ALT_DRIVERS=$TARGET/level-zero-driver/libze_test_driver.so
     # The OpenCL runtime needs a newer C++ library than the system's, which a loader would bring in first.

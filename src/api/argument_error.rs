@@ -5,6 +5,7 @@ use std::fmt;
 
 use oxccl_backend::{DataType, ReduceOp};
 
+use crate::config::backends::NO_DEVICES;
 use crate::plan::Kind;
 
 /// The largest buffer. It is more than any machine can address, and leaves room to add and pack lengths
@@ -35,6 +36,7 @@ pub(crate) enum ArgumentError {
     Null(Side),
     Wraps(Side),
     Overlap,
+    NoDevices,
     TwoDevices,
     TaggedOnDevice,
 }
@@ -80,6 +82,7 @@ impl ArgumentError {
             Self::Null(side) => format!("{side} is a null pointer"),
             Self::Wraps(side) => format!("{side} runs past the end of the address space"),
             Self::Overlap => "the input and the output overlap, but not as an in-place call's do".into(),
+            Self::NoDevices => NO_DEVICES.into(),
             Self::TwoDevices => "the input and the output are on different devices".into(),
             Self::TaggedOnDevice => "the buffer of a tagged call must be in host memory".into(),
         }

@@ -8,6 +8,8 @@ use oxccl_backend::gpu::KernelQueue;
 use oxccl_backend::{Device, Hold, Result, Stream, error};
 use oxccl_os::process::{Generation, lock};
 
+use crate::config::backends::{HAS_DEVICES, require_devices};
+use crate::config::if_built::IfDevices;
 use crate::plan::call::Call;
 use crate::runtime::gpu::{BufferCheck, Queueing};
 use crate::runtime::{HoldKind, Job, StreamHold};
@@ -24,7 +26,7 @@ use crate::{Buffers, Communicator, Operation, RawBuffers, Request};
 /// the others. It is then the thread that waits, as it drops the last clone. So make the calls of all your ranks
 /// before you drop any of their turns.
 #[derive(Clone)]
-pub struct Turn(Arc<Owner>);
+pub struct Turn(IfDevices<Arc<Owner>>);
 
 /// Ends the group. A request that is being polled refers to the group too, and must not put that off.
 struct Owner(Arc<Group>);
@@ -65,6 +67,7 @@ unsafe impl Hold for Finished {
 impl Turn {
     /// Takes the place at the end of `stream`, for calls on `comms`. It never waits for their peers.
     pub fn take(stream: &dyn Stream, comms: &[&Communicator]) -> Result<Self> {
+        require_devices()?;
         let device = stream.device();
         let on_host =
             |hold, kind| State::Host(Arc::new(StreamHold::new(hold, Arc::clone(&device), kind)), Vec::new());
@@ -77,13 +80,13 @@ impl Turn {
         };
         let (state, buffers) = (Mutex::new(state), Mutex::default());
         let group = Group { device, generation: Generation::current(), state, buffers };
-        Ok(Self(Arc::new(Owner(Arc::new(group)))))
+        Ok(Self(IfDevices::new(|| Arc::new(Owner(Arc::new(group))))))
     }
 
     /// Like dropping it, but the last clone returns the error of calls that could not be launched, or that its thread
     /// has waited for.
     pub fn end(self) -> Result<()> {
-        Arc::into_inner(self.0).map_or(Ok(()), |owner| owner.end())
+        Arc::into_inner(self.0.into_inner()).map_or(Ok(()), |owner| owner.end())
     }
 
     /// Launches the calls if this is the last clone. Another may add a call that has to run beside them.
@@ -108,7 +111,7 @@ impl Turn {
             }
             State::Ended => unreachable!("only the last clone ends a turn"),
         }
-        Arc::downgrade(&self.0.0)
+        Arc::downgrade(&(**self.0).0)
     }
 
     /// Fails if the turn's kernels could not use the call's buffers.
@@ -212,7 +215,7 @@ impl Communicator {
     /// Does now what this rank's first call in `stream` would: loads the kernels, and allocates and publishes its
     /// scratch memory. It waits for no peer.
     pub fn prepare(&self, stream: &dyn Stream) -> Result<()> {
-        let driver = self.driver()?;
+        let driver = require_devices().and(self.driver())?;
         stream.kernels().map_or(Ok(()), |queue| driver.gpu.attach(driver, queue.device()))
     }
 
@@ -253,7 +256,7 @@ impl Communicator {
         mut buffers: RawBuffers,
     ) -> Result<()> {
         let driver = self.driver()?;
-        if let Some(queue) = stream.kernels().filter(|_| !driver.is_traced) {
+        if let Some(queue) = stream.kernels().filter(|_| HAS_DEVICES && !driver.is_traced) {
             // The kernels need not know which device has the buffers, and to ask would take time.
             let description = crate::api::buffer::Description { devices: [None; 2], ..buffers.describe() };
             let call = Call::new(operation, description, self.rank(), self.size())

@@ -6,6 +6,7 @@ use oxccl_backend::{DataType, Device, Error, ReduceOp, Result, error};
 
 use super::argument_error::{ArgumentError, Checked, MAX_BYTES, Side};
 use crate::api::buffer::{Description, Extent};
+use crate::config::backends::HAS_DEVICES;
 use crate::plan::Kind;
 use crate::plan::call::{ANY_RANK, Call, Purpose, Span};
 use crate::{Op, Operation};
@@ -188,6 +189,7 @@ fn check(arguments: Arguments<'_>, buffers: Description, rank: usize, size: usiz
     }
     let device = match buffers.devices {
         [None, None] => None,
+        _ if !HAS_DEVICES => return Err(ArgumentError::NoDevices),
         devices => {
             let scalar = Span { address: scale as *mut u8, bytes: scale_is_address.into() };
             choose_device(devices, [input, output, scalar])?

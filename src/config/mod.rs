@@ -4,6 +4,7 @@ pub(crate) mod backends;
 pub(crate) mod deadline;
 pub(crate) mod environment;
 pub(crate) mod format;
+pub(crate) mod if_built;
 pub(crate) mod log;
 pub(crate) mod quantity;
 pub mod settings;

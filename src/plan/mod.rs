@@ -45,6 +45,7 @@ pub(crate) enum Plan {
 
 impl Plan {
     /// Takes the algorithm named `forced` if it can do the task, or else the cheapest.
+    #[inline(always)]
     pub fn new(task: &Task, forced: Option<&'static str>) -> Self {
         match &task.topology {
             None => Self::OneHost(HostPlan::new(task, forced)),
@@ -72,6 +73,7 @@ impl Plan {
     }
 
     /// Appends this rank's steps for one round.
+    #[inline(always)]
     pub fn write(&self, task: &Task, round: usize, steps: &mut Steps) {
         match self {
             Self::OneHost(plan) => plan.write(task, Buffer::Input, round, steps),
@@ -82,8 +84,8 @@ impl Plan {
 
 /// The names that `OXCCL_ALGO` takes.
 pub(crate) fn algorithms() -> impl Iterator<Item = &'static str> {
-    let variants = network::ALGORITHMS.chunk_by(|a, b| a.name == b.name);
-    host::ALGORITHMS.iter().map(|algorithm| algorithm.name()).chain(variants.map(|variants| variants[0].name))
+    let variants = network::NAMES.chunk_by(|a, b| a == b);
+    host::ALGORITHMS.iter().map(|algorithm| algorithm.name()).chain(variants.map(|variants| variants[0]))
 }
 
 /// The offset and length of piece `index` of a block of `bytes`. Past the end it is empty.

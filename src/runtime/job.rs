@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 use oxccl_backend::{Hold, Result};
 
 use super::{Channel, Completion, HoldKind, Received, StreamHold};
+use crate::config::if_built::IfDevices;
 use crate::config::unwind;
 use crate::plan::call::Call;
 
@@ -24,7 +25,7 @@ pub(crate) struct Job {
 /// What only some jobs have.
 #[derive(Default)]
 struct Extras {
-    place: Option<Arc<StreamHold>>,
+    place: Option<IfDevices<Arc<StreamHold>>>,
     /// If nobody waits for the job: all that it borrows.
     owned: Option<Box<dyn Send>>,
     /// If kernels make the call, and the job only waits for them.
@@ -80,7 +81,7 @@ impl Job {
             let is_on_device = call.spans().any(|span| !place.device.is_host_memory(span.address));
             call.device = is_on_device.then(|| NonNull::from(&*place.device));
         }
-        self.extras().place = Some(Arc::clone(place));
+        self.extras().place = Some(IfDevices::new(|| Arc::clone(place)));
         self
     }
 
@@ -117,7 +118,7 @@ impl Job {
 
     #[inline(always)]
     pub(super) fn place(&self) -> Option<&Arc<StreamHold>> {
-        self.extras.as_ref()?.place.as_ref()
+        self.extras.as_ref()?.place.as_deref()
     }
 
     #[inline(always)]

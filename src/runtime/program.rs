@@ -6,6 +6,7 @@ use oxccl_backend::Reuse;
 
 use super::Context;
 use super::plan_cache::{Key, PlanCache};
+use crate::config::backends::HAS_NETWORK;
 use crate::exec::host::Executor;
 use crate::plan::call::{Call, Signature};
 use crate::plan::{Kind, Plan, Step, Steps, Task};
@@ -34,7 +35,7 @@ impl Program {
     pub fn new(context: &Context) -> Self {
         let task = context.blank_task();
         Self {
-            plan: Plan::new(&task, None),
+            plan: choose_plan(&task, None),
             task,
             reuse: Reuse::Soon,
             steps: Steps::default(),
@@ -122,7 +123,7 @@ impl Program {
     }
 
     fn plan_task(&mut self, call: &Call, context: &Context) {
-        self.plan = Plan::new(&self.task, context.forced);
+        self.plan = choose_plan(&self.task, context.forced);
         let (input, output) = (call.input.bytes, call.output.bytes);
         let touched = if call.in_place { input.max(output) } else { input + output };
         // Between two ranks, the lines to write were just read, and to stream would only evict them first.
@@ -144,6 +145,8 @@ impl Program {
         self.next_step = 0;
         let is_short = call.input.bytes.max(call.output.bytes).max(self.task.longest) <= SHORT_BYTES;
         loop {
+            // See `choose_plan`.
+            assert!(HAS_NETWORK || matches!(self.plan, Plan::OneHost(_)));
             self.plan.write(&self.task, self.next_round, &mut self.steps);
             self.next_round += 1;
             if self.is_written() || !is_short || self.steps.all.len() > MAX_STEPS_TOGETHER {
@@ -172,6 +175,12 @@ impl Program {
     }
 }
 
+/// The assertion lets a build for one host drop the network's algorithms.
+fn choose_plan(task: &Task, forced: Option<&'static str>) -> Plan {
+    assert!(HAS_NETWORK || task.topology.is_none());
+    Plan::new(task, forced)
+}
+
 impl Context {
     /// What all of this rank's tasks have in common.
     fn blank_task(&self) -> Task {
@@ -192,6 +201,6 @@ impl Context {
     pub fn plan(&self, call: &Call) -> (Plan, Task) {
         let mut task = self.blank_task();
         call.describe(&mut task);
-        (Plan::new(&task, self.forced), task)
+        (choose_plan(&task, self.forced), task)
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::config::backends::shm::ShmTransport;
+use crate::config::if_built::IfNetwork;
 use oxccl_backend::{Result, error};
 use oxccl_os::process::Generation;
 
@@ -97,19 +98,14 @@ impl Communicator {
             if crowded { "more ranks than cores" } else { "a core for each rank" },
         );
         let (mut router, mut control, mut own_ip, mut transport) = (None, None, None, None);
-        if let Some(network) = network {
+        if let Some(network) = network.map(IfNetwork::into_inner) {
             let (local, handle) =
                 (ShmTransport::new(Arc::clone(&segment)), Arc::clone(&network.control.control));
-            router = Some(Router::new(
-                rank,
-                network.topology,
-                handle,
-                local,
-                network.transport,
-                settings.slow_link,
-            ));
+            router = Some(IfNetwork::new(|| {
+                Router::new(rank, network.topology, handle, local, network.transport, settings.slow_link)
+            }));
             transport = Some(network.description);
-            (control, own_ip) = (Some(Arc::new(network.control)), Some(network.own_ip));
+            (control, own_ip) = (Some(IfNetwork::new(|| Arc::new(network.control))), Some(network.own_ip));
         }
         let cache_share = Caches::detect().share(segment.ranks());
         let spin = Spin { time: settings.spin, is_crowded: crowded };

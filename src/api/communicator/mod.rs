@@ -3,11 +3,13 @@
 mod collectives;
 mod create;
 mod joining;
-#[cfg(feature = "mpi")]
-mod mpi;
 mod shrink;
 mod split;
 mod submit;
+
+crate::config::backends::with_mpi! {
+    mod mpi;
+}
 
 use std::fmt;
 use std::mem::ManuallyDrop;
@@ -15,7 +17,9 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use crate::config::backends::HAS_DEVICES;
 use crate::config::backends::shm::{Absence, Membership, ServiceThread};
+use crate::config::if_built::IfNetwork;
 use bytemuck::Pod;
 use oxccl_backend::{Error, Result, error};
 use oxccl_os::process::Generation;
@@ -54,7 +58,7 @@ struct Member {
     one_sided: OneSided,
     background: Arc<Background>,
     /// The control thread, if there are several hosts.
-    control: Option<Arc<control::Running>>,
+    control: Option<IfNetwork<Arc<control::Running>>>,
     _membership: Membership,
     service_thread: Arc<ServiceThread>,
     driver: Arc<Driver>,
@@ -271,7 +275,13 @@ impl Communicator {
     #[inline(never)]
     pub(super) unsafe fn run_checked(&self, call: &Call) -> Result<()> {
         // SAFETY: the caller guarantees it.
-        unsafe { if call.device.is_none() { self.driver()?.run(call) } else { self.run_on_device(call) } }
+        unsafe {
+            if !HAS_DEVICES || call.device.is_none() {
+                self.driver()?.run(call)
+            } else {
+                self.run_on_device(call)
+            }
+        }
     }
 
     /// # Safety

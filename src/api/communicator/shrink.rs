@@ -15,6 +15,7 @@ use crate::bootstrap::rendezvous::Rendezvous;
 use crate::config::backends;
 use crate::config::deadline::finite_timeout;
 use crate::config::format::{pretty_duration, printable};
+use crate::config::if_built::IfNetwork;
 use crate::config::log::{Level, log};
 use crate::control::election::{Election, Liveness, Plan, Vote};
 use crate::{Communicator, Settings, UniqueId, control};
@@ -42,7 +43,7 @@ pub(super) struct ShrinkState {
     is_aborted: AtomicBool,
     /// The control threads of former communicators. They tell latecomers the outcome, since a closed port
     /// would look like a death. The flag is set if an excluded rank may still ask.
-    ancestors: Mutex<Vec<(Arc<control::Running>, bool)>>,
+    ancestors: Mutex<Vec<(IfNetwork<Arc<control::Running>>, bool)>>,
 }
 
 impl ShrinkState {

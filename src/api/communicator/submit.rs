@@ -6,6 +6,7 @@ use oxccl_backend::Result;
 use oxccl_backend::gpu::KernelQueue;
 
 use crate::Communicator;
+use crate::config::backends::HAS_DEVICES;
 use crate::plan::call::{Call, Channel};
 use crate::runtime::gpu::{BufferCheck, Queueing};
 use crate::runtime::{Job, StreamHold};
@@ -15,7 +16,9 @@ impl Communicator {
     pub(crate) fn post(&self, job: Job) -> Result<()> {
         let driver = self.driver()?;
         let prepare = |call: &Call| {
-            call.device().map_or(Ok(None), |device| driver.gpu.prepare_without_stream(driver, call, device))
+            call.device()
+                .filter(|_| HAS_DEVICES)
+                .map_or(Ok(None), |device| driver.gpu.prepare_without_stream(driver, call, device))
         };
         match job.call().map_or(Ok(None), prepare) {
             // The job gets any error.

@@ -11,6 +11,7 @@ use oxccl_os::process::lock;
 use super::foreign::{Retiring, address_of, are_consecutive, has_device_api, require_mapped};
 use super::remote::{Local, Place, Remote, spawn_for};
 use crate::api::window::{Access, check_peer};
+use crate::config::backends::HAS_DEVICES;
 use crate::memory::{COMMANDS, Command, Mailbox, Serial, Target, copy_and_wait};
 use crate::plan::call::{Purpose, Span};
 use crate::runtime::gpu::{GpuRuntime, KeepMemory};
@@ -109,6 +110,7 @@ impl DeviceComm {
         needs: DeviceCommNeeds,
         needs_consecutive_ranks: bool,
     ) -> Result<Result<Self>> {
+        let device = device.filter(|_| HAS_DEVICES);
         comm.driver()?;
         let _one_at_a_time = lock(&comm.one_sided().setting_up);
         let own = offer(comm, device.as_deref(), needs, needs_consecutive_ranks);

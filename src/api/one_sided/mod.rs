@@ -14,6 +14,7 @@ use oxccl_backend::{Device, Result, error};
 
 use super::window::{Access, check_peer};
 use crate::config::backends::shm::Allocation;
+use crate::config::if_built::IfNetwork;
 use crate::memory::{Target, copy_shared};
 use crate::plan::call::Span;
 use crate::runtime::SignalWait;
@@ -30,7 +31,7 @@ pub const SIGNALS: usize = 32;
 /// What a communicator sets up for its first window or device communicator that needs it.
 #[derive(Default)]
 pub(crate) struct OneSided {
-    remote: OnceLock<Arc<Remote>>,
+    remote: OnceLock<IfNetwork<Arc<Remote>>>,
     flags: OnceLock<Flags>,
     /// That of the first device communicator.
     device: OnceLock<Arc<dyn Device>>,
@@ -150,9 +151,9 @@ impl Communicator {
         let remote = &self.one_sided().remote;
         if !self.is_on_one_host() && remote.get().is_none() {
             let opened = Remote::open(self).inspect_err(|error| self.poison(error))?;
-            remote.get_or_init(|| Arc::new(opened));
+            remote.get_or_init(|| IfNetwork::new(|| Arc::new(opened)));
         }
-        Ok(remote.get())
+        Ok(remote.get().map(|remote| &**remote))
     }
 
     /// A collective, the first time. The caller holds `setting_up`.
@@ -171,7 +172,7 @@ impl Communicator {
     fn remote_for(&self, window: &Window, peer: usize) -> Result<&Remote> {
         let remote =
             self.one_sided().remote.get().filter(|_| window.neighbours().binary_search(&peer).is_err());
-        remote.map(|remote| &**remote).ok_or_else(|| unmapped(self.rank(), peer))
+        remote.map(|remote| &***remote).ok_or_else(|| unmapped(self.rank(), peer))
     }
 
     /// A put or a get.

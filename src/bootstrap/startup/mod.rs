@@ -16,11 +16,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use crate::config::backends::shm::{Layout, Membership, Offer, Process, Segment, ServiceThread, Ticket};
+use crate::config::if_built::IfNetwork;
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::transport::Key;
 use oxccl_backend::{Error, ErrorKind, Result, error};
 
-use crate::config::backends::{Allowance, Caches};
+use crate::config::backends::{Allowance, Caches, HAS_NETWORK};
 use crate::config::deadline::Deadline;
 use crate::config::log::{Level, log};
 use crate::plan::{Hosts, Machine};
@@ -61,7 +62,7 @@ pub(crate) struct Group {
     pub size: usize,
     pub memory: SharedMemory,
     /// If there are several hosts.
-    pub network: Option<Network>,
+    pub network: Option<IfNetwork<Network>>,
     /// The ranks that run on this kernel are more than its cores.
     pub crowded: bool,
     pub allowance: Allowance,
@@ -137,13 +138,21 @@ pub(crate) fn form(
                 "a host can have {MAX_RANKS_PER_HOST} ranks, not {}", hosts.largest
             ));
         }
+        if !HAS_NETWORK && hosts.count() > 1 {
+            return Err(error!(
+                InvalidUsage,
+                "this build of oxccl is for one host (it has the feature one-host), but rank {} shares no memory with \
+                 rank 0: it is on another host or in another container, or OXCCL_TRANSPORT or OXCCL_HOST_ID is set",
+                hosts.members(1)[0]
+            ));
+        }
         let (own_host, index) = hosts.place(rank);
         let neighbours: Vec<_> = hosts.members(own_host).iter().map(|&rank| peers[rank].process).collect();
         let layout_here = Layout::multi_host(neighbours.len(), settings.chunk);
-        let offer_here = (hosts.count() > 1 && index == 0).then(|| joiner.offer(layout_here));
+        let offer_here = (HAS_NETWORK && hosts.count() > 1 && index == 0).then(|| joiner.offer(layout_here));
         // It listens until the reports are in, so that a rank with no segment does not look unreachable.
         let mut plan = None;
-        let outcome = if hosts.count() == 1 {
+        let outcome = if !HAS_NETWORK || hosts.count() == 1 {
             joiner.attach(exchange, &offer, peers[0].ticket, 0, layout, rank).map(|memory| (memory, None))
         } else {
             let (ticket, here) = (ticket_of(&offer_here), peer_info::localities(&peers, rank));

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, Once, OnceLock};
 
 use crate::config::backends::shm::Ticket;
+use crate::config::if_built::IfNetwork;
 use bytemuck::{Pod, Zeroable};
 use oxccl_backend::transport::{Endpoint, Key, Locality, MAX_ADDRESS, Transport};
 use oxccl_backend::{Error, ErrorKind, Result, error};
@@ -212,7 +213,7 @@ impl Plan {
         exchange: &dyn Exchange,
         joiner: &Joiner<'_>,
         memory: Result<SharedMemory, JoinError>,
-    ) -> Result<(SharedMemory, Option<Network>), JoinError> {
+    ) -> Result<(SharedMemory, Option<IfNetwork<Network>>), JoinError> {
         let Self { rank, ref peers, key, own_ip, .. } = *self;
         // Even a rank that holds no liveness lock does this, since a transport may wait for all ranks.
         let addresses: Vec<_> = peers.iter().map(|peer| peer.endpoints[self.chosen].detail.bytes()).collect();
@@ -241,6 +242,6 @@ impl Plan {
             ..Topology::new(std::mem::take(&mut self.hosts), self.link, settings.chunk, settings.reproducible)
         });
         let description = std::mem::take(&mut self.description);
-        Ok((memory, Some(Network { topology, transport, control, own_ip, description })))
+        Ok((memory, Some(IfNetwork::new(|| Network { topology, transport, control, own_ip, description }))))
     }
 }

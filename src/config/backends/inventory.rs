@@ -4,7 +4,7 @@
 
 use oxccl_backend::Result;
 
-use super::{HAS_HELPERS, HOST_NAME, Host, Isa, LOCAL_TRANSPORT_NAME, NETWORKS};
+use super::{HAS_HELPERS, HAS_NETWORK, HOST_NAME, Host, Isa, LOCAL_TRANSPORT_NAME, NETWORKS};
 use crate::Settings;
 
 const ABOUT_THREADS: &str = if HAS_HELPERS { "threads for long calls" } else { "one thread a rank" };
@@ -44,6 +44,8 @@ pub fn backends(settings: &Settings) -> Vec<BackendInfo> {
         },
         transport(LOCAL_TRANSPORT_NAME, format!("up to {} ranks a host", crate::MAX_RANKS_PER_HOST)),
     ];
-    all.extend(NETWORKS.iter().map(|network| transport(network.name, network.about.into())));
+    if HAS_NETWORK {
+        all.extend(NETWORKS.iter().map(|network| transport(network.name, network.about.into())));
+    }
     all
 }

@@ -32,6 +32,15 @@ use crate::config::format::quoted;
 use crate::config::settings::{Setting, switch};
 use crate::plan::Link;
 
+/// Keeps an item only in a build with MPI.
+macro_rules! with_mpi {
+    ($item:item) => {
+        #[cfg(feature = "mpi")]
+        $item
+    };
+}
+pub(crate) use with_mpi;
+
 /// The backends that every build has: one for host memory, and one between the ranks of a host.
 const HOST_NAME: &str = "cpu";
 const LOCAL_TRANSPORT_NAME: &str = "shm";
@@ -97,6 +106,22 @@ type ListDevices = fn() -> Result<Vec<Arc<dyn Device>>>;
 
 pub(crate) const HAS_HELPERS: bool = cfg!(feature = "rayon");
 pub(crate) const CAN_TRACE: bool = cfg!(feature = "trace");
+
+/// Whether a communicator can span hosts.
+pub(crate) const HAS_NETWORK: bool =
+    cfg!(any(not(feature = "one-host"), feature = "encryption", feature = "mpi", feature = "ofi"));
+
+/// Whether a rank can use streams and device memory. Its peers in other builds may do so in any case.
+pub(crate) const HAS_DEVICES: bool =
+    cfg!(any(not(feature = "cpu-only"), feature = "cuda", feature = "level-zero", feature = "opencl"));
+
+pub(crate) const NO_DEVICES: &str =
+    "this build of oxccl is for host memory only (it has the feature cpu-only)";
+
+#[inline(always)]
+pub(crate) fn require_devices() -> Result<()> {
+    if HAS_DEVICES { Ok(()) } else { Err(error!(InvalidArgument, "{NO_DEVICES}")) }
+}
 
 /// The most networks that are ever tried: those that are `automatic`.
 pub(crate) const MAX_CANDIDATES: usize = {

@@ -18,8 +18,10 @@ use std::sync::Arc;
 
 use oxccl_backend::{Device, Mark, Queue, Reduction, Result, Reuse};
 
+use crate::config::backends::HAS_NETWORK;
 use crate::config::backends::Remote;
 use crate::config::backends::shm::{Segment, Stamp};
+use crate::config::if_built::IfNetwork;
 use crate::memory::PeerInput;
 use crate::plan::call::Call;
 use crate::plan::{Buffer, Operand, Step};
@@ -50,7 +52,7 @@ pub(crate) struct Executor {
     /// On this rank's messages. The peers' must have the same digest.
     pub stamp: Stamp,
     /// Across hosts, from the first call on.
-    pub transfers: Option<Box<Transfers>>,
+    pub transfers: Option<IfNetwork<Box<Transfers>>>,
     awaited: Option<Awaited>,
     pub rings: Rings,
     /// Of the output.
@@ -171,6 +173,7 @@ impl Executor {
             Step::Signal(message) => Deferred::Flag(self.rings.signal(message, self.stamp)),
             Step::Release(message) => Deferred::Flag(self.rings.release(message)),
             Step::Flush => Deferred::Nothing,
+            _ if !HAS_NETWORK => unreachable!("one host has no other steps"),
             Step::Compress { .. } | Step::Decompress { .. } | Step::ReduceCompressed { .. } => {
                 return Ok(self.run_compression(step, operands, call, resources));
             }

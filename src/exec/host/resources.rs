@@ -7,6 +7,7 @@ use oxccl_backend::{Device, Result};
 use super::Router;
 use crate::config::backends::shm::{BlockPool, Segment};
 use crate::config::backends::{CAN_TRACE, Host};
+use crate::config::if_built::IfNetwork;
 use crate::config::trace::{Event, Recorder};
 use crate::memory::{Block, Staging, ZeroCopy};
 use crate::plan::call::Channel;
@@ -17,7 +18,7 @@ pub(crate) struct Resources {
     /// Shared with the ranks of this host, which it numbers from 0.
     pub segment: Arc<Segment>,
     /// If the communicator spans hosts.
-    pub router: Option<Router>,
+    pub router: Option<IfNetwork<Router>>,
     pub cpu: Host,
     pub zero_copy: ZeroCopy,
     pub staging: Staging,

@@ -15,6 +15,7 @@ use oxccl_backend::transport::{Completion, Fault, Stream};
 use oxccl_backend::{Device, Result, Reuse};
 
 use super::host::{Progress, Resources};
+use crate::config::if_built::IfNetwork;
 use crate::plan::call::Call;
 use bounce::BounceBuffers;
 use network::{NetReceiver, NetSender};
@@ -70,7 +71,7 @@ struct HostPart {
 
 enum Link<Ring, Net> {
     Ring(Ring),
-    Net(Box<Net>),
+    Net(IfNetwork<Box<Net>>),
 }
 
 /// This rank's end of one stream of messages to one peer.
@@ -84,7 +85,7 @@ impl Sender {
     pub fn new(stream: Stream, peer: usize, resources: &mut Resources) -> Self {
         let link = match resources.index_on_host(peer) {
             Some(index) => Link::Ring(RingSender::new(stream, index, resources)),
-            None => Link::Net(Box::new(NetSender::new(stream, peer))),
+            None => Link::Net(IfNetwork::new(|| Box::new(NetSender::new(stream, peer)))),
         };
         Self { link, bytes: 0, bounce: None }
     }
@@ -177,7 +178,7 @@ impl Receiver {
     pub fn new(stream: Stream, peer: usize, resources: &Resources) -> Self {
         let link = match resources.index_on_host(peer) {
             Some(index) => Link::Ring(RingReceiver::new(stream, peer, index, &resources.segment)),
-            None => Link::Net(Box::new(NetReceiver::new(stream, peer))),
+            None => Link::Net(IfNetwork::new(|| Box::new(NetReceiver::new(stream, peer)))),
         };
         Self { link, bytes: 0, bounce: None }
     }

@@ -81,6 +81,15 @@ pub(super) static ALGORITHMS: &[Algorithm] = &[
     Algorithm::new("relay", &relay::Relay),
 ];
 
+/// Their names, apart from their code, which a build for one host leaves out.
+pub(super) static NAMES: [&str; ALGORITHMS.len()] = {
+    let (mut names, mut index) = ([""; _], 0);
+    while index < ALGORITHMS.len() {
+        (names[index], index) = (ALGORITHMS[index].name, index + 1);
+    }
+    names
+};
+
 /// A network algorithm, and the compositions in which it is tried.
 pub(crate) struct Algorithm {
     /// The name that `OXCCL_ALGO` takes.

@@ -168,7 +168,7 @@ impl GpuRuntime {
         (calls, first_in_graph): (&[Call], &[Channel]),
         queueing: Queueing,
     ) -> Result<()> {
-        let Attachment { device, limits, .. } = self.attachment.get().expect("the rank has a GPU");
+        let Attachment { device, limits, .. } = &**self.attachment.get().expect("the rank has a GPU");
         let launcher = self.launcher(submitter, queue)?;
         let Submitter { queues, plans, lists, pool, .. } = submitter;
         let channels = calls.iter().fold(0u64, |set, call| set | 1 << Channel::of(call).index());

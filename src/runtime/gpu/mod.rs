@@ -19,6 +19,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use crate::config::backends::shm::{Absence, Segment, ServiceThread};
+use crate::config::if_built::{IfDevices, IfNetwork};
 use oxccl_backend::abi::{CHANNELS, Report};
 use oxccl_backend::gpu::{KernelQueue, Limits};
 use oxccl_backend::{Device, Error, Result};
@@ -72,12 +73,12 @@ pub(crate) struct GpuRuntime {
     segment: Arc<Segment>,
     service_thread: Arc<ServiceThread>,
     /// If there are several hosts.
-    control: Option<Arc<Control>>,
+    control: Option<IfNetwork<Arc<Control>>>,
     settings: Settings,
     timeout: Mutex<Duration>,
     layout: InboxLayout,
     controls: OnceLock<Controls>,
-    attachment: OnceLock<Attachment>,
+    attachment: OnceLock<IfDevices<Attachment>>,
     /// For the collectives that are given no stream.
     own_queue: OnceLock<Arc<dyn KernelQueue>>,
     /// By channel: the last ticket that has been launched, and the calls that have been refused.
@@ -129,7 +130,7 @@ impl GpuRuntime {
             mirrored_bytes: AtomicUsize::new(0),
             segment: Arc::clone(segment),
             service_thread: Arc::clone(service_thread),
-            control,
+            control: control.map(|control| IfNetwork::new(|| control)),
             settings: settings.clone(),
             timeout: Mutex::new(settings.timeout),
             layout,

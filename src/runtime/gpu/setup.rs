@@ -12,6 +12,7 @@ use oxccl_os::process::lock;
 use super::{Attachment, GpuRuntime, process};
 use crate::config::deadline::{names, warning_time};
 use crate::config::format::pretty_duration;
+use crate::config::if_built::IfDevices;
 use crate::config::log::{Level, log};
 use crate::memory::Peers;
 use crate::memory::peers::GpuInfo;
@@ -42,7 +43,7 @@ impl GpuRuntime {
         self.watch()?;
         let mut attachment = Attachment { device: Arc::clone(device), limits, runs_programs: false };
         let Some(peers) = &self.peers else {
-            self.attachment.get_or_init(|| attachment);
+            self.attachment.get_or_init(|| IfDevices::new(|| attachment));
             return Ok(());
         };
         let (controls, sharing) = (self.controls()?, self.settings.device_sharing);
@@ -55,7 +56,7 @@ impl GpuRuntime {
                 self.settings.device_mapping,
             );
             attachment.runs_programs = inbox.is_ok();
-            self.attachment.get_or_init(|| attachment);
+            self.attachment.get_or_init(|| IfDevices::new(|| attachment));
             match inbox {
                 Ok(inbox) => peers.own().publish(GpuInfo {
                     inbox,

@@ -4,6 +4,7 @@ use oxccl_backend::Result;
 
 use crate::config::backends::CAN_TRACE;
 use crate::config::backends::shm::{Journal, Stamp};
+use crate::config::if_built::IfNetwork;
 use crate::exec::host::{Executor, Transfers};
 use crate::plan::Task;
 use crate::plan::call::{Call, Purpose, Signature};
@@ -67,8 +68,9 @@ impl Collectives {
     #[inline(always)]
     pub fn start(&mut self, call: &Call, signature: Signature, context: &mut Context) -> Result<()> {
         if let (Some(router), None) = (&mut context.exec.router, &self.executor.transfers) {
-            self.executor.transfers =
-                Some(Box::new(Transfers::new(context.size, router, &context.exec.segment)));
+            self.executor.transfers = Some(IfNetwork::new(|| {
+                Box::new(Transfers::new(context.size, router, &context.exec.segment))
+            }));
         }
         if self.needs_negotiation(call, context) {
             self.negotiation.begin(call, &mut self.program, &mut self.executor, context);

@@ -16,6 +16,7 @@ use super::health::{Blame, Stall};
 use super::{Channel, Context, HoldKind, Job, Progress};
 use crate::config::backends::CAN_TRACE;
 use crate::config::backends::shm::Counter;
+use crate::config::if_built::IfDevices;
 use crate::config::trace::Event;
 use crate::memory::peers::Claims;
 use crate::plan::call::{Call, Purpose, Signature};
@@ -61,7 +62,7 @@ pub(super) struct OpQueue {
     /// After an error: the end of the work that the device still has.
     abandoned_at: Option<Mark>,
     order: GpuOrder,
-    proxied: Option<Box<Proxied>>,
+    proxied: Option<IfDevices<Box<Proxied>>>,
 }
 
 impl OpQueue {

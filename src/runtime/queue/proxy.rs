@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering;
 use oxccl_backend::{Device, Result, mix};
 
 use super::collectives::Collectives;
+use crate::config::if_built::IfDevices;
 use crate::exec::{HostStages, ProxyLaunch, Server};
 use crate::plan::call::{Call, Channel, Signature, Span};
 use crate::plan::device::own_slice;
@@ -49,15 +50,18 @@ unsafe impl Send for Proxied {}
 impl Proxied {
     /// For a collective that is about to get `number`. `None` if the host's protocol is to make it as it is.
     #[cold]
-    pub fn begin(job: &Job, number: u64, context: &Context) -> Option<Box<Self>> {
+    pub fn begin(job: &Job, number: u64, context: &Context) -> Option<IfDevices<Box<Self>>> {
         let ((launch, run), call) = (job.place()?.proxy.clone()?, job.call()?);
         let digest = Signature::of(call).after(mix(0, number));
         if launch.stages.is_some() {
             context.gpu.peers().own().offered_stages.store(digest, Ordering::Release);
         }
         let is_needed = launch.stages.is_some() || call.device.is_some() && launch.mirror.is_some();
-        is_needed
-            .then(|| Box::new(Self { launch, run, number, digest, stage: Stage::Starting, neighbour: None }))
+        is_needed.then(|| {
+            IfDevices::new(|| {
+                Box::new(Self { launch, run, number, digest, stage: Stage::Starting, neighbour: None })
+            })
+        })
     }
 
     /// Advances `call`, which has been admitted, and has `number` in a trace.

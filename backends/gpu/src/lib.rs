@@ -6,4 +6,4 @@ mod host_arithmetic;
 mod image;
 
 pub use host_arithmetic::{convert_on_host, reduce_on_host};
-pub use image::{KERNELS, inflate_spirv, ptx, spirv};
+pub use image::{KERNELS, inflate, ptx, spirv};

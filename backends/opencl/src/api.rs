@@ -8,11 +8,12 @@
 )]
 
 use std::ffi::{CStr, CString, c_void};
-use std::ptr::{self, NonNull};
+use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use opencl_sys::cl_function_types as types;
 use opencl_sys::*;
+use oxccl_os::Library;
 
 /// What a call to OpenCL gives.
 pub type Status<T = ()> = Result<T, cl_int>;
@@ -37,11 +38,8 @@ macro_rules! function {
 fn find(address: &AtomicPtr<c_void>, type_name: &str) -> Status<*mut c_void> {
     if address.load(Ordering::Acquire).is_null() {
         let name = CString::new(type_name.trim_end_matches("_t")).unwrap_or_default();
-        let library = NonNull::new(unsafe { libc::dlopen(c"libOpenCL.so.1".as_ptr(), libc::RTLD_LAZY) });
-        address.store(
-            unsafe { libc::dlsym(library.ok_or(NO_LOADER)?.as_ptr(), name.as_ptr()) },
-            Ordering::Release,
-        );
+        let library = unsafe { Library::open(c"libOpenCL.so.1", libc::RTLD_LAZY) }.map_err(|_| NO_LOADER)?;
+        address.store(unsafe { library.symbol(&name) }.map_err(|_| NO_FUNCTION)?, Ordering::Release);
     }
     Ok(address.load(Ordering::Relaxed))
 }
@@ -179,7 +177,7 @@ pub unsafe fn create_program_with_il(context: cl_context, words: &[u32]) -> Stat
     created(|code| unsafe { create(context, words.as_ptr().cast(), size_of_val(words), code) })
 }
 
-pub unsafe fn create_program_with_source(context: cl_context, source: &str) -> Status<cl_program> {
+pub unsafe fn create_program_with_source(context: cl_context, source: &[u8]) -> Status<cl_program> {
     let create = unsafe { function!(clCreateProgramWithSource_t) };
     created(|code| unsafe { create(context, 1, &mut source.as_ptr().cast(), &source.len(), code) })
 }

@@ -32,7 +32,7 @@ fn build(memory: &Memory, properties: &Properties, module: &Module) -> Result<Ha
         let program = if properties.takes_spirv {
             api::create_program_with_il(memory.context(), &(module.spirv)()).context("clCreateProgramWithIL")
         } else {
-            api::create_program_with_source(memory.context(), module.source)
+            api::create_program_with_source(memory.context(), &(module.source)())
                 .context("clCreateProgramWithSource")
         };
         let program = Handle::new(program?, api::release_program);

@@ -1,11 +1,13 @@
-//! What the core and the backends need of Linux: threads, forks, mappings and sockets.
+//! What the core and the backends need of Linux: threads, forks, mappings, sockets and shared libraries.
 
 mod event_fd;
+mod library;
 mod mapping;
 pub mod net;
 pub mod process;
 
 pub use event_fd::EventFd;
+pub use library::Library;
 pub use mapping::{Mapping, create_file, grow_file};
 
 /// Bytes from the kernel's random source.

@@ -10,6 +10,7 @@ use std::ptr::{self, null_mut};
 
 use oxccl_backend::{DmaBuf, Exporter, Result, error};
 use oxccl_ofi::PairEndpoint;
+use oxccl_os::Library;
 
 use crate::connection::Span;
 use crate::settings;
@@ -31,16 +32,9 @@ macro_rules! cuda {
 }
 
 fn function(name: &CStr) -> Result<*mut c_void> {
-    // SAFETY: nothing new is loaded, and the library is never closed.
-    let function = unsafe {
-        let library = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        if library.is_null() { null_mut() } else { libc::dlsym(library, name.as_ptr()) }
-    };
-    if function.is_null() {
-        Err(error!(System, "CUDA's driver has no {}", name.to_string_lossy()))
-    } else {
-        Ok(function)
-    }
+    // SAFETY: any address is a pointer to `c_void`.
+    let function = Library::loaded(c"libcuda.so.1").and_then(|driver| unsafe { driver.symbol(name) }.ok());
+    function.ok_or_else(|| error!(System, "CUDA's driver has no {}", name.to_string_lossy()))
 }
 
 fn check(name: &CStr, status: c_int) -> Result<()> {

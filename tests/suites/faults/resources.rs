@@ -209,7 +209,7 @@ fn a_rank_has_under_16_mib_with_large_messages_on_every_channel() {
 /// On one host. Across hosts, a rank that waits exchanges messages with its peer.
 #[test]
 fn a_warm_blocking_call_allocates_nothing() {
-    // Where there are cores to spare, rayon would allocate to wake a helper.
+    // Where there are cores to spare, a later call might be the one that starts the helpers.
     Job::new(3).env("OXCCL_THREADS", "1").run(|rank| {
         let comm = rank.join();
         let (mut ordinary, mut registered) = (vec![0u32; 600_000], SharedBuffer::new(600_000).unwrap());

@@ -2,7 +2,9 @@
 
 use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::time::{Duration, Instant};
-use std::{env, fs, mem, ptr};
+use std::{env, fs, ptr};
+
+use oxccl_os::Library;
 
 use super::Parts;
 
@@ -64,20 +66,16 @@ impl Team {
     /// The OpenMP runtime that the process has already loaded. It loads none, and keeps the one that it finds
     /// loaded.
     pub fn loaded() -> Option<Self> {
-        // SAFETY: with `RTLD_NOLOAD`, no code is loaded or run.
-        let open = |name: &&CStr| unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
-        Self::within(libc::RTLD_DEFAULT)
-            .or_else(|| RUNTIMES.iter().map(open).filter(|handle| !handle.is_null()).find_map(Self::within))
+        Self::within(Library::GLOBAL)
+            .or_else(|| RUNTIMES.into_iter().filter_map(Library::loaded).find_map(Self::within))
     }
 
-    fn within(library: *mut c_void) -> Option<Self> {
-        // SAFETY: the handle is open, and the name ends with a NUL.
-        let find = |name: &CStr| ptr::NonNull::new(unsafe { libc::dlsym(library, name.as_ptr()) });
+    fn within(library: Library) -> Option<Self> {
         // SAFETY: OpenMP gives each of these no argument, and an `int` or an enumeration as its result.
-        let getter = |name| Some(unsafe { mem::transmute::<*mut c_void, Getter>(find(name)?.as_ptr()) });
+        let getter = |name| unsafe { library.symbol::<Getter>(name) }.ok();
         Some(Self {
             // SAFETY: this is what GCC has compiled `omp parallel` into since 4.9.
-            parallel: unsafe { mem::transmute::<*mut c_void, Parallel>(find(c"GOMP_parallel")?.as_ptr()) },
+            parallel: unsafe { library.symbol(c"GOMP_parallel") }.ok()?,
             thread_num: getter(c"omp_get_thread_num")?,
             num_threads: getter(c"omp_get_num_threads")?,
             max_threads: getter(c"omp_get_max_threads")?,

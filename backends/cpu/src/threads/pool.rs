@@ -1,17 +1,15 @@
-//! Helper threads from a rayon pool.
+//! Helper threads of our own.
 //!
 //! A call arrives as a series of chunks that each take one core some tens of microseconds, which is about as
 //! long as it takes to wake a thread. So a helper keeps polling its mailbox between chunks, and the caller
 //! never waits for one to wake: it takes back any part that no helper has begun.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
-use std::{hint, io, ptr};
-
-use rayon_core::{ThreadPool, ThreadPoolBuilder};
+use std::{hint, ptr};
 
 use super::Parts;
 use crate::allowance::Spawn;
@@ -43,6 +41,9 @@ struct Mailbox {
     job: AtomicPtr<Job<'static>>,
     /// A helper is polling this mailbox, or is being woken to do so.
     has_helper: AtomicBool,
+    /// Its helper must end.
+    is_closed: AtomicBool,
+    helper: OnceLock<Thread>,
 }
 
 struct Job<'a> {
@@ -83,20 +84,35 @@ impl Pool {
     /// The caller pays for one wake-up, and the first helper for the rest.
     #[cold]
     fn wake(&mut self, helpers: usize) {
-        let workers = self.workers.get_or_insert_with(|| Workers::start(self.mailboxes.len(), self.spawn));
-        let Some(Workers { pool, .. }) = workers else { return };
-        let absent = (0..helpers).filter(|&index| !self.mailboxes[index].has_helper.swap(true, Relaxed));
-        let (absent, mailboxes) = (absent.collect::<Vec<_>>(), Arc::clone(&self.mailboxes));
-        pool.spawn(move || {
-            for index in absent {
-                let mailboxes = Arc::clone(&mailboxes);
-                rayon_core::spawn(move || mailboxes[index].poll(index));
-            }
-        });
+        if self.workers.get_or_insert_with(|| Workers::start(&self.mailboxes, self.spawn)).is_none() {
+            return;
+        }
+        // The first is marked last, so that its helper sees the marks of all the others.
+        let absent = self.mailboxes[..helpers].iter().rev().filter(|it| !it.has_helper.swap(true, AcqRel));
+        if let Some(first) = absent.fold(None, |_, mailbox| Some(mailbox)) {
+            first.unpark();
+        }
+    }
+}
+
+/// The body of the helper at `index`.
+fn help(mailboxes: &[Mailbox], index: usize) {
+    let own = &mailboxes[index];
+    while !own.is_closed.load(Acquire) {
+        if own.has_helper.load(Acquire) {
+            mailboxes[index + 1..].iter().filter(|it| it.has_helper.load(Relaxed)).for_each(Mailbox::unpark);
+            own.poll(index);
+        } else {
+            thread::park();
+        }
     }
 }
 
 impl Mailbox {
+    fn unpark(&self) {
+        self.helper.get().map(Thread::unpark);
+    }
+
     /// Does the part on offer, if there is one.
     fn run_offered(&self, index: usize) -> bool {
         let offered = self.job.load(Relaxed);
@@ -138,28 +154,31 @@ impl Mailbox {
 }
 
 struct Workers {
-    /// Dropped first, which tells the threads to end.
-    pool: ThreadPool,
-    _threads: Vec<Joined>,
+    mailboxes: Arc<[Mailbox]>,
+    threads: Vec<JoinHandle<()>>,
 }
 
-struct Joined(Option<JoinHandle<()>>);
-
 impl Workers {
-    fn start(count: usize, spawn: Spawn) -> Option<Self> {
-        let mut threads = Vec::new();
-        let builder = ThreadPoolBuilder::new().num_threads(count).spawn_handler(|worker| {
-            let thread =
-                spawn("oxccl-helper", Box::new(|| worker.run())).map_err(|_| io::ErrorKind::Other)?;
-            threads.push(Joined(Some(thread)));
-            Ok(())
-        });
-        Some(Self { pool: builder.build().ok()?, _threads: threads })
+    fn start(mailboxes: &Arc<[Mailbox]>, spawn: Spawn) -> Option<Self> {
+        let mut workers = Self { mailboxes: Arc::clone(mailboxes), threads: Vec::new() };
+        for (index, mailbox) in mailboxes.iter().enumerate() {
+            let shared = Arc::clone(mailboxes);
+            let thread = spawn("oxccl-helper", Box::new(move || help(&shared, index))).ok()?;
+            mailbox.helper.get_or_init(|| thread.thread().clone());
+            workers.threads.push(thread);
+        }
+        Some(workers)
     }
 }
 
-impl Drop for Joined {
+impl Drop for Workers {
     fn drop(&mut self) {
-        self.0.take().map(JoinHandle::join);
+        for mailbox in self.mailboxes.iter() {
+            mailbox.is_closed.store(true, Release);
+            mailbox.unpark();
+        }
+        while let Some(thread) = self.threads.pop() {
+            _ = thread.join();
+        }
     }
 }

@@ -7,7 +7,9 @@
 mod generated;
 
 use std::ffi::{CStr, c_void};
-use std::{array, mem};
+use std::{array, mem, ptr};
+
+use oxccl_os::Library;
 
 pub use generated::*;
 
@@ -20,15 +22,13 @@ impl Api {
     /// What the dynamic linker says.
     pub fn load() -> Result<Self, String> {
         // SAFETY: each name ends in NUL, and they are in the order of the fields, which are all optional
-        // function pointers. `dlerror` has a message after a failure.
+        // function pointers.
         unsafe {
-            let library = libc::dlopen(c"libze_loader.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL);
-            if library.is_null() {
-                return Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into());
-            }
+            let library = Library::open(c"libze_loader.so.1", libc::RTLD_NOW | libc::RTLD_LOCAL)?;
             let mut names = NAMES.as_bytes().split_inclusive(|&byte| byte == 0);
             let entries = array::from_fn(|_| {
-                libc::dlsym(library, names.next().expect("a name for each field").as_ptr().cast())
+                let name = CStr::from_bytes_with_nul_unchecked(names.next().expect("a name for each field"));
+                library.symbol(name).unwrap_or(ptr::null_mut())
             });
             Ok(mem::transmute::<[*mut c_void; ENTRIES], Self>(entries))
         }

@@ -1,6 +1,6 @@
 //! Loading libfabric, and asking what it offers.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 use std::{iter, mem, ptr};
@@ -47,10 +47,8 @@ impl Library {
     fn load() -> Result<Self> {
         // SAFETY: each symbol is asked for at the version whose type and layouts `sys` declares.
         unsafe {
-            let handle = libc::dlopen(c"libfabric.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL);
-            if handle.is_null() {
-                return Err(error!(System, "cannot load libfabric: {}", text(libc::dlerror())));
-            }
+            let handle = oxccl_os::Library::open(c"libfabric.so.1", libc::RTLD_NOW | libc::RTLD_LOCAL)
+                .map_err(|cause| error!(System, "cannot load libfabric: {cause}"))?;
             Ok(Self {
                 version: function::<sys::fi_version>(handle, c"fi_version", c"FABRIC_1.0")?(),
                 generation: Generation::current(),
@@ -263,15 +261,10 @@ pub fn locked_memory_limit() -> Option<libc::rlim_t> {
 
 /// # Safety
 /// `F` is the type of the function at that version.
-unsafe fn function<F>(handle: *mut c_void, name: &CStr, version: &CStr) -> Result<F> {
+unsafe fn function<F>(handle: oxccl_os::Library, name: &CStr, version: &CStr) -> Result<F> {
     // SAFETY: guaranteed by the caller.
-    unsafe {
-        let address = libc::dlvsym(handle, name.as_ptr(), version.as_ptr());
-        if address.is_null() {
-            return Err(error!(System, "libfabric 1.9 or later is needed: {}", text(libc::dlerror())));
-        }
-        Ok(mem::transmute_copy(&address))
-    }
+    unsafe { handle.versioned_symbol(name, version) }
+        .map_err(|cause| error!(System, "libfabric 1.9 or later is needed: {cause}"))
 }
 
 /// # Safety

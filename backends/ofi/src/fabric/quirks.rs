@@ -37,5 +37,6 @@ impl Quirks {
 
 /// Whether one of libfabric's boolean variables is set, and true.
 pub fn is_switched_on(name: &str) -> bool {
-    std::env::var(name).is_ok_and(|value| !["0", "no", "false", "off"].contains(&&*value.to_lowercase()))
+    std::env::var(name)
+        .is_ok_and(|value| !["0", "no", "false", "off"].contains(&&*value.to_ascii_lowercase()))
 }

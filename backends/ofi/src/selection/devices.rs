@@ -1,9 +1,10 @@
 //! Whether this host could have a fast fabric, and whether a process may use it.
 
-use std::ffi::{c_int, c_void};
-use std::{fs, mem};
+use std::ffi::c_int;
+use std::fs;
 
 use oxccl_backend::{Result, error};
+use oxccl_os::Library;
 
 use crate::fabric::is_switched_on;
 
@@ -28,17 +29,12 @@ pub fn require_fabric_device() -> Result<()> {
 pub fn require_safe_forks() -> Result<()> {
     /// `IBV_FORK_DISABLED`.
     const UNPREPARED: c_int = 0;
-    // SAFETY: the provider has loaded that library, whose function has this type from version 35 on.
-    let is_safe = unsafe {
-        let library = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        let function = if library.is_null() {
-            library
-        } else {
-            libc::dlsym(library, c"ibv_is_fork_initialized".as_ptr())
-        };
-        mem::transmute::<*mut c_void, Option<extern "C" fn() -> c_int>>(function)
-            .is_some_and(|status| status() != UNPREPARED)
-    };
+    // The provider has loaded that library.
+    let is_safe = Library::loaded(c"libibverbs.so.1").is_some_and(|verbs| {
+        // SAFETY: the function has this type from version 35 on.
+        let status = unsafe { verbs.symbol::<extern "C" fn() -> c_int>(c"ibv_is_fork_initialized") };
+        status.is_ok_and(|status| status() != UNPREPARED)
+    });
     if is_safe || ["FI_EFA_FORK_SAFE", "RDMAV_FORK_SAFE", "IBV_FORK_SAFE"].into_iter().any(is_switched_on) {
         return Ok(());
     }

@@ -4,6 +4,7 @@ use std::ffi::CStr;
 
 use bytemuck::bytes_of;
 use oxccl_backend::{DataType, ReduceOp};
+use oxccl_gpu::inflated;
 
 use super::{Argument, Arithmetic, Launch};
 
@@ -11,7 +12,7 @@ use super::{Argument, Arithmetic, Launch};
 #[derive(Clone, Copy, Debug)]
 pub struct Module {
     /// OpenCL C 1.2.
-    pub source: &'static str,
+    pub source: fn() -> Vec<u8>,
     /// The compiler's options for `source`.
     pub options: &'static str,
     /// SPIR-V 1.2 or older.
@@ -20,23 +21,15 @@ pub struct Module {
     pub kernels: &'static [&'static CStr],
 }
 
-/// A file of `kernels/`, which `build.rs` has deflated.
-macro_rules! spirv {
-    ($name:literal) => {
-        oxccl_gpu::inflate_spirv(
-            include_bytes!(concat!(env!("OUT_DIR"), "/", $name)),
-            const { include_bytes!(concat!("../../kernels/", $name)).len() },
-        )
-    };
+fn source() -> Vec<u8> {
+    inflated!("reduce.cl")
 }
-
-static SOURCE: &str = include_str!("../../kernels/reduce.cl");
 
 static MODULES: [Module; 2] = [
     Module {
-        source: SOURCE,
+        source,
         options: "",
-        spirv: || spirv!("reduce.spv"),
+        spirv: || inflated!("reduce.spv"),
         kernels: &[
             c"reduce_8",
             c"reduce_16",
@@ -48,12 +41,7 @@ static MODULES: [Module; 2] = [
             c"reduce_f32",
         ],
     },
-    Module {
-        source: SOURCE,
-        options: "-DF64",
-        spirv: || spirv!("reduce_f64.spv"),
-        kernels: &[c"reduce_f64"],
-    },
+    Module { source, options: "-DF64", spirv: || inflated!("reduce_f64.spv"), kernels: &[c"reduce_f64"] },
 ];
 
 // Indices into the kernels above. The first four are the logarithms of their sizes.

@@ -3,6 +3,8 @@
 //! Both ends hold a pre-shared key. One sends an [`Offer`] and the other an [`Answer`], and each then has a [`Cipher`].
 //! The stream is cut into *records*: a length, its complement, and one Noise message.
 
+#[cfg(feature = "encryption")]
+mod algorithms;
 #[cfg_attr(not(feature = "encryption"), path = "absent.rs")]
 mod noise;
 

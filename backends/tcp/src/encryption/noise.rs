@@ -1,39 +1,17 @@
-//! The protocol, from `snow`, on the AES-GCM and SHA-256 of `ring` and the X25519 of `curve25519-dalek`.
+//! The protocol, from `snow`.
 
 use snow::params::{
     BaseChoice, CipherChoice, DHChoice, HandshakeChoice, HandshakeModifier, HandshakeModifierList,
     HandshakePattern, HashChoice, NoiseParams,
 };
-use snow::resolvers::{CryptoResolver, DefaultResolver, RingResolver};
-use snow::types::{Cipher, Dh, Hash, Random};
 
 use super::PreSharedKey;
+use super::algorithms::Algorithms;
 
 const NAME: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
 
 /// That is 4 GiB at most, well within what one key of AES-GCM may encrypt.
 pub(super) const RECORDS_PER_KEY: u64 = 1 << 16;
-
-/// It names each algorithm, so that the linker drops all others.
-struct Algorithms;
-
-impl CryptoResolver for Algorithms {
-    fn resolve_rng(&self) -> Option<Box<dyn Random>> {
-        RingResolver.resolve_rng()
-    }
-
-    fn resolve_dh(&self, _: &DHChoice) -> Option<Box<dyn Dh>> {
-        DefaultResolver.resolve_dh(&DHChoice::Curve25519)
-    }
-
-    fn resolve_hash(&self, _: &HashChoice) -> Option<Box<dyn Hash>> {
-        RingResolver.resolve_hash(&HashChoice::SHA256)
-    }
-
-    fn resolve_cipher(&self, _: &CipherChoice) -> Option<Box<dyn Cipher>> {
-        RingResolver.resolve_cipher(&CipherChoice::AESGCM)
-    }
-}
 
 /// Its methods give `None` for a message that is not genuine.
 pub(super) struct Handshake(Box<snow::HandshakeState>);

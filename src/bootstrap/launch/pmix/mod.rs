@@ -7,9 +7,10 @@ mod abi;
 mod tests;
 
 use std::ffi::{CStr, CString, c_int};
-use std::{mem, ptr};
+use std::ptr;
 
 use oxccl_backend::{Result, error};
+use oxccl_os::Library;
 
 use super::exchange::{self, Store};
 use super::{Launch, mpi};
@@ -31,10 +32,7 @@ pub(super) fn is_installed() -> bool {
 /// Leaves the library as it was, loaded or not.
 fn can_open(flags: c_int) -> bool {
     // SAFETY: the library starts nothing when it is loaded, and nothing of it is used.
-    unsafe {
-        let library = libc::dlopen(LIBRARY.as_ptr(), libc::RTLD_LAZY | flags);
-        !library.is_null() && libc::dlclose(library) == 0
-    }
+    unsafe { Library::open(LIBRARY, libc::RTLD_LAZY | flags).map(|library| library.close()).is_ok() }
 }
 
 /// Whether MPI has loaded the library, but is not using it now.
@@ -68,31 +66,25 @@ pub(super) fn exchange(key: &str) -> Result<Launch> {
 }
 
 /// The library is never unloaded, because it starts threads.
-#[allow(clippy::missing_transmute_annotations, reason = "each field has the type")]
 fn load() -> Result<Functions> {
-    // SAFETY: the types are those of the header, and `dlerror` has a message after either call fails.
-    unsafe {
-        let failure = || {
-            let cause = CStr::from_ptr(libc::dlerror()).to_string_lossy();
-            error!(System, "this launcher needs its libpmix.so.2 on LD_LIBRARY_PATH: {cause}")
-        };
+    // SAFETY: the library starts nothing when it is loaded, and the types are those of the header.
+    let load = || unsafe {
         // Some builds have plugins that expect the library's symbols to be global.
-        let library = libc::dlopen(LIBRARY.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL);
-        if library.is_null() {
-            return Err(failure());
-        }
-        let find = |name: &CStr| ptr::NonNull::new(libc::dlsym(library, name.as_ptr())).ok_or_else(failure);
+        let library = Library::open(LIBRARY, libc::RTLD_NOW | libc::RTLD_GLOBAL)?;
         Ok(Functions {
-            initialized: mem::transmute(find(c"PMIx_Initialized")?),
-            init: mem::transmute(find(c"PMIx_Init")?),
-            finalize: mem::transmute(find(c"PMIx_Finalize")?),
-            put: mem::transmute(find(c"PMIx_Put")?),
-            commit: mem::transmute(find(c"PMIx_Commit")?),
-            fence: mem::transmute(find(c"PMIx_Fence")?),
-            get: mem::transmute(find(c"PMIx_Get")?),
-            error_string: mem::transmute(find(c"PMIx_Error_string")?),
+            initialized: library.symbol(c"PMIx_Initialized")?,
+            init: library.symbol(c"PMIx_Init")?,
+            finalize: library.symbol(c"PMIx_Finalize")?,
+            put: library.symbol(c"PMIx_Put")?,
+            commit: library.symbol(c"PMIx_Commit")?,
+            fence: library.symbol(c"PMIx_Fence")?,
+            get: library.symbol(c"PMIx_Get")?,
+            error_string: library.symbol(c"PMIx_Error_string")?,
         })
-    }
+    };
+    load().map_err(|cause: String| {
+        error!(System, "this launcher needs its libpmix.so.2 on LD_LIBRARY_PATH: {cause}")
+    })
 }
 
 fn finalize(pmix: &Functions) {

@@ -9,6 +9,7 @@ use std::sync::OnceLock;
 
 use oxccl::Result;
 use oxccl::backend::error;
+use oxccl_os::Library;
 
 /// A device in a context, by the handles of its backend. They stay valid until the process ends.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -163,20 +164,16 @@ fn load(major: u32) -> Result<&'static Bridge> {
     let path = CString::new(path.into_os_string().into_vec()).expect("a path has no NUL");
 
     // SAFETY: the bridge is never closed, and the symbol's name stands for its layout.
-    unsafe {
-        let library = libc::dlopen(path.as_ptr(), libc::RTLD_NOW);
-        let symbol =
-            if library.is_null() { library } else { libc::dlsym(library, c"oxccl_sycl_bridge_3".as_ptr()) };
-        symbol.cast::<Bridge>().as_ref().ok_or_else(|| {
-            error!(
-                Device,
-                "this program uses libsycl.so.{major}, which needs the SYCL bridge {name} of this version beside \
-                 libccl.so.2: run oxccl's install/install.sh with SYCL_ROOT or CMPLR_ROOT set to that SYCL's \
-                 folder ({})",
-                CStr::from_ptr(libc::dlerror()).to_string_lossy()
-            )
-        })
-    }
+    let bridge =
+        unsafe { Library::open(&path, libc::RTLD_NOW).and_then(|it| it.symbol(c"oxccl_sycl_bridge_3")) };
+    bridge.map_err(|cause| {
+        error!(
+            Device,
+            "this program uses libsycl.so.{major}, which needs the SYCL bridge {name} of this version beside \
+             libccl.so.2: run oxccl's install/install.sh with SYCL_ROOT or CMPLR_ROOT set to that SYCL's \
+             folder ({cause})"
+        )
+    })
 }
 
 #[cfg(test)]

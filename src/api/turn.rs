@@ -11,6 +11,7 @@ use oxccl_os::process::{Generation, lock};
 use crate::config::backends::{HAS_DEVICES, require_devices};
 use crate::config::if_built::IfDevices;
 use crate::plan::call::Call;
+use crate::plan::sorted;
 use crate::runtime::gpu::{BufferCheck, Queueing};
 use crate::runtime::{HoldKind, Job, StreamHold};
 use crate::{Buffers, Communicator, Operation, RawBuffers, Request};
@@ -111,7 +112,7 @@ impl Turn {
             }
             State::Ended => unreachable!("only the last clone ends a turn"),
         }
-        Arc::downgrade(&(**self.0).0)
+        Arc::downgrade(&(*self.0).0)
     }
 
     /// Fails if the turn's kernels could not use the call's buffers.
@@ -139,12 +140,12 @@ fn must_block(queue: &dyn KernelQueue, comms: &[&Communicator]) -> Result<bool> 
         let driver = comm.driver()?;
         driver.gpu.attach(driver, queue.device())?;
         shares_gpu |= driver.gpu.may_share_with_a_thread(&**queue.device());
-        ranks.push((driver.gpu.name, comm.rank()));
+        ranks.push((driver.gpu.name.into(), comm.rank()));
     }
     if !shares_gpu {
         return Ok(false);
     }
-    ranks.sort_unstable();
+    let ranks = sorted(ranks.into_iter());
     let (state, shares_queue) =
         (queue.state()?, ranks.windows(2).any(|pair| pair[0].0 == pair[1].0 && pair[0] != pair[1]));
     if state.is_recording && shares_queue {
@@ -166,10 +167,10 @@ impl Group {
     pub(crate) fn launch(&self) -> Result<()> {
         let State::Kernels(queue, jobs) = &mut *lock(&self.state) else { return Ok(()) };
         // Every rank takes its communicators in the same order, so that their kernels cannot wait for each other.
-        let mut jobs = mem::take(jobs);
-        jobs.sort_by_key(|(comm, _)| comm.name());
+        let order = sorted(jobs.iter().map(|(comm, _)| comm.name().into()).zip(0..));
+        let mut jobs: Vec<_> = mem::take(jobs).into_iter().map(Some).collect();
         let (mut outcome, are_reached) = (Ok(()), lock(&self.buffers).covers_all());
-        let mut jobs = jobs.into_iter().peekable();
+        let mut jobs = order.into_iter().filter_map(|(_, index)| jobs[index].take()).peekable();
         while let Some((comm, first)) = jobs.next() {
             let mut own = vec![first];
             own.extend(std::iter::from_fn(|| jobs.next_if(|(other, _)| other.is(&comm))).map(|(_, job)| job));

@@ -1,9 +1,9 @@
 //! The windows in which every rank's part is device memory that this rank has mapped.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use oxccl_backend::abi::{MAX_RANKS, TABLE_WORDS, program_flags};
+use oxccl_backend::table::Table;
 
 use super::PeerMemory;
 use crate::plan::call::{Call, Span};
@@ -20,7 +20,7 @@ struct DeviceWindow {
 #[derive(Default)]
 pub(crate) struct DeviceWindows {
     /// By this rank's address, and then by a number that is the same on every rank.
-    open: BTreeMap<(usize, u32), DeviceWindow>,
+    open: Table<DeviceWindow, (usize, u32)>,
     /// How many have been registered.
     count: u32,
 }
@@ -41,15 +41,14 @@ impl DeviceWindows {
     }
 
     pub fn close(&mut self, key: (usize, u32)) {
-        self.open.remove(&key);
+        self.open.remove(key);
     }
 
     /// Offers the call's buffers to its direct step, if they lie in windows. A rank that has only one buffer offers
     /// that window for both.
     pub fn offer(&self, call: &Call, plan: &mut Plan) {
         let find = |buffer: Span| {
-            let (&(start, number), window) =
-                self.open.range(..=(buffer.address.addr(), u32::MAX)).next_back()?;
+            let &((start, number), ref window) = self.open.at_or_before((buffer.address.addr(), u32::MAX))?;
             let offset = buffer.address.addr() - start;
             (offset + buffer.bytes <= window.bytes).then_some((number, offset as u64, &window.views))
         };

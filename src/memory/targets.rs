@@ -1,9 +1,9 @@
 //! This rank's parts of windows, as ranks on other hosts name them in puts, gets and signals.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::{hint, ptr};
 
+use oxccl_backend::table::Table;
 use oxccl_backend::{Device, Result, error};
 
 use super::copy_and_wait;
@@ -24,7 +24,7 @@ unsafe impl Send for Target {}
 
 #[derive(Default)]
 pub(crate) struct Targets {
-    open: BTreeMap<Serial, Target>,
+    open: Table<Target, Serial>,
     count: Serial,
 }
 
@@ -39,7 +39,7 @@ impl Targets {
     }
 
     pub fn close(&mut self, window: Serial) {
-        self.open.remove(&window);
+        self.open.remove(window);
     }
 
     /// The address of a range of a window, and its device. `rank` is this rank. They are valid while `self` is locked.
@@ -50,7 +50,7 @@ impl Targets {
         bytes: usize,
         rank: usize,
     ) -> Result<(*mut u8, Option<&dyn Device>)> {
-        let Some(target) = self.open.get(&window) else {
+        let Some(target) = self.open.get(window) else {
             return Err(error!(
                 InvalidUsage,
                 "a put or a get names a window that rank {rank} has deregistered"

@@ -15,6 +15,7 @@ mod network;
 mod pairing;
 #[cfg(test)]
 mod simulator;
+mod sorted;
 mod step;
 mod task;
 mod topology;
@@ -24,6 +25,7 @@ use host::HostPlan;
 
 pub(crate) use host::{Location, Swap, Turns};
 pub(crate) use link::Link;
+pub(crate) use sorted::sorted;
 pub(crate) use step::{Buffer, Exchange, Operand, Step, Steps};
 pub(crate) use task::{Blocks, Kind, MIN_HELPER_THREADS, Machine, Route, Task};
 pub(crate) use topology::{Hosts, Topology};

@@ -22,14 +22,13 @@ pub(crate) struct Hosts {
 impl Hosts {
     /// Ranks with equal labels share a host.
     pub fn new(labels: impl Iterator<Item = u128>) -> Self {
-        let mut sorted: Vec<(u128, usize)> = labels.zip(0..).collect();
-        sorted.sort_unstable();
+        let mut sorted = super::sorted(labels.zip(0..));
         // Each label gives way to the lowest rank that has it.
         for host in sorted.chunk_by_mut(|a, b| a.0 == b.0) {
             let lowest = host[0].1 as u128;
             host.iter_mut().for_each(|member| member.0 = lowest);
         }
-        sorted.sort_unstable();
+        let sorted = super::sorted(sorted.into_iter());
 
         let mut hosts = Self {
             bounds: vec![0],

@@ -16,6 +16,8 @@ mod queue;
 #[doc(hidden)]
 pub mod ring;
 mod stream;
+#[doc(hidden)]
+pub mod table;
 pub mod transport;
 
 pub use compression::Compression;

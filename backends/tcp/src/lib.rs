@@ -26,7 +26,6 @@ mod mailbox;
 mod member;
 mod node;
 mod poller;
-mod table;
 mod transport;
 mod wire;
 

@@ -10,6 +10,7 @@ use crate::bootstrap::startup::{self, Exchange, MAX_RECORD};
 use crate::config::deadline::Deadline;
 use crate::config::settings::ENCRYPT;
 use crate::plan::call::Purpose;
+use crate::plan::sorted;
 use crate::{Communicator, Settings};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -45,9 +46,7 @@ impl Communicator {
         };
         let requests = self.all_gather_values(Purpose::Split, own)?;
         let same_color = (0..self.size).filter(|&rank| requests[rank].color == own.color);
-        let mut keyed: Vec<(u128, usize)> =
-            same_color.map(|rank| (requests[rank].key.into(), rank)).collect();
-        keyed.sort_unstable();
+        let keyed = sorted(same_color.map(|rank| (requests[rank].key.into(), rank)));
         let members: Vec<_> = keyed.into_iter().map(|(_, rank)| rank).collect();
         let rank = members.iter().position(|&member| member == self.rank).expect("a rank has its own colour");
 

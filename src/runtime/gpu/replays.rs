@@ -22,6 +22,7 @@ use oxccl_os::process::lock;
 use super::GpuRuntime;
 use crate::exec::overlap_error;
 use crate::plan::call::{Call, Channel, Signature};
+use crate::plan::sorted;
 use crate::runtime::progress::Driver;
 
 /// A wait for replays yields for so long, and then naps for as long each time.
@@ -62,8 +63,8 @@ impl GpuRuntime {
             return launch(calls, &[]);
         }
         let (mut all, mut calls) = (lock(&self.replays.channels), calls.to_vec());
-        let mut channels: Vec<_> = calls.iter().map(Channel::of).collect();
-        channels.sort_unstable_by_key(|channel| channel.index());
+        let indices = sorted(calls.iter().map(|call| (0, Channel::of(call).index())));
+        let mut channels: Vec<_> = indices.into_iter().map(|(_, index)| Channel::from_index(index)).collect();
         channels.dedup();
         let count = channels.last().map_or(0, |last| last.index() + 1).max(all.len());
         all.resize_with(count, Recorded::default);

@@ -198,7 +198,7 @@ impl Multiplexer {
     /// Tells the peer that the channel has ended, after the sends that have finished.
     pub fn close(&mut self, channel: ChannelId) {
         self.stop_sending(channel, Errno::PIPE);
-        let count = self.sender.channels.get(channel).map_or(0, |outbound| outbound.finished());
+        let count = self.sender.channels.get_mut(channel).map_or(0, |outbound| outbound.finished());
         self.control.send(Kind::Close, channel, count.into(), &[]);
     }
 
@@ -270,7 +270,7 @@ impl Multiplexer {
     pub unsafe fn send(&mut self, channel: ChannelId, transfer: Transfer, has_more: bool) -> Posted {
         self.queue_send(channel, transfer, has_more);
         self.flush();
-        let is_done = self.sender.channels.get(channel).is_some_and(|outbound| outbound.take_only_send());
+        let is_done = self.sender.channels.get_mut(channel).is_some_and(|outbound| outbound.take_only_send());
         if is_done { Posted::Done } else { Posted::Pending }
     }
 
@@ -316,7 +316,7 @@ impl Multiplexer {
             Direction::Outbound => self
                 .sender
                 .channels
-                .get(channel)
+                .get_mut(channel)
                 .map(|outbound| outbound.collect(finished))
                 .unwrap_or_default(),
             Direction::Inbound => self.receiver.collect(channel, &self.flows, finished),
@@ -329,12 +329,12 @@ impl Multiplexer {
         if may_have_data {
             self.read(Some(channel));
         }
-        self.receiver.channels.get(channel).is_some_and(|inbound| inbound.probe())
+        self.receiver.channels.get_mut(channel).is_some_and(|inbound| inbound.probe())
     }
 
     /// Whether a receive on the channel may still finish.
     pub fn is_receiving(&mut self, channel: ChannelId) -> bool {
-        self.receiver.channels.get(channel).is_some_and(|inbound| inbound.is_waiting())
+        self.receiver.channels.get_mut(channel).is_some_and(|inbound| inbound.is_waiting())
     }
 
     #[inline(always)]
@@ -431,8 +431,8 @@ impl Multiplexer {
         while self.can_read_buffered(None) {
             self.read(None);
         }
-        if self.sender.channels.get(channel).is_some_and(|outbound| outbound.has_completion())
-            || self.receiver.channels.get(channel).is_some_and(|inbound| inbound.has_news(is_probing))
+        if self.sender.channels.get_mut(channel).is_some_and(|outbound| outbound.has_completion())
+            || self.receiver.channels.get_mut(channel).is_some_and(|inbound| inbound.has_news(is_probing))
         {
             return Rest::No;
         }
@@ -531,7 +531,7 @@ impl Multiplexer {
     /// How many bytes the peer's host has yet to acknowledge, up to the channel's last. The peer is asked to read them,
     /// since they may lie behind data that it never receives.
     pub fn unacknowledged(&mut self, channel: ChannelId) -> usize {
-        let Some(outbound) = self.sender.channels.get(channel) else { return 0 };
+        let Some(outbound) = self.sender.channels.get_mut(channel) else { return 0 };
         let missing =
             |(flow, mark): (&Flow, u64)| mark.saturating_sub(flow.connection.wire.acknowledged()) as usize;
         let bytes = self.flows.iter().zip(outbound.marks).map(missing).sum();

@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 use std::{mem, ptr, slice};
 
+use oxccl_backend::table::Table;
 use oxccl_backend::transport::{Completion, Fault, MAX_TRANSFER, Transfer};
 use rustix::io::{Errno, Result};
 
@@ -16,7 +17,6 @@ use super::{Flow, Owner, Status};
 use crate::connection::Connection;
 use crate::control::{ControlConnection, Kind};
 use crate::mailbox::ChannelId;
-use crate::table::Table;
 
 /// A window grows to this as its channel is used. Credit is sent when half of the window is left.
 const LARGEST_WINDOW: u64 = 32 << 20;
@@ -207,7 +207,7 @@ impl Receiver {
 
     #[inline]
     pub fn post(&mut self, channel: ChannelId, receive: Transfer, control: &ControlConnection) {
-        let Some(inbound) = self.channels.get(channel) else { return };
+        let Some(inbound) = self.channels.get_mut(channel) else { return };
         if inbound.posted == inbound.messages.len() {
             inbound.messages.push_back(Message::default());
         }
@@ -234,7 +234,7 @@ impl Receiver {
 
     #[inline]
     pub fn collect(&mut self, channel: ChannelId, flows: &[Flow], finished: &mut Vec<Completion>) -> Status {
-        let Some(inbound) = self.channels.get(channel) else { return Status::default() };
+        let Some(inbound) = self.channels.get_mut(channel) else { return Status::default() };
         while inbound.has_completion() {
             let (is_received, receive) = (inbound.messages[0].is_received(), inbound.messages[0].receive);
             if !is_received && inbound.fault.is_none() {
@@ -250,7 +250,7 @@ impl Receiver {
 
     /// The sender has closed the channel after `count` messages.
     pub fn end(&mut self, channel: ChannelId, count: u32, sleepers: &mut Sleepers) {
-        if let Some(inbound) = self.channels.get(channel) {
+        if let Some(inbound) = self.channels.get_mut(channel) {
             inbound.end.get_or_insert(count);
             sleepers.wake(&inbound.owner.member);
         }
@@ -265,7 +265,7 @@ impl Receiver {
 
     /// Forgets the channel's receives and messages, and discards what comes later.
     pub fn abandon(&mut self, channel: ChannelId) {
-        if let Some(inbound) = self.channels.get(channel) {
+        if let Some(inbound) = self.channels.get_mut(channel) {
             inbound.fail(Fault::Unexpected, &mut self.demand);
             (inbound.messages, inbound.posted) = (VecDeque::new(), 0);
         }
@@ -290,7 +290,7 @@ impl Receiver {
     /// False if the piece is to stay in the kernel until its receive is posted.
     fn may_read(&mut self, piece: &Header, reasons: Reasons) -> bool {
         let is_urgent = self.is_draining() || reasons.has_prober || reasons.is_ending;
-        self.channels.get(piece.channel).is_none_or(|inbound| {
+        self.channels.get_mut(piece.channel).is_none_or(|inbound| {
             is_urgent
                 || inbound.demand != self.demand
                 || reasons.probed.is_some_and(|channel| channel != piece.channel)
@@ -341,7 +341,8 @@ impl Receiver {
         control: &ControlConnection,
         sleepers: &mut Sleepers,
     ) -> Result<bool> {
-        let Some(inbound) = self.channels.get(piece.channel).filter(|inbound| inbound.fault.is_none()) else {
+        let Some(inbound) = self.channels.get_mut(piece.channel).filter(|inbound| inbound.fault.is_none())
+        else {
             return Ok(false);
         };
         let (index, bytes) = (piece.sequence.wrapping_sub(inbound.first) as usize, piece.bytes as usize);
@@ -395,7 +396,7 @@ impl Receiver {
         connection: &mut Connection,
         sleepers: &mut Sleepers,
     ) -> Result<bool> {
-        let (mut inbound, length) = (self.channels.get(piece.channel), piece.length as usize);
+        let (mut inbound, length) = (self.channels.get_mut(piece.channel), piece.length as usize);
         let mut message = inbound.as_mut().and_then(|inbound| inbound.message(piece.sequence));
         let (bytes, is_direct) = match &mut message {
             _ if length == 0 => (0, true),

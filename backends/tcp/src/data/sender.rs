@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::slice;
 
 use bytemuck::bytes_of;
+use oxccl_backend::table::Table;
 use oxccl_backend::transport::{Completion, Fault, Transfer};
 use rustix::io::{Errno, Result};
 
@@ -13,7 +14,6 @@ use super::striping::Striping;
 use super::{Flow, MAX_FLOWS, Owner, Status};
 use crate::connection::skip;
 use crate::mailbox::ChannelId;
-use crate::table::Table;
 
 /// The longest that one channel keeps a connection from the others.
 const PIECE: usize = 1 << 20;
@@ -170,7 +170,7 @@ impl Sender {
 
     #[inline]
     pub fn post(&mut self, channel: ChannelId, transfer: Transfer, has_more: bool) {
-        if let Some(outbound) = self.channels.get(channel) {
+        if let Some(outbound) = self.channels.get_mut(channel) {
             outbound.queue.push_back(PendingSend { transfer, has_more, pieces: 0 });
             if !std::mem::replace(&mut outbound.is_ready, true) {
                 self.ready.push_back(channel);
@@ -179,7 +179,7 @@ impl Sender {
     }
 
     pub fn grant(&mut self, channel: ChannelId, limit: u64, sleepers: &mut Sleepers) {
-        let Some(outbound) = self.channels.get(channel) else { return };
+        let Some(outbound) = self.channels.get_mut(channel) else { return };
         outbound.limit = outbound.limit.max(limit);
         if !outbound.is_ready && outbound.next.0 < outbound.queue.len() {
             outbound.is_ready = true;
@@ -195,7 +195,7 @@ impl Sender {
         let is_long = |outbound: &mut Outbound| {
             outbound.queue.get(outbound.next.0).is_some_and(|send| send.transfer.bytes > SHORT)
         };
-        if self.striping.width() > 1 && self.channels.get(channel).is_some_and(is_long) {
+        if self.striping.width() > 1 && self.channels.get_mut(channel).is_some_and(is_long) {
             self.striping.width()
         } else {
             1
@@ -262,7 +262,7 @@ impl Sender {
         let Some(channel) = flow.piece.as_ref().map(|piece| piece.header.channel).or(next_in_turn) else {
             return flow.connection.flush();
         };
-        let outbound = self.channels.get(channel).expect("a channel is stopped before it is removed");
+        let outbound = self.channels.get_mut(channel).expect("a channel is stopped before it is removed");
         let (is_new, longest) =
             (flow.piece.is_none(), if self.striping.width() > 1 { STRIPE } else { PIECE });
         let next =
@@ -309,7 +309,7 @@ impl Sender {
 
     /// Fails the channel's unfinished sends, and any later ones. Their memory is not touched again.
     pub fn stop(&mut self, channel: ChannelId, cause: Errno, flows: &mut [Flow], sleepers: &mut Sleepers) {
-        let Some(outbound) = self.channels.get(channel) else { return };
+        let Some(outbound) = self.channels.get_mut(channel) else { return };
         outbound.fault.get_or_insert_with(|| outbound.owner.loss(cause, flows));
         outbound.is_ready = false;
         self.ready.retain(|&ready| ready != channel);

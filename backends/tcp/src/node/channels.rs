@@ -55,7 +55,11 @@ impl State {
     ) -> ChannelId {
         self.last_channel = self.last_channel.wrapping_add(1);
         let channel = self.last_channel;
-        match self.members.get(member).filter(|member| !member.is_shut_down).map(|member| member.is_transport)
+        match self
+            .members
+            .get_mut(member)
+            .filter(|member| !member.is_shut_down)
+            .map(|member| member.is_transport)
         {
             None => self.tell(member, Event::Closed(channel, Errno::SHUTDOWN)),
             Some(is_data) => {
@@ -79,8 +83,8 @@ impl State {
     pub(super) fn send_opens(&mut self, peer: NodeId) {
         let mut needs_dial = false;
         for id in self.channels.select(&|channel| channel.waits_for_session_with(peer)) {
-            let Some(channel) = self.channels.get(id) else { continue };
-            let (Some((_, request)), Some(member)) = (channel.request, self.members.get(channel.member))
+            let Some(channel) = self.channels.get_mut(id) else { continue };
+            let (Some((_, request)), Some(member)) = (channel.request, self.members.get_mut(channel.member))
             else {
                 continue;
             };
@@ -143,7 +147,7 @@ impl State {
 
     pub fn close(&mut self, id: ChannelId) {
         let Some(channel) = self.channels.remove(id) else { return };
-        match (channel.session.and_then(|session| self.sessions.get(session)), channel.request) {
+        match (channel.session.and_then(|session| self.sessions.get_mut(session)), channel.request) {
             (Some(session), _) if channel.is_data => lock(&session.data).remove_channel(id),
             (Some(session), _) => _ = session.control.send(Kind::Close, id, 0, &[]),
             (None, request) => request.into_iter().for_each(|(peer, _)| self.send_opens(peer)),
@@ -163,8 +167,8 @@ impl State {
     }
 
     pub fn send(&mut self, id: ChannelId, message: &[u8]) {
-        if let Some(channel) = self.channels.get(id).filter(|channel| channel.request.is_none())
-            && let Some(session) = channel.session.and_then(|session| self.sessions.get(session))
+        if let Some(channel) = self.channels.get_mut(id).filter(|channel| channel.request.is_none())
+            && let Some(session) = channel.session.and_then(|session| self.sessions.get_mut(session))
         {
             channel.mark = session.control.send(Kind::Message, id, 0, message);
         }
@@ -172,9 +176,9 @@ impl State {
 
     /// Whether the peer's host has acknowledged all that this node has sent it for the channel.
     pub fn is_acknowledged(&mut self, id: ChannelId) -> bool {
-        match self.channels.get(id).map(|channel| (channel.session, channel.request, channel.mark)) {
+        match self.channels.get_mut(id).map(|channel| (channel.session, channel.request, channel.mark)) {
             Some((Some(id), _, mark)) => {
-                self.sessions.get(id).is_some_and(|session| session.control.is_acknowledged(mark))
+                self.sessions.get_mut(id).is_some_and(|session| session.control.is_acknowledged(mark))
             }
             Some((None, Some((peer, _)), _)) => {
                 self.dial_to(peer).is_some_and(|(_, dial)| dial.is_acknowledged())
@@ -185,8 +189,8 @@ impl State {
 
     /// The data side of the session that has accepted the channel.
     pub fn multiplexer(&mut self, id: ChannelId) -> Option<&Arc<Mutex<Multiplexer>>> {
-        let session = self.channels.get(id).filter(|channel| channel.request.is_none())?.session?;
-        Some(&self.sessions.get(session)?.data)
+        let session = self.channels.get_mut(id).filter(|channel| channel.request.is_none())?.session?;
+        Some(&self.sessions.get_mut(session)?.data)
     }
 
     /// The first data channel of the member that has `key`.
@@ -206,7 +210,7 @@ impl State {
         else {
             return;
         };
-        let (Some(member), peer) = (self.members.get(channel.member), channel.peer) else { return };
+        let (Some(member), peer) = (self.members.get_mut(channel.member), channel.peer) else { return };
         // A transport shares its key with the member that has a log.
         let key = member.key;
         if let Some(&member) =
@@ -218,7 +222,7 @@ impl State {
 
     /// Ends a transport's channels behind the sends that have finished.
     pub fn shut_down(&mut self, member: u64) {
-        self.members.get(member).into_iter().for_each(|member| member.is_shut_down = true);
+        self.members.get_mut(member).into_iter().for_each(|member| member.is_shut_down = true);
         for id in self.channels.select(&|channel| channel.member == member) {
             match self.multiplexer(id) {
                 Some(data) => lock(data).close(id),
@@ -233,15 +237,16 @@ impl State {
     /// Each peer whose host lacks bytes of a transport's finished sends, and how many.
     pub fn unacknowledged(&mut self, member: u64) -> Vec<(usize, usize)> {
         let channels = self.channels.select(&|channel| channel.member == member).into_iter();
-        let count = |id| Some((self.channels.get(id)?.peer, lock(self.multiplexer(id)?).unacknowledged(id)));
+        let count =
+            |id| Some((self.channels.get_mut(id)?.peer, lock(self.multiplexer(id)?).unacknowledged(id)));
         channels.filter_map(count).filter(|&(_, bytes)| bytes > 0).collect()
     }
 
     /// Handles a frame from the session's control connection.
     pub(super) fn handle(&mut self, session_id: u64, Frame { kind, channel: id, value, body }: Frame) {
-        let Some(session) = self.sessions.get(session_id) else { return };
+        let Some(session) = self.sessions.get_mut(session_id) else { return };
         // A peer has no say over the channels of other sessions.
-        let channel = self.channels.get(id).filter(|channel| channel.session == Some(session_id));
+        let channel = self.channels.get_mut(id).filter(|channel| channel.session == Some(session_id));
         match (kind, channel.map(|channel| (channel.member, channel.is_data, channel.request))) {
             (Kind::Open, _) => self.accept_channel(session_id, &body),
             (Kind::Widen, _) if session.paths.is_some() => self.widen(session_id, value as usize),
@@ -259,7 +264,7 @@ impl State {
             (Kind::Accept, Some((member, _, Some((_, request))))) => {
                 let is_genuine =
                     |key| handshake::verify(key, Label::Accept, &session.secret, bytes_of(&request), &body);
-                if self.members.get(member).is_some_and(|member| is_genuine(&member.key)) {
+                if self.members.get_mut(member).is_some_and(|member| is_genuine(&member.key)) {
                     self.establish(id, Direction::Outbound, Event::Accepted(id));
                 } else {
                     self.fail(id, Errno::ACCESS);
@@ -277,15 +282,17 @@ impl State {
         let Some((claim, proof)) = body.split_at_checked(size_of::<Request>()) else { return };
         let Request { channel: id, member, rank, purpose, is_data } = bytemuck::pod_read_unaligned(claim);
         let (member, peer, is_data) = (member_id(member), rank as usize, is_data != 0);
-        let Some(session) = self.sessions.get(session_id) else { return };
+        let Some(session) = self.sessions.get_mut(session_id) else { return };
         if let Some(cause) = lock(&session.data).error() {
             session.control.send(Kind::Retire, 0, cause.raw_os_error() as u64, &[]);
             return;
         }
         // The id is known if the peer has lost an earlier session, and this node's answer with it.
-        let is_taken = self.channels.get(id).is_some_and(|known| known.member != member || is_data);
-        let key =
-            self.members.get(member).filter(|member| member.is_transport == is_data && !member.is_shut_down);
+        let is_taken = self.channels.get_mut(id).is_some_and(|known| known.member != member || is_data);
+        let key = self
+            .members
+            .get_mut(member)
+            .filter(|member| member.is_transport == is_data && !member.is_shut_down);
         let is_genuine =
             |key: &_| !is_taken && handshake::verify(key, Label::Open, &session.secret, claim, proof);
         let Some(key) = key.map(|member| member.key).filter(is_genuine) else {
@@ -306,11 +313,11 @@ impl State {
     }
 
     fn establish(&mut self, id: ChannelId, direction: Direction, event: Event) {
-        let Some(channel) = self.channels.get(id) else { return };
+        let Some(channel) = self.channels.get_mut(id) else { return };
         channel.request = None;
         let session =
-            channel.session.filter(|_| channel.is_data).and_then(|session| self.sessions.get(session));
-        if let (Some(session), Some(member)) = (session, self.members.get(channel.member)) {
+            channel.session.filter(|_| channel.is_data).and_then(|session| self.sessions.get_mut(session));
+        if let (Some(session), Some(member)) = (session, self.members.get_mut(channel.member)) {
             let address = session.peer.listener.into();
             let owner = Owner { member: Arc::clone(&member.mailbox), peer: channel.peer, address };
             lock(&session.data).add_channel(id, direction, owner);

@@ -14,6 +14,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
+use oxccl_backend::table::Table;
 use oxccl_backend::transport::Key;
 use oxccl_backend::{Result, error};
 use oxccl_os::net::{self, WireAddress};
@@ -22,7 +23,6 @@ use oxccl_os::process::{Generation, PerProcess, lock, spawn};
 use crate::handshake::NodeId;
 use crate::mailbox::{ChannelId, Event, Mailbox};
 use crate::poller::Poller;
-use crate::table::Table;
 use channels::Channel;
 use dial::Dial;
 use listener::Listener;
@@ -225,14 +225,14 @@ impl State {
     }
 
     pub fn wake_in(&mut self, member: u64, delay: Duration) {
-        if let Some(member) = self.members.get(member) {
+        if let Some(member) = self.members.get_mut(member) {
             member.wake_at = Some(Instant::now() + delay);
             self.poller.tick_in(delay);
         }
     }
 
     fn tell(&mut self, member: u64, event: Event) {
-        if let Some(member) = self.members.get(member)
+        if let Some(member) = self.members.get_mut(member)
             && member.mailbox.push(event)
         {
             self.to_wake.push(Arc::clone(&member.mailbox));
@@ -242,11 +242,11 @@ impl State {
     /// A token may be stale, and its socket need not be ready.
     fn on_ready(&mut self, token: u64) {
         let (id, connection) = (token - token % ID_STEP, (token % ID_STEP) as usize);
-        match (self.sessions.get(id), connection.checked_sub(1)) {
+        match (self.sessions.get_mut(id), connection.checked_sub(1)) {
             (Some(session), Some(index)) => lock(&session.data).on_ready(index),
             (Some(_), None) => self.read_control(id),
             _ if id == LISTENER => self.accept(),
-            _ if self.dials.get(id).is_some() => self.poll_dial(id),
+            _ if self.dials.get_mut(id).is_some() => self.poll_dial(id),
             _ => self.tell(id, Event::Readable),
         }
     }

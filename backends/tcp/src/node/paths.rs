@@ -84,7 +84,7 @@ impl Paths {
 
 impl State {
     pub(super) fn learn_paths(&mut self, id: u64, body: &[u8]) {
-        let session = self.sessions.get(id).filter(|session| session.can_fail_over);
+        let session = self.sessions.get_mut(id).filter(|session| session.can_fail_over);
         let Some(paths) = session.and_then(|session| session.paths.as_mut()) else { return };
         let Ok(addresses) = bytemuck::try_cast_slice::<_, WireAddress>(body) else { return };
         for address in addresses.iter().take(MAX_FLOWS).map(|&address| SocketAddr::from(address)) {
@@ -100,7 +100,7 @@ impl State {
 
     /// Starts to move the connections whose path has stopped answering. Each stays where it is until its new socket works.
     pub(super) fn check_paths(&mut self, id: u64) {
-        let Some(session) = self.sessions.get(id).filter(|session| session.is_usable()) else { return };
+        let Some(session) = self.sessions.get_mut(id).filter(|session| session.is_usable()) else { return };
         let Some(paths) = session.paths.as_mut().filter(|paths| paths.all.len() > 1) else { return };
         if let Some(left) = CHECK.checked_sub(paths.checked_at.elapsed()) {
             return self.poller.tick_in(left);
@@ -138,7 +138,7 @@ impl State {
 
     /// The peer has moved its end of the connection with this serial to `new`.
     pub(super) fn finish_move(&mut self, id: u64, serial: u32, new: Connection) {
-        let Some(session) = self.sessions.get(id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         let from = match serial {
             0 => session.control.with_connection(|connection| connection.wire.path()).flatten(),
             _ => lock(&session.data).paths().find(|&(known, _)| known == serial).map(|(_, path)| path),
@@ -157,7 +157,7 @@ impl State {
 
     /// Ends a session of which a data connection has been cut off, and could not move.
     pub(super) fn time_out(&mut self, id: u64) {
-        self.sessions.get(id).into_iter().for_each(|session| lock(&session.data).time_out());
+        self.sessions.get_mut(id).into_iter().for_each(|session| lock(&session.data).time_out());
         self.settle_stripes(id, None, false);
         self.retire(id, Errno::TIMEDOUT);
     }

@@ -90,7 +90,7 @@ impl State {
 
     /// Gives the session a data connection, if it has none and this node is the one to dial.
     pub(super) fn connect_data(&mut self, id: u64) {
-        let Some(session) = self.sessions.get(id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         if let Some(address) =
             session.paths.as_ref().map(Paths::first).filter(|_| lock(&session.data).connections() == 0)
         {
@@ -99,7 +99,7 @@ impl State {
     }
 
     pub(super) fn dial_data(&mut self, id: u64, address: SocketAddr, purpose: Purpose) {
-        let Some(session) = self.sessions.get(id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         if purpose == Purpose::Essential {
             lock(&session.data).start_dial();
         }
@@ -137,7 +137,7 @@ impl State {
     }
 
     pub(super) fn poll_dial(&mut self, id: u64) {
-        let Some(dial) = self.dials.get(id) else { return };
+        let Some(dial) = self.dials.get_mut(id) else { return };
         let Some(outcome) = dial.poll(&self.poller, id).transpose() else { return };
         let Dial { hello, key, address, purpose, .. } = *dial;
         let peer = hello.to.node;
@@ -203,7 +203,7 @@ impl State {
     pub(super) fn answer(&mut self, mut connection: Connection, hello: &Hello) {
         let key = match hello.serial {
             _ if hello.to.node != self.id => None,
-            0 => self.members.get(member_id(hello.to.member)).map(|member| member.key),
+            0 => self.members.get_mut(member_id(hello.to.member)).map(|member| member.key),
             _ => self.session_of(hello).map(|(_, session)| session.secret),
         };
         let Ok(nonce) = oxccl_os::random() else { return };
@@ -258,7 +258,7 @@ impl State {
         let (has_spare, serial) = (self.has_room_for_stripe(id), hello.serial);
         let is_new = |session: &&mut Session| serial > 0 && !session.serials.contains(&serial);
         match (
-            self.sessions.get(id).filter(is_new).filter(|session| session.is_usable()),
+            self.sessions.get_mut(id).filter(is_new).filter(|session| session.is_usable()),
             hello.replaces.checked_sub(1),
         ) {
             (None, _) => false,
@@ -268,7 +268,7 @@ impl State {
     }
 
     fn accept_data(&mut self, id: u64, hello: &Hello, connection: Connection) {
-        let Some(session) = self.sessions.get(id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         session.serials.push(hello.serial);
         if let Some(old) = hello.replaces.checked_sub(1) {
             return session.move_to(old, connection);
@@ -325,7 +325,9 @@ impl State {
     }
 
     pub(super) fn read_control(&mut self, id: u64) {
-        let Some(control) = self.sessions.get(id).map(|session| Arc::clone(&session.control)) else { return };
+        let Some(control) = self.sessions.get_mut(id).map(|session| Arc::clone(&session.control)) else {
+            return;
+        };
         control.flush();
         loop {
             match control.receive() {
@@ -343,7 +345,7 @@ impl State {
 
     /// Ends the session's sends, and moves the channels that it has not opened to another.
     pub(super) fn retire(&mut self, id: u64, cause: Errno) {
-        let Some(session) = self.sessions.get(id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         let peer = session.peer;
         lock(&session.data).end(cause);
         self.take_back_opens(id);
@@ -353,7 +355,7 @@ impl State {
 
     /// Notes that `channels` have stopped using the session, and ends it with the last.
     pub(super) fn release(&mut self, id: u64, channels: usize) {
-        let Some(session) = self.sessions.get(id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         session.channels -= channels;
         if session.channels == 0 {
             let name = session.name;
@@ -366,7 +368,7 @@ impl State {
 
     pub(super) fn tick_sessions(&mut self) {
         for id in self.sessions.select(&|_| true) {
-            let Some(session) = self.sessions.get(id) else { continue };
+            let Some(session) = self.sessions.get_mut(id) else { continue };
             session.control.tick();
             let width = lock(&session.data).tick();
             match FIRST_USE.checked_sub(session.started.elapsed()) {

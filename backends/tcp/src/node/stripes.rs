@@ -25,13 +25,15 @@ impl State {
         let allowed = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / DESCRIPTOR_SHARE;
         let used: usize = self.sessions.iter().map(|(_, session)| session.stripes).sum();
         (used as u64) < allowed
-            && self.sessions.get(id).is_some_and(|session| session.stripes + 1 < MAX_FLOWS)
+            && self.sessions.get_mut(id).is_some_and(|session| session.stripes + 1 < MAX_FLOWS)
     }
 
     /// Brings the session's data connections up to `width`, or asks the peer to.
     pub(super) fn widen(&mut self, id: u64, width: usize) {
         while self.has_room_for_stripe(id) {
-            let Some(session) = self.sessions.get(id).filter(|session| session.is_usable()) else { return };
+            let Some(session) = self.sessions.get_mut(id).filter(|session| session.is_usable()) else {
+                return;
+            };
             let Some(paths) = &mut session.paths else {
                 session.control.send(Kind::Widen, 0, width as u64, &[]);
                 return;
@@ -53,7 +55,7 @@ impl State {
         address: SocketAddr,
         outcome: Result<Connection>,
     ) {
-        let Some(session) = self.sessions.get(id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         let width = session.paths.as_mut().and_then(|paths| paths.note_dial(address, outcome.is_ok()));
         let connection = outcome.ok().filter(|_| session.is_usable());
         session.control.send(
@@ -71,7 +73,7 @@ impl State {
 
     /// The peer may send on it as soon as it has the reply, so until it is settled no receive fails for want of data.
     pub(super) fn accept_stripe(&mut self, id: u64, serial: u32, connection: Connection) {
-        let Some(session) = self.sessions.get(id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         self.poller.unwatch(connection.as_fd());
         lock(&session.data).start_dial();
         session.unsettled.push((serial, connection));
@@ -80,7 +82,7 @@ impl State {
 
     /// Uses or drops the stripes that have been kept aside: the one with this serial, or all.
     pub(super) fn settle_stripes(&mut self, id: u64, serial: Option<u32>, adopts: bool) {
-        let Some(session) = self.sessions.get(id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         // A hello that has been given up may still be on its way.
         session.serials.extend(serial.filter(|serial| !session.serials.contains(serial)));
         let is_meant = |(known, _): &mut (u32, _)| serial.is_none_or(|serial| serial == *known);

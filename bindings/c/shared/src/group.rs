@@ -1,11 +1,12 @@
 //! Groups: a thread's calls, deferred so that they start together.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::mem::ManuallyDrop;
 use std::ptr;
 
 use oxccl::backend::error;
+use oxccl::backend::table::Table;
 use oxccl::internal::HostCall;
 use oxccl::{Error, Op, Operation, RawBuffers, Result, Turn};
 
@@ -324,14 +325,17 @@ fn start_in_order(steps: Vec<Step>, streams: Streams) -> Started {
     let mut started = Started::default();
     // A turn's calls are queued only when it is launched. So a call with no stream that must follow one of
     // them joins that turn.
-    let mut last_turns = BTreeMap::new();
+    let mut last_turns = Table::default();
     for step in steps {
         if let Step::Call(_, call @ Deferred { turn: Some(turn), .. }, _) = &step {
-            last_turns.insert(call.sequence(), turn.clone());
+            match last_turns.get_mut(call.sequence()) {
+                Some(last) => *last = turn.clone(),
+                None => _ = last_turns.insert(call.sequence(), turn.clone()),
+            }
         }
         match step {
             Step::Call(comm, call, buffers) => match (&call.turn, streams) {
-                (None, _) => started.push(match last_turns.get(&call.sequence()) {
+                (None, _) => started.push(match last_turns.get(call.sequence()) {
                     Some(turn) => comm.core.start_in(turn, call.operation(), buffers),
                     None => comm.core.start(call.operation(), buffers),
                 }),
@@ -347,7 +351,7 @@ fn start_in_order(steps: Vec<Step>, streams: Streams) -> Started {
                 started.note(Err(error));
             }
             Step::SetUp(_, work) => {
-                last_turns.clear();
+                last_turns = Table::default();
                 started.note(work());
             }
         }

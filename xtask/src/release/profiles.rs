@@ -5,8 +5,8 @@ pub const OLDEST_GLIBC: &str = "2.28";
 pub const PROFILES: [Profile; 4] = [
     Profile { name: "full", features: DEFAULT, budget: 2_300_000 },
     Profile { name: "intel", features: "level-zero,ofi,trace", budget: 1_900_000 },
-    Profile { name: "cpu", features: "ofi,trace", budget: 1_700_000 },
-    Profile { name: "minimal", features: "", budget: 1_600_000 },
+    Profile { name: "cpu", features: "cpu-only,ofi,trace", budget: 1_700_000 },
+    Profile { name: "minimal", features: "cpu-only,one-host", budget: 1_600_000 },
 ];
 
 /// The libraries for NCCL's users come with `full`.

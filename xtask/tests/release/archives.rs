@@ -139,7 +139,12 @@ impl<'a> Archive<'a> {
     fn check_two_hosts(&self) {
         self.link(self.c().arg(root().join("examples/c/all_reduce.c")), "all-reduce");
         let job = self.job(2).args(["--", "sh", "-c", "OXCCL_HOST_ID=$OXCCL_RANK exec ./all-reduce"]);
-        contains(&job.env("OXCCL_IFACE", "lo").read().unwrap(), "rank 1: 1 + ... + 2 = 3");
+        let job = job.env("OXCCL_IFACE", "lo");
+        if self.profile.name == "minimal" {
+            refuses(job, "this build of oxccl is for one host");
+        } else {
+            contains(&job.read().unwrap(), "rank 1: 1 + ... + 2 = 3");
+        }
     }
 
     fn check_nccl(&self) {

@@ -33,6 +33,10 @@ template <typename T> struct AllReduceRmsNorm {
             return ((2 * token + turn % 2) * ranks + sender) * row_bytes;
         };
 
+        // Before the barrier, after which every load is one more delay.
+        const Pack *inputs = peer_pointer<Pack>(comm, input, own, 0, tokens * packs);
+        const Pack *arrivals = peer_pointer<Pack>(comm, inbox, own, 0, 2 * tokens * ranks * packs);
+
         for (int token = index; token < tokens; token += blocks)
             for (int step = 1; step < ranks; step++)
                 put(block, comm, (own + step) % ranks, inbox, offset(token, own), input, token * row_bytes, row_bytes);
@@ -42,19 +46,19 @@ template <typename T> struct AllReduceRmsNorm {
             turns[index] = turn + 1;
 
         for (int token = index; token < tokens; token += blocks) {
-            const Pack *mine = peer_pointer<Pack>(comm, input, own, token * row_bytes, packs);
-            const Pack *theirs = peer_pointer<Pack>(comm, inbox, own, offset(token, 0), ranks * packs);
+            const Pack *mine = inputs + token * packs, *theirs = arrivals + offset(token, 0) / sizeof(Pack);
             Pack *state = reinterpret_cast<Pack *>(residual) + token * packs;
             float squares = 0;
             for (int at = block.thread_rank(); at < packs; at += block.size()) {
+                Pack pack = state[at];
                 // In rank order, so that every rank gets the same bits.
                 float totals[8] = {};
+#pragma unroll 2
                 for (int sender = 0; sender < ranks; sender++) {
-                    const Pack part = sender == own ? mine[at] : theirs[sender * packs + at];
+                    const Pack part = (sender == own ? mine : theirs + sender * packs)[at];
                     for (int lane = 0; lane < 8; lane++)
                         totals[lane] += float(part.lanes[lane]);
                 }
-                Pack pack = state[at];
                 for (int lane = 0; lane < 8; lane++) {
                     pack.lanes[lane] = T(totals[lane] + float(pack.lanes[lane]));
                     squares += float(pack.lanes[lane]) * float(pack.lanes[lane]);

@@ -4,7 +4,7 @@ pub use oxccl_os::process::{PerProcess, lock, spawn};
 
 pub use super::call_list::CallList;
 pub use super::host_call::HostCall;
-pub use super::one_sided::{DeviceComm, DeviceCommNeeds, ForeignWindow, HostCalls};
+pub use super::one_sided::{DeviceComm, DeviceCommNeeds, ForeignWindow, Step};
 pub use crate::bootstrap::startup::host_label;
 pub use crate::config::backends::inventory::{BackendInfo, backends, fabric_providers, interfaces};
 pub use crate::config::deadline::finite_timeout;

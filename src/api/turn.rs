@@ -134,7 +134,7 @@ fn refuse_tagged(call: &Call) -> Result<()> {
 }
 
 /// Whether a kernel of one rank in `queue` could keep another rank's from starting. The ranks get their GPU first.
-fn must_block(queue: &dyn KernelQueue, comms: &[&Communicator]) -> Result<bool> {
+pub(super) fn must_block(queue: &dyn KernelQueue, comms: &[&Communicator]) -> Result<bool> {
     let (mut shares_gpu, mut ranks) = (false, Vec::new());
     for comm in comms {
         let driver = comm.driver()?;

@@ -32,12 +32,10 @@ struct Registration {
     access: u32,
 }
 
-/// Which one-sided calls of the host a window takes. All ranks must agree, but for `Optional` and `None`.
+/// Which one-sided calls of the host a window takes. All ranks must agree.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Access {
     None,
-    /// As `Foreign`, unless some rank gives `None`.
-    Optional,
     /// Those of a C program, which answers for the memory.
     Foreign,
     /// Those of safe code. No reference to the memory exists on any rank.
@@ -50,13 +48,12 @@ pub struct Window {
     generation: Generation,
     number: WindowNumber,
     pub(super) serial: Serial,
-    /// No rank gave [`Access::None`].
     pub(super) takes_host_calls: bool,
     rank: usize,
     pub(super) address: *mut u8,
     pub(super) sizes: Vec<usize>,
     neighbours: Vec<usize>,
-    views: Views,
+    pub(super) views: Views,
     /// If any rank's buffer is on a device: each rank's mapping, and the window's key among the device
     /// windows.
     on_devices: Option<(DeviceViews, (usize, u32))>,
@@ -240,8 +237,8 @@ impl Communicator {
             ),
         }
         let registrations = self.all_gather_values(Purpose::RegisterWindow, own)?;
-        let kind = |of: &Registration| of.access.max(Access::Optional as u32);
-        if let Some(other) = registrations.iter().position(|theirs| kind(theirs) != kind(&registrations[0])) {
+        if let Some(other) = registrations.iter().position(|theirs| theirs.access != registrations[0].access)
+        {
             return Err(error!(
                 Mismatch,
                 "rank 0 and rank {other} disagree about whether a window takes one-sided calls"
@@ -310,7 +307,7 @@ impl Communicator {
             generation: Generation::current(),
             number,
             serial,
-            takes_host_calls: registrations.iter().all(|theirs| theirs.access != Access::None as u32),
+            takes_host_calls: access != Access::None,
             rank: self.rank(),
             address,
             sizes: registrations.iter().map(|registration| registration.bytes as usize).collect(),

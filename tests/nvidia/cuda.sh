@@ -15,7 +15,8 @@ set -euo pipefail
 # Each part, and the seconds after which it is ended.
 readonly PARTS=(
     backend:40 threads:100 mps:80 turns:80 pinned:60 mixed:60 hosts:60 memory:60 application:60
-    timing_threads:70 timing_mps:70 timing_turns:30 timing_hosts:40 nccl:120 package:120 plugin:60 nccl_tests:90
+    timing_threads:70 timing_mps:70 timing_turns:30 timing_hosts:40 nccl:120 package:120 plugin:60 device_api:120
+    timing_device_api:60 nccl_tests:120
 )
 # No part runs beyond this many seconds from the start.
 readonly SECONDS_IN_ALL=570
@@ -48,6 +49,7 @@ build() {
     for part; do
         limit_of "$part" >/dev/null
         case $part in
+        *device_api) steps+=(nccl tests device_api) ;;
         nccl* | timing_*) steps+=(nccl) ;;
         package | plugin) steps+=("$part") ;;
         *) steps+=(tests) ;;
@@ -63,6 +65,10 @@ build() {
     [[ ${steps[*]} != *nccl* ]] || tests/nvidia/nccl.sh build "$folder/nccl"
     [[ ${steps[*]} != *plugin* ]] || tests/nvidia/plugin.sh build "$folder/plugin"
     [[ ${steps[*]} != *package* ]] || tests/nvidia/package.sh "$folder/package"
+    if [[ ${steps[*]} == *device_api* ]]; then
+        install/headers.sh "$folder/include"
+        cp tests/nvidia/device_api.cu tests/suites/device-api/cases.hpp examples/fused/*.{hpp,cuh} "$folder"
+    fi
     cp tests/nvidia/{cuda.sh,bench.cu,compare.py} bindings/nccl/include/nccl.h "$folder"
 }
 
@@ -141,26 +147,54 @@ part_timing_mps() { start_mps && compare processes ${NVIDIA_NCCL:+"$NVIDIA_NCCL"
 part_timing_turns() { compare processes -n 2 -o all_reduce; }
 part_timing_hosts() { start_mps && compare hosts ${NVIDIA_NCCL:+"$NVIDIA_NCCL"} -n 4 -o all_reduce; }
 
+# compile_device_api OUTPUT OPTION...
+compile_device_api() {
+    export LD_LIBRARY_PATH=$PWD/nccl CUDA_MODULE_LOADING=EAGER OXCCL_IFACE=lo NCCL_SOCKET_IFNAME=lo
+    nvcc -O2 -std=c++17 -arch=native --extended-lambda -I include -I . "${@:2}" -o "$1" device_api.cu \
+        -L nccl -l:libccl.so.2 -ldl
+}
+
+# Rank 0's kernel always ends before its process, as MPS needs.
+part_device_api() {
+    compile_device_api device_api
+    CUDA_DEVICE_MAX_CONNECTIONS=32 CUDA_DEVICE_MAX_COPY_CONNECTIONS=32 ./device_api threads 2
+    start_mps
+    ./oxccl run -n 3 -- ./device_api
+    # shellcheck disable=SC2016 # Each rank expands it.
+    ./oxccl run -n 3 -- sh -c 'OXCCL_HOST_ID=$((OXCCL_RANK / 2)) exec ./device_api'
+}
+
+part_timing_device_api() {
+    compile_device_api time_device_api -DNDEBUG
+    start_mps
+    NCCL_MULTI_RANK_GPU_ENABLE=1 ./oxccl run -n 2 -- ./time_device_api time "${NVIDIA_NCCL:-$PWD/nccl/libnccl.so.2}"
+}
+
 part_nccl() { nccl/nccl.sh nccl; }
 part_package() { python3 package/torch_backend.py; }
 part_plugin() { plugin/plugin.sh plugin; }
 
-# Each program checks its results, and says at its end how many were wrong.
+# nccl_test NAME LOG-SUFFIX ARGUMENT...: the program checks its results, and says at its end how many were wrong.
+nccl_test() {
+    local program log=$OUT/nccl-tests-$1-$2.log
+    program=$(find "${NCCL_TESTS:?must name a folder}/" -name "$1_perf" -type f -print -quit)
+    [[ -n $program ]] || { echo "$NCCL_TESTS has no $1_perf: build nccl-tests with MPI=1" && return 1; }
+    if timeout -k 2 30 mpirun --allow-run-as-root --oversubscribe --bind-to none -n 4 --mca btl self,vader \
+        env NCCL_TESTS_DEVICE=0 NCCL_DEBUG=VERSION NCCL_SOCKET_IFNAME=lo "LD_PRELOAD=$PWD/nccl/libnccl.so.2" \
+        "$program" "${@:3}" &>"$log" </dev/null &&
+        grep -q 'NCCL version .* on oxccl' "$log" && grep -q 'Out of bounds values *: 0 OK' "$log"; then
+        echo "$1 $2: $(grep -c '^ *[0-9]' "$log") cases"
+    else
+        echo "$1 $2: FAILED" && tail -n 8 "$log" && return 1
+    fi
+}
+
 part_nccl_tests() {
-    local name program log failed=0
+    local name failed=0
     start_mps
     for name in "${NCCL_TESTS_PROGRAMS[@]}"; do
-        program=$(find "${NCCL_TESTS:?must name a folder}/" -name "${name}_perf" -type f -print -quit)
-        [[ -n $program ]] || { echo "$NCCL_TESTS has no ${name}_perf: build nccl-tests with MPI=1" && return 1; }
-        log=$OUT/nccl-tests-$name.log
-        if timeout -k 2 30 mpirun --allow-run-as-root --oversubscribe --bind-to none -n 4 --mca btl self,vader \
-            env NCCL_TESTS_DEVICE=0 NCCL_DEBUG=VERSION NCCL_SOCKET_IFNAME=lo "LD_PRELOAD=$PWD/nccl/libnccl.so.2" \
-            "$program" -b 256 -e 64M -f 8 -n 5 -w 1 -G 2 &>"$log" </dev/null &&
-            grep -q 'NCCL version .* on oxccl' "$log" && grep -q 'Out of bounds values *: 0 OK' "$log"; then
-            echo "$name: $(grep -o 'Avg bus bandwidth.*' "$log")"
-        else
-            echo "$name: FAILED" && tail -n 8 "$log" && failed=1
-        fi
+        nccl_test "$name" graphs -b 256 -e 64M -f 8 -n 5 -w 1 -G 2 || failed=1
+        nccl_test "$name" types -b 256 -e 4M -f 128 -n 1 -w 0 -d all -o all || failed=1
     done
     return "$failed"
 }

@@ -192,17 +192,19 @@ def succeeding(file):
     return call
 
 
-def an_allocation_is_a_window():
-    """CuPy has no names for these."""
-
+def join_in_c(call, name):
     class Id(ctypes.Structure):
         _fields_ = (("text", ctypes.c_ubyte * 128),)
 
+    comm, unique_id = c_void_p(), Id.from_buffer_copy(from_rank_0(name, nccl.get_unique_id))
+    call("ncclCommInitRank", byref(comm), 2, unique_id, RANK)
+    return comm
+
+
+def an_allocation_is_a_window():
+    """CuPy has no names for these."""
     call, both = succeeding("libnccl.so.2"), inputs(count := COUNTS[1])
-    comm, memory, window, size = c_void_p(), c_void_p(), c_void_p(), c_size_t(4 * count)
-    call(
-        "ncclCommInitRank", byref(comm), 2, Id.from_buffer_copy(from_rank_0("raw", nccl.get_unique_id)), RANK
-    )
+    comm, memory, window, size = join_in_c(call, "raw"), c_void_p(), c_void_p(), c_size_t(4 * count)
     with ThreadPoolExecutor(1) as with_no_context:
         with_no_context.submit(call, "ncclMemAlloc", byref(memory), size).result()
     assert_array_equal(cupy.cuda.runtime.pointerGetAttributes(memory.value).type, DEVICE_MEMORY)
@@ -214,6 +216,39 @@ def an_allocation_is_a_window():
     call("ncclCommWindowDeregister", comm, window)
     call("ncclCommDestroy", comm)
     call("ncclMemFree", memory)
+
+
+def puts_and_waits_are_in_the_stream():
+    """Each rank waits first, which only a group allows. The last wait has no signal, and the abort ends it."""
+    call, both = succeeding("libnccl.so.2"), inputs(count := COUNTS[1])
+    comm, window, one_signal = join_in_c(call, "one-sided"), c_void_p(), (ctypes.c_int * 4)(1, PEER, 0, 0)
+    source, inbox = array = cupy.zeros((2, count), "f")
+    call("ncclCommWindowRegister", comm, c_void_p(array.data.ptr), c_size_t(array.nbytes), byref(window), 1)
+    put = (c_void_p(source.data.ptr), c_size_t(count), FLOAT, PEER, window, c_size_t(source.nbytes), 0, 0, 0)
+    for step, stream in enumerate((cupy.cuda.Stream.null, cupy.cuda.Stream(non_blocking=True)), 1):
+        with stream:
+            source.set(both[RANK] * step)
+            call("ncclGroupStart")
+            call("ncclWaitSignal", 1, one_signal, comm, c_void_p(stream.ptr))
+            call("ncclPutSignal", *put, comm, c_void_p(stream.ptr))
+            call("ncclGroupEnd")
+            assert_array_equal(inbox.get(), both[PEER] * step)
+            # The peer may now write the inbox again.
+            call("ncclSignal", PEER, 0, 0, 0, comm, c_void_p(stream.ptr))
+            call("ncclWaitSignal", 1, one_signal, comm, c_void_p(stream.ptr))
+            stream.synchronize()
+
+    def wait_alone():
+        call("ncclWaitSignal", 1, one_signal, comm, c_void_p(stream.ptr))
+        time.sleep(0.1)
+        assert_array_equal(stream.done, False, err_msg="a wait has ended with no signal")
+        call("ncclCommAbort", comm)
+        stream.synchronize()
+        return b""
+
+    from_rank_0("has-waited", wait_alone)
+    if RANK == 1:
+        call("ncclCommAbort", comm)
 
 
 def libccl_takes_a_stream_too():
@@ -280,7 +315,7 @@ if __name__ == "__main__":
         only_its_own_abort_lets_a_stream_go_on,
         an_abort_or_a_destroy_ends_a_replay_that_waits,
     ]
-    raw += [a_call_on_pageable_memory_blocks_despite_a_context]
+    raw += [a_call_on_pageable_memory_blocks_despite_a_context, puts_and_waits_are_in_the_stream]
     run(
         [a_cpu_rank_joins_a_gpu_rank, distributed, *raw, an_allocation_is_a_window, libccl_takes_a_stream_too]
     )

@@ -18,12 +18,6 @@ use crate::{Device, DmaBuf, Region, Result};
 /// [`import`](crate::DeviceMemory::import) and [`allocate`](crate::DeviceMemory::allocate), and whatever
 /// [`reaches`](Self::reaches) accepts. Only pinned memory has to be among a launch's pointers for that.
 pub unsafe trait Gpu: Send + Sync {
-    /// Whether `<oxccl/device.hpp>` serves an application's kernels on it. Each window then takes a little device
-    /// memory. It does not call the driver.
-    fn has_device_api(&self) -> bool {
-        false
-    }
-
     /// Loads the kernels, unless that has been done. The first call may wait for the device.
     fn prepare(&self) -> Result<Limits>;
 

@@ -194,10 +194,6 @@ unsafe impl Device for Gpu {
 
 // SAFETY: the kernels have indirect access to all types of memory, and imports are made resident.
 unsafe impl gpu::Gpu for Gpu {
-    fn has_device_api(&self) -> bool {
-        true
-    }
-
     fn prepare(&self) -> Result<Limits> {
         self.kernels().map(|kernels| kernels.limits)
     }

@@ -38,11 +38,6 @@ impl Gpu {
         self.device.get().map_or(self.wanted.unwrap_or(0), |device| device.ordinal() as c_int)
     }
 
-    /// Whether the rank has taken a device. It does not call the driver.
-    pub fn is_in_use(&self) -> bool {
-        self.device.get().is_some()
-    }
-
     /// The stream of a call on `buffers`, with its op's scalar, or `None` if it is to block on the host.
     ///
     /// # Safety

@@ -4,13 +4,12 @@ use std::ffi::c_int;
 use std::ptr;
 
 use oxccl::Result;
-use oxccl::internal::HostCalls;
 use oxccl_c_shared::abi::Out;
 use oxccl_c_shared::memory::{self, Peer, pointer_into};
 use oxccl_c_shared::table::Handle;
 
 use crate::gpu;
-use crate::rank::{RANKS, comm_handle};
+use crate::rank::comm_handle;
 
 /// `NCCL_WIN_COLL_SYMMETRIC`, and the `NCCL_WIN_STRICT_ORDERING` of later releases.
 const WINDOW_FLAGS: c_int = 0b11;
@@ -41,10 +40,7 @@ export! {
 
     fn ncclCommWindowRegister(comm: Handle, address: *mut u8, bytes: usize, made: Out<Handle>, flags: c_int) {
         let location = memory::check_flags(flags, WINDOW_FLAGS).map(|()| gpu::location_of(address));
-        // A rank that uses a GPU is refused one-sided calls, so no rank pays for setting them up.
-        let uses_gpu = matches!(location, Ok(Some(_))) || RANKS.get(comm)?.gpu.is_in_use();
-        let host_calls = if uses_gpu { HostCalls::Never } else { HostCalls::IfAllAgree };
-        memory::open_window(comm_handle(comm)?, address, bytes, location, (host_calls, false), made)
+        memory::open_window(comm_handle(comm)?, address, bytes, location, (true, false), made)
     }
 
     fn ncclCommWindowDeregister(comm: Handle, window: Handle) {

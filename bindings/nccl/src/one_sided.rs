@@ -1,4 +1,4 @@
-//! NCCL's one-sided calls, on windows of host memory. They run at once, except that a group's waits come at its end.
+//! NCCL's one-sided calls. They take their place in their stream at once, except that a group's waits come at its end.
 
 use std::cell::RefCell;
 use std::ffi::{c_int, c_uint, c_void};
@@ -6,13 +6,14 @@ use std::mem::ManuallyDrop;
 use std::{ptr, slice};
 
 use oxccl::Result;
-use oxccl::backend::error;
+use oxccl::backend::{Device, error};
+use oxccl::internal::Step;
+use oxccl_c_shared::call::IdentifiedStream;
 use oxccl_c_shared::comm::Comm;
 use oxccl_c_shared::table::{Handle, Ref};
 use oxccl_c_shared::{group, memory};
 
 use crate::collectives::data_type;
-use crate::gpu;
 use crate::rank::RANKS;
 
 /// `ncclWaitSignalDesc_t`.
@@ -25,18 +26,35 @@ struct Wait {
     context: c_int,
 }
 
+/// Where a call is made. With no stream, it blocks on the host.
+struct Caller {
+    comm: Ref<Comm>,
+    stream: Option<IdentifiedStream>,
+}
+
+impl Caller {
+    /// # Safety
+    /// `stream` is null or a live stream, until the call or its group has ended.
+    unsafe fn new(comm: Handle, stream: *mut c_void, input: *const u8) -> Result<Self> {
+        let own = RANKS.get(comm)?;
+        // SAFETY: by this function's own condition.
+        let stream = unsafe { own.gpu.stream(stream, [input, ptr::null(), ptr::null()]) }?;
+        Ok(Self { comm: own.comm()?, stream })
+    }
+
+    fn run(&self, steps: &[Step], device: Option<&dyn Device>) -> Result<()> {
+        let stream = self.stream.as_ref().map(|stream| &*stream.stream as _);
+        // SAFETY: NCCL's header asks the caller to keep its buffers and windows until the stream has passed the call.
+        unsafe { self.comm.core.run_steps(steps, stream, device) }
+    }
+}
+
 /// The waits of one call.
-type Waits = (Ref<Comm>, Vec<Wait>);
+type Waits = (Caller, Vec<Step>);
 
 thread_local! {
     /// Those of the open group. It has no destructor, so calls from `atexit` handlers can still use it.
     static DEFERRED: ManuallyDrop<RefCell<Vec<Waits>>> = const { ManuallyDrop::new(RefCell::new(Vec::new())) };
-}
-
-fn run((comm, waits): Waits) -> Result<()> {
-    waits.iter().try_for_each(|&Wait { count, peer, index, .. }| {
-        comm.core.wait_signal(peer as usize, index as usize, count as usize)
-    })
 }
 
 /// The group's waits, if it has just ended and was the outermost.
@@ -53,18 +71,7 @@ pub fn discard_group() -> Result<()> {
 /// on a wait. They all run after an error too, or later waits would take their signals.
 pub fn end_group() -> Result<()> {
     let outcome = group::end();
-    take_deferred().into_iter().map(run).fold(outcome, Result::and)
-}
-
-/// The communicator, unless the call would have to keep an order with work on a GPU.
-fn on_host(comm: Handle, input: *const u8, stream: *mut c_void) -> Result<Ref<Comm>> {
-    let own = RANKS.get(comm)?;
-    // SAFETY: the stream is null.
-    let default_stream = unsafe { own.gpu.stream(ptr::null_mut(), [ptr::null(); 3]) }?;
-    if !stream.is_null() || default_stream.is_some() || gpu::location_of(input).is_some() {
-        return Err(error!(InvalidUsage, "oxccl does not support one-sided calls on a rank that uses a GPU"));
-    }
-    own.comm()
+    take_deferred().into_iter().map(|(caller, waits)| caller.run(&waits, None)).fold(outcome, Result::and)
 }
 
 fn check(context: c_int, flags: c_uint) -> Result<()> {
@@ -89,40 +96,43 @@ export! {
         comm: Handle,
         stream: *mut c_void
     ) {
-        let (comm, bytes) = (on_host(comm, input, stream)?, count.saturating_mul(data_type(code)?.size()));
-        check(context, flags)?;
-        // A call that is refused writes nothing.
-        comm.core.check_signal(peer as usize, index as usize)?;
         // SAFETY: NCCL's header asks this of the caller.
-        unsafe { memory::transfer(comm.handle(), true, (window, peer, offset), (input, bytes)) }?;
-        comm.core.signal(peer as usize, index as usize)
+        let caller = unsafe { Caller::new(comm, stream, input) }?;
+        check(context, flags)?;
+        let buffer = (input, count.saturating_mul(data_type(code)?.size()));
+        let signal = caller.comm.core.signal_step(peer as usize, index as usize)?;
+        let (put, window) = memory::transfer_step(&caller.comm, true, (window, peer, offset), buffer)?;
+        caller.run(&[put, signal], window.value.device())
     }
 
     fn ncclSignal(peer: c_int, index: c_int, context: c_int, flags: c_uint, comm: Handle, stream: *mut c_void) {
-        let comm = on_host(comm, ptr::null(), stream)?;
-        check(context, flags).and_then(|()| comm.core.signal(peer as usize, index as usize))
+        // SAFETY: NCCL's header asks this of the caller.
+        let caller = unsafe { Caller::new(comm, stream, ptr::null()) }?;
+        check(context, flags)?;
+        caller.run(&[caller.comm.core.signal_step(peer as usize, index as usize)?], None)
     }
 
     fn ncclWaitSignal(count: c_int, waits: *const Wait, comm: Handle, stream: *mut c_void) {
-        let comm = on_host(comm, ptr::null(), stream)?;
+        // SAFETY: NCCL's header asks this of the caller.
+        let caller = unsafe { Caller::new(comm, stream, ptr::null()) }?;
         let waits = match count {
-            0 => Vec::new(),
-            // SAFETY: NCCL's header asks this of the caller.
-            1.. if !waits.is_null() => unsafe { slice::from_raw_parts(waits, count as usize) }.to_vec(),
+            0 => return Ok(()),
+            // SAFETY: as above.
+            1.. if !waits.is_null() => unsafe { slice::from_raw_parts(waits, count as usize) },
             _ => return Err(error!(InvalidArgument, "{waits:p} is not an array of {count} descriptors")),
         };
-        for wait in &waits {
-            check(wait.context, 0)?;
-            comm.core.check_signal(wait.peer as usize, wait.index as usize)?;
-            if wait.count < 0 {
-                return Err(error!(InvalidArgument, "opCnt is {}, but must not be negative", wait.count));
-            }
-        }
+        let step = |&Wait { count, peer, index, context }| {
+            check(context, 0)?;
+            let count = usize::try_from(count)
+                .map_err(|_| error!(InvalidArgument, "opCnt is {count}, but must not be negative"))?;
+            caller.comm.core.wait_step(peer as usize, index as usize, count)
+        };
+        let waits = waits.iter().map(step).collect::<Result<Vec<_>>>()?;
         if group::is_open() {
-            DEFERRED.with(|deferred| deferred.borrow_mut().push((comm, waits)));
+            DEFERRED.with(|deferred| deferred.borrow_mut().push((caller, waits)));
             Ok(())
         } else {
-            run((comm, waits))
+            caller.run(&waits, None)
         }
     }
 }

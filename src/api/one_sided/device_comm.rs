@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use oxccl_backend::{Device, MemoryKind, Result, error};
 use oxccl_os::process::lock;
 
-use super::foreign::{Retiring, address_of, are_consecutive, has_device_api, require_mapped};
+use super::foreign::{Retiring, address_of, are_consecutive, require_mapped};
 use super::remote::{Local, Place, Remote, spawn_for};
 use crate::api::window::{Access, check_peer};
 use crate::config::backends::HAS_DEVICES;
@@ -43,7 +43,7 @@ struct Offer {
 }
 
 const OBSTACLES: [&str; 3] = [
-    "has no GPU on Level Zero, which is the only kind that has the device API",
+    "has no GPU on CUDA or Level Zero, which are the kinds that have the device API",
     "has a GPU that cannot copy while a kernel waits, as the proxy between hosts needs",
     "is on a host whose ranks are not consecutive, as oneCCL's device API needs",
 ];
@@ -259,7 +259,6 @@ fn offer(
     needs: DeviceCommNeeds,
     needs_consecutive_ranks: bool,
 ) -> Result<Offer> {
-    let device = device.filter(|device| has_device_api(*device));
     let Some((device, gpu)) = device.and_then(|device| Some((device, device.gpu()?))) else {
         return Ok(Offer { needs, queue: 0, obstacle: 1 });
     };

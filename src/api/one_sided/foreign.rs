@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use oxccl_backend::{Device, MemoryKind, Region, Result, error};
 use oxccl_os::process::lock;
 
-use super::unmapped;
+use super::{Step, unmapped};
 use crate::api::window::Access;
 use crate::memory::copy_and_wait;
 use crate::plan::call::{Purpose, Span};
@@ -41,17 +41,6 @@ struct Part {
     bytes: u64,
 }
 
-/// Whether a window takes the host's puts and gets. The first that does sets up the communicator's signals.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum HostCalls {
-    /// It does not.
-    Never,
-    /// It does, and every rank says so.
-    Always,
-    /// It does if every rank says so. Some may say `Never`.
-    IfAllAgree,
-}
-
 /// A window whose memory the application answers for.
 pub struct ForeignWindow {
     window: Window,
@@ -60,8 +49,8 @@ pub struct ForeignWindow {
 }
 
 impl ForeignWindow {
-    /// A collective. If kernels are to use it, and `device` has the device API, it gets a
-    /// [handle](Self::device_handle).
+    /// A collective. The first window that takes the host's puts and gets sets up the communicator's signals.
+    /// If kernels are to use the window, and `device` runs kernels, it gets a [handle](Self::device_handle).
     ///
     /// # Safety
     /// If any rank makes a one-sided call on the window, the memory stays valid until the window is dropped.
@@ -69,7 +58,7 @@ impl ForeignWindow {
         comm: &Communicator,
         device: Option<Arc<dyn Device>>,
         (address, bytes): (*mut u8, usize),
-        host_calls: HostCalls,
+        takes_host_calls: bool,
         is_for_kernels: bool,
     ) -> Result<Self> {
         comm.driver()?;
@@ -77,21 +66,17 @@ impl ForeignWindow {
         let kernels_device = comm.one_sided().device.get();
         // A rank with no part of its own may still use the others'.
         let device = device.or_else(|| kernels_device.filter(|_| bytes == 0).cloned());
-        let access = match host_calls {
-            HostCalls::Never => Access::None,
-            HostCalls::Always => Access::Foreign,
-            HostCalls::IfAllAgree => Access::Optional,
-        };
+        let access = if takes_host_calls { Access::Foreign } else { Access::None };
         let window = comm.expose(access, device.clone(), Span { address, bytes })?;
         let has_device_memory = window.has_device_memory();
-        if window.takes_host_calls {
+        if takes_host_calls {
             comm.set_up_signals()?;
         }
         if has_device_memory && kernels_device.is_some() {
             require_mapped(comm, &window)?;
         }
         let device = device.filter(|_| has_device_memory);
-        let gpu = device.as_deref().filter(|device| is_for_kernels && has_device_api(*device));
+        let gpu = device.as_deref().filter(|device| is_for_kernels && device.gpu().is_some());
         let descriptor =
             gpu.map(|device| describe(comm, &window, device).inspect_err(|error| comm.poison(error)));
         Ok(Self { descriptor: descriptor.transpose()?, window, device })
@@ -107,29 +92,24 @@ impl ForeignWindow {
         self.descriptor.as_ref().map(Retiring::address)
     }
 
-    /// A put from `buffer`, or a get into it, at a peer and an offset.
-    ///
-    /// # Safety
-    /// The peer's part is valid. The buffer is host memory, or that of the window's device.
-    pub unsafe fn transfer(
+    /// The device that makes the copies of steps that are given no stream.
+    pub fn device(&self) -> Option<&dyn Device> {
+        self.device.as_deref()
+    }
+
+    /// Checks the arguments of a put from a buffer, or of a get into it, at a peer and an offset.
+    pub fn transfer_step(
         &self,
         comm: &Communicator,
         is_put: bool,
         place: (usize, usize),
         (address, bytes): (*mut u8, usize),
-    ) -> Result<()> {
+    ) -> Result<Step> {
         if !self.window.takes_host_calls {
             return Err(error!(InvalidArgument, "the window was not registered for one-sided calls"));
         }
-        // SAFETY: by this function's own condition.
-        unsafe {
-            comm.transfer(is_put, (&self.window, self.device.as_deref()), place, Span { address, bytes })
-        }
+        comm.transfer_step(is_put, &self.window, place, Span { address, bytes })
     }
-}
-
-pub(super) fn has_device_api(device: &dyn Device) -> bool {
-    device.gpu().is_some_and(|gpu| gpu.has_device_api())
 }
 
 /// A collective, which fails on every rank unless each GPU can use all the parts on its host.

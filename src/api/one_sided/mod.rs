@@ -6,8 +6,9 @@ mod device_comm;
 mod foreign;
 mod remote;
 mod safe_window;
+mod steps;
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use oxccl_backend::{Device, Result, error};
@@ -15,15 +16,16 @@ use oxccl_backend::{Device, Result, error};
 use super::window::{Access, check_peer};
 use crate::config::backends::shm::Allocation;
 use crate::config::if_built::IfNetwork;
-use crate::memory::{Target, copy_shared};
+use crate::memory::Target;
 use crate::plan::call::Span;
-use crate::runtime::SignalWait;
 use crate::{Communicator, Window};
-use remote::{Local, Place, Remote};
+use remote::{Place, Remote};
+use steps::{Action, Route};
 
 pub use device_comm::{DeviceComm, DeviceCommNeeds};
-pub use foreign::{ForeignWindow, HostCalls};
+pub use foreign::ForeignWindow;
 pub use safe_window::OneSidedWindow;
+pub use steps::Step;
 
 /// How many separate signals the host can give each rank.
 pub const SIGNALS: usize = 32;
@@ -32,7 +34,7 @@ pub const SIGNALS: usize = 32;
 #[derive(Default)]
 pub(crate) struct OneSided {
     remote: OnceLock<IfNetwork<Arc<Remote>>>,
-    flags: OnceLock<Flags>,
+    flags: OnceLock<Arc<Flags>>,
     /// That of the first device communicator.
     device: OnceLock<Arc<dyn Device>>,
     /// Held during a set-up, so that the collectives of two do not interleave.
@@ -51,18 +53,16 @@ impl Communicator {
     /// call of the peer, but after a put to another host it waits until the library's thread there has confirmed that.
     /// There are [`SIGNALS`] indices, once there has been a [window](Self::allocate_window).
     pub fn signal(&self, peer: usize, index: usize) -> Result<()> {
+        // SAFETY: a signal has no buffer.
+        unsafe { self.run_step(&self.signal_step(peer, index)?, None, &|| ()) }
+    }
+
+    /// Checks the arguments of a [signal](Self::signal).
+    #[doc(hidden)]
+    pub fn signal_step(&self, peer: usize, index: usize) -> Result<Step> {
         let flags = self.flags(peer, index)?;
         let offset = (self.rank() * SIGNALS + index) * size_of::<u32>();
-        match flags.window.locate(peer, offset, size_of::<u32>())? {
-            // SAFETY: the window keeps the flag mapped, and every access to it is atomic.
-            Some(flag) => _ = unsafe { AtomicU32::from_ptr(flag.cast()) }.fetch_add(1, Ordering::Release),
-            None => self.remote_for(&flags.window, peer)?.signal(Place {
-                peer,
-                window: flags.window.serial,
-                offset,
-            })?,
-        }
-        Ok(())
+        self.route(&flags.window, (peer, offset), size_of::<u32>()).map(Action::Signal).map(Step)
     }
 
     /// Waits for `count` more of `peer`'s [signals](Self::signal) with this `index`. What the peer put here before
@@ -80,28 +80,18 @@ impl Communicator {
         count: usize,
         meanwhile: &dyn Fn(),
     ) -> Result<()> {
-        let (flags, driver) = (self.flags(peer, index)?, self.driver()?);
-        let slot = peer * SIGNALS + index;
-        if count > i32::MAX as usize {
-            return Err(error!(InvalidArgument, "a wait cannot be for {} signals", count as isize));
+        // SAFETY: a wait has no buffer.
+        unsafe { self.run_step(&self.wait_step(peer, index, count)?, None, meanwhile) }
+    }
+
+    /// Checks the arguments of a [wait](Self::wait_signal).
+    #[doc(hidden)]
+    pub fn wait_step(&self, peer: usize, index: usize, count: usize) -> Result<Step> {
+        let flags = Arc::clone(self.flags(peer, index)?);
+        match i32::try_from(count) {
+            Ok(count) => Ok(Step(Action::Wait { flags, peer, index, count: count as u32 })),
+            Err(_) => Err(error!(InvalidArgument, "a wait cannot be for {} signals", count as isize)),
         }
-        let awaited =
-            flags.awaited[slot].fetch_add(count as u32, Ordering::Relaxed).wrapping_add(count as u32);
-        // SAFETY: the window has a flag for each slot, and every access to it is atomic.
-        let flag = unsafe { AtomicU32::from_ptr(flags.window.address.cast::<u32>().add(slot)) };
-        let has_come = || {
-            let has_come = flag.load(Ordering::Acquire).wrapping_sub(awaited) as i32 >= 0;
-            if !has_come {
-                meanwhile();
-            }
-            has_come
-        };
-        SignalWait::new(peer, "a wait for a signal").run(&driver.gpu, self.spin(), &has_come).or_else(
-            |error| {
-                self.poison(&error);
-                driver.report()
-            },
-        )
     }
 
     /// Waits until all of this rank's puts have been written at their targets. A signal needs no flush before it, but
@@ -111,13 +101,7 @@ impl Communicator {
         self.one_sided().remote.get().map_or(Ok(()), |remote| remote.flush())
     }
 
-    /// Checks the arguments of a signal or a wait, and does nothing else.
-    #[doc(hidden)]
-    pub fn check_signal(&self, peer: usize, index: usize) -> Result<()> {
-        self.flags(peer, index).map(drop)
-    }
-
-    fn flags(&self, peer: usize, index: usize) -> Result<&Flags> {
+    fn flags(&self, peer: usize, index: usize) -> Result<&Arc<Flags>> {
         self.driver()?.report()?;
         check_peer(peer, self.size())?;
         if index >= SIGNALS {
@@ -163,46 +147,42 @@ impl Communicator {
             self.set_up_remote()?;
             let window = self.expose_new(self.size() * SIGNALS * size_of::<u32>())?;
             let awaited = (0..self.size() * SIGNALS).map(|_| AtomicU32::new(0)).collect();
-            state.flags.get_or_init(|| Flags { window, awaited });
+            state.flags.get_or_init(|| Arc::new(Flags { window, awaited }));
         }
         Ok(())
     }
 
-    /// The way to a peer whose part of `window` has no address here.
-    fn remote_for(&self, window: &Window, peer: usize) -> Result<&Remote> {
+    /// The way to `bytes` at an offset in a peer's part of `window`.
+    fn route(&self, window: &Window, (peer, offset): (usize, usize), bytes: usize) -> Result<Route> {
         let remote =
-            self.one_sided().remote.get().filter(|_| window.neighbours().binary_search(&peer).is_err());
-        remote.map(|remote| &***remote).ok_or_else(|| unmapped(self.rank(), peer))
+            || self.one_sided().remote.get().filter(|_| window.neighbours().binary_search(&peer).is_err());
+        match window.locate(peer, offset, bytes)? {
+            Some(address) => Ok(Route::Mapped { address, _views: Arc::clone(&window.views) }),
+            None => remote()
+                .map(|remote| {
+                    Route::Remote(remote.clone(), Place { peer, window: window.serial, offset })
+                })
+                .ok_or_else(|| unmapped(self.rank(), peer)),
+        }
     }
 
-    /// A put or a get.
-    ///
-    /// # Safety
-    /// `buffer` can be read or written as that needs: by `device`, or else by the host. The peer's part of the window
-    /// is valid, and no reference to it is in use.
-    unsafe fn transfer(
+    /// Checks the arguments of a put from `buffer`, or of a get into it.
+    fn transfer_step(
         &self,
         is_put: bool,
-        (window, device): (&Window, Option<&dyn Device>),
-        (peer, offset): (usize, usize),
+        window: &Window,
+        place: (usize, usize),
         buffer: Span,
-    ) -> Result<()> {
+    ) -> Result<Step> {
         if !window.belongs_to(self.driver()?) {
             return Err(error!(InvalidArgument, "the window belongs to another communicator"));
         }
         self.driver()?.report()?;
-        let Span { address, bytes } = buffer;
-        let (place, local) = (Place { peer, window: window.serial, offset }, Local::Memory(address, device));
-        // SAFETY: by this function's own condition.
-        unsafe {
-            match window.locate(peer, offset, bytes)? {
-                _ if bytes == 0 => Ok(()),
-                Some(theirs) if is_put => copy_shared(device, address, theirs, bytes),
-                Some(theirs) => copy_shared(device, theirs, address, bytes),
-                None if is_put => self.remote_for(window, peer)?.put(local, place, bytes),
-                None => self.remote_for(window, peer)?.get(place, local, bytes),
-            }
-        }
+        Ok(Step(match buffer.bytes {
+            0 => window.locate(place.0, place.1, 0).map(|_| Action::Nothing)?,
+            bytes if is_put => Action::Put(buffer, self.route(window, place, bytes)?),
+            bytes => Action::Get(self.route(window, place, bytes)?, buffer),
+        }))
     }
 }
 

@@ -85,11 +85,11 @@ impl Communicator {
         window: &OneSidedWindow<T>,
         start: usize,
     ) -> Result<()> {
+        let step =
+            self.transfer_step(is_put, &window.window, (peer, offset_of::<T>(start)?), Span::of(data))?;
         // SAFETY: all ranks have agreed that their parts are of this kind, which are never borrowed, and last for as
         // long as they are mapped.
-        unsafe {
-            self.transfer(is_put, (&window.window, None), (peer, offset_of::<T>(start)?), Span::of(data))
-        }
+        unsafe { self.run_step(&step, None, &|| ()) }
     }
 }
 

@@ -21,7 +21,7 @@ const BLOCKS: usize = 8;
 /// A communicator's serving kernels, for one device.
 pub(crate) struct Proxy {
     device: Arc<dyn Device>,
-    /// Only the engine copies, and it waits for each copy, so they all share this.
+    /// Only one thread copies, and it waits for each copy, so they all share this.
     bounce: PinnedBlock,
     /// Those that are not in a graph, the oldest first.
     launched: VecDeque<Arc<Server>>,

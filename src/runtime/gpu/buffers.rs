@@ -22,21 +22,22 @@ impl BufferCheck {
 
     /// Fails if a buffer is neither the host's nor within reach.
     pub fn add(&mut self, device: &dyn Device, call: &Call) -> Result<()> {
-        let Some(gpu) = device.gpu() else { return Ok(()) };
-        for address in call.spans().map(|span| span.address) {
-            if self.recent.iter().any(|range| range.contains(&address.addr())) {
-                continue;
-            }
-            match gpu.reached_around(address) {
-                Some(range) => self.recent = [range, self.recent[0].clone()],
-                None if device.is_host_memory(address) => self.has_pageable = true,
-                None => {
-                    let (call, device) = (call.kind.name(), device.name());
-                    return Err(error!(
-                        InvalidArgument,
-                        "{call}: a buffer is on a GPU that {device} cannot reach"
-                    ));
-                }
+        call.spans().try_for_each(|span| self.add_buffer(device, span.address, call.kind.name()))
+    }
+
+    /// Like [`add`](Self::add), for one buffer of the call with this name.
+    pub fn add_buffer(&mut self, device: &dyn Device, address: *const u8, call: &str) -> Result<()> {
+        let is_known = self.recent.iter().any(|range| range.contains(&address.addr()));
+        let Some(gpu) = device.gpu().filter(|_| !is_known) else { return Ok(()) };
+        match gpu.reached_around(address) {
+            Some(range) => self.recent = [range, self.recent[0].clone()],
+            None if device.is_host_memory(address) => self.has_pageable = true,
+            None => {
+                let device = device.name();
+                return Err(error!(
+                    InvalidArgument,
+                    "{call}: a buffer is on a GPU that {device} cannot reach"
+                ));
             }
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 mod buffers;
 mod failure;
+mod host_functions;
 mod host_stages;
 mod launch;
 mod monitor;
@@ -32,6 +33,7 @@ use crate::plan::Hosts;
 use crate::plan::call::{Call, Channel};
 use crate::plan::device::{InboxLayout, Plan, Planner};
 use failure::StreamFailure;
+use host_functions::HostFunctions;
 use launch::Submitter;
 use proxy::Proxies;
 use replays::Replays;
@@ -90,6 +92,7 @@ pub(crate) struct GpuRuntime {
     first_waited: OnceLock<Instant>,
     watchdog: Watchdog,
     user_kernels: Mutex<Vec<UserKernels>>,
+    host_functions: HostFunctions,
     exit_hook: OnceLock<ExitHook>,
     // These are locked in this order, with the engine after the second.
     submitter: Mutex<Submitter>,
@@ -143,6 +146,7 @@ impl GpuRuntime {
             first_waited: OnceLock::new(),
             watchdog: Watchdog::default(),
             user_kernels: Mutex::default(),
+            host_functions: HostFunctions::default(),
             exit_hook: OnceLock::new(),
             submitter: Mutex::default(),
             replays: Replays::default(),

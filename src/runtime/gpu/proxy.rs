@@ -18,9 +18,16 @@ use crate::runtime::progress::Driver;
 
 #[derive(Default)]
 pub(super) struct Proxies {
-    /// One for each device.
-    all: Vec<Proxy>,
+    /// One for each device and client.
+    all: Vec<(Client, Proxy)>,
     recordings: Vec<Recording>,
+}
+
+/// The thread that has serving kernels copy. Each needs a bounce buffer of its own.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Client {
+    Engine,
+    HostFunctions,
 }
 
 /// Kernels in a graph, and the calls to make in each replay.
@@ -33,7 +40,7 @@ struct Recording {
 
 impl Proxies {
     pub fn are_idle(&self) -> bool {
-        self.all.iter().all(Proxy::is_idle)
+        self.all.iter().all(|(_, proxy)| proxy.is_idle())
     }
 
     /// Makes any later replay end at once.
@@ -56,11 +63,14 @@ impl Proxies {
         (!self.recordings.is_empty()).then_some(jobs)
     }
 
-    fn of(&mut self, queue: &dyn KernelQueue) -> Result<&mut Proxy> {
+    pub fn of(&mut self, queue: &dyn KernelQueue, client: Client) -> Result<&mut Proxy> {
         let device = queue.device();
-        Ok(match self.all.iter().position(|proxy| proxy.device().identity() == device.identity()) {
-            Some(index) => &mut self.all[index],
-            None => self.all.push_mut(Proxy::new(device)?),
+        let is_it = |(owner, proxy): &(Client, Proxy)| {
+            *owner == client && proxy.device().identity() == device.identity()
+        };
+        Ok(match self.all.iter().position(is_it) {
+            Some(index) => &mut self.all[index].1,
+            None => &mut self.all.push_mut((client, Proxy::new(device)?)).1,
         })
     }
 }
@@ -82,7 +92,8 @@ impl GpuRuntime {
         let limits = queue.device().gpu().expect("a queue of kernels is a GPU's").prepare()?;
         self.exit_hook.get_or_init(|| self.deliver_sends_at_exit());
         submitter.network_memory.add_device(driver, &**queue.device(), limits);
-        let serve = || lock(&self.proxies).of(queue)?.launch(queue, limits, state.is_recording);
+        let serve =
+            || lock(&self.proxies).of(queue, Client::Engine)?.launch(queue, limits, state.is_recording);
         // A group's sends and receives run beside its collectives, and so all share one serving kernel.
         let may_have_stages = are_reached && calls.iter().all(|call| call.kind.is_collective());
 
@@ -98,7 +109,7 @@ impl GpuRuntime {
                 let collectives =
                     together.iter().filter(|call| call.kind.is_collective() && !self.has_programs());
                 let bytes = slice.or(collectives.map(Mirror::bytes_for).max()).unwrap_or(0);
-                let mirror = lock(&self.proxies).of(queue)?.mirror(bytes);
+                let mirror = lock(&self.proxies).of(queue, Client::Engine)?.mirror(bytes);
                 mirror.into_iter().for_each(|mirror| submitter.network_memory.add_mirror(driver, mirror));
                 let first = serve()?;
                 // SAFETY: by this function's own condition.

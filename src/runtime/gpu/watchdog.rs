@@ -70,10 +70,7 @@ impl GpuRuntime {
             let mut nap = TICK;
             match self.submit_replays() {
                 Some(true) => (last_replay, nap) = (Instant::now(), Duration::ZERO),
-                Some(false) if last_replay.elapsed() < REPLAY_SPIN && !self.settings.spin.is_zero() => {
-                    nap = Duration::ZERO
-                }
-                Some(false) => nap = (last_replay.elapsed() / 64).min(LONGEST_NAP),
+                Some(false) => nap = self.nap_between_polls(last_replay),
                 None => {}
             }
             if let Err(error) = self.segment.check() {
@@ -92,6 +89,14 @@ impl GpuRuntime {
         }
     }
 
+    /// For a thread that polls for the start of a serving kernel, and last saw one at `last_start`.
+    pub(super) fn nap_between_polls(&self, last_start: Instant) -> Duration {
+        match last_start.elapsed() {
+            idle if idle < REPLAY_SPIN && !self.settings.spin.is_zero() => Duration::ZERO,
+            idle => (idle / 64).min(LONGEST_NAP),
+        }
+    }
+
     fn examine(&self, monitors: &mut [Monitor], tick: Duration) -> Result<()> {
         self.check_overlap()?;
         self.examine_user_kernels(tick)?;
@@ -102,7 +107,8 @@ impl GpuRuntime {
             }
         }
         let driver = || self.watchdog.engine.get()?.0.upgrade();
-        let is_proxy_busy = || driver().is_some_and(|driver| !driver.has_no_job());
+        let is_proxy_busy =
+            || self.host_functions.is_running() || driver().is_some_and(|driver| !driver.has_no_job());
         if self.failure.aborts_replays.load(Ordering::Relaxed) && (!waited.is_zero() || is_proxy_busy()) {
             return Err(error!(Aborted, "rank {} aborted the communicator", self.rank));
         }
@@ -164,6 +170,7 @@ impl GpuRuntime {
 
     /// Ends the watchdog, once the engine has no jobs.
     pub fn close(&self) {
+        self.host_functions.close();
         self.watchdog.is_closing.store(true, Ordering::Release);
         let Some(thread) = lock(&self.watchdog.thread).take() else { return };
         thread.thread().unpark();

@@ -4,7 +4,6 @@ use std::sync::Barrier;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use oxccl::internal::{ForeignWindow, HostCalls};
 use oxccl::{Communicator, ErrorKind, Result, SharedBuffer, UniqueId};
 
 use crate::{assert_refused, eventually, on_ranks, patient_settings};
@@ -116,19 +115,6 @@ fn a_rank_can_leave_while_a_peer_keeps_asking() {
             outcome = comm.get(&mut [0], 1, &window, 0);
         }
         assert_eq!(outcome.map_err(|error| error.kind()), Err(ErrorKind::RankLost));
-        Ok(())
-    });
-}
-
-#[test]
-fn one_rank_that_declines_spares_all_the_set_up() {
-    on_hosts(&[0, 1], |comm| {
-        for decliner in [0, 1, 2] {
-            let host_calls = if comm.rank() == decliner { HostCalls::Never } else { HostCalls::IfAllAgree };
-            // SAFETY: the window has no memory.
-            unsafe { ForeignWindow::register(&comm, None, (std::ptr::null_mut(), 0), host_calls, false) }?;
-            assert_eq!(comm.check_signal(0, 0).is_ok(), decliner == 2);
-        }
         Ok(())
     });
 }

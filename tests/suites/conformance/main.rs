@@ -21,6 +21,8 @@ mod kernels;
 #[cfg(feature = "level-zero")]
 mod level_zero;
 mod limits;
+#[allow(dead_code, reason = "a build may have no backend for devices")]
+mod one_sided;
 #[cfg(feature = "opencl")]
 mod opencl;
 #[cfg(feature = "level-zero")]

@@ -67,6 +67,13 @@ macro_rules! for_each_setup {
             an_invalid_argument_is_refused_at_once_and_holds_nothing_up
         );
     };
+    (@one_sided $marks:tt $setup:expr) => {
+        for_each_setup!(@tests $marks $setup; one_sided:
+            puts_and_waits_keep_their_place_in_a_stream_and_in_a_graph,
+            a_signal_does_not_overtake_a_put_in_another_stream,
+            a_wait_that_fails_names_the_peer_and_stops_its_stream
+        );
+    };
     // For kernels on one host.
     (@buffering $marks:tt $setup:expr) => {
         for_each_setup!(@tests $marks $setup; kernels:

@@ -3,7 +3,6 @@
 use std::ffi::c_int;
 use std::ptr;
 
-use oxccl::internal::HostCalls;
 use oxccl_c_shared::abi::Out;
 use oxccl_c_shared::boundary::boundary;
 use oxccl_c_shared::memory::{self, Peer, pointer_into};
@@ -51,8 +50,7 @@ extern "C" fn onecclCommWindowRegister(
     boundary("onecclCommWindowRegister", || {
         let device = memory::check_flags(flags, WINDOW_COLL_SYMMETRIC | WINDOW_ONE_SIDED)
             .and_then(|()| stream::device_of(address));
-        let host_calls = if flags & WINDOW_ONE_SIDED == 0 { HostCalls::Never } else { HostCalls::Always };
-        memory::open_window(comm, address, bytes, device, (host_calls, true), window)
+        memory::open_window(comm, address, bytes, device, (flags & WINDOW_ONE_SIDED != 0, true), window)
     })
 }
 

@@ -2,12 +2,27 @@
 
 use std::ffi::c_int;
 
+use oxccl::Result;
 use oxccl_c_shared::boundary::boundary;
 use oxccl_c_shared::comm::COMMS;
-use oxccl_c_shared::memory::transfer;
+use oxccl_c_shared::memory::transfer_step;
 use oxccl_c_shared::table::Handle;
 
 use crate::status::Status;
+
+/// # Safety
+/// The buffer and the peer's part of the window are valid.
+unsafe fn transfer(
+    comm: Handle,
+    is_put: bool,
+    place: (Handle, c_int, usize),
+    buffer: (*mut u8, usize),
+) -> Result<()> {
+    let comm = COMMS.get(comm)?;
+    let (step, window) = transfer_step(&comm, is_put, place, buffer)?;
+    // SAFETY: by this function's own condition.
+    unsafe { comm.core.run_steps(&[step], None, window.value.device()) }
+}
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn oxcclPut(

@@ -5,11 +5,11 @@ use std::ptr;
 use std::sync::Arc;
 
 use oxccl::backend::{Device, MemoryKind, Region, error};
-use oxccl::internal::{DeviceComm, ForeignWindow, HostCalls};
+use oxccl::internal::{DeviceComm, ForeignWindow, Step};
 use oxccl::{Result, SharedBuffer};
 
 use crate::abi::Out;
-use crate::comm::{COMMS, Owned};
+use crate::comm::{COMMS, Comm, Owned};
 use crate::group;
 use crate::index::Index;
 use crate::table::{Handle, Object, Ref, Table};
@@ -107,7 +107,7 @@ pub fn open_window(
     address: *mut u8,
     bytes: usize,
     location: Result<Location>,
-    (host_calls, is_for_kernels): (HostCalls, bool),
+    (takes_host_calls, is_for_kernels): (bool, bool),
     made: Out<Handle>,
 ) -> Result<()> {
     let out = made.cleared("window", Handle::NULL);
@@ -117,8 +117,9 @@ pub fn open_window(
     group::set_up_collective(comm, arguments, move |comm, (out, location)| {
         let buffer = (ptr::with_exposed_provenance_mut(address), bytes);
         // SAFETY: the headers ask this of the caller.
-        let window =
-            unsafe { ForeignWindow::register(&comm.core, location, buffer, host_calls, is_for_kernels) }?;
+        let window = unsafe {
+            ForeignWindow::register(&comm.core, location, buffer, takes_host_calls, is_for_kernels)
+        }?;
         let on_device = window.device_handle().map(<*mut u8>::expose_provenance);
         let handle = WINDOWS.insert_for(comm, Box::new(window))?;
         on_device.inspect(|&address| WINDOWS_BY_ADDRESS.add(address, handle));
@@ -148,21 +149,17 @@ pub fn close_window(comm: Handle, window: Handle) -> Result<()> {
     WINDOWS.close_for(&comm, window)
 }
 
-/// A put from `address`, or a get to it.
-///
-/// # Safety
-/// As for [`ForeignWindow::transfer`].
-pub unsafe fn transfer(
-    comm: Handle,
+/// Checks a put from `address`, or a get to it. The window's device is the one for its copies.
+pub fn transfer_step(
+    comm: &Ref<Comm>,
     is_put: bool,
     (window, peer, offset): (Handle, c_int, usize),
     (address, bytes): (*mut u8, usize),
-) -> Result<()> {
-    let comm = COMMS.get(comm)?;
-    let window = WINDOWS.get_for(&comm, handle_of(window))?;
+) -> Result<(Step, Ref<Owned<Box<ForeignWindow>>>)> {
+    let window = WINDOWS.get_for(comm, handle_of(window))?;
     check_buffer(address, bytes)?;
-    // SAFETY: by this function's own condition.
-    unsafe { window.value.transfer(&comm.core, is_put, (peer as usize, offset), (address, bytes)) }
+    let step = window.value.transfer_step(&comm.core, is_put, (peer as usize, offset), (address, bytes))?;
+    Ok((step, window))
 }
 
 pub enum Peer {

@@ -1,4 +1,4 @@
-// Communication from inside an application's own kernels. It needs C++17.
+// Communication from inside an application's own kernels, in SYCL or CUDA. It needs C++17.
 //
 // A kernel takes by value an onecclDevComm_t from oxcclDevCommCreate, and windows of device memory from
 // onecclCommWindowRegister. A peer is any rank of the communicator, on any host. Offsets are in bytes.

@@ -20,7 +20,6 @@ static void body(ncclComm_t comm, int rank) {
     REFUSED(ncclPutSignal(values, 2, ncclInt, peer, window, 8, 0, 0, 0, comm, NULL), "outside the 12 bytes");
     REFUSED(ncclSignal(peer, 0, 1, 0, comm, NULL), "ctx is 1");
     REFUSED(ncclWaitSignal(1, NULL, comm, NULL), "not an array of 1 descriptors");
-    FAILS(ncclSignal(peer, 0, 0, 0, comm, (cudaStream_t)1), ncclInvalidUsage, "on a rank that uses a GPU");
 
     /* Both wait first, which only a group allows. */
     ncclWaitSignalDesc_t waits[] = {{.opCnt = 2, .peer = peer, .sigIdx = 1}, {.opCnt = 1, .peer = peer}};

@@ -20,11 +20,11 @@ use crate::{kernels, on_host_number, uneven_hosts, without_mapping};
 
 for_each_setup! {
     #[ignore = "needs an NVIDIA GPU"]
-    as_threads [kernels, arithmetic, graphs, ordered_replays, streams, buffering, failures]: threads().only_at(&[2, 3, 8]),
+    as_threads [kernels, arithmetic, graphs, ordered_replays, streams, one_sided, buffering, failures]: threads().only_at(&[2, 3, 8]),
     #[ignore = "needs an NVIDIA GPU"]
     as_threads_on_one_connection [results]: threads().only_at(&[3]).env(|_| connections("1")),
     #[ignore = "needs an NVIDIA GPU"]
-    as_processes [kernels, graphs, ordered_replays, streams, buffering, failures, deaths]: on_gpu(|_, _| plain).only_at(&[2, 3]),
+    as_processes [kernels, graphs, ordered_replays, streams, one_sided, buffering, failures, deaths]: on_gpu(|_, _| plain).only_at(&[2, 3]),
     #[ignore = "needs an NVIDIA GPU"]
     with_device_synchronise [results]: on_gpu(|_, _| synchronised).only_at(&[4]).env(|_| connections("1")),
     #[ignore = "needs an NVIDIA GPU"]
@@ -40,7 +40,7 @@ for_each_setup! {
     #[ignore = "needs an NVIDIA GPU"]
     on_two_hosts [host_stages]: on_gpu(|_, _| plain).env(|rank| on_host_number(rank % 2)).in_any_order(),
     #[ignore = "needs an NVIDIA GPU"]
-    across_hosts [ordered_replays, streams, failures, deaths]: on_gpu(|_, _| plain).env(on_host_number).in_any_order(),
+    across_hosts [ordered_replays, streams, one_sided, failures, deaths]: on_gpu(|_, _| plain).env(on_host_number).in_any_order(),
 }
 
 /// Any two streams of a process may share a hardware queue.

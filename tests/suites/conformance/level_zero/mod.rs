@@ -17,7 +17,7 @@ use crate::{on_host_number, uneven_hosts, without_mapping};
 
 for_each_setup! {
     #[ignore = "needs a Level Zero driver"]
-    in_device_memory [kernels, arithmetic, graphs, unordered_replays, streams, buffering, failures, deaths]: on_gpus(in_turn).only_at(&[2, 3]),
+    in_device_memory [kernels, arithmetic, graphs, unordered_replays, streams, one_sided, buffering, failures, deaths]: on_gpus(in_turn).only_at(&[2, 3]),
     #[ignore = "needs a Level Zero driver"]
     on_pinned_memory [kernels, graphs, failures]: on_gpus(in_turn).only_at(&[3]).env(|_| without_mapping()),
     #[ignore = "needs a Level Zero driver"]

@@ -4,7 +4,12 @@
 #include <oneapi/ccl/v2/types.h>
 
 #include "abi.hpp"
+
+#ifdef __CUDACC__
+#include "cuda.hpp"
+#else
 #include "sycl.hpp"
+#endif
 
 namespace oxccl::device::detail {
 

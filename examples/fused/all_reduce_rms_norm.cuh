@@ -19,7 +19,8 @@ __device__ inline float sum_over_block(float value) {
     return total;
 }
 
-template <typename T> __global__ void __launch_bounds__(1024) all_reduce_rms_norm(const AllReduceRmsNorm<T> fused) {
+template <typename T>
+__global__ void __launch_bounds__(1024, 1) all_reduce_rms_norm(const AllReduceRmsNorm<T> fused) {
     fused.run(oxccl::device::Block(), blockIdx.x, gridDim.x,
               [&](float squares) { return rsqrtf(sum_over_block(squares) / fused.hidden + fused.epsilon); });
 }

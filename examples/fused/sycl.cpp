@@ -27,15 +27,17 @@ int main() {
     sycl::queue queue(devices[rank % devices.size()], sycl::property::queue::in_order());
 
     const auto floats = [&](size_t count) { return sycl::malloc_device<float>(count, queue); };
-    float *input = floats(COUNT), *inbox = floats(2 * size * COUNT), *weight = floats(HIDDEN);
+    float *input = floats(COUNT), *weight = floats(HIDDEN);
     AllReduceRmsNorm<float> fused = {};
-    fused.turns = sycl::malloc_device<unsigned>(BLOCKS, queue);
-    fused.residual = floats(COUNT), fused.output = floats(COUNT), fused.weight = weight;
+    fused.turns = sycl::malloc_device<unsigned>(TOKENS, queue);
+    fused.input = input, fused.weight = weight, fused.residual = floats(COUNT), fused.output = floats(COUNT);
     fused.tokens = TOKENS, fused.hidden = HIDDEN, fused.epsilon = 1e-5f;
-    check(oxcclDevCommCreate(comm, BLOCKS, 0, &queue, &fused.comm));
-    check(onecclCommWindowRegister(comm, input, COUNT * sizeof(float), &fused.input, ONECCL_WINDOW_DEFAULT));
-    check(onecclCommWindowRegister(comm, inbox, 2 * size * COUNT * sizeof(float), &fused.inbox, ONECCL_WINDOW_DEFAULT));
-    queue.memset(fused.turns, 0, BLOCKS * sizeof(unsigned));
+    // The inbox is zeroed before it is registered, after which a peer may write it.
+    void *inbox = sycl::malloc_device(fused.inbox_bytes(size), queue);
+    queue.memset(inbox, 0, fused.inbox_bytes(size)).wait();
+    check(oxcclDevCommCreate(comm, 0, 0, &queue, &fused.comm));
+    check(onecclCommWindowRegister(comm, inbox, fused.inbox_bytes(size), &fused.inbox, ONECCL_WINDOW_DEFAULT));
+    queue.memset(fused.turns, 0, TOKENS * sizeof(unsigned));
     queue.memset(fused.residual, 0, COUNT * sizeof(float));
     queue.copy(weights_of<float>(HIDDEN).data(), weight, HIDDEN).wait();
 

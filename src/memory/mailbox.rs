@@ -32,6 +32,7 @@ impl Command {
     pub const BAD_BARRIER: u32 = 7;
     pub const BAD_RANGE: u32 = 8;
     pub const UNMAPPED: u32 = 9;
+    pub const MISALIGNED: u32 = 10;
 }
 
 #[repr(C)]

@@ -61,7 +61,7 @@ class Gpu {
 using Bf16 = __nv_bfloat16;
 using Fused = AllReduceRmsNorm<Bf16>;
 
-constexpr int CALLS = 100, BLOCKS = 32;
+constexpr int CALLS = 100;
 constexpr double LATENCY_GOAL = 3, RATIO_GOAL = 1.5;
 
 // The slowest rank's microseconds for a call, in the best of a few replays of a graph.
@@ -115,7 +115,7 @@ static bool time_latency(Rank &r) {
 }
 
 // What follows an all-reduce that is not fused. A block has a token.
-__global__ void __launch_bounds__(1024) add_rms_norm(const Fused::Pack *sums, const Fused layer) {
+__global__ void __launch_bounds__(1024, 1) add_rms_norm(const Fused::Pack *sums, const Fused layer) {
     const int packs = layer.hidden / 8, row = blockIdx.x * packs;
     Fused::Pack *state = reinterpret_cast<Fused::Pack *>(layer.residual) + row;
     float squares = 0;
@@ -138,15 +138,14 @@ __global__ void __launch_bounds__(1024) add_rms_norm(const Fused::Pack *sums, co
 #define NCCL(name) reinterpret_cast<decltype(&name)>(dlsym(library, #name))
 
 static bool time_fused(Rank &r, void *library, ncclComm_t nccl, int tokens, int hidden) {
-    const int count = tokens * hidden, blocks = std::min(tokens, BLOCKS), threads = hidden / 8;
-    Buffer<Bf16> input(r, count), inbox(r, 2 * r.size * count), sums(r, count), residual(r, count), output(r, count),
-        weight(r, hidden);
-    Buffer<unsigned> turns(r, blocks);
+    const int count = tokens * hidden, threads = hidden / 8;
+    Buffer<Bf16> input(r, count), sums(r, count), residual(r, count), output(r, count), weight(r, hidden);
+    Buffer<unsigned> turns(r, tokens);
     input.write(inputs_of<Bf16>(r.rank, 0, count)), weight.write(weights_of<Bf16>(hidden));
-    const Fused layer = {r.kernels,   input.window, inbox.window, turns.data, residual.data,
-                         output.data, weight.data,  tokens,       hidden,     1e-5f};
+    Fused layer = {r.kernels, nullptr, turns.data, input.data, weight.data, residual.data, output.data, tokens, hidden, 1e-5f};
+    layer.inbox = Buffer<char>(r, layer.inbox_bytes(r.size)).window;
     const std::function<void()> ways[] = {
-        [&] { all_reduce_rms_norm<<<blocks, threads, 0, r.gpu.raw>>>(layer); },
+        [&] { all_reduce_rms_norm<<<tokens, threads, 0, r.gpu.raw>>>(layer); },
         [&] {
             CUDA(NCCL(ncclAllReduce)(input.data, sums.data, count, ncclBfloat16, ncclSum, nccl, r.gpu.raw));
             add_rms_norm<<<tokens, threads, 0, r.gpu.raw>>>(reinterpret_cast<Fused::Pack *>(sums.data), layer);
@@ -172,7 +171,7 @@ static void time_all(Rank &r, const char *path) {
     if (r.rank == 0) CUDA(NCCL(ncclGetUniqueId)(&id));
     OK(onecclBroadcast(&id, &id, sizeof id, onecclUint8, 0, r.comm, nullptr));
     CUDA(NCCL(ncclCommInitRank)(&nccl, r.size, id, r.rank));
-    r.create(BLOCKS, 1);
+    r.create(0, 1);
     bool meets_goals = time_latency(r);
     for (int hidden : {4096, 8192})
         for (int tokens : {1, 8, 32}) meets_goals &= time_fused(r, library, nccl, tokens, hidden);

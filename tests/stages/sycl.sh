@@ -84,8 +84,7 @@ sycl_device_api() {
     "$OXCCL" run -n 3 -- sh -c 'OXCCL_HOST_ID=$((OXCCL_RANK / 2)) exec ./device_api'
     ZE_TEST_DRIVER_WITHOUT=peer-access "$OXCCL" run -n 2 -- ./device_api refused "cannot map the memory of rank 1"
     ZE_TEST_DRIVER_DEVICES=1 ./device_api threads 2 refused "take turns on one GPU"
-    # shellcheck disable=SC2016 # As above.
-    timeout 240 "$OXCCL" run -n 3 -- sh -c 'OXCCL_HOST_ID=$((OXCCL_RANK % 2)) exec ./fused'
+    timeout 240 "$OXCCL" run -n 3 -- ./fused
 }
 
 # The first has two ranks.

@@ -110,7 +110,7 @@ onecclResult_t oxcclWaitSignal(int peer, int index, int count, onecclComm_t comm
 /* Waits until all of this rank's puts have been written. */
 onecclResult_t oxcclFlushPuts(onecclComm_t comm);
 
-/* Like onecclDevCommCreate, for kernels that use <oxccl/device.hpp> on the Level Zero GPU of `stream`. With
+/* Like onecclDevCommCreate, for kernels that use <oxccl/device.hpp> on the GPU of `stream`. With
  * NULL it takes the communicator's SYCL device. onecclDevCommDestroy frees the result. */
 onecclResult_t oxcclDevCommCreate(onecclComm_t comm, int barrier_count, int signal_count, void *stream,
                                   onecclDevComm_t *dev_comm);

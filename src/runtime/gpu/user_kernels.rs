@@ -61,6 +61,9 @@ fn explain(fault: Command, runtime: &GpuRuntime) -> Error {
         Command::BAD_RANGE => check_range(value as usize, bytes as usize, limit as usize, peer as usize)
             .map_or_else(|error| error.to_string(), |()| String::new()),
         Command::UNMAPPED => format!("the window of rank {peer} is not mapped on this GPU"),
+        Command::MISALIGNED => {
+            format!("a packet at offset {value} of rank {peer} is not aligned to 16 bytes")
+        }
         _ => "the window is not one of device memory that is registered with its communicator".into(),
     };
     error!(InvalidUsage, "a kernel of rank {} made an invalid call: {cause}", runtime.rank)

@@ -9,6 +9,7 @@
 #include <oxccl/device.hpp>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
 #include <functional>
@@ -168,6 +169,36 @@ inline void peer_pointers(Rank &r) {
     FAILS(onecclCommWindowDeregister(r.comm, cells.window), onecclInvalidArgument, "not a live window");
 }
 
+// Each thread trades packets with its twin on the other of ranks 0 and 1. Rank 0 comes late.
+inline void packets(Rank &r) {
+    struct Value {
+        uint32_t rank, round, thread, zero;
+    };
+    constexpr int THREADS = 256, ROUNDS = 4;
+    constexpr size_t BYTES = dev::PACKET_BYTES<Value>;
+    Buffer<uint8_t> inbox(r, 2 * THREADS * BYTES);
+    Buffer<int> right(r, THREADS + 1);
+    r.meet();
+    usleep(r.rank == 0 ? 30000 : 0);
+    if (r.rank < 2)
+        r.gpu.launch([comm = r.kernels, inbox = inbox.window, right = right.data] KERNEL(dev::Block block) {
+            const uint32_t rank = dev::rank(comm), peer = 1 - rank, thread = block.thread_rank();
+            for (uint32_t round = 1; round <= ROUNDS; round++) {
+                const size_t offset = (round % 2 * THREADS + thread) * BYTES;
+                Value got;
+                dev::put_packet(comm, peer, inbox, offset, Value{rank, round, thread, 0}, round);
+                block.sync();
+                right[thread] += dev::wait_packet(comm, peer, inbox, offset, got, round) && got.rank == peer &&
+                                 got.round == round && got.thread == thread && got.zero == 0;
+            }
+            right[THREADS] = block.size();
+        });
+    r.gpu.finish();
+    const std::vector<int> counts = right.read();
+    CHECK(r.rank >= 2 || (counts[THREADS] > 0 && std::count(&counts[0], &counts[THREADS], ROUNDS) == counts[THREADS]));
+    r.meet();
+}
+
 inline void the_host_puts_into_device_memory(Rank &r) {
     constexpr size_t BYTES = 1000;
     Buffer<uint8_t> source(r, BYTES), target(r, 2 * BYTES, OXCCL_WINDOW_ONE_SIDED);
@@ -205,7 +236,7 @@ inline void a_signal_may_follow_the_peers_destroy(Rank &r) {
     OK(onecclDevCommDestroy(r.comm, &r.kernels));
 }
 
-enum Mistake { NO_SIGNAL, LEFT, PEER, SIGNAL, BARRIER, RANGE, WINDOW };
+enum Mistake { NO_SIGNAL, LEFT, NO_PACKET, MISALIGNED, PEER, SIGNAL, BARRIER, RANGE, WINDOW };
 
 // Rank 0's kernel makes a mistake. It stops its stream until the abort, and its call then returns false.
 inline void a_mistake_fails(Rank &parent, Mistake mistake, const char *cause) {
@@ -218,17 +249,22 @@ inline void a_mistake_fails(Rank &parent, Mistake mistake, const char *cause) {
     OK(oxcclCommSplitWith(parent.comm, 0, 0, &comm, settings));
     Rank r(comm, parent.gpu);
     r.create(1, 1);
-    Buffer<int> cells(r, 4);
+    Buffer<int> cells(r, 8);
     parent.meet();
     if (r.rank == 0) {
         r.gpu.launch([mistake, comm = r.kernels, window = cells.window, stranger = stranger.window,
                       outcome] KERNEL(dev::Block block) {
             if (mistake == RANGE || mistake == WINDOW)
-                dev::put(block, comm, 1, window, 12, mistake == WINDOW ? stranger : window, 0,
+                dev::put(block, comm, 1, window, 28, mistake == WINDOW ? stranger : window, 0,
                          mistake == RANGE ? 8 : 4);
-            const bool is_well = mistake == BARRIER
-                                     ? dev::barrier(block, comm, 1)
-                                     : dev::wait(block, comm, mistake == PEER ? -1 : 1, mistake == SIGNAL);
+            uint64_t value;
+            bool is_well;
+            if (mistake == NO_PACKET || mistake == MISALIGNED)
+                is_well = block.all(dev::wait_packet(comm, 1, window, mistake == MISALIGNED ? 4 : 0, value, 1));
+            else if (mistake == BARRIER)
+                is_well = dev::barrier(block, comm, 1);
+            else
+                is_well = dev::wait(block, comm, mistake == PEER ? -1 : 1, mistake == SIGNAL);
             *outcome = is_well ? 1 : 2;
         });
         while (onecclCommGetAsyncError(comm) == onecclSuccess)
@@ -239,7 +275,7 @@ inline void a_mistake_fails(Rank &parent, Mistake mistake, const char *cause) {
         OK(onecclCommAbort(comm));
         r.gpu.finish();
         CHECK(*outcome == 2);
-    } else if (mistake == LEFT && r.rank == 1) {
+    } else if ((mistake == LEFT || mistake == NO_PACKET) && r.rank == 1) {
         OK(onecclCommDestroy(comm));
         comm = nullptr;
     }
@@ -256,16 +292,19 @@ inline void all_cases(Rank &r) {
     signals_count(r);
     barriers_order_third_parties(r);
     peer_pointers(r);
+    packets(r);
     the_host_puts_into_device_memory(r);
     a_signal_may_follow_the_peers_destroy(r);
     // It is slow, so not every job has it.
     if (r.size == 2)
         a_mistake_fails(r, NO_SIGNAL, "5 s (OXCCL_TIMEOUT) in a kernel's wait or barrier, waiting for rank 1");
     a_mistake_fails(r, LEFT, "rank 1 destroyed its communicator, but is needed for a kernel's wait");
+    a_mistake_fails(r, NO_PACKET, "rank 1 destroyed its communicator, but is needed for a kernel's wait");
+    a_mistake_fails(r, MISALIGNED, "a packet at offset 4 of rank 0 is not aligned to 16 bytes");
     a_mistake_fails(r, PEER, "a kernel of rank 0 made an invalid call: peer -1 is not among the");
     a_mistake_fails(r, SIGNAL, "there is no signal 1: its device communicator has 1");
     a_mistake_fails(r, BARRIER, "there is no barrier 1: its device communicator has 1");
-    a_mistake_fails(r, RANGE, "8 bytes at offset 12 are outside the 16 bytes that rank 1 registered");
+    a_mistake_fails(r, RANGE, "8 bytes at offset 28 are outside the 32 bytes that rank 1 registered");
     a_mistake_fails(r, WINDOW, "the window is not one of device memory that is registered with its communicator");
 }
 

@@ -87,4 +87,45 @@ template <typename Group>
     return group.all(await_all(group, comm, index));
 }
 
+// The room in a window for a packet of a T, whose size is a multiple of 8.
+template <typename T> constexpr size_t PACKET_BYTES = 2 * sizeof(T);
+
+// One thread writes a value to a peer of this host, at a multiple of 16 bytes. Every 4 bytes travel with the tag, so a
+// packet needs no signal, and is quicker than a put. It orders nothing else. The tag must differ from the last one there.
+template <typename T>
+OXCCL_DEVICE void put_packet(const onecclDevComm_t &comm, int peer, onecclWindow_t window, size_t offset, const T &value,
+                             uint32_t tag) {
+    static_assert(sizeof(T) % 8 == 0);
+    uint64_t *packet = detail::packet_at(detail::open(comm), window, peer, offset, PACKET_BYTES<T>);
+    const uint64_t high = uint64_t(tag) << 32;
+    uint32_t words[sizeof(T) / 4];
+    __builtin_memcpy(words, &value, sizeof value);
+    if (!packet)
+        return;
+    for (size_t word = 0; word < sizeof(T) / 4; word += 2)
+        detail::store_pair(packet + word, high | words[word], high | words[word + 1]);
+}
+
+// One thread waits for the peer's packet in this rank's part. Sync a group between its puts and its waits: a device
+// need not run one thread while another waits.
+template <typename T>
+[[nodiscard]] OXCCL_DEVICE bool wait_packet(const onecclDevComm_t &handle, int peer, onecclWindow_t window, size_t offset,
+                                            T &value, uint32_t tag) {
+    using namespace detail;
+    static_assert(sizeof(T) % 8 == 0);
+    const Comm comm = open(handle);
+    const uint64_t *packet = packet_at(comm, window, comm.rank, offset, PACKET_BYTES<T>);
+    return packet && check_peer(comm, peer) && await(comm, peer, PACKET_PATIENCE, [&] {
+        uint64_t tagged[sizeof(T) / 4];
+        uint32_t words[sizeof(T) / 4];
+        bool has_come = true;
+        for (size_t word = 0; word < sizeof(T) / 4; word += 2)
+            load_pair(packet + word, tagged + word);
+        for (size_t word = 0; word < sizeof(T) / 4; word++)
+            words[word] = uint32_t(tagged[word]), has_come &= tagged[word] >> 32 == tag;
+        __builtin_memcpy(static_cast<void *>(&value), words, sizeof value);
+        return has_come;
+    });
+}
+
 } // namespace oxccl::device

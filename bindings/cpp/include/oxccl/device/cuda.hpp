@@ -43,6 +43,15 @@ OXCCL_DEVICE uint64_t load(const uint64_t *word) { return *static_cast<const vol
 
 template <typename Word> OXCCL_DEVICE void store(Word *flag, Word value) { *static_cast<volatile Word *>(flag) = value; }
 
+// Each of the two words is atomic by itself.
+OXCCL_DEVICE void load_pair(const uint64_t *at, uint64_t *words) {
+    asm volatile("ld.volatile.v2.u64 {%0, %1}, [%2];" : "=l"(words[0]), "=l"(words[1]) : "l"(at) : "memory");
+}
+
+OXCCL_DEVICE void store_pair(uint64_t *at, uint64_t first, uint64_t second) {
+    asm volatile("st.volatile.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(first), "l"(second) : "memory");
+}
+
 // For counters in this device's own memory. It returns the sum.
 OXCCL_DEVICE uint32_t add(uint32_t *counter, uint32_t amount) { return atomicAdd(counter, amount) + amount; }
 

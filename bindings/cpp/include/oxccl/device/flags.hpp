@@ -21,6 +21,8 @@ constexpr bool IS_CHECKED = true;
 
 // A wait polls its own flag this often between two looks at the host's memory.
 constexpr int PATIENCE = 256;
+// The same for packets, which thousands of threads may wait for.
+constexpr int PACKET_PATIENCE = 4096;
 
 OXCCL_DEVICE Comm open(const onecclDevComm_t &handle) {
     Comm comm;
@@ -52,17 +54,17 @@ OXCCL_DEVICE uint64_t *reports(const Comm &comm) { return reinterpret_cast<uint6
 // Counts wrap around.
 OXCCL_DEVICE bool has_reached(const uint32_t *flag, uint32_t count) { return int32_t(load(flag) - count) >= 0; }
 
-// Waits for a flag, and tells the host for how long it has waited for `peer`. Returns false once the host has said so.
-OXCCL_DEVICE bool await(const Comm &comm, const uint32_t *flag, uint32_t count, int peer) {
+// Waits, and tells the host for how long it has waited for `peer`. Returns false once the host has said so.
+template <typename Poll> OXCCL_DEVICE bool await(const Comm &comm, int peer, int patience, Poll has_come) {
     uint32_t start = 0;
     for (bool is_first = true;; is_first = false) {
-        for (int polls = 0; polls < PATIENCE; polls++)
-            if (has_reached(flag, count))
+        for (int polls = 0; polls < patience; polls++)
+            if (has_come())
                 return acquire(), true;
-        // The host counts on a look at the flag after each of these.
+        // The host counts on a poll after each of these.
         const uint32_t now = load(&comm.mailbox->clock), is_released = load(&comm.mailbox->released);
         acquire();
-        if (has_reached(flag, count))
+        if (has_come())
             return acquire(), true;
         if (is_released)
             return false;
@@ -71,6 +73,10 @@ OXCCL_DEVICE bool await(const Comm &comm, const uint32_t *flag, uint32_t count, 
         if (const uint32_t waited = now - start + 1; waited >= uint32_t(load(report)))
             store(report, uint64_t(now) << 32 | waited);
     }
+}
+
+OXCCL_DEVICE bool await(const Comm &comm, const uint32_t *flag, uint32_t count, int peer) {
+    return await(comm, peer, PATIENCE, [=] { return has_reached(flag, count); });
 }
 
 // For a flag that the host writes.
@@ -123,6 +129,16 @@ OXCCL_DEVICE bool check_range(const Comm &comm, onecclWindow_t window, int rank,
     if (offset > part.bytes || bytes > part.bytes - offset)
         return fault(comm, BAD_RANGE, rank, part.bytes, offset, bytes);
     return part.address || bytes == 0 || index_of(comm, rank) < 0 || fault(comm, UNMAPPED, rank);
+}
+
+// Null after a fault.
+OXCCL_DEVICE uint64_t *packet_at(const Comm &comm, onecclWindow_t window, int rank, size_t offset, size_t bytes) {
+    if (!check_range(comm, window, rank, offset, bytes))
+        return nullptr;
+    char *part = part_of(window, rank).address;
+    if (!part || (IS_CHECKED && reinterpret_cast<uintptr_t>(part + offset) % 16 != 0))
+        return fault(comm, part ? MISALIGNED : UNMAPPED, rank, 0, offset), nullptr;
+    return reinterpret_cast<uint64_t *>(part + offset);
 }
 
 // The flag that the rank at index `sender` of this host raises for the one at `receiver`.

@@ -45,6 +45,9 @@ template <typename Word> void store(Word *flag, Word value) {
     release();
 }
 
+inline void load_pair(const uint64_t *at, uint64_t *words) { words[0] = load(at), words[1] = load(at + 1); }
+inline void store_pair(uint64_t *at, uint64_t first, uint64_t second) { store(at, first), store(at + 1, second); }
+
 // For counters in this device's own memory. It returns the sum.
 inline uint32_t add(uint32_t *counter, uint32_t amount) {
     using Counter = sycl::atomic_ref<uint32_t, sycl::memory_order::relaxed, sycl::memory_scope::device,

@@ -16,6 +16,8 @@ OPERATIONS = (
     "all_reduce,reduce,reduce_scatter,all_gather,broadcast,gather,scatter,all_to_all,ring_shift,send_to_all"
 )
 WAYS = ("stream", "graph")
+# The exit status when everything has run, but a ratio is below `--worst`.
+TOO_SLOW = 10
 
 # By operation, bytes and way.
 Times = dict[tuple[str, str, str], float]
@@ -104,7 +106,9 @@ def main() -> None:
             (ranks, _, size, way), worst = min((cells[0] | cells[1]).items(), key=lambda cell: cell[1])
             print(f"{args.mode} {name:14} {stream:5.2f}x in a stream, {graph:5.2f}x in a graph;", end=" ")
             print(f"worst {worst:.2f}x ({ranks} ranks, {size} bytes, {way})")
-    sys.exit(not has_passed or any(ratio < args.worst for ratio in ratios.values()))
+    if not has_passed:
+        sys.exit(1)
+    sys.exit(TOO_SLOW if any(ratio < args.worst for ratio in ratios.values()) else 0)
 
 
 if __name__ == "__main__":

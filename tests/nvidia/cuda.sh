@@ -20,6 +20,8 @@ readonly PARTS=(
 )
 # No part runs beyond this many seconds from the start.
 readonly SECONDS_IN_ALL=570
+# The status of compare.py when only a ratio has missed its goal.
+readonly TOO_SLOW=10
 
 # Under MPS, a process that ends while it has a kernel running takes all the other clients with it.
 readonly END_WITH_A_KERNEL=(
@@ -219,9 +221,10 @@ run() {
             continue
         fi
         timeout -k 20 "$limit" ./cuda.sh part "$part" &>"$OUT/$part.log" </dev/null || status=$?
-        grep -v '\.\.\. ok$\|^$' "$OUT/$part.log" | tail -n 12 | cut -c -200 || true
+        grep -v '\.\.\. ok$\|^$\|^\[20' "$OUT/$part.log" | tail -n 12 | cut -c -200 || true
         case $status in
         0) status=ok ;;
+        "$TOO_SLOW") status="right, but SLOWER than NCCL in some cells" failed=1 ;;
         124 | 137) status="TIMED OUT" failed=1 ;;
         *) status=FAILED failed=1 ;;
         esac

@@ -122,6 +122,8 @@ pub enum Op {
     CompressedSum(Compression),
     /// The same for an average.
     CompressedAverage(Compression),
+    /// Integers only: the sum, which wraps, divided and truncated toward zero. It is NCCL's average of integers.
+    WrappingAverage,
 }
 
 impl Op {
@@ -138,6 +140,7 @@ impl Op {
             Self::And => ReduceOp::And,
             Self::Or => ReduceOp::Or,
             Self::Xor => ReduceOp::Xor,
+            Self::WrappingAverage => ReduceOp::WrappingAverage,
         }
     }
 

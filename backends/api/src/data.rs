@@ -92,24 +92,32 @@ pub enum ReduceOp {
     Or,
     /// Integers only.
     Xor,
+    /// Integers only: the sum, which wraps, divided by the number of sources and truncated toward zero.
+    WrappingAverage,
 }
 
 impl ReduceOp {
     /// Every op, in the order of its discriminant.
     pub const ALL: &[Self] = {
         use ReduceOp::*;
-        &[Sum, Product, Min, Max, Average, PreMulSum, And, Or, Xor]
+        &[Sum, Product, Min, Max, Average, PreMulSum, And, Or, Xor, WrappingAverage]
     };
 
     /// Whether this op is defined for `data_type`.
     #[inline]
     pub const fn supports(self, data_type: DataType) -> bool {
-        !(matches!(self, Self::And | Self::Or | Self::Xor) && data_type.is_float())
+        !(matches!(self, Self::And | Self::Or | Self::Xor | Self::WrappingAverage) && data_type.is_float())
+    }
+
+    /// Whether it divides a sum by the number of sources.
+    #[inline]
+    pub const fn is_average(self) -> bool {
+        matches!(self, Self::Average | Self::WrappingAverage)
     }
 
     /// A short name, such as `avg`.
     pub const fn name(self) -> &'static str {
-        ["sum", "prod", "min", "max", "avg", "premulsum", "and", "or", "xor"][self as usize]
+        ["sum", "prod", "min", "max", "avg", "premulsum", "and", "or", "xor", "wrapavg"][self as usize]
     }
 }
 

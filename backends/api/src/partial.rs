@@ -42,10 +42,10 @@ impl Partial {
         };
         Self {
             data_type: wide,
-            op: if matches!(op, ReduceOp::Average | ReduceOp::PreMulSum) { ReduceOp::Sum } else { op },
+            op: if op.is_average() || op == ReduceOp::PreMulSum { ReduceOp::Sum } else { op },
             growth,
             widens: growth > 1 || op == ReduceOp::PreMulSum,
-            narrows: growth > 1 || op == ReduceOp::Average,
+            narrows: growth > 1 || op.is_average(),
         }
     }
 }

@@ -17,6 +17,7 @@ pub unsafe fn convert(conversion: &Conversion) {
         (Direction::Widen { scale }, ReduceOp::PreMulSum) => widen(buffers, Some(scale)),
         (Direction::Widen { .. }, _) => widen(buffers, None),
         (Direction::Narrow { ranks }, ReduceOp::Average) => narrow(buffers, ranks),
+        (Direction::Narrow { ranks }, ReduceOp::WrappingAverage) => divide(buffers, ranks as i64),
         (Direction::Narrow { .. }, _) => narrow(buffers, 1),
     }
 }
@@ -82,6 +83,21 @@ fn narrow(buffers: Buffers<'_>, divisor: usize) {
             });
         }
         _ => unreachable!("every type is listed"),
+    }
+}
+
+/// For sums that are as wide as their elements.
+fn divide(buffers: Buffers<'_>, divisor: i64) {
+    match buffers.0.data_type {
+        DataType::I8 => buffers.map(|sum: i8| (i64::from(sum) / divisor) as i8),
+        DataType::U8 => buffers.map(|sum: u8| (i64::from(sum) / divisor) as u8),
+        DataType::I16 => buffers.map(|sum: i16| (i64::from(sum) / divisor) as i16),
+        DataType::U16 => buffers.map(|sum: u16| (i64::from(sum) / divisor) as u16),
+        DataType::I32 => buffers.map(|sum: i32| (i64::from(sum) / divisor) as i32),
+        DataType::U32 => buffers.map(|sum: u32| (i64::from(sum) / divisor) as u32),
+        DataType::I64 => buffers.map(|sum: i64| sum / divisor),
+        DataType::U64 => buffers.map(|sum: u64| sum / divisor as u64),
+        _ => unreachable!("floats do not wrap"),
     }
 }
 

@@ -6,7 +6,7 @@
 
 // As in oxccl_backend::{DataType, ReduceOp}.
 enum { I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32, F64, E4M3, E5M2 };
-enum { SUM, PRODUCT, MIN, MAX, AVERAGE, PRE_MUL_SUM, AND, OR, XOR };
+enum { SUM, PRODUCT, MIN, MAX, AVERAGE, PRE_MUL_SUM, AND, OR, XOR, WRAPPING_AVERAGE };
 
 typedef struct {
     uint type, op, ranks;
@@ -219,10 +219,13 @@ INLINE uint4 finish(Reduction reduction, uint8 accumulator) {
         }
         return narrow(as_uint8(wide), type);
     }
-    const ulong4 all = as_ulong4(accumulator);
+    ulong4 all = as_ulong4(accumulator);
     if (type >= F16)
         return as_uint4((ulong2)(finish_float_lanes(type, op, ranks, all.x), finish_float_lanes(type, op, ranks, all.y)));
-    if (op != AVERAGE) return accumulator.lo;
+    // The average of the sum and of zeros.
+    if (op == WRAPPING_AVERAGE)
+        all = (ulong4)(spread_lanes(all.x, type), spread_lanes(all.y, type)) + (ulong)(ranks - 1) * spread_lanes(0, type).xyxy;
+    else if (op != AVERAGE) return accumulator.lo;
     return as_uint4((ulong2)(average_lanes(type, ranks, all.x, all.y), average_lanes(type, ranks, all.z, all.w)));
 }
 

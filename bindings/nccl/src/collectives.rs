@@ -64,7 +64,10 @@ impl Call {
         let (comm, rank) = (own.comm()?, self.rank as usize);
         let decoded = config.check_for_call().and_then(|()| {
             let data_type = data_type(self.data_type)?;
-            let op = self.op.map_or(Ok(Op::Sum), |code| op::decode(code, &comm))?;
+            let op = match self.op.map_or(Ok(Op::Sum), |code| op::decode(code, &comm))? {
+                Op::Average if !data_type.is_float() => Op::WrappingAverage,
+                op => op,
+            };
             if group::is_open() {
                 let (buffers, block) =
                     ([input.addr(), output.addr()], count.saturating_mul(data_type.size()));

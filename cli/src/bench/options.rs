@@ -42,7 +42,7 @@ pub struct Options {
     /// i8, u8, i16, u16, i32, u32, i64, u64, f16, bf16, f32, f64, f8e4m3 or f8e5m2; a list, or all
     #[arg(short = 'd', long, value_name = "TYPES", default_value = "f32", value_parser = data_types)]
     pub datatype: List<DataType>,
-    /// sum, prod, min, max, avg, premulsum, and, or, xor; a list, or all
+    /// sum, prod, min, max, avg, premulsum, and, or, xor, wrapavg; a list, or all
     #[arg(short = 'o', long, value_name = "OPS", default_value = "sum", value_parser = ops)]
     pub op: List<ReduceOp>,
     /// The root, where there is one; a list, or all

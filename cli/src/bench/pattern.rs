@@ -48,6 +48,7 @@ impl Pattern {
             ReduceOp::Min => Op::Min,
             ReduceOp::Max => Op::Max,
             ReduceOp::Average => Op::Average,
+            ReduceOp::WrappingAverage => Op::WrappingAverage,
             ReduceOp::And => Op::And,
             ReduceOp::Or => Op::Or,
             ReduceOp::Xor => Op::Xor,
@@ -137,14 +138,18 @@ impl Pattern {
     }
 
     fn integer(&self, rank: usize, block: usize, index: usize) -> i128 {
-        use DataType::{I8, I16, I32, I64};
-        let bits = match (self.op, self.contributes(rank, index)) {
+        self.integer_of(match (self.op, self.contributes(rank, index)) {
             (Some(ReduceOp::And), false) => u64::MAX,
             (Some(ReduceOp::Or), false) => 0,
             // Even factors would soon wrap a product to zero.
             (Some(ReduceOp::Product), _) => self.random(rank, block, index) | 1,
             _ => self.random(rank, block, index),
-        };
+        })
+    }
+
+    /// The element that has the low bits of `bits`.
+    fn integer_of(&self, bits: u64) -> i128 {
+        use DataType::{I8, I16, I32, I64};
         let spare = 64 - 8 * self.data_type.size();
         match self.data_type {
             I8 | I16 | I32 | I64 => ((bits << spare) as i64 >> spare).into(),
@@ -160,6 +165,9 @@ impl Pattern {
             Some(ReduceOp::Min) => terms.fold(i128::MAX, i128::min),
             Some(ReduceOp::Max) => terms.fold(i128::MIN, i128::max),
             Some(ReduceOp::Average) => terms.sum::<i128>() / self.ranks as i128,
+            Some(ReduceOp::WrappingAverage) => {
+                self.integer_of(terms.sum::<i128>() as u64) / self.ranks as i128
+            }
             Some(ReduceOp::And) => terms.fold(-1, |all, term| all & term),
             Some(ReduceOp::Or) => terms.fold(0, |all, term| all | term),
             Some(ReduceOp::Xor) => terms.fold(0, |all, term| all ^ term),

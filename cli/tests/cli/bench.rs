@@ -45,8 +45,8 @@ fn the_table_has_the_columns_of_nccl_tests() {
 
 #[test]
 fn every_collective_type_and_op_is_right() {
-    // 4 integer widths with 2 signs and 9 ops, and 6 floats with 6.
-    let (reductions, types) = (8 * 9 + 6 * 6, 14);
+    // 4 integer widths with 2 signs and 10 ops, and 6 floats with 6.
+    let (reductions, types) = (8 * 10 + 6 * 6, 14);
     for flags in ["-n 1", "-n 2 --windows", "-n 3", "-n 3 --windows"] {
         let document = document(&format!("all {flags} -d all -o all -b 30K -e 30K {QUICK}"));
         assert_eq!(results(&document).len(), 3 * reductions + 6 * types + 1, "{flags}");
@@ -60,7 +60,7 @@ fn every_collective_type_and_op_is_right() {
 #[test]
 fn results_stay_exact_with_many_ranks() {
     let document = document(&format!("-n 19 -d bf16,f8e5m2,i8,u64 -o all -b 2K -e 2K {QUICK}"));
-    assert_eq!((results(&document).len(), &document["wrong"]), (30, &json!(0)));
+    assert_eq!((results(&document).len(), &document["wrong"]), (32, &json!(0)));
 }
 
 #[test]

@@ -159,9 +159,7 @@ impl Communicator {
         match window.locate(peer, offset, bytes)? {
             Some(address) => Ok(Route::Mapped { address, _views: Arc::clone(&window.views) }),
             None => remote()
-                .map(|remote| {
-                    Route::Remote(remote.clone(), Place { peer, window: window.serial, offset })
-                })
+                .map(|remote| Route::Remote(remote.clone(), Place { peer, window: window.serial, offset }))
                 .ok_or_else(|| unmapped(self.rank(), peer)),
         }
     }

@@ -85,7 +85,9 @@ fn may_reduce_elements(task: &Task, operands: &[Term]) -> bool {
     match task.op {
         // Across hosts, a queue is given no scales.
         ReduceOp::PreMulSum => false,
-        ReduceOp::Average => operands.iter().all(is_input) && (is_float || operands.len() <= MAX_AVERAGED),
+        ReduceOp::Average | ReduceOp::WrappingAverage => {
+            operands.iter().all(is_input) && (is_float || operands.len() <= MAX_AVERAGED)
+        }
         ReduceOp::Sum | ReduceOp::Product if is_float && task.data_type.size() == 1 => {
             operands.iter().all(is_input)
         }

@@ -55,7 +55,7 @@ impl Spread {
 }
 
 /// One of each way that a type and an op make partials, round or depend on order.
-fn ops() -> [(DataType, Op); 15] {
+fn ops() -> [(DataType, Op); 16] {
     use DataType::*;
     let scaled = |data_type| (data_type, Op::PreMulSum(Scalar { data_type, bits: 1, is_address: false }));
     [
@@ -71,6 +71,7 @@ fn ops() -> [(DataType, Op); 15] {
         (U16, Op::Average),
         (I32, Op::Average),
         (U64, Op::Average),
+        (I16, Op::WrappingAverage),
         scaled(F32),
         scaled(F16),
         scaled(I64),

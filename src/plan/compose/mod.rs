@@ -159,7 +159,7 @@ impl Composition {
             return Some(false);
         }
         if is_at_once && self.rails.is_none() {
-            let is_long_average = task.op == ReduceOp::Average && task.size > MAX_AVERAGED;
+            let is_long_average = task.op.is_average() && task.size > MAX_AVERAGED;
             return Some(task.kind.reduces() && (task.op == ReduceOp::PreMulSum || is_long_average));
         }
         // An 8-bit float has too few digits for that, and would saturate on the way.

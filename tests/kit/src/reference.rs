@@ -23,7 +23,7 @@ fn reduce_integers(data_type: DataType, op: ReduceOp, elements: &[u64], scales: 
         DataType::I16 => i128::from(bits as i16),
         DataType::I32 => i128::from(bits as i32),
         DataType::I64 => i128::from(bits as i64),
-        _ => i128::from(bits),
+        _ => i128::from(bits & mask(data_type)),
     };
     let values = elements.iter().map(value);
     let result = match op {
@@ -32,6 +32,7 @@ fn reduce_integers(data_type: DataType, op: ReduceOp, elements: &[u64], scales: 
         ReduceOp::Min => values.min(),
         ReduceOp::Max => values.max(),
         ReduceOp::Average => Some(values.sum::<i128>() / elements.len() as i128),
+        ReduceOp::WrappingAverage => Some(value(&(values.sum::<i128>() as u64)) / elements.len() as i128),
         ReduceOp::PreMulSum => {
             values.zip(scales).map(|(x, s)| x.wrapping_mul(value(s))).reduce(i128::wrapping_add)
         }

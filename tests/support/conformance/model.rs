@@ -121,6 +121,7 @@ impl<'a> Role<'a> {
             ReduceOp::Min => Op::Min,
             ReduceOp::Max => Op::Max,
             ReduceOp::Average => Op::Average,
+            ReduceOp::WrappingAverage => Op::WrappingAverage,
             ReduceOp::PreMulSum => Op::PreMulSum(Scalar::from_bytes(self.case.data_type, &scale).unwrap()),
             ReduceOp::And => Op::And,
             ReduceOp::Or => Op::Or,

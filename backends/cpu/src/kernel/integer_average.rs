@@ -1,10 +1,10 @@
-//! The exact average of integers.
+//! The average of integers: of their exact sum, or of one that wraps.
 //!
 //! Signed elements are biased to unsigned ones, and summed in fields with room for the carries. Vectors
 //! cannot divide integers, so the sums are divided as floats, in which they are exact.
 
 use bytemuck::Pod;
-use oxccl_backend::Reduction;
+use oxccl_backend::{ReduceOp, Reduction};
 
 use super::number::Integer;
 use super::{Kernel, is_signed};
@@ -18,6 +18,28 @@ pub struct IntegerAverage<T> {
     /// What makes an element unsigned: half its range, or zero.
     bias: T,
     divisor: Divisor,
+    /// If the sum wraps: the bias of all sources but one.
+    extra_bias: Option<u64>,
+}
+
+impl<T: Divide> IntegerAverage<T> {
+    /// The low half of each sum.
+    const FIELDS: u64 = u64::MAX / ((1 << T::FIELD_BITS) + 1);
+
+    /// Drops the carries of exact sums, and keeps their bias.
+    #[inline(always)]
+    fn wrap<V: Pod>([even, odd]: [V; 2], extra_bias: u64) -> [V; 2] {
+        let extra_bias = extra_bias * (Self::FIELDS / ((1 << T::FIELD_BITS) - 1));
+        // A bias is half of a field's range, so without carries it is taken away by an exclusive or.
+        let wrap = |sums: u64| ((sums ^ extra_bias) & Self::FIELDS) + extra_bias;
+        match T::BITS {
+            64 => [
+                even.map_lanes(|low: u64| low & Self::FIELDS),
+                even.zip_lanes(odd, |low: u64, high| wrap(high.wrapping_add(low >> 32))),
+            ],
+            _ => [even, odd].map_lanes(wrap),
+        }
+    }
 }
 
 impl<T: Divide> Kernel for IntegerAverage<T> {
@@ -30,16 +52,21 @@ impl<T: Divide> Kernel for IntegerAverage<T> {
         let sources = reduction.sources.len() as u32;
         let signed = is_signed(reduction.data_type);
         let zero = if signed { u64::from(sources) << (T::FIELD_BITS - 1) } else { 0 };
-        Self { bias: if signed { T::MIN } else { T::zeroed() }, divisor: Divisor { sources, zero } }
+        let extra_bias =
+            (reduction.op == ReduceOp::WrappingAverage).then(|| zero - zero / u64::from(sources));
+        Self {
+            bias: if signed { T::MIN } else { T::zeroed() },
+            divisor: Divisor { sources, zero },
+            extra_bias,
+        }
     }
 
     #[inline(always)]
     fn widen<S: Simd>(&self, _: S, elements: S::Vector, _: u64) -> Self::Partial<S::Vector> {
-        let mask = u64::MAX / ((1 << T::FIELD_BITS) + 1);
         let unsigned = elements.map_lanes(|element: T| element ^ self.bias);
         [
-            unsigned.map_lanes(|fields: u64| fields & mask),
-            unsigned.map_lanes(|fields: u64| fields >> T::FIELD_BITS & mask),
+            unsigned.map_lanes(|fields: u64| fields & Self::FIELDS),
+            unsigned.map_lanes(|fields: u64| fields >> T::FIELD_BITS & Self::FIELDS),
         ]
     }
 
@@ -50,7 +77,11 @@ impl<T: Divide> Kernel for IntegerAverage<T> {
 
     #[inline(always)]
     fn narrow<S: Simd>(&self, _: S, partial: Self::Partial<S::Vector>) -> S::Vector {
-        T::divide(partial, self.divisor).map_lanes(|average: T| average ^ self.bias)
+        let sums = match self.extra_bias {
+            Some(extra_bias) => Self::wrap(partial, extra_bias),
+            None => partial,
+        };
+        T::divide(sums, self.divisor).map_lanes(|average: T| average ^ self.bias)
     }
 }
 

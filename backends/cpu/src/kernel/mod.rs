@@ -83,7 +83,7 @@ fn for_integers<S: Simd, T: Format + Divide>(op: ReduceOp) -> Run {
         ReduceOp::Product => S::ForRareOps::run::<Product<T>>,
         ReduceOp::Min | ReduceOp::Max => S::ForRareOps::run::<IntegerExtreme<T>>,
         // Seldom used, and by far the longest kernel.
-        ReduceOp::Average => Portable::run::<IntegerAverage<T>>,
+        ReduceOp::Average | ReduceOp::WrappingAverage => Portable::run::<IntegerAverage<T>>,
         ReduceOp::PreMulSum => S::ForRareOps::run::<PreMulSum<T>>,
         ReduceOp::And => S::ForRareOps::run::<And>,
         ReduceOp::Or => S::ForRareOps::run::<Or>,

@@ -66,6 +66,9 @@ fn an_integer_average_is_exact_and_truncates_toward_zero() {
     check_integers(I32, Average, &[-3, -4], &[], -3);
     check_integers(I32, Average, &[3, 4], &[], 3);
     check_integers(U8, Average, &[255; 256], &[], 255);
+    check_integers(U8, WrappingAverage, &[200, 100], &[], 22);
+    check_integers(I8, WrappingAverage, &[100, 100, 1], &[], -18);
+    check_integers(I8, WrappingAverage, &[127; 256], &[], 0);
     check_integers(I64, Average, &[i64::MIN.into(); 256], &[], i64::MIN.into());
     let max = u64::MAX.into();
     check_integers(U64, Average, &[max, max, max - 1], &[], max - 1);

@@ -65,6 +65,8 @@ impl Module {
 pub fn are_exact(arithmetic: Arithmetic, data_type: DataType, op: ReduceOp) -> bool {
     match (data_type, op) {
         (_, ReduceOp::Min | ReduceOp::Max) => true,
+        // It has no kernel: NCCL's API, which needs it, takes no OpenCL device.
+        (_, ReduceOp::WrappingAverage) => false,
         (DataType::F64, _) => arithmetic.f64,
         _ if !data_type.is_float() => true,
         (_, ReduceOp::Average) => arithmetic.f32 && arithmetic.f32_division,

@@ -48,6 +48,10 @@ static void ops(ncclComm_t comm, int rank) {
         OK(ncclAllReduce(&own, &result, 1, ncclFloat, op, comm, NULL));
         CHECK(result == expected[op]);
     }
+    /* As nccl-tests expects, the sum of integers wraps before it is divided: 150 is -106. */
+    int8_t small = 50;
+    OK(ncclAllReduce(&small, &small, 1, ncclInt8, ncclAvg, comm, NULL));
+    CHECK(small == -35);
     /* As in PyTorch, the op is destroyed before its call starts. Only one kind of scalar is read then. */
     EACH(residence, 2) {
         float scalar = 10;

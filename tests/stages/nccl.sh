@@ -3,7 +3,7 @@
 
 stage_nccl() {
     need nvidias-nccl libfabric
-    CPATH=$TOOLS/nccl TEST_NVIDIA_NCCL=$TOOLS/nccl cargo test --locked --test programs -- --ignored nvidias
+    TEST_NVIDIA_NCCL=$TOOLS/nccl cargo test --locked --test programs -- --ignored nvidias
     check_all_in_one_process
 }
 

@@ -9,7 +9,8 @@ stage_ofi() {
 
     cargo test --locked --lib -- --ignored sys::tests::
     # Not every build comes with its headers.
-    [[ ! -f $new/include/rdma/fabric.h ]] || CPATH=$new/include cargo test --locked --lib -- --ignored sys::tests::
+    [[ ! -f $new/include/rdma/fabric.h ]] ||
+        TEST_OFI_INCLUDE=$new/include cargo test --locked --lib -- --ignored sys::tests::
     # The suite takes every number of ranks once. What differs between providers shows with few.
     test_ofi tcp "$new/lib" "libfabric 2."
     export TEST_SIZES=${TEST_SIZES:-3}

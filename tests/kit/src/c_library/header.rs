@@ -34,10 +34,17 @@ pub fn facts(header: &str) -> BTreeSet<String> {
     facts
 }
 
+/// It finds the headers beside `header` too, as NVIDIA's needs.
+fn compiler_for(header: &str) -> Command {
+    let mut cc = Command::new("cc");
+    cc.args(["-std=c99", "-I"]).arg(Path::new(header).parent().unwrap());
+    cc
+}
+
 /// The lines that come from `header` and those beside it, and not from the system's.
 fn preprocessed(header: &str) -> Vec<String> {
     let folder = Path::new(header).parent().unwrap().to_str().unwrap();
-    let all = text(&succeed(Command::new("cc").args(["-E", "-dD", "-std=c99", header])).stdout);
+    let all = text(&succeed(compiler_for(header).args(["-E", "-dD", header])).stdout);
     let mut is_ours = false;
     let ours = all.lines().filter(|line| {
         if let Some(place) = line.strip_prefix("# ") {
@@ -111,6 +118,6 @@ fn answers(header: &str, questions: &str) -> String {
     let folder = tempfile::tempdir().unwrap();
     let (source, program) = (folder.path().join("ask.c"), folder.path().join("ask"));
     fs::write(&source, format!("{PREAMBLE}\nint main(void) {{\n{questions}}}\n")).unwrap();
-    succeed(Command::new("cc").args(["-std=c99", "-include", header]).arg(source).arg("-o").arg(&program));
+    succeed(compiler_for(header).args(["-include", header]).arg(source).arg("-o").arg(&program));
     text(&succeed(&mut Command::new(program)).stdout)
 }

@@ -3,10 +3,12 @@ use std::process::{Command, Stdio};
 
 use super::*;
 
-/// Whether the C compiler finds every claim true of the headers. `CPATH` chooses others than the system's.
+/// Whether the C compiler finds every claim true of the system's headers, or of those in `TEST_OFI_INCLUDE`.
 fn headers_confirm(claims: &[String], diagnostics: Stdio) -> bool {
     let mut compiler = Command::new("cc")
         .args(["-fsyntax-only", "-w", "-xc", "-"])
+        // Not set for Cargo, which would then compile `ring` and the core again.
+        .envs(std::env::var_os("TEST_OFI_INCLUDE").map(|folder| ("CPATH", folder)))
         .stdin(Stdio::piped())
         .stderr(diagnostics)
         .spawn()

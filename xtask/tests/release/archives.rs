@@ -56,9 +56,7 @@ fn every_profile_keeps_its_budget_and_works() {
             archive.check_command();
         }
         archive.check_c_programs();
-        if profile.name != "minimal" {
-            archive.check_two_hosts();
-        }
+        archive.check_two_hosts();
         archive.check_nccl();
         archive.check_panics();
         archive.check_oldest_glibc();

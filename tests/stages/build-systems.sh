@@ -2,7 +2,7 @@
 # The prefix and the source, through CMake, pkg-config and the shells.
 
 stage_cmake() {
-    need binutils clang cmake dash g++ make ninja-build pkgconf zsh libopenmpi-dev
+    need bats binutils clang cmake dash g++ make ninja-build pkgconf zsh libopenmpi-dev
     if [[ $(uname -m) == aarch64 ]]; then need gcc-x86-64-linux-gnu; else need gcc-aarch64-linux-gnu; fi
-    tests/suites/build-systems/run.sh
+    bats --timing tests/suites/build-systems
 }

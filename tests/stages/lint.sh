@@ -8,7 +8,7 @@ stage_fmt() {
 
 stage_shell() {
     local scripts
-    mapfile -d '' scripts < <(sources -name '*.sh' -o -path ./.ci/run -o -path ./xtask/run)
+    mapfile -d '' scripts < <(sources -name '*.sh' -o -name '*.bash' -o -name '*.bats' -o -path ./.ci/run -o -path ./xtask/run)
     need shellcheck
     shellcheck --external-sources "${scripts[@]}"
 }

@@ -5,6 +5,7 @@ use super::recipes;
 
 pub const TOOLS: &[(&str, Source)] = &[
     // Debian's packages, each with the command that makes it needless.
+    ("bats", Command(&["bats"])),
     ("binutils", Command(&["readelf", "strip"])),
     ("clang", Command(&["clang", "clang++"])),
     ("cmake", Command(&["cmake"])),

@@ -1,12 +1,14 @@
-# shellcheck shell=bash disable=SC2154 # `configure` sets $configured.
+# shellcheck disable=SC2154 # `configure` sets $configured.
 # install/install.sh, pkg-config and env/vars.sh.
 
-case_the_prefix_does_not_know_its_path() {
-    if grep -rlF -e "$SCRATCH" -e "first home" "$PREFIX"; then fail "those files name the old prefix"; fi
+load support
+
+@test "the prefix does not know its path" {
+    if grep -rlF -e "$BATS_SUITE_TMPDIR" -e "first home" "$PREFIX"; then fail "those files name the old prefix"; fi
     [[ -z $(find "$PREFIX" -xtype l -o -lname '/*' -o ! -perm -444) ]] || fail "a file cannot be read"
 }
 
-case_bad_arguments_are_refused() {
+@test "bad arguments are refused" {
     local install=$ROOT/install/install.sh
     refuses "there is no PREFIX" "$install" --no-strip
     refuses "two prefixes, 'a' and 'b'" "$install" a b
@@ -26,7 +28,7 @@ case_bad_arguments_are_refused() {
     refuses "cannot write to" lay_out file/prefix
 }
 
-case_parts_and_stripping_are_optional() {
+@test "parts and stripping are optional" {
     HOME=$PWD lay_out --prefix=~/small --no-strip --without static,cli --without=cpp,nccl,nccl-net
     [[ -z $(find small -name '*.a' -o -name '*.hpp' -o -path '*/bin/*' -o -name '*nccl*') ]] ||
         fail "a part was not left out"
@@ -37,7 +39,7 @@ case_parts_and_stripping_are_optional() {
 }
 
 # Not even after env/vars.sh.
-case_nvidias_nccl_is_hidden_only_on_request() {
+@test "NVIDIA's NCCL is hidden only on request" {
     # shellcheck source=/dev/null
     source "$PREFIX/env/vars.sh"
     diff <(cd "$PREFIX" && find . -name '*nccl*' | sort) \
@@ -46,7 +48,7 @@ case_nvidias_nccl_is_hidden_only_on_request() {
 }
 
 # With a stand-in for the library, which needs no Rust target.
-case_another_architecture_gets_its_own_tools() {
+@test "another architecture gets its own tools" {
     local cross=aarch64
     [[ $(uname -m) != aarch64 ]] || cross=x86_64
     mkdir built
@@ -60,7 +62,7 @@ case_another_architecture_gets_its_own_tools() {
     omits .symtab readelf --sections prefix/lib/libccl.so.2
 }
 
-case_the_archive_links_beside_other_rust_code() {
+@test "the archive links beside other Rust code" {
     local archive
     diff <(exports) <(nm --extern-only --defined-only --format=just-symbols "$PREFIX/lib/libccl.a" | sort)
     cat >other.rs <<'RUST'
@@ -83,7 +85,7 @@ C
     done
 }
 
-case_pkg_config() {
+@test "pkg-config" {
     local flags
     export PKG_CONFIG_PATH=$PREFIX/lib/pkgconfig
     cp "$HERE/consumer/two_ranks.c" .
@@ -103,7 +105,7 @@ case_pkg_config() {
         has "$("$PREFIX/bin/oxccl" info)" "(commit $(pkg-config --variable oxccl_commit ccl))"
 }
 
-case_vars_sh() {
+@test "vars.sh" {
     local shell
     cp "$HERE/consumer/two_ranks.c" .
     ln -s "$PREFIX" link
@@ -122,7 +124,7 @@ case_vars_sh() {
     refuses "source this file" bash link/env/vars.sh
 }
 
-case_libdir() {
+@test "libdir" {
     LIBDIR=lib/multi-arch lay_out DESTDIR="$PWD/stage" PREFIX=/usr
     [[ $(ls stage/usr/lib) == multi-arch ]]
     # As on a system whose /lib is a link.

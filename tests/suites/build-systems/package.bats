@@ -1,31 +1,16 @@
-# shellcheck shell=bash disable=SC2154 # `configure` sets $configured.
+# shellcheck disable=SC2154 # `configure` sets $configured.
 # find_package(oneCCL), with the package and with the find module.
 
-# The find module, as a project would carry it.
-copy_module() {
-    mkdir modules
-    cp "$PREFIX/lib/cmake/oneCCL/FindoneCCL.cmake" modules
-    module=-DCMAKE_MODULE_PATH=$PWD/modules
-}
+load support
 
-# switches_between_shared_and_static: the consumer that was configured with LINK=oneCCL.
-switches_between_shared_and_static() {
-    local mode
-    for mode in OFF:shared ON:static OFF:shared; do
-        configure -DoneCCL_USE_STATIC_LIBS="${mode%:*}"
-        cmake --build build --target with-oneCCL
-        runs build/with-oneCCL "${mode#*:}"
-    done
-}
-
-case_the_package_has_three_modes() {
+@test "the package has three modes" {
     configure -DCMAKE_PREFIX_PATH="$PREFIX" -DLINK="$ALL_MODES"
     has "$configured" "oneCCL 2022.2.0, oxccl $("$ROOT/install/version.sh") in $PREFIX/include."
     runs_in_all_modes "$PREFIX/lib"
     switches_between_shared_and_static
 }
 
-case_versions_and_components() {
+@test "versions and components" {
     local way request
     copy_module
     for way in -DCMAKE_MODULE_PATH= "$module"; do
@@ -39,7 +24,7 @@ case_versions_and_components() {
     done
 }
 
-case_the_module_follows_the_root() {
+@test "the module follows the root" {
     local other=$PWD/other
     copy_module
     lay_out other --libdir lib64 --without static,cli
@@ -62,7 +47,7 @@ case_the_module_follows_the_root() {
     refuses "The root is $PWD/absent." configure -DoneCCL_ROOT="$PWD/absent" -DCMAKE_PREFIX_PATH="$PREFIX"
 }
 
-case_the_module_needs_no_package() {
+@test "the module needs no package" {
     copy_module
     cp -a "$PREFIX" bare
     rm -r bare/lib/cmake

@@ -1,12 +1,14 @@
-# shellcheck shell=bash disable=SC2154 # `configure` sets $configured.
+# shellcheck disable=SC2154 # `configure` sets $configured.
 # CMakeLists-compat, alone and inside another project.
+
+load support
 
 # project ARGUMENT...: configures it alone, in "./my build".
 project() {
     cmake -S "$ROOT/CMakeLists-compat" -B "my build" -Werror=dev -Werror=deprecated -DOXCCL_PROFILE=dev "$@"
 }
 
-case_cmake_builds_tests_and_installs() {
+@test "CMake builds, tests and installs" {
     local output name
     output=$(project -DOXCCL_CLI=OFF -DOXCCL_CPP=OFF -DCMAKE_INSTALL_LIBDIR=lib64 -DCMAKE_INSTALL_PREFIX=/opt/ccl)
     has "$output" "oxccl: SYCL: off; there is no include/sycl/sycl.hpp"
@@ -27,7 +29,7 @@ case_cmake_builds_tests_and_installs() {
     diff <(find "a prefix" -printf '%m %P\n' | sort) <(find "$PREFIX" -printf '%m %P\n' | sort)
 }
 
-case_add_subdirectory() {
+@test "add_subdirectory" {
     configure -G Ninja -DWAY=subdirectory -DSOURCE="$ROOT" -DLINK="$ALL_MODES;ccl;ccl-static" \
         -DOXCCL_PROFILE=dev -DOXCCL_CLI=OFF
     cmake --build build --target with-oneCCL-ccl_dlopen
@@ -42,7 +44,7 @@ case_add_subdirectory() {
 }
 
 # From an archive, with no .git. In its new folder, Cargo would compile everything again.
-case_fetch_content() {
+@test "FetchContent" {
     tar -C "$ROOT" -cf source.tar --transform 's,^,oxccl/,S' \
         bindings cli install CMakeLists-compat Cargo.toml LICENSE
     configure -DWAY=fetch -DSOURCE="$PWD/source.tar" -DOXCCL_FROM="$BUILT" -DLINK="$ALL_MODES;ccl-static"
@@ -62,7 +64,7 @@ SH
     cmake --build "my build" --target oxccl
 }
 
-case_options_choose_features() {
+@test "options choose features" {
     local all
     all=$(crates)
     has "$all" oxccl-ofi
@@ -84,7 +86,7 @@ case_options_choose_features() {
     has "$all" oxccl-mpi
 }
 
-case_bad_options_are_refused() {
+@test "bad options are refused" {
     refuses "It must be dpcpp, cpu or empty" project -DCOMPUTE_BACKEND=cuda
     refuses "no include/sycl/sycl.hpp under SYCL_ROOT" project -DCOMPUTE_BACKEND=DPCPP
     refuses "but OXCCL_SYCL is off" project -DOXCCL_SYCL=OFF
@@ -93,7 +95,8 @@ case_bad_options_are_refused() {
     refuses "there is no MPI" project -DCMAKE_INSTALL_LIBDIR=lib -DENABLE_MPI=ON -DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON
 }
 
-long_mpi_reaches_the_archive_and_the_package() {
+@test "MPI reaches the archive and the package" {
+    only_in_a_long_run
     project -DENABLE_MPI=ON -DOXCCL_CLI=OFF -DBUILD_EXAMPLES=OFF
     cmake --build "my build" --target install
     ctest --test-dir "my build" --label-exclude long --no-tests=error --output-on-failure
@@ -102,7 +105,8 @@ long_mpi_reaches_the_archive_and_the_package() {
     runs_in_all_modes "$PWD/my build/_install/lib"
 }
 
-long_coverage_is_recorded() {
+@test "coverage is recorded" {
+    only_in_a_long_run
     project -DUSE_CODECOV_FLAGS=ON -DOXCCL_CLI=OFF -DOXCCL_TARGET_DIR="$CARGO_TARGET_DIR/coverage"
     cmake --build "my build"
     ctest --test-dir "my build" --label-exclude long --no-tests=error --output-on-failure
@@ -111,7 +115,8 @@ long_coverage_is_recorded() {
     [[ -z $(find "$ROOT" -name target -prune -o -name '*.profraw' -print) ]]
 }
 
-long_the_wheel_is_built() {
+@test "the wheel is built" {
+    only_in_a_long_run
     python3 -m venv venv
     project -DOXCCL_PYTHON=ON -DPython3_EXECUTABLE="$PWD/venv/bin/python" -DOXCCL_CLI=OFF
     cmake --build "my build" --target oxccl-wheel
@@ -124,7 +129,8 @@ long_the_wheel_is_built() {
 }
 
 # With the toolchain that `tests/run.sh sycl` installs.
-long_dpcpp_builds_the_bridge() {
+@test "DPC++ builds the bridge" {
+    only_in_a_long_run
     local sycl=$ROOT/.tools/sycl
     has "$(CMPLR_ROOT=$sycl project -DCOMPUTE_BACKEND=dpcpp -DOXCCL_FROM="$BUILT" -DBUILD_EXAMPLES=OFF)" \
         "oxccl: SYCL: on, found $sycl"

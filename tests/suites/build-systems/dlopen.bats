@@ -1,10 +1,11 @@
-# shellcheck shell=bash
 # The dlopen mode.
+
+load support
 
 readonly STRICT=(-pedantic -Wall -Wextra -Wshadow -Werror)
 
 # A function with no forwarder would be left undefined.
-case_dlopen_forwards_every_function() {
+@test "dlopen forwards every function" {
     local compiler header
     {
         find "$ROOT/bindings/c/include" -name '*.h' -printf '#include <%P>\n'
@@ -21,7 +22,7 @@ case_dlopen_forwards_every_function() {
     done
 }
 
-case_dlopen_reads_any_declaration() {
+@test "dlopen reads any declaration" {
     cat >odd.h <<'C'
 #define TWICE(x) \
     twice(x);
@@ -38,7 +39,7 @@ C
     refuses "cannot forward the parameter '...'" forward
 }
 
-case_dlopen_says_what_is_absent() {
+@test "dlopen says what is absent" {
     local output
     cc -std=c99 "${STRICT[@]}" -I"$PREFIX/include" "$HERE/consumer/optional.c" -ldl -o optional
 
@@ -59,7 +60,7 @@ case_dlopen_says_what_is_absent() {
     refuses "result 2: cannot open oneCCL's library (libabsent.so.2: " ./a.out
 }
 
-case_dlopen_serves_cpp() {
+@test "dlopen serves C++" {
     c++ -std=c++11 "${STRICT[@]}" -DOXCCL_DLOPEN -I"$PREFIX/include" "$HERE/consumer/one_rank.cpp" -ldl
     LD_LIBRARY_PATH=$PREFIX/lib timeout 120 ./a.out >output
     [[ $(<output) == 42 ]]

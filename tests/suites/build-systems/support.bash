@@ -1,5 +1,15 @@
 # shellcheck shell=bash
-# What the cases share. Each runs in an empty folder of its own, outside the checkout.
+# What the tests share.
+
+# Each test runs in an empty folder of its own, outside the checkout.
+setup() {
+    set -uo pipefail
+    cd "$BATS_TEST_TMPDIR" || exit
+}
+
+only_in_a_long_run() {
+    [[ -n ${TEST_CMAKE_ALL:-} ]] || skip "it compiles much more: set TEST_CMAKE_ALL=1"
+}
 
 fail() {
     echo "$*" >&2
@@ -52,7 +62,7 @@ runs() {
     [[ $mode == "$2" ]] || fail "$1 is linked as $mode, and not as $2"
 }
 
-# shellcheck disable=SC2034 # The cases use it.
+# shellcheck disable=SC2034 # The tests use it.
 readonly ALL_MODES='oneCCL::ccl;oneCCL::ccl_static;oneCCL::ccl_dlopen;oneCCL'
 
 # runs_in_all_modes LIBDIR: the consumer that was configured with ALL_MODES.
@@ -62,6 +72,24 @@ runs_in_all_modes() {
     runs build/with-oneCCL shared
     runs build/with-oneCCL-ccl_static static
     LD_LIBRARY_PATH=$1 runs build/with-oneCCL-ccl_dlopen dlopen
+}
+
+# The find module, as a project would carry it.
+copy_module() {
+    mkdir modules
+    cp "$PREFIX/lib/cmake/oneCCL/FindoneCCL.cmake" modules
+    # shellcheck disable=SC2034 # The tests use it.
+    module=-DCMAKE_MODULE_PATH=$PWD/modules
+}
+
+# switches_between_shared_and_static: the consumer that was configured with LINK=oneCCL.
+switches_between_shared_and_static() {
+    local mode
+    for mode in OFF:shared ON:static OFF:shared; do
+        configure -DoneCCL_USE_STATIC_LIBS="${mode%:*}"
+        cmake --build build --target with-oneCCL
+        runs build/with-oneCCL "${mode#*:}"
+    done
 }
 
 # The functions of libccl.so.2, one a line.

@@ -9,7 +9,7 @@
 
 // As in oxccl_backend::{DataType, ReduceOp}.
 enum { I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32, E4M3 = F32 + 2, E5M2 };
-enum { SUM, PRODUCT, MIN, MAX, AVERAGE, PRE_MUL_SUM, AND, OR, XOR };
+enum { SUM, PRODUCT, MIN, MAX, AVERAGE, PRE_MUL_SUM, AND, OR, XOR, WRAPPING_AVERAGE };
 
 typedef global const uchar *Source;
 
@@ -244,6 +244,8 @@ kernel void average_integers(PARAMETERS) {
     const uint size = 1 << type / 2, partial_size = size < 4 ? 4 : 2 * size;
     CLAIM_BYTES(size);
     const size_t partial_offset = ITEM * partial_size;
+    // The partials of a sum that wraps are elements, whose divisor is 1.
+    if (op == WRAPPING_AVERAGE) reads_partials = writes_partials = 0;
     long low = 0, high = 0;
     if (reads_partials) {
         const long2 partial = as_long2(load(s0 + partial_offset, partial_size));
@@ -259,6 +261,9 @@ kernel void average_integers(PARAMETERS) {
         store(destination + partial_offset, partial_size, as_uint4((long2)(low, high)));
         return;
     }
+    if (op == WRAPPING_AVERAGE && size < 8) low = extend(low & ~0ul >> (64 - 8 * size), size, !is_unsigned(type));
+    if (op == WRAPPING_AVERAGE && size == 8)
+        high = extend((high + (low >> 32)) & 0xffffffff, 4, !is_unsigned(type)), low &= 0xffffffff;
     // Long division of the magnitude, with digits of 32 bits.
     const bool is_negative = high + (low >> 32) < 0;
     if (is_negative) low = -low, high = -high;

@@ -65,8 +65,6 @@ impl Module {
 pub fn are_exact(arithmetic: Arithmetic, data_type: DataType, op: ReduceOp) -> bool {
     match (data_type, op) {
         (_, ReduceOp::Min | ReduceOp::Max) => true,
-        // It has no kernel: NCCL's API, which needs it, takes no OpenCL device.
-        (_, ReduceOp::WrappingAverage) => false,
         (DataType::F64, _) => arithmetic.f64,
         _ if !data_type.is_float() => true,
         (_, ReduceOp::Average) => arithmetic.f32 && arithmetic.f32_division,
@@ -107,7 +105,7 @@ impl Pass {
             (DataType::F8E4M3 | DataType::F8E5M2, _) => REDUCE_FLOAT8S,
             (DataType::F32, _) => REDUCE_F32,
             (DataType::F64, _) => REDUCE_F64,
-            (_, ReduceOp::Average) => AVERAGE_INTEGERS,
+            (_, op) if op.is_average() => AVERAGE_INTEGERS,
             _ => size.ilog2() as usize,
         };
         let items = match kernel {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use oxccl_backend::{Conversion, Direction, MemoryKind, Partial, ReduceOp, Result};
+use oxccl_backend::{Conversion, Direction, MemoryKind, Partial, Result};
 
 use super::bounce::Bounce;
 use super::job::{Job, Operand, Task};
@@ -195,7 +195,7 @@ impl Piece<'_> {
             pass.scales[pass.source_count] = source.scale;
             pass.source_count += 1;
         }
-        let divisor = if job.op == ReduceOp::Average { ranks } else { 1 };
+        let divisor = if job.op.is_average() { ranks } else { 1 };
         steps.push_back(Step::Launch(Pass { destination, divisor, writes_partials, ..pass }));
     }
 }

@@ -49,12 +49,9 @@ impl GpuRuntime {
         let (controls, sharing) = (self.controls()?, self.settings.device_sharing);
         // Under the engine's lock, since a program on the host must find its counters where this leaves them.
         driver.with_engine(|_| {
-            let inbox = lock(self.scratch()).attach(
-                device,
-                controls,
-                &self.service_thread,
-                self.settings.device_mapping,
-            );
+            // Held until the rank has published its GPU, since another thread may map peers on its behalf.
+            let mut scratch = lock(self.scratch());
+            let inbox = scratch.attach(device, controls, &self.service_thread, self.settings.device_mapping);
             attachment.runs_programs = inbox.is_ok();
             self.attachment.get_or_init(|| IfDevices::new(|| attachment));
             match inbox {
@@ -115,8 +112,10 @@ impl GpuRuntime {
         while peers.links().is_none() {
             // One thread may be making the calls of several ranks.
             process::siblings(self).iter().for_each(|sibling| sibling.map_peers(peers.all()));
-            let on_gpus =
-                ranks_in(peers.all()).fold(0, |set, rank| set | u64::from(peers.of(rank).has_gpu()) << rank);
+            let with_gpus = || {
+                ranks_in(peers.all()).fold(0, |set, rank| set | u64::from(peers.of(rank).has_gpu()) << rank)
+            };
+            let on_gpus = with_gpus();
             let is_ready = |rank: usize| {
                 let peer = peers.of(rank);
                 peer.claimed(Channel::Collective).max(self.segment.journal(rank).started()) >= number
@@ -124,7 +123,10 @@ impl GpuRuntime {
             };
             let missing: Vec<_> = ranks_in(peers.all()).filter(|&rank| !is_ready(rank)).collect();
             if missing.is_empty() {
-                peers.agree();
+                // A rank that has got its GPU meanwhile has yet to be mapped by the others.
+                if with_gpus() == on_gpus {
+                    peers.agree();
+                }
                 continue;
             }
             self.segment.check()?;

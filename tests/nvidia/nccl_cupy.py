@@ -10,7 +10,7 @@ import cupy
 import cupyx.distributed
 import numpy
 from cupy.cuda import nccl
-from nccl_cases import PEER, RANK, from_rank_0, noting, run
+from nccl_cases import MEETING, PEER, RANK, from_rank_0, noting, run
 
 FLOAT, SUM = nccl.NCCL_FLOAT32, nccl.NCCL_SUM
 DEVICE_MEMORY = 2
@@ -251,6 +251,24 @@ def puts_and_waits_are_in_the_stream():
         call("ncclCommAbort", comm)
 
 
+def a_wait_on_a_host_window_blocks_despite_a_context():
+    call, both = succeeding("libnccl.so.2"), inputs(COUNTS[1])
+    comm, window, one_signal = join_in_c(call, "host-window"), c_void_p(), (ctypes.c_int * 4)(1, PEER, 0, 0)
+    inbox = both[RANK] * 0
+    call(
+        "ncclCommWindowRegister", comm, c_void_p(inbox.ctypes.data), c_size_t(inbox.nbytes), byref(window), 1
+    )
+    if RANK == 1:
+        call("ncclWaitSignal", 1, one_signal, comm, None)
+        assert (MEETING / "signals").exists(), "the wait has returned before its signal"
+    else:
+        time.sleep(0.2)
+        (MEETING / "signals").touch()
+        call("ncclSignal", PEER, 0, 0, 0, comm, None)
+        cupy.cuda.Stream.null.synchronize()
+    call("ncclCommDestroy", comm)
+
+
 def libccl_takes_a_stream_too():
     call, comm, handle = succeeding("./libccl.so.2"), c_void_p(), c_void_p()
 
@@ -316,6 +334,7 @@ if __name__ == "__main__":
         an_abort_or_a_destroy_ends_a_replay_that_waits,
     ]
     raw += [a_call_on_pageable_memory_blocks_despite_a_context, puts_and_waits_are_in_the_stream]
+    raw += [a_wait_on_a_host_window_blocks_despite_a_context]
     run(
         [a_cpu_rank_joins_a_gpu_rank, distributed, *raw, an_allocation_is_a_window, libccl_takes_a_stream_too]
     )

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::ptr;
+use std::sync::atomic::Ordering;
 
 use oxccl::Result;
 use oxccl_c_shared::abi::Out;
@@ -9,7 +10,7 @@ use oxccl_c_shared::memory::{self, Peer, pointer_into};
 use oxccl_c_shared::table::Handle;
 
 use crate::gpu;
-use crate::rank::comm_handle;
+use crate::rank::{RANKS, comm_handle};
 
 /// `NCCL_WIN_COLL_SYMMETRIC`, and the `NCCL_WIN_STRICT_ORDERING` of later releases.
 const WINDOW_FLAGS: c_int = 0b11;
@@ -40,7 +41,12 @@ export! {
 
     fn ncclCommWindowRegister(comm: Handle, address: *mut u8, bytes: usize, made: Out<Handle>, flags: c_int) {
         let location = memory::check_flags(flags, WINDOW_FLAGS).map(|()| gpu::location_of(address));
-        memory::open_window(comm_handle(comm)?, address, bytes, location, (true, false), made)
+        let is_on_host = bytes > 0 && matches!(location, Ok(None));
+        memory::open_window(comm_handle(comm)?, address, bytes, location, (true, false), made)?;
+        if is_on_host {
+            RANKS.get(comm)?.host_window.store(address, Ordering::Relaxed);
+        }
+        Ok(())
     }
 
     fn ncclCommWindowDeregister(comm: Handle, window: Handle) {

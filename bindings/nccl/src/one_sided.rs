@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::{c_int, c_uint, c_void};
 use std::mem::ManuallyDrop;
+use std::sync::atomic::Ordering;
 use std::{ptr, slice};
 
 use oxccl::Result;
@@ -113,8 +114,9 @@ export! {
     }
 
     fn ncclWaitSignal(count: c_int, waits: *const Wait, comm: Handle, stream: *mut c_void) {
+        let host_window = RANKS.get(comm)?.host_window.load(Ordering::Relaxed);
         // SAFETY: NCCL's header asks this of the caller.
-        let caller = unsafe { Caller::new(comm, stream, ptr::null()) }?;
+        let caller = unsafe { Caller::new(comm, stream, host_window) }?;
         let waits = match count {
             0 => return Ok(()),
             // SAFETY: as above.

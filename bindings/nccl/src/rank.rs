@@ -1,7 +1,7 @@
 //! What an `ncclComm_t` stands for. It exists, to be polled and aborted, before its communicator does.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
 use oxccl::{Communicator, Error, Joining, Result};
 use oxccl_c_shared::boundary::{Code, remember, report};
@@ -17,6 +17,8 @@ use crate::status::Status;
 pub struct Rank {
     pub gpu: Gpu,
     pub is_blocking: bool,
+    /// The last window that is not on a GPU, or null. It stands for a buffer in a wait for a signal, which names none.
+    pub host_window: AtomicPtr<u8>,
     joining: Option<Joining>,
     /// The handle in [`COMMS`], once the start-up has ended.
     comm: OnceLock<Result<Handle>>,
@@ -49,8 +51,8 @@ impl Rank {
     }
 
     fn new(joining: Option<Joining>, gpu: Gpu, is_blocking: bool) -> Self {
-        let (is_finalizing, is_revoked, has_logged) = Default::default();
-        Self { gpu, is_blocking, joining, comm: OnceLock::new(), is_finalizing, is_revoked, has_logged }
+        let (is_finalizing, is_revoked, has_logged, host_window, comm) = Default::default();
+        Self { gpu, is_blocking, host_window, joining, comm, is_finalizing, is_revoked, has_logged }
     }
 
     fn keep(&self, core: Communicator) -> Result<Handle> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use oxccl_backend::{Device, Result, Stream};
+use oxccl_backend::{Device, Result, Stream, error};
 
 use super::remote::{Local, Place, Remote};
 use super::{Flags, SIGNALS};
@@ -134,9 +134,12 @@ impl Communicator {
         stream: Option<&dyn Stream>,
         device: Option<&dyn Device>,
     ) -> Result<()> {
-        // SAFETY: by this function's own condition.
-        let run_now =
-            |device| steps.iter().try_for_each(|step| unsafe { self.run_step(step, device, &|| ()) });
+        let runtime = &self.driver()?.gpu;
+        let run_now = |device| {
+            runtime.wait_for_host_functions()?;
+            // SAFETY: by this function's own condition.
+            steps.iter().try_for_each(|step| unsafe { self.run_step(step, device, &|| ()) })
+        };
         let Some(stream) = stream else { return run_now(device) };
         let queue = stream.kernels().expect("the bindings give a GPU's stream");
         for Step(action) in steps {
@@ -144,10 +147,19 @@ impl Communicator {
                 BufferCheck::default().add_buffer(&**queue.device(), own.address, "a one-sided call")?;
             }
         }
-        if must_block(queue, &[self])? {
+        // The copy of a put from another host would wait behind the kernel that waits for it.
+        let gpu = queue.device().gpu().expect("a queue of kernels is a GPU's");
+        let would_hold_up_puts = !self.is_on_one_host() && gpu.prepare()?.has_one_queue;
+        if would_hold_up_puts && queue.state()?.is_recording {
+            return Err(error!(
+                InvalidUsage,
+                "a graph cannot record one-sided calls across hosts on a GPU that has one hardware queue"
+            ));
+        }
+        if would_hold_up_puts || must_block(queue, &[self])? {
             return queue.finish().and_then(|()| run_now(Some(&**queue.device())));
         }
-        let (runtime, spin, steps) = (&self.driver()?.gpu, self.spin(), steps.to_vec());
+        let (spin, steps) = (self.spin(), steps.to_vec());
         // The runtime drops the function when the communicator is dropped, which ends this cycle.
         let own = Arc::clone(runtime);
         let run = move |device: &dyn Device| {

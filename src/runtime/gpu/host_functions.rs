@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use oxccl_backend::gpu::{KernelQueue, ReplayOrder};
 use oxccl_backend::{Device, Result, error};
@@ -17,6 +17,8 @@ use super::GpuRuntime;
 use super::proxy::Client;
 use crate::config::unwind;
 use crate::exec::{ProxyLaunch, StreamHold};
+
+const NAP: Duration = Duration::from_micros(50);
 
 /// It must make its copies with the device that it is given.
 pub(crate) type HostFunction = Arc<dyn Fn(&dyn Device) -> Result<()> + Send + Sync>;
@@ -65,7 +67,7 @@ impl Launches {
 
 impl HostFunctions {
     pub fn is_running(&self) -> bool {
-        self.is_running.load(Ordering::Relaxed)
+        self.is_running.load(Ordering::Acquire)
     }
 
     /// Ends the thread, and makes the kernels that have yet to start end at once. A function that is running has
@@ -115,12 +117,29 @@ impl GpuRuntime {
         order.as_deref_mut().map_or(Ok(()), |order| queue.append_to(order))
     }
 
+    /// Waits for the functions that have been launched or replayed, unless the communicator fails.
+    pub fn wait_for_host_functions(&self) -> Result<()> {
+        let functions = &self.host_functions;
+        loop {
+            let is_replaying =
+                lock(&functions.order).as_deref().map_or(Ok(false), ReplayOrder::is_pending)?;
+            let is_queued = !lock(&functions.launches).direct.is_empty();
+            if !(is_replaying || is_queued || functions.is_running()) {
+                return Ok(());
+            }
+            self.check()?;
+            thread::sleep(NAP);
+        }
+    }
+
     fn run_host_functions(&self) {
         let (functions, mut last_run) = (&self.host_functions, Instant::now());
         while !functions.is_closing.load(Ordering::Acquire) {
             let mut launches = lock(&functions.launches);
             let (run, is_idle) =
                 (launches.take_run(), launches.direct.is_empty() && launches.recorded.is_empty());
+            // Under the lock, so that a function is never seen as neither queued nor running.
+            functions.is_running.store(run.is_some(), Ordering::Release);
             drop(launches);
             if let Some((place, function)) = run {
                 self.run_host_function(&place, &*function);
@@ -136,15 +155,14 @@ impl GpuRuntime {
                 nap => thread::park_timeout(nap),
             }
         }
+        functions.is_running.store(false, Ordering::Release);
     }
 
     fn run_host_function(&self, place: &Arc<StreamHold>, function: &dyn Fn(&dyn Device) -> Result<()>) {
-        self.host_functions.is_running.store(true, Ordering::Relaxed);
         let outcome = unwind::catch(|| self.check().and_then(|()| function(&*place.device)));
         if let Err(error) = outcome.unwrap_or_else(|| Err(error!(Internal, "rank {} panicked", self.rank))) {
             self.failure.keep(place);
             self.poison(&error);
         }
-        self.host_functions.is_running.store(false, Ordering::Relaxed);
     }
 }

@@ -1,6 +1,6 @@
 //! Puts, signals and waits in a stream, as NCCL's one-sided calls make them.
 
-use std::{ptr, thread};
+use std::thread;
 
 use oxccl::internal::{ForeignWindow, Step};
 use oxccl::{Communicator, ErrorKind};
@@ -91,6 +91,11 @@ pub fn puts_and_waits_keep_their_place_in_a_stream_and_in_a_graph(setup: &Setup)
 
 /// Signals only count. If the second overtook the first, the peer would take it for the first put's.
 pub fn a_signal_does_not_overtake_a_put_in_another_stream(setup: &Setup) {
+    signal_after_a_slow_put(setup, true);
+    signal_after_a_slow_put(setup, false);
+}
+
+fn signal_after_a_slow_put(setup: &Setup, is_in_stream: bool) {
     setup.run(setup.job(2), |rank| {
         let caller = Caller::new(setup, rank, 12 * COUNT);
         let (other, comm) = (caller.memory.stream().unwrap(), caller.join_and_warm_up(rank));
@@ -101,7 +106,9 @@ pub fn a_signal_does_not_overtake_a_put_in_another_stream(setup: &Setup) {
             // SAFETY: it touches no memory.
             (0..30).for_each(|_| unsafe { caller.stream.copy(&[]) });
             exchange.put(&*caller.stream, caller.memory.address(), 4 * COUNT);
-            exchange.put(&*other, ptr::null_mut(), 0);
+            let (signal, stream) = (comm.signal_step(1, 0).unwrap(), is_in_stream.then(|| other.stream()));
+            // SAFETY: a signal has no buffer.
+            unsafe { comm.run_steps(&[signal], stream, None) }.unwrap();
             [&caller.stream, &other].iter().for_each(|stream| stream.finish(&comm).unwrap());
         } else {
             exchange.wait();

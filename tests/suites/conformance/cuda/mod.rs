@@ -16,7 +16,7 @@ use oxccl_tests::conformance::setup::{Setup, Variables};
 use oxccl_tests::conformance::user_stream::UserStream;
 
 use crate::caller::{Caller, SUM};
-use crate::{kernels, on_host_number, uneven_hosts, without_mapping};
+use crate::{kernels, on_host_number, one_sided, uneven_hosts, without_mapping};
 
 for_each_setup! {
     #[ignore = "needs an NVIDIA GPU"]
@@ -66,6 +66,13 @@ fn connections(count: &str) -> Variables {
 #[ignore = "needs an NVIDIA GPU"]
 fn as_threads_the_most_ranks_that_run_programs_and_one_more() {
     kernels::the_most_ranks_that_run_programs_and_one_more(&threads());
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn across_hosts_a_wait_holds_up_no_put_on_one_connection() {
+    let setup = on_gpu(|_, _| plain).env(|rank| [on_host_number(rank), connections("1")].concat());
+    one_sided::a_signal_does_not_overtake_a_put_in_another_stream(&setup.in_any_order());
 }
 
 /// As when one thread makes the calls of both.

@@ -7,6 +7,7 @@ use oxccl_backend::{Error, Result};
 
 use crate::api::recycle::Recycled;
 use crate::api::turn::Group;
+use crate::config::backends::HAS_DEVICES;
 use crate::plan::call::Call;
 use crate::runtime::progress::Urgency;
 use crate::runtime::{Completion, Job};
@@ -105,7 +106,9 @@ impl<B> PendingOperation<B> {
     /// Launches the job's turn, if it has one, so that the job reaches the engine.
     pub fn flush_turn(&self) {
         // An error is reported through the job's completion.
-        let _ = self.turn.upgrade().map(|turn| turn.launch());
+        if HAS_DEVICES {
+            let _ = self.turn.upgrade().map(|turn| turn.launch());
+        }
     }
 
     #[inline]

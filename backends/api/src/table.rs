@@ -9,7 +9,7 @@ impl<T, Id> Default for Table<T, Id> {
 }
 
 impl<T, Id: Copy + Ord> Table<T, Id> {
-    #[inline]
+    #[inline(never)]
     fn position(&self, id: Id) -> Result<usize, usize> {
         self.0.binary_search_by_key(&id, |entry| entry.0)
     }

@@ -156,7 +156,8 @@ pub(crate) fn form(
             joiner.attach(exchange, &offer, peers[0].ticket, 0, layout, rank).map(|memory| (memory, None))
         } else {
             let (ticket, here) = (ticket_of(&offer_here), peer_info::localities(&peers, rank));
-            let plan = plan.insert(network::exchange_addresses(exchange, &joiner, hosts, ticket, here)?);
+            let made = network::exchange_addresses(exchange, &joiner, hosts, ticket, here)?;
+            let plan = plan.insert(IfNetwork::new(|| made));
             let (leader, ticket) = plan.leader();
             let memory = joiner.attach(exchange, &offer_here, ticket, leader, layout_here, index);
             plan.connect(exchange, &joiner, memory)

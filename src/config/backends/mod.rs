@@ -222,6 +222,10 @@ const ABOUT_TCP: &str =
     if tcp::encryption::IS_AVAILABLE { "IPv4 and IPv6, encrypted on request" } else { "IPv4 and IPv6" };
 
 fn open_tcp(site: &Site<'_>) -> Result<Opened> {
+    // The list names this function in every build.
+    if !HAS_NETWORK {
+        unreachable!("a job across hosts has been refused");
+    }
     let endpoint = tcp::TcpEndpoint::new(site.member.as_ref().map_err(Clone::clone)?);
     Ok(Opened { endpoint: Box::new(endpoint), flavour: "tcp".into(), link: Link::SOCKETS })
 }

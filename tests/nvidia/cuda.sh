@@ -120,12 +120,12 @@ part_backend() {
 part_threads() { suite 2 as_threads; }
 part_turns() { suite 4 as_processes:: "${END_WITH_A_KERNEL[@]:0:2}" on_two_hosts::only; }
 
-# The kernels of a job take up to half of the GPU, and all must be resident.
-part_mps() { start_mps && suite 2 as_processes:: with_device_synchronise; }
-part_pinned() { start_mps && suite 2 on_pinned_memory; }
-part_mixed() { start_mps && suite 2 with_cpu_ranks; }
+# One job at a time: all of a job's waiting kernels must be resident, and two jobs can keep each other's out.
+part_mps() { start_mps && suite 1 as_processes:: with_device_synchronise; }
+part_pinned() { start_mps && suite 1 on_pinned_memory; }
+part_mixed() { start_mps && suite 1 with_cpu_ranks; }
 part_hosts() { start_mps && suite 4 on_uneven_hosts on_two_hosts across_hosts; }
-part_memory() { start_mps && suite 2 in_every_kind_of_memory in_windows; }
+part_memory() { start_mps && suite 1 in_every_kind_of_memory in_windows; }
 
 # Not under MPS, where a kernel's fault ends every process. The last tests count the GPU's free memory.
 part_application() {

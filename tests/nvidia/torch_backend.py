@@ -21,6 +21,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch._dynamo  # Now, since on a cold disk it takes longer than a part may.
 import torch.distributed as dist
 import torch.utils.flop_counter
 from nccl_parity import ENDINGS, check_dead_peer, check_graphs, check_overlap_in_a_graph

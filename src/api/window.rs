@@ -198,10 +198,8 @@ impl Communicator {
         let target = target.filter(|_| !self.is_on_one_host());
         // Ranks agree on a window's number only if the collectives of two registrations do not interleave.
         let _one_at_a_time = lock(self.registering());
-        let outcome = unwind::catch(|| self.open_window(driver, access, device, buffer, target));
         // A rank that cannot go on must not leave the others waiting.
-        outcome
-            .unwrap_or_else(|| Err(error!(Internal, "rank {} panicked", self.rank())))
+        unwind::as_error(self.rank(), || self.open_window(driver, access, device, buffer, target))
             .inspect_err(|error| self.poison(error))
     }
 

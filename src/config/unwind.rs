@@ -6,10 +6,17 @@ use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
 use std::{mem, process};
 
+use oxccl_backend::{Result, error};
+
 /// The result of `work`, or `None` if it panicked. The panic hook has reported that.
 #[inline(always)]
 pub(crate) fn catch<T>(work: impl FnOnce() -> T) -> Option<T> {
     panic::catch_unwind(AssertUnwindSafe(work)).map_err(discard).ok()
+}
+
+/// The outcome of `work`, where a panic is an error of `rank`.
+pub(crate) fn as_error<T>(rank: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch(work).unwrap_or_else(|| Err(error!(Internal, "rank {rank} panicked")))
 }
 
 /// Drops a panic's payload, whose destructor is the application's code too, and may panic.

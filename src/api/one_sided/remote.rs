@@ -171,8 +171,7 @@ pub(super) fn spawn_for(
 ) -> Result<JoinHandle<()>> {
     let runtime = Arc::clone(runtime);
     let run = move || {
-        let outcome =
-            unwind::catch(body).unwrap_or_else(|| Err(error!(Internal, "rank {} panicked", runtime.rank)));
+        let outcome = unwind::as_error(runtime.rank, body);
         outcome.unwrap_or_else(|error| runtime.poison(&error));
     };
     spawn(name, Box::new(run))

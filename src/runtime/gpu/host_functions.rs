@@ -10,7 +10,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use oxccl_backend::gpu::{KernelQueue, ReplayOrder};
-use oxccl_backend::{Device, Result, error};
+use oxccl_backend::{Device, Result};
 use oxccl_os::process::{lock, spawn};
 
 use super::GpuRuntime;
@@ -159,8 +159,9 @@ impl GpuRuntime {
     }
 
     fn run_host_function(&self, place: &Arc<StreamHold>, function: &dyn Fn(&dyn Device) -> Result<()>) {
-        let outcome = unwind::catch(|| self.check().and_then(|()| function(&*place.device)));
-        if let Err(error) = outcome.unwrap_or_else(|| Err(error!(Internal, "rank {} panicked", self.rank))) {
+        if let Err(error) =
+            unwind::as_error(self.rank, || self.check().and_then(|()| function(&*place.device)))
+        {
             self.failure.keep(place);
             self.poison(&error);
         }

@@ -78,10 +78,7 @@ impl GpuRuntime {
                 nap = nap.min(if is_quiet || !self.failure.lets_streams_go() { TICK } else { SHORT_TICK });
             } else if last_tick.elapsed() >= TICK / 2 {
                 let tick = std::mem::replace(&mut last_tick, Instant::now()).elapsed().min(LONGEST_TICK);
-                let outcome = unwind::catch(|| self.examine(&mut monitors, tick));
-                if let Err(error) =
-                    outcome.unwrap_or_else(|| Err(error!(Internal, "rank {} panicked", self.rank)))
-                {
+                if let Err(error) = unwind::as_error(self.rank, || self.examine(&mut monitors, tick)) {
                     self.poison(&error);
                 }
             }

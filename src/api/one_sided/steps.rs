@@ -55,8 +55,7 @@ impl Step {
     /// A wait calls `meanwhile` after each poll that finds nothing.
     ///
     /// # Safety
-    /// `device`, or else the host, can use the step's buffer and the peer's part of its window. No reference to that
-    /// part is in use.
+    /// As for [`Communicator::run_step`].
     unsafe fn run(
         &self,
         (runtime, spin): (&GpuRuntime, Spin),
@@ -106,8 +105,10 @@ impl Communicator {
     /// Runs a step on this thread. If it fails, so does the communicator.
     ///
     /// # Safety
-    /// As for [`Step::run`].
-    pub(super) unsafe fn run_step(
+    /// `device`, or else the host, can use the step's buffer and the peer's part of its window. No reference to that
+    /// part is in use.
+    #[doc(hidden)]
+    pub unsafe fn run_step(
         &self,
         step: &Step,
         device: Option<&dyn Device>,

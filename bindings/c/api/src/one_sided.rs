@@ -21,7 +21,7 @@ unsafe fn transfer(
     let comm = COMMS.get(comm)?;
     let (step, window) = transfer_step(&comm, is_put, place, buffer)?;
     // SAFETY: by this function's own condition.
-    unsafe { comm.core.run_steps(&[step], None, window.value.device()) }
+    unsafe { comm.core.run_step(&step, window.value.device(), &|| ()) }
 }
 
 #[unsafe(no_mangle)]
